@@ -1,0 +1,172 @@
+"""The iteration that both frameworks, both algorithms and both samplers run.
+
+RLlib's own iterations read different settings on each stack: TensorFlow's PPO ignores grad_clip
+and its APPO minibatch_size, and PyTorch's PPO a policy's own gamma. This one gives each setting
+one meaning, and leaves the losses, the runners and the callbacks to RLlib.
+"""
+
+import math
+import os
+import time
+from typing import Any
+
+import numpy as np
+from ray.rllib.algorithms.algorithm import Algorithm
+
+from harness.backends.fleet import Fleet
+from harness.backends.protocol import Job, PolicyLearner
+from harness.backends.runner import MINIBATCHES, Knowledge
+from harness.backends.scores import Scores, means
+from harness.envs.arena import normalizers_for
+from harness.envs.normalizer import Moments
+from harness.envs.tally import Tally
+from harness.errors import TrialError
+from harness.runs.checkpoint import Snapshot
+from harness.sampling import batches
+from harness.sampling.columns import Columns, join_by_policy
+
+
+class Loop:
+    """A mixin for RLlib's PPO and APPO. A back end supplies the two methods at the end."""
+
+    env_runner: Any
+    env_runner_group: Any
+    iteration: Any
+
+    def _setup_logdir(self) -> None:
+        # RLlib would leave an empty folder in ~/ray_results for every trial.
+        self._logdir = os.getcwd()
+
+    def setup(self, config: Any) -> None:
+        # APPO's own setup starts a learner thread, whose death RLlib can wait on for ever.
+        Algorithm.setup(self, config)  # type: ignore[arg-type]
+        self.job: Job = config.env_config["job"]
+        experiment, layout = self.job.experiment, self.job.layout
+        self.learners = {name: self.make_learner(name) for name in layout.policies}
+        self._settings = {name: experiment.settings_of(name) for name in layout.policies}
+        self._kl_coeffs = {name: s.training.kl_coeff for name, s in self._settings.items()}
+        normalizers = normalizers_for(experiment, layout, learning=False)
+        self._moments = {name: normalizer.shared for name, normalizer in normalizers.items()}
+        self._fleet = Fleet(self.job, self.env_runner_group)
+        self._scores = Scores()
+        self._device = self._verified_device()
+
+    def step(self) -> dict[str, Any]:
+        experiment, started = self.job.experiment, time.perf_counter()
+        fragments = self._fleet.gather(self.knowledge())
+        tally = Tally()
+        for fragment in fragments:
+            tally.add(fragment.tally)
+            for name, moments in fragment.moments.items():
+                self._moments[name] += moments
+        columns = join_by_policy([fragment.columns for fragment in fragments])
+        sampled = time.perf_counter()
+
+        losses = {
+            name: self._learn(name, each)
+            for name, each in columns.items()
+            if self._settings[name].trainable
+        }
+        learned = time.perf_counter()
+
+        self._scores.add(tally, experiment.rllib.reporting.metrics_num_episodes_for_smoothing)
+        result = self._scores.counters() | means(self._scores.recent, list(self.learners))
+        for name, report in result["policies"].items():
+            report.update(losses.get(name, {}), rows=len(columns.get(name, ())))
+        result["info"] = tally.info_means()
+        result["learner_device"] = self._device
+        result["seconds"] = {
+            "sampling": sampled - started,
+            "learning": learned - sampled,
+            "environment": tally.env_seconds / len(fragments),
+        }
+        if logged := [entry for fragment in fragments for entry in fragment.rllib_metrics]:
+            result["callbacks"] = self.callback_metrics(logged)
+        if experiment.evaluation.every and (self.iteration + 1) % experiment.evaluation.every == 0:
+            played = self.env_runner.evaluate(experiment.evaluation.episodes, self.knowledge())
+            result["evaluation"] = means(played.episodes, list(self.learners))
+            result["evaluation"].update(episodes=len(played.episodes), info=played.info_means())
+        return result
+
+    def knowledge(self) -> Knowledge:
+        weights = {name: learner.weights() for name, learner in self.learners.items()}
+        return Knowledge(weights, dict(self._moments))
+
+    def snapshot(self) -> Snapshot:
+        parts = {name: learner.export() for name, learner in self.learners.items()}
+        for name, moments in self._moments.items():
+            parts[name]["normalizer"] = {key: np.asarray(v) for key, v in vars(moments).items()}
+        facts = {"scores": self._scores.to_json(), "kl_coeffs": dict(self._kl_coeffs)}
+        return Snapshot(self.job.experiment.framework, self.iteration, facts, parts)
+
+    def load_snapshot(self, snapshot: Snapshot) -> None:
+        for name, learner in self.learners.items():
+            learner.load(snapshot.policies[name])
+        for name in self._moments:
+            stored = snapshot.policies[name]["normalizer"]
+            self._moments[name] = Moments(int(stored["count"]), stored["mean"], stored["squares"])
+        self._scores = Scores.from_json(snapshot.facts["scores"])
+        self._kl_coeffs = dict(snapshot.facts["kl_coeffs"])
+        self._iteration = snapshot.iteration
+
+    def cleanup(self) -> None:
+        self._fleet.close_envs()
+        Algorithm.cleanup(self)  # type: ignore[arg-type]
+
+    def _learn(self, name: str, columns: Columns) -> dict[str, float]:
+        learner, training = self.learners[name], self._settings[name].training
+        is_appo = self.job.experiment.algorithm == "APPO"
+        lr, entropy = (
+            _at(s, self._scores.env_steps) for s in (training.lr, training.entropy_coeff)
+        )
+        learner.set_coefficients(lr, entropy, self._kl_coeffs[name])
+        batch = batches.for_appo(columns, training.gamma) if is_appo else batches.for_ppo(columns)
+        rng = self.job.rng(MINIBATCHES, self.iteration, list(self.learners).index(name))
+        minibatches = batch.minibatches(training, rng)
+        stats = learner.fit(batch, minibatches)
+        if not math.isfinite(stats["total_loss"]):
+            raise TrialError(
+                f"The loss of policy {name} is {stats['total_loss']} in iteration "
+                f"{self.iteration + 1}. Lower training.lr, set training.grad_clip, or scale the "
+                "rewards down."
+            )
+        self._scores.agent_steps_trained += len(columns)
+        if is_appo and (self.iteration + 1) % training.target_network_update_freq == 0:
+            learner.update_target(training.tau)
+        stats |= {"lr": lr, "entropy_coeff": entropy, "gradient_steps": len(minibatches)}
+        if training.use_kl_loss:
+            stats["kl_coeff"] = self._kl_coeffs[name]
+            self._kl_coeffs[name] *= _kl_factor(stats["kl"], training.kl_target)
+        else:
+            del stats["kl"]
+        return stats
+
+    def _verified_device(self) -> str:
+        devices = sorted({learner.device() for learner in self.learners.values()})
+        if self.job.plan.gpus and "cpu" in devices:
+            raise TrialError(
+                "A GPU was planned, but the learner's weights are on the CPU. "
+                "The trial is stopped rather than left to train slowly."
+            )
+        return ",".join(devices)
+
+    def make_learner(self, policy: str) -> PolicyLearner:
+        raise NotImplementedError
+
+    def callback_metrics(self, logged: list[Any]) -> dict[str, Any]:
+        """Reduce what the runners' `rllib_metrics` gave."""
+        raise NotImplementedError
+
+
+def _at(schedule: float | list[tuple[int, float]], step: int) -> float:
+    if not isinstance(schedule, list):
+        return schedule
+    steps, values = zip(*schedule, strict=True)
+    return float(np.interp(step, steps, values))
+
+
+def _kl_factor(kl: float, target: float) -> float:
+    """RLlib's rule for the adaptive penalty."""
+    if kl > 2 * target:
+        return 1.5
+    return 0.5 if kl < target / 2 else 1.0

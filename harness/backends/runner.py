@@ -1,0 +1,159 @@
+"""What both back ends add to RLlib's environment runners."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from harness.backends.protocol import Job
+from harness.backends.rllib_env import RLlibEnv
+from harness.envs.arena import Arena, normalizers_for, open_envs
+from harness.envs.normalizer import Moments, Normalizer
+from harness.envs.tally import Tally
+from harness.errors import TrialError, explain
+from harness.runs.checkpoint import Arrays
+from harness.sampling.acting import Actor
+from harness.sampling.collector import Collector
+from harness.sampling.columns import Columns, join_by_policy
+
+ENV_SEEDS, ACTIONS, EVALUATION, MINIBATCHES = range(4)
+"""The purposes that random streams are drawn for."""
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """What a runner needs from the learner."""
+
+    weights: dict[str, Arrays]
+    moments: dict[str, Moments]
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """A runner's part of a batch."""
+
+    columns: dict[str, Columns]
+    tally: Tally
+    moments: dict[str, Moments]
+    rllib_metrics: list[Any] = field(default_factory=list)
+
+
+class Runner:
+    """A mixin for RLlib's runner class. A back end supplies the five methods at the end."""
+
+    config: Any
+    worker_index: int
+    _collector: Collector | None = None
+    _arenas: Sequence[Arena] = ()
+
+    @property
+    def job(self) -> Job:
+        job: Job = self.config.env_config["job"]
+        return job
+
+    def collect(self, steps: int, knowledge: Knowledge) -> Fragment:
+        try:
+            self._learn_of(knowledge, self._normalizers)
+            if not self._arenas:
+                self._open()
+            columns = self._sample_columns(steps)
+        except (Exception, SystemExit) as error:
+            # The user's exception class may not exist, or unpickle, in the process that is told.
+            logging.getLogger(__name__).exception("Sampling failed")
+            raise TrialError(explain(error)) from None
+        moments = {name: normalizer.drain() for name, normalizer in self._normalizers.items()}
+        metrics = [] if self._collector else self.rllib_metrics()
+        return Fragment(columns, self._tally.drain(), moments, metrics)
+
+    def evaluate(self, episodes: int, knowledge: Knowledge) -> Tally:
+        """Play whole episodes without exploration, from the same seeds each time."""
+        job = self.job
+        normalizers = normalizers_for(job.experiment, job.layout, learning=False)
+        self._learn_of(knowledge, normalizers)
+        size = min(episodes, job.plan.envs_per_runner)
+        envs = open_envs(job.experiment, range(size), runners=job.plan.env_runners)
+        arena = Arena(envs, job.layout, job.experiment, normalizers=normalizers)
+        seeds = _seeds(job.rng(EVALUATION), size)
+        collector = Collector(arena, self._actors, job.experiment, seeds, explore=False)
+        for played in range(0, episodes, size):
+            collector.collect(min(size, episodes - played), whole_episodes=True)
+        arena.close()
+        return arena.tally
+
+    def close_envs(self) -> None:
+        for arena in self._arenas:
+            arena.close()
+
+    @cached_property
+    def _tally(self) -> Tally:
+        return Tally()
+
+    @cached_property
+    def _normalizers(self) -> dict[str, Normalizer]:
+        return normalizers_for(self.job.experiment, self.job.layout, learning=True)
+
+    @cached_property
+    def _actors(self) -> Mapping[str, Actor]:
+        rng = self.job.rng(ACTIONS, self.worker_index)
+        return {name: self.make_actor(name, rng) for name in self.job.layout.policies}
+
+    def _learn_of(self, knowledge: Knowledge, normalizers: dict[str, Normalizer]) -> None:
+        self.load_weights(knowledge.weights)
+        for name, moments in knowledge.moments.items():
+            normalizers[name].shared = moments
+
+    def _open(self) -> None:
+        job, index = self.job, self.worker_index
+        count = job.plan.envs_per_runner
+        seeds = _seeds(job.rng(ENV_SEEDS, index), count)
+        envs = open_envs(job.experiment, range(count), index, job.plan.env_runners)
+        groups = [envs] if job.plan.sampler == "columnar" else [[env] for env in envs]
+        self._arenas = [
+            Arena(
+                group, job.layout, job.experiment, tally=self._tally, normalizers=self._normalizers
+            )
+            for group in groups
+        ]
+        if job.plan.sampler == "columnar":
+            self._collector = Collector(self._arenas[0], self._actors, job.experiment, seeds)
+        else:
+            for env, arena, seed in zip(self.rllib_envs(), self._arenas, seeds, strict=True):
+                env.attach(arena, seed)
+
+    def _sample_columns(self, steps: int) -> dict[str, Columns]:
+        options = self.job.experiment.rllib.env_runners
+        whole = options.batch_mode == "complete_episodes"
+        longest = (options.rollout_fragment_length or math.inf) * self.job.plan.envs_per_runner
+        samples = []
+        while (left := steps - self._tally.env_steps) > 0:
+            piece = int(min(left, longest))
+            if self._collector:
+                samples.append(self._collector.collect(piece, whole_episodes=whole))
+            else:
+                samples.append(self.rllib_columns(piece))
+        return join_by_policy(samples)
+
+    def make_actor(self, policy: str, rng: np.random.Generator) -> Actor:
+        raise NotImplementedError
+
+    def load_weights(self, weights: dict[str, Arrays]) -> None:
+        raise NotImplementedError
+
+    def rllib_envs(self) -> list[RLlibEnv]:
+        raise NotImplementedError
+
+    def rllib_columns(self, steps: int) -> dict[str, Columns]:
+        """About so many steps from RLlib's own sampler."""
+        raise NotImplementedError
+
+    def rllib_metrics(self) -> list[Any]:
+        """What RLlib's sampler and the user's callbacks have logged since the last call."""
+        raise NotImplementedError
+
+
+def _seeds(rng: np.random.Generator, count: int) -> list[int]:
+    return [int(seed) for seed in rng.integers(2**31, size=count)]

@@ -1,0 +1,83 @@
+"""PPO and APPO on the Policy stack."""
+
+import logging
+from statistics import fmean
+from typing import Any
+
+import tensorflow as tf
+from ray.rllib.algorithms.appo import APPO
+from ray.rllib.algorithms.ppo import PPO
+from ray.rllib.policy.policy import PolicySpec
+
+from harness.backends.loop import Loop
+from harness.backends.protocol import Job, Trainer
+from harness.backends.rllib_config import base_config, loss_settings
+from harness.backends.tensorflow.learner import Learner
+from harness.backends.tensorflow.policy import APPOPolicy, PPOPolicy
+from harness.backends.tensorflow.runner import TensorFlowRunner
+from harness.config import Model
+
+
+class _TensorFlowLoop(Loop):
+    def make_learner(self, policy: str) -> Learner:
+        training = self.job.experiment.settings_of(policy).training
+        return Learner(self.env_runner.get_policy(policy), training)
+
+    def callback_metrics(self, logged: list[Any]) -> dict[str, Any]:
+        keys = {key for episode in logged for key in episode}
+        return {key: fmean(each[key] for each in logged if key in each) for key in keys}
+
+
+class TensorFlowPPO(_TensorFlowLoop, PPO):  # type: ignore[misc]
+    pass
+
+
+class TensorFlowAPPO(_TensorFlowLoop, APPO):  # type: ignore[misc]
+    pass
+
+
+def build(job: Job) -> Trainer:
+    _claim_hardware(job)
+    algorithm = TensorFlowAPPO if job.experiment.algorithm == "APPO" else TensorFlowPPO
+    return algorithm(configure(job))
+
+
+def configure(job: Job) -> Any:
+    experiment = job.experiment
+    config = base_config(job, TensorFlowRunner)
+    config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
+    config.framework("tf2", eager_tracing=experiment.rllib.framework.eager_tracing)
+    config.eager_max_retraces = None
+    config.resources(num_gpus=job.plan.gpus, num_cpus_for_main_process=job.plan.learner_cpus)
+    config.experimental(_disable_preprocessor_api=True)
+    if length := experiment.rllib.env_runners.rollout_fragment_length:
+        config.env_runners(rollout_fragment_length=length).experimental(_validate_config=False)
+    policies = {}
+    for name, layout in job.layout.policies.items():
+        settings = experiment.settings_of(name)
+        policies[name] = PolicySpec(
+            APPOPolicy if experiment.algorithm == "APPO" else PPOPolicy,
+            layout.flat_space,
+            layout.actions.flat_space,
+            loss_settings(experiment.algorithm, settings.training)
+            | {"model": _model_config(settings.model)},
+        )
+    return config.multi_agent(policies=policies)
+
+
+def _model_config(model: Model) -> dict[str, Any]:
+    # The previous action and reward are already in the observation.
+    left_out = {"custom", "lstm_use_prev_action", "lstm_use_prev_reward"}
+    return model.model_dump(mode="json", exclude=left_out) | {"_disable_preprocessor_api": True}
+
+
+def _claim_hardware(job: Job) -> None:
+    try:
+        tf.config.threading.set_intra_op_parallelism_threads(job.plan.learner_threads)
+        tf.config.threading.set_inter_op_parallelism_threads(min(2, job.plan.learner_threads))
+        if job.plan.gpu_memory:
+            limit = tf.config.LogicalDeviceConfiguration(memory_limit=job.plan.gpu_memory >> 20)
+            for card in tf.config.list_physical_devices("GPU"):
+                tf.config.set_logical_device_configuration(card, [limit])
+    except RuntimeError:
+        logging.getLogger(__name__).warning("TensorFlow has started, and keeps its limits.")

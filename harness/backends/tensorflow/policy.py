@@ -1,0 +1,81 @@
+"""RLlib's PPO and APPO policies, with our networks and distribution."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from ray.rllib.algorithms.appo.appo_tf_policy import APPOTF2Policy
+from ray.rllib.algorithms.ppo.ppo_tf_policy import PPOTF2Policy
+from ray.rllib.policy.view_requirement import ViewRequirement
+
+from harness.backends.protocol import Job
+from harness.backends.tensorflow.custom import custom_model
+from harness.backends.tensorflow.distribution import FlatDistribution
+from harness.backends.tensorflow.network import Network
+from harness.envs.layout import PolicyLayout
+from harness.sampling import columns as c
+from harness.sampling.batches import TRACE_STEPS
+
+
+class _Ours:
+    config: dict[str, Any]
+    view_requirements: dict[str, Any]
+    model: Any
+
+    @property
+    def job(self) -> Job:
+        job: Job = self.config["env_config"]["job"]
+        return job
+
+    @property
+    def layout(self) -> PolicyLayout:
+        return self.job.layout.policies[self.config["__policy_id"]]
+
+    def _init_dist_class(self) -> type:
+        return FlatDistribution.of(self.layout.actions)
+
+    def make_model(self, name: str = "policy") -> Any:
+        settings = self.job.experiment.settings_of(self.config["__policy_id"]).model
+        build = custom_model if settings.custom else Network
+        model = build(self.layout, settings, self.config["model"], name)
+        if settings.custom:
+            # Keras layers may make their variables on the first call.
+            rows = tf.zeros((1, *self.layout.flat_space.shape))
+            state = [tf.constant(np.asarray(part)[None]) for part in model.get_initial_state()]
+            actions = self.layout.actions.flat_space
+            inputs = {
+                "obs": rows,
+                "prev_actions": tf.zeros((1, *(actions.shape or ())), actions.dtype),
+                "prev_rewards": tf.zeros(1),
+            }
+            model(inputs, state, tf.ones(1, tf.int32))
+            model.value_function()
+        return model
+
+    def maybe_initialize_optimizer_and_loss(self) -> None:
+        """RLlib runs the loss here to learn which columns its sampler may drop. None may be."""
+        # The fused legacy Adam is the faster, and on a GPU it needs no XLA compiler.
+        self._optimizer = tf.keras.optimizers.legacy.Adam(epsilon=1e-8)
+        self._optimizers = [self._optimizer]
+        for column in (c.LOGP, c.LOGITS, c.VALUES):
+            self.view_requirements[column] = ViewRequirement(used_for_compute_actions=False)
+        for column in ("new_obs", "prev_actions", "prev_rewards"):
+            if column not in self.model.view_requirements:
+                self.view_requirements.pop(column, None)
+
+    def postprocess_trajectory(self, sample_batch: Any, *args: Any, **kwargs: Any) -> Any:
+        batch = super().postprocess_trajectory(sample_batch, *args, **kwargs)  # type: ignore[misc]
+        batch[c.ENDS] = np.arange(len(batch)) == len(batch) - 1
+        return batch
+
+
+class PPOPolicy(_Ours, PPOTF2Policy):  # type: ignore[misc, valid-type]
+    target_model = None
+
+
+class APPOPolicy(_Ours, APPOTF2Policy):  # type: ignore[misc, valid-type]
+    def make_model(self, name: str = "policy") -> Any:
+        # The loss reads the length of a V-trace stretch from this key.
+        self.config["rollout_fragment_length"] = TRACE_STEPS
+        self.target_model = super().make_model("target")
+        return super().make_model(name)

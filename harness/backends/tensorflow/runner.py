@@ -1,0 +1,51 @@
+"""RLlib's RolloutWorker, able to hand over columns from either sampler."""
+
+from typing import Any
+
+import numpy as np
+from ray.rllib.evaluation.rollout_worker import RolloutWorker
+
+from harness.backends.rllib_env import RLlibEnv
+from harness.backends.runner import Runner
+from harness.backends.tensorflow.actor import Actor
+from harness.backends.tensorflow.learner import assign
+from harness.runs.checkpoint import Arrays
+from harness.sampling import columns as c
+
+_BOOKKEEPING = {"infos", "seq_lens", "eps_id", "unroll_id", "agent_index", "env_id", "t"}
+
+
+class TensorFlowRunner(Runner, RolloutWorker):  # type: ignore[misc]
+    def make_actor(self, policy: str, rng: np.random.Generator) -> Actor:
+        return Actor(self.get_policy(policy), rng)
+
+    def load_weights(self, weights: dict[str, Arrays]) -> None:
+        # The local runner's policies are the ones that learn.
+        for name, arrays in weights.items() if self.worker_index else ():
+            assign(self.policy_map[name].model.variables(), arrays)
+
+    def rllib_envs(self) -> list[RLlibEnv]:
+        return self.foreach_env(lambda env: env)  # type: ignore[no-any-return]
+
+    def rllib_columns(self, steps: int) -> dict[str, c.Columns]:
+        """The length of a sample is fixed in the config, so `steps` has already been applied."""
+        batches = self.sample().as_multi_agent().policy_batches
+        return {name: _columns(batch) for name, batch in batches.items() if len(batch)}
+
+    def rllib_metrics(self) -> list[Any]:
+        return [episode.custom_metrics for episode in self.get_metrics() if episode.custom_metrics]
+
+
+def _columns(batch: Any) -> c.Columns:
+    rows = {
+        key: np.asarray(values)
+        for key, values in batch.items()
+        if key not in _BOOKKEEPING and not key.startswith("state_")
+    }
+    rows = {key: values for key, values in rows.items() if values.dtype.kind in "biuf"}
+    for key in (c.OBS, c.ACTIONS):
+        rows[key] = rows[key].reshape(len(batch), -1)
+    rows[c.REWARDS] = rows[c.REWARDS].astype(np.float32)
+    count = sum(key.startswith("state_in_") for key in batch)
+    states = [batch[f"state_in_{index}"] for index in range(count)]
+    return c.Columns(rows, batch["seq_lens"] if states else None, states)

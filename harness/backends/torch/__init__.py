@@ -1,0 +1,1 @@
+"""PyTorch, on RLlib's RLModule stack."""

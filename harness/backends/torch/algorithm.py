@@ -1,0 +1,107 @@
+"""PPO and APPO on the RLModule stack."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from ray.rllib.algorithms.appo import APPO
+from ray.rllib.algorithms.appo.torch.appo_torch_learner import APPOTorchLearner
+from ray.rllib.algorithms.ppo import PPO
+from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.policy.policy import PolicySpec
+
+from harness import usercode
+from harness.backends.loop import Loop
+from harness.backends.protocol import Job, Trainer
+from harness.backends.rllib_config import base_config
+from harness.backends.torch.learner import Learner
+from harness.backends.torch.module import SELF, AnyModule
+from harness.backends.torch.runner import TorchRunner
+
+
+class _LossOnly:
+    """RLlib's learner builds the modules on their device and holds the loss. Learner steps them."""
+
+    def configure_optimizers(self) -> None:
+        pass
+
+
+class _PPOLoss(_LossOnly, PPOTorchLearner):  # type: ignore[misc]
+    pass
+
+
+class _APPOLoss(_LossOnly, APPOTorchLearner):  # type: ignore[misc]
+    pass
+
+
+class _TorchLoop(Loop):
+    learner_group: Any
+    metrics: Any
+
+    def make_learner(self, policy: str) -> Learner:
+        return Learner(self.learner_group._learner, self.job, policy)
+
+    def callback_metrics(self, logged: list[Any]) -> dict[str, Any]:
+        self.metrics.aggregate(logged, key="runners")
+        reduced = self.metrics.compile()["runners"]
+        rllibs_own = ("num_", "episode_", "agent_", "module_", "env_", "rlmodule_", "weights_")
+        timers = ("sample", "time_between_sampling", "timers")
+        return {
+            k: v for k, v in reduced.items() if not k.startswith(rllibs_own) and k not in timers
+        }
+
+
+class TorchPPO(_TorchLoop, PPO):  # type: ignore[misc]
+    pass
+
+
+class TorchAPPO(_TorchLoop, APPO):  # type: ignore[misc]
+    pass
+
+
+def build(job: Job) -> Trainer:
+    torch.set_num_threads(job.plan.learner_threads)
+    if job.plan.gpu_memory:
+        total = torch.cuda.get_device_properties(0).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, job.plan.gpu_memory / total))
+    return (TorchAPPO if job.experiment.algorithm == "APPO" else TorchPPO)(configure(job))
+
+
+def configure(job: Job) -> Any:
+    experiment = job.experiment
+    config = base_config(job, TorchRunner).framework("torch")
+    config.resources(num_cpus_for_main_process=job.plan.learner_cpus)
+    config.learners(
+        num_learners=0,
+        num_gpus_per_learner=job.plan.gpus,
+        learner_class=_APPOLoss if experiment.algorithm == "APPO" else _PPOLoss,
+    )
+    config.env_runners(create_local_env_runner=True)
+    if experiment.algorithm == "APPO":
+        config.training(num_gpu_loader_threads=0)
+    for path, reference in experiment.rllib.connectors().items():
+        _, method, argument = path.split(".")
+        getattr(config, method)(**{argument: partial(_connectors, reference, path)})
+
+    specs, policies = {}, {}
+    for name, layout in job.layout.policies.items():
+        model = experiment.settings_of(name).model
+        # RLlib works out the space that comes out of the user's connectors.
+        space = None if experiment.rllib.env_runners.env_to_module_connector else layout.flat_space
+        policies[name] = PolicySpec(None, space, layout.actions.flat_space)
+        specs[name] = RLModuleSpec(
+            AnyModule,
+            space,
+            layout.actions.flat_space,
+            model_config=model.model_dump(mode="json")
+            | model.custom_model_config
+            | {SELF: (job, name)},
+        )
+    config.multi_agent(policies=policies)
+    return config.rl_module(rl_module_spec=MultiRLModuleSpec(rl_module_specs=specs))
+
+
+def _connectors(reference: str, path: str, *args: Any, **kwargs: Any) -> Any:
+    return usercode.load(reference, path)(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Arguments in, output and exit codes out. The only code that prints."""

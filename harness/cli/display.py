@@ -1,0 +1,109 @@
+"""Live progress: bars on a terminal, and plain lines anywhere else."""
+
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
+
+from harness.cli import tables
+from harness.cli.terminal import Terminal
+from harness.runs.summary import Summary, TrialSummary
+from harness.training.observer import Observer
+
+SECONDS_BETWEEN_LINES = 5.0
+
+
+class Display(Observer):
+    def __init__(self, terminal: Terminal) -> None:
+        self._terminal, self._console = terminal, terminal.out
+        self._bars = Progress(
+            SpinnerColumn(),
+            BarColumn(bar_width=10),
+            TextColumn("{task.description}", markup=False),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            disable=not self._console.is_terminal,
+        )
+        self._tasks: dict[str, TaskID] = {}
+        self._last_line: dict[str, float] = {}
+        self._clock = Clock(1, 1)
+
+    def planned(self, description: dict[str, Any], run: Path) -> None:
+        self._terminal.log_to(run / "logs" / "harness.log")
+        tables.show_plan(self._console, description)
+        self.said(f"\nStarting Ray. Results go to {run}")
+        plan = description["plan"]
+        self._clock = Clock(len(plan["trials"]), plan["concurrent_trials"])
+        self._bars.start()
+
+    def changed(self, trial: TrialSummary, progress: float) -> None:
+        is_running = trial.status == "running"
+        left = self._clock.seconds_left(trial.id, progress if is_running else 1.0)
+        line = _line(trial, left)
+        if trial.id not in self._tasks:
+            self._tasks[trial.id] = self._bars.add_task(line, total=1.0)
+        self._bars.update(self._tasks[trial.id], description=line, completed=progress)
+        if not is_running:
+            self._bars.remove_task(self._tasks.pop(trial.id))
+        is_due = time.monotonic() - self._last_line.get(trial.id, 0) >= SECONDS_BETWEEN_LINES
+        if not is_running or (self._bars.disable and (is_due or trial.iterations == 1)):
+            self._last_line[trial.id] = time.monotonic()
+            self.said(line)
+        if trial.error and self._clock.has_others():
+            # The run goes on, and its closing report may be hours away.
+            self._terminal.err.print(trial.error, soft_wrap=True)
+
+    def said(self, message: str) -> None:
+        self._console.print(message, soft_wrap=True)
+
+    def ended(self, summary: Summary, run: Path) -> None:
+        if not self._bars.disable:
+            self._bars.stop()
+        tables.show_summary(self._console, summary, run)
+
+
+class Clock:
+    """Estimates the time left in the whole run, from the pace of the trials so far."""
+
+    def __init__(self, trials: int, at_once: int) -> None:
+        self._trials, self._at_once = trials, at_once
+        self._first: dict[str, tuple[float, float]] = {}
+        self._latest: dict[str, tuple[float, float]] = {}
+
+    def has_others(self) -> bool:
+        return sum(progress >= 1 for _, progress in self._latest.values()) < self._trials
+
+    def seconds_left(self, trial: str, progress: float, now: float | None = None) -> float | None:
+        if progress:
+            # Timing starts after the first iteration, which includes starting up.
+            self._latest[trial] = time.monotonic() if now is None else now, progress
+            self._first.setdefault(trial, self._latest[trial])
+        spans = [(self._latest[name], first) for name, first in self._first.items()]
+        done = sum(latest[1] - first[1] for latest, first in spans)
+        if not done:
+            return None
+        pace = sum(latest[0] - first[0] for latest, first in spans) / done
+        rests = [1 - share for _, share in self._latest.values()]
+        rests += [1.0] * (self._trials - len(rests))
+        return pace * max(sum(rests) / self._at_once, *rests)
+
+
+def _line(trial: TrialSummary, left: float | None) -> str:
+    if not trial.iterations:
+        return f"{tables.label(trial)}: {'starting' if trial.status == 'running' else trial.status}"
+    parts = [
+        f"iteration {trial.iterations}",
+        f"{trial.env_steps:,} steps",
+        f"return {tables.score(trial.return_mean)}",
+    ]
+    if trial.evaluation_return_mean is not None:
+        parts.append(f"evaluation {tables.score(trial.evaluation_return_mean)}")
+    if trial.status != "running":
+        parts.append(trial.status)
+    elif left is not None:
+        parts.append(f"{timedelta(seconds=round(left))} left")
+    return f"{trial.id}: {', '.join(parts)}"

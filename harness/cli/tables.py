@@ -1,0 +1,100 @@
+"""The plan and the closing summary, as text."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from harness.runs.summary import Summary, TrialSummary
+
+_LISTED = 12
+
+
+def show_plan(console: Console, description: dict[str, Any]) -> None:
+    heading = "{name}: {algorithm} on {framework}, environment {env}".format(**description)
+    console.print(heading, style="bold", soft_wrap=True)
+    policies = list(description["policies"].items())
+    rows = [
+        (
+            name + ("" if policy["trainable"] else " (frozen)"),
+            ", ".join(policy["patterns"]),
+            _some(policy["agents"]),
+            str(policy["inputs"]) + (" with images" if policy["images"] else ""),
+            policy["action_space"],
+        )
+        for name, policy in policies[:_LISTED]
+    ]
+    if len(policies) > _LISTED:
+        rows.append((f"and {len(policies) - _LISTED} more", "", "", "", ""))
+    _table(console, ("Policy", "Matches", "Agents seen", "Inputs", "Action"), rows)
+
+    plan = description["plan"]
+    rows = [
+        ("Ray", f"{plan['num_cpus']} CPUs, {plan['num_gpus']} GPUs", "what this process may use")
+    ]
+    rows += [(choice["what"], choice["value"], choice["reason"]) for choice in plan["choices"]]
+    rules = " or ".join(f"{key} {value:,}" for key, value in description["stop"].items())
+    rows.append(("stop at", rules, "the first that is met" if len(description["stop"]) > 1 else ""))
+    _table(console, ("Plan", "", "Why"), rows)
+    for note in description["notes"]:
+        console.print(f"Warning: {note}", style="yellow", soft_wrap=True)
+
+
+def show_summary(console: Console, summary: Summary, run: Path) -> None:
+    header = ("Trial", "Status", "Iterations", "Env steps", "Agent steps/s", "Return", "Learner")
+    rows = [
+        (
+            label(trial),
+            trial.status,
+            str(trial.iterations),
+            f"{trial.env_steps:,}",
+            rate(trial),
+            score(trial.return_mean),
+            trial.learner_device or "-",
+        )
+        for trial in summary.trials
+    ]
+    _table(console, header, rows)
+    for warning in dict.fromkeys(text for trial in summary.trials for text in trial.warnings):
+        console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
+    console.print(f"Run {summary.status}: {run}", style="bold", soft_wrap=True)
+
+
+def label(trial: TrialSummary) -> str:
+    values = [
+        f"{k}={v:.3g}" if isinstance(v, float) else f"{k}={v}" for k, v in trial.params.items()
+    ]
+    return " ".join([trial.id, *values, f"seed={trial.seed}"])
+
+
+def score(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def rate(trial: TrialSummary) -> str:
+    return f"{trial.agent_steps / trial.seconds:,.0f}" if trial.seconds else "-"
+
+
+def _some(agents: Sequence[str]) -> str:
+    return (
+        ", ".join(agents)
+        if len(agents) <= 3
+        else f"{', '.join(agents[:2])} and {len(agents) - 2} more"
+    )
+
+
+def _table(console: Console, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for title in header:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    with console.capture() as capture:
+        console.print(table)
+    lines = "\n".join(line.rstrip() for line in capture.get().splitlines())
+    console.print(Text.from_ansi(f"\n{lines}"), soft_wrap=True)

@@ -1,0 +1,150 @@
+"""Layers files and overrides into one tree of settings that knows where each came from."""
+
+import copy
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness.config.reader import Key, parse, read_file
+from harness.errors import ConfigError
+
+_CODE_SETTINGS = re.compile(
+    r"env\.source|(policies\.[^.]+\.)?model\.custom|rllib\.\w+\.(\w+_connector|callbacks_class)"
+)
+_SPACE = ("search", "space")
+
+
+@dataclass
+class Document:
+    data: dict[str, Any] = field(default_factory=dict)
+    origins: dict[Key, str] = field(default_factory=dict)
+    source: str = "the experiment"
+
+    @classmethod
+    def read(cls, path: Path, children: tuple[Path, ...] = ()) -> "Document":
+        """A file, merged over the files that it extends."""
+        if path.resolve() in [child.resolve() for child in children]:
+            loop = " extends ".join(map(str, (*children, path)))
+            raise ConfigError(f"{children[-1]}: `extends` makes a loop: {loop}.")
+        data, origins = read_file(path)
+        parent = data.pop("extends", None)
+        if parent is None:
+            document = cls()
+        elif isinstance(parent, str):
+            document = cls.read(path.parent / native_path(parent), (*children, path))
+        else:
+            raise ConfigError(f"{origins['extends',]}: extends must be the path of one file.")
+        document.source = str(path)
+        document.origins.update(origins)
+        document.data = _merged(document.data, _prepared(data, (), path.parent), ())
+        return document
+
+    def override(self, assignment: str) -> "Document":
+        """Apply one `path=value`, whose value is YAML."""
+        path, equals, text = assignment.partition("=")
+        origin = f"--set {assignment}"
+        if not equals or not path.strip():
+            raise ConfigError(f"{origin}: write it as path=value, such as training.lr=1e-4.")
+        return self.assign(path.strip(), parse(text, origin)[0], origin)
+
+    def assign(self, path: str, value: Any, origin: str) -> "Document":
+        """A copy with the value at a dotted path replaced."""
+        key = split(path)
+        result = copy.deepcopy(self)
+        block = result.data
+        for depth, name in enumerate(key[:-1]):
+            shorthand = (depth, name) == (0, "policies") and isinstance(block.get(name), str)
+            if block.get(name) is None or shorthand:
+                block[name] = {}
+                result.origins[key[: depth + 1]] = origin
+            if not isinstance(block[name], dict):
+                parent = ".".join(key[: depth + 1])
+                raise ConfigError(f"{origin}: {parent} is no block. Set it whole: {parent}=...")
+            block = block[name]
+        block[key[-1]] = _prepared(value, key, Path.cwd())
+        result.origins = {k: v for k, v in result.origins.items() if k[: len(key)] != key}
+        result.origins[key] = origin
+        return result
+
+    def where(self, key: Key) -> str:
+        """`file:line` or the `--set` that a key, or failing that its parent, came from."""
+        while key and key not in self.origins:
+            key = key[:-1]
+        return self.origins.get(key, self.source)
+
+
+def split(path: str) -> Key:
+    """A dotted path as a key. The names in `search.space` hold dots of their own."""
+    parts = tuple(path.split("."))
+    if parts[:2] == _SPACE and len(parts) > 2:
+        return (*_SPACE, ".".join(parts[2:]))
+    return (*parts[:-1], _spelling(parts))
+
+
+def native_path(text: str) -> Path:
+    """A path as typed on Linux or Windows; WSL2 mounts `C:` at /mnt/c."""
+    text = re.sub(r"^([A-Za-z]):[\\/]", lambda drive: f"/mnt/{drive[1].lower()}/", text)
+    return Path(os.path.expanduser(text.replace("\\", "/")))
+
+
+def code_references(tree: Any, at: Key = ()) -> Iterator[tuple[Key, str]]:
+    """Every setting that names the user's code, with its value."""
+    if isinstance(tree, dict):
+        for name, value in tree.items():
+            yield from code_references(value, (*at, str(name)))
+    elif isinstance(tree, str) and _CODE_SETTINGS.fullmatch(".".join(at)):
+        yield at, tree
+
+
+def map_references(tree: Any, change: Any, at: Key = ()) -> Any:
+    """A copy of the tree with `change` applied to each reference to code, searched ones too."""
+    if at[:2] == _SPACE and len(at) == 4 and isinstance(tree, list):
+        return [map_references(option, change, split(at[2])) for option in tree]
+    if isinstance(tree, dict):
+        return {name: map_references(v, change, (*at, str(name))) for name, v in tree.items()}
+    return change(tree) if any(code_references(tree, at)) else copy.deepcopy(tree)
+
+
+def _spelling(key: Key) -> str:
+    # RLlib says lambda_ in its builder methods and lambda in its dicts.
+    return "lambda_" if key[-2:] == ("training", "lambda") and key[0] != "env" else key[-1]
+
+
+def _prepared(tree: Any, at: Key, folder: Path) -> Any:
+    return map_references(_respelled(tree, at), lambda text: _anchored(text, folder), at)
+
+
+def _respelled(tree: Any, at: Key) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    result = {}
+    for name, value in tree.items():
+        spelled = _spelling((*at, name)) if isinstance(name, str) else name
+        # With both spellings present, the spare one is left to be reported.
+        result[name if spelled in tree else spelled] = _respelled(value, (*at, str(name)))
+    return result
+
+
+def _anchored(reference: str, folder: Path) -> str:
+    """Make a reference to a file, or to a module that lies in `folder`, absolute."""
+    location, _, name = reference.rpartition(":")
+    if location.endswith(".py"):
+        return f"{(folder / native_path(location)).resolve()}:{name}"
+    if name.isidentifier() and all(part.isidentifier() for part in location.split(".")):
+        module = folder.joinpath(*location.split("."))
+        for file in (module.with_suffix(".py"), module / "__init__.py"):
+            if file.is_file():
+                return f"{file.resolve()}:{name}"
+    return reference
+
+
+def _merged(base: Any, over: Any, at: Key) -> Any:
+    if over is None and isinstance(base, dict) and len(at) == 1:
+        return base
+    is_distribution = at[:2] == _SPACE and len(at) == 3
+    if is_distribution or not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    return base | {name: _merged(base.get(name), v, (*at, name)) for name, v in over.items()}

@@ -1,0 +1,102 @@
+"""Reads YAML into plain data, and remembers the line of every key."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from harness.errors import ConfigError
+
+Key = tuple[str, ...]
+
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+
+
+class _Loader(yaml.SafeLoader):
+    """Safe YAML in which 5e-5 is a number, and dates, 010 and 1:30 are not read in odd bases."""
+
+
+_INT, _FLOAT, _DATE, _MERGE = (
+    f"tag:yaml.org,2002:{name}" for name in ("int", "float", "timestamp", "merge")
+)
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag not in (_INT, _FLOAT, _DATE)]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+_Loader.add_implicit_resolver(_INT, re.compile(r"[-+]?\d+(_\d+)*$"), list("-+0123456789"))
+_Loader.add_implicit_resolver(
+    _FLOAT,
+    re.compile(r"[-+]?((\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?|\.(inf|Inf|INF|nan|NaN|NAN))$"),
+    list("-+0123456789."),
+)
+_Loader.add_constructor(_INT, lambda _, node: int(node.value))
+
+
+def read_file(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
+    """The file's settings, and `file:line` for each key."""
+    try:
+        with path.open("rb") as stream:
+            content = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot read it: {error.strerror}.") from None
+    if len(content) > MAX_BYTES:
+        raise ConfigError(f"{path}: an experiment may be {MAX_BYTES:,} bytes at most.")
+    data, lines = parse(content, str(path))
+    if not isinstance(data, dict | None):
+        raise ConfigError(f"{path}: expected settings, such as `env: {{source: airnet}}`.")
+    return data or {}, {key: f"{path}:{line}" for key, line in lines.items()}
+
+
+def parse(content: bytes | str, source: str) -> tuple[Any, dict[Key, int]]:
+    """One YAML document and the line of each key in it. `source` is what errors name."""
+    try:
+        loader = _Loader(content)
+        node = loader.get_single_node()
+        lines: dict[Key, int] = {}
+        for count, (key, line) in enumerate(_walk(node, (), source)):
+            if count > MAX_VALUES:
+                raise ConfigError(f"{source}: it expands to over {MAX_VALUES:,} values.")
+            lines[key] = line
+        return loader.construct_document(node) if node else None, lines
+    except yaml.MarkedYAMLError as error:
+        where = f"{source}:{error.problem_mark.line + 1}" if error.problem_mark else source
+        problem = str(error.problem)
+        if "'\\t'" in problem:
+            problem = "it has a tab, and YAML needs spaces"
+        raise ConfigError(f"{where}: this is not valid YAML: {problem}.") from None
+    except yaml.YAMLError:
+        raise ConfigError(
+            f"{source}: this is not UTF-8 or UTF-16 text. Save it as UTF-8."
+        ) from None
+    except RecursionError:
+        raise ConfigError(f"{source}: it nests deeper than {MAX_DEPTH} levels.") from None
+    except ValueError as error:
+        raise ConfigError(f"{source}: this is not valid YAML: {error}.") from None
+
+
+def _walk(node: Any, at: Key, source: str, depth: int = 0) -> Iterator[tuple[Key, int]]:
+    if depth > MAX_DEPTH:
+        raise RecursionError
+    if isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            yield (*at, str(index)), item.start_mark.line + 1
+            yield from _walk(item, (*at, str(index)), source, depth + 1)
+    elif isinstance(node, yaml.MappingNode):
+        seen: dict[str, int] = {}
+        for key, value in node.value:
+            name, line = str(key.value), key.start_mark.line + 1
+            if key.tag == _MERGE:
+                for merged in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    yield at, line
+                    yield from _walk(merged, at, source, depth + 1)
+                continue
+            if name in seen:
+                path = ".".join((*at, name))
+                raise ConfigError(f"{source}:{line}: {path} is already set on line {seen[name]}.")
+            seen[name] = line
+            yield (*at, name), line
+            yield from _walk(value, (*at, name), source, depth + 1)

@@ -1,0 +1,142 @@
+"""The simulation, in the array protocol. Distances are in kilometres."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+
+from harness.envs.airnet import picture
+from harness.envs.airnet.links import TERMINALS, connect, hops_from
+from harness.envs.protocol import ArrayStep
+from harness.envs.spaces import Repeated
+
+NEIGHBOURS = 31
+RANGE = 300.0
+NODES_IN_RANGE = 10
+"""The area grows with the number of nodes, so that about this many are in range of its middle."""
+SLOWEST, FASTEST = 10.0, 16.0
+"""Distance flown in a step."""
+ENTRY_CHANCE = 0.3
+FAR = 16
+"""The hop count that is reported for this many hops or more, and for no path."""
+
+
+class AirNet:
+    def __init__(self, aircraft: int, stations: int, max_steps: int, cooperation: float) -> None:
+        self.max_steps, self.cooperation = max_steps, cooperation
+        self.seats = [f"bs_{i}" for i in range(stations)] + [f"ac_{i}" for i in range(aircraft)]
+        self.is_station = np.arange(len(self.seats)) < stations
+        self.side = RANGE * float(np.sqrt(np.pi * len(self.seats) / NODES_IN_RANGE))
+        self.rng = np.random.default_rng()
+
+        status = {"hops": Box(0, FAR, (1,)), "online": Discrete(2), "station": Discrete(2)}
+        own = {"position": Box(0, 1, (2,)), "velocity": Box(-FASTEST, FASTEST, (2,))}
+        neighbour = {
+            "offset": Box(-RANGE, RANGE, (2,)),
+            "spare": Box(0, TERMINALS, (1,)),
+            "linked": Discrete(2),
+        }
+        self.observation_space = Dict(
+            own=Dict(own | status), neighbours=Repeated(Dict(neighbour | status), NEIGHBOURS)
+        )
+        # For each terminal: 0 leaves it free, and k aims it at the kth nearest neighbour.
+        self.action_space = MultiDiscrete([1 + NEIGHBOURS] * TERMINALS)
+
+    def reset_arrays(self, seed: int | None = None) -> ArrayStep:
+        if seed is not None:
+            self.rng = np.random.default_rng(seed)
+        count, self.steps = len(self.seats), 0
+        self.present = np.ones(count, bool)
+        self.positions = self.rng.uniform(0, self.side, (count, 2))
+        self.positions[self.is_station] = self.side / 4 + self.positions[self.is_station] / 2
+        self.velocities = self._flights(self.rng.normal(size=(count, 2)))
+        self.velocities[self.is_station] = 0
+        self.links = np.zeros((count, count), bool)
+        self.hops = hops_from(self.is_station, self.links)
+        self._measure()
+        return ArrayStep(observations=self._observe())
+
+    def step_arrays(self, actions: np.ndarray) -> ArrayStep:
+        self.steps += 1
+        aimed = (actions > 0) & (actions <= self.counts[:, None])
+        targets = np.take_along_axis(self.nearest, np.maximum(actions - 1, 0), axis=1)
+        self.links = connect(np.where(aimed, targets, -1), self.distances)
+        self.hops = hops_from(self.is_station, self.links)
+
+        flying = self.present & ~self.is_station
+        share = float(np.mean(self.hops[flying] >= 0)) if flying.any() else 0.0
+        own = np.where(self.is_station, share, self.hops >= 0)
+        rewards = self.present * (self.cooperation * share + (1 - self.cooperation) * own)
+
+        left = self._fly()
+        self._measure()
+        return ArrayStep(
+            observations=self._observe(),
+            acting=self.present.copy(),
+            rewards=rewards,
+            terminated=left,
+            all_truncated=self.steps >= self.max_steps,
+            metrics={"connected": share},
+        )
+
+    def render(self) -> np.ndarray:
+        """An RGB frame: stations as squares, and aircraft green when they reach one."""
+        return picture.draw(
+            self.positions / self.side, self.present, self.is_station, self.hops >= 0, self.links
+        )
+
+    def _flights(self, directions: np.ndarray) -> np.ndarray:
+        speeds = self.rng.uniform(SLOWEST, FASTEST, (len(directions), 1))
+        return speeds * directions / np.linalg.norm(directions, axis=1, keepdims=True)  # type: ignore[no-any-return]
+
+    def _fly(self) -> np.ndarray:
+        """Move the aircraft, let new ones in at the edges, and return those that have left."""
+        entering = ~self.present & (self.rng.random(len(self.seats)) < ENTRY_CHANCE)
+        self.positions += self.velocities * self.present[:, None]
+        left = self.present & ((self.positions < 0) | (self.positions > self.side)).any(axis=1)
+        if count := np.count_nonzero(entering):
+            starts = self.rng.random((count, 2))
+            starts[np.arange(count), self.rng.integers(2, size=count)] = self.rng.integers(
+                2, size=count
+            )
+            self.positions[entering] = self.side * starts
+            self.velocities[entering] = self._flights(
+                self.rng.uniform(0.2, 0.8, (count, 2)) - starts
+            )
+        self.present = (self.present & ~left) | entering
+        self.links[left] = self.links[:, left] = False
+        return left
+
+    def _measure(self) -> None:
+        """List each node's neighbours in range, the nearest first."""
+        x, y = self.positions.T.astype(np.float32)
+        self.distances = np.sqrt(np.square(x - x[:, None]) + np.square(y - y[:, None]))
+        in_range = (self.distances <= RANGE) & self.present & self.present[:, None]
+        np.fill_diagonal(in_range, False)
+        nodes, others = np.nonzero(in_range)
+        order = np.lexsort((self.distances[nodes, others], nodes))
+        places = np.arange(len(nodes)) - np.searchsorted(nodes, nodes)
+        kept = places < NEIGHBOURS
+        self.nearest = np.zeros((len(x), NEIGHBOURS), np.int64)
+        self.nearest[nodes[kept], places[kept]] = others[order][kept]
+        self.counts = np.bincount(nodes[kept], minlength=len(x))
+
+    def _observe(self) -> dict[str, Any]:
+        online = self.hops >= 0
+        status = {
+            "hops": np.where(online, np.minimum(self.hops, FAR), FAR)[:, None].astype(np.float32),
+            "online": online.astype(np.int64),
+            "station": self.is_station.astype(np.int64),
+        }
+        own = {
+            "position": np.clip(self.positions / self.side, 0, 1).astype(np.float32),
+            "velocity": self.velocities.astype(np.float32),
+        }
+        positions = self.positions.astype(np.float32)
+        spare = (TERMINALS - self.links.sum(axis=1))[:, None].astype(np.float32)
+        neighbours = {key: values[self.nearest] for key, values in status.items()} | {
+            "offset": positions[self.nearest] - positions[:, None],
+            "spare": spare[self.nearest],
+            "linked": np.take_along_axis(self.links, self.nearest, axis=1).astype(np.int64),
+        }
+        return {"own": own | status, "neighbours": (neighbours, self.counts)}

@@ -1,0 +1,56 @@
+"""The running mean and deviation of observations."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+CLIP = 10.0
+SMALLEST_VARIANCE = 1e-8
+
+
+@dataclass(frozen=True)
+class Moments:
+    count: int
+    mean: np.ndarray
+    squares: np.ndarray
+    """The sum of squared distances from the mean."""
+
+    @classmethod
+    def none(cls, size: int) -> "Moments":
+        return cls(0, np.zeros(size), np.zeros(size))
+
+    @classmethod
+    def of(cls, rows: np.ndarray) -> "Moments":
+        mean = rows.mean(axis=0, dtype=np.float64)
+        return cls(len(rows), mean, np.square(rows - mean).sum(axis=0))
+
+    def __add__(self, other: "Moments") -> "Moments":
+        count = self.count + other.count
+        gap, share = other.mean - self.mean, other.count / max(count, 1)
+        squares = self.squares + other.squares + np.square(gap) * self.count * share
+        return Moments(count, self.mean + gap * share, squares)
+
+    def standardise(self, rows: np.ndarray) -> np.ndarray:
+        if self.count < 2:
+            return np.clip(rows - self.mean, -CLIP, CLIP).astype(np.float32)
+        deviation = np.sqrt(self.squares / self.count + SMALLEST_VARIANCE)
+        return np.clip((rows - self.mean) / deviation, -CLIP, CLIP).astype(np.float32)
+
+
+class Normalizer:
+    """One runner's view: the trial's moments, plus what this runner has seen since it got them."""
+
+    def __init__(self, size: int, *, learning: bool) -> None:
+        self._learning = learning
+        self.shared = self._fresh = Moments.none(size)
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        if self._learning:
+            self._fresh += Moments.of(rows)
+        return (self.shared + self._fresh).standardise(rows)
+
+    def drain(self) -> Moments:
+        """What was seen since the last call, for the trial to add to its own."""
+        fresh, self._fresh = self._fresh, Moments.none(len(self._fresh.mean))
+        self.shared += fresh
+        return fresh

@@ -1,0 +1,121 @@
+"""Builds the environment that `env.source` names."""
+
+import copy
+import difflib
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import gymnasium
+
+from harness import usercode
+from harness.config.settings import Env
+from harness.errors import ConfigError
+
+BUILT_IN = {"airnet": "harness.envs.airnet:make"}
+_CONFIG_NAMES = {"config", "env_config", "cfg", "conf", "env_context", "env_ctx"}
+
+
+class EnvConfig(dict[str, Any]):
+    """The config dict, with the attributes of RLlib's EnvContext. It notes which keys are read."""
+
+    def __init__(self, args: dict[str, Any], runner: int = 0, index: int = 0, runners: int = 0):
+        super().__init__(copy.deepcopy(args))
+        self.worker_index, self.vector_index, self.num_workers = runner, index, runners
+        self.remote = self.recreated_worker = False
+        self.unread = set(args)
+
+    def __getitem__(self, key: str) -> Any:
+        self.unread.discard(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self.unread.discard(key)
+        return super().pop(key, *default)
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        self.unread.discard(key)
+        return super().setdefault(key, default)
+
+    def __iter__(self) -> Iterator[str]:
+        self.unread.clear()
+        return super().__iter__()
+
+    def items(self) -> Any:
+        self.unread.clear()
+        return super().items()
+
+
+def make(settings: Env, config: EnvConfig) -> Any:
+    """A new instance of the user's environment."""
+    build = _builder(BUILT_IN.get(settings.source, settings.source))
+    with usercode.blamed_on(f"env.source: building {settings.source} failed."):
+        if _takes_config(build, settings.args):
+            return build(config)
+        return build(**dict(config.items()))
+
+
+def _builder(source: str) -> Callable[..., Any]:
+    location, _, name = source.rpartition(":")
+    if source.endswith(".py"):
+        raise ConfigError(f"env.source: name the class or function too: {source}:MyEnv")
+    if location.endswith(".py") or (location and name.isidentifier()):
+        found = usercode.load(source, "env.source")
+        if inspect.ismodule(found):
+            return _from_module(found)
+        if not callable(found):
+            raise ConfigError(f"env.source: {source} is no class or function.")
+        return found  # type: ignore[no-any-return]
+    if all(part.isidentifier() for part in source.split(".")) and not _is_registered(source):
+        with usercode.blamed_on(f"env.source: importing {source} failed."):
+            return _from_module(usercode.import_module(source, "env.source"))
+    return partial(_from_registry, source)
+
+
+def _is_registered(name: str) -> bool:
+    return any(spec.name == name for spec in gymnasium.registry.values())
+
+
+def _from_registry(name: str, /, **args: Any) -> Any:
+    try:
+        return gymnasium.make(name, disable_env_checker=True, **args)
+    except gymnasium.error.Error as error:
+        raise ConfigError(f"env.source: Gymnasium cannot make {name}: {error}") from None
+
+
+def _from_module(module: Any) -> Callable[..., Any]:
+    for name in ("parallel_env", "env"):
+        if callable(build := getattr(module, name, None)):
+            return build  # type: ignore[no-any-return]
+    raise ConfigError(
+        f"env.source: {module.__name__} has no parallel_env or env, as a PettingZoo module has. "
+        f"Name the class: {module.__name__}:MyEnv"
+    )
+
+
+def _takes_config(build: Callable[..., Any], args: dict[str, Any]) -> bool:
+    signature = inspect.signature(build)
+    named = [
+        parameter
+        for parameter in signature.parameters.values()
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    ]
+    if named and named[0].name in _CONFIG_NAMES and named[0].name not in args:
+        return True
+    try:
+        signature.bind(**args)
+    except TypeError as error:
+        if len(named) == 1 and not isinstance(named[0].default, int | float | str):
+            return True
+        valid = list(signature.parameters)
+        wrong = next((key for key in args if key not in valid), None)
+        if wrong is None:
+            raise ConfigError(f"env.args: {error}.") from None
+        close = difflib.get_close_matches(wrong, valid, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"It takes: {', '.join(valid) or 'none'}."
+        raise ConfigError(f"env.args.{wrong} is no argument of the environment. {hint}") from None
+    return False

@@ -1,0 +1,61 @@
+"""What the environments did since the last report: episodes, steps, and numbers from infos."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+MOST_INFO_KEYS = 100
+_NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+
+
+@dataclass
+class Episode:
+    length: int = 0
+    returns: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """The sum over each policy's agents."""
+
+    @property
+    def total(self) -> float:
+        return sum(self.returns.values())
+
+
+@dataclass
+class Tally:
+    env_steps: int = 0
+    agent_steps: int = 0
+    env_seconds: float = 0.0
+    uncredited_rewards: int = 0
+    """Rewards for an agent that had no action waiting. They count in the return alone."""
+    episodes: list[Episode] = field(default_factory=list)
+    info_sums: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    info_counts: Counter[str] = field(default_factory=Counter)
+
+    def note(self, info: Mapping[Any, Any]) -> None:
+        for key, value in info.items():
+            is_number = isinstance(value, _NUMBERS) and math.isfinite(value)
+            if is_number and (key in self.info_sums or len(self.info_sums) < MOST_INFO_KEYS):
+                self.info_sums[key] += float(value)
+                self.info_counts[key] += 1
+
+    def info_means(self) -> dict[str, float]:
+        return {str(key): total / self.info_counts[key] for key, total in self.info_sums.items()}
+
+    def add(self, other: "Tally") -> None:
+        self.env_steps += other.env_steps
+        self.agent_steps += other.agent_steps
+        self.env_seconds += other.env_seconds
+        self.uncredited_rewards += other.uncredited_rewards
+        self.episodes += other.episodes
+        self.info_counts.update(other.info_counts)
+        for key, total in other.info_sums.items():
+            self.info_sums[key] += total
+
+    def drain(self) -> "Tally":
+        """Hand over the counts, and start again from nothing."""
+        drained = Tally(**vars(self))
+        vars(self).update(vars(Tally()))
+        return drained

@@ -1,0 +1,67 @@
+"""The failures that we expect. Each says where, what and how to fix it, and has an exit code."""
+
+import traceback
+from pathlib import Path
+
+_OURS = Path(__file__).parent
+_PLUMBING = {"ray", "tensorflow", "tf_keras", "keras", "torch", "importlib", "typer", "click"}
+
+
+class HarnessError(Exception):
+    """Base of every expected failure. Its text is fit to print without a traceback."""
+
+    exit_code = 1
+
+
+class TrialError(HarnessError):
+    """Training began and could not go on."""
+
+
+class ConfigError(HarnessError):
+    """The configuration, the environment or the run directory is wrong."""
+
+    exit_code = 2
+
+
+class EnvError(ConfigError):
+    """The environment broke its own spaces or its API."""
+
+
+class HardwareError(HarnessError):
+    """This machine cannot do what was asked."""
+
+    exit_code = 3
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(f"Stopped by signal {signal_number}.")
+        self.exit_code = 128 + signal_number
+
+
+def explain(error: BaseException) -> str:
+    """Describe an exception by the user's frames, leaving out ours, Ray's and the framework's."""
+    chain = [error]
+    while chain[-1].__cause__ is not None:
+        chain.append(chain[-1].__cause__)
+    # RLlib wraps an environment's exception in a bare RuntimeError.
+    for link in chain:
+        if isinstance(link, HarnessError):
+            return str(link)
+        frames = [f for f in traceback.extract_tb(link.__traceback__) if _is_users(f.filename)]
+        if frames:
+            lines = ["Traceback (your frames):\n", *traceback.format_list(frames)]
+            return "".join(lines + traceback.format_exception_only(link)).rstrip()
+    return "".join(traceback.format_exception_only(chain[-1])).rstrip()
+
+
+def _is_users(filename: str) -> bool:
+    path = Path(filename)
+    if not path.is_absolute() or path.is_relative_to(_OURS):
+        return False
+    if path.is_relative_to(Path(traceback.__file__).parent) and "site-packages" not in path.parts:
+        return False
+    pairs = zip(path.parts, path.parts[1:], strict=False)
+    return not any(a.endswith("-packages") and b in _PLUMBING for a, b in pairs)

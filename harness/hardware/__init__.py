@@ -1,0 +1,6 @@
+"""The machine in, an Inventory with verified GPUs out."""
+
+from harness.hardware.inventory import Gpu, Inventory
+from harness.hardware.verify import inspect
+
+__all__ = ["Gpu", "Inventory", "inspect"]

@@ -1,0 +1,85 @@
+"""What this process may really use: a container's limits count, not the host's size."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory: int | None = None
+    free_memory: int | None = None
+    """Bytes. WSL2 may withhold either figure."""
+
+
+@dataclass(frozen=True)
+class Inventory:
+    cores: int
+    memory: int
+    shared_memory: int
+    gpus: tuple[Gpu, ...] = ()
+    why_no_gpu: str = ""
+    is_wsl: bool = False
+    is_container: bool = False
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Reads the kernel's files, below a root that tests can move."""
+
+    root: Path = Path("/")
+
+    @property
+    def is_wsl(self) -> bool:
+        return "microsoft" in self._read("proc/sys/kernel/osrelease").lower()
+
+    @property
+    def is_container(self) -> bool:
+        return (self.root / ".dockerenv").exists() or (self.root / "run/.containerenv").exists()
+
+    def shows_nvidia_card(self) -> bool:
+        """Whether there is a card, whatever the driver says. /dev/dxg may be any maker's."""
+        for device in self.root.glob("sys/bus/pci/devices/*"):
+            is_display = self._read(device / "class").startswith("0x03")
+            if is_display and self._read(device / "vendor") == "0x10de":
+                return True
+        return any(self.root.glob("dev/nvidia[0-9]*"))
+
+    def cores(self) -> int:
+        """Ray misses cpusets under cgroup v2, and rounds half a core down to none."""
+        counts = [len(os.sched_getaffinity(0))]
+        quotas = [text.split() for text in self._cgroup_values("", "cpu.max")]
+        old = (self._cgroup_values("cpu", f"cpu.cfs_{name}_us") for name in ("quota", "period"))
+        for quota, period in [*quotas, *zip(*old, strict=False)]:
+            if quota.isdigit():
+                counts.append(int(quota) // int(period))
+        return max(1, min(counts))
+
+    def memory(self) -> int:
+        fields = dict(line.split(":") for line in self._read("proc/meminfo").splitlines())
+        limits = self._cgroup_values("", "memory.max")
+        limits += self._cgroup_values("memory", "memory.limit_in_bytes")
+        available = int(fields["MemAvailable"].split()[0]) * 1024
+        return min([available, *(int(limit) for limit in limits if limit.isdigit())])
+
+    def shared_memory(self) -> int:
+        folder = self.root / "dev/shm"
+        return shutil.disk_usage(folder).free if folder.is_dir() else 0
+
+    def _cgroup_values(self, controller: str, name: str) -> list[str]:
+        """A setting of this process's cgroup and of each parent. cgroup v2's controller is ''."""
+        own = Path()
+        for line in self._read("proc/self/cgroup").splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                own = Path(path.lstrip("/"))
+        base = Path("sys/fs/cgroup", controller)
+        return [text for each in (own, *own.parents) if (text := self._read(base / each / name))]
+
+    def _read(self, path: str | Path) -> str:
+        try:
+            return (self.root / path).read_text().strip()
+        except OSError:
+            return ""

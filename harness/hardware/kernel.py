@@ -1,0 +1,65 @@
+"""A program: runs a forward and a backward pass on each GPU, and checks them against the CPU's.
+
+A card can be listed and still have no kernels or libraries, so nothing less proves it. The pass
+has a convolution for cuDNN and a product for cuBLAS.
+
+Usage: kernel.py tensorflow|torch gpu|cpu. The last line of output names the devices that passed.
+"""
+
+import json
+import sys
+from typing import Any
+
+import numpy as np
+
+_RNG = np.random.default_rng(0)
+IMAGES = _RNG.standard_normal((4, 8, 8, 3), np.float32)
+FILTERS = 0.2 * _RNG.standard_normal((3, 3, 3, 8), np.float32)
+MATRIX = 0.1 * _RNG.standard_normal((288, 16), np.float32)
+
+
+def tensorflow_passes(kind: str) -> tuple[Any, list[str]]:
+    import tensorflow as tf
+
+    tf.config.set_soft_device_placement(False)
+
+    def run(device: str) -> Any:
+        with tf.device(device), tf.GradientTape() as tape:
+            filters = tf.Variable(FILTERS)
+            seen = tf.nn.conv2d(IMAGES, filters, 1, "VALID")
+            loss = tf.reduce_sum(tf.tanh(tf.reshape(seen, (4, -1)) @ MATRIX))
+            return tape.gradient(loss, filters).numpy()
+
+    return run, [device.name for device in tf.config.list_logical_devices(kind.upper())]
+
+
+def torch_passes(kind: str) -> tuple[Any, list[str]]:
+    import torch
+
+    def run(device: str) -> Any:
+        images, filters, matrix = (
+            torch.tensor(a, device=device) for a in (IMAGES, FILTERS, MATRIX)
+        )
+        filters.requires_grad_()
+        seen = torch.nn.functional.conv2d(images.permute(0, 3, 1, 2), filters.permute(3, 2, 0, 1))
+        loss = torch.tanh(seen.permute(0, 2, 3, 1).reshape(4, -1) @ matrix).sum()
+        return torch.autograd.grad(loss, filters)[0].cpu().numpy()
+
+    if kind == "cpu":
+        return run, ["cpu"]
+    torch.cuda.init()  # type: ignore[no-untyped-call]
+    return run, [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+
+
+def main(framework: str, kind: str) -> None:
+    run, devices = {"tensorflow": tensorflow_passes, "torch": torch_passes}[framework](kind)
+    expected = run("cpu")
+    for device in devices:
+        # Loose, because recent cards multiply float32 with 10 bits of mantissa.
+        if not np.allclose(run(device), expected, rtol=0.05, atol=0.05):
+            sys.exit(f"{device} computed a gradient that differs from the CPU's")
+    print(json.dumps(devices))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

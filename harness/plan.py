@@ -1,0 +1,220 @@
+"""Fits a study to a machine, and says why. Pure: it reads nothing but its arguments."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from harness.config import Experiment, Study
+from harness.errors import ConfigError, HardwareError
+from harness.hardware import Inventory
+
+Sampler = Literal["columnar", "rllib"]
+
+GIB = 1 << 30
+MEMORY_PER_PROCESS = GIB
+"""About what a process needs once it has imported RLlib and a framework."""
+GPU_MEMORY_PER_TRIAL = 2 * GIB
+GPU_CONTEXT = GIB // 2
+"""What CUDA takes for each process, outside the framework's own limit."""
+SMALLEST_STORE, LARGEST_STORE = 128 << 20, 8 * GIB
+SHORTEST_FRAGMENT = 100
+"""Steps of one environment in an iteration. Shorter trajectories lean more on the value net."""
+MOST_RUNNERS, MOST_ENVS, MOST_THREADS = 16, 8, 8
+
+
+@dataclass(frozen=True)
+class TrialPlan:
+    sampler: Sampler = "columnar"
+    env_runners: int = 0
+    envs_per_runner: int = 1
+    learner_cpus: int = 1
+    learner_threads: int = 1
+    gpus: float = 0
+    gpu_memory: int | None = None
+    """The most bytes that the learner may take, when it shares a card."""
+
+    def bundles(self) -> list[dict[str, float]]:
+        """What to reserve from Ray: the learner's resources, then each runner's."""
+        learner = {"CPU": float(self.learner_cpus)} | ({"GPU": self.gpus} if self.gpus else {})
+        return [learner, *({"CPU": 1.0} for _ in range(self.env_runners))]
+
+    def shares(self, batch: int) -> list[int]:
+        """Each remote runner's steps, which add up to the batch exactly."""
+        unit = self.envs_per_runner if self.sampler == "rllib" else 1
+        each, extra = divmod(batch // unit, self.env_runners)
+        return [unit * (each + (runner < extra)) for runner in range(self.env_runners)]
+
+
+@dataclass(frozen=True)
+class Choice:
+    what: str
+    value: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    num_cpus: int
+    num_gpus: int
+    object_store_memory: int
+    concurrent_trials: int
+    trials: dict[str, TrialPlan]
+    choices: tuple[Choice, ...]
+
+
+def make_plan(study: Study, inventory: Inventory, hooks: Mapping[str, str] = {}) -> Plan:
+    """`hooks` names, for a trial's id, a callback of the user's that needs RLlib's sampler."""
+    at_once, why_at_once = _concurrency(study, inventory)
+    gpus, gpu_memory, device = _gpu_share(study.experiment, inventory, at_once)
+    cores = inventory.cores // at_once
+    processes = max(1, inventory.memory // MEMORY_PER_PROCESS // at_once)
+    choices, trials = [device], {}
+    for trial in study.trials:
+        experiment = trial.experiment
+        sampler, why_sampler = _sampler(experiment, hooks.get(trial.id))
+        runners, why_runners = _runners(experiment, cores, processes)
+        envs, why_envs = _envs(experiment, sampler, runners)
+        # PPO's runners rest while it learns, so its learner may use their cores.
+        threads = min(MOST_THREADS, cores if experiment.algorithm == "PPO" else cores - runners)
+        trials[trial.id] = TrialPlan(
+            sampler, runners, envs, cores - runners, threads, gpus, gpu_memory
+        )
+        choices += [
+            Choice("sampler", sampler, why_sampler),
+            Choice("env runners", str(runners), why_runners),
+            Choice("envs per runner", str(envs), why_envs),
+            Choice(
+                "learner threads", str(threads), f"cores free while it learns, up to {MOST_THREADS}"
+            ),
+        ]
+    store, why_store = _object_store(inventory)
+    choices += [
+        Choice("trials at once", f"{at_once} of {len(trials)}", why_at_once),
+        Choice("object store", f"{store / GIB:.1f} GiB", why_store),
+    ]
+    unique = tuple(dict.fromkeys(choices))
+    return Plan(inventory.cores, len(inventory.gpus), store, at_once, trials, unique)
+
+
+def _concurrency(study: Study, inventory: Inventory) -> tuple[int, str]:
+    resources = study.experiment.resources
+    processes = 1 + (0 if resources.env_runners == "auto" else resources.env_runners)
+    if processes > inventory.cores:
+        raise HardwareError(
+            f"resources.env_runners is {processes - 1}, which needs {processes} cores with the "
+            f"learner's, and there are {inventory.cores}.\n"
+            f"  Fix: --set resources.env_runners={inventory.cores - 1}, or auto."
+        )
+    limits = {
+        "that is all of them": len(study.trials),
+        f"a trial needs {processes} of the {inventory.cores} cores": inventory.cores // processes,
+        "memory holds no more": inventory.memory // (processes * MEMORY_PER_PROCESS),
+    }
+    share = resources.gpus_per_trial
+    if share != "auto" and not inventory.gpus:
+        raise HardwareError(
+            f"resources.gpus_per_trial is {share:g}, but {inventory.why_no_gpu}.\n"
+            "  Fix: --set resources.gpus_per_trial=auto"
+        )
+    if share != "auto" and share > 1:
+        raise HardwareError(
+            f"resources.gpus_per_trial is {share:g}, but a trial learns on one card at most. "
+            f"There are {len(inventory.gpus)}, and several trials can use one each.\n"
+            "  Fix: --set resources.gpus_per_trial=1"
+        )
+    if inventory.gpus:
+        by_memory = (_free_gpu_memory(inventory) or 0) // GPU_MEMORY_PER_TRIAL
+        per_card = max(1, by_memory if share == "auto" else math.floor(1 / share))
+        limits[f"a card holds {per_card}"] = per_card * len(inventory.gpus)
+    reason = min(limits, key=limits.__getitem__)
+    return max(1, limits[reason]), reason
+
+
+def _free_gpu_memory(inventory: Inventory) -> int | None:
+    return min((gpu.free_memory or 0 for gpu in inventory.gpus), default=0) or None
+
+
+def _gpu_share(
+    experiment: Experiment, inventory: Inventory, at_once: int
+) -> tuple[float, int | None, Choice]:
+    if not inventory.gpus:
+        return 0, None, Choice("learner", "CPU", inventory.why_no_gpu)
+    asked = experiment.resources.gpus_per_trial
+    share = 1 / math.ceil(at_once / len(inventory.gpus)) if asked == "auto" else asked
+    # Ray counts in ten-thousandths, and three of 0.3334 would not fit on a card.
+    share = max(1, math.floor(share * 10_000 + 1e-6)) / 10_000
+    names = " or ".join(sorted({gpu.name for gpu in inventory.gpus}))
+    free, cap, reason = _free_gpu_memory(inventory), None, "it ran a test kernel"
+    if share < 1 and free:
+        cap = max(int(free * share) - GPU_CONTEXT, int(free * share) // 2)
+        reason += f"; each trial may take {cap / GIB:.1f} GiB"
+    return share, cap, Choice("learner", f"{share:g} GPU ({names})", reason)
+
+
+def _sampler(experiment: Experiment, hook: str | None) -> tuple[Sampler, str]:
+    need = next(iter(experiment.rllib.connectors()), hook)
+    if experiment.sampler == "columnar" and need:
+        raise ConfigError(f"sampler is columnar, but {need} needs RLlib's. Write: sampler: auto")
+    if experiment.sampler != "auto":
+        return experiment.sampler, "as set"
+    return ("rllib", f"{need} needs it") if need else ("columnar", "no setting needs RLlib's")
+
+
+def _runners(experiment: Experiment, cores: int, processes: int) -> tuple[int, str]:
+    asked, batch = experiment.resources.env_runners, experiment.batch_size
+    if asked != "auto":
+        if asked > batch:
+            raise ConfigError(
+                f"resources.env_runners is {asked}, more than the batch's {batch} steps."
+            )
+        return asked, "as set"
+    envs = experiment.resources.envs_per_runner
+    limits = {
+        f"the trial has {cores} cores, and the learner takes one": cores - 1,
+        "memory holds no more": processes - 1,
+        "more would cut trajectories short": batch
+        // SHORTEST_FRAGMENT
+        // (1 if envs == "auto" else envs),
+        "more gain little": MOST_RUNNERS,
+    }
+    reason = min(limits, key=limits.__getitem__)
+    if limits[reason] == 1 and experiment.algorithm == "PPO":
+        return 0, "the learner's process samples, as PPO would only wait for a single runner"
+    return limits[reason], reason
+
+
+def _envs(experiment: Experiment, sampler: Sampler, runners: int) -> tuple[int, str]:
+    asked, batch = experiment.resources.envs_per_runner, experiment.batch_size
+    steps = batch // max(1, runners)
+    fitting = range(1, steps + 1)
+    rule = f"a runner has only {steps} steps an iteration"
+    if sampler == "rllib" and experiment.rllib.env_runners.batch_mode == "complete_episodes":
+        fitting, rule = range(1, 2), "RLlib's sampler plays whole episodes one at a time"
+    elif sampler == "rllib":
+        rule = f"RLlib's sampler needs it to divide the batch of {batch} among the runners"
+
+    def largest_up_to(most: int) -> int:
+        return max(n for n in fitting[:most] if sampler == "columnar" or batch % n == 0)
+
+    if asked == "auto":
+        count = largest_up_to(max(1, min(MOST_ENVS, steps // SHORTEST_FRAGMENT)))
+        return count, f"they share each forward pass, and get {steps // count} steps an iteration"
+    if (count := largest_up_to(asked)) != asked:
+        raise ConfigError(
+            f"resources.envs_per_runner is {asked}, but {rule}. Write {count}, or auto."
+        )
+    return asked, "as set"
+
+
+def _object_store(inventory: Inventory) -> tuple[int, str]:
+    wanted = max(SMALLEST_STORE, min(LARGEST_STORE, inventory.memory // 5))
+    room = int(0.8 * inventory.shared_memory)
+    if room < SMALLEST_STORE:
+        return wanted, (
+            f"on disk, which is slow: shared memory has only {inventory.shared_memory >> 20} MiB "
+            "(in Docker, raise shm_size)"
+        )
+    if room < wanted:
+        return room, "four fifths of the free shared memory"
+    return wanted, f"a fifth of the free memory, up to {LARGEST_STORE // GIB} GiB"

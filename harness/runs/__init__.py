@@ -1,0 +1,1 @@
+"""Results in, the run directory out, and back."""

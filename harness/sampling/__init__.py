@@ -1,0 +1,1 @@
+"""Environments and an `act` callable in, columns for each policy out. NumPy only."""

@@ -1,0 +1,77 @@
+"""The columnar sampler: one forward pass a policy a step, across all agents and environments."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from harness.config import Experiment
+from harness.envs.arena import Arena
+from harness.errors import EnvError
+from harness.sampling.acting import Actor
+from harness.sampling.columns import Columns
+from harness.sampling.track import Track
+
+LONGEST_EPISODE = 1_000_000
+
+
+class Collector:
+    def __init__(
+        self,
+        arena: Arena,
+        actors: Mapping[str, Actor],
+        experiment: Experiment,
+        seeds: Sequence[int],
+        *,
+        explore: bool = True,
+    ) -> None:
+        self._arena = arena
+        self._tracks = {
+            name: Track(actor, experiment.settings_of(name), explore=explore)
+            for name, actor in actors.items()
+        }
+        self._mid_episode = np.zeros(arena.size, bool)
+        self._turn = 0
+        for env, seed in enumerate(seeds):
+            arena.reset(env, seed)
+        self._deliver()
+
+    def collect(self, steps: int, *, whole_episodes: bool = False) -> dict[str, Columns]:
+        """Take exactly so many environment steps, then finish the episodes if asked to."""
+        size = self._arena.size
+        rounds, rest = divmod(steps, size)
+        everyone = np.ones(size, bool)
+        for _ in range(rounds):
+            self._step(everyone)
+        if rest:
+            self._step((np.arange(size) - self._turn) % size < rest)
+            self._turn += rest
+        if whole_episodes:
+            self._finish_episodes()
+        cuts = {name: track.cut(size) for name, track in self._tracks.items()}
+        return {name: columns for name, columns in cuts.items() if columns is not None}
+
+    def _finish_episodes(self) -> None:
+        for _ in range(LONGEST_EPISODE):
+            if not self._mid_episode.any():
+                return
+            self._step(self._mid_episode.copy())
+        raise EnvError(
+            f"An episode has not ended in {LONGEST_EPISODE:,} steps. Evaluation and "
+            "complete_episodes need episodes that end."
+        )
+
+    def _step(self, stepping: np.ndarray) -> None:
+        orders = {
+            name: order
+            for name, track in self._tracks.items()
+            if (order := track.advance(stepping))
+        }
+        self._mid_episode |= stepping
+        for env in self._arena.step(np.flatnonzero(stepping).tolist(), orders):
+            self._mid_episode[env] = False
+            self._arena.reset(env)
+        self._deliver()
+
+    def _deliver(self) -> None:
+        for name, arrivals in self._arena.take().items():
+            self._tracks[name].receive(arrivals)

@@ -1,0 +1,1 @@
+"""A checked study in, a private Ray cluster and a Tune experiment out."""

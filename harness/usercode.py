@@ -1,0 +1,115 @@
+"""Loads the classes and functions that an experiment names, as `file.py:name` or `module:name`."""
+
+import difflib
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from harness.errors import ConfigError, HarnessError, explain
+
+
+def file_of(reference: str) -> Path | None:
+    """The file in `file.py:name`, or None for any other kind of reference."""
+    location = reference.rpartition(":")[0]
+    return Path(location) if location.endswith(".py") else None
+
+
+def import_root(file: Path) -> Path:
+    """The folder that must be on the import path: the first one up that is no package."""
+    root = file.parent
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    return root
+
+
+def load(reference: str, setting: str) -> Any:
+    """Import the object. `setting` is the YAML path that errors name."""
+    location, _, name = reference.rpartition(":")
+    if not location or not name:
+        raise ConfigError(f"{setting}: write {reference!r} as file.py:name or module:name.")
+    file = file_of(reference)
+    with blamed_on(f"{setting}: importing {location} failed."):
+        module = _import_file(file, setting) if file else import_module(location, setting)
+    if not hasattr(module, name):
+        close = difflib.get_close_matches(name, dir(module), n=1)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        raise ConfigError(f"{setting}: {location} has no {name}.{hint}")
+    return getattr(module, name)
+
+
+def import_module(name: str, setting: str) -> ModuleType:
+    """Import by name, looking in the working directory last."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise ConfigError(
+            f"{setting}: there is no module {error.name}. Install it, or give a file: my_env.py:Name"
+        ) from None
+
+
+def imported_files(reference: str) -> list[Path]:
+    """The file of a loaded `file.py:name`, and the user's modules that were imported beside it."""
+    file = file_of(reference)
+    if file is None:
+        return []
+    root = import_root(file)
+    found = {file}
+    for name, module in list(sys.modules.items()):
+        origin = getattr(module, "__dict__", {}).get("__file__")
+        stem = root.joinpath(*name.split("."))
+        if origin in (f"{stem}.py", str(stem / "__init__.py")) and name.split(".")[0] != "harness":
+            found.add(Path(origin))
+    return sorted(found)
+
+
+@contextmanager
+def blamed_on(headline: str) -> Iterator[None]:
+    """Turn an exception in the user's code into an error that shows their frames."""
+    try:
+        yield
+    except HarnessError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise ConfigError(f"{headline}\n{explain(error)}") from error
+
+
+def _import_file(file: Path, setting: str) -> ModuleType:
+    if not file.is_file():
+        raise ConfigError(f"{setting}: there is no file {file}.")
+    root = import_root(file)
+    if str(root) not in sys.path:
+        sys.path.append(str(root))
+    if root != file.parent:
+        parts = file.relative_to(root).with_suffix("").parts
+        return importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    name = file.stem
+    if not name.isidentifier() or not _imports_as(name, file):
+        # The file is called something like random.py, and must not replace that module.
+        name = "user_" + hashlib.sha256(bytes(file)).hexdigest()[:12]
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _imports_as(name: str, file: Path) -> bool:
+    if name in sys.modules:
+        return getattr(sys.modules[name], "__file__", None) == str(file)
+    spec = importlib.util.find_spec(name)
+    return spec is None or spec.origin == str(file)
