@@ -4,7 +4,7 @@ import traceback
 from pathlib import Path
 
 _OURS = Path(__file__).parent
-_PLUMBING = {"ray", "tensorflow", "tf_keras", "keras", "torch", "importlib", "typer", "click"}
+_PLUMBING = {"ray", "tensorflow", "tf_keras", "keras", "torch", "tree"}
 
 
 class HarnessError(Exception):

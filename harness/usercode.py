@@ -4,6 +4,7 @@ import difflib
 import hashlib
 import importlib
 import importlib.util
+import pkgutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,9 +53,11 @@ def import_module(name: str, setting: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
-        raise ConfigError(
-            f"{setting}: there is no module {error.name}. Install it, or give a file: my_env.py:Name"
-        ) from None
+        package = sys.modules.get(str(error.name).rpartition(".")[0])
+        siblings = pkgutil.iter_modules(getattr(package, "__path__", []), f"{name.rpartition('.')[0]}.")
+        close = difflib.get_close_matches(name, [each.name for each in siblings], n=1)
+        fix = f"Did you mean {close[0]}?" if close else "Install it, or give a file: my_env.py:Name"
+        raise ConfigError(f"{setting}: there is no module {error.name}. {fix}") from None
 
 
 def imported_files(reference: str) -> list[Path]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.config import Model
-from harness.envs.observations import Image
+from harness.envs.encoders import Image
 
 HIDDEN_GAIN, HEAD_GAIN = 1.0, 0.01
 

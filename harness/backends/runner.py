@@ -128,14 +128,22 @@ class Runner:
         options = self.job.experiment.rllib.env_runners
         whole = options.batch_mode == "complete_episodes"
         longest = (options.rollout_fragment_length or math.inf) * self.job.plan.envs_per_runner
-        samples = []
-        while (left := steps - self._tally.env_steps) > 0:
-            piece = int(min(left, longest))
+        samples, taken = [], 0
+        while taken < steps:
+            piece = int(min(steps - taken, longest))
             if self._collector:
                 samples.append(self._collector.collect(piece, whole_episodes=whole))
+                taken = self._tally.env_steps
             else:
-                samples.append(self.rllib_columns(piece))
-        return join_by_policy(samples)
+                sample, count = self.rllib_columns(piece)
+                samples.append(sample)
+                taken += count
+        columns = join_by_policy(samples)
+        if not self._collector:
+            # RLlib's sampler may run a step ahead of what it has handed over.
+            self._tally.env_steps = taken
+            self._tally.agent_steps = sum(map(len, columns.values()))
+        return columns
 
     def make_actor(self, policy: str, rng: np.random.Generator) -> Actor:
         raise NotImplementedError
@@ -146,8 +154,8 @@ class Runner:
     def rllib_envs(self) -> list[RLlibEnv]:
         raise NotImplementedError
 
-    def rllib_columns(self, steps: int) -> dict[str, Columns]:
-        """About so many steps from RLlib's own sampler."""
+    def rllib_columns(self, steps: int) -> tuple[dict[str, Columns], int]:
+        """About so many steps from RLlib's own sampler, and how many they are."""
         raise NotImplementedError
 
     def rllib_metrics(self) -> list[Any]:

@@ -64,7 +64,7 @@ def describe(error: ValidationError) -> Iterator[Problem]:
         if key == ("policies",):
             yield Problem(key, f"must be shared, per_agent or a block of policies, not {value!r}.")
         elif finding["type"] in ("extra_forbidden", "invalid_key"):
-            yield Problem(key, f"is not a setting.\n  {_advice(key, value)}")
+            yield Problem(key, f"is not a setting.\n  {_advice(key)}")
         elif finding["type"] == "missing" and not key[-1].isdigit():
             example = {"agents": "agents: 'ac_*'"}.get(key[-1], "env: {source: airnet}")
             yield Problem(key, f"is missing. Write, for example: {example}")
@@ -103,9 +103,9 @@ def _names_at(key: Key) -> list[str]:
     return []
 
 
-def _advice(key: Key, value: Any) -> str:
+def _advice(key: Key) -> str:
     name, valid = key[-1], _names_at(key[:-1])
-    if name.isdigit() and value is None:
+    if name.isdigit():
         return "A comma separates entries here. Write numbers with a decimal point and no comma."
     homes = [(*path, name) for path, _ in sections() if name in _names_at(path) and "*" not in path]
     home = _RENAMED.get(name) or (".".join(homes[0]) if homes else None)

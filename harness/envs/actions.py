@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from harness.envs.observations import UNBOUNDED
+from harness.envs.spaces import UNBOUNDED
 from harness.errors import EnvError
 
 MOST_CHOICES = 100_000

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from harness.envs.actions import ActionCodec
 from harness.envs.arrivals import FIRST, NEXT, TERMINATED, TRUNCATED, Arrivals, Orders
 from harness.envs.dialects import Dialect
 from harness.envs.layout import Admission, Layout
@@ -22,17 +21,19 @@ class ArrayWorlds:
 
     def __init__(self, dialects: Sequence[Dialect], layout: Layout, tally: Tally) -> None:
         self._envs: list[ArrayEnv] = [dialect.env for dialect in dialects]
-        self._layout, self._tally = layout, tally
+        self._tally = tally
         self._seats = list(self._envs[0].seats)
         if any(list(env.seats) != self._seats for env in self._envs):
             raise EnvError("Every copy of an array environment must have the same seats.")
         admission = Admission(layout)
         owners = np.array([admission.admit(seat, dialects[0]) for seat in self._seats])
         self._members = {name: owners == name for name in layout.policies if name in owners}
-        codecs = [layout.policies[name].actions for name in self._members]
-        if any(codec.space != codecs[0].space for codec in codecs):
-            raise EnvError("All seats of an array environment must share one action space.")
-        self._actions: ActionCodec = codecs[0]
+        first, *others = (layout.policies[name] for name in self._members)
+        for other in others:
+            same = other.observations.space == first.observations.space
+            if not same or other.actions.space != first.actions.space:
+                raise EnvError("All seats of an array environment must have the same spaces.")
+        self._observations, self._actions = first.observations, first.actions
         self._alive = np.zeros((len(dialects), len(self._seats)), bool)
         self._owed = np.zeros(self._alive.shape)
         self._episodes = [Episode() for _ in dialects]
@@ -40,23 +41,22 @@ class ArrayWorlds:
 
     def reset(self, env: int, seed: int | None) -> None:
         self._episodes[env] = Episode()
-        self._read(env, self._timed(self._envs[env].reset_arrays, seed))
+        self._read([env], [self._timed(self._envs[env].reset_arrays, seed)])
 
     def step(self, envs: Sequence[int], orders: dict[str, Orders]) -> list[int]:
         actions = np.zeros((self._alive.size, self._actions.width), self._actions.dtype)
         for slots, rows in orders.values():
             actions[slots] = rows
         by_env = actions.reshape(*self._alive.shape, -1)
-        over = []
+        steps, over = [], []
         for env in envs:
-            step = self._timed(
-                self._envs[env].step_arrays, self._actions.decode_stacked(by_env[env])
-            )
+            decoded = self._actions.decode_stacked(by_env[env])
+            steps.append(self._timed(self._envs[env].step_arrays, decoded))
             self._episodes[env].length += 1
-            self._read(env, step)
-            if step.all_terminated or step.all_truncated:
+            if steps[-1].all_terminated or steps[-1].all_truncated:
                 self._tally.episodes.append(self._episodes[env])
                 over.append(env)
+        self._read(list(envs), steps)
         return over
 
     def take(self) -> dict[str, Arrivals]:
@@ -71,58 +71,61 @@ class ArrayWorlds:
             raise EnvError(f"{call.__name__}() returned {step!r:.60}, not an ArrayStep.")
         return step
 
-    def _read(self, env: int, step: ArrayStep) -> None:
-        alive, owed = self._alive[env], self._owed[env]
-        rewards = self._column(env, step, "rewards", 0.0)
-        terminated = self._column(env, step, "terminated", False)
-        truncated = self._column(env, step, "truncated", False)
+    def _read(self, envs: list[int], steps: list[ArrayStep]) -> None:
+        """Turn the steps of several environments into arrivals, all at once."""
+        rewards = self._column(envs, steps, "rewards", 0.0)
+        terminated = self._column(envs, steps, "terminated", False)
+        truncated = self._column(envs, steps, "truncated", False)
         if not np.isfinite(rewards).all():
-            seats = np.flatnonzero(~np.isfinite(rewards))
-            raise EnvError(f"{self._who(env, seats, 0)}: reward is NaN or infinite.")
-        self._tally.note(step.metrics)
-        self._tally.uncredited_rewards += np.count_nonzero(rewards[~alive])
-        owed[alive] += rewards[alive]
+            culprits = np.flatnonzero(~np.isfinite(rewards))
+            raise EnvError(f"{self._who(envs, culprits, 0)}: reward is NaN or infinite.")
+        for step in steps:
+            self._tally.note(step.metrics)
+        alive = self._alive[envs]
+        self._tally.uncredited_rewards += int(np.count_nonzero(rewards[~alive]))
+        owed = self._owed[envs] + rewards * alive
 
-        ended = terminated | truncated | step.all_terminated | step.all_truncated
-        acting = self._column(env, step, "acting", True) & ~ended
-        terminated = terminated | (~truncated & step.all_terminated)
-        kinds = np.where(
-            ended, np.where(terminated, TERMINATED, TRUNCATED), np.where(alive, NEXT, FIRST)
-        )
+        terminated |= ~truncated & np.array([[step.all_terminated] for step in steps], bool)
+        ended = terminated | truncated | np.array([[step.all_truncated] for step in steps], bool)
+        acting = self._column(envs, steps, "acting", True) & ~ended
+        kinds = np.select([terminated, ended, alive], [TERMINATED, TRUNCATED, NEXT], FIRST)
         arriving = acting | (ended & alive)
+        observations = self._stacked(envs, steps)
         for name, members in self._members.items():
-            self._episodes[env].returns[name] += float(rewards[members].sum())
-            seats = np.flatnonzero(arriving & members)
-            if len(seats):
-                rows = self._encode(env, name, step.observations, seats)
-                slots, envs = env * len(alive) + seats, np.full(len(seats), env)
-                paid = owed[seats].astype(np.float32)
-                self._arrived[name].append(Arrivals(slots, envs, kinds[seats], paid, rows))
-        owed[arriving] = 0
-        alive[:] = (alive | acting) & ~ended
+            for env, total in zip(envs, (rewards @ members).tolist(), strict=True):
+                self._episodes[env].returns[name] += total
+            chosen = arriving & members
+            if len(places := np.flatnonzero(chosen)):
+                who = partial(self._who, envs, places)
+                rows = self._observations.encode_stacked(observations, places, who)
+                homes = np.array(envs)[places // len(self._seats)]
+                slots = homes * len(self._seats) + places % len(self._seats)
+                paid = owed[chosen].astype(np.float32)
+                self._arrived[name].append(Arrivals(slots, homes, kinds[chosen], paid, rows))
+        self._owed[envs] = owed * ~arriving
+        self._alive[envs] = (alive | acting) & ~ended
 
-    def _encode(self, env: int, policy: str, observations: Any, seats: np.ndarray) -> np.ndarray:
-        codec, who = self._layout.policies[policy].observations, partial(self._who, env, seats)
+    def _stacked(self, envs: list[int], steps: list[ArrayStep]) -> Any:
         try:
-            chosen = codec.take(observations, seats)
-        except (LookupError, TypeError, ValueError) as error:
-            raise EnvError(
-                f"{who(0)}: the observations are not {codec.space} with a row for each of the "
-                f"{len(self._seats)} seats: {error!r}."
-            ) from None
-        return codec.encode_stacked(chosen, len(seats), who)
+            return self._observations.join([step.observations for step in steps], len(self._seats))
+        except ValueError as error:
+            raise EnvError(f"Step {self._episodes[envs[0]].length}: {error}.") from None
 
-    def _column(self, env: int, step: ArrayStep, name: str, default: float) -> np.ndarray:
-        given = getattr(step, name)
-        if given is None:
-            return np.full(len(self._seats), default)
-        column = np.asarray(given, type(default))
-        if column.shape != (len(self._seats),):
-            raise EnvError(
-                f"Step {self._episodes[env].length}: {name} has shape {column.shape}, "
-                f"but there are {len(self._seats)} seats."
-            )
+    def _column(
+        self, envs: list[int], steps: list[ArrayStep], name: str, default: float
+    ) -> np.ndarray:
+        column = np.full((len(steps), len(self._seats)), default)
+        for row, step in enumerate(steps):
+            if (given := getattr(step, name)) is None:
+                continue
+            if np.shape(given) != (len(self._seats),):
+                raise EnvError(
+                    f"Step {self._episodes[envs[row]].length}: {name} has shape "
+                    f"{np.shape(given)}, but there are {len(self._seats)} seats."
+                )
+            column[row] = given
         return column
 
-    def _who(self, env: int, seats: np.ndarray, row: int) -> str:
-        return f"Agent {self._seats[seats[row]]}, step {self._episodes[env].length}"
+    def _who(self, envs: list[int], places: np.ndarray, row: int) -> str:
+        env, seat = divmod(places[row], len(self._seats))
+        return f"Agent {self._seats[seat]}, step {self._episodes[envs[env]].length}"

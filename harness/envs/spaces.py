@@ -6,6 +6,9 @@ from gymnasium import spaces
 
 from harness.errors import EnvError
 
+# People write 1e10 or the largest float for "no limit"; scaling by that would erase the signal.
+UNBOUNDED = 1e9
+
 
 class Repeated(spaces.Space[list[Any]]):
     """A list of up to `max_len` items. Stands for RLlib's class, which takes seconds to import."""
@@ -54,7 +57,7 @@ def canonical(space: Any, field: str) -> spaces.Space[Any]:
     if "MultiDiscrete" in kinds:
         return spaces.MultiDiscrete(space.nvec, space.dtype, start=getattr(space, "start", None))
     if "MultiBinary" in kinds:
-        return spaces.MultiBinary(space.shape)
+        return spaces.MultiBinary(space.shape[0] if len(space.shape) == 1 else space.shape)
     raise EnvError(
         f"{field} has the space {space!r}, which is not supported. "
         "Use Box, Discrete, MultiDiscrete, MultiBinary, Dict, Tuple or Repeated."

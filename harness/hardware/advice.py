@@ -3,7 +3,7 @@
 from harness.hardware.inventory import Machine
 
 _KNOWN = {
-    "library version mismatch": "The driver was upgraded while it was loaded. Reboot.",
+    "version mismatch": "The driver was upgraded while it was loaded. Reboot.",
     "Unknown Error": "The container has lost its devices, as after `systemctl daemon-reload`. "
     "Start a new one.",
     "Insufficient Permissions": "The device files cannot be opened. With SELinux, add "

@@ -29,7 +29,7 @@ def custom_model(layout: PolicyLayout, model: Model, model_config: Any, name: st
         inputs["obs_flat"] = rows = tf.reshape(input_dict["obs"], [-1, layout.size])
         if not isinstance(source, spaces.Box):
             inputs["obs"] = layout.observations.unflatten(rows, tf.reshape, _repeated)
-        return _in_phase(self.is_learning, lambda: base.forward(self, inputs, state, seq_lens))
+        return base.forward(self, inputs, state, seq_lens)
 
     wrapped = type(base.__name__, (base,), {"forward": forward, "is_learning": False})
     observation_space = layout.flat_space
@@ -49,16 +49,18 @@ def _repeated(items: Any, filled: Any, max_len: int) -> Any:
     return RepeatedValues(items, tf.reduce_sum(tf.cast(filled > 0, tf.float32), -1), max_len)
 
 
-def _in_phase(training: bool, run: Any) -> Any:
-    """Keras passes `training` down from the layer that is running to every layer that it calls.
-    So inside this one, BatchNormalization learns its statistics without being told to."""
-    results = []
+def update_statistics(model: Any, batch: dict[str, Any]) -> None:
+    """Run the model for its side effects, with every Keras layer in training mode.
 
-    class Phase(tf.keras.layers.Layer):
+    Keras passes `training` down from a running layer to those that it calls, so BatchNormalization
+    moves without being told to. The loss is not run this way: it would see the minibatch's
+    statistics where the actor saw the moving ones, and take the difference for a policy change.
+    """
+
+    class Training(tf.keras.layers.Layer):
         @tf.autograph.experimental.do_not_convert
         def call(self, inputs: Any, training: bool | None = None) -> Any:
-            results.append(run())
+            model(batch)
             return inputs
 
-    Phase()(tf.constant(0.0), training=training)
-    return results[0]
+    Training()(tf.constant(0.0), training=True)

@@ -23,6 +23,10 @@ class FlatDistribution(TFActionDistribution):
     def of(cls, codec: ActionCodec) -> type:
         return type(cls.__name__, (cls,), {"codec": codec})
 
+    @classmethod
+    def required_model_output_shape(cls, action_space: Any, model_config: Any) -> int:
+        return cls.codec.logits
+
     def logp(self, x: Any) -> Any:
         rows = tf.reshape(x, [-1, self.codec.width])
         terms = [part.logp(rows[:, index]) for index, part in enumerate(self._choices)]

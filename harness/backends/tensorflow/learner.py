@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from harness.backends.protocol import LOSS_STATS
+from harness.backends.tensorflow.custom import update_statistics
 from harness.config import Training
 from harness.errors import TrialError
 from harness.runs.checkpoint import Arrays
@@ -95,16 +96,25 @@ class Learner:
         return tf.function(self._run, input_signature=signature, autograph=False)
 
     def _run(self, arrays: dict[str, Any], order: Any, edges: Any) -> Any:
-        def step(index: Any, totals: Any) -> tuple[Any, Any]:
-            units = order[edges[index] : edges[index + 1]]
-            return index + 1, totals + self._descend(self._minibatch(arrays, units))
+        def summed(work: Any) -> Any:
+            def step(index: Any, totals: Any) -> tuple[Any, Any]:
+                units = order[edges[index] : edges[index + 1]]
+                return index + 1, totals + work(self._minibatch(arrays, units))
 
-        return tf.while_loop(
-            lambda index, _: index < tf.size(edges) - 1,
-            step,
-            (tf.constant(0), tf.zeros(len(LOSS_STATS))),
-            parallel_iterations=1,
-        )[1]
+            start = tf.constant(0), tf.zeros(len(LOSS_STATS))
+            count = tf.size(edges) - 1
+            return tf.while_loop(
+                lambda index, _: index < count, step, start, parallel_iterations=1
+            )[1]
+
+        def observe(batch: dict[str, Any]) -> float:
+            update_statistics(self._policy.model, batch)
+            return 0.0
+
+        totals = summed(self._descend)
+        if len(self._policy.model.variables()) > len(self._trainable):
+            summed(observe)
+        return totals
 
     def _minibatch(self, arrays: dict[str, Any], units: Any) -> dict[str, Any]:
         batch = {key: tf.gather(array, units) for key, array in arrays.items()}

@@ -9,7 +9,7 @@ from ray.rllib.models.tf.tf_modelv2 import TFModelV2
 from harness.backends import architecture
 from harness.config import Model
 from harness.envs.layout import PolicyLayout
-from harness.envs.observations import Image
+from harness.envs.encoders import Image
 
 layers = tf.keras.layers
 

@@ -21,6 +21,7 @@ class _Ours:
     config: dict[str, Any]
     view_requirements: dict[str, Any]
     model: Any
+    _no_tracing = False
 
     @property
     def job(self) -> Job:
@@ -59,7 +60,7 @@ class _Ours:
         self._optimizers = [self._optimizer]
         for column in (c.LOGP, c.LOGITS, c.VALUES):
             self.view_requirements[column] = ViewRequirement(used_for_compute_actions=False)
-        for column in ("new_obs", "prev_actions", "prev_rewards"):
+        for column in ("prev_actions", "prev_rewards"):
             if column not in self.model.view_requirements:
                 self.view_requirements.pop(column, None)
 

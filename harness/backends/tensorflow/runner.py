@@ -12,7 +12,7 @@ from harness.backends.tensorflow.learner import assign
 from harness.runs.checkpoint import Arrays
 from harness.sampling import columns as c
 
-_BOOKKEEPING = {"infos", "seq_lens", "eps_id", "unroll_id", "agent_index", "env_id", "t"}
+_BOOKKEEPING = {"infos", "new_obs", "seq_lens", "eps_id", "unroll_id", "agent_index", "env_id", "t"}
 
 
 class TensorFlowRunner(Runner, RolloutWorker):  # type: ignore[misc]
@@ -27,10 +27,11 @@ class TensorFlowRunner(Runner, RolloutWorker):  # type: ignore[misc]
     def rllib_envs(self) -> list[RLlibEnv]:
         return self.foreach_env(lambda env: env)  # type: ignore[no-any-return]
 
-    def rllib_columns(self, steps: int) -> dict[str, c.Columns]:
+    def rllib_columns(self, steps: int) -> tuple[dict[str, c.Columns], int]:
         """The length of a sample is fixed in the config, so `steps` has already been applied."""
-        batches = self.sample().as_multi_agent().policy_batches
-        return {name: _columns(batch) for name, batch in batches.items() if len(batch)}
+        sample = self.sample().as_multi_agent()
+        batches = sample.policy_batches.items()
+        return {name: _columns(batch) for name, batch in batches if len(batch)}, sample.env_steps()
 
     def rllib_metrics(self) -> list[Any]:
         return [episode.custom_metrics for episode in self.get_metrics() if episode.custom_metrics]

@@ -47,7 +47,7 @@ class _TorchLoop(Loop):
         self.metrics.aggregate(logged, key="runners")
         reduced = self.metrics.compile()["runners"]
         rllibs_own = ("num_", "episode_", "agent_", "module_", "env_", "rlmodule_", "weights_")
-        timers = ("sample", "time_between_sampling", "timers")
+        timers = ("sample", "time_between_sampling", "timers", "connector_pipeline_timer")
         return {
             k: v for k, v in reduced.items() if not k.startswith(rllibs_own) and k not in timers
         }

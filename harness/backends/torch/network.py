@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from harness.backends import architecture
 from harness.config import Model
 from harness.envs.layout import PolicyLayout
-from harness.envs.observations import Image
+from harness.envs.encoders import Image
 
 _ACTIVATIONS = {
     "tanh": nn.Tanh,

@@ -9,6 +9,7 @@ import tree
 from ray.rllib.connectors.learner import AddOneTsToEpisodesAndTruncate
 from ray.rllib.core.columns import Columns
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
+from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 from ray.rllib.utils.postprocessing.value_predictions import compute_value_targets
 
 from harness.backends.rllib_env import WAS_TERMINATED, RLlibEnv
@@ -44,24 +45,41 @@ class TorchRunner(Runner, MultiAgentEnvRunner):  # type: ignore[misc]
     def rllib_metrics(self) -> list[Any]:
         return [self.get_metrics()]
 
-    def rllib_columns(self, steps: int) -> dict[str, c.Columns]:
+    def rllib_columns(self, steps: int) -> tuple[dict[str, c.Columns], int]:
         whole = self.config.batch_mode == "complete_episodes"
         episodes = self._whole_episodes(steps) if whole else self.sample(num_timesteps=steps)
+        taken = sum(episode.env_steps() for episode in episodes)
         episodes = [episode for episode in episodes if episode.agent_episodes]
         for episode in episodes:
             for life in episode.agent_episodes.values():
-                if life.is_done:
-                    life.is_terminated = life.get_infos(-1)[WAS_TERMINATED]
-                    life.is_truncated = not life.is_terminated
+                self._repair(life)
         if not episodes:
-            return {}
+            return {}, taken
         batches = self._pipeline(rl_module=self.module, batch={}, episodes=episodes, shared_data={})
-        return {name: self._columns(name, batch) for name, batch in batches.items()}
+        return {name: self._columns(name, batch) for name, batch in batches.items()}, taken
+
+    def _repair(self, life: Any) -> None:
+        """Restore what MultiAgentEpisode loses: how a life ended, and its state across a cut."""
+        if life.is_done:
+            life.is_terminated = life.get_infos(-1)[WAS_TERMINATED]
+            life.is_truncated = not life.is_terminated
+        if Columns.STATE_OUT not in life.extra_model_outputs:
+            return
+        states = [life.get_extra_model_outputs(Columns.STATE_OUT, i) for i in range(len(life))]
+        if life.id_ in self._states_at_cut:
+            buffer = InfiniteLookbackBuffer([self._states_at_cut.pop(life.id_), *states], lookback=1)
+            if life.is_numpy:
+                buffer.finalize()
+            life.extra_model_outputs[Columns.STATE_OUT] = buffer
+        if not life.is_done:
+            self._states_at_cut[life.id_] = states[-1]
+
+    @cached_property
+    def _states_at_cut(self) -> dict[str, Any]:
+        return {}
 
     def _whole_episodes(self, steps: int) -> list[Any]:
-        """RLlib's way abandons the other environments' episodes, and resets ours mid-episode."""
-        envs = self.rllib_envs()
-        assert len(envs) == 1
+        """There is one environment here: with more, RLlib abandons the unfinished episodes."""
         episodes: list[Any] = []
         while sum(map(len, episodes)) < steps:
             episodes += self.sample(num_episodes=1)

@@ -1,0 +1,23 @@
+"""A model that reads its observation by field, as RLlib's Policy stack lets it."""
+
+import tensorflow as tf
+from ray.rllib.models.tf.tf_modelv2 import TFModelV2
+
+
+class ByField(TFModelV2):
+    def __init__(self, obs_space, action_space, num_outputs, model_config, name, width):
+        super().__init__(obs_space, action_space, num_outputs, model_config, name)
+        assert set(obs_space.original_space.spaces) == {"own", "peers"}
+        self.norm = tf.keras.layers.BatchNormalization()
+        self.hidden = tf.keras.layers.Dense(width, "tanh", name="hidden")
+        self.head = tf.keras.layers.Dense(num_outputs + 1, name="head")
+
+    def forward(self, input_dict, state, seq_lens):
+        own, peers = input_dict["obs"]["own"], input_dict["obs"]["peers"]
+        ranges = tf.reduce_sum(peers.values["range"], axis=1)
+        counts = self.norm(peers.lengths[:, None], training=input_dict.is_training)
+        self.out = self.head(self.hidden(tf.concat([own["wanted"], ranges, counts], axis=1)))
+        return self.out[:, 1:], state
+
+    def value_function(self):
+        return self.out[:, 0]

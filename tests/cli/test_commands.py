@@ -1,0 +1,110 @@
+"""What the command does before, or without, starting Ray."""
+
+import io
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from rich.console import Console
+
+from harness import ConfigError, check
+from harness.cli.display import Clock, Display
+from harness.runs.summary import Summary, TrialSummary
+from tests.support import FRAMEWORKS, ROOT, case, harness, write
+
+HIDDEN = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def test_check_prints_one_json_document(tmp_path):
+    (tmp_path / "loud.py").write_text("import os\nos.write(1, b'noise')\nfrom harness.envs.airnet import make")
+    path = write(tmp_path, {"env": {"source": "loud:make"}, "policies": "per_agent"})
+    result = harness("check", path, "--json", "--set", "env.args.aircraft=1", env=HIDDEN)
+    document = json.loads(result.stdout)
+    assert (result.returncode, document["ok"]) == (0, True)
+    assert list(document["policies"]) == ["bs_0", "bs_1", "ac_0"]
+    assert document["plan"]["choices"][0]["value"] == "CPU"
+
+
+def test_a_bad_setting_exits_2_with_json_too():
+    result = harness("check", "--json", "--set", "training.lrr=1")
+    assert result.returncode == 2
+    assert json.loads(result.stdout) == {"ok": False, "error": result.stderr.strip()}
+
+
+@pytest.mark.parametrize("setting", ["resources.gpu=required", "resources.env_runners=999"])
+def test_what_the_hardware_lacks_exits_3_and_leaves_nothing(tmp_path, setting):
+    result = harness("train", "--set", setting, cwd=tmp_path, env=HIDDEN)
+    assert result.returncode == 3
+    assert "Fix: " in result.stderr
+    assert "Traceback" not in result.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_run_is_never_overwritten(tmp_path):
+    (tmp_path / "precious").write_text("results")
+    result = harness("train", "--out", tmp_path)
+    assert (result.returncode, [file.name for file in tmp_path.iterdir()]) == (2, ["precious"])
+    assert "never overwritten" in result.stderr
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["schema"], ["train", "--set", "nonsense=1"]])
+def test_quick_answers_import_nothing_heavy(arguments):
+    line = [sys.executable, "-X", "importtime", "-m", "harness", *arguments]
+    log = subprocess.run(line, capture_output=True, text=True).stderr
+    imported = {row.split("|")[-1].strip() for row in log.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"ray", "tensorflow", "torch", "numpy"}
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").rglob("*.yaml")), ids=lambda p: p.stem)
+def test_shipped_configs_pass_the_check(path):
+    description = check(path, overrides=["resources.gpu=none"])
+    assert description["notes"] == []
+    assert all(policy["agents"] for policy in description["policies"].values())
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        (f"model.custom={case('tasks.py:Steady')}", "must be a subclass of RLlib's T"),
+        (f"rllib.callbacks.callbacks_class={case('callbacks.py:NeverCalled')}", "never be called"),
+    ],
+)
+def test_the_users_classes_are_checked_before_training(setting, expected):
+    with pytest.raises(ConfigError, match=expected):
+        check(overrides=[setting, "resources.gpu=none"])
+
+
+@pytest.mark.parametrize(("name", "sampler"), [("PerIteration", "columnar"), ("PerEpisode", "rllib")])
+def test_auto_takes_rllibs_sampler_only_for_hooks_that_need_it(name, sampler):
+    setting = f"rllib.callbacks.callbacks_class={case(f'callbacks.py:{name}')}"
+    plan = check(overrides=[setting, "resources.gpu=none"])["plan"]
+    assert plan["trials"]["trial_000"]["sampler"] == sampler
+
+
+@pytest.mark.parametrize("missing", {"tensorflow", "torch"} - set(FRAMEWORKS))
+def test_a_framework_that_is_not_installed_is_named(missing):
+    with pytest.raises(ConfigError, match=f"its `{missing}` extra"):
+        check(overrides=[f"framework={missing}"])
+
+
+def test_time_left_covers_queued_trials_and_leaves_out_the_start():
+    clock = Clock(trials=3, at_once=1)
+    assert clock.seconds_left("a", 0.1, now=100) is None
+    assert clock.seconds_left("a", 0.3, now=120) == pytest.approx(70 + 2 * 100)
+
+
+def test_a_terminal_gets_a_live_bar_with_the_time_left(tmp_path):
+    screen = Console(file=io.StringIO(), force_terminal=True, width=120, _environ={"TERM": "xterm"})
+    display = Display(SimpleNamespace(out=screen, err=screen, log_to=lambda path: None))
+    display.planned(check(overrides=["resources.gpu=none"]), tmp_path)
+    trial = TrialSummary("trial_000", {"x": "[/b]"}, 0, "columnar", return_mean=1234.5)
+    for trial.iterations in (1, 2):
+        display.changed(trial, trial.iterations / 4)
+    display.ended(Summary("name", "PPO", "torch", "interrupted", [trial]), tmp_path)
+    shown = screen.file.getvalue()
+    assert "━" in shown
+    assert "iteration 2, 0 steps, return 1,234.5, 0:00:00 left" in shown
+    assert "x=[/b]" in shown

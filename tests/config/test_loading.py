@@ -1,0 +1,206 @@
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+import harness
+from harness import ConfigError
+from harness.config import load
+from harness.config.loading import QUICKSTART
+from harness.config.reader import read_file
+from tests.support import ROOT, write
+
+ENV = "env: {source: airnet}\n"
+SHIPPED = sorted((ROOT / "configs").rglob("*.yaml"))
+
+
+def refusal(folder, text, *overrides):
+    with pytest.raises(ConfigError) as caught:
+        load(write(folder, text, "x.yaml"), overrides)
+    return str(caught.value).replace(f"{folder}/", "")
+
+
+def test_only_the_source_is_required(tmp_path):
+    study = load(write(tmp_path, ENV, "mine.yaml"))
+    (trial,) = study.trials
+    assert (study.experiment.name, trial.seed, trial.params) == ("mine", 0, {})
+    assert (trial.experiment.algorithm, trial.experiment.stop.iterations) == ("PPO", 10)
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
+def test_shipped_configs_load_and_fit_the_schema(path):
+    jsonschema.validate(read_file(path)[0], harness.schema())
+    assert len(load(path).trials) == 1
+
+
+def test_the_quick_start_in_configs_is_the_embedded_one():
+    assert (ROOT / "configs/quickstart.yaml").read_text() == QUICKSTART.read_text()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_read_the_same_however_they_were_saved(tmp_path, encoding):
+    text = (
+        "name: café\r\nalgorithm: appo\r\nmodel:\r\n"
+        "env: {source: airnet, args: {a: 5e-5, b: 010, c: 2026-01-01, d: '1e3'}}\r\n"
+        "training: {lr: 5e-5, train_batch_size: 400_000}\r\nstop: {env_steps: 1e6, time: 2h}\r\n"
+    )
+    (tmp_path / "x.yaml").write_bytes(text.encode(encoding))
+    experiment = load(tmp_path / "x.yaml").experiment
+    assert (experiment.name, experiment.algorithm) == ("café", "APPO")
+    assert experiment.env.args == {"a": 0.00005, "b": 10, "c": "2026-01-01", "d": "1e3"}
+    assert (experiment.training.lr, experiment.batch_size) == (0.00005, 400000)
+    assert experiment.stop.given() == {"env_steps": 1000000, "time": 7200}
+
+
+def test_a_policy_overrides_the_experiment_which_overrides_the_algorithm(tmp_path):
+    text = """
+algorithm: APPO
+training: {gamma: 0.9, lr: 0.1}
+policies:
+  a: &a {agents: "a_*", training: {gamma: 0.5, grad_clip: null}}
+  b: {<<: *a, agents: [b, 7]}
+  c: {agents: c}
+"""
+    experiment = load(write(tmp_path, ENV + text)).experiment
+    b, c = (experiment.settings_of(name).training for name in "bc")
+    assert (b.gamma, b.lr, b.grad_clip, b.num_epochs) == (0.5, 0.1, None, 1)
+    assert (c.gamma, c.lr, c.grad_clip) == (0.9, 0.1, 40)
+    assert experiment.blocks["b"].agents == ["b", "7"]
+
+
+def test_extends_merges_deeply_and_paths_belong_to_their_file(tmp_path):
+    (tmp_path / "base é").mkdir()
+    base = """
+env: {source: "env.py:E", args: {a: 1, b: 2}}
+training: {lambda: 0.1}
+search: {space: {training.lr: {grid: [1, 2]}}}
+"""
+    write(tmp_path / "base é", base, "base.yaml")
+    child = """
+extends: base é\\base.yaml
+env: {args: {b: 3}}
+model: {custom: "net.py:N"}
+search: {space: {training.lr: {choice: [5]}}}
+"""
+    study = load(write(tmp_path, child), ["training.lambda_=0.2", "env.args.c=[1, x]"])
+    (trial,) = study.trials
+    assert trial.experiment.env.source == f"{tmp_path}/base é/env.py:E"
+    assert trial.experiment.model.custom == f"{tmp_path}/net.py:N"
+    assert trial.experiment.env.args == {"a": 1, "b": 3, "c": [1, "x"]}
+    assert (trial.experiment.training.lr, trial.experiment.training.lambda_) == (5, 0.2)
+
+
+def test_a_path_in_an_override_is_relative_to_the_working_directory(tmp_path):
+    study = load(write(tmp_path, ENV), ["env.source=here.py:E"])
+    assert study.experiment.env.source == f"{Path.cwd()}/here.py:E"
+
+
+def test_every_seed_gets_every_point(tmp_path):
+    search = {
+        "space": {
+            "training.lr": {"loguniform": [1e-5, 1e-3]},
+            "model.use_lstm": {"grid": [True, False]},
+        },
+        "samples": 2,
+    }
+    settings = {"env": {"source": "airnet"}, "model": {"lstm_cell_size": 4}, "seeds": [1, 2]}
+    trials = load(write(tmp_path, settings | {"search": search})).trials
+    assert [trial.seed for trial in trials] == [1, 2] * 4
+    assert [trial.params for trial in trials[::2]] == [trial.params for trial in trials[1::2]]
+    assert [trial.experiment.model.use_lstm for trial in trials[::2]] == [True, False] * 2
+    rates = {trial.experiment.training.lr for trial in trials}
+    assert len(rates) == 2
+    assert all(1e-5 <= rate <= 1e-3 for rate in rates)
+
+
+def test_all_problems_come_at_once_with_their_lines(tmp_path):
+    text = (
+        ENV
+        + "training:\n  num_sgd_iter: 1\n  lerning_rate: 1\n  gamma: 2\nmodel: {use_lstmm: true}"
+    )
+    assert refusal(tmp_path, text).splitlines() == [
+        "x.yaml:3: training.num_sgd_iter is not a setting.",
+        "  Its home is training.num_epochs.",
+        "x.yaml:4: training.lerning_rate is not a setting.",
+        "  Did you mean training.lr?",
+        "x.yaml:5: training.gamma is 2: must be less than or equal to 1.",
+        "x.yaml:6: model.use_lstmm is not a setting.",
+        "  Did you mean use_lstm?",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("name: a\nname: b", "x.yaml:3: name is already set on line 2"),
+        ("training:\n\tlr: 1", "x.yaml:3: this is not valid YAML: it has a tab"),
+        ("training:\n  gamma: 0,9", "decimal point and no comma"),
+        ("training: {gamma: 0,9}", "decimal point and no comma"),
+        ("training: {num_epochs: true}", "num_epochs is True: must be a number"),
+        ("training: {lr: .nan}", "training.lr is nan"),
+        ("training: {lr: [[5, 1], [9, 0]]}", "steps rise from 0"),
+        ("training: {lambda: 1, lambda_: 1}", "Its home is training.lambda_"),
+        ("name: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("extends: x.yaml", "makes a loop"),
+        ("extends: none.yaml", "none.yaml: cannot read it"),
+        ("a: &a [*a]", "nests deeper"),
+        ("lr: 1", "Its home is training.lr"),
+        ("policies: each", "must be shared, per_agent or a block"),
+        ("policies: {a: {agent: x}}", "policies.a.agent is not a setting.\n  Did you mean agents?"),
+        ("policies: {a: {agents: x, gamma: 1}}", "Its home is policies.a.training.gamma"),
+        ("policies: {a: {agents: x, training: {train_batch_size: 9}}}", "all policies share"),
+        ("policies: {a: {agents: x, trainable: false}}", "nothing would learn"),
+        ("policies: {a/b: {agents: x}}", "letters, digits"),
+        ("training: {tau: 0.5}", "x.yaml:2: training.tau would be ignored: only APPO reads it"),
+        ("algorithm: APPO\ntraining: {lambda: 0.5}", "only PPO reads it"),
+        ("algorithm: APPO\ntraining: {kl_coeff: 0.5}", "needs training.use_kl_loss"),
+        ("model: {lstm_use_prev_action: true}", "needs model.use_lstm"),
+        ("framework: torch\nmodel: {custom: 'a:B', use_lstm: true}", "cannot wrap a custom"),
+        ("rllib: {env_runners: {num_env_runners: 2}}", "Its home is resources.env_runners"),
+        ("rllib: {learners: {num_learners: 2}}", "Its home is resources"),
+        ("framework: tensorflow\nrllib: {training: {learner_connector: 'a:b'}}", "only with"),
+        ("evaluation: {episodes: 3}", "set evaluation.every"),
+        ("resources: {address: 'ray://x'}", "resources.address is not supported"),
+        ("search: {scheduler: asha}", "search.scheduler is not supported"),
+        ("search: {space: {training.lrr: {grid: [1]}}}", "x.yaml:2: training.lrr is not a setting"),
+        ("search: {space: {training.gamma: {grid: [1, 2]}}}", "training.gamma is 2"),
+        ("search: {space: {framework: {grid: [torch]}}}", "cannot vary"),
+        ("search: {samples: 3}", "nothing random to draw"),
+        ("search: {samples: 9999}", "makes 9,999 trials"),
+    ],
+)
+def test_bad_settings_are_refused_by_name(tmp_path, text, expected):
+    assert expected in refusal(tmp_path, ENV + text)
+
+
+def test_a_problem_in_an_override_names_it(tmp_path):
+    assert refusal(tmp_path, ENV, "training.gama=1").startswith(
+        "--set training.gama=1: training.gama"
+    )
+    assert "path=value" in refusal(tmp_path, ENV, "training.gamma")
+
+
+def test_aliases_that_explode_are_refused(tmp_path):
+    levels = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12)]
+    assert "expands to over" in refusal(tmp_path, "\n".join(["a0: &a0 [1]", *levels]))
+
+
+@pytest.mark.parametrize(
+    ("written", "used"), [(None, "required"), ("auto", "required"), ("none", "none")]
+)
+def test_a_service_decides_the_gpu_unless_the_file_does(tmp_path, monkeypatch, written, used):
+    monkeypatch.setenv("HARNESS_GPU", "required")
+    text = ENV + (f"resources: {{gpu: {written}}}" if written else "")
+    assert load(write(tmp_path, text)).experiment.resources.gpu == used
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
+def test_the_resolved_settings_mean_the_same(tmp_path, path):
+    study = load(path)
+    again = load(write(tmp_path, yaml.safe_dump(study.resolved()))).experiment
+    assert "clip_param" in again.training.model_fields_set
+    for policy in [None, *study.experiment.blocks]:
+        ours, theirs = again.settings_of(policy), study.experiment.settings_of(policy)
+        assert ours.training.model_dump() == theirs.training.model_dump()
+        assert ours.model.model_dump() == theirs.model.model_dump()

@@ -1,0 +1,54 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from harness import backends, config
+from harness.backends.protocol import Job
+from harness.envs.survey import survey
+from harness.plan import Plan, TrialPlan
+from harness.training import cluster
+from tests.support import FRAMEWORKS, write
+
+os.environ.update(cluster.ENVIRONMENT | backends.ENVIRONMENT["tensorflow"])
+# A stray call must fail, not start a stock Ray.
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "framework" in item.fixturenames:
+            item.add_marker(pytest.mark.framework)
+        if "shared_ray" in item.fixturenames:
+            item.add_marker(pytest.mark.ray)
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def framework(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared_ray(tmp_path_factory):
+    with cluster.private_ray(Plan(2, 0, 256 << 20, 1, {}, ()), tmp_path_factory.mktemp("ray")):
+        yield
+
+
+@pytest.fixture
+def build(shared_ray, framework, tmp_path):
+    """Start a trial's algorithm in this process, from YAML settings."""
+    started = []
+
+    def build(settings, seed=0, **plan):
+        study = config.load(write(tmp_path, {"framework": framework} | settings))
+        job = Job(study.experiment, survey(study.experiment), TrialPlan(**plan), seed)
+        started.append(backends.build(job))
+        return started[-1]
+
+    yield build
+    for trainer in started:
+        trainer.stop()

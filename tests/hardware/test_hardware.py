@@ -1,0 +1,140 @@
+"""Fakes stand in here for the GPU and its driver, which CI lacks."""
+
+import os
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from harness import HardwareError
+from harness.hardware import Gpu, inspect, verify
+from harness.hardware.inventory import Machine
+
+CARD = {"sys/bus/pci/devices/0/class": "0x030000", "sys/bus/pci/devices/0/vendor": "0x10de"}
+WSL_CONTAINER = {"proc/sys/kernel/osrelease": "6.6-microsoft-standard-WSL2", ".dockerenv": ""}
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
+
+    def machine(files=None):
+        for name, text in {"proc/meminfo": "MemAvailable: 4000 kB", **(files or {})}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        return Machine(tmp_path)
+
+    return machine
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    def driver(cards=(), error=None, kernel=None):
+        def start():
+            if error:
+                raise pynvml.NVMLError(error)
+
+        def memory(index):
+            if cards[index][1] is None:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+            return SimpleNamespace(total=cards[index][1], free=cards[index][1] - 1)
+
+        for name, function in {
+            "Init": start,
+            "Shutdown": lambda: None,
+            "DeviceGetCount": lambda: len(cards),
+            "DeviceGetHandleByIndex": int,
+            "DeviceGetName": lambda index: cards[index][0],
+            "DeviceGetUUID": "GPU-{}abc".format,
+            "DeviceGetMemoryInfo": memory,
+        }.items():
+            monkeypatch.setattr(pynvml, f"nvml{name}", function)
+        if kernel:
+            monkeypatch.setattr(verify, "run_kernel", lambda *_: kernel)
+
+    return driver
+
+
+@pytest.mark.parametrize(
+    ("files", "cores", "memory"),
+    [
+        ({}, 8, 4096000),
+        ({"sys/fs/cgroup/cpu.max": "max 100000", "sys/fs/cgroup/memory.max": "max"}, 8, 4096000),
+        ({"sys/fs/cgroup/cpu.max": "50000 100000", "sys/fs/cgroup/memory.max": "999"}, 1, 999),
+        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "350000 100000"}, 3, 4096000),
+        (
+            {
+                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "200000",
+                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+                "sys/fs/cgroup/memory/memory.limit_in_bytes": "777",
+            },
+            2,
+            777,
+        ),
+    ],
+)
+def test_a_containers_limits_count(machine, files, cores, memory):
+    inventory = inspect("none", "torch", machine(files))
+    assert (inventory.cores, inventory.memory) == (cores, memory)
+
+
+def test_auto_says_why_it_takes_the_cpu(machine, driver):
+    driver(error=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+    inventory = inspect("auto", "torch", machine())
+    assert inventory.gpus == ()
+    assert "shows no NVIDIA GPU" in inventory.why_no_gpu
+
+
+def test_required_gives_the_fix_for_this_kind_of_machine(machine, driver):
+    driver(error=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+    with pytest.raises(HardwareError, match=r"(?s)--gpus all.*driver in Windows.*up train-cpu"):
+        inspect("required", "torch", machine(WSL_CONTAINER))
+
+
+@pytest.mark.parametrize(
+    ("error", "files", "fix"),
+    [
+        (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, {}, "Reboot"),
+        (pynvml.NVML_ERROR_UNKNOWN, {}, "lost its devices"),
+        (pynvml.NVML_ERROR_NO_PERMISSION, {}, "SELinux"),
+        (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, CARD, "install the NVIDIA driver"),
+    ],
+)
+def test_a_broken_driver_is_never_a_reason_to_fall_back(machine, driver, error, files, fix):
+    driver(error=error)
+    with pytest.raises(HardwareError, match=fix):
+        inspect("auto", "torch", machine(files))
+
+
+@pytest.mark.parametrize(
+    ("visible", "names"), [(None, "AB"), ("1", "B"), ("GPU-1,0", "BA"), ("0,7,1", "A"), ("", "")]
+)
+def test_cuda_visible_devices_chooses_the_cards(machine, driver, monkeypatch, visible, names):
+    driver([("A", 100), ("B", None)], kernel=(["cuda:0", "cuda:1"], ""))
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    cards = {"A": Gpu("A", 100, 99), "B": Gpu("B")}
+    assert inspect("auto", "torch", machine()).gpus == tuple(cards[name] for name in names)
+
+
+def test_a_card_without_kernels_is_named(machine, driver):
+    driver(
+        [("GTX 1080", 100)], kernel=([], "CUDA error: no kernel image is available for execution")
+    )
+    with pytest.raises(HardwareError, match=r"(?s)lists GTX 1080.*has no kernels for the card"):
+        inspect("auto", "torch", machine())
+
+
+def test_a_listed_card_that_the_real_framework_cannot_use_is_an_error(
+    machine, driver, monkeypatch, framework
+):
+    driver([("Phantom", 100)])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-0abc")
+    with pytest.raises(HardwareError, match=f"lists Phantom, but {framework} could not run"):
+        inspect("auto", framework, machine())
+
+
+def test_the_kernel_runs_on_the_cpu(framework):
+    passed, output = verify.run_kernel(framework, "cpu")
+    assert len(passed) == 1, output

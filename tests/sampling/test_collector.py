@@ -1,0 +1,168 @@
+"""The collector against a plain loop over what the environment logged."""
+
+import gc
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness.envs.arena import Arena, open_envs
+from harness.envs.dialects import dialect_of
+from harness.envs.survey import survey
+from harness.sampling import columns as c
+from harness.sampling.acting import Decision
+from harness.sampling.collector import Collector
+from tests.cases.scripted import AGENTS, EVENTS, Scripted, ScriptedArrays, number_of
+from tests.support import case, experiment
+
+RATES = {"a": (0.9, 0.8), "b": (0.5, 1.0)}
+SETTINGS = experiment(
+    case("scripted.py:Scripted"),
+    model={"max_seq_len": 3},
+    policies={
+        name: {"agents": f"{name}_*", "training": {"gamma": gamma, "lambda_": lambda_}}
+        for name, (gamma, lambda_) in RATES.items()
+    },
+)
+LAYOUT = survey(SETTINGS)
+
+
+class Summing:
+    """Its state sums what it has seen, and its value depends on both."""
+
+    initial_state = (np.ones(1, np.float32),)
+
+    def __init__(self, width=2):
+        self.width, self.calls = width, 0
+
+    def act(self, rows, state, explore):
+        self.calls += 1
+        after, zeros = state[0] + rows[:, 1:2], np.zeros(len(rows), np.float32)
+        actions = np.zeros((len(rows), self.width), np.int64)
+        return Decision(actions, zeros, zeros[:, None], after[:, 0] * rows[:, 1], [after])
+
+
+def transitions(log):
+    """For each observation that was acted on: its outcome, and the index of the log entry with it."""
+    found, lives = {}, {}
+    for index, (seen, rewards, endings, over) in enumerate(log):
+        for agent, life in list(lives.items()):
+            life["reward"] += rewards.get(agent, 0)
+            ending = endings.get(agent, over)
+            if agent in seen or ending:
+                last = seen.get(agent, life["seen"])
+                memory = life["state"] + life["seen"][1]
+                found[number_of(life["seen"])] = life | {
+                    "answered": index,
+                    "value": memory * life["seen"][1],
+                    "next_value": 0 if ending == "terminate" else (memory + last[1]) * last[1],
+                    "terminated": ending == "terminate",
+                    "next": None if ending else number_of(last),
+                }
+                lives[agent] = {"seen": last, "reward": 0, "state": memory, "policy": agent[0]}
+                if ending:
+                    del lives[agent]
+        for agent in set(seen) - set(lives) - set(endings) if not over else ():
+            lives[agent] = {"seen": seen[agent], "reward": 0, "state": 1.0, "policy": agent[0]}
+    return found
+
+
+def advantage(number, rows):
+    """The sum of (gamma * lambda) ** k * delta, as far as the trajectory lies in these rows."""
+    total, weight = 0.0, 1.0
+    while number in rows:
+        row = rows[number]
+        gamma, lambda_ = RATES[row["policy"]]
+        total += weight * (row["reward"] + gamma * row["next_value"] - row["value"])
+        number, weight = row["next"], weight * gamma * lambda_
+    return total
+
+
+def assert_matches(columns, rows):
+    numbers = [number_of(row) for row in columns.rows[c.OBS]]
+    assert sorted(numbers) == sorted(rows)
+    expected = {
+        c.REWARDS: [rows[n]["reward"] for n in numbers],
+        c.VALUES: [rows[n]["value"] for n in numbers],
+        c.NEXT_VALUES: [rows[n]["next_value"] for n in numbers],
+        c.TERMINATED: [rows[n]["terminated"] for n in numbers],
+        c.ENDS: [rows[n]["next"] not in rows for n in numbers],
+        c.ADVANTAGES: [advantage(n, rows) for n in numbers],
+        c.TARGETS: [advantage(n, rows) + rows[n]["value"] for n in numbers],
+    }
+    for key, values in expected.items():
+        np.testing.assert_allclose(columns.rows[key], values, atol=1e-4, err_msg=key)
+    lengths, states = [], []
+    for index, number in enumerate(numbers):
+        if index == 0 or expected[c.ENDS][index - 1] or lengths[-1] == 3:
+            lengths.append(0)
+            states.append(rows[number]["state"])
+        lengths[-1] += 1
+        assert expected[c.ENDS][index] or numbers[index + 1] == rows[number]["next"]
+    assert columns.seq_lens.tolist() == lengths
+    np.testing.assert_allclose(columns.states[0][:, 0], states, atol=1e-5)
+
+
+moves = st.tuples(st.sampled_from(("see", "see", "skip", *EVENTS)), st.sampled_from((0, 1, -0.5)))
+steps = st.lists(st.fixed_dictionaries(dict.fromkeys(AGENTS[1:], moves)), min_size=2, max_size=9)
+scripts = st.lists(
+    st.tuples(steps, st.sampled_from(("terminate", "truncate"))), min_size=1, max_size=2
+)
+
+
+@pytest.mark.parametrize("face", [Scripted, ScriptedArrays])
+@given(
+    st.lists(scripts, min_size=1, max_size=3),
+    st.lists(st.integers(1, 17), min_size=1, max_size=5),
+    st.booleans(),
+)
+def test_any_schedule_of_joins_exits_turns_and_cuts(face, schedules, cuts, whole):
+    envs = [face(script, first_number=10_000 * index) for index, script in enumerate(schedules)]
+    arena = Arena([dialect_of(env) for env in envs], LAYOUT, SETTINGS)
+    collector = Collector(arena, {name: Summing() for name in RATES}, SETTINGS, [0] * len(envs))
+    for cut in cuts:
+        known = [len(env.log) for env in envs]
+        sample, tally = collector.collect(cut, whole_episodes=whole), arena.tally.drain()
+        assert tally.env_steps >= cut if whole else tally.env_steps == cut
+        assert not whole or all(env.now == 0 for env in envs)
+        for name in RATES:
+            rows = {
+                number: row
+                for env, start in zip(envs, known, strict=True)
+                for number, row in transitions(env.log).items()
+                if row["answered"] >= start and row["policy"] == name
+            }
+            assert (name in sample) == bool(rows)
+            if rows:
+                assert_matches(sample[name], rows)
+
+
+def airnet(envs, **args):
+    settings = experiment("airnet", args)
+    arena, actor = Arena(open_envs(settings, range(envs)), survey(settings), settings), Summing(3)
+    return Collector(arena, {"shared": actor}, settings, range(envs)), arena, actor
+
+
+def test_one_forward_pass_serves_all_agents_and_environments():
+    collector, _, actor = airnet(4)
+    assert len(collector.collect(40)["shared"]) > 600
+    assert actor.calls == 10 + 1
+
+
+def test_memory_stays_flat_while_ever_new_ids_come_and_go():
+    collector, arena, _ = airnet(1, aircraft=8, max_steps=3, face="dicts")
+    arena._worlds._admission._REMEMBERED = 50
+    sizes = []
+    tracemalloc.start()
+    for _ in range(2):
+        for _ in range(60):
+            collector.collect(6)
+            arena.tally.drain()
+        gc.collect()
+        sizes.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert arena._dialects[0].env.flights > 1900
+    # Keeping a single string for each id would take more.
+    assert sizes[1] - sizes[0] < 40_000

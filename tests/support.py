@@ -1,0 +1,47 @@
+"""Helpers that tests in several folders share."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import yaml
+
+from harness import config
+
+ROOT = Path(__file__).parent.parent
+CASES = ROOT / "tests" / "cases"
+FRAMEWORKS = [name for name in ("tensorflow", "torch") if find_spec(name)]
+# Taken before the fixtures add Ray's variables, so that a command has to set its own.
+USERS_ENVIRONMENT = dict(os.environ)
+
+
+def case(reference):
+    return f"{CASES}/{reference}"
+
+
+def write(folder, settings, name="experiment.yaml"):
+    path = folder / name
+    text = settings if isinstance(settings, str) else yaml.safe_dump(settings, sort_keys=False)
+    path.write_text(text, encoding="utf-8")
+    return path
+
+
+def experiment(source="airnet", args=None, **settings):
+    return config.Experiment.model_validate({"env": {"source": source, "args": args}} | settings)
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "harness", *map(str, arguments)]
+
+
+def harness(*arguments, cwd=None, env=None):
+    return subprocess.run(
+        command(*arguments),
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env=USERS_ENVIRONMENT | (env or {}),
+        timeout=400,
+    )
