@@ -54,7 +54,9 @@ def import_module(name: str, setting: str) -> ModuleType:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
         package = sys.modules.get(str(error.name).rpartition(".")[0])
-        siblings = pkgutil.iter_modules(getattr(package, "__path__", []), f"{name.rpartition('.')[0]}.")
+        siblings = pkgutil.iter_modules(
+            getattr(package, "__path__", []), f"{name.rpartition('.')[0]}."
+        )
         close = difflib.get_close_matches(name, [each.name for each in siblings], n=1)
         fix = f"Did you mean {close[0]}?" if close else "Install it, or give a file: my_env.py:Name"
         raise ConfigError(f"{setting}: there is no module {error.name}. {fix}") from None

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from harness.backends.dense_actor import DenseActor, DenseWeights, is_dense
 from harness.backends.protocol import Job
 from harness.backends.rllib_env import RLlibEnv
 from harness.envs.arena import Arena, normalizers_for, open_envs
@@ -43,7 +44,7 @@ class Fragment:
 
 
 class Runner:
-    """A mixin for RLlib's runner class. A back end supplies the five methods at the end."""
+    """A mixin for RLlib's runner class. A back end supplies the methods at the end."""
 
     config: Any
     worker_index: int
@@ -60,6 +61,8 @@ class Runner:
             self._learn_of(knowledge, self._normalizers)
             if not self._arenas:
                 self._open()
+            if self._collector:
+                self._refresh_actors()
             columns = self._sample_columns(steps)
         except (Exception, SystemExit) as error:
             # The user's exception class may not exist, or unpickle, in the process that is told.
@@ -74,6 +77,7 @@ class Runner:
         job = self.job
         normalizers = normalizers_for(job.experiment, job.layout, learning=False)
         self._learn_of(knowledge, normalizers)
+        self._refresh_actors()
         size = min(episodes, job.plan.envs_per_runner)
         envs = open_envs(job.experiment, range(size), runners=job.plan.env_runners)
         arena = Arena(envs, job.layout, job.experiment, normalizers=normalizers)
@@ -99,12 +103,22 @@ class Runner:
     @cached_property
     def _actors(self) -> Mapping[str, Actor]:
         rng = self.job.rng(ACTIONS, self.worker_index)
-        return {name: self.make_actor(name, rng) for name in self.job.layout.policies}
+        actors: dict[str, Actor] = {}
+        for name, layout in self.job.layout.policies.items():
+            model = self.job.experiment.settings_of(name).model
+            dense = is_dense(model, layout)
+            actors[name] = DenseActor(model, layout, rng) if dense else self.make_actor(name, rng)
+        return actors
 
     def _learn_of(self, knowledge: Knowledge, normalizers: dict[str, Normalizer]) -> None:
         self.load_weights(knowledge.weights)
         for name, moments in knowledge.moments.items():
             normalizers[name].shared = moments
+
+    def _refresh_actors(self) -> None:
+        for name, actor in self._actors.items():
+            if isinstance(actor, DenseActor):
+                actor.weights = self.dense_weights(name)
 
     def _open(self) -> None:
         job, index = self.job, self.worker_index
@@ -146,6 +160,9 @@ class Runner:
         return columns
 
     def make_actor(self, policy: str, rng: np.random.Generator) -> Actor:
+        raise NotImplementedError
+
+    def dense_weights(self, policy: str) -> DenseWeights:
         raise NotImplementedError
 
     def load_weights(self, weights: dict[str, Arrays]) -> None:

@@ -1,9 +1,11 @@
 """Runs the trials on Tune."""
 
+import pickle
 from pathlib import Path
 from typing import Any
 
 from ray import tune
+from ray.exceptions import RayActorError
 
 from harness.errors import TrialError
 from harness.runs.directory import RunDirectory
@@ -115,12 +117,13 @@ class _Reporter(_Unsaved, tune.Callback):
 
 
 def _cause(trial: Any) -> str:
-    error = trial.get_pickled_error() or trial.get_error()
-    if isinstance(cause := getattr(error, "cause", None), TrialError):
-        return str(cause)
-    if "ActorDiedError" in str(error):
+    # Tune's own getters look in the run directory, to which these files are not copied yet.
+    if not trial.pickled_error_file:
+        return Path(trial.error_file).read_text()
+    error = pickle.loads(Path(trial.pickled_error_file).read_bytes())
+    if isinstance(error, RayActorError):
         return (
             "The trial's process died without an exception: a crash in native code, os._exit(), "
             "or too little memory."
         )
-    return str(error)
+    return str(error.cause if isinstance(error.cause, TrialError) else error)

@@ -76,7 +76,9 @@ def test_an_image_beside_other_fields_gets_convolutions(build):
 
 
 def relay(**model):
-    config = settings("old_style_env.py:Relay", model=model, gamma=0.0, train_batch_size=400, use_kl_loss=False)
+    config = settings(
+        "old_style_env.py:Relay", model=model, gamma=0.0, train_batch_size=400, use_kl_loss=False
+    )
     return config | {"policies": {"bs": {"agents": "bs_*"}, "ac": {"agents": "ac_*"}}}
 
 

@@ -87,6 +87,8 @@ def test_columns_are_equal_under_churn_turns_and_cuts(build, model):
     }
     trainer = scrambled(build(config(model)))
     runner = trainer.env_runner
+    runner.load_weights(trainer.knowledge().weights)
+    runner._refresh_actors()
     runner._actors = {name: Replay(actor, actions) for name, actor in runner._actors.items()}
 
     for ours, theirs in zip(collect(trainer, 7, 50), reference, strict=True):
@@ -113,3 +115,20 @@ def test_no_row_is_lost_when_every_agent_leaves_or_rests_at_once(build):
     ours, theirs = rows("columnar", 6), rows("rllib", 7)
     assert len(ours) > 1000
     assert ours.items() <= theirs.items()
+
+
+def test_numpy_acts_as_the_framework_does_with_every_activation(build):
+    models = {
+        "a_0": {"fcnet_activation": "relu", "free_log_std": True},
+        "a_1": {"fcnet_activation": "elu", "vf_share_layers": True},
+        "b_0": {"fcnet_activation": "swish"},
+        "b_1": {"fcnet_activation": "linear"},
+    }
+    policies = {name: {"agents": name, "model": model} for name, model in models.items()}
+    settings = {"env": {"source": case("tasks.py:Dials")}, "model": {"fcnet_hiddens": [5, 4]}}
+    trainer = scrambled(build(settings | {"policies": policies}))
+    for name, columns in collect(trainer, 8, 1)[0].items():
+        actor = trainer.env_runner.make_actor(name, np.random.default_rng(0))
+        decision = actor.act(columns.rows[c.OBS], [], False)
+        np.testing.assert_allclose(columns.rows[c.LOGITS], decision.logits, atol=1e-5)
+        np.testing.assert_allclose(columns.rows[c.VALUES], decision.values, atol=1e-5)

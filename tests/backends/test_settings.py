@@ -30,7 +30,12 @@ def distance(before, after):
 @pytest.mark.parametrize("algorithm", ["PPO", "APPO"])
 def test_each_policy_values_a_truncated_stream_by_its_own_gamma(build, algorithm, sampler):
     config = steady(algorithm, {"training": {"gamma": 0.5}}, {"training": {"gamma": 0.8}})
-    config["training"]["lr"] = [[0, 0.05], [2000, 0.003]]
+    config["training"] |= {
+        "lr": [[0, 0.05], [400, 0.003]],
+        "train_batch_size": 20,
+        "minibatch_size": None,
+        "num_epochs": 8,
+    }
     trainer = build(config, sampler=sampler)
     for _ in range(20):
         trainer.train()

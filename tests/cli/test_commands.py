@@ -18,7 +18,9 @@ HIDDEN = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def test_check_prints_one_json_document(tmp_path):
-    (tmp_path / "loud.py").write_text("import os\nos.write(1, b'noise')\nfrom harness.envs.airnet import make")
+    (tmp_path / "loud.py").write_text(
+        "import os\nos.write(1, b'noise')\nfrom harness.envs.airnet import make"
+    )
     path = write(tmp_path, {"env": {"source": "loud:make"}, "policies": "per_agent"})
     result = harness("check", path, "--json", "--set", "env.args.aircraft=1", env=HIDDEN)
     document = json.loads(result.stdout)
@@ -77,7 +79,9 @@ def test_the_users_classes_are_checked_before_training(setting, expected):
         check(overrides=[setting, "resources.gpu=none"])
 
 
-@pytest.mark.parametrize(("name", "sampler"), [("PerIteration", "columnar"), ("PerEpisode", "rllib")])
+@pytest.mark.parametrize(
+    ("name", "sampler"), [("PerIteration", "columnar"), ("PerEpisode", "rllib")]
+)
 def test_auto_takes_rllibs_sampler_only_for_hooks_that_need_it(name, sampler):
     setting = f"rllib.callbacks.callbacks_class={case(f'callbacks.py:{name}')}"
     plan = check(overrides=[setting, "resources.gpu=none"])["plan"]

@@ -55,7 +55,9 @@ def test_each_epoch_uses_each_row_once_in_even_minibatches():
     first, second = np.concatenate(steps[:3]), np.concatenate(steps[3:])
     assert sorted(first) == sorted(second) == list(range(10))
     assert first.tolist() != second.tolist()
-    assert (batch.arrays[c.ADVANTAGES].mean(), batch.arrays[c.ADVANTAGES].std()) == pytest.approx((0, 1), abs=1e-6)
+    assert (batch.arrays[c.ADVANTAGES].mean(), batch.arrays[c.ADVANTAGES].std()) == pytest.approx(
+        (0, 1), abs=1e-6
+    )
 
 
 def test_appo_sequences_end_on_their_own_bootstrap():

@@ -75,8 +75,14 @@ def test_the_cluster_refuses_a_client_without_its_token(shared_ray, tmp_path):
 from ray._raylet import GcsClient
 GcsClient(address={address!r}).internal_kv_put(b"key", b"value", True, None, timeout=5)
 """
-    env = USERS_ENVIRONMENT | {"HOME": str(tmp_path), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "wrong"}
+    env = USERS_ENVIRONMENT | {
+        "HOME": str(tmp_path),
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": "wrong",
+    }
     env["RAY_py_gcs_connect_timeout_s"] = "2"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=env, timeout=120)
+    result = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, env=env, timeout=120
+    )
     assert result.returncode != 0
     assert "uthentic" in result.stderr + result.stdout

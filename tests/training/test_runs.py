@@ -27,7 +27,9 @@ def summary(run):
 
 
 def processes_in(folder):
-    found = subprocess.run(["find", "/proc", "-maxdepth", "2", "-name", "cwd", "-lname", folder], capture_output=True)
+    found = subprocess.run(
+        ["find", "/proc", "-maxdepth", "2", "-name", "cwd", "-lname", folder], capture_output=True
+    )
     return found.stdout.split()
 
 
@@ -52,27 +54,37 @@ def test_a_sweep_leaves_a_whole_run_directory_and_a_quiet_terminal(tmp_path, fra
 
     found = summary(run)
     assert (found["format"], found["status"], found["framework"]) == (1, "finished", framework)
-    assert [trial["params"] for trial in found["trials"]] == [{"training.gamma": g} for g in (0.5, 0.9)]
+    assert [trial["params"] for trial in found["trials"]] == [
+        {"training.gamma": g} for g in (0.5, 0.9)
+    ]
     for trial in found["trials"]:
-        assert trial.items() >= {
-            "seed": 7,
-            "status": "finished",
-            "iterations": 5,
-            "env_steps": 200,
-            "agent_steps": 800,
-            "return_mean": 16,
-            "evaluation_return_mean": 16,
-            "learner_device": "cpu",
-            "sampler": "columnar",
-            "checkpoint_iteration": 5,
-        }.items()
+        assert (
+            trial.items()
+            >= {
+                "seed": 7,
+                "status": "finished",
+                "iterations": 5,
+                "env_steps": 200,
+                "agent_steps": 800,
+                "return_mean": 16,
+                "evaluation_return_mean": 16,
+                "learner_device": "cpu",
+                "sampler": "columnar",
+                "checkpoint_iteration": 5,
+            }.items()
+        )
         folder = run / "tune" / trial["id"]
-        assert [checkpoint.read(each).iteration for each in sorted(folder.glob("checkpoint_*"))] == [4, 5]
+        assert [
+            checkpoint.read(each).iteration for each in sorted(folder.glob("checkpoint_*"))
+        ] == [4, 5]
         assert checkpoint.read(run / trial["checkpoint"]).iteration == 5
         assert b"return_mean" in next(folder.glob("events.out.tfevents.*")).read_bytes()
 
     assert json.loads((run / "plan.json").read_text())["versions"]["ray"].startswith("2.61")
-    assert yaml.safe_load((run / "experiment.yaml").read_text())["env"]["source"] == "source/mine.py:Mine"
+    assert (
+        yaml.safe_load((run / "experiment.yaml").read_text())["env"]["source"]
+        == "source/mine.py:Mine"
+    )
     assert sorted(file.name for file in (run / "source").iterdir()) == ["mine.py", "tasks.py"]
     assert len(config.load(run / "experiment.yaml").trials) == 2
 
@@ -112,7 +124,9 @@ def test_a_signal_ends_the_run_with_a_checkpoint(tmp_path):
     settings["resources"] = {"gpu": "none", "env_runners": 1}
     run = tmp_path / "run"
     arguments = command("train", write(tmp_path, settings), "--out", run)
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, env=USERS_ENVIRONMENT, cwd=tmp_path) as child:
+    with subprocess.Popen(
+        arguments, stdout=subprocess.PIPE, text=True, env=USERS_ENVIRONMENT, cwd=tmp_path
+    ) as child:
         try:
             assert any("iteration 1," in line for line in child.stdout)
             time.sleep(0.5)

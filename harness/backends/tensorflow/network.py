@@ -7,9 +7,10 @@ import tensorflow as tf
 from ray.rllib.models.tf.tf_modelv2 import TFModelV2
 
 from harness.backends import architecture
+from harness.backends.dense_actor import DenseWeights, Layer
 from harness.config import Model
-from harness.envs.layout import PolicyLayout
 from harness.envs.encoders import Image
+from harness.envs.layout import PolicyLayout
 
 layers = tf.keras.layers
 
@@ -99,6 +100,14 @@ class Network(TFModelV2):
     def get_initial_state(self) -> list[np.ndarray]:
         count = 2 * len(self.towers) if self._memory else 0
         return [np.zeros(self._memory, np.float32) for _ in range(count)]
+
+    def dense_weights(self) -> DenseWeights:
+        def arrays(layer: Any) -> Layer:
+            return layer.kernel.numpy(), layer.bias.numpy()
+
+        towers = [[arrays(each) for each in t.body.layers if each.weights] for t in self.towers]
+        log_std = None if self.log_std is None else self.log_std.numpy()
+        return DenseWeights(towers, arrays(self.heads[0]), arrays(self.heads[1]), log_std)
 
     def variables(self, as_dict: bool = False) -> Any:
         # RLlib finds variables by name, and drops all but one of those that share a name.

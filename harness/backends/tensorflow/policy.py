@@ -64,8 +64,12 @@ class _Ours:
             if column not in self.model.view_requirements:
                 self.view_requirements.pop(column, None)
 
-    def postprocess_trajectory(self, sample_batch: Any, *args: Any, **kwargs: Any) -> Any:
-        batch = super().postprocess_trajectory(sample_batch, *args, **kwargs)  # type: ignore[misc]
+    def postprocess_trajectory(self, sample_batch: Any, others: Any, episode: Any) -> Any:
+        batch = super().postprocess_trajectory(sample_batch, others, episode)  # type: ignore[misc]
+        if batch.is_terminated_or_truncated():
+            # RLlib would hand over a departed agent's rows again at every cut until the episode ends.
+            agent = list(episode._agent_to_index)[batch["agent_index"][0]]
+            episode._agent_collectors[agent].agent_steps = 0
         batch[c.ENDS] = np.arange(len(batch)) == len(batch) - 1
         return batch
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from ray.rllib.evaluation.rollout_worker import RolloutWorker
 
+from harness.backends.dense_actor import DenseWeights
 from harness.backends.rllib_env import RLlibEnv
 from harness.backends.runner import Runner
 from harness.backends.tensorflow.actor import Actor
@@ -18,6 +19,9 @@ _BOOKKEEPING = {"infos", "new_obs", "seq_lens", "eps_id", "unroll_id", "agent_in
 class TensorFlowRunner(Runner, RolloutWorker):  # type: ignore[misc]
     def make_actor(self, policy: str, rng: np.random.Generator) -> Actor:
         return Actor(self.get_policy(policy), rng)
+
+    def dense_weights(self, policy: str) -> DenseWeights:
+        return self.get_policy(policy).model.dense_weights()
 
     def load_weights(self, weights: dict[str, Arrays]) -> None:
         # The local runner's policies are the ones that learn.

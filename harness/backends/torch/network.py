@@ -11,9 +11,10 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor, nn
 
 from harness.backends import architecture
+from harness.backends.dense_actor import DenseWeights, Layer
 from harness.config import Model
-from harness.envs.layout import PolicyLayout
 from harness.envs.encoders import Image
+from harness.envs.layout import PolicyLayout
 
 _ACTIVATIONS = {
     "tanh": nn.Tanh,
@@ -99,6 +100,14 @@ class Network(TorchRLModule, ValueFunctionAPI):  # type: ignore[misc]
     def get_initial_state(self) -> dict[str, Any]:
         zeros = np.zeros(self._memory, np.float32)
         return {name: {"h": zeros, "c": zeros} for name in self.towers} if self._memory else {}
+
+    def dense_weights(self) -> DenseWeights:
+        def arrays(layer: Any) -> Layer:
+            return layer.weight.detach().numpy().T.copy(), layer.bias.detach().numpy()
+
+        towers = [[arrays(each) for each in tower.body[::2]] for tower in self.towers.values()]
+        log_std = None if self.log_std is None else self.log_std.detach().numpy()
+        return DenseWeights(towers, arrays(self.policy_head), arrays(self.value_head), log_std)
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         rows, states = batch[Columns.OBS].reshape(-1, self._size), batch.get(Columns.STATE_IN, {})

@@ -12,6 +12,7 @@ from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 from ray.rllib.utils.postprocessing.value_predictions import compute_value_targets
 
+from harness.backends.dense_actor import DenseWeights
 from harness.backends.rllib_env import WAS_TERMINATED, RLlibEnv
 from harness.backends.runner import Runner
 from harness.backends.torch.actor import Actor
@@ -34,6 +35,9 @@ class TorchRunner(Runner, MultiAgentEnvRunner):  # type: ignore[misc]
 
     def make_actor(self, policy: str, rng: np.random.Generator) -> Actor:
         return Actor(self.module[policy], self.job.layout.policies[policy], rng)
+
+    def dense_weights(self, policy: str) -> DenseWeights:
+        return self.module[policy].dense_weights()
 
     def load_weights(self, weights: dict[str, Arrays]) -> None:
         for name, arrays in weights.items():
@@ -67,7 +71,9 @@ class TorchRunner(Runner, MultiAgentEnvRunner):  # type: ignore[misc]
             return
         states = [life.get_extra_model_outputs(Columns.STATE_OUT, i) for i in range(len(life))]
         if life.id_ in self._states_at_cut:
-            buffer = InfiniteLookbackBuffer([self._states_at_cut.pop(life.id_), *states], lookback=1)
+            buffer = InfiniteLookbackBuffer(
+                [self._states_at_cut.pop(life.id_), *states], lookback=1
+            )
             if life.is_numpy:
                 buffer.finalize()
             life.extra_model_outputs[Columns.STATE_OUT] = buffer

@@ -1,0 +1,20 @@
+"""Scores the random and greedy policies on an airnet experiment's environment.
+
+Usage: airnet_baselines.py [CONFIG]. With no file, the quick-start's.
+"""
+
+import sys
+
+from harness import config
+from harness.envs.airnet import AirNet, baselines, make
+
+EPISODES = 50
+
+if __name__ == "__main__":
+    env = make(**config.load(*sys.argv[1:2]).experiment.env.args | {"face": "arrays"})
+    assert isinstance(env, AirNet)
+    for policy in (baselines.random, baselines.greedy):
+        score = baselines.score(env, policy, EPISODES)
+        print(
+            f"{policy.__name__}: return {score['return_mean']:,.0f}, connected {score['connected']:.0%}"
+        )

@@ -1,0 +1,41 @@
+"""Trains RLlib's reference tasks, and prints how each seed did against RLlib's pass mark.
+
+Usage: reference.py [TASK...] [PATH=VALUE...], in a framework's environment. Exits 1 on a miss.
+"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import harness
+from harness import config
+
+TASKS = Path(__file__).resolve().parents[2] / "configs" / "reference"
+
+
+def main(arguments: list[str]) -> int:
+    overrides = ["seeds=[0, 1, 2]", *(each for each in arguments if "=" in each)]
+    names = [each for each in arguments if "=" not in each]
+    rows, missed = [], False
+    # Ray prints to standard output, which is kept for the table.
+    table = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    for path in [TASKS / f"{name}.yaml" for name in names] or sorted(TASKS.glob("*.yaml")):
+        stop = config.load(path, overrides).experiment.stop
+        with tempfile.TemporaryDirectory() as folder:
+            summary = harness.train(path, overrides=overrides, out=folder).summary
+        cells = [path.stem, summary["framework"], f"{stop.return_:g} in {stop.env_steps:,}"]
+        for trial in summary["trials"]:
+            passed = trial["return_mean"] >= stop.return_
+            missed |= not passed
+            verdict = "" if passed else f"MISSED: {trial['return_mean']:.0f} at "
+            cells.append(f"{verdict}{trial['env_steps']:,} ({trial['seconds']:.0f} s)")
+        rows.append(f"| {' | '.join(cells)} |")
+    with table:
+        print("\n".join(rows), file=table)
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
