@@ -3,8 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
-from harness import backends, config
+from harness import backends
 from harness.backends.protocol import Job
+from harness.config import load
 from harness.envs.survey import survey
 from harness.plan import Plan, TrialPlan
 from harness.training import cluster
@@ -18,11 +19,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--framework-only", action="store_true", help="skip tests that use none")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--framework-only"):
+        items[:] = [item for item in items if "framework" in item.fixturenames]
     for item in items:
-        if "framework" in item.fixturenames:
-            item.add_marker(pytest.mark.framework)
         if "shared_ray" in item.fixturenames:
             item.add_marker(pytest.mark.ray)
 
@@ -44,7 +49,7 @@ def build(shared_ray, framework, tmp_path):
     started = []
 
     def build(settings, seed=0, **plan):
-        study = config.load(write(tmp_path, {"framework": framework} | settings))
+        study = load(write(tmp_path, {"framework": framework} | settings))
         job = Job(study.experiment, survey(study.experiment), TrialPlan(**plan), seed)
         started.append(backends.build(job))
         return started[-1]

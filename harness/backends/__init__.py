@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from importlib.util import find_spec
 
 from harness.backends.protocol import Job, Trainer
 from harness.config.settings import Framework
@@ -15,7 +16,7 @@ ENVIRONMENT: dict[Framework, dict[str, str]] = {
         "TF_NUM_INTEROP_THREADS": "1",
     },
     # RLlib would spend seconds importing TensorFlow wherever it is installed.
-    "torch": {"RLLIB_TEST_NO_TF_IMPORT": "1"},
+    "torch": {"RLLIB_TEST_NO_TF_IMPORT": "1"} if find_spec("tensorflow") else {},
 }
 """Variables that must be set before a process imports RLlib or the framework."""
 

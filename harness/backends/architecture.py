@@ -42,4 +42,4 @@ def vector_spans(images: tuple[Image, ...], size: int) -> list[slice]:
 def dense_kernel(inputs: int, outputs: int, gain: float) -> np.ndarray:
     """Random weights whose columns have the length `gain`, from the seed that RLlib has set."""
     kernel = np.random.standard_normal((inputs, outputs))
-    return (gain * kernel / np.linalg.norm(kernel, axis=0)).astype(np.float32)  # type: ignore[no-any-return]
+    return (gain * kernel / np.linalg.norm(kernel, axis=0)).astype(np.float32)

@@ -39,7 +39,7 @@ class Loop:
 
     def setup(self, config: Any) -> None:
         # APPO's own setup starts a learner thread, whose death RLlib can wait on for ever.
-        Algorithm.setup(self, config)  # type: ignore[arg-type]
+        Algorithm.setup(self, config)
         self.job: Job = config.env_config["job"]
         experiment, layout = self.job.experiment, self.job.layout
         self.learners = {name: self.make_learner(name) for name in layout.policies}
@@ -70,7 +70,8 @@ class Loop:
         learned = time.perf_counter()
 
         self._scores.add(tally, experiment.rllib.reporting.metrics_num_episodes_for_smoothing)
-        result = self._scores.counters() | means(self._scores.recent, list(self.learners))
+        result: dict[str, Any] = self._scores.counters()
+        result |= means(self._scores.recent, list(self.learners))
         for name, report in result["policies"].items():
             report.update(losses.get(name, {}), rows=len(columns.get(name, ())))
         result["info"] = tally.info_means()
@@ -111,7 +112,7 @@ class Loop:
 
     def cleanup(self) -> None:
         self._fleet.close_envs()
-        Algorithm.cleanup(self)  # type: ignore[arg-type]
+        Algorithm.cleanup(self)
 
     def _learn(self, name: str, columns: Columns) -> dict[str, float]:
         learner, training = self.learners[name], self._settings[name].training

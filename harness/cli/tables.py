@@ -17,7 +17,7 @@ def show_plan(console: Console, description: dict[str, Any]) -> None:
     heading = "{name}: {algorithm} on {framework}, environment {env}".format(**description)
     console.print(heading, style="bold", soft_wrap=True)
     policies = list(description["policies"].items())
-    rows = [
+    rows: list[Sequence[str]] = [
         (
             name + ("" if policy["trainable"] else " (frozen)"),
             ", ".join(policy["patterns"]),

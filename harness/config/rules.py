@@ -41,12 +41,12 @@ def conflicts(experiment: Experiment) -> Iterator[Problem]:
                 "counts steps of the environment, which all policies share. "
                 "Its home is training.train_batch_size.",
             )
-    for policy in list(experiment.blocks) or [None]:
+    for policy in list(experiment.blocks) or [""]:
         model = experiment.settings_of(policy).model
         if experiment.framework == "torch" and model.custom and model.use_lstm:
             own = policy and "use_lstm" in experiment.blocks[policy].model.model_fields_set
             yield Problem(
-                ("policies", str(policy), "model", "use_lstm") if own else ("model", "use_lstm"),
+                ("policies", policy, "model", "use_lstm") if own else ("model", "use_lstm"),
                 "cannot wrap a custom RLModule. Give the module its own get_initial_state().",
             )
     for path in experiment.rllib.connectors():

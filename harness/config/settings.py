@@ -138,7 +138,7 @@ class Policy(Section):
 
 class Resources(Section):
     gpu: Annotated[Literal["auto", "required", "none"], Lower] = "auto"
-    """`auto` uses the CPU only on a machine with no GPU. Default: `$HARNESS_GPU`, if set."""
+    """`auto` uses the CPU only on a machine with no GPU. `$HARNESS_GPU` replaces `auto`."""
     gpus_per_trial: Annotated[Auto | Positive, either("auto or a number above 0")] = "auto"
     """A trial's share of one card, from above 0 to 1."""
     env_runners: Annotated[Auto | Natural, either("auto or a whole number from 0 up")] = "auto"

@@ -94,7 +94,8 @@ class _Leaf(Node):
     def flatten(self, arrays: Any) -> Any:
         return arrays.reshape(-1, *arrays.shape[2:])
 
-    row = take
+    def row(self, arrays: Any, index: Any) -> Any:
+        return arrays[index]
 
     def faults(self, value: Any, field: str) -> Iterator[str]:
         try:

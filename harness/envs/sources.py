@@ -69,7 +69,7 @@ def _builder(source: str) -> Callable[..., Any]:
             return _from_module(found)
         if not callable(found):
             raise ConfigError(f"env.source: {source} is no class or function.")
-        return found  # type: ignore[no-any-return]
+        return found
     if all(part.isidentifier() for part in source.split(".")) and not _is_registered(source):
         with usercode.blamed_on(f"env.source: importing {source} failed."):
             return _from_module(usercode.import_module(source, "env.source"))
@@ -90,7 +90,7 @@ def _from_registry(name: str, /, **args: Any) -> Any:
 def _from_module(module: Any) -> Callable[..., Any]:
     for name in ("parallel_env", "env"):
         if callable(build := getattr(module, name, None)):
-            return build  # type: ignore[no-any-return]
+            return build
     raise ConfigError(
         f"env.source: {module.__name__} has no parallel_env or env, as a PettingZoo module has. "
         f"Name the class: {module.__name__}:MyEnv"

@@ -47,7 +47,7 @@ def torch_passes(kind: str) -> tuple[Any, list[str]]:
 
     if kind == "cpu":
         return run, ["cpu"]
-    torch.cuda.init()  # type: ignore[no-untyped-call]
+    torch.cuda.init()
     return run, [f"cuda:{index}" for index in range(torch.cuda.device_count())]
 
 

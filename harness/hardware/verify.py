@@ -36,7 +36,7 @@ def inspect(gpu_mode: str, framework: str, machine: Machine | None = None) -> In
 
 
 def run_kernel(framework: str, kind: str) -> tuple[list[str], str]:
-    """The devices that passed, and the output. A child process, as a bad driver can crash or hang."""
+    """The devices that passed, and the output. In a child, as a bad driver can crash or hang."""
     command = [sys.executable, "-P", str(Path(__file__).with_name("kernel.py")), framework, kind]
     try:
         child = subprocess.run(

@@ -1,5 +1,6 @@
 """A Ray cluster of our own: loopback only, token on, and no request to anyone."""
 
+import importlib
 import os
 import secrets
 import shutil
@@ -75,9 +76,9 @@ def _loopback_only() -> Iterator[None]:
 def _start(plan: Plan, temp: str) -> None:
     import ray
     from ray._private.node import Node
-    from ray._raylet import AuthenticationTokenLoader
 
-    AuthenticationTokenLoader.instance().reset_cache()
+    # Ray keeps the token of the previous cluster in this process.
+    importlib.import_module("ray._raylet").AuthenticationTokenLoader.instance().reset_cache()
     # Even with the dashboard and usage statistics off, Ray starts the dashboard's process, which
     # asks three clouds' metadata addresses who hosts it. Tune needs nothing from that process.
     with mock.patch.object(Node, "start_api_server"):

@@ -103,7 +103,7 @@ def _require_framework(experiment: Experiment) -> None:
     if missing := [module for module in backends.MODULES[name] if not find_spec(module)]:
         raise ConfigError(
             f"framework is {name}, but {missing[0]} is not installed here.\n"
-            f"  Fix: install harness with its `{name}` extra, or use that framework's Compose service."
+            f"  Fix: install harness with its `{name}` extra, or use its Compose service."
         )
 
 

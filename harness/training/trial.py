@@ -34,7 +34,7 @@ def progress(stop: Stop, result: dict[str, Any]) -> float:
 
 
 class Trial(tune.Trainable):
-    def setup(self, config: dict[str, Any], jobs: dict[str, Job]) -> None:  # type: ignore[override]
+    def setup(self, config: dict[str, Any], jobs: dict[str, Job]) -> None:
         self._job = jobs[config["trial"]["id"]]
         self._seconds = 0.0
 

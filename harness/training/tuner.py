@@ -63,7 +63,7 @@ def _plain(value: Any) -> Any:
 
 
 class _Unsaved:
-    """Tune pickles its stopper and callbacks. Ours hold the terminal, and are made at each start."""
+    """Tune pickles its stopper and callbacks. Ours hold the terminal, which has no pickle."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {}

@@ -16,5 +16,5 @@ if __name__ == "__main__":
     for policy in (baselines.random, baselines.greedy):
         score = baselines.score(env, policy, EPISODES)
         print(
-            f"{policy.__name__}: return {score['return_mean']:,.0f}, connected {score['connected']:.0%}"
+            policy.__name__, "return {return_mean:,.0f}, connected {connected:.0%}".format(**score)
         )

@@ -1,6 +1,7 @@
 """Runs harness and a baseline in turn on each workload, and prints agent steps trained a second.
 
-Usage: compare.py [WORKLOAD...], after `scripts/setup tensorflow` and `scripts/setup torch benchmark`.
+Usage: compare.py [WORKLOAD...]
+First run `scripts/setup tensorflow` and `scripts/setup torch benchmark`.
 """
 
 import contextlib

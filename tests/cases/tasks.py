@@ -38,8 +38,7 @@ class Task:
 class Recall(Task):
     """Two bits are shown, and must be named at the third step. Chance earns 2, and the best is 4.
 
-    With `hide`, they are shown at the first step only, so that chance is all there is without
-    memory. The earlier actions are paid nothing, and could serve as notes only once they are learnt.
+    With `hide`, they are shown at the first step only, so chance is all there is without memory.
     """
 
     length = 3

@@ -269,7 +269,11 @@ def test_the_users_exception_shows_their_frames_and_not_ours(tmp_path):
     ],
 )
 def test_arguments_go_as_a_dict_or_as_keywords(tmp_path, signature, size):
-    code = f"class Mine(Base):\n    def __init__(self, {signature}): self.action_space = Discrete({size})"
+    code = f"""
+    class Mine(Base):
+        def __init__(self, {signature}):
+            self.action_space = Discrete({size})
+    """
     layout = survey(experiment(source(tmp_path, code), {"size": 7}))
     assert (layout.policies["shared"].actions.choices, layout.notes) == ([7], [])
 

@@ -45,7 +45,7 @@ class Summing:
 
 
 def transitions(log):
-    """For each observation that was acted on: its outcome, and the index of the log entry with it."""
+    """For each observation that was acted on: its outcome, and which log entry brought it."""
     found, lives = {}, {}
     for index, (seen, rewards, endings, over) in enumerate(log):
         for agent, life in list(lives.items()):

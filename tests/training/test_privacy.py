@@ -45,8 +45,9 @@ time.sleep(0.5)
 
 
 @pytest.mark.ray
-def test_a_run_listens_on_loopback_and_asks_nobody_anything(tmp_path):
+def test_a_run_listens_on_loopback_and_asks_nobody_anything(tmp_path, framework):
     settings = {
+        "framework": framework,
         "env": {"source": case("tasks.py:Steady")},
         "training": {"train_batch_size": 40, "num_epochs": 1},
         "resources": {"gpu": "none", "env_runners": 1},

@@ -28,11 +28,11 @@ class _TensorFlowLoop(Loop):
         return {key: fmean(each[key] for each in logged if key in each) for key in keys}
 
 
-class TensorFlowPPO(_TensorFlowLoop, PPO):  # type: ignore[misc]
+class TensorFlowPPO(_TensorFlowLoop, PPO):
     pass
 
 
-class TensorFlowAPPO(_TensorFlowLoop, APPO):  # type: ignore[misc]
+class TensorFlowAPPO(_TensorFlowLoop, APPO):
     pass
 
 

@@ -41,7 +41,7 @@ class FlatDistribution(TFActionDistribution):
         return tf.add_n([ours.kl(theirs) for ours, theirs in pairs])
 
     def multi_kl(self, other: Any) -> Any:
-        # For MultiDiscrete, APPO averages this over its first axis, which is time unless it is a list.
+        # For MultiDiscrete, APPO averages over the first axis: time, unless this is a list.
         is_multi = len(self._choices) > 1 and not self._reals
         return [self.kl(other)] if is_multi else self.kl(other)
 

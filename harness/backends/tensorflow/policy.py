@@ -67,18 +67,18 @@ class _Ours:
     def postprocess_trajectory(self, sample_batch: Any, others: Any, episode: Any) -> Any:
         batch = super().postprocess_trajectory(sample_batch, others, episode)  # type: ignore[misc]
         if batch.is_terminated_or_truncated():
-            # RLlib would hand over a departed agent's rows again at every cut until the episode ends.
+            # RLlib would hand over a departed agent's rows again at each of the episode's cuts.
             agent = list(episode._agent_to_index)[batch["agent_index"][0]]
             episode._agent_collectors[agent].agent_steps = 0
         batch[c.ENDS] = np.arange(len(batch)) == len(batch) - 1
         return batch
 
 
-class PPOPolicy(_Ours, PPOTF2Policy):  # type: ignore[misc, valid-type]
+class PPOPolicy(_Ours, PPOTF2Policy):
     target_model = None
 
 
-class APPOPolicy(_Ours, APPOTF2Policy):  # type: ignore[misc, valid-type]
+class APPOPolicy(_Ours, APPOTF2Policy):
     def make_model(self, name: str = "policy") -> Any:
         # The loss reads the length of a V-trace stretch from this key.
         self.config["rollout_fragment_length"] = TRACE_STEPS

@@ -16,7 +16,7 @@ from harness.sampling import columns as c
 _BOOKKEEPING = {"infos", "new_obs", "seq_lens", "eps_id", "unroll_id", "agent_index", "env_id", "t"}
 
 
-class TensorFlowRunner(Runner, RolloutWorker):  # type: ignore[misc]
+class TensorFlowRunner(Runner, RolloutWorker):
     def make_actor(self, policy: str, rng: np.random.Generator) -> Actor:
         return Actor(self.get_policy(policy), rng)
 
@@ -29,7 +29,7 @@ class TensorFlowRunner(Runner, RolloutWorker):  # type: ignore[misc]
             assign(self.policy_map[name].model.variables(), arrays)
 
     def rllib_envs(self) -> list[RLlibEnv]:
-        return self.foreach_env(lambda env: env)  # type: ignore[no-any-return]
+        return self.foreach_env(lambda env: env)
 
     def rllib_columns(self, steps: int) -> tuple[dict[str, c.Columns], int]:
         """The length of a sample is fixed in the config, so `steps` has already been applied."""

@@ -28,11 +28,11 @@ class _LossOnly:
         pass
 
 
-class _PPOLoss(_LossOnly, PPOTorchLearner):  # type: ignore[misc]
+class _PPOLoss(_LossOnly, PPOTorchLearner):
     pass
 
 
-class _APPOLoss(_LossOnly, APPOTorchLearner):  # type: ignore[misc]
+class _APPOLoss(_LossOnly, APPOTorchLearner):
     pass
 
 
@@ -53,11 +53,11 @@ class _TorchLoop(Loop):
         }
 
 
-class TorchPPO(_TorchLoop, PPO):  # type: ignore[misc]
+class TorchPPO(_TorchLoop, PPO):
     pass
 
 
-class TorchAPPO(_TorchLoop, APPO):  # type: ignore[misc]
+class TorchAPPO(_TorchLoop, APPO):
     pass
 
 

@@ -13,7 +13,7 @@ _HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 
 
 class FlatDistribution(Distribution):
-    """RLlib has none that mixes choices and reals in a row, and builds an object for each choice."""
+    """RLlib has none that mixes choices and reals in a row, and its own are slow to build."""
 
     codec: ActionCodec
     _greedy = False

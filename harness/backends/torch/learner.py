@@ -29,7 +29,7 @@ def tensors(arrays: Arrays) -> dict[str, Any]:
 
 
 class _Notebook:
-    """Stands in for RLlib's metrics logger in the loss, which would wait on the GPU at each step."""
+    """Stands in for RLlib's metrics logger in the loss, which would wait for the GPU."""
 
     def __init__(self) -> None:
         self.noted: dict[str, Any] = {}

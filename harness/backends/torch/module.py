@@ -33,7 +33,7 @@ class _CopyAsTarget(TargetNetworkAPI):
         return {TARGET_NETWORK_ACTION_DIST_INPUTS: logits}
 
 
-class AnyModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):  # type: ignore[misc]
+class AnyModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
     """What RLlib is told to build. It is never instantiated: it returns the policy's own class,
     loaded by path in each process, since a remote runner could not unpickle the user's."""
 

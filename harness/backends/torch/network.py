@@ -82,7 +82,7 @@ class _Tower(nn.Module):
         return hidden, {"h": h[0], "c": c[0]}
 
 
-class Network(TorchRLModule, ValueFunctionAPI):  # type: ignore[misc]
+class Network(TorchRLModule, ValueFunctionAPI):
     def __init__(self, layout: PolicyLayout, model: Model, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._size = math.prod(arguments["observation_space"].shape)

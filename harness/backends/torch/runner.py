@@ -29,7 +29,7 @@ _BOOKKEEPING = {
 }
 
 
-class TorchRunner(Runner, MultiAgentEnvRunner):  # type: ignore[misc]
+class TorchRunner(Runner, MultiAgentEnvRunner):
     module: Any
     env: Any
 

@@ -87,7 +87,7 @@ class AirNet:
 
     def _flights(self, directions: np.ndarray) -> np.ndarray:
         speeds = self.rng.uniform(SLOWEST, FASTEST, (len(directions), 1))
-        return speeds * directions / np.linalg.norm(directions, axis=1, keepdims=True)  # type: ignore[no-any-return]
+        return speeds * directions / np.linalg.norm(directions, axis=1, keepdims=True)
 
     def _fly(self) -> np.ndarray:
         """Move the aircraft, let new ones in at the edges, and return those that have left."""
@@ -123,7 +123,7 @@ class AirNet:
 
     def _observe(self) -> dict[str, Any]:
         online = self.hops >= 0
-        status = {
+        status: dict[str, np.ndarray] = {
             "hops": np.where(online, np.minimum(self.hops, FAR), FAR)[:, None].astype(np.float32),
             "online": online.astype(np.int64),
             "station": self.is_station.astype(np.int64),

@@ -1,0 +1,56 @@
+"""Prints docs/settings.md from the classes that read the YAML."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Literal, get_args, get_origin
+
+from harness.config.problems import sections
+from harness.config.rules import ONLY_FOR
+from harness.config.settings import APPO_DEFAULTS
+from harness.config.values import Section
+
+HEADER = """# Settings
+
+Every key of the experiment YAML. [Experiments](experiments.md) covers overrides and sweeps.
+This page is generated: `python scripts/settings_reference.py > docs/settings.md`.
+"""
+
+
+def rows(prefix: str, section: type[Section]) -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        if not field.description:
+            continue
+        if field.default_factory or "Default:" in field.description:
+            default = ""
+        else:
+            default = "required" if field.is_required() else shown(field.default)
+        if prefix == "training." and name in APPO_DEFAULTS:
+            default += f"; APPO {shown(APPO_DEFAULTS[name])}"
+        meaning = " ".join(field.description.split())
+        if get_origin(field.annotation) is Literal:
+            meaning += f" One of {', '.join(map(shown, get_args(field.annotation)))}."
+        if prefix == "training." and name in ONLY_FOR:
+            meaning += f" {ONLY_FOR[name]} only."
+        yield f"| `{prefix}{field.alias or name}` | {default} | {meaning} |"
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, Section):
+        return ""
+    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+
+
+def page() -> str:
+    tables: dict[str, list[str]] = {}
+    for path, section in sections():
+        if path[:2] != ("policies", "*") or len(path) == 2:
+            title = f"`{path[0]}`" if path else "Top level"
+            tables.setdefault(title, []).extend(rows("".join(f"{part}." for part in path), section))
+    head = "| Key | Default | Meaning |\n|---|---|---|"
+    return HEADER + "".join(
+        f"\n## {title}\n\n{head}\n" + "\n".join(lines) + "\n" for title, lines in tables.items()
+    )
+
+
+if __name__ == "__main__":
+    print(page(), end="")
