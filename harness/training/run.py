@@ -1,5 +1,6 @@
 """The main path: inspect, plan, start, fit, summarise."""
 
+import os
 import signal
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,9 @@ def train(study: Study, out: Path | None, observer: Observer) -> tuple[Path, Sum
 
 
 def _variables(study: Study) -> dict[str, str]:
-    return cluster.ENVIRONMENT | backends.ENVIRONMENT[study.experiment.framework]
+    # The plan gives sampling one core a process, and NumPy's idle threads would spin on the rest.
+    threads = {"OPENBLAS_NUM_THREADS": os.environ.get("OPENBLAS_NUM_THREADS", "1")}
+    return threads | cluster.ENVIRONMENT | backends.ENVIRONMENT[study.experiment.framework]
 
 
 def _create_directory(prepared: Prepared, out: Path | None, observer: Observer) -> RunDirectory:

@@ -52,7 +52,7 @@ def make_env(env: dict[str, Any]) -> Any:
     inner: Any = airnet.make(**env["args"])
     outer, peers = MultiAgentEnv(), inner.observation_space["neighbours"]
     outer.observation_space = Dict(
-        own=inner.observation_space["own"], neighbours=Repeated(peers.child_space, peers.max_len)
+        neighbours=Repeated(peers.child_space, peers.max_len), own=inner.observation_space["own"]
     )
     outer.action_space, outer.reset, outer.step = inner.action_space, inner.reset, inner.step
     return outer

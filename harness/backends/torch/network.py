@@ -16,8 +16,29 @@ from harness.config import Model
 from harness.envs.encoders import Image
 from harness.envs.layout import PolicyLayout
 
+
+class _TanhBySigmoid(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor) -> Tensor:
+        outputs = inputs.mul(2).sigmoid_().mul_(2).sub_(1)
+        context.save_for_backward(outputs)
+        return outputs
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return torch.ops.aten.tanh_backward(gradient, *context.saved_tensors)
+
+
+class _Tanh(nn.Module):
+    """PyTorch's tanh comes from MKL, and on an AMD CPU it was a third of a small net's update."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        is_large = inputs.is_cpu and inputs.numel() > 20_000
+        return _TanhBySigmoid.apply(inputs) if is_large else inputs.tanh()
+
+
 _ACTIVATIONS = {
-    "tanh": nn.Tanh,
+    "tanh": _Tanh,
     "relu": nn.ReLU,
     "elu": nn.ELU,
     "swish": nn.SiLU,
