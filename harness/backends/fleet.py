@@ -13,7 +13,8 @@ class Fleet:
     def __init__(self, job: Job, group: Any) -> None:
         """`group` is RLlib's EnvRunnerGroup."""
         self._job, self._local = job, group.local_env_runner
-        self._remote = list(group._worker_manager.actors().values())
+        self._manager = group._worker_manager
+        self._remote = list(self._manager.actors().values())
         self._requests: list[Any] = []
 
     def gather(self, knowledge: Knowledge) -> list[Fragment]:
@@ -25,10 +26,12 @@ class Fleet:
             self._requests = self._request(knowledge)
         return self._wait(requests)
 
-    def close_envs(self) -> None:
+    def close(self) -> None:
+        """Close the environments, and end the runners: RLlib would wait for one that hangs."""
         self._local.close_envs()
         if closing := [runner.close_envs.remote() for runner in self._remote]:
             ray.wait(closing, num_returns=len(closing), timeout=5)
+        self._manager.clear()
 
     def _request(self, knowledge: Knowledge) -> list[Any]:
         shared = ray.put(knowledge)

@@ -111,7 +111,7 @@ class Loop:
         self._iteration = snapshot.iteration
 
     def cleanup(self) -> None:
-        self._fleet.close_envs()
+        self._fleet.close()
         Algorithm.cleanup(self)
 
     def _learn(self, name: str, columns: Columns) -> dict[str, float]:

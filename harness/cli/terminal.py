@@ -1,7 +1,6 @@
 """Keeps the terminal for our own output, and sends everyone else's to a log."""
 
 import os
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -22,29 +21,29 @@ class Terminal:
             for stream in _STREAMS
         ]
         self.out, self.err = (console(file) for file in self._originals)
-        self._log: IO[bytes] = tempfile.TemporaryFile()
-        self._divert()
+        # Until there is a run directory to hold the log.
+        self._early: list[IO[bytes]] = [tempfile.TemporaryFile() for _ in _STREAMS]  # noqa: SIM115
+        for stream, file in zip(_STREAMS, self._early, strict=True):
+            os.dup2(file.fileno(), stream)
         return self
 
     def __exit__(self, *_: object) -> None:
         _flush()
+        if self._early:
+            # With no log, the user's own print() is shown. Libraries' noise is on the other stream.
+            self._originals[1].write(_drained(self._early[0]).decode(errors="replace"))
+            self._early[1].close()
         for stream, original in zip(_STREAMS, self._originals, strict=True):
             os.dup2(original.fileno(), stream)
             original.close()
-        self._log.close()
 
     def log_to(self, path: Path) -> None:
         """Move what has been caught so far into a file, and go on writing there."""
         _flush()
-        with self._log as early:
-            self._log = path.open("ab", buffering=0)
-            early.seek(0)
-            shutil.copyfileobj(early, self._log)
-            self._divert()
-
-    def _divert(self) -> None:
-        for stream in _STREAMS:
-            os.dup2(self._log.fileno(), stream)
+        with path.open("ab", buffering=0) as log:
+            for stream in _STREAMS:
+                os.dup2(log.fileno(), stream)
+                log.write(_drained(self._early.pop(0)))
 
 
 def console(file: IO[str]) -> Console:
@@ -56,3 +55,9 @@ def console(file: IO[str]) -> Console:
 def _flush() -> None:
     sys.stdout.flush()
     sys.stderr.flush()
+
+
+def _drained(file: IO[bytes]) -> bytes:
+    with file:
+        file.seek(0)
+        return file.read()

@@ -1,14 +1,18 @@
 """Speaks each environment API, and answers in one: dicts by agent id."""
 
+import contextlib
 import inspect
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
+from numbers import Integral
 from typing import Any, NamedTuple
 
+from harness.envs.protocol import ArrayEnv
 from harness.errors import EnvError
 
 Agent = Hashable
 ALL = "__all__"
 SINGLE_AGENT = "agent"
+_IDS = (str, Integral, tuple)
 
 
 class DictStep(NamedTuple):
@@ -27,9 +31,15 @@ class Dialect:
 
     def declared_agents(self) -> list[Agent]:
         """The ids that are known before a reset. There may be more."""
-        for name in ("seats", "possible_agents", "observation_spaces", "agents", "_agent_ids"):
-            if agents := getattr(self.env, name, None):
-                return sorted(agents, key=str) if isinstance(agents, set) else list(agents)
+        if isinstance(self.env, ArrayEnv):
+            return list(self.env.seats)
+        for name in ("possible_agents", "observation_spaces", "_agent_ids"):
+            agents = getattr(self.env, name, None)
+            # RLlib copies `agents` here, in which an older environment may keep objects.
+            if isinstance(agents, Collection) and all(isinstance(a, _IDS) for a in agents):
+                ids = sorted(agents, key=str) if isinstance(agents, set) else list(agents)
+                if ids:
+                    return ids
         return []
 
     def space(self, kind: str, agent: Agent | None) -> Any:
@@ -42,8 +52,9 @@ class Dialect:
         each = getattr(self.env, f"{kind}_spaces", None)
         if each and agent in each:
             return each[agent]
-        if not each and (getter := getattr(self.env, f"get_{kind}_space", None)):
-            shared = getter(agent)
+        if getter := getattr(self.env, f"get_{kind}_space", None):
+            with contextlib.suppress(KeyError):
+                shared = getter(agent)
         by_agent = getattr(shared, "spaces", shared)
         return by_agent[agent] if isinstance(by_agent, Mapping) and agent in by_agent else shared
 
@@ -141,6 +152,8 @@ class SingleAgent(Dialect):
 def dialect_of(env: Any) -> Dialect:
     kinds = {kind.__name__ for kind in type(getattr(env, "unwrapped", env)).__mro__}
     if hasattr(env, "step_arrays"):
+        if not isinstance(env, ArrayEnv):
+            raise EnvError("An environment with step_arrays() needs reset_arrays() and seats too.")
         return Dialect(env)
     if not (hasattr(env, "reset") and hasattr(env, "step")):
         raise EnvError(f"env.source gave {env!r:.60}, which has no reset() and step().")

@@ -86,9 +86,7 @@ def _lay_out(experiment: Experiment, dialect: Dialect, agents: list[Agent]) -> L
                 f"policies.{name}.agents ({', '.join(patterns)}) matches none of the agents "
                 f"seen so far, such as {', '.join(map(str, agents[:5]))}."
             )
-            is_whole_list = isinstance(dialect.env, ArrayEnv) or set(agents) == set(
-                getattr(dialect.env, "possible_agents", None) or ()
-            )
+            is_whole_list = agents == dialect.declared_agents()
             if is_whole_list or dialect.space("observation", None) is None:
                 raise ConfigError(absent)
             layout.notes.append(absent)

@@ -26,6 +26,8 @@ ENVIRONMENT = {
     "RAY_COLOR_PREFIX": "0",
     # Under `uv run`, Ray would upload the working directory and install it again for each worker.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Tune would give a trial that hangs ten minutes to stop.
+    "TUNE_FORCE_TRIAL_CLEANUP_S": "15",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",
 }

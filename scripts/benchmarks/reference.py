@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> int:
             passed = trial["return_mean"] >= stop.return_
             missed |= not passed
             verdict = "" if passed else f"MISSED: {trial['return_mean']:.0f} at "
-            cells.append(f"{verdict}{trial['env_steps']:,} ({trial['seconds']:.0f} s)")
+            cells.append(f"{verdict}{trial['env_steps']:,}")
         rows.append(f"| {' | '.join(cells)} |")
     with table:
         print("\n".join(rows), file=table)

@@ -184,6 +184,16 @@ def test_one_seed_gives_one_result(build):
     assert losses[0] == losses[1] != losses[2]
 
 
+def test_a_runner_that_hangs_fails_the_trial_at_the_limit_and_is_ended(build):
+    config = steady(rllib={"env_runners": {"sample_timeout_s": 1}})
+    config["env"] = {"source": case("tasks.py:Faulty"), "args": {"fault": "hang"}}
+    trainer = build(config, env_runners=1)
+    with pytest.raises(TrialError, match="A runner took over 1 s"):
+        trainer.train()
+    trainer.stop()
+    assert trainer.env_runner_group.num_remote_env_runners() == 0
+
+
 def test_a_loss_that_is_no_number_names_the_policy(build):
     trainer = build(steady("APPO", b={"training": {"vf_loss_coeff": 1e39}}))
     with pytest.raises(TrialError, match=r"loss of policy b is (nan|inf) in iteration 1"):

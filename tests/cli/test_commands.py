@@ -24,7 +24,7 @@ def test_check_prints_one_json_document(tmp_path):
     path = write(tmp_path, {"env": {"source": "loud:make"}, "policies": "per_agent"})
     result = harness("check", path, "--json", "--set", "env.args.aircraft=1", env=HIDDEN)
     document = json.loads(result.stdout)
-    assert (result.returncode, document["ok"]) == (0, True)
+    assert (result.returncode, document["ok"], result.stderr) == (0, True, "noise")
     assert list(document["policies"]) == ["bs_0", "bs_1", "ac_0"]
     assert document["plan"]["choices"][0]["value"] == "CPU"
 

@@ -302,6 +302,20 @@ def test_a_source_that_is_not_there(name, expected):
     assert expected in refusal(name)
 
 
+def test_attributes_that_only_look_like_a_list_of_agents_are_passed_over(tmp_path):
+    code = """
+    class Mine(Base):
+        seats, agents, possible_agents = 6, 2, [object()]
+        action_space, action_spaces = None, {"ac_0": Discrete(2)}
+
+        def get_action_space(self, agent):
+            return Discrete(3)
+    """
+    layout = survey(experiment(source(tmp_path, code), policies="per_agent"))
+    choices = {name: policy.actions.choices for name, policy in layout.policies.items()}
+    assert choices == {"ac_0": [2], "bs_0": [3]}
+
+
 def test_a_file_named_like_a_standard_module_leaves_that_module_alone(tmp_path):
     (tmp_path / "random.py").write_text(TEMPLATE + "import random\nassert random.Random\n")
     assert survey(experiment(f"{tmp_path}/random.py:Base")).policies["shared"].agents == (

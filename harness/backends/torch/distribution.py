@@ -19,11 +19,14 @@ class FlatDistribution(Distribution):
     _greedy = False
 
     def __init__(self, logits: Tensor) -> None:
-        *scores, reals = logits.split([*self.codec.choices, 2 * self.codec.reals], dim=-1)
+        sizes = self.codec.choices + [self.codec.reals] * 2 * bool(self.codec.reals)
+        pieces = logits.split(sizes, dim=-1) if len(sizes) > 1 else (logits,)
+        scores = pieces[: len(self.codec.choices)]
         self._batch_shape = logits.shape[:-1]
         # Options go on the first axis: a softmax over a short last axis is slow on the CPU.
         self._logs = [part.movedim(-1, 0).log_softmax(0) for part in scores]
-        self._mean, self._log_std = reals.tensor_split(2, dim=-1)
+        if self.codec.reals:
+            self._mean, self._log_std = pieces[-2:]
 
     @classmethod
     def of(cls, codec: ActionCodec) -> type:

@@ -18,6 +18,8 @@ from harness.sampling.batches import TRACE_STEPS, Batch
 
 # RLlib's APPO loss refuses the first, and neither loss reads the others.
 _UNREAD = {c.NEXT_VALUES, c.VALUES, c.ENDS}
+_SMALL_STEP = 1_000_000
+"""Weights times rows below which waking more threads costs a gradient step more than it saves."""
 
 
 def read(state: dict[str, Any]) -> Arrays:
@@ -44,6 +46,7 @@ class Learner:
         self._module = rllib_learner.module[policy]
         self._training = job.experiment.settings_of(policy).training
         self._parameters = [each for each in self._module.parameters() if each.requires_grad]
+        self._size = sum(each.numel() for each in self._parameters)
         self._optimizer = torch.optim.Adam(self._parameters, fused=True)
         self._config = rllib_learner.config.copy(copy_frozen=False)
         self._config.training(**loss_settings(job.experiment.algorithm, self._training))
@@ -65,12 +68,16 @@ class Learner:
         order = placed(np.concatenate(minibatches)).split([len(each) for each in minibatches])
         notebook, logger = _Notebook(), self._rllib.metrics
         self._rllib.metrics = notebook
+        threads = torch.get_num_threads()
+        if self._size * batch.rows * self._training.num_epochs < _SMALL_STEP * len(minibatches):
+            torch.set_num_threads(1)
         try:
             stats = [
                 self._descend(self._minibatch(arrays, states, lengths, u), notebook) for u in order
             ]
         finally:
             self._rllib.metrics = logger
+            torch.set_num_threads(threads)
         return dict(zip(LOSS_STATS, torch.stack(stats).mean(0).tolist(), strict=True))
 
     def set_coefficients(self, lr: float, entropy: float, kl: float) -> None:

@@ -142,7 +142,8 @@ class Network(TorchRLModule, ValueFunctionAPI):
             result[Columns.STATE_OUT] = {name: state for name, (_, state) in outputs.items()}
         return result
 
-    def _forward_train(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
+    def forward_train(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
+        # RLlib's would set the mode of every layer at every step. The learner's stays in training.
         return self._forward(batch)
 
     def compute_values(self, batch: dict[str, Any], embeddings: Any = None) -> Any:
