@@ -37,7 +37,7 @@ class Section(BaseModel):
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("must be a number")
-    if isinstance(value, str) and re.fullmatch(r"-?\d+[.,]\d{3}|-?\d+,[\d,eE-]+", value.strip()):
+    if isinstance(value, str) and re.fullmatch(r"-?\d+,[\d,.eE-]+", value.strip()):
         raise ValueError("must be a number with a decimal point and no comma, as in 0.99 or 4_000")
     return value
 

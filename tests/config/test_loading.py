@@ -53,6 +53,10 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, encoding):
     assert experiment.stop.given() == {"env_steps": 1000000, "time": 7200}
 
 
+def test_a_quoted_number_is_a_number(tmp_path):
+    assert load(write(tmp_path, ENV + "training: {lr: '0.003'}")).experiment.training.lr == 0.003
+
+
 def test_a_policy_overrides_the_experiment_which_overrides_the_algorithm(tmp_path):
     text = """
 algorithm: APPO

@@ -20,7 +20,7 @@ class FlatDistribution(Distribution):
 
     def __init__(self, logits: Tensor) -> None:
         sizes = self.codec.choices + [self.codec.reals] * 2 * bool(self.codec.reals)
-        pieces = logits.split(sizes, dim=-1) if len(sizes) > 1 else (logits,)
+        pieces = list(logits.split(sizes, dim=-1)) if len(sizes) > 1 else [logits]
         scores = pieces[: len(self.codec.choices)]
         self._batch_shape = logits.shape[:-1]
         # Options go on the first axis: a softmax over a short last axis is slow on the CPU.
