@@ -6,7 +6,7 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -62,7 +62,7 @@ def private_ray(plan: Plan, logs: Path) -> Iterator[None]:
                     _start(plan, temp)
                     yield
             finally:
-                ray.shutdown()
+                _stop()
                 _keep_logs(Path(temp, "session_latest", "logs"), logs)
 
 
@@ -92,6 +92,24 @@ def _start(plan: Plan, temp: str) -> None:
             include_dashboard=False,
             _temp_dir=temp,
         )
+
+
+def _stop() -> None:
+    """ray.shutdown() returns while workers are still on their way out."""
+    import ray
+    from ray._private import worker
+
+    psutil = importlib.import_module("psutil")  # Ray brings its own copy.
+    daemons = worker._global_node.live_processes() if worker._global_node else []
+    workers = []
+    for _, daemon in daemons:
+        with suppress(psutil.NoSuchProcess):
+            workers += psutil.Process(daemon.pid).children(recursive=True)
+    ray.shutdown()
+    for process in workers:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(workers, timeout=2)
 
 
 def _keep_logs(source: Path, target: Path) -> None:

@@ -17,7 +17,7 @@ TASKS = Path(__file__).resolve().parents[2] / "configs" / "reference"
 def main(arguments: list[str]) -> int:
     overrides = ["seeds=[0, 1, 2]", *(each for each in arguments if "=" in each)]
     names = [each for each in arguments if "=" not in each]
-    rows, missed = [], False
+    missed = False
     # Ray prints to standard output, which is kept for the table.
     table = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -31,9 +31,7 @@ def main(arguments: list[str]) -> int:
             missed |= not passed
             verdict = "" if passed else f"MISSED: {trial['return_mean']:.0f} at "
             cells.append(f"{verdict}{trial['env_steps']:,}")
-        rows.append(f"| {' | '.join(cells)} |")
-    with table:
-        print("\n".join(rows), file=table)
+        print(f"| {' | '.join(cells)} |", file=table, flush=True)
     return missed
 
 
