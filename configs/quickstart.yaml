@@ -16,4 +16,4 @@ training:
   minibatch_size: 2048
   num_epochs: 3
   use_kl_loss: false
-stop: {iterations: 50}
+stop: {iterations: 30}
