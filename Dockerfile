@@ -12,6 +12,7 @@ RUN bash /opt/harness/install.sh extras
 COPY . /opt/harness/source/
 RUN bash /opt/harness/install.sh harness
 ENV PATH=/opt/venv/bin:$PATH HOME=/home/harness USER=harness
+LABEL harness.framework=tensorflow
 USER 1000:1000
 WORKDIR /workspace
 ENTRYPOINT ["/opt/harness/source/docker/entrypoint.sh"]
@@ -26,6 +27,7 @@ RUN bash /opt/harness/install.sh extras
 COPY . /opt/harness/source/
 RUN bash /opt/harness/install.sh harness
 ENV PATH=/opt/venv/bin:$PATH HOME=/home/harness USER=harness
+LABEL harness.framework=torch
 USER 1000:1000
 WORKDIR /workspace
 ENTRYPOINT ["/opt/harness/source/docker/entrypoint.sh"]

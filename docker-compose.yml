@@ -1,4 +1,5 @@
 # CONFIG=configs/airnet_ppo.yaml docker compose up train
+# RESUME=runs/NAME docker compose up train
 # Every service but `train` has a profile, so a bare `docker compose up` starts one training.
 
 x-build: &build
@@ -23,32 +24,55 @@ x-training: &training
     - ./user:/workspace/user
     - ./runs:/workspace/runs
 
+# With no value, each stays unset unless the host sets it.
+x-passed-on: &passed-on
+  CONFIG:
+  RESUME:
+  HARNESS_TOKEN:
+  WANDB_API_KEY:
+  MLFLOW_TRACKING_URI:
+  AWS_ACCESS_KEY_ID:
+  AWS_SECRET_ACCESS_KEY:
+  AWS_SESSION_TOKEN:
+  AWS_REGION:
+  AWS_ENDPOINT_URL:
+
+x-gpu-variables: &gpu-variables
+  HARNESS_GPU: required
+  # An empty one would hide every card.
+  CUDA_VISIBLE_DEVICES:
+
 x-gpu: &gpu
-  environment:
-    - HARNESS_GPU=required
-    - CONFIG
-    # With no value, it stays unset. An empty one would hide every card.
-    - CUDA_VISIBLE_DEVICES
   deploy:
     resources:
       reservations:
         devices:
           - {driver: nvidia, count: all, capabilities: [gpu]}
 
+x-worker: &worker
+  <<: *training
+  profiles: [cluster]
+  command: [node, --join, "head:6379", --cpus, "${WORKER_CPUS:-2}"]
+  networks: [cluster]
+  # The run ships its code, and only the head writes results. This is for data.
+  volumes: [./user:/workspace/user:ro]
+
 services:
   train:
     <<: [*training, *gpu]
+    environment: {<<: [*passed-on, *gpu-variables], HARNESS_SERVICE: train}
 
   train-torch:
     <<: [*training, *gpu]
     profiles: [torch]
     image: ${COMPOSE_PROJECT_NAME:-harness}-torch
     build: {<<: *build, target: torch}
+    environment: {<<: [*passed-on, *gpu-variables], HARNESS_SERVICE: train-torch}
 
   train-cpu:
     <<: *training
     profiles: [cpu]
-    environment: [HARNESS_GPU=none, CONFIG]
+    environment: {<<: *passed-on, HARNESS_GPU: none, HARNESS_SERVICE: train-cpu}
 
   tensorboard:
     <<: *service
@@ -56,3 +80,22 @@ services:
     command: [tensorboard, --logdir, runs, --host, 0.0.0.0, --load_fast, "false"]
     ports: ["127.0.0.1:${TENSORBOARD_PORT:-6006}:6006"]
     volumes: [./runs:/workspace/runs:ro]
+
+  head:
+    <<: *training
+    profiles: [cluster]
+    # HARNESS_GPU is for the node alone: a run that is started here must see the workers' cards.
+    command: [env, HARNESS_GPU=none, harness, node, --host, head, --cpus, "0"]
+    networks: [cluster]
+    environment: [RAY_AUTH_TOKEN]
+
+  worker:
+    <<: [*worker, *gpu]
+    environment: {<<: *gpu-variables, RAY_AUTH_TOKEN: null}
+
+  worker-cpu:
+    <<: *worker
+    environment: [HARNESS_GPU=none, RAY_AUTH_TOKEN]
+
+networks:
+  cluster: {internal: true}

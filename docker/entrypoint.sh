@@ -1,13 +1,18 @@
 #!/usr/bin/env bash
-# With no arguments, or only options, train $CONFIG. Otherwise run a harness command or a program.
+# With no arguments, or only options, train $CONFIG or resume $RESUME. Otherwise run a harness
+# command or a program.
 # `harness train` proves the GPU with a real kernel before it starts Ray, and exits 3 if it cannot.
 set -euo pipefail
 
 if [[ $# -eq 0 || ($1 == -* && $1 != --help) ]]; then
-  set -- train ${CONFIG:+"$CONFIG"} "$@"
+  if [[ -n ${RESUME:-} ]]; then
+    set -- resume "$RESUME" "$@"
+  else
+    set -- train ${CONFIG:+"$CONFIG"} "$@"
+  fi
 fi
 
-if [[ $1 == train && ! -w runs ]]; then
+if [[ ($1 == train || $1 == resume) && ! -w runs ]]; then
   cat >&2 <<MESSAGE
 The container runs as user $(id -u), who cannot write to runs/, which belongs to user $(stat -c %u runs).
   Fix: in the checkout, run
@@ -16,7 +21,8 @@ MESSAGE
   exit 2
 fi
 
-if [[ $1 != -* ]] && type -P "$1" >/dev/null; then
+# Node.js and ImageMagick have programs with the names of two commands.
+if [[ $1 != -* && $1 != node && $1 != import ]] && type -P "$1" >/dev/null; then
   exec "$@"
 fi
 exec harness "$@"

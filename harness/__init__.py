@@ -1,9 +1,23 @@
 """Train multi-agent RLlib PPO and APPO from YAML.
 
-The names here and in `harness.envs` are the public interface. Everything else may change.
+The names here, in `harness.envs` and in `harness.client` are the public interface. Everything else
+may change.
 """
 
-from harness.api import Run, check, schema, train
+from harness.api import (
+    Run,
+    check,
+    doctor,
+    evaluate,
+    export,
+    import_experiment,
+    load_policy,
+    report,
+    resume,
+    schema,
+    serve,
+    train,
+)
 from harness.errors import ConfigError, HardwareError, HarnessError, TrialError
 
 __all__ = [
@@ -13,6 +27,14 @@ __all__ = [
     "Run",
     "TrialError",
     "check",
+    "doctor",
+    "evaluate",
+    "export",
+    "import_experiment",
+    "load_policy",
+    "report",
+    "resume",
     "schema",
+    "serve",
     "train",
 ]

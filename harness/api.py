@@ -1,14 +1,20 @@
 """The commands as functions. Heavy imports wait until the configuration has passed."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from harness import config as configuration
+from harness.config.document import native_path
 from harness.config.schema import json_schema
+from harness.errors import ConfigError
 from harness.training.observer import Observer
+
+if TYPE_CHECKING:
+    from harness.inference.policy import Policy
 
 StrPath = str | os.PathLike[str]
 
@@ -21,6 +27,9 @@ class Run:
     summary: dict[str, Any]
     """The content of its summary.json."""
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
 
 def train(
     config: StrPath | None = None, *, overrides: Sequence[str] = (), out: StrPath | None = None
@@ -32,7 +41,15 @@ def train(
     study = configuration.load(config, overrides)
     from harness.training import run
 
-    path, summary = run.train(study, None if out is None else Path(out), Observer())
+    path, summary = run.train(study, out, Observer())
+    return Run(path, summary.to_json())
+
+
+def resume(run: StrPath, *, overrides: Sequence[str] = ()) -> Run:
+    """Continue a run's unfinished trials, planned afresh for this machine. Raises as `train`."""
+    from harness.training import run as running
+
+    path, summary = running.resume(run, overrides, Observer())
     return Run(path, summary.to_json())
 
 
@@ -41,7 +58,104 @@ def check(config: StrPath | None = None, *, overrides: Sequence[str] = ()) -> di
     study = configuration.load(config, overrides)
     from harness.training import run
 
-    return run.check(study)
+    return run.check(study, Observer())
+
+
+def doctor(*, framework: str | None = None, native: bool = False) -> dict[str, Any]:
+    """Walk the chain from the driver to a Ray actor. The result's `ok` says if it is whole."""
+    from harness.training.doctor import Doctor
+
+    return Doctor(framework, native=native).examine(Observer())
+
+
+def evaluate(
+    run: StrPath,
+    *,
+    episodes: int = 20,
+    seed: int = 0,
+    trial: str | None = None,
+    iteration: int | None = None,
+    overrides: Sequence[str] = (),
+    explore: bool = False,
+    video: StrPath | None = None,
+) -> dict[str, Any]:
+    """Score a run's best checkpoint, or the best of a trial or an iteration, beside chance."""
+    from harness.inference import evaluation
+
+    return evaluation.evaluate(
+        run,
+        episodes=episodes,
+        seed=seed,
+        trial=trial,
+        iteration=iteration,
+        overrides=overrides,
+        explore=explore,
+        video=None if video is None else Path(video),
+    )
+
+
+def load_policy(
+    run: StrPath,
+    *,
+    trial: str | None = None,
+    iteration: int | None = None,
+    explore: bool = False,
+    seed: int | None = None,
+) -> "Policy":
+    """A run's or an export's policies, whose `act` turns observations by agent id into actions."""
+    from harness.inference.policy import Policy
+    from harness.inference.server import open_trained
+
+    trained = open_trained(run, trial, iteration, seed)
+    for text in trained.warnings:
+        warnings.warn(text, stacklevel=2)
+    return Policy(trained, explore=explore)
+
+
+def export(
+    run: StrPath, out: StrPath, *, trial: str | None = None, iteration: int | None = None
+) -> dict[str, Any]:
+    """Write the policies as ONNX, with all that is needed to use them."""
+    from harness.inference import export as exporting
+
+    return exporting.export(run, Path(out), trial, iteration)
+
+
+def serve(
+    run: StrPath,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 9900,
+    trial: str | None = None,
+    iteration: int | None = None,
+    explore: bool = False,
+) -> None:
+    """Answer observations with actions over HTTP, until KeyboardInterrupt."""
+    from harness.inference import server
+
+    server.serve(run, {"host": host, "port": port}, trial, iteration, explore, Observer().said)
+
+
+def report(*runs: StrPath, out: StrPath | None = None) -> dict[str, Any]:
+    """Write report.html and report.csv for one or more runs, and return the ranking."""
+    from harness.runs.bucket import is_address
+    from harness.runs.stored import StoredRun
+
+    if not runs:
+        raise ConfigError("A report needs a run.")
+    stored = {each.path: each for each in map(StoredRun.open, runs)}
+    from harness.reporting import page
+
+    out = out or ("report.html" if is_address(runs[0]) else None)
+    return page.write(list(stored.values()), None if out is None else Path(out))
+
+
+def import_experiment(file: StrPath, *, name: str | None = None) -> tuple[str, list[str]]:
+    """An `rllib train` file or a params.json as our YAML, and notes on what was left out."""
+    from harness.importing import translate
+
+    translated = translate(native_path(os.fspath(file)), name)
+    return translated.text, translated.notes
 
 
 def schema() -> dict[str, Any]:

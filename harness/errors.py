@@ -36,8 +36,8 @@ class HardwareError(HarnessError):
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run."""
 
-    def __init__(self, signal_number: int) -> None:
-        super().__init__(f"Stopped by signal {signal_number}.")
+    def __init__(self, signal_number: int, advice: str = "") -> None:
+        super().__init__(f"Stopped by signal {signal_number}. {advice}".rstrip())
         self.exit_code = 128 + signal_number
 
 
@@ -50,14 +50,14 @@ def explain(error: BaseException) -> str:
     for link in chain:
         if isinstance(link, HarnessError):
             return str(link)
-        frames = [f for f in traceback.extract_tb(link.__traceback__) if _is_users(f.filename)]
+        frames = [f for f in traceback.extract_tb(link.__traceback__) if is_users(f.filename)]
         if frames:
             lines = ["Traceback (your frames):\n", *traceback.format_list(frames)]
             return "".join(lines + traceback.format_exception_only(link)).rstrip()
     return "".join(traceback.format_exception_only(chain[-1])).rstrip()
 
 
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     path = Path(filename)
     if not path.is_absolute() or path.is_relative_to(_OURS):
         return False

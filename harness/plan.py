@@ -1,13 +1,13 @@
 """Fits a study to a machine, and says why. Pure: it reads nothing but its arguments."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from harness.config import Experiment, Study
 from harness.errors import ConfigError, HardwareError
-from harness.hardware import Inventory
+from harness.hardware import Inventory, Node
 
 Sampler = Literal["columnar", "rllib"]
 
@@ -39,11 +39,19 @@ class TrialPlan:
         learner = {"CPU": float(self.learner_cpus)} | ({"GPU": self.gpus} if self.gpus else {})
         return [learner, *({"CPU": 1.0} for _ in range(self.env_runners))]
 
-    def shares(self, batch: int) -> list[int]:
+    def shares(self, batch: int, runners: int | None = None) -> list[int]:
         """Each remote runner's steps, which add up to the batch exactly."""
-        unit = self.envs_per_runner if self.sampler == "rllib" else 1
-        each, extra = divmod(batch // unit, self.env_runners)
-        return [unit * (each + (runner < extra)) for runner in range(self.env_runners)]
+        unit, runners = (
+            self.envs_per_runner if self.sampler == "rllib" else 1,
+            runners or self.env_runners,
+        )
+        each, extra = divmod(batch // unit, runners)
+        return [unit * (each + (runner < extra)) for runner in range(runners)]
+
+    def fits(self, nodes: Sequence[Node]) -> bool:
+        """Whether Ray could place it on those nodes, were they idle."""
+        has_host = any(n.cores >= self.learner_cpus and n.cards >= self.gpus for n in nodes)
+        return has_host and sum(n.cores for n in nodes) >= self.learner_cpus + self.env_runners
 
 
 @dataclass(frozen=True)
@@ -77,8 +85,13 @@ def make_plan(study: Study, inventory: Inventory, hooks: Mapping[str, str] = {})
         envs, why_envs = _envs(experiment, sampler, runners)
         # PPO's runners rest while it learns, so its learner may use their cores.
         threads = min(MOST_THREADS, cores if experiment.algorithm == "PPO" else cores - runners)
+        learner_cpus = cores - runners
+        if hosts := _hosts(inventory):
+            # A learner's cores must be on one node, and the node's others may be anyone's.
+            room = min(node.cores for node in hosts) // math.ceil(at_once / len(hosts))
+            threads = learner_cpus = max(1, min(learner_cpus, room, MOST_THREADS))
         trials[trial.id] = TrialPlan(
-            sampler, runners, envs, cores - runners, threads, gpus, gpu_memory
+            sampler, runners, envs, learner_cpus, threads, gpus, gpu_memory
         )
         choices += [
             Choice("sampler", sampler, why_sampler),
@@ -88,18 +101,33 @@ def make_plan(study: Study, inventory: Inventory, hooks: Mapping[str, str] = {})
                 "learner threads", str(threads), f"cores free while it learns, up to {MOST_THREADS}"
             ),
         ]
-    store, why_store = _object_store(inventory)
-    choices += [
-        Choice("trials at once", f"{at_once} of {len(trials)}", why_at_once),
-        Choice("object store", f"{store / GIB:.1f} GiB", why_store),
-    ]
+    choices.append(Choice("trials at once", f"{at_once} of {len(trials)}", why_at_once))
+    store, why_store = object_store(inventory)
+    if inventory.nodes:
+        store, listed = 0, (f"{n.name}: {n.cores} CPUs, {n.cards} GPUs" for n in inventory.nodes)
+        choices.append(Choice("cluster", f"{len(inventory.nodes)} nodes", "; ".join(listed)))
+    else:
+        choices.append(Choice("object store", f"{store / GIB:.1f} GiB", why_store))
+    # PBT has all its trials waiting in Ray, which would start more of them on any spare cores.
+    is_pbt = study.experiment.search.scheduler == "pbt" and not inventory.nodes
+    num_cpus = cores * at_once if is_pbt else inventory.cores
     unique = tuple(dict.fromkeys(choices))
-    return Plan(inventory.cores, len(inventory.gpus), store, at_once, trials, unique)
+    return Plan(num_cpus, len(inventory.gpus), store, at_once, trials, unique)
+
+
+def _hosts(inventory: Inventory) -> list[Node]:
+    """The nodes of a cluster that a learner can be on."""
+    return [node for node in inventory.nodes if node.cores and (node.cards or not inventory.gpus)]
 
 
 def _concurrency(study: Study, inventory: Inventory) -> tuple[int, str]:
     resources = study.experiment.resources
     processes = 1 + (0 if resources.env_runners == "auto" else resources.env_runners)
+    if inventory.nodes and not _hosts(inventory):
+        raise HardwareError(
+            "No node of the cluster offers a CPU for the learner, beside a GPU if it has any.\n"
+            "  Fix: add a worker, or start a node with --cpus 1 or more."
+        )
     if processes > inventory.cores:
         raise HardwareError(
             f"resources.env_runners is {processes - 1}, which needs {processes} cores with the "
@@ -127,6 +155,9 @@ def _concurrency(study: Study, inventory: Inventory) -> tuple[int, str]:
         by_memory = (_free_gpu_memory(inventory) or 0) // GPU_MEMORY_PER_TRIAL
         per_card = max(1, by_memory if share == "auto" else math.floor(1 / share))
         limits[f"a card holds {per_card}"] = per_card * len(inventory.gpus)
+        if hosts := _hosts(inventory):
+            places = sum(min(node.cores, per_card * node.cards) for node in hosts)
+            limits["each learner needs a core beside its card"] = places
     reason = min(limits, key=limits.__getitem__)
     return max(1, limits[reason]), reason
 
@@ -156,13 +187,30 @@ def _sampler(experiment: Experiment, hook: str | None) -> tuple[Sampler, str]:
     need = next(iter(experiment.rllib.connectors()), hook)
     if experiment.sampler == "columnar" and need:
         raise ConfigError(f"sampler is columnar, but {need} needs RLlib's. Write: sampler: auto")
+    if need or experiment.sampler == "rllib":
+        for setting in _columnar_only(experiment):
+            raise ConfigError(
+                f"{setting} needs the columnar sampler, and {need or 'sampler: rllib'} bars it."
+            )
     if experiment.sampler != "auto":
         return experiment.sampler, "as set"
     return ("rllib", f"{need} needs it") if need else ("columnar", "no setting needs RLlib's")
 
 
+def _columnar_only(experiment: Experiment) -> list[str]:
+    models = [experiment.settings_of(name).model for name in list(experiment.blocks) or [""]]
+    used = {
+        "env.source: external": experiment.env.is_external,
+        "env.action_mask: true": experiment.env.action_mask is True,
+        "model.critic: central": any(model.critic == "central" for model in models),
+    }
+    return [setting for setting, is_used in used.items() if is_used]
+
+
 def _runners(experiment: Experiment, cores: int, processes: int) -> tuple[int, str]:
     asked, batch = experiment.resources.env_runners, experiment.batch_size
+    if experiment.env.is_external:
+        return 0, "the clients are the runners"
     if asked != "auto":
         if asked > batch:
             raise ConfigError(
@@ -179,6 +227,8 @@ def _runners(experiment: Experiment, cores: int, processes: int) -> tuple[int, s
         "more gain little": MOST_RUNNERS,
     }
     reason = min(limits, key=limits.__getitem__)
+    if limits[reason] <= 1 < cores and experiment.rllib.env_runners.sample_timeout_s:
+        return 1, "sample_timeout_s can only stop a runner in a process of its own"
     if limits[reason] == 1 and experiment.algorithm == "PPO":
         return 0, "the learner's process samples, as PPO would only wait for a single runner"
     return limits[reason], reason
@@ -186,6 +236,8 @@ def _runners(experiment: Experiment, cores: int, processes: int) -> tuple[int, s
 
 def _envs(experiment: Experiment, sampler: Sampler, runners: int) -> tuple[int, str]:
     asked, batch = experiment.resources.envs_per_runner, experiment.batch_size
+    if experiment.env.is_external:
+        return 1, "the clients have the environments"
     steps = batch // max(1, runners)
     fitting = range(1, steps + 1)
     rule = f"a runner has only {steps} steps an iteration"
@@ -207,7 +259,8 @@ def _envs(experiment: Experiment, sampler: Sampler, runners: int) -> tuple[int, 
     return asked, "as set"
 
 
-def _object_store(inventory: Inventory) -> tuple[int, str]:
+def object_store(inventory: Inventory) -> tuple[int, str]:
+    """Its size in bytes, and why."""
     wanted = max(SMALLEST_STORE, min(LARGEST_STORE, inventory.memory // 5))
     room = int(0.8 * inventory.shared_memory)
     if room < SMALLEST_STORE:

@@ -3,16 +3,42 @@
 import difflib
 import hashlib
 import importlib
+import importlib.machinery
 import importlib.util
+import os
 import pkgutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from harness.errors import ConfigError, HarnessError, explain
+
+_FRAMEWORKS = ("tensorflow", "torch")
+_added_roots: set[Path] = set()
+
+
+def is_installed(package: str) -> bool:
+    """A plain folder of that name, which Python would import too, does not count."""
+    spec = importlib.util.find_spec(package)
+    return spec is not None and spec.origin is not None
+
+
+class _PathFinder(importlib.machinery.PathFinder):
+    @classmethod
+    def find_spec(cls, fullname: str, path: Any = None, target: Any = None) -> Any:
+        spec = super().find_spec(fullname, path, target)
+        return None if fullname in _FRAMEWORKS and spec and spec.origin is None else spec
+
+
+def hide_namesakes() -> None:
+    """Keep a folder called `torch` from passing for the framework, in libraries that try both."""
+    stock = importlib.machinery.PathFinder
+    specs = filter(None, map(stock.find_spec, _FRAMEWORKS))
+    if stock in sys.meta_path and any(spec.origin is None for spec in specs):
+        sys.meta_path[sys.meta_path.index(stock)] = _PathFinder
 
 
 def file_of(reference: str) -> Path | None:
@@ -46,8 +72,7 @@ def load(reference: str, setting: str) -> Any:
 
 def import_module(name: str, setting: str) -> ModuleType:
     """Import by name, looking in the working directory last."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    _add_root(Path.cwd())
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -58,23 +83,53 @@ def import_module(name: str, setting: str) -> ModuleType:
             getattr(package, "__path__", []), f"{name.rpartition('.')[0]}."
         )
         close = difflib.get_close_matches(name, [each.name for each in siblings], n=1)
-        fix = f"Did you mean {close[0]}?" if close else "Install it, or give a file: my_env.py:Name"
+        fix = (
+            f"Did you mean {close[0]}?"
+            if close
+            else f"Install it, or give a file: --set {setting}=FILE.py:NAME"
+        )
         raise ConfigError(f"{setting}: there is no module {error.name}. {fix}") from None
+
+
+def as_file(reference: str) -> str:
+    """A loaded `module:name` as `file.py:name`, if the module is from the working directory."""
+    location, _, name = reference.rpartition(":")
+    file = _modules_below(Path.cwd()).get(location)
+    return f"{file}:{name}" if file else reference
 
 
 def imported_files(reference: str) -> list[Path]:
     """The file of a loaded `file.py:name`, and the user's modules that were imported beside it."""
     file = file_of(reference)
-    if file is None:
-        return []
-    root = import_root(file)
-    found = {file}
+    return sorted({file, *_modules_below(import_root(file)).values()}) if file else []
+
+
+def forget_all_but(references: Iterable[str]) -> None:
+    """Drop the code of other experiments, whose modules may have the same names as this one's."""
+    kept = {import_root(file) for file in map(file_of, references) if file}
+    for root in _added_roots - kept:
+        _added_roots.remove(root)
+        sys.path[:] = [entry for entry in sys.path if entry != str(root)]
+        for name in _modules_below(root):
+            del sys.modules[name]
+    importlib.invalidate_caches()
+
+
+def _modules_below(root: Path) -> dict[str, Path]:
+    found = {}
     for name, module in list(sys.modules.items()):
         origin = getattr(module, "__dict__", {}).get("__file__")
-        stem = root.joinpath(*name.split("."))
-        if origin in (f"{stem}.py", str(stem / "__init__.py")) and name.split(".")[0] != "harness":
-            found.add(Path(origin))
-    return sorted(found)
+        stem = os.path.join(root, *name.split("."))
+        if origin in (f"{stem}.py", f"{stem}/__init__.py") and name.split(".")[0] != "harness":
+            found[name] = Path(origin)
+    return found
+
+
+def _add_root(root: Path) -> None:
+    if str(root) not in sys.path:
+        sys.path.append(str(root))
+        _added_roots.add(root)
+        hide_namesakes()
 
 
 @contextmanager
@@ -91,9 +146,9 @@ def blamed_on(headline: str) -> Iterator[None]:
 def _import_file(file: Path, setting: str) -> ModuleType:
     if not file.is_file():
         raise ConfigError(f"{setting}: there is no file {file}.")
+    file = file.resolve()
     root = import_root(file)
-    if str(root) not in sys.path:
-        sys.path.append(str(root))
+    _add_root(root)
     if root != file.parent:
         parts = file.relative_to(root).with_suffix("").parts
         return importlib.import_module(".".join(parts).removesuffix(".__init__"))

@@ -4,14 +4,14 @@ import json
 from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
+from harness.config.learning import APPO_DEFAULTS
 from harness.config.problems import sections
 from harness.config.rules import ONLY_FOR
-from harness.config.settings import APPO_DEFAULTS
 from harness.config.values import Section
 
 HEADER = """# Settings
 
-Every key of the experiment YAML. [Experiments](experiments.md) covers overrides and sweeps.
+Every key of the experiment YAML. [Experiments](experiments.md) covers files and overrides.
 This page is generated: `python scripts/settings_reference.py > docs/settings.md`.
 """
 

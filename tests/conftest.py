@@ -1,4 +1,6 @@
 import os
+import urllib.request
+import uuid
 
 import pytest
 from hypothesis import settings
@@ -8,6 +10,8 @@ from harness.backends.protocol import Job
 from harness.config import load
 from harness.envs.survey import survey
 from harness.plan import Plan, TrialPlan
+from harness.runs.directory import RunDirectory
+from harness.runs.summary import Summary, TrialSummary
 from harness.training import cluster
 from tests.support import FRAMEWORKS, write
 
@@ -52,8 +56,42 @@ def build(shared_ray, framework, tmp_path):
         study = load(write(tmp_path, {"framework": framework} | settings))
         job = Job(study.experiment, survey(study.experiment), TrialPlan(**plan), seed)
         started.append(backends.build(job))
+        started[-1].study = study
         return started[-1]
 
     yield build
     for trainer in started:
         trainer.stop()
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Write a trainer from `build` into a run directory, as a run would."""
+
+    def save(trainer):
+        study, run = trainer.study, RunDirectory.create("run", tmp_path / "run")
+        run.write_experiment(study.resolved(), {})
+        run.trial("trial_000").save(trainer.snapshot(), 1)
+        trial = TrialSummary("trial_000", {}, 0, "columnar", "finished")
+        summary = Summary("run", "PPO", study.experiment.framework, "finished", [trial])
+        run.write_json("summary.json", summary.to_json())
+        return run.path
+
+    return save
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    """An address in an empty bucket, on a mock server."""
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    url = "http://{}:{}".format(*server.get_host_and_port())
+    keys = dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "test")
+    for name, value in (keys | {"AWS_ENDPOINT_URL": url, "AWS_REGION": "us-east-1"}).items():
+        monkeypatch.setenv(name, value)
+    bucket = f"b{uuid.uuid4().hex}"
+    urllib.request.urlopen(urllib.request.Request(f"{url}/{bucket}", method="PUT")).close()
+    yield f"s3://{bucket}/run"
+    server.stop()

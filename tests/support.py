@@ -1,6 +1,7 @@
 """Helpers that tests in several folders share."""
 
 import os
+import socket
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -36,9 +37,15 @@ def command(*arguments):
     return [sys.executable, "-m", "harness", *map(str, arguments)]
 
 
-def harness(*arguments, cwd=None, env=None):
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def harness(*arguments, cwd=None, env=None, cores=None):
+    allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
     return subprocess.run(
-        command(*arguments),
+        ["taskset", "-c", allowed, *command(*arguments)],
         capture_output=True,
         text=True,
         cwd=cwd,

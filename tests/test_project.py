@@ -36,14 +36,15 @@ def test_the_environments_in_the_docs_run(tmp_path, name):
 def test_only_the_gpu_services_ask_for_a_gpu_and_ports_stay_on_loopback():
     services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
     with_gpu = {name for name, service in services.items() if "deploy" in service}
-    assert with_gpu == {"train", "train-torch"}
-    assert all("HARNESS_GPU=required" in services[name]["environment"] for name in with_gpu)
+    assert with_gpu == {"train", "train-torch", "worker"}
+    assert all(services[name]["environment"]["HARNESS_GPU"] == "required" for name in with_gpu)
     assert [name for name, service in services.items() if "profiles" not in service] == ["train"]
     ports = [port for service in services.values() for port in service.get("ports", [])]
     assert ports and all(port.startswith("127.0.0.1:") for port in ports)
 
 
 def test_the_public_names_stay():
-    released = {"train", "check", "schema", "Run"}
+    released = {"train", "check", "schema", "Run", "resume", "doctor", "report"}
+    released |= {"evaluate", "load_policy", "export", "serve", "import_experiment"}
     released |= {"HarnessError", "ConfigError", "HardwareError", "TrialError"}
     assert released == set(harness.__all__)

@@ -2,10 +2,18 @@
 
 import importlib
 import os
-from importlib.util import find_spec
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
 
-from harness.backends.protocol import Job, Trainer
+import numpy as np
+
+from harness import usercode
+from harness.backends.protocol import Job, Loaded, Trainer
 from harness.config.settings import Framework
+from harness.errors import ConfigError
+
+usercode.hide_namesakes()
 
 ENVIRONMENT: dict[Framework, dict[str, str]] = {
     "tensorflow": {
@@ -16,7 +24,7 @@ ENVIRONMENT: dict[Framework, dict[str, str]] = {
         "TF_NUM_INTEROP_THREADS": "1",
     },
     # RLlib would spend seconds importing TensorFlow wherever it is installed.
-    "torch": {"RLLIB_TEST_NO_TF_IMPORT": "1"} if find_spec("tensorflow") else {},
+    "torch": {"RLLIB_TEST_NO_TF_IMPORT": "1"} if usercode.is_installed("tensorflow") else {},
 }
 """Variables that must be set before a process imports RLlib or the framework."""
 
@@ -25,6 +33,24 @@ MODULES: dict[Framework, tuple[str, ...]] = {
     "tensorflow": ("tensorflow", "tf_keras"),
     "torch": ("torch",),
 }
+
+
+def require(framework: Framework) -> None:
+    if missing := [module for module in MODULES[framework] if not usercode.is_installed(module)]:
+        raise ConfigError(
+            f"framework is {framework}, but {missing[0]} is not installed here.\n"
+            f"  Fix: install harness with its `{framework}` extra, or use its Compose service."
+        )
+
+
+def variables(framework: Framework) -> AbstractContextManager[Any]:
+    return mock.patch.dict(os.environ, ENVIRONMENT[framework])
+
+
+def load_network(job: Job, policy: str, rng: np.random.Generator) -> Loaded:
+    module = importlib.import_module(f"harness.backends.{job.experiment.framework}.standalone")
+    network: Loaded = module.Standalone(job, policy, rng)
+    return network
 
 
 def build(job: Job) -> Trainer:

@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from harness.backends.architecture import Inputs
 from harness.config import Model
+from harness.envs.critic_view import VIEW
 from harness.envs.layout import PolicyLayout
-from harness.sampling.acting import Chooser, Decision
+from harness.envs.masks import MASK
+from harness.sampling.acting import Aids, Chooser, Decision
 
 Layer = tuple[np.ndarray, np.ndarray]
 """A kernel, inputs by outputs, and a bias."""
@@ -33,7 +36,8 @@ class DenseWeights(NamedTuple):
 
 
 def is_dense(model: Model, layout: PolicyLayout) -> bool:
-    return not (model.custom or model.use_lstm or layout.observations.images)
+    is_plain = Inputs.of(layout, model, for_value=False).is_plain
+    return is_plain and not (model.custom or model.use_lstm)
 
 
 class DenseActor:
@@ -44,11 +48,13 @@ class DenseActor:
         self._activate = _ACTIVATIONS[model.fcnet_activation]
         self._choose = Chooser(layout.actions, rng)
 
-    def act(self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool) -> Decision:
+    def act(
+        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, aids: Aids
+    ) -> Decision:
         towers, policy_head, value_head, log_std = self.weights
-        features = []
+        features: list[np.ndarray] = []
         for tower in towers:
-            hidden = rows
+            hidden = np.hstack([rows, aids[VIEW]]) if features and VIEW in aids else rows
             for layer in tower:
                 hidden = self._activate(_through(layer, hidden))
             features.append(hidden)
@@ -56,7 +62,7 @@ class DenseActor:
         if log_std is not None:
             logits = np.hstack([logits, np.tile(log_std, (len(rows), 1))])
         values = _through(value_head, features[-1])[:, 0]
-        return Decision(*self._choose(logits, explore), logits, values, ())
+        return Decision(*self._choose(logits, explore, aids.get(MASK)), values, ())
 
 
 def _through(layer: Layer, rows: np.ndarray) -> np.ndarray:

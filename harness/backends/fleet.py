@@ -1,58 +1,176 @@
-"""Asks a trial's runners for a batch, and waits for it."""
+"""Asks a trial's runners for a batch, waits for it, and replaces those that fail."""
 
-from typing import Any
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import ray
 
 from harness.backends.protocol import Job
-from harness.backends.runner import Fragment, Knowledge
+from harness.backends.runner import Fragment, Knowledge, SamplingFault
 from harness.errors import TrialError
+
+WINDOW = 20
+"""The iterations within which `recovery.restarts` faults are survived."""
+REPLACEMENT_SECONDS = 60
+"""How long to wait for a new runner when there is no other. Its node may be gone for good."""
+T = TypeVar("T")
+
+
+class _Request(NamedTuple):
+    place: int
+    runner: Any
+    steps: int
+    answer: Any
 
 
 class Fleet:
     def __init__(self, job: Job, group: Any) -> None:
         """`group` is RLlib's EnvRunnerGroup."""
-        self._job, self._local = job, group.local_env_runner
-        self._manager = group._worker_manager
-        self._remote = list(self._manager.actors().values())
-        self._requests: list[Any] = []
+        self._job, self._group, self._local = job, group, group.local_env_runner
+        self._live: dict[int, Any] = dict(enumerate(group._worker_manager.actors().values(), 1))
+        self._starting: dict[int, tuple[Any, Any]] = {}
+        self._ahead: list[_Request] = []
+        self._batches = 0
+        self._faults: list[int] = []
+        self._news: list[str] = []
+
+    @property
+    def size(self) -> int:
+        return len(self._live)
 
     def gather(self, knowledge: Knowledge) -> list[Fragment]:
         """One batch. For APPO the runners start on the next at once, while this one is learned."""
-        if not self._remote:
-            return [self._local.collect(self._job.experiment.batch_size, knowledge)]
-        requests, self._requests = self._requests or self._request(knowledge), []
-        if self._job.experiment.algorithm == "APPO":
-            self._requests = self._request(knowledge)
-        return self._wait(requests)
+        self._batches += 1
+        missing = self._job.experiment.batch_size
+        fragments: list[Fragment] = []
+        while missing:
+            requests, self._ahead = self._ahead, []
+            if not requests or fragments:
+                requests, self._ahead = self._request(missing, knowledge), requests
+            if not requests:
+                return [*fragments, self._collect_here(missing, knowledge)]
+            if self._job.experiment.algorithm == "APPO" and not self._ahead and not fragments:
+                self._ahead = self._request(self._job.experiment.batch_size, knowledge)
+            limit = self._job.experiment.rllib.env_runners.sample_timeout_s
+            deadline = limit and time.monotonic() + limit
+            answers = [self._wait(request, deadline) for request in requests]
+            fragments += filter(None, answers)
+            missing = sum(r.steps for r, got in zip(requests, answers, strict=True) if not got)
+        return fragments
+
+    def despite_faults(self, work: Callable[[], T]) -> T:
+        while True:
+            try:
+                return work()
+            except SamplingFault as fault:
+                self._survive(str(fault))
+
+    def news(self) -> list[str]:
+        """The faults survived since the last call."""
+        news, self._news = self._news, []
+        return news
 
     def close(self) -> None:
         """Close the environments, and end the runners: RLlib would wait for one that hangs."""
         self._local.close_envs()
-        if closing := [runner.close_envs.remote() for runner in self._remote]:
+        if closing := [runner.close_envs.remote() for runner in self._live.values()]:
             ray.wait(closing, num_returns=len(closing), timeout=5)
-        self._manager.clear()
+        self._group._worker_manager.clear()
 
-    def _request(self, knowledge: Knowledge) -> list[Any]:
-        shared = ray.put(knowledge)
-        shares = self._job.plan.shares(self._job.experiment.batch_size)
+    def _collect_here(self, steps: int, knowledge: Knowledge) -> Fragment:
+        def collect() -> Fragment:
+            return self._local.collect(steps, knowledge, len(self._faults))
+
+        # RLlib's sampler cannot go on after an exception, and this one has no process to replace.
+        return self.despite_faults(collect) if self._job.plan.sampler == "columnar" else collect()
+
+    def _request(self, steps: int, knowledge: Knowledge) -> list[_Request]:
+        self._welcome_replacements()
+        if not self._live:
+            return []
+        shared, shares = ray.put(knowledge), self._job.plan.shares(steps, len(self._live))
         return [
-            runner.collect.remote(steps, shared)
-            for runner, steps in zip(self._remote, shares, strict=True)
+            _Request(index, runner, share, runner.collect.remote(share, shared, len(self._faults)))
+            for (index, runner), share in zip(sorted(self._live.items()), shares, strict=True)
+            if share
         ]
 
-    def _wait(self, requests: list[Any]) -> list[Fragment]:
-        limit = self._job.experiment.rllib.env_runners.sample_timeout_s
+    def _wait(self, request: _Request, deadline: float | None) -> Fragment | None:
         try:
-            return list(ray.get(requests, timeout=limit))
+            fragment: Fragment = ray.get(
+                request.answer, timeout=deadline and max(0.01, deadline - time.monotonic())
+            )
+            return fragment
         except ray.exceptions.GetTimeoutError:
+            limit = self._job.experiment.rllib.env_runners.sample_timeout_s
             raise TrialError(
                 f"A runner took over {limit:g} s, the limit in rllib.env_runners.sample_timeout_s."
             ) from None
         except ray.exceptions.RayTaskError as error:
-            raise TrialError(str(error.cause)) from None
-        except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
-            raise TrialError(
-                "An environment runner's process died without an exception: a crash in native "
-                f"code, os._exit(), or too little memory. Ray says: {error}"
-            ) from None
+            if not isinstance(error.cause, SamplingFault):
+                raise TrialError(str(error.cause)) from None
+            cause, is_usable = str(error.cause), self._job.plan.sampler == "columnar"
+        except _DEATHS as error:
+            cause, is_usable = _died(error), False
+        # A request that was made ahead fails with a runner whose loss is already counted.
+        if self._live.get(request.place) is request.runner:
+            self._survive(cause)
+            if not is_usable:
+                self._replace(request.place, self._live.pop(request.place))
+        return None
+
+    def _survive(self, cause: str) -> None:
+        self._faults.append(self._batches)
+        allowed = self._job.experiment.recovery.restarts
+        if sum(batch > self._batches - WINDOW for batch in self._faults) > allowed:
+            count = (
+                f"Gave up after {allowed} restarts within {WINDOW} iterations (recovery.restarts)."
+            )
+            raise TrialError(f"{count}\n{cause}" if allowed else cause) from None
+        self._news.append(cause)
+
+    def _replace(self, index: int, old: Any) -> None:
+        ray.kill(old)
+        group = self._group
+        runner = group._make_worker(
+            env_creator=group._env_creator,
+            validate_env=None,
+            worker_index=index,
+            num_workers=self._job.plan.env_runners,
+            recreated_worker=True,
+            config=group._remote_config_obj_ref,
+        )
+        group._worker_manager.add_actors([runner])
+        self._starting[index] = runner, runner.ping.remote()
+        self._patience = time.monotonic() + REPLACEMENT_SECONDS
+
+    def _welcome_replacements(self) -> None:
+        while self._starting:
+            wait = 0 if self._live else max(0, self._patience - time.monotonic())
+            pings = {ping: index for index, (_, ping) in self._starting.items()}
+            ready, _ = ray.wait(list(pings), timeout=wait)
+            if not ready:
+                return
+            index = pings[ready[0]]
+            runner, ping = self._starting.pop(index)
+            try:
+                ray.get(ping)
+                self._live[index] = runner
+            except _DEATHS as error:
+                self._survive(_died(error))
+                self._replace(index, runner)
+
+
+_DEATHS = (
+    ray.exceptions.RayActorError,
+    ray.exceptions.OutOfMemoryError,
+    ray.exceptions.ObjectLostError,
+)
+
+
+def _died(error: Exception) -> str:
+    return (
+        "An environment runner's process died without an exception: a crash in native code, "
+        f"os._exit(), too little memory, or a lost machine. Ray says: {error}"
+    )

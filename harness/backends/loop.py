@@ -8,22 +8,24 @@ one meaning, and leaves the losses, the runners and the callbacks to RLlib.
 import math
 import os
 import time
+from functools import partial
 from typing import Any
 
 import numpy as np
 from ray.rllib.algorithms.algorithm import Algorithm
 
 from harness.backends.fleet import Fleet
-from harness.backends.protocol import Job, PolicyLearner
+from harness.backends.protocol import Job, PolicyLearner, fitting
 from harness.backends.runner import MINIBATCHES, Knowledge
 from harness.backends.scores import Scores, means
 from harness.envs.arena import normalizers_for
+from harness.envs.described import describe_layout
 from harness.envs.normalizer import Moments
-from harness.envs.tally import Tally
+from harness.envs.tally import Episode, Tally
 from harness.errors import TrialError
 from harness.runs.checkpoint import Snapshot
 from harness.sampling import batches
-from harness.sampling.columns import Columns, join_by_policy
+from harness.sampling.columns import ADVANTAGES, TARGETS, Columns, join_by_policy
 
 
 class Loop:
@@ -49,6 +51,7 @@ class Loop:
         self._moments = {name: normalizer.shared for name, normalizer in normalizers.items()}
         self._fleet = Fleet(self.job, self.env_runner_group)
         self._scores = Scores()
+        self._late_masks: set[str] = set()
         self._device = self._verified_device()
 
     def step(self) -> dict[str, Any]:
@@ -71,9 +74,14 @@ class Loop:
 
         self._scores.add(tally, experiment.rllib.reporting.metrics_num_episodes_for_smoothing)
         result: dict[str, Any] = self._scores.counters()
-        result |= means(self._scores.recent, list(self.learners))
-        for name, report in result["policies"].items():
-            report.update(losses.get(name, {}), rows=len(columns.get(name, ())))
+        result |= self._means(self._scores.recent)
+        for name in self.learners:
+            result["policies"][name].update(losses.get(name, {}), rows=len(columns.get(name, ())))
+        self._late_masks |= {
+            n for n in tally.masks_seen if self.job.layout.everyone[n].masked is None
+        }
+        if self._late_masks:
+            result["unapplied_masks"] = ", ".join(sorted(self._late_masks))
         result["info"] = tally.info_means()
         result["learner_device"] = self._device
         result["seconds"] = {
@@ -84,9 +92,14 @@ class Loop:
         if logged := [entry for fragment in fragments for entry in fragment.rllib_metrics]:
             result["callbacks"] = self.callback_metrics(logged)
         if experiment.evaluation.every and (self.iteration + 1) % experiment.evaluation.every == 0:
-            played = self.env_runner.evaluate(experiment.evaluation.episodes, self.knowledge())
-            result["evaluation"] = means(played.episodes, list(self.learners))
+            played = self._fleet.despite_faults(
+                partial(self.env_runner.evaluate, experiment.evaluation.episodes, self.knowledge())
+            )
+            result["evaluation"] = self._means(played.episodes)
             result["evaluation"].update(episodes=len(played.episodes), info=played.info_means())
+        result["live_runners"] = self._fleet.size
+        if faults := self._fleet.news():
+            result.update(faults=len(faults), fault=faults[-1])
         return result
 
     def knowledge(self) -> Knowledge:
@@ -96,23 +109,38 @@ class Loop:
     def snapshot(self) -> Snapshot:
         parts = {name: learner.export() for name, learner in self.learners.items()}
         for name, moments in self._moments.items():
-            parts[name]["normalizer"] = {key: np.asarray(v) for key, v in vars(moments).items()}
-        facts = {"scores": self._scores.to_json(), "kl_coeffs": dict(self._kl_coeffs)}
+            arrays = {key: np.asarray(value) for key, value in vars(moments).items()}
+            parts.setdefault(name, {})["normalizer"] = arrays
+        facts = {
+            "scores": self._scores.to_json(),
+            "score": self._means(self._scores.recent)["score"],
+            "kl_coeffs": dict(self._kl_coeffs),
+            "layout": describe_layout(self.job.layout),
+        }
         return Snapshot(self.job.experiment.framework, self.iteration, facts, parts)
 
     def load_snapshot(self, snapshot: Snapshot) -> None:
-        for name, learner in self.learners.items():
-            learner.load(snapshot.policies[name])
-        for name in self._moments:
-            stored = snapshot.policies[name]["normalizer"]
-            self._moments[name] = Moments(int(stored["count"]), stored["mean"], stored["squares"])
-        self._scores = Scores.from_json(snapshot.facts["scores"])
-        self._kl_coeffs = dict(snapshot.facts["kl_coeffs"])
+        """One from `init_from` may lack policies, and has no optimisers and no counters."""
+        for name, parts in snapshot.policies.items():
+            if name in self.learners:
+                with fitting(name):
+                    self.learners[name].load(parts)
+            if name in self._moments:
+                self._moments[name] = Moments.from_arrays(parts["normalizer"])
+        if "scores" in snapshot.facts:
+            self._scores = Scores.from_json(snapshot.facts["scores"])
+            self._kl_coeffs = dict(snapshot.facts["kl_coeffs"])
         self._iteration = snapshot.iteration
 
     def cleanup(self) -> None:
         self._fleet.close()
         Algorithm.cleanup(self)
+
+    def _means(self, episodes: list[Episode]) -> dict[str, Any]:
+        report = means(episodes, list(self.job.layout.everyone))
+        learning = [name for name, settings in self._settings.items() if settings.trainable]
+        returns = (report["policies"][name]["return_mean"] for name in learning)
+        return report | {"score": sum(returns) if episodes else None}
 
     def _learn(self, name: str, columns: Columns) -> dict[str, float]:
         learner, training = self.learners[name], self._settings[name].training
@@ -135,6 +163,8 @@ class Loop:
         if is_appo and (self.iteration + 1) % training.target_network_update_freq == 0:
             learner.update_target(training.tau)
         stats |= {"lr": lr, "entropy_coeff": entropy, "gradient_steps": len(minibatches)}
+        if spread := float(columns.rows[TARGETS].var()):
+            stats["vf_explained_var"] = 1 - float(columns.rows[ADVANTAGES].var()) / spread
         if training.use_kl_loss:
             stats["kl_coeff"] = self._kl_coeffs[name]
             self._kl_coeffs[name] *= _kl_factor(stats["kl"], training.kl_target)

@@ -1,15 +1,19 @@
 """All that the rest of the program knows of a back end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from harness.config import Experiment
 from harness.envs.layout import Layout
+from harness.errors import ConfigError
 from harness.plan import TrialPlan
 from harness.runs.checkpoint import Arrays, Snapshot
+from harness.sampling.acting import Actor
 from harness.sampling.batches import Batch
 
 LOSS_STATS = ("total_loss", "policy_loss", "vf_loss", "entropy", "kl")
@@ -23,6 +27,8 @@ class Job:
     layout: Layout
     plan: TrialPlan
     seed: int
+    first_iteration: int = 0
+    """How many iterations it had done when this process took it up."""
 
     def __deepcopy__(self, memo: Any) -> "Job":
         # RLlib copies its config, with this inside, several times for each policy.
@@ -31,6 +37,23 @@ class Job:
     def rng(self, *purpose: int) -> np.random.Generator:
         """A stream of its own for each purpose, so that no two seeds or runners share one."""
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=purpose))
+
+    def fresh_rng(self, *purpose: int, faults: int = 0) -> np.random.Generator:
+        """The same, but new after a resume or a fault, so that no episode is played again."""
+        is_first = not (self.first_iteration or faults)
+        return self.rng(*purpose, *(() if is_first else (self.first_iteration, faults)))
+
+
+@contextmanager
+def fitting(policy: str) -> Iterator[None]:
+    """Around the loading of stored weights."""
+    try:
+        yield
+    except (ValueError, RuntimeError, KeyError) as error:
+        raise ConfigError(
+            f"The stored weights of policy {policy} do not fit its model, so the model's code or "
+            f"settings or the environment's spaces have changed: {error!s:.400}"
+        ) from None
 
 
 class Trainer(Protocol):
@@ -42,6 +65,17 @@ class Trainer(Protocol):
     def load_snapshot(self, snapshot: Snapshot) -> None: ...
 
     def stop(self) -> None: ...
+
+
+class Loaded(Protocol):
+    """One policy's network, outside any algorithm."""
+
+    def load(self, weights: Arrays) -> None: ...
+
+    def actor(self) -> Actor: ...
+
+    def to_onnx(self, path: Path) -> None:
+        """From `rows` and `state_in_N` to `logits` and `state_out_N`, for any number of agents."""
 
 
 class PolicyLearner(Protocol):

@@ -9,6 +9,8 @@ from harness import usercode
 from harness.backends.protocol import Job
 from harness.backends.rllib_env import RLlibEnv, policy_of
 from harness.config import Training
+from harness.errors import TrialError
+from harness.plan import TrialPlan
 
 _LOSS_SETTINGS = ("gamma", "clip_param", "vf_loss_coeff", "use_kl_loss")
 _OWN_LOSS_SETTINGS = {
@@ -52,6 +54,13 @@ def base_config(job: Job, runner_class: type) -> Any:
     if reference := options.callbacks.callbacks_class:
         config.callbacks(UserCallbacks.of(reference))
     return config
+
+
+def check_request(algorithm: Any, config: Any, plan: TrialPlan) -> None:
+    """RLlib would wait for ever on an actor that the plan has reserved no room for."""
+    asked = algorithm.default_resource_request(config).bundles
+    if asked != plan.bundles():
+        raise TrialError(f"RLlib asks for {asked}, but the plan reserved {plan.bundles()}.")
 
 
 class UserCallbacks:

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -20,9 +21,14 @@ from harness.runs.checkpoint import Arrays
 from harness.sampling.acting import Actor
 from harness.sampling.collector import Collector
 from harness.sampling.columns import Columns, join_by_policy
+from harness.serving.external import ExternalCollector
 
 ENV_SEEDS, ACTIONS, EVALUATION, MINIBATCHES = range(4)
 """The purposes that random streams are drawn for."""
+
+
+class SamplingFault(TrialError):
+    """The environment raised or misbehaved, and a new copy of it may not."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ class Runner:
 
     config: Any
     worker_index: int
-    _collector: Collector | None = None
+    _collector: Collector | ExternalCollector | None = None
     _arenas: Sequence[Arena] = ()
 
     @property
@@ -56,18 +62,14 @@ class Runner:
         job: Job = self.config.env_config["job"]
         return job
 
-    def collect(self, steps: int, knowledge: Knowledge) -> Fragment:
-        try:
+    def collect(self, steps: int, knowledge: Knowledge, faults: int = 0) -> Fragment:
+        with _faults_explained(self._abandon):
             self._learn_of(knowledge, self._normalizers)
-            if not self._arenas:
-                self._open()
+            if not self._arenas and not self._collector:
+                self._open(faults)
             if self._collector:
                 self._refresh_actors()
             columns = self._sample_columns(steps)
-        except (Exception, SystemExit) as error:
-            # The user's exception class may not exist, or unpickle, in the process that is told.
-            logging.getLogger(__name__).exception("Sampling failed")
-            raise TrialError(explain(error)) from None
         moments = {name: normalizer.drain() for name, normalizer in self._normalizers.items()}
         metrics = [] if self._collector else self.rllib_metrics()
         return Fragment(columns, self._tally.drain(), moments, metrics)
@@ -79,18 +81,27 @@ class Runner:
         self._learn_of(knowledge, normalizers)
         self._refresh_actors()
         size = min(episodes, job.plan.envs_per_runner)
-        envs = open_envs(job.experiment, range(size), runners=job.plan.env_runners)
-        arena = Arena(envs, job.layout, job.experiment, normalizers=normalizers)
-        seeds = _seeds(job.rng(EVALUATION), size)
-        collector = Collector(arena, self._actors, job.experiment, seeds, explore=False)
-        for played in range(0, episodes, size):
-            collector.collect(min(size, episodes - played), whole_episodes=True)
-        arena.close()
+        with _faults_explained(lambda: None):
+            envs = open_envs(job.experiment, range(size), runners=job.plan.env_runners)
+            arena = Arena(envs, job.layout, job.experiment, normalizers=normalizers)
+            with closing(arena):
+                seeds = _seeds(job.rng(EVALUATION), size)
+                collector = Collector(arena, self._actors, job.experiment, seeds, explore=False)
+                for played in range(0, episodes, size):
+                    collector.collect(min(size, episodes - played), whole_episodes=True)
         return arena.tally
 
     def close_envs(self) -> None:
+        if isinstance(self._collector, ExternalCollector):
+            self._collector.close()
         for arena in self._arenas:
             arena.close()
+
+    def _abandon(self) -> None:
+        with suppress(Exception):
+            self.close_envs()
+        self._arenas, self._collector = (), None
+        self._tally.drain()
 
     @cached_property
     def _tally(self) -> Tally:
@@ -102,7 +113,7 @@ class Runner:
 
     @cached_property
     def _actors(self) -> Mapping[str, Actor]:
-        rng = self.job.rng(ACTIONS, self.worker_index)
+        rng = self.job.fresh_rng(ACTIONS, self.worker_index)
         actors: dict[str, Actor] = {}
         for name, layout in self.job.layout.policies.items():
             model = self.job.experiment.settings_of(name).model
@@ -120,10 +131,15 @@ class Runner:
             if isinstance(actor, DenseActor):
                 actor.weights = self.dense_weights(name)
 
-    def _open(self) -> None:
+    def _open(self, faults: int) -> None:
         job, index = self.job, self.worker_index
+        if job.experiment.env.is_external:
+            self._collector = ExternalCollector(
+                job.layout, job.experiment, self._actors, self._tally, self._normalizers
+            )
+            return
         count = job.plan.envs_per_runner
-        seeds = _seeds(job.rng(ENV_SEEDS, index), count)
+        seeds = _seeds(job.fresh_rng(ENV_SEEDS, index, faults=faults), count)
         envs = open_envs(job.experiment, range(count), index, job.plan.env_runners)
         groups = [envs] if job.plan.sampler == "columnar" else [[env] for env in envs]
         self._arenas = [
@@ -178,6 +194,19 @@ class Runner:
     def rllib_metrics(self) -> list[Any]:
         """What RLlib's sampler and the user's callbacks have logged since the last call."""
         raise NotImplementedError
+
+
+@contextmanager
+def _faults_explained(clean_up: Callable[[], None]) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        # The user's exception class may not exist, or unpickle, in the process that is told.
+        logging.getLogger(__name__).exception("Sampling failed")
+        clean_up()
+        raise (TrialError if isinstance(error, TrialError) else SamplingFault)(
+            explain(error)
+        ) from None
 
 
 def _seeds(rng: np.random.Generator, count: int) -> list[int]:

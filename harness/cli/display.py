@@ -5,6 +5,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
 from harness.cli import tables
@@ -15,9 +16,18 @@ from harness.training.observer import Observer
 SECONDS_BETWEEN_LINES = 5.0
 
 
-class Display(Observer):
+class Voice(Observer):
+    def __init__(self, console: Console) -> None:
+        self._console = console
+
+    def said(self, message: str) -> None:
+        self._console.print(message, soft_wrap=True)
+
+
+class Display(Voice):
     def __init__(self, terminal: Terminal) -> None:
-        self._terminal, self._console = terminal, terminal.out
+        super().__init__(terminal.out)
+        self._terminal = terminal
         self._bars = Progress(
             SpinnerColumn(),
             BarColumn(bar_width=10),
@@ -30,35 +40,42 @@ class Display(Observer):
         )
         self._tasks: dict[str, TaskID] = {}
         self._last_line: dict[str, float] = {}
+        self._heard: set[str] = set()
         self._clock = Clock(1, 1)
 
-    def planned(self, description: dict[str, Any], run: Path) -> None:
+    def planned(self, description: dict[str, Any], run: Path, trials: int) -> None:
         self._terminal.log_to(run / "logs" / "harness.log")
         tables.show_plan(self._console, description)
-        self.said(f"\nStarting Ray. Results go to {run}")
-        plan = description["plan"]
-        self._clock = Clock(len(plan["trials"]), plan["concurrent_trials"])
+        if not trials:
+            self.said(
+                "\nEvery trial has met its stop. To go on, raise it with --set stop.RULE=VALUE."
+            )
+            return
+        verb = "Joining" if description["hardware"]["nodes"] else "Starting"
+        self.said(f"\n{verb} Ray. Results go to {run}")
+        if url := description["listening"]:
+            self.said(f"Waiting for clients. The trial listens at {url} once it has started.")
+        self._clock = Clock(trials, description["plan"]["concurrent_trials"])
         self._bars.start()
 
-    def changed(self, trial: TrialSummary, progress: float) -> None:
+    def changed(self, trial: TrialSummary, progress: float, result: dict[str, Any] | None) -> None:
         is_running = trial.status == "running"
         left = self._clock.seconds_left(trial.id, progress if is_running else 1.0)
-        line = _line(trial, left)
+        line = _line(trial, left, result)
         if trial.id not in self._tasks:
             self._tasks[trial.id] = self._bars.add_task(line, total=1.0)
         self._bars.update(self._tasks[trial.id], description=line, completed=progress)
         if not is_running:
             self._bars.remove_task(self._tasks.pop(trial.id))
         is_due = time.monotonic() - self._last_line.get(trial.id, 0) >= SECONDS_BETWEEN_LINES
-        if not is_running or (self._bars.disable and (is_due or trial.iterations == 1)):
+        is_first = result is not None and trial.id not in self._heard
+        self._heard.update([trial.id] * is_first)
+        if not is_running or (self._bars.disable and (is_due or is_first)):
             self._last_line[trial.id] = time.monotonic()
             self.said(line)
         if trial.error and self._clock.has_others():
             # The run goes on, and its closing report may be hours away.
             self._terminal.err.print(trial.error, soft_wrap=True)
-
-    def said(self, message: str) -> None:
-        self._console.print(message, soft_wrap=True)
 
     def ended(self, summary: Summary, run: Path) -> None:
         if not self._bars.disable:
@@ -92,7 +109,7 @@ class Clock:
         return pace * max(sum(rests) / self._at_once, *rests)
 
 
-def _line(trial: TrialSummary, left: float | None) -> str:
+def _line(trial: TrialSummary, left: float | None, result: dict[str, Any] | None) -> str:
     if not trial.iterations:
         return f"{tables.label(trial)}: {'starting' if trial.status == 'running' else trial.status}"
     parts = [
@@ -100,10 +117,18 @@ def _line(trial: TrialSummary, left: float | None) -> str:
         f"{trial.env_steps:,} steps",
         f"return {tables.score(trial.return_mean)}",
     ]
+    if trial.score is not None and tables.score(trial.score) != tables.score(trial.return_mean):
+        parts.append(f"score {tables.score(trial.score)}")
     if trial.evaluation_return_mean is not None:
         parts.append(f"evaluation {tables.score(trial.evaluation_return_mean)}")
+    if result:
+        seconds, card = result["seconds"], result.get("gpu", {})
+        parts.append(f"sampling {seconds['sampling']:.1f} s, learning {seconds['learning']:.1f} s")
+        figures = {"utilisation": "{:.0f}%", "memory_mib": "{:,.0f} MiB"}
+        if card:
+            parts.append(" ".join(["GPU", *(figures[key].format(card[key]) for key in card)]))
     if trial.status != "running":
-        parts.append(trial.status)
+        parts.append("stopped early" if trial.stopped_early else trial.status)
     elif left is not None:
         parts.append(f"{timedelta(seconds=round(left))} left")
     return f"{trial.id}: {', '.join(parts)}"

@@ -19,11 +19,16 @@ def show_plan(console: Console, description: dict[str, Any]) -> None:
     policies = list(description["policies"].items())
     rows: list[Sequence[str]] = [
         (
-            name + ("" if policy["trainable"] else " (frozen)"),
+            name + (" (fixed)" if policy["fixed"] else "" if policy["trainable"] else " (frozen)"),
             ", ".join(policy["patterns"]),
             _some(policy["agents"]),
-            str(policy["inputs"]) + (" with images" if policy["images"] else ""),
-            policy["action_space"],
+            str(policy["inputs"])
+            + " with images" * bool(policy["images"])
+            + f", and {policy['critic_inputs']} for the critic" * bool(policy["critic_inputs"]),
+            policy["action_space"]
+            + ", masked" * policy["masked"]
+            + f", {policy['neighbour_choices']} scored per neighbour"
+            * bool(policy["neighbour_choices"]),
         )
         for name, policy in policies[:_LISTED]
     ]
@@ -39,8 +44,12 @@ def show_plan(console: Console, description: dict[str, Any]) -> None:
     rules = " or ".join(f"{key} {value:,}" for key, value in description["stop"].items())
     rows.append(("stop at", rules, "the first that is met" if len(description["stop"]) > 1 else ""))
     _table(console, ("Plan", "", "Why"), rows)
-    for note in description["notes"]:
-        console.print(f"Warning: {note}", style="yellow", soft_wrap=True)
+    show_warnings(console, description["notes"])
+
+
+def show_warnings(console: Console, warnings: Iterable[str]) -> None:
+    for warning in dict.fromkeys(warnings):
+        console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
 
 
 def show_summary(console: Console, summary: Summary, run: Path) -> None:
@@ -48,7 +57,7 @@ def show_summary(console: Console, summary: Summary, run: Path) -> None:
     rows = [
         (
             label(trial),
-            trial.status,
+            "stopped early" if trial.stopped_early else trial.status,
             str(trial.iterations),
             f"{trial.env_steps:,}",
             rate(trial),
@@ -58,9 +67,60 @@ def show_summary(console: Console, summary: Summary, run: Path) -> None:
         for trial in summary.trials
     ]
     _table(console, header, rows)
-    for warning in dict.fromkeys(text for trial in summary.trials for text in trial.warnings):
-        console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
+    show_warnings(console, (text for trial in summary.trials for text in trial.warnings))
+    if judged := [trial for trial in summary.trials if trial.verdict]:
+        longest = max(judged, key=lambda trial: trial.seconds)
+        console.print(f"{longest.id}: " * (len(judged) > 1) + f"{longest.verdict}", soft_wrap=True)
+    if (run / "report.html").exists():
+        console.print(f"Report: {run / 'report.html'}", soft_wrap=True)
     console.print(f"Run {summary.status}: {run}", style="bold", soft_wrap=True)
+
+
+def show_ranking(console: Console, report: dict[str, Any]) -> None:
+    rows = [
+        (
+            str(each["rank"]),
+            each["label"],
+            score(each["iqm"]),
+            _span(each["interval"]),
+            ", ".join(score(seed["score"]) for seed in each["seeds"]),
+            "; ".join(each["caveats"]),
+        )
+        for each in report["ranking"]
+    ]
+    _table(console, ("#", "Configuration", "IQM", "95% interval", "Seeds", "Caveats"), rows)
+    if report["reproduce"]:
+        console.print(f"\nTo reproduce the best trial: {report['reproduce']}", soft_wrap=True)
+    console.print(f"Report: {report['page']}", style="bold", soft_wrap=True)
+
+
+def show_evaluation(console: Console, scores: dict[str, Any]) -> None:
+    heading = "{trial}, iteration {iteration}: {episodes} episodes from seed {seed}"
+    console.print(heading.format(**scores), style="bold")
+    pairs = {"All agents": (scores, scores["random"])}
+    for name in scores["policies"] if len(scores["policies"]) > 1 else ():
+        pairs[name] = scores["policies"][name], scores["random"]["policies"][name]
+    rows = [
+        [
+            name,
+            *(
+                cell
+                for s in pair
+                for cell in (score(s["return_mean"]), _span(s["return_interval"]))
+            ),
+        ]
+        for name, pair in pairs.items()
+    ]
+    for key, value in scores["info"].items():
+        rows.append([f"info/{key}", score(value), "", score(scores["random"]["info"].get(key)), ""])
+    _table(console, ("", "Trained", "95% interval", "Random", "95% interval"), rows)
+    show_warnings(console, scores["warnings"])
+    if scores["video"]:
+        console.print(f"Video: {scores['video']}", soft_wrap=True)
+
+
+def _span(interval: Sequence[float] | None) -> str:
+    return " to ".join(map(score, interval)) if interval else "-"
 
 
 def label(trial: TrialSummary) -> str:

@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Self
 
@@ -43,7 +44,9 @@ class Terminal:
         with path.open("ab", buffering=0) as log:
             for stream in _STREAMS:
                 os.dup2(log.fileno(), stream)
-                log.write(_drained(self._early.pop(0)))
+                if self._early:
+                    with suppress(OSError):  # A full disk is reported by what writes the results.
+                        log.write(_drained(self._early.pop(0)))
 
 
 def console(file: IO[str]) -> Console:
@@ -53,8 +56,9 @@ def console(file: IO[str]) -> Console:
 
 
 def _flush() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
 
 
 def _drained(file: IO[bytes]) -> bytes:

@@ -3,7 +3,7 @@
 import copy
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,10 @@ from harness.config.reader import Key, parse, read_file
 from harness.errors import ConfigError
 
 _CODE_SETTINGS = re.compile(
-    r"env\.source|(policies\.[^.]+\.)?model\.custom|rllib\.\w+\.(\w+_connector|callbacks_class)"
+    r"env\.source|(policies\.[^.]+\.)?model\.custom|policies\.[^.]+\.fixed"
+    r"|rllib\.\w+\.(\w+_connector|callbacks_class)"
 )
+_RUN_SETTINGS = re.compile(r"(policies\.[^.]+\.)?init_from")
 _SPACE = ("search", "space")
 
 
@@ -22,6 +24,10 @@ class Document:
     data: dict[str, Any] = field(default_factory=dict)
     origins: dict[Key, str] = field(default_factory=dict)
     source: str = "the experiment"
+    duplicates: list[tuple[str, str]] = field(default_factory=list)
+    """Keys that a file sets twice: where, and what to say."""
+    is_stored: bool = False
+    """Whether the file is a run's own, in which an override may leave a setting idle."""
 
     @classmethod
     def read(cls, path: Path, children: tuple[Path, ...] = ()) -> "Document":
@@ -29,7 +35,8 @@ class Document:
         if path.resolve() in [child.resolve() for child in children]:
             loop = " extends ".join(map(str, (*children, path)))
             raise ConfigError(f"{children[-1]}: `extends` makes a loop: {loop}.")
-        data, origins = read_file(path)
+        duplicates: list[tuple[str, str]] = []
+        data, origins = read_file(path, duplicates)
         parent = data.pop("extends", None)
         if parent is None:
             document = cls()
@@ -39,6 +46,7 @@ class Document:
             raise ConfigError(f"{origins['extends',]}: extends must be the path of one file.")
         document.source = str(path)
         document.origins.update(origins)
+        document.duplicates += duplicates
         document.data = _merged(document.data, _prepared(data, (), path.parent), ())
         return document
 
@@ -48,7 +56,14 @@ class Document:
         origin = f"--set {assignment}"
         if not equals or not path.strip():
             raise ConfigError(f"{origin}: write it as path=value, such as training.lr=1e-4.")
-        return self.assign(path.strip(), parse(text, origin)[0], origin)
+        path, value = path.strip(), parse(text, origin)[0]
+        search = self.data.get("search")
+        space = search.get("space") if isinstance(search, dict) else None
+        if isinstance(space, dict) and isinstance(space.get(path), dict):
+            # The search would overrule the value, so it is narrowed to it.
+            kind = "grid" if "grid" in space[path] else "choice"
+            return self.assign(f"search.space.{path}", {kind: [value]}, origin)
+        return self.assign(path, value, origin)
 
     def assign(self, path: str, value: Any, origin: str) -> "Document":
         """A copy with the value at a dotted path replaced."""
@@ -67,6 +82,16 @@ class Document:
         block[key[-1]] = _prepared(value, key, Path.cwd())
         result.origins = {k: v for k, v in result.origins.items() if k[: len(key)] != key}
         result.origins[key] = origin
+        return result
+
+    def without(self, keys: Iterable[Key]) -> "Document":
+        """A copy that lacks those settings. A key within a list stands for the whole list."""
+        result = copy.deepcopy(self)
+        for key in keys:
+            block = result.data
+            while len(key) > 1 and isinstance(block.get(key[0]), dict):
+                block, key = block[key[0]], key[1:]
+            block.pop(key[0], None)
         return result
 
     def where(self, key: Key) -> str:
@@ -108,23 +133,34 @@ def map_references(tree: Any, change: Any, at: Key = ()) -> Any:
     return change(tree) if any(code_references(tree, at)) else copy.deepcopy(tree)
 
 
+def leaves(tree: Any, at: Key = ()) -> Iterator[tuple[str, Any]]:
+    """Each value that is no block, with its dotted path."""
+    if isinstance(tree, dict):
+        for name, value in tree.items():
+            yield from leaves(value, (*at, str(name)))
+    else:
+        yield ".".join(at), tree
+
+
 def _spelling(key: Key) -> str:
     # RLlib says lambda_ in its builder methods and lambda in its dicts.
     return "lambda_" if key[-2:] == ("training", "lambda") and key[0] != "env" else key[-1]
 
 
 def _prepared(tree: Any, at: Key, folder: Path) -> Any:
-    return map_references(_respelled(tree, at), lambda text: _anchored(text, folder), at)
+    return map_references(_respelled(tree, at, folder), lambda text: _anchored(text, folder), at)
 
 
-def _respelled(tree: Any, at: Key) -> Any:
+def _respelled(tree: Any, at: Key, folder: Path) -> Any:
+    if isinstance(tree, str) and _RUN_SETTINGS.fullmatch(".".join(at)) and "://" not in tree:
+        return str((folder / native_path(tree)).resolve())
     if not isinstance(tree, dict):
         return tree
     result = {}
     for name, value in tree.items():
         spelled = _spelling((*at, name)) if isinstance(name, str) else name
         # With both spellings present, the spare one is left to be reported.
-        result[name if spelled in tree else spelled] = _respelled(value, (*at, str(name)))
+        result[name if spelled in tree else spelled] = _respelled(value, (*at, str(name)), folder)
     return result
 
 

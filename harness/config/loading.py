@@ -2,8 +2,10 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,9 @@ from harness.config.settings import Experiment
 from harness.errors import ConfigError
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
+_SWITCHES = {"algorithm", "framework", "source", "use_lstm", "custom", "encoder", "use_kl_loss"}
+_SWITCHES |= {"every", "scheduler", "agents", "space", "init_from", "samples", "seeds"}
+"""Settings that rules depend on. While one is wrong, what the rules would say may be too."""
 
 
 @dataclass(frozen=True)
@@ -24,29 +29,60 @@ class Study:
 
     experiment: Experiment
     trials: tuple[sweep.Trial, ...]
+    document: Document = field(default_factory=Document)
+    extremes: tuple[Experiment, ...] = ()
+    """Where else an adaptive search may take a trial."""
+
+    def variants(self) -> list[Experiment]:
+        return [*(trial.experiment for trial in self.trials), *self.extremes]
 
     def references(self) -> set[str]:
         """Everything that any trial names as code to load."""
-        trees = (trial.experiment.model_dump(exclude_unset=True) for trial in self.trials)
+        trees = (variant.model_dump(exclude_unset=True) for variant in self.variants())
         return {reference for tree in trees for _, reference in code_references(tree)}
+
+    def moved(self, trial: sweep.Trial, params: dict[str, Any]) -> sweep.Trial:
+        """The trial at another point of the search space."""
+        if params == trial.params:
+            return trial
+        findings = _Findings(self.document)
+        variant = findings.validated(_at_point(self.document, params))
+        findings.refuse()
+        return replace(trial, params=params, experiment=variant)
+
+    def here(self, params: dict[str, Any]) -> dict[str, Any]:
+        """Searched values that were stored elsewhere, with each file as it is named here."""
+        found = dict(params)
+        for path, distribution in self.experiment.search.space.items():
+            if (options := distribution.options) and params[path] not in options:
+                alike = [o for o in options if Path(str(o)).name == Path(str(params[path])).name]
+                found[path] = alike[0] if alike else params[path]
+        return found
+
+    def with_values(self, values: Mapping[str, Any], origin: str) -> "Study":
+        document = self.document
+        for path, value in values.items():
+            document = document.assign(path, value, origin)
+        return expand(document)
 
     def resolved(self) -> dict[str, Any]:
         """The settings with defaults written out, so that a later default cannot change them."""
         experiment = self.experiment
-        tree = experiment.model_dump(mode="json", by_alias=True, exclude_unset=True)
-        whole = experiment.model_dump(mode="json", by_alias=True, exclude_none=True)
+        tree = experiment.model_dump(by_alias=True, exclude_unset=True, exclude={"server"})
+        whole = experiment.model_dump(by_alias=True, exclude_none=True)
         for key in ("name", "algorithm", "framework", "env", "sampler", "seeds", "stop"):
             tree[key] = whole[key]
         tree["checkpoint"] = whole["checkpoint"]
         tree.setdefault("policies", experiment.policies)
-        if len({trial.experiment.algorithm for trial in self.trials}) == 1:
-            first = self.trials[0].experiment
-            policies = [first.settings_of(name) for name in list(first.blocks) or [""]]
+        variants = self.variants()
+        if len({variant.algorithm for variant in variants}) == 1:
+            first = variants[0]
+            policies = [first.settings_of(name) for name in rules.with_networks(first)]
             common = experiment.model_copy(update={"algorithm": first.algorithm}).settings_of(None)
             for section in ("model", "training"):
                 tree[section] = tree.get(section, {}) | {
                     key: value
-                    for key, value in getattr(common, section).model_dump(mode="json").items()
+                    for key, value in getattr(common, section).model_dump().items()
                     if not all(rules.why_unread(first, p, section, key) for p in policies)
                 }
         return {key: tree[key] for key in Experiment.model_fields if key in tree}
@@ -55,34 +91,58 @@ class Study:
 def load(config: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()) -> Study:
     """Read and check an experiment. With no file, the quick-start."""
     path = QUICKSTART if config is None else native_path(os.fspath(config))
+    if (path / "summary.json").is_file():
+        raise ConfigError(f"{path} is a run, not an experiment. To continue it: harness resume RUN")
     document = Document.read(path)
+    if is_rllibs(document.data):
+        raise ConfigError(
+            f"{path} is an experiment in RLlib's own format. Translate it first:\n"
+            f"  harness import {shlex.quote(str(path))} > experiment.yaml"
+        )
+    document.is_stored = path.with_name("summary.json").is_file() and path.name == "experiment.yaml"
     document.data.setdefault("name", path.stem)
+    return expand(document, overrides)
+
+
+def is_rllibs(data: dict[str, Any]) -> bool:
+    """Whether it is a file of the `rllib train` command, or a trial's params.json."""
+    blocks = [data, *(v for k, v in data.items() if k not in Experiment.model_fields)]
+    if any(isinstance(block, dict) and {"run", "config"} <= block.keys() for block in blocks):
+        return True
+    if any(isinstance(block, dict) and {"run", "env"} <= block.keys() for block in blocks[1:]):
+        return True
+    return {"env_config", "gamma", "train_batch_size"} <= data.keys()
+
+
+def expand(document: Document, overrides: Sequence[str] = ()) -> Study:
     for assignment in overrides:
         document = document.override(assignment)
     document = _with_gpu_default(document)
-    experiment = _validated(document)
-    _refuse((document, problem) for problem in sweep.search_problems(experiment))
+    findings = _Findings(document)
+    experiment = findings.validated(document)
+    document = findings.usable
+    if problems := list(sweep.search_problems(experiment)):
+        findings.add(document, problems)
+        findings.refuse()
 
     points = sweep.points(experiment)
-    documents = [_at_point(document, point) for point in points]
-    variants = [_validated(each) for each in documents]
-    pairs = list(zip(documents, variants, strict=True))
+    documents = [_at_point(document, p) for p in points + sweep.extremes(experiment, points[0])]
+    variants = [findings.validated(each) for each in documents]
+    for each, variant in zip(documents, variants, strict=True):
+        findings.add(each, rules.conflicts(variant))
     # In a sweep, a setting earns its place if any trial reads it.
     unread = set.intersection(*({p.key for p in rules.unread(variant)} for variant in variants))
-    _refuse(
-        [(each, problem) for each, variant in pairs for problem in rules.conflicts(variant)]
-        + [
-            (documents[0], problem)
-            for problem in rules.unread(variants[0])
-            if problem.key in unread
-        ]
-    )
-    crossed = itertools.product(zip(points, variants, strict=True), experiment.seeds)
+    if document.is_stored:
+        unread = {key for key in unread if not document.where(key).startswith(document.source)}
+    findings.add(documents[0], (p for p in rules.unread(variants[0]) if p.key in unread))
+    findings.refuse()
+
+    crossed = itertools.product(zip(points, variants, strict=False), experiment.seeds)
     trials = (
         sweep.Trial(f"trial_{index:03d}", point, seed, variant)
         for index, ((point, variant), seed) in enumerate(crossed)
     )
-    return Study(experiment, tuple(trials))
+    return Study(experiment, tuple(trials), document, tuple(variants[len(points) :]))
 
 
 def _with_gpu_default(document: Document) -> Document:
@@ -99,23 +159,37 @@ def _at_point(document: Document, point: dict[str, Any]) -> Document:
     return document
 
 
-def _validated(document: Document) -> Experiment:
-    try:
-        return Experiment.model_validate(document.data)
-    except ValidationError as error:
-        raise _error((document, problem) for problem in describe(error)) from None
+class _Findings:
+    """Gathers problems for as long as the rest of the file still makes sense."""
 
+    def __init__(self, document: Document) -> None:
+        self._lines = set(document.duplicates)
+        self.usable = document
+        """The last document that was validated, without its faulty settings."""
 
-def _refuse(problems: Iterable[tuple[Document, Problem]]) -> None:
-    if found := list(problems):
-        raise _error(found)
+    def add(self, document: Document, problems: Iterable[Problem]) -> None:
+        self._lines |= {(document.where(problem.key), str(problem)) for problem in problems}
 
+    def validated(self, document: Document) -> Experiment:
+        try:
+            self.usable = document
+            return Experiment.model_validate(document.data)
+        except ValidationError as error:
+            problems = list(describe(error))
+        self.add(document, problems)
+        if not any(_SWITCHES.intersection(problem.key) for problem in problems):
+            self.usable = document.without(problem.key for problem in problems)
+            with suppress(ValidationError):
+                return Experiment.model_validate(self.usable.data)
+        raise self._error()
 
-def _error(problems: Iterable[tuple[Document, Problem]]) -> ConfigError:
-    lines = {(document.where(problem.key), str(problem)) for document, problem in problems}
+    def refuse(self) -> None:
+        if self._lines:
+            raise self._error()
 
-    def in_file_order(line: tuple[str, str]) -> tuple[str, int, str]:
-        source, _, number = line[0].rpartition(":")
-        return source, int(number) if number.isdigit() else 0, line[1]
+    def _error(self) -> ConfigError:
+        def in_file_order(line: tuple[str, str]) -> tuple[str, int, str]:
+            source, _, number = line[0].rpartition(":")
+            return source, int(number) if number.isdigit() else 0, line[1]
 
-    return ConfigError("\n".join(": ".join(line) for line in sorted(lines, key=in_file_order)))
+        return ConfigError("\n".join(map(": ".join, sorted(self._lines, key=in_file_order))))

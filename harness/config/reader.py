@@ -36,7 +36,26 @@ _Loader.add_implicit_resolver(
 _Loader.add_constructor(_INT, lambda _, node: int(node.value))
 
 
-def read_file(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
+class _Dumper(yaml.SafeDumper):
+    """Quotes a string such as 1e5, which the loader would take for a number."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Dumper.add_implicit_resolver(
+    _FLOAT, re.compile(r"[-+]?[\d_.]+([eE][-+]?\d+)?$"), list("-+0123456789.")
+)
+
+
+def dump(tree: Any, **style: Any) -> str:
+    """YAML that `parse` reads back as it was."""
+    return str(yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, **style))
+
+
+def read_file(
+    path: Path, duplicates: list[tuple[str, str]] | None = None
+) -> tuple[dict[str, Any], dict[Key, str]]:
     """The file's settings, and `file:line` for each key."""
     try:
         with path.open("rb") as stream:
@@ -45,22 +64,30 @@ def read_file(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
         raise ConfigError(f"{path}: cannot read it: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{path}: an experiment may be {MAX_BYTES:,} bytes at most.")
-    data, lines = parse(content, str(path))
+    data, lines = parse(content, str(path), duplicates)
     if not isinstance(data, dict | None):
         raise ConfigError(f"{path}: expected settings, such as `env: {{source: airnet}}`.")
     return data or {}, {key: f"{path}:{line}" for key, line in lines.items()}
 
 
-def parse(content: bytes | str, source: str) -> tuple[Any, dict[Key, int]]:
-    """One YAML document and the line of each key in it. `source` is what errors name."""
+def parse(
+    content: bytes | str, source: str, duplicates: list[tuple[str, str]] | None = None
+) -> tuple[Any, dict[Key, int]]:
+    """One YAML document and the line of each key in it. `source` is what errors name.
+
+    A key that is set twice is an error, unless there is a list to note its place and text in.
+    """
+    found = [] if duplicates is None else duplicates
     try:
         loader = _Loader(content)
         node = loader.get_single_node()
         lines: dict[Key, int] = {}
-        for count, (key, line) in enumerate(_walk(node, (), source)):
+        for count, (key, line) in enumerate(_walk(node, (), source, found)):
             if count > MAX_VALUES:
                 raise ConfigError(f"{source}: it expands to over {MAX_VALUES:,} values.")
             lines[key] = line
+        if found and duplicates is None:
+            raise ConfigError("\n".join(map(": ".join, found)))
         return loader.construct_document(node) if node else None, lines
     except yaml.MarkedYAMLError as error:
         where = f"{source}:{error.problem_mark.line + 1}" if error.problem_mark else source
@@ -78,13 +105,15 @@ def parse(content: bytes | str, source: str) -> tuple[Any, dict[Key, int]]:
         raise ConfigError(f"{source}: this is not valid YAML: {error}.") from None
 
 
-def _walk(node: Any, at: Key, source: str, depth: int = 0) -> Iterator[tuple[Key, int]]:
+def _walk(
+    node: Any, at: Key, source: str, duplicates: list[tuple[str, str]], depth: int = 0
+) -> Iterator[tuple[Key, int]]:
     if depth > MAX_DEPTH:
         raise RecursionError
     if isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):
             yield (*at, str(index)), item.start_mark.line + 1
-            yield from _walk(item, (*at, str(index)), source, depth + 1)
+            yield from _walk(item, (*at, str(index)), source, duplicates, depth + 1)
     elif isinstance(node, yaml.MappingNode):
         seen: dict[str, int] = {}
         for key, value in node.value:
@@ -92,11 +121,13 @@ def _walk(node: Any, at: Key, source: str, depth: int = 0) -> Iterator[tuple[Key
             if key.tag == _MERGE:
                 for merged in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     yield at, line
-                    yield from _walk(merged, at, source, depth + 1)
+                    yield from _walk(merged, at, source, duplicates, depth + 1)
                 continue
             if name in seen:
                 path = ".".join((*at, name))
-                raise ConfigError(f"{source}:{line}: {path} is already set on line {seen[name]}.")
+                duplicates.append(
+                    (f"{source}:{line}", f"{path} is already set on line {seen[name]}.")
+                )
             seen[name] = line
             yield (*at, name), line
-            yield from _walk(value, (*at, name), source, depth + 1)
+            yield from _walk(value, (*at, name), source, duplicates, depth + 1)

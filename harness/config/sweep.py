@@ -3,16 +3,22 @@
 import itertools
 import math
 import random
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from harness.config.document import split
 from harness.config.problems import Problem
-from harness.config.settings import Distribution, Experiment
+from harness.config.search import Distribution
+from harness.config.settings import Experiment
 
 MAX_TRIALS = 1000
-_SHARED_BY_TRIALS = ("name", "framework", "resources", "seeds", "search", "checkpoint", "extends")
+_SHARED_BY_TRIALS = {"name", "framework", "resources", "seeds", "search", "checkpoint", "extends"}
+_SHARED_BY_TRIALS |= {"init_from", "recovery", "tracking", "server"}
+_CHANGEABLE_MIDWAY = re.compile(
+    r"env\.args\..+|(policies\.[^.]+\.)?training\.(?!train_batch_size|use_kl_loss|kl_coeff)\w+"
+)
 
 
 @dataclass(frozen=True)
@@ -28,12 +34,24 @@ class Trial:
 def search_problems(experiment: Experiment) -> Iterator[Problem]:
     search = experiment.search
     for path in search.space:
-        if split(path)[0] in _SHARED_BY_TRIALS:
-            yield Problem(("search", "space", path), "cannot vary: all trials of a run share it.")
+        key = ("search", "space", path)
+        if split(path)[0] in _SHARED_BY_TRIALS or path.endswith((".init_from", ".init_policy")):
+            yield Problem(key, "cannot vary: all trials of a run share it.")
+        elif search.scheduler == "pbt" and not _CHANGEABLE_MIDWAY.fullmatch(path):
+            yield Problem(key, "cannot change while a trial trains, as PBT would have it.")
+        elif search.searcher == "optuna" and search.space[path].grid:
+            yield Problem(key, "is a grid, and Optuna draws its values. Write choice for grid.")
     grids = math.prod(len(d.grid) for d in search.space.values() if d.grid)
     count = grids * search.samples * len(experiment.seeds)
     if count > MAX_TRIALS:
         yield Problem(("search",), f"makes {count:,} trials, and a run may have {MAX_TRIALS:,}.")
+    if search.scheduler and count < 2:
+        yield Problem(("search", "scheduler"), "has only one trial to compare. Add samples.")
+    if search.scheduler == "pbt" and search.searcher == "optuna":
+        yield Problem(("search", "searcher"), "cannot be optuna with PBT, which sets the values.")
+    for name, value in (("searcher", "optuna"), ("scheduler", "pbt")):
+        if getattr(search, name) == value and not search.space:
+            yield Problem(("search", name), "has nothing to vary. Add search.space.")
 
 
 def points(experiment: Experiment) -> list[dict[str, Any]]:
@@ -47,6 +65,18 @@ def points(experiment: Experiment) -> list[dict[str, Any]]:
         ]
         found += [dict(zip(space, values, strict=True)) for values in itertools.product(*options)]
     return found
+
+
+def extremes(experiment: Experiment, point: dict[str, Any]) -> list[dict[str, Any]]:
+    """The point with each path at each end of its range: Optuna and PBT may go anywhere there."""
+    search = experiment.search
+    if search.searcher != "optuna" and search.scheduler != "pbt":
+        return []
+    return [
+        point | {path: value}
+        for path, distribution in search.space.items()
+        for value in distribution.options or distribution.bounds or ()
+    ]
 
 
 def _draw(distribution: Distribution, rng: random.Random) -> Any:

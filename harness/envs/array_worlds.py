@@ -11,6 +11,7 @@ import numpy as np
 from harness.envs.arrivals import FIRST, NEXT, TERMINATED, TRUNCATED, Arrivals, Orders
 from harness.envs.dialects import Dialect
 from harness.envs.layout import Admission, Layout
+from harness.envs.masks import MASK, MaskMisfit, mask_in, read_masks
 from harness.envs.protocol import ArrayEnv, ArrayStep
 from harness.envs.tally import Episode, Tally
 from harness.errors import EnvError
@@ -27,8 +28,9 @@ class ArrayWorlds:
             raise EnvError("Every copy of an array environment must have the same seats.")
         admission = Admission(layout)
         owners = np.array([admission.admit(seat, dialects[0]) for seat in self._seats])
-        self._members = {name: owners == name for name in layout.policies if name in owners}
-        first, *others = (layout.policies[name] for name in self._members)
+        self._members = {name: owners == name for name in layout.everyone if name in owners}
+        self._masked = {name for name, policy in layout.everyone.items() if policy.masked}
+        first, *others = (layout.everyone[name] for name in self._members)
         for other in others:
             same = other.observations.space == first.observations.space
             if not same or other.actions.space != first.actions.space:
@@ -38,6 +40,8 @@ class ArrayWorlds:
         self._owed = np.zeros(self._alive.shape)
         self._episodes = [Episode() for _ in dialects]
         self._arrived: dict[str, list[Arrivals]] = defaultdict(list)
+        self._seen: dict[int, tuple[Any, int]] = {}
+        """For each environment, stacked observations and the row at which its seats begin."""
 
     def reset(self, env: int, seed: int | None) -> None:
         self._episodes[env] = Episode()
@@ -62,6 +66,11 @@ class ArrayWorlds:
     def take(self) -> dict[str, Arrivals]:
         arrived, self._arrived = self._arrived, defaultdict(list)
         return {name: Arrivals.join(parts) for name, parts in arrived.items()}
+
+    def occupant(self, policy: str, slot: int) -> tuple[str, Any]:
+        env, seat = divmod(slot, len(self._seats))
+        observations, first = self._seen[env]
+        return self._seats[seat], self._observations.unstacked(observations, first + seat)
 
     def _timed(self, call: Any, argument: Any) -> ArrayStep:
         started = time.perf_counter()
@@ -91,6 +100,10 @@ class ArrayWorlds:
         kinds = np.select([terminated, ended, alive], [TERMINATED, TRUNCATED, NEXT], FIRST)
         arriving = acting | (ended & alive)
         observations = self._stacked(envs, steps)
+        self._seen |= {env: (observations, row * len(self._seats)) for row, env in enumerate(envs)}
+        masks = [mask_in(step.observations, {MASK: step.action_mask}) for step in steps]
+        if any(mask is not None for mask in masks):
+            self._tally.masks_seen.update(self._members)
         for name, members in self._members.items():
             for env, total in zip(envs, (rewards @ members).tolist(), strict=True):
                 self._episodes[env].returns[name] += total
@@ -101,7 +114,11 @@ class ArrayWorlds:
                 homes = np.array(envs)[places // len(self._seats)]
                 slots = homes * len(self._seats) + places % len(self._seats)
                 paid = owed[chosen].astype(np.float32)
-                self._arrived[name].append(Arrivals(slots, homes, kinds[chosen], paid, rows))
+                aids = {}
+                if name in self._masked:
+                    given = self._stacked_masks(name, masks)[places]
+                    aids[MASK] = read_masks(given, acting[chosen], self._actions, who)
+                self._arrived[name].append(Arrivals(slots, homes, kinds[chosen], paid, rows, aids))
         self._owed[envs] = owed * ~arriving
         self._alive[envs] = (alive | acting) & ~ended
 
@@ -110,6 +127,18 @@ class ArrayWorlds:
             return self._observations.join([step.observations for step in steps], len(self._seats))
         except ValueError as error:
             raise EnvError(f"Step {self._episodes[envs[0]].length}: {error}.") from None
+
+    def _stacked_masks(self, policy: str, masks: list[Any]) -> np.ndarray:
+        shape = len(self._seats), sum(self._actions.choices)
+        stacked = np.ones((len(masks), *shape), bool)
+        for row, mask in enumerate(masks):
+            if isinstance(mask, np.ndarray) and (len(mask), mask[0].size) == shape:
+                stacked[row] = mask.reshape(shape)
+            elif mask is not None:
+                misfit = MaskMisfit(f"action_mask must be an array of shape {shape}.")
+                misfit.policy = policy
+                raise misfit
+        return stacked.reshape(-1, shape[1])
 
     def _column(
         self, envs: list[int], steps: list[ArrayStep], name: str, default: float

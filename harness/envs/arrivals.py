@@ -5,8 +5,8 @@ each action, carrying all the reward earned since. A living agent holds a slot, 
 among its policy's agents. One batch may name a slot twice: a life that ends, then one that begins.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,15 +21,22 @@ class Arrivals(NamedTuple):
     kinds: np.ndarray
     rewards: np.ndarray
     observations: np.ndarray
+    aids: Mapping[str, np.ndarray] = {}
+    """Further columns by name: the action mask, and a central critic's view."""
 
     def take(self, rows: np.ndarray) -> "Arrivals":
-        return Arrivals(*(column[rows] for column in self))
+        slots, envs, kinds, rewards, observations = (column[rows] for column in self[:5])
+        aids = {name: column[rows] for name, column in self.aids.items()}
+        return Arrivals(slots, envs, kinds, rewards, observations, aids)
 
     @staticmethod
     def join(parts: Sequence["Arrivals"]) -> "Arrivals":
         if len(parts) == 1:
             return parts[0]
-        return Arrivals(*map(np.concatenate, zip(*parts, strict=True)))
+        columns = zip(*(part[:5] for part in parts), strict=True)
+        slots, envs, kinds, rewards, observations = map(np.concatenate, columns)
+        aids = {name: np.concatenate([p.aids[name] for p in parts]) for name in parts[0].aids}
+        return Arrivals(slots, envs, kinds, rewards, observations, aids)
 
 
 class Orders(NamedTuple):
@@ -48,6 +55,9 @@ class Worlds(Protocol):
         """Advance those environments, and return the ones whose episode is over."""
 
     def take(self) -> dict[str, Arrivals]: ...
+
+    def occupant(self, policy: str, slot: int) -> tuple[Hashable, Any]:
+        """The living agent in a slot, and its last observation as the environment gave it."""
 
 
 def grown(array: np.ndarray, rows: int, fill: float = 0) -> np.ndarray:

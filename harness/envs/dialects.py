@@ -63,7 +63,8 @@ class Dialect:
         observations = result[0] if isinstance(result, tuple) and result else result
         if not isinstance(observations, Mapping):
             raise EnvError(f"reset() returned {result!r:.60}, not observations by agent id.")
-        return DictStep(observations)
+        infos = result[1] if isinstance(result, tuple) and len(result) > 1 else None
+        return DictStep(observations, infos=infos if isinstance(infos, Mapping) else {})
 
     def step(self, actions: dict[Agent, Any]) -> DictStep:
         result = _four_or_five(self.env.step(actions))
@@ -73,6 +74,20 @@ class Dialect:
             if not isinstance(part, dict | Mapping) and (part is not None or name != "infos"):
                 raise EnvError(f"step() returned {name} {part!r:.60}, not a dict by agent id.")
         return DictStep(result[0], result[1], result[2], result[3], result[4] or {})
+
+    def state(self) -> Any:
+        """What `state()` gives, or None if the environment has none."""
+        for holder in (self.env, getattr(self.env, "unwrapped", None)):
+            if callable(state := getattr(holder, "state", None)):
+                with contextlib.suppress(NotImplementedError):
+                    return state()
+        return None
+
+    def frame(self) -> Any:
+        """What `render()` gives, or None if the environment does not render."""
+        with contextlib.suppress(NotImplementedError):
+            return self.env.render() if callable(getattr(self.env, "render", None)) else None
+        return None
 
     def close(self) -> None:
         if callable(close := getattr(self.env, "close", None)):
@@ -132,7 +147,8 @@ class SingleAgent(Dialect):
     def reset(self, seed: int | None) -> DictStep:
         result = self._reset(seed)
         has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-        return DictStep({SINGLE_AGENT: result[0] if has_info else result})
+        observation, info = result if has_info else (result, {})
+        return DictStep({SINGLE_AGENT: observation}, infos={SINGLE_AGENT: info})
 
     def step(self, actions: dict[Agent, Any]) -> DictStep:
         result = _four_or_five(self.env.step(actions[SINGLE_AGENT]))
@@ -150,7 +166,8 @@ class SingleAgent(Dialect):
 
 
 def dialect_of(env: Any) -> Dialect:
-    kinds = {kind.__name__ for kind in type(getattr(env, "unwrapped", env)).__mro__}
+    ancestors = type(getattr(env, "unwrapped", env)).__mro__
+    kinds = {kind.__name__ for kind in ancestors}
     if hasattr(env, "step_arrays"):
         if not isinstance(env, ArrayEnv):
             raise EnvError("An environment with step_arrays() needs reset_arrays() and seats too.")
@@ -163,7 +180,10 @@ def dialect_of(env: Any) -> Dialect:
         return PettingZooTurns(env)
     if callable(getattr(env, "observation_space", None)):
         return PettingZooParallel(env)
-    return SingleAgent(env) if "Env" in kinds else Dialect(env)
+    is_gyms = any(kind.__module__.split(".")[0] in ("gym", "gymnasium") for kind in ancestors)
+    # A class of the user's own that is called Env may be either.
+    names_agents = any(hasattr(env, name) for name in ("possible_agents", "observation_spaces"))
+    return SingleAgent(env) if "Env" in kinds and (is_gyms or not names_agents) else Dialect(env)
 
 
 def _four_or_five(result: Any) -> tuple[Any, ...]:

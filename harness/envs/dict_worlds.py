@@ -10,6 +10,7 @@ import numpy as np
 from harness.envs.arrivals import FIRST, NEXT, TERMINATED, TRUNCATED, Arrivals, Orders
 from harness.envs.dialects import ALL, Agent, Dialect, DictStep
 from harness.envs.layout import Admission, Layout, PolicyLayout
+from harness.envs.masks import MASK, MaskMisfit, mask_in, read_masks
 from harness.envs.tally import Episode, Tally
 from harness.errors import EnvError
 
@@ -32,6 +33,8 @@ class _Team:
         self.lives: dict[int, _Life] = {}
         self.free: list[int] = []
         self.events: list[tuple[int, int, int, float, Any, Agent, int]] = []
+        self.masks: dict[int, Any] = {}
+        """By the number of the event."""
         self.encoded: list[Arrivals] = []
 
     def seat(self, life: _Life) -> int:
@@ -43,21 +46,34 @@ class _Team:
         if self.events:
             slots, envs, kinds, rewards, raw, agents, steps = zip(*self.events, strict=True)
             self.events = []
-            rows = self.layout.observations.encode(raw, lambda i: _who(agents[i], steps[i]))
+
+            def who(row: int) -> str:
+                return _who(agents[row], steps[row])
+
+            rows = self.layout.observations.encode(raw, who)
             columns = (
                 np.array(slots),
                 np.array(envs),
                 np.array(kinds),
                 np.array(rewards, np.float32),
             )
-            self.encoded.append(Arrivals(*columns, rows))
+            aids = {}
+            if self.layout.masked:
+                given, self.masks = list(map(self.masks.get, range(len(rows)))), {}
+                try:
+                    aids[MASK] = read_masks(given, columns[2] <= NEXT, self.layout.actions, who)
+                except MaskMisfit as misfit:
+                    misfit.policy = self.name
+                    raise
+            self.encoded.append(Arrivals(*columns, rows, aids))
 
 
 class DictWorlds:
     def __init__(self, dialects: Sequence[Dialect], layout: Layout, tally: Tally) -> None:
         self._dialects, self._tally = dialects, tally
         self._admission = Admission(layout)
-        self._teams = {name: _Team(name, each) for name, each in layout.policies.items()}
+        self._teams = {name: _Team(name, each) for name, each in layout.everyone.items()}
+        self._any_masked = any(policy.masked for policy in layout.everyone.values())
         self._lives: list[dict[Agent, _Life]] = [{} for _ in dialects]
         self._episodes = [Episode() for _ in dialects]
         self._holds_last_observations = False
@@ -98,6 +114,10 @@ class DictWorlds:
                 taken[name], team.encoded = Arrivals.join(team.encoded), []
         return taken
 
+    def occupant(self, policy: str, slot: int) -> tuple[Agent, Any]:
+        life = self._teams[policy].lives[slot]
+        return life.agent, life.observation
+
     def _encode(self) -> None:
         self._holds_last_observations = False
         for team in self._teams.values():
@@ -107,9 +127,12 @@ class DictWorlds:
         """Turn one step into events, and say whether the episode is over."""
         lives, now = self._lives[env], self._episodes[env].length
         self._pay(env, step.rewards)
+        has_masks = self._any_masked
         for info in step.infos.values():
             if info and isinstance(info, dict):
-                self._tally.note(info)
+                has_masks |= MASK in info
+                if now:
+                    self._tally.note(info)
 
         endings = {agent: TRUNCATED for agent, done in step.truncated.items() if done}
         endings.update({agent: TERMINATED for agent, done in step.terminated.items() if done})
@@ -133,6 +156,10 @@ class DictWorlds:
                     continue
                 life = lives[agent] = _Life(agent, env, self._team_of(agent, env))
                 kind = FIRST
+            if has_masks and (mask := mask_in(observation, step.infos.get(agent))) is not None:
+                self._tally.masks_seen.add(life.team.name)
+                if life.team.layout.masked:
+                    life.team.masks[len(life.team.events)] = mask
             life.team.events.append((life.slot, env, kind, life.reward, observation, agent, now))
             life.reward, life.observation = 0.0, observation
         return bool(endings) and not lives and ALL not in (*step.terminated, *step.truncated)
@@ -142,7 +169,7 @@ class DictWorlds:
         returns = episode.returns
         for agent, reward in rewards.items():
             if type(reward) is not float or not math.isfinite(reward):
-                reward = _checked(reward, agent, episode.length)
+                reward = checked_reward(reward, _who(agent, episode.length))
             if life := lives.get(agent):
                 life.reward += reward
                 returns[life.team.name] += reward
@@ -158,11 +185,11 @@ def _who(agent: Agent, step: int) -> str:
     return f"Agent {agent}, step {step}"
 
 
-def _checked(reward: Any, agent: Agent, step: int) -> float:
+def checked_reward(reward: Any, who: str) -> float:
     try:
         value = float(reward.item() if isinstance(reward, np.ndarray) else reward)
     except (TypeError, ValueError):
-        raise EnvError(f"{_who(agent, step)}: reward is {reward!r:.60}, not a number.") from None
+        raise EnvError(f"{who}: reward is {reward!r:.60}, not a number.") from None
     if not math.isfinite(value):
-        raise EnvError(f"{_who(agent, step)}: reward is {'NaN' if math.isnan(value) else value}.")
+        raise EnvError(f"{who}: reward is {'NaN' if math.isnan(value) else value}.")
     return value

@@ -28,6 +28,19 @@ class Image:
         return self.shape[1:] if self.channels_first else self.shape[:2]
 
 
+@dataclass(frozen=True)
+class ItemList:
+    """Where a Repeated lies in a row. Each place is a flag, 1 if it is filled, then an item."""
+
+    start: int
+    stop: int
+    max_len: int
+
+    @property
+    def item_size(self) -> int:
+        return (self.stop - self.start) // self.max_len - 1
+
+
 class Node(ABC):
     size: int
 
@@ -57,6 +70,9 @@ class Node(ABC):
     def unflatten(self, rows: Any, reshape: Any, repeated: Any) -> Any: ...
 
     def images(self, start: int) -> Iterator[Image]:
+        return iter(())
+
+    def lists(self, start: int) -> Iterator[ItemList]:
         return iter(())
 
 
@@ -242,6 +258,10 @@ class _Fields(Node):
         for key, child in self.children.items():
             yield from child.images(start + self.spans[key].start)
 
+    def lists(self, start: int) -> Iterator[ItemList]:
+        for key, child in self.children.items():
+            yield from child.lists(start + self.spans[key].start)
+
 
 class _List(Node):
     """A Repeated: for each place a 1 and its item, or zeros."""
@@ -304,6 +324,9 @@ class _List(Node):
         places = reshape(rows, [-1, *rows.shape[1:-1], self.max_len, 1 + self.child.size])
         items = self.child.unflatten(places[..., 1:], reshape, repeated)
         return repeated(items, places[..., 0], self.max_len)
+
+    def lists(self, start: int) -> Iterator[ItemList]:
+        yield ItemList(start, start + self.size, self.max_len)
 
 
 def compile_space(space: spaces.Space[Any]) -> Node:

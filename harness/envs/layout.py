@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -22,19 +22,24 @@ SHARED = "shared"
 class Mapping:
     """Finds the one policy whose patterns match an agent's id."""
 
-    def __init__(self, experiment: Experiment, known: Iterable[Agent] = ()) -> None:
-        self._per_agent = experiment.policies == "per_agent"
-        self.patterns: dict[str, Sequence[str]] = {
+    def __init__(self, patterns: dict[str, Sequence[str]], *, is_literal: bool) -> None:
+        self.patterns, self.is_literal = patterns, is_literal
+
+    @classmethod
+    def of(cls, experiment: Experiment, known: Iterable[Agent] = ()) -> "Mapping":
+        per_agent = experiment.policies == "per_agent"
+        patterns: dict[str, Sequence[str]] = {
             name: [block.agents] if isinstance(block.agents, str) else block.agents
             for name, block in experiment.blocks.items()
         }
         if experiment.policies == "shared":
-            self.patterns = {SHARED: ["*"]}
-        for agent in known if self._per_agent else ():
+            patterns = {SHARED: ["*"]}
+        for agent in known if per_agent else ():
             name = re.sub(r"[^A-Za-z0-9_-]", "_", str(agent)).lstrip("_-") or "agent"
-            while name in self.patterns:
+            while name in patterns:
                 name += "_"
-            self.patterns[name] = [str(agent)]
+            patterns[name] = [str(agent)]
+        return cls(patterns, is_literal=per_agent)
 
     def policy_of(self, agent: Agent) -> str:
         name = str(agent)
@@ -42,7 +47,7 @@ class Mapping:
             policy
             for policy, patterns in self.patterns.items()
             if name in patterns
-            or (not self._per_agent and any(fnmatchcase(name, pattern) for pattern in patterns))
+            or (not self.is_literal and any(fnmatchcase(name, pattern) for pattern in patterns))
         ]
         if len(found) == 1:
             return found[0]
@@ -52,7 +57,7 @@ class Mapping:
                 f"Agent {name} matches the policies {' and '.join(found)}, and must match one. "
                 f"The patterns are:{listed}"
             )
-        fix = "Declare it in possible_agents" if self._per_agent else "Add it under `policies`"
+        fix = "Declare it in possible_agents" if self.is_literal else "Add it under `policies`"
         raise EnvError(f"Agent {name} matches no policy. {fix}. The patterns are:{listed}")
 
 
@@ -66,6 +71,10 @@ class PolicyLayout:
     previous_reward: bool = False
     agents: tuple[str, ...] = ()
     """The agents that were seen before training."""
+    masked: bool | None = False
+    """Whether action masks are applied. None: they would be, but the environment showed none."""
+    critic_inputs: int = 0
+    """The size of a central critic's view."""
 
     @property
     def size(self) -> int:
@@ -85,7 +94,19 @@ class PolicyLayout:
 class Layout:
     mapping: Mapping
     policies: dict[str, PolicyLayout]
+    """Those with a network."""
+    fixed: dict[str, PolicyLayout] = field(default_factory=dict)
+    state: ObservationCodec | None = None
+    """Encodes the environment's `state()`, if it has one and a critic reads it."""
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def everyone(self) -> dict[str, PolicyLayout]:
+        return self.policies | self.fixed
+
+    def change(self, policy: str, **changes: Any) -> None:
+        holder = self.policies if policy in self.policies else self.fixed
+        holder[policy] = replace(holder[policy], **changes)
 
 
 class Admission:
@@ -103,7 +124,7 @@ class Admission:
             if len(self._policies) >= self._REMEMBERED:
                 self._policies.clear()
             policy = self._layout.mapping.policy_of(agent)
-            expected = self._layout.policies[policy]
+            expected = self._layout.everyone[policy]
             self._check("observation", agent, dialect, policy, expected.observations.space)
             self._check("action", agent, dialect, policy, expected.actions.space)
             self._policies[agent] = policy
@@ -114,7 +135,7 @@ class Admission:
         if declared is None or declared is self._accepted.get((policy, kind)):
             return
         if (space := canonical(declared, kind)) != expected:
-            others = ", ".join(self._layout.policies[policy].agents[:1]) or "the others"
+            others = ", ".join(self._layout.everyone[policy].agents[:1]) or "the others"
             raise EnvError(
                 f"Agents {agent} and {others} share the policy {policy}, but their {kind} spaces "
                 f"differ:\n  {space}\n  {expected}\nGive them separate policies, or write "

@@ -24,17 +24,24 @@ class Moments:
         mean = rows.mean(axis=0, dtype=np.float64)
         return cls(len(rows), mean, np.square(rows - mean).sum(axis=0))
 
+    @classmethod
+    def from_arrays(cls, stored: dict[str, np.ndarray]) -> "Moments":
+        return cls(int(stored["count"]), stored["mean"], stored["squares"])
+
     def __add__(self, other: "Moments") -> "Moments":
         count = self.count + other.count
         gap, share = other.mean - self.mean, other.count / max(count, 1)
         squares = self.squares + other.squares + np.square(gap) * self.count * share
         return Moments(count, self.mean + gap * share, squares)
 
-    def standardise(self, rows: np.ndarray) -> np.ndarray:
+    @property
+    def deviation(self) -> np.ndarray:
         if self.count < 2:
-            return np.clip(rows - self.mean, -CLIP, CLIP).astype(np.float32)
-        deviation = np.sqrt(self.squares / self.count + SMALLEST_VARIANCE)
-        return np.clip((rows - self.mean) / deviation, -CLIP, CLIP).astype(np.float32)
+            return np.ones_like(self.mean)
+        return np.sqrt(self.squares / self.count + SMALLEST_VARIANCE)
+
+    def standardise(self, rows: np.ndarray) -> np.ndarray:
+        return np.clip((rows - self.mean) / self.deviation, -CLIP, CLIP).astype(np.float32)
 
 
 class Normalizer:

@@ -19,6 +19,7 @@ class ObservationCodec:
         self._root = compile_space(space)
         self.size = self._root.size
         self.images = tuple(self._root.images(0))
+        self.lists = tuple(self._root.lists(0))
 
     def encode(self, values: Sequence[Any], who: Callable[[int], str]) -> np.ndarray:
         """One row for each value. `who` says whose a row is, for errors."""
@@ -34,6 +35,15 @@ class ObservationCodec:
         """Encode some rows of what `join` gave."""
         root, chosen = self._root, self._root.take(arrays, rows)
         return self._checked(root.write_stacked, chosen, len(rows), partial(root.row, chosen), who)
+
+    def unstacked(self, arrays: Any, row: int) -> Any:
+        """One row of what `join` gave, as a member of the space."""
+        return self._root.row(arrays, row)
+
+    def span_of(self, key: str) -> slice | None:
+        """Where a key of the outermost Dict lies in a row."""
+        span: slice | None = getattr(self._root, "spans", {}).get(key)
+        return span
 
     def unflatten(
         self, rows: Any, reshape: Callable[..., Any], repeated: Callable[..., Any]

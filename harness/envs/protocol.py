@@ -19,6 +19,8 @@ class ArrayStep:
     terminated: np.ndarray | None = None
     """Which agents have just left. Their seats may take new agents from the next step on."""
     truncated: np.ndarray | None = None
+    action_mask: np.ndarray | None = None
+    """For each seat, a flag for each option of its action. Default: the observations', or none."""
     all_terminated: bool = False
     """The episode is over, and nothing follows."""
     all_truncated: bool = False

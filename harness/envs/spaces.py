@@ -21,6 +21,10 @@ class Repeated(spaces.Space[list[Any]]):
     def sample(self, mask: Any = None, probability: Any = None) -> list[Any]:
         return [self.child_space.sample() for _ in range(self.np_random.integers(self.max_len + 1))]
 
+    def seed(self, seed: int | None = None) -> Any:
+        self.child_space.seed(seed)
+        return super().seed(seed)
+
     def contains(self, x: Any) -> bool:
         fits = isinstance(x, list | tuple) and len(x) <= self.max_len
         return fits and all(item in self.child_space for item in x)

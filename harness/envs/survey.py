@@ -3,9 +3,12 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from harness import usercode
 from harness.config import Experiment
@@ -13,8 +16,11 @@ from harness.envs import sources
 from harness.envs.actions import ActionCodec
 from harness.envs.arena import Arena
 from harness.envs.arrivals import NEXT, Orders
-from harness.envs.dialects import ALL, Agent, Dialect, dialect_of
+from harness.envs.critic_view import view_size
+from harness.envs.described import space_from
+from harness.envs.dialects import ALL, Agent, Dialect, DictStep, dialect_of
 from harness.envs.layout import Admission, Layout, Mapping, PolicyLayout
+from harness.envs.masks import MASK, MaskMisfit, mask_in, read_masks
 from harness.envs.observations import ObservationCodec
 from harness.envs.protocol import ArrayEnv
 from harness.envs.spaces import canonical
@@ -23,15 +29,26 @@ from harness.errors import ConfigError, EnvError
 DISCOVERY_STEPS = 500
 REHEARSAL_STEPS = 30
 REHEARSAL_SECONDS = 2.0
+_NEEDS = {
+    "conv_filters": "no observation is an image",
+    "conv_activation": "no observation is an image",
+    "free_log_std": "no action is a Box",
+    "encoder": "no observation holds a Repeated list",
+}
 
 
 def survey(experiment: Experiment, seed: int = 0) -> Layout:
+    if experiment.env.is_external:
+        layout = _with_critics(experiment, _declared(experiment), None)
+        _refuse_unused_layers(experiment, layout)
+        return layout
     config = sources.EnvConfig(experiment.env.args)
     dialect = dialect_of(sources.make(experiment.env, config))
     with usercode.blamed_on("The environment raised an exception."):
         try:
             layout = _lay_out(experiment, dialect, _discover(experiment, dialect, seed))
-            _rehearse(Arena([dialect], layout, experiment), seed)
+            _rehearse_with_masks(experiment, dialect, layout, seed)
+            layout = _with_critics(experiment, layout, dialect)
         finally:
             dialect.close()
     _refuse_unused_layers(experiment, layout)
@@ -47,7 +64,7 @@ def _discover(experiment: Experiment, dialect: Dialect, seed: int) -> list[Agent
     declared = dialect.declared_agents()
     known = dict.fromkeys(declared)
     if not isinstance(dialect.env, ArrayEnv):
-        mapping = Mapping(experiment)
+        mapping = Mapping.of(experiment)
         open_ended = experiment.policies == "per_agent" and not declared
         for agents in _random_play(dialect, seed):
             known.update(dict.fromkeys(agents))
@@ -71,11 +88,23 @@ def _random_play(dialect: Dialect, seed: int) -> Iterator[list[Agent]]:
             continue
         for agent in set(acting) - set(codecs):
             codecs[agent] = ActionCodec(_space(dialect, "action", agent))
-        step = dialect.step({a: codecs[a].decode(codecs[a].random(1, rng))[0] for a in acting})
+        step = dialect.step(
+            {agent: _random_action(codecs[agent], step, agent, rng) for agent in acting}
+        )
+
+
+def _random_action(
+    codec: ActionCodec, step: DictStep, agent: Agent, rng: np.random.Generator
+) -> Any:
+    mask, allowed = mask_in(step.observations[agent], step.infos.get(agent)), None
+    with suppress(EnvError):  # The rehearsal reports a faulty mask.
+        if mask is not None:
+            allowed = read_masks([mask], np.ones(1, bool), codec, str)
+    return codec.decode(codec.random(1, rng, allowed))[0]
 
 
 def _lay_out(experiment: Experiment, dialect: Dialect, agents: list[Agent]) -> Layout:
-    mapping = Mapping(experiment, agents)
+    mapping = Mapping.of(experiment, agents)
     members = defaultdict(list)
     for agent in agents:
         members[mapping.policy_of(agent)].append(agent)
@@ -91,17 +120,52 @@ def _lay_out(experiment: Experiment, dialect: Dialect, agents: list[Agent]) -> L
                 raise ConfigError(absent)
             layout.notes.append(absent)
         example = members[name][0] if members[name] else None
-        model = experiment.settings_of(name).model
-        layout.policies[name] = PolicyLayout(
-            ObservationCodec(_space(dialect, "observation", example)),
-            ActionCodec(_space(dialect, "action", example)),
-            previous_action=model.lstm_use_prev_action and bool(model.use_lstm or model.custom),
-            previous_reward=model.lstm_use_prev_reward and bool(model.use_lstm or model.custom),
-            agents=tuple(map(str, members[name])),
-        )
+        seen, acted = (_space(dialect, kind, example) for kind in ("observation", "action"))
+        _add_policy(experiment, layout, name, seen, acted)
+        layout.change(name, agents=tuple(map(str, members[name])))
     admission = Admission(layout)
     for agent in agents:
         admission.admit(agent, dialect)
+    return layout
+
+
+def _declared(experiment: Experiment) -> Layout:
+    """The layout of an external environment, whose spaces are in the YAML."""
+    layout = Layout(Mapping.of(experiment), {})
+    for name in layout.mapping.patterns:
+        found = []
+        for key in ("observation_space", "action_space"):
+            own = getattr(experiment.blocks.get(name), key, None)
+            setting = f"policies.{name}.{key}" if own else f"env.{key}"
+            found.append(space_from(own or getattr(experiment.env, key), setting))
+        _add_policy(experiment, layout, name, *found)
+    return layout
+
+
+def _add_policy(experiment: Experiment, layout: Layout, name: str, seen: Any, acted: Any) -> None:
+    model, actions = experiment.settings_of(name).model, ActionCodec(acted)
+    is_fixed = name in experiment.blocks and experiment.blocks[name].fixed
+    has_memory = bool(model.use_lstm or model.custom)
+    (layout.fixed if is_fixed else layout.policies)[name] = PolicyLayout(
+        ObservationCodec(seen),
+        actions,
+        previous_action=model.lstm_use_prev_action and has_memory,
+        previous_reward=model.lstm_use_prev_reward and has_memory,
+        masked=bool(experiment.env.action_mask and actions.choices),
+    )
+
+
+def _with_critics(experiment: Experiment, layout: Layout, dialect: Dialect | None) -> Layout:
+    central = [n for n in layout.policies if experiment.settings_of(n).model.critic == "central"]
+    if central and dialect and (state := dialect.state()) is not None:
+        declared = getattr(dialect.env, "state_space", None)
+        if declared is None:
+            declared = spaces.Box(-np.inf, np.inf, np.shape(state))
+        layout = replace(layout, state=ObservationCodec(canonical(declared, "state")))
+        assert layout.state
+        layout.state.encode([state], lambda _: "The environment's state()")
+    for name in central:
+        layout.change(name, critic_inputs=view_size(layout))
     return layout
 
 
@@ -115,15 +179,37 @@ def _space(dialect: Dialect, kind: str, agent: Agent | None) -> Any:
     return canonical(declared, kind)
 
 
+def _rehearse_with_masks(
+    experiment: Experiment, dialect: Dialect, layout: Layout, seed: int
+) -> None:
+    """Every policy starts out masked. With `auto`, it stays so if the environment has masks."""
+    is_auto = experiment.env.action_mask == "auto"
+    while True:
+        arena = Arena([dialect], layout, experiment)
+        try:
+            _rehearse(arena, seed)
+            break
+        except MaskMisfit as misfit:
+            if not is_auto:
+                raise
+            layout.notes.append(f"{misfit} So it is not applied. Write env.action_mask: false.")
+            layout.change(misfit.policy, masked=False)
+    for name, policy in layout.everyone.items():
+        if is_auto and policy.masked and name not in arena.tally.masks_seen:
+            layout.change(name, masked=None)
+
+
 def _rehearse(arena: Arena, seed: int) -> None:
     rng, deadline = np.random.default_rng(seed), time.monotonic() + REHEARSAL_SECONDS
     arena.reset(0, seed)
     for _ in range(REHEARSAL_STEPS):
         orders = {}
         for name, arrivals in arena.take().items():
-            if len(slots := arrivals.slots[arrivals.kinds <= NEXT]):
+            acting = arrivals.take(arrivals.kinds <= NEXT)
+            if count := len(acting.slots):
+                actions = arena.layout.policies[name].actions
                 orders[name] = Orders(
-                    slots, arena.layout.policies[name].actions.random(len(slots), rng)
+                    acting.slots, actions.random(count, rng, acting.aids.get(MASK))
                 )
         if arena.step([0], orders):
             arena.reset(0)
@@ -136,17 +222,16 @@ def _refuse_unused_layers(experiment: Experiment, layout: Layout) -> None:
     """Some model settings apply only to certain spaces, which are known only now."""
 
     def applies(key: str, name: str) -> bool:
-        policy = layout.policies[name]
+        policy = layout.everyone[name]
+        if key == "encoder":
+            return bool(policy.observations.lists)
         has_part = policy.actions.reals if key == "free_log_std" else policy.observations.images
         return bool(has_part or experiment.settings_of(name).model.custom)
 
     blocks = [("model", experiment.model, list(layout.policies))]
     blocks += [(f"policies.{n}.model", block.model, [n]) for n, block in experiment.blocks.items()]
     for path, model, names in blocks:
-        for key in ("conv_filters", "conv_activation", "free_log_std"):
+        for key, lack in _NEEDS.items():
             changed = getattr(model, key) != type(model).model_fields[key].default
             if changed and not any(applies(key, name) for name in names):
-                lack = (
-                    "no action is a Box" if key == "free_log_std" else "no observation is an image"
-                )
                 raise ConfigError(f"{path}.{key} would be ignored: {lack}.")

@@ -12,6 +12,10 @@ MOST_INFO_KEYS = 100
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
 
+def _is_finite(value: Any) -> bool:
+    return abs(value) < 1e300 if isinstance(value, int) else math.isfinite(value)
+
+
 @dataclass
 class Episode:
     length: int = 0
@@ -30,13 +34,15 @@ class Tally:
     env_seconds: float = 0.0
     uncredited_rewards: int = 0
     """Rewards for an agent that had no action waiting. They count in the return alone."""
+    masks_seen: set[str] = field(default_factory=set)
+    """The policies for which the environment gave an action mask."""
     episodes: list[Episode] = field(default_factory=list)
     info_sums: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     info_counts: Counter[str] = field(default_factory=Counter)
 
     def note(self, info: Mapping[Any, Any]) -> None:
         for key, value in info.items():
-            is_number = isinstance(value, _NUMBERS) and math.isfinite(value)
+            is_number = isinstance(value, _NUMBERS) and _is_finite(value)
             if is_number and (key in self.info_sums or len(self.info_sums) < MOST_INFO_KEYS):
                 self.info_sums[key] += float(value)
                 self.info_counts[key] += 1
@@ -49,6 +55,7 @@ class Tally:
         self.agent_steps += other.agent_steps
         self.env_seconds += other.env_seconds
         self.uncredited_rewards += other.uncredited_rewards
+        self.masks_seen |= other.masks_seen
         self.episodes += other.episodes
         self.info_counts.update(other.info_counts)
         for key, total in other.info_sums.items():

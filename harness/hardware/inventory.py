@@ -1,6 +1,7 @@
 """What this process may really use: a container's limits count, not the host's size."""
 
 import os
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,18 @@ class Gpu:
     memory: int | None = None
     free_memory: int | None = None
     """Bytes. WSL2 may withhold either figure."""
+    capability: int | None = None
+    """The architecture, as 86 for sm_86."""
+    driver: str | None = None
+
+
+@dataclass(frozen=True)
+class Node:
+    """What one machine of a cluster offers to Ray."""
+
+    name: str
+    cores: int
+    cards: int = 0
 
 
 @dataclass(frozen=True)
@@ -23,6 +36,8 @@ class Inventory:
     why_no_gpu: str = ""
     is_wsl: bool = False
     is_container: bool = False
+    nodes: tuple[Node, ...] = ()
+    """For an existing cluster, of which the other fields are the totals."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +53,19 @@ class Machine:
     @property
     def is_container(self) -> bool:
         return (self.root / ".dockerenv").exists() or (self.root / "run/.containerenv").exists()
+
+    @property
+    def has_dxg(self) -> bool:
+        return (self.root / "dev/dxg").exists()
+
+    def is_on_windows_drive(self, path: Path) -> bool:
+        """By its name, or by the file system that it is on: a container sees another name."""
+        path = path.resolve()
+        rows = (line.split() for line in self._read("proc/self/mounts").splitlines())
+        mounts = {Path(row[1].replace("\\040", " ")): row[2] for row in rows}
+        kind = next((mounts[each] for each in (path, *path.parents) if each in mounts), "")
+        is_drive = bool(re.match(r"/mnt/[a-z](/|$)", str(path))) or kind in ("9p", "drvfs")
+        return self.is_wsl and is_drive
 
     def shows_nvidia_card(self) -> bool:
         """Whether there is a card, whatever the driver says. /dev/dxg may be any maker's."""

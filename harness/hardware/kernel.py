@@ -3,9 +3,10 @@
 A card can be listed and still have no kernels or libraries, so nothing less proves it. The pass
 has a convolution for cuDNN and a product for cuBLAS.
 
-Usage: kernel.py tensorflow|torch gpu|cpu. The last line of output names the devices that passed.
+Usage: kernel.py tensorflow|torch gpu|cpu. It prints a line of JSON after each stage.
 """
 
+import ctypes
 import json
 import sys
 from typing import Any
@@ -18,9 +19,28 @@ FILTERS = 0.2 * _RNG.standard_normal((3, 3, 3, 8), np.float32)
 MATRIX = 0.1 * _RNG.standard_normal((288, 16), np.float32)
 
 
+def tell(**facts: Any) -> None:
+    print(json.dumps(facts), flush=True)
+
+
+def start_driver() -> None:
+    """By name: under WSL2 the library is not where it is on Linux."""
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        sys.exit(f"The CUDA driver's library does not load: {error}")
+    text, version = ctypes.c_char_p(), ctypes.c_int()
+    if code := cuda.cuInit(0):
+        cuda.cuGetErrorString(code, ctypes.byref(text))
+        sys.exit(f"CUDA does not start. Error {code}: {(text.value or b'').decode()}")
+    cuda.cuDriverGetVersion(ctypes.byref(version))
+    tell(cuda=version.value)
+
+
 def tensorflow_passes(kind: str) -> tuple[Any, list[str]]:
     import tensorflow as tf
 
+    tell(architectures=list(tf.sysconfig.get_build_info().get("cuda_compute_capabilities", [])))
     tf.config.set_soft_device_placement(False)
 
     def run(device: str) -> Any:
@@ -47,18 +67,22 @@ def torch_passes(kind: str) -> tuple[Any, list[str]]:
 
     if kind == "cpu":
         return run, ["cpu"]
+    tell(architectures=torch.cuda.get_arch_list())
     torch.cuda.init()
     return run, [f"cuda:{index}" for index in range(torch.cuda.device_count())]
 
 
 def main(framework: str, kind: str) -> None:
+    if kind == "gpu":
+        start_driver()
     run, devices = {"tensorflow": tensorflow_passes, "torch": torch_passes}[framework](kind)
+    tell(devices=devices)
     expected = run("cpu")
     for device in devices:
         # Loose, because recent cards multiply float32 with 10 bits of mantissa.
         if not np.allclose(run(device), expected, rtol=0.05, atol=0.05):
             sys.exit(f"{device} computed a gradient that differs from the CPU's")
-    print(json.dumps(devices))
+    tell(passed=True)
 
 
 if __name__ == "__main__":

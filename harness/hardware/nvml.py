@@ -22,8 +22,7 @@ def visible_cards() -> list[Gpu]:
     try:
         pynvml.nvmlInit()
         try:
-            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            return _visible(list(handles))
+            return [_describe(handle) for handle in visible_handles()]
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
@@ -32,34 +31,54 @@ def visible_cards() -> list[Gpu]:
         raise DriverError("NVML garbles the card's name", is_absent=False) from None
 
 
-def _visible(handles: list[Any]) -> list[Gpu]:
+def visible_handles() -> list[Any]:
+    cards = [pynvml.nvmlDeviceGetHandleByIndex(n) for n in range(pynvml.nvmlDeviceGetCount())]
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     if chosen is None:
-        return [_describe(handle) for handle in handles]
-    cards = []
+        # CUDA gives a process one instance of a split card, and hides the whole cards from it.
+        instances = [instance for card in cards for instance in _instances(card)]
+        return instances[:1] or cards
+    handles = []
     for entry in map(str.strip, chosen.split(",")):
-        if entry.startswith("MIG-"):
-            cards.append(Gpu(entry))
-            continue
-        matches = [
-            handle
-            for index, handle in enumerate(handles)
-            if entry == str(index)
-            or (entry.startswith("GPU-") and pynvml.nvmlDeviceGetUUID(handle).startswith(entry))
-        ]
+        matches = []
+        for index, card in enumerate(cards):
+            instances = _instances(card)
+            if entry == str(index) or _is_named(card, entry):
+                matches.append(instances[0] if instances else card)
+            matches += [instance for instance in instances if _is_named(instance, entry)]
         if not matches:
             break  # CUDA too stops reading at the first entry that it does not know.
-        cards.append(_describe(matches[0]))
-    return cards
+        handles.append(matches[0])
+    return handles
+
+
+def if_supported(query: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+def _is_named(handle: Any, entry: str) -> bool:
+    return entry.startswith(("GPU-", "MIG-")) and pynvml.nvmlDeviceGetUUID(handle).startswith(entry)
+
+
+def _instances(card: Any) -> list[Any]:
+    """The parts of a card that MIG has split."""
+    if not (if_supported(pynvml.nvmlDeviceGetMigMode, card) or [0])[0]:
+        return []
+    places = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card))
+    found = (if_supported(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, n) for n in places)
+    return [instance for instance in found if instance is not None]
 
 
 def _describe(handle: Any) -> Gpu:
-    memory = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    return Gpu(pynvml.nvmlDeviceGetName(handle), memory and memory.total, memory and memory.free)
-
-
-def _if_supported(query: Callable[[Any], Any], handle: Any) -> Any:
-    try:
-        return query(handle)
-    except pynvml.NVMLError:
-        return None
+    memory = if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    capability = if_supported(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+    return Gpu(
+        pynvml.nvmlDeviceGetName(handle),
+        memory and memory.total,
+        memory and memory.free,
+        capability and 10 * capability[0] + capability[1],
+        if_supported(pynvml.nvmlSystemGetDriverVersion),
+    )

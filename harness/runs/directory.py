@@ -1,26 +1,47 @@
-"""Creates a run directory, and writes its files."""
+"""Creates a run directory, holds it against other writers, and writes its files."""
 
+import errno
+import fcntl
 import itertools
-import json
 import os
 import re
+import shlex
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from harness import usercode
 from harness.config.document import map_references
+from harness.config.reader import dump
 from harness.errors import ConfigError
+from harness.runs import files
+from harness.runs.trial_folder import TrialFolder
+
+EXPERIMENT, PLAN, SUMMARY = "experiment.yaml", "plan.json", "summary.json"
+_LOCK, _RESERVE = ".lock", ".reserve"
+_RESERVED_BYTES = 128 << 10
+
+
+def resume_command(run: Path | str) -> str:
+    return f"harness resume {shlex.quote(str(run))}"
 
 
 def check_unused(out: Path) -> None:
+    if (out / EXPERIMENT).exists() and (out / "logs").exists():
+        raise ConfigError(
+            f"{out} holds a run, and a run is never overwritten. Choose another --out, or "
+            f"continue it: {resume_command(out)}"
+        )
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ConfigError(f"{out} is in use, and a run is never overwritten. Choose another --out.")
+
+
+def folder_name(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", name).strip("-.")[:80] or "run"
 
 
 @dataclass(frozen=True)
@@ -30,8 +51,7 @@ class RunDirectory:
     @classmethod
     def create(cls, name: str, out: Path | None) -> "RunDirectory":
         """`out` exactly, or else a new folder under runs/."""
-        stem = re.sub(r"[^\w.-]+", "-", name).strip("-.")[:80] or "run"
-        first = Path("runs", f"{stem}-{datetime.now():%Y%m%d-%H%M%S}")
+        first = Path("runs", f"{folder_name(name)}-{datetime.now():%Y%m%d-%H%M%S}")
         for attempt in itertools.count(1):
             path = out or (first if attempt == 1 else first.with_name(f"{first.name}-{attempt}"))
             if out:
@@ -42,7 +62,7 @@ class RunDirectory:
                 (path / "logs").mkdir()
                 return cls(path.resolve())
             except OSError as error:
-                if not (path / "logs").exists():
+                if not os.path.exists(path / "logs"):
                     raise ConfigError(f"Cannot create {path}: {error.strerror}.") from None
         raise AssertionError
 
@@ -50,35 +70,75 @@ class RunDirectory:
     def logs(self) -> Path:
         return self.path / "logs"
 
-    def write_experiment(self, tree: dict[str, Any], files: Mapping[str, Sequence[Path]]) -> None:
-        """Copy the source files of each reference, and point the experiment at the copies."""
+    def trial(self, name: str) -> TrialFolder:
+        return TrialFolder(self.path / "tune" / name)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Be the run's only writer. The kernel lets go when the process ends, however it does."""
+        try:
+            self.logs.mkdir(exist_ok=True)
+            lock = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise ConfigError(f"Cannot write to {self.path}: {error.strerror}.") from None
+        try:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConfigError(
+                    f"Another process is training {self.path}. Stop it, or wait for it to end."
+                ) from None
+            with suppress(OSError):
+                files.write_durably(self.path / _RESERVE, os.urandom(_RESERVED_BYTES))
+            yield
+        finally:
+            self.use_reserve()
+            os.close(lock)
+
+    def check_room(self) -> None:
+        """Stop short of a full disk, on which TensorBoard's writer would wait for ever."""
+        if shutil.disk_usage(self.path).free < _RESERVED_BYTES:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def use_reserve(self) -> None:
+        """Free the room that was set aside for a last summary."""
+        with suppress(OSError):
+            (self.path / _RESERVE).unlink()
+
+    def copy_sources(self, references: Iterable[str]) -> dict[str, str]:
+        """Copy the files of each loaded reference, and say what it is called within the run."""
         folders: dict[Path, Path] = {}
         moved = {}
-        for reference, sources in sorted(files.items()):
-            if file := usercode.file_of(reference):
+        for given in sorted(references):
+            reference = usercode.as_file(given)
+            if not (file := usercode.file_of(reference)):
+                continue
+            if not file.is_relative_to(self.path / "source"):
                 root = usercode.import_root(file)
-                folder = folders.setdefault(root, Path("source", str(len(folders) or "")))
-                for source in sources:
-                    target = self.path / folder / source.relative_to(root)
+                if root not in folders:
+                    folders[root] = self._new_source_folder()
+                for source in usercode.imported_files(reference):
+                    target = folders[root] / source.relative_to(root)
                     target.parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(source, target)
-                name = reference.rpartition(":")[2]
-                moved[reference] = f"{folder / file.relative_to(root)}:{name}"
+                file = folders[root] / file.relative_to(root)
+            moved[given] = f"{file.relative_to(self.path)}:{reference.rpartition(':')[2]}"
+        return moved
+
+    def write_experiment(self, tree: dict[str, Any], moved: dict[str, str]) -> None:
+        """Store the settings. Those of an earlier start go to history/, with its plan."""
+        if (self.path / PLAN).exists():
+            folders = (self.path / "history" / str(number) for number in itertools.count(1))
+            folder = next(each for each in folders if not each.exists())
+            folder.mkdir(parents=True)
+            for name in (EXPERIMENT, PLAN):
+                shutil.copyfile(self.path / name, folder / name)
         tree = map_references(tree, lambda reference: moved.get(reference, reference))
-        text = yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-        (self.path / "experiment.yaml").write_text(text, encoding="utf-8")
+        files.replace(self.path / EXPERIMENT, dump(tree).encode())
 
     def write_json(self, name: str, content: Any) -> None:
-        """Replace a file in one step, so that a reader never sees half of it."""
-        draft = self.path / f".{name}.tmp"
-        draft.write_text(json.dumps(content, indent=2, default=str) + "\n")
-        os.replace(draft, self.path / name)
+        files.replace(self.path / name, files.as_json(content))
 
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes a string such as 1e5, which our reader would take for a number."""
-
-
-_Dumper.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d_.]+([eE][-+]?\d+)?$"), list("-+0123456789.")
-)
+    def _new_source_folder(self) -> Path:
+        folders = (self.path / "source" / str(number or "") for number in itertools.count())
+        return next(folder for folder in folders if not folder.exists())

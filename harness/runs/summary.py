@@ -1,7 +1,9 @@
 """summary.json: where a run and each of its trials stand."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
+
+from harness.errors import ConfigError
 
 FORMAT = 1
 Status = Literal["running", "finished", "failed", "interrupted"]
@@ -26,6 +28,14 @@ class TrialSummary:
     checkpoint_iteration: int | None = None
     checkpoint: str | None = None
     """The newest checkpoint's folder, relative to the run."""
+    score: float | None = None
+    """The trainable policies' part of the return, by which trials and checkpoints are compared."""
+    best_checkpoint: str | None = None
+    stopped_early: bool = False
+    """Whether the scheduler ended it."""
+    faults: int = 0
+    """How many it has recovered from."""
+    verdict: str | None = None
     error: str | None = None
     warnings: list[str] = field(default_factory=list)
 
@@ -41,3 +51,17 @@ class Summary:
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], run: str) -> "Summary":
+        if stored["format"] > FORMAT:
+            raise ConfigError(
+                f"{run} has format {stored['format']}, from a newer harness, and this one reads "
+                f"up to {FORMAT}. Upgrade to open it."
+            )
+        trials = [TrialSummary(**_known(TrialSummary, each)) for each in stored["trials"]]
+        return cls(**_known(cls, {**stored, "trials": trials}))
+
+
+def _known(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    return {each.name: stored[each.name] for each in fields(kind) if each.name in stored}

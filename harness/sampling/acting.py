@@ -1,13 +1,15 @@
 """What the collector asks of a network, and how actions are drawn from a network's outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from harness.envs.actions import ActionCodec
+from harness.envs.masks import masked
 from harness.errors import TrialError
 
+Aids = Mapping[str, np.ndarray]
 _HALF_LOG_TAU = 0.5 * float(np.log(2 * np.pi))
 
 
@@ -28,7 +30,10 @@ class Actor(Protocol):
     def initial_state(self) -> Sequence[np.ndarray]:
         """One agent's state before its first step; empty for a feed-forward network."""
 
-    def act(self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool) -> Decision: ...
+    def act(
+        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, aids: Aids
+    ) -> Decision:
+        """The logits that it returns have the mask applied."""
 
 
 class Chooser:
@@ -42,8 +47,10 @@ class Chooser:
         self._places = np.cumsum(counts) - counts + np.minimum(options, counts - 1)
         self._padding = options >= counts
 
-    def __call__(self, logits: np.ndarray, explore: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The actions and their log-probabilities."""
+    def __call__(
+        self, logits: np.ndarray, explore: bool, allowed: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The actions, their log-probabilities, and the logits with the mask applied."""
         if logits.shape[1:] != (self._codec.logits,):
             raise TrialError(
                 f"The model's output has shape {logits.shape}, but the action space "
@@ -51,6 +58,7 @@ class Chooser:
             )
         if not np.isfinite(logits).all():
             raise TrialError("The model's output holds NaN or infinity. Lower training.lr.")
+        logits = masked(logits, allowed)
         actions = np.empty((len(logits), self._codec.width), self._codec.dtype)
         logp, count = np.zeros(len(logits), np.float32), len(self._codec.choices)
         if count:
@@ -60,7 +68,7 @@ class Chooser:
             noise = self._rng.standard_normal(mean.shape, np.float32) * explore
             actions[:, count:] = mean + np.exp(log_std) * noise
             logp = logp - (0.5 * np.square(noise) + log_std + _HALF_LOG_TAU).sum(axis=1)
-        return actions, logp
+        return actions, logp, logits
 
     def _choose(self, logits: np.ndarray, explore: bool) -> tuple[np.ndarray, np.ndarray]:
         # Options go on the first axis: NumPy is slow to reduce a short last one.

@@ -17,7 +17,11 @@ class Track:
     Rows go into buffers in the order that they happen, and are sorted into trajectories at a cut.
     """
 
-    def __init__(self, actor: Actor, settings: PolicySettings, *, explore: bool) -> None:
+    def __init__(
+        self, actor: Actor, settings: PolicySettings, *, explore: bool, record: bool = True
+    ) -> None:
+        """Without `record` it only acts, and keeps each agent's state."""
+        self._record = record
         self._actor, self._settings, self._explore = actor, settings, explore
         self._waiting: Arrivals | None = None
         self._rows: dict[str, np.ndarray] = {}
@@ -53,7 +57,7 @@ class Track:
         state = [part[arrivals.slots] for part in self._state]
         for part, initial in zip(state, self._actor.initial_state, strict=True):
             part[arrivals.kinds == FIRST] = initial
-        decision = self._actor.act(arrivals.observations, state, self._explore)
+        decision = self._actor.act(arrivals.observations, state, self._explore, arrivals.aids)
         self._complete(arrivals, decision.values)
 
         alive = arrivals.kinds <= NEXT
@@ -66,7 +70,10 @@ class Track:
                 return None
             arrivals, state = arrivals.take(acting), [part[acting] for part in state]
             decision = decision.take(acting)
-        self._write(arrivals, decision, state)
+        if self._record:
+            self._write(arrivals, decision, state)
+        for part, after in zip(self._state, decision.state, strict=True):
+            part[arrivals.slots] = after
         return Orders(arrivals.slots, decision.actions)
 
     def cut(self, envs: int) -> c.Columns | None:
@@ -112,6 +119,7 @@ class Track:
             c.LOGITS: decision.logits,
             c.VALUES: decision.values,
             _LIFE: self._life[slots],
+            **arrivals.aids,
         }
         start, self._used = self._used, self._used + len(slots)
         self._make_room(known)
@@ -124,9 +132,8 @@ class Track:
             self._rows_of_life[slots] += 1
             if begins.any():
                 self._starts.append((rows[begins], *(part[begins] for part in state)))
-            for index, after in enumerate(decision.state):
-                self._state_before[index][slots] = state[index]
-                self._state[index][slots] = after
+            for part, before in zip(self._state_before, state, strict=True):
+                part[slots] = before
 
     def _make_room(self, known: dict[str, np.ndarray]) -> None:
         if not self._rows:

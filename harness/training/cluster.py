@@ -4,19 +4,25 @@ import importlib
 import os
 import secrets
 import shutil
+import subprocess
+import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 from harness.errors import HardwareError
+from harness.hardware.verify import CARD_ORDER
 from harness.plan import Plan
 
-ENVIRONMENT = {
-    # Despite its name, this is what keeps every listener on loopback under Linux too.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_AUTH_MODE": "token",
+# Despite its name, this is what keeps every listener on loopback under Linux too.
+LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+FOR_WORKERS = {
+    **CARD_ORDER,
+    # The plan gives sampling one core a process, and NumPy's idle threads would spin on the rest.
+    "OPENBLAS_NUM_THREADS": os.environ.get("OPENBLAS_NUM_THREADS", "1"),
     "RAY_USAGE_STATS_ENABLED": "0",
     # Otherwise a runner with no share of a GPU sees every card, and TensorFlow claims them.
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
@@ -31,6 +37,7 @@ ENVIRONMENT = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",
 }
+ENVIRONMENT = FOR_WORKERS | LOOPBACK | {"RAY_AUTH_MODE": "token"}
 """Ray reads some of these when it is imported, which the user's environment may do."""
 
 _LONGEST_TEMP_PATH = 30
@@ -47,23 +54,58 @@ def variables(values: Mapping[str, str]) -> Iterator[None]:
 def private_ray(plan: Plan, logs: Path) -> Iterator[None]:
     """Run Ray for the length of the block, then copy its logs to `logs`."""
     with variables(ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
-        import ray
-
-        if ray.is_initialized():
-            raise HardwareError(
-                "Ray is already running in this process. Call ray.shutdown() first."
-            )
+        refuse_second_ray()
         roomy = len(tempfile.gettempdir()) + len("/harness-12345678") <= _LONGEST_TEMP_PATH
         with tempfile.TemporaryDirectory(
             prefix="harness-", dir=None if roomy else "/tmp", ignore_cleanup_errors=True
         ) as temp:
             try:
-                with _loopback_only():
+                with _loopback_only(), _in_case_of_a_kill(temp):
                     _start(plan, temp)
                     yield
             finally:
                 _stop()
-                _keep_logs(Path(temp, "session_latest", "logs"), logs)
+                with suppress(OSError):  # The disk may be full.
+                    _keep_logs(Path(temp, "session_latest", "logs"), logs)
+
+
+def refuse_second_ray() -> None:
+    import ray
+
+    if ray.is_initialized():
+        raise HardwareError("Ray is already running in this process. Call ray.shutdown() first.")
+
+
+def without_dashboard() -> AbstractContextManager[Any]:
+    """Even with the dashboard and usage statistics off, Ray starts the dashboard's process, which
+    asks three clouds' metadata addresses who hosts it. Tune needs nothing from that process."""
+    from ray._private.node import Node
+
+    return mock.patch.object(Node, "start_api_server")
+
+
+def end_processes(node: Any, stop: Callable[[], None]) -> None:
+    """Ray's ways of stopping a node return while its workers are still on their way out."""
+    psutil = importlib.import_module("psutil")  # Ray brings its own copy.
+    workers = []
+    for _, daemon in node.live_processes() if node else []:
+        with suppress(psutil.NoSuchProcess):
+            workers += psutil.Process(daemon.pid).children(recursive=True)
+    stop()
+    for process in workers:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(workers, timeout=2)
+
+
+@contextmanager
+def _in_case_of_a_kill(temp: str) -> Iterator[None]:
+    program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("undertaker.py")), temp]
+    with subprocess.Popen(program, stdin=subprocess.PIPE, cwd="/", start_new_session=True) as child:
+        try:
+            yield
+        finally:
+            child.communicate(b"All is well.")
 
 
 @contextmanager
@@ -77,13 +119,10 @@ def _loopback_only() -> Iterator[None]:
 
 def _start(plan: Plan, temp: str) -> None:
     import ray
-    from ray._private.node import Node
 
     # Ray keeps the token of the previous cluster in this process.
     importlib.import_module("ray._raylet").AuthenticationTokenLoader.instance().reset_cache()
-    # Even with the dashboard and usage statistics off, Ray starts the dashboard's process, which
-    # asks three clouds' metadata addresses who hosts it. Tune needs nothing from that process.
-    with mock.patch.object(Node, "start_api_server"):
+    with without_dashboard():
         ray.init(
             address="local",
             num_cpus=plan.num_cpus,
@@ -95,21 +134,10 @@ def _start(plan: Plan, temp: str) -> None:
 
 
 def _stop() -> None:
-    """ray.shutdown() returns while workers are still on their way out."""
     import ray
     from ray._private import worker
 
-    psutil = importlib.import_module("psutil")  # Ray brings its own copy.
-    daemons = worker._global_node.live_processes() if worker._global_node else []
-    workers = []
-    for _, daemon in daemons:
-        with suppress(psutil.NoSuchProcess):
-            workers += psutil.Process(daemon.pid).children(recursive=True)
-    ray.shutdown()
-    for process in workers:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(workers, timeout=2)
+    end_processes(worker._global_node, ray.shutdown)
 
 
 def _keep_logs(source: Path, target: Path) -> None:

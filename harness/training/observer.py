@@ -7,11 +7,11 @@ from harness.runs.summary import Summary, TrialSummary
 
 
 class Observer:
-    def planned(self, description: dict[str, Any], run: Path) -> None:
-        """The checks have passed, and the run directory exists."""
+    def planned(self, description: dict[str, Any], run: Path, trials: int) -> None:
+        """The checks have passed, the run directory exists, and so many trials are to run."""
 
-    def changed(self, trial: TrialSummary, progress: float) -> None:
-        """A trial has started, ended or finished an iteration. Progress runs from 0 to 1."""
+    def changed(self, trial: TrialSummary, progress: float, result: dict[str, Any] | None) -> None:
+        """A trial has started, ended or given a result. Progress runs from 0 to 1."""
 
     def said(self, message: str) -> None:
         """Something is taking long, or the run is stopping."""

@@ -1,58 +1,78 @@
-"""Everything that can be checked before Ray starts."""
+"""Everything that can be checked before training starts."""
 
 import platform
-from dataclasses import asdict, dataclass
+import tempfile
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, field, replace
 from importlib import metadata
-from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-from harness import backends, hardware, usercode
+from harness import backends, usercode
+from harness.backends.architecture import Pointers
 from harness.backends.protocol import Job
-from harness.config import Experiment, Study
+from harness.config import Experiment, Study, Trial
 from harness.envs.layout import Layout
 from harness.envs.survey import survey
-from harness.errors import ConfigError
-from harness.hardware import Inventory
+from harness.errors import HardwareError
+from harness.hardware import Inventory, verify
 from harness.plan import Plan, make_plan
-
-_SAMPLER_HOOKS = (
-    "on_environment_created",
-    "on_sub_environment_created",
-    "on_episode_created",
-    "on_episode_start",
-    "on_episode_step",
-    "on_episode_end",
-    "on_postprocess_trajectory",
-    "on_sample_end",
-)
-_UNCALLED_HOOKS = (
-    "on_learn_on_batch",
-    "on_evaluate_start",
-    "on_evaluate_end",
-    "on_checkpoint_loaded",
-    "on_env_runners_recreated",
-)
-_BUILT_IN_LAYERS = {
-    "fcnet_hiddens",
-    "fcnet_activation",
-    "conv_filters",
-    "conv_activation",
-    "vf_share_layers",
-    "free_log_std",
-}
+from harness.runs.checkpoint import Snapshot
+from harness.runs.data import data_paths
+from harness.serving.address import check_address
+from harness.training import code_checks, remote, tracking
+from harness.training.origins import Origins
 
 
-@dataclass(frozen=True)
+@dataclass
 class Prepared:
     study: Study
     inventory: Inventory
     plan: Plan
-    jobs: dict[str, Job]
+    hooks: dict[str, str]
     notes: list[str]
+    initial: Snapshot | None = None
+    """What `init_from` gives."""
+    listening: str | None = None
+    """The URL for an external environment's clients."""
+    _layouts: dict[tuple[str, str], Layout] = field(default_factory=dict)
+
+    def job_for(self, trial: Trial) -> Job:
+        experiment, plan = trial.experiment, self.plan.trials[trial.id]
+        return Job(experiment, self.layout_for(experiment, plan.sampler), plan, trial.seed)
+
+    def layout_for(self, experiment: Experiment, sampler: str) -> Layout:
+        key = repr(experiment.model_dump(include={"env", "policies", "model"})), sampler
+        if key not in self._layouts:
+            layout = self._layouts[key] = survey(experiment)
+            self.notes += layout.notes + code_checks.check_code(experiment, layout)
+            for name, policy in layout.policies.items():
+                if sampler == "rllib" and policy.masked:
+                    self.notes.append("RLlib's sampler does not apply the action_mask.")
+                    layout.change(name, masked=False)
+        return self._layouts[key]
+
+    def fit_to(self, trial: Trial) -> None:
+        """Plan a trial afresh as it is about to start. Optuna may have chosen its settings since,
+        and a cluster may have lost nodes."""
+        inventory = self.inventory
+        if inventory.nodes:
+            nodes = [n if inventory.gpus else replace(n, cards=0) for n in remote.nodes()]
+            cards = sum(node.cards for node in nodes)
+            if inventory.gpus and not cards:
+                return  # It never falls back to the CPU. The watchdog takes it from here.
+            cores, gpus = sum(node.cores for node in nodes), (inventory.gpus * cards)[:cards]
+            inventory = replace(inventory, nodes=tuple(nodes), cores=cores, gpus=gpus)
+        elif not self.study.extremes:
+            return
+        trials = tuple(trial if each.id == trial.id else each for each in self.study.trials)
+        with suppress(HardwareError):
+            plan = make_plan(replace(self.study, trials=trials), inventory, self.hooks)
+            self.plan.trials[trial.id] = plan.trials[trial.id]
 
     def describe(self) -> dict[str, Any]:
         """The policy mapping, the hardware and the plan, as JSON."""
-        experiment, layout = self.study.experiment, next(iter(self.jobs.values())).layout
+        experiment, layout = self.study.experiment, self.job_for(self.study.trials[0]).layout
         policies = {
             name: {
                 "patterns": list(layout.mapping.patterns[name]),
@@ -62,8 +82,14 @@ class Prepared:
                 "action_space": str(policy.actions.space),
                 "inputs": policy.size,
                 "images": [list(image.shape) for image in policy.observations.images],
+                "fixed": name in layout.fixed,
+                "masked": bool(policy.masked),
+                "critic_inputs": policy.critic_inputs,
+                "neighbour_choices": len(
+                    Pointers.of(policy, experiment.settings_of(name).model).lists
+                ),
             }
-            for name, policy in layout.policies.items()
+            for name, policy in layout.everyone.items()
         }
         return {
             "name": experiment.name,
@@ -75,75 +101,64 @@ class Prepared:
             "hardware": asdict(self.inventory),
             "plan": asdict(self.plan),
             "versions": _versions(experiment),
-            "notes": self.notes,
+            "listening": self.listening,
+            "data": data_paths(experiment),
+            "notes": list(dict.fromkeys(self.notes)),
         }
 
 
-def prepare(study: Study) -> Prepared:
+def prepare(study: Study, results: Path, modest: Study | None = None) -> Prepared:
+    """`modest` is the study to take if this machine cannot meet the demands of the first."""
+    origins = Origins()
+    study = origins.with_their_models(study)
+    experiment, notes = study.experiment, verify.machine_warnings(results)
+    backends.require(experiment.framework)
+    tracking.check(experiment)
+    listening = check_address(experiment.server) if experiment.env.is_external else None
+    # Planning comes before anything slow, so that what cannot be placed is refused at once.
+    inventory = _inventory(study, results)
+    try:
+        make_plan(study, inventory)
+    except HardwareError as error:
+        if modest is None:
+            raise
+        notes.append(f"{str(error).splitlines()[0]} So the resources are planned afresh.")
+        study = modest
+        make_plan(study, inventory)
+    if inventory.gpus and not inventory.nodes:
+        proof = verify.prove(inventory.gpus, experiment.framework)
+        notes += verify.kernel_warnings(inventory.gpus, experiment.framework, proof)
+
+    usercode.forget_all_but(study.references())
+    hooks = {t.id: hook for t in study.trials if (hook := code_checks.sampler_hook(t.experiment))}
+    prepared = Prepared(study, inventory, make_plan(study, inventory, hooks), hooks, notes)
+    jobs = [prepared.job_for(trial) for trial in study.trials]
+    for variant in study.extremes:
+        make_plan(replace(study, trials=(replace(study.trials[0], experiment=variant),)), inventory)
+        prepared.layout_for(variant, jobs[0].plan.sampler)
+    for job in jobs:
+        if job.experiment.rllib.env_runners.sample_timeout_s and not job.plan.env_runners:
+            notes.append("sample_timeout_s has no effect: no runner has a process of its own.")
+    prepared.initial = origins.snapshot(jobs[0].experiment, jobs[0].layout)
+    prepared.listening = listening
+    notes += origins.notes
+    return prepared
+
+
+def _inventory(study: Study, results: Path) -> Inventory:
     experiment = study.experiment
-    _require_framework(experiment)
-    inventory = hardware.inspect(experiment.resources.gpu, experiment.framework)
-    hooks = {trial.id: hook for trial in study.trials if (hook := _sampler_hook(trial.experiment))}
-    plan = make_plan(study, inventory, hooks)
-
-    layouts: dict[str, Layout] = {}
-    jobs, notes = {}, []
-    for trial in study.trials:
-        variant = trial.experiment
-        key = variant.model_dump_json(include={"env", "policies", "model"})
-        if key not in layouts:
-            layouts[key] = survey(variant)
-            notes += layouts[key].notes + _check_code(variant, layouts[key])
-        jobs[trial.id] = Job(variant, layouts[key], plan.trials[trial.id], trial.seed)
-    return Prepared(study, inventory, plan, jobs, list(dict.fromkeys(notes)))
-
-
-def _require_framework(experiment: Experiment) -> None:
-    name = experiment.framework
-    if missing := [module for module in backends.MODULES[name] if not find_spec(module)]:
-        raise ConfigError(
-            f"framework is {name}, but {missing[0]} is not installed here.\n"
-            f"  Fix: install harness with its `{name}` extra, or use its Compose service."
-        )
-
-
-def _sampler_hook(experiment: Experiment) -> str | None:
-    setting, reference = (
-        "rllib.callbacks.callbacks_class",
-        experiment.rllib.callbacks.callbacks_class,
-    )
-    if reference is None:
-        return None
-    ancestors = _ancestors(reference, setting, "RLlibCallback")
-    own = {
-        name for kind in ancestors if not kind.__module__.startswith("ray.") for name in vars(kind)
-    }
-    if uncalled := [hook for hook in _UNCALLED_HOOKS if hook in own]:
-        raise ConfigError(f"{setting}: {uncalled[0]} would never be called. Use on_train_result.")
-    return next((f"the callback {hook}" for hook in _SAMPLER_HOOKS if hook in own), None)
-
-
-def _check_code(experiment: Experiment, layout: Layout) -> list[str]:
-    for setting, reference in experiment.rllib.connectors().items():
-        usercode.load(reference, setting)
-    notes = []
-    for name in layout.policies:
-        model = experiment.settings_of(name).model
-        if model.custom:
-            _ancestors(model.custom, "model.custom", backends.MODEL_BASE[experiment.framework])
-            notes += [
-                f"model.{key} goes to your model in model_config, and counts only if it reads it."
-                for key in sorted(_BUILT_IN_LAYERS)
-                if getattr(model, key) != type(model).model_fields[key].default
-            ]
-    return notes
-
-
-def _ancestors(reference: str, setting: str, base: str) -> tuple[type, ...]:
-    ancestors: tuple[type, ...] = getattr(usercode.load(reference, setting), "__mro__", ())
-    if base not in [kind.__name__ for kind in ancestors]:
-        raise ConfigError(f"{setting}: {reference} must be a subclass of RLlib's {base}.")
-    return ancestors
+    if not experiment.resources.address:
+        return verify.take_inventory(experiment.resources.gpu)
+    with ExitStack() as stack:
+        marker = None
+        if experiment.search.scheduler == "pbt":
+            results.parent.mkdir(parents=True, exist_ok=True)
+            folder = results if results.is_dir() else results.parent
+            marker = Path(
+                stack.enter_context(tempfile.NamedTemporaryFile(dir=folder.resolve())).name
+            )
+        stack.enter_context(remote.joined(experiment))
+        return remote.take_inventory(study, marker)
 
 
 def _versions(experiment: Experiment) -> dict[str, str]:

@@ -2,77 +2,192 @@
 
 import os
 import signal
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from harness import backends, usercode
+from harness import backends
 from harness.config import Study
-from harness.errors import Interrupted, TrialError
-from harness.runs.directory import RunDirectory, check_unused
+from harness.errors import ConfigError, HardwareError, HarnessError, Interrupted, TrialError
+from harness.runs import checkpoint
+from harness.runs.bucket import Bucket, is_address
+from harness.runs.data import missing_data_named
+from harness.runs.directory import PLAN, RunDirectory, check_unused, folder_name, resume_command
+from harness.runs.stored import Location, StoredRun
 from harness.runs.summary import Summary
-from harness.training import cluster
+from harness.training import cluster, origins, remote, resuming, tracking
 from harness.training.ledger import Ledger
 from harness.training.observer import Observer
 from harness.training.prepare import Prepared, prepare
 from harness.training.signals import Signals
+from harness.training.waiting import announced
 
 
-def check(study: Study) -> dict[str, Any]:
-    with cluster.variables(_variables(study)):
-        return prepare(study).describe()
+def check(study: Study, observer: Observer) -> dict[str, Any]:
+    with cluster.variables(_variables(study)), announced(observer):
+        return prepare(study, Path("runs")).describe()
 
 
-def train(study: Study, out: Path | None, observer: Observer) -> tuple[Path, Summary]:
-    if out is not None:
-        check_unused(out)
-    with cluster.variables(_variables(study)), Signals() as signals:
+def train(study: Study, out: Location | None, observer: Observer) -> tuple[Path, Summary]:
+    bucket = Bucket(str(out)) if is_address(out) else None
+    folder = None if bucket or out is None else Path(out)
+    with _session(study) as (signals, held):
+        if bucket:
+            bucket.check_unused()
+            held.enter_context(bucket.held())
+        elif folder:
+            check_unused(folder)
+        with announced(observer):
+            prepared = prepare(study, folder or Path("runs"))
+        run = RunDirectory.create(study.experiment.name, folder)
+        held.enter_context(run.held())
+        return _carry_out(prepared, Ledger(prepared, run, observer, bucket), signals, bucket)
+
+
+def places_for(studies: Sequence[Study], out: str | None) -> list[str | None]:
+    """Several experiments share `out`: each gets a folder there, by its name."""
+    if out is None:
+        return [None] * len(studies)
+    names = [folder_name(study.experiment.name) for study in studies]
+    numbered = (f"{n}-{at}" if names.count(n) > 1 else n for at, n in enumerate(names, 1))
+    places = [f"{out.rstrip('/')}/{name}" for name in numbered]
+    for place in places:
+        Bucket(place).check_unused() if is_address(place) else check_unused(Path(place))
+    return list(places)
+
+
+def resume(
+    location: Location, overrides: Sequence[str], observer: Observer
+) -> tuple[Path, Summary]:
+    with ExitStack() as locks:
+        bucket = Bucket(str(location)) if is_address(location) else None
+        if bucket:
+            locks.enter_context(bucket.held())
+            location = bucket.fetch(
+                RunDirectory.create(bucket.address.rpartition("/")[2], None).path
+            )
+        locks.enter_context(StoredRun.open(location).directory.held())
+        stored = StoredRun.open(location)  # Now that nobody else can be changing it.
+        study, modest = resuming.study_of(stored, overrides)
+        with _session(study) as (signals, _):
+            recorded = stored.plan.get("data", {})
+            with announced(observer), missing_data_named(recorded, study.experiment) as missing:
+                prepared = prepare(study, stored.path, modest)
+                resuming.check_checkpoints(stored, prepared)
+            prepared.notes += missing
+            ledger = Ledger(prepared, stored.directory, observer, bucket)
+            ledger.take_over(stored.summary)
+            return _carry_out(prepared, ledger, signals, bucket)
+
+
+@contextmanager
+def _session(study: Study) -> Iterator[tuple[Signals, ExitStack]]:
+    with cluster.variables(_variables(study)), Signals() as signals, ExitStack() as held:
         try:
-            prepared = prepare(study)
-            run = _create_directory(prepared, out, observer)
-            summary = _fit(prepared, run, signals, observer)
+            yield signals, held
+        except Interrupted:
+            raise
         except KeyboardInterrupt:
             raise Interrupted(signals.received or signal.SIGINT) from None
-    if summary.status == "interrupted":
-        raise Interrupted(signals.received or signal.SIGINT)
-    if summary.status == "failed":
-        raise TrialError(_failures(summary, run))
-    return run.path, summary
 
 
 def _variables(study: Study) -> dict[str, str]:
-    # The plan gives sampling one core a process, and NumPy's idle threads would spin on the rest.
-    threads = {"OPENBLAS_NUM_THREADS": os.environ.get("OPENBLAS_NUM_THREADS", "1")}
-    return threads | cluster.ENVIRONMENT | backends.ENVIRONMENT[study.experiment.framework]
+    experiment = study.experiment
+    ours = cluster.FOR_WORKERS if experiment.resources.address else cluster.ENVIRONMENT
+    return ours | backends.ENVIRONMENT[experiment.framework] | tracking.environment(experiment)
 
 
-def _create_directory(prepared: Prepared, out: Path | None, observer: Observer) -> RunDirectory:
-    study, description = prepared.study, prepared.describe()
-    run = RunDirectory.create(study.experiment.name, out)
-    files = {reference: usercode.imported_files(reference) for reference in study.references()}
-    run.write_experiment(study.resolved(), files)
-    run.write_json("plan.json", description)
-    observer.planned(description, run.path)
-    return run
-
-
-def _fit(prepared: Prepared, run: RunDirectory, signals: Signals, observer: Observer) -> Summary:
-    ledger = Ledger(prepared, run, observer)
+def _carry_out(
+    prepared: Prepared, ledger: Ledger, signals: Signals, bucket: Bucket | None
+) -> tuple[Path, Summary]:
+    run, is_abrupt = ledger.run, False
+    failure: HarnessError | None = None
     try:
-        with cluster.private_ray(prepared.plan, run.logs / "ray"):
-            from harness.training import tuner
+        moved = _write_down(prepared, ledger)
+        if ledger.unfinished:
+            _fit(prepared, ledger, signals, moved)
+    except KeyboardInterrupt:
+        signals.received, is_abrupt = signals.received or signal.SIGINT, True
+    except HarnessError as error:
+        failure = error
+    except OSError as error:
+        failure = TrialError(f"Cannot write to {run.path}: {error.strerror or error}.")
+    except BaseException as error:
+        ledger.close("failed", repr(error))
+        raise
+    try:
+        ledger.close(
+            "interrupted" if signals.received else "failed", str(failure) if failure else None
+        )
+    except OSError as error:
+        failure = failure or TrialError(f"Cannot write to {run.path}: {error.strerror or error}.")
+    if not is_abrupt:
+        _report(ledger)
+    if not ledger.mirror():
+        failure = failure or TrialError(f"The bucket lacks a part of the run. It is in {run.path}")
+    ledger.observer.ended(ledger.summary, run.path)
 
-            signals.listen()
-            signals.patient = True
-            tuner.fit(prepared, run, ledger, signals, observer)
-    finally:
-        ledger.close("interrupted" if signals.received else "failed")
-    return ledger.summary
+    way_on = f"To continue: {_resume_command(bucket.address if bucket else run.path)}"
+    if failure:
+        kind = next(k for k in (HardwareError, ConfigError, TrialError) if isinstance(failure, k))
+        raise kind(f"{failure}\nWhat was saved before is intact. {way_on}")
+    if ledger.summary.status == "interrupted":
+        raise Interrupted(signals.received or signal.SIGINT, way_on)
+    if ledger.summary.status == "failed":
+        raise TrialError(f"{_failures(ledger.summary)}\nThe full logs are in {run.logs}")
+    return run.path, ledger.summary
 
 
-def _failures(summary: Summary, run: RunDirectory) -> str:
+def _write_down(prepared: Prepared, ledger: Ledger) -> dict[str, str]:
+    """Make the run self-contained. Returns the names that the user's code has within it."""
+    run, description = ledger.run, prepared.describe()
+    moved = run.copy_sources(prepared.study.references())
+    if prepared.initial and not (initial := run.path / origins.INITIAL).exists():
+        initial.mkdir()
+        checkpoint.write(prepared.initial, initial)
+    run.write_experiment(origins.pointing_at_the_copy(prepared.study.resolved()), moved)
+    run.write_json(PLAN, description)
+    ledger.open(description)
+    return moved
+
+
+def _fit(prepared: Prepared, ledger: Ledger, signals: Signals, moved: dict[str, str]) -> None:
+    experiment, run = prepared.study.experiment, ledger.run
+    with (
+        remote.joined(experiment, run.path)
+        if experiment.resources.address
+        else cluster.private_ray(prepared.plan, run.logs / "ray")
+    ):
+        from harness.training import tuner
+
+        signals.listen()
+        signals.patient = True
+        tuner.fit(prepared, ledger, signals, moved)
+
+
+def _report(ledger: Ledger) -> None:
+    try:
+        from harness.reporting import page
+
+        page.write([StoredRun.open(ledger.run.path)], None)
+    except Exception as error:  # The results matter more than their report.
+        ledger.observer.said(f"Warning: there is no report.html: {error}")
+
+
+def _resume_command(run: Path | str) -> str:
+    if isinstance(run, Path) and run.is_relative_to(Path.cwd()):
+        run = run.relative_to(Path.cwd())
+    service = os.environ.get("HARNESS_SERVICE")
+    command = resume_command(run)
+    return (
+        command.replace("harness", f"docker compose run --rm {service}", 1) if service else command
+    )
+
+
+def _failures(summary: Summary) -> str:
     by_error: dict[str, list[str]] = {}
     for trial in summary.trials:
         if trial.status == "failed":
             by_error.setdefault(trial.error or "Tune gave no cause.", []).append(trial.id)
-    lines = [f"{', '.join(names)} failed:\n{error}" for error, names in by_error.items()]
-    return "\n".join([*lines, f"The full logs are in {run.logs}"])
+    return "\n".join(f"{', '.join(names)} failed:\n{error}" for error, names in by_error.items())

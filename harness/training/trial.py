@@ -1,7 +1,8 @@
-"""One trial, as Tune runs it in a process of its own."""
+"""One trial, as Tune runs it in a process of its own. It writes nothing to the run directory."""
 
 import logging
 import time
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,37 +12,37 @@ from ray.tune.result import AUTO_RESULT_KEYS
 
 from harness import backends
 from harness.backends.protocol import Job, Trainer
-from harness.config.settings import Stop
 from harness.errors import TrialError, explain
+from harness.hardware.meter import Meter
 from harness.runs import checkpoint
+from harness.runs.checkpoint import Snapshot
+from harness.training.ledger import progress
 
+EXCHANGE = ".pbt"
+"""Where PBT's trials leave copies of themselves for each other, beside the trials' folders."""
 _TUNES_OWN = {*AUTO_RESULT_KEYS, "config", "training_iteration", "trial_id"}
-
-
-def progress(stop: Stop, result: dict[str, Any]) -> float:
-    """How far along the nearest rule is: 1 when one is met. A return counts only once reached."""
-    shares = [0.0]
-    for limit, reached in (
-        (stop.iterations, result["iterations"]),
-        (stop.env_steps, result["env_steps"]),
-        (stop.time, result["seconds"]["total"]),
-    ):
-        if limit:
-            shares.append(reached / limit)
-    if stop.return_ is not None and result["return_mean"] is not None:
-        shares.append(float(result["return_mean"] >= stop.return_))
-    return min(1.0, max(shares))
+_GPU_IS_FULL = ["CUDA out of memory", "CUDA error: out of memory", "CUDA_ERROR_OUT_OF_MEMORY"]
+_GPU_IS_FULL += ["_STATUS_ALLOC_FAILED", "OOM when allocating", "Dst tensor is not initialized"]
 
 
 class Trial(tune.Trainable):
-    def setup(self, config: dict[str, Any], jobs: dict[str, Job]) -> None:
-        self._job = jobs[config["trial"]["id"]]
-        self._seconds = 0.0
+    def brief(self, job: Job, start: Snapshot | None) -> None:
+        """Called before the first step: Tune's config has room only for the searched values."""
+        self._job, self._start = job, start
 
     @cached_property
     def _trainer(self) -> Trainer:
         """Built on first use: Ray reduces an exception in a constructor to "the actor died"."""
-        return backends.build(self._job)
+        start = self._start
+        self._meter = Meter() if self._job.plan.gpus else None
+        self._iteration = start.iteration if start else 0
+        self._seconds = self._time_total = start.facts.get("seconds", 0.0) if start else 0.0
+        trainer = backends.build(replace(self._job, first_iteration=self._iteration))
+        if start:
+            trainer.load_snapshot(start)
+        if self._meter:
+            self._meter.drain()
+        return trainer
 
     def step(self) -> dict[str, Any]:
         try:
@@ -50,26 +51,58 @@ class Trial(tune.Trainable):
             result = {key: v for key, v in trainer.train().items() if key not in _TUNES_OWN}
         except (Exception, SystemExit) as error:
             logging.getLogger(__name__).exception("The trial failed")
-            raise TrialError(explain(error)) from None
+            raise TrialError(failure(error, self._job)) from None
         self._seconds += time.monotonic() - started
         result["iterations"] = self.iteration + 1
         result["seconds"]["total"] = self._seconds
+        if self._meter:
+            result["gpu"] = self._meter.drain()
         result["progress"] = progress(self._job.experiment.stop, result)
         result["done"] = result["progress"] >= 1
         # TensorBoard's horizontal axis.
         result["timesteps_total"] = result["env_steps"]
         return result
 
-    def save_checkpoint(self, checkpoint_dir: str) -> None:
+    def snapshot(self) -> Snapshot:
         snapshot = self._trainer.snapshot()
         snapshot.facts["seconds"] = self._seconds
-        checkpoint.write(snapshot, Path(checkpoint_dir))
+        return snapshot
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        self._storage.trial_dir_name = f"{EXCHANGE}/{self.config['trial']['id']}"
+        checkpoint.write(self.snapshot(), Path(checkpoint_dir))
 
     def load_checkpoint(self, checkpoint_dir: Any) -> None:
-        snapshot = checkpoint.read(Path(checkpoint_dir))
-        self._trainer.load_snapshot(snapshot)
-        self._seconds = snapshot.facts["seconds"]
+        self._start = checkpoint.read(Path(checkpoint_dir))
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.cleanup()
+        return True
 
     def cleanup(self) -> None:
-        if "_trainer" in vars(self):
-            self._trainer.stop()
+        if trainer := self.__dict__.pop("_trainer", None):
+            trainer.stop()
+            if self._meter:
+                self._meter.close()
+
+
+def failure(error: BaseException, job: Job) -> str:
+    text = explain(error)
+    if not (job.plan.gpus and any(sign in f"{error} {text}" for sign in _GPU_IS_FULL)):
+        return text
+    experiment = job.experiment
+    sizes = {experiment.settings_of(name).training.minibatch_size for name in job.layout.policies}
+    largest = None if None in sizes else max(filter(None, sizes))
+    fixes = [
+        f"lower training.minibatch_size from {largest}"
+        if largest
+        else "set training.minibatch_size",
+        f"lower training.train_batch_size from {experiment.batch_size}, as the whole batch is "
+        "kept on the card",
+    ]
+    if job.plan.gpu_memory:
+        fixes.append(
+            f"raise resources.gpus_per_trial from {job.plan.gpus:g}, which allows "
+            f"{job.plan.gpu_memory / 2**30:.1f} GiB"
+        )
+    return f"The GPU ran out of memory.\n  Fix: {'; or '.join(fixes)}.\n{text[:600]}"

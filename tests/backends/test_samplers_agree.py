@@ -26,12 +26,12 @@ class Replay:
     def __init__(self, actor, actions):
         self.actor, self.actions, self.initial_state = actor, actions, actor.initial_state
 
-    def act(self, rows, state, explore):
-        decision = self.actor.act(rows, state, explore)
+    def act(self, rows, state, explore, aids):
+        decision = self.actor.act(rows, state, explore, aids)
         for index, row in enumerate(rows):
             wanted = self.actions.get(number_of(row), decision.actions[index])
             while (decision.actions[index] != wanted).any():
-                again = self.actor.act(rows, state, explore)
+                again = self.actor.act(rows, state, explore, aids)
                 decision.actions[index], decision.logp[index] = (
                     again.actions[index],
                     again.logp[index],
@@ -129,6 +129,6 @@ def test_numpy_acts_as_the_framework_does_with_every_activation(build):
     trainer = scrambled(build(settings | {"policies": policies}))
     for name, columns in collect(trainer, 8, 1)[0].items():
         actor = trainer.env_runner.make_actor(name, np.random.default_rng(0))
-        decision = actor.act(columns.rows[c.OBS], [], False)
+        decision = actor.act(columns.rows[c.OBS], [], False, {})
         np.testing.assert_allclose(columns.rows[c.LOGITS], decision.logits, atol=1e-5)
         np.testing.assert_allclose(columns.rows[c.VALUES], decision.values, atol=1e-5)

@@ -62,9 +62,14 @@ def test_quick_answers_import_nothing_heavy(arguments):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").rglob("*.yaml")), ids=lambda p: p.stem)
 def test_shipped_configs_pass_the_check(path):
-    description = check(path, overrides=["resources.gpu=none"])
+    overrides = ["resources.gpu=none"]
+    if path.stem == "tictactoe_rematch":
+        with pytest.raises(ConfigError, match="runs/missing is no run"):
+            check(path, overrides=["policies.champion.init_from=runs/missing"])
+        overrides.append("policies.champion={agents: player_2, trainable: false}")
+    description = check(path, overrides=overrides)
     assert description["notes"] == []
-    assert all(policy["agents"] for policy in description["policies"].values())
+    assert description["listening"] or all(p["agents"] for p in description["policies"].values())
 
 
 @pytest.mark.parametrize(
@@ -101,14 +106,18 @@ def test_time_left_covers_queued_trials_and_leaves_out_the_start():
 
 
 def test_a_terminal_gets_a_live_bar_with_the_time_left(tmp_path):
-    screen = Console(file=io.StringIO(), force_terminal=True, width=120, _environ={"TERM": "xterm"})
+    screen = Console(file=io.StringIO(), force_terminal=True, width=160, _environ={"TERM": "xterm"})
     display = Display(SimpleNamespace(out=screen, err=screen, log_to=lambda path: None))
-    display.planned(check(overrides=["resources.gpu=none"]), tmp_path)
+    display.planned(check(overrides=["resources.gpu=none"]), tmp_path, 1)
     trial = TrialSummary("trial_000", {"x": "[/b]"}, 0, "columnar", return_mean=1234.5)
+    result = {
+        "seconds": {"sampling": 3, "learning": 1},
+        "gpu": {"utilisation": 6, "memory_mib": 900},
+    }
     for trial.iterations in (1, 2):
-        display.changed(trial, trial.iterations / 4)
+        display.changed(trial, trial.iterations / 4, result)
     display.ended(Summary("name", "PPO", "torch", "interrupted", [trial]), tmp_path)
     shown = screen.file.getvalue()
     assert "━" in shown
-    assert "iteration 2, 0 steps, return 1,234.5, 0:00:00 left" in shown
+    assert "return 1,234.5, sampling 3.0 s, learning 1.0 s, GPU 6% 900 MiB, 0:00:00 left" in shown
     assert "x=[/b]" in shown

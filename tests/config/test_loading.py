@@ -8,7 +8,7 @@ import harness
 from harness import ConfigError
 from harness.config import load
 from harness.config.loading import QUICKSTART
-from harness.config.reader import read_file
+from harness.config.reader import dump, read_file
 from tests.support import ROOT, write
 
 ENV = "env: {source: airnet}\n"
@@ -31,7 +31,7 @@ def test_only_the_source_is_required(tmp_path):
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
 def test_shipped_configs_load_and_fit_the_schema(path):
     jsonschema.validate(read_file(path)[0], harness.schema())
-    assert len(load(path).trials) == 1
+    assert load(path).experiment.name.replace("-", "_") == path.stem
 
 
 def test_the_quick_start_in_configs_is_the_embedded_one():
@@ -165,8 +165,25 @@ def test_all_problems_come_at_once_with_their_lines(tmp_path):
         ("rllib: {learners: {num_learners: 2}}", "Its home is resources"),
         ("framework: tensorflow\nrllib: {training: {learner_connector: 'a:b'}}", "only with"),
         ("evaluation: {episodes: 3}", "set evaluation.every"),
-        ("resources: {address: 'ray://x'}", "resources.address is not supported"),
-        ("search: {scheduler: asha}", "search.scheduler is not supported"),
+        ("resources: {address: 'ray://x'}", "Ray Client (ray://) is not supported"),
+        ("search: {scheduler: asha}", "has only one trial to compare"),
+        ("search: {searcher: optuna}", "has nothing to vary"),
+        ("search: {searcher: optuna, space: {training.lr: {grid: [1]}}}", "Write choice for grid"),
+        ("search: {searcher: optuna, space: {training.gamma: {uniform: [0, 1.001]}}}", "is 1.001"),
+        ("search: {scheduler: pbt, space: {model.use_lstm: {grid: [0, 1]}}}", "as PBT would"),
+        ("search: {every: 2}", "set search.scheduler"),
+        ("model: {critic: central, vf_share_layers: true}", "cannot share its layers"),
+        ("model: {encoder: attention, custom: 'a:B'}", "only the built-in network"),
+        ("model: {attention_size: 4}", "needs model.encoder: attention"),
+        ("policies: {a: {agents: a}, b: {agents: b, fixed: runs/x}}", "write init_from: RUN"),
+        (
+            "policies: {a: {agents: a}, b: {agents: b, fixed: random, model: {use_lstm: 1}}}",
+            "no network",
+        ),
+        ("server: {port: 1}", "needs env.source: external"),
+        ("rllib: {resources: {num_gpus: 1}}", "Its home is resources"),
+        ("rllib: {env_runners: {num_gpus_per_env_runner: 1}}", "Its home is resources.gpus"),
+        ("tracking: {wandb: {projet: x}}", "Did you mean project?"),
         ("search: {space: {training.lrr: {grid: [1]}}}", "x.yaml:2: training.lrr is not a setting"),
         ("search: {space: {training.gamma: {grid: [1, 2]}}}", "training.gamma is 2"),
         ("search: {space: {framework: {grid: [torch]}}}", "cannot vary"),
@@ -176,6 +193,36 @@ def test_all_problems_come_at_once_with_their_lines(tmp_path):
 )
 def test_bad_settings_are_refused_by_name(tmp_path, text, expected):
     assert expected in refusal(tmp_path, ENV + text)
+
+
+def test_problems_of_every_kind_come_together(tmp_path):
+    text = "name: a\nname: b\ntraining: {lrr: 1, tau: 0.5}\nsearch: {space: {model.x: {grid: [1]}}}"
+    lines = [line for line in refusal(tmp_path, ENV + text).splitlines() if line[0] != " "]
+    assert lines == [
+        "x.yaml:3: name is already set on line 2.",
+        "x.yaml:4: training.lrr is not a setting.",
+        "x.yaml:4: training.tau would be ignored: only APPO reads it.",
+        "x.yaml:5: model.x is not a setting.",
+    ]
+
+
+def test_an_external_environment_refuses_what_it_cannot_do(tmp_path):
+    text = refusal(tmp_path, "env: {source: external}\nseeds: [0, 1]\nevaluation: {every: 2}")
+    for expected in ("observation_space is missing", "seeds cannot", "evaluation.every cannot"):
+        assert expected in text
+
+
+def test_overriding_a_searched_path_narrows_the_search(tmp_path):
+    space = "{training.lr: {grid: [1, 2]}, training.gamma: {uniform: [0, 1]}}"
+    path = write(tmp_path, ENV + f"search: {{samples: 2, space: {space}}}")
+    trials = load(path, ["training.lr=3", "training.gamma=0.5"]).trials
+    assert [trial.params for trial in trials] == [{"training.lr": 3, "training.gamma": 0.5}] * 2
+
+
+def test_arguments_are_stored_as_they_were_written(tmp_path):
+    study = load(write(tmp_path, "env: {source: x, args: {a: {1: .inf}, b: '1e5', c: null}}"))
+    again = load(write(tmp_path, dump(study.resolved())))
+    assert again.experiment.env.args == {"a": {1: float("inf")}, "b": "1e5", "c": None}
 
 
 def test_a_problem_in_an_override_names_it(tmp_path):

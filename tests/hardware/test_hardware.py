@@ -1,59 +1,12 @@
-"""Fakes stand in here for the GPU and its driver, which CI lacks."""
-
-import os
-from types import SimpleNamespace
-
 import pynvml
 import pytest
 
 from harness import HardwareError
 from harness.hardware import Gpu, inspect, verify
-from harness.hardware.inventory import Machine
+from harness.hardware.verify import KernelRun
 
 CARD = {"sys/bus/pci/devices/0/class": "0x030000", "sys/bus/pci/devices/0/vendor": "0x10de"}
 WSL_CONTAINER = {"proc/sys/kernel/osrelease": "6.6-microsoft-standard-WSL2", ".dockerenv": ""}
-
-
-@pytest.fixture
-def machine(tmp_path, monkeypatch):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
-
-    def machine(files=None):
-        for name, text in {"proc/meminfo": "MemAvailable: 4000 kB", **(files or {})}.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text)
-        return Machine(tmp_path)
-
-    return machine
-
-
-@pytest.fixture
-def driver(monkeypatch):
-    def driver(cards=(), error=None, kernel=None):
-        def start():
-            if error:
-                raise pynvml.NVMLError(error)
-
-        def memory(index):
-            if cards[index][1] is None:
-                raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-            return SimpleNamespace(total=cards[index][1], free=cards[index][1] - 1)
-
-        for name, function in {
-            "Init": start,
-            "Shutdown": lambda: None,
-            "DeviceGetCount": lambda: len(cards),
-            "DeviceGetHandleByIndex": int,
-            "DeviceGetName": lambda index: cards[index][0],
-            "DeviceGetUUID": "GPU-{}abc".format,
-            "DeviceGetMemoryInfo": memory,
-        }.items():
-            monkeypatch.setattr(pynvml, f"nvml{name}", function)
-        if kernel:
-            monkeypatch.setattr(verify, "run_kernel", lambda *_: kernel)
-
-    return driver
 
 
 @pytest.mark.parametrize(
@@ -111,16 +64,17 @@ def test_a_broken_driver_is_never_a_reason_to_fall_back(machine, driver, error, 
     ("visible", "names"), [(None, "AB"), ("1", "B"), ("GPU-1,0", "BA"), ("0,7,1", "A"), ("", "")]
 )
 def test_cuda_visible_devices_chooses_the_cards(machine, driver, monkeypatch, visible, names):
-    driver([("A", 100), ("B", None)], kernel=(["cuda:0", "cuda:1"], ""))
+    driver([("A", 100), ("B", None)], kernel=KernelRun(devices=["cuda:0", "cuda:1"], passed=True))
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    cards = {"A": Gpu("A", 100, 99), "B": Gpu("B")}
+    cards = {"A": Gpu("A", 100, 99, driver="580.65"), "B": Gpu("B", driver="580.65")}
     assert inspect("auto", "torch", machine()).gpus == tuple(cards[name] for name in names)
 
 
 def test_a_card_without_kernels_is_named(machine, driver):
     driver(
-        [("GTX 1080", 100)], kernel=([], "CUDA error: no kernel image is available for execution")
+        [("GTX 1080", 100)],
+        kernel=KernelRun("CUDA error: no kernel image is available for execution"),
     )
     with pytest.raises(HardwareError, match=r"(?s)lists GTX 1080.*has no kernels for the card"):
         inspect("auto", "torch", machine())
@@ -136,5 +90,5 @@ def test_a_listed_card_that_the_real_framework_cannot_use_is_an_error(
 
 
 def test_the_kernel_runs_on_the_cpu(framework):
-    passed, output = verify.run_kernel(framework, "cpu")
-    assert len(passed) == 1, output
+    run = verify.run_kernel(framework, "cpu")
+    assert run.passed and len(run.devices) == 1, run.output

@@ -37,7 +37,7 @@ class Summing:
     def __init__(self, width=2):
         self.width, self.calls = width, 0
 
-    def act(self, rows, state, explore):
+    def act(self, rows, state, explore, aids):
         self.calls += 1
         after, zeros = state[0] + rows[:, 1:2], np.zeros(len(rows), np.float32)
         actions = np.zeros((len(rows), self.width), np.int64)
@@ -153,7 +153,7 @@ def test_one_forward_pass_serves_all_agents_and_environments():
 
 def test_memory_stays_flat_while_ever_new_ids_come_and_go():
     collector, arena, _ = airnet(1, aircraft=8, max_steps=3, face="dicts")
-    arena._worlds._admission._REMEMBERED = 50
+    arena.worlds._admission._REMEMBERED = 50
     sizes = []
     tracemalloc.start()
     for _ in range(2):

@@ -1,5 +1,6 @@
 """Whole runs, through the command."""
 
+import csv
 import json
 import shutil
 import signal
@@ -11,7 +12,7 @@ import yaml
 
 from harness import config
 from harness.runs import checkpoint
-from tests.support import CASES, USERS_ENVIRONMENT, case, command, harness, write
+from tests.support import CASES, ROOT, USERS_ENVIRONMENT, case, command, harness, write
 
 pytestmark = pytest.mark.ray
 
@@ -94,7 +95,24 @@ def test_a_sweep_leaves_a_whole_run_directory_and_a_quiet_terminal(tmp_path, fra
     assert "noise" in (run / "logs/harness.log").read_text()
     assert not any(word in result.stdout for word in ("noise", "\x1b", "INFO", "WARNING"))
     assert (run / "logs/ray/raylet.out").exists()
+    assert "The learner ran on the CPU: " in found["trials"][0]["verdict"]
+    assert "training.gamma=0.9" in (run / "report.html").read_text()
     assert not processes_in(tmp_path)
+
+
+def test_a_trial_whose_process_dies_goes_on_from_its_checkpoint(tmp_path):
+    (tickets := tmp_path / "tickets").mkdir()
+    (tickets / "one").touch()
+    args = {"folder": str(tickets), "fault": "exit", "after": 130}
+    settings = SMALL | {"env": {"source": case("teamwork.py:Flaky"), "args": args}}
+    settings |= {"stop": {"iterations": 4}, "checkpoint": {"every": 2}}
+    run = tmp_path / "run"
+    result = harness("train", write(tmp_path, settings), "--out", run, cwd=ROOT, cores=1)
+    assert result.returncode == 0, result.stderr
+    assert "trial_000 goes on from iteration 2" in result.stdout
+    assert summary(run)["trials"][0]["faults"] == 1
+    with (run / "tune/trial_000/progress.csv").open() as table:
+        assert [row["env_steps"] for row in csv.DictReader(table)] == ["40", "80", "120", "160"]
 
 
 def test_failed_trials_show_their_causes_and_spare_the_others(tmp_path):
@@ -104,6 +122,7 @@ def test_failed_trials_show_their_causes_and_spare_the_others(tmp_path):
         "search": {"space": {"env.args.fault": {"grid": ["raise", "exit", "nothing"]}}},
         "resources": {"gpu": "none", "env_runners": 1},
         "stop": {"iterations": 3},
+        "recovery": {"restarts": 0},
     }
     result = harness("train", write(tmp_path, settings), "--out", tmp_path / "run")
     assert result.returncode == 1
@@ -125,7 +144,12 @@ def test_a_signal_ends_the_run_with_a_checkpoint(tmp_path):
     run = tmp_path / "run"
     arguments = command("train", write(tmp_path, settings), "--out", run)
     with subprocess.Popen(
-        arguments, stdout=subprocess.PIPE, text=True, env=USERS_ENVIRONMENT, cwd=tmp_path
+        arguments,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=USERS_ENVIRONMENT,
+        cwd=tmp_path,
     ) as child:
         try:
             assert any("iteration 1," in line for line in child.stdout)
@@ -134,9 +158,16 @@ def test_a_signal_ends_the_run_with_a_checkpoint(tmp_path):
         finally:
             child.send_signal(signal.SIGTERM)
         assert child.wait(120) == 143
+        assert child.stderr.read().endswith("To continue: harness resume run\n")
     found = summary(run)
     assert {each["status"] for each in [found, *found["trials"]]} == {"interrupted"}
     first, *_, last = found["trials"]
     assert first["checkpoint_iteration"] == first["iterations"] > 0
     assert last["seed"] == 2
     assert not processes_in(tmp_path)
+
+    changes = ("--set", "stop.iterations=2", "--set", "resources.env_runners=0")
+    assert harness("resume", run, *changes).returncode == 0
+    again = summary(run)["trials"]
+    assert {trial["status"] for trial in again} == {"finished"}
+    assert (again[0]["iterations"], again[2]["iterations"]) == (max(2, first["iterations"]), 2)

@@ -11,11 +11,11 @@ from ray.rllib.policy.policy import PolicySpec
 
 from harness.backends.loop import Loop
 from harness.backends.protocol import Job, Trainer
-from harness.backends.rllib_config import base_config, loss_settings
+from harness.backends.rllib_config import base_config, check_request, loss_settings
 from harness.backends.tensorflow.learner import Learner
+from harness.backends.tensorflow.model import model_config
 from harness.backends.tensorflow.policy import APPOPolicy, PPOPolicy
 from harness.backends.tensorflow.runner import TensorFlowRunner
-from harness.config import Model
 
 
 class _TensorFlowLoop(Loop):
@@ -39,7 +39,9 @@ class TensorFlowAPPO(_TensorFlowLoop, APPO):
 def build(job: Job) -> Trainer:
     _claim_hardware(job)
     algorithm = TensorFlowAPPO if job.experiment.algorithm == "APPO" else TensorFlowPPO
-    return algorithm(configure(job))
+    config = configure(job)
+    check_request(algorithm, config, job.plan)
+    return algorithm(config)
 
 
 def configure(job: Job) -> Any:
@@ -60,15 +62,9 @@ def configure(job: Job) -> Any:
             layout.flat_space,
             layout.actions.flat_space,
             loss_settings(experiment.algorithm, settings.training)
-            | {"model": _model_config(settings.model)},
+            | {"model": model_config(settings.model)},
         )
     return config.multi_agent(policies=policies)
-
-
-def _model_config(model: Model) -> dict[str, Any]:
-    # The previous action and reward are already in the observation.
-    left_out = {"custom", "lstm_use_prev_action", "lstm_use_prev_reward"}
-    return model.model_dump(mode="json", exclude=left_out) | {"_disable_preprocessor_api": True}
 
 
 def _claim_hardware(job: Job) -> None:

@@ -75,7 +75,10 @@ class Learner:
 
     def load(self, parts: dict[str, Arrays]) -> None:
         for part, variables in self._variables().items():
-            assign(variables, parts[part])
+            if part in parts:
+                assign(variables, parts[part])
+        if self._policy.target_model and "target" not in parts:
+            self.update_target(1.0)
 
     def _variables(self) -> dict[str, Any]:
         models = zip(("weights", "target"), self._models, strict=False)

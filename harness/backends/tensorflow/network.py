@@ -9,8 +9,10 @@ from ray.rllib.models.tf.tf_modelv2 import TFModelV2
 from harness.backends import architecture
 from harness.backends.dense_actor import DenseWeights, Layer
 from harness.config import Model
-from harness.envs.encoders import Image
+from harness.envs.critic_view import VIEW
+from harness.envs.encoders import Image, ItemList
 from harness.envs.layout import PolicyLayout
+from harness.envs.masks import FORBIDDEN
 
 layers = tf.keras.layers
 
@@ -22,19 +24,50 @@ def _dense(units: int, gain: float, activation: str | None = None) -> Any:
     return layers.Dense(units, activation, kernel_initializer=kernel)
 
 
-class _Tower(tf.Module):
-    def __init__(self, layout: PolicyLayout, model: Model) -> None:
+class _Attention(tf.keras.layers.Layer):
+    def __init__(self, items: ItemList, model: Model) -> None:
         super().__init__()
-        images = layout.observations.images
-        rows = layers.Input((layout.size,))
-        parts = [self._see(rows, image, model) for image in images]
-        parts += [
-            rows[:, span] for span in architecture.vector_spans(images, layout.size) if images
-        ]
-        hidden = layers.Concatenate()(parts) if parts else rows
+        self._items, self._size = items, model.attention_size
+        self._activate = tf.keras.activations.get(model.fcnet_activation)
+        widths = [model.attention_size] * 3 + [architecture.ATTENTION_HEADS]
+        self._dense = [_dense(width, architecture.HIDDEN_GAIN) for width in widths]
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, inputs: list[Any], training: bool | None = None) -> list[Any]:
+        """The pooled items, and each place's embedding up to the last place that any row fills."""
+        (rows, own), items = inputs, self._items
+        from_item, from_own, deeper, score = self._dense
+        places = tf.reshape(
+            rows[:, items.start : items.stop], [-1, items.max_len, 1 + items.item_size]
+        )
+        longest = tf.reduce_max(
+            places[..., 0] * np.arange(1.0, items.max_len + 1, dtype=np.float32)
+        )
+        places = places[:, : tf.cast(tf.maximum(longest, 1.0), tf.int32)]
+        filled = places[..., :1]
+        embedded = self._activate(from_item(places[..., 1:] * filled) + from_own(own)[:, None])
+        embedded = self._activate(deeper(embedded)) * filled
+        scores = tf.transpose(score(embedded) + FORBIDDEN * (1 - filled), [0, 2, 1])
+        pooled = tf.nn.softmax(scores) @ embedded
+        return [tf.reshape(pooled, [-1, architecture.ATTENTION_HEADS * self._size]), embedded]
+
+
+class _Tower(tf.Module):
+    def __init__(self, inputs: architecture.Inputs, model: Model) -> None:
+        super().__init__()
+        hidden = rows = layers.Input((inputs.size,))
+        if not inputs.is_plain:
+            parts = [self._see(rows, image, model) for image in inputs.images]
+            parts += [rows[:, span] for span in inputs.spans]
+            flags = (rows[:, each.start : each.stop : 1 + each.item_size] for each in inputs.lists)
+            parts += [tf.reduce_mean(each, axis=1, keepdims=True) for each in flags]
+            hidden = layers.Concatenate()(parts)
+        sets = [_Attention(each, model)([rows, hidden]) for each in inputs.lists]
+        if sets:
+            hidden = layers.Concatenate()([hidden, *(pooled for pooled, _ in sets)])
         for width in model.fcnet_hiddens:
             hidden = _dense(width, architecture.HIDDEN_GAIN, model.fcnet_activation)(hidden)
-        self.body = tf.keras.Model(rows, hidden)
+        self.body = tf.keras.Model(rows, {"hidden": hidden, "items": [items for _, items in sets]})
         self.width = hidden.shape[-1]
         self.lstm = None
         if model.use_lstm:
@@ -52,17 +85,19 @@ class _Tower(tf.Module):
             )(layers.ZeroPadding2D(layer.kernel // 2)(pixels))
         return layers.Flatten()(pixels)
 
-    def __call__(self, rows: Any, state: list[Any], one_step: bool) -> tuple[Any, list[Any]]:
-        hidden = self.body(rows)
+    def __call__(self, rows: Any, state: list[Any], one_step: bool) -> tuple[Any, list[Any], Any]:
+        """The last hidden layer, the new state, and the embedded items of each list."""
+        outputs = self.body(rows)
+        hidden, items = outputs["hidden"], outputs["items"]
         if self.lstm is None:
-            return hidden, []
+            return hidden, [], items
         if one_step:
             hidden, state = self.lstm.cell(hidden, state)
-            return hidden, list(state)
+            return hidden, list(state), items
         # Padding follows a sequence's real rows, so it needs no mask here.
         sequences = tf.reshape(hidden, [tf.shape(state[0])[0], -1, self.width])
         hidden, *state = self.lstm(sequences, initial_state=state)
-        return tf.reshape(hidden, [-1, self.lstm.units]), state
+        return tf.reshape(hidden, [-1, self.lstm.units]), state, items
 
 
 class Network(TFModelV2):
@@ -74,25 +109,45 @@ class Network(TFModelV2):
         super().__init__(layout.flat_space, actions.flat_space, actions.logits, model_config, name)
         self._size = layout.size
         self._memory = model.lstm_cell_size if model.use_lstm else 0
-        self.towers = [_Tower(layout, model) for _ in range(1 if model.vf_share_layers else 2)]
+        self._is_central, self._lists = bool(layout.critic_inputs), layout.observations.lists
+        roles = [False] if model.vf_share_layers else [False, True]
+        inputs = [architecture.Inputs.of(layout, model, for_value=role) for role in roles]
+        self.towers = [_Tower(each, model) for each in inputs]
+        self._pointers = architecture.Pointers.of(layout, model)
         free = actions.reals * model.free_log_std
         self.log_std = tf.Variable(tf.zeros(free), name="log_std") if free else None
-        self.heads = [_dense(units, architecture.HEAD_GAIN) for units in (actions.logits - free, 1)]
-        for head in self.heads:
-            head.build((None, self._memory or self.towers[0].width))
+        # The first head gives each pointer's query too, after the ordinary logits.
+        units = self._pointers.plain + len(self._pointers.lists) * model.attention_size
+        self.heads = [_dense(each, architecture.HEAD_GAIN) for each in (units, 1)]
+        for head, tower in zip(self.heads, (self.towers[0], self.towers[-1]), strict=True):
+            head.build((None, self._memory or tower.width))
 
     def forward(self, input_dict: Any, state: list[Any], seq_lens: Any) -> tuple[Any, list[Any]]:
         rows = tf.reshape(input_dict["obs"], [-1, self._size])
         state = [tf.convert_to_tensor(part) for part in state]
+        seen = [rows, tf.concat([rows, input_dict[VIEW]], 1) if self._is_central else rows]
         outputs = [
-            tower(rows, state[2 * index : 2 * index + 2], self.one_step)
+            tower(seen[index], state[2 * index : 2 * index + 2], self.one_step)
             for index, tower in enumerate(self.towers)
         ]
         self._values = self.heads[1](outputs[-1][0])
         logits = self.heads[0](outputs[0][0])
+        if self._pointers.lists:
+            logits = self._point(logits, outputs[0][2])
         if self.log_std is not None:
             logits = tf.concat([logits, tf.tile(self.log_std[None], [tf.shape(logits)[0], 1])], 1)
-        return logits, [part for _, after in outputs for part in after]
+        return logits, [part for _, after, _ in outputs for part in after]
+
+    def _point(self, head: Any, items: list[Any]) -> Any:
+        pointers = self._pointers
+        parts, queries = [head[:, : pointers.plain]], head[:, pointers.plain :]
+        for number, query in zip(
+            pointers.lists, tf.split(queries, len(pointers.lists), 1), strict=True
+        ):
+            scores = (items[number] @ query[..., None])[..., 0]
+            missing = self._lists[number].max_len - tf.shape(scores)[1]
+            parts.append(tf.pad(scores, [[0, 0], [0, missing]]))
+        return tf.gather(tf.concat(parts, 1), np.array(pointers.order), axis=1)
 
     def value_function(self) -> Any:
         return tf.reshape(self._values, [-1])

@@ -9,9 +9,8 @@ from ray.rllib.algorithms.ppo.ppo_tf_policy import PPOTF2Policy
 from ray.rllib.policy.view_requirement import ViewRequirement
 
 from harness.backends.protocol import Job
-from harness.backends.tensorflow.custom import custom_model
 from harness.backends.tensorflow.distribution import FlatDistribution
-from harness.backends.tensorflow.network import Network
+from harness.backends.tensorflow.model import build_model
 from harness.envs.layout import PolicyLayout
 from harness.sampling import columns as c
 from harness.sampling.batches import TRACE_STEPS
@@ -37,21 +36,7 @@ class _Ours:
 
     def make_model(self, name: str = "policy") -> Any:
         settings = self.job.experiment.settings_of(self.config["__policy_id"]).model
-        build = custom_model if settings.custom else Network
-        model = build(self.layout, settings, self.config["model"], name)
-        if settings.custom:
-            # Keras layers may make their variables on the first call.
-            rows = tf.zeros((1, *self.layout.flat_space.shape))
-            state = [tf.constant(np.asarray(part)[None]) for part in model.get_initial_state()]
-            actions = self.layout.actions.flat_space
-            inputs = {
-                "obs": rows,
-                "prev_actions": tf.zeros((1, *(actions.shape or ())), actions.dtype),
-                "prev_rewards": tf.zeros(1),
-            }
-            model(inputs, state, tf.ones(1, tf.int32))
-            model.value_function()
-        return model
+        return build_model(self.layout, settings, self.config["model"], name)
 
     def maybe_initialize_optimizer_and_loss(self) -> None:
         """RLlib runs the loss here to learn which columns its sampler may drop. None may be."""

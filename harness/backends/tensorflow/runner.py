@@ -18,7 +18,8 @@ _BOOKKEEPING = {"infos", "new_obs", "seq_lens", "eps_id", "unroll_id", "agent_in
 
 class TensorFlowRunner(Runner, RolloutWorker):
     def make_actor(self, policy: str, rng: np.random.Generator) -> Actor:
-        return Actor(self.get_policy(policy), rng)
+        own = self.get_policy(policy)
+        return Actor(own.model, own.layout, rng, traced=own.config["eager_tracing"])
 
     def dense_weights(self, policy: str) -> DenseWeights:
         return self.get_policy(policy).model.dense_weights()

@@ -1,6 +1,6 @@
 """An RLModule's forward pass on NumPy rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,11 @@ from ray.rllib.utils.numpy import convert_to_numpy
 
 from harness.backends.torch.distribution import FlatDistribution
 from harness.backends.torch.network import Network
+from harness.envs.critic_view import VIEW
 from harness.envs.layout import PolicyLayout
-from harness.sampling.acting import Chooser, Decision
+from harness.envs.masks import MASK, masked
+from harness.errors import TrialError
+from harness.sampling.acting import Aids, Chooser, Decision
 
 
 class Actor:
@@ -22,27 +25,46 @@ class Actor:
         self.initial_state = [convert_to_numpy(part) for part in tree.flatten(self._structure)]
         # A recurrent module wants a time axis.
         self._shape = (1,) * bool(self.initial_state) + layout.flat_space.shape
-        self._uses_ours = issubclass(module.get_exploration_action_dist_cls(), FlatDistribution)
+        distribution = module.get_exploration_action_dist_cls()
+        self.uses_our_distribution = issubclass(distribution, FlatDistribution)
 
     @torch.no_grad()
-    def act(self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool) -> Decision:
-        module, count = self._module, len(rows)
-        batch = {Columns.OBS: torch.from_numpy(rows).reshape(count, *self._shape)}
-        if state:
-            parts = [torch.from_numpy(part) for part in state]
-            batch[Columns.STATE_IN] = tree.unflatten_as(self._structure, parts)
-        if isinstance(module, Network):
-            outputs = module._forward(batch)
-        else:
-            outputs = (module.forward_exploration if explore else module.forward_inference)(batch)
-        values = module.compute_values(batch, embeddings=outputs.get(Columns.EMBEDDINGS))
+    def act(
+        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, aids: Aids
+    ) -> Decision:
+        count, allowed = len(rows), aids.get(MASK)
+        view = torch.from_numpy(aids[VIEW]) if VIEW in aids else None
+        batch, outputs = self.run(
+            torch.from_numpy(rows), map(torch.from_numpy, state), view, explore
+        )
+        values = self._module.compute_values(batch, embeddings=outputs.get(Columns.EMBEDDINGS))
         after = [part.numpy() for part in tree.flatten(outputs[Columns.STATE_OUT])] if state else []
-        logits = outputs.get(Columns.ACTION_DIST_INPUTS, torch.zeros(count, 0)).reshape(count, -1)
-        if self._uses_ours and Columns.ACTIONS not in outputs:
-            actions, logp = self._choose(logits.numpy(), explore)
+        logits = outputs.get(Columns.ACTION_DIST_INPUTS, torch.zeros(count, 0))
+        logits = logits.reshape(count, -1).numpy()
+        if self.uses_our_distribution and Columns.ACTIONS not in outputs:
+            actions, logp, logits = self._choose(logits, explore, allowed)
+        elif allowed is not None and (Columns.ACTIONS in outputs or allowed.shape != logits.shape):
+            raise TrialError(
+                "The module chooses its own actions, so the action mask cannot be applied to "
+                "them. Apply it in the module, and write env.action_mask: false."
+            )
         else:
-            actions, logp = self._as_module_chooses(outputs, logits, explore)
-        return Decision(actions, logp, logits.numpy(), values.reshape(count).numpy(), after)
+            logits = masked(logits, allowed)
+            actions, logp = self._as_module_chooses(outputs, torch.from_numpy(logits), explore)
+        return Decision(actions, logp, logits, values.reshape(count).numpy(), after)
+
+    def run(
+        self, rows: Any, state: Iterable[Any], view: Any, explore: bool
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The module's inputs and outputs for one step."""
+        module, batch = self._module, {Columns.OBS: rows.reshape(-1, *self._shape)}
+        if self.initial_state:
+            batch[Columns.STATE_IN] = tree.unflatten_as(self._structure, list(state))
+        if view is not None:
+            batch[VIEW] = view
+        if isinstance(module, Network):
+            return batch, module._forward(batch)
+        return batch, (module.forward_exploration if explore else module.forward_inference)(batch)
 
     def _as_module_chooses(
         self, outputs: dict[str, Any], logits: Any, explore: bool

@@ -15,9 +15,9 @@ from ray.rllib.policy.policy import PolicySpec
 from harness import usercode
 from harness.backends.loop import Loop
 from harness.backends.protocol import Job, Trainer
-from harness.backends.rllib_config import base_config
+from harness.backends.rllib_config import base_config, check_request
 from harness.backends.torch.learner import Learner
-from harness.backends.torch.module import SELF, AnyModule
+from harness.backends.torch.module import AnyModule, module_arguments
 from harness.backends.torch.runner import TorchRunner
 
 
@@ -66,7 +66,10 @@ def build(job: Job) -> Trainer:
     if job.plan.gpu_memory:
         total = torch.cuda.get_device_properties(0).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, job.plan.gpu_memory / total))
-    return (TorchAPPO if job.experiment.algorithm == "APPO" else TorchPPO)(configure(job))
+    algorithm = TorchAPPO if job.experiment.algorithm == "APPO" else TorchPPO
+    config = configure(job)
+    check_request(algorithm, config, job.plan)
+    return algorithm(config)
 
 
 def configure(job: Job) -> Any:
@@ -86,19 +89,13 @@ def configure(job: Job) -> Any:
         getattr(config, method)(**{argument: partial(_connectors, reference, path)})
 
     specs, policies = {}, {}
-    for name, layout in job.layout.policies.items():
-        model = experiment.settings_of(name).model
-        # RLlib works out the space that comes out of the user's connectors.
-        space = None if experiment.rllib.env_runners.env_to_module_connector else layout.flat_space
-        policies[name] = PolicySpec(None, space, layout.actions.flat_space)
-        specs[name] = RLModuleSpec(
-            AnyModule,
-            space,
-            layout.actions.flat_space,
-            model_config=model.model_dump(mode="json")
-            | model.custom_model_config
-            | {SELF: (job, name)},
-        )
+    for name in job.layout.policies:
+        arguments = module_arguments(job, name)
+        if experiment.rllib.env_runners.env_to_module_connector:
+            # RLlib works out the space that comes out of the user's connectors.
+            arguments["observation_space"] = None
+        policies[name] = PolicySpec(None, arguments["observation_space"], arguments["action_space"])
+        specs[name] = RLModuleSpec(AnyModule, **arguments)
     config.multi_agent(policies=policies)
     return config.rl_module(rl_module_spec=MultiRLModuleSpec(rl_module_specs=specs))
 

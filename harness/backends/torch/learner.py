@@ -111,8 +111,13 @@ class Learner:
         return parts | ({"target": read(self._targets().state_dict())} if self._pairs else {})
 
     def load(self, parts: dict[str, Arrays]) -> None:
+        if missing := self.weights().keys() - parts["weights"].keys():
+            raise ValueError(f"it lacks {min(missing)}")
         self._module.load_state_dict(self._module.state_dict() | tensors(parts["weights"]))
-        self._targets().load_state_dict(tensors(parts.get("target", {})))
+        if "target" in parts and self._pairs:
+            self._targets().load_state_dict(tensors(parts["target"]))
+        else:
+            self.update_target(1.0)
         state: dict[int, dict[str, Any]] = {}
         for name, tensor in tensors(parts.get("optimizer", {})).items():
             index, key = name.split(".")

@@ -12,6 +12,7 @@ from harness import usercode
 from harness.backends.protocol import Job
 from harness.backends.torch.distribution import FlatDistribution
 from harness.backends.torch.network import Network
+from harness.envs.masks import FORBIDDEN, MASK
 from harness.errors import TrialError
 
 SELF = "harness_policy"
@@ -33,6 +34,36 @@ class _CopyAsTarget(TargetNetworkAPI):
         return {TARGET_NETWORK_ACTION_DIST_INPUTS: logits}
 
 
+def _masking(base: Any) -> type:
+    """Applies the mask for the loss. An actor applies it itself."""
+
+    def applied(method: str, key: str) -> Any:
+        def forward(self: Any, batch: dict[str, Any], **others: Any) -> dict[str, Any]:
+            outputs: dict[str, Any] = getattr(base, method)(self, batch, **others)
+            if MASK in batch:
+                outputs[key] = outputs[key].where(batch[MASK], FORBIDDEN)
+            return outputs
+
+        return forward
+
+    keys = {
+        "forward_train": Columns.ACTION_DIST_INPUTS,
+        "forward_target": TARGET_NETWORK_ACTION_DIST_INPUTS,
+    }
+    methods = {name: applied(name, key) for name, key in keys.items() if hasattr(base, name)}
+    return type(base.__name__, (base,), methods)
+
+
+def module_arguments(job: Job, policy: str) -> dict[str, Any]:
+    layout, model = job.layout.policies[policy], job.experiment.settings_of(policy).model
+    config = model.model_dump(mode="json") | model.custom_model_config | {SELF: (job, policy)}
+    return {
+        "observation_space": layout.flat_space,
+        "action_space": layout.actions.flat_space,
+        "model_config": config,
+    }
+
+
 class AnyModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
     """What RLlib is told to build. It is never instantiated: it returns the policy's own class,
     loaded by path in each process, since a remote runner could not unpickle the user's."""
@@ -46,6 +77,8 @@ class AnyModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
             raise TrialError(f"model.custom: {kind.__name__} must implement ValueFunctionAPI.")
         if job.experiment.algorithm == "APPO" and not issubclass(kind, TargetNetworkAPI):
             kind = type(kind.__name__, (kind, _CopyAsTarget), {})
+        if layout.masked:
+            kind = _masking(kind)
         # Runners estimate values too, so none may have a module stripped for inference.
         arguments["inference_only"] = False
         try:

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from harness.backends import architecture
 from harness.backends.dense_actor import DenseWeights, Layer
 from harness.config import Model
-from harness.envs.encoders import Image
+from harness.envs.critic_view import VIEW
+from harness.envs.encoders import Image, ItemList
 from harness.envs.layout import PolicyLayout
+from harness.envs.masks import FORBIDDEN
 
 
 class _TanhBySigmoid(torch.autograd.Function):
@@ -33,7 +35,7 @@ class _Tanh(nn.Module):
     """PyTorch's tanh comes from MKL, and on an AMD CPU it was a third of a small net's update."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        is_large = inputs.is_cpu and inputs.numel() > 20_000
+        is_large = not torch.jit.is_tracing() and inputs.is_cpu and inputs.numel() > 20_000
         return _TanhBySigmoid.apply(inputs) if is_large else inputs.tanh()
 
 
@@ -75,12 +77,42 @@ class _Eye(nn.Module):
         return torch.flatten(self.layers(pixels), 1)
 
 
-class _Tower(nn.Module):
-    def __init__(self, images: tuple[Image, ...], size: int, model: Model) -> None:
+class _Attention(nn.Module):
+    def __init__(self, items: ItemList, others: int, model: Model) -> None:
         super().__init__()
-        eyes = [_Eye(image, model) for image in images]
-        self.eyes, self.spans = nn.ModuleList(eyes), architecture.vector_spans(images, size)
-        self.width = sum(eye.width for eye in eyes) + sum(s.stop - s.start for s in self.spans)
+        self.items, size, gain = items, model.attention_size, architecture.HIDDEN_GAIN
+        self.from_item, self.from_own = (
+            _dense(items.item_size, size, gain),
+            _dense(others, size, gain),
+        )
+        self.deeper = _dense(size, size, gain)
+        self.score = _dense(size, architecture.ATTENTION_HEADS, gain)
+        self.activate = _ACTIVATIONS[model.fcnet_activation]()
+
+    def forward(self, rows: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
+        """The pooled items, and each place's embedding up to the last place that any row fills."""
+        items = self.items
+        places = rows[:, items.start : items.stop].reshape(-1, items.max_len, 1 + items.item_size)
+        # A GPU would have to stop for the count, and a trace would keep it.
+        if rows.is_cpu and not torch.jit.is_tracing():
+            longest = (places[..., 0] * torch.arange(1, items.max_len + 1)).max()
+            places = places[:, : max(1, int(longest))]
+        filled = places[..., :1]
+        embedded = self.from_item(places[..., 1:] * filled) + self.from_own(own)[:, None]
+        embedded = self.activate(self.deeper(self.activate(embedded))) * filled
+        weights = (self.score(embedded) + FORBIDDEN * (1 - filled)).softmax(1)
+        return (weights.transpose(1, 2) @ embedded).flatten(1), embedded
+
+
+class _Tower(nn.Module):
+    def __init__(self, inputs: architecture.Inputs, model: Model) -> None:
+        super().__init__()
+        eyes = [_Eye(image, model) for image in inputs.images]
+        self.eyes, self.inputs = nn.ModuleList(eyes), inputs
+        self.width = sum(eye.width for eye in eyes) + sum(s.stop - s.start for s in inputs.spans)
+        self.width += len(inputs.lists)
+        self.sets = nn.ModuleList(_Attention(each, self.width, model) for each in inputs.lists)
+        self.width += len(inputs.lists) * architecture.ATTENTION_HEADS * model.attention_size
         self.body = nn.Sequential()
         for width in model.fcnet_hiddens:
             dense = _dense(self.width, width, architecture.HIDDEN_GAIN)
@@ -91,32 +123,46 @@ class _Tower(nn.Module):
             self.lstm = nn.LSTM(self.width, model.lstm_cell_size, batch_first=True)
             self.width = model.lstm_cell_size
 
-    def forward(self, rows: Tensor, state: Any) -> tuple[Tensor, Any]:
-        if self.eyes:
-            parts = [eye(rows) for eye in self.eyes] + [rows[:, span] for span in self.spans]
-            rows = torch.cat(parts, dim=1)
+    def forward(self, rows: Tensor, state: Any) -> tuple[Tensor, Any, list[Tensor]]:
+        """The last hidden layer, the new state, and the embedded items of each list."""
+        inputs, items = self.inputs, []
+        if not inputs.is_plain:
+            parts = [eye(rows) for eye in self.eyes] + [rows[:, span] for span in inputs.spans]
+            flags = (rows[:, each.start : each.stop : 1 + each.item_size] for each in inputs.lists)
+            own = torch.cat(parts + [each.mean(1, keepdim=True) for each in flags], dim=1)
+            sets = [attend(rows, own) for attend in self.sets]
+            rows = torch.cat([own, *(pooled for pooled, _ in sets)], dim=1)
+            items = [embedded for _, embedded in sets]
         hidden = self.body(rows)
         if self.lstm is None:
-            return hidden, None
-        sequences = hidden.reshape(len(state["h"]), -1, hidden.shape[-1])
+            return hidden, None, items
+        sequences = hidden.reshape(state["h"].shape[0], -1, hidden.shape[-1])
         hidden, (h, c) = self.lstm(sequences, (state["h"][None], state["c"][None]))
-        return hidden, {"h": h[0], "c": c[0]}
+        return hidden, {"h": h[0], "c": c[0]}, items
 
 
 class Network(TorchRLModule, ValueFunctionAPI):
     def __init__(self, layout: PolicyLayout, model: Model, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._size = math.prod(arguments["observation_space"].shape)
-        # A connector may have changed the rows, and then the images are not where they were.
-        images = layout.observations.images if self._size == layout.size else ()
         names = ["policy"] if model.vf_share_layers else ["policy", "value"]
-        towers = {name: _Tower(images, self._size, model) for name in names}
-        self.towers, width = nn.ModuleDict(towers), towers["policy"].width
+        inputs = {n: architecture.Inputs.of(layout, model, for_value=n == "value") for n in names}
+        if self._size != layout.size:
+            # A connector has changed the rows, so the images are not where they were.
+            plain = architecture.Inputs(self._size, (), (), (slice(0, self._size),))
+            inputs = dict.fromkeys(names, plain)
+        towers = {name: _Tower(each, model) for name, each in inputs.items()}
+        self.towers, self._lists = nn.ModuleDict(towers), layout.observations.lists
+        self._critic_inputs = layout.critic_inputs
+        self._pointers = architecture.Pointers.of(layout, model)
+        self.register_buffer("_order", torch.tensor(self._pointers.order), persistent=False)
         self._memory = model.lstm_cell_size if model.use_lstm else 0
         free = layout.actions.reals * model.free_log_std
         self.log_std = nn.Parameter(torch.zeros(free)) if free else None
-        self.policy_head = _dense(width, layout.actions.logits - free, architecture.HEAD_GAIN)
-        self.value_head = _dense(width, 1, architecture.HEAD_GAIN)
+        # This head gives each pointer's query too, after the ordinary logits.
+        units = self._pointers.plain + len(self._pointers.lists) * model.attention_size
+        self.policy_head = _dense(towers["policy"].width, units, architecture.HEAD_GAIN)
+        self.value_head = _dense(towers[names[-1]].width, 1, architecture.HEAD_GAIN)
 
     def get_initial_state(self) -> dict[str, Any]:
         zeros = np.zeros(self._memory, np.float32)
@@ -132,15 +178,33 @@ class Network(TorchRLModule, ValueFunctionAPI):
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         rows, states = batch[Columns.OBS].reshape(-1, self._size), batch.get(Columns.STATE_IN, {})
-        outputs = {name: tower(rows, states.get(name)) for name, tower in self.towers.items()}
+        seen = dict.fromkeys(self.towers, rows)
+        if self._critic_inputs:
+            seen["value"] = torch.cat([rows, batch[VIEW].reshape(-1, self._critic_inputs)], dim=1)
+        outputs = {name: tower(seen[name], states.get(name)) for name, tower in self.towers.items()}
         logits = self.policy_head(outputs["policy"][0])
+        if self._pointers.lists:
+            logits = self._point(logits.flatten(0, -2), outputs["policy"][2]).reshape(
+                *logits.shape[:-1], -1
+            )
         if self.log_std is not None:
             logits = torch.cat([logits, self.log_std.expand(*logits.shape[:-1], -1)], dim=-1)
         result = {Columns.ACTION_DIST_INPUTS: logits}
         result[Columns.EMBEDDINGS] = outputs.get("value", outputs["policy"])[0]
         if self._memory:
-            result[Columns.STATE_OUT] = {name: state for name, (_, state) in outputs.items()}
+            result[Columns.STATE_OUT] = {name: state for name, (_, state, _) in outputs.items()}
         return result
+
+    def _point(self, head: Tensor, items: list[Tensor]) -> Tensor:
+        pointers = self._pointers
+        parts, queries = [head[:, : pointers.plain]], head[:, pointers.plain :]
+        for number, query in zip(
+            pointers.lists, queries.chunk(len(pointers.lists), 1), strict=True
+        ):
+            scores = (items[number] * query[:, None]).sum(-1)
+            missing = self._lists[number].max_len - int(scores.shape[1])
+            parts.append(nn.functional.pad(scores, (0, missing)))
+        return torch.cat(parts, dim=1).index_select(1, self._order)
 
     def forward_train(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         # RLlib's would set the mode of every layer at every step. The learner's stays in training.

@@ -7,6 +7,7 @@ import numpy as np
 from harness.envs.actions import unstack
 from harness.envs.airnet.links import TERMINALS
 from harness.envs.airnet.network import NEIGHBOURS, AirNet
+from harness.envs.protocol import ArrayStep
 
 ById = dict[str, Any]
 
@@ -25,7 +26,7 @@ class AirNetDicts:
         step = self.network.reset_arrays(seed)
         self.ids = {}
         self._name_newcomers()
-        return self._observations(step.observations), {}
+        return self._observations(step.observations), self._masks(step)
 
     def step(self, actions: ById) -> tuple[ById, ById, ById, ById, ById]:
         rows = np.zeros((len(self.network.seats), TERMINALS), np.int64)
@@ -40,7 +41,7 @@ class AirNetDicts:
             rewards,
             left | {"__all__": False},
             {"__all__": step.all_truncated},
-            {"__common__": dict(step.metrics)},
+            self._masks(step) | {"__common__": dict(step.metrics)},
         )
 
     def render(self) -> np.ndarray:
@@ -53,6 +54,10 @@ class AirNetDicts:
             elif seat not in self.ids:
                 self.ids[seat] = f"ac_{self.flights}"
                 self.flights += 1
+
+    def _masks(self, step: ArrayStep) -> ById:
+        assert step.action_mask is not None
+        return {agent: {"action_mask": step.action_mask[seat]} for seat, agent in self.ids.items()}
 
     def _observations(self, stacked: ById) -> ById:
         padded, counts = stacked["neighbours"]

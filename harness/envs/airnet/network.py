@@ -54,7 +54,7 @@ class AirNet:
         self.links = np.zeros((count, count), bool)
         self.hops = hops_from(self.is_station, self.links)
         self._measure()
-        return ArrayStep(observations=self._observe())
+        return ArrayStep(observations=self._observe(), action_mask=self._mask())
 
     def step_arrays(self, actions: np.ndarray) -> ArrayStep:
         self.steps += 1
@@ -73,6 +73,7 @@ class AirNet:
         return ArrayStep(
             observations=self._observe(),
             acting=self.present.copy(),
+            action_mask=self._mask(),
             rewards=rewards,
             terminated=left,
             all_truncated=self.steps >= self.max_steps,
@@ -120,6 +121,10 @@ class AirNet:
         self.nearest = np.zeros((len(x), NEIGHBOURS), np.int64)
         self.nearest[nodes[kept], places[kept]] = others[order][kept]
         self.counts = np.bincount(nodes[kept], minlength=len(x))
+
+    def _mask(self) -> np.ndarray:
+        """No terminal may aim at an empty place in the list of neighbours."""
+        return np.tile(np.arange(1 + NEIGHBOURS) <= self.counts[:, None], TERMINALS)
 
     def _observe(self) -> dict[str, Any]:
         online = self.hops >= 0

@@ -1,0 +1,145 @@
+"""The commands that take a run."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import harness
+from harness.cli import tables
+from harness.cli.display import Voice
+from harness.cli.session import AsJson, Overrides, RunName, print_json, session
+from harness.cli.terminal import Terminal
+from harness.config.document import native_path
+from harness.config.settings import Server
+from harness.training.signals import Signals
+
+TrialName = Annotated[str | None, typer.Option(help="Such as trial_002, or 2. Default: the best.")]
+Iteration = Annotated[
+    int | None, typer.Option(help="That of a kept checkpoint. Default: the best.")
+]
+Explore = Annotated[
+    bool, typer.Option("--explore", help="Sample actions, in place of the likeliest.")
+]
+_SERVER = Server()
+
+
+@contextmanager
+def _on_the_cpu(as_json: bool = False) -> Iterator[Terminal]:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A run may be using the card.
+    with session(as_json) as terminal:
+        yield terminal
+
+
+def report(
+    runs: Annotated[
+        list[str], typer.Argument(metavar="RUN...", help="Run directories to compare.")
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            parser=native_path,
+            help="Default: report.html in the run, or here for several.",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write report.html and report.csv, and print the ranking."""
+    with session(as_json) as terminal:
+        written = harness.report(*runs, out=out)
+        if as_json:
+            print_json(terminal, {"ok": True, **written})
+        else:
+            tables.show_ranking(terminal.out, written)
+
+
+def evaluate(
+    run: RunName,
+    episodes: Annotated[int, typer.Option(help="How many to play.")] = 20,
+    seed: Annotated[int, typer.Option(help="That of the first episode.")] = 0,
+    trial: TrialName = None,
+    iteration: Iteration = None,
+    overrides: Overrides = None,
+    explore: Explore = False,
+    video: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            parser=native_path,
+            help="Film the first episode: .gif, or with ffmpeg .mp4.",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a checkpoint beside a random policy, with no Ray cluster and no GPU."""
+    with _on_the_cpu(as_json) as terminal:
+        scores = harness.evaluate(
+            run,
+            episodes=episodes,
+            seed=seed,
+            trial=trial,
+            iteration=iteration,
+            overrides=overrides or (),
+            explore=explore,
+            video=video,
+        )
+        if as_json:
+            print_json(terminal, {"ok": True, **scores})
+        else:
+            tables.show_evaluation(terminal.out, scores)
+
+
+def export(
+    run: RunName,
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", parser=native_path, help="A new or empty folder.")
+    ],
+    trial: TrialName = None,
+    iteration: Iteration = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write the policies as ONNX, with all that is needed to use them."""
+    with _on_the_cpu(as_json) as terminal:
+        written = harness.export(run, out, trial=trial, iteration=iteration)
+        if as_json:
+            print_json(terminal, {"ok": True, **written})
+            return
+        tables.show_warnings(terminal.out, written["warnings"])
+        for name, gap in written["differences"].items():
+            terminal.out.print(f"{name}.onnx agrees with the checkpoint to {gap:.1g}.")
+        terminal.out.print(
+            "Exported {trial}, iteration {iteration}: {out}".format(**written), soft_wrap=True
+        )
+
+
+def serve(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or an export.")],
+    host: Annotated[
+        str, typer.Option(help="Any but loopback needs $HARNESS_TOKEN.")
+    ] = _SERVER.host,
+    port: int = _SERVER.port,
+    trial: TrialName = None,
+    iteration: Iteration = None,
+    explore: Explore = False,
+    max_episodes: Annotated[
+        int, typer.Option(help="The most that may be open.")
+    ] = _SERVER.max_episodes,
+    episode_timeout: Annotated[
+        float, typer.Option(help="Seconds of silence that end one.")
+    ] = _SERVER.episode_timeout,
+) -> None:
+    """Answer observations with actions over HTTP, until stopped."""
+    with _on_the_cpu() as terminal, Signals(), suppress(KeyboardInterrupt):
+        from harness.inference import server
+
+        options = {
+            "host": host,
+            "port": port,
+            "max_episodes": max_episodes,
+            "episode_timeout": episode_timeout,
+        }
+        server.serve(run, options, trial, iteration, explore, Voice(terminal.out).said)

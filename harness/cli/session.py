@@ -1,0 +1,36 @@
+"""What all commands share: their options, and the way that they end."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+from harness.cli.terminal import Terminal
+from harness.errors import HarnessError, Interrupted
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="PATH=VALUE", help="Override a setting, as in training.lr=1e-4."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+RunName = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run directory, or its s3:// address.")
+]
+
+
+@contextmanager
+def session(as_json: bool = False) -> Iterator[Terminal]:
+    with Terminal() as terminal:
+        try:
+            yield terminal
+        except (HarnessError, Interrupted) as error:
+            if as_json:
+                print_json(terminal, {"ok": False, "error": str(error)})
+            terminal.err.print(str(error), style="red", soft_wrap=True)
+            raise typer.Exit(error.exit_code) from None
+
+
+def print_json(terminal: Terminal, document: Any) -> None:
+    print(json.dumps(document, indent=2), file=terminal.out.file)

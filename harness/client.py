@@ -1,0 +1,134 @@
+"""A client of the policy server. It needs only the standard library, so this file can be copied."""
+
+import http.client
+import json
+import os
+import select
+import time
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+__all__ = ["PolicyClient", "ServerError"]
+
+_ONLY_AGENT = "agent"
+
+
+class ServerError(Exception):
+    """The server refused a request. `field` names the part of it that is at fault."""
+
+    def __init__(self, status: int, field: str | None, text: str) -> None:
+        super().__init__(text)
+        self.status, self.field = status, field
+
+
+class PolicyClient:
+    """One connection, for one thread. Observations, rewards and actions are dicts by agent id.
+
+    An observation that is no dict stands for a single agent, and gets a bare action back.
+    """
+
+    def __init__(
+        self, address: str, token: str | None = None, *, timeout: float = 600, wait: float = 60
+    ) -> None:
+        """`timeout` is for an answer, and `wait` for a server that has not started yet."""
+        url = urlsplit(address if "://" in address else f"http://{address}")
+        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+        self._connection, self._prefix = kind(url.netloc, timeout=timeout), url.path.rstrip("/")
+        self._headers, self._wait = {"Content-Type": "application/json"}, wait
+        if token := token or os.environ.get("HARNESS_TOKEN"):
+            self._headers["Authorization"] = f"Bearer {token}"
+        self._logged: dict[str, dict[str, dict[str, Any]]] = {}
+
+    def start_episode(self, episode_id: str | None = None) -> str:
+        return str(self._post("", {"episode_id": episode_id})["episode_id"])
+
+    def get_action(self, episode_id: str, observation: Any, info: Any = None) -> Any:
+        """`info` may hold each agent's `action_mask`."""
+        is_single = not isinstance(observation, Mapping)
+        if info:
+            self.log_returns(episode_id, {}, {_ONLY_AGENT: info} if is_single else info)
+        actions = self._report(episode_id, "actions", observation)["actions"]
+        return actions[_ONLY_AGENT] if is_single else actions
+
+    def log_returns(
+        self,
+        episode_id: str,
+        reward: Any,
+        info: Any = None,
+        multiagent_done_dict: Mapping[Any, Any] | None = None,
+    ) -> None:
+        """Note the rewards for the last actions. They add up, and go with the next request."""
+        logged = self._logged.setdefault(episode_id, {"rewards": {}, "terminated": {}, "infos": {}})
+        if not isinstance(reward, Mapping):
+            reward, info = {_ONLY_AGENT: reward}, {_ONLY_AGENT: info or {}}
+        for agent, value in _by_agent(reward).items():
+            logged["rewards"][agent] = logged["rewards"].get(agent, 0.0) + float(value)
+        for agent, values in _by_agent(info or {}).items():
+            logged["infos"].setdefault(agent, {}).update(values)
+        logged["terminated"] |= {
+            a: True for a, done in _by_agent(multiagent_done_dict or {}).items() if done
+        }
+
+    def end_episode(
+        self, episode_id: str, observation: Any = None, *, truncated: bool = False
+    ) -> None:
+        """`truncated` says that a time limit ended it, so that the last observation has a value."""
+        self._report(
+            episode_id, "end", {} if observation is None else observation, cut_short=bool(truncated)
+        )
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _report(self, episode_id: str, route: str, observation: Any, **others: Any) -> Any:
+        each = observation if isinstance(observation, Mapping) else {_ONLY_AGENT: observation}
+        logged = self._logged.pop(episode_id, {})
+        body = {"observations": _by_agent(each), **logged, **others}
+        try:
+            return self._post(f"/{quote(episode_id, safe='')}/{route}", body)
+        except ServerError as error:
+            if logged and str(error.field).startswith("observations"):
+                self._logged[episode_id] = logged  # They go with the corrected request.
+            raise
+
+    def _post(self, path: str, body: dict[str, Any]) -> Any:
+        self._connect()
+        content = json.dumps(body, default=_plain).encode()
+        try:
+            self._connection.request(
+                "POST", f"{self._prefix}/v1/episodes{path}", content, self._headers
+            )
+            response = self._connection.getresponse()
+            answer = response.read()
+        except (OSError, http.client.HTTPException) as error:
+            self._connection.close()
+            raise ConnectionError(f"The server has gone: {error!r}") from None
+        if response.status >= 500:
+            raise ConnectionError(f"The server has failed or is stopping: {answer!r:.200}")
+        if response.status != 200:
+            refusal = json.loads(answer)
+            raise ServerError(response.status, refusal["field"], refusal["error"])
+        return json.loads(answer)
+
+    def _connect(self) -> None:
+        connection, deadline = self._connection, time.monotonic() + self._wait
+        # An idle connection is readable only if the server has closed it.
+        if connection.sock and select.select([connection.sock], [], [], 0)[0]:
+            connection.close()
+        while not connection.sock:
+            try:
+                connection.connect()
+                self._wait = 0
+            except ConnectionRefusedError:
+                if time.monotonic() >= deadline:
+                    raise
+                time.sleep(0.25)
+
+
+def _by_agent(values: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(agent): value for agent, value in values.items() if agent != "__all__"}
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

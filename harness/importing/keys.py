@@ -1,0 +1,199 @@
+"""Where each of RLlib's keys goes, from Ray 1.x on, or why it has no place."""
+
+from harness.config import Model, Training
+
+_OURS_ALONE = {"custom", "encoder", "attention_size", "neighbour_action", "critic"}
+
+
+def _by_name(groups: dict[str, str]) -> dict[str, str]:
+    return {name: target for target, names in groups.items() for name in names.split()}
+
+
+CONFIG = {name: f"training.{name}" for name in Training.model_fields} | _by_name(
+    {
+        "training.lambda_": "lambda",
+        "training.lr": "lr_schedule",
+        "training.entropy_coeff": "entropy_coeff_schedule",
+        "training.num_epochs": "num_sgd_iter",
+        "training.minibatch_size": "sgd_minibatch_size mini_batch_size_per_learner",
+        "training.train_batch_size": "train_batch_size_per_learner _train_batch_size_per_learner",
+        "training.shuffle_batch_per_epoch": "shuffle_sequences",
+        "model.vf_share_layers": "vf_share_layers",
+        "resources.envs_per_runner": "num_envs_per_worker num_envs_per_env_runner",
+        "evaluation.every": "evaluation_interval",
+        "evaluation.episodes": "evaluation_num_episodes evaluation_duration",
+        "rllib.env_runners.batch_mode": "batch_mode",
+        "rllib.env_runners.rollout_fragment_length": "rollout_fragment_length sample_batch_size",
+        "rllib.environment.clip_rewards": "clip_rewards",
+        "rllib.reporting.metrics_num_episodes_for_smoothing": "metrics_smoothing_episodes "
+        "metrics_num_episodes_for_smoothing",
+        "rllib.debugging.log_level": "log_level",
+    }
+)
+OVERRULING = {"lr_schedule", "entropy_coeff_schedule", "train_batch_size_per_learner"}
+OVERRULING |= {"_train_batch_size_per_learner"}
+"""Keys that win over another with the same home."""
+MODEL = {name: f"model.{name}" for name in Model.model_fields.keys() - _OURS_ALONE}
+EXPERIMENT = _by_name(
+    {
+        "checkpoint.every": "checkpoint_freq checkpoint_frequency",
+        "checkpoint.keep": "keep_checkpoints_num num_to_keep",
+        "recovery.restarts": "max_failures",
+    }
+)
+STOP = _by_name(
+    {
+        "stop.iterations": "training_iteration",
+        "stop.env_steps": "timesteps_total num_env_steps_sampled num_env_steps_sampled_lifetime",
+        "stop.return": "episode_reward_mean episode_return_mean",
+        "stop.time": "time_total_s",
+    }
+)
+
+_DROPPED = (
+    (
+        "policies_to_train",
+        "Write trainable: false in the block of each policy that is not to learn",
+    ),
+    (
+        "num_gpus num_gpus_per_learner num_gpus_per_learner_worker",
+        "A GPU is used if there is one. To insist, write resources: {gpu: required}; to share a "
+        "card, resources.gpus_per_trial",
+    ),
+    (
+        "num_workers num_rollout_workers num_env_runners",
+        "Runners are planned for the machine. To fix their number, write resources.env_runners",
+    ),
+    (
+        "num_cpus_per_worker num_cpus_per_env_runner num_cpus_for_driver num_gpus_per_worker "
+        "num_cpus_for_local_worker num_cpus_for_main_process num_cpus_per_learner num_learners "
+        "num_gpus_per_env_runner num_learner_workers custom_resources_per_worker memory "
+        "custom_resources_per_env_runner placement_strategy resources_per_trial "
+        "object_store_memory memory_per_worker evaluation_num_workers "
+        "evaluation_num_env_runners remote_worker_envs create_env_on_driver tf_session_args "
+        "local_tf_session_args",
+        "CPUs, memory and placement are planned for the machine; see `resources`",
+    ),
+    (
+        "checkpoint_at_end",
+        "A checkpoint is always taken at the end",
+    ),
+    (
+        "checkpoint_score_attr checkpoint_score_attribute checkpoint_score_order",
+        "The best checkpoint by return is always kept",
+    ),
+    (
+        "local_dir storage_path upload_dir",
+        "Give the place at each start: harness train --out DIR",
+    ),
+    (
+        "restore",
+        "RLlib's checkpoints cannot be read. For a run of ours, write init_from",
+    ),
+    (
+        "preprocessor_pref _disable_preprocessor_api custom_preprocessor grayscale zero_mean "
+        "dim framestack",
+        "Observations are always encoded from their space",
+    ),
+    (
+        "normalize_actions clip_actions",
+        "Actions are always scaled and clipped to their space",
+    ),
+    (
+        "collect_metrics_timeout sample_timeout_s metrics_episode_collection_timeout_s",
+        "An iteration is one batch, and waits for it. To set a limit, write "
+        "rllib.env_runners.sample_timeout_s",
+    ),
+    (
+        "timesteps_per_iteration min_iter_time_s min_time_s_per_iteration "
+        "min_sample_timesteps_per_iteration min_train_timesteps_per_iteration "
+        "min_time_s_per_reporting count_steps_by",
+        "An iteration is one batch of training.train_batch_size steps",
+    ),
+    (
+        "horizon soft_horizon no_done_at_end",
+        "The environment ends its own episodes. Have it return `truncated` at a time limit, "
+        "which is bootstrapped",
+    ),
+    (
+        "evaluation_config evaluation_duration_unit evaluation_parallel_to_training "
+        "custom_eval_function",
+        "Evaluation always plays whole episodes on the training environment, without "
+        "exploration. For other arguments, use harness evaluate --set env.args.NAME=VALUE",
+    ),
+    (
+        "explore exploration_config",
+        "Training always samples from the policy. Set training.entropy_coeff for more exploration",
+    ),
+    (
+        "eager_tracing eager_max_retraces eager",
+        "Models are always traced. For a debugger, write rllib: {framework: {eager_tracing: "
+        "false}}",
+    ),
+    (
+        "callbacks callbacks_class",
+        "Name your class: rllib: {callbacks: {callbacks_class: FILE.py:CLASS}}",
+    ),
+    (
+        "custom_model",
+        "A registered name says nothing of where the code is. Write model: {custom: "
+        "FILE.py:CLASS}, and put its custom_model_config beside it",
+    ),
+    (
+        "policy_mapping_fn",
+        "A function cannot be read. Give each policy its agents' ids as a glob, in "
+        "policies.NAME.agents",
+    ),
+    (
+        "observation_space action_space",
+        "Spaces are read from the environment",
+    ),
+    (
+        "ignore_worker_failures recreate_failed_workers ignore_env_runner_failures "
+        "restart_failed_env_runners",
+        "Runners are replaced within the limit of recovery.restarts",
+    ),
+    (
+        "use_gae use_critic vtrace",
+        "There is always a critic, with GAE for PPO and V-trace for APPO",
+    ),
+    (
+        "replay_proportion replay_buffer_num_slots learner_queue_size learner_queue_timeout "
+        "broadcast_interval max_sample_requests_in_flight_per_worker minibatch_buffer_size "
+        "circular_buffer_num_batches circular_buffer_iterations_per_batch",
+        "APPO learns from each batch once, and has no queue or replay",
+    ),
+    (
+        "target_network_update_freq target_update_frequency",
+        "Its unit differs. Write training.target_network_update_freq, in iterations",
+    ),
+    (
+        "opt_type decay momentum epsilon optimizer",
+        "The optimiser is always Adam",
+    ),
+    (
+        "use_attention",
+        "There is no attention over time. Write model.use_lstm, or for a list of neighbours "
+        "model.encoder: attention",
+    ),
+    (
+        "post_fcnet_hiddens post_fcnet_activation head_fcnet_hiddens head_fcnet_activation",
+        "Add these layers to model.fcnet_hiddens",
+    ),
+    (
+        "input input_ output",
+        "For a policy server, write env: {source: external} with the spaces. Offline data is "
+        "not supported",
+    ),
+    (
+        "render_env record_env monitor",
+        "Use harness evaluate --video",
+    ),
+    (
+        "scheduler search_alg",
+        "Write search: {scheduler: asha} or pbt, and search: {searcher: optuna}",
+    ),
+)
+REASONS = {name: reason for names, reason in _DROPPED for name in names.split()}
+del CONFIG["target_network_update_freq"]
+UNKNOWN = "It has no counterpart here, and nothing need be written unless you relied on it"

@@ -1,0 +1,1 @@
+"""A run directory in; scores, actions, exports and a server out. None of it starts Ray."""

@@ -1,0 +1,170 @@
+"""Writes trained policies as ONNX, checks them, and reads them back."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.config import Experiment
+from harness.envs.described import describe_layout, layout_from
+from harness.envs.layout import PolicyLayout
+from harness.envs.masks import MASK
+from harness.envs.normalizer import CLIP, SMALLEST_VARIANCE, Moments
+from harness.errors import ConfigError, HarnessError, explain
+from harness.inference import run_policy
+from harness.inference import trained as loading
+from harness.inference.trained import Trained
+from harness.runs import files
+from harness.runs.stored import Location
+from harness.sampling.acting import Aids, Chooser, Decision
+
+DESCRIPTION = "policy.json"
+TOLERANCE = 1e-3
+_ENCODING = {
+    "row": "The encoded observation, normalised; then the previous action; then its reward.",
+    "box": "Flat. A number with two bounds within 1e9 is scaled to [-1, 1].",
+    "discrete": "One-hot. So is each part of a multi_discrete.",
+    "dict": "The fields in the order given here. A tuple likewise.",
+    "repeated": "For each of max_len places, 1 and the item, or zeros.",
+    "previous_action": "Each choice one-hot, then the reals clipped to [-1, 1]. Zeros at first.",
+    "logits": "Each choice's scores; then the reals' means, where [-1, 1] spans the Box; then "
+    "their log deviations.",
+}
+
+
+def export(
+    location: Location, out: Path, trial: str | None, iteration: int | None
+) -> dict[str, Any]:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise ConfigError(f"{out} is in use, and nothing is overwritten. Choose another --out.")
+    trained = loading.load(location, trial, iteration, 0)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
+            (draft := Path(scratch, "export")).mkdir()
+            gaps = _write(trained, draft)
+            out.mkdir(exist_ok=True)
+            for file in sorted(draft.iterdir(), key=lambda file: file.name == DESCRIPTION):
+                shutil.move(file, out / file.name)
+    except OSError as error:
+        raise ConfigError(f"Cannot write to {out}: {error.strerror}.") from None
+    return trained.origin | {"out": str(out), "differences": gaps, "warnings": trained.warnings}
+
+
+def is_export(location: Location) -> bool:
+    return os.path.isfile(Path(location, DESCRIPTION))
+
+
+def read(folder: Path, seed: int | None) -> Trained:
+    try:
+        described = json.loads((folder / DESCRIPTION).read_text(encoding="utf-8"))
+        if described["format"] > run_policy.FORMAT:
+            raise ConfigError(f"{folder} is from a newer harness. Upgrade to read it.")
+        layout, rng = layout_from(described), np.random.default_rng(seed)
+        policies = {name: described["policies"][name] for name in layout.policies}
+        actors: Any = {
+            name: _OnnxActor(folder, policy, layout.policies[name], rng)
+            for name, policy in policies.items()
+        }
+        moments = {n: _moments(p["normalizer"]) for n, p in policies.items() if p["normalizer"]}
+        settings = {"environment": {"clip_rewards": described["clip_rewards"]}}
+        experiment = Experiment.model_validate({"env": {"source": "external"}, "rllib": settings})
+        return Trained(experiment, layout, actors, moments, described["origin"])
+    except HarnessError:
+        raise
+    except Exception as error:  # onnxruntime's errors have no base of their own.
+        raise ConfigError(f"The export {folder} is damaged: {error!r:.300}") from None
+
+
+class _OnnxActor:
+    def __init__(
+        self, folder: Path, policy: dict[str, Any], layout: PolicyLayout, rng: np.random.Generator
+    ) -> None:
+        self._graph = run_policy.open_graph(folder / policy["onnx"])
+        self.initial_state = [np.array(part, np.float32) for part in policy["initial_state"]]
+        self._choose = Chooser(layout.actions, rng)
+
+    def act(
+        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, aids: Aids
+    ) -> Decision:
+        logits, *after = run_policy.run_graph(self._graph, rows, state)
+        no_values = np.zeros(len(rows), np.float32)
+        return Decision(*self._choose(logits, explore, aids.get(MASK)), no_values, after)
+
+
+def _write(trained: Trained, folder: Path) -> dict[str, float]:
+    description = describe_layout(trained.layout)
+    for name, layout in trained.layout.policies.items():
+        try:
+            trained.networks[name].to_onnx(folder / f"{name}.onnx")
+        except (HarnessError, OSError):
+            raise
+        except Exception as error:
+            raise ConfigError(
+                f"The model of policy {name} has no ONNX form:\n{explain(error)}"
+            ) from error
+        moments = trained.moments.get(name)
+        description["policies"][name] |= {
+            "onnx": f"{name}.onnx",
+            "inputs": layout.size,
+            "choices": layout.actions.choices,
+            "reals": layout.actions.reals,
+            "initial_state": list(trained.actors[name].initial_state),
+            "normalizer": moments
+            and {"mean": moments.mean, "deviation": moments.deviation, "clip": CLIP},
+        }
+    origin = {key: trained.origin[key] for key in ("trial", "iteration")}
+    header = {
+        "format": run_policy.FORMAT,
+        "origin": {"name": trained.experiment.name, **origin},
+        "encoding": _ENCODING,
+        "clip_rewards": trained.experiment.rllib.environment.clip_rewards,
+    }
+    (folder / DESCRIPTION).write_bytes(files.as_json(header | description))
+    shutil.copyfile(run_policy.__file__, folder / "run_policy.py")
+    return {name: _difference(trained, name, folder) for name in trained.layout.policies}
+
+
+def _moments(scale: dict[str, Any]) -> Moments:
+    variance = np.square(scale["deviation"]) - SMALLEST_VARIANCE
+    return Moments(2, np.array(scale["mean"]), 2 * variance)
+
+
+def _difference(trained: Trained, name: str, folder: Path) -> float:
+    """The largest gap between the export and the checkpoint, each carrying its own state."""
+    layout, actor, rng = (
+        trained.layout.policies[name],
+        trained.actors[name],
+        np.random.default_rng(0),
+    )
+    normalize, space = trained.normalizers().get(name), layout.observations.space
+    space.seed(0)
+    try:
+        standalone, exported = run_policy.Policy(folder), read(folder, 0).actors[name]
+    except Exception as error:
+        raise ConfigError(f"onnxruntime cannot run policy {name}: {error!s:.600}") from None
+    pairs = []
+    for count in (1, 5):
+        ours = theirs = [np.repeat(part[None], count, axis=0) for part in actor.initial_state]
+        for _ in range(6):
+            observations = [space.sample() for _ in range(count)]
+            rows = layout.observations.encode(observations, lambda _: "A sample")
+            actions = layout.actions.as_features(layout.actions.random(count, rng))
+            parts = [normalize(rows) if normalize else rows, *[actions] * layout.previous_action]
+            rows = np.hstack(parts + [np.zeros((count, 1), np.float32)] * layout.previous_reward)
+            pairs.append((rows[0], standalone.row(name, observations[0], actions[0], 0.0)))
+            expected, got = actor.act(rows, ours, False, {}), exported.act(rows, theirs, False, {})
+            ours, theirs = list(expected.state), list(got.state)
+            pairs += zip([expected.logits, *ours], [got.logits, *theirs], strict=True)
+    gap = max(float(np.max(np.abs(a - b) / np.maximum(1, np.abs(a)))) for a, b in pairs)
+    if not gap <= TOLERANCE:
+        raise ConfigError(
+            f"The export of policy {name} differs from the checkpoint by {gap:.2g}, so it is not "
+            "written. A model that draws random numbers, or branches in Python, cannot be exported."
+        )
+    return gap

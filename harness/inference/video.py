@@ -1,0 +1,71 @@
+"""Films an episode."""
+
+import shutil
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from harness.config import Experiment
+from harness.envs.arena import open_envs
+from harness.envs.dialects import Dialect
+from harness.errors import ConfigError
+
+FRAMES_A_SECOND, MOST_FRAMES = 12, 1000
+
+
+class Film:
+    def __init__(self, path: Path) -> None:
+        self._path, self._frames = path, list[Image.Image]()
+        if path.suffix.lower() not in (".gif", ".mp4", ".webm"):
+            raise ConfigError(f"--video {path} must end in .gif, .mp4 or .webm.")
+        if path.suffix.lower() != ".gif" and not shutil.which("ffmpeg"):
+            raise ConfigError(f"--video {path} needs ffmpeg. Install it, or ask for a .gif.")
+        if not path.parent.is_dir():
+            raise ConfigError(f"--video {path}: there is no folder {path.parent}.")
+
+    def open_env(self, experiment: Experiment) -> Dialect:
+        """The environment as it is if it gives pictures, or else with Gymnasium's `render_mode`."""
+        asked = experiment.env.args | {"render_mode": "rgb_array"}
+        rendering = experiment.model_copy(
+            update={"env": experiment.env.model_copy(update={"args": asked})}
+        )
+        for attempt in (experiment, rendering):
+            with suppress(ConfigError):
+                (env,) = open_envs(attempt, [0])
+                env.env.reset_arrays(0) if hasattr(env.env, "reset_arrays") else env.reset(0)
+                if np.ndim(env.frame()) in (2, 3):
+                    return env
+                env.close()
+        raise ConfigError("--video needs an environment whose render() returns an RGB array.")
+
+    def add(self, env: Dialect) -> None:
+        if len(self._frames) < MOST_FRAMES:
+            self._frames.append(Image.fromarray(np.array(env.frame(), np.uint8)).convert("RGB"))
+
+    def save(self) -> str:
+        first, *rest = self._frames
+        try:
+            if self._path.suffix.lower() == ".gif":
+                duration = 1000 // FRAMES_A_SECOND
+                first.save(self._path, save_all=True, append_images=rest, duration=duration, loop=0)
+            else:
+                self._encode()
+        except (OSError, subprocess.CalledProcessError) as error:
+            detail = getattr(error, "stderr", b"").decode(errors="replace") or error
+            raise ConfigError(f"Cannot write {self._path}: {detail}") from None
+        return str(self._path)
+
+    def _encode(self) -> None:
+        size = self._frames[0].size
+        command = "ffmpeg -y -loglevel error -f rawvideo -pix_fmt rgb24 -s {}x{} -r {} -i -"
+        # Players want this pixel format, and it wants even sides.
+        command += " -vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -pix_fmt yuv420p"
+        subprocess.run(
+            [*command.format(*size, FRAMES_A_SECOND).split(), f"file:{self._path}"],
+            input=b"".join(frame.resize(size).tobytes() for frame in self._frames),
+            capture_output=True,
+            check=True,
+        )

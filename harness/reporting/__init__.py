@@ -1,0 +1,1 @@
+"""Run directories in; a ranking, a page and a CSV out."""

@@ -1,0 +1,64 @@
+"""Learning curves, as SVG."""
+
+import io
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+Rows = list[dict[str, Any]]
+Series = tuple[np.ndarray, np.ndarray]
+
+MOST_POINTS = 300
+# Okabe and Ito's colours, which stay apart under colour blindness.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444", "#999933")
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "harness",
+    "text.parse_math": False,
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+
+
+def band(seeds: Sequence[Series]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Steps, and the mean, lowest and highest among the seeds that cover each."""
+    steps = np.unique(np.concatenate([x for x, _ in seeds]))
+    steps = steps[np.unique(np.linspace(0, len(steps) - 1, MOST_POINTS).round().astype(int))]
+    values = np.array([np.interp(steps, x, y, left=np.nan, right=np.nan) for x, y in seeds])
+    return steps, np.nanmean(values, 0), np.nanmin(values, 0), np.nanmax(values, 0)
+
+
+def chart(
+    lines: Sequence[tuple[str, Sequence[Rows]]], value: Callable[[dict[str, Any]], Any], name: str
+) -> str | None:
+    """A line for each label, through its seeds' rows. None if no row has the value."""
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(9, 3.4), layout="constrained")
+        axes = figure.add_subplot(xlabel="Environment steps", ylabel=name)
+        for colour, (label, seeds) in zip(COLOURS, lines, strict=False):
+            points = (
+                [(r["env_steps"], value(r)) for r in rows if value(r) is not None] for rows in seeds
+            )
+            if series := [(np.array(each)[:, 0], np.array(each)[:, 1]) for each in points if each]:
+                steps, mean, low, high = band(series)
+                label = "".join(filter(str.isprintable, label))
+                short = label if len(label) <= 48 else f"{label[:47]}…"
+                axes.plot(
+                    steps, mean, color=colour, label=short, marker="o" if len(steps) < 8 else ""
+                )
+                axes.fill_between(steps, low, high, color=colour, alpha=0.16, linewidth=0)
+        if not axes.lines:
+            return None
+        axes.grid(color="#e6e6e6")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        figure.legend(loc="outside right upper", frameon=False)
+        figure.savefig(drawn := io.StringIO(), format="svg", metadata=dict.fromkeys(_METADATA))
+    return drawn.getvalue()[drawn.getvalue().index("<svg") :]
+
+
+_METADATA = ("Creator", "Date", "Format", "Type")

@@ -1,0 +1,124 @@
+"""Reads a run directory, wherever it was made and whether or not it is still being written."""
+
+import atexit
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness.config import Experiment, Study, Trial
+from harness.config.document import Document, native_path
+from harness.config.loading import expand
+from harness.errors import ConfigError
+from harness.runs import checkpoint
+from harness.runs.bucket import Bucket, is_address
+from harness.runs.directory import EXPERIMENT, PLAN, SUMMARY, RunDirectory
+from harness.runs.summary import Summary
+from harness.runs.trial_folder import Stored, best_of
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    directory: RunDirectory
+    summary: Summary
+    plan: dict[str, Any]
+    """The content of plan.json."""
+    warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def open(cls, location: Location) -> "StoredRun":
+        path = native_path(os.fspath(location))
+        if is_address(location):
+            path = Path(tempfile.mkdtemp(prefix="harness-run-"))
+            atexit.register(shutil.rmtree, path, ignore_errors=True)
+            Bucket(str(location)).fetch(path)
+        if not os.path.isfile(path / EXPERIMENT) or not os.path.isfile(path / SUMMARY):
+            inside = sorted(each.parent for each in path.glob(f"*/{SUMMARY}"))
+            hint = f" Name one of those in it, such as {inside[-1]}." if inside else ""
+            raise ConfigError(f"{location} is no run: it lacks {EXPERIMENT} or {SUMMARY}.{hint}")
+        directory = RunDirectory(path.resolve())
+        try:
+            summary = Summary.from_json(json.loads((path / SUMMARY).read_text()), str(location))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ConfigError(f"Cannot read {path / SUMMARY}: {error}.") from None
+        try:
+            plan = json.loads((path / PLAN).read_text())
+        except (OSError, ValueError):
+            plan = {}  # It is only a record.
+        return cls(directory, summary, plan)
+
+    @property
+    def path(self) -> Path:
+        return self.directory.path
+
+    def document(self) -> Document:
+        """The stored settings, without those that belong to the machine that it ran on."""
+        document = Document.read(self.path / EXPERIMENT)
+        document.is_stored = True
+        resources = document.data.get("resources") or {}
+        resources.pop("address", None)
+        if resources.get("gpu") == "required" or os.environ.get("HARNESS_GPU"):
+            resources.pop("gpu", None)
+        if "action_mask" not in document.data.get("env", {}):
+            # Every run that can apply masks writes the key, so this one trained without.
+            document = document.assign("env.action_mask", False, document.source)
+        return document
+
+    def study(self, overrides: Sequence[str] = ()) -> Study:
+        return expand(self.document().without([("resources",)]), overrides)
+
+    def trial_at(self, study: Study, name: str, params: dict[str, Any] | None = None) -> Trial:
+        """A trial of the study, with the values that Optuna or PBT gave it."""
+        trial = next(each for each in study.trials if each.id == name)
+        params = params or next((t.params for t in self.summary.trials if t.id == name), {})
+        return study.moved(trial, study.here(params)) if study.extremes and params else trial
+
+    def experiment_of(
+        self, name: str, params: dict[str, Any] | None = None, overrides: Sequence[str] = ()
+    ) -> Experiment:
+        """One trial's settings, as an experiment of its own."""
+        trial = self.trial_at(self.study(), name, params)
+        document = self.document().without([("resources",), ("search",)])
+        for path, value in (trial.params | {"seeds": [trial.seed]}).items():
+            document = document.assign(path, value, document.source)
+        return expand(document, overrides).experiment
+
+    def choose(self, trial: str | None = None, iteration: int | None = None) -> tuple[str, Stored]:
+        """The best checkpoint, among those of a trial or an iteration if one is named."""
+        names = [each.id for each in self.summary.trials]
+        if trial is not None:
+            wanted = f"trial_{int(trial):03d}" if trial.isdecimal() else trial
+            if wanted not in names:
+                raise ConfigError(f"{self.path} has no {trial}. It has: {', '.join(names)}.")
+            names = [wanted]
+        owners: dict[Stored, str] = {}
+        for name in names:
+            whole, damaged = self.directory.trial(name).checkpoints()
+            owners |= dict.fromkeys(whole, name)
+            self.warnings.extend(f"{text} It is passed over." for text in damaged.values())
+        if not owners:
+            raise ConfigError(" ".join([f"{self.path} has no whole checkpoint.", *self.warnings]))
+        fitting = [stored for stored in owners if iteration in (None, stored.iteration)]
+        if not fitting:
+            kept = ", ".join(map(str, sorted({stored.iteration for stored in owners})))
+            raise ConfigError(f"No checkpoint of iteration {iteration} is kept. There are: {kept}.")
+        best = best_of(fitting)
+        return owners[best], best
+
+
+def open_checkpoint(
+    location: Location, trial: str | None = None, iteration: int | None = None
+) -> tuple[StoredRun, str, Stored]:
+    """A run's best checkpoint, or the one whose folder within a run is given."""
+    path = native_path(os.fspath(location)).resolve()
+    if not is_address(location) and (path / checkpoint.FACTS).exists() and len(path.parents) > 2:
+        trial, iteration = path.parent.name, checkpoint.read(path).iteration
+        location = path.parents[2]
+    run = StoredRun.open(location)
+    return run, *run.choose(trial, iteration)

@@ -1,0 +1,80 @@
+"""Tune's CSV and TensorBoard loggers, writing straight to the run directory.
+
+result.json is the record. After a kill these files may be ahead of it, so each start of a trial
+writes them anew.
+"""
+
+import sys
+from contextlib import suppress
+from typing import Any
+
+from ray import tune
+from ray.tune import logger
+
+from harness.runs.directory import RunDirectory
+from harness.training.agenda import Unsaved
+from harness.training.schedulers import name_of
+
+_DERIVED = ("progress.csv", "events.out.tfevents.*", "error.txt", "error.pkl")
+
+
+class _InTheRun:
+    """A trial as the loggers see it. Tune's own would have them write in a temporary folder."""
+
+    checkpoint = None
+
+    def __init__(self, trial: Any, run: RunDirectory) -> None:
+        self.folder = run.trial(name_of(trial))
+        self.local_path, self.evaluated_params = str(self.folder.path), trial.evaluated_params
+
+    def init_local_path(self) -> None:
+        self.folder.path.mkdir(parents=True, exist_ok=True)
+
+
+class Loggers(Unsaved, tune.Callback):
+    def __init__(self, run: RunDirectory) -> None:
+        self._run, self._open = run, dict[str, _InTheRun]()
+        self._loggers = logger.CSVLoggerCallback(), _board()
+
+    def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        if trial.trial_id in self._open:
+            return
+        ours = self._open[trial.trial_id] = _InTheRun(trial, self._run)
+        with suppress(OSError):  # The ledger reports a full disk.
+            for file in (file for each in _DERIVED for file in ours.folder.path.glob(each)):
+                file.unlink()
+            ours.init_local_path()
+            logger.JsonLoggerCallback().update_config(ours, trial.config)
+        for row in ours.folder.rows():
+            self.on_trial_result(iteration, trials, trial, row)
+
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any
+    ) -> None:
+        with suppress(OSError):
+            self._run.check_room()
+            for each in self._loggers:
+                each.log_trial_result(iteration, self._open[trial.trial_id], result)
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        ours = self._open.pop(trial.trial_id, None)
+        for each in self._loggers if ours else ():
+            with suppress(OSError):
+                each.log_trial_end(ours)
+
+    on_trial_error = on_trial_complete
+
+    def on_experiment_end(self, trials: Any, **info: Any) -> None:
+        for trial in trials:
+            self.on_trial_complete(0, trials, trial)
+
+
+def _board() -> Any:
+    """tensorboardX would spend seconds importing PyTorch, only to know a tensor if it met one."""
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            import tensorboardX  # type: ignore[import-untyped]  # noqa: F401
+        finally:
+            del sys.modules["torch"]
+    return logger.TBXLoggerCallback()

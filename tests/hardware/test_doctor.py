@@ -1,0 +1,217 @@
+"""The chain, on fake drivers and the real Docker engine."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pynvml
+import pytest
+
+from harness import usercode
+from harness.backends.protocol import Job
+from harness.hardware import verify
+from harness.hardware.advice import known_fix
+from harness.hardware.engine import Engine, EngineError, Probed
+from harness.hardware.meter import Meter
+from harness.hardware.verify import KernelRun
+from harness.plan import GIB, TrialPlan
+from harness.training import doctor
+from harness.training.observer import Observer
+from tests.support import FRAMEWORKS, ROOT, USERS_ENVIRONMENT, experiment, harness
+
+WSL = {"proc/sys/kernel/osrelease": "6.6-microsoft-standard-WSL2"}
+CONTAINER = {".dockerenv": ""}
+RTX = ("RTX 4090", 24 * GIB, (8, 9))
+WORKS = KernelRun("", 13000, ["sm_80", "sm_86"], ["cuda:0"], True)
+
+
+def examine(machine, **options):
+    found = doctor.Doctor(FRAMEWORKS[0], machine=machine, **options).examine(Observer())
+    return [f"{link['name']} {link['status']}" for link in found["links"]], found
+
+
+@pytest.fixture
+def engine():
+    try:
+        return Engine()
+    except EngineError:
+        pytest.skip("no Docker engine answers")
+
+
+@pytest.mark.parametrize(
+    ("text", "fix"),
+    [
+        (
+            'could not select device driver "nvidia" with capabilities: [[gpu]]',
+            "nvidia-ctk runtime",
+        ),
+        ("failed to discover GPU vendor from CDI: no known GPU vendor found", "Container Toolkit"),
+        ("CDI device injection failed: unresolvable CDI devices", "nvidia-ctk cdi generate"),
+        ("WSL environment detected but no adapters were found", "works in Windows"),
+        ("load library failed: libnvidia-ml.so.1", "install the NVIDIA driver"),
+        ("unsatisfied condition: cuda>=12.5", "Update the NVIDIA driver"),
+        ("Driver/library version mismatch", "Reboot"),
+        ("Failed to initialize NVML: Unknown Error", "daemon-reload"),
+        ("NVML: Insufficient Permissions", "SELinux"),
+        ("GPU access blocked by the operating system", "wsl --update"),
+        ("Error 500: named symbol not found", "1.14.4"),
+        (
+            "Error 804: forward compatibility was attempted on non supported HW",
+            "older than the image",
+        ),
+        ("CUDA error: no kernel image is available", "has no kernels"),
+        ("exec /opt/entrypoint.sh: no such file or directory", "line endings"),
+        ("CUDA_ERROR_INVALID_PTX", "framework: torch"),
+        ("PTX version 8.5 does not support target 'sm_120'", "framework: torch"),
+        ("Cannot dlopen some GPU libraries", "and-cuda"),
+    ],
+)
+def test_each_known_error_has_its_fix_and_is_in_the_manual(machine, text, fix):
+    assert fix in known_fix(text, machine())
+    rows = (ROOT / "docs/troubleshooting.md").read_text().split("`")[1::2]
+    assert any(len(quoted) > 12 and quoted in text for quoted in rows)
+
+
+def test_the_fix_is_for_this_kind_of_machine(machine, driver):
+    assert "reboot" in known_fix("unsatisfied condition: cuda>=", machine())
+    assert "in Windows" in known_fix("unsatisfied condition: cuda>=", machine(WSL))
+    driver(error=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+    links, found = examine(machine(WSL))
+    assert (links, found["ok"], found["platform"]) == (["driver broken"], False, "WSL2")
+    assert "no /dev/dxg" in found["links"][0]["fix"]
+    driver(error=UnicodeDecodeError("utf-8", b"\xf8", 0, 1, ""))
+    assert "Driver 555" in examine(machine({"dev/dxg": ""}))[1]["links"][0]["fix"]
+
+
+def test_the_real_engine_refuses_a_gpu_that_it_lacks(machine, driver, engine, monkeypatch):
+    if subprocess.run("command -v nvidia-ctk", shell=True, capture_output=True).returncode == 0:
+        pytest.skip("this engine may have a GPU")
+    driver([RTX])
+    # A host needs no framework for this.
+    monkeypatch.setattr(usercode, "is_installed", lambda name: False)
+    monkeypatch.setattr(Engine, "our_image", lambda *_: None)
+    links, found = examine(machine())
+    assert links == ["driver ok", "docker ok", "container broken"]
+    assert "could not select device driver" in found["links"][-1]["detail"]
+    assert "nvidia-ctk runtime configure" in found["links"][-1]["fix"]
+    assert not engine._client.images.list("harness-probe")
+
+
+def test_an_engine_that_does_not_answer(machine, driver, monkeypatch, tmp_path):
+    driver([RTX])
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
+    monkeypatch.setattr(usercode, "is_installed", lambda name: False)
+    links, found = examine(machine(WSL))
+    assert links == ["driver ok", "docker broken"]
+    assert "Start Docker Desktop" in found["links"][-1]["fix"]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "last", "fix"),
+    [
+        (WORKS, ["libraries ok", "kernel ok", "ray ok"], None),
+        (KernelRun("Error 500: named symbol not found"), ["libraries broken"], "Docker Desktop"),
+        (KernelRun("Cannot dlopen some GPU libraries", 12050), ["libraries broken"], "and-cuda"),
+        (
+            KernelRun("?", 13000, ["sm_100"], ["cuda:0"]),
+            ["libraries ok", "kernel broken"],
+            "no kernels",
+        ),
+    ],
+)
+def test_the_host_shows_what_the_doctor_in_the_image_finds(
+    machine, driver, engine, monkeypatch, kernel, last, fix
+):
+    driver([RTX], kernel=kernel)
+    monkeypatch.setattr(doctor, "hold_a_card", lambda *_: ("0", WORKS))
+    links, inside = examine(machine(CONTAINER))
+    assert links == ["driver ok", "docker skipped", "container ok", *last]
+
+    (machine().root / ".dockerenv").unlink()
+    monkeypatch.setattr(Engine, "our_image", lambda *_: "harness-torch")
+    monkeypatch.setattr(Engine, "run", lambda *_: Probed(None, json.dumps(inside)))
+    links, found = examine(machine())
+    assert (links, found["ok"]) == (["driver ok", "docker ok", "container ok", *last], fix is None)
+    assert fix is None or fix in found["links"][-1]["fix"]
+
+
+@pytest.mark.ray
+def test_a_real_ray_actor_holds_one_of_two_declared_cards():
+    program = (
+        "from harness.training.doctor import hold_a_card\n"
+        f"card, run = hold_a_card(2, {FRAMEWORKS[0]!r}, 'cpu'); print(card, run.passed)"
+    )
+    env = USERS_ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": "3,5"}
+    result = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, env=env
+    )
+    assert result.stdout.splitlines()[-1:] == ["3 True"], result.stderr
+
+
+def test_the_command_exits_3_with_one_json_document():
+    result = harness("doctor", "--json", env={"CUDA_VISIBLE_DEVICES": ""})
+    found = json.loads(result.stdout)
+    assert (result.returncode, found["links"][-1]["fix"]) == (3, "Unset CUDA_VISIBLE_DEVICES.")
+    assert any("set and empty" in warning for warning in found["warnings"])
+
+
+def test_warnings_of_the_machine(machine, tmp_path):
+    mounts = {"proc/self/mounts": "overlay / overlay rw 0 0\nC:\\134 /work\\040space 9p rw 0 0"}
+    small, *_, drive = verify.machine_warnings(Path("/work space/runs"), machine(WSL | mounts))
+    assert "only 0 MiB" in small and "Windows drive" in drive
+    assert "Windows drive" in verify.machine_warnings(Path("/mnt/c/runs"), machine())[-1]
+    (tmp_path / "file").touch()
+    assert "cannot be written" in verify.machine_warnings(tmp_path / "file/runs", machine())[-1]
+
+
+@pytest.mark.parametrize(
+    ("capability", "warned"), [((8, 9), False), ((12, 0), True), ((6, 1), True)]
+)
+def test_a_card_that_the_wheel_has_no_kernels_for(machine, driver, capability, warned):
+    driver([("Card", GIB, capability)])
+    cards = verify.take_inventory("auto", machine()).gpus
+    assert bool(verify.kernel_warnings(cards, "torch", WORKS)) == warned
+
+
+@pytest.mark.parametrize(
+    ("visible", "memory"), [(None, 10), ("0", 10), ("MIG-1abc", 20), ("1", 80)]
+)
+def test_a_split_card_counts_as_the_instance_that_cuda_would_give(
+    machine, driver, monkeypatch, visible, memory
+):
+    driver([("A100", None, (8, 0), None, [("MIG 1g", 10), ("MIG 2g", 20)]), ("A100", 80)])
+    found = machine()
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert [gpu.memory for gpu in verify.take_inventory("auto", found).gpus] == [memory]
+
+
+def test_the_meter_reads_the_trials_own_card_and_does_without_missing_figures(driver, monkeypatch):
+    load = [80]
+    driver([("WSL2", 4 << 20), ("Linux", 8 << 20, None, load)])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    meter = Meter()
+    for load[0], readings in ((80, 1), (20, 2)):
+        count = len(meter._readings)
+        while len(meter._readings) < count + readings:
+            time.sleep(0.01)
+    meter.close()
+    figures = meter.drain()
+    assert 20 < figures["utilisation"] < 80 and figures["memory_mib"] == 4
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    (meter := Meter()).close()
+    assert meter.drain() == {"memory_mib": 2}
+
+
+@pytest.mark.parametrize("text", ["CUDA out of memory. Tried", "OOM when allocating tensor"])
+def test_running_out_of_gpu_memory_names_the_settings(text):
+    from harness.envs.survey import survey
+    from harness.training.trial import failure
+
+    settings = experiment(training={"minibatch_size": 9000})
+    job = Job(settings, survey(settings), TrialPlan(gpus=0.25, gpu_memory=2 * GIB), 0)
+    advice = failure(RuntimeError(text), job)
+    assert "lower training.minibatch_size from 9000" in advice
+    assert "raise resources.gpus_per_trial from 0.25, which allows 2.0 GiB" in advice

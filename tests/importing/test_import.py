@@ -1,0 +1,128 @@
+import json
+import re
+
+import pytest
+import yaml
+
+from harness import ConfigError, check, config, import_experiment
+from tests.support import CASES, harness, write
+
+OLD = CASES / "old_style_experiment.yaml"
+
+
+def imported(tmp_path, content, name="old.yaml", **others):
+    text, notes = import_experiment(write(tmp_path, content, name), **others)
+    return yaml.safe_load(text), "\n".join(notes), config.load(write(tmp_path, text))
+
+
+def test_every_key_of_the_old_file_is_translated_or_listed(tmp_path):
+    result = harness("import", OLD)
+    (old,) = yaml.safe_load(OLD.read_text()).values()
+    for key in {*old, *old["config"]} - {"config", "env_config"}:
+        assert re.search(rf"\b{key}\b", result.stdout + result.stderr), key
+    trials = config.load(write(tmp_path, result.stdout)).trials
+    assert [trial.experiment.training.lr for trial in trials] == [1e-4, 5e-5, 5e-6]
+    assert trials[0].experiment.env.args == {"max_steps": 20}
+
+
+def test_the_old_file_trains_with_one_epoch_and_minibatch_256(build, framework, tmp_path):
+    settings = yaml.safe_load(import_experiment(OLD)[0]) | {"framework": framework}
+    assert check(write(tmp_path, settings), overrides=["resources.gpu=none"])["notes"] == []
+    report = build(settings, envs_per_runner=10).train()["policies"]["shared"]
+    assert report["gradient_steps"] == -(-report["rows"] // 256)
+
+
+def test_train_points_to_import():
+    result = harness("train", OLD)
+    assert result.returncode == 2
+    assert f"harness import {OLD}" in result.stderr
+
+
+def test_a_params_json_of_ray_1(tmp_path):
+    params = {
+        "env": "<class 'lab.envs.Air'>",
+        "env_config": {"size": {"grid_search": [1, 2]}, "radio": {"range": {"grid_search": [3]}}},
+        "framework": "tf2",
+        "vtrace": True,
+        "gamma": 0.9,
+        "lambda": 1.0,
+        "lr": 0.1,
+        "lr_schedule": [[0, 0.001], [100, 0]],
+        "lerning_rate": 1,
+        "train_batch_size": 500,
+        "grad_clip": float("inf"),
+        "observation_filter": "MeanStdFilter",
+        "evaluation_interval": None,
+        "evaluation_num_episodes": 10,
+        "seed": 4,
+        "model": {"lstm_cell_size": 256, "custom_model": "net", "fcnet_activation": "gelu"},
+        "multiagent": {
+            "policies": {
+                "ac": [None, "Box", "Discrete", {"gamma": 0.5, "model": {"use_lstm": True}}],
+                "bs.1": [None, "Box", "Discrete", {}],
+            },
+            "policies_to_train": ["ac"],
+            "policy_mapping_fn": "<function <lambda> at 0x7f>",
+        },
+    }
+    ours, notes, study = imported(tmp_path, json.dumps(params), "params.json")
+    assert (ours["algorithm"], ours["framework"], ours["seeds"]) == ("APPO", "tensorflow", [4])
+    assert ours["training"] == {"gamma": 0.9, "train_batch_size": 500, "lr": [[0, 0.001], [100, 0]]}
+    assert ours["policies"] == {
+        "ac": {"agents": "ac*", "training": {"gamma": 0.5}, "model": {"use_lstm": True}},
+        "bs_1": {"agents": "bs_1*", "trainable": False},
+    }
+    env = study.trials[1].experiment.env
+    assert (env.source, env.normalize) == ("lab.envs:Air", True)
+    assert env.args == {"size": 2, "radio": {"range": 3}}
+    for expected in (
+        r"Dropped lambda.\n.*only PPO reads it",
+        r"Dropped lr.\n  lr_schedule overrules it",
+        r"Dropped model.custom_model.\n.*FILE.py:CLASS",
+        r"Dropped model.fcnet_activation.\n.*'gelu'",
+        r"Dropped evaluation_num_episodes.\n.*evaluation.every",
+        r"Dropped lerning_rate",
+        r"Dropped grad_clip",
+        r"To do: policies.ac.agents is a guess",
+    ):
+        assert re.search(expected, notes), expected
+
+
+@pytest.mark.parametrize("algorithm", ["PPO", "APPO"])
+def test_a_whole_config_of_todays_rllib(tmp_path, framework, algorithm):
+    from ray.rllib.algorithms import appo, ppo
+    from ray.tune.utils.util import SafeFallbackEncoder
+
+    theirs = {"PPO": ppo.PPOConfig, "APPO": appo.APPOConfig}[algorithm]().environment("CartPole-v1")
+    params = json.loads(json.dumps(theirs.training(gamma=0.7).to_dict(), cls=SafeFallbackEncoder))
+    ours, notes, study = imported(tmp_path, json.dumps(params), "params.json")
+    training = study.experiment.settings_of(None).training
+    assert (ours["algorithm"], training.gamma, training.lr) == (algorithm, 0.7, theirs.lr)
+    said = set(re.findall(r"\w+", notes + json.dumps(ours)))
+    assert {key for key, value in params.items() if value != {}} - said == set()
+    assert check(tmp_path / "experiment.yaml", overrides=[f"framework={framework}"])["notes"] == []
+
+
+def test_one_of_several_experiments_is_chosen_by_name(tmp_path):
+    stop = {"env_runners/episode_return_mean": -1, "num_env_steps_sampled_lifetime": 9}
+    spec = {"run": "PPO", "env": "CartPole-v1", "num_samples": 3, "stop": stop}
+    path = write(tmp_path, {"a": spec | {"run": "DQN"}, "b": spec})
+    with pytest.raises(ConfigError, match="run is DQN"):
+        import_experiment(path)
+    text, notes = import_experiment(path, name="b")
+    assert yaml.safe_load(text)["stop"] == {"return": -1, "env_steps": 9}
+    assert yaml.safe_load(text)["seeds"] == [0, 1, 2]
+    assert any(note.startswith("Dropped a.") for note in notes)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("env: {source: airnet}", "is neither"),
+        ('{"trial": {"id": "trial_000"}}', "from a run of harness"),
+        ("x: {run: PPO, config: {}}", "must name one environment"),
+    ],
+)
+def test_other_files_are_refused(tmp_path, content, expected):
+    with pytest.raises(ConfigError, match=expected):
+        import_experiment(write(tmp_path, content))

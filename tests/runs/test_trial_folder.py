@@ -1,0 +1,91 @@
+import json
+import os
+
+import numpy as np
+import pytest
+
+from harness import ConfigError
+from harness.runs import checkpoint
+from harness.runs.checkpoint import Snapshot
+from harness.runs.trial_folder import TrialFolder, best_of
+
+
+def snapshot(iteration, score=0.0):
+    facts = {"score": score, "scores": {"recent": []}}
+    return Snapshot("torch", iteration, facts, {"a": {"weights": {"w": np.arange(500.0)}}})
+
+
+def iterations(stored):
+    return [each.iteration for each in stored]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return TrialFolder(tmp_path / "trial")
+
+
+def test_the_newest_and_the_best_are_kept(folder):
+    for iteration, score in enumerate([None, 5, 9, 1, 2, 3], 1):
+        kept = folder.save(snapshot(iteration, score), keep=2)
+    assert iterations(kept) == iterations(folder.checkpoints()[0]) == [3, 5, 6]
+    assert best_of(kept).iteration == 3
+    assert len(list(folder.path.iterdir())) == 3
+
+
+DAMAGE = {
+    "cut short": ("arrays.npz", lambda content: content[:-200]),
+    "a flipped bit": ("arrays.npz", lambda c: c[:999] + bytes([c[999] ^ 1]) + c[1000:]),
+    "a changed fact": ("checkpoint.json", lambda c: c.replace(b'"score": 9', b'"score": 8')),
+    "empty": ("checkpoint.json", lambda content: b""),
+    "no object": ("checkpoint.json", lambda content: b"[]"),
+}
+
+
+@pytest.mark.parametrize(("name", "change"), DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_checkpoint_is_set_aside_with_its_metrics(folder, name, change):
+    for iteration in (1, 2, 3):
+        folder.append({"iterations": iteration})
+    folder.save(snapshot(1), 5)
+    file = folder.save(snapshot(2, 9), 5)[-1].path / name
+    file.write_bytes(change(file.read_bytes()))
+    whole, (complaint,) = folder.rewind()
+    assert (iterations(whole), folder.rows()) == ([1], [{"iterations": 1}])
+    assert "checkpoint_000002 is damaged" in complaint
+    assert len(list(folder.path.glob("damaged_checkpoint_000002*/arrays.npz"))) == 1
+
+
+def test_damaged_ones_do_not_count_towards_those_kept(folder):
+    folder.save(snapshot(1, 1), 3)
+    folder.save(snapshot(2, 5), 3)
+    (folder.save(snapshot(3, 9), 3)[-1].path / "arrays.npz").unlink()
+    assert iterations(folder.save(snapshot(4), 1)) == [2, 4]
+
+
+def test_a_write_that_fails_leaves_what_there_was(folder, monkeypatch):
+    folder.save(snapshot(1), 1)
+
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        folder.save(snapshot(2), 1)
+    assert [each.name for each in folder.path.iterdir()] == ["checkpoint_000001"]
+
+
+def test_a_line_that_a_kill_cut_short_does_not_spoil_the_next(folder):
+    folder.append({"iterations": 1})
+    folder.save(snapshot(1), 1)
+    with (folder.path / "result.json").open("a") as file:
+        file.write('{"iterations": 2, "ret')
+    folder.rewind()
+    folder.append({"iterations": 2})
+    assert folder.rows() == [{"iterations": 1}, {"iterations": 2}]
+
+
+def test_a_newer_format_is_no_damage(folder):
+    (stored,) = folder.save(snapshot(1), 1)
+    (stored.path / checkpoint.FACTS).write_text(json.dumps({"format": 2}))
+    with pytest.raises(ConfigError, match="from a newer harness"):
+        folder.rewind()
+    assert stored.path.exists()

@@ -1,0 +1,255 @@
+"""The protocol, on a real server with a scripted actor, and then with a real run."""
+
+import http.client
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from harness import ConfigError, load_policy
+from harness.client import PolicyClient, ServerError
+from harness.config.settings import Server
+from harness.envs.masks import MASK, masked
+from harness.envs.survey import survey
+from harness.envs.tally import Tally
+from harness.sampling import columns as c
+from harness.sampling.acting import Decision
+from harness.serving.address import check_address
+from harness.serving.external import ExternalCollector
+from tests.inference.test_inference import serving
+from tests.support import ROOT, USERS_ENVIRONMENT, command, experiment, free_port, write
+from tests.training.test_runs import summary
+
+SPACES = {
+    "source": "external",
+    "observation_space": {"dict": {"x": {"box": {"shape": [1], "low": -1, "high": 1}}}},
+    "action_space": {"discrete": 3},
+}
+
+
+class Highest:
+    """Takes the highest option that is allowed, and values an observation at its number."""
+
+    initial_state = ()
+
+    def act(self, rows, state, explore, aids):
+        logits = masked(np.tile(np.arange(3, dtype=np.float32), (len(rows), 1)), aids[MASK])
+        return Decision(logits.argmax(1)[:, None], np.zeros(len(rows)), logits, rows[:, 0], ())
+
+
+@pytest.fixture
+def server():
+    """A collector that is asked for `steps`, in a thread."""
+    started = []
+
+    def server(steps=10**9, **settings):
+        port, tally, done = free_port(), Tally(), threading.Event()
+        chosen = experiment(
+            env=SPACES, policies={"p": {"agents": "a*"}}, server={"port": port, **settings}
+        )
+        collector = ExternalCollector(survey(chosen), chosen, {"p": Highest()}, tally, {})
+
+        def work():
+            while tally.env_steps < steps and not done.is_set():
+                collector._desk.work(steps - tally.env_steps)
+
+        def batch():
+            thread.join(20)
+            return collector.collect(0)["p"].rows
+
+        (thread := threading.Thread(target=work, daemon=True)).start()
+        started.append((done, collector))
+        return SimpleNamespace(port=port, url=f"127.0.0.1:{port}", tally=tally, batch=batch)
+
+    yield server
+    for done, collector in started:
+        done.set()
+        collector.close()
+
+
+def send(server, path, body=None, method="POST", headers=None):
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=20)
+    content = json.dumps(body) if isinstance(body, dict | list) else body
+    connection.request(method, path, content, headers or {"Content-Type": "application/json"})
+    response = connection.getresponse()
+    return response.status, json.loads(response.read())
+
+
+def seen(**numbers):
+    return {agent: {"x": [number]} for agent, number in numbers.items()}
+
+
+def test_rewards_exits_and_cuts_reach_the_right_rows(server):
+    running = server(steps=3)
+    client = PolicyClient(running.url)
+    episode = client.start_episode()
+    infos = {"a2": {"action_mask": [1, 1, 0]}}
+    assert client.get_action(episode, seen(a1=0.1, a2=0.2), infos) == {"a1": 2, "a2": 1}
+    client.log_returns(episode, {"a1": 1, "a2": 2}, {"a1": {"speed": 7}}, {"a2": True})
+    client.log_returns(episode, {"a1": np.float32(10)})
+    assert client.get_action(episode, seen(a1=0.3, a2=0.9)) == {"a1": 2}
+    client.log_returns(episode, {"a1": 100})
+    assert client.get_action(episode, seen(a2=0.4)) == {"a2": 2}
+    client.log_returns(episode, {"a1": 100, "a2": 5})
+    client.end_episode(episode, seen(a1=0.5, a2=0.6), truncated=True)
+    rows = running.batch()
+    table = np.c_[rows[c.OBS], rows[c.REWARDS], rows[c.TERMINATED], rows[c.NEXT_VALUES]]
+    expected = [[0.1, 11, 0, 0.3], [0.3, 200, 0, 0.5], [0.2, 2, 1, 0], [0.4, 5, 0, 0.6]]
+    np.testing.assert_allclose(table, expected, atol=1e-6)
+    assert [each.total for each in running.tally.episodes] == [218]
+    assert running.tally.info_means() == {"speed": 7}
+
+
+def test_a_vanished_client_stalls_nobody_and_its_episode_is_truncated(server):
+    running = server(steps=3, episode_timeout=1, max_episodes=2)
+    gone, other = PolicyClient(running.url), PolicyClient(running.url)
+    gone.get_action(gone.start_episode("lost"), seen(a=0.7))
+    episode = other.start_episode()
+    with pytest.raises(ServerError, match="2 episodes are open") as refusal:
+        other.start_episode()
+    assert refusal.value.status == 429
+    other.get_action(episode, seen(a=0.1))
+    other.end_episode(episode)
+    while send(running, "/health", method="GET")[1]["open_episodes"]:
+        time.sleep(0.1)
+    with pytest.raises(ServerError, match="No episode lost is open"):
+        gone.get_action("lost", seen(a=0))
+    other.get_action(episode := other.start_episode(), seen(a=0.2))
+    other.end_episode(episode)
+    rows = running.batch()
+    assert rows[c.TERMINATED].tolist() == [False, True, True]
+    assert (rows[c.NEXT_VALUES][0], len(running.tally.episodes)) == (pytest.approx(0.7), 2)
+
+
+BAD = [
+    ('{"observations": ', 400, "body"),
+    ("[" * 100_000, 400, "body"),
+    (b"\x80\x04K\x01.", 400, "body"),
+    ([], 422, "body"),
+    ({}, 422, "observations"),
+    ({"observations": seen(a=0), "reward": {}}, 422, "reward"),
+    ({"observations": seen(a=0), "rewards": {"a": "1"}}, 422, "rewards.a"),
+    ('{"observations": {}, "rewards": {"a": NaN}}', 422, "rewards.a"),
+    ({"observations": {}, "rewards": {"a": 1e300}}, 422, "rewards.a"),
+    ({"observations": {}, "rewards": {"z": 1}}, 422, "rewards.z"),
+    ({"observations": {}, "terminated": {"__all__": True}}, 422, "terminated.__all__"),
+    ({"observations": seen(z=0)}, 422, "observations.z"),
+    ({"observations": seen(a=0, a2=1.5)}, 422, "observations.a2"),
+    ({"observations": seen(a="0")}, 422, "observations.a"),
+    ({"observations": seen(a=10**400)}, 422, "observations.a"),
+    ('{"observations": {"a": {"x": [Infinity]}}}', 422, "observations.a"),
+    ({"observations": {"a": None}}, 422, "observations.a"),
+    ({"observations": {"a": {"x": [0, 0]}}}, 422, "observations.a"),
+    ({"observations": {"a": {"x": [0], "\ud800": 1}}}, 422, "observations.a"),
+    ({"observations": seen(a=0), "infos": {"a": {MASK: [0, 0, 0]}}}, 422, "infos.a.action_mask"),
+    ({"observations": seen(a=0), "infos": {"a": {MASK: [1, [1], {}]}}}, 422, "infos.a.action_mask"),
+    ({"observations": seen(a=0), "infos": {"a": {MASK: "yes"}}}, 422, "infos.a.action_mask"),
+]
+
+
+def test_a_bad_request_gets_a_4xx_that_names_the_field_and_changes_nothing(server):
+    running = server(steps=1)
+    assert send(running, "/v1/episodes", {"episode_id": "e"}) == (200, {"episode_id": "e"})
+    assert send(running, "/v1/episodes", {"episode_id": "e"})[0] == 409
+    path = "/v1/episodes/e/actions"
+    assert send(running, path, {"observations": seen(a=0.5)}) == (200, {"actions": {"a": 2}})
+    answers = [send(running, path, body) for body, _, _ in BAD]
+    assert [(status, body["field"]) for status, body in answers] == [each[1:] for each in BAD]
+    huge = {"Content-Type": "application/json", "Content-Length": str(10**9)}
+    assert send(running, path, headers=huge)[0] == 413
+    last = {"rewards": {"a": 3}, "infos": {"a": {"large": 10**400}}}
+    assert send(running, "/v1/episodes/e/end", last)[0] == 200
+    assert running.batch()[c.REWARDS].tolist() == [3]
+
+
+def test_a_token_guards_all_but_health(server, monkeypatch):
+    with pytest.raises(ConfigError, match="needs a token"):
+        check_address(Server(host="0.0.0.0"))
+    monkeypatch.setenv("HARNESS_TOKEN", "secret")
+    running = server()
+    assert send(running, "/health", method="GET") == (200, {"status": "ok", "open_episodes": 0})
+    assert (
+        send(running, "/v1/episodes")[0] == send(running, "/openapi.json", method="GET")[0] == 401
+    )
+    with pytest.raises(ServerError, match="Bearer"):
+        PolicyClient(running.url, "guess").start_episode()
+    assert PolicyClient(running.url).start_episode("mine") == "mine"
+    _, document = send(running, "/openapi.json", None, "GET", {"Authorization": "Bearer secret"})
+    assert "/v1/episodes/{episode_id}/actions" in document["paths"]
+    with pytest.raises(ConfigError, match=f"Cannot listen on 127.0.0.1:{running.port}"):
+        check_address(Server(port=running.port))
+
+
+def test_the_client_needs_only_the_standard_library():
+    line = [sys.executable, "-I", "-S", ROOT / "harness/client.py"]
+    assert subprocess.run(line).returncode == 0
+
+
+def train_from_clients(arguments, host, clients, stop_after=None):
+    url = f"http://{host}:{(port := free_port())}"
+    line = command(*arguments, "--set", f"server={{host: {host}, port: {port}}}")
+    env = USERS_ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
+    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, env=env) as trainer:
+        try:
+            assert any(
+                f"Waiting for clients. The trial listens at {url}" in x for x in trainer.stdout
+            )
+            client = [sys.executable, ROOT / "scripts/cartpole_client.py", url]
+            others = [str(stop_after)] if stop_after else []
+            players = [
+                subprocess.Popen([*client, str(seed), *others], stdout=subprocess.DEVNULL)
+                for seed in range(clients)
+            ]
+            assert [player.wait(400) for player in players] == [0] * clients
+        finally:
+            if stop_after or sys.exception():
+                trainer.send_signal(signal.SIGTERM)
+        return trainer.wait(60)
+
+
+@pytest.mark.ray
+def test_clients_train_a_policy_that_then_moves_resumes_and_serves(tmp_path, framework):
+    settings = {"extends": str(ROOT / "configs/external_cartpole.yaml"), "stop": {"return": 60}}
+    if framework == "torch":
+        settings = {"algorithm": "APPO", "stop": {"return": 60, "iterations": 200}}
+        settings["env"] = SPACES | {
+            "observation_space": {"box": {"shape": [4]}},
+            "action_space": {"discrete": 2},
+        }
+        settings["model"] = {"fcnet_hiddens": [32, 32]}
+        settings["training"] = {
+            "lr": 3e-3,
+            "num_epochs": 4,
+            "minibatch_size": 250,
+            "vf_loss_coeff": 0.01,
+        }
+    assert (
+        train_from_clients(
+            ["train", write(tmp_path, settings), "--out", tmp_path / "run"], "127.0.0.1", 3
+        )
+        == 0
+    )
+    (first,) = summary(tmp_path / "run")["trials"]
+    # Chance lasts 22 steps.
+    assert first["return_mean"] >= 60
+
+    run = shutil.move(tmp_path / "run", tmp_path / "moved")
+    more = ["resume", run, "--set", "stop={iterations: 999}", "--set", "checkpoint.every=999"]
+    assert train_from_clients(more, "127.0.0.2", 1, stop_after=25) == 143
+    (second,) = summary(run)["trials"]
+    assert second["checkpoint_iteration"] == second["iterations"] > first["iterations"]
+
+    policy, observations = load_policy(run), np.random.default_rng(0).normal(0, 0.1, (30, 4))
+    with serving(run) as address:
+        client = PolicyClient(address)
+        episode = client.start_episode()
+        served = [client.get_action(episode, each) for each in observations]
+    assert served == [policy.act({"agent": each})["agent"] for each in observations]
+    assert set(served) == {0, 1}

@@ -1,0 +1,49 @@
+"""A program: has a real Ray place a sweep's bundles on so many declared cards.
+
+Usage: placing.py CARDS. Prints JSON: for each sweep, which trials were placed, the cards that a
+learner and a runner saw, and whether one more trial than planned was left waiting.
+"""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from harness.training import cluster
+from tests.test_plan import plan_for
+
+
+def main(cards):
+    import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    def visible(group, bundle, gpus):
+        task = ray.remote(lambda: os.environ.get("CUDA_VISIBLE_DEVICES"))
+        strategy = PlacementGroupSchedulingStrategy(group, bundle)
+        return task.options(num_gpus=gpus, scheduling_strategy=strategy).remote()
+
+    sizes = {"cores": 6 * cards, "cards": cards, "trials": 30, "memory": 999, "shared": 0.25}
+    report = []
+    with tempfile.TemporaryDirectory() as logs, cluster.private_ray(plan_for(**sizes), Path(logs)):
+        for share in (0.6, 1 / 3):
+            plan = plan_for(**sizes, resources={"gpus_per_trial": share, "env_runners": 1})
+            trial = plan.trials["0"]
+            groups = [
+                ray.util.placement_group(trial.bundles()) for _ in range(plan.concurrent_trials)
+            ]
+            placed = [group.wait(30) for group in groups]
+            groups.append(ray.util.placement_group([{"GPU": trial.gpus}]))
+            seen = ray.get(
+                [visible(groups[0], 0, trial.gpus), visible(groups[0], 1, 0)], timeout=99
+            )
+            report.append({"placed": placed, "one_more": groups[-1].wait(1), "seen": seen})
+            for group in reversed(groups):
+                ray.util.remove_placement_group(group)
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    # Ray would start an idle worker for each declared core.
+    os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
+    main(int(sys.argv[1]))

@@ -1,0 +1,228 @@
+"""Runs that are stopped, moved, damaged and continued."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import yaml
+
+from harness import ConfigError, check, evaluate, resume
+from harness.runs import checkpoint
+from harness.runs.directory import RunDirectory
+from harness.runs.stored import StoredRun
+from harness.training import resuming
+from tests.support import FRAMEWORKS, ROOT, USERS_ENVIRONMENT, case, command, harness, write
+from tests.training.test_runs import SMALL, summary
+
+
+def rows(run, trial="trial_000"):
+    lines = (run / "tune" / trial / "result.json").read_text().splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def stored(tmp_path, framework=FRAMEWORKS[0]):
+    return shutil.copytree(ROOT / "tests/stored/format-1" / framework, tmp_path / "moved é")
+
+
+@pytest.mark.ray
+def test_a_stored_run_of_format_1_is_scored_and_continued_on_fewer_cores(tmp_path, framework):
+    run = stored(tmp_path, framework)
+    assert evaluate(run)["return_mean"] == 10
+    # It had a runner on a core of its own.
+    arguments = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    arguments += command("resume", run, "--set", "stop.iterations=8")
+    result = subprocess.run(arguments, capture_output=True, text=True, env=USERS_ENVIRONMENT)
+    assert result.returncode == 0, result.stderr
+    assert "resources.env_runners is 1" in result.stdout and "planned afresh" in result.stdout
+
+    assert [(row["iterations"], row["env_steps"]) for row in rows(run)] == [
+        (n, 100 * n) for n in range(1, 9)
+    ]
+    assert rows(run)[6]["return_mean"] > 9 > rows(run)[0]["return_mean"]
+    assert len((run / "tune/trial_000/progress.csv").read_text().splitlines()) == 1 + 8
+    old, new = (checkpoint.read(run / f"tune/trial_000/checkpoint_00000{n}") for n in (1, 8))
+    counts = [each.policies["a"]["normalizer"]["count"] for each in (old, new)]
+    assert counts[0] > 600 and counts[1] > counts[0] + 200
+    # Adam counts its steps: 20 an iteration.
+    assert 160 in [a for a in new.policies["a"]["optimizer"].values() if not a.ndim]
+    assert (
+        yaml.safe_load((run / "history/1/experiment.yaml").read_text())["stop"]["iterations"] == 6
+    )
+
+    before = rows(run)
+    assert resume(run).summary["status"] == "finished"
+    assert rows(run) == before
+
+
+@pytest.mark.ray
+def test_a_run_moves_with_no_edits_and_its_policies_seed_another(tmp_path):
+    (home := tmp_path / "home").mkdir()
+    (home / "mine.py").write_text("from helper import Paid as Mine\n")
+    (home / "helper.py").write_text("from tests.cases.teamwork import Paid\n")
+    (home / "wage.txt").write_text("2")
+    settings = SMALL | {"stop": {"iterations": 3}, "checkpoint": {"every": 2}}
+    settings["env"] = {"source": "mine:Mine", "args": {"data": "wage.txt"}, "normalize": True}
+    settings["training"] = SMALL["training"] | {"lr": [[0, 1e-3], [400, 0]]}
+    env = {"PYTHONPATH": str(ROOT)}
+    # The module is found in the working directory, and not beside the file.
+    assert (
+        harness("train", write(tmp_path, settings), "--out", "run", cwd=home, env=env).returncode
+        == 0
+    )
+    run = shutil.copytree(home / "run", tmp_path / "away")
+    shutil.rmtree(home)
+    text = (run / "experiment.yaml").read_text()
+    elsewhere = "gpu: required\n  gpus_per_trial: 0.5\n  address: far:6379"
+    (run / "experiment.yaml").write_text(text.replace("gpu: none", elsewhere))
+    (run / "tune/trial_000/checkpoint_000003/arrays.npz").write_bytes(b"PK")
+
+    longer = ("resume", run, "--set", "stop.iterations=4")
+    result = harness(*longer, cwd=tmp_path, env=env)
+    assert result.returncode == 2
+    assert "Repoint it: --set env.args.data=PATH" in result.stderr
+    (tmp_path / "found.txt").write_text("2")
+    result = harness(*longer, "--set", "env.args.data=found.txt", cwd=tmp_path, env=env)
+    assert result.returncode == 0, result.stderr
+    assert "is damaged" in result.stdout and "goes on from iteration 2" in result.stdout
+    assert [row["policies"]["shared"]["lr"] for row in rows(run)] == pytest.approx(
+        [1e-3, 9e-4, 8e-4, 7e-4]
+    )
+    assert summary(run)["trials"][0]["return_mean"] == 32
+
+    policies = {
+        "a": {"agents": "a_*"},
+        "b": {"agents": "b_*", "init_from": "away", "trainable": False},
+    }
+    child = {"env": {"source": case("tasks.py:Steady"), "normalize": True}, "policies": policies}
+    child = SMALL | child | {"model": {"fcnet_hiddens": [7]}, "stop": {"iterations": 2}}
+    result = harness("train", write(tmp_path, child), "--out", "child", cwd=tmp_path, env=env)
+    assert result.returncode == 0, result.stderr
+    theirs = checkpoint.read(run / summary(run)["trials"][0]["best_checkpoint"]).policies["shared"]
+    shutil.rmtree(run)
+    ours = checkpoint.read(tmp_path / "child/tune/trial_000/checkpoint_000002").policies["b"]
+    for part in ("weights", "normalizer"):
+        np.testing.assert_equal(ours[part], theirs[part])
+    assert resume(tmp_path / "child").summary["status"] == "finished"
+
+
+@pytest.mark.ray
+def test_a_short_part_of_the_fault_script():
+    line = [sys.executable, ROOT / "scripts/fault_check.py", "2", "1"]
+    result = subprocess.run(line, capture_output=True, text=True, env=USERS_ENVIRONMENT)
+    assert result.returncode == 0, result.stderr
+    assert "2 kills survived" in result.stdout
+
+
+@pytest.mark.ray
+@pytest.mark.skipif(os.geteuid() != 0, reason="mounts a small disk")
+def test_a_full_disk_ends_the_run_with_its_results_intact(tmp_path):
+    settings = SMALL | {"env": {"source": case("tasks.py:Steady")}, "stop": {"time": "5m"}}
+    settings |= {"checkpoint": {"every": 1, "keep": 999}, "model": {"fcnet_hiddens": [64, 64]}}
+    (disk := tmp_path / "disk").mkdir()
+    script = 'mount -t tmpfs -o size=1m none disk; "$@"; status=$?; cp -r disk/run .; exit $status'
+    line = ["unshare", "--mount", "bash", "-c", script, "-"]
+    line += command("train", write(tmp_path, settings), "--out", disk / "run")
+    result = subprocess.run(
+        line, capture_output=True, text=True, env=USERS_ENVIRONMENT, cwd=tmp_path
+    )
+    assert result.returncode == 1
+    assert "No space left on device" in result.stderr and "Traceback" not in result.stderr
+    assert "To continue: harness resume disk/run" in result.stderr
+    whole, damaged = RunDirectory(tmp_path / "run").trial("trial_000").checkpoints()
+    (trial,) = summary(tmp_path / "run")["trials"]
+    assert (trial["status"], trial["checkpoint_iteration"], damaged) == ("failed", len(whole), {})
+    assert len(whole) > 2
+
+
+@pytest.mark.ray
+def test_a_run_in_a_bucket_is_resumed_and_scored_from_there(tmp_path, s3):
+    from harness.runs.bucket import Bucket
+
+    env = {key: value for key, value in os.environ.items() if key.startswith("AWS_")}
+    settings = SMALL | {"env": {"source": case("tasks.py:Steady")}, "stop": {"iterations": 1}}
+    settings["checkpoint"] = {"keep": 1}
+    assert (
+        harness("train", write(tmp_path, settings), "--out", s3, cwd=tmp_path, env=env).returncode
+        == 0
+    )
+    shutil.rmtree(tmp_path / "runs")
+    result = harness("resume", s3, "--set", "stop.iterations=2", cwd=tmp_path, env=env)
+    assert result.returncode == 0, result.stderr
+    copy = Bucket(s3).fetch(tmp_path / "copy")
+    assert [each.name for each in copy.glob("tune/*/checkpoint_*")] == ["checkpoint_000002"]
+    assert (len(rows(copy)), (copy / "report.html").exists()) == (2, True)
+    assert evaluate(s3, episodes=1)["iteration"] == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("model.fcnet_hiddens=[3]", "model.fcnet_hiddens"),
+        ("policies.b.model.use_lstm=false", "model.use_lstm"),
+        ("algorithm=PPO", "algorithm"),
+        ("env.normalize=false", "env.normalize"),
+        ("seeds=[4]", "seeds"),
+        ("policies.c.agents=c_*", "policies"),
+    ],
+)
+def test_a_change_that_breaks_the_checkpoint_is_refused_by_name(tmp_path, change, named):
+    run = stored(tmp_path)
+    before = (run / "experiment.yaml").read_text()
+    with pytest.raises(ConfigError, match=f"{named}.* cannot change in a resumed run"):
+        resume(run, overrides=[change])
+    assert (run / "experiment.yaml").read_text() == before
+
+
+def test_other_changes_are_taken(tmp_path):
+    changes = ["training.lr=1e-3", "seeds=[0, 1]", "training.use_kl_loss=true", "stop.time=1h"]
+    study, _ = resuming.study_of(StoredRun.open(stored(tmp_path)), changes)
+    assert ([trial.seed for trial in study.trials], study.experiment.training.lr) == ([0, 1], 1e-3)
+
+
+def test_two_processes_cannot_write_one_run(tmp_path):
+    run = stored(tmp_path)
+    with RunDirectory(run).held():
+        result = harness("resume", run)
+    assert result.returncode == 2
+    assert "Another process is training" in result.stderr
+    result = harness("train", "--out", run)
+    assert result.returncode == 2
+    assert f"harness resume '{run}'" in result.stderr
+
+
+def test_a_newer_format_and_a_missing_package_are_named(tmp_path):
+    run = stored(tmp_path)
+    text = (run / "experiment.yaml").read_text()
+    (run / "experiment.yaml").write_text(text.replace("source/coin.py", "lab_simulator.envs"))
+    with pytest.raises(ConfigError, match=r"no module lab_simulator.*--set env.source="):
+        resume(run)
+    (run / "summary.json").write_text(json.dumps(summary(run) | {"format": 2}))
+    with pytest.raises(ConfigError, match="has format 2, from a newer harness"):
+        resume(run)
+    with pytest.raises(ConfigError, match=r"is no run.*such as .*moved é"):
+        resume(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"model": {"fcnet_hiddens": [9]}}, r"model.fcnet_hiddens must be \[2\] to start from"),
+        ({"env": {"source": "moved é/source/coin.py:Coin"}}, "env.normalize must be true"),
+        ({"policies": "shared"}, "has no policy shared. It has: a, b"),
+    ],
+)
+def test_init_from_names_what_does_not_fit(tmp_path, settings, expected):
+    base = {
+        "init_from": stored(tmp_path).name,
+        "env": {"source": "moved é/source/coin.py:Coin", "normalize": True},
+        "policies": {"a": {"agents": "a_*"}, "b": {"agents": "b_*"}},
+        "resources": {"gpu": "none"},
+    }
+    # The LSTM's previous action comes along with the rest of its model.
+    assert check(write(tmp_path, base))["policies"]["b"]["inputs"] == 3
+    with pytest.raises(ConfigError, match=expected):
+        check(write(tmp_path, base | settings))

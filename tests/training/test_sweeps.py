@@ -1,0 +1,158 @@
+"""Searchers, schedulers, trackers and queues, through the command."""
+
+import json
+import shlex
+import sqlite3
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from harness import config, report
+from harness.runs import checkpoint
+from harness.runs.directory import RunDirectory
+from harness.runs.summary import TrialSummary
+from harness.training.agenda import Agenda
+from harness.training.schedulers import scheduler_for
+from tests.support import ROOT, case, harness, write
+from tests.training.test_resume import rows
+from tests.training.test_runs import SMALL, summary
+
+PAID = SMALL | {"env": {"source": case("teamwork.py:Paid")}}
+ENV = {"PYTHONPATH": str(ROOT)}
+
+
+@pytest.mark.ray
+def test_asha_stops_the_worse_trial_and_both_trackers_hear_of_it(tmp_path):
+    settings = PAID | {
+        "search": {"space": {"env.args.wage": {"grid": [2, 1]}}, "scheduler": "asha", "every": 2},
+        "resources": {"gpu": "none", "env_runners": 1},
+        "stop": {"iterations": 4},
+        "tracking": {"mlflow": True, "wandb": {"mode": "offline"}},
+    }
+    run = tmp_path / "run"
+    arguments = ("train", write(tmp_path, settings), "--out", run)
+    result = harness(*arguments, env=ENV | {"HOME": str(tmp_path)}, cwd=tmp_path, cores=2)
+    assert result.returncode == 0, result.stderr
+    trials = summary(run)["trials"]
+    assert [(t["status"], t["stopped_early"], t["checkpoint_iteration"]) for t in trials] == [
+        ("finished", False, 4),
+        ("finished", True, 2),
+    ]
+    assert "seed 0 stopped early at iteration 2" in (run / "report.html").read_text()
+    with sqlite3.connect(run / "mlflow.db") as store:
+        logged = store.execute("select value, step from metrics where key = 'return_mean'")
+        assert sorted(logged) == [(16, 40), (16, 80), (32, 40), (32, 80), (32, 120), (32, 160)]
+    logs = [file.read_bytes() for file in run.glob("wandb/offline-run-*/*.wandb")]
+    assert [b"return_mean" in log for log in logs] == [True, True]
+
+
+@pytest.mark.ray
+def test_pbt_replaces_the_worst_with_the_best_and_goes_on_after_a_resume(tmp_path):
+    space = {"env.args.wage": {"grid": [1, 2, 3]}, "training.lr": {"uniform": [1e-3, 1.1e-3]}}
+    settings = PAID | {"search": {"space": space, "scheduler": "pbt", "every": 2}}
+    settings |= {"stop": {"iterations": 3}, "checkpoint": {"keep": 9}}
+    run = tmp_path / "run"
+    result = harness("train", write(tmp_path, settings), "--out", run, env=ENV)
+    assert result.returncode == 0, result.stderr
+    worst = rows(run, "trial_000")
+    # Its recent episodes are the best trial's 20, at a return of 48, and 10 new ones.
+    wage = worst[2]["config"]["trial"]["env.args.wage"]
+    assert [row["return_mean"] for row in worst] == pytest.approx([16, 16, 32 + 16 * wage / 3])
+    assert summary(run)["trials"][0]["params"]["env.args.wage"] == wage
+
+    result = harness("resume", run, "--set", "stop.iterations=5", env=ENV)
+    assert result.returncode == 0, result.stderr
+    for trial in summary(run)["trials"]:
+        assert [row["iterations"] for row in rows(run, trial["id"])] == [1, 2, 3, 4, 5]
+        assert 1e-3 <= trial["params"]["training.lr"] <= 1.1e-3
+    assert not (run / "tune/.pbt").exists()
+
+
+@pytest.mark.ray
+def test_optuna_runs_in_a_queue_and_the_reports_command_gives_the_best_trial_again(
+    tmp_path, framework
+):
+    for name, wage in (("one", 1), ("two", 2)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "wage.py").write_text(f"WAGE = {wage}")
+        (tmp_path / name / "mine.py").write_text(
+            "from wage import WAGE\nfrom tests.cases.tasks import Recall\n"
+            "class Mine(Recall):\n    def reward(self, *a): return WAGE * super().reward(*a)\n"
+        )
+    settings = SMALL | {"env": {"source": "mine.py:Mine"}, "stop": {"iterations": 2}}
+    search = {"space": {"training.lr": {"loguniform": [1e-3, 1e-1]}}, "searcher": "optuna"}
+    files = [
+        write(tmp_path / "one", settings | {"name": "x", "training": {"vf_loss_coeff": 1e39}}),
+        write(tmp_path / "two", settings | {"name": "y", "search": search}),
+    ]
+    result = harness("train", *files, "--out", "all", cwd=tmp_path, env=ENV)
+    assert (result.returncode, result.stderr.splitlines()[-1]) == (1, "Failed: x")
+    assert "The loss of policy shared is" in summary(tmp_path / "all/x")["trials"][0]["error"]
+    assert (tmp_path / "all/y/source/wage.py").read_text() == "WAGE = 2"
+
+    line = shlex.split(report(tmp_path / "all/y")["reproduce"])
+    assert harness(*line[1:], "--out", tmp_path / "again", env=ENV).returncode == 0
+    first, second = (
+        checkpoint.read(tmp_path / run / "tune/trial_000/checkpoint_000002")
+        for run in ("all/y", "again")
+    )
+    np.testing.assert_equal(first.policies, second.policies)
+    assert first.score == second.score > 2.5
+
+
+def fake_ledger(study, path):
+    entries = {t.id: TrialSummary(t.id, {}, t.seed, "columnar") for t in study.trials}
+    trials = {trial.id: trial for trial in study.trials}
+    return SimpleNamespace(
+        entries=entries,
+        unfinished=set(entries),
+        run=RunDirectory(path),
+        trial=lambda name: study.moved(trials[name], entries[name].params),
+    )
+
+
+def test_optuna_closes_in_gives_every_seed_the_same_draw_and_remembers(tmp_path):
+    space = {"training.gamma": {"uniform": [0, 1]}, "model.fcnet_hiddens": {"choice": [[4], [8]]}}
+    search = {"space": space, "searcher": "optuna", "samples": 40}
+    study = config.load(write(tmp_path, PAID | {"search": search, "seeds": [0, 1], "model": None}))
+    ledger = fake_ledger(study, tmp_path)
+    for count in (61, 19):  # The second agenda is a resumed run's.
+        agenda = Agenda(study, ledger, 1)
+        for _ in range(count):
+            name = agenda.suggest("")["trial"]["id"]
+            assert agenda.suggest("") is None
+            entry = ledger.entries[name]
+            entry.status, entry.score = "finished", -abs(entry.params["training.gamma"] - 0.3)
+            ledger.unfinished.remove(name)
+            agenda.ended(name)
+    entries = list(ledger.entries.values())
+    assert [each.params for each in entries[::2]] == [each.params for each in entries[1::2]]
+    # Draws at random would miss by 0.25 at the median.
+    assert np.median([each.score for each in entries[20:50]]) > -0.12
+    known = agenda._optuna._search._ot_study.trials
+    assert [trial.value for trial in known] == [each.score for each in entries[::2]]
+    assert agenda.suggest("") == Agenda.FINISHED
+
+
+def test_asha_remembers_the_scores_from_before_a_resume(tmp_path):
+    settings = PAID | {"search": {"scheduler": "asha", "every": 2}, "seeds": [0, 1]}
+    study = config.load(write(tmp_path, settings))
+    ledger = fake_ledger(study, tmp_path)
+    ledger.run.trial("trial_000").append({"iterations": 2, "score": 5})
+    asha = scheduler_for(study.experiment.search, ledger)
+    trial = SimpleNamespace(config={"trial": {"id": "trial_001"}})
+    results = ({"iterations": n, "score": 1} for n in (1, 2))
+    assert [asha.on_trial_result(None, trial, each) for each in results] == ["CONTINUE", "STOP"]
+
+
+@pytest.mark.ray
+def test_pbt_goes_on_when_the_trial_that_the_others_wait_for_fails(tmp_path):
+    space = {"env.args.fault": {"grid": ["none", "raise"]}}
+    settings = SMALL | {"env": {"source": case("tasks.py:Faulty")}, "stop": {"iterations": 3}}
+    settings |= {"search": {"space": space, "scheduler": "pbt", "every": 2}}
+    settings["recovery"] = {"restarts": 0}
+    result = harness("train", write(tmp_path, settings), "--out", tmp_path / "run", cores=1)
+    trials = json.loads((tmp_path / "run/summary.json").read_text())["trials"]
+    assert result.returncode == 1
+    assert [(t["status"], t["iterations"]) for t in trials] == [("finished", 3), ("failed", 1)]
