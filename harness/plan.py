@@ -88,7 +88,8 @@ def make_plan(study: Study, inventory: Inventory, hooks: Mapping[str, str] = {})
         learner_cpus = cores - runners
         if hosts := _hosts(inventory):
             # A learner's cores must be on one node, and the node's others may be anyone's.
-            room = min(node.cores for node in hosts) // math.ceil(at_once / len(hosts))
+            most = max(node.cards for node in hosts) * math.floor(1 / gpus) if gpus else at_once
+            room = min(node.cores for node in hosts) // min(at_once, most)
             threads = learner_cpus = max(1, min(learner_cpus, room, MOST_THREADS))
         trials[trial.id] = TrialPlan(
             sampler, runners, envs, learner_cpus, threads, gpus, gpu_memory
@@ -118,6 +119,12 @@ def make_plan(study: Study, inventory: Inventory, hooks: Mapping[str, str] = {})
 def _hosts(inventory: Inventory) -> list[Node]:
     """The nodes of a cluster that a learner can be on."""
     return [node for node in inventory.nodes if node.cores and (node.cards or not inventory.gpus)]
+
+
+def _places(inventory: Inventory, per_card: int) -> int:
+    """How many learners the cards can hold."""
+    nodes = inventory.nodes or [Node("", inventory.cores, len(inventory.gpus))]
+    return sum(min(node.cores, per_card * node.cards) for node in nodes)
 
 
 def _concurrency(study: Study, inventory: Inventory) -> tuple[int, str]:
@@ -155,9 +162,7 @@ def _concurrency(study: Study, inventory: Inventory) -> tuple[int, str]:
         by_memory = (_free_gpu_memory(inventory) or 0) // GPU_MEMORY_PER_TRIAL
         per_card = max(1, by_memory if share == "auto" else math.floor(1 / share))
         limits[f"a card holds {per_card}"] = per_card * len(inventory.gpus)
-        if hosts := _hosts(inventory):
-            places = sum(min(node.cores, per_card * node.cards) for node in hosts)
-            limits["each learner needs a core beside its card"] = places
+        limits["each learner needs a core beside its card"] = _places(inventory, per_card)
     reason = min(limits, key=limits.__getitem__)
     return max(1, limits[reason]), reason
 
@@ -172,7 +177,8 @@ def _gpu_share(
     if not inventory.gpus:
         return 0, None, Choice("learner", "CPU", inventory.why_no_gpu)
     asked = experiment.resources.gpus_per_trial
-    share = 1 / math.ceil(at_once / len(inventory.gpus)) if asked == "auto" else asked
+    per_card = next(n for n in range(1, at_once + 1) if _places(inventory, n) >= at_once)
+    share = 1 / per_card if asked == "auto" else asked
     # Ray counts in ten-thousandths, and three of 0.3334 would not fit on a card.
     share = max(1, math.floor(share * 10_000 + 1e-6)) / 10_000
     names = " or ".join(sorted({gpu.name for gpu in inventory.gpus}))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from harness import ConfigError, HardwareError
 from harness.config import Study, Trial
-from harness.hardware import Gpu, Inventory
+from harness.hardware import Gpu, Inventory, Node
 from harness.plan import GIB, make_plan
 from tests.support import experiment
 
@@ -98,3 +98,42 @@ def test_no_plan_oversubscribes_or_changes_the_batch(cores, cards, batch, share,
     if trial.env_runners:
         assert sum(trial.shares(batch)) == batch
         assert min(trial.shares(batch)) >= trial.envs_per_runner
+
+
+@given(
+    shapes=st.lists(st.tuples(st.integers(0, 32), st.integers(0, 4)), min_size=1, max_size=6),
+    trials=st.integers(1, 20),
+    algorithm=st.sampled_from(["PPO", "APPO"]),
+)
+def test_a_plan_for_a_cluster_fits_its_nodes(shapes, trials, algorithm):
+    nodes = tuple(
+        Node(str(n), cores, cards * bool(cores)) for n, (cores, cards) in enumerate(shapes)
+    )
+    cores, cards = sum(n.cores for n in nodes), sum(n.cards for n in nodes)
+    chosen = experiment(algorithm=algorithm)
+    study = Study(chosen, tuple(Trial(str(n), {}, n, chosen) for n in range(trials)))
+    gpus = (Gpu("RTX", 12 * GIB, 9 * GIB),) * cards
+    inventory = Inventory(cores, 999 * GIB, 0, gpus, nodes=nodes)
+    if not cores:
+        with pytest.raises(HardwareError, match="No node of the cluster offers a CPU"):
+            make_plan(study, inventory)
+        return
+    plan = make_plan(study, inventory)
+    trial = plan.trials["0"]
+    assert trial.fits(nodes) and bool(trial.gpus) == bool(cards)
+    assert plan.concurrent_trials * (trial.learner_cpus + trial.env_runners) <= cores
+    by_cards = (n.cards * int(1 / trial.gpus) if cards else math.inf for n in nodes)
+    places = (
+        min(n.cores // trial.learner_cpus, room) for n, room in zip(nodes, by_cards, strict=True)
+    )
+    assert sum(places) >= plan.concurrent_trials
+
+
+def test_a_time_limit_on_sampling_gets_a_runner_that_it_can_stop():
+    limited = {"env_runners": {"sample_timeout_s": 5}}
+    assert plan_for(2, rllib=limited).trials["0"].env_runners == 1
+
+
+def test_what_needs_the_columnar_sampler_refuses_the_other():
+    with pytest.raises(ConfigError, match="critic: central needs the columnar sampler"):
+        plan_for(sampler="rllib", model={"critic": "central"})

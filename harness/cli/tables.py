@@ -44,7 +44,7 @@ def show_plan(console: Console, description: dict[str, Any]) -> None:
     rules = " or ".join(f"{key} {value:,}" for key, value in description["stop"].items())
     rows.append(("stop at", rules, "the first that is met" if len(description["stop"]) > 1 else ""))
     _table(console, ("Plan", "", "Why"), rows)
-    show_warnings(console, description["notes"])
+    show_warnings(console, description["warnings"] + description["notes"])
 
 
 def show_warnings(console: Console, warnings: Iterable[str]) -> None:

@@ -135,6 +135,15 @@ def _moments(scale: dict[str, Any]) -> Moments:
     return Moments(2, np.array(scale["mean"]), 2 * variance)
 
 
+def _check_choice(name: str, decision: Decision, choose: Chooser, layout: PolicyLayout) -> None:
+    is_alike = decision.logits.shape[1] == layout.actions.logits
+    if not (is_alike and np.allclose(choose(decision.logits, False)[0], decision.actions)):
+        raise ConfigError(
+            f"The model of policy {name} has its own way to choose actions from its logits, "
+            "which an export cannot describe."
+        )
+
+
 def _difference(trained: Trained, name: str, folder: Path) -> float:
     """The largest gap between the export and the checkpoint, each carrying its own state."""
     layout, actor, rng = (
@@ -158,7 +167,9 @@ def _difference(trained: Trained, name: str, folder: Path) -> float:
             parts = [normalize(rows) if normalize else rows, *[actions] * layout.previous_action]
             rows = np.hstack(parts + [np.zeros((count, 1), np.float32)] * layout.previous_reward)
             pairs.append((rows[0], standalone.row(name, observations[0], actions[0], 0.0)))
-            expected, got = actor.act(rows, ours, False, {}), exported.act(rows, theirs, False, {})
+            expected = actor.act(rows, ours, False, {})
+            _check_choice(name, expected, Chooser(layout.actions, rng), layout)
+            got = exported.act(rows, theirs, False, {})
             ours, theirs = list(expected.state), list(got.state)
             pairs += zip([expected.logits, *ours], [got.logits, *theirs], strict=True)
     gap = max(float(np.max(np.abs(a - b) / np.maximum(1, np.abs(a)))) for a, b in pairs)

@@ -14,9 +14,10 @@ from harness.errors import EnvError
 from harness.sampling.switchboard import Switchboard
 
 MOST_AGENTS = 10_000
-LARGEST_REWARD = 1e30
+LARGEST = 1e12
+"""Its square still fits in float32, so that no one number can make a loss infinite."""
 AgentId = Annotated[str, StringConstraints(min_length=1, max_length=200)]
-Reward = Annotated[float, Field(ge=-LARGEST_REWARD, le=LARGEST_REWARD)]
+Reward = Annotated[float, Field(ge=-LARGEST, le=LARGEST)]
 Bounded = Field(max_length=MOST_AGENTS)
 
 
@@ -95,7 +96,8 @@ def checked(message: Step, board: Switchboard) -> DictStep:
             try:
                 policy = board.layout.policies[board.policy_of(agent)]
                 if name == "observations":
-                    board.check(step._replace(observations={agent: value}, rewards={}))
+                    is_done = is_end or step.terminated.get(agent) or step.truncated.get(agent)
+                    board.check(DictStep({agent: value}, {}, {agent: is_done}, {}, step.infos))
                     for text in _strays(policy.observations.space, value, "observation"):
                         raise EnvError(f"Agent {agent}: {text}.")
             except EnvError as error:
@@ -129,3 +131,5 @@ def _strays(space: spaces.Space[Any], value: Any, field: str) -> Iterator[str]:
         slack = 1e-6 * np.abs(numbers)
         if (outside := (numbers + slack < low) | (numbers - slack > high)).any():
             yield f"{field} holds {numbers[outside].flat[0]:g}, which is outside {space}"
+        if (np.abs(numbers) > LARGEST).any():
+            yield f"{field} holds a number beyond {LARGEST:g}"

@@ -60,7 +60,7 @@ def private_ray(plan: Plan, logs: Path) -> Iterator[None]:
             prefix="harness-", dir=None if roomy else "/tmp", ignore_cleanup_errors=True
         ) as temp:
             try:
-                with _loopback_only(), _in_case_of_a_kill(temp):
+                with loopback_only(), _in_case_of_a_kill(temp):
                     _start(plan, temp)
                     yield
             finally:
@@ -109,7 +109,7 @@ def _in_case_of_a_kill(temp: str) -> Iterator[None]:
 
 
 @contextmanager
-def _loopback_only() -> Iterator[None]:
+def loopback_only() -> Iterator[None]:
     """For a program that imported Ray before the variables were set."""
     from ray._private import ray_constants
 

@@ -31,6 +31,9 @@ class Prepared:
     plan: Plan
     hooks: dict[str, str]
     notes: list[str]
+    """About the experiment."""
+    warnings: list[str]
+    """About the machine."""
     initial: Snapshot | None = None
     """What `init_from` gives."""
     listening: str | None = None
@@ -104,6 +107,7 @@ class Prepared:
             "listening": self.listening,
             "data": data_paths(experiment),
             "notes": list(dict.fromkeys(self.notes)),
+            "warnings": self.warnings,
         }
 
 
@@ -111,7 +115,8 @@ def prepare(study: Study, results: Path, modest: Study | None = None) -> Prepare
     """`modest` is the study to take if this machine cannot meet the demands of the first."""
     origins = Origins()
     study = origins.with_their_models(study)
-    experiment, notes = study.experiment, verify.machine_warnings(results)
+    experiment, warnings = study.experiment, verify.machine_warnings(results)
+    notes: list[str] = []
     backends.require(experiment.framework)
     tracking.check(experiment)
     listening = check_address(experiment.server) if experiment.env.is_external else None
@@ -127,11 +132,13 @@ def prepare(study: Study, results: Path, modest: Study | None = None) -> Prepare
         make_plan(study, inventory)
     if inventory.gpus and not inventory.nodes:
         proof = verify.prove(inventory.gpus, experiment.framework)
-        notes += verify.kernel_warnings(inventory.gpus, experiment.framework, proof)
+        warnings += verify.kernel_warnings(inventory.gpus, experiment.framework, proof)
 
     usercode.forget_all_but(study.references())
     hooks = {t.id: hook for t in study.trials if (hook := code_checks.sampler_hook(t.experiment))}
-    prepared = Prepared(study, inventory, make_plan(study, inventory, hooks), hooks, notes)
+    prepared = Prepared(
+        study, inventory, make_plan(study, inventory, hooks), hooks, notes, warnings
+    )
     jobs = [prepared.job_for(trial) for trial in study.trials]
     for variant in study.extremes:
         make_plan(replace(study, trials=(replace(study.trials[0], experiment=variant),)), inventory)

@@ -6,7 +6,7 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -30,15 +30,17 @@ def joined(experiment: Experiment, run: Path | None = None) -> Iterator[None]:
     import ray
 
     cluster.refuse_second_ray()
-    address = _reachable(experiment.resources.address or "auto")
+    address, own = _reachable(experiment.resources.address or "auto")
     variables = cluster.FOR_WORKERS | backends.ENVIRONMENT[experiment.framework]
-    with tempfile.TemporaryDirectory() as folder:
+    # Ray would turn a loopback address into the machine's outward one, and wait there.
+    staying = cluster.loopback_only() if own.startswith("127.") else nullcontext()
+    with tempfile.TemporaryDirectory() as folder, staying:
         runtime: dict[str, Any] = {"env_vars": variables}
         if run and (run / "source").exists():
             shutil.copytree(run / "source", Path(folder, "source"))
             runtime["working_dir"] = folder
         try:
-            ray.init(address, runtime_env=runtime)
+            ray.init(address, runtime_env=runtime, _node_ip_address=own)
         except (RuntimeError, ConnectionError) as error:
             raise HardwareError(f"Cannot join the Ray cluster at {address}: {error}") from None
         try:
@@ -165,14 +167,14 @@ def _answer(answer: Any, node: Node) -> Inventory:
     return inventory
 
 
-def _reachable(address: str) -> str:
-    """Ray would try a dead address, or look for a node on this machine, for minutes."""
+def _reachable(address: str) -> tuple[str, str]:
+    """The head's address, and this machine's node's. Ray would look for either for minutes."""
     raylet = importlib.import_module("ray._raylet")
     raylet.AuthenticationTokenLoader.instance().reset_cache()
     try:
         if address == "auto":
             services = importlib.import_module("ray._private.services")
-            address = services.canonicalize_bootstrap_address(address)
+            address = services.get_ray_address_from_environment(address, None)
         host, _, port = address.rpartition(":")
         socket.create_connection((host.strip("[]"), int(port)), timeout=3).close()
     except (OSError, OverflowError) as error:
@@ -187,9 +189,15 @@ def _reachable(address: str) -> str:
             f"The Ray cluster at {address} refused us: {str(error).splitlines()[0]}\n"
             "  Fix: set RAY_AUTH_TOKEN to the cluster's token."
         ) from None
-    if not any(os.path.exists(each.raylet_socket_name) for each in listed if each.state == 0):
+    here = [
+        each
+        for each in listed
+        if each.state == each.ALIVE and os.path.exists(each.raylet_socket_name)
+    ]
+    if not here:
         raise HardwareError(
             f"This machine is no node of the cluster at {address}, and Ray takes a driver only "
             f"on a node.\n  Fix: run this on the head, or join first: harness node --join {address}"
         )
-    return address
+    own = here[0].node_manager_address
+    return f"{own}:{port}" if host in ("localhost", "127.0.0.1") else address, own

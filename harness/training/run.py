@@ -77,7 +77,10 @@ def resume(
                 resuming.check_checkpoints(stored, prepared)
             prepared.notes += missing
             ledger = Ledger(prepared, stored.directory, observer, bucket)
-            ledger.take_over(stored.summary)
+            try:
+                ledger.take_over(stored.summary)
+            except OSError as error:
+                raise _unwritable(stored.directory, error) from None
             return _carry_out(prepared, ledger, signals, bucket)
 
 
@@ -112,7 +115,7 @@ def _carry_out(
     except HarnessError as error:
         failure = error
     except OSError as error:
-        failure = TrialError(f"Cannot write to {run.path}: {error.strerror or error}.")
+        failure = _unwritable(run, error)
     except BaseException as error:
         ledger.close("failed", repr(error))
         raise
@@ -121,7 +124,7 @@ def _carry_out(
             "interrupted" if signals.received else "failed", str(failure) if failure else None
         )
     except OSError as error:
-        failure = failure or TrialError(f"Cannot write to {run.path}: {error.strerror or error}.")
+        failure = failure or _unwritable(run, error)
     if not is_abrupt:
         _report(ledger)
     if not ledger.mirror():
@@ -137,6 +140,10 @@ def _carry_out(
     if ledger.summary.status == "failed":
         raise TrialError(f"{_failures(ledger.summary)}\nThe full logs are in {run.logs}")
     return run.path, ledger.summary
+
+
+def _unwritable(run: RunDirectory, error: OSError) -> TrialError:
+    return TrialError(f"Cannot write to {run.path}: {error.strerror or error}.")
 
 
 def _write_down(prepared: Prepared, ledger: Ledger) -> dict[str, str]:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from harness.envs.masks import MASK
+from harness.runs import checkpoint
 from harness.sampling import batches
 from harness.sampling import columns as c
 from tests.backends.test_learning import LSTM, settings, train_until
@@ -132,3 +133,17 @@ def test_no_move_of_tic_tac_toe_is_illegal(build):
     # An illegal move costs its maker 1 and pays the other nothing.
     assert {episode.total for episode in fragment.tally.episodes} == {0}
     assert min(episode.length for episode in fragment.tally.episodes) == 5
+
+
+def test_the_features_survive_a_checkpoint(build, tmp_path):
+    config = settings("teamwork.py:Weather", model={"critic": "central"})
+    config["env"]["normalize"] = True
+    pointing = attentive(critic="central") | {"algorithm": "APPO"}
+    for each in (pointing, config):
+        trainer, other = build(each), build(each, seed=1)
+        trainer.train()
+        checkpoint.write(trainer.snapshot(), tmp_path)
+        other.load_snapshot(stored := checkpoint.read(tmp_path))
+        np.testing.assert_equal(vars(other.snapshot()), vars(trainer.snapshot()))
+        assert other.train()["env_steps"] == 240
+    assert stored.policies["_state"]["normalizer"]["mean"] == pytest.approx(100, abs=0.5)

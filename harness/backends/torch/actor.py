@@ -26,7 +26,7 @@ class Actor:
         # A recurrent module wants a time axis.
         self._shape = (1,) * bool(self.initial_state) + layout.flat_space.shape
         distribution = module.get_exploration_action_dist_cls()
-        self.uses_our_distribution = issubclass(distribution, FlatDistribution)
+        self._uses_ours = issubclass(distribution, FlatDistribution)
 
     @torch.no_grad()
     def act(
@@ -41,7 +41,7 @@ class Actor:
         after = [part.numpy() for part in tree.flatten(outputs[Columns.STATE_OUT])] if state else []
         logits = outputs.get(Columns.ACTION_DIST_INPUTS, torch.zeros(count, 0))
         logits = logits.reshape(count, -1).numpy()
-        if self.uses_our_distribution and Columns.ACTIONS not in outputs:
+        if self._uses_ours and Columns.ACTIONS not in outputs:
             actions, logp, logits = self._choose(logits, explore, allowed)
         elif allowed is not None and (Columns.ACTIONS in outputs or allowed.shape != logits.shape):
             raise TrialError(

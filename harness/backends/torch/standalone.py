@@ -40,10 +40,10 @@ class Standalone:
         state = [torch.from_numpy(np.stack([part, part])) for part in actor.initial_state]
         example = torch.zeros(2, self._layout.size), *state
         graph = _Graph(self._module, actor, self._layout.critic_inputs).eval()
-        if not actor.uses_our_distribution or Columns.ACTIONS in graph.outputs(*example):
+        if Columns.ACTION_DIST_INPUTS not in graph.outputs(*example):
             raise ConfigError(
-                f"The module of policy {self._name} has its own way to choose actions, which an "
-                "export cannot describe."
+                f"The module of policy {self._name} gives actions and no logits, so an export "
+                "cannot describe it."
             )
         inputs = ["rows", *(f"state_in_{n}" for n in range(len(state)))]
         outputs = ["logits", *(f"state_out_{n}" for n in range(len(state)))]
