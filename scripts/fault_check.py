@@ -9,6 +9,7 @@ after every second one. Half hit the command alone, and half its whole process g
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -33,7 +34,9 @@ stop: {{iterations: 1_000_000}}
 
 
 def start(folder: Path, *overrides: str) -> subprocess.Popen[bytes]:
-    exists = (folder / "run/summary.json").exists()
+    exists = (folder / "run/experiment.yaml").exists()
+    if not exists:
+        shutil.rmtree(folder / "run", ignore_errors=True)  # Killed before it held any settings.
     arguments = ["resume", "run"] if exists else ["train", "experiment.yaml", "--out", "run"]
     return subprocess.Popen(
         [sys.executable, "-m", "harness", *arguments, *overrides],

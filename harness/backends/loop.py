@@ -51,7 +51,7 @@ class Loop:
         self._moments = {name: normalizer.shared for name, normalizer in normalizers.items()}
         self._fleet = Fleet(self.job, self.env_runner_group)
         self._scores = Scores()
-        self._late_masks: set[str] = set()
+        self._unmasked: set[str] = set()
         self._device = self._verified_device()
 
     def step(self) -> dict[str, Any]:
@@ -77,11 +77,9 @@ class Loop:
         result |= self._means(self._scores.recent)
         for name in self.learners:
             result["policies"][name].update(losses.get(name, {}), rows=len(columns.get(name, ())))
-        self._late_masks |= {
-            n for n in tally.masks_seen if self.job.layout.everyone[n].masked is None
-        }
-        if self._late_masks:
-            result["unapplied_masks"] = ", ".join(sorted(self._late_masks))
+        self._unmasked.update(*(fragment.unmasked for fragment in fragments))
+        if self._unmasked:
+            result["unapplied_masks"] = ", ".join(sorted(self._unmasked))
         result["info"] = tally.info_means()
         result["learner_device"] = self._device
         result["seconds"] = {

@@ -47,6 +47,8 @@ class Fragment:
     tally: Tally
     moments: dict[str, Moments]
     rllib_metrics: list[Any] = field(default_factory=list)
+    unmasked: set[str] = field(default_factory=set)
+    """The policies that were given an action mask, and could not apply it."""
 
 
 class Runner:
@@ -72,7 +74,11 @@ class Runner:
             columns = self._sample_columns(steps)
         moments = {name: normalizer.drain() for name, normalizer in self._normalizers.items()}
         metrics = [] if self._collector else self.rllib_metrics()
-        return Fragment(columns, self._tally.drain(), moments, metrics)
+        policies, tally = self.job.layout.everyone, self._tally.drain()
+        actors = self._actors if self._collector else {}
+        unmasked = {name for name in tally.masks_seen if policies[name].masked is None}
+        unmasked |= {name for name, each in actors.items() if getattr(each, "ignores_masks", False)}
+        return Fragment(columns, tally, moments, metrics, unmasked)
 
     def evaluate(self, episodes: int, knowledge: Knowledge) -> Tally:
         """Play whole episodes without exploration, from the same seeds each time."""

@@ -94,6 +94,8 @@ def parse(
         problem = str(error.problem)
         if "'\\t'" in problem:
             problem = "it has a tab, and YAML needs spaces"
+        elif _has_hard_space(content):
+            problem += ". It has a no-break space, as text from a web page may: retype it"
         raise ConfigError(f"{where}: this is not valid YAML: {problem}.") from None
     except yaml.YAMLError:
         raise ConfigError(
@@ -103,6 +105,12 @@ def parse(
         raise ConfigError(f"{source}: it nests deeper than {MAX_DEPTH} levels.") from None
     except ValueError as error:
         raise ConfigError(f"{source}: this is not valid YAML: {error}.") from None
+
+
+def _has_hard_space(content: bytes | str) -> bool:
+    return b"\xc2\xa0" in (
+        content if isinstance(content, bytes) else content.encode(errors="replace")
+    )
 
 
 def _walk(

@@ -57,7 +57,8 @@ def read_masks(
             part = f" for part {choice} of the action" if len(codec.choices) > 1 else ""
             raise EnvError(
                 f"{who(row)}: action_mask allows nothing{part}. Allow an action that does "
-                "nothing, or give the agent no observation on that step."
+                "nothing, give the agent no observation on that step, or write "
+                "env.action_mask: false."
             )
     return allowed
 

@@ -55,7 +55,6 @@ class Tally:
         self.agent_steps += other.agent_steps
         self.env_seconds += other.env_seconds
         self.uncredited_rewards += other.uncredited_rewards
-        self.masks_seen |= other.masks_seen
         self.episodes += other.episodes
         self.info_counts.update(other.info_counts)
         for key, total in other.info_sums.items():

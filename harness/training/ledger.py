@@ -86,7 +86,6 @@ class Ledger:
                 self._listed.add(name)
 
     def open(self, description: dict[str, Any]) -> None:
-        self.save()
         self.observer.planned(description, self.run.path, len(self.unfinished))
         self.mirror()
 
@@ -252,7 +251,7 @@ def _warnings(result: dict[str, Any], rows: Counter[str]) -> list[str]:
         )
     if names := result.get("unapplied_masks"):
         found.append(
-            f"An action_mask for {names} first came after the opening steps, and is not applied. "
-            "Write env.action_mask: true."
+            f"The action_mask of policy {names} is not applied. If the first one comes late, write "
+            "env.action_mask: true. If a custom module chooses its own actions, apply it there."
         )
     return found

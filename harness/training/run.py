@@ -149,6 +149,7 @@ def _unwritable(run: RunDirectory, error: OSError) -> TrialError:
 def _write_down(prepared: Prepared, ledger: Ledger) -> dict[str, str]:
     """Make the run self-contained. Returns the names that the user's code has within it."""
     run, description = ledger.run, prepared.describe()
+    ledger.save()
     moved = run.copy_sources(prepared.study.references())
     if prepared.initial and not (initial := run.path / origins.INITIAL).exists():
         initial.mkdir()

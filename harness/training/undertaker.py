@@ -1,8 +1,8 @@
 """A program: if its input closes empty, ends what is left of one private Ray, and its folder.
 
-Usage: undertaker.py TEMP_FOLDER. Ray's daemons die with a killed driver, but its agents, and any
-worker that was just starting, would go on calling them for minutes. Each has the folder, which no
-other Ray uses, in its arguments.
+Usage: undertaker.py TEMP_FOLDER. Ray's daemons die with a killed driver, but its agents would go on
+calling them for minutes. Each of its processes has the folder, which no other Ray uses, in its
+arguments or among its open files.
 """
 
 import os
@@ -14,17 +14,19 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def end_users_of(folder: str) -> None:
-    for arguments in Path("/proc").glob("[0-9]*/cmdline"):
-        with suppress(OSError):
-            line = arguments.read_bytes()
-            if b"/ray/" in line and os.fsencode(f"={folder}/session_") in line:
-                os.kill(int(arguments.parent.name), signal.SIGKILL)
+def belongs(process: Path, folder: str) -> bool:
+    arguments, session = os.fsdecode((process / "cmdline").read_bytes()), f"{folder}/session_"
+    if not (arguments.startswith("ray::") or "/ray/" in arguments):
+        return False
+    files = (os.path.realpath(link) for link in (process / "fd").iterdir())
+    return f"={session}" in arguments or any(file.startswith(session) for file in files)
 
 
-if __name__ == "__main__":
-    if not sys.stdin.read():
-        for _ in range(3):
-            time.sleep(0.5)
-            end_users_of(sys.argv[1])
-        shutil.rmtree(sys.argv[1], ignore_errors=True)
+if __name__ == "__main__" and not sys.stdin.read():
+    for _ in range(3):
+        time.sleep(0.5)
+        for each in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if belongs(each, os.path.realpath(sys.argv[1])):
+                    os.kill(int(each.name), signal.SIGKILL)
+    shutil.rmtree(sys.argv[1], ignore_errors=True)

@@ -1,6 +1,6 @@
-"""Scores the random and greedy policies on an airnet experiment's environment.
+"""Scores the random and greedy policies on airnet.
 
-Usage: airnet_baselines.py [CONFIG]. With no file, the quick-start's.
+Usage: airnet_baselines.py [PATH=VALUE...], which override the quick-start's settings.
 """
 
 import sys
@@ -11,7 +11,7 @@ from harness.envs.airnet import AirNet, baselines, make
 EPISODES = 50
 
 if __name__ == "__main__":
-    env = make(**config.load(*sys.argv[1:2]).experiment.env.args | {"face": "arrays"})
+    env = make(**config.load(None, sys.argv[1:]).experiment.env.args | {"face": "arrays"})
     assert isinstance(env, AirNet)
     for policy in (baselines.random, baselines.greedy):
         score = baselines.score(env, policy, EPISODES)

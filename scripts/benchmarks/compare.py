@@ -1,6 +1,6 @@
 """Runs harness and a baseline in turn on each workload, and prints agent steps trained a second.
 
-Usage: compare.py [WORKLOAD...]
+Usage: compare.py [WORKLOAD...] [PATH=VALUE...]
 First run `scripts/setup tensorflow` and `scripts/setup torch benchmark`.
 """
 
@@ -149,7 +149,8 @@ def measure(contender: str, settings: dict[str, Any], is_done: Callable[[Lines],
     return Measured(lines, peak)
 
 
-def main(names: list[str]) -> None:
+def main(arguments: list[str]) -> None:
+    names, extra = ([a for a in arguments if ("=" in a) == is_set] for is_set in (False, True))
     if unknown := set(names) - set(WORKLOADS):
         sys.exit(f"No workload {unknown.pop()}. There are: {', '.join(WORKLOADS)}")
     print("| Workload | Framework | harness | Baseline | Ratio | Peak MiB | First iteration, s |")
@@ -157,7 +158,11 @@ def main(names: list[str]) -> None:
     for name in names or WORKLOADS:
         path, overrides, baseline, frameworks = WORKLOADS[name]
         for framework in frameworks:
-            study = config.load(path, [*overrides, f"framework={framework}", "stop={time: 1h}"])
+            study = config.load(
+                path, [f"framework={framework}", *overrides, "stop={time: 1h}", *extra]
+            )
+            if study.experiment.framework != framework:
+                continue
             settings = study.experiment.model_dump(mode="json", by_alias=True, exclude_unset=True)
             settings.setdefault("algorithm", "PPO")
             contenders = ["harness", baseline] if baseline else ["harness"]

@@ -25,8 +25,8 @@ def with_harness(path: Path, workload: dict[str, Any]) -> None:
     from harness.training.observer import Observer
 
     class Reporter(Observer):
-        def changed(self, trial: Any, progress: float) -> None:
-            if trial.iterations and trial.status == "running":
+        def changed(self, trial: Any, progress: float, result: Any) -> None:
+            if result:
                 report(trial.agent_steps_trained, trial.return_mean)
 
     with tempfile.TemporaryDirectory() as folder:
@@ -87,7 +87,8 @@ def rllib_config(workload: dict[str, Any]) -> Any:
     from ray.rllib.algorithms.ppo import PPOConfig
 
     is_appo, resources = workload["algorithm"] == "APPO", workload["resources"]
-    config = (APPOConfig() if is_appo else PPOConfig()).environment("workload").debugging(seed=0)
+    config = (APPOConfig() if is_appo else PPOConfig()).environment("workload")
+    config.debugging(seed=workload.get("seeds", [0])[0])
     config.training(**workload["training"])
     config.env_runners(
         num_env_runners=resources["env_runners"],

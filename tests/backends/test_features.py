@@ -7,7 +7,7 @@ from harness.envs.masks import MASK
 from harness.runs import checkpoint
 from harness.sampling import batches
 from harness.sampling import columns as c
-from tests.backends.test_learning import LSTM, settings, train_until
+from tests.backends.test_learning import LSTM, only_on, settings, train_until
 from tests.backends.test_samplers_agree import scrambled
 from tests.support import case
 
@@ -147,3 +147,18 @@ def test_the_features_survive_a_checkpoint(build, tmp_path):
         np.testing.assert_equal(vars(other.snapshot()), vars(trainer.snapshot()))
         assert other.train()["env_steps"] == 240
     assert stored.policies["_state"]["normalizer"]["mean"] == pytest.approx(100, abs=0.5)
+
+
+def test_a_mask_that_comes_late_is_not_ignored_in_silence(build):
+    config = settings("teamwork.py:LateMask")
+    assert build(config).train()["unapplied_masks"] == "shared"
+    config["env"]["action_mask"] = True
+    assert "unapplied_masks" not in build(config).train()
+
+
+def test_a_module_that_chooses_for_itself_trains_unmasked_and_says_so(build, framework):
+    only_on(framework, "torch")
+    model = {"custom": case("torch_code.py:Wilful"), "custom_model_config": {"width": 4}}
+    result = build(settings("teamwork.py:LateMask", args={"after": 0}, model=model)).train()
+    assert result["unapplied_masks"] == "shared"
+    assert result["policies"]["shared"]["entropy"] == pytest.approx(2 * np.log(2), abs=0.4)

@@ -157,3 +157,15 @@ class Paid(Steady):
     def step(self, actions):
         observations, rewards, *rest = super().step(actions)
         return observations, dict.fromkeys(rewards, self.wage), *rest
+
+
+class LateMask(Steady):
+    action_space = MultiDiscrete([2, 2])
+
+    def __init__(self, after=60):
+        self.left = after
+
+    def step(self, actions):
+        self.left -= 1
+        masks = {agent: {"action_mask": [1, 0, 0, 1]} for agent in actions if self.left < 0}
+        return *super().step(actions)[:4], masks

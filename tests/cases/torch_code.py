@@ -65,3 +65,9 @@ class AppendSeven(MultiAgentObservationPreprocessor):
 
 def append_seven(env, spaces, device):
     return AppendSeven()
+
+
+class Wilful(Plain):
+    def _forward_exploration(self, batch, **kwargs):
+        outputs = self._forward(batch)
+        return outputs | {Columns.ACTIONS: torch.randint(2, (len(batch[Columns.OBS]), 2))}

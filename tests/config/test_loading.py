@@ -139,6 +139,7 @@ def test_all_problems_come_at_once_with_their_lines(tmp_path):
     [
         ("name: a\nname: b", "x.yaml:3: name is already set on line 2"),
         ("training:\n\tlr: 1", "x.yaml:3: this is not valid YAML: it has a tab"),
+        ("name:\xa0a\nseeds: [1]", "no-break space"),
         ("training:\n  gamma: 0,9", "decimal point and no comma"),
         ("training: {gamma: 0,9}", "decimal point and no comma"),
         ("training: {num_epochs: true}", "num_epochs is True: must be a number"),

@@ -14,11 +14,13 @@ from harness.backends.torch.network import Network
 from harness.envs.critic_view import VIEW
 from harness.envs.layout import PolicyLayout
 from harness.envs.masks import MASK, masked
-from harness.errors import TrialError
 from harness.sampling.acting import Aids, Chooser, Decision
 
 
 class Actor:
+    ignores_masks = False
+    """Whether the module has turned out to choose its own actions, which no mask can bind."""
+
     def __init__(self, module: Any, layout: PolicyLayout, rng: np.random.Generator) -> None:
         self._module, self._choose = module.eval(), Chooser(layout.actions, rng)
         self._structure = module.get_initial_state()
@@ -43,12 +45,12 @@ class Actor:
         logits = logits.reshape(count, -1).numpy()
         if self._uses_ours and Columns.ACTIONS not in outputs:
             actions, logp, logits = self._choose(logits, explore, allowed)
-        elif allowed is not None and (Columns.ACTIONS in outputs or allowed.shape != logits.shape):
-            raise TrialError(
-                "The module chooses its own actions, so the action mask cannot be applied to "
-                "them. Apply it in the module, and write env.action_mask: false."
-            )
         else:
+            if allowed is not None and (
+                Columns.ACTIONS in outputs or allowed.shape != logits.shape
+            ):
+                # The loss must not mask what the module was free to choose.
+                allowed[:], allowed, self.ignores_masks = True, None, True
             logits = masked(logits, allowed)
             actions, logp = self._as_module_chooses(outputs, torch.from_numpy(logits), explore)
         return Decision(actions, logp, logits, values.reshape(count).numpy(), after)

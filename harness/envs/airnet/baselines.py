@@ -12,7 +12,7 @@ Baseline = Callable[[dict[str, Any], np.random.Generator], np.ndarray]
 
 
 def random(observations: dict[str, Any], rng: np.random.Generator) -> np.ndarray:
-    """Draw from the action space, as an untrained policy does."""
+    """Draw from the whole action space, empty places too."""
     return rng.integers(1 + NEIGHBOURS, size=(len(observations["own"]["hops"]), TERMINALS))
 
 
