@@ -215,9 +215,10 @@ def train_from_clients(arguments, host, clients, stop_after=None):
 
 
 @pytest.mark.ray
-def test_clients_train_a_policy_that_then_moves_resumes_and_serves(tmp_path, framework):
+@pytest.mark.parametrize("algorithm", ["PPO", pytest.param("APPO", marks=pytest.mark.slow)])
+def test_clients_train_a_policy_that_then_moves_resumes_and_serves(tmp_path, algorithm):
     settings = {"extends": str(ROOT / "configs/external_cartpole.yaml"), "stop": {"return": 60}}
-    if framework == "torch":
+    if algorithm == "APPO":
         settings = {"algorithm": "APPO", "stop": {"return": 60, "iterations": 200}}
         settings["env"] = SPACES | {
             "observation_space": {"box": {"shape": [4]}},

@@ -38,6 +38,7 @@ def check(address, *settings, env=ENV):
     return result.returncode, json.loads(result.stdout)
 
 
+@pytest.mark.slow
 def test_a_run_joins_plans_from_the_nodes_and_ships_its_code(head, tmp_path):
     (tmp_path / "mine.py").write_text(
         "from tasks import Steady\n"

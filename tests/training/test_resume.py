@@ -59,6 +59,7 @@ def test_a_stored_run_of_format_1_is_scored_and_continued_on_fewer_cores(tmp_pat
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_run_moves_with_no_edits_and_its_policies_seed_another(tmp_path):
     (home := tmp_path / "home").mkdir()
     (home / "mine.py").write_text("from helper import Paid as Mine\n")
@@ -139,6 +140,7 @@ def test_a_full_disk_ends_the_run_with_its_results_intact(tmp_path):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_run_in_a_bucket_is_resumed_and_scored_from_there(tmp_path, s3):
     from harness.runs.bucket import Bucket
 

@@ -23,6 +23,7 @@ ENV = {"PYTHONPATH": str(ROOT)}
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_asha_stops_the_worse_trial_and_both_trackers_hear_of_it(tmp_path):
     settings = PAID | {
         "search": {"space": {"env.args.wage": {"grid": [2, 1]}}, "scheduler": "asha", "every": 2},
@@ -70,9 +71,7 @@ def test_pbt_replaces_the_worst_with_the_best_and_goes_on_after_a_resume(tmp_pat
 
 
 @pytest.mark.ray
-def test_optuna_runs_in_a_queue_and_the_reports_command_gives_the_best_trial_again(
-    tmp_path, framework
-):
+def test_optuna_runs_in_a_queue_and_the_reports_command_gives_the_best_trial_again(tmp_path):
     for name, wage in (("one", 1), ("two", 2)):
         (tmp_path / name).mkdir()
         (tmp_path / name / "wage.py").write_text(f"WAGE = {wage}")
@@ -147,6 +146,7 @@ def test_asha_remembers_the_scores_from_before_a_resume(tmp_path):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_pbt_goes_on_when_the_trial_that_the_others_wait_for_fails(tmp_path):
     space = {"env.args.fault": {"grid": ["none", "raise"]}}
     settings = SMALL | {"env": {"source": case("tasks.py:Faulty")}, "stop": {"iterations": 3}}

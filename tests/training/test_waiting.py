@@ -105,7 +105,7 @@ app()"""
 
 
 @pytest.mark.ray
-@pytest.mark.parametrize("cards", [1, 2, 8])
+@pytest.mark.parametrize("cards", [*(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2)), 8])
 def test_real_ray_places_the_plans_bundles_and_not_one_more(cards):
     line = [sys.executable, "-m", "tests.training.placing", str(cards)]
     env = {k: v for k, v in USERS_ENVIRONMENT.items() if k != "CUDA_VISIBLE_DEVICES"}
