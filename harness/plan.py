@@ -41,10 +41,8 @@ class TrialPlan:
 
     def shares(self, batch: int, runners: int | None = None) -> list[int]:
         """Each remote runner's steps, which add up to the batch exactly."""
-        unit, runners = (
-            self.envs_per_runner if self.sampler == "rllib" else 1,
-            runners or self.env_runners,
-        )
+        unit = self.envs_per_runner if self.sampler == "rllib" else 1
+        runners = runners or self.env_runners
         each, extra = divmod(batch // unit, runners)
         return [unit * (each + (runner < extra)) for runner in range(runners)]
 

@@ -4,6 +4,7 @@ import difflib
 import json
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from harness.config import Experiment, rules, sweep
-from harness.config.document import Document, leaves, split
+from harness.config.document import Document, split
 from harness.config.loading import expand, is_rllibs
 from harness.config.problems import Problem, describe
-from harness.config.reader import dump, read_file
+from harness.config.reader import Key, dump, read_file
 from harness.errors import ConfigError
 from harness.importing import keys
 
@@ -95,7 +96,7 @@ class _Translator:
                 ours: problem
                 for path, problem in paths.items()
                 for ours in self._values
-                if f"{path}.".startswith(f"{ours}.") or path == f"search.space.{ours}"
+                if f"{path}.".removeprefix("search.space.").startswith(f"{ours}.")
             }
             if not culprits or "env.source" in culprits:
                 raise ConfigError(f"{self._path} has no translation: {problems[0]}")
@@ -125,6 +126,8 @@ class _Translator:
                 else None
             )
             self._policies(config.pop("policies", None), to_train)
+        has_whole_episodes = config.get("batch_mode") == "complete_episodes"
+        counts_steps = config.get("evaluation_duration_unit") == "timesteps"
         for key in sorted(config, key=lambda key: key in keys.OVERRULING):
             value, named = config[key], f"{source}{key}"
             if key in ("model", "model_config", "_model_config", "model_config_dict"):
@@ -147,14 +150,11 @@ class _Translator:
             elif key == "clip_rewards" and isinstance(value, bool):
                 self._by_table(named, key, 1 if value else None, keys.CONFIG)
                 self._to_do += ["clip_rewards now clips to 1, where RLlib took the sign."] * value
-            elif keys.CONFIG.get(key, "").endswith("fragment_length") and "complete" in str(
-                config.get("batch_mode")
-            ):
+            elif key == "grad_clip":
+                self._put(named, f"{at}training.grad_clip", value)  # Null is off, not unset.
+            elif keys.CONFIG.get(key, "").endswith("fragment_length") and has_whole_episodes:
                 self.drop(named, "With complete_episodes, no episode is cut")
-            elif (
-                key == "evaluation_duration"
-                and config.get("evaluation_duration_unit") == "timesteps"
-            ):
+            elif key == "evaluation_duration" and counts_steps:
                 self.drop(named, "Evaluation counts episodes: write evaluation.episodes")
             else:
                 self._by_table(named, key, value, keys.CONFIG, at)
@@ -173,13 +173,9 @@ class _Translator:
                 self._by_table(source + key, key, value, keys.MODEL, at)
 
     def _policies(self, policies: Any, to_train: Any) -> None:
-        specs = (
-            policies
-            if isinstance(policies, dict)
-            else dict.fromkeys(map(str, policies or ()))
-            if isinstance(policies, list)
-            else {}
-        )
+        if isinstance(policies, list):
+            policies = dict.fromkeys(map(str, policies))
+        specs = policies if isinstance(policies, dict) else {}
         if policies and not specs:
             self.drop(
                 "policies", "It cannot be read. Write a block for each policy under `policies`"
@@ -187,7 +183,7 @@ class _Translator:
         if len(specs) < 2:
             specs = {"": next(iter(specs.values()), None)}
         for name, spec in specs.items():
-            ours = re.sub(r"[^A-Za-z0-9_-]", "_", str(name)).lstrip("_-")
+            ours = re.sub(r"[^A-Za-z0-9_-]", "_", str(name)).lstrip("_-") or "policy"
             at = f"policies.{ours}." if name else ""
             if name:
                 self._put("", f"{at}agents", f"{ours}*")
@@ -207,10 +203,8 @@ class _Translator:
         name = re.sub(r"^<class '(.*)'>$", r"\1", env)
         module, _, last = name.rpartition(".")
         if module and all(part.isidentifier() for part in name.split(".")):
-            name, file = (
-                f"{module}:{last}",
-                self._path.parent.joinpath(*module.split(".")).with_suffix(".py"),
-            )
+            name = f"{module}:{last}"
+            file = self._path.parent.joinpath(*module.split(".")).with_suffix(".py")
             # The translation may be saved anywhere, and the working directory is searched anyway.
             if file.is_file() and self._path.parent.resolve() != Path.cwd():
                 name = f"{file.resolve()}:{last}"
@@ -250,22 +244,13 @@ class _Translator:
     def _document(self) -> Document:
         data: dict[str, Any] = {}
         for path, (_, value) in self._values.items():
-            grids = {
-                f"{path}.{k}".removesuffix(".grid_search"): v
-                for k, v in leaves(value)
-                if k.endswith("grid_search")
-            }
-            places: dict[tuple[str, ...], Any] = {
-                ("search", "space", searched): {"grid": v} for searched, v in grids.items()
-            }
-            if not _grid(value):
-                is_argument = path.startswith("env.args.")
-                places[tuple(path.split(".", 2)) if is_argument else split(path)] = value
-            for key, each in places.items():
+            key = tuple(path.split(".", 2)) if path.startswith("env.args.") else split(path)
+            is_open = "env.args" in path or "custom_model_config" in path
+            for at, each in _placed(key, value, is_open):
                 block = data
-                for name in key[:-1]:
+                for name in at[:-1]:
                     block = block.setdefault(name, {})
-                block[key[-1]] = each
+                block[at[-1]] = each
         return Document(data, source=str(self._path))
 
     def _problems(self, document: Document) -> list[Problem]:
@@ -286,6 +271,22 @@ class _Translator:
             *rules.conflicts(variants[0]),
             *(p for p in rules.unread(variants[0]) if p.key in unread),
         ]
+
+
+def _placed(key: Key, value: Any, is_open: bool) -> Iterator[tuple[Key, Any]]:
+    """A value at its key, with each grid in the search space. An open block may nest them."""
+    if (grid := _grid(value)) is not None and not any("." in part for part in key):
+        yield ("search", "space", ".".join(key)), {"grid": grid}
+    elif (
+        is_open
+        and isinstance(value, dict)
+        and "grid_search" in str(value)
+        and all(isinstance(name, str) for name in value)
+    ):
+        for name, each in value.items():
+            yield from _placed((*key, name), each, is_open)
+    else:
+        yield key, value
 
 
 def _grid(value: Any) -> Any:

@@ -146,11 +146,8 @@ def _check_choice(name: str, decision: Decision, choose: Chooser, layout: Policy
 
 def _difference(trained: Trained, name: str, folder: Path) -> float:
     """The largest gap between the export and the checkpoint, each carrying its own state."""
-    layout, actor, rng = (
-        trained.layout.policies[name],
-        trained.actors[name],
-        np.random.default_rng(0),
-    )
+    layout, actor = trained.layout.policies[name], trained.actors[name]
+    rng = np.random.default_rng(0)
     normalize, space = trained.normalizers().get(name), layout.observations.space
     space.seed(0)
     try:

@@ -58,14 +58,11 @@ class Origins:
             if not (block and block.init_from):
                 written |= experiment.model.model_fields_set
             for key in Model.model_fields:
-                value, path = (
-                    getattr(theirs.model, key),
-                    f"policies.{name}." * bool(name) + f"model.{key}",
-                )
+                value = getattr(theirs.model, key)
+                path = f"policies.{name}.model.{key}" if name else f"model.{key}"
                 ours = [getattr(each.settings_of(name).model, key) for each in study.variants()]
-                if all(each == value for each in ours) or rules.why_unread(
-                    experiment, theirs, "model", key
-                ):
+                is_unread = rules.why_unread(experiment, theirs, "model", key)
+                if is_unread or all(each == value for each in ours):
                     continue
                 if key not in written and ours[1:] == ours[:-1]:
                     values[path] = value

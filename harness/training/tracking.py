@@ -1,58 +1,54 @@
 """Weights & Biases and MLflow, through Ray's own integrations."""
 
 import os
-from importlib.util import find_spec
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from harness import usercode
 from harness.config import Experiment
+from harness.config.settings import Mlflow, Wandb
 from harness.errors import ConfigError
 from harness.runs.directory import RunDirectory
 
 
 def environment(experiment: Experiment) -> dict[str, str]:
-    """Neither service's client may report on its own use."""
+    # Neither client may report on its own use, and MLflow's would retry a dead server for minutes.
     variables = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
+    variables["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = os.environ.get(
+        "MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2"
+    )
     if wandb := experiment.tracking.wandb:
-        variables["WANDB_MODE"] = _wandb_mode(wandb.mode)
+        variables["WANDB_MODE"] = _mode(wandb)
     return variables
 
 
 def check(experiment: Experiment) -> None:
     tracking = experiment.tracking
     for name in ("wandb", "mlflow"):
-        spec = find_spec(name) if getattr(tracking, name) else True
-        if not spec or getattr(spec, "origin", True) is None:
+        if getattr(tracking, name) and not usercode.is_installed(name):
             raise ConfigError(
                 f"tracking.{name} needs its package. Install harness with its `{name}` extra, or "
                 f"add {name} to user/requirements.txt. To do without: --set tracking.{name}=false"
             )
-    if tracking.wandb and _wandb_mode(tracking.wandb.mode) == "online":
+    if tracking.wandb and _mode(tracking.wandb) == "online":
         login = Path(os.environ.get("NETRC", "~/.netrc")).expanduser()
-        if not os.environ.get("WANDB_API_KEY") and not (
-            login.exists() and "wandb" in login.read_text()
-        ):
+        is_logged_in = login.exists() and "wandb" in login.read_text(errors="replace")
+        if not (is_logged_in or os.environ.get("WANDB_API_KEY")):
             raise ConfigError(
                 "tracking.wandb has no key. Set WANDB_API_KEY, run `wandb login`, or "
                 "--set tracking.wandb.mode=offline"
             )
 
 
-def _wandb_mode(setting: str) -> str:
-    return setting if setting == "offline" else os.environ.get("WANDB_MODE", setting)
-
-
-def trackers(experiment: Experiment, run: RunDirectory) -> list[Any]:
+def trackers(experiment: Experiment, run: RunDirectory, say: Callable[[str], None]) -> list[Any]:
     found: list[Any] = []
     if mlflow := experiment.tracking.mlflow:
         from ray.air.integrations.mlflow import MLflowLoggerCallback
 
-        uri = (
-            mlflow.uri or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{run.path}/mlflow.db"
-        )
         found.append(
-            MLflowLoggerCallback(
-                uri,
+            _tolerant(MLflowLoggerCallback, "mlflow", say)(
+                _uri(mlflow) or f"sqlite:///{run.path}/mlflow.db",
                 experiment_name=mlflow.experiment or experiment.name,
                 tags={"run": run.path.name},
                 # MLflow refuses a parameter that changes, as PBT's do.
@@ -63,13 +59,42 @@ def trackers(experiment: Experiment, run: RunDirectory) -> list[Any]:
         from ray.air.integrations.wandb import WandbLoggerCallback
 
         found.append(
-            WandbLoggerCallback(
+            _tolerant(WandbLoggerCallback, "wandb", say)(
                 wandb.project or experiment.name,
                 run.path.name,
                 upload_timeout=120,
                 entity=wandb.entity,
-                mode=_wandb_mode(wandb.mode),
+                mode=_mode(wandb),
                 dir=str(run.path),
             )
         )
     return found
+
+
+def _tolerant(kind: Any, name: str, say: Callable[[str], None]) -> Any:
+    """A tracker that fails is told of once, and training goes on. Tune would end the run."""
+    told: set[str] = set()
+
+    def guarded(method: str) -> Any:
+        def call(self: Any, *arguments: Any, **named: Any) -> None:
+            try:
+                getattr(kind, method)(self, *arguments, **named)
+            except Exception as error:
+                if not told:
+                    say(f"Warning: tracking.{name} failed, and will lack results: {error!s:.400}")
+                told.add(method)
+
+        return call
+
+    methods = ("setup", "log_trial_start", "log_trial_result", "log_trial_end")
+    members: dict[str, Any] = {method: guarded(method) for method in methods}
+    # Tune pickles its callbacks, and `say` holds the terminal.
+    return type(kind.__name__, (kind,), members | {"__reduce__": lambda _: (dict, ())})
+
+
+def _mode(wandb: Wandb) -> str:
+    return wandb.mode if wandb.mode == "offline" else os.environ.get("WANDB_MODE", wandb.mode)
+
+
+def _uri(mlflow: Mlflow) -> str | None:
+    return mlflow.uri or os.environ.get("MLFLOW_TRACKING_URI")

@@ -3,6 +3,8 @@ import re
 
 import pytest
 import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from harness import ConfigError, check, config, import_experiment
 from tests.support import CASES, harness, write
@@ -26,9 +28,9 @@ def test_every_key_of_the_old_file_is_translated_or_listed(tmp_path):
 
 
 def test_the_old_file_trains_with_one_epoch_and_minibatch_256(build, framework, tmp_path):
-    settings = yaml.safe_load(import_experiment(OLD)[0]) | {"framework": framework}
-    assert check(write(tmp_path, settings), overrides=["resources.gpu=none"])["notes"] == []
-    report = build(settings, envs_per_runner=10).train()["policies"]["shared"]
+    ours = yaml.safe_load(import_experiment(OLD)[0]) | {"framework": framework}
+    assert check(write(tmp_path, ours), overrides=["resources.gpu=none"])["notes"] == []
+    report = build(ours, envs_per_runner=10).train()["policies"]["shared"]
     assert report["gradient_steps"] == -(-report["rows"] // 256)
 
 
@@ -126,3 +128,28 @@ def test_one_of_several_experiments_is_chosen_by_name(tmp_path):
 def test_other_files_are_refused(tmp_path, content, expected):
     with pytest.raises(ConfigError, match=expected):
         import_experiment(write(tmp_path, content))
+
+
+NAMES = st.sampled_from(
+    [
+        *("lr", "seed", "model", "multiagent", "policies", "policies_to_train", "env_config"),
+        *("grid_search", "framework", "conv_filters", "use_lstm", "clip_rewards", "config", "a.b"),
+        *("evaluation_interval", "num_samples", "checkpoint_config", "stop", "training_iteration"),
+    ]
+)
+JUNK = st.recursive(
+    st.sampled_from([None, True, -1, 0, 3, 0.5, "x", ""]),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(NAMES, inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=200)
+@given(
+    outer=st.dictionaries(NAMES, JUNK, max_size=2), inner=st.dictionaries(NAMES, JUNK, max_size=4)
+)
+def test_any_file_gives_an_experiment_that_loads(tmp_path_factory, outer, inner):
+    folder = tmp_path_factory.getbasetemp()
+    old = {"x": outer | {"run": "PPO", "env": "CartPole-v1", "config": inner}}
+    text, _ = import_experiment(write(folder, old))
+    assert config.load(write(folder, text)).experiment.env.source == "CartPole-v1"
