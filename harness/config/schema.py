@@ -13,6 +13,8 @@ def json_schema() -> dict[str, Any]:
     }
     training = schema["$defs"]["Training"]["properties"]
     training["lambda"] = training["lambda_"]
+    for tracker in schema["$defs"]["Tracking"]["properties"].values():
+        tracker["anyOf"].append({"type": "boolean"})
     # Any file may leave these to the file that it extends.
     for block in (schema, schema["$defs"]["Env"], schema["$defs"]["Policy"]):
         del block["required"]
