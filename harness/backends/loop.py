@@ -161,7 +161,8 @@ class Loop:
         if is_appo and (self.iteration + 1) % training.target_network_update_freq == 0:
             learner.update_target(training.tau)
         stats |= {"lr": lr, "entropy_coeff": entropy, "gradient_steps": len(minibatches)}
-        if spread := float(columns.rows[TARGETS].var()):
+        # RLlib's sampler gives TensorFlow's APPO no targets.
+        if TARGETS in columns.rows and (spread := float(columns.rows[TARGETS].var())):
             stats["vf_explained_var"] = 1 - float(columns.rows[ADVANTAGES].var()) / spread
         if training.use_kl_loss:
             stats["kl_coeff"] = self._kl_coeffs[name]
