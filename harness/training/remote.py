@@ -1,7 +1,6 @@
 """Joins a Ray cluster that is already running, and finds out what its nodes have."""
 
 import importlib
-import os
 import shutil
 import socket
 import tempfile
@@ -170,10 +169,10 @@ def _answer(answer: Any, node: Node) -> Inventory:
 def _reachable(address: str) -> tuple[str, str]:
     """The head's address, and this machine's node's. Ray would look for either for minutes."""
     raylet = importlib.import_module("ray._raylet")
+    services = importlib.import_module("ray._private.services")
     raylet.AuthenticationTokenLoader.instance().reset_cache()
     try:
         if address == "auto":
-            services = importlib.import_module("ray._private.services")
             address = services.get_ray_address_from_environment(address, None)
         host, _, port = address.rpartition(":")
         socket.create_connection((host.strip("[]"), int(port)), timeout=3).close()
@@ -189,11 +188,9 @@ def _reachable(address: str) -> tuple[str, str]:
             f"The Ray cluster at {address} refused us: {str(error).splitlines()[0]}\n"
             "  Fix: set RAY_AUTH_TOKEN to the cluster's token."
         ) from None
-    here = [
-        each
-        for each in listed
-        if each.state == each.ALIVE and os.path.exists(each.raylet_socket_name)
-    ]
+    # By their processes, as Ray does. Every node of a cluster has its sockets at the same paths.
+    running = services.find_node_ids()
+    here = [each for each in listed if each.state == each.ALIVE and each.node_id.hex() in running]
     if not here:
         raise HardwareError(
             f"This machine is no node of the cluster at {address}, and Ray takes a driver only "

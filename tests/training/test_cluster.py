@@ -76,6 +76,20 @@ GcsClient(address={head!r}).report_cluster_config(ClusterConfig(node_group_confi
     assert (status, document["plan"]["num_cpus"]) == (0, 16)
 
 
+def test_another_machines_node_is_not_taken_for_ours_because_its_socket_path_exists(head):
+    elsewhere = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    if subprocess.run([*elsewhere, "true"], capture_output=True).returncode:
+        pytest.skip("this user may not make a process namespace")
+    result = subprocess.run(
+        [*elsewhere, *command("check", "--set", f"resources.address={head}")],
+        capture_output=True,
+        text=True,
+        env=USERS_ENVIRONMENT | ENV,
+        timeout=200,
+    )
+    assert result.returncode == 3 and "This machine is no node" in result.stderr
+
+
 def test_a_wrong_token_a_dead_address_and_no_token_are_named(head):
     status, document = check(head, env=ENV | {"RAY_AUTH_TOKEN": "f" * 32})
     assert status == 3 and "set RAY_AUTH_TOKEN" in document["error"]
