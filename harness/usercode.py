@@ -1,6 +1,7 @@
 """Loads the classes and functions that an experiment names, as `file.py:name` or `module:name`."""
 
 import difflib
+import gc
 import hashlib
 import importlib
 import importlib.machinery
@@ -41,6 +42,18 @@ def hide_namesakes() -> None:
         sys.meta_path[sys.meta_path.index(stock)] = _PathFinder
 
 
+@contextmanager
+def importing_quickly() -> Iterator[None]:
+    """The garbage collector takes a quarter of the time of a framework's import, to no gain."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def file_of(reference: str) -> Path | None:
     """The file in `file.py:name`, or None for any other kind of reference."""
     location = reference.rpartition(":")[0]
@@ -61,7 +74,7 @@ def load(reference: str, setting: str) -> Any:
     if not location or not name:
         raise ConfigError(f"{setting}: write {reference!r} as file.py:name or module:name.")
     file = file_of(reference)
-    with blamed_on(f"{setting}: importing {location} failed."):
+    with blamed_on(f"{setting}: importing {location} failed."), importing_quickly():
         module = _import_file(file, setting) if file else import_module(location, setting)
     if not hasattr(module, name):
         close = difflib.get_close_matches(name, dir(module), n=1)

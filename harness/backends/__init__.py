@@ -48,14 +48,17 @@ def variables(framework: Framework) -> AbstractContextManager[Any]:
 
 
 def load_network(job: Job, policy: str, rng: np.random.Generator) -> Loaded:
-    module = importlib.import_module(f"harness.backends.{job.experiment.framework}.standalone")
-    network: Loaded = module.Standalone(job, policy, rng)
+    network: Loaded = _module(job, "standalone").Standalone(job, policy, rng)
     return network
 
 
 def build(job: Job) -> Trainer:
     """Start a trial's algorithm in this process."""
-    framework = job.experiment.framework
-    os.environ.update(ENVIRONMENT[framework])
-    trainer: Trainer = importlib.import_module(f"harness.backends.{framework}.algorithm").build(job)
+    os.environ.update(ENVIRONMENT[job.experiment.framework])
+    trainer: Trainer = _module(job, "algorithm").build(job)
     return trainer
+
+
+def _module(job: Job, name: str) -> Any:
+    with usercode.importing_quickly():
+        return importlib.import_module(f"harness.backends.{job.experiment.framework}.{name}")

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from harness import backends
+from harness import backends, usercode
 from harness.config import Study
 from harness.errors import ConfigError, HardwareError, HarnessError, Interrupted, TrialError
 from harness.runs import checkpoint
@@ -167,7 +167,8 @@ def _fit(prepared: Prepared, ledger: Ledger, signals: Signals, moved: dict[str, 
         if experiment.resources.address
         else cluster.private_ray(prepared.plan, run.logs / "ray")
     ):
-        from harness.training import tuner
+        with usercode.importing_quickly():
+            from harness.training import tuner
 
         signals.listen()
         signals.patient = True
@@ -176,7 +177,8 @@ def _fit(prepared: Prepared, ledger: Ledger, signals: Signals, moved: dict[str, 
 
 def _report(ledger: Ledger) -> None:
     try:
-        from harness.reporting import page
+        with usercode.importing_quickly():
+            from harness.reporting import page
 
         page.write([StoredRun.open(ledger.run.path)], None)
     except Exception as error:  # The results matter more than their report.

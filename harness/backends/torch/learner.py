@@ -12,6 +12,7 @@ from ray.rllib.utils.schedules.scheduler import Scheduler
 
 from harness.backends.protocol import LOSS_STATS, Job
 from harness.backends.rllib_config import loss_settings
+from harness.backends.torch.adam import Adam
 from harness.runs.checkpoint import Arrays
 from harness.sampling import columns as c
 from harness.sampling.batches import TRACE_STEPS, Batch
@@ -47,7 +48,7 @@ class Learner:
         self._training = job.experiment.settings_of(policy).training
         self._parameters = [each for each in self._module.parameters() if each.requires_grad]
         self._size = sum(each.numel() for each in self._parameters)
-        self._optimizer = torch.optim.Adam(self._parameters, fused=True)
+        self._optimizer = Adam(self._parameters)
         self._config = rllib_learner.config.copy(copy_frozen=False)
         self._config.training(**loss_settings(job.experiment.algorithm, self._training))
         # The loss reads the length of a V-trace stretch from this key.
@@ -81,7 +82,7 @@ class Learner:
         return dict(zip(LOSS_STATS, torch.stack(stats).mean(0).tolist(), strict=True))
 
     def set_coefficients(self, lr: float, entropy: float, kl: float) -> None:
-        self._optimizer.param_groups[0]["lr"] = lr
+        self._optimizer.lr = lr
         self._rllib.entropy_coeff_schedulers_per_module[self._name] = Scheduler(entropy)
         self._rllib.curr_kl_coeffs_per_module[self._name] = kl
 
@@ -105,9 +106,7 @@ class Learner:
         return read({key: tensor for key, tensor in state.items() if id(tensor) not in theirs})
 
     def export(self) -> dict[str, Arrays]:
-        state = self._optimizer.state_dict()["state"]
-        moments = {f"{index}.{key}": v for index, each in state.items() for key, v in each.items()}
-        parts = {"weights": self.weights(), "optimizer": read(moments)}
+        parts = {"weights": self.weights(), "optimizer": read(self._optimizer.state())}
         return parts | ({"target": read(self._targets().state_dict())} if self._pairs else {})
 
     def load(self, parts: dict[str, Arrays]) -> None:
@@ -118,11 +117,7 @@ class Learner:
             self._targets().load_state_dict(tensors(parts["target"]))
         else:
             self.update_target(1.0)
-        state: dict[int, dict[str, Any]] = {}
-        for name, tensor in tensors(parts.get("optimizer", {})).items():
-            index, key = name.split(".")
-            state.setdefault(int(index), {})[key] = tensor
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
+        self._optimizer.load(tensors(parts.get("optimizer", {})))
 
     def _targets(self) -> torch.nn.Module:
         return torch.nn.ModuleList(target for _, target in self._pairs)
@@ -152,7 +147,6 @@ class Learner:
             batch=batch,
             fwd_out=self._module.forward_train(batch),
         )
-        self._optimizer.zero_grad()
         loss.backward()
         if self._training.grad_clip:
             torch.nn.utils.clip_grad_norm_(self._parameters, self._training.grad_clip)
