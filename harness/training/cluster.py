@@ -23,6 +23,8 @@ FOR_WORKERS = {
     **CARD_ORDER,
     # The plan gives sampling one core a process, and NumPy's idle threads would spin on the rest.
     "OPENBLAS_NUM_THREADS": os.environ.get("OPENBLAS_NUM_THREADS", "1"),
+    # At Ray's 15, any busy program on the machine would take nearly all of a trial's cores.
+    "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
     "RAY_USAGE_STATS_ENABLED": "0",
     # Otherwise a runner with no share of a GPU sees every card, and TensorFlow claims them.
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",

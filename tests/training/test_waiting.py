@@ -1,6 +1,7 @@
 """No trial waits in silence, or for ever."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -114,3 +115,9 @@ def test_real_ray_places_the_plans_bundles_and_not_one_more(cards):
     for sweep, per_card in zip(json.loads(result.stdout.splitlines()[-1]), (1, 3), strict=True):
         assert (sweep["placed"], sweep["one_more"]) == ([True] * per_card * cards, False)
         assert sweep["seen"][0].isdigit() and sweep["seen"][1] == ""
+
+
+def test_workers_do_not_give_way_to_every_other_program(shared_ray):
+    import ray
+
+    assert ray.get(ray.remote(num_cpus=0)(lambda: os.nice(0)).remote()) == os.nice(0)
