@@ -1,8 +1,7 @@
 """Scores trained policies, beside random ones on the same episodes."""
 
-import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -22,6 +21,7 @@ from harness.inference.video import Film
 from harness.runs.stored import Location
 from harness.sampling.acting import Actor, Aids, Decision
 from harness.sampling.collector import LONGEST_EPISODE
+from harness.sampling.seeding import seeded_globally
 from harness.sampling.track import Track
 
 _CHANGEABLE = ("env.args", "env.source", "model.custom", ".model.custom", ".fixed")
@@ -108,7 +108,7 @@ def _play(
     arena = Arena([env], trained.layout, experiment, normalizers=trained.normalizers())
     with closing(arena):
         for seed in seeds:
-            with _seeded_globally(seed):
+            with seeded_globally(seed):
                 arena.reset(0, seed)
                 is_filmed = film and seed == seeds[0]
                 _episode(arena, tracks, lambda: film.add(env) if film and is_filmed else None)  # noqa: B023
@@ -127,19 +127,6 @@ def _episode(arena: Arena, tracks: dict[str, Track], look: Callable[[], None]) -
             arena.take()
             return
     raise EnvError(f"An episode has not ended in {LONGEST_EPISODE:,} steps.")
-
-
-@contextmanager
-def _seeded_globally(seed: int) -> Iterator[None]:
-    """For an environment that takes no seed. The caller's own streams go on afterwards."""
-    states = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
 
 
 def _scores(tally: Tally, trained: Trained) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Tune's ASHA and PBT, made to go on from a run directory."""
 
 import math
+import zlib
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,6 +10,7 @@ from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 
 from harness.config import Trial
 from harness.config.search import Distribution, Search
+from harness.sampling.seeding import seeded_globally
 from harness.training.ledger import Ledger
 
 _LONGEST_TRIAL = 10**9
@@ -109,6 +111,12 @@ class _Pbt(PopulationBasedTraining):
                     state.last_perturbation_time = state.last_train_time
                 self._next_perturbation_sync += 1
         return super().choose_trial_to_run(tune_controller)
+
+    def _checkpoint_or_exploit(self, trial: Any, *args: Any, **kwargs: Any) -> None:
+        """Tune draws from the global streams. Each trial gets its own for each round."""
+        ours, number = trial.config["trial"], self._trial_state[trial].last_train_time
+        with seeded_globally(zlib.crc32(f"{ours['seed']} {ours['id']} {number}".encode())):
+            super()._checkpoint_or_exploit(trial, *args, **kwargs)
 
     def _get_new_config(self, trial: Any, trial_to_clone: Any) -> tuple[Any, Any]:
         config, operations = super()._get_new_config(trial, trial_to_clone)

@@ -72,6 +72,22 @@ def test_pbt_replaces_the_worst_with_the_best_and_goes_on_after_a_resume(tmp_pat
 
 
 @pytest.mark.ray
+@pytest.mark.slow
+def test_pbt_makes_the_same_choices_from_the_same_seed(tmp_path, framework):
+    space = {"training.lr": {"loguniform": [1e-4, 1e-1]}, "training.gamma": {"uniform": [0, 1]}}
+    settings = SMALL | {"env": {"source": case("tasks.py:Recall")}, "stop": {"iterations": 6}}
+    settings["search"] = {"space": space, "samples": 3, "scheduler": "pbt", "every": 1}
+    histories = []
+    for run in (tmp_path / "a", tmp_path / "b"):
+        result = harness("train", write(tmp_path, settings), "--out", run)
+        assert result.returncode == 0, result.stderr
+        trials = (rows(run, trial["id"]) for trial in summary(run)["trials"])
+        histories.append([(row["config"], row["score"]) for each in trials for row in each])
+    assert histories[0] == histories[1]
+    assert len({config["trial"]["training.lr"] for config, _ in histories[0]}) > 3
+
+
+@pytest.mark.ray
 def test_optuna_runs_in_a_queue_and_the_reports_command_gives_the_best_trial_again(tmp_path):
     for name, wage in (("one", 1), ("two", 2)):
         (tmp_path / name).mkdir()
