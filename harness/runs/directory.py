@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -42,6 +43,14 @@ def check_unused(out: Path) -> None:
 
 def folder_name(name: str) -> str:
     return re.sub(r"[^\w.-]+", "-", name).strip("-.")[:80] or "run"
+
+
+def _lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -82,18 +91,24 @@ class RunDirectory:
         except OSError as error:
             raise ConfigError(f"Cannot write to {self.path}: {error.strerror}.") from None
         try:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ConfigError(
-                    f"Another process is training {self.path}. Stop it, or wait for it to end."
-                ) from None
+            if not _lock(lock, fcntl.LOCK_EX):
+                time.sleep(0.2)  # `is_released` takes it for a moment.
+                if not _lock(lock, fcntl.LOCK_EX):
+                    raise ConfigError(
+                        f"Another process is training {self.path}. Stop it, or wait for it to end."
+                    )
             with suppress(OSError):
                 files.write_durably(self.path / _RESERVE, os.urandom(_RESERVED_BYTES))
             yield
         finally:
             self.use_reserve()
             os.close(lock)
+
+    def is_released(self) -> bool:
+        """Whether it is known that the last writer has gone. A copy from a bucket has no lock."""
+        with suppress(OSError), (self.path / _LOCK).open("rb") as lock:
+            return _lock(lock.fileno(), fcntl.LOCK_SH)
+        return False
 
     def check_room(self) -> None:
         """Stop short of a full disk, on which TensorBoard's writer would wait for ever."""

@@ -43,10 +43,13 @@ class StoredRun:
             hint = f" Name one of those in it, such as {inside[-1]}." if inside else ""
             raise ConfigError(f"{location} is no run: it lacks {EXPERIMENT} or {SUMMARY}.{hint}")
         directory = RunDirectory(path.resolve())
+        was_released = directory.is_released()
         try:
             summary = Summary.from_json(json.loads((path / SUMMARY).read_text()), str(location))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ConfigError(f"Cannot read {path / SUMMARY}: {error}.") from None
+        if summary.status == "running" and was_released and directory.is_released():
+            summary.mark_killed()
         try:
             plan = json.loads((path / PLAN).read_text())
         except (OSError, ValueError):

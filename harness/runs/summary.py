@@ -49,6 +49,13 @@ class Summary:
     trials: list[TrialSummary] = field(default_factory=list)
     """Those that have started. When the run ends, all."""
 
+    def mark_killed(self) -> None:
+        """Say what a process that got no warning could not."""
+        self.status = "interrupted"
+        for trial in self.trials:
+            if trial.status == "running":
+                trial.status = "interrupted"
+
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
 

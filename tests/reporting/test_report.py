@@ -110,9 +110,17 @@ def test_the_ranking_is_honest_and_names_stay_text(tmp_path):
 def test_runs_are_compared_while_one_is_still_going(tmp_path):
     done = make_run(tmp_path / "a", "slow", {1: [-3, -2, -1]}, training={"lr": 0.001})
     going = make_run(tmp_path / "b", "fast", {1: [5, 6, 7]}, "running", training={"lr": 0.5})
-    result = harness("report", going, done, cwd=tmp_path)
+    with RunDirectory(going).held():
+        result = harness("report", going, done, cwd=tmp_path)
     assert re.search(r"1 +slow env.args.x=1 +-2 +-3 to -1 +-3, -2, -1", result.stdout)
     assert "seed 2 running at iteration 2" in result.stdout
     differing = Page(tmp_path / "report.html").text.partition("Settings that differ")[2]
     assert differing.split()[:2] == ["Setting#1#2", "training.lr0.0010.5"]
     assert ",-3," in (tmp_path / "report.csv").read_text()
+
+
+def test_a_run_whose_writer_has_gone_is_not_shown_as_running(tmp_path):
+    run = make_run(tmp_path / "a", "killed", {1: [5, 6, 7]}, "running")
+    with RunDirectory(run).held():
+        pass
+    assert report(run)["ranking"][0]["caveats"][-1] == "seed 2 interrupted at iteration 2"
