@@ -229,3 +229,10 @@ def test_the_interval_is_students():
     # The mean is 2 and its standard error 1 / sqrt(3). Student's table has 4.303 for 2 degrees.
     assert interval([1, 2, 3]) == pytest.approx([2 - 2.484, 2 + 2.484], abs=1e-3)
     assert interval([1]) is None
+
+
+def test_a_stored_export_of_format_1_names_each_coin():
+    folder = STORED.with_name("export")
+    for policy in (harness.load_policy(folder), run_policy.Policy(folder)):
+        for a, b in ((0, 1), (1, 1), (1, 0), (0, 0)):
+            assert policy.act({"a_0": [3.0 + a], "b_0": [3.0 + b]}) == {"a_0": a, "b_0": b}
