@@ -33,8 +33,14 @@ def experiment(source="airnet", args=None, **settings):
     return config.Experiment.model_validate({"env": {"source": source, "args": args}} | settings)
 
 
-def command(*arguments):
-    return [sys.executable, "-m", "harness", *map(str, arguments)]
+def awkward_python(folder):
+    """This interpreter, as if its environment lay in a folder whose name a shell would mangle."""
+    (link := folder / """O'Neil's "new" $HOME é""").symlink_to(sys.prefix)
+    return str(link / Path(sys.executable).relative_to(sys.prefix))
+
+
+def command(*arguments, python=sys.executable):
+    return [python, "-m", "harness", *map(str, arguments)]
 
 
 def free_port():
@@ -42,10 +48,10 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def harness(*arguments, cwd=None, env=None, cores=None):
+def harness(*arguments, cwd=None, env=None, cores=None, python=sys.executable):
     allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
     return subprocess.run(
-        ["taskset", "-c", allowed, *command(*arguments)],
+        ["taskset", "-c", allowed, *command(*arguments, python=python)],
         capture_output=True,
         text=True,
         cwd=cwd,

@@ -3,12 +3,13 @@
 import importlib
 import os
 import secrets
+import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -78,12 +79,21 @@ def refuse_second_ray() -> None:
         raise HardwareError("Ray is already running in this process. Call ray.shutdown() first.")
 
 
-def without_dashboard() -> AbstractContextManager[Any]:
-    """Even with the dashboard and usage statistics off, Ray starts the dashboard's process, which
-    asks three clouds' metadata addresses who hosts it. Tune needs nothing from that process."""
+@contextmanager
+def starting_a_node() -> Iterator[None]:
+    from ray._private import ray_constants
     from ray._private.node import Node
 
-    return mock.patch.object(Node, "start_api_server")
+    launcher = str(Path(__file__).with_name("setup_worker.py"))
+    with (
+        # Even with the dashboard and usage statistics off, Ray starts the dashboard's process,
+        # which asks three clouds' metadata addresses who hosts it. Tune needs nothing from it.
+        mock.patch.object(Node, "start_api_server"),
+        # Ray quotes its commands for Windows, and then splits them as a POSIX shell would.
+        mock.patch.object(subprocess, "list2cmdline", shlex.join),
+        mock.patch.object(ray_constants, "SETUP_WORKER_FILENAME", launcher),
+    ):
+        yield
 
 
 def end_processes(node: Any, stop: Callable[[], None]) -> None:
@@ -124,7 +134,7 @@ def _start(plan: Plan, temp: str) -> None:
 
     # Ray keeps the token of the previous cluster in this process.
     importlib.import_module("ray._raylet").AuthenticationTokenLoader.instance().reset_cache()
-    with without_dashboard():
+    with starting_a_node():
         ray.init(
             address="local",
             num_cpus=plan.num_cpus,

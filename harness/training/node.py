@@ -48,7 +48,7 @@ def serve(
         )
         ray_node = importlib.import_module("ray._private.node").Node
         try:
-            with cluster.without_dashboard():
+            with cluster.starting_a_node():
                 node = ray_node(settings, head=not join, shutdown_at_exit=True, spawn_reaper=True)
         except Exception as error:  # Ray has no common base for these.
             raise HardwareError(f"Ray did not start: {error}") from None

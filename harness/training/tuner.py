@@ -2,11 +2,13 @@
 
 import shutil
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from unittest import mock
 
 from ray import tune
 from ray.air._internal import usage
+from ray.tune.execution import class_cache
 
 from harness.training import cluster, schedulers, tracking
 from harness.training.agenda import Agenda
@@ -55,12 +57,22 @@ def fit(prepared: Prepared, ledger: Ledger, signals: Signals, moved: dict[str, s
     }
     try:
         # To tag usage statistics, which are off, Tune would import every tracker's package.
-        with cluster.variables(variables), mock.patch.object(usage, "tag_callbacks"):
+        with (
+            cluster.variables(variables),
+            mock.patch.object(usage, "tag_callbacks"),
+            nullcontext() if experiment.resources.address else _with_idle_workers(),
+        ):
             tuner.fit()
     finally:
         shutil.rmtree(run.path / "tune" / EXCHANGE, ignore_errors=True)
     if supervisor.failure:
         raise supervisor.failure
+
+
+def _with_idle_workers() -> AbstractContextManager[Any]:
+    """Tune's variables would need a new process for each trial and runner, though Ray has started
+    one for each core. A private Ray's workers have our variables already."""
+    return mock.patch.multiple(class_cache, DEFAULT_ENV_VARS={}, ENV_VARS_TO_PROPAGATE=set())
 
 
 class _Resources:

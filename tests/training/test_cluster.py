@@ -9,7 +9,15 @@ import sys
 
 import pytest
 
-from tests.support import USERS_ENVIRONMENT, case, command, free_port, harness, write
+from tests.support import (
+    USERS_ENVIRONMENT,
+    awkward_python,
+    case,
+    command,
+    free_port,
+    harness,
+    write,
+)
 from tests.training.test_runs import SMALL, processes_in
 
 pytestmark = pytest.mark.ray
@@ -19,7 +27,7 @@ ENV = {"RAY_AUTH_TOKEN": secrets.token_hex(16), "HARNESS_GPU": "none"}
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
     port, folder = free_port(), tmp_path_factory.mktemp("head")
-    line = command("node", "--port", port, "--cpus", 3)
+    line = command("node", "--port", port, "--cpus", 3, python=awkward_python(folder))
     with subprocess.Popen(
         line, stdout=subprocess.PIPE, text=True, env=USERS_ENVIRONMENT | ENV, cwd=folder
     ) as child:

@@ -12,7 +12,16 @@ import yaml
 
 from harness import config
 from harness.runs import checkpoint
-from tests.support import CASES, ROOT, USERS_ENVIRONMENT, case, command, harness, write
+from tests.support import (
+    CASES,
+    ROOT,
+    USERS_ENVIRONMENT,
+    awkward_python,
+    case,
+    command,
+    harness,
+    write,
+)
 
 pytestmark = pytest.mark.ray
 
@@ -48,7 +57,8 @@ def test_a_sweep_leaves_a_whole_run_directory_and_a_quiet_terminal(tmp_path, fra
         "checkpoint": {"every": 2, "keep": 2},
         "evaluation": {"every": 5, "episodes": 2},
     }
-    result = harness("train", write(project, settings), "--set", "seeds=[7]", cwd=tmp_path)
+    arguments = ("train", write(project, settings), "--set", "seeds=[7]")
+    result = harness(*arguments, cwd=tmp_path, python=awkward_python(tmp_path))
     assert (result.returncode, result.stderr) == (0, "")
     (run,) = (tmp_path / "runs").iterdir()
     assert run.name.startswith("bold-a-b-20")
