@@ -4,7 +4,7 @@
 # `harness train` proves the GPU with a real kernel before it starts Ray, and exits 3 if it cannot.
 set -euo pipefail
 
-if [[ $# -eq 0 || ($1 == -* && $1 != --help) ]]; then
+if [[ $# -eq 0 || ($1 == -* && $1 != --help && $1 != --version) ]]; then
   if [[ -n ${RESUME:-} ]]; then
     set -- resume "$RESUME" "$@"
   else
@@ -21,8 +21,9 @@ MESSAGE
   exit 2
 fi
 
-# Node.js and ImageMagick have programs with the names of two commands.
-if [[ $1 != -* && $1 != node && $1 != import ]] && type -P "$1" >/dev/null; then
+# A command wins over a program of its name, such as Ray's `serve` or Node.js.
+commands=" train check resume doctor report evaluate export serve import schema node "
+if [[ $1 != -* && $commands != *" $1 "* ]] && type -P "$1" >/dev/null; then
   exec "$@"
 fi
 exec harness "$@"

@@ -1,11 +1,14 @@
 """The files around the code: docs, Compose and locks."""
 
+import os
 import re
+import subprocess
 
 import pytest
 import yaml
 
 import harness
+from harness.cli.app import app
 from harness.envs.survey import survey
 from scripts import settings_reference
 from tests.support import ROOT, experiment
@@ -41,6 +44,18 @@ def test_only_the_gpu_services_ask_for_a_gpu_and_ports_stay_on_loopback():
     assert [name for name, service in services.items() if "profiles" not in service] == ["train"]
     ports = [port for service in services.values() for port in service.get("ports", [])]
     assert ports and all(port.startswith("127.0.0.1:") for port in ports)
+
+
+@pytest.mark.parametrize("name", [each.name for each in app.registered_commands] + ["tensorboard"])
+def test_the_entrypoint_takes_a_command_over_a_program_of_its_name(tmp_path, name):
+    (tmp_path / "runs").mkdir()
+    for program in ("harness", name):
+        (tmp_path / program).write_text(f'#!/bin/sh\necho {program} "$@"')
+        (tmp_path / program).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    line = [ROOT / "docker/entrypoint.sh", name, "x"]
+    printed = subprocess.check_output(line, cwd=tmp_path, env=env, text=True)
+    assert printed == ("tensorboard x\n" if name == "tensorboard" else f"harness {name} x\n")
 
 
 def test_the_public_names_stay():
