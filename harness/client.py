@@ -38,10 +38,22 @@ class PolicyClient:
         self._headers, self._wait = {"Content-Type": "application/json"}, wait
         if token := token or os.environ.get("HARNESS_TOKEN"):
             self._headers["Authorization"] = f"Bearer {token}"
+        self._address = url.netloc
         self._logged: dict[str, dict[str, dict[str, Any]]] = {}
 
     def start_episode(self, episode_id: str | None = None) -> str:
-        return str(self._post("", {"episode_id": episode_id})["episode_id"])
+        deadline = time.monotonic() + self._wait
+        while True:
+            try:
+                name = self._post("", {"episode_id": episode_id})["episode_id"]
+            except ConnectionError:
+                # Until a server is up, a port that Docker publishes accepts and then hangs up.
+                if time.monotonic() >= deadline:
+                    raise
+                time.sleep(0.25)
+            else:
+                self._wait = 0
+                return str(name)
 
     def get_action(self, episode_id: str, observation: Any, info: Any = None) -> Any:
         """`info` may hold each agent's `action_mask`."""
@@ -93,8 +105,10 @@ class PolicyClient:
             raise
 
     def _post(self, path: str, body: dict[str, Any]) -> Any:
-        self._connect()
-        content = json.dumps(body, default=_plain).encode()
+        content, link = json.dumps(body, default=_plain).encode(), self._connection.sock
+        # An idle connection is readable only if the server has closed it.
+        if link and select.select([link], [], [], 0)[0]:
+            self._connection.close()
         try:
             self._connection.request(
                 "POST", f"{self._prefix}/v1/episodes{path}", content, self._headers
@@ -103,27 +117,13 @@ class PolicyClient:
             answer = response.read()
         except (OSError, http.client.HTTPException) as error:
             self._connection.close()
-            raise ConnectionError(f"The server has gone: {error!r}") from None
+            raise ConnectionError(f"No server answers at {self._address}: {error!r}") from None
         if response.status >= 500:
             raise ConnectionError(f"The server has failed or is stopping: {answer!r:.200}")
         if response.status != 200:
             refusal = json.loads(answer)
             raise ServerError(response.status, refusal["field"], refusal["error"])
         return json.loads(answer)
-
-    def _connect(self) -> None:
-        connection, deadline = self._connection, time.monotonic() + self._wait
-        # An idle connection is readable only if the server has closed it.
-        if connection.sock and select.select([connection.sock], [], [], 0)[0]:
-            connection.close()
-        while not connection.sock:
-            try:
-                connection.connect()
-                self._wait = 0
-            except ConnectionRefusedError:
-                if time.monotonic() >= deadline:
-                    raise
-                time.sleep(0.25)
 
 
 def _by_agent(values: Mapping[Any, Any]) -> dict[str, Any]:

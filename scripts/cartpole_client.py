@@ -5,15 +5,15 @@ Usage: cartpole_client.py [URL [SEED [EPISODES]]]
 
 import itertools
 import sys
-from contextlib import suppress
 
 import gymnasium
 
-from harness.client import PolicyClient
+from harness.client import PolicyClient, ServerError
 
 
 def main(url: str = "http://127.0.0.1:9900", seed: str = "0", episodes: str = "") -> None:
     env, client = gymnasium.make("CartPole-v1"), PolicyClient(url, wait=180)
+    print(f"Playing against {url}, and waiting up to 3 minutes for it to start.", file=sys.stderr)
     env.reset(seed=int(seed))
     for _ in range(int(episodes)) if episodes else itertools.count():
         episode, total = client.start_episode(), 0.0
@@ -29,5 +29,9 @@ def main(url: str = "http://127.0.0.1:9900", seed: str = "0", episodes: str = ""
 
 
 if __name__ == "__main__":
-    with suppress(ConnectionError):
+    try:
         main(*sys.argv[1:])
+    except ConnectionError as error:  # As it does when the run ends.
+        print(error, file=sys.stderr)
+    except ServerError as error:
+        sys.exit(str(error))

@@ -4,10 +4,12 @@ import http.client
 import json
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -254,3 +256,15 @@ def test_clients_train_a_policy_that_then_moves_resumes_and_serves(tmp_path, alg
         served = [client.get_action(episode, each) for each in observations]
     assert served == [policy.act({"agent": each})["agent"] for each in observations]
     assert set(served) == {0, 1}
+
+
+def test_a_client_waits_through_a_port_that_hangs_up_until_the_server_is_there(server):
+    with socket.create_server(("127.0.0.1", 0)) as published, ThreadPoolExecutor() as pool:
+        port = published.getsockname()[1]
+        started = pool.submit(PolicyClient(f"127.0.0.1:{port}", wait=30).start_episode, "e")
+        published.accept()[0].close()
+        published.close()
+        server(port=port)
+        assert started.result() == "e"
+    with pytest.raises(ConnectionError, match=r"No server answers at 127\.0\.0\.1"):
+        PolicyClient(f"127.0.0.1:{free_port()}", wait=0.3).start_episode()
