@@ -60,19 +60,26 @@ x-worker: &worker
 services:
   train:
     <<: [*training, *gpu]
-    environment: {<<: [*passed-on, *gpu-variables], HARNESS_SERVICE: train}
+    environment:
+      <<: [*passed-on, *gpu-variables]
+      HARNESS_COMMAND: docker compose run --rm train
 
   train-torch:
     <<: [*training, *gpu]
     profiles: [torch]
     image: ${COMPOSE_PROJECT_NAME:-harness}-torch
     build: {<<: *build, target: torch}
-    environment: {<<: [*passed-on, *gpu-variables], HARNESS_SERVICE: train-torch}
+    environment:
+      <<: [*passed-on, *gpu-variables]
+      HARNESS_COMMAND: docker compose run --rm train-torch
 
   train-cpu:
     <<: *training
     profiles: [cpu]
-    environment: {<<: *passed-on, HARNESS_GPU: none, HARNESS_SERVICE: train-cpu}
+    environment:
+      <<: *passed-on
+      HARNESS_GPU: none
+      HARNESS_COMMAND: docker compose run --rm train-cpu
 
   tensorboard:
     <<: *service

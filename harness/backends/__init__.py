@@ -39,7 +39,8 @@ def require(framework: Framework) -> None:
     if missing := [module for module in MODULES[framework] if not usercode.is_installed(module)]:
         raise ConfigError(
             f"framework is {framework}, but {missing[0]} is not installed here.\n"
-            f"  Fix: install harness with its `{framework}` extra, or use its Compose service."
+            f"  Fix: install harness with its `{framework}` extra, use its Compose service, or "
+            f"run FRAMEWORK={framework} scripts/harness in a checkout."
         )
 
 

@@ -1,5 +1,7 @@
 """The `harness` command."""
 
+from typing import Annotated
+
 import typer
 
 from harness.cli import machines, results, training
@@ -10,6 +12,24 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib import metadata
+
+        print(f"harness {metadata.version('harness')}, on Ray {metadata.version('ray')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
 
 for name, command in {
     "train": training.train,

@@ -1,6 +1,7 @@
 """The plan and the closing summary, as text."""
 
 from collections.abc import Iterable, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,10 @@ def show_plan(console: Console, description: dict[str, Any]) -> None:
         ("Ray", f"{plan['num_cpus']} CPUs, {plan['num_gpus']} GPUs", "what this process may use")
     ]
     rows += [(choice["what"], choice["value"], choice["reason"]) for choice in plan["choices"]]
-    rules = " or ".join(f"{key} {value:,}" for key, value in description["stop"].items())
+    rules = " or ".join(
+        f"time {timedelta(seconds=round(value))}" if key == "time" else f"{key} {value:,}"
+        for key, value in description["stop"].items()
+    )
     rows.append(("stop at", rules, "the first that is met" if len(description["stop"]) > 1 else ""))
     _table(console, ("Plan", "", "Why"), rows)
     show_warnings(console, description["warnings"] + description["notes"])
@@ -53,7 +57,9 @@ def show_warnings(console: Console, warnings: Iterable[str]) -> None:
 
 
 def show_summary(console: Console, summary: Summary, run: Path) -> None:
-    header = ("Trial", "Status", "Iterations", "Env steps", "Agent steps/s", "Return", "Learner")
+    header = ("Trial", "Status", "Iterations", "Env steps", "Agent steps/s", "Return")
+    # Against an opponent, the return of all agents may be zero whoever wins.
+    is_scored = any(score(t.score) not in ("-", score(t.return_mean)) for t in summary.trials)
     rows = [
         (
             label(trial),
@@ -62,11 +68,12 @@ def show_summary(console: Console, summary: Summary, run: Path) -> None:
             f"{trial.env_steps:,}",
             rate(trial),
             score(trial.return_mean),
+            *[score(trial.score)] * is_scored,
             trial.learner_device or "-",
         )
         for trial in summary.trials
     ]
-    _table(console, header, rows)
+    _table(console, (*header, *["Score"] * is_scored, "Learner"), rows)
     show_warnings(console, (text for trial in summary.trials for text in trial.warnings))
     if judged := [trial for trial in summary.trials if trial.verdict]:
         longest = max(judged, key=lambda trial: trial.seconds)

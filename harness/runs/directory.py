@@ -28,7 +28,10 @@ _RESERVED_BYTES = 128 << 10
 
 
 def resume_command(run: Path | str) -> str:
-    return f"harness resume {shlex.quote(str(run))}"
+    """As it can be typed where this was started: Compose and scripts/harness say how that is."""
+    if isinstance(run, Path) and run.is_relative_to(Path.cwd()):
+        run = run.relative_to(Path.cwd())
+    return f"{os.environ.get('HARNESS_COMMAND') or 'harness'} resume {shlex.quote(str(run))}"
 
 
 def check_unused(out: Path) -> None:

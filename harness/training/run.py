@@ -1,6 +1,5 @@
 """The main path: inspect, plan, start, fit, summarise."""
 
-import os
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -131,7 +130,7 @@ def _carry_out(
         failure = failure or TrialError(f"The bucket lacks a part of the run. It is in {run.path}")
     ledger.observer.ended(ledger.summary, run.path)
 
-    way_on = f"To continue: {_resume_command(bucket.address if bucket else run.path)}"
+    way_on = f"To continue: {resume_command(bucket.address if bucket else run.path)}"
     if failure:
         kind = next(k for k in (HardwareError, ConfigError, TrialError) if isinstance(failure, k))
         raise kind(f"{failure}\nWhat was saved before is intact. {way_on}")
@@ -183,16 +182,6 @@ def _report(ledger: Ledger) -> None:
         page.write([StoredRun.open(ledger.run.path)], None)
     except Exception as error:  # The results matter more than their report.
         ledger.observer.said(f"Warning: there is no report.html: {error}")
-
-
-def _resume_command(run: Path | str) -> str:
-    if isinstance(run, Path) and run.is_relative_to(Path.cwd()):
-        run = run.relative_to(Path.cwd())
-    service = os.environ.get("HARNESS_SERVICE")
-    command = resume_command(run)
-    return (
-        command.replace("harness", f"docker compose run --rm {service}", 1) if service else command
-    )
 
 
 def _failures(summary: Summary) -> str:

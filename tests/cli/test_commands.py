@@ -2,12 +2,15 @@
 
 import io
 import json
+import os
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
+from rich.text import Text
 
 from harness import ConfigError, check
 from harness.cli.display import Clock, Display
@@ -49,6 +52,18 @@ def test_a_run_is_never_overwritten(tmp_path):
     result = harness("train", "--out", tmp_path)
     assert (result.returncode, [file.name for file in tmp_path.iterdir()]) == (2, ["precious"])
     assert "never overwritten" in result.stderr
+
+
+def test_the_checkouts_script_suggests_a_command_that_can_be_typed(tmp_path):
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "experiment.yaml").touch()
+    line, env = ["scripts/harness", "train", "--out", tmp_path], {"FRAMEWORK": FRAMEWORKS[0]}
+    result = subprocess.run(line, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
+    assert f"FRAMEWORK={FRAMEWORKS[0]} scripts/harness resume {tmp_path}" in result.stderr
+
+
+def test_the_version_names_rays_too():
+    assert re.fullmatch(r"harness [\d.]+, on Ray 2\.61\.\d+\n", harness("--version").stdout)
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["schema"], ["train", "--set", "nonsense=1"]])
@@ -120,6 +135,7 @@ def test_a_terminal_gets_a_live_bar_with_the_time_left(tmp_path):
     display = Display(SimpleNamespace(out=screen, err=screen, log_to=lambda path: None))
     display.planned(check(overrides=["resources.gpu=none"]), tmp_path, 1)
     trial = TrialSummary("trial_000", {"x": "[/b]"}, 0, "columnar", return_mean=1234.5)
+    trial.score = 7
     result = {
         "seconds": {"sampling": 3, "learning": 1},
         "gpu": {"utilisation": 6, "memory_mib": 900},
@@ -129,5 +145,6 @@ def test_a_terminal_gets_a_live_bar_with_the_time_left(tmp_path):
     display.ended(Summary("name", "PPO", "torch", "interrupted", [trial]), tmp_path)
     shown = screen.file.getvalue()
     assert "━" in shown
-    assert "return 1,234.5, sampling 3.0 s, learning 1.0 s, GPU 6% 900 MiB, 0:00:00 left" in shown
+    assert "score 7, sampling 3.0 s, learning 1.0 s, GPU 6% 900 MiB, 0:00:00 left" in shown
     assert "x=[/b]" in shown
+    assert re.search(r"Return +Score .*\n.* 1,234.5 +7 ", Text.from_ansi(shown).plain)
