@@ -1,9 +1,9 @@
 """Runs harness and a baseline in turn on each workload, and prints agent steps trained a second.
 
-Usage: compare.py [WORKLOAD...] [PATH=VALUE...]
 First run `scripts/setup tensorflow` and `scripts/setup torch benchmark`.
 """
 
+import argparse
 import contextlib
 import json
 import os
@@ -149,10 +149,16 @@ def measure(contender: str, settings: dict[str, Any], is_done: Callable[[Lines],
     return Measured(lines, peak)
 
 
-def main(arguments: list[str]) -> None:
-    names, extra = ([a for a in arguments if ("=" in a) == is_set] for is_set in (False, True))
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", metavar="WORKLOAD|PATH=VALUE")
+    parser.add_argument("--rounds", type=int, default=1, help="turns for each; round n has seed n")
+    arguments = parser.parse_intermixed_args()
+    names, extra = ([w for w in arguments.words if ("=" in w) == each] for each in (False, True))
     if unknown := set(names) - set(WORKLOADS):
-        sys.exit(f"No workload {unknown.pop()}. There are: {', '.join(WORKLOADS)}")
+        parser.error(f"No workload {unknown.pop()}. There are: {', '.join(WORKLOADS)}")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be 1 or more")
     print("| Workload | Framework | harness | Baseline | Ratio | Peak MiB | First iteration, s |")
     print("|---|---|---|---|---|---|---|", flush=True)
     for name in names or WORKLOADS:
@@ -165,26 +171,39 @@ def main(arguments: list[str]) -> None:
                 continue
             settings = study.experiment.model_dump(mode="json", by_alias=True, exclude_unset=True)
             settings.setdefault("algorithm", "PPO")
-            contenders = ["harness", baseline] if baseline else ["harness"]
-            runs = [
-                measure(each, settings, FINISH_LINES.get(name, is_timed)) for each in contenders
-            ]
-            print(f"| {name} | {framework} | {' | '.join(cells(name, runs))} |", flush=True)
+            is_done = FINISH_LINES.get(name, is_timed)
+            runs: dict[str, list[Measured]] = {each: [] for each in ("harness", baseline) if each}
+            for seed in range(arguments.rounds):
+                for contender, own in runs.items():
+                    own.append(measure(contender, {"seeds": [seed]} | settings, is_done))
+            row = [name, framework, *cells(name, list(runs.values()))]
+            print(f"| {' | '.join(row)} |", flush=True)
 
 
-def cells(name: str, runs: list[Measured]) -> list[str]:
+def cells(name: str, contenders: list[list[Measured]]) -> list[str]:
+    """Medians over the rounds. With several, each round's ratio follows the median one."""
+
+    def medians(figure: Callable[[Measured], float]) -> list[str]:
+        return [f"{statistics.median(map(figure, runs)):,.0f}" for runs in contenders]
+
+    pairs = zip(contenders[0], contenders[-1], strict=True)
     if name == "cartpole":
-        figures = [f"{run.seconds:.0f} s, {len(run.lines)} iterations" for run in runs]
-        ratio = runs[-1].seconds / runs[0].seconds
+        times = zip(medians(lambda r: r.seconds), medians(lambda r: len(r.lines)), strict=True)
+        figures = [f"{seconds} s, {count} iterations" for seconds, count in times]
+        ratios = [theirs.seconds / ours.seconds for ours, theirs in pairs]
     else:
-        figures, ratio = [f"{run.rate:,.0f}" for run in runs], runs[0].rate / runs[-1].rate
-    peaks = ", ".join(f"{run.peak:,.0f}" for run in runs)
+        figures = medians(lambda run: run.rate)
+        ratios = [ours.rate / theirs.rate for ours, theirs in pairs]
+    ratio = f"{statistics.median(ratios):.1f}"
+    if len(ratios) > 1:
+        ratio += f" ({', '.join(f'{each:.1f}' for each in ratios)})"
+    peaks = medians(lambda run: run.peak)
     if name == "churn":
-        marks = [f"{runs[0].lines[n - 1]['memory']:,.0f} at {n}" for n in (100, 300, 500)]
-        peaks = ", ".join(marks)
-    compared = [figures[1], f"{ratio:.1f}"] if len(runs) > 1 else ["", ""]
-    return [figures[0], *compared, peaks, ", ".join(f"{run.lines[0]['time']:.0f}" for run in runs)]
+        peaks = [f"{contenders[0][0].lines[n - 1]['memory']:,.0f} at {n}" for n in (100, 300, 500)]
+    compared = [figures[1], ratio] if len(contenders) > 1 else ["", ""]
+    starts = medians(lambda run: run.lines[0]["time"])
+    return [figures[0], *compared, ", ".join(peaks), ", ".join(starts)]
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()
