@@ -34,8 +34,16 @@ def train_until(trainer, mark, iterations=60):
     pytest.fail(f"the return is {result['return_mean']} after {iterations} iterations, not {mark}")
 
 
-@pytest.mark.parametrize("sampler", ["columnar", "rllib"])
-@pytest.mark.parametrize("memory", [False, True], ids=["feed-forward", "lstm"])
+@pytest.mark.parametrize(
+    ("memory", "sampler"),
+    [
+        pytest.param(False, "columnar", id="feed-forward-columnar"),
+        pytest.param(False, "rllib", id="feed-forward-rllib"),
+        pytest.param(True, "columnar", id="lstm-columnar"),
+        # test_samplers_agree.py shows in seconds that this learns from the same columns.
+        pytest.param(True, "rllib", id="lstm-rllib", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("algorithm", ["PPO", "APPO"])
 def test_matrix(build, algorithm, memory, sampler):
     config = settings("tasks.py:Recall", algorithm, {"hide": memory}, LSTM if memory else {})
