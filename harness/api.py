@@ -11,7 +11,7 @@ from harness import config as configuration
 from harness.config.document import native_path
 from harness.config.schema import json_schema
 from harness.errors import ConfigError
-from harness.training.observer import Observer
+from harness.training.observer import Logged, Observer
 
 if TYPE_CHECKING:
     from harness.inference.policy import Policy
@@ -41,7 +41,7 @@ def train(
     study = configuration.load(config, overrides)
     from harness.training import run
 
-    path, summary = run.train(study, out, Observer())
+    path, summary = run.train(study, out, Logged())
     return Run(path, summary.to_json())
 
 
@@ -49,7 +49,7 @@ def resume(run: StrPath, *, overrides: Sequence[str] = ()) -> Run:
     """Continue a run's unfinished trials, planned afresh for this machine. Raises as `train`."""
     from harness.training import run as running
 
-    path, summary = running.resume(run, overrides, Observer())
+    path, summary = running.resume(run, overrides, Logged())
     return Run(path, summary.to_json())
 
 
@@ -58,7 +58,7 @@ def check(config: StrPath | None = None, *, overrides: Sequence[str] = ()) -> di
     study = configuration.load(config, overrides)
     from harness.training import run
 
-    return run.check(study, Observer())
+    return run.check(study, Logged())
 
 
 def doctor(*, framework: str | None = None, native: bool = False) -> dict[str, Any]:
@@ -133,7 +133,7 @@ def serve(
     """Answer observations with actions over HTTP, until KeyboardInterrupt."""
     from harness.inference import server
 
-    server.serve(run, {"host": host, "port": port}, trial, iteration, explore, Observer().said)
+    server.serve(run, {"host": host, "port": port}, trial, iteration, explore, Logged().said)
 
 
 def report(*runs: StrPath, out: StrPath | None = None) -> dict[str, Any]:

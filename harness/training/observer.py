@@ -1,5 +1,6 @@
 """How a run tells its caller what is happening. The base class ignores it all."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -18,3 +19,34 @@ class Observer:
 
     def ended(self, summary: Summary, run: Path) -> None:
         """Ray has stopped, and the summary is final."""
+
+
+class Logged(Observer):
+    """For a caller with no display: what must not pass in silence goes to the `harness` logger."""
+
+    def __init__(self) -> None:
+        self._told: set[str] = set()
+
+    def planned(self, description: dict[str, Any], run: Path, trials: int) -> None:
+        self._warn(description["warnings"] + description["notes"])
+        if not trials:
+            self.said("Every trial has met its stop. To go on, override stop.RULE=VALUE.")
+        elif not description["plan"]["num_gpus"] and (why := description["hardware"]["why_no_gpu"]):
+            self.said(f"The learner runs on the CPU: {why}")
+        if trials and (url := description["listening"]):
+            self.said(f"Waiting for clients. The trial listens at {url} once it has started.")
+
+    def changed(self, trial: TrialSummary, progress: float, result: dict[str, Any] | None) -> None:
+        if trial.status != "running":
+            self._warn(trial.warnings)
+        if trial.error:
+            self._warn([f"{trial.id} failed: {trial.error}"])
+
+    def said(self, message: str) -> None:
+        self._told.add(message)
+        logging.getLogger("harness").warning("%s", message)
+
+    def _warn(self, texts: list[str]) -> None:
+        for message in (f"Warning: {text}" for text in texts):
+            if message not in self._told:
+                self.said(message)

@@ -54,6 +54,8 @@ def fit(prepared: Prepared, ledger: Ledger, signals: Signals, moved: dict[str, s
     variables = {
         "TUNE_MAX_PENDING_TRIALS_PG": str(at_once),
         "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+        # The newer output prints a banner, with an endless number of trials, at any verbosity.
+        "RAY_AIR_NEW_OUTPUT": "0",
     }
     try:
         # To tag usage statistics, which are off, Tune would import every tracker's package.

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import harness
 from harness.hardware import Node
 from harness.plan import TrialPlan
 from harness.training import waiting
@@ -83,6 +84,29 @@ def test_a_check_that_hangs_says_where(monkeypatch):
     with waiting.announced(SimpleNamespace(said=words.append)):
         my_slow_reset()
     assert f"now in my_slow_reset() at {__file__}" in words[0]
+
+
+def test_the_python_api_logs_a_wait(monkeypatch, caplog, tmp_path):
+    monkeypatch.setattr(waiting, "SECONDS_BETWEEN_WORDS", 0.001)
+    harness.check(write(tmp_path, SMALL | {"env": {"source": case("tasks.py:Steady")}}))
+    assert any(r.name == "harness" and "Still checking" in r.message for r in caplog.records)
+
+
+@pytest.mark.ray
+def test_the_python_api_tells_of_the_cpu_and_of_warnings_and_prints_nothing_else(tmp_path):
+    settings = SMALL | {"env": {"source": "airnet", "args": {"max_steps": 10_000}}}
+    program = f"import harness; harness.train({str(write(tmp_path, settings))!r})"
+    result = subprocess.run(
+        [sys.executable, "-c", program],
+        capture_output=True,
+        text=True,
+        cwd=tmp_path,
+        env=USERS_ENVIRONMENT,
+        timeout=400,
+    )
+    assert (result.returncode, result.stdout.strip()) == (0, ""), result.stderr
+    assert result.stderr.count("The learner runs on the CPU: resources.gpu is none") == 1
+    assert result.stderr.count("Warning: No episode has ended") == 1
 
 
 @pytest.mark.ray
