@@ -1,7 +1,14 @@
+import json
+import time
+from contextlib import ExitStack
+from types import SimpleNamespace
+
 import pytest
 
 from harness import ConfigError
+from harness.runs import lease
 from harness.runs.bucket import Bucket
+from harness.runs.object_store import ObjectStore
 
 
 def test_a_mirror_follows_the_folder(tmp_path, s3):
@@ -39,3 +46,56 @@ def test_a_bucket_that_takes_no_writes_is_named():
 def test_other_addresses_are_refused(address):
     with pytest.raises(ConfigError, match="like s3://bucket/name"):
         Bucket(address)
+
+
+@pytest.fixture
+def sleep(monkeypatch):
+    """Moves the leases' clock past their expiry, as a suspended machine finds it."""
+    now = [time.time()]
+    monkeypatch.setattr(lease, "time", SimpleNamespace(time=lambda: now[0]))
+    return lambda: now.insert(0, now[0] + 2 * lease.LEASE_SECONDS)
+
+
+def test_a_holder_that_slept_leaves_its_successors_lease_and_files_alone(tmp_path, s3, sleep):
+    (tmp_path / "summary.json").write_text("stale")
+    store, sleeper = ObjectStore(s3), Bucket(s3)
+    with ExitStack() as successor:
+        with sleeper.held():
+            sleep()
+            successor.enter_context(Bucket(s3).held())
+            theirs = json.loads(store.get(".lease")[0])["owner"]
+            with pytest.raises(lease.LeaseLost, match="took over"):
+                sleeper.mirror(tmp_path)
+        assert store.names() == [".lease"]
+        assert json.loads(store.get(".lease")[0])["owner"] == theirs
+    assert store.names() == []
+
+
+def test_a_holder_that_slept_goes_on_only_if_nobody_came_meanwhile(tmp_path, s3, sleep):
+    (tmp_path / "summary.json").write_text("first")
+    with (sleeper := Bucket(s3)).held():
+        sleep()
+        sleeper.mirror(tmp_path)
+        sleep()
+        with Bucket(s3).held():
+            (tmp_path / "summary.json").write_text("stale by now")
+        with pytest.raises(lease.LeaseLost):
+            sleeper.mirror(tmp_path)
+    assert ObjectStore(s3).get("summary.json")[0] == b"first"
+
+
+@pytest.mark.parametrize("earlier", [None, b'{"owner": "killed", "until": 0}'])
+def test_of_two_that_both_find_the_lease_free_one_is_refused(s3, monkeypatch, earlier):
+    store = ObjectStore(s3)
+    if earlier:
+        store.put(".lease", earlier)
+    with ExitStack() as rival:
+        replace = store.replace
+
+        def overtaken(*arguments):
+            rival.enter_context(Bucket(s3).held())
+            return replace(*arguments)
+
+        monkeypatch.setattr(store, "replace", overtaken)
+        with pytest.raises(ConfigError, match="Another process"), lease.Lease(store).held():
+            pass
