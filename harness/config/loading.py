@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from harness import invocation
 from harness.config import rules, sweep
 from harness.config.document import Document, code_references, native_path
-from harness.config.problems import Problem, describe
+from harness.config.problems import MOST_PROBLEMS, Problem, describe
 from harness.config.settings import Experiment
 from harness.errors import ConfigError
 
@@ -180,7 +180,8 @@ class _Findings:
         except ValidationError as error:
             problems = list(describe(error))
         self.add(document, problems)
-        if not any(_SWITCHES.intersection(problem.key) for problem in problems):
+        is_short = len(problems) < MOST_PROBLEMS
+        if is_short and not any(_SWITCHES.intersection(problem.key) for problem in problems):
             self.usable = document.without(problem.key for problem in problems)
             with suppress(ValidationError):
                 return Experiment.model_validate(self.usable.data)
@@ -195,4 +196,6 @@ class _Findings:
             source, _, number = line[0].rpartition(":")
             return source, int(number) if number.isdigit() else 0, line[1]
 
-        return ConfigError("\n".join(map(": ".join, sorted(self._lines, key=in_file_order))))
+        lines = [": ".join(line) for line in sorted(self._lines, key=in_file_order)]
+        more = ["There are more problems than these."] * (len(lines) > MOST_PROBLEMS)
+        return ConfigError("\n".join(lines[:MOST_PROBLEMS] + more))

@@ -14,6 +14,8 @@ Key = tuple[str, ...]
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+_LONG_TEXT = 100_000
+"""Bytes from which libyaml parses. It is 20 times as fast, but stricter about `{key:[1]}`."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -34,6 +36,11 @@ _Loader.add_implicit_resolver(
     list("-+0123456789."),
 )
 _Loader.add_constructor(_INT, lambda _, node: int(node.value))
+
+
+class _FastLoader(yaml.CSafeLoader):
+    yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
+    yaml_constructors = _Loader.yaml_constructors
 
 
 class _Dumper(yaml.SafeDumper):
@@ -79,12 +86,12 @@ def parse(
     """
     found = [] if duplicates is None else duplicates
     try:
-        loader = _Loader(content)
+        loader = _fast_loader(content, source) if len(content) > _LONG_TEXT else _Loader(content)
         node = loader.get_single_node()
         lines: dict[Key, int] = {}
         for count, (key, line) in enumerate(_walk(node, (), source, found)):
             if count > MAX_VALUES:
-                raise ConfigError(f"{source}: it expands to over {MAX_VALUES:,} values.")
+                raise _too_many_values(source)
             lines[key] = line
         if found and duplicates is None:
             raise ConfigError("\n".join(map(": ".join, found)))
@@ -105,6 +112,24 @@ def parse(
         raise ConfigError(f"{source}: it nests deeper than {MAX_DEPTH} levels.") from None
     except ValueError as error:
         raise ConfigError(f"{source}: this is not valid YAML: {error}.") from None
+
+
+def _fast_loader(content: bytes | str, source: str) -> _FastLoader:
+    """The limits are checked first, as building nodes is slow, and in libyaml has no depth limit."""
+    depth = nodes = 0
+    for event in yaml.parse(content, _FastLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        nodes += isinstance(event, yaml.NodeEvent)
+        if depth > MAX_DEPTH + 1:
+            raise RecursionError
+        if nodes > 2 * MAX_VALUES + 1:  # A key is a node too.
+            raise _too_many_values(source)
+    return _FastLoader(content)
+
+
+def _too_many_values(source: str) -> ConfigError:
+    return ConfigError(f"{source}: it expands to over {MAX_VALUES:,} values.")
 
 
 def _has_hard_space(content: bytes | str) -> bool:

@@ -256,3 +256,29 @@ def test_the_resolved_settings_mean_the_same(tmp_path, path):
         ours, theirs = again.settings_of(policy), study.experiment.settings_of(policy)
         assert ours.training.model_dump() == theirs.training.model_dump()
         assert ours.model.model_dump() == theirs.model.model_dump()
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("seeds: [" + "1," * 450_000 + "1]", "over 100,000 values"),
+        ("- 12345678\n" * 80_000, "expected settings"),
+        ("a: " + "[1, " * 200_000, "nest"),
+        ("".join(f"key{n}: 1\n" for n in range(20_000)), "There are more problems than these"),
+    ],
+    ids=["too many values", "no block", "too deep", "many problems"],
+)
+def test_a_long_file_is_refused_briefly_and_without_the_slow_parser(
+    tmp_path, monkeypatch, text, expected
+):
+    monkeypatch.delattr("harness.config.reader._Loader")
+    with pytest.raises(ConfigError, match=expected) as raised:
+        load(write(tmp_path, text))
+    assert len(str(raised.value).splitlines()) < 110
+
+
+def test_a_long_file_reads_numbers_as_a_short_one_does(tmp_path):
+    text = "env: {source: airnet, args: {a: 5e-5, b: 010, c: 1:30, d: 2026-01-01}}\n"
+    for padding in ("", "# comment\n" * 20_000):
+        args = load(write(tmp_path, text + padding)).experiment.env.args
+        assert args == {"a": 5e-5, "b": 10, "c": "1:30", "d": "2026-01-01"}
