@@ -1,5 +1,6 @@
 """The failures that we expect. Each says where, what and how to fix it, and has an exit code."""
 
+import sys
 import traceback
 from pathlib import Path
 
@@ -41,6 +42,11 @@ class Interrupted(KeyboardInterrupt):
         self.exit_code = 128 + signal_number
 
 
+def is_sigterm(error: BaseException) -> bool:
+    """Ray's workers turn SIGTERM into a SystemExit, in whatever code is running."""
+    return hasattr(error, "ray_terminate_msg")
+
+
 def explain(error: BaseException) -> str:
     """Describe an exception by the user's frames, leaving out ours, Ray's and the framework's."""
     chain = [error]
@@ -55,6 +61,13 @@ def explain(error: BaseException) -> str:
             lines = ["Traceback (your frames):\n", *traceback.format_list(frames)]
             return "".join(lines + traceback.format_exception_only(link)).rstrip()
     return "".join(traceback.format_exception_only(chain[-1])).rstrip()
+
+
+def location_of(thread: int) -> str | None:
+    """The innermost line of the user's that a thread is running, if any."""
+    stack = traceback.extract_stack(sys._current_frames()[thread])
+    frame = next((each for each in reversed(stack) if is_users(each.filename)), None)
+    return frame and f"{frame.name}() at {frame.filename}:{frame.lineno}"
 
 
 def is_users(filename: str) -> bool:

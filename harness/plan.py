@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from harness.config import Experiment, Study
 from harness.errors import ConfigError, HardwareError
@@ -23,6 +23,13 @@ SHORTEST_FRAGMENT = 100
 MOST_RUNNERS, MOST_ENVS, MOST_THREADS = 16, 8, 8
 
 
+class Footprint(NamedTuple):
+    """The bytes that a trial's batch, networks and environments take."""
+
+    host: int = 0
+    gpu: int = 0
+
+
 @dataclass(frozen=True)
 class TrialPlan:
     sampler: Sampler = "columnar"
@@ -33,6 +40,8 @@ class TrialPlan:
     gpus: float = 0
     gpu_memory: int | None = None
     """The most bytes that the learner may take, when it shares a GPU."""
+    finish_episodes_every: int | None = None
+    """Iterations after which it finishes its episodes, as it then gives its process up."""
 
     def bundles(self) -> list[dict[str, float]]:
         """What to reserve from Ray: the learner's resources, then each runner's."""
@@ -69,16 +78,34 @@ class Plan:
     choices: tuple[Choice, ...]
     gpu_variables: dict[str, str] = field(default_factory=dict)
     """What a private Ray starts with. It hands out the first visible GPU that has room."""
+    holds_population: bool = False
+    """Whether all of PBT's trials keep their processes while they wait for their turn."""
 
 
-def make_plan(study: Study, inventory: Inventory, hooks: Mapping[str, str] = {}) -> Plan:
-    """`hooks` names, for a trial's id, a callback of the user's that needs RLlib's sampler."""
-    at_once, why_at_once = _concurrency(study, inventory)
+def make_plan(
+    study: Study,
+    inventory: Inventory,
+    hooks: Mapping[str, str] = {},
+    footprint: Footprint = Footprint(),  # noqa: B008
+) -> Plan:
+    """`hooks` names, for a trial's id, a callback of the user's that needs RLlib's sampler.
+    `footprint` is the largest trial's."""
+    at_once, why_at_once = _concurrency(study, inventory, footprint)
+    search, alive = study.experiment.search, at_once
+    is_pbt = search.scheduler == "pbt"
+    if is_pbt and not inventory.nodes:
+        # A trial that waits for its turn needs memory, but no core.
+        many_cores = replace(inventory, cores=inventory.cores * len(study.trials))
+        if _concurrency(study, many_cores, footprint)[0] == len(study.trials):
+            alive = len(study.trials)
+    holds_population = is_pbt and alive == len(study.trials)
     is_alone = len(study.trials) == 1 and not inventory.nodes
     offered = replace(inventory, gpus=inventory.gpus[:1]) if is_alone else inventory
-    gpus, gpu_memory, device = _gpu_share(study.experiment, offered, at_once)
+    gpus, gpu_memory, device = _gpu_share(
+        study.experiment, replace(offered, cores=max(offered.cores, alive)), alive
+    )
     cores = inventory.cores // at_once
-    processes = max(1, inventory.memory // MEMORY_PER_PROCESS // at_once)
+    processes = max(1, (inventory.memory // alive - footprint.host) // MEMORY_PER_PROCESS)
     choices, trials = [device], {}
     for trial in study.trials:
         experiment = trial.experiment
@@ -93,18 +120,24 @@ def make_plan(study: Study, inventory: Inventory, hooks: Mapping[str, str] = {})
             most = max(node.cards for node in hosts) * math.floor(1 / gpus) if gpus else at_once
             room = min(node.cores for node in hosts) // min(at_once, most)
             threads = learner_cpus = max(1, min(learner_cpus, room, MOST_THREADS))
+        threads, why_threads = _threads(experiment, inventory, threads)
+        period = search.every if is_pbt and not holds_population else None
         trials[trial.id] = TrialPlan(
-            sampler, runners, envs, learner_cpus, threads, gpus, gpu_memory
+            sampler, runners, envs, learner_cpus, threads, gpus, gpu_memory, period
         )
         choices += [
             Choice("sampler", sampler, why_sampler),
             Choice("env runners", str(runners), why_runners),
             Choice("envs per runner", str(envs), why_envs),
-            Choice(
-                "learner threads", str(threads), f"cores free while it learns, up to {MOST_THREADS}"
-            ),
+            Choice("learner threads", str(threads), why_threads),
         ]
     choices.append(Choice("trials at once", f"{at_once} of {len(trials)}", why_at_once))
+    if holds_population:
+        choices.append(Choice("PBT's episodes", "outlast a round", "every trial keeps its process"))
+    elif is_pbt:
+        choices.append(
+            Choice("PBT's episodes", "end with a round", "trials take turns in a process")
+        )
     store, why_store = object_store(inventory)
     if inventory.nodes:
         store, listed = 0, (f"{n.name}: {n.cores} CPUs, {n.cards} GPUs" for n in inventory.nodes)
@@ -112,11 +145,33 @@ def make_plan(study: Study, inventory: Inventory, hooks: Mapping[str, str] = {})
     else:
         choices.append(Choice("object store", f"{store / GIB:.1f} GiB", why_store))
     # PBT has all its trials waiting in Ray, which would start more of them on any spare cores.
-    is_pbt = study.experiment.search.scheduler == "pbt" and not inventory.nodes
-    num_cpus = cores * at_once if is_pbt else inventory.cores
+    num_cpus = cores * alive if is_pbt and not inventory.nodes else inventory.cores
     unique = tuple(dict.fromkeys(choices))
     variables = visible_only(() if inventory.nodes else inventory.gpus)
-    return Plan(num_cpus, len(inventory.gpus), store, at_once, trials, unique, variables)
+    num_gpus = len(inventory.gpus)
+    return Plan(num_cpus, num_gpus, store, at_once, trials, unique, variables, holds_population)
+
+
+def room_for(plan: TrialPlan, inventory: Inventory) -> Footprint:
+    """The most that a trial can have, with 0 for a GPU that tells no figure."""
+    return Footprint(inventory.memory, plan.gpu_memory or _free_gpu_memory(inventory) or 0)
+
+
+def _threads(experiment: Experiment, inventory: Inventory, free: int) -> tuple[int, str]:
+    asked = experiment.resources.learner_threads
+    most = max((node.cores for node in _hosts(inventory)), default=inventory.cores)
+    if asked != "auto" and asked > most:
+        raise HardwareError(
+            f"resources.learner_threads is {asked}, and the learner's machine has {most} cores.\n"
+            f"  Fix: --set resources.learner_threads={most}, or auto."
+        )
+    if asked != "auto":
+        return asked, "as set"
+    if limit := inventory.thread_limit:
+        return min(limit, most), f"OMP_NUM_THREADS is {limit}" + f", on {most} cores" * (
+            limit > most
+        )
+    return free, f"cores free while it learns, up to {MOST_THREADS}"
 
 
 def _hosts(inventory: Inventory) -> list[Node]:
@@ -130,7 +185,7 @@ def _places(inventory: Inventory, per_gpu: int) -> int:
     return sum(min(node.cores, per_gpu * node.cards) for node in nodes)
 
 
-def _concurrency(study: Study, inventory: Inventory) -> tuple[int, str]:
+def _concurrency(study: Study, inventory: Inventory, footprint: Footprint) -> tuple[int, str]:
     resources = study.experiment.resources
     processes = 1 + (0 if resources.env_runners == "auto" else resources.env_runners)
     if inventory.nodes and not _hosts(inventory):
@@ -147,7 +202,8 @@ def _concurrency(study: Study, inventory: Inventory) -> tuple[int, str]:
     limits = {
         "that is all of them": len(study.trials),
         f"a trial needs {processes} of the {inventory.cores} cores": inventory.cores // processes,
-        "memory holds no more": inventory.memory // (processes * MEMORY_PER_PROCESS),
+        "memory holds no more": inventory.memory
+        // (processes * MEMORY_PER_PROCESS + footprint.host),
     }
     share = resources.gpus_per_trial
     if share != "auto" and not inventory.gpus:
@@ -162,7 +218,9 @@ def _concurrency(study: Study, inventory: Inventory) -> tuple[int, str]:
             "  Fix: --set resources.gpus_per_trial=1"
         )
     if inventory.gpus:
-        by_memory = (_free_gpu_memory(inventory) or 0) // GPU_MEMORY_PER_TRIAL
+        # The footprint is a low estimate.
+        needed = max(GPU_MEMORY_PER_TRIAL, 2 * footprint.gpu + GPU_CONTEXT)
+        by_memory = (_free_gpu_memory(inventory) or 0) // needed
         per_gpu = max(1, by_memory if share == "auto" else math.floor(1 / share))
         limits[f"a GPU holds {per_gpu}"] = per_gpu * len(inventory.gpus)
         limits["each learner needs a core beside its GPU"] = _places(inventory, per_gpu)
@@ -280,3 +338,7 @@ def object_store(inventory: Inventory) -> tuple[int, str]:
     if room < wanted:
         return room, "four fifths of the free shared memory"
     return wanted, f"a fifth of the free memory, up to {LARGEST_STORE // GIB} GiB"
+
+
+def size_text(size: int) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{math.ceil(size / 2**20)} MiB"

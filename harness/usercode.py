@@ -8,6 +8,7 @@ import importlib.machinery
 import importlib.util
 import os
 import pkgutil
+import signal
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from harness import invocation
 from harness.errors import ConfigError, HarnessError, explain
 
 _FRAMEWORKS = ("tensorflow", "torch")
+_NOT_THE_USERS = Path(os.__file__).parent, Path(__file__).parent
 _added_roots: set[Path] = set()
 
 
@@ -26,6 +28,11 @@ def is_installed(package: str) -> bool:
     """A plain folder of that name, which Python would import too, does not count."""
     spec = importlib.util.find_spec(package)
     return spec is not None and spec.origin is not None
+
+
+def unblock_signals() -> None:
+    """A private Ray's workers start with these blocked, as would any simulator that they launch."""
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGHUP})
 
 
 class _PathFinder(importlib.machinery.PathFinder):
@@ -74,14 +81,20 @@ def load(reference: str, setting: str) -> Any:
     location, _, name = reference.rpartition(":")
     if not location or not name:
         raise ConfigError(f"{setting}: write {reference!r} as file.py:name or module:name.")
-    file = file_of(reference)
-    with blamed_on(f"{setting}: importing {location} failed."), importing_quickly():
-        module = _import_file(file, setting) if file else import_module(location, setting)
+    module = load_module(location, setting)
     if not hasattr(module, name):
         close = difflib.get_close_matches(name, dir(module), n=1)
         hint = f" Did you mean {close[0]}?" if close else ""
         raise ConfigError(f"{setting}: {location} has no {name}.{hint}")
     return getattr(module, name)
+
+
+def load_module(location: str, setting: str) -> ModuleType:
+    """Import `file.py`, or a module by its name."""
+    with blamed_on(f"{setting}: importing {location} failed."), importing_quickly():
+        if location.endswith(".py"):
+            return _import_file(Path(location), setting)
+        return import_module(location, setting)
 
 
 def import_module(name: str, setting: str) -> ModuleType:
@@ -109,14 +122,34 @@ def import_module(name: str, setting: str) -> ModuleType:
 def as_file(reference: str) -> str:
     """A loaded `module:name` as `file.py:name`, if the module is from the working directory."""
     location, _, name = reference.rpartition(":")
-    file = _modules_below(Path.cwd()).get(location)
-    return f"{file}:{name}" if file else reference
+    modules = _modules_below(Path.cwd())
+    if not location and name in modules:  # A PettingZoo module.
+        location, name = (
+            name,
+            "parallel_env" if hasattr(sys.modules[name], "parallel_env") else "env",
+        )
+    if not (file := modules.get(location)):
+        return reference
+    # In a folder with no __init__.py, a module that is loaded as a file has no package.
+    loses_package = import_root(file) != Path.cwd() and b"from ." in file.read_bytes()
+    return reference if loses_package else f"{file}:{name}"
 
 
-def imported_files(reference: str) -> list[Path]:
-    """The file of a loaded `file.py:name`, and the user's modules that were imported beside it."""
-    file = file_of(reference)
-    return sorted({file, *_modules_below(import_root(file)).values()}) if file else []
+def files_below(folder: Path) -> set[Path]:
+    """The user's modules that have been imported from there."""
+    modules = (
+        m for name, m in list(sys.modules.items()) if name not in ("__main__", "__mp_main__")
+    )
+    origins = (str(getattr(module, "__dict__", {}).get("__file__")) for module in modules)
+    paths = (Path(os.path.normpath(each)) for each in origins if each.endswith((".py", ".so")))
+    below = (each for each in paths if each.is_relative_to(folder) and not is_library(each))
+    return {each for each in below if each.is_file()}
+
+
+def is_library(path: Path) -> bool:
+    """Whether it is Python's, an installed package's or ours."""
+    is_installed = any(part.endswith("-packages") for part in path.parts)
+    return is_installed or any(path.is_relative_to(each) for each in _NOT_THE_USERS)
 
 
 def forget_all_but(references: Iterable[str]) -> None:
@@ -140,11 +173,23 @@ def _modules_below(root: Path) -> dict[str, Path]:
     return found
 
 
-def _add_root(root: Path) -> None:
+def _add_root(root: Path, *, is_preferred: bool = False) -> None:
     if str(root) not in sys.path:
-        sys.path.append(str(root))
+        sys.path.insert(_place_for(root) if is_preferred else len(sys.path), str(root))
         _added_roots.add(root)
         hide_namesakes()
+
+
+def _place_for(root: Path) -> int:
+    """Last, but ahead of any folder of the user's with modules of the same names. Ray puts the
+    working directory first, where the originals of a run's copy may be."""
+    ours = [each for each in root.glob("*") if not each.is_symlink()]
+    for place, entry in enumerate(sys.path):
+        namesakes = (each for each in ours if os.path.exists(os.path.join(entry, each.name)))
+        modules = (each for each in namesakes if each.suffix == ".py" or any(each.glob("*.py")))
+        if not is_library(Path(entry)) and any(modules):
+            return place
+    return len(sys.path)
 
 
 @contextmanager
@@ -163,7 +208,7 @@ def _import_file(file: Path, setting: str) -> ModuleType:
         raise ConfigError(f"{setting}: there is no file {file}.")
     file = file.resolve()
     root = import_root(file)
-    _add_root(root)
+    _add_root(root, is_preferred=True)
     if root != file.parent:
         parts = file.relative_to(root).with_suffix("").parts
         return importlib.import_module(".".join(parts).removesuffix(".__init__"))

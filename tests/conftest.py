@@ -43,7 +43,7 @@ def framework(request):
 
 @pytest.fixture(scope="session")
 def shared_ray(tmp_path_factory):
-    with cluster.private_ray(Plan(2, 0, 256 << 20, 1, {}, ()), tmp_path_factory.mktemp("ray")):
+    with cluster.private_ray(Plan(4, 0, 256 << 20, 1, {}, ()), tmp_path_factory.mktemp("ray")):
         yield
 
 
@@ -52,9 +52,11 @@ def build(shared_ray, framework, tmp_path):
     """Start a trial's algorithm in this process, from YAML settings."""
     started = []
 
-    def build(settings, seed=0, **plan):
+    def build(settings, seed=0, first_iteration=0, **plan):
         study = load(write(tmp_path, {"framework": framework} | settings))
-        job = Job(study.experiment, survey(study.experiment), TrialPlan(**plan), seed)
+        job = Job(
+            study.experiment, survey(study.experiment), TrialPlan(**plan), seed, first_iteration
+        )
         started.append(backends.build(job))
         started[-1].study = study
         return started[-1]

@@ -7,13 +7,14 @@ one meaning, and leaves the losses, the runners and the callbacks to RLlib.
 
 import math
 import os
-import time
 from functools import partial
 from typing import Any
 
 import numpy as np
 from ray.rllib.algorithms.algorithm import Algorithm
 
+from harness import clock
+from harness.backends import activity
 from harness.backends.fleet import Fleet
 from harness.backends.protocol import Job, PolicyLearner, fitting
 from harness.backends.runner import MINIBATCHES, Knowledge
@@ -53,9 +54,11 @@ class Loop:
         self._scores = Scores()
         self._unmasked: set[str] = set()
         self._device = self._verified_device()
+        self._described_layout = describe_layout(layout)
+        self.env_runner.seed_global_streams()
 
     def step(self) -> dict[str, Any]:
-        experiment, started = self.job.experiment, time.perf_counter()
+        experiment, started = self.job.experiment, clock.now()
         fragments = self._fleet.gather(self.knowledge())
         tally = Tally()
         for fragment in fragments:
@@ -63,14 +66,14 @@ class Loop:
             for name, moments in fragment.moments.items():
                 self._moments[name] += moments
         columns = join_by_policy([fragment.columns for fragment in fragments])
-        sampled = time.perf_counter()
+        sampled = clock.now()
 
         losses = {
             name: self._learn(name, each)
             for name, each in columns.items()
             if self._settings[name].trainable
         }
-        learned = time.perf_counter()
+        learned = clock.now()
 
         self._scores.add(tally, experiment.rllib.reporting.metrics_num_episodes_for_smoothing)
         result: dict[str, Any] = self._scores.counters()
@@ -80,6 +83,8 @@ class Loop:
         self._unmasked.update(*(fragment.unmasked for fragment in fragments))
         if self._unmasked:
             result["unapplied_masks"] = ", ".join(sorted(self._unmasked))
+        if any(fragment.cuts_episodes for fragment in fragments):
+            result["cut_episodes"] = True
         result["info"] = tally.info_means()
         result["learner_device"] = self._device
         result["seconds"] = {
@@ -93,8 +98,9 @@ class Loop:
             played = self._fleet.despite_faults(
                 partial(self.env_runner.evaluate, experiment.evaluation.episodes, self.knowledge())
             )
-            result["evaluation"] = self._means(played.episodes)
-            result["evaluation"].update(episodes=len(played.episodes), info=played.info_means())
+            if played:
+                result["evaluation"] = self._means(played.episodes)
+                result["evaluation"].update(episodes=len(played.episodes), info=played.info_means())
         result["live_runners"] = self._fleet.size
         if faults := self._fleet.news():
             result.update(faults=len(faults), fault=faults[-1])
@@ -113,7 +119,7 @@ class Loop:
             "scores": self._scores.to_json(),
             "score": self._means(self._scores.recent)["score"],
             "kl_coeffs": dict(self._kl_coeffs),
-            "layout": describe_layout(self.job.layout),
+            "layout": self._described_layout,
         }
         return Snapshot(self.job.experiment.framework, self.iteration, facts, parts)
 
@@ -127,7 +133,7 @@ class Loop:
                 self._moments[name] = Moments.from_arrays(parts["normalizer"])
         if "scores" in snapshot.facts:
             self._scores = Scores.from_json(snapshot.facts["scores"])
-            self._kl_coeffs = dict(snapshot.facts["kl_coeffs"])
+            self._kl_coeffs |= snapshot.facts["kl_coeffs"]
         self._iteration = snapshot.iteration
 
     def cleanup(self) -> None:
@@ -150,7 +156,14 @@ class Loop:
         batch = batches.for_appo(columns, training.gamma) if is_appo else batches.for_ppo(columns)
         rng = self.job.rng(MINIBATCHES, self.iteration, list(self.learners).index(name))
         minibatches = batch.minibatches(training, rng)
-        stats = learner.fit(batch, minibatches)
+        before = learner.gradient_steps()
+        with activity.doing(
+            lambda: (
+                f"learning policy {name}: gradient step {learner.gradient_steps() - before:,} "
+                f"of {len(minibatches):,}"
+            )
+        ):
+            stats = learner.fit(batch, minibatches)
         if not math.isfinite(stats["total_loss"]):
             raise TrialError(
                 f"The loss of policy {name} is {stats['total_loss']} in iteration "

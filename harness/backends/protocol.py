@@ -29,6 +29,8 @@ class Job:
     seed: int
     first_iteration: int = 0
     """How many iterations it had done when this process took it up."""
+    channel: str | None = None
+    """Where its processes post what they are doing."""
 
     def __deepcopy__(self, memo: Any) -> "Job":
         # RLlib copies its config, with this inside, several times for each policy.
@@ -83,6 +85,9 @@ class PolicyLearner(Protocol):
 
     def fit(self, batch: Batch, minibatches: Sequence[np.ndarray]) -> dict[str, float]:
         """Take a gradient step on each minibatch, and return the means of LOSS_STATS."""
+
+    def gradient_steps(self) -> int:
+        """A count that rises with each. Another thread may ask while `fit` runs."""
 
     def set_coefficients(self, lr: float, entropy: float, kl: float) -> None: ...
 

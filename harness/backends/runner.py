@@ -2,29 +2,35 @@
 
 import logging
 import math
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from harness import usercode
+from harness.backends import activity
 from harness.backends.dense_actor import DenseActor, DenseWeights, is_dense
 from harness.backends.protocol import Job
 from harness.backends.rllib_env import RLlibEnv
 from harness.envs.arena import Arena, normalizers_for, open_envs
 from harness.envs.normalizer import Moments, Normalizer
 from harness.envs.tally import Tally
-from harness.errors import TrialError, explain
+from harness.errors import TrialError, explain, is_sigterm
 from harness.runs.checkpoint import Arrays
 from harness.sampling.acting import Actor
 from harness.sampling.collector import Collector
 from harness.sampling.columns import Columns, join_by_policy
+from harness.sampling.seeding import seeded_globally
 from harness.serving.external import ExternalCollector
 
-ENV_SEEDS, ACTIONS, EVALUATION, MINIBATCHES = range(4)
+ENV_SEEDS, ACTIONS, EVALUATION, MINIBATCHES, GLOBAL_STREAMS = range(5)
 """The purposes that random streams are drawn for."""
+MOST_EXTRA_BATCHES = 4
+"""That a last batch may grow by, for its episodes to end. Some never do."""
 
 
 class SamplingFault(TrialError):
@@ -49,6 +55,7 @@ class Fragment:
     rllib_metrics: list[Any] = field(default_factory=list)
     unmasked: set[str] = field(default_factory=set)
     """The policies that were given an action mask, and could not apply it."""
+    cuts_episodes: bool = False
 
 
 class Runner:
@@ -64,38 +71,75 @@ class Runner:
         job: Job = self.config.env_config["job"]
         return job
 
-    def collect(self, steps: int, knowledge: Knowledge, faults: int = 0) -> Fragment:
-        with _faults_explained(self._abandon):
+    def collect(
+        self, steps: int, knowledge: Knowledge, faults: int = 0, is_last: bool = False
+    ) -> Fragment:
+        """`is_last` says that the environments are closed next, so their episodes should end."""
+        activity.post_to(self.job.channel, self.worker_index)
+        with (
+            _faults_explained(self._abandon),
+            activity.doing(lambda: self._progress(steps)),
+            self.acting(),
+        ):
             self._learn_of(knowledge, self._normalizers)
             if not self._arenas and not self._collector:
                 self._open(faults)
             if self._collector:
                 self._refresh_actors()
-            columns = self._sample_columns(steps)
+            columns = self._sample_columns(steps, is_last)
         moments = {name: normalizer.drain() for name, normalizer in self._normalizers.items()}
         metrics = [] if self._collector else self.rllib_metrics()
         policies, tally = self.job.layout.everyone, self._tally.drain()
         actors = self._actors if self._collector else {}
         unmasked = {name for name in tally.masks_seen if policies[name].masked is None}
         unmasked |= {name for name, each in actors.items() if getattr(each, "ignores_masks", False)}
-        return Fragment(columns, tally, moments, metrics, unmasked)
+        cuts = is_last and isinstance(self._collector, Collector) and self._collector.is_mid_episode
+        return Fragment(columns, tally, moments, metrics, unmasked, cuts)
 
-    def evaluate(self, episodes: int, knowledge: Knowledge) -> Tally:
-        """Play whole episodes without exploration, from the same seeds each time."""
-        job = self.job
+    def evaluate(self, episodes: int, knowledge: Knowledge) -> Tally | None:
+        """Play whole episodes without exploration, from the same seeds each time.
+
+        None if the run was stopped before they ended.
+        """
+        job, tally = self.job, Tally()
+
+        def progress() -> str:
+            ended, steps = len(tally.episodes), tally.env_steps
+            return (
+                f"evaluating: an evaluation episode has not ended yet; {ended} of {episodes} "
+                f"have, in {steps:,} steps"
+            )
+
         normalizers = normalizers_for(job.experiment, job.layout, learning=False)
         self._learn_of(knowledge, normalizers)
-        self._refresh_actors()
+        actors, rng = self._evaluators
+        self._refresh_actors(actors)
         size = min(episodes, job.plan.envs_per_runner)
-        with _faults_explained(lambda: None):
+        rng.bit_generator.state = job.rng(EVALUATION, ACTIONS).bit_generator.state
+        *seeds, global_seed = _seeds(job.rng(EVALUATION), size + 1)
+        with (
+            seeded_globally(global_seed),
+            _faults_explained(lambda: None),
+            activity.doing(progress, is_optional=True),
+            self.acting(),
+        ):
             envs = open_envs(job.experiment, range(size), runners=job.plan.env_runners)
-            arena = Arena(envs, job.layout, job.experiment, normalizers=normalizers)
+            arena = Arena(envs, job.layout, job.experiment, tally=tally, normalizers=normalizers)
             with closing(arena):
-                seeds = _seeds(job.rng(EVALUATION), size)
-                collector = Collector(arena, self._actors, job.experiment, seeds, explore=False)
+                player = Collector(
+                    arena, actors, job.experiment, seeds, explore=False, record=False
+                )
                 for played in range(0, episodes, size):
-                    collector.collect(min(size, episodes - played), whole_episodes=True)
-        return arena.tally
+                    player.collect(min(size, episodes - played), whole_episodes=True)
+            return tally
+        return None
+
+    def seed_global_streams(self, faults: int = 0) -> None:
+        """RLlib's seed plus runner's number would be shared by other seeds, and by a resume."""
+        (seed,) = _seeds(self.job.fresh_rng(GLOBAL_STREAMS, self.worker_index, faults=faults), 1)
+        random.seed(seed)
+        np.random.seed(seed)
+        self.seed_framework(seed)
 
     def close_envs(self) -> None:
         if isinstance(self._collector, ExternalCollector):
@@ -119,7 +163,15 @@ class Runner:
 
     @cached_property
     def _actors(self) -> Mapping[str, Actor]:
-        rng = self.job.fresh_rng(ACTIONS, self.worker_index)
+        return self._make_actors(self.job.fresh_rng(ACTIONS, self.worker_index))
+
+    @cached_property
+    def _evaluators(self) -> tuple[Mapping[str, Actor], np.random.Generator]:
+        """Actors with a stream of their own, so that evaluating does not change the training."""
+        rng = np.random.default_rng()
+        return self._make_actors(rng), rng
+
+    def _make_actors(self, rng: np.random.Generator) -> Mapping[str, Actor]:
         actors: dict[str, Actor] = {}
         for name, layout in self.job.layout.policies.items():
             model = self.job.experiment.settings_of(name).model
@@ -132,13 +184,19 @@ class Runner:
         for name, moments in knowledge.moments.items():
             normalizers[name].shared = moments
 
-    def _refresh_actors(self) -> None:
-        for name, actor in self._actors.items():
+    def _progress(self, steps: int) -> str:
+        if (taken := self._tally.env_steps) > steps:
+            return f"waiting for an episode to end, {taken - steps:,} steps past its {steps:,}"
+        return f"sampling step {taken:,} of {steps:,}"
+
+    def _refresh_actors(self, actors: Mapping[str, Actor] | None = None) -> None:
+        for name, actor in (actors or self._actors).items():
             if isinstance(actor, DenseActor):
                 actor.weights = self.dense_weights(name)
 
     def _open(self, faults: int) -> None:
         job, index = self.job, self.worker_index
+        self.seed_global_streams(faults)
         if job.experiment.env.is_external:
             self._collector = ExternalCollector(
                 job.layout, job.experiment, self._actors, self._tally, self._normalizers
@@ -146,6 +204,7 @@ class Runner:
             return
         count = job.plan.envs_per_runner
         seeds = _seeds(job.fresh_rng(ENV_SEEDS, index, faults=faults), count)
+        usercode.unblock_signals()
         envs = open_envs(job.experiment, range(count), index, job.plan.env_runners)
         groups = [envs] if job.plan.sampler == "columnar" else [[env] for env in envs]
         self._arenas = [
@@ -160,7 +219,7 @@ class Runner:
             for env, arena, seed in zip(self.rllib_envs(), self._arenas, seeds, strict=True):
                 env.attach(arena, seed)
 
-    def _sample_columns(self, steps: int) -> dict[str, Columns]:
+    def _sample_columns(self, steps: int, is_last: bool) -> dict[str, Columns]:
         options = self.job.experiment.rllib.env_runners
         whole = options.batch_mode == "complete_episodes"
         longest = (options.rollout_fragment_length or math.inf) * self.job.plan.envs_per_runner
@@ -174,6 +233,8 @@ class Runner:
                 sample, count = self.rllib_columns(piece)
                 samples.append(sample)
                 taken += count
+        if is_last and isinstance(self._collector, Collector):
+            samples.append(self._collector.collect(0, extra_steps=MOST_EXTRA_BATCHES * steps))
         columns = join_by_policy(samples)
         if not self._collector:
             # RLlib's sampler may run a step ahead of what it has handed over.
@@ -182,6 +243,13 @@ class Runner:
         return columns
 
     def make_actor(self, policy: str, rng: np.random.Generator) -> Actor:
+        raise NotImplementedError
+
+    def acting(self) -> AbstractContextManager[None]:
+        """Around the forward passes of sampling."""
+        return nullcontext()
+
+    def seed_framework(self, seed: int) -> None:
         raise NotImplementedError
 
     def dense_weights(self, policy: str) -> DenseWeights:
@@ -207,6 +275,8 @@ def _faults_explained(clean_up: Callable[[], None]) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
+        if is_sigterm(error):
+            raise
         # The user's exception class may not exist, or unpickle, in the process that is told.
         logging.getLogger(__name__).exception("Sampling failed")
         clean_up()

@@ -1,6 +1,6 @@
 """A trial's counters and recent returns."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
@@ -28,7 +28,7 @@ class Scores:
         return {name: value for name, value in vars(self).items() if name != "recent"}
 
     def to_json(self) -> dict[str, Any]:
-        recent = [asdict(Episode(each.length, dict(each.returns))) for each in self.recent]
+        recent = [{"length": each.length, "returns": dict(each.returns)} for each in self.recent]
         return self.counters() | {"recent": recent}
 
     @classmethod

@@ -8,6 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
+from harness import clock
 from harness.cli import tables
 from harness.cli.terminal import Terminal
 from harness.runs.summary import Summary, TrialSummary
@@ -77,6 +78,14 @@ class Display(Voice):
             # The run goes on, and its closing report may be hours away.
             self._terminal.err.print(trial.error, soft_wrap=True)
 
+    def working(self, trial: TrialSummary, activity: str) -> None:
+        line = f"{trial.id} is {activity}"
+        if not self._bars.disable and trial.id in self._tasks:
+            self._bars.update(self._tasks[trial.id], description=line)
+        elif time.monotonic() - self._last_line.get(trial.id, 0) >= 2 * SECONDS_BETWEEN_LINES:
+            self._last_line[trial.id] = time.monotonic()
+            self.said(line)
+
     def ended(self, summary: Summary, run: Path) -> None:
         if not self._bars.disable:
             self._bars.stop()
@@ -97,7 +106,7 @@ class Clock:
     def seconds_left(self, trial: str, progress: float, now: float | None = None) -> float | None:
         if progress:
             # Timing starts after the first iteration, which includes starting up.
-            self._latest[trial] = time.monotonic() if now is None else now, progress
+            self._latest[trial] = clock.now() if now is None else now, progress
             self._first.setdefault(trial, self._latest[trial])
         spans = [(self._latest[name], first) for name, first in self._first.items()]
         done = sum(latest[1] - first[1] for latest, first in spans)

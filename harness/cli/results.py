@@ -30,6 +30,8 @@ _SERVER = Server()
 @contextmanager
 def _on_the_cpu(as_json: bool = False) -> Iterator[Terminal]:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A run may be using the GPU.
+    # Threads that spin between small operations are slow on cores that a run is using.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     with session(as_json) as terminal:
         yield terminal
 

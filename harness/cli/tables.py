@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from harness.plan import size_text
 from harness.runs.summary import Summary, TrialSummary
 
 _LISTED = 12
@@ -37,11 +38,29 @@ def show_plan(console: Console, description: dict[str, Any]) -> None:
         rows.append((f"and {len(policies) - _LISTED} more", "", "", "", ""))
     _table(console, ("Policy", "Matches", "Agents seen", "Inputs", "Action"), rows)
 
+    cost = description["cost"]
+    rows = [
+        (
+            name,
+            f"{each['rows']:,}",
+            size_text(each["batch_memory"]),
+            f"{each['gradient_steps']:,}",
+            "custom" if each["weights"] is None else f"{each['weights']:,}",
+            size_text(each["network_memory"]),
+        )
+        for name, each in list(cost["policies"].items())[:_LISTED]
+    ]
+    header = "An iteration", "Rows", "Batch memory", "Gradient steps", "Weights", "Network memory"
+    _table(console, header, rows)
+
     plan = description["plan"]
     rows = [
         ("Ray", f"{plan['num_cpus']} CPUs, {plan['num_gpus']} GPUs", "what this process may use")
     ]
     rows += [(choice["what"], choice["value"], choice["reason"]) for choice in plan["choices"]]
+    needs = zip(("RAM", "GPU memory"), cost["footprint"].values(), strict=True)
+    memory = ", ".join(f"{size_text(size)} of {kind}" for kind, size in needs if size)
+    rows.append(("a trial needs", memory, "at least, besides its processes"))
     rules = " or ".join(
         f"time {timedelta(seconds=round(value))}" if key == "time" else f"{key} {value:,}"
         for key, value in description["stop"].items()
@@ -96,6 +115,7 @@ def show_ranking(console: Console, report: dict[str, Any]) -> None:
         for each in report["ranking"]
     ]
     _table(console, ("#", "Configuration", "IQM", "95% interval", "Seeds", "Caveats"), rows)
+    show_warnings(console, report["warnings"])
     if report["reproduce"]:
         console.print(f"\nTo reproduce the best trial: {report['reproduce']}", soft_wrap=True)
     console.print(f"Report: {report['page']}", style="bold", soft_wrap=True)

@@ -1,15 +1,32 @@
 """Keeps the terminal for our own output, and sends everyone else's to a log."""
 
+import errno
+import io
 import os
 import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 from rich.console import Console
 
 _STREAMS = (1, 2)
+
+
+class _Output(io.FileIO):
+    """Drops what nobody is left to read: `head` has had enough, or the terminal has closed."""
+
+    is_optional = False
+    """Whether any other failure is passed over too, as results are being stored elsewhere."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if self.is_optional or error.errno in (errno.EPIPE, errno.EIO, errno.ECONNRESET):
+                return len(data)
+            raise
 
 
 class Terminal:
@@ -17,9 +34,14 @@ class Terminal:
 
     def __enter__(self) -> Self:
         _flush()
+        # A stream that was closed from the start, as by `>&-`, is the first to be opened again.
+        while (spare := os.open(os.devnull, os.O_RDWR)) <= max(_STREAMS):
+            os.set_inheritable(spare, True)
+        os.close(spare)
+        self._outputs = [_Output(os.dup(stream), "w") for stream in _STREAMS]
         self._originals = [
-            os.fdopen(os.dup(stream), "w", encoding="utf-8", errors="replace")
-            for stream in _STREAMS
+            io.TextIOWrapper(io.BufferedWriter(each), "utf-8", "replace", line_buffering=True)
+            for each in self._outputs
         ]
         self.out, self.err = (console(file) for file in self._originals)
         # Until there is a run directory to hold the log.
@@ -41,6 +63,8 @@ class Terminal:
     def log_to(self, path: Path) -> None:
         """Move what has been caught so far into a file, and go on writing there."""
         _flush()
+        for output in self._outputs:
+            output.is_optional = True
         with path.open("ab", buffering=0) as log:
             for stream in _STREAMS:
                 os.dup2(log.fileno(), stream)
@@ -56,7 +80,7 @@ def console(file: IO[str]) -> Console:
 
 
 def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
+    for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError):
             stream.flush()
 

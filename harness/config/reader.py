@@ -115,7 +115,7 @@ def parse(
 
 
 def _fast_loader(content: bytes | str, source: str) -> _FastLoader:
-    """The limits are checked first, as building nodes is slow, and in libyaml has no depth limit."""
+    """Checks the limits first, as building the nodes of a file beyond them is slow."""
     depth = nodes = 0
     for event in yaml.parse(content, _FastLoader):
         depth += isinstance(event, yaml.CollectionStartEvent)

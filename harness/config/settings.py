@@ -57,6 +57,8 @@ class Resources(Section):
     """Sampling processes of a trial. With 0, the learner's process samples."""
     envs_per_runner: Annotated[Auto | Count, either("auto or a whole number from 1 up")] = "auto"
     """Copies of the environment in each."""
+    learner_threads: Annotated[Auto | Count, either("auto or a whole number from 1 up")] = "auto"
+    """The most CPU threads of a learner. `auto`: `$OMP_NUM_THREADS`, or its free cores up to 8."""
     address: Text | None = None
     """`host:port` of a Ray cluster that this machine is a node of. Default: start a private one."""
 
@@ -67,9 +69,11 @@ class Stop(Section):
     env_steps: Count | None = None
     """Stop after this many environment steps."""
     return_: Number | None = Field(None, alias="return")
-    """Stop when the mean return reaches this."""
+    """Stop when the mean return reaches this. It includes the rewards of opponents."""
+    score: Number | None = None
+    """Stop when the score reaches this: the trainable policies' part of the return."""
     time: Seconds | None = None
-    """Stop after training for this many seconds, or `90s`, `20m`, `2h`, `1d`."""
+    """Stop after training for this long, suspensions aside: seconds, or `20m`, `2h`, `1d`."""
 
     @model_validator(mode="before")
     @classmethod

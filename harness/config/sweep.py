@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.config.document import split
 from harness.config.problems import Problem
-from harness.config.search import Distribution
+from harness.config.search import Distribution, Search
 from harness.config.settings import Experiment
 
 MAX_TRIALS = 1000
@@ -77,6 +77,25 @@ def extremes(experiment: Experiment, point: dict[str, Any]) -> list[dict[str, An
         for path, distribution in search.space.items()
         for value in distribution.options or distribution.bounds or ()
     ]
+
+
+def config_of(trial: Trial) -> dict[str, Any]:
+    """A trial as Tune, its results and TensorBoard's table of parameters see it."""
+    values = {path: plain(value) for path, value in trial.params.items()}
+    return {"trial": {"id": trial.id, "seed": trial.seed, **values}}
+
+
+def params_in(config: dict[str, Any], search: Search) -> dict[str, Any]:
+    """The searched values in a config that PBT may have changed."""
+    params = {}
+    for path, distribution in search.space.items():
+        value = config["trial"][path]
+        params[path] = next((o for o in distribution.options or () if plain(o) == value), value)
+    return params
+
+
+def plain(value: Any) -> Any:
+    return value if isinstance(value, int | float | str) else str(value)
 
 
 def _draw(distribution: Distribution, rng: random.Random) -> Any:

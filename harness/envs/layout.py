@@ -75,6 +75,8 @@ class PolicyLayout:
     """Whether action masks are applied. None: they would be, but the environment showed none."""
     critic_inputs: int = 0
     """The size of a central critic's view."""
+    rows_per_step: float = field(default=1.0, compare=False)
+    """How many of its agents acted in an environment step before training, on average."""
 
     @property
     def size(self) -> int:
@@ -99,6 +101,8 @@ class Layout:
     state: ObservationCodec | None = None
     """Encodes the environment's `state()`, if it has one and a critic reads it."""
     notes: list[str] = field(default_factory=list)
+    env_bytes: int = 0
+    """The memory of one copy of the environment. Measured only if there are to be many."""
 
     @property
     def everyone(self) -> dict[str, PolicyLayout]:

@@ -63,6 +63,9 @@ def _builder(source: str) -> Callable[..., Any]:
     location, _, name = source.rpartition(":")
     if source.endswith(".py"):
         raise ConfigError(f"env.source: name the class or function too: {source}:MyEnv")
+    if location.endswith(".py") and name and not name.isidentifier():
+        usercode.load_module(location, "env.source")  # It registers that Gymnasium id.
+        return partial(_from_registry, name)
     if location.endswith(".py") or (location and name.isidentifier()):
         found = usercode.load(source, "env.source")
         if inspect.ismodule(found):

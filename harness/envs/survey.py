@@ -1,9 +1,10 @@
 """Runs an environment briefly, to learn its agents and spaces and to catch its faults early."""
 
 import time
-from collections import defaultdict
+import tracemalloc
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from harness import usercode
 from harness.config import Experiment
 from harness.envs import sources
 from harness.envs.actions import ActionCodec
-from harness.envs.arena import Arena
+from harness.envs.arena import Arena, open_envs
 from harness.envs.arrivals import NEXT, Orders
 from harness.envs.critic_view import view_size
 from harness.envs.described import space_from
@@ -25,10 +26,15 @@ from harness.envs.observations import ObservationCodec
 from harness.envs.protocol import ArrayEnv
 from harness.envs.spaces import canonical
 from harness.errors import ConfigError, EnvError
+from harness.hardware.inventory import Machine
+from harness.plan import MOST_ENVS
 
 DISCOVERY_STEPS = 500
 REHEARSAL_STEPS = 30
 REHEARSAL_SECONDS = 2.0
+_LARGE_BATCH, _LONG_REHEARSAL = 1 << 28, 5000
+"""The numbers in a batch from which its rows are counted over so many steps, time allowing."""
+_ALLOCATOR_NOISE = 4 << 20
 _NEEDS = {
     "conv_filters": "no observation is an image",
     "conv_activation": "no observation is an image",
@@ -51,6 +57,8 @@ def survey(experiment: Experiment, seed: int = 0) -> Layout:
             layout = _with_critics(experiment, layout, dialect)
         finally:
             dialect.close()
+        if (copies := experiment.resources.envs_per_runner) != "auto" and copies > MOST_ENVS:
+            layout = replace(layout, env_bytes=_bytes_of_a_copy(experiment, layout))
     _refuse_unused_layers(experiment, layout)
     layout.notes.extend(
         f"env.args.{key} has not been read by the environment so far. Is it spelled right?"
@@ -187,7 +195,7 @@ def _rehearse_with_masks(
     while True:
         arena = Arena([dialect], layout, experiment)
         try:
-            _rehearse(arena, seed)
+            rows_per_step = _rehearse(arena, seed)
             break
         except MaskMisfit as misfit:
             if not is_auto:
@@ -197,16 +205,25 @@ def _rehearse_with_masks(
     for name, policy in layout.everyone.items():
         if is_auto and policy.masked and name not in arena.tally.masks_seen:
             layout.change(name, masked=None)
+    numbers = sum(layout.policies[name].size * rows for name, rows in rows_per_step.items())
+    if numbers * experiment.batch_size > _LARGE_BATCH:
+        # The plan may refuse it, and agents may leave or arrive later in an episode.
+        rows_per_step = _rehearse(Arena([dialect], layout, experiment), seed, _LONG_REHEARSAL)
+    for name in layout.policies:
+        layout.change(name, rows_per_step=rows_per_step.get(name, 1.0))
 
 
-def _rehearse(arena: Arena, seed: int) -> None:
+def _rehearse(arena: Arena, seed: int, steps: int = REHEARSAL_STEPS) -> dict[str, float]:
+    """Returns the rows a step of each policy that acted."""
+    rows = Counter[str]()
     rng, deadline = np.random.default_rng(seed), time.monotonic() + REHEARSAL_SECONDS
     arena.reset(0, seed)
-    for _ in range(REHEARSAL_STEPS):
+    for _ in range(steps):
         orders = {}
         for name, arrivals in arena.take().items():
             acting = arrivals.take(arrivals.kinds <= NEXT)
             if count := len(acting.slots):
+                rows[name] += count
                 actions = arena.layout.policies[name].actions
                 orders[name] = Orders(
                     acting.slots, actions.random(count, rng, acting.aids.get(MASK))
@@ -216,6 +233,24 @@ def _rehearse(arena: Arena, seed: int) -> None:
         if time.monotonic() > deadline:
             break
     arena.take()
+    return {name: count / arena.tally.env_steps for name, count in rows.items()}
+
+
+def _bytes_of_a_copy(experiment: Experiment, layout: Layout, copies: int = 4) -> int:
+    """Python counts its own and NumPy's exactly. Native code shows only in the process's size."""
+    was_tracing, machine = tracemalloc.is_tracing(), Machine()
+    tracemalloc.start()
+    try:
+        traced, resident = tracemalloc.get_traced_memory()[0], machine.resident_memory()
+        with closing(Arena(open_envs(experiment, range(copies)), layout, experiment)) as arena:
+            for index in range(copies):
+                arena.reset(index, index)
+            traced = tracemalloc.get_traced_memory()[0] - traced
+            resident = machine.resident_memory() - resident - tracemalloc.get_tracemalloc_memory()
+    finally:
+        if not was_tracing:
+            tracemalloc.stop()
+    return max(traced, resident - _ALLOCATOR_NOISE, 0) // copies
 
 
 def _refuse_unused_layers(experiment: Experiment, layout: Layout) -> None:

@@ -58,6 +58,8 @@ class Inventory:
     """For an existing cluster, of which the other fields are the totals."""
     gpu_warnings: tuple[str, ...] = ()
     """Which GPUs are left out and why, and which will start slowly."""
+    thread_limit: int | None = None
+    """What `OMP_NUM_THREADS` asks for."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,10 @@ class Machine:
         limits += self._cgroup_values("memory", "memory.limit_in_bytes")
         available = int(fields["MemAvailable"].split()[0]) * 1024
         return min([available, *(int(limit) for limit in limits if limit.isdigit())])
+
+    def resident_memory(self) -> int:
+        """This process's."""
+        return int(self._read("proc/self/statm").split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
     def shared_memory(self) -> int:
         folder = self.root / "dev/shm"

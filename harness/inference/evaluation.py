@@ -1,7 +1,7 @@
 """Scores trained policies, beside random ones on the same episodes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -48,7 +48,17 @@ def evaluate(
                 "model.custom and policies.NAME.fixed."
             )
     film = Film(video) if video else None
-    trained = loading.load(location, trial, iteration, seed, overrides=overrides, with_env=True)
+    with ExitStack() as stack:
+        stack.callback(usercode.forget_all_but, ())  # The caller's modules may have the same names.
+        trained = loading.load(
+            location, trial, iteration, seed, overrides=overrides, with_env=stack
+        )
+        return _evaluate(trained, episodes, seed, explore, film)
+
+
+def _evaluate(
+    trained: Trained, episodes: int, seed: int, explore: bool, film: Film | None
+) -> dict[str, Any]:
     if trained.experiment.env.is_external:
         raise ConfigError(
             "The run's environment is external. Score it from a client of `harness serve`, or "
@@ -102,7 +112,7 @@ def _play(
     experiment = trained.experiment
     (env,) = [film.open_env(experiment)] if film else open_envs(experiment, [0])
     tracks = {
-        name: Track(actor, experiment.settings_of(name), explore=explore, record=False)
+        name: Track.of(actor, experiment.settings_of(name), explore=explore, record=False)
         for name, actor in actors.items()
     }
     arena = Arena([env], trained.layout, experiment, normalizers=trained.normalizers())

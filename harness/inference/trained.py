@@ -1,6 +1,7 @@
 """Trained policies, loaded for acting on the CPU."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from harness.envs.normalizer import Moments, Normalizer
 from harness.envs.survey import survey
 from harness.errors import ConfigError
 from harness.plan import TrialPlan
-from harness.runs import checkpoint
+from harness.runs import checkpoint, sources
 from harness.runs.data import missing_data_named
 from harness.runs.stored import Location, open_checkpoint
 from harness.sampling.acting import Actor, Aids, Decision
@@ -51,10 +52,10 @@ def load(
     seed: int | None,
     *,
     overrides: Sequence[str] = (),
-    with_env: bool = False,
+    with_env: ExitStack | None = None,
 ) -> Trained:
-    """Without `with_env` the environment is left alone, and need not be here, if the checkpoint
-    describes its spaces."""
+    """`with_env` lasts as long as the environment is used. Without it, the environment is left
+    alone, and need not be here, if the checkpoint describes its spaces."""
     run, name, stored = open_checkpoint(location, trial, iteration)
     snapshot = checkpoint.read(stored.path)
     experiment = run.experiment_of(name, snapshot.facts.get("params"), overrides)
@@ -62,15 +63,19 @@ def load(
     for setting in experiment.rllib.connectors():
         if "env_runners" in setting:
             raise ConfigError(f"The run used {setting}, which works only in RLlib's own sampler.")
-    usercode.forget_all_but(each for _, each in code_references(experiment.model_dump()))
+    references = [each for _, each in code_references(experiment.model_dump())]
+    usercode.forget_all_but(references)
     described, warnings = snapshot.facts.get("layout"), run.warnings
-    with backends.variables(experiment.framework):
+    with backends.variables(experiment.framework), ExitStack() as briefly:
+        (with_env or briefly).enter_context(sources.in_use(references))
         if described and not with_env:
             layout = layout_from(described)
         else:
             with missing_data_named(run.plan.get("data", {}), experiment) as missing:
                 layout = survey(experiment)
-            warnings += missing + layout.notes + _held_to(layout, snapshot)
+            warnings += (
+                missing + sources.warnings(run.path) + layout.notes + _held_to(layout, snapshot)
+            )
         job, networks = Job(experiment, layout, TrialPlan(), 0), {}
         for number, policy in enumerate(layout.policies):
             rng = np.random.default_rng(None if seed is None else [seed, number])

@@ -34,9 +34,15 @@ def band(seeds: Sequence[Series]) -> tuple[np.ndarray, np.ndarray, np.ndarray, n
 
 
 def chart(
-    lines: Sequence[tuple[str, Sequence[Rows]]], value: Callable[[dict[str, Any]], Any], name: str
+    lines: Sequence[tuple[str, Sequence[Rows]]],
+    value: Callable[[dict[str, Any]], Any],
+    name: str,
+    task_changes: Sequence[int] = (),
 ) -> str | None:
-    """A line for each label, through its seeds' rows. None if no row has the value."""
+    """A line for each label, through its seeds' rows. None if no row has the value.
+
+    `task_changes` are the environment steps after which a resume changed the task.
+    """
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(9, 3.4), layout="constrained")
         axes = figure.add_subplot(xlabel="Environment steps", ylabel=name)
@@ -54,6 +60,9 @@ def chart(
                 axes.fill_between(steps, low, high, color=colour, alpha=0.16, linewidth=0)
         if not axes.lines:
             return None
+        for number, step in enumerate(task_changes):
+            label = "_" if number else "Task changed"  # The legend leaves out "_".
+            axes.axvline(step, color="#444444", linestyle="--", linewidth=1, label=label)
         axes.grid(color="#e6e6e6")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         figure.legend(loc="outside right upper", frameon=False)

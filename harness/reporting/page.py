@@ -5,7 +5,8 @@ import io
 import json
 import shlex
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from harness.reporting import curves
 from harness.reporting.ranking import Configuration, rank, score_of, shown
 from harness.runs import files
 from harness.runs.stored import StoredRun
+from harness.runs.trial_folder import PlottedResult, task_of
 from harness.runs.usage import Usage
 
 MOST_POLICIES = 12
@@ -29,9 +31,13 @@ def write(runs: Sequence[StoredRun], out: Path | None) -> dict[str, Any]:
     path = out or (runs[0].path if len(runs) == 1 else Path()) / "report.html"
     if path.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"--out {path} must end in .html.")
+    for run in runs:
+        run.study()  # It checks the summary against the settings.
     ranking = rank(runs)
     rows = {
-        (c.run.path, t.id): c.run.directory.trial(t.id).rows() for c in ranking for t in c.trials
+        (c.run.path, t.id): c.run.directory.trial(t.id).checked_rows(PlottedResult)
+        for c in ranking
+        for t in c.trials
     }
     best = next((each for each in ranking if each.iqm is not None), None)
     command = best and _reproduction(best)
@@ -62,6 +68,7 @@ def write(runs: Sequence[StoredRun], out: Path | None) -> dict[str, Any]:
         "csv": str(path.with_suffix(".csv")),
         "ranking": [each.to_json() for each in ranking],
         "reproduce": command,
+        "warnings": [text for run in runs for text in run.warnings],
     }
 
 
@@ -80,8 +87,21 @@ def _charts(ranking: list[Configuration], rows: dict[Any, curves.Rows]) -> list[
         wanted[f"Return of policy {name}"] = lambda row, name=name: (
             row["policies"].get(name, {}).get("return_mean")
         )
-    drawn = ((title, curves.chart(lines, value, "Return")) for title, value in wanted.items())
+    marks = sorted(
+        {step for c in ranking[: len(curves.COLOURS)] for step in _task_changes(c, rows)}
+    )
+    drawn = (
+        (title, curves.chart(lines, value, "Return", marks)) for title, value in wanted.items()
+    )
     return [(title, svg) for title, svg in drawn if svg]
+
+
+def _task_changes(configuration: Configuration, rows: dict[Any, curves.Rows]) -> Iterator[int]:
+    for trial in configuration.trials:
+        changes = configuration.run.directory.trial(trial.id).changes()
+        for row, following in pairwise(rows[configuration.run.path, trial.id]):
+            if task_of(row["iterations"], changes) != task_of(following["iterations"], changes):
+                yield row["env_steps"]
 
 
 def _differences(ranking: list[Configuration]) -> dict[str, list[str]]:
@@ -137,13 +157,5 @@ def _table(ranking: list[Configuration]) -> str:
             + [trial.params.get(path) for path in paths]
             for trial in each.trials
         ]
-    csv.writer(text := io.StringIO()).writerows([map(_cell, row) for row in table])
+    csv.writer(text := io.StringIO()).writerows([map(files.as_cell, row) for row in table])
     return text.getvalue()
-
-
-def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula."""
-    if isinstance(value, list | dict):
-        value = json.dumps(value)
-    is_risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_risky else value

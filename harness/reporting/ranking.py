@@ -53,7 +53,13 @@ class Configuration:
 
     @property
     def is_complete(self) -> bool:
-        return all(t.status == "finished" and not t.stopped_early for t in self.trials)
+        has_ended = all(t.status == "finished" and not t.stopped_early for t in self.trials)
+        return has_ended and not self.on_earlier_task()
+
+    def on_earlier_task(self) -> list[TrialSummary]:
+        """The trials whose scores are from before the others' task."""
+        latest = max(trial.task for trial in self.run.summary.trials)
+        return [trial for trial in self.trials if trial.iterations and trial.task < latest]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -114,4 +120,6 @@ def _scored(configuration: Configuration) -> Configuration:
         if trial.stopped_early or trial.status != "finished":
             state = "stopped early" if trial.stopped_early else trial.status
             caveats.append(f"seed {trial.seed} {state} at iteration {trial.iterations}")
+    for trial in configuration.on_earlier_task():
+        caveats.append(f"seed {trial.seed} was scored before the task changed")
     return configuration

@@ -43,7 +43,8 @@ class Bucket:
 
     def mirror(self, folder: Path, *, delete: bool = True) -> None:
         """Send what has changed, and only then delete what is gone. Raises OSError or LeaseLost."""
-        names = _files_in(folder)
+        if SUMMARY not in (names := _files_in(folder)):
+            raise OSError(f"{folder} is gone.")
         # Metrics go before the checkpoints that they lead up to, and the summary last.
         for name in sorted(names, key=lambda name: (name == SUMMARY, "checkpoint_" in name, name)):
             with suppress(FileNotFoundError):
@@ -51,7 +52,13 @@ class Bucket:
                     self._confirm_lease()
                     self._store.put(name, (folder / name).read_bytes())
                     self._sent[name] = stamp
+        # A folder that is being deleted must not take the bucket's copy with it.
+        folders = {Path(*Path(name).parts[:2]) for name in names if "checkpoint_" in name}
         for name in self._sent.keys() - set(names) if delete else ():
+            if Path(name).parts[0] == "tune" and Path(*Path(name).parts[:2]) not in folders:
+                continue
+            if not (folder / SUMMARY).exists():
+                raise OSError(f"{folder} is gone.")
             self._confirm_lease()
             self._store.delete(name)
             del self._sent[name]

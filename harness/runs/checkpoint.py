@@ -3,7 +3,7 @@
 import hashlib
 import io
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -39,6 +39,11 @@ class Snapshot:
     def score(self) -> float | None:
         score: float | None = self.facts.get("score", self.return_mean)
         return score
+
+    def without_episodes(self) -> "Snapshot":
+        """For a trial whose returns are not to be averaged with these."""
+        scores = self.facts["scores"] | {"recent": []}
+        return replace(self, facts=self.facts | {"scores": scores, "score": None})
 
 
 def write(snapshot: Snapshot, folder: Path) -> None:

@@ -30,7 +30,12 @@ def missing_data_named(recorded: dict[str, str], experiment: Experiment) -> Iter
     try:
         yield missing
     except ConfigError as error:
-        raise ConfigError("\n".join([str(error), *missing])) from None
+        raise ConfigError("\n".join([str(error), *missing])) from error.__cause__
+
+
+def texts_in(experiment: Experiment) -> list[str]:
+    """The arguments that may name a file."""
+    return [text for _, text in _texts(experiment)]
 
 
 def _is_a_path(text: str) -> bool:

@@ -8,14 +8,14 @@ import re
 import shlex
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from harness import invocation, usercode
+from harness import invocation
 from harness.config.document import map_references
 from harness.config.reader import dump
 from harness.errors import ConfigError
@@ -48,6 +48,18 @@ def folder_name(name: str) -> str:
     return re.sub(r"[^\w.-]+", "-", name).strip("-.")[:80] or "run"
 
 
+def _claim(path: Path) -> bool:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        # Of two processes that want one folder, only one can make this.
+        (path / "logs").mkdir()
+    except OSError as error:
+        if not os.path.exists(path / "logs"):
+            raise ConfigError(f"Cannot create {path}: {error.strerror}.") from None
+        return False
+    return True
+
+
 def _lock(descriptor: int, kind: int) -> bool:
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
@@ -63,20 +75,19 @@ class RunDirectory:
     @classmethod
     def create(cls, name: str, out: Path | None) -> "RunDirectory":
         """`out` exactly, or else a new folder under runs/."""
-        first = Path("runs", f"{folder_name(name)}-{datetime.now():%Y%m%d-%H%M%S}")
-        for attempt in itertools.count(1):
-            path = out or (first if attempt == 1 else first.with_name(f"{first.name}-{attempt}"))
-            if out:
-                check_unused(out)
-            try:
-                path.mkdir(parents=True, exist_ok=True)
-                # Of two processes that want one folder, only one can make this.
-                (path / "logs").mkdir()
-                return cls(path.resolve())
-            except OSError as error:
-                if not os.path.exists(path / "logs"):
-                    raise ConfigError(f"Cannot create {path}: {error.strerror}.") from None
-        raise AssertionError
+        if out is None:
+            time_stamp = f"{datetime.now():%Y%m%d-%H%M%S}"
+            return cls.create_near(Path("runs", f"{folder_name(name)}-{time_stamp}"))
+        while True:
+            check_unused(out)
+            if _claim(out):
+                return cls(out.resolve())
+
+    @classmethod
+    def create_near(cls, first: Path) -> "RunDirectory":
+        """That folder, or if it is taken, one with a number after its name."""
+        others = (first.with_name(f"{first.name}-{number}") for number in itertools.count(2))
+        return cls(next(filter(_claim, itertools.chain([first], others))).resolve())
 
     @property
     def logs(self) -> Path:
@@ -123,26 +134,6 @@ class RunDirectory:
         with suppress(OSError):
             (self.path / _RESERVE).unlink()
 
-    def copy_sources(self, references: Iterable[str]) -> dict[str, str]:
-        """Copy the files of each loaded reference, and say what it is called within the run."""
-        folders: dict[Path, Path] = {}
-        moved = {}
-        for given in sorted(references):
-            reference = usercode.as_file(given)
-            if not (file := usercode.file_of(reference)):
-                continue
-            if not file.is_relative_to(self.path / "source"):
-                root = usercode.import_root(file)
-                if root not in folders:
-                    folders[root] = self._new_source_folder()
-                for source in usercode.imported_files(reference):
-                    target = folders[root] / source.relative_to(root)
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(source, target)
-                file = folders[root] / file.relative_to(root)
-            moved[given] = f"{file.relative_to(self.path)}:{reference.rpartition(':')[2]}"
-        return moved
-
     def write_experiment(self, tree: dict[str, Any], moved: dict[str, str]) -> None:
         """Store the settings. Those of an earlier start go to history/, with its plan."""
         if (self.path / PLAN).exists():
@@ -154,9 +145,11 @@ class RunDirectory:
         tree = map_references(tree, lambda reference: moved.get(reference, reference))
         files.replace(self.path / EXPERIMENT, dump(tree).encode())
 
+    def set_aside(self, name: str) -> None:
+        """Keep a damaged file under another name, before it is written anew."""
+        if (self.path / name).exists():
+            names = (self.path / f"damaged_{number}_{name}" for number in itertools.count(1))
+            shutil.copyfile(self.path / name, next(each for each in names if not each.exists()))
+
     def write_json(self, name: str, content: Any) -> None:
         files.replace(self.path / name, files.as_json(content))
-
-    def _new_source_folder(self) -> Path:
-        folders = (self.path / "source" / str(number or "") for number in itertools.count())
-        return next(folder for folder in folders if not folder.exists())

@@ -1,9 +1,20 @@
-"""Writes that a kill or a power cut cannot leave half done."""
+"""Writes that a kill or a power cut cannot leave half done, and reads that check what they find."""
 
 import json
 import os
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from harness.errors import ConfigError
+
+T = TypeVar("T")
+
+
+class Unreadable(ConfigError):
+    """A file is missing, or is no JSON."""
 
 
 def write_durably(path: Path, content: bytes, mode: str = "wb") -> None:
@@ -21,6 +32,40 @@ def replace(path: Path, content: bytes) -> None:
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def read_json(path: Path, kind: type[T]) -> T:
+    try:
+        content = json.loads(path.read_bytes())
+    except PermissionError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    except (OSError, ValueError) as error:
+        raise Unreadable(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
+    return checked(content, kind, str(path))
+
+
+def checked(content: Any, kind: type[T], where: str) -> T:
+    """The content as that type. People edit these files, so an error names the key."""
+    try:
+        return _adapter(kind).validate_python(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"])) or "the content"
+        wrong = f"is {first['input']!r:.60}: {first['msg'].replace('Input should', 'it must')}"
+        raise ConfigError(
+            f"{where}: {key} {'is missing' if first['type'] == 'missing' else wrong}."
+        ) from None
+
+
+_adapter: Any = cache(TypeAdapter)
+
+
+def as_cell(value: Any) -> Any:
+    """A value for a CSV file. A spreadsheet would run text that begins like a formula."""
+    if isinstance(value, list | dict):
+        value = json.dumps(value, default=str)
+    is_risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_risky else value
 
 
 def as_json(content: Any, indent: int | None = 2) -> bytes:

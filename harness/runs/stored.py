@@ -1,7 +1,6 @@
 """Reads a run directory, wherever it was made and whether or not it is still being written."""
 
 import atexit
-import json
 import os
 import shutil
 import tempfile
@@ -14,7 +13,7 @@ from harness.config import Experiment, Study, Trial
 from harness.config.document import Document, native_path
 from harness.config.loading import expand
 from harness.errors import ConfigError
-from harness.runs import checkpoint
+from harness.runs import checkpoint, files, rebuild
 from harness.runs.bucket import Bucket, is_address
 from harness.runs.directory import EXPERIMENT, PLAN, SUMMARY, RunDirectory
 from harness.runs.summary import Summary
@@ -30,6 +29,8 @@ class StoredRun:
     plan: dict[str, Any]
     """The content of plan.json."""
     warnings: list[str] = field(default_factory=list)
+    is_rebuilt: bool = False
+    """Whether the summary comes from the trial folders."""
 
     @classmethod
     def open(cls, location: Location) -> "StoredRun":
@@ -38,23 +39,27 @@ class StoredRun:
             path = Path(tempfile.mkdtemp(prefix="harness-run-"))
             atexit.register(shutil.rmtree, path, ignore_errors=True)
             Bucket(str(location)).fetch(path)
-        if not os.path.isfile(path / EXPERIMENT) or not os.path.isfile(path / SUMMARY):
+        has_results = os.path.isfile(path / SUMMARY) or os.path.isfile(path / PLAN)
+        if not (os.path.isfile(path / EXPERIMENT) and has_results):
             inside = sorted(each.parent for each in path.glob(f"*/{SUMMARY}"))
             hint = f" Name one of those in it, such as {inside[-1]}." if inside else ""
             raise ConfigError(f"{location} is no run: it lacks {EXPERIMENT} or {SUMMARY}.{hint}")
-        directory = RunDirectory(path.resolve())
+        directory, warnings = RunDirectory(path.resolve()), []
+        try:
+            plan = files.read_json(path / PLAN, dict[str, Any])
+            files.checked(plan, _Plan, PLAN)
+        except ConfigError:
+            plan = {}  # It is only a record.
         was_released = directory.is_released()
         try:
-            summary = Summary.from_json(json.loads((path / SUMMARY).read_text()), str(location))
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise ConfigError(f"Cannot read {path / SUMMARY}: {error}.") from None
+            summary = Summary.read(path / SUMMARY)
+        except files.Unreadable as error:
+            settings = _document(directory.path).without([("resources",)])
+            summary = rebuild.rebuild(directory, expand(settings), plan)
+            warnings.append(f"{error} It is rebuilt from the trial folders.")
         if summary.status == "running" and was_released and directory.is_released():
             summary.mark_killed()
-        try:
-            plan = json.loads((path / PLAN).read_text())
-        except (OSError, ValueError):
-            plan = {}  # It is only a record.
-        return cls(directory, summary, plan)
+        return cls(directory, summary, plan, warnings, is_rebuilt=bool(warnings))
 
     @property
     def path(self) -> Path:
@@ -62,19 +67,12 @@ class StoredRun:
 
     def document(self) -> Document:
         """The stored settings, without those that belong to the machine that it ran on."""
-        document = Document.read(self.path / EXPERIMENT)
-        document.is_stored = True
-        resources = document.data.get("resources") or {}
-        resources.pop("address", None)
-        if resources.get("gpu") == "required" or os.environ.get("HARNESS_GPU"):
-            resources.pop("gpu", None)
-        if "action_mask" not in document.data.get("env", {}):
-            # Every run that can apply masks writes the key, so this one trained without.
-            document = document.assign("env.action_mask", False, document.source)
-        return document
+        return _document(self.path)
 
-    def study(self, overrides: Sequence[str] = ()) -> Study:
-        return expand(self.document().without([("resources",)]), overrides)
+    def study(self) -> Study:
+        study = expand(self.document().without([("resources",)]))
+        rebuild.check_agreement(self.summary, study, self.path / SUMMARY)
+        return study
 
     def trial_at(self, study: Study, name: str, params: dict[str, Any] | None = None) -> Trial:
         """A trial of the study, with the values that Optuna or PBT gave it."""
@@ -94,6 +92,7 @@ class StoredRun:
 
     def choose(self, trial: str | None = None, iteration: int | None = None) -> tuple[str, Stored]:
         """The best checkpoint, among those of a trial or an iteration if one is named."""
+        self.study()  # An edited id would pass for a trial that has no checkpoint.
         names = [each.id for each in self.summary.trials]
         if trial is not None:
             wanted = f"trial_{int(trial):03d}" if trial.isdecimal() else trial
@@ -112,7 +111,41 @@ class StoredRun:
             kept = ", ".join(map(str, sorted({stored.iteration for stored in owners})))
             raise ConfigError(f"No checkpoint of iteration {iteration} is kept. There are: {kept}.")
         best = best_of(fitting)
+        if not self.directory.trial(owners[best]).is_current(best.iteration):
+            self.warnings.append(
+                f"Iteration {best.iteration} of {owners[best]} was trained before a resume changed "
+                f"the task. The settings of that time are in {self.path / 'history'}."
+            )
         return owners[best], best
+
+
+@dataclass
+class _PlannedTrials:
+    trials: dict[str, dict[str, Any]]
+
+
+@dataclass
+class _Plan:
+    """What is read back from plan.json."""
+
+    plan: _PlannedTrials = field(default_factory=lambda: _PlannedTrials({}))
+    data: dict[str, str] = field(default_factory=dict)
+    task: dict[str, Any] = field(default_factory=dict)
+    kl_coeffs: dict[str, float] = field(default_factory=dict)
+
+
+def _document(run: Path) -> Document:
+    document = Document.read(run / EXPERIMENT)
+    document.is_stored = True
+    resources, env = document.data.get("resources"), document.data.get("env")
+    if isinstance(resources, dict):
+        resources.pop("address", None)
+        if resources.get("gpu") == "required" or os.environ.get("HARNESS_GPU"):
+            resources.pop("gpu", None)
+    if isinstance(env, dict) and "action_mask" not in env:
+        # Every run that can apply masks writes the key, so this one trained without.
+        document = document.assign("env.action_mask", False, document.source)
+    return document
 
 
 def open_checkpoint(

@@ -1,9 +1,11 @@
 """summary.json: where a run and each of its trials stand."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from harness.errors import ConfigError
+from harness.runs import files
 
 FORMAT = 1
 Status = Literal["running", "finished", "failed", "interrupted"]
@@ -38,6 +40,25 @@ class TrialSummary:
     verdict: str | None = None
     error: str | None = None
     warnings: list[str] = field(default_factory=list)
+    task: int = 0
+    """The task of its returns: how many times resumes had changed the run's task by then."""
+
+    def absorb(self, result: dict[str, Any], task: int) -> None:
+        """Take the figures of an iteration on that task."""
+        if task != self.task:
+            self.task, self.evaluation_return_mean = task, None
+        for key in ("iterations", "env_steps", "agent_steps", "agent_steps_trained"):
+            setattr(self, key, result[key])
+        self.return_mean, self.learner_device = result["return_mean"], result["learner_device"]
+        self.score = result.get("score", self.return_mean)
+        self.seconds = round(result["seconds"]["total"], 3)
+        reports = result["policies"].items()
+        self.policy_returns = {
+            n: each["return_mean"] for n, each in reports if "return_mean" in each
+        }
+        if "evaluation" in result:
+            self.evaluation_return_mean = result["evaluation"]["return_mean"]
+        self.faults += result.get("faults", 0)
 
 
 @dataclass
@@ -60,15 +81,26 @@ class Summary:
         return {"format": FORMAT, **asdict(self)}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any], run: str) -> "Summary":
-        if stored["format"] > FORMAT:
+    def read(cls, file: Path) -> "Summary":
+        stored = files.read_json(file, dict[str, Any])
+        if (number := files.checked(stored, _Header, str(file)).format) > FORMAT:
             raise ConfigError(
-                f"{run} has format {stored['format']}, from a newer harness, and this one reads "
-                f"up to {FORMAT}. Upgrade to open it."
+                f"{file.parent} has format {number}, from a newer harness, and this one reads up "
+                f"to {FORMAT}. Upgrade to open it."
             )
-        trials = [TrialSummary(**_known(TrialSummary, each)) for each in stored["trials"]]
-        return cls(**_known(cls, {**stored, "trials": trials}))
+        try:
+            summary = files.checked(stored, cls, str(file))
+        except ConfigError as error:
+            raise ConfigError(f"{error} Mend it, or delete the file to have it rebuilt.") from None
+        for trial, written in zip(summary.trials, stored.get("trials", ()), strict=True):
+            # Pydantic makes a whole number a float, and a report shows it as it was written.
+            whole = {key: value for key, value in written.items() if type(value) is int}
+            vars(trial).update(
+                {k: v for k, v in whole.items() if type(vars(trial).get(k)) is float}
+            )
+        return summary
 
 
-def _known(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
-    return {each.name: stored[each.name] for each in fields(kind) if each.name in stored}
+@dataclass
+class _Header:
+    format: int

@@ -23,10 +23,11 @@ class Collector:
         seeds: Sequence[int],
         *,
         explore: bool = True,
+        record: bool = True,
     ) -> None:
         self._arena = arena
         self._tracks = {
-            name: Track(actor, experiment.settings_of(name), explore=explore)
+            name: Track.of(actor, experiment.settings_of(name), explore=explore, record=record)
             for name, actor in actors.items()
         }
         self._mid_episode = np.zeros(arena.size, bool)
@@ -35,8 +36,15 @@ class Collector:
             arena.reset(env, seed)
         self._deliver()
 
-    def collect(self, steps: int, *, whole_episodes: bool = False) -> dict[str, Columns]:
-        """Take exactly so many environment steps, then finish the episodes if asked to."""
+    @property
+    def is_mid_episode(self) -> bool:
+        return bool(self._mid_episode.any())
+
+    def collect(
+        self, steps: int, *, whole_episodes: bool = False, extra_steps: int = 0
+    ) -> dict[str, Columns]:
+        """Take exactly so many environment steps, then finish the episodes if asked to, or as far
+        as `extra_steps` more will go."""
         size = self._arena.size
         rounds, rest = divmod(steps, size)
         everyone = np.ones(size, bool)
@@ -47,6 +55,9 @@ class Collector:
             self._turn += rest
         if whole_episodes:
             self._finish_episodes()
+        while extra_steps > 0 and self.is_mid_episode:
+            extra_steps -= int(self._mid_episode.sum())
+            self._step(self._mid_episode.copy())
         cuts = {name: track.cut(size) for name, track in self._tracks.items()}
         return {name: columns for name, columns in cuts.items() if columns is not None}
 

@@ -37,6 +37,11 @@ class Track:
         # The rows that begin a sequence, and the state that went into them.
         self._starts: list[tuple[np.ndarray, ...]] = []
 
+    @classmethod
+    def of(cls, actor: Actor, settings: PolicySettings, *, explore: bool, record: bool) -> "Track":
+        """A frozen opponent always samples, so that an evaluation meets the one of training."""
+        return cls(actor, settings, explore=explore or not settings.trainable, record=record)
+
     def receive(self, arrivals: Arrivals) -> None:
         self._waiting = (
             arrivals if self._waiting is None else Arrivals.join([self._waiting, arrivals])

@@ -8,8 +8,8 @@ from ray.tune.search import Searcher
 
 from harness.config import Study
 from harness.config.search import Distribution
+from harness.config.sweep import config_of
 from harness.training.ledger import Ledger
-from harness.training.schedulers import config_of
 
 
 class Unsaved:
@@ -90,7 +90,9 @@ class _Optuna:
         if self._ledger.unfinished.intersection(sample):
             return
         entries = [self._ledger.entries[each] for each in sample]
-        scores = [e.score for e in entries if e.status == "finished" and e.score is not None]
+        finished = [each for each in entries if each.status == "finished"]
+        current = (e for e in finished if self._ledger.run.trial(e.id).is_current(e.iterations))
+        scores = [each.score for each in current if each.score is not None]
         if sample[0] in self._asked:
             result = {"score": fmean(scores)} if scores else None
             self._search.on_trial_complete(sample[0], result, error=not scores)

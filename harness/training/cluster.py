@@ -5,6 +5,7 @@ import os
 import secrets
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from unittest import mock
 from harness.errors import HardwareError
 from harness.hardware.kernel_run import GPU_ORDER
 from harness.plan import Plan
+from harness.training import undertaker
 
 # Despite its name, this is what keeps every listener on loopback under Linux too.
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -26,6 +28,8 @@ FOR_WORKERS = {
     "OPENBLAS_NUM_THREADS": os.environ.get("OPENBLAS_NUM_THREADS", "1"),
     # At Ray's 15, any busy program on the machine would take nearly all of a trial's cores.
     "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
+    # RLlib's sampler and many environments go through sets of ids, in an order that this decides.
+    "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
     "RAY_USAGE_STATS_ENABLED": "0",
     # Otherwise a runner with no share of a GPU sees every GPU, and TensorFlow claims them.
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
@@ -49,39 +53,100 @@ _LONGEST_TEMP_PATH = 30
 
 @contextmanager
 def variables(values: Mapping[str, str]) -> Iterator[None]:
-    with mock.patch.dict(os.environ, values):
-        yield
+    """Set them for the block. Afterwards Ray forgets them too, as the user may start their own."""
+    try:
+        with mock.patch.dict(os.environ, values):
+            yield
+    finally:
+        if "ray" in sys.modules and not sys.modules["ray"].is_initialized():
+            read_variables_again()
+
+
+def read_variables_again() -> None:
+    """Ray reads these once in a process, and would keep the token of an earlier cluster."""
+    from ray._private import ray_constants as constants
+
+    raylet = importlib.import_module("ray._raylet")
+    raylet.Config.initialize("")
+    raylet.AuthenticationTokenLoader.instance().reset_cache()
+    constants.ENABLE_RAY_CLUSTER = constants.env_bool(constants.ENABLE_RAY_CLUSTERS_ENV_VAR, True)
+    for name in ("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "RAY_DEDUP_LOGS"):
+        setattr(constants, name, constants.env_bool(name, True))
 
 
 @contextmanager
-def private_ray(plan: Plan, logs: Path) -> Iterator[None]:
-    """Run Ray for the length of the block, then copy its logs to `logs`."""
-    with variables(ENVIRONMENT | plan.gpu_variables | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
-        refuse_second_ray()
-        roomy = len(tempfile.gettempdir()) + len("/harness-12345678") <= _LONGEST_TEMP_PATH
-        with tempfile.TemporaryDirectory(
+def private_ray(plan: Plan, logs: Path | Callable[[], Path]) -> Iterator[str]:
+    """Run Ray for the length of the block, then copy its logs to `logs`.
+
+    Yields its temporary folder, which is removed even after a kill.
+    """
+    refuse_second_ray()
+    ours = ENVIRONMENT | plan.gpu_variables | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    roomy = len(tempfile.gettempdir()) + len("/harness-12345678") <= _LONGEST_TEMP_PATH
+    with (
+        variables(ours),
+        tempfile.TemporaryDirectory(
             prefix="harness-", dir=None if roomy else "/tmp", ignore_cleanup_errors=True
-        ) as temp:
-            try:
-                with loopback_only(), _in_case_of_a_kill(temp):
-                    _start(plan, temp)
-                    yield
-            finally:
-                _stop()
-                with suppress(OSError):  # The disk may be full.
-                    _keep_logs(Path(temp, "session_latest", "logs"), logs)
+        ) as temp,
+        _in_case_of_a_kill(temp),
+        loopback_only(),
+        leaving_signals_alone(),
+    ):
+        try:
+            _start(plan, temp)
+            yield temp
+        finally:
+            _stop()
+            undertaker.end_leftovers(temp)
+            with suppress(OSError):  # The disk may be full.
+                _keep_logs(Path(temp, "session_latest", "logs"), logs() if callable(logs) else logs)
 
 
 def refuse_second_ray() -> None:
-    import ray
-
-    if ray.is_initialized():
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         raise HardwareError("Ray is already running in this process. Call ray.shutdown() first.")
 
 
 @contextmanager
-def starting_a_node() -> Iterator[None]:
-    from ray._private import ray_constants
+def leaving_signals_alone() -> Iterator[None]:
+    """Ray would exit on SIGTERM, from Python or from C++, and leave its agents running."""
+    from ray._private import ray_constants, utils
+
+    with (
+        mock.patch.object(utils, "set_sigterm_handler"),
+        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+    ):
+        yield
+
+
+class _Daemon(subprocess.Popen[bytes]):
+    """A closing terminal or `timeout` signals our whole process group, and Ray must outlast that
+    until the checkpoints are taken. The kernel still ends its processes with ours."""
+
+    def __init__(self, command: list[str], **options: Any) -> None:
+        super().__init__(command, start_new_session=True, **options)
+
+
+class _PrivateDaemon(_Daemon):
+    """systemd and Slurm signal every process, and Ray ends a driver whose raylet has gone.
+
+    The daemon inherits the blocked signals. Trials and runners unblock them for the user's code.
+    """
+
+    def __init__(self, command: list[str], **options: Any) -> None:
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
+        try:
+            super().__init__(command, **options)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def terminate(self) -> None:
+        self.kill()
+
+
+@contextmanager
+def starting_a_node(*, is_private: bool = False) -> Iterator[None]:
+    from ray._private import ray_constants, services
     from ray._private.node import Node
 
     launcher = str(Path(__file__).with_name("setup_worker.py"))
@@ -92,6 +157,8 @@ def starting_a_node() -> Iterator[None]:
         # Ray quotes its commands for Windows, and then splits them as a POSIX shell would.
         mock.patch.object(subprocess, "list2cmdline", shlex.join),
         mock.patch.object(ray_constants, "SETUP_WORKER_FILENAME", launcher),
+        mock.patch.object(services, "ConsolePopen", _PrivateDaemon if is_private else _Daemon),
+        leaving_signals_alone(),
     ):
         yield
 
@@ -114,10 +181,8 @@ def end_processes(node: Any, stop: Callable[[], None]) -> None:
 def _in_case_of_a_kill(temp: str) -> Iterator[None]:
     program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("undertaker.py")), temp]
     with subprocess.Popen(program, stdin=subprocess.PIPE, cwd="/", start_new_session=True) as child:
-        try:
-            yield
-        finally:
-            child.communicate(b"All is well.")
+        yield  # Leaving by an exception closes its input empty, as a kill does.
+        child.communicate(b"All is well.")
 
 
 @contextmanager
@@ -132,9 +197,8 @@ def loopback_only() -> Iterator[None]:
 def _start(plan: Plan, temp: str) -> None:
     import ray
 
-    # Ray keeps the token of the previous cluster in this process.
-    importlib.import_module("ray._raylet").AuthenticationTokenLoader.instance().reset_cache()
-    with starting_a_node():
+    read_variables_again()
+    with starting_a_node(is_private=True):
         ray.init(
             address="local",
             num_cpus=plan.num_cpus,
@@ -153,7 +217,7 @@ def _stop() -> None:
 
 
 def _keep_logs(source: Path, target: Path) -> None:
-    target.mkdir(parents=True, exist_ok=True)
+    target.mkdir(exist_ok=True)
     for file in source.glob("*"):
         if file.is_file() and file.stat().st_size:
             shutil.copyfile(file, target / file.name)

@@ -1,4 +1,4 @@
-"""Tune's CSV and TensorBoard loggers, writing straight to the run directory.
+"""Tune's TensorBoard logger and our progress.csv, writing straight to the run directory.
 
 result.json is the record. After a kill these files may be ahead of it, so each start of a trial
 writes them anew.
@@ -12,10 +12,12 @@ from ray import tune
 from ray.tune import logger
 
 from harness.runs.directory import RunDirectory
+from harness.runs.progress_table import ProgressTable
 from harness.training.agenda import Unsaved
+from harness.training.ledger import Ledger
 from harness.training.schedulers import name_of
 
-_DERIVED = ("progress.csv", "events.out.tfevents.*", "error.txt", "error.pkl")
+_DERIVED = ("events.out.tfevents.*", "error.txt", "error.pkl")
 
 
 class _InTheRun:
@@ -26,41 +28,44 @@ class _InTheRun:
     def __init__(self, trial: Any, run: RunDirectory) -> None:
         self.folder = run.trial(name_of(trial))
         self.local_path, self.evaluated_params = str(self.folder.path), trial.evaluated_params
+        self.table = ProgressTable(self.folder)
 
     def init_local_path(self) -> None:
-        self.folder.path.mkdir(parents=True, exist_ok=True)
+        self.folder.create()
 
 
 class Loggers(Unsaved, tune.Callback):
-    def __init__(self, run: RunDirectory) -> None:
-        self._run, self._open = run, dict[str, _InTheRun]()
-        self._loggers = logger.CSVLoggerCallback(), _board()
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._open, self._board = ledger, dict[str, _InTheRun](), _board()
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         if trial.trial_id in self._open:
             return
-        ours = self._open[trial.trial_id] = _InTheRun(trial, self._run)
+        ours = self._open[trial.trial_id] = _InTheRun(trial, self._ledger.run)
         with suppress(OSError):  # The ledger reports a full disk.
             for file in (file for each in _DERIVED for file in ours.folder.path.glob(each)):
                 file.unlink()
             ours.init_local_path()
             logger.JsonLoggerCallback().update_config(ours, trial.config)
-        for row in ours.folder.rows():
-            self.on_trial_result(iteration, trials, trial, row)
+            self._ledger.run.check_room()
+            ours.table.rewrite()
+            for row in ours.folder.rows():
+                self._board.log_trial_result(iteration, ours, row)
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any
     ) -> None:
+        ours = self._open[trial.trial_id]
         with suppress(OSError):
-            self._run.check_room()
-            for each in self._loggers:
-                each.log_trial_result(iteration, self._open[trial.trial_id], result)
+            self._ledger.run.check_room()
+            if ours.folder == self._ledger.run.trial(name_of(trial)):  # Or the run has moved.
+                ours.table.add(result)
+                self._board.log_trial_result(iteration, ours, result)
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        ours = self._open.pop(trial.trial_id, None)
-        for each in self._loggers if ours else ():
+        if ours := self._open.pop(trial.trial_id, None):
             with suppress(OSError):
-                each.log_trial_end(ours)
+                self._board.log_trial_end(ours)
 
     on_trial_error = on_trial_complete
 

@@ -31,7 +31,7 @@ def serve(
         )
     framework = installed_framework()
     variables = cluster.FOR_WORKERS | backends.ENVIRONMENT[framework] | {"RAY_AUTH_MODE": "token"}
-    with cluster.variables(variables), Signals() as signals, suppress(KeyboardInterrupt):
+    with cluster.variables(variables), Signals(), suppress(KeyboardInterrupt):
         mode = os.environ.get("HARNESS_GPU") or "auto"
         inventory = hardware.inspect(mode, framework, say=observer.said)
         for warning in inventory.gpu_warnings:
@@ -58,7 +58,6 @@ def serve(
         except Exception as error:  # Ray has no common base for these.
             raise HardwareError(f"Ray did not start: {error}") from None
         try:
-            signals.listen()
             gpus = f"{len(inventory.gpus)} verified GPUs" if inventory.gpus else "0 GPUs"
             why_not = f" ({inventory.why_no_gpu})" if inventory.why_no_gpu else ""
             role = "A worker of" if join else "The head of"

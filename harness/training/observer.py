@@ -14,6 +14,9 @@ class Observer:
     def changed(self, trial: TrialSummary, progress: float, result: dict[str, Any] | None) -> None:
         """A trial has started, ended or given a result. Progress runs from 0 to 1."""
 
+    def working(self, trial: TrialSummary, activity: str) -> None:
+        """Each second of a long iteration: how far it has come, or what it waits for."""
+
     def said(self, message: str) -> None:
         """Something is taking long, or the run is stopping."""
 

@@ -1,8 +1,9 @@
 """Everything that can be checked before training starts."""
 
+import os
 import platform
-import tempfile
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
@@ -11,16 +12,17 @@ from typing import Any
 from harness import backends, usercode
 from harness.backends.architecture import Pointers
 from harness.backends.protocol import Job
-from harness.config import Experiment, Study, Trial
+from harness.config import Experiment, Study, Trial, rules
 from harness.envs.layout import Layout
 from harness.envs.survey import survey
 from harness.errors import HardwareError
 from harness.hardware import Inventory, verify
-from harness.plan import Plan, make_plan
+from harness.plan import Footprint, Plan, make_plan, room_for, size_text
+from harness.runs import source_files, sources
 from harness.runs.checkpoint import Snapshot
 from harness.runs.data import data_paths
 from harness.serving.address import check_address
-from harness.training import code_checks, remote, tracking
+from harness.training import code_checks, costs, remote, tracking
 from harness.training.observer import Observer
 from harness.training.origins import Origins
 
@@ -34,11 +36,17 @@ class Prepared:
     notes: list[str]
     """About the experiment."""
     warnings: list[str]
-    """About the machine."""
+    """About the machine and the plan."""
     initial: Snapshot | None = None
     """What `init_from` gives."""
     listening: str | None = None
     """The URL for an external environment's clients."""
+    footprint: Footprint = field(default_factory=Footprint)
+    """The largest trial's."""
+    run: Path | None = None
+    """The run's folder, once it holds the code."""
+    moved: dict[str, str] = field(default_factory=dict)
+    """What each reference to the user's code is called there."""
     _layouts: dict[tuple[str, str], Layout] = field(default_factory=dict)
 
     def job_for(self, trial: Trial) -> Job:
@@ -48,6 +56,9 @@ class Prepared:
     def layout_for(self, experiment: Experiment, sampler: str) -> Layout:
         key = repr(experiment.model_dump(include={"env", "policies", "model"})), sampler
         if key not in self._layouts:
+            if self.run:  # Optuna or PBT has come to new settings during the run.
+                experiment = sources.relocated(experiment, self.moved, self.run)
+                usercode.forget_all_but(str(self.run / each) for each in self.moved.values())
             layout = self._layouts[key] = survey(experiment)
             self.notes += layout.notes + code_checks.check_code(experiment, layout)
             for name, policy in layout.policies.items():
@@ -55,6 +66,26 @@ class Prepared:
                     self.notes.append("RLlib's sampler does not apply the action_mask.")
                     layout.change(name, masked=False)
         return self._layouts[key]
+
+    def fit_memory(self) -> None:
+        """Run fewer trials at once if their batches need it, and refuse one that fits nowhere."""
+        first = self.study.trials[0]
+        trials = [*self.study.trials, *(replace(first, experiment=e) for e in self.study.extremes)]
+        footprints = [
+            costs.cost_of(job.experiment, job.layout, job.plan).footprint
+            for job in map(self.job_for, trials)
+        ]
+        self.footprint = Footprint(*map(max, zip(*footprints, strict=True)))
+        self.plan = make_plan(self.study, self.inventory, self.hooks, self.footprint)
+        for job in map(self.job_for, trials):
+            room = room_for(job.plan, self.inventory)
+            costs.refuse_excess(job.experiment, job.layout, job.plan, room)
+        if self.footprint.host > self.inventory.memory // 2:
+            self.warnings.append(
+                f"A trial needs at least {size_text(self.footprint.host)} of the "
+                f"{size_text(self.inventory.memory)} of free RAM, and may take twice that. If "
+                "it runs out, lower training.train_batch_size."
+            )
 
     def fit_to(self, trial: Trial) -> None:
         """Plan a trial afresh as it is about to start. Optuna may have chosen its settings since,
@@ -71,12 +102,15 @@ class Prepared:
             return
         trials = tuple(trial if each.id == trial.id else each for each in self.study.trials)
         with suppress(HardwareError):
-            plan = make_plan(replace(self.study, trials=trials), inventory, self.hooks)
+            plan = make_plan(
+                replace(self.study, trials=trials), inventory, self.hooks, self.footprint
+            )
             self.plan.trials[trial.id] = plan.trials[trial.id]
 
     def describe(self) -> dict[str, Any]:
         """The policy mapping, the hardware and the plan, as JSON."""
-        experiment, layout = self.study.experiment, self.job_for(self.study.trials[0]).layout
+        experiment, first = self.study.experiment, self.job_for(self.study.trials[0])
+        layout, cost = first.layout, costs.cost_of(first.experiment, first.layout, first.plan)
         policies = {
             name: {
                 "patterns": list(layout.mapping.patterns[name]),
@@ -104,6 +138,11 @@ class Prepared:
             "policies": policies,
             "hardware": asdict(self.inventory),
             "plan": asdict(self.plan),
+            "cost": asdict(cost) | {"footprint": cost.footprint._asdict()},
+            "kl_coeffs": {
+                name: experiment.settings_of(name).training.kl_coeff
+                for name in rules.with_networks(experiment)
+            },
             "versions": _versions(experiment),
             "listening": self.listening,
             "data": data_paths(experiment),
@@ -112,6 +151,7 @@ class Prepared:
         }
 
 
+@source_files.accesses.recorded()
 def prepare(
     study: Study, results: Path, observer: Observer, modest: Study | None = None
 ) -> Prepared:
@@ -124,7 +164,7 @@ def prepare(
     tracking.check(experiment)
     listening = check_address(experiment.server) if experiment.env.is_external else None
     # Planning comes before anything slow, so that what cannot be placed is refused at once.
-    inventory = _inventory(study, results)
+    inventory = _inventory(study)
     try:
         make_plan(study, inventory)
     except HardwareError as error:
@@ -142,10 +182,11 @@ def prepare(
     prepared = Prepared(
         study, inventory, make_plan(study, inventory, hooks), hooks, notes, warnings
     )
-    jobs = [prepared.job_for(trial) for trial in study.trials]
     for variant in study.extremes:
         make_plan(replace(study, trials=(replace(study.trials[0], experiment=variant),)), inventory)
-        prepared.layout_for(variant, jobs[0].plan.sampler)
+    prepared.fit_memory()
+    jobs = [prepared.job_for(trial) for trial in study.trials]
+    warnings += dict.fromkeys(_advice(study, prepared.plan))
     for job in jobs:
         if job.experiment.rllib.env_runners.sample_timeout_s and not job.plan.env_runners:
             notes.append("sample_timeout_s has no effect: no runner has a process of its own.")
@@ -155,20 +196,31 @@ def prepare(
     return prepared
 
 
-def _inventory(study: Study, results: Path) -> Inventory:
+def _inventory(study: Study) -> Inventory:
     experiment = study.experiment
-    if not experiment.resources.address:
-        return verify.take_inventory(experiment.resources.gpu, framework=experiment.framework)
-    with ExitStack() as stack:
-        marker = None
-        if experiment.search.scheduler == "pbt":
-            results.parent.mkdir(parents=True, exist_ok=True)
-            folder = results if results.is_dir() else results.parent
-            marker = Path(
-                stack.enter_context(tempfile.NamedTemporaryFile(dir=folder.resolve())).name
+    if experiment.resources.address:
+        with remote.joined(experiment):
+            inventory = remote.take_inventory(study)
+    else:
+        inventory = verify.take_inventory(experiment.resources.gpu, framework=experiment.framework)
+    # OpenMP takes a list, for nested levels.
+    threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return replace(inventory, thread_limit=int(threads) if threads.isdecimal() else None)
+
+
+def _advice(study: Study, plan: Plan) -> Iterator[str]:
+    for experiment in study.variants():
+        opponents = [name for name, block in experiment.blocks.items() if not block.learns]
+        if opponents and experiment.stop.return_ is not None:
+            yield (
+                f"stop.return counts the rewards of {', '.join(opponents)} too, so in a zero-sum "
+                "game it is never met. stop.score counts only the policies that learn."
             )
-        stack.enter_context(remote.joined(experiment))
-        return remote.take_inventory(study, marker)
+    if any(each.finish_episodes_every and each.sampler == "rllib" for each in plan.trials.values()):
+        yield (
+            "PBT's trials take turns in a process, and RLlib's sampler drops their running "
+            "episodes at each round. rllib.env_runners.batch_mode: complete_episodes leaves none."
+        )
 
 
 def _versions(experiment: Experiment) -> dict[str, str]:

@@ -4,7 +4,7 @@ import importlib
 import shutil
 import socket
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from importlib import metadata
@@ -13,8 +13,7 @@ from typing import Any
 
 from harness import backends, usercode
 from harness.config import Experiment, Study
-from harness.config.document import map_references
-from harness.errors import ConfigError, HardwareError, HarnessError
+from harness.errors import HardwareError, HarnessError
 from harness.hardware import Gpu, Inventory, Node, verify
 from harness.hardware.inventory import Machine
 from harness.hardware.kernel_run import COMPILING_SECONDS, KERNEL_SECONDS
@@ -34,10 +33,10 @@ def joined(experiment: Experiment, run: Path | None = None) -> Iterator[None]:
     variables = cluster.FOR_WORKERS | backends.ENVIRONMENT[experiment.framework]
     # Ray would turn a loopback address into the machine's outward one, and wait there.
     staying = cluster.loopback_only() if own.startswith("127.") else nullcontext()
-    with tempfile.TemporaryDirectory() as folder, staying:
+    with tempfile.TemporaryDirectory() as folder, staying, cluster.leaving_signals_alone():
         runtime: dict[str, Any] = {"env_vars": variables}
         if run and (run / "source").exists():
-            shutil.copytree(run / "source", Path(folder, "source"))
+            shutil.copytree(run / "source", Path(folder, "source"), ignore=_links)
             runtime["working_dir"] = folder
         try:
             ray.init(address, runtime_env=runtime, _node_ip_address=own)
@@ -49,10 +48,9 @@ def joined(experiment: Experiment, run: Path | None = None) -> Iterator[None]:
             ray.shutdown()
 
 
-def shipped(experiment: Experiment, moved: Mapping[str, str]) -> Experiment:
-    """The experiment as a worker must read it."""
-    tree = experiment.model_dump(by_alias=True, exclude_unset=True)
-    return Experiment.model_validate(map_references(tree, lambda each: moved.get(each, each)))
+def _links(folder: str, names: list[str]) -> list[str]:
+    """They lead to files of this machine that are no part of the run."""
+    return [name for name in names if Path(folder, name).is_symlink()]
 
 
 def nodes() -> list[Node]:
@@ -73,10 +71,10 @@ def growth() -> list[Node]:
     ]
 
 
-def take_inventory(study: Study, shared: Path | None = None) -> Inventory:
+def take_inventory(study: Study) -> Inventory:
     """What the cluster has. If that is too little and it can grow, what it may come to have."""
     experiment = study.experiment
-    inventory = _of_present_nodes(experiment, shared)
+    inventory = _of_present_nodes(experiment)
     needs_gpu = experiment.resources.gpu == "required" and not inventory.gpus
     with suppress(HardwareError):
         if not needs_gpu and make_plan(study, inventory):
@@ -95,8 +93,8 @@ def take_inventory(study: Study, shared: Path | None = None) -> Inventory:
     return inventory
 
 
-def _of_present_nodes(experiment: Experiment, shared: Path | None) -> Inventory:
-    """Each node verifies its own GPUs, and that it can see the file `shared`."""
+def _of_present_nodes(experiment: Experiment) -> Inventory:
+    """Each node verifies its own GPUs."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -112,7 +110,7 @@ def _of_present_nodes(experiment: Experiment, shared: Path | None) -> Inventory:
         )
         found.append(node)
         if node.cores:
-            answers[task.remote(experiment.framework, node.cards, _version(), shared)] = node
+            answers[task.remote(experiment.framework, node.cards, _version())] = node
     inventories = [(node, _answer(answer, node)) for answer, node in answers.items()]
     gpus = tuple(gpu for _, each in inventories for gpu in each.gpus)
     why_not = "resources.gpu is none" if mode == "none" else "no node of the cluster offers a GPU"
@@ -140,16 +138,11 @@ def _version() -> str | None:
     return next((found.version for found in metadata.distributions(name="harness")), None)
 
 
-def _probe(framework: str, cards: int, version: str | None, shared: Path | None) -> Inventory:
+def _probe(framework: str, cards: int, version: str | None) -> Inventory:
     if _version() != version:
         raise HardwareError(f"it has harness {_version()}, and this machine has {version}.")
     if not usercode.is_installed(framework):
         raise HardwareError(f"it has no {framework}. Run the same image on every node.")
-    if shared and not shared.exists():
-        raise ConfigError(
-            f"it cannot see {shared.parent}, and PBT's trials copy each other through the run "
-            "directory. Give --out a folder that every node mounts at the same path."
-        )
     inventory = verify.take_inventory("required" if cards else "none", framework=framework)
     if len(inventory.gpus) < cards:
         raise HardwareError(f"it offers Ray {cards} GPUs, and has {len(inventory.gpus)}.")
@@ -177,8 +170,7 @@ def _answer(answer: Any, node: Node) -> Inventory:
         cause = getattr(error, "cause", error)
         if not isinstance(cause, HarnessError):
             cause = HardwareError(f"it cannot run harness, which every node needs: {cause}")
-        kind = ConfigError if isinstance(cause, ConfigError) else HardwareError
-        raise kind(f"Node {node.name}: {cause}") from None
+        raise HardwareError(f"Node {node.name}: {cause}") from None
     return inventory
 
 
@@ -186,7 +178,7 @@ def _reachable(address: str) -> tuple[str, str]:
     """The head's address, and this machine's node's. Ray would look for either for minutes."""
     raylet = importlib.import_module("ray._raylet")
     services = importlib.import_module("ray._private.services")
-    raylet.AuthenticationTokenLoader.instance().reset_cache()
+    cluster.read_variables_again()
     try:
         if address == "auto":
             address = services.get_ray_address_from_environment(address, None)

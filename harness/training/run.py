@@ -9,10 +9,17 @@ from typing import Any
 from harness import backends, usercode
 from harness.config import Study
 from harness.errors import ConfigError, HardwareError, HarnessError, Interrupted, TrialError
-from harness.runs import checkpoint
+from harness.runs import checkpoint, sources, task
 from harness.runs.bucket import Bucket, is_address
-from harness.runs.data import missing_data_named
-from harness.runs.directory import PLAN, RunDirectory, check_unused, folder_name, resume_command
+from harness.runs.data import missing_data_named, texts_in
+from harness.runs.directory import (
+    PLAN,
+    SUMMARY,
+    RunDirectory,
+    check_unused,
+    folder_name,
+    resume_command,
+)
 from harness.runs.stored import Location, StoredRun
 from harness.runs.summary import Summary
 from harness.training import cluster, origins, remote, resuming, tracking
@@ -24,7 +31,11 @@ from harness.training.waiting import announced
 
 
 def check(study: Study, observer: Observer) -> dict[str, Any]:
-    with cluster.variables(_variables(study)), announced(observer):
+    with (
+        cluster.variables(_variables(study)),
+        announced(observer),
+        sources.in_use(study.references()),
+    ):
         return prepare(study, Path("runs"), observer).describe()
 
 
@@ -35,10 +46,14 @@ def train(study: Study, out: Location | None, observer: Observer) -> tuple[Path,
         if bucket:
             bucket.check_unused()
             held.enter_context(bucket.held())
+            bucket.check_unused()  # Now that nobody else can be starting there.
         elif folder:
             check_unused(folder)
+        held.enter_context(sources.in_use(study.references()))
         with announced(observer):
             prepared = prepare(study, folder or Path("runs"), observer)
+        cluster.refuse_second_ray()
+        signals.patient = True
         run = RunDirectory.create(study.experiment.name, folder)
         held.enter_context(run.held())
         return _carry_out(prepared, Ledger(prepared, run, observer, bucket), signals, bucket)
@@ -69,15 +84,28 @@ def resume(
         locks.enter_context(StoredRun.open(location).directory.held())
         stored = StoredRun.open(location)  # Now that nobody else can be changing it.
         study, modest = resuming.study_of(stored, overrides)
-        with _session(study) as (signals, _):
+        revision = resuming.revision_of(stored, study, overrides)
+        resuming.refuse_to_start_over(stored, study, revision)
+        with _session(study) as (signals, held):
+            held.enter_context(sources.in_use(study.references()))
             recorded = stored.plan.get("data", {})
             with announced(observer), missing_data_named(recorded, study.experiment) as missing:
                 prepared = prepare(study, stored.path, observer, modest)
                 resuming.check_checkpoints(stored, prepared)
-            prepared.notes += missing
+            prepared.notes += stored.warnings + missing
+            if revision.task:
+                prepared.notes.append(
+                    f"The task changes with {', '.join(revision.task)}, so the recent returns and "
+                    "the best checkpoint start afresh."
+                )
+            if resuming.unfinished(stored, study, revision):
+                cluster.refuse_second_ray()
+            signals.patient = True
             ledger = Ledger(prepared, stored.directory, observer, bucket)
             try:
-                ledger.take_over(stored.summary)
+                if stored.is_rebuilt:
+                    stored.directory.set_aside(SUMMARY)
+                ledger.take_over(stored.summary, revision)
             except OSError as error:
                 raise _unwritable(stored.directory, error) from None
             return _carry_out(prepared, ledger, signals, bucket)
@@ -92,6 +120,8 @@ def _session(study: Study) -> Iterator[tuple[Signals, ExitStack]]:
             raise
         except KeyboardInterrupt:
             raise Interrupted(signals.received or signal.SIGINT) from None
+        finally:
+            usercode.forget_all_but(())  # The next run may be of the same files, edited.
 
 
 def _variables(study: Study) -> dict[str, str]:
@@ -103,18 +133,18 @@ def _variables(study: Study) -> dict[str, str]:
 def _carry_out(
     prepared: Prepared, ledger: Ledger, signals: Signals, bucket: Bucket | None
 ) -> tuple[Path, Summary]:
-    run, is_abrupt = ledger.run, False
+    is_abrupt = False
     failure: HarnessError | None = None
     try:
-        moved = _write_down(prepared, ledger)
-        if ledger.unfinished:
-            _fit(prepared, ledger, signals, moved)
+        _write_down(prepared, ledger)
+        if ledger.unfinished and not signals.received:
+            _fit(prepared, ledger, signals)
     except KeyboardInterrupt:
         signals.received, is_abrupt = signals.received or signal.SIGINT, True
     except HarnessError as error:
         failure = error
     except OSError as error:
-        failure = _unwritable(run, error)
+        failure = _unwritable(ledger.run, error)
     except BaseException as error:
         ledger.close("failed", repr(error))
         raise
@@ -123,11 +153,13 @@ def _carry_out(
             "interrupted" if signals.received else "failed", str(failure) if failure else None
         )
     except OSError as error:
-        failure = failure or _unwritable(run, error)
+        failure = failure or _unwritable(ledger.run, error)
+    run = ledger.run
     if not is_abrupt:
         _report(ledger)
     if not ledger.mirror():
-        failure = failure or TrialError(f"The bucket lacks a part of the run. It is in {run.path}")
+        lack = TrialError(f"The bucket lacks a part of the run. It is in {run.path}")
+        failure, bucket = failure or ledger.failure or lack, None
     ledger.observer.ended(ledger.summary, run.path)
 
     way_on = f"To continue: {resume_command(bucket.address if bucket else run.path)}"
@@ -145,33 +177,39 @@ def _unwritable(run: RunDirectory, error: OSError) -> TrialError:
     return TrialError(f"Cannot write to {run.path}: {error.strerror or error}.")
 
 
-def _write_down(prepared: Prepared, ledger: Ledger) -> dict[str, str]:
-    """Make the run self-contained. Returns the names that the user's code has within it."""
-    run, description = ledger.run, prepared.describe()
+def _write_down(prepared: Prepared, ledger: Ledger) -> None:
+    """Make the run self-contained."""
+    run, study = ledger.run, prepared.study
+    description = prepared.describe()
     ledger.save()
-    moved = run.copy_sources(prepared.study.references())
+    texts = {text for variant in study.variants() for text in texts_in(variant)}
+    prepared.moved = sources.copy(run.path, study.references(), texts)
+    description["notes"] += sources.warnings(run.path)
+    description["notes"] += sources.modules_elsewhere(study.references(), prepared.moved)
+    description["task"] = task.describe(
+        sources.relocated(study.experiment, prepared.moved, run.path)
+    )
     if prepared.initial and not (initial := run.path / origins.INITIAL).exists():
         initial.mkdir()
         checkpoint.write(prepared.initial, initial)
-    run.write_experiment(origins.pointing_at_the_copy(prepared.study.resolved()), moved)
+    run.write_experiment(origins.pointing_at_the_copy(study.resolved()), prepared.moved)
     run.write_json(PLAN, description)
     ledger.open(description)
-    return moved
 
 
-def _fit(prepared: Prepared, ledger: Ledger, signals: Signals, moved: dict[str, str]) -> None:
-    experiment, run = prepared.study.experiment, ledger.run
+def _fit(prepared: Prepared, ledger: Ledger, signals: Signals) -> None:
+    experiment, prepared.run = prepared.study.experiment, ledger.run.path
     with (
-        remote.joined(experiment, run.path)
+        sources.linked(ledger.run.path),
+        remote.joined(experiment, ledger.run.path)
         if experiment.resources.address
-        else cluster.private_ray(prepared.plan, run.logs / "ray")
+        else cluster.private_ray(prepared.plan, lambda: ledger.run.logs / "ray") as temp,
     ):
-        with usercode.importing_quickly():
-            from harness.training import tuner
+        if not signals.received:
+            with usercode.importing_quickly():
+                from harness.training import tuner
 
-        signals.listen()
-        signals.patient = True
-        tuner.fit(prepared, ledger, signals, moved)
+            tuner.fit(prepared, ledger, signals, temp)
 
 
 def _report(ledger: Ledger) -> None:

@@ -1,10 +1,12 @@
-"""Ctrl-C and SIGTERM. Tune would die on the second, and exit with 0 on the first."""
+"""Ctrl-C, SIGTERM and a closed terminal. Tune would exit with 0 on the first, or die."""
 
 import signal
 import threading
+import time
 from typing import Any, Self
 
-_STOPS = (signal.SIGINT, signal.SIGTERM)
+_ECHO_SECONDS = 0.3
+"""Within which a second signal repeats the first: `timeout` and `uv run` deliver each one twice."""
 
 
 class Signals:
@@ -13,25 +15,28 @@ class Signals:
     def __init__(self) -> None:
         self.received: int | None = None
         self.patient = False
+        self._received_at = 0.0
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        self._previous = {number: signal.getsignal(number) for number in _STOPS}
-        self.listen()
+        is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        numbers = [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not is_under_nohup)]
+        self._previous = {number: signal.getsignal(number) for number in numbers}
+        self._install(dict.fromkeys(numbers, self._handle))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._install(self._previous)
 
-    def listen(self) -> None:
-        """Call it again after ray.init(), which installs a handler of its own."""
-        self._install(dict.fromkeys(_STOPS, self._handle))
-
     def _handle(self, number: int, _: Any) -> None:
-        self.received = self.received or number
-        if not self.patient:
-            raise KeyboardInterrupt
-        self.patient = False
+        if self.received is None:
+            self.received, self._received_at = number, time.monotonic()
+            if self.patient:
+                return
+        # A closing terminal sends SIGHUP through both the shell and the kernel.
+        elif number == signal.SIGHUP or time.monotonic() - self._received_at < _ECHO_SECONDS:
+            return
+        raise KeyboardInterrupt
 
     @staticmethod
     def _install(handlers: dict[int, Any]) -> None:

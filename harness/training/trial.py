@@ -1,25 +1,21 @@
 """One trial, as Tune runs it in a process of its own. It writes nothing to the run directory."""
 
 import logging
-import time
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from ray import tune
 from ray.tune.result import AUTO_RESULT_KEYS
 
-from harness import backends
+from harness import backends, clock, usercode
+from harness.backends import activity
 from harness.backends.protocol import Job, Trainer
-from harness.errors import TrialError, explain
+from harness.errors import TrialError, explain, is_sigterm
 from harness.hardware.meter import Meter
-from harness.runs import checkpoint
 from harness.runs.checkpoint import Snapshot
-from harness.training.ledger import progress
+from harness.runs.stopping import progress
 
-EXCHANGE = ".pbt"
-"""Where PBT's trials leave copies of themselves for each other, beside the trials' folders."""
 _TUNES_OWN = {*AUTO_RESULT_KEYS, "config", "training_iteration", "trial_id"}
 _GPU_IS_FULL = ["CUDA out of memory", "CUDA error: out of memory", "CUDA_ERROR_OUT_OF_MEMORY"]
 _GPU_IS_FULL += ["_STATUS_ALLOC_FAILED", "OOM when allocating", "Dst tensor is not initialized"]
@@ -29,14 +25,18 @@ _HOST_IS_FULL = ["by allocator cpu", "by allocator mklcpu", "task:0/device:CPU:0
 
 
 class Trial(tune.Trainable):
-    def brief(self, job: Job, start: Snapshot | None) -> None:
-        """Called before the first step: Tune's config has room only for the searched values."""
-        self._job, self._start = job, start
+    def brief(self, job: Job, start: Snapshot | None, config: dict[str, Any]) -> None:
+        """Called before the first step, and when PBT replaces the trial: Tune's config has room
+        only for the searched values."""
+        usercode.unblock_signals()
+        self.cleanup()
+        self._job, self._start, self.config = job, start, config
+        activity.post_to(job.channel, 0)
 
     @cached_property
     def _trainer(self) -> Trainer:
         """Built on first use: Ray reduces an exception in a constructor to "the actor died"."""
-        start = self._start
+        start, self._start = self._start, None
         self._meter = Meter() if self._job.plan.gpus else None
         self._iteration = start.iteration if start else 0
         self._seconds = self._time_total = start.facts.get("seconds", 0.0) if start else 0.0
@@ -49,13 +49,16 @@ class Trial(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         try:
-            trainer = self._trainer
-            started = time.monotonic()
+            with activity.doing(lambda: "building its models and starting its runners"):
+                trainer = self._trainer
+            started = clock.now()
             result = {key: v for key, v in trainer.train().items() if key not in _TUNES_OWN}
         except (Exception, SystemExit) as error:
+            if is_sigterm(error):
+                raise
             logging.getLogger(__name__).exception("The trial failed")
             raise TrialError(failure(error, self._job)) from None
-        self._seconds += time.monotonic() - started
+        self._seconds += clock.now() - started
         result["iterations"] = self.iteration + 1
         result["seconds"]["total"] = self._seconds
         if self._meter:
@@ -70,13 +73,6 @@ class Trial(tune.Trainable):
         snapshot = self._trainer.snapshot()
         snapshot.facts["seconds"] = self._seconds
         return snapshot
-
-    def save_checkpoint(self, checkpoint_dir: str) -> None:
-        self._storage.trial_dir_name = f"{EXCHANGE}/{self.config['trial']['id']}"
-        checkpoint.write(self.snapshot(), Path(checkpoint_dir))
-
-    def load_checkpoint(self, checkpoint_dir: Any) -> None:
-        self._start = checkpoint.read(Path(checkpoint_dir))
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()

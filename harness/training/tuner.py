@@ -1,8 +1,10 @@
 """Runs the unfinished trials as one Tune experiment."""
 
 import shutil
+import tempfile
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -14,59 +16,69 @@ from harness.training import cluster, schedulers, tracking
 from harness.training.agenda import Agenda
 from harness.training.ledger import Ledger
 from harness.training.loggers import Loggers
+from harness.training.pbt import Pbt
 from harness.training.prepare import Prepared
 from harness.training.schedulers import name_of
 from harness.training.signals import Signals
 from harness.training.supervisor import Supervisor
-from harness.training.trial import EXCHANGE, Trial
+from harness.training.trial import Trial
 
 
-def fit(prepared: Prepared, ledger: Ledger, signals: Signals, moved: dict[str, str]) -> None:
-    """`moved` renames the user's files for a cluster. Raises what stopped the whole run."""
-    experiment, run = prepared.study.experiment, ledger.run
-    is_pbt = experiment.search.scheduler == "pbt"
+def fit(prepared: Prepared, ledger: Ledger, signals: Signals, temp: str | None) -> None:
+    """Raises what stopped the whole run."""
+    experiment, search = prepared.study.experiment, prepared.study.experiment.search
+    is_pbt = search.scheduler == "pbt"
     at_once = len(ledger.unfinished) if is_pbt else prepared.plan.concurrent_trials
     agenda = Agenda(prepared.study, ledger, at_once)
-    supervisor = Supervisor(prepared, ledger, agenda, signals, moved)
-    tuner = tune.Tuner(
-        tune.with_resources(Trial, _Resources(supervisor.reserve)),
-        tune_config=tune.TuneConfig(
-            search_alg=agenda,
-            scheduler=schedulers.scheduler_for(experiment.search, ledger),
-            num_samples=-1,
-            reuse_actors=is_pbt,
-            trial_name_creator=name_of,
-            trial_dirname_creator=name_of,
-        ),
-        run_config=tune.RunConfig(
-            name="tune",
-            storage_path=str(run.path),
-            stop=supervisor,
-            callbacks=[
-                supervisor,
-                Loggers(run),
-                *tracking.trackers(experiment, run, ledger.observer.said),
-            ],
-            checkpoint_config=tune.CheckpointConfig(num_to_keep=3, checkpoint_at_end=False),
-            verbose=0,
-        ),
-    )
+    supervisor = Supervisor(prepared, ledger, agenda, signals)
+    scheduler = schedulers.scheduler_for(search, ledger)
     variables = {
         "TUNE_MAX_PENDING_TRIALS_PG": str(at_once),
         "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
         # The newer output prints a banner, with an endless number of trials, at any verbosity.
         "RAY_AIR_NEW_OUTPUT": "0",
     }
-    try:
-        # To tag usage statistics, which are off, Tune would import every tracker's package.
-        with (
-            cluster.variables(variables),
-            mock.patch.object(usage, "tag_callbacks"),
-            nullcontext() if experiment.resources.address else _with_idle_workers(),
-        ):
-            tuner.fit()
-    finally:
-        shutil.rmtree(run.path / "tune" / EXCHANGE, ignore_errors=True)
+    # Tune would make the run's folder anew if it were deleted, so its files go there at the end.
+    with tempfile.TemporaryDirectory(
+        prefix="harness-tune-", dir=temp, ignore_cleanup_errors=True
+    ) as storage:
+        tuner = tune.Tuner(
+            tune.with_resources(Trial, _Resources(supervisor.reserve)),
+            tune_config=tune.TuneConfig(
+                search_alg=agenda,
+                scheduler=Pbt(search, prepared.plan, ledger, supervisor) if is_pbt else scheduler,
+                num_samples=-1,
+                reuse_actors=is_pbt and not prepared.plan.holds_population,
+                trial_name_creator=name_of,
+                trial_dirname_creator=name_of,
+            ),
+            run_config=tune.RunConfig(
+                name="tune",
+                storage_path=storage,
+                stop=supervisor,
+                callbacks=[
+                    supervisor,
+                    Loggers(ledger),
+                    *tracking.trackers(experiment, ledger.run, ledger.observer.said),
+                ],
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+                verbose=0,
+            ),
+        )
+        try:
+            # To tag usage statistics, which are off, Tune would import every tracker's package.
+            with (
+                cluster.variables(variables),
+                mock.patch.object(usage, "tag_callbacks"),
+                # At the end it would look for the results in its own folder, and warn.
+                mock.patch.object(tune.ExperimentAnalysis, "_fetch_trial_dataframes", dict),
+                nullcontext() if experiment.resources.address else _with_idle_workers(),
+            ):
+                tuner.fit()
+        finally:
+            supervisor.save_all()
+        with suppress(OSError):
+            shutil.copytree(Path(storage, "tune"), ledger.run.path / "tune", dirs_exist_ok=True)
     if supervisor.failure:
         raise supervisor.failure
 

@@ -22,11 +22,15 @@ def belongs(process: Path, folder: str) -> bool:
     return f"={session}" in arguments or any(file.startswith(session) for file in files)
 
 
+def end_leftovers(folder: str) -> None:
+    for each in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if int(each.name) != os.getpid() and belongs(each, os.path.realpath(folder)):
+                os.kill(int(each.name), signal.SIGKILL)
+
+
 if __name__ == "__main__" and not sys.stdin.read():
     for _ in range(3):
         time.sleep(0.5)
-        for each in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):
-                if belongs(each, os.path.realpath(sys.argv[1])):
-                    os.kill(int(each.name), signal.SIGKILL)
+        end_leftovers(sys.argv[1])
     shutil.rmtree(sys.argv[1], ignore_errors=True)

@@ -1,10 +1,10 @@
 """Says what a run is waiting for, and knows when the wait cannot end."""
 
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 
+from harness import clock
 from harness.hardware import Node
 from harness.plan import TrialPlan
 from harness.training.ledger import Ledger
@@ -13,14 +13,25 @@ QUIET_SECONDS = 60
 """Between two words about the same wait."""
 GRACE_SECONDS = 20
 """For which a trial may fit nowhere: a node may be restarting."""
+LONG_ITERATION = 10
+"""Seconds from which an iteration shows its progress."""
 SHORTEST_STALL, STALL_FACTOR = 30, 5
 
 Nodes = Callable[[], Sequence[Node]]
 
 
 class Watchdog:
-    def __init__(self, ledger: Ledger, nodes: Nodes, growth: Nodes, listening: str | None) -> None:
-        """`growth` gives the nodes that an autoscaler may have, and `listening` a server's URL."""
+    def __init__(
+        self,
+        ledger: Ledger,
+        nodes: Nodes,
+        growth: Nodes,
+        listening: str | None,
+        activity: Callable[[str], str] = lambda _: "",
+    ) -> None:
+        """`growth` gives the nodes that an autoscaler may have, `listening` a server's URL, and
+        `activity` what a trial is doing."""
+        self._activity = activity
         self._ledger, self._nodes, self._growth, self._listening = ledger, nodes, growth, listening
         self._news: dict[str, float] = {}
         self._paces: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=20))
@@ -29,17 +40,21 @@ class Watchdog:
 
     def heard(self, name: str, seconds: float | None = None, now: float | None = None) -> None:
         """A trial has started, or has ended an iteration that took so long."""
-        self._news[name] = time.monotonic() if now is None else now
+        self._news[name] = clock.now() if now is None else now
         self._next_word.pop(name, None)
         self._next_word.pop("", None)
         if seconds is not None:
             self._paces[name].append(seconds)
 
+    def timing(self, name: str) -> tuple[float, float | None]:
+        """When a trial's iteration began, and how long its slowest recent one took."""
+        return self._news[name], max(self._paces[name], default=None)
+
     def look(
         self, running: Sequence[str], pending: Mapping[str, TrialPlan], now: float | None = None
     ) -> str | None:
         """Why the run must end, if it must."""
-        now = time.monotonic() if now is None else now
+        now = clock.now() if now is None else now
         for name in running:
             self._look_at_running(name, now)
         if running or not pending:
@@ -72,6 +87,10 @@ class Watchdog:
         limit = max(SHORTEST_STALL, STALL_FACTOR * median(paces)) if paces else QUIET_SECONDS
         if self._listening:
             limit = SHORTEST_STALL
+        doing = self._activity(name) if silence >= LONG_ITERATION and not self._listening else ""
+        if doing:
+            self._ledger.observer.working(self._ledger.entries[name], doing)
+            doing = f" It is {doing}."
         if silence < limit or now < self._next_word.get(name, now):
             return
         is_first_word, self._next_word[name] = name not in self._next_word, now + QUIET_SECONDS
@@ -85,7 +104,11 @@ class Watchdog:
             self._ledger.warn(
                 name,
                 f"Stalled: {iteration} has taken {silence:.0f} s, and the others about "
-                f"{median(paces):.1f} s. rllib.env_runners.sample_timeout_s sets a limit.",
+                f"{median(paces):.1f} s.{doing}"
+                + " rllib.env_runners.sample_timeout_s sets a limit."
+                * ("evaluating" not in doing),
             )
         else:
-            self._ledger.observer.said(f"Waiting for {iteration}: no news for {silence:.0f} s.")
+            self._ledger.observer.said(
+                f"Waiting for {iteration}: no news for {silence:.0f} s.{doing}"
+            )

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from harness import evaluate
 from harness.envs.masks import MASK
 from harness.runs import checkpoint
 from harness.sampling import batches
@@ -162,3 +163,18 @@ def test_a_module_that_chooses_for_itself_trains_unmasked_and_says_so(build, fra
     result = build(settings("teamwork.py:LateMask", args={"after": 0}, model=model)).train()
     assert result["unapplied_masks"] == "shared"
     assert result["policies"]["shared"]["entropy"] == pytest.approx(2 * np.log(2), abs=0.4)
+
+
+def test_a_frozen_opponent_samples_in_evaluation_and_training_is_undisturbed(build, save):
+    config = settings("teamwork.py:Guess")
+    config["policies"] = {"a": {"agents": "a_*"}, "b": {"agents": "b_*", "trainable": False}}
+    trainer, twin = build(config), build(config)
+    # Greedy against greedy would win always or never.
+    wins = [
+        each.returns["a"] for each in trainer.env_runner.evaluate(90, trainer.knowledge()).episodes
+    ]
+    assert 15 < sum(wins) < 45
+    again = trainer.env_runner.evaluate(90, trainer.knowledge()).episodes
+    assert [each.returns["a"] for each in again] == wins
+    np.testing.assert_equal(sample(trainer)["b"].rows, sample(twin)["b"].rows)
+    assert 15 < sum(evaluate(save(trainer), episodes=90)["policies"]["a"]["returns"]) < 45

@@ -1,6 +1,8 @@
 """Small environments for masks, central critics, sets and opponents."""
 
 import os
+import random
+import time
 from pathlib import Path
 
 import numpy as np
@@ -169,3 +171,66 @@ class LateMask(Steady):
         self.left -= 1
         masks = {agent: {"action_mask": [1, 0, 0, 1]} for agent in actions if self.left < 0}
         return *super().step(actions)[:4], masks
+
+
+class Long(Paid):
+    """An episode has `length` steps, and its info says how far it has come."""
+
+    def __init__(self, wage=1.0, length=150):
+        self.wage, self.length = wage, length
+
+
+class Lottery(Steady):
+    """Shows what it draws from NumPy's and Python's global streams."""
+
+    observation_space = Box(0, 1, (2,))
+
+    def observe(self, secret):
+        return np.array([np.random.random(), random.random()])
+
+
+class Stuck(Steady):
+    """Sleeps while the file `flag` exists."""
+
+    def __init__(self, flag):
+        self.flag = Path(flag)
+
+    def step(self, actions):
+        while self.flag.exists():
+            time.sleep(0.2)
+        return super().step(actions)
+
+
+class Endless(Steady):
+    length = None
+
+
+class Own(Steady):
+    """Each runner's agents see its number, and each step pays that."""
+
+    def __init__(self, config):
+        self.number = float(config.worker_index)
+
+    def observe(self, secret):
+        return np.array([self.number])
+
+    def step(self, actions):
+        observations, rewards, *rest = super().step(actions)
+        return observations, dict.fromkeys(rewards, self.number), *rest
+
+
+class Pictures(Steady):
+    observation_space = Box(0, 255, (84, 84, 3), np.uint8)
+
+    def __init__(self, ballast=0):
+        self.ballast = np.ones(ballast, np.uint8)
+
+    def observe(self, secret):
+        return np.zeros((84, 84, 3), np.uint8)
+
+
+class Guess(Duel):
+    """The number is always the same, so a greedy `b_0` always does the same."""
+
+    def reset(self, *, seed=None, options=None):
+        return {agent: {"number": 4} for agent in self.possible_agents}, {}

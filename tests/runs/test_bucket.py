@@ -1,6 +1,7 @@
 import json
+import shutil
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -99,3 +100,16 @@ def test_of_two_that_both_find_the_lease_free_one_is_refused(s3, monkeypatch, ea
         monkeypatch.setattr(store, "replace", overtaken)
         with pytest.raises(ConfigError, match="Another process"), lease.Lease(store).held():
             pass
+
+
+@pytest.mark.parametrize("lost", ["", "tune"])
+def test_a_folder_that_is_deleted_takes_nothing_from_the_bucket(tmp_path, s3, lost):
+    names = ["summary.json", "tune/trial_000/checkpoint_000001/arrays.npz"]
+    for name in names:
+        (tmp_path / "run" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "run" / name).touch()
+    (bucket := Bucket(s3)).mirror(tmp_path / "run")
+    shutil.rmtree(tmp_path / "run" / lost)
+    with suppress(OSError):
+        bucket.mirror(tmp_path / "run")
+    assert ObjectStore(s3).names() == names

@@ -52,6 +52,8 @@ def test_a_damaged_checkpoint_is_set_aside_with_its_metrics(folder, name, change
     assert (iterations(whole), folder.rows()) == ([1], [{"iterations": 1}])
     assert "checkpoint_000002 is damaged" in complaint
     assert len(list(folder.path.glob("damaged_checkpoint_000002*/arrays.npz"))) == 1
+    dropped = (folder.path / "dropped_results.json").read_text().splitlines()
+    assert list(map(json.loads, dropped)) == [{"iterations": 2}, {"iterations": 3}]
 
 
 def test_damaged_ones_do_not_count_towards_those_kept(folder):

@@ -111,11 +111,12 @@ def test_a_run_moves_with_no_edits_and_its_policies_seed_another(tmp_path):
 
 
 @pytest.mark.ray
-def test_a_short_part_of_the_fault_script():
-    line = [sys.executable, ROOT / "scripts/fault_check.py", "2", "1"]
+def test_a_short_part_of_the_fault_script(framework):
+    ways = ["kill", "kill-group", "closed-terminal"] + ["ctrl-c-twice"] * (framework == "torch")
+    line = [sys.executable, ROOT / "scripts/fault_check.py", str(len(ways)), "1", *ways]
     result = subprocess.run(line, capture_output=True, text=True, env=USERS_ENVIRONMENT)
     assert result.returncode == 0, result.stderr
-    assert "2 kills survived" in result.stdout
+    assert f"{len(ways)} stops survived" in result.stdout
 
 
 @pytest.mark.ray

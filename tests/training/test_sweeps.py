@@ -1,8 +1,11 @@
 """Searchers, schedulers, trackers and queues, through the command."""
 
 import json
+import os
 import shlex
 import sqlite3
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +17,7 @@ from harness.runs.directory import RunDirectory
 from harness.runs.summary import TrialSummary
 from harness.training.agenda import Agenda
 from harness.training.schedulers import scheduler_for
-from tests.support import ROOT, case, harness, write
+from tests.support import ROOT, USERS_ENVIRONMENT, case, harness, write
 from tests.training.test_resume import rows
 from tests.training.test_runs import SMALL, summary
 
@@ -57,9 +60,9 @@ def test_pbt_replaces_the_worst_with_the_best_and_goes_on_after_a_resume(tmp_pat
     result = harness("train", write(tmp_path, settings), "--out", run, env=ENV)
     assert result.returncode == 0, result.stderr
     worst = rows(run, "trial_000")
-    # Its recent episodes are the best trial's 20, at a return of 48, and 10 new ones.
+    # As a copy of the best, it is ranked on its own episodes alone.
     wage = worst[2]["config"]["trial"]["env.args.wage"]
-    assert [row["return_mean"] for row in worst] == pytest.approx([16, 16, 32 + 16 * wage / 3])
+    assert [row["return_mean"] for row in worst] == pytest.approx([16, 16, 16 * wage])
     assert summary(run)["trials"][0]["params"]["env.args.wage"] == wage
 
     result = harness("resume", run, "--set", "stop.iterations=5", env=ENV)
@@ -67,7 +70,6 @@ def test_pbt_replaces_the_worst_with_the_best_and_goes_on_after_a_resume(tmp_pat
     for trial in summary(run)["trials"]:
         assert [row["iterations"] for row in rows(run, trial["id"])] == [1, 2, 3, 4, 5]
         assert 1e-3 <= trial["params"]["training.lr"] <= 1.1e-3
-    assert not (run / "tune/.pbt").exists()
 
 
 @pytest.mark.ray
@@ -172,3 +174,26 @@ def test_pbt_goes_on_when_the_trial_that_the_others_wait_for_fails(tmp_path):
     trials = json.loads((tmp_path / "run/summary.json").read_text())["trials"]
     assert result.returncode == 1
     assert [(t["status"], t["iterations"]) for t in trials] == [("finished", 3), ("failed", 1)]
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize("memory", [None, 1.5], ids=["all keep their process", "they take turns"])
+def test_pbt_lets_an_episode_end_that_is_longer_than_a_round(tmp_path, memory):
+    space = {"env.args.wage": {"grid": [1, 2]}}
+    settings = SMALL | {"env": {"source": case("teamwork.py:Long")}, "stop": {"iterations": 5}}
+    settings["search"] = {"space": space, "scheduler": "pbt", "every": 2}
+    program = "from harness.cli.app import app\nfrom harness.hardware.inventory import Machine\n"
+    program += f"Machine.memory = lambda _: int({memory} * 2**30)\n" * bool(memory) + "app()"
+    line = ["taskset", "-c", str(min(os.sched_getaffinity(0))), sys.executable, "-c", program]
+    line += ["train", write(tmp_path, settings), "--out", tmp_path / "run"]
+    result = subprocess.run(line, capture_output=True, text=True, env=USERS_ENVIRONMENT | ENV)
+    assert result.returncode == 0, result.stderr
+    worse, better = (rows(tmp_path / "run", name) for name in ("trial_000", "trial_001"))
+    # Four agents earn their wage for 150 steps.
+    if memory:
+        expected = [(40, None), (150, 1200), (190, 1200), (300, 1200), (340, 1200)]
+    else:
+        expected = [(40, None), (80, None), (120, None), (160, 1200), (200, 1200)]
+    assert [(row["env_steps"], row["return_mean"]) for row in better] == expected
+    replaced = 2 if memory else 4
+    assert [row["return_mean"] for row in worse[replaced - 1 : replaced + 1]] == [600, None]

@@ -53,6 +53,9 @@ class Learner:
         )
         return dict(zip(LOSS_STATS, (totals.numpy() / len(minibatches)).tolist(), strict=True))
 
+    def gradient_steps(self) -> int:
+        return int(self._optimizer.iterations.numpy())
+
     def set_coefficients(self, lr: float, entropy: float, kl: float) -> None:
         self._optimizer.learning_rate = lr
         self._policy.entropy_coeff.assign(entropy)

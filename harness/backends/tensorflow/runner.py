@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from ray.rllib.evaluation.rollout_worker import RolloutWorker
 
 from harness.backends.dense_actor import DenseWeights
@@ -20,6 +21,9 @@ class TensorFlowRunner(Runner, RolloutWorker):
     def make_actor(self, policy: str, rng: np.random.Generator) -> Actor:
         own = self.get_policy(policy)
         return Actor(own.model, own.layout, rng, traced=own.config["eager_tracing"])
+
+    def seed_framework(self, seed: int) -> None:
+        tf.random.set_seed(seed)
 
     def dense_weights(self, policy: str) -> DenseWeights:
         return self.get_policy(policy).model.dense_weights()

@@ -48,7 +48,7 @@ class Learner:
         self._training = job.experiment.settings_of(policy).training
         self._parameters = [each for each in self._module.parameters() if each.requires_grad]
         self._size = sum(each.numel() for each in self._parameters)
-        self._optimizer = Adam(self._parameters)
+        self._optimizer, self._steps = Adam(self._parameters), 0
         self._config = rllib_learner.config.copy(copy_frozen=False)
         self._config.training(**loss_settings(job.experiment.algorithm, self._training))
         # The loss reads the length of a V-trace stretch from this key.
@@ -80,6 +80,9 @@ class Learner:
             self._rllib.metrics = logger
             torch.set_num_threads(threads)
         return dict(zip(LOSS_STATS, torch.stack(stats).mean(0).tolist(), strict=True))
+
+    def gradient_steps(self) -> int:
+        return self._steps
 
     def set_coefficients(self, lr: float, entropy: float, kl: float) -> None:
         self._optimizer.lr = lr
@@ -151,6 +154,7 @@ class Learner:
         if self._training.grad_clip:
             torch.nn.utils.clip_grad_norm_(self._parameters, self._training.grad_clip)
         self._optimizer.step()
+        self._steps += 1
         noted = [
             notebook.noted[key] for key in ("policy_loss", "vf_loss", "entropy", "mean_kl_loss")
         ]

@@ -1,5 +1,7 @@
 """RLlib's MultiAgentEnvRunner, able to hand over columns from either sampler."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -35,6 +37,19 @@ class TorchRunner(Runner, MultiAgentEnvRunner):
 
     def make_actor(self, policy: str, rng: np.random.Generator) -> Actor:
         return Actor(self.module[policy], self.job.layout.policies[policy], rng)
+
+    @contextmanager
+    def acting(self) -> Iterator[None]:
+        """On one thread: on busy cores, each small operation would wait for the others' turn."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+
+    def seed_framework(self, seed: int) -> None:
+        torch.manual_seed(seed)
 
     def dense_weights(self, policy: str) -> DenseWeights:
         return self.module[policy].dense_weights()

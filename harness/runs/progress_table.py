@@ -1,0 +1,50 @@
+"""progress.csv: a trial's results with a column for every metric that any iteration has."""
+
+import csv
+import io
+from pathlib import Path
+from typing import Any
+
+from harness.runs import files
+from harness.runs.trial_folder import TrialFolder
+
+
+class ProgressTable:
+    def __init__(self, folder: TrialFolder) -> None:
+        self._folder, self._columns = folder, dict[str, None]()
+
+    @property
+    def _file(self) -> Path:
+        return self._folder.path / "progress.csv"
+
+    def rewrite(self) -> None:
+        """From result.json, which is the record."""
+        rows = list(map(_cells, self._folder.rows()))
+        self._columns = dict.fromkeys(name for row in rows for name in row)
+        files.replace(self._file, self._text(rows, with_header=bool(rows)))
+
+    def add(self, result: dict[str, Any]) -> None:
+        """The result that result.json has just been given."""
+        row = _cells(result)
+        if row.keys() <= self._columns.keys():
+            with self._file.open("ab") as file:
+                file.write(self._text([row], with_header=False))
+        else:
+            self.rewrite()
+
+    def _text(self, rows: list[dict[str, Any]], *, with_header: bool) -> bytes:
+        writer = csv.DictWriter(text := io.StringIO(), list(self._columns))
+        if with_header:
+            writer.writeheader()
+        writer.writerows(rows)
+        return text.getvalue().encode(errors="replace")
+
+
+def _cells(result: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    cells: dict[str, Any] = {}
+    for key, value in result.items():
+        if not isinstance(value, dict):
+            cells[f"{prefix}{key}"] = files.as_cell(value)
+        elif prefix or key != "config":
+            cells |= _cells(value, f"{prefix}{key}/")
+    return cells

@@ -1,0 +1,88 @@
+"""Notices that a run's folder was renamed or deleted during training, and finds the run a home."""
+
+import os
+import pickle
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from harness.errors import ConfigError
+from harness.runs.directory import EXPERIMENT, RunDirectory
+
+MOST_CHECKPOINT_BYTES = 1 << 30
+
+
+class Rescue:
+    """Keeps the folder open, and a backup of its files in a temporary file that has no name."""
+
+    def __init__(self, run: RunDirectory) -> None:
+        self._folder = os.open(run.path, os.O_RDONLY)
+        self._backup = tempfile.TemporaryFile()  # noqa: SIM115
+        self._room = MOST_CHECKPOINT_BYTES
+        self._expected: set[Path] = set()
+
+    def close(self) -> None:
+        os.close(self._folder)
+        with suppress(OSError):
+            self._backup.close()
+
+    def back_up(self, run: RunDirectory, folder: Path) -> None:
+        """Every file below the folder, but logs, and checkpoints only while there is room."""
+        for parent, folders, names in os.walk(folder):
+            folders[:] = [each for each in folders if Path(parent, each) not in _bulky(run)]
+            files = [Path(parent, name) for name in names if not name.startswith(".")]
+            files = [each for each in files if not each.is_symlink()]
+            with suppress(OSError):
+                if Path(parent).name.startswith(("checkpoint_", "damaged_")):
+                    if (size := sum(each.stat().st_size for each in files)) > self._room:
+                        continue
+                    self._room -= size
+                for file in files:
+                    self.note(run, file, file.read_bytes(), "wb")
+
+    def note(self, run: RunDirectory, file: Path, content: bytes, mode: str) -> None:
+        """Something was written to that file, in that mode."""
+        name = file.relative_to(run.path)
+        if name.name == "result.json" or name == Path(EXPERIMENT):
+            self._expected.add(name)
+        with suppress(OSError):  # Training matters more than its backup.
+            pickle.dump((name, content, mode), self._backup)
+
+    def is_at(self, path: Path, trials: Iterable[str]) -> bool:
+        """Whether the run is still there, with the results of those trials."""
+        names = {Path(EXPERIMENT), *(Path("tune", each, "result.json") for each in trials)}
+        try:
+            is_same = os.path.samestat(os.fstat(self._folder), path.stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return is_same and all((path / each).exists() for each in names & self._expected)
+
+    def renamed(self, trials: Iterable[str]) -> RunDirectory | None:
+        path = Path(f"/proc/self/fd/{self._folder}").readlink()
+        return RunDirectory(path) if self.is_at(path, trials) else None
+
+    def restore(self, lost: RunDirectory) -> RunDirectory:
+        """A new folder with the backup in it, beside the lost one if possible."""
+        try:
+            run = RunDirectory.create_near(lost.path.with_name(f"{lost.path.name}-rescued"))
+        except ConfigError:
+            run = RunDirectory.create("", Path(tempfile.mkdtemp(prefix="harness-rescued-")))
+        with suppress(OSError):
+            self._backup.flush()
+        self._backup.seek(0)
+        with suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                name, content, mode = pickle.load(self._backup)
+                (run.path / name).parent.mkdir(parents=True, exist_ok=True)
+                with (run.path / name).open(mode) as file:
+                    file.write(content)
+        self._backup.seek(0, os.SEEK_END)
+        os.close(self._folder)
+        self._folder = os.open(run.path, os.O_RDONLY)
+        self._expected = {each for each in self._expected if (run.path / each).exists()}
+        return run
+
+
+def _bulky(run: RunDirectory) -> tuple[Path, ...]:
+    return run.logs, run.path / "wandb"

@@ -1,0 +1,30 @@
+"""The stop rules."""
+
+from typing import Any
+
+from harness.config.settings import Stop
+from harness.runs.summary import TrialSummary
+
+
+def progress(stop: Stop, result: dict[str, Any]) -> float:
+    """How far along the nearest rule is: 1 when one is met. A return counts only once reached."""
+    shares = [0.0]
+    for limit, reached in (
+        (stop.iterations, result["iterations"]),
+        (stop.env_steps, result["env_steps"]),
+        (stop.time, result["seconds"]["total"]),
+    ):
+        if limit:
+            shares.append(reached / limit)
+    for goal, reached in ((stop.return_, result["return_mean"]), (stop.score, result.get("score"))):
+        if goal is not None and reached is not None:
+            shares.append(float(reached >= goal))
+    return min(1.0, max(shares))
+
+
+def is_finished(trial: TrialSummary, stop: Stop, is_current: bool = True) -> bool:
+    """Without `is_current`, its returns are from an earlier task, and meet no rule."""
+    reached = vars(trial) | {"seconds": {"total": trial.seconds + 0.001}}
+    if not is_current:
+        reached |= {"return_mean": None, "score": None}
+    return trial.stopped_early or (trial.iterations > 0 and progress(stop, reached) >= 1)

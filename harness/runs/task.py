@@ -1,0 +1,60 @@
+"""The settings that make up a task. Returns can be compared only while these stay the same."""
+
+import filecmp
+import hashlib
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from harness import usercode
+from harness.config import Experiment
+from harness.config.document import leaves
+from harness.runs import files, imports
+from harness.runs.sources import SOURCE
+
+_CODE = (".py", ".pyc", ".so")
+
+
+def describe(experiment: Experiment) -> dict[str, Any]:
+    """By the path of each setting, as JSON."""
+    env = experiment.env
+    found = dict(leaves(env.args, ("env", "args")))
+    found |= {"env.source": _code(env.source), "env.action_mask": env.action_mask is not False}
+    for name, block in experiment.blocks.items():
+        found[f"policies.{name}.agents"] = block.agents
+        found[f"policies.{name}.trainable"] = block.learns
+        found[f"policies.{name}.fixed"] = block.fixed and _code(block.fixed)
+    return json.loads(files.as_json(found))
+
+
+def changed_data(before: Experiment, after: Experiment, run: Path) -> list[str]:
+    """The files of the run's copy that differ beside an environment loaded from elsewhere."""
+    old, new = (usercode.file_of(each.env.source) for each in (before, after))
+    if not (old and new and old != new and old.is_relative_to(run / SOURCE)):
+        return []
+    first = run / SOURCE / old.relative_to(run / SOURCE).parts[0]
+    copy = first if first.name.isdecimal() else run / SOURCE
+    data = (each for each in copy.rglob("*") if each.is_file() and each.suffix not in _CODE)
+    pairs = ((each, new.parent / os.path.relpath(each, old.parent)) for each in data)
+    return [
+        str(ours.relative_to(copy))
+        for ours, theirs in pairs
+        if theirs.is_file() and not filecmp.cmp(ours, theirs, shallow=False)
+    ]
+
+
+def _code(reference: str) -> str:
+    """By the content of all that it imports, as the same files may lie anywhere."""
+    file = usercode.file_of(reference := usercode.as_file(reference))
+    if not (file and file.is_file()):
+        return reference
+    code = imports.follow([file], [usercode.import_root(file)])
+    borrowed, _ = imports.from_other_folders(code.other_imports, sys.path)
+    # Git may change the line endings.
+    contents = sorted(
+        b"\n".join(each.read_bytes().splitlines())
+        for each in imports.with_packages(code.files) | borrowed.keys()
+    )
+    return f"{hashlib.sha256(b''.join(contents)).hexdigest()[:16]}:{reference.rpartition(':')[2]}"

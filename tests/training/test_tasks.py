@@ -1,0 +1,99 @@
+"""Scores are compared only with scores of the same task."""
+
+import shutil
+
+import pytest
+
+from harness import check, evaluate, report
+from harness.config.settings import Stop
+from harness.runs.stopping import progress
+from harness.runs.stored import StoredRun
+from harness.runs.trial_folder import Change, TrialFolder, best_of
+from harness.training import resuming
+from tests.runs.test_trial_folder import iterations, snapshot
+from tests.support import case, harness, write
+from tests.training.test_resume import rows, stored
+from tests.training.test_runs import SMALL, summary
+from tests.training.test_sweeps import ENV, PAID
+
+
+@pytest.mark.ray
+def test_a_resume_with_another_task_starts_a_fresh_window_best_and_kl_weight(tmp_path):
+    settings = PAID | {"stop": {"return": 100, "iterations": 3}, "checkpoint": {"keep": 1}}
+    run, first = tmp_path / "run", ("--set", "env.args.wage=10")
+    assert (
+        harness("train", write(tmp_path, settings), *first, "--out", run, env=ENV).returncode == 0
+    )
+    changes = ("--set", "env.args.wage=1", "--set", "training.kl_coeff=0.7")
+    result = harness("resume", run, *changes, env=ENV)
+    assert "The task changes with env.args.wage" in result.stdout, result.stderr
+    assert [row["return_mean"] for row in rows(run)] == [160, 16, 16]
+    assert [row["policies"]["shared"]["kl_coeff"] for row in rows(run)] == [0.2, 0.7, 0.35]
+    (trial,) = summary(run)["trials"]
+    assert (trial["task"], trial["best_checkpoint"][-1]) == (1, "3")
+    assert evaluate(run, episodes=1)["iteration"] == 3
+    assert "before a resume changed" in evaluate(run, episodes=1, iteration=1)["warnings"][0]
+    report(run)
+    assert "Task changed" in (run / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "task", "kl_coeffs"),
+    [
+        (["stop.iterations=9", "training.lr=1e-3"], [], []),
+        (["env.args.odds=2"], ["env.args.odds"], []),
+        (["policies.b.trainable=false"], ["policies.b.trainable"], []),
+        (["env.source=same.py:Coin"], [], []),
+        (["env.source=other.py:Coin"], ["env.source"], []),
+        (["training.use_kl_loss=true", "policies.b.training.kl_coeff=3"], [], ["b"]),
+        (["training.use_kl_loss=true", "training.kl_coeff=1.0"], [], ["a", "b"]),
+    ],
+)
+def test_which_changes_a_checkpoint_must_not_overrule(
+    tmp_path, monkeypatch, overrides, task, kl_coeffs
+):
+    run = StoredRun.open(stored(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    code = (run.path / "source/coin.py").read_text()
+    (tmp_path / "same.py").write_text(code, newline="\r\n")
+    (tmp_path / "other.py").write_text(f"{code}ODDS = 2\n")
+    study, _ = resuming.study_of(run, overrides)
+    assert resuming.revision_of(run, study, overrides) == resuming.Revision(task, kl_coeffs)
+
+
+@pytest.mark.parametrize(
+    ("name", "changed"), [("helper.py", "env.source"), ("odds.txt", "odds.txt")]
+)
+def test_what_the_environment_imports_and_reads_is_part_of_the_task(tmp_path, name, changed):
+    path = stored(tmp_path)
+    with (path / "source/coin.py").open("a") as code:
+        code.write("import helper\n")
+    for each in ("helper.py", "odds.txt"):
+        (path / "source" / each).write_text("1")
+    home, run = shutil.copytree(path / "source", tmp_path / "home"), StoredRun.open(path)
+    study, _ = resuming.study_of(run, [f"env.source={home}/coin.py:Coin"])
+    assert resuming.revision_of(run, study, []).task == []
+    (home / name).write_text("2")
+    assert resuming.revision_of(run, study, []).task == [changed]
+
+
+def test_each_task_keeps_its_best_and_a_rewind_moves_the_change_back(tmp_path):
+    folder = TrialFolder(tmp_path / "trial")
+    folder.write_changes([Change(2, 1)])
+    for iteration, score in enumerate([9, 8, 2, 1, 0], 1):
+        kept = folder.save(snapshot(iteration, score), keep=1)
+    assert (iterations(kept), best_of(kept).iteration) == ([1, 3, 5], 3)
+    for each in kept[1:]:
+        (each.path / "arrays.npz").unlink()
+    folder.rewind()
+    assert (folder.is_current(1), folder.is_current(2)) == (False, True)
+
+
+def test_stop_score_leaves_opponents_out_and_is_pointed_to(tmp_path):
+    result = {"iterations": 1, "env_steps": 1, "seconds": {"total": 1}, "return_mean": 0}
+    assert [progress(Stop(score=0.5), result | {"score": s}) for s in (None, 0.4, 0.5)] == [0, 0, 1]
+    policies = {"a": {"agents": "a_*"}, "b": {"agents": "b_*", "fixed": "random"}}
+    settings = SMALL | {"env": {"source": case("teamwork.py:Duel")}, "policies": policies}
+    for rule in ("return", "score"):
+        warnings = check(write(tmp_path, settings | {"stop": {rule: 0.5}}))["warnings"]
+        assert any("stop.score" in each for each in warnings) == (rule == "return")
