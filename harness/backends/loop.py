@@ -101,6 +101,8 @@ class Loop:
             if played:
                 result["evaluation"] = self._means(played.episodes)
                 result["evaluation"].update(episodes=len(played.episodes), info=played.info_means())
+            else:
+                result["cut_evaluation"] = True
         result["live_runners"] = self._fleet.size
         if faults := self._fleet.news():
             result.update(faults=len(faults), fault=faults[-1])

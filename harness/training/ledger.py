@@ -291,6 +291,11 @@ class Ledger:
             self._incidents[name].append(f"Iteration {entry.iterations} went on after: {cause}")
         if result.get("cut_episodes") and _CUT not in self._incidents[name]:
             self._incidents[name].append(_CUT)
+        if result.get("cut_evaluation"):
+            self._incidents[name].append(
+                f"Iteration {entry.iterations} has no evaluation: the run was stopped before its "
+                "episodes ended."
+            )
         entry.warnings = (
             _warnings(result, self._rows[name]) + self._incidents[name][-MOST_WARNINGS:]
         )

@@ -144,6 +144,7 @@ def test_an_endless_evaluation_is_named_and_a_stop_saves_its_iteration(tmp_path,
     with training(tmp_path, settings, until="an evaluation episode has not ended") as child:
         child.terminate()
         assert child.wait(60) == 143
+        assert "Iteration 1 has no evaluation" in child.stdout.read()
     (row,) = rows(tmp_path / "run")
     assert "evaluation" not in row and is_saved(tmp_path / "run")
 
