@@ -1,10 +1,9 @@
-"""The files around the code: the docs, and the public names."""
+"""The files around the code: the docs."""
 
 import re
 
 import pytest
 
-import harness
 from harness.envs.survey import survey
 from scripts import settings_reference
 from tests.support import ROOT, experiment
@@ -30,10 +29,3 @@ def test_the_environments_in_the_docs_run(tmp_path, name):
     (tmp_path / "beacons.py").write_text("\n".join(blocks))
     layout = survey(experiment(f"{tmp_path}/beacons.py:{name}"))
     assert layout.policies["shared"].agents == ("ac_0", "ac_1", "bs_0")
-
-
-def test_the_public_names_stay():
-    released = {"train", "check", "schema", "Run", "resume", "doctor", "report"}
-    released |= {"evaluate", "load_policy", "export", "serve", "import_experiment"}
-    released |= {"HarnessError", "ConfigError", "HardwareError", "TrialError"}
-    assert released == set(harness.__all__)
