@@ -11,7 +11,7 @@ from harness import config as configuration
 from harness.config.document import native_path
 from harness.config.schema import json_schema
 from harness.errors import ConfigError
-from harness.training.observer import Logged, Observer
+from harness.runs.events import Logged, Observer
 
 if TYPE_CHECKING:
     from harness.inference.policy import Policy
@@ -63,7 +63,7 @@ def check(config: StrPath | None = None, *, overrides: Sequence[str] = ()) -> di
 
 def doctor(*, framework: str | None = None, native: bool = False) -> dict[str, Any]:
     """Walk the chain from the driver to a Ray actor. The result's `ok` says if it is whole."""
-    from harness.training.doctor import Doctor
+    from harness.cluster.doctor import Doctor
 
     return Doctor(framework, native=native).examine(Observer())
 
@@ -138,8 +138,8 @@ def serve(
 
 def report(*runs: StrPath, out: StrPath | None = None) -> dict[str, Any]:
     """Write report.html and report.csv for one or more runs, and return the ranking."""
-    from harness.runs.bucket import is_address
-    from harness.runs.stored import StoredRun
+    from harness.runs.reader import StoredRun
+    from harness.runs.s3 import is_address
 
     if not runs:
         raise ConfigError("A report needs a run.")

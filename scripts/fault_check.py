@@ -24,7 +24,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.runs.trial_folder import TrialFolder
+from harness.runs.trial_directory import TrialFolder
 
 EVERY = 2
 """Iterations between checkpoints before a kill. Before any other stop, there are none."""

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
-from harness.config.learning import APPO_DEFAULTS
-from harness.config.problems import sections
-from harness.config.rules import ONLY_FOR
-from harness.config.values import Section
+from harness.config.messages import sections
+from harness.config.policy import APPO_DEFAULTS
+from harness.config.types import Section
+from harness.config.validation import ONLY_FOR
 
 HEADER = """# Settings
 

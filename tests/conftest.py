@@ -6,16 +6,16 @@ import pytest
 from hypothesis import settings
 
 from harness import backends
-from harness.backends.protocol import Job
+from harness.algorithms.interfaces import Job
+from harness.cluster import local
 from harness.config import load
-from harness.envs.survey import survey
 from harness.plan import Plan, TrialPlan
 from harness.runs.directory import RunDirectory
 from harness.runs.summary import Summary, TrialSummary
-from harness.training import cluster
+from harness.sampling.probe import survey
 from tests.support import FRAMEWORKS, write
 
-os.environ.update(cluster.ENVIRONMENT | backends.ENVIRONMENT["tensorflow"])
+os.environ.update(local.ENVIRONMENT | backends.ENVIRONMENT["tensorflow"])
 # A stray call must fail, not start a stock Ray.
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 
@@ -43,7 +43,7 @@ def framework(request):
 
 @pytest.fixture(scope="session")
 def shared_ray(tmp_path_factory):
-    with cluster.private_ray(Plan(4, 0, 256 << 20, 1, {}, ()), tmp_path_factory.mktemp("ray")):
+    with local.private_ray(Plan(4, 0, 256 << 20, 1, {}, ()), tmp_path_factory.mktemp("ray")):
         yield
 
 

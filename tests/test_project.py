@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness.envs.survey import survey
+from harness.sampling.probe import survey
 from scripts import settings_reference
 from tests.support import ROOT, experiment
 

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 from harness import invocation, usercode
-from harness.backends.protocol import Job, Loaded, Trainer
+from harness.algorithms.interfaces import Job, Loaded, Trainer
 from harness.config.settings import Framework
 from harness.errors import ConfigError
 
@@ -52,7 +52,7 @@ def variables(framework: Framework) -> AbstractContextManager[Any]:
 
 
 def load_network(job: Job, policy: str, rng: np.random.Generator) -> Loaded:
-    network: Loaded = _module(job, "standalone").Standalone(job, policy, rng)
+    network: Loaded = _module(job, "inference").Standalone(job, policy, rng)
     return network
 
 

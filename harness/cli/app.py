@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli import machines, results, training
+from harness.cli import cluster, results, training
 
 app = typer.Typer(
     help="Train multi-agent RLlib PPO and APPO from YAML.",
@@ -35,13 +35,13 @@ for name, command in {
     "train": training.train,
     "check": training.check,
     "resume": training.resume,
-    "doctor": machines.doctor,
+    "doctor": cluster.doctor,
     "report": results.report,
     "evaluate": results.evaluate,
     "export": results.export,
     "serve": results.serve,
     "import": training.import_experiment,
     "schema": training.schema,
-    "node": machines.node,
+    "node": cluster.node,
 }.items():
     app.command(name)(command)  # type: ignore[type-var]

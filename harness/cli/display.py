@@ -11,8 +11,8 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 from harness import clock
 from harness.cli import tables
 from harness.cli.terminal import Terminal
+from harness.runs.events import Observer
 from harness.runs.summary import Summary, TrialSummary
-from harness.training.observer import Observer
 
 SECONDS_BETWEEN_LINES = 5.0
 

@@ -15,7 +15,7 @@ from harness.cli.session import AsJson, Overrides, RunName, print_json, session
 from harness.cli.terminal import Terminal
 from harness.config.document import native_path
 from harness.config.settings import Server
-from harness.training.signals import Signals
+from harness.signals import Signals
 
 TrialName = Annotated[str | None, typer.Option(help="Such as trial_002, or 2. Default: the best.")]
 Iteration = Annotated[

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.config.reader import Key, parse, read_file
+from harness.config.yaml_io import Key, parse, read_file
 from harness.errors import ConfigError
 
 _CODE_SETTINGS = re.compile(

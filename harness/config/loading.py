@@ -12,9 +12,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from harness import invocation
-from harness.config import rules, sweep
+from harness.config import sweep, validation
 from harness.config.document import Document, code_references, native_path
-from harness.config.problems import MOST_PROBLEMS, Problem, describe
+from harness.config.messages import MOST_PROBLEMS, Problem, describe
 from harness.config.settings import Experiment
 from harness.errors import ConfigError
 
@@ -78,13 +78,13 @@ class Study:
         variants = self.variants()
         if len({variant.algorithm for variant in variants}) == 1:
             first = variants[0]
-            policies = [first.settings_of(name) for name in rules.with_networks(first)]
+            policies = [first.settings_of(name) for name in validation.with_networks(first)]
             common = experiment.model_copy(update={"algorithm": first.algorithm}).settings_of(None)
             for section in ("model", "training"):
                 tree[section] = tree.get(section, {}) | {
                     key: value
                     for key, value in getattr(common, section).model_dump().items()
-                    if not all(rules.why_unread(first, p, section, key) for p in policies)
+                    if not all(validation.why_unread(first, p, section, key) for p in policies)
                 }
         return {key: tree[key] for key in Experiment.model_fields if key in tree}
 
@@ -132,12 +132,14 @@ def expand(document: Document, overrides: Sequence[str] = ()) -> Study:
     documents = [_at_point(document, p) for p in points + sweep.extremes(experiment, points[0])]
     variants = [findings.validated(each) for each in documents]
     for each, variant in zip(documents, variants, strict=True):
-        findings.add(each, rules.conflicts(variant))
+        findings.add(each, validation.conflicts(variant))
     # In a sweep, a setting earns its place if any trial reads it.
-    unread = set.intersection(*({p.key for p in rules.unread(variant)} for variant in variants))
+    unread = set.intersection(
+        *({p.key for p in validation.unread(variant)} for variant in variants)
+    )
     if document.is_stored:
         unread = {key for key in unread if not document.where(key).startswith(document.source)}
-    findings.add(documents[0], (p for p in rules.unread(variants[0]) if p.key in unread))
+    findings.add(documents[0], (p for p in validation.unread(variants[0]) if p.key in unread))
     findings.refuse()
 
     crossed = itertools.product(zip(points, variants, strict=False), experiment.seeds)

@@ -5,7 +5,7 @@ RLlib accepts any argument and ignores those that its stack does not read, so th
 
 from typing import Annotated, Literal
 
-from harness.config.values import Count, Positive, Seconds, Section, Text, Upper
+from harness.config.types import Count, Positive, Seconds, Section, Text, Upper
 
 
 class EnvRunners(Section):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from harness.config.values import Count, Lower, Number, Positive, Section
+from harness.config.types import Count, Lower, Number, Positive, Section
 
 
 class Distribution(Section):

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from harness.config.learning import APPO_DEFAULTS, Model, Policy, Training
+from harness.config.policy import APPO_DEFAULTS, Model, Policy, Training
 from harness.config.rllib import RLlib
 from harness.config.search import Search
-from harness.config.values import (
+from harness.config.types import (
     Arguments,
     Auto,
     Count,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.config.document import split
-from harness.config.problems import Problem
+from harness.config.messages import Problem
 from harness.config.search import Distribution, Search
 from harness.config.settings import Experiment
 

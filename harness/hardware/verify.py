@@ -9,8 +9,8 @@ from pathlib import Path
 from harness import invocation
 from harness.errors import HardwareError
 from harness.hardware import advice, nvml
+from harness.hardware.gpu_smoke_runner import KernelRun, run_kernel
 from harness.hardware.inventory import Gpu, Inventory, Machine
-from harness.hardware.kernel_run import KernelRun, run_kernel
 from harness.hardware.selection import select
 
 SMALLEST_SHARED_MEMORY = 512 << 20

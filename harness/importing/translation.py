@@ -11,11 +11,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from harness.config import Experiment, rules, sweep
+from harness.config import Experiment, sweep, validation
 from harness.config.document import Document, split
 from harness.config.loading import expand, is_rllibs
-from harness.config.problems import Problem, describe
-from harness.config.reader import Key, dump, read_file
+from harness.config.messages import Problem, describe
+from harness.config.yaml_io import Key, dump, read_file
 from harness.errors import ConfigError
 from harness.importing import keys
 
@@ -266,10 +266,10 @@ class _Translator:
                 variants.append(Experiment.model_validate(at_point.data))
         except ValidationError as error:
             return list(describe(error))
-        unread = set.intersection(*({p.key for p in rules.unread(each)} for each in variants))
+        unread = set.intersection(*({p.key for p in validation.unread(each)} for each in variants))
         return [
-            *rules.conflicts(variants[0]),
-            *(p for p in rules.unread(variants[0]) if p.key in unread),
+            *validation.conflicts(variants[0]),
+            *(p for p in validation.unread(variants[0]) if p.key in unread),
         ]
 
 

@@ -10,19 +10,19 @@ import numpy as np
 from scipy import stats
 
 from harness import usercode
-from harness.envs.actions import ActionCodec
-from harness.envs.arena import Arena, open_envs
-from harness.envs.masks import MASK
-from harness.envs.tally import Tally
+from harness.envs.vector.env import Arena, open_envs
+from harness.envs.vector.episode_stats import Tally
 from harness.errors import ConfigError, EnvError
-from harness.inference import trained as loading
-from harness.inference.trained import Trained
+from harness.inference import loading
+from harness.inference.loading import Trained
 from harness.inference.video import Film
-from harness.runs.stored import Location
-from harness.sampling.acting import Actor, Aids, Decision
+from harness.runs.reader import Location
+from harness.sampling.actor import Actor, Aids, Decision
 from harness.sampling.collector import LONGEST_EPISODE
-from harness.sampling.seeding import seeded_globally
-from harness.sampling.track import Track
+from harness.sampling.rollout_buffer import Track
+from harness.seeding import seeded_globally
+from harness.spaces.actions import ActionCodec
+from harness.spaces.masks import MASK
 
 _CHANGEABLE = ("env.args", "env.source", "model.custom", ".model.custom", ".fixed")
 

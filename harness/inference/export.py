@@ -11,17 +11,16 @@ from typing import Any
 import numpy as np
 
 from harness.config import Experiment
-from harness.envs.described import describe_layout, layout_from
-from harness.envs.layout import PolicyLayout
-from harness.envs.masks import MASK
-from harness.envs.normalizer import CLIP, SMALLEST_VARIANCE, Moments
+from harness.envs.serialization import describe_layout, layout_from
+from harness.envs.spec import PolicyLayout
+from harness.envs.vector.normalizer import CLIP, SMALLEST_VARIANCE, Moments
 from harness.errors import ConfigError, HarnessError, explain
-from harness.inference import run_policy
-from harness.inference import trained as loading
-from harness.inference.trained import Trained
-from harness.runs import files
-from harness.runs.stored import Location
-from harness.sampling.acting import Aids, Chooser, Decision
+from harness.inference import loading, run_policy
+from harness.inference.loading import Trained
+from harness.runs import atomic
+from harness.runs.reader import Location
+from harness.sampling.actor import Aids, Chooser, Decision
+from harness.spaces.masks import MASK
 
 DESCRIPTION = "policy.json"
 TOLERANCE = 1e-3
@@ -125,7 +124,7 @@ def _write(trained: Trained, folder: Path) -> dict[str, float]:
         "encoding": _ENCODING,
         "clip_rewards": trained.experiment.rllib.environment.clip_rewards,
     }
-    (folder / DESCRIPTION).write_bytes(files.as_json(header | description))
+    (folder / DESCRIPTION).write_bytes(atomic.as_json(header | description))
     shutil.copyfile(run_policy.__file__, folder / "run_policy.py")
     return {name: _difference(trained, name, folder) for name in trained.layout.policies}
 

@@ -3,10 +3,10 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from harness.envs.dialects import DictStep
+from harness.envs.adapters import DictStep
 from harness.errors import EnvError
-from harness.inference.trained import Trained
-from harness.sampling.switchboard import Switchboard
+from harness.inference.loading import Trained
+from harness.sampling.external_episodes import Switchboard
 
 ByAgent = Mapping[Any, Any]
 

@@ -7,14 +7,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from harness.config.document import native_path
-from harness.config.problems import describe
+from harness.config.messages import describe
 from harness.config.settings import Server
 from harness.errors import ConfigError
-from harness.inference import export
-from harness.inference import trained as loading
-from harness.inference.trained import Trained
-from harness.runs.stored import Location
-from harness.sampling.switchboard import Switchboard
+from harness.inference import export, loading
+from harness.inference.loading import Trained
+from harness.runs.reader import Location
+from harness.sampling.external_episodes import Switchboard
 from harness.serving.address import check_address
 
 
@@ -40,7 +39,7 @@ def serve(
 ) -> None:
     """Answer requests until KeyboardInterrupt. `options` are the settings of `server`."""
     from harness.serving.app import Listener
-    from harness.serving.desk import Desk
+    from harness.serving.sessions import Desk
 
     try:
         settings = Server.model_validate(options)

@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from harness.config import Experiment
-from harness.envs.arena import open_envs
-from harness.envs.dialects import Dialect
+from harness.envs.adapters import Dialect
+from harness.envs.vector.env import open_envs
 from harness.errors import ConfigError
 
 FRAMES_A_SECOND, MOST_FRAMES = 12, 1000

@@ -16,10 +16,10 @@ from harness.config.document import leaves
 from harness.errors import ConfigError
 from harness.reporting import curves
 from harness.reporting.ranking import Configuration, rank, score_of, shown
-from harness.runs import files
-from harness.runs.stored import StoredRun
-from harness.runs.trial_folder import PlottedResult, task_of
-from harness.runs.usage import Usage
+from harness.runs import atomic
+from harness.runs.reader import StoredRun
+from harness.runs.trial_directory import PlottedResult, task_of
+from harness.runs.utilisation import Usage
 
 MOST_POLICIES = 12
 _COLUMNS = ["seed", "status", "stopped_early", "iterations", "env_steps", "seconds", "return_mean"]
@@ -59,8 +59,8 @@ def write(runs: Sequence[StoredRun], out: Path | None) -> dict[str, Any]:
         command=command,
     )
     try:
-        files.replace(path, page.encode(errors="replace"))
-        files.replace(path.with_suffix(".csv"), _table(ranking).encode("utf-8-sig", "replace"))
+        atomic.replace(path, page.encode(errors="replace"))
+        atomic.replace(path.with_suffix(".csv"), _table(ranking).encode("utf-8-sig", "replace"))
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
     return {
@@ -157,5 +157,5 @@ def _table(ranking: list[Configuration]) -> str:
             + [trial.params.get(path) for path in paths]
             for trial in each.trials
         ]
-    csv.writer(text := io.StringIO()).writerows([map(files.as_cell, row) for row in table])
+    csv.writer(text := io.StringIO()).writerows([map(atomic.as_cell, row) for row in table])
     return text.getvalue()

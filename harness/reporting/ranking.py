@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from harness.runs.stored import StoredRun
+from harness.runs.reader import StoredRun
 from harness.runs.summary import TrialSummary
 
 FEWEST_FOR_INTERVAL, FEWEST_TO_TRUST = 3, 5

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from harness.errors import ConfigError
-from harness.runs import files
+from harness.runs import atomic
 
 FORMAT = 1
 Arrays = dict[str, np.ndarray]
@@ -55,10 +55,10 @@ def write(snapshot: Snapshot, folder: Path) -> None:
     }
     np.savez(packed := io.BytesIO(), **arrays)
     header = {"format": FORMAT, "framework": snapshot.framework, "iteration": snapshot.iteration}
-    facts = json.loads(files.as_json(header | snapshot.facts))
+    facts = json.loads(atomic.as_json(header | snapshot.facts))
     facts["sha256"] = _digest(facts, packed.getvalue())
-    files.write_durably(folder / _ARRAYS, packed.getvalue())
-    files.write_durably(folder / FACTS, files.as_json(facts, indent=None))
+    atomic.write_durably(folder / _ARRAYS, packed.getvalue())
+    atomic.write_durably(folder / FACTS, atomic.as_json(facts, indent=None))
 
 
 def read(folder: Path) -> Snapshot:

@@ -17,10 +17,10 @@ from typing import Any
 
 from harness import invocation
 from harness.config.document import map_references
-from harness.config.reader import dump
+from harness.config.yaml_io import dump
 from harness.errors import ConfigError
-from harness.runs import files
-from harness.runs.trial_folder import TrialFolder
+from harness.runs import atomic
+from harness.runs.trial_directory import TrialFolder
 
 EXPERIMENT, PLAN, SUMMARY = "experiment.yaml", "plan.json", "summary.json"
 _LOCK, _RESERVE = ".lock", ".reserve"
@@ -112,7 +112,7 @@ class RunDirectory:
                         f"Another process is training {self.path}. Stop it, or wait for it to end."
                     )
             with suppress(OSError):
-                files.write_durably(self.path / _RESERVE, os.urandom(_RESERVED_BYTES))
+                atomic.write_durably(self.path / _RESERVE, os.urandom(_RESERVED_BYTES))
             yield
         finally:
             self.use_reserve()
@@ -143,7 +143,7 @@ class RunDirectory:
             for name in (EXPERIMENT, PLAN):
                 shutil.copyfile(self.path / name, folder / name)
         tree = map_references(tree, lambda reference: moved.get(reference, reference))
-        files.replace(self.path / EXPERIMENT, dump(tree).encode())
+        atomic.replace(self.path / EXPERIMENT, dump(tree).encode())
 
     def set_aside(self, name: str) -> None:
         """Keep a damaged file under another name, before it is written anew."""
@@ -152,4 +152,4 @@ class RunDirectory:
             shutil.copyfile(self.path / name, next(each for each in names if not each.exists()))
 
     def write_json(self, name: str, content: Any) -> None:
-        files.replace(self.path / name, files.as_json(content))
+        atomic.replace(self.path / name, atomic.as_json(content))

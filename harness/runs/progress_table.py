@@ -5,8 +5,8 @@ import io
 from pathlib import Path
 from typing import Any
 
-from harness.runs import files
-from harness.runs.trial_folder import TrialFolder
+from harness.runs import atomic
+from harness.runs.trial_directory import TrialFolder
 
 
 class ProgressTable:
@@ -21,7 +21,7 @@ class ProgressTable:
         """From result.json, which is the record."""
         rows = list(map(_cells, self._folder.rows()))
         self._columns = dict.fromkeys(name for row in rows for name in row)
-        files.replace(self._file, self._text(rows, with_header=bool(rows)))
+        atomic.replace(self._file, self._text(rows, with_header=bool(rows)))
 
     def add(self, result: dict[str, Any]) -> None:
         """The result that result.json has just been given."""
@@ -44,7 +44,7 @@ def _cells(result: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     cells: dict[str, Any] = {}
     for key, value in result.items():
         if not isinstance(value, dict):
-            cells[f"{prefix}{key}"] = files.as_cell(value)
+            cells[f"{prefix}{key}"] = atomic.as_cell(value)
         elif prefix or key != "config":
             cells |= _cells(value, f"{prefix}{key}/")
     return cells

@@ -9,7 +9,7 @@ from harness.errors import ConfigError
 from harness.runs.directory import EXPERIMENT, RunDirectory
 from harness.runs.stopping import is_finished
 from harness.runs.summary import Status, Summary, TrialSummary
-from harness.runs.trial_folder import note_checkpoints, task_of
+from harness.runs.trial_directory import note_checkpoints, task_of
 
 
 def rebuild(run: RunDirectory, study: Study, plan: dict[str, Any]) -> Summary:

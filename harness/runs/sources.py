@@ -19,7 +19,7 @@ from harness import usercode
 from harness.config import Experiment
 from harness.config.document import map_references
 from harness.errors import ConfigError
-from harness.runs import files, imports, source_files
+from harness.runs import atomic, imports, source_files
 from harness.runs.directory import EXPERIMENT, PLAN
 
 SOURCE, MANIFEST = "source", "source.json"
@@ -54,7 +54,7 @@ def copy(run: Path, references: Iterable[str], texts: Iterable[str]) -> dict[str
         places |= {file: target / file.relative_to(selection.top) for file in named}
     if by_root:
         stored = {name: origin.model_dump() for name, origin in origins.items()}
-        files.replace(run / MANIFEST, files.as_json(stored))
+        atomic.replace(run / MANIFEST, atomic.as_json(stored))
     return {
         given: f"{places[file].relative_to(run)}:{reference.rpartition(':')[2]}"
         for given, reference in as_files.items()
@@ -242,7 +242,7 @@ def _is_run(folder: Path) -> bool:
 
 def _origins(run: Path) -> dict[str, Origin]:
     if (run / MANIFEST).exists():
-        stored = files.read_json(run / MANIFEST, dict[str, Origin])
+        stored = atomic.read_json(run / MANIFEST, dict[str, Origin])
         return {name: origin for name, origin in stored.items() if _is_a_copy(name)}
     return _origin_in_plans(run)
 
@@ -255,7 +255,7 @@ def _origin_in_plans(run: Path) -> dict[str, Origin]:
     """A run with no manifest copied only code. The plan of its first start says from where."""
     for plan in (run / "history" / "1" / PLAN, run / PLAN):
         with suppress(ConfigError):
-            reference = str(files.read_json(plan, dict[str, object]).get("env"))
+            reference = str(atomic.read_json(plan, dict[str, object]).get("env"))
             # A module that was named without a file came from the working directory.
             module = reference.rpartition(":")[0].replace(".", "/")
             file = usercode.file_of(reference) or Path.cwd() / f"{module}.py"

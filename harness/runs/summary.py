@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from harness.errors import ConfigError
-from harness.runs import files
+from harness.runs import atomic
 
 FORMAT = 1
 Status = Literal["running", "finished", "failed", "interrupted"]
@@ -82,14 +82,14 @@ class Summary:
 
     @classmethod
     def read(cls, file: Path) -> "Summary":
-        stored = files.read_json(file, dict[str, Any])
-        if (number := files.checked(stored, _Header, str(file)).format) > FORMAT:
+        stored = atomic.read_json(file, dict[str, Any])
+        if (number := atomic.checked(stored, _Header, str(file)).format) > FORMAT:
             raise ConfigError(
                 f"{file.parent} has format {number}, from a newer harness, and this one reads up "
                 f"to {FORMAT}. Upgrade to open it."
             )
         try:
-            summary = files.checked(stored, cls, str(file))
+            summary = atomic.checked(stored, cls, str(file))
         except ConfigError as error:
             raise ConfigError(f"{error} Mend it, or delete the file to have it rebuilt.") from None
         for trial, written in zip(summary.trials, stored.get("trials", ()), strict=True):

@@ -11,7 +11,7 @@ from typing import Any
 from harness import usercode
 from harness.config import Experiment
 from harness.config.document import leaves
-from harness.runs import files, imports
+from harness.runs import atomic, imports
 from harness.runs.sources import SOURCE
 
 _CODE = (".py", ".pyc", ".so")
@@ -26,7 +26,7 @@ def describe(experiment: Experiment) -> dict[str, Any]:
         found[f"policies.{name}.agents"] = block.agents
         found[f"policies.{name}.trainable"] = block.learns
         found[f"policies.{name}.fixed"] = block.fixed and _code(block.fixed)
-    return json.loads(files.as_json(found))
+    return json.loads(atomic.as_json(found))
 
 
 def changed_data(before: Experiment, after: Experiment, run: Path) -> list[str]:

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from harness.config import Experiment
-from harness.envs.arena import Arena
+from harness.envs.vector.env import Arena
 from harness.errors import EnvError
-from harness.sampling.acting import Actor
-from harness.sampling.columns import Columns
-from harness.sampling.track import Track
+from harness.sampling.actor import Actor
+from harness.sampling.rollout import Columns
+from harness.sampling.rollout_buffer import Track
 
 LONGEST_EPISODE = 1_000_000
 

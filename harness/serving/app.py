@@ -12,10 +12,10 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from harness.config.settings import Server
-from harness.envs.described import describe_layout
+from harness.envs.serialization import describe_layout
 from harness.serving import address
-from harness.serving.desk import Desk, Request
-from harness.serving.messages import Actions, End, Health, Refusal, Refused, Start, Started, Step
+from harness.serving.schemas import Actions, End, Health, Refusal, Refused, Start, Started, Step
+from harness.serving.sessions import Desk, Request
 
 LARGEST_BODY = 8 << 20
 

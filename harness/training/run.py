@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from harness import backends, usercode
+from harness.cluster import local, remote
 from harness.config import Study
 from harness.errors import ConfigError, HardwareError, HarnessError, Interrupted, TrialError
 from harness.runs import checkpoint, sources, task
-from harness.runs.bucket import Bucket, is_address
-from harness.runs.data import missing_data_named, texts_in
+from harness.runs.data_paths import missing_data_named, texts_in
 from harness.runs.directory import (
     PLAN,
     SUMMARY,
@@ -20,19 +20,21 @@ from harness.runs.directory import (
     folder_name,
     resume_command,
 )
-from harness.runs.stored import Location, StoredRun
+from harness.runs.events import Observer
+from harness.runs.reader import Location, StoredRun
+from harness.runs.s3 import Bucket, is_address
 from harness.runs.summary import Summary
-from harness.training import cluster, origins, remote, resuming, tracking
-from harness.training.ledger import Ledger
-from harness.training.observer import Observer
-from harness.training.prepare import Prepared, prepare
-from harness.training.signals import Signals
-from harness.training.waiting import announced
+from harness.signals import Signals
+from harness.training.preflight import resume as resuming
+from harness.training.preflight import tracking, warm_start
+from harness.training.preflight.prepare import Prepared, prepare
+from harness.training.preflight.slow_check import announced
+from harness.training.tune.recorder import Ledger
 
 
 def check(study: Study, observer: Observer) -> dict[str, Any]:
     with (
-        cluster.variables(_variables(study)),
+        local.variables(_variables(study)),
         announced(observer),
         sources.in_use(study.references()),
     ):
@@ -52,7 +54,7 @@ def train(study: Study, out: Location | None, observer: Observer) -> tuple[Path,
         held.enter_context(sources.in_use(study.references()))
         with announced(observer):
             prepared = prepare(study, folder or Path("runs"), observer)
-        cluster.refuse_second_ray()
+        local.refuse_second_ray()
         signals.patient = True
         run = RunDirectory.create(study.experiment.name, folder)
         held.enter_context(run.held())
@@ -99,7 +101,7 @@ def resume(
                     "the best checkpoint start afresh."
                 )
             if resuming.unfinished(stored, study, revision):
-                cluster.refuse_second_ray()
+                local.refuse_second_ray()
             signals.patient = True
             ledger = Ledger(prepared, stored.directory, observer, bucket)
             try:
@@ -113,7 +115,7 @@ def resume(
 
 @contextmanager
 def _session(study: Study) -> Iterator[tuple[Signals, ExitStack]]:
-    with cluster.variables(_variables(study)), Signals() as signals, ExitStack() as held:
+    with local.variables(_variables(study)), Signals() as signals, ExitStack() as held:
         try:
             yield signals, held
         except Interrupted:
@@ -126,7 +128,7 @@ def _session(study: Study) -> Iterator[tuple[Signals, ExitStack]]:
 
 def _variables(study: Study) -> dict[str, str]:
     experiment = study.experiment
-    ours = cluster.FOR_WORKERS if experiment.resources.address else cluster.ENVIRONMENT
+    ours = local.FOR_WORKERS if experiment.resources.address else local.ENVIRONMENT
     return ours | backends.ENVIRONMENT[experiment.framework] | tracking.environment(experiment)
 
 
@@ -189,10 +191,10 @@ def _write_down(prepared: Prepared, ledger: Ledger) -> None:
     description["task"] = task.describe(
         sources.relocated(study.experiment, prepared.moved, run.path)
     )
-    if prepared.initial and not (initial := run.path / origins.INITIAL).exists():
+    if prepared.initial and not (initial := run.path / warm_start.INITIAL).exists():
         initial.mkdir()
         checkpoint.write(prepared.initial, initial)
-    run.write_experiment(origins.pointing_at_the_copy(study.resolved()), prepared.moved)
+    run.write_experiment(warm_start.pointing_at_the_copy(study.resolved()), prepared.moved)
     run.write_json(PLAN, description)
     ledger.open(description)
 
@@ -203,11 +205,11 @@ def _fit(prepared: Prepared, ledger: Ledger, signals: Signals) -> None:
         sources.linked(ledger.run.path),
         remote.joined(experiment, ledger.run.path)
         if experiment.resources.address
-        else cluster.private_ray(prepared.plan, lambda: ledger.run.logs / "ray") as temp,
+        else local.private_ray(prepared.plan, lambda: ledger.run.logs / "ray") as temp,
     ):
         if not signals.received:
             with usercode.importing_quickly():
-                from harness.training import tuner
+                from harness.training.tune import tuner
 
             tuner.fit(prepared, ledger, signals, temp)
 

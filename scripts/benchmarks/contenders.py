@@ -21,8 +21,8 @@ def report(trained: float, return_mean: float | None) -> None:
 
 def with_harness(path: Path, workload: dict[str, Any]) -> None:
     from harness import config
+    from harness.runs.events import Observer
     from harness.training import run
-    from harness.training.observer import Observer
 
     class Reporter(Observer):
         def changed(self, trial: Any, progress: float, result: Any) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from harness.hardware.kernel_run import COMPILING_SECONDS
+from harness.hardware.gpu_smoke_runner import COMPILING_SECONDS
 
 Figures = dict[str, Any]
 Outcome = tuple[str, Figures]

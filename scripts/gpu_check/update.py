@@ -18,13 +18,13 @@ import gymnasium
 import numpy as np
 
 from harness import backends
-from harness.backends.protocol import Job
+from harness.algorithms import minibatches as batches
+from harness.algorithms.interfaces import Job
+from harness.cluster import local
 from harness.config import Experiment
-from harness.envs.survey import survey
 from harness.plan import SMALLEST_STORE, Plan, TrialPlan
 from harness.runs.checkpoint import Arrays
-from harness.sampling import batches
-from harness.training import cluster
+from harness.sampling.probe import survey
 
 STEPS, MINIBATCHES, LEARNING_RATE = 100, 4, 1e-3
 _AIRNET = {"source": "airnet", "args": {"aircraft": 6, "stations": 2}}
@@ -119,7 +119,7 @@ def main(action: str, framework: Any, file: str, device: str = "cpu") -> None:
     with (
         backends.variables(framework),
         tempfile.TemporaryDirectory() as logs,
-        cluster.private_ray(plan, Path(logs)),
+        local.private_ray(plan, Path(logs)),
     ):
         _run(action, framework, file, device)
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from harness import evaluate
-from harness.envs.masks import MASK
+from harness.algorithms import minibatches as batches
 from harness.runs import checkpoint
-from harness.sampling import batches
-from harness.sampling import columns as c
+from harness.sampling import rollout as c
+from harness.spaces.masks import MASK
 from tests.backends.test_learning import LSTM, only_on, settings, train_until
 from tests.backends.test_samplers_agree import scrambled
 from tests.support import case

@@ -6,7 +6,6 @@ import importlib
 import pytest
 
 from harness import TrialError
-from harness.backends import rllib_config
 from harness.plan import TrialPlan
 from tests.backends.test_learning import settings
 
@@ -61,7 +60,7 @@ def test_rllib_asks_for_what_the_plan_reserves(build, algorithm, gpus):
     learner = {"CPU": 2} | ({"GPU": gpus} if gpus else {})
     assert type(trainer).default_resource_request(config).bundles == [learner, *[{"CPU": 1}] * 3]
     with pytest.raises(TrialError, match="but the plan reserved"):
-        rllib_config.check_request(type(trainer), config, TrialPlan(env_runners=2))
+        config.check_request(type(trainer), config, TrialPlan(env_runners=2))
 
 
 def test_weights_on_the_cpu_fail_a_trial_that_was_given_a_gpu(build):

@@ -5,7 +5,7 @@ import pytest
 import ray
 
 from harness import TrialError
-from harness.sampling import columns as c
+from harness.sampling import rollout as c
 from tests.backends.test_learning import LSTM, only_on, settings
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness.sampling import columns as c
+from harness.sampling import rollout as c
 from tests.cases.scripted import number_of
 from tests.support import case
 

@@ -8,7 +8,7 @@ import harness
 from harness import ConfigError
 from harness.config import load
 from harness.config.loading import QUICKSTART
-from harness.config.reader import dump, read_file
+from harness.config.yaml_io import dump, read_file
 from tests.support import ROOT, write
 
 ENV = "env: {source: airnet}\n"
@@ -271,7 +271,7 @@ def test_the_resolved_settings_mean_the_same(tmp_path, path):
 def test_a_long_file_is_refused_briefly_and_without_the_slow_parser(
     tmp_path, monkeypatch, text, expected
 ):
-    monkeypatch.delattr("harness.config.reader._Loader")
+    monkeypatch.delattr("harness.config.yaml_io._Loader")
     with pytest.raises(ConfigError, match=expected) as raised:
         load(write(tmp_path, text))
     assert len(str(raised.value).splitlines()) < 110

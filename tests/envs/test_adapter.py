@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from harness import ConfigError
-from harness.envs.arena import Arena, open_envs
-from harness.envs.arrivals import FIRST, NEXT, TERMINATED, TRUNCATED, Orders
-from harness.envs.survey import survey
+from harness.envs.vector.env import Arena, open_envs
+from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Orders
+from harness.sampling.probe import survey
 from tests.support import case, experiment
 
 TEMPLATE = """

@@ -8,13 +8,13 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from harness import ConfigError
 from harness.envs import Repeated
-from harness.envs.actions import ActionCodec
-from harness.envs.arena import Arena, open_envs
-from harness.envs.arrivals import FIRST, TERMINATED, Arrivals
-from harness.envs.critic_view import PooledView
-from harness.envs.described import describe_space, space_from
-from harness.envs.masks import MASK, read_masks
-from harness.envs.survey import survey
+from harness.envs.serialization import describe_space, space_from
+from harness.envs.vector.env import Arena, open_envs
+from harness.envs.vector.global_state import PooledView
+from harness.envs.vector.timestep import FIRST, TERMINATED, Arrivals
+from harness.sampling.probe import survey
+from harness.spaces.actions import ActionCodec
+from harness.spaces.masks import MASK, read_masks
 from tests.support import case, experiment
 
 ACTION = Dict(a=Tuple([Discrete(2, start=5), Box(10, 20, (2,))]), b=MultiDiscrete([2, 3]))

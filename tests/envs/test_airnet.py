@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from harness.envs.airnet import baselines, make
 from harness.envs.airnet.links import connect, hops_from
 from harness.envs.airnet.network import RANGE
-from harness.envs.observations import ObservationCodec
-from harness.envs.spaces import canonical
+from harness.spaces.canonical import canonical
+from harness.spaces.observations import ObservationCodec
 
 ALONG_A_LINE = np.abs(np.arange(6.0) - np.arange(6.0)[:, None])
 

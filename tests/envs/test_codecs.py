@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.envs import Repeated
-from harness.envs.actions import ActionCodec
-from harness.envs.normalizer import Moments, Normalizer
-from harness.envs.observations import ObservationCodec
-from harness.envs.spaces import canonical
+from harness.envs.vector.normalizer import Moments, Normalizer
 from harness.errors import EnvError
+from harness.spaces.actions import ActionCodec
+from harness.spaces.canonical import canonical
+from harness.spaces.observations import ObservationCodec
 
 SPACE = Dict(
     own=Tuple([Discrete(3, start=1), MultiDiscrete([2, 2]), MultiBinary(2)]),

@@ -8,10 +8,10 @@ import pytest
 from harness import ConfigError, backends, usercode
 from harness.hardware import inspect
 from harness.hardware.advice import UNKNOWN, known_fix
-from harness.hardware.kernel_run import KernelRun
+from harness.hardware.gpu_smoke_runner import KernelRun
 from harness.hardware.verify import BrokenLink
 from harness.plan import GIB
-from harness.training import tracking
+from harness.training.preflight import tracking
 from tests.support import experiment
 
 WSL = {"proc/sys/kernel/osrelease": "6.6-microsoft-standard-WSL2"}

@@ -10,15 +10,15 @@ import pynvml
 import pytest
 
 from harness import usercode
-from harness.backends.protocol import Job
+from harness.algorithms.interfaces import Job
+from harness.cluster import doctor
 from harness.hardware import verify
 from harness.hardware.advice import UNKNOWN, known_fix
-from harness.hardware.engine import Engine, EngineError, Probed
-from harness.hardware.meter import Meter
+from harness.hardware.docker_probe import Engine, EngineError, Probed
+from harness.hardware.gpu_monitor import Meter
 from harness.hardware.verify import KernelRun
 from harness.plan import GIB, TrialPlan
-from harness.training import doctor
-from harness.training.observer import Observer
+from harness.runs.events import Observer
 from tests.support import FRAMEWORKS, ROOT, USERS_ENVIRONMENT, experiment, harness
 
 WSL = {"proc/sys/kernel/osrelease": "6.6-microsoft-standard-WSL2"}
@@ -241,8 +241,8 @@ def test_the_meter_reads_the_trials_own_card_and_does_without_missing_figures(dr
     ],
 )
 def test_running_out_of_gpu_memory_names_the_settings(text):
-    from harness.envs.survey import survey
-    from harness.training.trial import failure
+    from harness.sampling.probe import survey
+    from harness.training.tune.trainable import failure
 
     settings = experiment(training={"minibatch_size": 9000})
     job = Job(settings, survey(settings), TrialPlan(gpus=0.25, gpu_memory=2 * GIB), 0)

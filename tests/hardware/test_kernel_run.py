@@ -2,8 +2,8 @@
 
 import pytest
 
-from harness.hardware import Gpu, kernel_run, verify
-from harness.hardware.kernel_run import run_kernel
+from harness.hardware import Gpu, gpu_smoke_runner, verify
+from harness.hardware.gpu_smoke_runner import run_kernel
 
 RTX_5090 = Gpu("RTX 5090", capability=120, number=1, uuid="GPU-1abc")
 RTX_4090 = Gpu("RTX 4090", capability=89)
@@ -14,7 +14,7 @@ def child(tmp_path, monkeypatch):
     def child(*lines):
         opening = "import json, os, sys, time\ntell = lambda **k: print(json.dumps(k), flush=True)"
         (tmp_path / "child.py").write_text("\n".join([opening, *lines]))
-        monkeypatch.setattr(kernel_run, "_PROGRAM", tmp_path / "child.py")
+        monkeypatch.setattr(gpu_smoke_runner, "_PROGRAM", tmp_path / "child.py")
 
     return child
 
@@ -26,7 +26,7 @@ def test_the_child_sees_its_gpu_alone(child):
 
 
 def test_compiling_gets_a_notice_and_a_longer_limit_and_a_hang_neither(child, monkeypatch):
-    monkeypatch.setattr(kernel_run, "KERNEL_SECONDS", 2)
+    monkeypatch.setattr(gpu_smoke_runner, "KERNEL_SECONDS", 2)
     child(
         "print('a first word', file=sys.stderr)",
         "tell(architectures=['sm_89', 'sm_90', 'compute_90'])",

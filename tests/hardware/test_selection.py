@@ -9,7 +9,7 @@ import pytest
 
 import harness
 from harness.hardware import inspect
-from harness.hardware.kernel_run import KernelRun
+from harness.hardware.gpu_smoke_runner import KernelRun
 from harness.plan import GIB
 from tests.hardware.conftest import FakeGpu
 from tests.support import ROOT, USERS_ENVIRONMENT
@@ -77,7 +77,7 @@ import json, os, tempfile, ray
 from dataclasses import replace
 from pathlib import Path
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as Within
-from harness.training import cluster
+from harness.cluster import local
 from tests.test_plan import plan_for
 
 plan = plan_for(cores=1, cards=2, shared=0.25)

@@ -15,12 +15,12 @@ from unittest import mock
 import numpy as np
 
 from harness import backends
-from harness.backends.protocol import Job
+from harness.algorithms.interfaces import Job
+from harness.cluster import local
 from harness.config import load
-from harness.envs.survey import survey
 from harness.plan import SMALLEST_STORE, Plan, TrialPlan
 from harness.runs import checkpoint
-from harness.training import cluster
+from harness.sampling.probe import survey
 
 DEVICE = "CPU:1"
 
@@ -114,7 +114,7 @@ def main(folder):
 
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    with cluster.private_ray(Plan(1, 0, SMALLEST_STORE, 1, {}, ()), folder / "logs"):
+    with local.private_ray(Plan(1, 0, SMALLEST_STORE, 1, {}, ()), folder / "logs"):
         for file in sorted(folder.glob("*.yaml")):
             try:
                 report = examine(file)

@@ -8,8 +8,8 @@ import pytest
 
 from harness import ConfigError
 from harness.runs import lease
-from harness.runs.bucket import Bucket
 from harness.runs.object_store import ObjectStore
+from harness.runs.s3 import Bucket
 
 
 def test_a_mirror_follows_the_folder(tmp_path, s3):

@@ -9,8 +9,8 @@ import pytest
 
 from harness import ConfigError, evaluate, report, resume
 from harness.runs.progress_table import ProgressTable
-from harness.runs.stored import StoredRun
-from harness.runs.trial_folder import TrialFolder
+from harness.runs.reader import StoredRun
+from harness.runs.trial_directory import TrialFolder
 from tests.training.test_resume import stored
 
 

@@ -10,7 +10,7 @@ import pytest
 from harness import ConfigError, check, evaluate, usercode
 from harness.config import load
 from harness.runs import source_files, sources
-from harness.runs.data import texts_in
+from harness.runs.data_paths import texts_in
 from harness.runs.directory import RunDirectory
 from tests.support import FRAMEWORKS, ROOT, write
 

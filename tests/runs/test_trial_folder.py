@@ -7,7 +7,7 @@ import pytest
 from harness import ConfigError
 from harness.runs import checkpoint
 from harness.runs.checkpoint import Snapshot
-from harness.runs.trial_folder import TrialFolder, best_of
+from harness.runs.trial_directory import TrialFolder, best_of
 
 
 def snapshot(iteration, score=0.0):

@@ -1,6 +1,6 @@
 import pytest
 
-from harness.runs.usage import Means, Usage
+from harness.runs.utilisation import Means, Usage
 
 
 def row(sampling, learning, environment, utilisation=None):

@@ -3,12 +3,12 @@ import pytest
 from gymnasium.spaces import Box, Discrete, Tuple
 from scipy import special, stats
 
+from harness.algorithms import minibatches as batches
 from harness.config import Training
-from harness.envs.actions import ActionCodec
 from harness.errors import TrialError
-from harness.sampling import batches
-from harness.sampling import columns as c
-from harness.sampling.acting import Chooser
+from harness.sampling import rollout as c
+from harness.sampling.actor import Chooser
+from harness.spaces.actions import ActionCodec
 
 CODEC = ActionCodec(Tuple([Discrete(2), Box(-1, 1, (1,)), Discrete(3)]))
 LOGITS = np.array([0.3, -0.2, 1.0, -1.0, 0.5, 0.7, -0.4], np.float32)

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.envs.arena import Arena, open_envs
-from harness.envs.dialects import dialect_of
-from harness.envs.survey import survey
-from harness.sampling import columns as c
-from harness.sampling.acting import Decision
+from harness.envs.adapters import dialect_of
+from harness.envs.vector.env import Arena, open_envs
+from harness.sampling import rollout as c
+from harness.sampling.actor import Decision
 from harness.sampling.collector import Collector
+from harness.sampling.probe import survey
 from tests.cases.scripted import AGENTS, EVENTS, Scripted, ScriptedArrays, number_of
 from tests.support import case, experiment
 

@@ -18,13 +18,13 @@ import pytest
 from harness import ConfigError, load_policy
 from harness.client import PolicyClient, ServerError
 from harness.config.settings import Server
-from harness.envs.masks import MASK, masked
-from harness.envs.survey import survey
-from harness.envs.tally import Tally
-from harness.sampling import columns as c
-from harness.sampling.acting import Decision
+from harness.envs.vector.episode_stats import Tally
+from harness.sampling import rollout as c
+from harness.sampling.actor import Decision
+from harness.sampling.probe import survey
 from harness.serving.address import check_address
-from harness.serving.external import ExternalCollector
+from harness.serving.collector import ExternalCollector
+from harness.spaces.masks import MASK, masked
 from tests.inference.test_inference import serving
 from tests.support import ROOT, USERS_ENVIRONMENT, command, experiment, free_port, write
 from tests.training.test_runs import summary

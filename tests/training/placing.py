@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness.training import cluster
+from harness.cluster import local
 from tests.test_plan import plan_for
 
 
@@ -25,7 +25,7 @@ def main(cards):
 
     sizes = {"cores": 6 * cards, "cards": cards, "trials": 30, "memory": 999, "shared": 0.25}
     report = []
-    with tempfile.TemporaryDirectory() as logs, cluster.private_ray(plan_for(**sizes), Path(logs)):
+    with tempfile.TemporaryDirectory() as logs, local.private_ray(plan_for(**sizes), Path(logs)):
         for share in (0.6, 1 / 3):
             plan = plan_for(**sizes, resources={"gpus_per_trial": share, "env_runners": 1})
             trial = plan.trials["0"]

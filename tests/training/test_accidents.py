@@ -192,7 +192,7 @@ before = dict(os.environ)
 harness.train({str(path)!r}, out="first")
 assert dict(os.environ) == before
 import ray
-from harness.training import cluster
+from harness.cluster import local
 with cluster.starting_a_node(), cluster.loopback_only():  # Stock Ray would ask who hosts it.
     os.environ.update(cluster.LOOPBACK)
     ray.init(num_cpus=1, include_dashboard=False)

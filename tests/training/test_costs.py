@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 
 from harness import HardwareError, check
-from harness.backends.network_size import network_size
 from harness.config import Study, Trial, load
-from harness.envs.survey import survey
 from harness.hardware import Gpu, Inventory
+from harness.models.size import network_size
 from harness.plan import GIB, Footprint, TrialPlan, make_plan
-from harness.training import costs
+from harness.sampling.probe import survey
+from harness.training.preflight import costs
 from tests.backends.test_features import attentive
 from tests.backends.test_learning import LSTM, settings
 from tests.support import case, experiment, harness, write

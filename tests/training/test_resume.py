@@ -13,8 +13,8 @@ import yaml
 from harness import ConfigError, check, evaluate, resume
 from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
-from harness.runs.stored import StoredRun
-from harness.training import resuming
+from harness.runs.reader import StoredRun
+from harness.training.preflight import resume as resuming
 from tests.support import FRAMEWORKS, ROOT, USERS_ENVIRONMENT, case, command, harness, write
 from tests.training.test_runs import SMALL, summary
 
@@ -143,7 +143,7 @@ def test_a_full_disk_ends_the_run_with_its_results_intact(tmp_path):
 @pytest.mark.ray
 @pytest.mark.slow
 def test_a_run_in_a_bucket_is_resumed_and_scored_from_there(tmp_path, s3):
-    from harness.runs.bucket import Bucket
+    from harness.runs.s3 import Bucket
 
     env = {key: value for key, value in os.environ.items() if key.startswith("AWS_")}
     settings = SMALL | {"env": {"source": case("tasks.py:Steady")}, "stop": {"iterations": 1}}

@@ -15,8 +15,8 @@ from harness import config, report
 from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
 from harness.runs.summary import TrialSummary
-from harness.training.agenda import Agenda
-from harness.training.schedulers import scheduler_for
+from harness.training.tune.schedulers import scheduler_for
+from harness.training.tune.searcher import Agenda
 from tests.support import ROOT, USERS_ENVIRONMENT, case, harness, write
 from tests.training.test_resume import rows
 from tests.training.test_runs import SMALL, summary

@@ -6,10 +6,10 @@ import pytest
 
 from harness import check, evaluate, report
 from harness.config.settings import Stop
+from harness.runs.reader import StoredRun
 from harness.runs.stopping import progress
-from harness.runs.stored import StoredRun
-from harness.runs.trial_folder import Change, TrialFolder, best_of
-from harness.training import resuming
+from harness.runs.trial_directory import Change, TrialFolder, best_of
+from harness.training.preflight import resume as resuming
 from tests.runs.test_trial_folder import iterations, snapshot
 from tests.support import case, harness, write
 from tests.training.test_resume import rows, stored

@@ -6,7 +6,7 @@ import pytest
 
 from harness import ConfigError
 from harness.runs.directory import RunDirectory
-from harness.training import tracking
+from harness.training.preflight import tracking
 from tests.support import experiment, free_port, harness, write
 from tests.training.test_runs import SMALL
 

@@ -12,8 +12,8 @@ import pytest
 import harness
 from harness.hardware import Node
 from harness.plan import TrialPlan
-from harness.training import waiting
-from harness.training.watchdog import Watchdog
+from harness.training.preflight import slow_check
+from harness.training.tune.watchdog import Watchdog
 from tests.support import ROOT, USERS_ENVIRONMENT, case, write
 from tests.training.test_runs import SMALL, summary
 
@@ -74,20 +74,20 @@ def test_a_server_with_no_clients_says_where_it_listens():
 
 
 def test_a_check_that_hangs_says_where(monkeypatch):
-    monkeypatch.setattr(waiting, "SECONDS_BETWEEN_WORDS", 0.05)
+    monkeypatch.setattr(slow_check, "SECONDS_BETWEEN_WORDS", 0.05)
     words = []
 
     def my_slow_reset():
         while not words:
             time.sleep(0.01)
 
-    with waiting.announced(SimpleNamespace(said=words.append)):
+    with slow_check.announced(SimpleNamespace(said=words.append)):
         my_slow_reset()
     assert f"now in my_slow_reset() at {__file__}" in words[0]
 
 
 def test_the_python_api_logs_a_wait(monkeypatch, caplog, tmp_path):
-    monkeypatch.setattr(waiting, "SECONDS_BETWEEN_WORDS", 0.001)
+    monkeypatch.setattr(slow_check, "SECONDS_BETWEEN_WORDS", 0.001)
     harness.check(write(tmp_path, SMALL | {"env": {"source": case("tasks.py:Steady")}}))
     assert any(r.name == "harness" and "Still checking" in r.message for r in caplog.records)
 
@@ -115,7 +115,8 @@ def test_a_real_trial_that_ray_cannot_place_ends_the_run_with_exit_3(tmp_path):
     program = """
 import dataclasses
 from harness.cli.app import app
-from harness.training import cluster, watchdog
+from harness.cluster import local
+from harness.training.tune import watchdog
 start, watchdog.GRACE_SECONDS = cluster._start, 2
 cluster._start = lambda plan, temp: start(dataclasses.replace(plan, num_cpus=0), temp)
 app()"""

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from harness.envs.critic_view import VIEW
-from harness.envs.layout import PolicyLayout
-from harness.envs.masks import MASK
+from harness.envs.spec import PolicyLayout
+from harness.envs.vector.global_state import VIEW
 from harness.errors import TrialError
-from harness.sampling.acting import Aids, Chooser, Decision
+from harness.sampling.actor import Aids, Chooser, Decision
+from harness.spaces.masks import MASK
 
 
 class Actor:

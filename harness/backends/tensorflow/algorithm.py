@@ -9,9 +9,9 @@ from ray.rllib.algorithms.appo import APPO
 from ray.rllib.algorithms.ppo import PPO
 from ray.rllib.policy.policy import PolicySpec
 
-from harness.backends.loop import Loop
-from harness.backends.protocol import Job, Trainer
-from harness.backends.rllib_config import base_config, check_request, loss_settings
+from harness.algorithms.interfaces import Job, Trainer
+from harness.backends.rllib.algorithm import Loop
+from harness.backends.rllib.config import base_config, check_request, loss_settings
 from harness.backends.tensorflow.learner import Learner
 from harness.backends.tensorflow.model import model_config
 from harness.backends.tensorflow.policy import APPOPolicy, PPOPolicy

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 from ray.rllib.models.tf.tf_action_dist import Categorical, DiagGaussian, TFActionDistribution
 
-from harness.envs.actions import ActionCodec
+from harness.spaces.actions import ActionCodec
 
 
 class FlatDistribution(TFActionDistribution):

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from harness.backends.protocol import LOSS_STATS
-from harness.backends.tensorflow.custom import update_statistics
+from harness.algorithms.interfaces import LOSS_STATS
+from harness.algorithms.minibatches import Batch
+from harness.backends.tensorflow.custom_model import update_statistics
 from harness.config import Training
 from harness.errors import TrialError
 from harness.runs.checkpoint import Arrays
-from harness.sampling import columns as c
-from harness.sampling.batches import Batch
+from harness.sampling import rollout as c
 
 
 def read(variables: Sequence[Any]) -> Arrays:

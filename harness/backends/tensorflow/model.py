@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from harness.backends.tensorflow.custom import custom_model
+from harness.backends.tensorflow.custom_model import custom_model
 from harness.backends.tensorflow.network import Network
 from harness.config import Model
-from harness.envs.layout import PolicyLayout
-from harness.envs.masks import FORBIDDEN, MASK
+from harness.envs.spec import PolicyLayout
+from harness.spaces.masks import FORBIDDEN, MASK
 
 # RLlib's model config has no such keys, but for the last two, which our rows have seen to.
 _OURS_ALONE = {"custom", "encoder", "attention_size", "neighbour_action", "critic"}

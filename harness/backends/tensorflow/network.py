@@ -6,13 +6,13 @@ import numpy as np
 import tensorflow as tf
 from ray.rllib.models.tf.tf_modelv2 import TFModelV2
 
-from harness.backends import architecture
-from harness.backends.dense_actor import DenseWeights, Layer
 from harness.config import Model
-from harness.envs.critic_view import VIEW
-from harness.envs.encoders import Image, ItemList
-from harness.envs.layout import PolicyLayout
-from harness.envs.masks import FORBIDDEN
+from harness.envs.spec import PolicyLayout
+from harness.envs.vector.global_state import VIEW
+from harness.models import spec as architecture
+from harness.models.numpy_mlp import DenseWeights, Layer
+from harness.spaces.encoders import Image, ItemList
+from harness.spaces.masks import FORBIDDEN
 
 layers = tf.keras.layers
 

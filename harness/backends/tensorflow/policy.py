@@ -8,12 +8,12 @@ from ray.rllib.algorithms.appo.appo_tf_policy import APPOTF2Policy
 from ray.rllib.algorithms.ppo.ppo_tf_policy import PPOTF2Policy
 from ray.rllib.policy.view_requirement import ViewRequirement
 
-from harness.backends.protocol import Job
+from harness.algorithms.interfaces import Job
+from harness.algorithms.minibatches import TRACE_STEPS
 from harness.backends.tensorflow.distribution import FlatDistribution
 from harness.backends.tensorflow.model import build_model
-from harness.envs.layout import PolicyLayout
-from harness.sampling import columns as c
-from harness.sampling.batches import TRACE_STEPS
+from harness.envs.spec import PolicyLayout
+from harness.sampling import rollout as c
 
 
 class _Ours:

@@ -6,13 +6,13 @@ import numpy as np
 import tensorflow as tf
 from ray.rllib.evaluation.rollout_worker import RolloutWorker
 
-from harness.backends.dense_actor import DenseWeights
-from harness.backends.rllib_env import RLlibEnv
-from harness.backends.runner import Runner
+from harness.backends.rllib.env import RLlibEnv
+from harness.backends.rllib.env_runner import Runner
 from harness.backends.tensorflow.actor import Actor
 from harness.backends.tensorflow.learner import assign
+from harness.models.numpy_mlp import DenseWeights
 from harness.runs.checkpoint import Arrays
-from harness.sampling import columns as c
+from harness.sampling import rollout as c
 
 _BOOKKEEPING = {"infos", "new_obs", "seq_lens", "eps_id", "unroll_id", "agent_index", "env_id", "t"}
 

@@ -11,10 +11,10 @@ from ray.rllib.utils.numpy import convert_to_numpy
 
 from harness.backends.torch.distribution import FlatDistribution
 from harness.backends.torch.network import Network
-from harness.envs.critic_view import VIEW
-from harness.envs.layout import PolicyLayout
-from harness.envs.masks import MASK, masked
-from harness.sampling.acting import Aids, Chooser, Decision
+from harness.envs.spec import PolicyLayout
+from harness.envs.vector.global_state import VIEW
+from harness.sampling.actor import Aids, Chooser, Decision
+from harness.spaces.masks import MASK, masked
 
 
 class Actor:

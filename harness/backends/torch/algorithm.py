@@ -13,9 +13,9 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.policy.policy import PolicySpec
 
 from harness import usercode
-from harness.backends.loop import Loop
-from harness.backends.protocol import Job, Trainer
-from harness.backends.rllib_config import base_config, check_request
+from harness.algorithms.interfaces import Job, Trainer
+from harness.backends.rllib.algorithm import Loop
+from harness.backends.rllib.config import base_config, check_request
 from harness.backends.torch.learner import Learner
 from harness.backends.torch.module import AnyModule, module_arguments
 from harness.backends.torch.runner import TorchRunner

@@ -7,7 +7,7 @@ import torch
 from ray.rllib.core.distribution.distribution import Distribution
 from torch import Tensor
 
-from harness.envs.actions import ActionCodec
+from harness.spaces.actions import ActionCodec
 
 _HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 

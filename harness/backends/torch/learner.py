@@ -10,12 +10,12 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.apis import TargetNetworkAPI
 from ray.rllib.utils.schedules.scheduler import Scheduler
 
-from harness.backends.protocol import LOSS_STATS, Job
-from harness.backends.rllib_config import loss_settings
+from harness.algorithms.interfaces import LOSS_STATS, Job
+from harness.algorithms.minibatches import TRACE_STEPS, Batch
+from harness.backends.rllib.config import loss_settings
 from harness.backends.torch.adam import Adam
 from harness.runs.checkpoint import Arrays
-from harness.sampling import columns as c
-from harness.sampling.batches import TRACE_STEPS, Batch
+from harness.sampling import rollout as c
 
 # RLlib's APPO loss refuses the first, and neither loss reads the others.
 _UNREAD = {c.NEXT_VALUES, c.VALUES, c.ENDS}

@@ -10,11 +10,11 @@ from ray.rllib.core.rl_module.apis.target_network_api import TARGET_NETWORK_ACTI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from harness import usercode
-from harness.backends.protocol import Job
+from harness.algorithms.interfaces import Job
 from harness.backends.torch.distribution import FlatDistribution
 from harness.backends.torch.network import Network
-from harness.envs.masks import FORBIDDEN, MASK
 from harness.errors import TrialError
+from harness.spaces.masks import FORBIDDEN, MASK
 
 SELF = "harness_policy"
 """The key in `model_config` that says which policy of which job a module is."""

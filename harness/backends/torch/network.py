@@ -10,13 +10,13 @@ from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor, nn
 
-from harness.backends import architecture
-from harness.backends.dense_actor import DenseWeights, Layer
 from harness.config import Model
-from harness.envs.critic_view import VIEW
-from harness.envs.encoders import Image, ItemList
-from harness.envs.layout import PolicyLayout
-from harness.envs.masks import FORBIDDEN
+from harness.envs.spec import PolicyLayout
+from harness.envs.vector.global_state import VIEW
+from harness.models import spec as architecture
+from harness.models.numpy_mlp import DenseWeights, Layer
+from harness.spaces.encoders import Image, ItemList
+from harness.spaces.masks import FORBIDDEN
 
 
 class _TanhBySigmoid(torch.autograd.Function):

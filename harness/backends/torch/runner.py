@@ -14,13 +14,13 @@ from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 from ray.rllib.utils.postprocessing.value_predictions import compute_value_targets
 
-from harness.backends.dense_actor import DenseWeights
-from harness.backends.rllib_env import WAS_TERMINATED, RLlibEnv
-from harness.backends.runner import Runner
+from harness.backends.rllib.env import WAS_TERMINATED, RLlibEnv
+from harness.backends.rllib.env_runner import Runner
 from harness.backends.torch.actor import Actor
 from harness.backends.torch.learner import tensors
+from harness.models.numpy_mlp import DenseWeights
 from harness.runs.checkpoint import Arrays
-from harness.sampling import columns as c
+from harness.sampling import rollout as c
 
 _BOOKKEEPING = {
     Columns.SEQ_LENS,

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from harness.envs.actions import unstack
 from harness.envs.airnet.links import TERMINALS
 from harness.envs.airnet.network import NEIGHBOURS, AirNet
-from harness.envs.protocol import ArrayStep
+from harness.envs.array_api import ArrayStep
+from harness.spaces.actions import unstack
 
 ById = dict[str, Any]
 

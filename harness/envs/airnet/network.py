@@ -7,8 +7,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 from harness.envs.airnet import picture
 from harness.envs.airnet.links import TERMINALS, connect, hops_from
-from harness.envs.protocol import ArrayStep
-from harness.envs.spaces import Repeated
+from harness.envs.array_api import ArrayStep
+from harness.spaces.canonical import Repeated
 
 NEIGHBOURS = 31
 RANGE = 300.0

@@ -1,0 +1,1 @@
+"""PPO and APPO in plain Python and NumPy. Start at trainer.py. Nothing here imports Ray."""

@@ -1,0 +1,59 @@
+"""The commands that concern a machine."""
+
+from typing import Annotated
+
+import typer
+
+from harness.cli.display import Voice
+from harness.cli.session import AsJson, print_json, session
+from harness.errors import HardwareError
+from harness.runs.events import Observer
+
+
+def doctor(
+    framework: Annotated[
+        str | None,
+        typer.Option(
+            help="tensorflow or torch. Default: the newest image's, or the installed one."
+        ),
+    ] = None,
+    native: Annotated[
+        bool, typer.Option("--native", help="Check training without Docker.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Walk the chain from the driver to a Ray actor, and name the first broken link and its fix."""
+    with session(as_json) as terminal:
+        from harness.cluster.doctor import Doctor
+
+        found = Doctor(framework, native=native).examine(
+            Observer() if as_json else Voice(terminal.out)
+        )
+        if as_json:
+            print_json(terminal, found)
+        else:
+            closing = "The chain is whole." if found["ok"] else f"Fix: {found['links'][-1]['fix']}"
+            terminal.out.print(f"\n{closing}", style="bold", soft_wrap=True)
+            for warning in found["warnings"]:
+                terminal.out.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
+        if not found["ok"]:
+            raise typer.Exit(HardwareError.exit_code)
+
+
+def node(
+    join: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="The head to work for. Default: be the head."),
+    ] = None,
+    host: Annotated[
+        str | None,
+        typer.Option(help="The address that other nodes know this by. A head's default: loopback."),
+    ] = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The head's port.")] = 6379,
+    cpus: Annotated[int | None, typer.Option(min=0, help="Cores to offer. Default: all.")] = None,
+) -> None:
+    """Run one machine's part of a Ray cluster, with the token in $RAY_AUTH_TOKEN, until stopped."""
+    with session() as terminal:
+        from harness.cluster import node as running
+
+        running.serve(join, host, port, cpus, Voice(terminal.out))

@@ -1,0 +1,1 @@
+"""Starts or joins a Ray cluster."""

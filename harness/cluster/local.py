@@ -1,0 +1,223 @@
+"""A Ray cluster of our own: loopback only, token on, and no request to anyone."""
+
+import importlib
+import os
+import secrets
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from harness.cluster import reaper
+from harness.errors import HardwareError
+from harness.hardware.gpu_smoke_runner import GPU_ORDER
+from harness.plan import Plan
+
+# Despite its name, this is what keeps every listener on loopback under Linux too.
+LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+FOR_WORKERS = {
+    **GPU_ORDER,
+    # The plan gives sampling one core a process, and NumPy's idle threads would spin on the rest.
+    "OPENBLAS_NUM_THREADS": os.environ.get("OPENBLAS_NUM_THREADS", "1"),
+    # At Ray's 15, any busy program on the machine would take nearly all of a trial's cores.
+    "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
+    # RLlib's sampler and many environments go through sets of ids, in an order that this decides.
+    "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Otherwise a runner with no share of a GPU sees every GPU, and TensorFlow claims them.
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
+    # Relative paths in the user's code keep their meaning.
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_COLOR_PREFIX": "0",
+    # Under `uv run`, Ray would upload the working directory and install it again for each worker.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Tune would give a trial that hangs ten minutes to stop.
+    "TUNE_FORCE_TRIAL_CLEANUP_S": "15",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",
+}
+ENVIRONMENT = FOR_WORKERS | LOOPBACK | {"RAY_AUTH_MODE": "token"}
+"""Ray reads some of these when it is imported, which the user's environment may do."""
+
+_LONGEST_TEMP_PATH = 30
+"""Ray puts its sockets 70 characters below, and a socket's path may have 107."""
+
+
+@contextmanager
+def variables(values: Mapping[str, str]) -> Iterator[None]:
+    """Set them for the block. Afterwards Ray forgets them too, as the user may start their own."""
+    try:
+        with mock.patch.dict(os.environ, values):
+            yield
+    finally:
+        if "ray" in sys.modules and not sys.modules["ray"].is_initialized():
+            read_variables_again()
+
+
+def read_variables_again() -> None:
+    """Ray reads these once in a process, and would keep the token of an earlier cluster."""
+    from ray._private import ray_constants as constants
+
+    raylet = importlib.import_module("ray._raylet")
+    raylet.Config.initialize("")
+    raylet.AuthenticationTokenLoader.instance().reset_cache()
+    constants.ENABLE_RAY_CLUSTER = constants.env_bool(constants.ENABLE_RAY_CLUSTERS_ENV_VAR, True)
+    for name in ("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "RAY_DEDUP_LOGS"):
+        setattr(constants, name, constants.env_bool(name, True))
+
+
+@contextmanager
+def private_ray(plan: Plan, logs: Path | Callable[[], Path]) -> Iterator[str]:
+    """Run Ray for the length of the block, then copy its logs to `logs`.
+
+    Yields its temporary folder, which is removed even after a kill.
+    """
+    refuse_second_ray()
+    ours = ENVIRONMENT | plan.gpu_variables | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    roomy = len(tempfile.gettempdir()) + len("/harness-12345678") <= _LONGEST_TEMP_PATH
+    with (
+        variables(ours),
+        tempfile.TemporaryDirectory(
+            prefix="harness-", dir=None if roomy else "/tmp", ignore_cleanup_errors=True
+        ) as temp,
+        _in_case_of_a_kill(temp),
+        loopback_only(),
+        leaving_signals_alone(),
+    ):
+        try:
+            _start(plan, temp)
+            yield temp
+        finally:
+            _stop()
+            reaper.end_leftovers(temp)
+            with suppress(OSError):  # The disk may be full.
+                _keep_logs(Path(temp, "session_latest", "logs"), logs() if callable(logs) else logs)
+
+
+def refuse_second_ray() -> None:
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        raise HardwareError("Ray is already running in this process. Call ray.shutdown() first.")
+
+
+@contextmanager
+def leaving_signals_alone() -> Iterator[None]:
+    """Ray would exit on SIGTERM, from Python or from C++, and leave its agents running."""
+    from ray._private import ray_constants, utils
+
+    with (
+        mock.patch.object(utils, "set_sigterm_handler"),
+        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+    ):
+        yield
+
+
+class _Daemon(subprocess.Popen[bytes]):
+    """A closing terminal or `timeout` signals our whole process group, and Ray must outlast that
+    until the checkpoints are taken. The kernel still ends its processes with ours."""
+
+    def __init__(self, command: list[str], **options: Any) -> None:
+        super().__init__(command, start_new_session=True, **options)
+
+
+class _PrivateDaemon(_Daemon):
+    """systemd and Slurm signal every process, and Ray ends a driver whose raylet has gone.
+
+    The daemon inherits the blocked signals. Trials and runners unblock them for the user's code.
+    """
+
+    def __init__(self, command: list[str], **options: Any) -> None:
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
+        try:
+            super().__init__(command, **options)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def terminate(self) -> None:
+        self.kill()
+
+
+@contextmanager
+def starting_a_node(*, is_private: bool = False) -> Iterator[None]:
+    from ray._private import ray_constants, services
+    from ray._private.node import Node
+
+    launcher = str(Path(__file__).with_name("setup_worker.py"))
+    with (
+        # Even with the dashboard and usage statistics off, Ray starts the dashboard's process,
+        # which asks three clouds' metadata addresses who hosts it. Tune needs nothing from it.
+        mock.patch.object(Node, "start_api_server"),
+        # Ray quotes its commands for Windows, and then splits them as a POSIX shell would.
+        mock.patch.object(subprocess, "list2cmdline", shlex.join),
+        mock.patch.object(ray_constants, "SETUP_WORKER_FILENAME", launcher),
+        mock.patch.object(services, "ConsolePopen", _PrivateDaemon if is_private else _Daemon),
+        leaving_signals_alone(),
+    ):
+        yield
+
+
+def end_processes(node: Any, stop: Callable[[], None]) -> None:
+    """Ray's ways of stopping a node return while its workers are still on their way out."""
+    psutil = importlib.import_module("psutil")  # Ray brings its own copy.
+    workers = []
+    for _, daemon in node.live_processes() if node else []:
+        with suppress(psutil.NoSuchProcess):
+            workers += psutil.Process(daemon.pid).children(recursive=True)
+    stop()
+    for process in workers:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(workers, timeout=2)
+
+
+@contextmanager
+def _in_case_of_a_kill(temp: str) -> Iterator[None]:
+    program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")), temp]
+    with subprocess.Popen(program, stdin=subprocess.PIPE, cwd="/", start_new_session=True) as child:
+        yield  # Leaving by an exception closes its input empty, as a kill does.
+        child.communicate(b"All is well.")
+
+
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """For a program that imported Ray before the variables were set."""
+    from ray._private import ray_constants
+
+    with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        yield
+
+
+def _start(plan: Plan, temp: str) -> None:
+    import ray
+
+    read_variables_again()
+    with starting_a_node(is_private=True):
+        ray.init(
+            address="local",
+            num_cpus=plan.num_cpus,
+            num_gpus=plan.num_gpus,
+            object_store_memory=plan.object_store_memory,
+            include_dashboard=False,
+            _temp_dir=temp,
+        )
+
+
+def _stop() -> None:
+    import ray
+    from ray._private import worker
+
+    end_processes(worker._global_node, ray.shutdown)
+
+
+def _keep_logs(source: Path, target: Path) -> None:
+    target.mkdir(exist_ok=True)
+    for file in source.glob("*"):
+        if file.is_file() and file.stat().st_size:
+            shutil.copyfile(file, target / file.name)

@@ -1,0 +1,36 @@
+"""A program: if its input closes empty, ends what is left of one private Ray, and its folder.
+
+Usage: reaper.py TEMP_FOLDER. Ray's daemons die with a killed driver, but its agents would go on
+calling them for minutes. Each of its processes has the folder, which no other Ray uses, in its
+arguments or among its open files.
+"""
+
+import os
+import shutil
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+
+def belongs(process: Path, folder: str) -> bool:
+    arguments, session = os.fsdecode((process / "cmdline").read_bytes()), f"{folder}/session_"
+    if not (arguments.startswith("ray::") or "/ray/" in arguments):
+        return False
+    files = (os.path.realpath(link) for link in (process / "fd").iterdir())
+    return f"={session}" in arguments or any(file.startswith(session) for file in files)
+
+
+def end_leftovers(folder: str) -> None:
+    for each in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if int(each.name) != os.getpid() and belongs(each, os.path.realpath(folder)):
+                os.kill(int(each.name), signal.SIGKILL)
+
+
+if __name__ == "__main__" and not sys.stdin.read():
+    for _ in range(3):
+        time.sleep(0.5)
+        end_leftovers(sys.argv[1])
+    shutil.rmtree(sys.argv[1], ignore_errors=True)

@@ -1,0 +1,208 @@
+"""Joins a Ray cluster that is already running, and finds out what its nodes have."""
+
+import importlib
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from harness import backends, usercode
+from harness.cluster import local
+from harness.config import Experiment, Study
+from harness.errors import HardwareError, HarnessError
+from harness.hardware import Gpu, Inventory, Node, verify
+from harness.hardware.gpu_smoke_runner import COMPILING_SECONDS, KERNEL_SECONDS
+from harness.hardware.inventory import Machine
+from harness.plan import MEMORY_PER_PROCESS, make_plan
+
+_MOST_NEW_NODES = 1000
+
+
+@contextmanager
+def joined(experiment: Experiment, run: Path | None = None) -> Iterator[None]:
+    """Be a driver of the cluster, whose workers start in a copy of the run's source/."""
+    import ray
+
+    local.refuse_second_ray()
+    address, own = _reachable(experiment.resources.address or "auto")
+    variables = local.FOR_WORKERS | backends.ENVIRONMENT[experiment.framework]
+    # Ray would turn a loopback address into the machine's outward one, and wait there.
+    staying = local.loopback_only() if own.startswith("127.") else nullcontext()
+    with tempfile.TemporaryDirectory() as folder, staying, local.leaving_signals_alone():
+        runtime: dict[str, Any] = {"env_vars": variables}
+        if run and (run / "source").exists():
+            shutil.copytree(run / "source", Path(folder, "source"), ignore=_links)
+            runtime["working_dir"] = folder
+        try:
+            ray.init(address, runtime_env=runtime, _node_ip_address=own)
+        except (RuntimeError, ConnectionError) as error:
+            raise HardwareError(f"Cannot join the Ray cluster at {address}: {error}") from None
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _links(folder: str, names: list[str]) -> list[str]:
+    """They lead to files of this machine that are no part of the run."""
+    return [name for name in names if Path(folder, name).is_symlink()]
+
+
+def nodes() -> list[Node]:
+    import ray
+
+    return [_node(each) for each in ray.nodes() if each["Alive"]]
+
+
+def growth() -> list[Node]:
+    """The nodes that the cluster's autoscaler may start. None if it has no autoscaler."""
+    config = importlib.import_module("ray._private.state").state.get_cluster_config()
+    return [
+        Node(group.name, int(group.resources.get("CPU", 0)), int(group.resources.get("GPU", 0)))
+        for group in (config.node_group_configs if config else ())
+        for _ in range(
+            min(group.max_count, _MOST_NEW_NODES) if group.max_count >= 0 else _MOST_NEW_NODES
+        )
+    ]
+
+
+def take_inventory(study: Study) -> Inventory:
+    """What the cluster has. If that is too little and it can grow, what it may come to have."""
+    experiment = study.experiment
+    inventory = _of_present_nodes(experiment)
+    needs_gpu = experiment.resources.gpu == "required" and not inventory.gpus
+    with suppress(HardwareError):
+        if not needs_gpu and make_plan(study, inventory):
+            return inventory
+    if later := growth():
+        later = [replace(n, cards=n.cards * (experiment.resources.gpu != "none")) for n in later]
+        gpus = (Gpu("on a node that is yet to start"),) * sum(node.cards for node in later)
+        cores = sum(node.cores for node in later)
+        memory = cores * MEMORY_PER_PROCESS
+        inventory = replace(inventory, cores=cores, memory=memory, gpus=gpus, nodes=tuple(later))
+    if needs_gpu and not inventory.gpus:
+        raise HardwareError(
+            f"A GPU is required, but {inventory.why_no_gpu}.\n"
+            "  Fix: start a node with one, or --set resources.gpu=none"
+        )
+    return inventory
+
+
+def _of_present_nodes(experiment: Experiment) -> Inventory:
+    """Each node verifies its own GPUs."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    mode, found, answers = experiment.resources.gpu, [], {}
+    for each in (each for each in ray.nodes() if each["Alive"]):
+        node = _node(each)
+        node = Node(node.name, node.cores, node.cards * (mode != "none"))
+        task: Any = ray.remote(_probe).options(
+            num_cpus=0,
+            max_retries=0,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(each["NodeID"], soft=False),
+            runtime_env={"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}},
+        )
+        found.append(node)
+        if node.cores:
+            answers[task.remote(experiment.framework, node.cards, _version())] = node
+    inventories = [(node, _answer(answer, node)) for answer, node in answers.items()]
+    gpus = tuple(gpu for _, each in inventories for gpu in each.gpus)
+    why_not = "resources.gpu is none" if mode == "none" else "no node of the cluster offers a GPU"
+    return Inventory(
+        cores=sum(node.cores for node in found),
+        memory=sum(each.memory for _, each in inventories),
+        shared_memory=0,
+        gpus=gpus,
+        why_no_gpu="" if gpus else why_not,
+        nodes=tuple(found),
+        gpu_warnings=tuple(
+            f"Node {node.name}: {text}" for node, each in inventories for text in each.gpu_warnings
+        ),
+    )
+
+
+def _node(entry: dict[str, Any]) -> Node:
+    resources = entry["Resources"]
+    return Node(
+        entry["NodeManagerAddress"], *(int(resources.get(key, 0)) for key in ("CPU", "GPU"))
+    )
+
+
+def _version() -> str | None:
+    return next((found.version for found in metadata.distributions(name="harness")), None)
+
+
+def _probe(framework: str, cards: int, version: str | None) -> Inventory:
+    if _version() != version:
+        raise HardwareError(f"it has harness {_version()}, and this machine has {version}.")
+    if not usercode.is_installed(framework):
+        raise HardwareError(f"it has no {framework}. Run the same image on every node.")
+    inventory = verify.take_inventory("required" if cards else "none", framework=framework)
+    if len(inventory.gpus) < cards:
+        raise HardwareError(f"it offers Ray {cards} GPUs, and has {len(inventory.gpus)}.")
+    # Ray may hand out any that the node offers, so none can be left out here.
+    offered, warnings = inventory.gpus[:cards], []
+    for gpu, run in verify.run_on_each(offered, framework):
+        if failed := verify.failure(gpu, framework, run, Machine()):
+            raise HardwareError(
+                f"{failed.cause}\n  Fix: {failed.fix}\n  A node that is started with "
+                "`harness node` offers only the GPUs that work."
+            )
+        warnings += verify.kernel_warnings([gpu], framework, run)
+    return replace(inventory, gpus=offered, gpu_warnings=tuple(warnings))
+
+
+def _answer(answer: Any, node: Node) -> Inventory:
+    import ray
+
+    seconds = (COMPILING_SECONDS if node.cards else KERNEL_SECONDS) + 60
+    try:
+        inventory: Inventory = ray.get(answer, timeout=seconds)
+    except ray.exceptions.GetTimeoutError:
+        raise HardwareError(f"Node {node.name} did not answer in {seconds} seconds.") from None
+    except ray.exceptions.RayError as error:
+        cause = getattr(error, "cause", error)
+        if not isinstance(cause, HarnessError):
+            cause = HardwareError(f"it cannot run harness, which every node needs: {cause}")
+        raise HardwareError(f"Node {node.name}: {cause}") from None
+    return inventory
+
+
+def _reachable(address: str) -> tuple[str, str]:
+    """The head's address, and this machine's node's. Ray would look for either for minutes."""
+    raylet = importlib.import_module("ray._raylet")
+    services = importlib.import_module("ray._private.services")
+    local.read_variables_again()
+    try:
+        if address == "auto":
+            address = services.get_ray_address_from_environment(address, None)
+        host, _, port = address.rpartition(":")
+        socket.create_connection((host.strip("[]"), int(port)), timeout=3).close()
+    except (OSError, OverflowError) as error:
+        raise HardwareError(
+            f"No Ray cluster answers at {address}: {error}\n"
+            "  Fix: start one with `harness node`, or --set resources.address=null"
+        ) from None
+    try:
+        listed = raylet.GcsClient(address=address).get_all_node_info(timeout=10).values()
+    except Exception as error:  # Ray has no common base for these.
+        raise HardwareError(
+            f"The Ray cluster at {address} refused us: {str(error).splitlines()[0]}\n"
+            "  Fix: set RAY_AUTH_TOKEN to the cluster's token."
+        ) from None
+    # By their processes, as Ray does. Every node of a cluster has its sockets at the same paths.
+    running = services.find_node_ids()
+    here = [each for each in listed if each.state == each.ALIVE and each.node_id.hex() in running]
+    if not here:
+        raise HardwareError(
+            f"This machine is no node of the cluster at {address}, and Ray takes a driver only "
+            f"on a node.\n  Fix: run this on the head, or join first: harness node --join {address}"
+        )
+    own = here[0].node_manager_address
+    return f"{own}:{port}" if host in ("localhost", "127.0.0.1") else address, own

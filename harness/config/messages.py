@@ -1,0 +1,130 @@
+"""Turns Pydantic's findings into sentences that name the setting and the fix."""
+
+import difflib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from harness.config.settings import Experiment
+from harness.config.types import Section
+from harness.config.yaml_io import Key
+
+# Other spellings of our settings, RLlib's older ones among them.
+_HOMES = {
+    "algorithm": "run algo",
+    "env.args": "env_config",
+    "env.normalize": "observation_filter",
+    "policies": "multiagent multi_agent policy_mapping_fn policies_to_train",
+    "model": "rl_module model_config",
+    "model.custom": "custom_model",
+    "training.lr": "learning_rate lr_schedule",
+    "training.lambda_": "lambda gae_lambda",
+    "training.entropy_coeff": "entropy_coeff_schedule",
+    "training.num_epochs": "num_sgd_iter",
+    "training.minibatch_size": "sgd_minibatch_size",
+    "training.train_batch_size": "train_batch_size_per_learner timesteps_per_iteration",
+    "training.shuffle_batch_per_epoch": "shuffle_sequences",
+    "resources": "learners num_learners num_cpus_per_worker num_cpus_per_env_runner "
+    "num_cpus_for_driver num_cpus_for_main_process num_cpus_per_learner placement_strategy "
+    "custom_resources_per_worker custom_resources_per_env_runner evaluation_num_workers "
+    "evaluation_num_env_runners",
+    "resources.gpus_per_trial": "num_gpus num_gpus_per_learner num_gpus_per_env_runner "
+    "num_gpus_per_worker",
+    "resources.env_runners": "num_workers num_env_runners num_rollout_workers",
+    "resources.envs_per_runner": "num_envs_per_worker num_envs_per_env_runner",
+    "recovery.restarts": "fault_tolerance max_failures max_num_env_runner_restarts",
+    "init_from": "restore",
+    "seeds": "seed",
+    "search.samples": "num_samples",
+    "stop.iterations": "training_iteration",
+    "stop.env_steps": "timesteps_total",
+    "stop.return": "episode_reward_mean episode_return_mean",
+    "checkpoint.every": "checkpoint_freq checkpoint_frequency",
+    "evaluation.every": "evaluation_interval",
+    "evaluation.episodes": "evaluation_duration evaluation_num_episodes",
+}
+MOST_PROBLEMS = 50
+"""In one message."""
+RENAMED = {other: home for home, others in _HOMES.items() for other in others.split()}
+
+
+@dataclass(frozen=True)
+class Problem:
+    key: Key
+    text: str
+
+    def __str__(self) -> str:
+        return f"{'.'.join(self.key)} {self.text}"
+
+
+def describe(error: ValidationError) -> Iterator[Problem]:
+    for finding in error.errors(include_url=False)[: 2 * MOST_PROBLEMS]:
+        key = tuple(str(part) for part in finding["loc"])
+        value = finding["input"]
+        if key[0] == "policies" and len(key) > 1:
+            # The second part names a member of the union; only the block's findings are specific.
+            if "dict[" not in key[1]:
+                continue
+            key = (key[0], *key[2:])
+        if key == ("policies",):
+            yield Problem(key, f"must be shared, per_agent or a block of policies, not {value!r}.")
+        elif finding["type"] in ("extra_forbidden", "invalid_key"):
+            yield Problem(key, f"is not a setting.\n  {_advice(key)}")
+        elif finding["type"] == "missing" and not key[-1].isdigit():
+            example = {"agents": "agents: 'ac_*'"}.get(key[-1], "env: {source: airnet}")
+            yield Problem(key, f"is missing. Write, for example: {example}")
+        elif finding["type"] in ("model_type", "dict_type"):
+            names = _names_at(key)
+            example = f", such as {{{names[0]}: ...}}" if names else ""
+            yield Problem(key, f"must be a block of settings{example}, not {_shown(value)}.")
+        else:
+            message = finding["msg"].removeprefix("Value error, ").replace("Input should", "must")
+            message = message.split(", unable to")[0].replace(" after validation", "")
+            yield Problem(key, f"is {_shown(value)}: {message[0].lower()}{message[1:]}.")
+
+
+def sections(
+    model: type[Section] = Experiment, at: Key = ()
+) -> Iterator[tuple[Key, type[Section]]]:
+    """Every block of settings with its path, in which `*` stands for a name of the user's."""
+    yield at, model
+    for name, info in model.model_fields.items():
+        if isinstance(info.annotation, type) and issubclass(info.annotation, Section):
+            yield from sections(info.annotation, (*at, name))
+        elif inner := _section_within(info.annotation):
+            yield from sections(inner, (*at, name) if info.default is None else (*at, name, "*"))
+
+
+def _section_within(annotation: Any) -> type[Section] | None:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(_section_within, get_args(annotation))), None)
+
+
+def _names_at(key: Key) -> list[str]:
+    for path, model in sections():
+        if len(path) == len(key) and all(a in ("*", b) for a, b in zip(path, key, strict=True)):
+            return [info.alias or name for name, info in model.model_fields.items()]
+    return []
+
+
+def _advice(key: Key) -> str:
+    name, valid = key[-1], _names_at(key[:-1])
+    if name.isdigit():
+        return "A comma separates entries here. Write numbers with a decimal point and no comma."
+    homes = [(*path, name) for path, _ in sections() if name in _names_at(path) and "*" not in path]
+    home = RENAMED.get(name) or (".".join(homes[0]) if homes else None)
+    if home and key[0] == "policies" and home.startswith(("model.", "training.")):
+        home = f"policies.{key[1]}.{home}"
+    if home:
+        return f"Its home is {home}."
+    if close := difflib.get_close_matches(name, [*valid, *RENAMED], n=1, cutoff=0.7):
+        return f"Did you mean {close[0] if close[0] in valid else RENAMED[close[0]]}?"
+    return f"The settings here are: {', '.join(valid)}."
+
+
+def _shown(value: Any) -> str:
+    text = "empty" if value is None else repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."

@@ -1,0 +1,196 @@
+"""Rules that span settings: what cannot be combined, and what nothing would read."""
+
+import re
+from collections.abc import Iterator
+
+from harness.config.messages import Problem
+from harness.config.policy import Model
+from harness.config.settings import Experiment, PolicySettings
+from harness.config.types import Section
+from harness.config.yaml_io import Key
+
+ONLY_FOR = dict.fromkeys(["lambda_", "vf_clip_param"], "PPO") | dict.fromkeys(
+    [
+        "vtrace_clip_rho_threshold",
+        "vtrace_clip_pg_rho_threshold",
+        "target_network_update_freq",
+        "tau",
+    ],
+    "APPO",
+)
+_ADDRESS = re.compile(r"auto|([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}")
+_NO_NETWORK = "the policy is fixed, and has no network"
+_SPACES = ("observation_space", "action_space")
+POLICY_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
+
+
+def conflicts(experiment: Experiment) -> Iterator[Problem]:
+    """Settings that cannot be honoured."""
+    if not _ADDRESS.fullmatch(experiment.resources.address or "auto"):
+        yield Problem(
+            ("resources", "address"),
+            "must be the head's host:port, or auto. Ray Client (ray://) is not supported.",
+        )
+    yield from _external_conflicts(experiment)
+    if len(set(experiment.seeds)) < len(experiment.seeds):
+        yield Problem(("seeds",), "holds a seed twice.")
+    if experiment.resources.gpu == "none" and experiment.resources.gpus_per_trial != "auto":
+        yield Problem(("resources", "gpus_per_trial"), "asks for a GPU, but resources.gpu is none.")
+    if experiment.blocks and not any(block.learns for block in experiment.blocks.values()):
+        yield Problem(("policies",), "has no trainable policy, so nothing would learn.")
+    for name, block in experiment.blocks.items():
+        if not POLICY_NAME.fullmatch(name):
+            yield Problem(("policies", name), "needs a name of letters, digits, _ and -.")
+        if "train_batch_size" in block.training.model_fields_set:
+            yield Problem(
+                ("policies", name, "training", "train_batch_size"),
+                "counts steps of the environment, which all policies share. "
+                "Its home is training.train_batch_size.",
+            )
+        if block.fixed and block.fixed != "random" and ":" not in block.fixed:
+            yield Problem(
+                ("policies", name, "fixed"),
+                "must be random or file.py:function. For a policy of another run, write "
+                "init_from: RUN and trainable: false.",
+            )
+        if block.fixed and block.trainable and "trainable" in block.model_fields_set:
+            yield Problem(("policies", name, "trainable"), "cannot be true for a fixed policy.")
+    for policy in with_networks(experiment):
+        for setting, text in _model_conflicts(experiment, experiment.settings_of(policy).model):
+            own = policy and setting in experiment.blocks[policy].model.model_fields_set
+            yield Problem(
+                ("policies", policy, "model", setting) if own else ("model", setting), text
+            )
+    for path in experiment.rllib.connectors():
+        key = tuple(path.split("."))
+        if experiment.framework != "torch":
+            yield Problem(key, "is read only with framework: torch.")
+        if experiment.evaluation.every:
+            yield Problem(key, "would be left out of evaluation. Remove evaluation.every.")
+
+
+def with_networks(experiment: Experiment) -> list[str]:
+    return [name for name, block in experiment.blocks.items() if not block.fixed] or [""]
+
+
+def _model_conflicts(experiment: Experiment, model: Model) -> Iterator[tuple[str, str]]:
+    if experiment.framework == "torch" and model.custom and model.use_lstm:
+        yield (
+            "use_lstm",
+            "cannot wrap a custom RLModule. Give the module its own get_initial_state().",
+        )
+    for setting, value in (("critic", "central"), ("encoder", "attention")):
+        if getattr(model, setting) == value and model.custom:
+            yield setting, f"is {value}, which only the built-in network has, not model.custom."
+    if model.critic == "central" and model.vf_share_layers:
+        yield "critic", "is central, so the actor cannot share its layers. Remove vf_share_layers."
+    if model.encoder == "attention" and experiment.env.normalize:
+        yield (
+            "encoder",
+            (
+                "is attention, but env.normalize would scale each place in a list differently. "
+                "Give the space bounds instead."
+            ),
+        )
+    if model.encoder == "attention" and experiment.rllib.env_runners.env_to_module_connector:
+        yield "encoder", "is attention, which cannot find the lists in a connector's output."
+
+
+def _external_conflicts(experiment: Experiment) -> Iterator[Problem]:
+    if not experiment.env.is_external:
+        return
+    for space in _SPACES:
+        declared = [getattr(block, space) for block in experiment.blocks.values()] or [None]
+        if not getattr(experiment.env, space) and not all(declared):
+            example = "{box: {shape: [4]}}" if space == "observation_space" else "{discrete: 2}"
+            yield Problem(("env", space), f"is missing. Write, for example: {example}")
+    options, resources = experiment.rllib.env_runners, experiment.resources
+    refused = {
+        "policies": experiment.policies == "per_agent",
+        "env.args": experiment.env.args,
+        "evaluation.every": experiment.evaluation.every,
+        "seeds": len(experiment.seeds) > 1,
+        "search.space": experiment.search.space,
+        "sampler": experiment.sampler == "rllib",
+        "resources.address": resources.address,
+        "resources.env_runners": resources.env_runners not in ("auto", 0),
+        "resources.envs_per_runner": resources.envs_per_runner != "auto",
+        "rllib.env_runners.batch_mode": options.batch_mode == "complete_episodes",
+        "rllib.env_runners.sample_timeout_s": options.sample_timeout_s,
+    }
+    refused |= {f"policies.{name}.fixed": block.fixed for name, block in experiment.blocks.items()}
+    for path in filter(refused.get, refused):
+        yield Problem(
+            tuple(path.split(".")),
+            "cannot be set so with env.source: external, where one trial on this machine learns "
+            "from whatever episodes and agents the clients send.",
+        )
+
+
+def unread(experiment: Experiment) -> Iterator[Problem]:
+    """Settings that the user wrote and that nothing in this trial would read."""
+    policies = {name: experiment.settings_of(name) for name in with_networks(experiment)}
+    for section in ("model", "training"):
+        for key in getattr(experiment, section).model_fields_set:
+            reasons = [why_unread(experiment, s, section, key) for s in policies.values()]
+            if all(reasons):
+                yield Problem((section, key), f"would be ignored: {reasons[0]}.")
+        for name, block in experiment.blocks.items():
+            for key in getattr(block, section).model_fields_set:
+                reason = (
+                    _NO_NETWORK
+                    if block.fixed
+                    else why_unread(experiment, policies[name], section, key)
+                )
+                if reason:
+                    yield Problem(("policies", name, section, key), f"would be ignored: {reason}.")
+    yield from _unread_elsewhere(experiment)
+
+
+def _unread_elsewhere(experiment: Experiment) -> Iterator[Problem]:
+    for name, block in experiment.blocks.items():
+        if block.fixed and block.init_from:
+            yield Problem(("policies", name, "init_from"), f"would be ignored: {_NO_NETWORK}.")
+        if block.init_policy and not (block.init_from or experiment.init_from):
+            yield Problem(("policies", name, "init_policy"), "would be ignored: set init_from.")
+    if not experiment.env.is_external:
+        holders: dict[Key, Section] = {("policies", n): b for n, b in experiment.blocks.items()}
+        holders["env",] = experiment.env
+        keys = [(*at, s) for at, holder in holders.items() for s in _SPACES if getattr(holder, s)]
+        for key in keys + [("server", name) for name in experiment.server.model_fields_set]:
+            yield Problem(key, "would be ignored: it needs env.source: external.")
+    search = experiment.search
+    if "every" in search.model_fields_set and not search.scheduler:
+        yield Problem(("search", "every"), "would be ignored: set search.scheduler.")
+    if "reduction_factor" in search.model_fields_set and search.scheduler != "asha":
+        yield Problem(("search", "reduction_factor"), "would be ignored: only ASHA reads it.")
+    if experiment.framework != "tensorflow" and not experiment.rllib.framework.eager_tracing:
+        yield Problem(("rllib", "framework", "eager_tracing"), "is read only by TensorFlow.")
+    if "episodes" in experiment.evaluation.model_fields_set and not experiment.evaluation.every:
+        yield Problem(("evaluation", "episodes"), "would be ignored: set evaluation.every.")
+    space = experiment.search.space.values()
+    if experiment.search.samples > 1 and all(distribution.grid for distribution in space):
+        yield Problem(("search", "samples"), "has nothing random to draw. For repeats, use seeds.")
+
+
+def why_unread(
+    experiment: Experiment, policy: PolicySettings, section: str, key: str
+) -> str | None:
+    """Why a `model` or `training` key has no effect on a policy, if it has none."""
+    model = policy.model
+    if section == "training":
+        if not policy.trainable:
+            return "the policy is not trainable"
+        if ONLY_FOR.get(key, experiment.algorithm) != experiment.algorithm:
+            return f"only {ONLY_FOR[key]} reads it"
+        if key in ("kl_coeff", "kl_target") and not policy.training.use_kl_loss:
+            return "it needs training.use_kl_loss: true"
+        return None
+    needs_lstm = key.startswith("lstm_") or key == "max_seq_len"
+    if needs_lstm and getattr(model, key) and not (model.use_lstm or model.custom):
+        return "it needs model.use_lstm: true"
+    if key in ("attention_size", "neighbour_action") and model.encoder != "attention":
+        return "it needs model.encoder: attention"
+    if key == "custom_model_config" and model.custom_model_config and not model.custom:
+        return "it needs model.custom"
+    return None

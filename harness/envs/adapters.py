@@ -1,0 +1,195 @@
+"""Speaks each environment API, and answers in one: dicts by agent id."""
+
+import contextlib
+import inspect
+from collections.abc import Collection, Hashable, Mapping
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from harness.envs.array_api import ArrayEnv
+from harness.errors import EnvError
+
+Agent = Hashable
+ALL = "__all__"
+SINGLE_AGENT = "agent"
+_IDS = (str, Integral, tuple)
+
+
+class DictStep(NamedTuple):
+    observations: Mapping[Agent, Any]
+    rewards: Mapping[Agent, Any] = {}
+    terminated: Mapping[Agent, Any] = {}
+    truncated: Mapping[Agent, Any] = {}
+    infos: Mapping[Agent, Any] = {}
+
+
+class Dialect:
+    """RLlib's MultiAgentEnv, today's and Ray 1.x's. The others are variations on it."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    def declared_agents(self) -> list[Agent]:
+        """The ids that are known before a reset. There may be more."""
+        if isinstance(self.env, ArrayEnv):
+            return list(self.env.seats)
+        for name in ("possible_agents", "observation_spaces", "_agent_ids"):
+            agents = getattr(self.env, name, None)
+            # RLlib copies `agents` here, in which an older environment may keep objects.
+            if isinstance(agents, Collection) and all(isinstance(a, _IDS) for a in agents):
+                ids = sorted(agents, key=str) if isinstance(agents, set) else list(agents)
+                if ids:
+                    return ids
+        return []
+
+    def space(self, kind: str, agent: Agent | None) -> Any:
+        """The `observation` or `action` space of an agent, or the shared one. None if unknown."""
+        shared = getattr(self.env, f"{kind}_space", None)
+        if callable(shared):
+            return None if agent is None else shared(agent)
+        if agent is None:
+            return shared
+        each = getattr(self.env, f"{kind}_spaces", None)
+        if each and agent in each:
+            return each[agent]
+        if getter := getattr(self.env, f"get_{kind}_space", None):
+            with contextlib.suppress(KeyError):
+                shared = getter(agent)
+        by_agent = getattr(shared, "spaces", shared)
+        return by_agent[agent] if isinstance(by_agent, Mapping) and agent in by_agent else shared
+
+    def reset(self, seed: int | None) -> DictStep:
+        result = self._reset(seed)
+        observations = result[0] if isinstance(result, tuple) and result else result
+        if not isinstance(observations, Mapping):
+            raise EnvError(f"reset() returned {result!r:.60}, not observations by agent id.")
+        infos = result[1] if isinstance(result, tuple) and len(result) > 1 else None
+        return DictStep(observations, infos=infos if isinstance(infos, Mapping) else {})
+
+    def step(self, actions: dict[Agent, Any]) -> DictStep:
+        result = _four_or_five(self.env.step(actions))
+        if len(result) == 4:
+            result = (*result[:3], {}, result[3])
+        for name, part in zip(DictStep._fields, result, strict=True):
+            if not isinstance(part, dict | Mapping) and (part is not None or name != "infos"):
+                raise EnvError(f"step() returned {name} {part!r:.60}, not a dict by agent id.")
+        return DictStep(result[0], result[1], result[2], result[3], result[4] or {})
+
+    def state(self) -> Any:
+        """What `state()` gives, or None if the environment has none."""
+        for holder in (self.env, getattr(self.env, "unwrapped", None)):
+            if callable(state := getattr(holder, "state", None)):
+                with contextlib.suppress(NotImplementedError):
+                    return state()
+        return None
+
+    def frame(self) -> Any:
+        """What `render()` gives, or None if the environment does not render."""
+        with contextlib.suppress(NotImplementedError):
+            return self.env.render() if callable(getattr(self.env, "render", None)) else None
+        return None
+
+    def close(self) -> None:
+        if callable(close := getattr(self.env, "close", None)):
+            close()
+
+    def _reset(self, seed: int | None) -> Any:
+        if seed is None:
+            return self.env.reset()
+        parameters = inspect.signature(self.env.reset).parameters.values()
+        if any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters):
+            return self.env.reset(seed=seed)
+        if callable(set_seed := getattr(self.env, "seed", None)):
+            set_seed(seed)
+        return self.env.reset()
+
+
+class PettingZooParallel(Dialect):
+    def step(self, actions: dict[Agent, Any]) -> DictStep:
+        step = super().step(actions)
+        return step._replace(truncated={**step.truncated, ALL: not self.env.agents})
+
+
+class PettingZooTurns(Dialect):
+    def reset(self, seed: int | None) -> DictStep:
+        self._reset(seed)
+        return self._next_turn()
+
+    def step(self, actions: dict[Agent, Any]) -> DictStep:
+        self.env.step(actions[self.env.agent_selection])
+        return self._next_turn()
+
+    def _next_turn(self) -> DictStep:
+        """Pass the turns of agents that are done, and stop at one that must act."""
+        parts: list[dict[Agent, Any]] = [{} for _ in DictStep._fields]
+        while self.env.agents:
+            agent = self.env.agent_selection
+            if agent in parts[0]:
+                raise EnvError(f"Agent {agent} is done, but step(None) leaves it in env.agents.")
+            for part, value in zip(parts, self.env.last(), strict=True):
+                part[agent] = value
+            if not (parts[2][agent] or parts[3][agent]):
+                break
+            self.env.step(None)
+        parts[3][ALL] = not self.env.agents
+        return DictStep(*parts)
+
+
+class SingleAgent(Dialect):
+    """Gymnasium, and old `gym`."""
+
+    def declared_agents(self) -> list[Agent]:
+        return [SINGLE_AGENT]
+
+    def space(self, kind: str, agent: Agent | None) -> Any:
+        return getattr(self.env, f"{kind}_space", None)
+
+    def reset(self, seed: int | None) -> DictStep:
+        result = self._reset(seed)
+        has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        observation, info = result if has_info else (result, {})
+        return DictStep({SINGLE_AGENT: observation}, infos={SINGLE_AGENT: info})
+
+    def step(self, actions: dict[Agent, Any]) -> DictStep:
+        result = _four_or_five(self.env.step(actions[SINGLE_AGENT]))
+        if len(result) == 4:
+            timed_out = bool(result[3] and result[3].get("TimeLimit.truncated"))
+            result = (*result[:2], result[2] and not timed_out, timed_out, result[3])
+        observation, reward, terminated, truncated, info = result
+        return DictStep(
+            {SINGLE_AGENT: observation},
+            {SINGLE_AGENT: reward},
+            {ALL: terminated},
+            {ALL: truncated},
+            {SINGLE_AGENT: info},
+        )
+
+
+def dialect_of(env: Any) -> Dialect:
+    ancestors = type(getattr(env, "unwrapped", env)).__mro__
+    kinds = {kind.__name__ for kind in ancestors}
+    if hasattr(env, "step_arrays"):
+        if not isinstance(env, ArrayEnv):
+            raise EnvError("An environment with step_arrays() needs reset_arrays() and seats too.")
+        return Dialect(env)
+    if not (hasattr(env, "reset") and hasattr(env, "step")):
+        raise EnvError(f"env.source gave {env!r:.60}, which has no reset() and step().")
+    if "MultiAgentEnv" in kinds:
+        return Dialect(env)
+    if hasattr(env, "agent_iter"):
+        return PettingZooTurns(env)
+    if callable(getattr(env, "observation_space", None)):
+        return PettingZooParallel(env)
+    is_gyms = any(kind.__module__.split(".")[0] in ("gym", "gymnasium") for kind in ancestors)
+    # A class of the user's own that is called Env may be either.
+    names_agents = any(hasattr(env, name) for name in ("possible_agents", "observation_spaces"))
+    return SingleAgent(env) if "Env" in kinds and (is_gyms or not names_agents) else Dialect(env)
+
+
+def _four_or_five(result: Any) -> tuple[Any, ...]:
+    if not isinstance(result, tuple | list) or len(result) not in (4, 5):
+        raise EnvError(
+            f"step() returned {result!r:.60}, not observations, rewards, terminateds, "
+            "truncateds and infos."
+        )
+    return tuple(result)

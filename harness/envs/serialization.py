@@ -1,0 +1,195 @@
+"""Spaces and layouts as plain data: how YAML declares them, and how checkpoints store them."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from harness.envs.spec import Layout, Mapping, PolicyLayout
+from harness.errors import ConfigError
+from harness.spaces.actions import ActionCodec
+from harness.spaces.canonical import Repeated
+from harness.spaces.observations import ObservationCodec
+
+MOST_NUMBERS = 10_000_000
+_NONE = np.array(None)
+_EXAMPLES = {
+    "box": "{box: {shape: [4], low: -1, high: 1}}",
+    "discrete": "{discrete: 3}",
+    "multi_discrete": "{multi_discrete: [3, 2]}",
+    "multi_binary": "{multi_binary: 4}",
+    "dict": "{dict: {speed: {box: {shape: [1]}}}}",
+    "tuple": "{tuple: [{discrete: 2}, {discrete: 3}]}",
+    "repeated": "{repeated: {max_len: 8, item: {box: {shape: [2]}}}}",
+}
+
+
+def describe_space(space: spaces.Space[Any]) -> dict[str, Any]:
+    if isinstance(space, Repeated):
+        return {"repeated": {"max_len": space.max_len, "item": describe_space(space.child_space)}}
+    if isinstance(space, spaces.Dict):
+        pairs: list[Any] = [[key, describe_space(child)] for key, child in space.spaces.items()]
+        # JSON would turn a key such as 1 into text.
+        return {"dict": dict(pairs) if all(isinstance(key, str) for key in space) else pairs}
+    if isinstance(space, spaces.Tuple):
+        return {"tuple": [describe_space(child) for child in space.spaces]}
+    if isinstance(space, spaces.Discrete):
+        return {"discrete": {"n": int(space.n), "start": int(space.start)}}
+    if isinstance(space, spaces.MultiDiscrete):
+        counts = {"n": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"multi_discrete": counts | {"dtype": str(space.dtype)}}
+    if isinstance(space, spaces.MultiBinary):
+        return {"multi_binary": list(space.shape)}
+    assert isinstance(space, spaces.Box), space
+    bounds = {"low": _plain_bound(space.low), "high": _plain_bound(space.high)}
+    return {"box": {"shape": list(space.shape), **bounds, "dtype": str(space.dtype)}}
+
+
+def space_from(spec: Any, setting: str) -> spaces.Space[Any]:
+    """`setting` is the path that errors name."""
+    if not isinstance(spec, dict) or len(spec) != 1 or not spec.keys() <= _EXAMPLES.keys():
+        raise ConfigError(
+            f"{setting} must hold one of {', '.join(_EXAMPLES)}, as in {_EXAMPLES['box']}."
+        )
+    ((kind, body),) = spec.items()
+    try:
+        return _space_of(kind, body, f"{setting}.{kind}")
+    except (TypeError, ValueError, AssertionError, AttributeError, OverflowError) as error:
+        detail = str(error).rpartition("() ")[2].replace("keyword argument", "key")
+        raise ConfigError(
+            f"{setting}.{kind}: {detail}. Write, for example: {_EXAMPLES[kind]}"
+        ) from None
+
+
+def describe_layout(layout: Layout) -> dict[str, Any]:
+    return {
+        "globs": not layout.mapping.is_literal,
+        "policies": {
+            name: {
+                "agents": list(layout.mapping.patterns[name]),
+                "has_network": name in layout.policies,
+                "observation_space": describe_space(policy.observations.space),
+                "action_space": describe_space(policy.actions.space),
+                "previous_action": policy.previous_action,
+                "previous_reward": policy.previous_reward,
+                "masked": policy.masked,
+                "critic_inputs": policy.critic_inputs,
+            }
+            for name, policy in layout.everyone.items()
+        },
+    }
+
+
+def layout_from(described: dict[str, Any]) -> Layout:
+    policies = described["policies"]
+    patterns = {name: policy["agents"] for name, policy in policies.items()}
+    layout = Layout(Mapping(patterns, is_literal=not described["globs"]), {})
+    for name, policy in policies.items():
+        (layout.policies if policy["has_network"] else layout.fixed)[name] = PolicyLayout(
+            ObservationCodec(space_from(policy["observation_space"], name)),
+            ActionCodec(space_from(policy["action_space"], name)),
+            previous_action=policy["previous_action"],
+            previous_reward=policy["previous_reward"],
+            masked=policy["masked"],
+            critic_inputs=policy["critic_inputs"],
+        )
+    return layout
+
+
+def differences(stored: dict[str, Any], name: str, policy: PolicyLayout) -> list[str]:
+    """Refuse a policy whose rows are not those that it was trained on. Warn of other changes."""
+    seen, acted = (space_from(stored[key], name) for key in ("observation_space", "action_space"))
+    actions, notes = ActionCodec(acted), []
+    for kind, then, now, fits in (
+        (
+            "observation",
+            seen,
+            policy.observations.space,
+            ObservationCodec(seen).size == policy.observations.size,
+        ),
+        (
+            "action",
+            acted,
+            policy.actions.space,
+            (actions.choices, actions.reals) == (policy.actions.choices, policy.actions.reals),
+        ),
+    ):
+        text = f"Policy {name} was trained on the {kind} space {then}, and now has {now}."
+        if not fits:
+            raise ConfigError(f"{text} Its weights would not fit. Check env.source and env.args.")
+        if describe_space(then) != describe_space(now):
+            notes.append(f"{text} The sizes agree, but the numbers may mean something else.")
+    if stored["critic_inputs"] != policy.critic_inputs:
+        raise ConfigError(
+            f"The central critic of policy {name} was trained on {stored['critic_inputs']} "
+            f"numbers, and would now get {policy.critic_inputs}. Check env.args."
+        )
+    return notes
+
+
+def _space_of(kind: str, body: Any, setting: str) -> spaces.Space[Any]:
+    if kind == "dict":
+        children = sorted(dict(body).items(), key=lambda pair: str(pair[0]))
+        if not children:
+            raise ValueError("it is empty")
+        return spaces.Dict([(key, space_from(each, f"{setting}.{key}")) for key, each in children])
+    if kind == "tuple":
+        if not isinstance(body, list) or not body:
+            raise ValueError("it must be a list of spaces")
+        return spaces.Tuple(space_from(each, f"{setting}.{i}") for i, each in enumerate(body))
+    if kind == "repeated":
+        return _repeated(setting, **body)
+    if kind == "box":
+        return _box(**body)
+    if kind == "multi_binary":
+        shape = _counts(body).ravel().tolist()
+        return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+    choices = _discrete if kind == "discrete" else _multi_discrete
+    return choices(**body) if isinstance(body, dict) else choices(body)
+
+
+def _counts(given: Any) -> np.ndarray:
+    counts = np.array(given)
+    if counts.dtype.kind != "i" or not counts.size or not (counts > 0).all():
+        raise ValueError(f"{given!r:.40} is not made of whole numbers from 1 up")
+    if counts.sum(dtype=np.float64) > MOST_NUMBERS:
+        raise ValueError(f"it is larger than {MOST_NUMBERS:,}")
+    return counts
+
+
+def _discrete(n: Any, start: int = 0) -> spaces.Space[Any]:
+    return spaces.Discrete(_counts(n).item(), start=start)
+
+
+def _multi_discrete(n: Any, start: Any = None, dtype: Any = "int64") -> spaces.Space[Any]:
+    return spaces.MultiDiscrete(np.atleast_1d(_counts(n)), dtype, start=start)
+
+
+def _repeated(setting: str, /, max_len: Any, item: Any) -> Repeated:
+    return Repeated(space_from(item, f"{setting}.item"), _counts(max_len).item())
+
+
+def _box(
+    shape: Any = None, low: Any = None, high: Any = None, dtype: Any = "float32"
+) -> spaces.Box:
+    if shape is None:
+        shape = np.shape(low) or np.shape(high) or None
+    if shape is None:
+        raise ValueError("it needs a shape")
+    sides = tuple(_counts(shape).ravel().tolist()) if np.size(shape) else ()
+    if math.prod(sides) > MOST_NUMBERS:
+        raise ValueError(f"it holds over {MOST_NUMBERS:,} numbers")
+    is_whole = np.dtype(dtype).kind in "iu"
+    limits = (np.iinfo(dtype).min, np.iinfo(dtype).max) if is_whole else (-np.inf, np.inf)
+    low, high = (
+        np.broadcast_to(np.where(np.equal(bound, _NONE), limit, bound).astype(dtype), sides)
+        for bound, limit in zip((low, high), limits, strict=True)
+    )
+    return spaces.Box(low, high, sides, dtype)
+
+
+def _plain_bound(bound: np.ndarray) -> Any:
+    """One number if all are the same, and None for infinity, which JSON lacks."""
+    plain = np.where(np.isfinite(bound), bound.astype(object), _NONE)
+    return plain.flat[0] if bound.size and (bound == bound.flat[0]).all() else plain.tolist()

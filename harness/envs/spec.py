@@ -1,0 +1,148 @@
+"""Which policy drives which agent, and the shapes of what each policy reads and writes."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from harness.config import Experiment
+from harness.envs.adapters import Agent, Dialect
+from harness.errors import EnvError
+from harness.spaces.actions import ActionCodec
+from harness.spaces.canonical import canonical
+from harness.spaces.observations import ObservationCodec
+
+SHARED = "shared"
+
+
+class Mapping:
+    """Finds the one policy whose patterns match an agent's id."""
+
+    def __init__(self, patterns: dict[str, Sequence[str]], *, is_literal: bool) -> None:
+        self.patterns, self.is_literal = patterns, is_literal
+
+    @classmethod
+    def of(cls, experiment: Experiment, known: Iterable[Agent] = ()) -> "Mapping":
+        per_agent = experiment.policies == "per_agent"
+        patterns: dict[str, Sequence[str]] = {
+            name: [block.agents] if isinstance(block.agents, str) else block.agents
+            for name, block in experiment.blocks.items()
+        }
+        if experiment.policies == "shared":
+            patterns = {SHARED: ["*"]}
+        for agent in known if per_agent else ():
+            name = re.sub(r"[^A-Za-z0-9_-]", "_", str(agent)).lstrip("_-") or "agent"
+            while name in patterns:
+                name += "_"
+            patterns[name] = [str(agent)]
+        return cls(patterns, is_literal=per_agent)
+
+    def policy_of(self, agent: Agent) -> str:
+        name = str(agent)
+        found = [
+            policy
+            for policy, patterns in self.patterns.items()
+            if name in patterns
+            or (not self.is_literal and any(fnmatchcase(name, pattern) for pattern in patterns))
+        ]
+        if len(found) == 1:
+            return found[0]
+        listed = "".join(f"\n  {p}: {', '.join(globs)}" for p, globs in self.patterns.items())
+        if found:
+            raise EnvError(
+                f"Agent {name} matches the policies {' and '.join(found)}, and must match one. "
+                f"The patterns are:{listed}"
+            )
+        fix = "Declare it in possible_agents" if self.is_literal else "Add it under `policies`"
+        raise EnvError(f"Agent {name} matches no policy. {fix}. The patterns are:{listed}")
+
+
+@dataclass(frozen=True)
+class PolicyLayout:
+    """A row holds the encoded observation, then the previous action and reward if asked for."""
+
+    observations: ObservationCodec
+    actions: ActionCodec
+    previous_action: bool = False
+    previous_reward: bool = False
+    agents: tuple[str, ...] = ()
+    """The agents that were seen before training."""
+    masked: bool | None = False
+    """Whether action masks are applied. None: they would be, but the environment showed none."""
+    critic_inputs: int = 0
+    """The size of a central critic's view."""
+    rows_per_step: float = field(default=1.0, compare=False)
+    """How many of its agents acted in an environment step before training, on average."""
+
+    @property
+    def size(self) -> int:
+        appended = self.previous_action * self.actions.features + self.previous_reward
+        return self.observations.size + appended
+
+    @property
+    def flat_space(self) -> spaces.Box:
+        """What RLlib and custom models see. A lone Box keeps its shape, so images stay images."""
+        source = self.observations.space
+        whole = isinstance(source, spaces.Box) and self.size == self.observations.size
+        shape = source.shape if whole and source.shape else (self.size,)
+        return spaces.Box(-np.inf, np.inf, shape, np.float32)
+
+
+@dataclass(frozen=True)
+class Layout:
+    mapping: Mapping
+    policies: dict[str, PolicyLayout]
+    """Those with a network."""
+    fixed: dict[str, PolicyLayout] = field(default_factory=dict)
+    state: ObservationCodec | None = None
+    """Encodes the environment's `state()`, if it has one and a critic reads it."""
+    notes: list[str] = field(default_factory=list)
+    env_bytes: int = 0
+    """The memory of one copy of the environment. Measured only if there are to be many."""
+
+    @property
+    def everyone(self) -> dict[str, PolicyLayout]:
+        return self.policies | self.fixed
+
+    def change(self, policy: str, **changes: Any) -> None:
+        holder = self.policies if policy in self.policies else self.fixed
+        holder[policy] = replace(holder[policy], **changes)
+
+
+class Admission:
+    """Maps agents as they appear, and refuses one whose spaces are not its policy's."""
+
+    _REMEMBERED = 10_000
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._policies: dict[Agent, str] = {}
+        self._accepted: dict[tuple[str, str], Any] = {}
+
+    def admit(self, agent: Agent, dialect: Dialect) -> str:
+        if agent not in self._policies:
+            if len(self._policies) >= self._REMEMBERED:
+                self._policies.clear()
+            policy = self._layout.mapping.policy_of(agent)
+            expected = self._layout.everyone[policy]
+            self._check("observation", agent, dialect, policy, expected.observations.space)
+            self._check("action", agent, dialect, policy, expected.actions.space)
+            self._policies[agent] = policy
+        return self._policies[agent]
+
+    def _check(self, kind: str, agent: Agent, dialect: Dialect, policy: str, expected: Any) -> None:
+        declared = dialect.space(kind, agent)
+        if declared is None or declared is self._accepted.get((policy, kind)):
+            return
+        if (space := canonical(declared, kind)) != expected:
+            others = ", ".join(self._layout.everyone[policy].agents[:1]) or "the others"
+            raise EnvError(
+                f"Agents {agent} and {others} share the policy {policy}, but their {kind} spaces "
+                f"differ:\n  {space}\n  {expected}\nGive them separate policies, or write "
+                "`policies: per_agent`."
+            )
+        self._accepted[policy, kind] = declared

@@ -1,0 +1,160 @@
+"""Follows the lives of agents in environments of the array protocol, with no loop over agents."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from harness.envs.adapters import Dialect
+from harness.envs.array_api import ArrayEnv, ArrayStep
+from harness.envs.spec import Admission, Layout
+from harness.envs.vector.episode_stats import Episode, Tally
+from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Arrivals, Orders
+from harness.errors import EnvError
+from harness.spaces.masks import MASK, MaskMisfit, mask_in, read_masks
+
+
+class ArrayWorlds:
+    """A slot here is fixed: the environment's number times the seats, plus the seat."""
+
+    def __init__(self, dialects: Sequence[Dialect], layout: Layout, tally: Tally) -> None:
+        self._envs: list[ArrayEnv] = [dialect.env for dialect in dialects]
+        self._tally = tally
+        self._seats = list(self._envs[0].seats)
+        if any(list(env.seats) != self._seats for env in self._envs):
+            raise EnvError("Every copy of an array environment must have the same seats.")
+        admission = Admission(layout)
+        owners = np.array([admission.admit(seat, dialects[0]) for seat in self._seats])
+        self._members = {name: owners == name for name in layout.everyone if name in owners}
+        self._masked = {name for name, policy in layout.everyone.items() if policy.masked}
+        first, *others = (layout.everyone[name] for name in self._members)
+        for other in others:
+            same = other.observations.space == first.observations.space
+            if not same or other.actions.space != first.actions.space:
+                raise EnvError("All seats of an array environment must have the same spaces.")
+        self._observations, self._actions = first.observations, first.actions
+        self._alive = np.zeros((len(dialects), len(self._seats)), bool)
+        self._owed = np.zeros(self._alive.shape)
+        self._episodes = [Episode() for _ in dialects]
+        self._arrived: dict[str, list[Arrivals]] = defaultdict(list)
+        self._seen: dict[int, tuple[Any, int]] = {}
+        """For each environment, stacked observations and the row at which its seats begin."""
+
+    def reset(self, env: int, seed: int | None) -> None:
+        self._episodes[env] = Episode()
+        self._read([env], [self._timed(self._envs[env].reset_arrays, seed)])
+
+    def step(self, envs: Sequence[int], orders: dict[str, Orders]) -> list[int]:
+        actions = np.zeros((self._alive.size, self._actions.width), self._actions.dtype)
+        for slots, rows in orders.values():
+            actions[slots] = rows
+        by_env = actions.reshape(*self._alive.shape, -1)
+        steps, over = [], []
+        for env in envs:
+            decoded = self._actions.decode_stacked(by_env[env])
+            steps.append(self._timed(self._envs[env].step_arrays, decoded))
+            self._episodes[env].length += 1
+            if steps[-1].all_terminated or steps[-1].all_truncated:
+                self._tally.episodes.append(self._episodes[env])
+                over.append(env)
+        self._read(list(envs), steps)
+        return over
+
+    def take(self) -> dict[str, Arrivals]:
+        arrived, self._arrived = self._arrived, defaultdict(list)
+        return {name: Arrivals.join(parts) for name, parts in arrived.items()}
+
+    def occupant(self, policy: str, slot: int) -> tuple[str, Any]:
+        env, seat = divmod(slot, len(self._seats))
+        observations, first = self._seen[env]
+        return self._seats[seat], self._observations.unstacked(observations, first + seat)
+
+    def _timed(self, call: Any, argument: Any) -> ArrayStep:
+        started = time.perf_counter()
+        step = call(argument)
+        self._tally.env_seconds += time.perf_counter() - started
+        if not isinstance(step, ArrayStep):
+            raise EnvError(f"{call.__name__}() returned {step!r:.60}, not an ArrayStep.")
+        return step
+
+    def _read(self, envs: list[int], steps: list[ArrayStep]) -> None:
+        """Turn the steps of several environments into arrivals, all at once."""
+        rewards = self._column(envs, steps, "rewards", 0.0)
+        terminated = self._column(envs, steps, "terminated", False)
+        truncated = self._column(envs, steps, "truncated", False)
+        if not np.isfinite(rewards).all():
+            culprits = np.flatnonzero(~np.isfinite(rewards))
+            raise EnvError(f"{self._who(envs, culprits, 0)}: reward is NaN or infinite.")
+        for step in steps:
+            self._tally.note(step.metrics)
+        alive = self._alive[envs]
+        self._tally.uncredited_rewards += int(np.count_nonzero(rewards[~alive]))
+        owed = self._owed[envs] + rewards * alive
+
+        terminated |= ~truncated & np.array([[step.all_terminated] for step in steps], bool)
+        ended = terminated | truncated | np.array([[step.all_truncated] for step in steps], bool)
+        acting = self._column(envs, steps, "acting", True) & ~ended
+        kinds = np.select([terminated, ended, alive], [TERMINATED, TRUNCATED, NEXT], FIRST)
+        arriving = acting | (ended & alive)
+        observations = self._stacked(envs, steps)
+        self._seen |= {env: (observations, row * len(self._seats)) for row, env in enumerate(envs)}
+        masks = [mask_in(step.observations, {MASK: step.action_mask}) for step in steps]
+        if any(mask is not None for mask in masks):
+            self._tally.masks_seen.update(self._members)
+        for name, members in self._members.items():
+            for env, total in zip(envs, (rewards @ members).tolist(), strict=True):
+                self._episodes[env].returns[name] += total
+            chosen = arriving & members
+            if len(places := np.flatnonzero(chosen)):
+                who = partial(self._who, envs, places)
+                rows = self._observations.encode_stacked(observations, places, who)
+                homes = np.array(envs)[places // len(self._seats)]
+                slots = homes * len(self._seats) + places % len(self._seats)
+                paid = owed[chosen].astype(np.float32)
+                aids = {}
+                if name in self._masked:
+                    given = self._stacked_masks(name, masks)[places]
+                    aids[MASK] = read_masks(given, acting[chosen], self._actions, who)
+                self._arrived[name].append(Arrivals(slots, homes, kinds[chosen], paid, rows, aids))
+        self._owed[envs] = owed * ~arriving
+        self._alive[envs] = (alive | acting) & ~ended
+
+    def _stacked(self, envs: list[int], steps: list[ArrayStep]) -> Any:
+        try:
+            return self._observations.join([step.observations for step in steps], len(self._seats))
+        except ValueError as error:
+            raise EnvError(f"Step {self._episodes[envs[0]].length}: {error}.") from None
+
+    def _stacked_masks(self, policy: str, masks: list[Any]) -> np.ndarray:
+        shape = len(self._seats), sum(self._actions.choices)
+        stacked = np.ones((len(masks), *shape), bool)
+        for row, mask in enumerate(masks):
+            if isinstance(mask, np.ndarray) and (len(mask), mask[0].size) == shape:
+                stacked[row] = mask.reshape(shape)
+            elif mask is not None:
+                misfit = MaskMisfit(f"action_mask must be an array of shape {shape}.")
+                misfit.policy = policy
+                raise misfit
+        return stacked.reshape(-1, shape[1])
+
+    def _column(
+        self, envs: list[int], steps: list[ArrayStep], name: str, default: float
+    ) -> np.ndarray:
+        column = np.full((len(steps), len(self._seats)), default)
+        for row, step in enumerate(steps):
+            if (given := getattr(step, name)) is None:
+                continue
+            if np.shape(given) != (len(self._seats),):
+                raise EnvError(
+                    f"Step {self._episodes[envs[row]].length}: {name} has shape "
+                    f"{np.shape(given)}, but there are {len(self._seats)} seats."
+                )
+            column[row] = given
+        return column
+
+    def _who(self, envs: list[int], places: np.ndarray, row: int) -> str:
+        env, seat = divmod(places[row], len(self._seats))
+        return f"Agent {self._seats[seat]}, step {self._episodes[envs[env]].length}"

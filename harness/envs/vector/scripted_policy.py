@@ -1,0 +1,54 @@
+"""Policies with no network: random ones, and the user's functions."""
+
+import inspect
+from collections.abc import Sequence
+
+import numpy as np
+
+from harness import usercode
+from harness.envs.spec import PolicyLayout
+from harness.envs.vector.timestep import NEXT, Arrivals, Orders, Worlds
+from harness.errors import ConfigError, EnvError
+from harness.spaces.masks import MASK
+
+
+class FixedPolicy:
+    def __init__(self, name: str, reference: str, layout: PolicyLayout, worlds: Worlds) -> None:
+        self._name, self._actions, self._worlds = name, layout.actions, worlds
+        self._setting = f"policies.{name}.fixed"
+        self._function = None if reference == "random" else usercode.load(reference, self._setting)
+        if self._function is not None and not callable(self._function):
+            raise ConfigError(f"{self._setting}: {reference} is no function.")
+        self._wanted = set(inspect.signature(self._function).parameters if self._function else ())
+        self._waiting: list[Arrivals] = []
+
+    def receive(self, arrivals: Arrivals) -> None:
+        self._waiting.append(arrivals.take(arrivals.kinds <= NEXT))
+
+    def act(self, envs: Sequence[int], rng: np.random.Generator) -> Orders | None:
+        """Actions for its agents in those environments."""
+        if not self._waiting:
+            return None
+        waiting = Arrivals.join(self._waiting)
+        is_due = np.isin(waiting.envs, envs)
+        self._waiting, due = [waiting.take(~is_due)], waiting.take(is_due)
+        if not len(due.slots):
+            return None
+        allowed = due.aids.get(MASK)
+        if self._function is None:
+            return Orders(due.slots, self._actions.random(len(due.slots), rng, allowed))
+        actions = []
+        for row, slot in enumerate(due.slots.tolist()):
+            agent, observation = self._worlds.occupant(self._name, slot)
+            offered = {"agent": agent, "rng": rng, MASK: None if allowed is None else allowed[row]}
+            action = self._function(
+                observation, **{k: offered[k] for k in self._wanted & {*offered}}
+            )
+            try:
+                actions.append(self._actions.encode(action))
+            except (ValueError, TypeError, LookupError):
+                raise EnvError(
+                    f"{self._setting} gave {action!r:.60} for agent {agent}, which is not in "
+                    f"{self._actions.space}."
+                ) from None
+        return Orders(due.slots, np.array(actions))

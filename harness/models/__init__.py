@@ -1,0 +1,1 @@
+"""The built-in network, described once for every framework."""

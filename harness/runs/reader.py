@@ -1,0 +1,160 @@
+"""Reads a run directory, wherever it was made and whether or not it is still being written."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness.config import Experiment, Study, Trial
+from harness.config.document import Document, native_path
+from harness.config.loading import expand
+from harness.errors import ConfigError
+from harness.runs import atomic, checkpoint, rebuild
+from harness.runs.directory import EXPERIMENT, PLAN, SUMMARY, RunDirectory
+from harness.runs.s3 import Bucket, is_address
+from harness.runs.summary import Summary
+from harness.runs.trial_directory import Stored, best_of
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    directory: RunDirectory
+    summary: Summary
+    plan: dict[str, Any]
+    """The content of plan.json."""
+    warnings: list[str] = field(default_factory=list)
+    is_rebuilt: bool = False
+    """Whether the summary comes from the trial folders."""
+
+    @classmethod
+    def open(cls, location: Location) -> "StoredRun":
+        path = native_path(os.fspath(location))
+        if is_address(location):
+            path = Path(tempfile.mkdtemp(prefix="harness-run-"))
+            atexit.register(shutil.rmtree, path, ignore_errors=True)
+            Bucket(str(location)).fetch(path)
+        has_results = os.path.isfile(path / SUMMARY) or os.path.isfile(path / PLAN)
+        if not (os.path.isfile(path / EXPERIMENT) and has_results):
+            inside = sorted(each.parent for each in path.glob(f"*/{SUMMARY}"))
+            hint = f" Name one of those in it, such as {inside[-1]}." if inside else ""
+            raise ConfigError(f"{location} is no run: it lacks {EXPERIMENT} or {SUMMARY}.{hint}")
+        directory, warnings = RunDirectory(path.resolve()), []
+        try:
+            plan = atomic.read_json(path / PLAN, dict[str, Any])
+            atomic.checked(plan, _Plan, PLAN)
+        except ConfigError:
+            plan = {}  # It is only a record.
+        was_released = directory.is_released()
+        try:
+            summary = Summary.read(path / SUMMARY)
+        except atomic.Unreadable as error:
+            settings = _document(directory.path).without([("resources",)])
+            summary = rebuild.rebuild(directory, expand(settings), plan)
+            warnings.append(f"{error} It is rebuilt from the trial folders.")
+        if summary.status == "running" and was_released and directory.is_released():
+            summary.mark_killed()
+        return cls(directory, summary, plan, warnings, is_rebuilt=bool(warnings))
+
+    @property
+    def path(self) -> Path:
+        return self.directory.path
+
+    def document(self) -> Document:
+        """The stored settings, without those that belong to the machine that it ran on."""
+        return _document(self.path)
+
+    def study(self) -> Study:
+        study = expand(self.document().without([("resources",)]))
+        rebuild.check_agreement(self.summary, study, self.path / SUMMARY)
+        return study
+
+    def trial_at(self, study: Study, name: str, params: dict[str, Any] | None = None) -> Trial:
+        """A trial of the study, with the values that Optuna or PBT gave it."""
+        trial = next(each for each in study.trials if each.id == name)
+        params = params or next((t.params for t in self.summary.trials if t.id == name), {})
+        return study.moved(trial, study.here(params)) if study.extremes and params else trial
+
+    def experiment_of(
+        self, name: str, params: dict[str, Any] | None = None, overrides: Sequence[str] = ()
+    ) -> Experiment:
+        """One trial's settings, as an experiment of its own."""
+        trial = self.trial_at(self.study(), name, params)
+        document = self.document().without([("resources",), ("search",)])
+        for path, value in (trial.params | {"seeds": [trial.seed]}).items():
+            document = document.assign(path, value, document.source)
+        return expand(document, overrides).experiment
+
+    def choose(self, trial: str | None = None, iteration: int | None = None) -> tuple[str, Stored]:
+        """The best checkpoint, among those of a trial or an iteration if one is named."""
+        self.study()  # An edited id would pass for a trial that has no checkpoint.
+        names = [each.id for each in self.summary.trials]
+        if trial is not None:
+            wanted = f"trial_{int(trial):03d}" if trial.isdecimal() else trial
+            if wanted not in names:
+                raise ConfigError(f"{self.path} has no {trial}. It has: {', '.join(names)}.")
+            names = [wanted]
+        owners: dict[Stored, str] = {}
+        for name in names:
+            whole, damaged = self.directory.trial(name).checkpoints()
+            owners |= dict.fromkeys(whole, name)
+            self.warnings.extend(f"{text} It is passed over." for text in damaged.values())
+        if not owners:
+            raise ConfigError(" ".join([f"{self.path} has no whole checkpoint.", *self.warnings]))
+        fitting = [stored for stored in owners if iteration in (None, stored.iteration)]
+        if not fitting:
+            kept = ", ".join(map(str, sorted({stored.iteration for stored in owners})))
+            raise ConfigError(f"No checkpoint of iteration {iteration} is kept. There are: {kept}.")
+        best = best_of(fitting)
+        if not self.directory.trial(owners[best]).is_current(best.iteration):
+            self.warnings.append(
+                f"Iteration {best.iteration} of {owners[best]} was trained before a resume changed "
+                f"the task. The settings of that time are in {self.path / 'history'}."
+            )
+        return owners[best], best
+
+
+@dataclass
+class _PlannedTrials:
+    trials: dict[str, dict[str, Any]]
+
+
+@dataclass
+class _Plan:
+    """What is read back from plan.json."""
+
+    plan: _PlannedTrials = field(default_factory=lambda: _PlannedTrials({}))
+    data: dict[str, str] = field(default_factory=dict)
+    task: dict[str, Any] = field(default_factory=dict)
+    kl_coeffs: dict[str, float] = field(default_factory=dict)
+
+
+def _document(run: Path) -> Document:
+    document = Document.read(run / EXPERIMENT)
+    document.is_stored = True
+    resources, env = document.data.get("resources"), document.data.get("env")
+    if isinstance(resources, dict):
+        resources.pop("address", None)
+        if resources.get("gpu") == "required" or os.environ.get("HARNESS_GPU"):
+            resources.pop("gpu", None)
+    if isinstance(env, dict) and "action_mask" not in env:
+        # Every run that can apply masks writes the key, so this one trained without.
+        document = document.assign("env.action_mask", False, document.source)
+    return document
+
+
+def open_checkpoint(
+    location: Location, trial: str | None = None, iteration: int | None = None
+) -> tuple[StoredRun, str, Stored]:
+    """A run's best checkpoint, or the one whose folder within a run is given."""
+    path = native_path(os.fspath(location)).resolve()
+    if not is_address(location) and (path / checkpoint.FACTS).exists() and len(path.parents) > 2:
+        trial, iteration = path.parent.name, checkpoint.read(path).iteration
+        location = path.parents[2]
+    run = StoredRun.open(location)
+    return run, *run.choose(trial, iteration)

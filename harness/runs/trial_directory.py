@@ -1,0 +1,217 @@
+"""One trial's metrics and checkpoints."""
+
+import json
+import math
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, StrictFloat, StrictInt
+
+from harness.runs import atomic, checkpoint
+from harness.runs.checkpoint import Snapshot
+from harness.runs.summary import TrialSummary
+
+RESULTS, DROPPED = "result.json", "dropped_results.json"
+_CHANGES, _STOPPED_EARLY = "changes.json", "stopped_early"
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A checkpoint that has been read and found whole."""
+
+    path: Path
+    iteration: int
+    score: float | None
+    task: int = 0
+
+
+@dataclass(frozen=True)
+class Change:
+    """What a resume changed after an iteration, in the ways that a checkpoint would overrule."""
+
+    iteration: int
+    task: int
+    """The number of the task from then on. A run starts with task 0."""
+    kl_coeffs: list[str] = field(default_factory=list)
+    """The policies whose adapted KL weight starts again from the setting."""
+
+
+def task_of(iteration: int, changes: Sequence[Change]) -> int:
+    return max((each.task for each in changes if each.iteration < iteration), default=0)
+
+
+def best_of(stored: Sequence[Stored]) -> Stored:
+    """Of the latest task, the highest score, and of equals the newest."""
+    return max(
+        stored, key=lambda c: (c.task, -math.inf if c.score is None else c.score, c.iteration)
+    )
+
+
+def note_checkpoints(entry: TrialSummary, whole: Sequence[Stored], run: Path) -> None:
+    entry.checkpoint_iteration = whole[-1].iteration if whole else None
+    entry.checkpoint = str(whole[-1].path.relative_to(run)) if whole else None
+    entry.best_checkpoint = str(best_of(whole).path.relative_to(run)) if whole else None
+
+
+class _PolicyResult(BaseModel):
+    rows: StrictInt = 0
+    return_mean: StrictFloat | None = None
+
+
+class _Phases(BaseModel):
+    sampling: StrictFloat
+    learning: StrictFloat
+    environment: StrictFloat
+
+
+class _Seconds(_Phases):
+    total: StrictFloat
+
+
+class _Evaluation(BaseModel):
+    return_mean: StrictFloat | None
+
+
+class PlottedResult(BaseModel):
+    """What a report reads from a line of result.json."""
+
+    env_steps: StrictInt
+    return_mean: StrictFloat | None
+    policies: dict[str, _PolicyResult]
+    seconds: _Phases
+    evaluation: _Evaluation | None = None
+
+
+class _Result(PlottedResult):
+    """What a resume reads."""
+
+    agent_steps: StrictInt
+    agent_steps_trained: StrictInt
+    episodes: StrictInt
+    uncredited_rewards: StrictInt
+    score: StrictFloat | None = None
+    learner_device: str
+    seconds: _Seconds
+    config: dict[str, dict[str, Any]] = {}
+
+
+@dataclass(frozen=True)
+class TrialFolder:
+    path: Path
+
+    def rows(self) -> list[dict[str, Any]]:
+        """The result of each iteration. A line that a kill cut short is left out."""
+        return list({row["iterations"]: row for _, row in self._lines() if row}.values())
+
+    def checked_rows(self, kind: type[PlottedResult] = _Result) -> list[dict[str, Any]]:
+        for row in (rows := self.rows()):
+            atomic.checked(row, kind, f"{self.path / RESULTS}, iteration {row['iterations']}")
+        return rows
+
+    def current_rows(self) -> list[dict[str, Any]]:
+        """Those of the latest task."""
+        changes = self.changes()
+        task = task_of(sys.maxsize, changes)
+        return [row for row in self.rows() if task_of(row["iterations"], changes) == task]
+
+    def append(self, result: dict[str, Any]) -> bytes:
+        self.create()
+        atomic.write_durably(self.path / RESULTS, line := atomic.as_json(result, indent=None), "ab")
+        return line
+
+    def create(self) -> None:
+        """Never the run's own folder: if that is gone, nothing must take its place."""
+        for folder in (self.path.parent, self.path):
+            folder.mkdir(exist_ok=True)
+
+    def changes(self) -> list[Change]:
+        file = self.path / _CHANGES
+        return atomic.read_json(file, list[Change]) if file.exists() else []
+
+    def write_changes(self, changes: list[Change]) -> None:
+        self.create()
+        atomic.replace(self.path / _CHANGES, atomic.as_json(list(map(asdict, changes))))
+
+    def is_current(self, iteration: int) -> bool:
+        """Whether the task has stayed the same since that iteration."""
+        changes = self.changes()
+        return task_of(iteration, changes) == task_of(sys.maxsize, changes)
+
+    def mark_stopped_early(self) -> None:
+        (self.path / _STOPPED_EARLY).touch()
+
+    def is_stopped_early(self) -> bool:
+        return (self.path / _STOPPED_EARLY).exists()
+
+    def checkpoints(self) -> tuple[list[Stored], dict[Path, str]]:
+        """The whole ones, oldest first, and what is wrong with each of the others."""
+        whole, damaged, changes = [], {}, self.changes()
+        for folder in sorted(self.path.glob("checkpoint_*")):
+            try:
+                snapshot = checkpoint.read(folder)
+                task = task_of(snapshot.iteration, changes)
+                whole.append(Stored(folder, snapshot.iteration, snapshot.score, task))
+            except checkpoint.Damaged as error:
+                # A run that is still going may just have retired it.
+                if folder.exists():
+                    damaged[folder] = str(error)
+        return sorted(whole, key=lambda stored: stored.iteration), damaged
+
+    def save(self, snapshot: Snapshot, keep: int) -> list[Stored]:
+        """Add a checkpoint in one step, then keep the newest whole ones and each task's best."""
+        draft, target = self.path / ".draft", self.path / f"checkpoint_{snapshot.iteration:06d}"
+        try:
+            self.create()
+            draft.mkdir(exist_ok=True)
+            checkpoint.write(snapshot, draft)
+            checkpoint.read(draft)
+            if target.exists():
+                self._set_aside(target)
+            os.rename(draft, target)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        whole, _ = self.checkpoints()
+        best = {best_of([c for c in whole if c.task == each.task]) for each in whole}
+        kept = [each for each in whole if each in whole[-keep:] or each in best]
+        for stored in set(whole) - set(kept):
+            os.rename(stored.path, draft)
+            shutil.rmtree(draft)
+        return kept
+
+    def rewind(self) -> tuple[list[Stored], list[str]]:
+        """Set aside the damaged checkpoints, and the metrics past the newest whole one."""
+        whole, damaged = self.checkpoints()
+        for folder in damaged:
+            self._set_aside(folder)
+        last, lines = whole[-1].iteration if whole else 0, self._lines()
+        places = {row["iterations"]: at for at, (_, row) in enumerate(lines) if row}
+        kept = {at for iteration, at in places.items() if iteration <= last}
+        if dropped := [line for at, (line, _) in enumerate(lines) if at not in kept]:
+            atomic.write_durably(self.path / DROPPED, b"".join(dropped), "ab")
+        if lines:
+            atomic.replace(self.path / RESULTS, b"".join(lines[at][0] for at in sorted(kept)))
+        if any(each.iteration > last for each in self.changes()):
+            self.write_changes(
+                [replace(each, iteration=min(each.iteration, last)) for each in self.changes()]
+            )
+        return whole, list(damaged.values())
+
+    def _lines(self) -> list[tuple[bytes, dict[str, Any] | None]]:
+        """Each line of result.json, and its result if it is whole."""
+        file, lines = self.path / RESULTS, []
+        for line in file.read_bytes().splitlines() if file.exists() else ():
+            try:
+                row = json.loads(line)
+                lines.append((line + b"\n", row if type(row["iterations"]) is int else None))
+            except (ValueError, KeyError, TypeError):
+                lines.append((line + b"\n", None))
+        return lines
+
+    def _set_aside(self, folder: Path) -> None:
+        os.rename(folder, tempfile.mkdtemp(prefix=f"damaged_{folder.name}_", dir=self.path))

@@ -1,0 +1,272 @@
+"""Runs an environment briefly, to learn its agents and spaces and to catch its faults early."""
+
+import time
+import tracemalloc
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from harness import usercode
+from harness.config import Experiment
+from harness.envs import factory
+from harness.envs.adapters import ALL, Agent, Dialect, DictStep, dialect_of
+from harness.envs.array_api import ArrayEnv
+from harness.envs.serialization import space_from
+from harness.envs.spec import Admission, Layout, Mapping, PolicyLayout
+from harness.envs.vector.env import Arena, open_envs
+from harness.envs.vector.global_state import view_size
+from harness.envs.vector.timestep import NEXT, Orders
+from harness.errors import ConfigError, EnvError
+from harness.hardware.inventory import Machine
+from harness.plan import MOST_ENVS
+from harness.spaces.actions import ActionCodec
+from harness.spaces.canonical import canonical
+from harness.spaces.masks import MASK, MaskMisfit, mask_in, read_masks
+from harness.spaces.observations import ObservationCodec
+
+DISCOVERY_STEPS = 500
+REHEARSAL_STEPS = 30
+REHEARSAL_SECONDS = 2.0
+_LARGE_BATCH, _LONG_REHEARSAL = 1 << 28, 5000
+"""The numbers in a batch from which its rows are counted over so many steps, time allowing."""
+_ALLOCATOR_NOISE = 4 << 20
+_NEEDS = {
+    "conv_filters": "no observation is an image",
+    "conv_activation": "no observation is an image",
+    "free_log_std": "no action is a Box",
+    "encoder": "no observation holds a Repeated list",
+}
+
+
+def survey(experiment: Experiment, seed: int = 0) -> Layout:
+    if experiment.env.is_external:
+        layout = _with_critics(experiment, _declared(experiment), None)
+        _refuse_unused_layers(experiment, layout)
+        return layout
+    config = factory.EnvConfig(experiment.env.args)
+    dialect = dialect_of(factory.make(experiment.env, config))
+    with usercode.blamed_on("The environment raised an exception."):
+        try:
+            layout = _lay_out(experiment, dialect, _discover(experiment, dialect, seed))
+            _rehearse_with_masks(experiment, dialect, layout, seed)
+            layout = _with_critics(experiment, layout, dialect)
+        finally:
+            dialect.close()
+        if (copies := experiment.resources.envs_per_runner) != "auto" and copies > MOST_ENVS:
+            layout = replace(layout, env_bytes=_bytes_of_a_copy(experiment, layout))
+    _refuse_unused_layers(experiment, layout)
+    layout.notes.extend(
+        f"env.args.{key} has not been read by the environment so far. Is it spelled right?"
+        for key in sorted(config.unread)
+    )
+    return layout
+
+
+def _discover(experiment: Experiment, dialect: Dialect, seed: int) -> list[Agent]:
+    """The declared agents, and those that appear until every policy has one."""
+    declared = dialect.declared_agents()
+    known = dict.fromkeys(declared)
+    if not isinstance(dialect.env, ArrayEnv):
+        mapping = Mapping.of(experiment)
+        open_ended = experiment.policies == "per_agent" and not declared
+        for agents in _random_play(dialect, seed):
+            known.update(dict.fromkeys(agents))
+            seen = set(map(mapping.policy_of, known)) if mapping.patterns else set()
+            if known and not open_ended and len(seen) == len(mapping.patterns):
+                break
+    if not known:
+        raise EnvError(f"No agent had an observation in the first {DISCOVERY_STEPS} steps.")
+    return list(known)
+
+
+def _random_play(dialect: Dialect, seed: int) -> Iterator[list[Agent]]:
+    step, rng = dialect.reset(seed), np.random.default_rng(seed)
+    codecs: dict[Agent, ActionCodec] = {}
+    for _ in range(DISCOVERY_STEPS):
+        yield list(step.observations)
+        done = {a for flags in (step.terminated, step.truncated) for a in flags if flags[a]}
+        acting = [agent for agent in step.observations if agent not in done]
+        if ALL in done or (done and not acting and ALL not in step.terminated):
+            step = dialect.reset(None)
+            continue
+        for agent in set(acting) - set(codecs):
+            codecs[agent] = ActionCodec(_space(dialect, "action", agent))
+        step = dialect.step(
+            {agent: _random_action(codecs[agent], step, agent, rng) for agent in acting}
+        )
+
+
+def _random_action(
+    codec: ActionCodec, step: DictStep, agent: Agent, rng: np.random.Generator
+) -> Any:
+    mask, allowed = mask_in(step.observations[agent], step.infos.get(agent)), None
+    with suppress(EnvError):  # The rehearsal reports a faulty mask.
+        if mask is not None:
+            allowed = read_masks([mask], np.ones(1, bool), codec, str)
+    return codec.decode(codec.random(1, rng, allowed))[0]
+
+
+def _lay_out(experiment: Experiment, dialect: Dialect, agents: list[Agent]) -> Layout:
+    mapping = Mapping.of(experiment, agents)
+    members = defaultdict(list)
+    for agent in agents:
+        members[mapping.policy_of(agent)].append(agent)
+    layout = Layout(mapping, {})
+    for name, patterns in mapping.patterns.items():
+        if not members[name]:
+            absent = (
+                f"policies.{name}.agents ({', '.join(patterns)}) matches none of the agents "
+                f"seen so far, such as {', '.join(map(str, agents[:5]))}."
+            )
+            is_whole_list = agents == dialect.declared_agents()
+            if is_whole_list or dialect.space("observation", None) is None:
+                raise ConfigError(absent)
+            layout.notes.append(absent)
+        example = members[name][0] if members[name] else None
+        seen, acted = (_space(dialect, kind, example) for kind in ("observation", "action"))
+        _add_policy(experiment, layout, name, seen, acted)
+        layout.change(name, agents=tuple(map(str, members[name])))
+    admission = Admission(layout)
+    for agent in agents:
+        admission.admit(agent, dialect)
+    return layout
+
+
+def _declared(experiment: Experiment) -> Layout:
+    """The layout of an external environment, whose spaces are in the YAML."""
+    layout = Layout(Mapping.of(experiment), {})
+    for name in layout.mapping.patterns:
+        found = []
+        for key in ("observation_space", "action_space"):
+            own = getattr(experiment.blocks.get(name), key, None)
+            setting = f"policies.{name}.{key}" if own else f"env.{key}"
+            found.append(space_from(own or getattr(experiment.env, key), setting))
+        _add_policy(experiment, layout, name, *found)
+    return layout
+
+
+def _add_policy(experiment: Experiment, layout: Layout, name: str, seen: Any, acted: Any) -> None:
+    model, actions = experiment.settings_of(name).model, ActionCodec(acted)
+    is_fixed = name in experiment.blocks and experiment.blocks[name].fixed
+    has_memory = bool(model.use_lstm or model.custom)
+    (layout.fixed if is_fixed else layout.policies)[name] = PolicyLayout(
+        ObservationCodec(seen),
+        actions,
+        previous_action=model.lstm_use_prev_action and has_memory,
+        previous_reward=model.lstm_use_prev_reward and has_memory,
+        masked=bool(experiment.env.action_mask and actions.choices),
+    )
+
+
+def _with_critics(experiment: Experiment, layout: Layout, dialect: Dialect | None) -> Layout:
+    central = [n for n in layout.policies if experiment.settings_of(n).model.critic == "central"]
+    if central and dialect and (state := dialect.state()) is not None:
+        declared = getattr(dialect.env, "state_space", None)
+        if declared is None:
+            declared = spaces.Box(-np.inf, np.inf, np.shape(state))
+        layout = replace(layout, state=ObservationCodec(canonical(declared, "state")))
+        assert layout.state
+        layout.state.encode([state], lambda _: "The environment's state()")
+    for name in central:
+        layout.change(name, critic_inputs=view_size(layout))
+    return layout
+
+
+def _space(dialect: Dialect, kind: str, agent: Agent | None) -> Any:
+    declared = dialect.space(kind, agent)
+    if declared is None:
+        raise EnvError(
+            f"The environment declares no {kind} space for agent {agent}. "
+            f"Set self.{kind}_space, or self.{kind}_spaces by agent id."
+        )
+    return canonical(declared, kind)
+
+
+def _rehearse_with_masks(
+    experiment: Experiment, dialect: Dialect, layout: Layout, seed: int
+) -> None:
+    """Every policy starts out masked. With `auto`, it stays so if the environment has masks."""
+    is_auto = experiment.env.action_mask == "auto"
+    while True:
+        arena = Arena([dialect], layout, experiment)
+        try:
+            rows_per_step = _rehearse(arena, seed)
+            break
+        except MaskMisfit as misfit:
+            if not is_auto:
+                raise
+            layout.notes.append(f"{misfit} So it is not applied. Write env.action_mask: false.")
+            layout.change(misfit.policy, masked=False)
+    for name, policy in layout.everyone.items():
+        if is_auto and policy.masked and name not in arena.tally.masks_seen:
+            layout.change(name, masked=None)
+    numbers = sum(layout.policies[name].size * rows for name, rows in rows_per_step.items())
+    if numbers * experiment.batch_size > _LARGE_BATCH:
+        # The plan may refuse it, and agents may leave or arrive later in an episode.
+        rows_per_step = _rehearse(Arena([dialect], layout, experiment), seed, _LONG_REHEARSAL)
+    for name in layout.policies:
+        layout.change(name, rows_per_step=rows_per_step.get(name, 1.0))
+
+
+def _rehearse(arena: Arena, seed: int, steps: int = REHEARSAL_STEPS) -> dict[str, float]:
+    """Returns the rows a step of each policy that acted."""
+    rows = Counter[str]()
+    rng, deadline = np.random.default_rng(seed), time.monotonic() + REHEARSAL_SECONDS
+    arena.reset(0, seed)
+    for _ in range(steps):
+        orders = {}
+        for name, arrivals in arena.take().items():
+            acting = arrivals.take(arrivals.kinds <= NEXT)
+            if count := len(acting.slots):
+                rows[name] += count
+                actions = arena.layout.policies[name].actions
+                orders[name] = Orders(
+                    acting.slots, actions.random(count, rng, acting.aids.get(MASK))
+                )
+        if arena.step([0], orders):
+            arena.reset(0)
+        if time.monotonic() > deadline:
+            break
+    arena.take()
+    return {name: count / arena.tally.env_steps for name, count in rows.items()}
+
+
+def _bytes_of_a_copy(experiment: Experiment, layout: Layout, copies: int = 4) -> int:
+    """Python counts its own and NumPy's exactly. Native code shows only in the process's size."""
+    was_tracing, machine = tracemalloc.is_tracing(), Machine()
+    tracemalloc.start()
+    try:
+        traced, resident = tracemalloc.get_traced_memory()[0], machine.resident_memory()
+        with closing(Arena(open_envs(experiment, range(copies)), layout, experiment)) as arena:
+            for index in range(copies):
+                arena.reset(index, index)
+            traced = tracemalloc.get_traced_memory()[0] - traced
+            resident = machine.resident_memory() - resident - tracemalloc.get_tracemalloc_memory()
+    finally:
+        if not was_tracing:
+            tracemalloc.stop()
+    return max(traced, resident - _ALLOCATOR_NOISE, 0) // copies
+
+
+def _refuse_unused_layers(experiment: Experiment, layout: Layout) -> None:
+    """Some model settings apply only to certain spaces, which are known only now."""
+
+    def applies(key: str, name: str) -> bool:
+        policy = layout.everyone[name]
+        if key == "encoder":
+            return bool(policy.observations.lists)
+        has_part = policy.actions.reals if key == "free_log_std" else policy.observations.images
+        return bool(has_part or experiment.settings_of(name).model.custom)
+
+    blocks = [("model", experiment.model, list(layout.policies))]
+    blocks += [(f"policies.{n}.model", block.model, [n]) for n, block in experiment.blocks.items()]
+    for path, model, names in blocks:
+        for key, lack in _NEEDS.items():
+            changed = getattr(model, key) != type(model).model_fields[key].default
+            if changed and not any(applies(key, name) for name in names):
+                raise ConfigError(f"{path}.{key} would be ignored: {lack}.")

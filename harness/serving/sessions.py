@@ -1,0 +1,119 @@
+"""The open episodes. The server's thread queues requests here, and one other thread works."""
+
+import queue
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from harness.config.settings import Server
+from harness.envs.adapters import DictStep
+from harness.sampling.external_episodes import Switchboard
+from harness.serving import schemas
+from harness.serving.schemas import End, Refusal, Start, Step
+
+_SECONDS_BETWEEN_SWEEPS = 0.25
+
+
+class Request(NamedTuple):
+    episode: str | None
+    message: Start | Step
+    reply: Callable[[dict[str, Any] | Refusal], None]
+
+
+@dataclass
+class _Episode:
+    line: int
+    last_heard: float = field(default_factory=time.monotonic)
+    agents: set[str] = field(default_factory=set)
+
+
+class Desk:
+    def __init__(self, board: Switchboard, settings: Server) -> None:
+        self.board, self._settings = board, settings
+        self.requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self.episodes: dict[str, _Episode] = {}
+        self._deferred: deque[Request] = deque()
+        self._free = list(reversed(range(settings.max_episodes)))
+        self._next_sweep = 0.0
+
+    def work(self, most_steps: int) -> None:
+        """Answer what has come, in one pass of each policy. Waits briefly if nothing has."""
+        waiting, self._deferred = self._deferred, deque()
+        try:
+            if not waiting:
+                waiting.append(self.requests.get(timeout=_SECONDS_BETWEEN_SWEEPS))
+            while True:
+                waiting.append(self.requests.get_nowait())
+        except queue.Empty:
+            pass
+        batch: dict[str, tuple[Request, DictStep]] = {}
+        for request in waiting:
+            if request.episode in batch or len(batch) >= most_steps:
+                self._deferred.append(request)
+                continue
+            try:
+                if isinstance(request.message, Start):
+                    request.reply({"episode_id": self._start(request.message)})
+                else:
+                    assert request.episode is not None
+                    batch[request.episode] = request, self._accept(request.episode, request.message)
+            except Refusal as refusal:
+                request.reply(refusal)
+        if batch:
+            self._answer(batch)
+        if not self._deferred and len(batch) < most_steps:
+            self._expire()
+
+    def _start(self, message: Start) -> str:
+        name = message.episode_id or uuid.uuid4().hex
+        if name in self.episodes:
+            raise Refusal(409, "episode_id", f"Episode {name} is already open.")
+        if not self._free:
+            raise Refusal(
+                429, None, f"{len(self.episodes)} episodes are open, the most that there may be."
+            )
+        self.episodes[name] = _Episode(self._free.pop())
+        return name
+
+    def _accept(self, name: str, message: Step) -> DictStep:
+        if (episode := self.episodes.get(name)) is None:
+            raise Refusal(
+                404,
+                "episode_id",
+                f"No episode {name:.100} is open. One expires after "
+                f"{self._settings.episode_timeout:g} s of silence, and none outlasts the server.",
+            )
+        step = schemas.checked(message, self.board)
+        gone = {a for flags in (message.terminated, message.truncated) for a in flags if flags[a]}
+        agents = (episode.agents | message.observations.keys()) - gone
+        if len(agents) > schemas.MOST_AGENTS:
+            raise Refusal(
+                422,
+                "observations",
+                f"An episode may have {schemas.MOST_AGENTS:,} agents at once. Name those that "
+                "leave in terminated.",
+            )
+        episode.agents, episode.last_heard = agents, time.monotonic()
+        return step
+
+    def _answer(self, batch: dict[str, tuple[Request, DictStep]]) -> None:
+        answers = self.board.answer({self.episodes[n].line: step for n, (_, step) in batch.items()})
+        for name, (request, _) in batch.items():
+            actions = answers[self.episodes[name].line]
+            if isinstance(request.message, End):
+                self._free.append(self.episodes.pop(name).line)
+            request.reply({"actions": {agent: schemas.plain(a) for agent, a in actions.items()}})
+
+    def _expire(self) -> None:
+        """Only when the queue has just been emptied: a client may have waited on the learner."""
+        now = time.monotonic()
+        if now < self._next_sweep:
+            return
+        self._next_sweep = now + _SECONDS_BETWEEN_SWEEPS
+        for name, episode in list(self.episodes.items()):
+            if now - episode.last_heard > self._settings.episode_timeout:
+                self.board.abandon(episode.line)
+                self._free.append(self.episodes.pop(name).line)

@@ -1,0 +1,146 @@
+"""Actions as flat rows: every discrete choice first, then every real number, in [-1, 1]."""
+
+from collections.abc import Callable
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from harness.errors import EnvError
+from harness.spaces.canonical import UNBOUNDED
+
+MOST_CHOICES = 100_000
+_Decoder = Callable[[np.ndarray, np.ndarray], Any]
+
+
+class ActionCodec:
+    def __init__(self, space: spaces.Space[Any]) -> None:
+        self.space = space
+        self.choices: list[int] = []
+        self.reals = 0
+        self._leaves: list[tuple[tuple[Any, ...], Any, Any, Any]] = []
+        """For each innermost space: its path, itself, its zero and, for reals, its unit."""
+        self._decode = self._compile(space, ())
+        self.width = len(self.choices) + self.reals
+        self.logits = sum(self.choices) + 2 * self.reals
+        self.features = sum(self.choices) + self.reals
+        self.dtype = np.float32 if self.reals else np.int64
+        self.offsets = np.cumsum([0, *self.choices])[:-1]
+        """Where each choice's options begin among the logits."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActionCodec, (self.space,)
+
+    @property
+    def flat_space(self) -> spaces.Space[Any]:
+        """What RLlib sees. Mixed rows pass as a Box, read by a distribution of ours."""
+        if self.reals:
+            return spaces.Box(-1.0, 1.0, (self.width,), np.float32)
+        if self.width == 1:
+            return spaces.Discrete(self.choices[0])
+        return spaces.MultiDiscrete(self.choices)
+
+    def decode_stacked(self, rows: np.ndarray) -> Any:
+        """Arrays nested as the space is, each with a row for each agent."""
+        count = len(self.choices)
+        return self._decode(rows[:, :count], rows[:, count:])
+
+    def decode(self, rows: np.ndarray) -> list[Any]:
+        """Each row as a member of the environment's own space."""
+        return unstack(self.decode_stacked(rows))
+
+    def as_features(self, rows: np.ndarray) -> np.ndarray:
+        """Rows as a network reads them: choices one-hot, reals as the environment got them."""
+        count = len(self.choices)
+        out = np.zeros((len(rows), self.features), np.float32)
+        out[np.arange(len(rows))[:, None], rows[:, :count].astype(np.int64) + self.offsets] = 1
+        out[:, sum(self.choices) :] = np.clip(rows[:, count:], -1, 1)
+        return out
+
+    def encode(self, action: Any) -> np.ndarray:
+        """The row that `decode` turns into this action. Raises ValueError if there is none."""
+        choices, reals = [np.zeros(0)], []
+        for path, space, zero, unit in self._leaves:
+            value = np.reshape(reduce(getitem, path, action), space.shape).astype(np.float64)
+            if unit is None:
+                choices.append(np.ravel(value - zero))
+            elif ((value >= space.low - 1e-6) & (value <= space.high + 1e-6)).all():
+                reals.append(np.ravel((value - zero) / np.where(unit, unit, 1)))
+            else:
+                raise ValueError("out of bounds")
+        picks = np.concatenate(choices)
+        if not ((picks == np.floor(picks)) & (picks >= 0) & (picks < self.choices)).all():
+            raise ValueError("no such option")
+        return np.concatenate([picks, *reals]).astype(self.dtype)
+
+    def random(
+        self, count: int, rng: np.random.Generator, allowed: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Even draws, among the options that are allowed."""
+        choices = rng.integers(np.array(self.choices, np.int64), size=(count, len(self.choices)))
+        if allowed is not None:
+            lots = np.where(allowed, rng.random(allowed.shape), -1)
+            for index, (start, options) in enumerate(zip(self.offsets, self.choices, strict=True)):
+                choices[:, index] = lots[:, start : start + options].argmax(axis=1)
+        return np.hstack([choices, rng.uniform(-1, 1, (count, self.reals))]).astype(self.dtype)
+
+    def _compile(self, space: spaces.Space[Any], path: tuple[Any, ...]) -> _Decoder:
+        if isinstance(space, spaces.Dict):
+            named = {key: self._compile(child, (*path, key)) for key, child in space.spaces.items()}
+            return lambda *parts: {key: decode(*parts) for key, decode in named.items()}
+        if isinstance(space, spaces.Tuple):
+            ordered = [self._compile(child, (*path, i)) for i, child in enumerate(space.spaces)]
+            return lambda *parts: tuple(decode(*parts) for decode in ordered)
+        if isinstance(space, spaces.Discrete):
+            return self._add_choices(space, path, space.n, space.start)
+        if isinstance(space, spaces.MultiDiscrete):
+            return self._add_choices(space, path, space.nvec, space.start)
+        if isinstance(space, spaces.MultiBinary):
+            return self._add_choices(space, path, np.full(space.shape, 2), 0)
+        if not isinstance(space, spaces.Box):
+            raise EnvError(f"An action cannot be a {space}. Use Discrete, MultiDiscrete or Box.")
+        if np.issubdtype(space.dtype, np.floating):
+            return self._add_reals(space, path)
+        return self._add_choices(
+            space, path, space.high.astype(np.float64) - space.low + 1, space.low
+        )
+
+    def _add_choices(
+        self, space: spaces.Space[Any], path: tuple[Any, ...], counts: Any, first: Any
+    ) -> _Decoder:
+        if np.sum(counts) > MOST_CHOICES:
+            raise EnvError(
+                f"The action {space} has over {MOST_CHOICES:,} choices. Use a float Box."
+            )
+        self._leaves.append((path, space, first, None))
+        start = len(self.choices)
+        self.choices += [int(count) for count in np.ravel(counts)]
+        span, shape = slice(start, len(self.choices)), (-1, *(space.shape or ()))
+        return lambda choices, _: (choices[:, span].reshape(shape) + first).astype(space.dtype)
+
+    def _add_reals(self, space: spaces.Box, path: tuple[Any, ...]) -> _Decoder:
+        start = self.reals
+        self.reals += space.low.size
+        span = slice(start, self.reals)
+        low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+        bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
+        low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+        centre, radius = (high + low) / 2, (high - low) / 2
+        self._leaves.append((path, space, centre, radius))
+
+        def decode(_: np.ndarray, reals: np.ndarray) -> np.ndarray:
+            values = centre + radius * reals[:, span].reshape(-1, *space.shape)
+            return np.clip(values, space.low, space.high).astype(space.dtype)
+
+        return decode
+
+
+def unstack(arrays: Any) -> list[Any]:
+    """Nested arrays as a list with one nested value for each row."""
+    if isinstance(arrays, dict):
+        return [dict(zip(arrays, row, strict=True)) for row in unstack(tuple(arrays.values()))]
+    if isinstance(arrays, tuple):
+        return list(zip(*map(unstack, arrays), strict=True))
+    return list(arrays)

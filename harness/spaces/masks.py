@@ -1,0 +1,75 @@
+"""Action masks, from the forms that environments give them in to a flag for each logit."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from harness.errors import EnvError
+from harness.spaces.actions import ActionCodec
+
+MASK = "action_mask"
+"""The key in an observation or an info, and the name of the column."""
+FORBIDDEN = -1e9
+"""The logit of a masked option. Infinity would make the entropy NaN."""
+
+
+class MaskMisfit(EnvError):
+    """What is called an action mask has not the shape of one."""
+
+    policy = ""
+
+
+def mask_in(observation: Any, info: Any) -> Any:
+    for holder in (observation, info):
+        if isinstance(holder, Mapping) and holder.get(MASK) is not None:
+            return holder[MASK]
+    return None
+
+
+def read_masks(
+    given: Sequence[Any] | np.ndarray,
+    acting: np.ndarray,
+    codec: ActionCodec,
+    who: Callable[[int], str],
+) -> np.ndarray:
+    """Which logits each row may use. A row with no mask, or no action to take, may use all."""
+    options = sum(codec.choices)
+    allowed = np.ones((len(given), codec.logits), bool)
+    if isinstance(given, np.ndarray) and given.size == len(given) * options:
+        allowed[:, :options] = given.reshape(len(given), options)
+    else:
+        for row in np.flatnonzero(acting).tolist():
+            if given[row] is None:
+                continue
+            flat = _flat(given[row])
+            if flat.size != options or flat.dtype.kind not in "biuf":
+                raise MaskMisfit(
+                    f"{who(row)}: action_mask is {given[row]!r:.60}, but {codec.space} needs "
+                    f"{options} flags, one for each option."
+                )
+            allowed[row, :options] = flat
+    allowed[~acting] = True
+    if options:
+        is_possible = np.logical_or.reduceat(allowed[:, :options], codec.offsets, axis=1)
+        if not is_possible.all():
+            row, choice = np.argwhere(~is_possible)[0]
+            part = f" for part {choice} of the action" if len(codec.choices) > 1 else ""
+            raise EnvError(
+                f"{who(row)}: action_mask allows nothing{part}. Allow an action that does "
+                "nothing, give the agent no observation on that step, or write "
+                "env.action_mask: false."
+            )
+    return allowed
+
+
+def masked(logits: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+    return logits if allowed is None else np.where(allowed, logits, np.float32(FORBIDDEN))
+
+
+def _flat(mask: Any) -> np.ndarray:
+    if isinstance(mask, Mapping):
+        mask = [mask[key] for key in sorted(mask, key=str)]
+    if isinstance(mask, list | tuple) and not all(map(np.isscalar, mask)):
+        return np.concatenate([_flat(part) for part in mask])
+    return np.ravel(mask)

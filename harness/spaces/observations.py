@@ -1,0 +1,79 @@
+"""Encodes batches of observations as rows of float32, by a codec compiled once for a space."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from harness.errors import EnvError
+from harness.spaces.encoders import compile_space
+
+_MISFITS = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
+
+
+class ObservationCodec:
+    def __init__(self, space: spaces.Space[Any]) -> None:
+        self.space = space
+        self._root = compile_space(space)
+        self.size = self._root.size
+        self.images = tuple(self._root.images(0))
+        self.lists = tuple(self._root.lists(0))
+
+    def encode(self, values: Sequence[Any], who: Callable[[int], str]) -> np.ndarray:
+        """One row for each value. `who` says whose a row is, for errors."""
+        return self._checked(self._root.write, values, len(values), values.__getitem__, who)
+
+    def join(self, parts: Sequence[Any], count: int) -> Any:
+        """Stacked values, as in the array protocol, end to end. Each part has `count` rows."""
+        return self._root.join(parts, (count,), "observation")
+
+    def encode_stacked(
+        self, arrays: Any, rows: np.ndarray, who: Callable[[int], str]
+    ) -> np.ndarray:
+        """Encode some rows of what `join` gave."""
+        root, chosen = self._root, self._root.take(arrays, rows)
+        return self._checked(root.write_stacked, chosen, len(rows), partial(root.row, chosen), who)
+
+    def unstacked(self, arrays: Any, row: int) -> Any:
+        """One row of what `join` gave, as a member of the space."""
+        return self._root.row(arrays, row)
+
+    def span_of(self, key: str) -> slice | None:
+        """Where a key of the outermost Dict lies in a row."""
+        span: slice | None = getattr(self._root, "spans", {}).get(key)
+        return span
+
+    def unflatten(
+        self, rows: Any, reshape: Callable[..., Any], repeated: Callable[..., Any]
+    ) -> Any:
+        """Encoded rows, in any tensor library, nested again as the space is."""
+        return self._root.unflatten(rows, reshape, repeated)
+
+    def _checked(
+        self,
+        write: Callable[[Any, np.ndarray], None],
+        values: Any,
+        count: int,
+        row: Callable[[int], Any],
+        who: Callable[[int], str],
+    ) -> np.ndarray:
+        out = np.zeros((count, self.size), np.float32)
+        try:
+            with np.errstate(over="ignore", invalid="ignore"):
+                write(values, out)
+            if np.isfinite(out).all():
+                return out
+            detail = "it is too large for float32"
+        except _MISFITS as error:
+            detail = str(error)
+        # The batch path only knows that something is wrong. Go back and find what.
+        for index in range(count):
+            try:
+                fault = next(self._root.faults(row(index), "observation"), None)
+            except _MISFITS:
+                break
+            if fault:
+                raise EnvError(f"{who(index)}: {fault}.")
+        raise EnvError(f"{who(0)}: the observations do not fit {self.space}: {detail}.")

@@ -1,0 +1,1 @@
+"""The checks and the planning that come before Ray starts."""

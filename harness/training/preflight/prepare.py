@@ -1,0 +1,238 @@
+"""Everything that can be checked before training starts."""
+
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from harness import backends, usercode
+from harness.algorithms.interfaces import Job
+from harness.cluster import remote
+from harness.config import Experiment, Study, Trial, validation
+from harness.envs.spec import Layout
+from harness.errors import HardwareError
+from harness.hardware import Inventory, verify
+from harness.models.spec import Pointers
+from harness.plan import Footprint, Plan, make_plan, room_for, size_text
+from harness.runs import source_files, sources
+from harness.runs.checkpoint import Snapshot
+from harness.runs.data_paths import data_paths
+from harness.runs.events import Observer
+from harness.sampling.probe import survey
+from harness.serving.address import check_address
+from harness.training.preflight import code_checks, costs, tracking
+from harness.training.preflight.warm_start import Origins
+
+
+@dataclass
+class Prepared:
+    study: Study
+    inventory: Inventory
+    plan: Plan
+    hooks: dict[str, str]
+    notes: list[str]
+    """About the experiment."""
+    warnings: list[str]
+    """About the machine and the plan."""
+    initial: Snapshot | None = None
+    """What `init_from` gives."""
+    listening: str | None = None
+    """The URL for an external environment's clients."""
+    footprint: Footprint = field(default_factory=Footprint)
+    """The largest trial's."""
+    run: Path | None = None
+    """The run's folder, once it holds the code."""
+    moved: dict[str, str] = field(default_factory=dict)
+    """What each reference to the user's code is called there."""
+    _layouts: dict[tuple[str, str], Layout] = field(default_factory=dict)
+
+    def job_for(self, trial: Trial) -> Job:
+        experiment, plan = trial.experiment, self.plan.trials[trial.id]
+        return Job(experiment, self.layout_for(experiment, plan.sampler), plan, trial.seed)
+
+    def layout_for(self, experiment: Experiment, sampler: str) -> Layout:
+        key = repr(experiment.model_dump(include={"env", "policies", "model"})), sampler
+        if key not in self._layouts:
+            if self.run:  # Optuna or PBT has come to new settings during the run.
+                experiment = sources.relocated(experiment, self.moved, self.run)
+                usercode.forget_all_but(str(self.run / each) for each in self.moved.values())
+            layout = self._layouts[key] = survey(experiment)
+            self.notes += layout.notes + code_checks.check_code(experiment, layout)
+            for name, policy in layout.policies.items():
+                if sampler == "rllib" and policy.masked:
+                    self.notes.append("RLlib's sampler does not apply the action_mask.")
+                    layout.change(name, masked=False)
+        return self._layouts[key]
+
+    def fit_memory(self) -> None:
+        """Run fewer trials at once if their batches need it, and refuse one that fits nowhere."""
+        first = self.study.trials[0]
+        trials = [*self.study.trials, *(replace(first, experiment=e) for e in self.study.extremes)]
+        footprints = [
+            costs.cost_of(job.experiment, job.layout, job.plan).footprint
+            for job in map(self.job_for, trials)
+        ]
+        self.footprint = Footprint(*map(max, zip(*footprints, strict=True)))
+        self.plan = make_plan(self.study, self.inventory, self.hooks, self.footprint)
+        for job in map(self.job_for, trials):
+            room = room_for(job.plan, self.inventory)
+            costs.refuse_excess(job.experiment, job.layout, job.plan, room)
+        if self.footprint.host > self.inventory.memory // 2:
+            self.warnings.append(
+                f"A trial needs at least {size_text(self.footprint.host)} of the "
+                f"{size_text(self.inventory.memory)} of free RAM, and may take twice that. If "
+                "it runs out, lower training.train_batch_size."
+            )
+
+    def fit_to(self, trial: Trial) -> None:
+        """Plan a trial afresh as it is about to start. Optuna may have chosen its settings since,
+        and a cluster may have lost nodes."""
+        inventory = self.inventory
+        if inventory.nodes:
+            nodes = [n if inventory.gpus else replace(n, cards=0) for n in remote.nodes()]
+            cards = sum(node.cards for node in nodes)
+            if inventory.gpus and not cards:
+                return  # It never falls back to the CPU. The watchdog takes it from here.
+            cores, gpus = sum(node.cores for node in nodes), (inventory.gpus * cards)[:cards]
+            inventory = replace(inventory, nodes=tuple(nodes), cores=cores, gpus=gpus)
+        elif not self.study.extremes:
+            return
+        trials = tuple(trial if each.id == trial.id else each for each in self.study.trials)
+        with suppress(HardwareError):
+            plan = make_plan(
+                replace(self.study, trials=trials), inventory, self.hooks, self.footprint
+            )
+            self.plan.trials[trial.id] = plan.trials[trial.id]
+
+    def describe(self) -> dict[str, Any]:
+        """The policy mapping, the hardware and the plan, as JSON."""
+        experiment, first = self.study.experiment, self.job_for(self.study.trials[0])
+        layout, cost = first.layout, costs.cost_of(first.experiment, first.layout, first.plan)
+        policies = {
+            name: {
+                "patterns": list(layout.mapping.patterns[name]),
+                "agents": list(policy.agents),
+                "trainable": experiment.settings_of(name).trainable,
+                "observation_space": str(policy.observations.space),
+                "action_space": str(policy.actions.space),
+                "inputs": policy.size,
+                "images": [list(image.shape) for image in policy.observations.images],
+                "fixed": name in layout.fixed,
+                "masked": bool(policy.masked),
+                "critic_inputs": policy.critic_inputs,
+                "neighbour_choices": len(
+                    Pointers.of(policy, experiment.settings_of(name).model).lists
+                ),
+            }
+            for name, policy in layout.everyone.items()
+        }
+        return {
+            "name": experiment.name,
+            "algorithm": experiment.algorithm,
+            "framework": experiment.framework,
+            "env": experiment.env.source,
+            "stop": experiment.stop.model_dump(by_alias=True, exclude_none=True),
+            "policies": policies,
+            "hardware": asdict(self.inventory),
+            "plan": asdict(self.plan),
+            "cost": asdict(cost) | {"footprint": cost.footprint._asdict()},
+            "kl_coeffs": {
+                name: experiment.settings_of(name).training.kl_coeff
+                for name in validation.with_networks(experiment)
+            },
+            "versions": _versions(experiment),
+            "listening": self.listening,
+            "data": data_paths(experiment),
+            "notes": list(dict.fromkeys(self.notes)),
+            "warnings": self.warnings,
+        }
+
+
+@source_files.accesses.recorded()
+def prepare(
+    study: Study, results: Path, observer: Observer, modest: Study | None = None
+) -> Prepared:
+    """`modest` is the study to take if this machine cannot meet the demands of the first."""
+    origins = Origins()
+    study = origins.with_their_models(study)
+    experiment, warnings = study.experiment, verify.machine_warnings(results)
+    notes: list[str] = []
+    backends.require(experiment.framework)
+    tracking.check(experiment)
+    listening = check_address(experiment.server) if experiment.env.is_external else None
+    # Planning comes before anything slow, so that what cannot be placed is refused at once.
+    inventory = _inventory(study)
+    try:
+        make_plan(study, inventory)
+    except HardwareError as error:
+        if modest is None:
+            raise
+        notes.append(f"{str(error).splitlines()[0]} So the resources are planned afresh.")
+        study = modest
+        make_plan(study, inventory)
+    if not inventory.nodes:
+        inventory = verify.prove(inventory, experiment.framework, say=observer.said)
+    warnings += inventory.gpu_warnings
+
+    usercode.forget_all_but(study.references())
+    hooks = {t.id: hook for t in study.trials if (hook := code_checks.sampler_hook(t.experiment))}
+    prepared = Prepared(
+        study, inventory, make_plan(study, inventory, hooks), hooks, notes, warnings
+    )
+    for variant in study.extremes:
+        make_plan(replace(study, trials=(replace(study.trials[0], experiment=variant),)), inventory)
+    prepared.fit_memory()
+    jobs = [prepared.job_for(trial) for trial in study.trials]
+    warnings += dict.fromkeys(_advice(study, prepared.plan))
+    for job in jobs:
+        if job.experiment.rllib.env_runners.sample_timeout_s and not job.plan.env_runners:
+            notes.append("sample_timeout_s has no effect: no runner has a process of its own.")
+    prepared.initial = origins.snapshot(jobs[0].experiment, jobs[0].layout)
+    prepared.listening = listening
+    notes += origins.notes
+    return prepared
+
+
+def _inventory(study: Study) -> Inventory:
+    experiment = study.experiment
+    if experiment.resources.address:
+        with remote.joined(experiment):
+            inventory = remote.take_inventory(study)
+    else:
+        inventory = verify.take_inventory(experiment.resources.gpu, framework=experiment.framework)
+    # OpenMP takes a list, for nested levels.
+    threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return replace(inventory, thread_limit=int(threads) if threads.isdecimal() else None)
+
+
+def _advice(study: Study, plan: Plan) -> Iterator[str]:
+    for experiment in study.variants():
+        opponents = [name for name, block in experiment.blocks.items() if not block.learns]
+        if opponents and experiment.stop.return_ is not None:
+            yield (
+                f"stop.return counts the rewards of {', '.join(opponents)} too, so in a zero-sum "
+                "game it is never met. stop.score counts only the policies that learn."
+            )
+    if any(each.finish_episodes_every and each.sampler == "rllib" for each in plan.trials.values()):
+        yield (
+            "PBT's trials take turns in a process, and RLlib's sampler drops their running "
+            "episodes at each round. rllib.env_runners.batch_mode: complete_episodes leaves none."
+        )
+
+
+def _versions(experiment: Experiment) -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in (
+        "harness",
+        "ray",
+        "numpy",
+        "gymnasium",
+        *backends.MODULES[experiment.framework],
+    ):
+        if found := next(iter(metadata.distributions(name=package)), None):
+            versions[package] = found.version
+    return versions

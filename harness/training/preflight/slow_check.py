@@ -1,0 +1,34 @@
+"""Says where the checks are stuck, if they take long."""
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from harness.errors import is_users
+from harness.runs.events import Observer
+
+SECONDS_BETWEEN_WORDS = 30.0
+
+
+@contextmanager
+def announced(observer: Observer) -> Iterator[None]:
+    watched, done, started = threading.get_ident(), threading.Event(), time.monotonic()
+    depth = len(traceback.extract_stack()) - 2
+
+    def watch() -> None:
+        while not done.wait(SECONDS_BETWEEN_WORDS):
+            stack = traceback.extract_stack(sys._current_frames()[watched])
+            place = next((f for f in reversed(stack[depth:]) if is_users(f.filename)), stack[-1])
+            observer.said(
+                f"Still checking after {time.monotonic() - started:.0f} s, now in {place.name}() "
+                f"at {place.filename}:{place.lineno}."
+            )
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

@@ -1,0 +1,123 @@
+"""`init_from`: the trained policies that an experiment starts from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.config import Experiment, Model, Study, validation
+from harness.envs.serialization import differences
+from harness.envs.spec import SHARED, Layout
+from harness.envs.vector.global_state import STATE
+from harness.errors import ConfigError
+from harness.runs import checkpoint
+from harness.runs.checkpoint import Snapshot
+from harness.runs.reader import open_checkpoint
+
+INITIAL = "initial"
+"""The folder of a run that holds what it started from."""
+FREE_TO_CHANGE = {"max_seq_len", "custom", "custom_model_config"}
+"""Settings of `model` that need not touch the weights."""
+
+
+@dataclass(frozen=True)
+class _Donor:
+    location: str
+    snapshot: Snapshot
+    experiment: Experiment | None
+    """None for a checkpoint that lies in no run."""
+
+    def policy_for(self, experiment: Experiment, name: str) -> str:
+        names = sorted(self.snapshot.policies.keys() - {STATE})
+        asked = getattr(experiment.blocks.get(name), "init_policy", None)
+        if (asked or name) in names or (len(names) == 1 and not asked):
+            return asked or (name if name in names else names[0])
+        raise ConfigError(
+            f"init_from: {self.location} has no policy {asked or name}. It has: "
+            f"{', '.join(names)}. Name one in policies.{name}.init_policy."
+        )
+
+
+class Origins:
+    def __init__(self) -> None:
+        self._donors: dict[str, _Donor] = {}
+        self.notes: list[str] = []
+
+    def with_their_models(self, study: Study) -> Study:
+        """Give each such policy the model that it was trained with."""
+        experiment, values = study.experiment, {}
+        for name in validation.with_networks(experiment):
+            donor = self._donor(experiment, name)
+            if donor is None or donor.experiment is None:
+                continue
+            if experiment.policies == "per_agent":
+                theirs = donor.experiment.settings_of(min(donor.snapshot.policies.keys() - {STATE}))
+            else:
+                theirs = donor.experiment.settings_of(donor.policy_for(experiment, name or SHARED))
+            block = experiment.blocks.get(name)
+            written = set(block.model.model_fields_set if block else ())
+            if not (block and block.init_from):
+                written |= experiment.model.model_fields_set
+            for key in Model.model_fields:
+                value = getattr(theirs.model, key)
+                path = f"policies.{name}.model.{key}" if name else f"model.{key}"
+                ours = [getattr(each.settings_of(name).model, key) for each in study.variants()]
+                is_unread = validation.why_unread(experiment, theirs, "model", key)
+                if is_unread or all(each == value for each in ours):
+                    continue
+                if key not in written and ours[1:] == ours[:-1]:
+                    values[path] = value
+                elif key not in FREE_TO_CHANGE:
+                    raise ConfigError(
+                        f"{path} must be {value} to start from {donor.location}, which was "
+                        "trained so. Leave it out, and it is taken from there."
+                    )
+        return study.with_values(values, "init_from") if values else study
+
+    def snapshot(self, experiment: Experiment, layout: Layout) -> Snapshot | None:
+        """The weights and normalisers to start with, under this experiment's names."""
+        parts: dict[str, Any] = {}
+        for name, policy in layout.policies.items():
+            if (donor := self._donor(experiment, name)) is None:
+                continue
+            source, snapshot = donor.policy_for(experiment, name), donor.snapshot
+            theirs = snapshot.policies[source]
+            for setting, needed, has in (
+                ("framework", snapshot.framework, experiment.framework),
+                ("env.normalize", "normalizer" in theirs, experiment.env.normalize),
+            ):
+                if needed != has:
+                    raise ConfigError(
+                        f"{setting} must be {str(needed).lower()} to start from {donor.location}."
+                    )
+            if stored := snapshot.facts.get("layout"):
+                self.notes += differences(stored["policies"][source], name, policy)
+            parts[name] = {
+                part: theirs[part] for part in ("weights", "normalizer") if part in theirs
+            }
+            if STATE in snapshot.policies:
+                parts[STATE] = snapshot.policies[STATE]
+        return Snapshot(experiment.framework, 0, {}, parts) if parts else None
+
+    def _donor(self, experiment: Experiment, policy: str) -> _Donor | None:
+        location = experiment.origin_of(policy)
+        if location and location not in self._donors:
+            path = Path(location)
+            if (path / checkpoint.FACTS).exists() and path.parent.parent.name != "tune":
+                self._donors[location] = _Donor(location, checkpoint.read(path), None)
+            else:
+                run, name, stored = open_checkpoint(location)
+                snapshot = checkpoint.read(stored.path)
+                theirs = run.experiment_of(name, snapshot.facts.get("params"))
+                self._donors[location] = _Donor(location, snapshot, theirs)
+                self.notes += run.warnings
+        return self._donors[location] if location else None
+
+
+def pointing_at_the_copy(tree: dict[str, Any]) -> dict[str, Any]:
+    """A run's settings, with each `init_from` turned to the run's own copy."""
+    blocks = tree["policies"].values() if isinstance(tree["policies"], dict) else ()
+    for block in (tree, *blocks):
+        block.pop("init_policy", None)
+        if block.get("init_from"):
+            block["init_from"] = INITIAL
+    return tree

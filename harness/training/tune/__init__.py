@@ -1,0 +1,1 @@
+"""Runs the trials as a Tune experiment, and records what they report."""

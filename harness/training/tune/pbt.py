@@ -1,0 +1,137 @@
+"""Population-based training, in rounds: all trials end one before any is replaced.
+
+Tune's own scheduler would end every trial's process, and so its running episodes, at each round.
+This one leaves a waiting trial as it is, if the machine can hold the whole population.
+"""
+
+import math
+import random
+import zlib
+from collections import deque
+from typing import Any, Protocol
+
+from ray import tune
+from ray.tune.schedulers import FIFOScheduler, pbt
+
+from harness import clock
+from harness.config.search import Distribution, Search
+from harness.config.sweep import plain
+from harness.plan import Plan
+from harness.seeding import seeded_globally
+from harness.training.tune.recorder import Ledger
+from harness.training.tune.schedulers import name_of
+from harness.training.tune.searcher import Unsaved
+
+# Tune's defaults.
+QUANTILE, RESAMPLE_PROBABILITY, PERTURBATIONS = 0.25, 0.25, (1.2, 0.8)
+PATIENCE_SECONDS = 120
+"""For which the whole population may wait for one trial's resources."""
+
+
+class Trials(Protocol):
+    def set_waiting(self, trial: Any, is_waiting: bool) -> None: ...
+
+    def clone(self, trial: Any, donor: Any) -> None:
+        """Have a waiting trial go on from the donor's weights, with the config that it has now."""
+
+
+class Pbt(Unsaved, FIFOScheduler):
+    def __init__(self, search: Search, plan: Plan, ledger: Ledger, trials: Trials) -> None:
+        super().__init__()
+        self._search, self._plan, self._ledger, self._trials = search, plan, ledger, trials
+        furthest = max(ledger.entries[name].iterations for name in ledger.unfinished)
+        self._round_end = (furthest // search.every + 1) * search.every
+        self._holds_population, self._last_training = plan.holds_population, clock.now()
+        self._arrived: set[Any] = set()
+        """The trials that have ended the round."""
+        self._ready: deque[Any] = deque()
+        """Those that wait for free cores."""
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        iteration = result["iterations"]
+        if iteration >= self._round_end and iteration % self._search.every == 0:
+            self._arrived.add(trial)
+        elif len(self._training(tune_controller)) > self._plan.concurrent_trials:
+            self._ready.append(trial)  # Tune starts every trial's first iteration at once.
+        else:
+            return str(self.CONTINUE)
+        self._trials.set_waiting(trial, True)
+        if not self._holds_population:
+            tune_controller.pause_trial(trial, should_checkpoint=False)
+        return str(self.NOOP)
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Any:
+        """Tune asks at each turn of its loop."""
+        self._arrived = {trial for trial in self._arrived if not trial.is_finished()}
+        if self._arrived and self._ledger.unfinished <= set(map(name_of, self._arrived)):
+            self._end_round()
+        while self._ready and len(self._training(tune_controller)) < self._plan.concurrent_trials:
+            trial = self._ready.popleft()
+            if trial.status == trial.PAUSED:
+                return trial
+            if not trial.is_finished():
+                self._trials.set_waiting(trial, False)
+                tune_controller._tune_controller._schedule_trial_train(trial)
+        pending = next((t for t in tune_controller.get_trials() if t.status == t.PENDING), None)
+        if not pending or self._training(tune_controller):
+            self._last_training = clock.now()
+        elif self._holds_population and clock.now() - self._last_training > PATIENCE_SECONDS:
+            self._make_room(tune_controller)
+        return pending
+
+    def _make_room(self, tune_controller: Any) -> None:
+        """A cluster may have shrunk, and the waiting trials hold what the last one needs."""
+        self._holds_population = False
+        self._ledger.observer.said(
+            "Warning: Ray has no room for PBT's whole population, so its trials take turns, and "
+            "lose their running episodes at each round."
+        )
+        for trial in self._arrived:
+            tune_controller.pause_trial(trial, should_checkpoint=False)
+
+    def _training(self, tune_controller: Any) -> list[Any]:
+        live = (each for each in tune_controller.get_trials() if not each.is_finished())
+        started = (each for each in live if each.status != each.PENDING or each.last_result)
+        return [each for each in started if each not in self._arrived and each not in self._ready]
+
+    def _end_round(self) -> None:
+        entries = self._ledger.entries
+        # One that was started again from this round's checkpoint has gone on to the next.
+        due = [
+            each for each in self._arrived if entries[name_of(each)].iterations <= self._round_end
+        ]
+        due.sort(key=name_of)
+        scores = {t: score for t in due if (score := entries[name_of(t)].score) is not None}
+        ranked = sorted(scores, key=scores.__getitem__)
+        count = min(math.ceil(QUANTILE * len(ranked)), len(ranked) // 2)
+        for trial in ranked[:count]:
+            # Tune draws from the global streams. Each trial gets its own for each round.
+            ours = trial.config["trial"]
+            with seeded_globally(
+                zlib.crc32(f"{ours['seed']} {ours['id']} {self._round_end}".encode())
+            ):
+                donor = random.choice(ranked[-count:])
+                if scores[donor] > scores[trial]:
+                    trial.set_config(self._perturbed(donor.config, ours))
+                    self._trials.clone(trial, donor)
+        self._arrived -= set(due)
+        self._ready += due
+        self._round_end += self._search.every
+
+    def _perturbed(self, config: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+        space = self._search.space
+        mutations = {path: _domain(distribution) for path, distribution in space.items()}
+        values, _ = pbt._explore(
+            config["trial"], mutations, RESAMPLE_PROBABILITY, PERTURBATIONS, None
+        )
+        for path, distribution in space.items():
+            if bounds := distribution.bounds:
+                values[path] = min(max(values[path], bounds[0]), bounds[1])
+        return {"trial": values | {"id": own["id"], "seed": own["seed"]}}
+
+
+def _domain(distribution: Distribution) -> Any:
+    if distribution.options:
+        return [plain(option) for option in distribution.options]
+    ((kind, bounds),) = ((k, v) for k, v in distribution.given().items() if v)
+    return getattr(tune, kind)(*bounds)

@@ -1,0 +1,43 @@
+"""Tune's ASHA, made to go on from a run directory."""
+
+from types import SimpleNamespace
+from typing import Any
+
+from ray.tune.schedulers import ASHAScheduler
+
+from harness.config.search import Search
+from harness.training.tune.recorder import Ledger
+
+_LONGEST_TRIAL = 10**9
+
+
+def name_of(trial: Any) -> str:
+    return str(trial.config["trial"]["id"])
+
+
+def scheduler_for(search: Search, ledger: Ledger) -> Any:
+    return _Asha(search, ledger) if search.scheduler == "asha" else None
+
+
+class _Asha(ASHAScheduler):
+    """Knows a trial by our id, which outlasts Tune's when the trial is started again."""
+
+    def __init__(self, search: Search, ledger: Ledger) -> None:
+        super().__init__(
+            "iterations", "score", "max", _LONGEST_TRIAL, search.every, search.reduction_factor
+        )
+        for name in ledger.entries:
+            for row in ledger.run.trial(name).current_rows():
+                self._judge(name, row)
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        return self._judge(name_of(trial), result)
+
+    def on_trial_complete(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> None:
+        pass
+
+    def _judge(self, name: str, result: dict[str, Any]) -> str:
+        if result.get("score") is None:
+            return str(self.CONTINUE)
+        trial = SimpleNamespace(trial_id=name)
+        return str(self._brackets[0].on_result(trial, result["iterations"], result["score"]))

@@ -1,0 +1,103 @@
+"""Runs the unfinished trials as one Tune experiment."""
+
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from ray import tune
+from ray.air._internal import usage
+from ray.tune.execution import class_cache
+
+from harness.cluster import local
+from harness.signals import Signals
+from harness.training.preflight import tracking
+from harness.training.preflight.prepare import Prepared
+from harness.training.tune import schedulers
+from harness.training.tune.callback import Supervisor
+from harness.training.tune.loggers import Loggers
+from harness.training.tune.pbt import Pbt
+from harness.training.tune.recorder import Ledger
+from harness.training.tune.schedulers import name_of
+from harness.training.tune.searcher import Agenda
+from harness.training.tune.trainable import Trial
+
+
+def fit(prepared: Prepared, ledger: Ledger, signals: Signals, temp: str | None) -> None:
+    """Raises what stopped the whole run."""
+    experiment, search = prepared.study.experiment, prepared.study.experiment.search
+    is_pbt = search.scheduler == "pbt"
+    at_once = len(ledger.unfinished) if is_pbt else prepared.plan.concurrent_trials
+    agenda = Agenda(prepared.study, ledger, at_once)
+    supervisor = Supervisor(prepared, ledger, agenda, signals)
+    scheduler = schedulers.scheduler_for(search, ledger)
+    variables = {
+        "TUNE_MAX_PENDING_TRIALS_PG": str(at_once),
+        "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+        # The newer output prints a banner, with an endless number of trials, at any verbosity.
+        "RAY_AIR_NEW_OUTPUT": "0",
+    }
+    # Tune would make the run's folder anew if it were deleted, so its files go there at the end.
+    with tempfile.TemporaryDirectory(
+        prefix="harness-tune-", dir=temp, ignore_cleanup_errors=True
+    ) as storage:
+        tuner = tune.Tuner(
+            tune.with_resources(Trial, _Resources(supervisor.reserve)),
+            tune_config=tune.TuneConfig(
+                search_alg=agenda,
+                scheduler=Pbt(search, prepared.plan, ledger, supervisor) if is_pbt else scheduler,
+                num_samples=-1,
+                reuse_actors=is_pbt and not prepared.plan.holds_population,
+                trial_name_creator=name_of,
+                trial_dirname_creator=name_of,
+            ),
+            run_config=tune.RunConfig(
+                name="tune",
+                storage_path=storage,
+                stop=supervisor,
+                callbacks=[
+                    supervisor,
+                    Loggers(ledger),
+                    *tracking.trackers(experiment, ledger.run, ledger.observer.said),
+                ],
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+                verbose=0,
+            ),
+        )
+        try:
+            # To tag usage statistics, which are off, Tune would import every tracker's package.
+            with (
+                local.variables(variables),
+                mock.patch.object(usage, "tag_callbacks"),
+                # At the end it would look for the results in its own folder, and warn.
+                mock.patch.object(tune.ExperimentAnalysis, "_fetch_trial_dataframes", dict),
+                nullcontext() if experiment.resources.address else _with_idle_workers(),
+            ):
+                tuner.fit()
+        finally:
+            supervisor.save_all()
+        with suppress(OSError):
+            shutil.copytree(Path(storage, "tune"), ledger.run.path / "tune", dirs_exist_ok=True)
+    if supervisor.failure:
+        raise supervisor.failure
+
+
+def _with_idle_workers() -> AbstractContextManager[Any]:
+    """Tune's variables would need a new process for each trial and runner, though Ray has started
+    one for each core. A private Ray's workers have our variables already."""
+    return mock.patch.multiple(class_cache, DEFAULT_ENV_VARS={}, ENV_VARS_TO_PROPAGATE=set())
+
+
+class _Resources:
+    """Tune pickles the trial's class with this function, and calls the copy in this process."""
+
+    _current: Callable[[str], Any]
+
+    def __init__(self, reserve: Callable[[str], Any]) -> None:
+        _Resources._current = reserve
+
+    def __call__(self, config: dict[str, Any]) -> Any:
+        return _Resources._current(config["trial"]["id"])
