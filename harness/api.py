@@ -11,7 +11,7 @@ from harness import config as configuration
 from harness.config.document import native_path
 from harness.config.schema import json_schema
 from harness.errors import ConfigError
-from harness.runs.events import Logged, Observer
+from harness.runs.events import LoggingListener, RunListener
 
 if TYPE_CHECKING:
     from harness.inference.policy import Policy
@@ -41,7 +41,7 @@ def train(
     study = configuration.load(config, overrides)
     from harness.training import run
 
-    path, summary = run.train(study, out, Logged())
+    path, summary = run.train(study, out, LoggingListener())
     return Run(path, summary.to_json())
 
 
@@ -49,7 +49,7 @@ def resume(run: StrPath, *, overrides: Sequence[str] = ()) -> Run:
     """Continue a run's unfinished trials, planned afresh for this machine. Raises as `train`."""
     from harness.training import run as running
 
-    path, summary = running.resume(run, overrides, Logged())
+    path, summary = running.resume(run, overrides, LoggingListener())
     return Run(path, summary.to_json())
 
 
@@ -58,14 +58,14 @@ def check(config: StrPath | None = None, *, overrides: Sequence[str] = ()) -> di
     study = configuration.load(config, overrides)
     from harness.training import run
 
-    return run.check(study, Logged())
+    return run.check(study, LoggingListener())
 
 
 def doctor(*, framework: str | None = None, native: bool = False) -> dict[str, Any]:
     """Walk the chain from the driver to a Ray actor. The result's `ok` says if it is whole."""
     from harness.cluster.doctor import Doctor
 
-    return Doctor(framework, native=native).examine(Observer())
+    return Doctor(framework, native=native).examine(RunListener())
 
 
 def evaluate(
@@ -104,9 +104,9 @@ def load_policy(
 ) -> "Policy":
     """A run's or an export's policies, whose `act` turns observations by agent id into actions."""
     from harness.inference.policy import Policy
-    from harness.inference.server import open_trained
+    from harness.inference.server import open_policies
 
-    trained = open_trained(run, trial, iteration, seed)
+    trained = open_policies(run, trial, iteration, seed)
     for text in trained.warnings:
         warnings.warn(text, stacklevel=2)
     return Policy(trained, explore=explore)
@@ -133,7 +133,9 @@ def serve(
     """Answer observations with actions over HTTP, until KeyboardInterrupt."""
     from harness.inference import server
 
-    server.serve(run, {"host": host, "port": port}, trial, iteration, explore, Logged().said)
+    server.serve(
+        run, {"host": host, "port": port}, trial, iteration, explore, LoggingListener().on_message
+    )
 
 
 def report(*runs: StrPath, out: StrPath | None = None) -> dict[str, Any]:

@@ -20,7 +20,7 @@ GPU_CONTEXT = GIB // 2
 SMALLEST_STORE, LARGEST_STORE = 128 << 20, 8 * GIB
 SHORTEST_FRAGMENT = 100
 """Steps of one environment in an iteration. Shorter trajectories lean more on the value net."""
-MOST_RUNNERS, MOST_ENVS, MOST_THREADS = 16, 8, 8
+MAX_RUNNERS, MAX_ENVS, MAX_THREADS = 16, 8, 8
 
 
 class Footprint(NamedTuple):
@@ -113,13 +113,13 @@ def make_plan(
         runners, why_runners = _runners(experiment, cores, processes)
         envs, why_envs = _envs(experiment, sampler, runners)
         # PPO's runners rest while it learns, so its learner may use their cores.
-        threads = min(MOST_THREADS, cores if experiment.algorithm == "PPO" else cores - runners)
+        threads = min(MAX_THREADS, cores if experiment.algorithm == "PPO" else cores - runners)
         learner_cpus = cores - runners
         if hosts := _hosts(inventory):
             # A learner's cores must be on one node, and the node's others may be anyone's.
             most = max(node.cards for node in hosts) * math.floor(1 / gpus) if gpus else at_once
             room = min(node.cores for node in hosts) // min(at_once, most)
-            threads = learner_cpus = max(1, min(learner_cpus, room, MOST_THREADS))
+            threads = learner_cpus = max(1, min(learner_cpus, room, MAX_THREADS))
         threads, why_threads = _threads(experiment, inventory, threads)
         period = search.every if is_pbt and not holds_population else None
         trials[trial.id] = TrialPlan(
@@ -171,7 +171,7 @@ def _threads(experiment: Experiment, inventory: Inventory, free: int) -> tuple[i
         return min(limit, most), f"OMP_NUM_THREADS is {limit}" + f", on {most} cores" * (
             limit > most
         )
-    return free, f"cores free while it learns, up to {MOST_THREADS}"
+    return free, f"cores free while it learns, up to {MAX_THREADS}"
 
 
 def _hosts(inventory: Inventory) -> list[Node]:
@@ -291,7 +291,7 @@ def _runners(experiment: Experiment, cores: int, processes: int) -> tuple[int, s
         "more would cut trajectories short": batch
         // SHORTEST_FRAGMENT
         // (1 if envs == "auto" else envs),
-        "more gain little": MOST_RUNNERS,
+        "more gain little": MAX_RUNNERS,
     }
     reason = min(limits, key=limits.__getitem__)
     if limits[reason] <= 1 < cores and experiment.rllib.env_runners.sample_timeout_s:
@@ -317,7 +317,7 @@ def _envs(experiment: Experiment, sampler: Sampler, runners: int) -> tuple[int, 
         return max(n for n in fitting[:most] if sampler == "columnar" or batch % n == 0)
 
     if asked == "auto":
-        count = largest_up_to(max(1, min(MOST_ENVS, steps // SHORTEST_FRAGMENT)))
+        count = largest_up_to(max(1, min(MAX_ENVS, steps // SHORTEST_FRAGMENT)))
         return count, f"they share each forward pass, and get {steps // count} steps an iteration"
     if (count := largest_up_to(asked)) != asked:
         raise ConfigError(

@@ -10,11 +10,11 @@ _ECHO_SECONDS = 0.3
 
 
 class Signals:
-    """While `patient`, a first signal is only noted. Any other raises KeyboardInterrupt."""
+    """While `defer_first`, a first signal is only noted. Any other raises KeyboardInterrupt."""
 
     def __init__(self) -> None:
         self.received: int | None = None
-        self.patient = False
+        self.defer_first = False
         self._received_at = 0.0
         self._previous: dict[int, Any] = {}
 
@@ -31,7 +31,7 @@ class Signals:
     def _handle(self, number: int, _: Any) -> None:
         if self.received is None:
             self.received, self._received_at = number, time.monotonic()
-            if self.patient:
+            if self.defer_first:
                 return
         # A closing terminal sends SIGHUP through both the shell and the kernel.
         elif number == signal.SIGHUP or time.monotonic() - self._received_at < _ECHO_SECONDS:

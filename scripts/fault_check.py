@@ -24,7 +24,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.runs.trial_directory import TrialFolder
+from harness.runs.trial_directory import TrialDirectory
 
 EVERY = 2
 """Iterations between checkpoints before a kill. Before any other stop, there are none."""
@@ -170,7 +170,7 @@ def wait_until(condition: Callable[[], object], seconds: float, complaint: str) 
 def inspect(folder: Path, safe: int) -> tuple[int, int]:
     """The newest checkpoint's iteration, and how many iterations past it are lost."""
     wait_until(lambda: not survivors(folder), 20, "a process outlived the command")
-    trial = TrialFolder(folder / "run/tune/trial_000")
+    trial = TrialDirectory(folder / "run/tune/trial_000")
     whole, damaged = trial.checkpoints()
     results = trial.path / "result.json"
     lines = results.read_bytes().split(b"\n")[:-1] if results.exists() else []
@@ -185,7 +185,7 @@ def inspect(folder: Path, safe: int) -> tuple[int, int]:
 
 def run_and_stop(folder: Path, way: Way, rng: random.Random, past: int | None) -> None:
     """Stop it once it has trained past that iteration, or with None while it starts."""
-    command, trial = start(folder, way), TrialFolder(folder / "run/tune/trial_000")
+    command, trial = start(folder, way), TrialDirectory(folder / "run/tune/trial_000")
 
     def has_trained() -> bool:
         command.drain_output()

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import settings
 
 from harness import backends
-from harness.algorithms.interfaces import Job
+from harness.algorithms.interfaces import TrialSpec
 from harness.cluster import local
 from harness.config import load
 from harness.plan import Plan, TrialPlan
 from harness.runs.directory import RunDirectory
 from harness.runs.summary import Summary, TrialSummary
-from harness.sampling.probe import survey
+from harness.sampling.probe import probe_env
 from tests.support import FRAMEWORKS, write
 
 os.environ.update(local.ENVIRONMENT | backends.ENVIRONMENT["tensorflow"])
@@ -54,10 +54,10 @@ def build(shared_ray, framework, tmp_path):
 
     def build(settings, seed=0, first_iteration=0, **plan):
         study = load(write(tmp_path, {"framework": framework} | settings))
-        job = Job(
-            study.experiment, survey(study.experiment), TrialPlan(**plan), seed, first_iteration
+        spec = TrialSpec(
+            study.experiment, probe_env(study.experiment), TrialPlan(**plan), seed, first_iteration
         )
-        started.append(backends.build(job))
+        started.append(backends.build(spec))
         started[-1].study = study
         return started[-1]
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness.sampling.probe import survey
+from harness.sampling.probe import probe_env
 from scripts import settings_reference
 from tests.support import ROOT, experiment
 
@@ -27,5 +27,5 @@ def test_links_and_paths_in_the_docs_exist(page):
 def test_the_environments_in_the_docs_run(tmp_path, name):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/environments.md").read_text(), re.S)
     (tmp_path / "beacons.py").write_text("\n".join(blocks))
-    layout = survey(experiment(f"{tmp_path}/beacons.py:{name}"))
+    layout = probe_env(experiment(f"{tmp_path}/beacons.py:{name}"))
     assert layout.policies["shared"].agents == ("ac_0", "ac_1", "bs_0")

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from harness.algorithms.minibatches import Batch
+from harness.algorithms.minibatches import TrainBatch
 from harness.config import Experiment
-from harness.envs.spec import Layout
+from harness.envs.spec import EnvLayout
 from harness.errors import ConfigError
 from harness.plan import TrialPlan
 from harness.runs.checkpoint import Arrays, Snapshot
@@ -20,11 +20,11 @@ LOSS_STATS = ("total_loss", "policy_loss", "vf_loss", "entropy", "kl")
 
 
 @dataclass(frozen=True)
-class Job:
+class TrialSpec:
     """One trial, ready to run."""
 
     experiment: Experiment
-    layout: Layout
+    layout: EnvLayout
     plan: TrialPlan
     seed: int
     first_iteration: int = 0
@@ -32,7 +32,7 @@ class Job:
     channel: str | None = None
     """Where its processes post what they are doing."""
 
-    def __deepcopy__(self, memo: Any) -> "Job":
+    def __deepcopy__(self, memo: Any) -> "TrialSpec":
         # RLlib copies its config, with this inside, several times for each policy.
         return self
 
@@ -47,7 +47,7 @@ class Job:
 
 
 @contextmanager
-def fitting(policy: str) -> Iterator[None]:
+def explain_weight_mismatch(policy: str) -> Iterator[None]:
     """Around the loading of stored weights."""
     try:
         yield
@@ -58,7 +58,7 @@ def fitting(policy: str) -> Iterator[None]:
         ) from None
 
 
-class Trainer(Protocol):
+class Algorithm(Protocol):
     def train(self) -> dict[str, Any]:
         """Sample one batch, learn from it, and report."""
 
@@ -69,7 +69,7 @@ class Trainer(Protocol):
     def stop(self) -> None: ...
 
 
-class Loaded(Protocol):
+class InferenceModel(Protocol):
     """One policy's network, outside any algorithm."""
 
     def load(self, weights: Arrays) -> None: ...
@@ -83,7 +83,7 @@ class Loaded(Protocol):
 class PolicyLearner(Protocol):
     """One policy's network, optimiser and RLlib loss."""
 
-    def fit(self, batch: Batch, minibatches: Sequence[np.ndarray]) -> dict[str, float]:
+    def fit(self, batch: TrainBatch, minibatches: Sequence[np.ndarray]) -> dict[str, float]:
         """Take a gradient step on each minibatch, and return the means of LOSS_STATS."""
 
     def gradient_steps(self) -> int:

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from harness.envs.vector.episode_stats import Episode, Tally
+from harness.envs.vector.episode_stats import Episode, EpisodeStats
 
 
 @dataclass
-class Scores:
+class TrainingMetrics:
     env_steps: int = 0
     agent_steps: int = 0
     agent_steps_trained: int = 0
@@ -16,13 +16,15 @@ class Scores:
     uncredited_rewards: int = 0
     recent: list[Episode] = field(default_factory=list)
 
-    def add(self, tally: Tally, window: int) -> None:
+    def add(self, episode_stats: EpisodeStats, window: int) -> None:
         """As in RLlib, the recent episodes are the newest `window`, or this batch's if more."""
-        self.env_steps += tally.env_steps
-        self.agent_steps += tally.agent_steps
-        self.episodes += len(tally.episodes)
-        self.uncredited_rewards += int(tally.uncredited_rewards)
-        self.recent = (self.recent + tally.episodes)[-max(window, len(tally.episodes)) :]
+        self.env_steps += episode_stats.env_steps
+        self.agent_steps += episode_stats.agent_steps
+        self.episodes += len(episode_stats.episodes)
+        self.uncredited_rewards += int(episode_stats.uncredited_rewards)
+        self.recent = (self.recent + episode_stats.episodes)[
+            -max(window, len(episode_stats.episodes)) :
+        ]
 
     def counters(self) -> dict[str, int]:
         return {name: value for name, value in vars(self).items() if name != "recent"}
@@ -32,7 +34,7 @@ class Scores:
         return self.counters() | {"recent": recent}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Scores":
+    def from_json(cls, stored: dict[str, Any]) -> "TrainingMetrics":
         return cls(**{**stored, "recent": [Episode(**each) for each in stored["recent"]]})
 
 

@@ -13,7 +13,7 @@ TRACE_STEPS = 50
 
 
 @dataclass(frozen=True)
-class Batch:
+class TrainBatch:
     """Minibatches are drawn along the first axis, whose units are rows or padded sequences."""
 
     arrays: dict[str, np.ndarray]
@@ -34,16 +34,16 @@ class Batch:
         return steps
 
 
-def for_ppo(columns: c.Columns) -> Batch:
+def for_ppo(columns: c.Columns) -> TrainBatch:
     rows = dict(columns.rows)
     advantages = rows[c.ADVANTAGES]
     rows[c.ADVANTAGES] = (advantages - advantages.mean()) / max(1e-4, advantages.std())
     if columns.seq_lens is None:
-        return Batch(rows, None, [], len(columns))
+        return TrainBatch(rows, None, [], len(columns))
     return _in_sequences(rows, columns.seq_lens, columns.states)
 
 
-def for_appo(columns: c.Columns, gamma: float) -> Batch:
+def for_appo(columns: c.Columns, gamma: float) -> TrainBatch:
     """RLlib's V-trace knows only terminations: it bootstraps a truncated or cut trajectory from
     padding, or from another agent's rows. So every stretch is made to stand alone, by adding the
     discounted next value to its last reward and marking that row terminal."""
@@ -60,15 +60,15 @@ def for_appo(columns: c.Columns, gamma: float) -> Batch:
     rows[c.REWARDS] = rows[c.REWARDS] + np.float32(gamma) * rows[c.NEXT_VALUES] * ends
     rows[c.TERMINATED] = ends
     if columns.seq_lens is None:
-        return Batch(rows, np.full(len(ends), TRACE_STEPS, np.int32), [], count)
+        return TrainBatch(rows, np.full(len(ends), TRACE_STEPS, np.int32), [], count)
     return _in_sequences(rows, columns.seq_lens, columns.states)
 
 
 def _in_sequences(
     rows: dict[str, np.ndarray], lengths: np.ndarray, states: list[np.ndarray]
-) -> Batch:
+) -> TrainBatch:
     # Padding repeats the last row. The losses mask it, but BatchNorm would count zeros.
     starts = np.cumsum(lengths) - lengths
     places = starts[:, None] + np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
     arrays = {key: values[places] for key, values in rows.items()}
-    return Batch(arrays, lengths.astype(np.int32), states, int(lengths.sum()))
+    return TrainBatch(arrays, lengths.astype(np.int32), states, int(lengths.sum()))

@@ -4,12 +4,11 @@ import importlib
 import os
 from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
-from harness import invocation, usercode
-from harness.algorithms.interfaces import Job, Loaded, Trainer
+from harness import environ, invocation, usercode
+from harness.algorithms.interfaces import Algorithm, InferenceModel, TrialSpec
 from harness.config.settings import Framework
 from harness.errors import ConfigError
 
@@ -48,21 +47,21 @@ def require(framework: Framework) -> None:
 
 
 def variables(framework: Framework) -> AbstractContextManager[Any]:
-    return mock.patch.dict(os.environ, ENVIRONMENT[framework])
+    return environ.updated(ENVIRONMENT[framework])
 
 
-def load_network(job: Job, policy: str, rng: np.random.Generator) -> Loaded:
-    network: Loaded = _module(job, "inference").Standalone(job, policy, rng)
+def load_network(spec: TrialSpec, policy: str, rng: np.random.Generator) -> InferenceModel:
+    network: InferenceModel = _module(spec, "inference").Standalone(spec, policy, rng)
     return network
 
 
-def build(job: Job) -> Trainer:
+def build(spec: TrialSpec) -> Algorithm:
     """Start a trial's algorithm in this process."""
-    os.environ.update(ENVIRONMENT[job.experiment.framework])
-    trainer: Trainer = _module(job, "algorithm").build(job)
+    os.environ.update(ENVIRONMENT[spec.experiment.framework])
+    trainer: Algorithm = _module(spec, "algorithm").build(spec)
     return trainer
 
 
-def _module(job: Job, name: str) -> Any:
+def _module(spec: TrialSpec, name: str) -> Any:
     with usercode.importing_quickly():
-        return importlib.import_module(f"harness.backends.{job.experiment.framework}.{name}")
+        return importlib.import_module(f"harness.backends.{spec.experiment.framework}.{name}")

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.display import Voice
+from harness.cli.display import ConsoleListener
 from harness.cli.session import AsJson, print_json, session
 from harness.errors import HardwareError
-from harness.runs.events import Observer
+from harness.runs.events import RunListener
 
 
 def doctor(
@@ -27,7 +27,7 @@ def doctor(
         from harness.cluster.doctor import Doctor
 
         found = Doctor(framework, native=native).examine(
-            Observer() if as_json else Voice(terminal.out)
+            RunListener() if as_json else ConsoleListener(terminal.out)
         )
         if as_json:
             print_json(terminal, found)
@@ -56,4 +56,4 @@ def node(
     with session() as terminal:
         from harness.cluster import node as running
 
-        running.serve(join, host, port, cpus, Voice(terminal.out))
+        running.serve(join, host, port, cpus, ConsoleListener(terminal.out))

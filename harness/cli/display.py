@@ -11,21 +11,21 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 from harness import clock
 from harness.cli import tables
 from harness.cli.terminal import Terminal
-from harness.runs.events import Observer
+from harness.runs.events import RunListener
 from harness.runs.summary import Summary, TrialSummary
 
 SECONDS_BETWEEN_LINES = 5.0
 
 
-class Voice(Observer):
+class ConsoleListener(RunListener):
     def __init__(self, console: Console) -> None:
         self._console = console
 
-    def said(self, message: str) -> None:
+    def on_message(self, message: str) -> None:
         self._console.print(message, soft_wrap=True)
 
 
-class Display(Voice):
+class Display(ConsoleListener):
     def __init__(self, terminal: Terminal) -> None:
         super().__init__(terminal.out)
         self._terminal = terminal
@@ -44,22 +44,24 @@ class Display(Voice):
         self._heard: set[str] = set()
         self._clock = Clock(1, 1)
 
-    def planned(self, description: dict[str, Any], run: Path, trials: int) -> None:
+    def on_plan(self, description: dict[str, Any], run: Path, trials: int) -> None:
         self._terminal.log_to(run / "logs" / "harness.log")
         tables.show_plan(self._console, description)
         if not trials:
-            self.said(
+            self.on_message(
                 "\nEvery trial has met its stop. To go on, raise it with --set stop.RULE=VALUE."
             )
             return
         verb = "Joining" if description["hardware"]["nodes"] else "Starting"
-        self.said(f"\n{verb} Ray. Results go to {run}")
+        self.on_message(f"\n{verb} Ray. Results go to {run}")
         if url := description["listening"]:
-            self.said(f"Waiting for clients. The trial listens at {url} once it has started.")
+            self.on_message(f"Waiting for clients. The trial listens at {url} once it has started.")
         self._clock = Clock(trials, description["plan"]["concurrent_trials"])
         self._bars.start()
 
-    def changed(self, trial: TrialSummary, progress: float, result: dict[str, Any] | None) -> None:
+    def on_trial_update(
+        self, trial: TrialSummary, progress: float, result: dict[str, Any] | None
+    ) -> None:
         is_running = trial.status == "running"
         left = self._clock.seconds_left(trial.id, progress if is_running else 1.0)
         line = _line(trial, left, result)
@@ -73,7 +75,7 @@ class Display(Voice):
         self._heard.update([trial.id] * is_first)
         if not is_running or (self._bars.disable and (is_due or is_first)):
             self._last_line[trial.id] = time.monotonic()
-            self.said(line)
+            self.on_message(line)
         if trial.error and self._clock.has_others():
             # The run goes on, and its closing report may be hours away.
             self._terminal.err.print(trial.error, soft_wrap=True)
@@ -84,9 +86,9 @@ class Display(Voice):
             self._bars.update(self._tasks[trial.id], description=line)
         elif time.monotonic() - self._last_line.get(trial.id, 0) >= 2 * SECONDS_BETWEEN_LINES:
             self._last_line[trial.id] = time.monotonic()
-            self.said(line)
+            self.on_message(line)
 
-    def ended(self, summary: Summary, run: Path) -> None:
+    def on_end(self, summary: Summary, run: Path) -> None:
         if not self._bars.disable:
             self._bars.stop()
         tables.show_summary(self._console, summary, run)

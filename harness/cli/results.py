@@ -10,7 +10,7 @@ import typer
 
 import harness
 from harness.cli import tables
-from harness.cli.display import Voice
+from harness.cli.display import ConsoleListener
 from harness.cli.session import AsJson, Overrides, RunName, print_json, session
 from harness.cli.terminal import Terminal
 from harness.config.document import native_path
@@ -144,4 +144,6 @@ def serve(
             "max_episodes": max_episodes,
             "episode_timeout": episode_timeout,
         }
-        server.serve(run, options, trial, iteration, explore, Voice(terminal.out).said)
+        server.serve(
+            run, options, trial, iteration, explore, ConsoleListener(terminal.out).on_message
+        )

@@ -7,7 +7,7 @@ import typer
 import harness
 from harness import config as configuration
 from harness.cli import tables
-from harness.cli.display import Display, Voice
+from harness.cli.display import ConsoleListener, Display
 from harness.cli.session import AsJson, Overrides, RunName, print_json, session
 from harness.cli.terminal import Terminal
 from harness.config import Study
@@ -49,7 +49,7 @@ def _train_in_turn(studies: list[Study], out: str | None, terminal: Terminal) ->
 
     places, failures = run.places_for(studies, out), []
     for study in studies:
-        run.check(study, Voice(terminal.out))
+        run.check(study, ConsoleListener(terminal.out))
     for number, (study, place) in enumerate(zip(studies, places, strict=True), 1):
         terminal.out.print(f"\nExperiment {number} of {len(studies)}")
         try:
@@ -81,7 +81,7 @@ def check(
         study = configuration.load(config, overrides or ())
         from harness.training import run
 
-        description = run.check(study, Voice(terminal.err))
+        description = run.check(study, ConsoleListener(terminal.err))
         if as_json:
             print_json(terminal, {"ok": True, **description})
         else:

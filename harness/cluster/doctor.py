@@ -24,7 +24,7 @@ from harness.hardware.gpu_smoke_runner import (
 from harness.hardware.inventory import Machine, visible_only
 from harness.hardware.verify import BrokenLink
 from harness.plan import SMALLEST_STORE, Plan
-from harness.runs.events import Observer
+from harness.runs.events import RunListener
 
 LINKS = ("driver", "docker", "container", "libraries", "kernel", "ray")
 _CONTAINER_SECONDS = COMPILING_SECONDS + KERNEL_SECONDS + 120
@@ -49,15 +49,15 @@ class Doctor:
         self._asked, self._native, self._machine = framework, native, machine or Machine()
         self._warnings = verify.machine_warnings(Path("runs"), self._machine)
 
-    def examine(self, observer: Observer) -> dict[str, Any]:
+    def examine(self, listener: RunListener) -> dict[str, Any]:
         links: list[Link] = []
 
         def add(link: Link) -> None:
             links.append(link)
-            observer.said(f"{link.status:8}{link.name:11}{link.detail}")
+            listener.on_message(f"{link.status:8}{link.name:11}{link.detail}")
 
         try:
-            for link in self._walk(observer):
+            for link in self._walk(listener):
                 add(link)
         except BrokenLink as broken:
             add(Link(broken.link, "broken", broken.cause, broken.fix))
@@ -68,7 +68,7 @@ class Doctor:
             "warnings": list(dict.fromkeys(self._warnings)),
         }
 
-    def _walk(self, observer: Observer) -> Iterator[Link]:
+    def _walk(self, listener: RunListener) -> Iterator[Link]:
         if refusal := os.environ.get(_REFUSAL):
             yield Link("docker", "ok", "the engine starts a container with no GPU")
             cause = f"Docker will not give a container the GPU:{verify.quoted(refusal)}"
@@ -86,7 +86,9 @@ class Doctor:
             yield Link("docker", "ok", engine.description)
             self._machine = replace(self._machine, has_rootless_engine=engine.is_rootless)
             if image := engine.our_image(self._asked):
-                observer.said(f"Testing {image}. A GPU that is newer than it can take minutes.")
+                listener.on_message(
+                    f"Testing {image}. A GPU that is newer than it can take minutes."
+                )
                 yield from self._through(engine, image)
                 return
             yield self._without_image(engine, can_train_here)
@@ -96,7 +98,7 @@ class Doctor:
             fix = invocation.how_to_use(framework, self._machine.is_container)
             raise BrokenLink("libraries", f"{framework} is not installed here.", fix)
         chosen: Framework = "torch" if framework == "torch" else "tensorflow"
-        yield from self._in_framework(inventory, chosen, observer)
+        yield from self._in_framework(inventory, chosen, listener)
 
     def _engine(self, can_train_here: bool) -> Engine | None:
         try:
@@ -152,11 +154,11 @@ class Doctor:
         return Link("container", "skipped", unbuilt)
 
     def _in_framework(
-        self, inventory: Inventory, framework: Framework, observer: Observer
+        self, inventory: Inventory, framework: Framework, listener: RunListener
     ) -> Iterator[Link]:
         with local.variables(local.ENVIRONMENT | backends.ENVIRONMENT[framework]):
             try:
-                inventory = verify.prove(inventory, framework, self._machine, observer.said)
+                inventory = verify.prove(inventory, framework, self._machine, listener.on_message)
             except BrokenLink as broken:
                 if broken.link == "kernel":
                     yield Link("libraries", "ok", f"{framework} lists the GPU")

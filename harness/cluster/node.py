@@ -12,7 +12,7 @@ from harness.config.settings import installed_framework
 from harness.errors import ConfigError, HardwareError
 from harness.hardware.inventory import visible_only
 from harness.plan import object_store
-from harness.runs.events import Observer
+from harness.runs.events import RunListener
 from harness.signals import Signals
 
 SHORTEST_TOKEN = 16
@@ -20,7 +20,7 @@ SECONDS_FOR_THE_HEAD = 60
 
 
 def serve(
-    join: str | None, host: str | None, port: int, cpus: int | None, observer: Observer
+    join: str | None, host: str | None, port: int, cpus: int | None, listener: RunListener
 ) -> None:
     """Run a head, or a worker of the head at `join`, until a signal comes."""
     if len(os.environ.get("RAY_AUTH_TOKEN", "")) < SHORTEST_TOKEN:
@@ -33,9 +33,9 @@ def serve(
     variables = local.FOR_WORKERS | backends.ENVIRONMENT[framework] | {"RAY_AUTH_MODE": "token"}
     with local.variables(variables), Signals(), suppress(KeyboardInterrupt):
         mode = os.environ.get("HARNESS_GPU") or "auto"
-        inventory = hardware.inspect(mode, framework, say=observer.said)
+        inventory = hardware.inspect(mode, framework, say=listener.on_message)
         for warning in inventory.gpu_warnings:
-            observer.said(f"Warning: {warning}")
+            listener.on_message(f"Warning: {warning}")
         os.environ.update(visible_only(inventory.gpus))
         cpus = inventory.cores if cpus is None else cpus
         address, own = _addresses(join, host, port)
@@ -61,7 +61,7 @@ def serve(
             gpus = f"{len(inventory.gpus)} verified GPUs" if inventory.gpus else "0 GPUs"
             why_not = f" ({inventory.why_no_gpu})" if inventory.why_no_gpu else ""
             role = "A worker of" if join else "The head of"
-            observer.said(f"{role} {address} is up, with {cpus} CPUs and {gpus}{why_not}.")
+            listener.on_message(f"{role} {address} is up, with {cpus} CPUs and {gpus}{why_not}.")
             while not (dead := node.dead_processes()):
                 time.sleep(1)
             raise HardwareError(f"Ray's {dead[0][0]} has ended. The head may be gone.")

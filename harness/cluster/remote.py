@@ -20,7 +20,7 @@ from harness.hardware.gpu_smoke_runner import COMPILING_SECONDS, KERNEL_SECONDS
 from harness.hardware.inventory import Machine
 from harness.plan import MEMORY_PER_PROCESS, make_plan
 
-_MOST_NEW_NODES = 1000
+_MAX_NEW_NODES = 1000
 
 
 @contextmanager
@@ -59,14 +59,14 @@ def nodes() -> list[Node]:
     return [_node(each) for each in ray.nodes() if each["Alive"]]
 
 
-def growth() -> list[Node]:
+def autoscaler_capacity() -> list[Node]:
     """The nodes that the cluster's autoscaler may start. None if it has no autoscaler."""
     config = importlib.import_module("ray._private.state").state.get_cluster_config()
     return [
         Node(group.name, int(group.resources.get("CPU", 0)), int(group.resources.get("GPU", 0)))
         for group in (config.node_group_configs if config else ())
         for _ in range(
-            min(group.max_count, _MOST_NEW_NODES) if group.max_count >= 0 else _MOST_NEW_NODES
+            min(group.max_count, _MAX_NEW_NODES) if group.max_count >= 0 else _MAX_NEW_NODES
         )
     ]
 
@@ -79,7 +79,7 @@ def take_inventory(study: Study) -> Inventory:
     with suppress(HardwareError):
         if not needs_gpu and make_plan(study, inventory):
             return inventory
-    if later := growth():
+    if later := autoscaler_capacity():
         later = [replace(n, cards=n.cards * (experiment.resources.gpu != "none")) for n in later]
         gpus = (Gpu("on a node that is yet to start"),) * sum(node.cards for node in later)
         cores = sum(node.cores for node in later)

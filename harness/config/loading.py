@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from harness import invocation
 from harness.config import sweep, validation
 from harness.config.document import Document, code_references, native_path
-from harness.config.messages import MOST_PROBLEMS, Problem, describe
+from harness.config.messages import MAX_PROBLEMS, Problem, describe
 from harness.config.settings import Experiment
 from harness.errors import ConfigError
 
@@ -182,7 +182,7 @@ class _Findings:
         except ValidationError as error:
             problems = list(describe(error))
         self.add(document, problems)
-        is_short = len(problems) < MOST_PROBLEMS
+        is_short = len(problems) < MAX_PROBLEMS
         if is_short and not any(_SWITCHES.intersection(problem.key) for problem in problems):
             self.usable = document.without(problem.key for problem in problems)
             with suppress(ValidationError):
@@ -199,5 +199,5 @@ class _Findings:
             return source, int(number) if number.isdigit() else 0, line[1]
 
         lines = [": ".join(line) for line in sorted(self._lines, key=in_file_order)]
-        more = ["There are more problems than these."] * (len(lines) > MOST_PROBLEMS)
-        return ConfigError("\n".join(lines[:MOST_PROBLEMS] + more))
+        more = ["There are more problems than these."] * (len(lines) > MAX_PROBLEMS)
+        return ConfigError("\n".join(lines[:MAX_PROBLEMS] + more))

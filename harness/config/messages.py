@@ -45,7 +45,7 @@ _HOMES = {
     "evaluation.every": "evaluation_interval",
     "evaluation.episodes": "evaluation_duration evaluation_num_episodes",
 }
-MOST_PROBLEMS = 50
+MAX_PROBLEMS = 50
 """In one message."""
 RENAMED = {other: home for home, others in _HOMES.items() for other in others.split()}
 
@@ -60,7 +60,7 @@ class Problem:
 
 
 def describe(error: ValidationError) -> Iterator[Problem]:
-    for finding in error.errors(include_url=False)[: 2 * MOST_PROBLEMS]:
+    for finding in error.errors(include_url=False)[: 2 * MAX_PROBLEMS]:
         key = tuple(str(part) for part in finding["loc"])
         value = finding["input"]
         if key[0] == "policies" and len(key) > 1:

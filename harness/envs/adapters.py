@@ -23,7 +23,7 @@ class DictStep(NamedTuple):
     infos: Mapping[Agent, Any] = {}
 
 
-class Dialect:
+class EnvAdapter:
     """RLlib's MultiAgentEnv, today's and Ray 1.x's. The others are variations on it."""
 
     def __init__(self, env: Any) -> None:
@@ -104,13 +104,13 @@ class Dialect:
         return self.env.reset()
 
 
-class PettingZooParallel(Dialect):
+class PettingZooParallelAdapter(EnvAdapter):
     def step(self, actions: dict[Agent, Any]) -> DictStep:
         step = super().step(actions)
         return step._replace(truncated={**step.truncated, ALL: not self.env.agents})
 
 
-class PettingZooTurns(Dialect):
+class PettingZooAECAdapter(EnvAdapter):
     def reset(self, seed: int | None) -> DictStep:
         self._reset(seed)
         return self._next_turn()
@@ -135,7 +135,7 @@ class PettingZooTurns(Dialect):
         return DictStep(*parts)
 
 
-class SingleAgent(Dialect):
+class SingleAgentAdapter(EnvAdapter):
     """Gymnasium, and old `gym`."""
 
     def declared_agents(self) -> list[Agent]:
@@ -165,25 +165,29 @@ class SingleAgent(Dialect):
         )
 
 
-def dialect_of(env: Any) -> Dialect:
+def adapter_for(env: Any) -> EnvAdapter:
     ancestors = type(getattr(env, "unwrapped", env)).__mro__
     kinds = {kind.__name__ for kind in ancestors}
     if hasattr(env, "step_arrays"):
         if not isinstance(env, ArrayEnv):
             raise EnvError("An environment with step_arrays() needs reset_arrays() and seats too.")
-        return Dialect(env)
+        return EnvAdapter(env)
     if not (hasattr(env, "reset") and hasattr(env, "step")):
         raise EnvError(f"env.source gave {env!r:.60}, which has no reset() and step().")
     if "MultiAgentEnv" in kinds:
-        return Dialect(env)
+        return EnvAdapter(env)
     if hasattr(env, "agent_iter"):
-        return PettingZooTurns(env)
+        return PettingZooAECAdapter(env)
     if callable(getattr(env, "observation_space", None)):
-        return PettingZooParallel(env)
+        return PettingZooParallelAdapter(env)
     is_gyms = any(kind.__module__.split(".")[0] in ("gym", "gymnasium") for kind in ancestors)
     # A class of the user's own that is called Env may be either.
     names_agents = any(hasattr(env, name) for name in ("possible_agents", "observation_spaces"))
-    return SingleAgent(env) if "Env" in kinds and (is_gyms or not names_agents) else Dialect(env)
+    return (
+        SingleAgentAdapter(env)
+        if "Env" in kinds and (is_gyms or not names_agents)
+        else EnvAdapter(env)
+    )
 
 
 def _four_or_five(result: Any) -> tuple[Any, ...]:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from harness.envs.spec import Layout, Mapping, PolicyLayout
+from harness.envs.spec import EnvLayout, PolicyMapping, PolicySpaces
 from harness.errors import ConfigError
 from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import Repeated
 from harness.spaces.observations import ObservationCodec
 
-MOST_NUMBERS = 10_000_000
+MAX_NUMBERS = 10_000_000
 _NONE = np.array(None)
 _EXAMPLES = {
     "box": "{box: {shape: [4], low: -1, high: 1}}",
@@ -25,15 +25,15 @@ _EXAMPLES = {
 }
 
 
-def describe_space(space: spaces.Space[Any]) -> dict[str, Any]:
+def space_to_json(space: spaces.Space[Any]) -> dict[str, Any]:
     if isinstance(space, Repeated):
-        return {"repeated": {"max_len": space.max_len, "item": describe_space(space.child_space)}}
+        return {"repeated": {"max_len": space.max_len, "item": space_to_json(space.child_space)}}
     if isinstance(space, spaces.Dict):
-        pairs: list[Any] = [[key, describe_space(child)] for key, child in space.spaces.items()]
+        pairs: list[Any] = [[key, space_to_json(child)] for key, child in space.spaces.items()]
         # JSON would turn a key such as 1 into text.
         return {"dict": dict(pairs) if all(isinstance(key, str) for key in space) else pairs}
     if isinstance(space, spaces.Tuple):
-        return {"tuple": [describe_space(child) for child in space.spaces]}
+        return {"tuple": [space_to_json(child) for child in space.spaces]}
     if isinstance(space, spaces.Discrete):
         return {"discrete": {"n": int(space.n), "start": int(space.start)}}
     if isinstance(space, spaces.MultiDiscrete):
@@ -46,7 +46,7 @@ def describe_space(space: spaces.Space[Any]) -> dict[str, Any]:
     return {"box": {"shape": list(space.shape), **bounds, "dtype": str(space.dtype)}}
 
 
-def space_from(spec: Any, setting: str) -> spaces.Space[Any]:
+def space_from_json(spec: Any, setting: str) -> spaces.Space[Any]:
     """`setting` is the path that errors name."""
     if not isinstance(spec, dict) or len(spec) != 1 or not spec.keys() <= _EXAMPLES.keys():
         raise ConfigError(
@@ -62,33 +62,33 @@ def space_from(spec: Any, setting: str) -> spaces.Space[Any]:
         ) from None
 
 
-def describe_layout(layout: Layout) -> dict[str, Any]:
+def layout_to_json(layout: EnvLayout) -> dict[str, Any]:
     return {
         "globs": not layout.mapping.is_literal,
         "policies": {
             name: {
                 "agents": list(layout.mapping.patterns[name]),
                 "has_network": name in layout.policies,
-                "observation_space": describe_space(policy.observations.space),
-                "action_space": describe_space(policy.actions.space),
+                "observation_space": space_to_json(policy.observations.space),
+                "action_space": space_to_json(policy.actions.space),
                 "previous_action": policy.previous_action,
                 "previous_reward": policy.previous_reward,
                 "masked": policy.masked,
                 "critic_inputs": policy.critic_inputs,
             }
-            for name, policy in layout.everyone.items()
+            for name, policy in layout.all_policies.items()
         },
     }
 
 
-def layout_from(described: dict[str, Any]) -> Layout:
+def layout_from_json(described: dict[str, Any]) -> EnvLayout:
     policies = described["policies"]
     patterns = {name: policy["agents"] for name, policy in policies.items()}
-    layout = Layout(Mapping(patterns, is_literal=not described["globs"]), {})
+    layout = EnvLayout(PolicyMapping(patterns, is_literal=not described["globs"]), {})
     for name, policy in policies.items():
-        (layout.policies if policy["has_network"] else layout.fixed)[name] = PolicyLayout(
-            ObservationCodec(space_from(policy["observation_space"], name)),
-            ActionCodec(space_from(policy["action_space"], name)),
+        (layout.policies if policy["has_network"] else layout.fixed)[name] = PolicySpaces(
+            ObservationCodec(space_from_json(policy["observation_space"], name)),
+            ActionCodec(space_from_json(policy["action_space"], name)),
             previous_action=policy["previous_action"],
             previous_reward=policy["previous_reward"],
             masked=policy["masked"],
@@ -97,9 +97,11 @@ def layout_from(described: dict[str, Any]) -> Layout:
     return layout
 
 
-def differences(stored: dict[str, Any], name: str, policy: PolicyLayout) -> list[str]:
+def check_compatible(stored: dict[str, Any], name: str, policy: PolicySpaces) -> list[str]:
     """Refuse a policy whose rows are not those that it was trained on. Warn of other changes."""
-    seen, acted = (space_from(stored[key], name) for key in ("observation_space", "action_space"))
+    seen, acted = (
+        space_from_json(stored[key], name) for key in ("observation_space", "action_space")
+    )
     actions, notes = ActionCodec(acted), []
     for kind, then, now, fits in (
         (
@@ -112,13 +114,14 @@ def differences(stored: dict[str, Any], name: str, policy: PolicyLayout) -> list
             "action",
             acted,
             policy.actions.space,
-            (actions.choices, actions.reals) == (policy.actions.choices, policy.actions.reals),
+            (actions.discrete_sizes, actions.continuous_size)
+            == (policy.actions.discrete_sizes, policy.actions.continuous_size),
         ),
     ):
         text = f"Policy {name} was trained on the {kind} space {then}, and now has {now}."
         if not fits:
             raise ConfigError(f"{text} Its weights would not fit. Check env.source and env.args.")
-        if describe_space(then) != describe_space(now):
+        if space_to_json(then) != space_to_json(now):
             notes.append(f"{text} The sizes agree, but the numbers may mean something else.")
     if stored["critic_inputs"] != policy.critic_inputs:
         raise ConfigError(
@@ -133,11 +136,13 @@ def _space_of(kind: str, body: Any, setting: str) -> spaces.Space[Any]:
         children = sorted(dict(body).items(), key=lambda pair: str(pair[0]))
         if not children:
             raise ValueError("it is empty")
-        return spaces.Dict([(key, space_from(each, f"{setting}.{key}")) for key, each in children])
+        return spaces.Dict(
+            [(key, space_from_json(each, f"{setting}.{key}")) for key, each in children]
+        )
     if kind == "tuple":
         if not isinstance(body, list) or not body:
             raise ValueError("it must be a list of spaces")
-        return spaces.Tuple(space_from(each, f"{setting}.{i}") for i, each in enumerate(body))
+        return spaces.Tuple(space_from_json(each, f"{setting}.{i}") for i, each in enumerate(body))
     if kind == "repeated":
         return _repeated(setting, **body)
     if kind == "box":
@@ -153,8 +158,8 @@ def _counts(given: Any) -> np.ndarray:
     counts = np.array(given)
     if counts.dtype.kind != "i" or not counts.size or not (counts > 0).all():
         raise ValueError(f"{given!r:.40} is not made of whole numbers from 1 up")
-    if counts.sum(dtype=np.float64) > MOST_NUMBERS:
-        raise ValueError(f"it is larger than {MOST_NUMBERS:,}")
+    if counts.sum(dtype=np.float64) > MAX_NUMBERS:
+        raise ValueError(f"it is larger than {MAX_NUMBERS:,}")
     return counts
 
 
@@ -167,7 +172,7 @@ def _multi_discrete(n: Any, start: Any = None, dtype: Any = "int64") -> spaces.S
 
 
 def _repeated(setting: str, /, max_len: Any, item: Any) -> Repeated:
-    return Repeated(space_from(item, f"{setting}.item"), _counts(max_len).item())
+    return Repeated(space_from_json(item, f"{setting}.item"), _counts(max_len).item())
 
 
 def _box(
@@ -178,8 +183,8 @@ def _box(
     if shape is None:
         raise ValueError("it needs a shape")
     sides = tuple(_counts(shape).ravel().tolist()) if np.size(shape) else ()
-    if math.prod(sides) > MOST_NUMBERS:
-        raise ValueError(f"it holds over {MOST_NUMBERS:,} numbers")
+    if math.prod(sides) > MAX_NUMBERS:
+        raise ValueError(f"it holds over {MAX_NUMBERS:,} numbers")
     is_whole = np.dtype(dtype).kind in "iu"
     limits = (np.iinfo(dtype).min, np.iinfo(dtype).max) if is_whole else (-np.inf, np.inf)
     low, high = (

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from harness.config import Experiment
-from harness.envs.adapters import Agent, Dialect
+from harness.envs.adapters import Agent, EnvAdapter
 from harness.errors import EnvError
 from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import canonical
@@ -19,14 +19,14 @@ from harness.spaces.observations import ObservationCodec
 SHARED = "shared"
 
 
-class Mapping:
+class PolicyMapping:
     """Finds the one policy whose patterns match an agent's id."""
 
     def __init__(self, patterns: dict[str, Sequence[str]], *, is_literal: bool) -> None:
         self.patterns, self.is_literal = patterns, is_literal
 
     @classmethod
-    def of(cls, experiment: Experiment, known: Iterable[Agent] = ()) -> "Mapping":
+    def of(cls, experiment: Experiment, known: Iterable[Agent] = ()) -> "PolicyMapping":
         per_agent = experiment.policies == "per_agent"
         patterns: dict[str, Sequence[str]] = {
             name: [block.agents] if isinstance(block.agents, str) else block.agents
@@ -62,7 +62,7 @@ class Mapping:
 
 
 @dataclass(frozen=True)
-class PolicyLayout:
+class PolicySpaces:
     """A row holds the encoded observation, then the previous action and reward if asked for."""
 
     observations: ObservationCodec
@@ -93,11 +93,11 @@ class PolicyLayout:
 
 
 @dataclass(frozen=True)
-class Layout:
-    mapping: Mapping
-    policies: dict[str, PolicyLayout]
+class EnvLayout:
+    mapping: PolicyMapping
+    policies: dict[str, PolicySpaces]
     """Those with a network."""
-    fixed: dict[str, PolicyLayout] = field(default_factory=dict)
+    fixed: dict[str, PolicySpaces] = field(default_factory=dict)
     state: ObservationCodec | None = None
     """Encodes the environment's `state()`, if it has one and a critic reads it."""
     notes: list[str] = field(default_factory=list)
@@ -105,7 +105,7 @@ class Layout:
     """The memory of one copy of the environment. Measured only if there are to be many."""
 
     @property
-    def everyone(self) -> dict[str, PolicyLayout]:
+    def all_policies(self) -> dict[str, PolicySpaces]:
         return self.policies | self.fixed
 
     def change(self, policy: str, **changes: Any) -> None:
@@ -113,33 +113,35 @@ class Layout:
         holder[policy] = replace(holder[policy], **changes)
 
 
-class Admission:
+class AgentValidator:
     """Maps agents as they appear, and refuses one whose spaces are not its policy's."""
 
     _REMEMBERED = 10_000
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: EnvLayout) -> None:
         self._layout = layout
         self._policies: dict[Agent, str] = {}
         self._accepted: dict[tuple[str, str], Any] = {}
 
-    def admit(self, agent: Agent, dialect: Dialect) -> str:
+    def admit(self, agent: Agent, adapter: EnvAdapter) -> str:
         if agent not in self._policies:
             if len(self._policies) >= self._REMEMBERED:
                 self._policies.clear()
             policy = self._layout.mapping.policy_of(agent)
-            expected = self._layout.everyone[policy]
-            self._check("observation", agent, dialect, policy, expected.observations.space)
-            self._check("action", agent, dialect, policy, expected.actions.space)
+            expected = self._layout.all_policies[policy]
+            self._check("observation", agent, adapter, policy, expected.observations.space)
+            self._check("action", agent, adapter, policy, expected.actions.space)
             self._policies[agent] = policy
         return self._policies[agent]
 
-    def _check(self, kind: str, agent: Agent, dialect: Dialect, policy: str, expected: Any) -> None:
-        declared = dialect.space(kind, agent)
+    def _check(
+        self, kind: str, agent: Agent, adapter: EnvAdapter, policy: str, expected: Any
+    ) -> None:
+        declared = adapter.space(kind, agent)
         if declared is None or declared is self._accepted.get((policy, kind)):
             return
         if (space := canonical(declared, kind)) != expected:
-            others = ", ".join(self._layout.everyone[policy].agents[:1]) or "the others"
+            others = ", ".join(self._layout.all_policies[policy].agents[:1]) or "the others"
             raise EnvError(
                 f"Agents {agent} and {others} share the policy {policy}, but their {kind} spaces "
                 f"differ:\n  {space}\n  {expected}\nGive them separate policies, or write "

@@ -11,7 +11,7 @@ from harness.hardware import nvml
 SECONDS_BETWEEN_READINGS = 0.1
 
 
-class Meter:
+class GpuMonitor:
     """Watches the first visible GPU. The figures are the whole GPU's, whoever else uses it."""
 
     def __init__(self) -> None:

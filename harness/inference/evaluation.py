@@ -10,16 +10,16 @@ import numpy as np
 from scipy import stats
 
 from harness import usercode
-from harness.envs.vector.env import Arena, open_envs
-from harness.envs.vector.episode_stats import Tally
+from harness.envs.vector.env import MultiAgentVectorEnv, make_envs
+from harness.envs.vector.episode_stats import EpisodeStats
 from harness.errors import ConfigError, EnvError
 from harness.inference import loading
-from harness.inference.loading import Trained
-from harness.inference.video import Film
+from harness.inference.loading import LoadedPolicies
+from harness.inference.video import VideoRecorder
 from harness.runs.reader import Location
-from harness.sampling.actor import Actor, Aids, Decision
+from harness.sampling.actor import Actor, ActorOutput, Extras
 from harness.sampling.collector import LONGEST_EPISODE
-from harness.sampling.rollout_buffer import Track
+from harness.sampling.rollout_buffer import RolloutBuffer
 from harness.seeding import seeded_globally
 from harness.spaces.actions import ActionCodec
 from harness.spaces.masks import MASK
@@ -47,17 +47,17 @@ def evaluate(
                 f"--set {assignment} would be ignored. An evaluation takes env.args, env.source, "
                 "model.custom and policies.NAME.fixed."
             )
-    film = Film(video) if video else None
+    recorder = VideoRecorder(video) if video else None
     with ExitStack() as stack:
         stack.callback(usercode.forget_all_but, ())  # The caller's modules may have the same names.
         trained = loading.load(
             location, trial, iteration, seed, overrides=overrides, with_env=stack
         )
-        return _evaluate(trained, episodes, seed, explore, film)
+        return _evaluate(trained, episodes, seed, explore, recorder)
 
 
 def _evaluate(
-    trained: Trained, episodes: int, seed: int, explore: bool, film: Film | None
+    trained: LoadedPolicies, episodes: int, seed: int, explore: bool, recorder: VideoRecorder | None
 ) -> dict[str, Any]:
     if trained.experiment.env.is_external:
         raise ConfigError(
@@ -66,12 +66,12 @@ def _evaluate(
         )
     seeds, rng = range(seed, seed + episodes), np.random.default_rng(seed)
     chance = {
-        name: _Chance(policy.actions, rng)
+        name: RandomActor(policy.actions, rng)
         for name, policy in trained.layout.policies.items()
         if trained.experiment.settings_of(name).trainable
     }
     with usercode.blamed_on("The environment or the model raised an exception."):
-        played = _play(trained, trained.actors, seeds, explore, film)
+        played = _play(trained, trained.actors, seeds, explore, recorder)
         baseline = _play(trained, trained.actors | chance, seeds, explore, None)
     return {
         **trained.origin,
@@ -79,7 +79,7 @@ def _evaluate(
         "seed": seed,
         **_scores(played, trained),
         "random": _scores(baseline, trained),
-        "video": film and film.save(),
+        "video": recorder and recorder.save(),
         "warnings": trained.warnings,
     }
 
@@ -92,54 +92,66 @@ def interval(values: Sequence[float]) -> list[float] | None:
     return [fmean(values) - float(half), fmean(values) + float(half)]
 
 
-class _Chance:
+class RandomActor:
     initial_state: Sequence[np.ndarray] = ()
 
     def __init__(self, actions: ActionCodec, rng: np.random.Generator) -> None:
         self._actions, self._rng = actions, rng
 
     def act(
-        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, aids: Aids
-    ) -> Decision:
+        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
+    ) -> ActorOutput:
         unused = np.zeros(len(rows), np.float32)
-        actions = self._actions.random(len(rows), self._rng, aids.get(MASK))
-        return Decision(actions, unused, unused, unused, ())
+        actions = self._actions.random(len(rows), self._rng, extras.get(MASK))
+        return ActorOutput(actions, unused, unused, unused, ())
 
 
 def _play(
-    trained: Trained, actors: Mapping[str, Actor], seeds: range, explore: bool, film: Film | None
-) -> Tally:
+    trained: LoadedPolicies,
+    actors: Mapping[str, Actor],
+    seeds: range,
+    explore: bool,
+    recorder: VideoRecorder | None,
+) -> EpisodeStats:
     experiment = trained.experiment
-    (env,) = [film.open_env(experiment)] if film else open_envs(experiment, [0])
+    (env,) = [recorder.open_env(experiment)] if recorder else make_envs(experiment, [0])
     tracks = {
-        name: Track.of(actor, experiment.settings_of(name), explore=explore, record=False)
+        name: RolloutBuffer.of(actor, experiment.settings_of(name), explore=explore, record=False)
         for name, actor in actors.items()
     }
-    arena = Arena([env], trained.layout, experiment, normalizers=trained.normalizers())
-    with closing(arena):
+    vector_env = MultiAgentVectorEnv(
+        [env], trained.layout, experiment, normalizers=trained.normalizers()
+    )
+    with closing(vector_env):
         for seed in seeds:
             with seeded_globally(seed):
-                arena.reset(0, seed)
-                is_filmed = film and seed == seeds[0]
-                _episode(arena, tracks, lambda: film.add(env) if film and is_filmed else None)  # noqa: B023
-    return arena.tally
+                vector_env.reset(0, seed)
+                is_filmed = recorder and seed == seeds[0]
+                _episode(
+                    vector_env,
+                    tracks,
+                    lambda: recorder.add(env) if recorder and is_filmed else None,  # noqa: B023
+                )
+    return vector_env.episode_stats
 
 
-def _episode(arena: Arena, tracks: dict[str, Track], look: Callable[[], None]) -> None:
+def _episode(
+    vector_env: MultiAgentVectorEnv, tracks: dict[str, RolloutBuffer], look: Callable[[], None]
+) -> None:
     for _ in range(LONGEST_EPISODE):
         look()
         orders = {}
-        for name, arrivals in arena.take().items():
-            tracks[name].receive(arrivals)
+        for name, timesteps in vector_env.poll().items():
+            tracks[name].receive(timesteps)
             if order := tracks[name].advance(np.ones(1, bool)):
                 orders[name] = order
-        if arena.step([0], orders):
-            arena.take()
+        if vector_env.step([0], orders):
+            vector_env.poll()
             return
     raise EnvError(f"An episode has not ended in {LONGEST_EPISODE:,} steps.")
 
 
-def _scores(tally: Tally, trained: Trained) -> dict[str, Any]:
+def _scores(episode_stats: EpisodeStats, trained: LoadedPolicies) -> dict[str, Any]:
     def summed(returns: list[float]) -> dict[str, Any]:
         return {
             "return_mean": fmean(returns),
@@ -147,11 +159,11 @@ def _scores(tally: Tally, trained: Trained) -> dict[str, Any]:
             "returns": returns,
         }
 
-    return summed([episode.total for episode in tally.episodes]) | {
-        "episode_len_mean": fmean(episode.length for episode in tally.episodes),
+    return summed([episode.total for episode in episode_stats.episodes]) | {
+        "episode_len_mean": fmean(episode.length for episode in episode_stats.episodes),
         "policies": {
-            name: summed([episode.returns.get(name, 0.0) for episode in tally.episodes])
-            for name in trained.layout.everyone
+            name: summed([episode.returns.get(name, 0.0) for episode in episode_stats.episodes])
+            for name in trained.layout.all_policies
         },
-        "info": tally.info_means(),
+        "info": episode_stats.info_means(),
     }

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from harness.config import Experiment
-from harness.envs.serialization import describe_layout, layout_from
-from harness.envs.spec import PolicyLayout
-from harness.envs.vector.normalizer import CLIP, SMALLEST_VARIANCE, Moments
+from harness.envs.serialization import layout_from_json, layout_to_json
+from harness.envs.spec import PolicySpaces
+from harness.envs.vector.normalizer import CLIP, SMALLEST_VARIANCE, RunningMeanStd
 from harness.errors import ConfigError, HarnessError, explain
 from harness.inference import loading, run_policy
-from harness.inference.loading import Trained
+from harness.inference.loading import LoadedPolicies
 from harness.runs import atomic
 from harness.runs.reader import Location
-from harness.sampling.actor import Aids, Chooser, Decision
+from harness.sampling.actor import ActionSampler, ActorOutput, Extras
 from harness.spaces.masks import MASK
 
 DESCRIPTION = "policy.json"
@@ -59,12 +59,12 @@ def is_export(location: Location) -> bool:
     return os.path.isfile(Path(location, DESCRIPTION))
 
 
-def read(folder: Path, seed: int | None) -> Trained:
+def read(folder: Path, seed: int | None) -> LoadedPolicies:
     try:
         described = json.loads((folder / DESCRIPTION).read_text(encoding="utf-8"))
         if described["format"] > run_policy.FORMAT:
             raise ConfigError(f"{folder} is from a newer harness. Upgrade to read it.")
-        layout, rng = layout_from(described), np.random.default_rng(seed)
+        layout, rng = layout_from_json(described), np.random.default_rng(seed)
         policies = {name: described["policies"][name] for name in layout.policies}
         actors: Any = {
             name: _OnnxActor(folder, policy, layout.policies[name], rng)
@@ -73,7 +73,7 @@ def read(folder: Path, seed: int | None) -> Trained:
         moments = {n: _moments(p["normalizer"]) for n, p in policies.items() if p["normalizer"]}
         settings = {"environment": {"clip_rewards": described["clip_rewards"]}}
         experiment = Experiment.model_validate({"env": {"source": "external"}, "rllib": settings})
-        return Trained(experiment, layout, actors, moments, described["origin"])
+        return LoadedPolicies(experiment, layout, actors, moments, described["origin"])
     except HarnessError:
         raise
     except Exception as error:  # onnxruntime's errors have no base of their own.
@@ -82,22 +82,22 @@ def read(folder: Path, seed: int | None) -> Trained:
 
 class _OnnxActor:
     def __init__(
-        self, folder: Path, policy: dict[str, Any], layout: PolicyLayout, rng: np.random.Generator
+        self, folder: Path, policy: dict[str, Any], layout: PolicySpaces, rng: np.random.Generator
     ) -> None:
         self._graph = run_policy.open_graph(folder / policy["onnx"])
         self.initial_state = [np.array(part, np.float32) for part in policy["initial_state"]]
-        self._choose = Chooser(layout.actions, rng)
+        self._choose = ActionSampler(layout.actions, rng)
 
     def act(
-        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, aids: Aids
-    ) -> Decision:
+        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
+    ) -> ActorOutput:
         logits, *after = run_policy.run_graph(self._graph, rows, state)
         no_values = np.zeros(len(rows), np.float32)
-        return Decision(*self._choose(logits, explore, aids.get(MASK)), no_values, after)
+        return ActorOutput(*self._choose(logits, explore, extras.get(MASK)), no_values, after)
 
 
-def _write(trained: Trained, folder: Path) -> dict[str, float]:
-    description = describe_layout(trained.layout)
+def _write(trained: LoadedPolicies, folder: Path) -> dict[str, float]:
+    description = layout_to_json(trained.layout)
     for name, layout in trained.layout.policies.items():
         try:
             trained.networks[name].to_onnx(folder / f"{name}.onnx")
@@ -111,8 +111,8 @@ def _write(trained: Trained, folder: Path) -> dict[str, float]:
         description["policies"][name] |= {
             "onnx": f"{name}.onnx",
             "inputs": layout.size,
-            "choices": layout.actions.choices,
-            "reals": layout.actions.reals,
+            "choices": layout.actions.discrete_sizes,
+            "reals": layout.actions.continuous_size,
             "initial_state": list(trained.actors[name].initial_state),
             "normalizer": moments
             and {"mean": moments.mean, "deviation": moments.deviation, "clip": CLIP},
@@ -129,21 +129,23 @@ def _write(trained: Trained, folder: Path) -> dict[str, float]:
     return {name: _difference(trained, name, folder) for name in trained.layout.policies}
 
 
-def _moments(scale: dict[str, Any]) -> Moments:
+def _moments(scale: dict[str, Any]) -> RunningMeanStd:
     variance = np.square(scale["deviation"]) - SMALLEST_VARIANCE
-    return Moments(2, np.array(scale["mean"]), 2 * variance)
+    return RunningMeanStd(2, np.array(scale["mean"]), 2 * variance)
 
 
-def _check_choice(name: str, decision: Decision, choose: Chooser, layout: PolicyLayout) -> None:
-    is_alike = decision.logits.shape[1] == layout.actions.logits
-    if not (is_alike and np.allclose(choose(decision.logits, False)[0], decision.actions)):
+def _check_choice(
+    name: str, output: ActorOutput, choose: ActionSampler, layout: PolicySpaces
+) -> None:
+    is_alike = output.logits.shape[1] == layout.actions.logits
+    if not (is_alike and np.allclose(choose(output.logits, False)[0], output.actions)):
         raise ConfigError(
             f"The model of policy {name} has its own way to choose actions from its logits, "
             "which an export cannot describe."
         )
 
 
-def _difference(trained: Trained, name: str, folder: Path) -> float:
+def _difference(trained: LoadedPolicies, name: str, folder: Path) -> float:
     """The largest gap between the export and the checkpoint, each carrying its own state."""
     layout, actor = trained.layout.policies[name], trained.actors[name]
     rng = np.random.default_rng(0)
@@ -164,7 +166,7 @@ def _difference(trained: Trained, name: str, folder: Path) -> float:
             rows = np.hstack(parts + [np.zeros((count, 1), np.float32)] * layout.previous_reward)
             pairs.append((rows[0], standalone.row(name, observations[0], actions[0], 0.0)))
             expected = actor.act(rows, ours, False, {})
-            _check_choice(name, expected, Chooser(layout.actions, rng), layout)
+            _check_choice(name, expected, ActionSampler(layout.actions, rng), layout)
             got = exported.act(rows, theirs, False, {})
             ours, theirs = list(expected.state), list(got.state)
             pairs += zip([expected.logits, *ours], [got.logits, *theirs], strict=True)

@@ -9,32 +9,32 @@ from typing import Any
 import numpy as np
 
 from harness import backends, usercode
-from harness.algorithms.interfaces import Job, Loaded, fitting
+from harness.algorithms.interfaces import InferenceModel, TrialSpec, explain_weight_mismatch
 from harness.config import Experiment
 from harness.config.document import code_references
-from harness.envs.serialization import differences, layout_from
-from harness.envs.spec import Layout
+from harness.envs.serialization import check_compatible, layout_from_json
+from harness.envs.spec import EnvLayout
 from harness.envs.vector.global_state import VIEW
-from harness.envs.vector.normalizer import Moments, Normalizer
+from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
 from harness.errors import ConfigError
 from harness.plan import TrialPlan
 from harness.runs import checkpoint, sources
 from harness.runs.data_paths import missing_data_named
 from harness.runs.reader import Location, open_checkpoint
-from harness.sampling.actor import Actor, Aids, Decision
-from harness.sampling.probe import survey
+from harness.sampling.actor import Actor, ActorOutput, Extras
+from harness.sampling.probe import probe_env
 
 
 @dataclass(frozen=True)
-class Trained:
+class LoadedPolicies:
     experiment: Experiment
-    layout: Layout
+    layout: EnvLayout
     """With no central critic, which acting does not need."""
     actors: dict[str, Actor]
-    moments: dict[str, Moments]
+    moments: dict[str, RunningMeanStd]
     origin: dict[str, Any]
     """Which run, trial and iteration they are from."""
-    networks: dict[str, Loaded] = field(default_factory=dict)
+    networks: dict[str, InferenceModel] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
     def normalizers(self) -> dict[str, Normalizer]:
@@ -53,45 +53,48 @@ def load(
     *,
     overrides: Sequence[str] = (),
     with_env: ExitStack | None = None,
-) -> Trained:
+) -> LoadedPolicies:
     """`with_env` lasts as long as the environment is used. Without it, the environment is left
     alone, and need not be here, if the checkpoint describes its spaces."""
     run, name, stored = open_checkpoint(location, trial, iteration)
     snapshot = checkpoint.read(stored.path)
-    experiment = run.experiment_of(name, snapshot.facts.get("params"), overrides)
+    experiment = run.experiment_of(name, snapshot.metadata.get("params"), overrides)
     backends.require(experiment.framework)
     for setting in experiment.rllib.connectors():
         if "env_runners" in setting:
             raise ConfigError(f"The run used {setting}, which works only in RLlib's own sampler.")
     references = [each for _, each in code_references(experiment.model_dump())]
     usercode.forget_all_but(references)
-    described, warnings = snapshot.facts.get("layout"), run.warnings
+    described, warnings = snapshot.metadata.get("layout"), run.warnings
     with backends.variables(experiment.framework), ExitStack() as briefly:
         (with_env or briefly).enter_context(sources.in_use(references))
         if described and not with_env:
-            layout = layout_from(described)
+            layout = layout_from_json(described)
         else:
             with missing_data_named(run.plan.get("data", {}), experiment) as missing:
-                layout = survey(experiment)
+                layout = probe_env(experiment)
             warnings += (
                 missing + sources.warnings(run.path) + layout.notes + _held_to(layout, snapshot)
             )
-        job, networks = Job(experiment, layout, TrialPlan(), 0), {}
+        spec, networks = TrialSpec(experiment, layout, TrialPlan(), 0), {}
         for number, policy in enumerate(layout.policies):
             rng = np.random.default_rng(None if seed is None else [seed, number])
             with usercode.blamed_on("The model raised an exception."):
-                networks[policy] = backends.load_network(job, policy, rng)
-            with fitting(policy):
+                networks[policy] = backends.load_network(spec, policy, rng)
+            with explain_weight_mismatch(policy):
                 networks[policy].load(snapshot.policies[policy]["weights"])
     origin = {"run": str(location), "trial": name, "iteration": snapshot.iteration}
     origin["checkpoint"] = str(Path(stored.path).relative_to(run.path))
     blind = {n: replace(policy, critic_inputs=0) for n, policy in layout.policies.items()}
-    return Trained(
+    return LoadedPolicies(
         experiment,
         replace(layout, policies=blind, state=None),
-        {n: _Blind(each.actor(), layout.policies[n].critic_inputs) for n, each in networks.items()},
         {
-            policy: Moments.from_arrays(snapshot.policies[policy]["normalizer"])
+            n: _ZeroCriticInput(each.actor(), layout.policies[n].critic_inputs)
+            for n, each in networks.items()
+        },
+        {
+            policy: RunningMeanStd.from_arrays(snapshot.policies[policy]["normalizer"])
             for policy in layout.policies
             if experiment.env.normalize
         },
@@ -101,28 +104,28 @@ def load(
     )
 
 
-def _held_to(layout: Layout, snapshot: checkpoint.Snapshot) -> list[str]:
+def _held_to(layout: EnvLayout, snapshot: checkpoint.Snapshot) -> list[str]:
     """Check the environment's layout against the one that was trained on."""
     notes = []
     for name, policy in layout.policies.items():
         if name not in snapshot.policies:
             raise ConfigError(f"The environment now needs a policy {name}, and none was trained.")
-        if stored := snapshot.facts.get("layout", {}).get("policies", {}).get(name):
+        if stored := snapshot.metadata.get("layout", {}).get("policies", {}).get(name):
             masked = stored["masked"] is not False and policy.masked
             layout.change(name, critic_inputs=stored["critic_inputs"], masked=masked)
-            notes += differences(stored, name, layout.policies[name])
+            notes += check_compatible(stored, name, layout.policies[name])
     return notes
 
 
-class _Blind:
+class _ZeroCriticInput:
     """Gives a central critic zeros to look at. Its values are not used."""
 
     def __init__(self, actor: Actor, size: int) -> None:
         self._actor, self._size, self.initial_state = actor, size, actor.initial_state
 
     def act(
-        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, aids: Aids
-    ) -> Decision:
+        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
+    ) -> ActorOutput:
         if self._size:
-            aids = {**aids, VIEW: np.zeros((len(rows), self._size), np.float32)}
-        return self._actor.act(rows, state, explore, aids)
+            extras = {**extras, VIEW: np.zeros((len(rows), self._size), np.float32)}
+        return self._actor.act(rows, state, explore, extras)

@@ -5,8 +5,8 @@ from typing import Any
 
 from harness.envs.adapters import DictStep
 from harness.errors import EnvError
-from harness.inference.loading import Trained
-from harness.sampling.external_episodes import Switchboard
+from harness.inference.loading import LoadedPolicies
+from harness.sampling.external_episodes import ExternalEpisodes
 
 ByAgent = Mapping[Any, Any]
 
@@ -14,8 +14,8 @@ ByAgent = Mapping[Any, Any]
 class Policy:
     """All of a run's policies, playing one episode at a time."""
 
-    def __init__(self, trained: Trained, *, explore: bool) -> None:
-        self._board = Switchboard(
+    def __init__(self, trained: LoadedPolicies, *, explore: bool) -> None:
+        self._board = ExternalEpisodes(
             trained.layout,
             trained.experiment,
             trained.actors,

@@ -11,15 +11,15 @@ from harness.config.messages import describe
 from harness.config.settings import Server
 from harness.errors import ConfigError
 from harness.inference import export, loading
-from harness.inference.loading import Trained
+from harness.inference.loading import LoadedPolicies
 from harness.runs.reader import Location
-from harness.sampling.external_episodes import Switchboard
+from harness.sampling.external_episodes import ExternalEpisodes
 from harness.serving.address import check_address
 
 
-def open_trained(
+def open_policies(
     location: Location, trial: str | None, iteration: int | None, seed: int | None
-) -> Trained:
+) -> LoadedPolicies:
     """From a run, a checkpoint in one, or an export."""
     folder = native_path(str(location))
     if not export.is_export(folder):
@@ -39,17 +39,17 @@ def serve(
 ) -> None:
     """Answer requests until KeyboardInterrupt. `options` are the settings of `server`."""
     from harness.serving.app import Listener
-    from harness.serving.sessions import Desk
+    from harness.serving.sessions import RequestBatcher
 
     try:
         settings = Server.model_validate(options)
     except ValidationError as error:
         raise ConfigError("\n".join(map(str, describe(error)))) from None
     url = check_address(settings)
-    trained = open_trained(location, trial, iteration, None)
+    trained = open_policies(location, trial, iteration, None)
     for warning in trained.warnings:
         say(f"Warning: {warning}")
-    board = Switchboard(
+    board = ExternalEpisodes(
         trained.layout,
         trained.experiment,
         trained.actors,
@@ -57,8 +57,8 @@ def serve(
         settings.max_episodes,
         explore=explore,
     )
-    desk = Desk(board, settings)
-    with closing(Listener(desk, settings)):
+    batcher = RequestBatcher(board, settings)
+    with closing(Listener(batcher, settings)):
         say("Serving {trial}, iteration {iteration}, at {url}".format(**trained.origin, url=url))
         while True:
-            desk.work(settings.max_episodes)
+            batcher.work(settings.max_episodes)

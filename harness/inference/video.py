@@ -9,14 +9,14 @@ import numpy as np
 from PIL import Image
 
 from harness.config import Experiment
-from harness.envs.adapters import Dialect
-from harness.envs.vector.env import open_envs
+from harness.envs.adapters import EnvAdapter
+from harness.envs.vector.env import make_envs
 from harness.errors import ConfigError
 
-FRAMES_A_SECOND, MOST_FRAMES = 12, 1000
+FRAMES_A_SECOND, MAX_FRAMES = 12, 1000
 
 
-class Film:
+class VideoRecorder:
     def __init__(self, path: Path) -> None:
         self._path, self._frames = path, list[Image.Image]()
         if path.suffix.lower() not in (".gif", ".mp4", ".webm"):
@@ -26,7 +26,7 @@ class Film:
         if not path.parent.is_dir():
             raise ConfigError(f"--video {path}: there is no folder {path.parent}.")
 
-    def open_env(self, experiment: Experiment) -> Dialect:
+    def open_env(self, experiment: Experiment) -> EnvAdapter:
         """The environment as it is if it gives pictures, or else with Gymnasium's `render_mode`."""
         asked = experiment.env.args | {"render_mode": "rgb_array"}
         rendering = experiment.model_copy(
@@ -34,15 +34,15 @@ class Film:
         )
         for attempt in (experiment, rendering):
             with suppress(ConfigError):
-                (env,) = open_envs(attempt, [0])
+                (env,) = make_envs(attempt, [0])
                 env.env.reset_arrays(0) if hasattr(env.env, "reset_arrays") else env.reset(0)
                 if np.ndim(env.frame()) in (2, 3):
                     return env
                 env.close()
         raise ConfigError("--video needs an environment whose render() returns an RGB array.")
 
-    def add(self, env: Dialect) -> None:
-        if len(self._frames) < MOST_FRAMES:
+    def add(self, env: EnvAdapter) -> None:
+        if len(self._frames) < MAX_FRAMES:
             self._frames.append(Image.fromarray(np.array(env.frame(), np.uint8)).convert("RGB"))
 
     def save(self) -> str:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from harness.config import Model
-from harness.envs.spec import PolicyLayout
+from harness.envs.spec import PolicySpaces
 from harness.envs.vector.global_state import VIEW
-from harness.models.spec import Inputs
-from harness.sampling.actor import Aids, Chooser, Decision
+from harness.models.spec import InputSplit
+from harness.sampling.actor import ActionSampler, ActorOutput, Extras
 from harness.spaces.masks import MASK
 
 Layer = tuple[np.ndarray, np.ndarray]
@@ -35,26 +35,26 @@ class DenseWeights(NamedTuple):
     log_std: np.ndarray | None
 
 
-def is_dense(model: Model, layout: PolicyLayout) -> bool:
-    is_plain = Inputs.of(layout, model, for_value=False).is_plain
+def is_dense(model: Model, layout: PolicySpaces) -> bool:
+    is_plain = InputSplit.of(layout, model, for_value=False).is_plain
     return is_plain and not (model.custom or model.use_lstm)
 
 
-class DenseActor:
+class NumpyMlpActor:
     initial_state: Sequence[np.ndarray] = ()
     weights: DenseWeights
 
-    def __init__(self, model: Model, layout: PolicyLayout, rng: np.random.Generator) -> None:
+    def __init__(self, model: Model, layout: PolicySpaces, rng: np.random.Generator) -> None:
         self._activate = _ACTIVATIONS[model.fcnet_activation]
-        self._choose = Chooser(layout.actions, rng)
+        self._choose = ActionSampler(layout.actions, rng)
 
     def act(
-        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, aids: Aids
-    ) -> Decision:
+        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
+    ) -> ActorOutput:
         towers, policy_head, value_head, log_std = self.weights
         features: list[np.ndarray] = []
         for tower in towers:
-            hidden = np.hstack([rows, aids[VIEW]]) if features and VIEW in aids else rows
+            hidden = np.hstack([rows, extras[VIEW]]) if features and VIEW in extras else rows
             for layer in tower:
                 hidden = self._activate(_through(layer, hidden))
             features.append(hidden)
@@ -62,7 +62,7 @@ class DenseActor:
         if log_std is not None:
             logits = np.hstack([logits, np.tile(log_std, (len(rows), 1))])
         values = _through(value_head, features[-1])[:, 0]
-        return Decision(*self._choose(logits, explore, aids.get(MASK)), values, ())
+        return ActorOutput(*self._choose(logits, explore, extras.get(MASK)), values, ())
 
 
 def _through(layer: Layer, rows: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from harness.config import Model
-from harness.envs.spec import PolicyLayout
+from harness.envs.spec import PolicySpaces
 from harness.models import spec as architecture
 
 
@@ -14,15 +14,15 @@ class NetworkSize(NamedTuple):
     """The numbers that a gradient step keeps for each row."""
 
 
-def network_size(layout: PolicyLayout, model: Model) -> NetworkSize:
+def network_size(layout: PolicySpaces, model: Model) -> NetworkSize:
     layers: list[tuple[int, int]] = []
     widths = [
-        _add_tower(layers, architecture.Inputs.of(layout, model, for_value=for_value), model)
+        _add_tower(layers, architecture.InputSplit.of(layout, model, for_value=for_value), model)
         for for_value in ([False] if model.vf_share_layers else [False, True])
     ]
-    pointers = architecture.Pointers.of(layout, model)
+    pointers = architecture.PointerHeadSpec.of(layout, model)
     layers.append(_dense(widths[0], pointers.plain + len(pointers.lists) * model.attention_size))
-    layers += [_dense(widths[-1], 1), (layout.actions.reals * model.free_log_std, 0)]
+    layers += [_dense(widths[-1], 1), (layout.actions.continuous_size * model.free_log_std, 0)]
     return NetworkSize(*map(sum, zip(*layers, strict=True)))
 
 
@@ -30,7 +30,7 @@ def _dense(inputs: int, outputs: int, places: int = 1) -> tuple[int, int]:
     return (inputs + 1) * outputs, outputs * places
 
 
-def _add_tower(layers: list[tuple[int, int]], inputs: architecture.Inputs, model: Model) -> int:
+def _add_tower(layers: list[tuple[int, int]], inputs: architecture.InputSplit, model: Model) -> int:
     """Append each layer's weights and activations, and return the last one's width."""
     width = sum(span.stop - span.start for span in inputs.spans) + len(inputs.lists)
     for image in inputs.images:

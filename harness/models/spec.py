@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.config import Model
-from harness.envs.spec import PolicyLayout
-from harness.spaces.encoders import Image, ItemList
+from harness.envs.spec import PolicySpaces
+from harness.spaces.encoders import Image, RepeatedSpan
 from harness.spaces.masks import MASK
 
 HIDDEN_GAIN, HEAD_GAIN = 1.0, 0.01
@@ -37,7 +37,7 @@ def convolutions(model: Model, image: Image) -> list[Convolution]:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class InputSplit:
     """How a tower splits its row.
 
     With attention, each item of a list is embedded by two layers that also see the row's other
@@ -47,15 +47,15 @@ class Inputs:
 
     size: int
     images: tuple[Image, ...]
-    lists: tuple[ItemList, ...]
+    lists: tuple[RepeatedSpan, ...]
     spans: tuple[slice, ...]
     """The plain numbers."""
 
     @classmethod
-    def of(cls, layout: PolicyLayout, model: Model, *, for_value: bool) -> "Inputs":
+    def of(cls, layout: PolicySpaces, model: Model, *, for_value: bool) -> "InputSplit":
         codec, size = layout.observations, layout.size + layout.critic_inputs * for_value
         lists = codec.lists if model.encoder == "attention" else ()
-        parts: list[Image | ItemList] = [*codec.images, *lists]
+        parts: list[Image | RepeatedSpan] = [*codec.images, *lists]
         taken = [(part.start, part.stop) for part in parts]
         # A mask follows the order of the list, which must not reach the value.
         if lists and layout.masked and (mask := codec.span_of(MASK)):
@@ -70,7 +70,7 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Pointers:
+class PointerHeadSpec:
     """The options that pick an item of a list. Each is scored by the product of that item's
     embedding and a query from the last hidden layer, so reordering the list reorders the scores."""
 
@@ -82,14 +82,14 @@ class Pointers:
     """Where each logit is among the ordinary head's, followed by each pointer's."""
 
     @classmethod
-    def of(cls, layout: PolicyLayout, model: Model) -> "Pointers":
+    def of(cls, layout: PolicySpaces, model: Model) -> "PointerHeadSpec":
         actions, first = layout.actions, model.neighbour_action
         lists = (
             layout.observations.lists if model.encoder == "attention" and first != "none" else ()
         )
         pointed: list[int] = []
         places: list[int] = []
-        for start, options in zip(actions.offsets.tolist(), actions.choices, strict=True):
+        for start, options in zip(actions.offsets.tolist(), actions.discrete_sizes, strict=True):
             for number, each in enumerate(lists):
                 spare = options - each.max_len
                 if 0 <= spare <= 1 if isinstance(first, str) else spare >= first:
@@ -97,7 +97,7 @@ class Pointers:
                     pointed.append(number)
                     places += range(begin, begin + each.max_len)
                     break
-        count = actions.logits - actions.reals * model.free_log_std
+        count = actions.logits - actions.continuous_size * model.free_log_std
         others = sorted(set(range(count)) - set(places))
         return cls(tuple(pointed), len(others), tuple(np.argsort(others + places).tolist()))
 

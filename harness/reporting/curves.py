@@ -12,7 +12,7 @@ from matplotlib.ticker import EngFormatter
 Rows = list[dict[str, Any]]
 Series = tuple[np.ndarray, np.ndarray]
 
-MOST_POINTS = 300
+MAX_POINTS = 300
 # Okabe and Ito's colours, which stay apart under colour blindness.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444", "#999933")
 _STYLE: Any = {
@@ -28,7 +28,7 @@ _STYLE: Any = {
 def band(seeds: Sequence[Series]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Steps, and the mean, lowest and highest among the seeds that cover each."""
     steps = np.unique(np.concatenate([x for x, _ in seeds]))
-    steps = steps[np.unique(np.linspace(0, len(steps) - 1, MOST_POINTS).round().astype(int))]
+    steps = steps[np.unique(np.linspace(0, len(steps) - 1, MAX_POINTS).round().astype(int))]
     values = np.array([np.interp(steps, x, y, left=np.nan, right=np.nan) for x, y in seeds])
     return steps, np.nanmean(values, 0), np.nanmin(values, 0), np.nanmax(values, 0)
 

@@ -19,9 +19,9 @@ from harness.reporting.ranking import Configuration, rank, score_of, shown
 from harness.runs import atomic
 from harness.runs.reader import StoredRun
 from harness.runs.trial_directory import PlottedResult, task_of
-from harness.runs.utilisation import Usage
+from harness.runs.utilisation import Utilisation
 
-MOST_POLICIES = 12
+MAX_POLICIES = 12
 _COLUMNS = ["seed", "status", "stopped_early", "iterations", "env_steps", "seconds", "return_mean"]
 _COLUMNS += ["evaluation_return_mean", "learner_device"]
 
@@ -54,8 +54,8 @@ def write(runs: Sequence[StoredRun], out: Path | None) -> dict[str, Any]:
         ranking=ranking,
         charts=charts,
         most_lines=len(curves.COLOURS),
-        usages=[(c, t, Usage.of(rows[c.run.path, t.id])) for c in ranking for t in c.trials],
-        differences=_differences(ranking),
+        usages=[(c, t, Utilisation.of(rows[c.run.path, t.id])) for c in ranking for t in c.trials],
+        check_compatible=_differences(ranking),
         command=command,
     )
     try:
@@ -83,7 +83,7 @@ def _charts(ranking: list[Configuration], rows: dict[Any, curves.Rows]) -> list[
         "Return": lambda row: row["return_mean"],
         "Evaluation return": lambda row: row.get("evaluation", {}).get("return_mean"),
     }
-    for name in policies[:MOST_POLICIES] if len(policies) > 1 else ():
+    for name in policies[:MAX_POLICIES] if len(policies) > 1 else ():
         wanted[f"Return of policy {name}"] = lambda row, name=name: (
             row["policies"].get(name, {}).get("return_mean")
         )

@@ -15,7 +15,7 @@ from harness.runs import atomic
 
 FORMAT = 1
 Arrays = dict[str, np.ndarray]
-FACTS, _ARRAYS = "checkpoint.json", "arrays.npz"
+METADATA, _ARRAYS = "checkpoint.json", "arrays.npz"
 
 
 class Damaged(ConfigError):
@@ -26,24 +26,24 @@ class Damaged(ConfigError):
 class Snapshot:
     framework: str
     iteration: int
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
     policies: dict[str, dict[str, Arrays]]
     """For each policy, its parts: `weights`, `optimizer`, and perhaps `target` and `normalizer`."""
 
     @property
     def return_mean(self) -> float | None:
-        recent = self.facts["scores"]["recent"]
+        recent = self.metadata["scores"]["recent"]
         return fmean(sum(each["returns"].values()) for each in recent) if recent else None
 
     @property
     def score(self) -> float | None:
-        score: float | None = self.facts.get("score", self.return_mean)
+        score: float | None = self.metadata.get("score", self.return_mean)
         return score
 
     def without_episodes(self) -> "Snapshot":
         """For a trial whose returns are not to be averaged with these."""
-        scores = self.facts["scores"] | {"recent": []}
-        return replace(self, facts=self.facts | {"scores": scores, "score": None})
+        scores = self.metadata["scores"] | {"recent": []}
+        return replace(self, metadata=self.metadata | {"scores": scores, "score": None})
 
 
 def write(snapshot: Snapshot, folder: Path) -> None:
@@ -55,29 +55,33 @@ def write(snapshot: Snapshot, folder: Path) -> None:
     }
     np.savez(packed := io.BytesIO(), **arrays)
     header = {"format": FORMAT, "framework": snapshot.framework, "iteration": snapshot.iteration}
-    facts = json.loads(atomic.as_json(header | snapshot.facts))
-    facts["sha256"] = _digest(facts, packed.getvalue())
+    metadata = json.loads(atomic.as_json(header | snapshot.metadata))
+    metadata["sha256"] = _digest(metadata, packed.getvalue())
     atomic.write_durably(folder / _ARRAYS, packed.getvalue())
-    atomic.write_durably(folder / FACTS, atomic.as_json(facts, indent=None))
+    atomic.write_durably(folder / METADATA, atomic.as_json(metadata, indent=None))
 
 
 def read(folder: Path) -> Snapshot:
     try:
-        facts, packed = json.loads((folder / FACTS).read_text()), (folder / _ARRAYS).read_bytes()
-        if facts["format"] > FORMAT:
+        metadata, packed = (
+            json.loads((folder / METADATA).read_text()),
+            (folder / _ARRAYS).read_bytes(),
+        )
+        if metadata["format"] > FORMAT:
             raise ConfigError(
-                f"{folder} has format {facts['format']}, from a newer harness. Upgrade to read it."
+                f"{folder} has format {metadata['format']}, from a newer harness. "
+                "Upgrade to read it."
             )
         # One with no digest still has the zip file's own checksums.
-        if (digest := facts.pop("sha256", None)) and digest != _digest(facts, packed):
+        if (digest := metadata.pop("sha256", None)) and digest != _digest(metadata, packed):
             raise ValueError("its checksum is wrong")
         policies: dict[str, dict[str, Arrays]] = {}
         with np.load(io.BytesIO(packed)) as arrays:
             for key in arrays:
                 policy, part, name = key.split("/", 2)
                 policies.setdefault(policy, {}).setdefault(part, {})[name] = arrays[key]
-        del facts["format"]
-        return Snapshot(facts.pop("framework"), facts.pop("iteration"), facts, policies)
+        del metadata["format"]
+        return Snapshot(metadata.pop("framework"), metadata.pop("iteration"), metadata, policies)
     except PermissionError as error:
         raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from None
     except ConfigError:
@@ -86,5 +90,5 @@ def read(folder: Path) -> Snapshot:
         raise Damaged(f"The checkpoint {folder} is damaged ({error!s:.120}).") from None
 
 
-def _digest(facts: dict[str, Any], packed: bytes) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode() + packed).hexdigest()
+def _digest(metadata: dict[str, Any], packed: bytes) -> str:
+    return hashlib.sha256(json.dumps(metadata, sort_keys=True).encode() + packed).hexdigest()

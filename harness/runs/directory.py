@@ -20,7 +20,7 @@ from harness.config.document import map_references
 from harness.config.yaml_io import dump
 from harness.errors import ConfigError
 from harness.runs import atomic
-from harness.runs.trial_directory import TrialFolder
+from harness.runs.trial_directory import TrialDirectory
 
 EXPERIMENT, PLAN, SUMMARY = "experiment.yaml", "plan.json", "summary.json"
 _LOCK, _RESERVE = ".lock", ".reserve"
@@ -93,8 +93,8 @@ class RunDirectory:
     def logs(self) -> Path:
         return self.path / "logs"
 
-    def trial(self, name: str) -> TrialFolder:
-        return TrialFolder(self.path / "tune" / name)
+    def trial(self, name: str) -> TrialDirectory:
+        return TrialDirectory(self.path / "tune" / name)
 
     @contextmanager
     def held(self) -> Iterator[None]:

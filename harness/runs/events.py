@@ -7,49 +7,53 @@ from typing import Any
 from harness.runs.summary import Summary, TrialSummary
 
 
-class Observer:
-    def planned(self, description: dict[str, Any], run: Path, trials: int) -> None:
+class RunListener:
+    def on_plan(self, description: dict[str, Any], run: Path, trials: int) -> None:
         """The checks have passed, the run directory exists, and so many trials are to run."""
 
-    def changed(self, trial: TrialSummary, progress: float, result: dict[str, Any] | None) -> None:
+    def on_trial_update(
+        self, trial: TrialSummary, progress: float, result: dict[str, Any] | None
+    ) -> None:
         """A trial has started, ended or given a result. Progress runs from 0 to 1."""
 
     def working(self, trial: TrialSummary, activity: str) -> None:
         """Each second of a long iteration: how far it has come, or what it waits for."""
 
-    def said(self, message: str) -> None:
+    def on_message(self, message: str) -> None:
         """Something is taking long, or the run is stopping."""
 
-    def ended(self, summary: Summary, run: Path) -> None:
+    def on_end(self, summary: Summary, run: Path) -> None:
         """Ray has stopped, and the summary is final."""
 
 
-class Logged(Observer):
+class LoggingListener(RunListener):
     """For a caller with no display: what must not pass in silence goes to the `harness` logger."""
 
     def __init__(self) -> None:
         self._told: set[str] = set()
 
-    def planned(self, description: dict[str, Any], run: Path, trials: int) -> None:
+    def on_plan(self, description: dict[str, Any], run: Path, trials: int) -> None:
         self._warn(description["warnings"] + description["notes"])
         if not trials:
-            self.said("Every trial has met its stop. To go on, override stop.RULE=VALUE.")
+            self.on_message("Every trial has met its stop. To go on, override stop.RULE=VALUE.")
         elif not description["plan"]["num_gpus"] and (why := description["hardware"]["why_no_gpu"]):
-            self.said(f"The learner runs on the CPU: {why}")
+            self.on_message(f"The learner runs on the CPU: {why}")
         if trials and (url := description["listening"]):
-            self.said(f"Waiting for clients. The trial listens at {url} once it has started.")
+            self.on_message(f"Waiting for clients. The trial listens at {url} once it has started.")
 
-    def changed(self, trial: TrialSummary, progress: float, result: dict[str, Any] | None) -> None:
+    def on_trial_update(
+        self, trial: TrialSummary, progress: float, result: dict[str, Any] | None
+    ) -> None:
         if trial.status != "running":
             self._warn(trial.warnings)
         if trial.error:
             self._warn([f"{trial.id} failed: {trial.error}"])
 
-    def said(self, message: str) -> None:
+    def on_message(self, message: str) -> None:
         self._told.add(message)
         logging.getLogger("harness").warning("%s", message)
 
     def _warn(self, texts: list[str]) -> None:
         for message in (f"Warning: {text}" for text in texts):
             if message not in self._told:
-                self.said(message)
+                self.on_message(message)

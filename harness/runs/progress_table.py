@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from harness.runs import atomic
-from harness.runs.trial_directory import TrialFolder
+from harness.runs.trial_directory import TrialDirectory
 
 
 class ProgressTable:
-    def __init__(self, folder: TrialFolder) -> None:
+    def __init__(self, folder: TrialDirectory) -> None:
         self._folder, self._columns = folder, dict[str, None]()
 
     @property

@@ -15,9 +15,9 @@ from harness.config.loading import expand
 from harness.errors import ConfigError
 from harness.runs import atomic, checkpoint, rebuild
 from harness.runs.directory import EXPERIMENT, PLAN, SUMMARY, RunDirectory
-from harness.runs.s3 import Bucket, is_address
+from harness.runs.s3 import S3Mirror, is_address
 from harness.runs.summary import Summary
-from harness.runs.trial_directory import Stored, best_of
+from harness.runs.trial_directory import CheckpointInfo, best_of
 
 Location = str | os.PathLike[str]
 
@@ -38,7 +38,7 @@ class StoredRun:
         if is_address(location):
             path = Path(tempfile.mkdtemp(prefix="harness-run-"))
             atexit.register(shutil.rmtree, path, ignore_errors=True)
-            Bucket(str(location)).fetch(path)
+            S3Mirror(str(location)).fetch(path)
         has_results = os.path.isfile(path / SUMMARY) or os.path.isfile(path / PLAN)
         if not (os.path.isfile(path / EXPERIMENT) and has_results):
             inside = sorted(each.parent for each in path.glob(f"*/{SUMMARY}"))
@@ -90,7 +90,9 @@ class StoredRun:
             document = document.assign(path, value, document.source)
         return expand(document, overrides).experiment
 
-    def choose(self, trial: str | None = None, iteration: int | None = None) -> tuple[str, Stored]:
+    def choose(
+        self, trial: str | None = None, iteration: int | None = None
+    ) -> tuple[str, CheckpointInfo]:
         """The best checkpoint, among those of a trial or an iteration if one is named."""
         self.study()  # An edited id would pass for a trial that has no checkpoint.
         names = [each.id for each in self.summary.trials]
@@ -99,18 +101,20 @@ class StoredRun:
             if wanted not in names:
                 raise ConfigError(f"{self.path} has no {trial}. It has: {', '.join(names)}.")
             names = [wanted]
-        owners: dict[Stored, str] = {}
+        owners: dict[CheckpointInfo, str] = {}
         for name in names:
-            whole, damaged = self.directory.trial(name).checkpoints()
-            owners |= dict.fromkeys(whole, name)
+            valid, damaged = self.directory.trial(name).checkpoints()
+            owners |= dict.fromkeys(valid, name)
             self.warnings.extend(f"{text} It is passed over." for text in damaged.values())
         if not owners:
             raise ConfigError(" ".join([f"{self.path} has no whole checkpoint.", *self.warnings]))
-        fitting = [stored for stored in owners if iteration in (None, stored.iteration)]
-        if not fitting:
+        explain_weight_mismatch = [
+            stored for stored in owners if iteration in (None, stored.iteration)
+        ]
+        if not explain_weight_mismatch:
             kept = ", ".join(map(str, sorted({stored.iteration for stored in owners})))
             raise ConfigError(f"No checkpoint of iteration {iteration} is kept. There are: {kept}.")
-        best = best_of(fitting)
+        best = best_of(explain_weight_mismatch)
         if not self.directory.trial(owners[best]).is_current(best.iteration):
             self.warnings.append(
                 f"Iteration {best.iteration} of {owners[best]} was trained before a resume changed "
@@ -150,10 +154,10 @@ def _document(run: Path) -> Document:
 
 def open_checkpoint(
     location: Location, trial: str | None = None, iteration: int | None = None
-) -> tuple[StoredRun, str, Stored]:
+) -> tuple[StoredRun, str, CheckpointInfo]:
     """A run's best checkpoint, or the one whose folder within a run is given."""
     path = native_path(os.fspath(location)).resolve()
-    if not is_address(location) and (path / checkpoint.FACTS).exists() and len(path.parents) > 2:
+    if not is_address(location) and (path / checkpoint.METADATA).exists() and len(path.parents) > 2:
         trial, iteration = path.parent.name, checkpoint.read(path).iteration
         location = path.parents[2]
     run = StoredRun.open(location)

@@ -55,11 +55,11 @@ def _entry(run: RunDirectory, study: Study, plan: dict[str, Any], trial: Trial) 
     params = {} if study.experiment.search.searcher == "optuna" else trial.params
     sampler = plan.get("plan", {}).get("trials", {}).get(trial.id, {}).get("sampler", "columnar")
     entry = TrialSummary(trial.id, params, trial.seed, sampler, "interrupted")
-    rows, changes, (whole, _) = folder.checked_rows(), folder.changes(), folder.checkpoints()
+    rows, changes, (valid, _) = folder.checked_rows(), folder.changes(), folder.checkpoints()
     for row in rows:
         entry.absorb(row, task_of(row["iterations"], changes))
-    if whole:
-        note_checkpoints(entry, whole, run.path)
+    if valid:
+        note_checkpoints(entry, valid, run.path)
     if config := rows and rows[-1].get("config"):
         entry.seed = config["trial"].get("seed", entry.seed)
         if study.extremes and study.experiment.search.space.keys() <= config["trial"].keys():

@@ -10,7 +10,7 @@ from pathlib import Path
 from harness.errors import ConfigError
 from harness.runs.directory import EXPERIMENT, RunDirectory
 
-MOST_CHECKPOINT_BYTES = 1 << 30
+MAX_CHECKPOINT_BYTES = 1 << 30
 
 
 class Rescue:
@@ -19,7 +19,7 @@ class Rescue:
     def __init__(self, run: RunDirectory) -> None:
         self._folder = os.open(run.path, os.O_RDONLY)
         self._backup = tempfile.TemporaryFile()  # noqa: SIM115
-        self._room = MOST_CHECKPOINT_BYTES
+        self._room = MAX_CHECKPOINT_BYTES
         self._expected: set[Path] = set()
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ def is_address(location: object) -> bool:
     return "://" in str(location)
 
 
-class Bucket:
+class S3Mirror:
     def __init__(self, address: str) -> None:
         self._store = ObjectStore(address)
         self.address = self._store.address

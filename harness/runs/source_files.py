@@ -17,9 +17,9 @@ from typing import Any
 from harness import usercode
 from harness.runs import imports
 
-MOST_DATA_BYTES = 100 << 20
-MOST_FILES_IN_A_FOLDER = 5000
-_MOST_LEVELS_UP = 3
+MAX_DATA_BYTES = 100 << 20
+MAX_FILES_IN_A_FOLDER = 5000
+_MAX_LEVELS_UP = 3
 _LEVEL_UP = re.compile(rb"\.parent\b|dirname\(|pardir|(?<=[\"'/])\.\.(?=[\"'/])|parents\[(\d)")
 _ANY_LEVEL_UP = re.compile(rb"\.parents\b(?!\[)")
 _PLACEHOLDER = re.compile(r"\{[^{}]*\}|%\d*[sd]")
@@ -105,7 +105,7 @@ def _fill(selection: Selection, wanted: set[Path], opened: set[Path], room: int)
     for path in sorted(outermost, key=lambda path: (path not in opened, sizes[path], path)):
         # A hidden file such as .env may hold secrets, and a run gets passed around.
         is_hidden = any(part.startswith(".") for part in path.relative_to(selection.top).parts)
-        if is_hidden or sizes[path] > room or len(contents[path]) > MOST_FILES_IN_A_FOLDER:
+        if is_hidden or sizes[path] > room or len(contents[path]) > MAX_FILES_IN_A_FOLDER:
             selection.left_out.add(path)
             continue
         room -= sizes[path]
@@ -126,7 +126,7 @@ def _files_of(path: Path) -> tuple[list[Path], bool]:
         is_whole &= bool(entries) and len(inputs) == len(entries)
         folders[:] = [each.name for each in inputs if each.is_dir()]
         found += [each for each in inputs if each.is_file()]
-        if len(found) > MOST_FILES_IN_A_FOLDER:
+        if len(found) > MAX_FILES_IN_A_FOLDER:
             break
     return found, is_whole
 
@@ -147,7 +147,7 @@ def _top(root: Path, code: set[Path], names: set[str], opened: set[Path]) -> Pat
     """The root, or a folder above it to which the code climbs for something that is there."""
     levels = max((_levels_up(f) - len(f.relative_to(root).parts) for f in code), default=0)
     top = inner = root
-    for folder in list(root.parents)[:-1][: max(0, min(levels, _MOST_LEVELS_UP))]:
+    for folder in list(root.parents)[:-1][: max(0, min(levels, _MAX_LEVELS_UP))]:
         beside = {name for name in names - {inner.name} if not os.path.exists(top / name)}
         used = (each for each in opened | usercode.files_below(folder) if folder in each.parents)
         used = (each for each in used if not each.is_relative_to(inner) and each.is_file())

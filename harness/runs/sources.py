@@ -44,7 +44,7 @@ def copy(run: Path, references: Iterable[str], texts: Iterable[str]) -> dict[str
     for file in places:
         if not file.is_relative_to(run / SOURCE):
             by_root[usercode.import_root(file)].append(file)
-    origins, room, texts = _origins(run), source_files.MOST_DATA_BYTES, list(texts)
+    origins, room, texts = _origins(run), source_files.MAX_DATA_BYTES, list(texts)
     for root, named in by_root.items():
         selection = source_files.select(root, named, texts, room)
         room -= sum(file.stat().st_size for file in selection.data)
@@ -96,8 +96,8 @@ def warnings(run: Path) -> list[str]:
             else:
                 found.append(
                     f"{original} is read from there, and does not travel with the run: it is "
-                    f"hidden, or over the {source_files.MOST_DATA_BYTES >> 20} MiB or "
-                    f"{source_files.MOST_FILES_IN_A_FOLDER:,} files that are copied."
+                    f"hidden, or over the {source_files.MAX_DATA_BYTES >> 20} MiB or "
+                    f"{source_files.MAX_FILES_IN_A_FOLDER:,} files that are copied."
                 )
     return found
 

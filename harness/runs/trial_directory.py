@@ -22,7 +22,7 @@ _CHANGES, _STOPPED_EARLY = "changes.json", "stopped_early"
 
 
 @dataclass(frozen=True)
-class Stored:
+class CheckpointInfo:
     """A checkpoint that has been read and found whole."""
 
     path: Path
@@ -46,17 +46,17 @@ def task_of(iteration: int, changes: Sequence[Change]) -> int:
     return max((each.task for each in changes if each.iteration < iteration), default=0)
 
 
-def best_of(stored: Sequence[Stored]) -> Stored:
+def best_of(stored: Sequence[CheckpointInfo]) -> CheckpointInfo:
     """Of the latest task, the highest score, and of equals the newest."""
     return max(
         stored, key=lambda c: (c.task, -math.inf if c.score is None else c.score, c.iteration)
     )
 
 
-def note_checkpoints(entry: TrialSummary, whole: Sequence[Stored], run: Path) -> None:
-    entry.checkpoint_iteration = whole[-1].iteration if whole else None
-    entry.checkpoint = str(whole[-1].path.relative_to(run)) if whole else None
-    entry.best_checkpoint = str(best_of(whole).path.relative_to(run)) if whole else None
+def note_checkpoints(entry: TrialSummary, valid: Sequence[CheckpointInfo], run: Path) -> None:
+    entry.checkpoint_iteration = valid[-1].iteration if valid else None
+    entry.checkpoint = str(valid[-1].path.relative_to(run)) if valid else None
+    entry.best_checkpoint = str(best_of(valid).path.relative_to(run)) if valid else None
 
 
 class _PolicyResult(BaseModel):
@@ -102,7 +102,7 @@ class _Result(PlottedResult):
 
 
 @dataclass(frozen=True)
-class TrialFolder:
+class TrialDirectory:
     path: Path
 
     def rows(self) -> list[dict[str, Any]]:
@@ -149,21 +149,21 @@ class TrialFolder:
     def is_stopped_early(self) -> bool:
         return (self.path / _STOPPED_EARLY).exists()
 
-    def checkpoints(self) -> tuple[list[Stored], dict[Path, str]]:
+    def checkpoints(self) -> tuple[list[CheckpointInfo], dict[Path, str]]:
         """The whole ones, oldest first, and what is wrong with each of the others."""
-        whole, damaged, changes = [], {}, self.changes()
+        valid, damaged, changes = [], {}, self.changes()
         for folder in sorted(self.path.glob("checkpoint_*")):
             try:
                 snapshot = checkpoint.read(folder)
                 task = task_of(snapshot.iteration, changes)
-                whole.append(Stored(folder, snapshot.iteration, snapshot.score, task))
+                valid.append(CheckpointInfo(folder, snapshot.iteration, snapshot.score, task))
             except checkpoint.Damaged as error:
                 # A run that is still going may just have retired it.
                 if folder.exists():
                     damaged[folder] = str(error)
-        return sorted(whole, key=lambda stored: stored.iteration), damaged
+        return sorted(valid, key=lambda stored: stored.iteration), damaged
 
-    def save(self, snapshot: Snapshot, keep: int) -> list[Stored]:
+    def save(self, snapshot: Snapshot, keep: int) -> list[CheckpointInfo]:
         """Add a checkpoint in one step, then keep the newest whole ones and each task's best."""
         draft, target = self.path / ".draft", self.path / f"checkpoint_{snapshot.iteration:06d}"
         try:
@@ -176,20 +176,20 @@ class TrialFolder:
             os.rename(draft, target)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-        whole, _ = self.checkpoints()
-        best = {best_of([c for c in whole if c.task == each.task]) for each in whole}
-        kept = [each for each in whole if each in whole[-keep:] or each in best]
-        for stored in set(whole) - set(kept):
+        valid, _ = self.checkpoints()
+        best = {best_of([c for c in valid if c.task == each.task]) for each in valid}
+        kept = [each for each in valid if each in valid[-keep:] or each in best]
+        for stored in set(valid) - set(kept):
             os.rename(stored.path, draft)
             shutil.rmtree(draft)
         return kept
 
-    def rewind(self) -> tuple[list[Stored], list[str]]:
+    def rewind(self) -> tuple[list[CheckpointInfo], list[str]]:
         """Set aside the damaged checkpoints, and the metrics past the newest whole one."""
-        whole, damaged = self.checkpoints()
+        valid, damaged = self.checkpoints()
         for folder in damaged:
             self._set_aside(folder)
-        last, lines = whole[-1].iteration if whole else 0, self._lines()
+        last, lines = valid[-1].iteration if valid else 0, self._lines()
         places = {row["iterations"]: at for at, (_, row) in enumerate(lines) if row}
         kept = {at for iteration, at in places.items() if iteration <= last}
         if dropped := [line for at, (line, _) in enumerate(lines) if at not in kept]:
@@ -200,7 +200,7 @@ class TrialFolder:
             self.write_changes(
                 [replace(each, iteration=min(each.iteration, last)) for each in self.changes()]
             )
-        return whole, list(damaged.values())
+        return valid, list(damaged.values())
 
     def _lines(self) -> list[tuple[bytes, dict[str, Any] | None]]:
         """Each line of result.json, and its result if it is whole."""

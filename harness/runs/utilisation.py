@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from harness.plan import MOST_RUNNERS, SHORTEST_FRAGMENT
+from harness.plan import MAX_RUNNERS, SHORTEST_FRAGMENT
 
 BUSY = 0.6
 
 
 @dataclass(frozen=True)
-class Means:
+class Resources:
     """What the trial could have used."""
 
     env_runners: int
@@ -21,7 +21,7 @@ class Means:
 
 
 @dataclass(frozen=True)
-class Usage:
+class Utilisation:
     """Shares of the time in iterations. `environment` is a part of `sampling`."""
 
     sampling: float
@@ -32,7 +32,7 @@ class Usage:
     gpu_memory_mib: float | None
 
     @classmethod
-    def of(cls, rows: list[dict[str, Any]]) -> "Usage | None":
+    def of(cls, rows: list[dict[str, Any]]) -> "Utilisation | None":
         # The first iteration opens the environments and compiles.
         rows = rows[1:] or rows
         seconds = [row["seconds"] for row in rows]
@@ -50,7 +50,7 @@ class Usage:
         memory = max((card["memory_mib"] for card in cards if "memory_mib" in card), default=None)
         return cls(sampling, 1 - sampling, environment, busy, memory)
 
-    def verdict(self, means: Means) -> str:
+    def verdict(self, means: Resources) -> str:
         if not means.has_gpu:
             opening = "The learner ran on the CPU"
         elif self.gpu is None:
@@ -72,8 +72,8 @@ class Usage:
         return f"{opening}: {cause}; {_more_runners(means)}."
 
 
-def _more_runners(means: Means) -> str:
-    runners = min(means.cores - 1, means.batch_size, 4 * MOST_RUNNERS)
+def _more_runners(means: Resources) -> str:
+    runners = min(means.cores - 1, means.batch_size, 4 * MAX_RUNNERS)
     if runners <= max(1, means.env_runners):
         return "no core is idle, so only more cores or a faster environment would help"
     advice = (

@@ -9,20 +9,20 @@ from harness.errors import TrialError
 from harness.spaces.actions import ActionCodec
 from harness.spaces.masks import masked
 
-Aids = Mapping[str, np.ndarray]
+Extras = Mapping[str, np.ndarray]
 _HALF_LOG_TAU = 0.5 * float(np.log(2 * np.pi))
 
 
-class Decision(NamedTuple):
+class ActorOutput(NamedTuple):
     actions: np.ndarray
     logp: np.ndarray
     logits: np.ndarray
     values: np.ndarray
     state: Sequence[np.ndarray]
 
-    def take(self, rows: np.ndarray) -> "Decision":
+    def take(self, rows: np.ndarray) -> "ActorOutput":
         actions, logp, logits, values = (column[rows] for column in self[:4])
-        return Decision(actions, logp, logits, values, [part[rows] for part in self.state])
+        return ActorOutput(actions, logp, logits, values, [part[rows] for part in self.state])
 
 
 class Actor(Protocol):
@@ -31,17 +31,17 @@ class Actor(Protocol):
         """One agent's state before its first step; empty for a feed-forward network."""
 
     def act(
-        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, aids: Aids
-    ) -> Decision:
+        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
+    ) -> ActorOutput:
         """The logits that it returns have the mask applied."""
 
 
-class Chooser:
+class ActionSampler:
     """Draws flat actions. Logits hold each choice's scores, then the means, then log deviations."""
 
     def __init__(self, codec: ActionCodec, rng: np.random.Generator) -> None:
         self._codec, self._rng = codec, rng
-        counts = np.array(codec.choices, np.int64)
+        counts = np.array(codec.discrete_sizes, np.int64)
         options = np.arange(counts.max(initial=0))[:, None]
         self._scores = int(counts.sum())
         self._places = np.cumsum(counts) - counts + np.minimum(options, counts - 1)
@@ -60,10 +60,10 @@ class Chooser:
             raise TrialError("The model's output holds NaN or infinity. Lower training.lr.")
         logits = masked(logits, allowed)
         actions = np.empty((len(logits), self._codec.width), self._codec.dtype)
-        logp, count = np.zeros(len(logits), np.float32), len(self._codec.choices)
+        logp, count = np.zeros(len(logits), np.float32), len(self._codec.discrete_sizes)
         if count:
             actions[:, :count], logp = self._choose(logits, explore)
-        if self._codec.reals:
+        if self._codec.continuous_size:
             mean, log_std = np.split(logits[:, self._scores :], 2, axis=1)
             noise = self._rng.standard_normal(mean.shape, np.float32) * explore
             actions[:, count:] = mean + np.exp(log_std) * noise

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from harness.config import Experiment
-from harness.envs.vector.env import Arena
+from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.errors import EnvError
 from harness.sampling.actor import Actor
 from harness.sampling.rollout import Columns
-from harness.sampling.rollout_buffer import Track
+from harness.sampling.rollout_buffer import RolloutBuffer
 
 LONGEST_EPISODE = 1_000_000
 
@@ -17,7 +17,7 @@ LONGEST_EPISODE = 1_000_000
 class Collector:
     def __init__(
         self,
-        arena: Arena,
+        vector_env: MultiAgentVectorEnv,
         actors: Mapping[str, Actor],
         experiment: Experiment,
         seeds: Sequence[int],
@@ -25,15 +25,17 @@ class Collector:
         explore: bool = True,
         record: bool = True,
     ) -> None:
-        self._arena = arena
+        self._vector_env = vector_env
         self._tracks = {
-            name: Track.of(actor, experiment.settings_of(name), explore=explore, record=record)
+            name: RolloutBuffer.of(
+                actor, experiment.settings_of(name), explore=explore, record=record
+            )
             for name, actor in actors.items()
         }
-        self._mid_episode = np.zeros(arena.size, bool)
+        self._mid_episode = np.zeros(vector_env.size, bool)
         self._turn = 0
         for env, seed in enumerate(seeds):
-            arena.reset(env, seed)
+            vector_env.reset(env, seed)
         self._deliver()
 
     @property
@@ -45,7 +47,7 @@ class Collector:
     ) -> dict[str, Columns]:
         """Take exactly so many environment steps, then finish the episodes if asked to, or as far
         as `extra_steps` more will go."""
-        size = self._arena.size
+        size = self._vector_env.size
         rounds, rest = divmod(steps, size)
         everyone = np.ones(size, bool)
         for _ in range(rounds):
@@ -78,11 +80,11 @@ class Collector:
             if (order := track.advance(stepping))
         }
         self._mid_episode |= stepping
-        for env in self._arena.step(np.flatnonzero(stepping).tolist(), orders):
+        for env in self._vector_env.step(np.flatnonzero(stepping).tolist(), orders):
             self._mid_episode[env] = False
-            self._arena.reset(env)
+            self._vector_env.reset(env)
         self._deliver()
 
     def _deliver(self) -> None:
-        for name, arrivals in self._arena.take().items():
-            self._tracks[name].receive(arrivals)
+        for name, timesteps in self._vector_env.poll().items():
+            self._tracks[name].receive(timesteps)

@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 
 from harness.config import Experiment
-from harness.envs.adapters import ALL, Agent, Dialect, DictStep
-from harness.envs.spec import Layout
+from harness.envs.adapters import ALL, Agent, DictStep, EnvAdapter
+from harness.envs.spec import EnvLayout
 from harness.envs.vector.dict_batch import checked_reward
-from harness.envs.vector.env import Arena
-from harness.envs.vector.episode_stats import Tally
+from harness.envs.vector.env import MultiAgentVectorEnv
+from harness.envs.vector.episode_stats import EpisodeStats
 from harness.envs.vector.normalizer import Normalizer
 from harness.errors import EnvError
 from harness.sampling.actor import Actor
 from harness.sampling.rollout import Columns
-from harness.sampling.rollout_buffer import Track
+from harness.sampling.rollout_buffer import RolloutBuffer
 from harness.spaces.masks import mask_in, read_masks
 
 
-class _Line(Dialect):
+class _Line(EnvAdapter):
     """Stands for an environment, and answers with the step that it was handed."""
 
     handed: DictStep
@@ -32,28 +32,32 @@ class _Line(Dialect):
         return self.handed
 
 
-class Switchboard:
+class ExternalEpisodes:
     """Each line carries one episode at a time. A policy makes one forward pass for all lines."""
 
     def __init__(
         self,
-        layout: Layout,
+        layout: EnvLayout,
         experiment: Experiment,
         actors: Mapping[str, Actor],
         normalizers: dict[str, Normalizer],
         lines: int,
         *,
         explore: bool,
-        tally: Tally | None = None,
+        episode_stats: EpisodeStats | None = None,
     ) -> None:
-        """With a `tally`, experience is kept for `cut`."""
-        self.layout, self._is_learning = layout, tally is not None
+        """With a `episode_stats`, experience is kept for `cut`."""
+        self.layout, self._is_learning = layout, episode_stats is not None
         self._lines = [_Line(None) for _ in range(lines)]
-        self._arena = Arena(
-            self._lines, replace(layout, fixed={}), experiment, tally=tally, normalizers=normalizers
+        self._vector_env = MultiAgentVectorEnv(
+            self._lines,
+            replace(layout, fixed={}),
+            experiment,
+            episode_stats=episode_stats,
+            normalizers=normalizers,
         )
         self._tracks = {
-            name: Track(
+            name: RolloutBuffer(
                 actor, experiment.settings_of(name), explore=explore, record=self._is_learning
             )
             for name, actor in actors.items()
@@ -80,32 +84,32 @@ class Switchboard:
                 read_masks([mask], np.ones(1, bool), policy.actions, lambda _: who)  # noqa: B023
 
     def answer(self, steps: Mapping[int, DictStep]) -> dict[int, dict[Agent, Any]]:
-        arena, going = self._arena, [line for line in steps if line in self._in_use]
+        vector_env, going = self._vector_env, [line for line in steps if line in self._in_use]
         for line, step in steps.items():
             rewards = {a: r for a, r in step.rewards.items() if a != ALL and r and self._is_ours(a)}
             self._lines[line].handed = step._replace(rewards=rewards)
-        self._in_use.difference_update(arena.step(going, {}, is_idle=False))
+        self._in_use.difference_update(vector_env.step(going, {}, is_idle=False))
         for line, step in steps.items():
             if line not in going and not (step.terminated.get(ALL) or step.truncated.get(ALL)):
-                arena.reset(line)
+                vector_env.reset(line)
                 self._in_use.add(line)
         everyone = np.ones(len(self._lines), bool)
         answers: dict[int, dict[Agent, Any]] = {line: {} for line in steps}
-        for name, arrivals in arena.take().items():
-            self._tracks[name].receive(arrivals)
+        for name, timesteps in vector_env.poll().items():
+            self._tracks[name].receive(timesteps)
             if orders := self._tracks[name].advance(everyone):
-                arena.note({name: orders})
-                homes = dict(zip(arrivals.slots.tolist(), arrivals.envs.tolist(), strict=True))
+                vector_env.record_actions({name: orders})
+                homes = dict(zip(timesteps.slots.tolist(), timesteps.envs.tolist(), strict=True))
                 actions = self.layout.policies[name].actions.decode(orders.actions)
                 for slot, action in zip(orders.slots.tolist(), actions, strict=True):
-                    answers[homes[slot]][arena.worlds.occupant(name, slot)[0]] = action
+                    answers[homes[slot]][vector_env.env_batch.agent_in_slot(name, slot)[0]] = action
         if not self._is_learning:
-            arena.tally.drain()
+            vector_env.episode_stats.drain()
         return answers
 
     def abandon(self, line: int) -> None:
         """Truncate an episode. What was learnt in it counts, but its partial return does not."""
-        episodes = self._arena.tally.episodes
+        episodes = self._vector_env.episode_stats.episodes
         count = len(episodes)
         self.answer({line: DictStep({}, truncated={ALL: True})})
         del episodes[count:]

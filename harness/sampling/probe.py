@@ -14,25 +14,25 @@ from gymnasium import spaces
 from harness import usercode
 from harness.config import Experiment
 from harness.envs import factory
-from harness.envs.adapters import ALL, Agent, Dialect, DictStep, dialect_of
+from harness.envs.adapters import ALL, Agent, DictStep, EnvAdapter, adapter_for
 from harness.envs.array_api import ArrayEnv
-from harness.envs.serialization import space_from
-from harness.envs.spec import Admission, Layout, Mapping, PolicyLayout
-from harness.envs.vector.env import Arena, open_envs
+from harness.envs.serialization import space_from_json
+from harness.envs.spec import AgentValidator, EnvLayout, PolicyMapping, PolicySpaces
+from harness.envs.vector.env import MultiAgentVectorEnv, make_envs
 from harness.envs.vector.global_state import view_size
-from harness.envs.vector.timestep import NEXT, Orders
+from harness.envs.vector.timestep import NEXT, Actions
 from harness.errors import ConfigError, EnvError
 from harness.hardware.inventory import Machine
-from harness.plan import MOST_ENVS
+from harness.plan import MAX_ENVS
 from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import canonical
-from harness.spaces.masks import MASK, MaskMisfit, mask_in, read_masks
+from harness.spaces.masks import MASK, MaskShapeError, mask_in, read_masks
 from harness.spaces.observations import ObservationCodec
 
 DISCOVERY_STEPS = 500
-REHEARSAL_STEPS = 30
-REHEARSAL_SECONDS = 2.0
-_LARGE_BATCH, _LONG_REHEARSAL = 1 << 28, 5000
+SMOKE_TEST_STEPS = 30
+SMOKE_TEST_SECONDS = 2.0
+_LARGE_BATCH, _LONG_SMOKE_TEST = 1 << 28, 5000
 """The numbers in a batch from which its rows are counted over so many steps, time allowing."""
 _ALLOCATOR_NOISE = 4 << 20
 _NEEDS = {
@@ -43,21 +43,21 @@ _NEEDS = {
 }
 
 
-def survey(experiment: Experiment, seed: int = 0) -> Layout:
+def probe_env(experiment: Experiment, seed: int = 0) -> EnvLayout:
     if experiment.env.is_external:
         layout = _with_critics(experiment, _declared(experiment), None)
         _refuse_unused_layers(experiment, layout)
         return layout
     config = factory.EnvConfig(experiment.env.args)
-    dialect = dialect_of(factory.make(experiment.env, config))
+    adapter = adapter_for(factory.make(experiment.env, config))
     with usercode.blamed_on("The environment raised an exception."):
         try:
-            layout = _lay_out(experiment, dialect, _discover(experiment, dialect, seed))
-            _rehearse_with_masks(experiment, dialect, layout, seed)
-            layout = _with_critics(experiment, layout, dialect)
+            layout = _lay_out(experiment, adapter, _discover(experiment, adapter, seed))
+            _smoke_test_with_masks(experiment, adapter, layout, seed)
+            layout = _with_critics(experiment, layout, adapter)
         finally:
-            dialect.close()
-        if (copies := experiment.resources.envs_per_runner) != "auto" and copies > MOST_ENVS:
+            adapter.close()
+        if (copies := experiment.resources.envs_per_runner) != "auto" and copies > MAX_ENVS:
             layout = replace(layout, env_bytes=_bytes_of_a_copy(experiment, layout))
     _refuse_unused_layers(experiment, layout)
     layout.notes.extend(
@@ -67,14 +67,14 @@ def survey(experiment: Experiment, seed: int = 0) -> Layout:
     return layout
 
 
-def _discover(experiment: Experiment, dialect: Dialect, seed: int) -> list[Agent]:
+def _discover(experiment: Experiment, adapter: EnvAdapter, seed: int) -> list[Agent]:
     """The declared agents, and those that appear until every policy has one."""
-    declared = dialect.declared_agents()
+    declared = adapter.declared_agents()
     known = dict.fromkeys(declared)
-    if not isinstance(dialect.env, ArrayEnv):
-        mapping = Mapping.of(experiment)
+    if not isinstance(adapter.env, ArrayEnv):
+        mapping = PolicyMapping.of(experiment)
         open_ended = experiment.policies == "per_agent" and not declared
-        for agents in _random_play(dialect, seed):
+        for agents in _random_play(adapter, seed):
             known.update(dict.fromkeys(agents))
             seen = set(map(mapping.policy_of, known)) if mapping.patterns else set()
             if known and not open_ended and len(seen) == len(mapping.patterns):
@@ -84,19 +84,19 @@ def _discover(experiment: Experiment, dialect: Dialect, seed: int) -> list[Agent
     return list(known)
 
 
-def _random_play(dialect: Dialect, seed: int) -> Iterator[list[Agent]]:
-    step, rng = dialect.reset(seed), np.random.default_rng(seed)
+def _random_play(adapter: EnvAdapter, seed: int) -> Iterator[list[Agent]]:
+    step, rng = adapter.reset(seed), np.random.default_rng(seed)
     codecs: dict[Agent, ActionCodec] = {}
     for _ in range(DISCOVERY_STEPS):
         yield list(step.observations)
         done = {a for flags in (step.terminated, step.truncated) for a in flags if flags[a]}
         acting = [agent for agent in step.observations if agent not in done]
         if ALL in done or (done and not acting and ALL not in step.terminated):
-            step = dialect.reset(None)
+            step = adapter.reset(None)
             continue
         for agent in set(acting) - set(codecs):
-            codecs[agent] = ActionCodec(_space(dialect, "action", agent))
-        step = dialect.step(
+            codecs[agent] = ActionCodec(_space(adapter, "action", agent))
+        step = adapter.step(
             {agent: _random_action(codecs[agent], step, agent, rng) for agent in acting}
         )
 
@@ -111,62 +111,66 @@ def _random_action(
     return codec.decode(codec.random(1, rng, allowed))[0]
 
 
-def _lay_out(experiment: Experiment, dialect: Dialect, agents: list[Agent]) -> Layout:
-    mapping = Mapping.of(experiment, agents)
+def _lay_out(experiment: Experiment, adapter: EnvAdapter, agents: list[Agent]) -> EnvLayout:
+    mapping = PolicyMapping.of(experiment, agents)
     members = defaultdict(list)
     for agent in agents:
         members[mapping.policy_of(agent)].append(agent)
-    layout = Layout(mapping, {})
+    layout = EnvLayout(mapping, {})
     for name, patterns in mapping.patterns.items():
         if not members[name]:
             absent = (
                 f"policies.{name}.agents ({', '.join(patterns)}) matches none of the agents "
                 f"seen so far, such as {', '.join(map(str, agents[:5]))}."
             )
-            is_whole_list = agents == dialect.declared_agents()
-            if is_whole_list or dialect.space("observation", None) is None:
+            is_whole_list = agents == adapter.declared_agents()
+            if is_whole_list or adapter.space("observation", None) is None:
                 raise ConfigError(absent)
             layout.notes.append(absent)
         example = members[name][0] if members[name] else None
-        seen, acted = (_space(dialect, kind, example) for kind in ("observation", "action"))
+        seen, acted = (_space(adapter, kind, example) for kind in ("observation", "action"))
         _add_policy(experiment, layout, name, seen, acted)
         layout.change(name, agents=tuple(map(str, members[name])))
-    admission = Admission(layout)
+    validator = AgentValidator(layout)
     for agent in agents:
-        admission.admit(agent, dialect)
+        validator.admit(agent, adapter)
     return layout
 
 
-def _declared(experiment: Experiment) -> Layout:
+def _declared(experiment: Experiment) -> EnvLayout:
     """The layout of an external environment, whose spaces are in the YAML."""
-    layout = Layout(Mapping.of(experiment), {})
+    layout = EnvLayout(PolicyMapping.of(experiment), {})
     for name in layout.mapping.patterns:
         found = []
         for key in ("observation_space", "action_space"):
             own = getattr(experiment.blocks.get(name), key, None)
             setting = f"policies.{name}.{key}" if own else f"env.{key}"
-            found.append(space_from(own or getattr(experiment.env, key), setting))
+            found.append(space_from_json(own or getattr(experiment.env, key), setting))
         _add_policy(experiment, layout, name, *found)
     return layout
 
 
-def _add_policy(experiment: Experiment, layout: Layout, name: str, seen: Any, acted: Any) -> None:
+def _add_policy(
+    experiment: Experiment, layout: EnvLayout, name: str, seen: Any, acted: Any
+) -> None:
     model, actions = experiment.settings_of(name).model, ActionCodec(acted)
     is_fixed = name in experiment.blocks and experiment.blocks[name].fixed
     has_memory = bool(model.use_lstm or model.custom)
-    (layout.fixed if is_fixed else layout.policies)[name] = PolicyLayout(
+    (layout.fixed if is_fixed else layout.policies)[name] = PolicySpaces(
         ObservationCodec(seen),
         actions,
         previous_action=model.lstm_use_prev_action and has_memory,
         previous_reward=model.lstm_use_prev_reward and has_memory,
-        masked=bool(experiment.env.action_mask and actions.choices),
+        masked=bool(experiment.env.action_mask and actions.discrete_sizes),
     )
 
 
-def _with_critics(experiment: Experiment, layout: Layout, dialect: Dialect | None) -> Layout:
+def _with_critics(
+    experiment: Experiment, layout: EnvLayout, adapter: EnvAdapter | None
+) -> EnvLayout:
     central = [n for n in layout.policies if experiment.settings_of(n).model.critic == "central"]
-    if central and dialect and (state := dialect.state()) is not None:
-        declared = getattr(dialect.env, "state_space", None)
+    if central and adapter and (state := adapter.state()) is not None:
+        declared = getattr(adapter.env, "state_space", None)
         if declared is None:
             declared = spaces.Box(-np.inf, np.inf, np.shape(state))
         layout = replace(layout, state=ObservationCodec(canonical(declared, "state")))
@@ -177,8 +181,8 @@ def _with_critics(experiment: Experiment, layout: Layout, dialect: Dialect | Non
     return layout
 
 
-def _space(dialect: Dialect, kind: str, agent: Agent | None) -> Any:
-    declared = dialect.space(kind, agent)
+def _space(adapter: EnvAdapter, kind: str, agent: Agent | None) -> Any:
+    declared = adapter.space(kind, agent)
     if declared is None:
         raise EnvError(
             f"The environment declares no {kind} space for agent {agent}. "
@@ -187,64 +191,70 @@ def _space(dialect: Dialect, kind: str, agent: Agent | None) -> Any:
     return canonical(declared, kind)
 
 
-def _rehearse_with_masks(
-    experiment: Experiment, dialect: Dialect, layout: Layout, seed: int
+def _smoke_test_with_masks(
+    experiment: Experiment, adapter: EnvAdapter, layout: EnvLayout, seed: int
 ) -> None:
     """Every policy starts out masked. With `auto`, it stays so if the environment has masks."""
     is_auto = experiment.env.action_mask == "auto"
     while True:
-        arena = Arena([dialect], layout, experiment)
+        vector_env = MultiAgentVectorEnv([adapter], layout, experiment)
         try:
-            rows_per_step = _rehearse(arena, seed)
+            rows_per_step = _smoke_test(vector_env, seed)
             break
-        except MaskMisfit as misfit:
+        except MaskShapeError as error:
             if not is_auto:
                 raise
-            layout.notes.append(f"{misfit} So it is not applied. Write env.action_mask: false.")
-            layout.change(misfit.policy, masked=False)
-    for name, policy in layout.everyone.items():
-        if is_auto and policy.masked and name not in arena.tally.masks_seen:
+            layout.notes.append(f"{error} So it is not applied. Write env.action_mask: false.")
+            layout.change(error.policy, masked=False)
+    for name, policy in layout.all_policies.items():
+        if is_auto and policy.masked and name not in vector_env.episode_stats.masks_seen:
             layout.change(name, masked=None)
     numbers = sum(layout.policies[name].size * rows for name, rows in rows_per_step.items())
     if numbers * experiment.batch_size > _LARGE_BATCH:
         # The plan may refuse it, and agents may leave or arrive later in an episode.
-        rows_per_step = _rehearse(Arena([dialect], layout, experiment), seed, _LONG_REHEARSAL)
+        rows_per_step = _smoke_test(
+            MultiAgentVectorEnv([adapter], layout, experiment), seed, _LONG_SMOKE_TEST
+        )
     for name in layout.policies:
         layout.change(name, rows_per_step=rows_per_step.get(name, 1.0))
 
 
-def _rehearse(arena: Arena, seed: int, steps: int = REHEARSAL_STEPS) -> dict[str, float]:
+def _smoke_test(
+    vector_env: MultiAgentVectorEnv, seed: int, steps: int = SMOKE_TEST_STEPS
+) -> dict[str, float]:
     """Returns the rows a step of each policy that acted."""
     rows = Counter[str]()
-    rng, deadline = np.random.default_rng(seed), time.monotonic() + REHEARSAL_SECONDS
-    arena.reset(0, seed)
+    rng, deadline = np.random.default_rng(seed), time.monotonic() + SMOKE_TEST_SECONDS
+    vector_env.reset(0, seed)
     for _ in range(steps):
         orders = {}
-        for name, arrivals in arena.take().items():
-            acting = arrivals.take(arrivals.kinds <= NEXT)
+        for name, timesteps in vector_env.poll().items():
+            acting = timesteps.take(timesteps.step_types <= NEXT)
             if count := len(acting.slots):
                 rows[name] += count
-                actions = arena.layout.policies[name].actions
-                orders[name] = Orders(
-                    acting.slots, actions.random(count, rng, acting.aids.get(MASK))
+                actions = vector_env.layout.policies[name].actions
+                orders[name] = Actions(
+                    acting.slots, actions.random(count, rng, acting.extras.get(MASK))
                 )
-        if arena.step([0], orders):
-            arena.reset(0)
+        if vector_env.step([0], orders):
+            vector_env.reset(0)
         if time.monotonic() > deadline:
             break
-    arena.take()
-    return {name: count / arena.tally.env_steps for name, count in rows.items()}
+    vector_env.poll()
+    return {name: count / vector_env.episode_stats.env_steps for name, count in rows.items()}
 
 
-def _bytes_of_a_copy(experiment: Experiment, layout: Layout, copies: int = 4) -> int:
+def _bytes_of_a_copy(experiment: Experiment, layout: EnvLayout, copies: int = 4) -> int:
     """Python counts its own and NumPy's exactly. Native code shows only in the process's size."""
     was_tracing, machine = tracemalloc.is_tracing(), Machine()
     tracemalloc.start()
     try:
         traced, resident = tracemalloc.get_traced_memory()[0], machine.resident_memory()
-        with closing(Arena(open_envs(experiment, range(copies)), layout, experiment)) as arena:
+        with closing(
+            MultiAgentVectorEnv(make_envs(experiment, range(copies)), layout, experiment)
+        ) as vector_env:
             for index in range(copies):
-                arena.reset(index, index)
+                vector_env.reset(index, index)
             traced = tracemalloc.get_traced_memory()[0] - traced
             resident = machine.resident_memory() - resident - tracemalloc.get_tracemalloc_memory()
     finally:
@@ -253,14 +263,16 @@ def _bytes_of_a_copy(experiment: Experiment, layout: Layout, copies: int = 4) ->
     return max(traced, resident - _ALLOCATOR_NOISE, 0) // copies
 
 
-def _refuse_unused_layers(experiment: Experiment, layout: Layout) -> None:
+def _refuse_unused_layers(experiment: Experiment, layout: EnvLayout) -> None:
     """Some model settings apply only to certain spaces, which are known only now."""
 
     def applies(key: str, name: str) -> bool:
-        policy = layout.everyone[name]
+        policy = layout.all_policies[name]
         if key == "encoder":
             return bool(policy.observations.lists)
-        has_part = policy.actions.reals if key == "free_log_std" else policy.observations.images
+        has_part = (
+            policy.actions.continuous_size if key == "free_log_std" else policy.observations.images
+        )
         return bool(has_part or experiment.settings_of(name).model.custom)
 
     blocks = [("model", experiment.model, list(layout.policies))]

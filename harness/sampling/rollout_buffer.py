@@ -3,15 +3,15 @@
 import numpy as np
 
 from harness.config import PolicySettings
-from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, Arrivals, Orders, grown
+from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, Actions, TimeSteps, grown
 from harness.sampling import rollout as c
-from harness.sampling.actor import Actor, Decision
+from harness.sampling.actor import Actor, ActorOutput
 
 _LIFE, _IS_OPEN = "life", "is_open"
 _NONE = -1
 
 
-class Track:
+class RolloutBuffer:
     """Writes a row when an agent acts, and completes it when that agent's next arrival comes.
 
     Rows go into buffers in the order that they happen, and are sorted into trajectories at a cut.
@@ -23,7 +23,7 @@ class Track:
         """Without `record` it only acts, and keeps each agent's state."""
         self._record = record
         self._actor, self._settings, self._explore = actor, settings, explore
-        self._waiting: Arrivals | None = None
+        self._waiting: TimeSteps | None = None
         self._rows: dict[str, np.ndarray] = {}
         self._used = self._lives_begun = 0
 
@@ -38,15 +38,17 @@ class Track:
         self._starts: list[tuple[np.ndarray, ...]] = []
 
     @classmethod
-    def of(cls, actor: Actor, settings: PolicySettings, *, explore: bool, record: bool) -> "Track":
+    def of(
+        cls, actor: Actor, settings: PolicySettings, *, explore: bool, record: bool
+    ) -> "RolloutBuffer":
         """A frozen opponent always samples, so that an evaluation meets the one of training."""
         return cls(actor, settings, explore=explore or not settings.trainable, record=record)
 
-    def receive(self, arrivals: Arrivals) -> None:
+    def receive(self, timesteps: TimeSteps) -> None:
         self._waiting = (
-            arrivals if self._waiting is None else Arrivals.join([self._waiting, arrivals])
+            timesteps if self._waiting is None else TimeSteps.join([self._waiting, timesteps])
         )
-        slots = int(arrivals.slots.max()) + 1
+        slots = int(timesteps.slots.max()) + 1
         if slots > len(self._life):
             self._open_row = grown(self._open_row, slots, _NONE)
             self._life = grown(self._life, slots)
@@ -54,32 +56,32 @@ class Track:
             self._state = [grown(part, slots) for part in self._state]
             self._state_before = [grown(part, slots) for part in self._state_before]
 
-    def advance(self, stepping: np.ndarray) -> Orders | None:
+    def advance(self, stepping: np.ndarray) -> Actions | None:
         """One forward pass: it values every arrival, and acts where the environment will step."""
-        arrivals = self._waiting
-        if arrivals is None:
+        timesteps = self._waiting
+        if timesteps is None:
             return None
-        state = [part[arrivals.slots] for part in self._state]
+        state = [part[timesteps.slots] for part in self._state]
         for part, initial in zip(state, self._actor.initial_state, strict=True):
-            part[arrivals.kinds == FIRST] = initial
-        decision = self._actor.act(arrivals.observations, state, self._explore, arrivals.aids)
-        self._complete(arrivals, decision.values)
+            part[timesteps.step_types == FIRST] = initial
+        output = self._actor.act(timesteps.observations, state, self._explore, timesteps.extras)
+        self._complete(timesteps, output.values)
 
-        alive = arrivals.kinds <= NEXT
-        acting = alive & stepping[arrivals.envs]
+        alive = timesteps.step_types <= NEXT
+        acting = alive & stepping[timesteps.envs]
         self._waiting = None
         if not acting.all():
             if (held := alive & ~acting).any():
-                self._waiting = arrivals.take(held)
+                self._waiting = timesteps.take(held)
             if not acting.any():
                 return None
-            arrivals, state = arrivals.take(acting), [part[acting] for part in state]
-            decision = decision.take(acting)
+            timesteps, state = timesteps.take(acting), [part[acting] for part in state]
+            output = output.take(acting)
         if self._record:
-            self._write(arrivals, decision, state)
-        for part, after in zip(self._state, decision.state, strict=True):
-            part[arrivals.slots] = after
-        return Orders(arrivals.slots, decision.actions)
+            self._write(timesteps, output, state)
+        for part, after in zip(self._state, output.state, strict=True):
+            part[timesteps.slots] = after
+        return Actions(timesteps.slots, output.actions)
 
     def cut(self, envs: int) -> c.Columns | None:
         """Hand over the complete rows. A row still waiting for its reward goes to the next cut."""
@@ -99,32 +101,32 @@ class Track:
         self._starts = [(self._open_row[slots], *(part[slots] for part in self._state_before))]
         return columns
 
-    def _complete(self, arrivals: Arrivals, values: np.ndarray) -> None:
-        rows = self._open_row[arrivals.slots]
-        answers = (rows != _NONE) & (arrivals.kinds != FIRST)
+    def _complete(self, timesteps: TimeSteps, values: np.ndarray) -> None:
+        rows = self._open_row[timesteps.slots]
+        answers = (rows != _NONE) & (timesteps.step_types != FIRST)
         rows = rows[answers]
         if len(rows):
-            terminated = arrivals.kinds[answers] == TERMINATED
-            self._rows[c.REWARDS][rows] = arrivals.rewards[answers]
+            terminated = timesteps.step_types[answers] == TERMINATED
+            self._rows[c.REWARDS][rows] = timesteps.rewards[answers]
             self._rows[c.TERMINATED][rows] = terminated
             self._rows[c.NEXT_VALUES][rows] = np.where(terminated, 0, values[answers])
             self._rows[_IS_OPEN][rows] = False
-            self._open_row[arrivals.slots] = _NONE
+            self._open_row[timesteps.slots] = _NONE
 
-    def _write(self, arrivals: Arrivals, decision: Decision, state: list[np.ndarray]) -> None:
-        slots = arrivals.slots
-        if len(born := slots[arrivals.kinds == FIRST]):
+    def _write(self, timesteps: TimeSteps, output: ActorOutput, state: list[np.ndarray]) -> None:
+        slots = timesteps.slots
+        if len(born := slots[timesteps.step_types == FIRST]):
             self._life[born] = self._lives_begun + np.arange(len(born))
             self._lives_begun += len(born)
             self._rows_of_life[born] = 0
         known = {
-            c.OBS: arrivals.observations,
-            c.ACTIONS: decision.actions,
-            c.LOGP: decision.logp,
-            c.LOGITS: decision.logits,
-            c.VALUES: decision.values,
+            c.OBS: timesteps.observations,
+            c.ACTIONS: output.actions,
+            c.LOGP: output.logp,
+            c.LOGITS: output.logits,
+            c.VALUES: output.values,
             _LIFE: self._life[slots],
-            **arrivals.aids,
+            **timesteps.extras,
         }
         start, self._used = self._used, self._used + len(slots)
         self._make_room(known)

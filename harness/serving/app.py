@@ -12,10 +12,19 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from harness.config.settings import Server
-from harness.envs.serialization import describe_layout
+from harness.envs.serialization import layout_to_json
 from harness.serving import address
-from harness.serving.schemas import Actions, End, Health, Refusal, Refused, Start, Started, Step
-from harness.serving.sessions import Desk, Request
+from harness.serving.schemas import (
+    Actions,
+    End,
+    ErrorResponse,
+    Health,
+    RequestError,
+    Start,
+    Started,
+    Step,
+)
+from harness.serving.sessions import Request, RequestBatcher
 
 LARGEST_BODY = 8 << 20
 
@@ -57,14 +66,14 @@ class _Gate:
 _TOO_LARGE = f"A body may have {LARGEST_BODY >> 20} MiB at most."
 
 
-def application(desk: Desk) -> FastAPI:
+def application(batcher: RequestBatcher) -> FastAPI:
     app = FastAPI(
         title="harness policy server",
         version="1",
         # Those pages load their scripts from another host.
         docs_url=None,
         redoc_url=None,
-        responses={"4XX": {"model": Refused}},
+        responses={"4XX": {"model": ErrorResponse}},
     )
     app.add_middleware(_Gate, token=address.token())
 
@@ -79,20 +88,20 @@ def application(desk: Desk) -> FastAPI:
         def reply(result: Any) -> None:
             loop.call_soon_threadsafe(settle, result)
 
-        desk.requests.put(Request(episode, message, reply))
-        if isinstance(result := await answer, Refusal):
+        batcher.requests.put(Request(episode, message, reply))
+        if isinstance(result := await answer, RequestError):
             return _refused(result.status, result.field, str(result))
         return JSONResponse(result)
 
     @app.get("/health")
     async def health() -> Health:
         """Needs no token, and answers while the learner is busy."""
-        return Health(status="ok", open_episodes=len(desk.episodes))
+        return Health(status="ok", open_episodes=len(batcher.episodes))
 
     @app.get("/v1/policies")
     async def policies() -> dict[str, Any]:
         """Each policy's agents and spaces."""
-        described: dict[str, Any] = describe_layout(desk.board.layout)["policies"]
+        described: dict[str, Any] = layout_to_json(batcher.board.layout)["policies"]
         return described
 
     @app.post("/v1/episodes", response_model=Started)
@@ -127,9 +136,9 @@ def application(desk: Desk) -> FastAPI:
 
 
 class Listener:
-    def __init__(self, desk: Desk, settings: Server) -> None:
+    def __init__(self, batcher: RequestBatcher, settings: Server) -> None:
         config = uvicorn.Config(
-            application(desk),
+            application(batcher),
             lifespan="off",
             ws="none",
             log_config=None,

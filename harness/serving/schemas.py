@@ -9,19 +9,19 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from harness.envs.adapters import ALL, DictStep
 from harness.errors import EnvError
-from harness.sampling.external_episodes import Switchboard
+from harness.sampling.external_episodes import ExternalEpisodes
 from harness.spaces.canonical import Repeated
 from harness.spaces.masks import MASK
 
-MOST_AGENTS = 10_000
+MAX_AGENTS = 10_000
 LARGEST = 1e12
 """Its square still fits in float32, so that no one number can make a loss infinite."""
 AgentId = Annotated[str, StringConstraints(min_length=1, max_length=200)]
 Reward = Annotated[float, Field(ge=-LARGEST, le=LARGEST)]
-Bounded = Field(max_length=MOST_AGENTS)
+Bounded = Field(max_length=MAX_AGENTS)
 
 
-class Refusal(Exception):
+class RequestError(Exception):
     def __init__(self, status: int, field: str | None, text: str) -> None:
         super().__init__(text)
         self.status, self.field = status, field
@@ -72,16 +72,16 @@ class Health(Message):
     open_episodes: int
 
 
-class Refused(Message):
+class ErrorResponse(Message):
     error: str
     field: str | None
     """The part of the request that is at fault, such as `observations.ac_0`."""
 
 
-def checked(message: Step, board: Switchboard) -> DictStep:
+def checked(message: Step, board: ExternalEpisodes) -> DictStep:
     for name in Step.model_fields:
         if ALL in getattr(message, name):
-            raise Refusal(
+            raise RequestError(
                 422, f"{name}.{ALL}", f"{ALL} is no agent. The route /end ends an episode."
             )
     step = DictStep(*(getattr(message, name) for name in DictStep._fields))
@@ -103,7 +103,7 @@ def checked(message: Step, board: Switchboard) -> DictStep:
             except EnvError as error:
                 if MASK in str(error) and MASK in message.infos.get(agent, ()):
                     field = f"infos.{agent}.{MASK}"
-                raise Refusal(422, field, str(error)) from None
+                raise RequestError(422, field, str(error)) from None
     return step
 
 

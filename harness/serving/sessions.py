@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from harness.config.settings import Server
 from harness.envs.adapters import DictStep
-from harness.sampling.external_episodes import Switchboard
+from harness.sampling.external_episodes import ExternalEpisodes
 from harness.serving import schemas
-from harness.serving.schemas import End, Refusal, Start, Step
+from harness.serving.schemas import End, RequestError, Start, Step
 
 _SECONDS_BETWEEN_SWEEPS = 0.25
 
@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_SWEEPS = 0.25
 class Request(NamedTuple):
     episode: str | None
     message: Start | Step
-    reply: Callable[[dict[str, Any] | Refusal], None]
+    reply: Callable[[dict[str, Any] | RequestError], None]
 
 
 @dataclass
@@ -30,8 +30,8 @@ class _Episode:
     agents: set[str] = field(default_factory=set)
 
 
-class Desk:
-    def __init__(self, board: Switchboard, settings: Server) -> None:
+class RequestBatcher:
+    def __init__(self, board: ExternalEpisodes, settings: Server) -> None:
         self.board, self._settings = board, settings
         self.requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self.episodes: dict[str, _Episode] = {}
@@ -60,7 +60,7 @@ class Desk:
                 else:
                     assert request.episode is not None
                     batch[request.episode] = request, self._accept(request.episode, request.message)
-            except Refusal as refusal:
+            except RequestError as refusal:
                 request.reply(refusal)
         if batch:
             self._answer(batch)
@@ -70,9 +70,9 @@ class Desk:
     def _start(self, message: Start) -> str:
         name = message.episode_id or uuid.uuid4().hex
         if name in self.episodes:
-            raise Refusal(409, "episode_id", f"Episode {name} is already open.")
+            raise RequestError(409, "episode_id", f"Episode {name} is already open.")
         if not self._free:
-            raise Refusal(
+            raise RequestError(
                 429, None, f"{len(self.episodes)} episodes are open, the most that there may be."
             )
         self.episodes[name] = _Episode(self._free.pop())
@@ -80,7 +80,7 @@ class Desk:
 
     def _accept(self, name: str, message: Step) -> DictStep:
         if (episode := self.episodes.get(name)) is None:
-            raise Refusal(
+            raise RequestError(
                 404,
                 "episode_id",
                 f"No episode {name:.100} is open. One expires after "
@@ -89,11 +89,11 @@ class Desk:
         step = schemas.checked(message, self.board)
         gone = {a for flags in (message.terminated, message.truncated) for a in flags if flags[a]}
         agents = (episode.agents | message.observations.keys()) - gone
-        if len(agents) > schemas.MOST_AGENTS:
-            raise Refusal(
+        if len(agents) > schemas.MAX_AGENTS:
+            raise RequestError(
                 422,
                 "observations",
-                f"An episode may have {schemas.MOST_AGENTS:,} agents at once. Name those that "
+                f"An episode may have {schemas.MAX_AGENTS:,} agents at once. Name those that "
                 "leave in terminated.",
             )
         episode.agents, episode.last_heard = agents, time.monotonic()

@@ -11,23 +11,23 @@ from gymnasium import spaces
 from harness.errors import EnvError
 from harness.spaces.canonical import UNBOUNDED
 
-MOST_CHOICES = 100_000
+MAX_CHOICES = 100_000
 _Decoder = Callable[[np.ndarray, np.ndarray], Any]
 
 
 class ActionCodec:
     def __init__(self, space: spaces.Space[Any]) -> None:
         self.space = space
-        self.choices: list[int] = []
-        self.reals = 0
+        self.discrete_sizes: list[int] = []
+        self.continuous_size = 0
         self._leaves: list[tuple[tuple[Any, ...], Any, Any, Any]] = []
         """For each innermost space: its path, itself, its zero and, for reals, its unit."""
         self._decode = self._compile(space, ())
-        self.width = len(self.choices) + self.reals
-        self.logits = sum(self.choices) + 2 * self.reals
-        self.features = sum(self.choices) + self.reals
-        self.dtype = np.float32 if self.reals else np.int64
-        self.offsets = np.cumsum([0, *self.choices])[:-1]
+        self.width = len(self.discrete_sizes) + self.continuous_size
+        self.logits = sum(self.discrete_sizes) + 2 * self.continuous_size
+        self.features = sum(self.discrete_sizes) + self.continuous_size
+        self.dtype = np.float32 if self.continuous_size else np.int64
+        self.offsets = np.cumsum([0, *self.discrete_sizes])[:-1]
         """Where each choice's options begin among the logits."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -36,15 +36,15 @@ class ActionCodec:
     @property
     def flat_space(self) -> spaces.Space[Any]:
         """What RLlib sees. Mixed rows pass as a Box, read by a distribution of ours."""
-        if self.reals:
+        if self.continuous_size:
             return spaces.Box(-1.0, 1.0, (self.width,), np.float32)
         if self.width == 1:
-            return spaces.Discrete(self.choices[0])
-        return spaces.MultiDiscrete(self.choices)
+            return spaces.Discrete(self.discrete_sizes[0])
+        return spaces.MultiDiscrete(self.discrete_sizes)
 
     def decode_stacked(self, rows: np.ndarray) -> Any:
         """Arrays nested as the space is, each with a row for each agent."""
-        count = len(self.choices)
+        count = len(self.discrete_sizes)
         return self._decode(rows[:, :count], rows[:, count:])
 
     def decode(self, rows: np.ndarray) -> list[Any]:
@@ -53,10 +53,10 @@ class ActionCodec:
 
     def as_features(self, rows: np.ndarray) -> np.ndarray:
         """Rows as a network reads them: choices one-hot, reals as the environment got them."""
-        count = len(self.choices)
+        count = len(self.discrete_sizes)
         out = np.zeros((len(rows), self.features), np.float32)
         out[np.arange(len(rows))[:, None], rows[:, :count].astype(np.int64) + self.offsets] = 1
-        out[:, sum(self.choices) :] = np.clip(rows[:, count:], -1, 1)
+        out[:, sum(self.discrete_sizes) :] = np.clip(rows[:, count:], -1, 1)
         return out
 
     def encode(self, action: Any) -> np.ndarray:
@@ -71,7 +71,7 @@ class ActionCodec:
             else:
                 raise ValueError("out of bounds")
         picks = np.concatenate(choices)
-        if not ((picks == np.floor(picks)) & (picks >= 0) & (picks < self.choices)).all():
+        if not ((picks == np.floor(picks)) & (picks >= 0) & (picks < self.discrete_sizes)).all():
             raise ValueError("no such option")
         return np.concatenate([picks, *reals]).astype(self.dtype)
 
@@ -79,12 +79,18 @@ class ActionCodec:
         self, count: int, rng: np.random.Generator, allowed: np.ndarray | None = None
     ) -> np.ndarray:
         """Even draws, among the options that are allowed."""
-        choices = rng.integers(np.array(self.choices, np.int64), size=(count, len(self.choices)))
+        choices = rng.integers(
+            np.array(self.discrete_sizes, np.int64), size=(count, len(self.discrete_sizes))
+        )
         if allowed is not None:
             lots = np.where(allowed, rng.random(allowed.shape), -1)
-            for index, (start, options) in enumerate(zip(self.offsets, self.choices, strict=True)):
+            for index, (start, options) in enumerate(
+                zip(self.offsets, self.discrete_sizes, strict=True)
+            ):
                 choices[:, index] = lots[:, start : start + options].argmax(axis=1)
-        return np.hstack([choices, rng.uniform(-1, 1, (count, self.reals))]).astype(self.dtype)
+        return np.hstack([choices, rng.uniform(-1, 1, (count, self.continuous_size))]).astype(
+            self.dtype
+        )
 
     def _compile(self, space: spaces.Space[Any], path: tuple[Any, ...]) -> _Decoder:
         if isinstance(space, spaces.Dict):
@@ -110,20 +116,18 @@ class ActionCodec:
     def _add_choices(
         self, space: spaces.Space[Any], path: tuple[Any, ...], counts: Any, first: Any
     ) -> _Decoder:
-        if np.sum(counts) > MOST_CHOICES:
-            raise EnvError(
-                f"The action {space} has over {MOST_CHOICES:,} choices. Use a float Box."
-            )
+        if np.sum(counts) > MAX_CHOICES:
+            raise EnvError(f"The action {space} has over {MAX_CHOICES:,} choices. Use a float Box.")
         self._leaves.append((path, space, first, None))
-        start = len(self.choices)
-        self.choices += [int(count) for count in np.ravel(counts)]
-        span, shape = slice(start, len(self.choices)), (-1, *(space.shape or ()))
+        start = len(self.discrete_sizes)
+        self.discrete_sizes += [int(count) for count in np.ravel(counts)]
+        span, shape = slice(start, len(self.discrete_sizes)), (-1, *(space.shape or ()))
         return lambda choices, _: (choices[:, span].reshape(shape) + first).astype(space.dtype)
 
     def _add_reals(self, space: spaces.Box, path: tuple[Any, ...]) -> _Decoder:
-        start = self.reals
-        self.reals += space.low.size
-        span = slice(start, self.reals)
+        start = self.continuous_size
+        self.continuous_size += space.low.size
+        span = slice(start, self.continuous_size)
         low, high = space.low.astype(np.float64), space.high.astype(np.float64)
         bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
         low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)

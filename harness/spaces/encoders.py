@@ -29,7 +29,7 @@ class Image:
 
 
 @dataclass(frozen=True)
-class ItemList:
+class RepeatedSpan:
     """Where a Repeated lies in a row. Each place is a flag, 1 if it is filled, then an item."""
 
     start: int
@@ -41,7 +41,7 @@ class ItemList:
         return (self.stop - self.start) // self.max_len - 1
 
 
-class Node(ABC):
+class Encoder(ABC):
     size: int
 
     @abstractmethod
@@ -72,11 +72,11 @@ class Node(ABC):
     def images(self, start: int) -> Iterator[Image]:
         return iter(())
 
-    def lists(self, start: int) -> Iterator[ItemList]:
+    def lists(self, start: int) -> Iterator[RepeatedSpan]:
         return iter(())
 
 
-class _Leaf(Node):
+class _LeafEncoder(Encoder):
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.shape = shape
         self.count = int(np.prod(shape))
@@ -128,7 +128,7 @@ class _Leaf(Node):
             yield f"{field} holds infinity, or a number too large for float32"
 
 
-class _Numbers(_Leaf):
+class BoxEncoder(_LeafEncoder):
     """A Box or MultiBinary. Values with two finite bounds are scaled to [-1, 1]."""
 
     def __init__(self, space: spaces.Box | spaces.MultiBinary) -> None:
@@ -161,7 +161,7 @@ class _Numbers(_Leaf):
                 yield image
 
 
-class _Choices(_Leaf):
+class DiscreteEncoder(_LeafEncoder):
     """A Discrete or MultiDiscrete, one-hot."""
 
     def __init__(self, space: spaces.Discrete[Any] | spaces.MultiDiscrete) -> None:
@@ -192,13 +192,13 @@ class _Choices(_Leaf):
         return rows
 
 
-class _Fields(Node):
+class DictEncoder(Encoder):
     """A Dict, in order of its keys, or a Tuple."""
 
     def __init__(self, space: spaces.Dict | spaces.Tuple) -> None:
         self.is_dict = isinstance(space, spaces.Dict)
         items = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        self.children: dict[Any, Node] = {key: compile_space(child) for key, child in items}
+        self.children: dict[Any, Encoder] = {key: compile_space(child) for key, child in items}
         edges = [0, *accumulate(child.size for child in self.children.values())]
         self.spans = dict(zip(self.children, map(slice, edges, edges[1:]), strict=True))
         self.size = edges[-1]
@@ -258,12 +258,12 @@ class _Fields(Node):
         for key, child in self.children.items():
             yield from child.images(start + self.spans[key].start)
 
-    def lists(self, start: int) -> Iterator[ItemList]:
+    def lists(self, start: int) -> Iterator[RepeatedSpan]:
         for key, child in self.children.items():
             yield from child.lists(start + self.spans[key].start)
 
 
-class _List(Node):
+class RepeatedEncoder(Encoder):
     """A Repeated: for each place a 1 and its item, or zeros."""
 
     def __init__(self, space: Repeated) -> None:
@@ -325,16 +325,16 @@ class _List(Node):
         items = self.child.unflatten(places[..., 1:], reshape, repeated)
         return repeated(items, places[..., 0], self.max_len)
 
-    def lists(self, start: int) -> Iterator[ItemList]:
-        yield ItemList(start, start + self.size, self.max_len)
+    def lists(self, start: int) -> Iterator[RepeatedSpan]:
+        yield RepeatedSpan(start, start + self.size, self.max_len)
 
 
-def compile_space(space: spaces.Space[Any]) -> Node:
+def compile_space(space: spaces.Space[Any]) -> Encoder:
     if isinstance(space, Repeated):
-        return _List(space)
+        return RepeatedEncoder(space)
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        return _Fields(space)
+        return DictEncoder(space)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return _Choices(space)
+        return DiscreteEncoder(space)
     assert isinstance(space, spaces.Box | spaces.MultiBinary), space
-    return _Numbers(space)
+    return BoxEncoder(space)

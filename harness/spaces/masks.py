@@ -10,11 +10,11 @@ from harness.spaces.actions import ActionCodec
 
 MASK = "action_mask"
 """The key in an observation or an info, and the name of the column."""
-FORBIDDEN = -1e9
+MASKED_LOGIT = -1e9
 """The logit of a masked option. Infinity would make the entropy NaN."""
 
 
-class MaskMisfit(EnvError):
+class MaskShapeError(EnvError):
     """What is called an action mask has not the shape of one."""
 
     policy = ""
@@ -34,7 +34,7 @@ def read_masks(
     who: Callable[[int], str],
 ) -> np.ndarray:
     """Which logits each row may use. A row with no mask, or no action to take, may use all."""
-    options = sum(codec.choices)
+    options = sum(codec.discrete_sizes)
     allowed = np.ones((len(given), codec.logits), bool)
     if isinstance(given, np.ndarray) and given.size == len(given) * options:
         allowed[:, :options] = given.reshape(len(given), options)
@@ -44,7 +44,7 @@ def read_masks(
                 continue
             flat = _flat(given[row])
             if flat.size != options or flat.dtype.kind not in "biuf":
-                raise MaskMisfit(
+                raise MaskShapeError(
                     f"{who(row)}: action_mask is {given[row]!r:.60}, but {codec.space} needs "
                     f"{options} flags, one for each option."
                 )
@@ -54,7 +54,7 @@ def read_masks(
         is_possible = np.logical_or.reduceat(allowed[:, :options], codec.offsets, axis=1)
         if not is_possible.all():
             row, choice = np.argwhere(~is_possible)[0]
-            part = f" for part {choice} of the action" if len(codec.choices) > 1 else ""
+            part = f" for part {choice} of the action" if len(codec.discrete_sizes) > 1 else ""
             raise EnvError(
                 f"{who(row)}: action_mask allows nothing{part}. Allow an action that does "
                 "nothing, give the agent no observation on that step, or write "
@@ -64,7 +64,7 @@ def read_masks(
 
 
 def masked(logits: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-    return logits if allowed is None else np.where(allowed, logits, np.float32(FORBIDDEN))
+    return logits if allowed is None else np.where(allowed, logits, np.float32(MASKED_LOGIT))
 
 
 def _flat(mask: Any) -> np.ndarray:

@@ -20,29 +20,29 @@ from harness.runs.directory import (
     folder_name,
     resume_command,
 )
-from harness.runs.events import Observer
+from harness.runs.events import RunListener
 from harness.runs.reader import Location, StoredRun
-from harness.runs.s3 import Bucket, is_address
+from harness.runs.s3 import S3Mirror, is_address
 from harness.runs.summary import Summary
 from harness.signals import Signals
 from harness.training.preflight import resume as resuming
 from harness.training.preflight import tracking, warm_start
 from harness.training.preflight.prepare import Prepared, prepare
-from harness.training.preflight.slow_check import announced
-from harness.training.tune.recorder import Ledger
+from harness.training.preflight.slow_check import report_if_slow
+from harness.training.tune.recorder import RunRecorder
 
 
-def check(study: Study, observer: Observer) -> dict[str, Any]:
+def check(study: Study, listener: RunListener) -> dict[str, Any]:
     with (
         local.variables(_variables(study)),
-        announced(observer),
+        report_if_slow(listener),
         sources.in_use(study.references()),
     ):
-        return prepare(study, Path("runs"), observer).describe()
+        return prepare(study, Path("runs"), listener).describe()
 
 
-def train(study: Study, out: Location | None, observer: Observer) -> tuple[Path, Summary]:
-    bucket = Bucket(str(out)) if is_address(out) else None
+def train(study: Study, out: Location | None, listener: RunListener) -> tuple[Path, Summary]:
+    bucket = S3Mirror(str(out)) if is_address(out) else None
     folder = None if bucket or out is None else Path(out)
     with _session(study) as (signals, held):
         if bucket:
@@ -52,13 +52,13 @@ def train(study: Study, out: Location | None, observer: Observer) -> tuple[Path,
         elif folder:
             check_unused(folder)
         held.enter_context(sources.in_use(study.references()))
-        with announced(observer):
-            prepared = prepare(study, folder or Path("runs"), observer)
+        with report_if_slow(listener):
+            prepared = prepare(study, folder or Path("runs"), listener)
         local.refuse_second_ray()
-        signals.patient = True
+        signals.defer_first = True
         run = RunDirectory.create(study.experiment.name, folder)
         held.enter_context(run.held())
-        return _carry_out(prepared, Ledger(prepared, run, observer, bucket), signals, bucket)
+        return _carry_out(prepared, RunRecorder(prepared, run, listener, bucket), signals, bucket)
 
 
 def places_for(studies: Sequence[Study], out: str | None) -> list[str | None]:
@@ -69,15 +69,15 @@ def places_for(studies: Sequence[Study], out: str | None) -> list[str | None]:
     numbered = (f"{n}-{at}" if names.count(n) > 1 else n for at, n in enumerate(names, 1))
     places = [f"{out.rstrip('/')}/{name}" for name in numbered]
     for place in places:
-        Bucket(place).check_unused() if is_address(place) else check_unused(Path(place))
+        S3Mirror(place).check_unused() if is_address(place) else check_unused(Path(place))
     return list(places)
 
 
 def resume(
-    location: Location, overrides: Sequence[str], observer: Observer
+    location: Location, overrides: Sequence[str], listener: RunListener
 ) -> tuple[Path, Summary]:
     with ExitStack() as locks:
-        bucket = Bucket(str(location)) if is_address(location) else None
+        bucket = S3Mirror(str(location)) if is_address(location) else None
         if bucket:
             locks.enter_context(bucket.held())
             location = bucket.fetch(
@@ -85,14 +85,17 @@ def resume(
             )
         locks.enter_context(StoredRun.open(location).directory.held())
         stored = StoredRun.open(location)  # Now that nobody else can be changing it.
-        study, modest = resuming.study_of(stored, overrides)
+        study, fallback_study = resuming.study_of(stored, overrides)
         revision = resuming.revision_of(stored, study, overrides)
         resuming.refuse_to_start_over(stored, study, revision)
         with _session(study) as (signals, held):
             held.enter_context(sources.in_use(study.references()))
             recorded = stored.plan.get("data", {})
-            with announced(observer), missing_data_named(recorded, study.experiment) as missing:
-                prepared = prepare(study, stored.path, observer, modest)
+            with (
+                report_if_slow(listener),
+                missing_data_named(recorded, study.experiment) as missing,
+            ):
+                prepared = prepare(study, stored.path, listener, fallback_study)
                 resuming.check_checkpoints(stored, prepared)
             prepared.notes += stored.warnings + missing
             if revision.task:
@@ -102,15 +105,15 @@ def resume(
                 )
             if resuming.unfinished(stored, study, revision):
                 local.refuse_second_ray()
-            signals.patient = True
-            ledger = Ledger(prepared, stored.directory, observer, bucket)
+            signals.defer_first = True
+            recorder = RunRecorder(prepared, stored.directory, listener, bucket)
             try:
                 if stored.is_rebuilt:
                     stored.directory.set_aside(SUMMARY)
-                ledger.take_over(stored.summary, revision)
+                recorder.take_over(stored.summary, revision)
             except OSError as error:
                 raise _unwritable(stored.directory, error) from None
-            return _carry_out(prepared, ledger, signals, bucket)
+            return _carry_out(prepared, recorder, signals, bucket)
 
 
 @contextmanager
@@ -133,57 +136,57 @@ def _variables(study: Study) -> dict[str, str]:
 
 
 def _carry_out(
-    prepared: Prepared, ledger: Ledger, signals: Signals, bucket: Bucket | None
+    prepared: Prepared, recorder: RunRecorder, signals: Signals, bucket: S3Mirror | None
 ) -> tuple[Path, Summary]:
     is_abrupt = False
     failure: HarnessError | None = None
     try:
-        _write_down(prepared, ledger)
-        if ledger.unfinished and not signals.received:
-            _fit(prepared, ledger, signals)
+        _write_down(prepared, recorder)
+        if recorder.unfinished and not signals.received:
+            _fit(prepared, recorder, signals)
     except KeyboardInterrupt:
         signals.received, is_abrupt = signals.received or signal.SIGINT, True
     except HarnessError as error:
         failure = error
     except OSError as error:
-        failure = _unwritable(ledger.run, error)
+        failure = _unwritable(recorder.run, error)
     except BaseException as error:
-        ledger.close("failed", repr(error))
+        recorder.close("failed", repr(error))
         raise
     try:
-        ledger.close(
+        recorder.close(
             "interrupted" if signals.received else "failed", str(failure) if failure else None
         )
     except OSError as error:
-        failure = failure or _unwritable(ledger.run, error)
-    run = ledger.run
+        failure = failure or _unwritable(recorder.run, error)
+    run = recorder.run
     if not is_abrupt:
-        _report(ledger)
-    if not ledger.mirror():
+        _report(recorder)
+    if not recorder.mirror():
         lack = TrialError(f"The bucket lacks a part of the run. It is in {run.path}")
-        failure, bucket = failure or ledger.failure or lack, None
-    ledger.observer.ended(ledger.summary, run.path)
+        failure, bucket = failure or recorder.failure or lack, None
+    recorder.listener.on_end(recorder.summary, run.path)
 
     way_on = f"To continue: {resume_command(bucket.address if bucket else run.path)}"
     if failure:
         kind = next(k for k in (HardwareError, ConfigError, TrialError) if isinstance(failure, k))
         raise kind(f"{failure}\nWhat was saved before is intact. {way_on}")
-    if ledger.summary.status == "interrupted":
+    if recorder.summary.status == "interrupted":
         raise Interrupted(signals.received or signal.SIGINT, way_on)
-    if ledger.summary.status == "failed":
-        raise TrialError(f"{_failures(ledger.summary)}\nThe full logs are in {run.logs}")
-    return run.path, ledger.summary
+    if recorder.summary.status == "failed":
+        raise TrialError(f"{_failures(recorder.summary)}\nThe full logs are in {run.logs}")
+    return run.path, recorder.summary
 
 
 def _unwritable(run: RunDirectory, error: OSError) -> TrialError:
     return TrialError(f"Cannot write to {run.path}: {error.strerror or error}.")
 
 
-def _write_down(prepared: Prepared, ledger: Ledger) -> None:
+def _write_down(prepared: Prepared, recorder: RunRecorder) -> None:
     """Make the run self-contained."""
-    run, study = ledger.run, prepared.study
+    run, study = recorder.run, prepared.study
     description = prepared.describe()
-    ledger.save()
+    recorder.save()
     texts = {text for variant in study.variants() for text in texts_in(variant)}
     prepared.moved = sources.copy(run.path, study.references(), texts)
     description["notes"] += sources.warnings(run.path)
@@ -196,32 +199,32 @@ def _write_down(prepared: Prepared, ledger: Ledger) -> None:
         checkpoint.write(prepared.initial, initial)
     run.write_experiment(warm_start.pointing_at_the_copy(study.resolved()), prepared.moved)
     run.write_json(PLAN, description)
-    ledger.open(description)
+    recorder.open(description)
 
 
-def _fit(prepared: Prepared, ledger: Ledger, signals: Signals) -> None:
-    experiment, prepared.run = prepared.study.experiment, ledger.run.path
+def _fit(prepared: Prepared, recorder: RunRecorder, signals: Signals) -> None:
+    experiment, prepared.run = prepared.study.experiment, recorder.run.path
     with (
-        sources.linked(ledger.run.path),
-        remote.joined(experiment, ledger.run.path)
+        sources.linked(recorder.run.path),
+        remote.joined(experiment, recorder.run.path)
         if experiment.resources.address
-        else local.private_ray(prepared.plan, lambda: ledger.run.logs / "ray") as temp,
+        else local.private_ray(prepared.plan, lambda: recorder.run.logs / "ray") as temp,
     ):
         if not signals.received:
             with usercode.importing_quickly():
                 from harness.training.tune import tuner
 
-            tuner.fit(prepared, ledger, signals, temp)
+            tuner.fit(prepared, recorder, signals, temp)
 
 
-def _report(ledger: Ledger) -> None:
+def _report(recorder: RunRecorder) -> None:
     try:
         with usercode.importing_quickly():
             from harness.reporting import page
 
-        page.write([StoredRun.open(ledger.run.path)], None)
+        page.write([StoredRun.open(recorder.run.path)], None)
     except Exception as error:  # The results matter more than their report.
-        ledger.observer.said(f"Warning: there is no report.html: {error}")
+        recorder.listener.on_message(f"Warning: there is no report.html: {error}")
 
 
 def _failures(summary: Summary) -> str:

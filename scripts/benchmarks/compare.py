@@ -24,7 +24,7 @@ from harness import config
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 FRAMEWORKS = ("tensorflow", "torch")
-FEWEST_ITERATIONS, FEWEST_SECONDS, MOST_SECONDS = 3, 10, 900
+FEWEST_ITERATIONS, FEWEST_SECONDS, MAX_SECONDS = 3, 10, 900
 
 Lines = list[dict[str, Any]]
 SWARM = HERE / "swarm.yaml"
@@ -132,7 +132,7 @@ def measure(contender: str, settings: dict[str, Any], is_done: Callable[[Lines],
         try:
             with (home / "log").open() as log:
                 while not is_done(lines):
-                    if child.poll() is not None or time.time() - started > MOST_SECONDS:
+                    if child.poll() is not None or time.time() - started > MAX_SECONDS:
                         output.seek(0)
                         sys.exit(f"{contender} did not finish:\n{output.read()[-3000:]}")
                     time.sleep(1)

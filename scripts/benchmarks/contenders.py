@@ -21,11 +21,11 @@ def report(trained: float, return_mean: float | None) -> None:
 
 def with_harness(path: Path, workload: dict[str, Any]) -> None:
     from harness import config
-    from harness.runs.events import Observer
+    from harness.runs.events import RunListener
     from harness.training import run
 
-    class Reporter(Observer):
-        def changed(self, trial: Any, progress: float, result: Any) -> None:
+    class Reporter(RunListener):
+        def on_trial_update(self, trial: Any, progress: float, result: Any) -> None:
             if result:
                 report(trial.agent_steps_trained, trial.return_mean)
 

@@ -33,10 +33,10 @@ def main(source: str, observations: str, clients: str = "32") -> None:
     line = [sys.executable, "-m", "harness", "serve", source, "--port", str(port)]
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as server:
         try:
-            assert server.stdout and any("Serving" in said for said in server.stdout)
+            assert server.stdout and any("Serving" in on_message for on_message in server.stdout)
             with multiprocessing.Pool(int(clients)) as pool:
-                job = port, json.loads(observations), time.monotonic() + WARM_UP
-                answers = pool.starmap(ask, [job] * int(clients), chunksize=1)
+                spec = port, json.loads(observations), time.monotonic() + WARM_UP
+                answers = pool.starmap(ask, [spec] * int(clients), chunksize=1)
         finally:
             server.terminate()
     latencies = [1000 * each for client in answers for each in client]

@@ -19,12 +19,12 @@ import numpy as np
 
 from harness import backends
 from harness.algorithms import minibatches as batches
-from harness.algorithms.interfaces import Job
+from harness.algorithms.interfaces import TrialSpec
 from harness.cluster import local
 from harness.config import Experiment
 from harness.plan import SMALLEST_STORE, Plan, TrialPlan
 from harness.runs.checkpoint import Arrays
-from harness.sampling.probe import survey
+from harness.sampling.probe import probe_env
 
 STEPS, MINIBATCHES, LEARNING_RATE = 100, 4, 1e-3
 _AIRNET = {"source": "airnet", "args": {"aircraft": 6, "stations": 2}}
@@ -62,7 +62,7 @@ class Update:
     """One policy's: what went in, and what came out."""
 
     before: dict[str, Arrays]
-    batch: batches.Batch
+    batch: batches.TrainBatch
     minibatches: list[np.ndarray]
     after: dict[str, Arrays]
     losses: dict[str, float]
@@ -70,14 +70,16 @@ class Update:
 
 def build(case: str, framework: str, gpus: int = 0) -> Any:
     experiment = Experiment.model_validate({"framework": framework} | CASES[case])
-    return backends.build(Job(experiment, survey(experiment), TrialPlan(gpus=gpus), seed=0))
+    return backends.build(
+        TrialSpec(experiment, probe_env(experiment), TrialPlan(gpus=gpus), seed=0)
+    )
 
 
 def record(trainer: Any) -> Update:
     """Of the last policy."""
     name, learner = list(trainer.learners.items())[-1]
-    columns = trainer.env_runner.collect(STEPS, trainer.knowledge()).columns[name]
-    is_appo = trainer.job.experiment.algorithm == "APPO"
+    columns = trainer.env_runner.collect(STEPS, trainer.policy_weights()).columns[name]
+    is_appo = trainer.spec.experiment.algorithm == "APPO"
     batch = batches.for_appo(columns, 0.9) if is_appo else batches.for_ppo(columns)
     minibatches = np.array_split(np.arange(len(batch.arrays["rewards"])), MINIBATCHES)
     before = learner.export()
@@ -100,7 +102,7 @@ def replay(trainer: Any, update: Update, lr: float = LEARNING_RATE) -> dict[str,
     return distances | {"gradients": _distance(*map(_flat, moments))}
 
 
-def _fit(learner: Any, batch: batches.Batch, minibatches: Any, lr: float) -> dict[str, float]:
+def _fit(learner: Any, batch: batches.TrainBatch, minibatches: Any, lr: float) -> dict[str, float]:
     learner.set_coefficients(lr, 0.01, 0.2)
     losses: dict[str, float] = learner.fit(batch, minibatches)
     return losses

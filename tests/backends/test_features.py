@@ -14,7 +14,7 @@ from tests.support import case
 
 
 def sample(trainer, steps=40):
-    return trainer.env_runner.collect(steps, trainer.knowledge()).columns
+    return trainer.env_runner.collect(steps, trainer.policy_weights()).columns
 
 
 @pytest.mark.parametrize(
@@ -81,15 +81,15 @@ def attentive(**others):
 def test_attention_is_blind_to_padding_and_follows_a_reordering(build, others):
     trainer = scrambled(build(attentive(**others)))
     sample(trainer, 1)
-    actor, codec = trainer.env_runner._actors["shared"], trainer.job.layout.policies["shared"]
+    actor, codec = trainer.env_runner._actors["shared"], trainer.spec.layout.policies["shared"]
     items, order = np.random.default_rng(0).uniform(-1, 1, (6, 2)), [2, 0, 3, 1]
     lists = [items[:4], items[order], items[:4], [], items]
     rows = codec.observations.encode([{"own": [0.3], "others": list(x)} for x in lists], str)
     rows[2, :18].reshape(6, 3)[4:, 1:] = 55
     state = [np.repeat(part[None], 5, axis=0) for part in actor.initial_state]
-    decision = actor.act(rows, state, False, {})
+    output = actor.act(rows, state, False, {})
     alone = actor.act(rows[:1], [part[:1] for part in state], False, {})
-    (first, reordered, junk, empty, full), values = decision.logits, decision.values
+    (first, reordered, junk, empty, full), values = output.logits, output.values
 
     # The logits are those of `other`, of nobody, and of the six places.
     np.testing.assert_allclose(reordered[:4], first[:4], atol=1e-5)
@@ -128,12 +128,12 @@ def test_no_move_of_tic_tac_toe_is_illegal(build):
         "o": {"agents": "player_2", "fixed": "random"},
     }
     trainer = build(config, envs_per_runner=8)
-    fragment = trainer.env_runner.collect(10_000, trainer.knowledge())
+    fragment = trainer.env_runner.collect(10_000, trainer.policy_weights())
     rows = fragment.columns["x"].rows
     assert rows[MASK][np.arange(len(rows[MASK])), rows[c.ACTIONS][:, 0]].all()
     # An illegal move costs its maker 1 and pays the other nothing.
-    assert {episode.total for episode in fragment.tally.episodes} == {0}
-    assert min(episode.length for episode in fragment.tally.episodes) == 5
+    assert {episode.total for episode in fragment.episode_stats.episodes} == {0}
+    assert min(episode.length for episode in fragment.episode_stats.episodes) == 5
 
 
 def test_the_features_survive_a_checkpoint(build, tmp_path):
@@ -171,10 +171,11 @@ def test_a_frozen_opponent_samples_in_evaluation_and_training_is_undisturbed(bui
     trainer, twin = build(config), build(config)
     # Greedy against greedy would win always or never.
     wins = [
-        each.returns["a"] for each in trainer.env_runner.evaluate(90, trainer.knowledge()).episodes
+        each.returns["a"]
+        for each in trainer.env_runner.evaluate(90, trainer.policy_weights()).episodes
     ]
     assert 15 < sum(wins) < 45
-    again = trainer.env_runner.evaluate(90, trainer.knowledge()).episodes
+    again = trainer.env_runner.evaluate(90, trainer.policy_weights()).episodes
     assert [each.returns["a"] for each in again] == wins
     np.testing.assert_equal(sample(trainer)["b"].rows, sample(twin)["b"].rows)
     assert 15 < sum(evaluate(save(trainer), episodes=90)["policies"]["a"]["returns"]) < 45

@@ -56,7 +56,7 @@ def test_rllib_asks_for_what_the_plan_reserves(build, algorithm, gpus):
     trainer = build(settings("tasks.py:Steady", algorithm))
     backend = importlib.import_module(type(trainer).__module__)
     plan = TrialPlan(env_runners=3, learner_cpus=2, gpus=gpus)
-    config = backend.configure(dataclasses.replace(trainer.job, plan=plan))
+    config = backend.configure(dataclasses.replace(trainer.spec, plan=plan))
     learner = {"CPU": 2} | ({"GPU": gpus} if gpus else {})
     assert type(trainer).default_resource_request(config).bundles == [learner, *[{"CPU": 1}] * 3]
     with pytest.raises(TrialError, match="but the plan reserved"):
@@ -65,6 +65,6 @@ def test_rllib_asks_for_what_the_plan_reserves(build, algorithm, gpus):
 
 def test_weights_on_the_cpu_fail_a_trial_that_was_given_a_gpu(build):
     trainer = build(settings("tasks.py:Steady"))
-    trainer.job = type(trainer.job)(**vars(trainer.job) | {"plan": TrialPlan(gpus=1)})
+    trainer.spec = type(trainer.spec)(**vars(trainer.spec) | {"plan": TrialPlan(gpus=1)})
     with pytest.raises(TrialError, match="weights are on the CPU"):
         trainer._verified_device()

@@ -82,7 +82,7 @@ def test_vtrace_drops_the_value_after_a_truncation(torch):
 
 
 def test_the_default_module_ignores_the_previous_action(torch):
-    """The Arena appends it to the observation."""
+    """The MultiAgentVectorEnv appends it to the observation."""
     from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
 
     def size(flag):

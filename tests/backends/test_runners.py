@@ -23,7 +23,7 @@ def test_fragments_are_merged_and_normalisers_pooled(build, algorithm, model):
     assert pooled["count"] == 2 * 4 * (5 * 5 + 1)
     assert (*pooled["mean"], *pooled["squares"] / pooled["count"]) == pytest.approx((1.5, 0.25))
 
-    fragments = trainer._fleet.gather(trainer.knowledge())
+    fragments = trainer._runner_group.gather(trainer.policy_weights())
     merged = c.join_by_policy([each.columns for each in fragments])["shared"]
     assert merged.rows[c.REWARDS].tolist() == [1] * 80 + [2] * 80
     assert merged.rows[c.ENDS].tolist() == [False, False, False, True] * 40
@@ -38,19 +38,19 @@ def test_runners_that_are_lost_together_are_one_fault(build, algorithm):
     config = settings("tasks.py:Steady", algorithm, train_batch_size=48)
     trainer = build(config | {"recovery": {"restarts": 1}}, env_runners=3)
     trainer.train()
-    for runner in list(trainer._fleet._live.values())[1:]:
+    for runner in list(trainer._runner_group._live.values())[1:]:
         ray.kill(runner)
     results = [trainer.train() for _ in range(3)]
     assert sum(result.get("faults", 0) for result in results) == 1
     assert [result["env_steps"] for result in results] == [96, 144, 192]
 
-    ray.kill(trainer._fleet._live[1])
+    ray.kill(trainer._runner_group._live[1])
     with pytest.raises(TrialError, match="Gave up after 1 restarts"):
         [trainer.train() for _ in range(3)]
 
 
 def draws(trainer):
-    fragments = trainer._fleet.gather(trainer.knowledge())
+    fragments = trainer._runner_group.gather(trainer.policy_weights())
     rows = (each.columns["shared"].rows for each in fragments)
     return [(each[c.OBS][:8, 0], each[c.OBS][:8, 1], each[c.ACTIONS]) for each in rows]
 

@@ -26,17 +26,17 @@ class Replay:
     def __init__(self, actor, actions):
         self.actor, self.actions, self.initial_state = actor, actions, actor.initial_state
 
-    def act(self, rows, state, explore, aids):
-        decision = self.actor.act(rows, state, explore, aids)
+    def act(self, rows, state, explore, extras):
+        output = self.actor.act(rows, state, explore, extras)
         for index, row in enumerate(rows):
-            wanted = self.actions.get(number_of(row), decision.actions[index])
-            while (decision.actions[index] != wanted).any():
-                again = self.actor.act(rows, state, explore, aids)
-                decision.actions[index], decision.logp[index] = (
+            wanted = self.actions.get(number_of(row), output.actions[index])
+            while (output.actions[index] != wanted).any():
+                again = self.actor.act(rows, state, explore, extras)
+                output.actions[index], output.logp[index] = (
                     again.actions[index],
                     again.logp[index],
                 )
-        return decision
+        return output
 
 
 def config(model, anchored=True, batch=7):
@@ -63,7 +63,9 @@ def scrambled(trainer):
 
 
 def collect(trainer, steps, count):
-    return [trainer.env_runner.collect(steps, trainer.knowledge()).columns for _ in range(count)]
+    return [
+        trainer.env_runner.collect(steps, trainer.policy_weights()).columns for _ in range(count)
+    ]
 
 
 def by_number(columns):
@@ -87,7 +89,7 @@ def test_columns_are_equal_under_churn_turns_and_cuts(build, model):
     }
     trainer = scrambled(build(config(model)))
     runner = trainer.env_runner
-    runner.load_weights(trainer.knowledge().weights)
+    runner.load_weights(trainer.policy_weights().weights)
     runner._refresh_actors()
     runner._actors = {name: Replay(actor, actions) for name, actor in runner._actors.items()}
 
@@ -129,6 +131,6 @@ def test_numpy_acts_as_the_framework_does_with_every_activation(build):
     trainer = scrambled(build(settings | {"policies": policies}))
     for name, columns in collect(trainer, 8, 1)[0].items():
         actor = trainer.env_runner.make_actor(name, np.random.default_rng(0))
-        decision = actor.act(columns.rows[c.OBS], [], False, {})
-        np.testing.assert_allclose(columns.rows[c.LOGITS], decision.logits, atol=1e-5)
-        np.testing.assert_allclose(columns.rows[c.VALUES], decision.values, atol=1e-5)
+        output = actor.act(columns.rows[c.OBS], [], False, {})
+        np.testing.assert_allclose(columns.rows[c.LOGITS], output.logits, atol=1e-5)
+        np.testing.assert_allclose(columns.rows[c.VALUES], output.values, atol=1e-5)

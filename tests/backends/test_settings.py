@@ -19,7 +19,7 @@ def steady(algorithm="PPO", a=None, b=None, source="Steady", **more):
 
 
 def sample(trainer, steps=8):
-    return trainer.env_runner.collect(steps, trainer.knowledge()).columns
+    return trainer.env_runner.collect(steps, trainer.policy_weights()).columns
 
 
 def distance(before, after):
@@ -58,9 +58,9 @@ def test_models_and_updates_follow_each_policys_block(build):
 
 def test_a_frozen_policy_acts_and_stays_as_it_is(build):
     trainer = build(steady(a={"trainable": False}))
-    before = trainer.knowledge().weights
+    before = trainer.policy_weights().weights
     result = trainer.train()
-    after = trainer.knowledge().weights
+    after = trainer.policy_weights().weights
     assert distance(before["a"], after["a"]) == 0 < distance(before["b"], after["b"])
     assert (result["agent_steps"], result["agent_steps_trained"]) == (400, 200)
 

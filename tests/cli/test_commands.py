@@ -133,7 +133,7 @@ def test_time_left_covers_queued_trials_and_leaves_out_the_start():
 def test_a_terminal_gets_a_live_bar_with_the_time_left(tmp_path):
     screen = Console(file=io.StringIO(), force_terminal=True, width=160, _environ={"TERM": "xterm"})
     display = Display(SimpleNamespace(out=screen, err=screen, log_to=lambda path: None))
-    display.planned(check(overrides=["resources.gpu=none"]), tmp_path, 1)
+    display.on_plan(check(overrides=["resources.gpu=none"]), tmp_path, 1)
     trial = TrialSummary("trial_000", {"x": "[/b]"}, 0, "columnar", return_mean=1234.5)
     trial.score = 7
     result = {
@@ -141,8 +141,8 @@ def test_a_terminal_gets_a_live_bar_with_the_time_left(tmp_path):
         "gpu": {"utilisation": 6, "memory_mib": 900},
     }
     for trial.iterations in (1, 2):
-        display.changed(trial, trial.iterations / 4, result)
-    display.ended(Summary("name", "PPO", "torch", "interrupted", [trial]), tmp_path)
+        display.on_trial_update(trial, trial.iterations / 4, result)
+    display.on_end(Summary("name", "PPO", "torch", "interrupted", [trial]), tmp_path)
     shown = screen.file.getvalue()
     assert "━" in shown
     assert "score 7, sampling 3.0 s, learning 1.0 s, GPU 6% 900 MiB, 0:00:00 left" in shown

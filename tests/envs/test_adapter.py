@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from harness import ConfigError
-from harness.envs.vector.env import Arena, open_envs
-from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Orders
-from harness.sampling.probe import survey
+from harness.envs.vector.env import MultiAgentVectorEnv, make_envs
+from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Actions
+from harness.sampling.probe import probe_env
 from tests.support import case, experiment
 
 TEMPLATE = """
@@ -46,36 +46,44 @@ def source(folder, code):
 
 def refusal(*args, **settings):
     with pytest.raises(ConfigError) as caught:
-        survey(experiment(*args, **settings))
+        probe_env(experiment(*args, **settings))
     return str(caught.value)
 
 
 def play(settings, choose=lambda layout, step: 0):
     """One episode. Returns the arrivals as (policy, kind, reward, row), and the tally."""
-    layout = survey(settings)
-    arena, seen, over = Arena(open_envs(settings, [0]), layout, settings), [], False
-    arena.reset(0, seed=0)
+    layout = probe_env(settings)
+    vector_env, seen, over = (
+        MultiAgentVectorEnv(make_envs(settings, [0]), layout, settings),
+        [],
+        False,
+    )
+    vector_env.reset(0, seed=0)
     while True:
         orders = {}
-        for name, each in arena.take().items():
+        for name, each in vector_env.poll().items():
             seen += zip(
-                [name] * len(each.kinds), each.kinds, each.rewards, each.observations, strict=True
+                [name] * len(each.step_types),
+                each.step_types,
+                each.rewards,
+                each.observations,
+                strict=True,
             )
-            if len(slots := each.slots[each.kinds <= NEXT]):
+            if len(slots := each.slots[each.step_types <= NEXT]):
                 codec = layout.policies[name].actions
-                action = choose(layout, arena.tally.env_steps)
-                orders[name] = Orders(
+                action = choose(layout, vector_env.episode_stats.env_steps)
+                orders[name] = Actions(
                     slots, np.full((len(slots), codec.width), action, codec.dtype)
                 )
         if over:
-            return seen, arena.tally
-        over = bool(arena.step([0], orders))
+            return seen, vector_env.episode_stats
+        over = bool(vector_env.step([0], orders))
 
 
 def test_gymnasium_by_id_tells_a_time_limit_from_a_fall():
-    seen, tally = play(experiment("CartPole-v1", {"max_episode_steps": 3}))
+    seen, episode_stats = play(experiment("CartPole-v1", {"max_episode_steps": 3}))
     assert [kind for _, kind, _, _ in seen] == [FIRST, NEXT, NEXT, TRUNCATED]
-    assert tally.episodes[0].total == 3
+    assert episode_stats.episodes[0].total == 3
     assert play(experiment("CartPole-v1"))[0][-1][1] == TERMINATED
 
 
@@ -118,21 +126,21 @@ def test_a_turn_based_loser_is_paid_for_its_last_move(tmp_path):
         def __init__(self):
             super().__init__(tictactoe_v3.env())
     """
-    seen, tally = play(
+    seen, episode_stats = play(
         experiment(source(tmp_path, code), policies="per_agent"), lambda _, step: step
     )
     endings = {name: reward for name, kind, reward, _ in seen if kind == TERMINATED}
-    assert endings == tally.episodes[0].returns == {"player_1": 1, "player_2": -1}
-    assert tally.agent_steps == 7
+    assert endings == episode_stats.episodes[0].returns == {"player_1": 1, "player_2": -1}
+    assert episode_stats.agent_steps == 7
 
 
 def test_previous_action_and_reward_follow_the_observation():
     model = {"use_lstm": True, "lstm_use_prev_action": True, "lstm_use_prev_reward": True}
     rllib = {"environment": {"clip_rewards": 0.25}}
     settings = experiment("CartPole-v1", {"max_episode_steps": 2}, model=model, rllib=rllib)
-    seen, tally = play(settings, lambda _, step: step)
+    seen, episode_stats = play(settings, lambda _, step: step)
     assert [row[4:].tolist() for *_, row in seen] == [[0, 0, 0], [1, 0, 0.25], [0, 1, 0.25]]
-    assert tally.episodes[0].total == 2
+    assert episode_stats.episodes[0].total == 2
 
 
 def test_a_returning_agent_starts_a_new_trajectory():
@@ -141,12 +149,12 @@ def test_a_returning_agent_starts_a_new_trajectory():
     settings = experiment(
         case("scripted.py:Scripted"), {"episodes": [(steps, "truncate")]}, policies="per_agent"
     )
-    seen, tally = play(settings)
+    seen, episode_stats = play(settings)
     assert [(kind, reward) for name, kind, reward, _ in seen if name == "a_0"] == [
         *[(FIRST, 0), (NEXT, 1), (TERMINATED, 1)],
         *[(FIRST, 0), (TRUNCATED, 1)],
     ]
-    assert (tally.episodes[0].total, tally.uncredited_rewards) == (5, 2)
+    assert (episode_stats.episodes[0].total, episode_stats.uncredited_rewards) == (5, 2)
 
 
 def test_the_last_observation_survives_a_reset_that_reuses_its_array(tmp_path):
@@ -159,12 +167,12 @@ def test_the_last_observation_survives_a_reset_that_reuses_its_array(tmp_path):
             return {"ac_0": {"x": self.x}}
     """
     settings = experiment(source(tmp_path, code))
-    arena = Arena(open_envs(settings, [0]), survey(settings), settings)
-    arena.reset(0)
-    while arena.take() and not arena.step([0], {}):
+    vector_env = MultiAgentVectorEnv(make_envs(settings, [0]), probe_env(settings), settings)
+    vector_env.reset(0)
+    while vector_env.poll() and not vector_env.step([0], {}):
         pass
-    arena.reset(0)
-    assert arena.take()["shared"].observations.tolist() == [[0.5], [0]]
+    vector_env.reset(0)
+    assert vector_env.poll()["shared"].observations.tolist() == [[0.5], [0]]
 
 
 def test_an_agent_that_comes_late_gives_its_policy_its_spaces(tmp_path):
@@ -177,8 +185,8 @@ def test_an_agent_that_comes_late_gives_its_policy_its_spaces(tmp_path):
             return Discrete(5 if agent == "bs_0" else 2)
     """
     policies = {"ac": {"agents": "ac_*"}, "bs": {"agents": ["bs_0"]}}
-    layout = survey(experiment(source(tmp_path, code), policies=policies))
-    assert {name: each.actions.choices for name, each in layout.policies.items()} == {
+    layout = probe_env(experiment(source(tmp_path, code), policies=policies))
+    assert {name: each.actions.discrete_sizes for name, each in layout.policies.items()} == {
         "ac": [2],
         "bs": [5],
     }
@@ -204,7 +212,7 @@ def test_an_agent_needs_exactly_one_policy(patterns, expected):
 def test_a_policy_without_agents_is_refused_or_warned_of(tmp_path):
     policies = {"all": {"agents": "??_*"}, "ships": {"agents": "ship_*"}}
     assert "policies.ships.agents (ship_*) matches none" in refusal(policies=policies)
-    (note,) = survey(experiment(source(tmp_path, "Mine = Base"), policies=policies)).notes
+    (note,) = probe_env(experiment(source(tmp_path, "Mine = Base"), policies=policies)).notes
     assert "ship_*" in note
 
 
@@ -274,15 +282,15 @@ def test_arguments_go_as_a_dict_or_as_keywords(tmp_path, signature, size):
         def __init__(self, {signature}):
             self.action_space = Discrete({size})
     """
-    layout = survey(experiment(source(tmp_path, code), {"size": 7}))
-    assert (layout.policies["shared"].actions.choices, layout.notes) == ([7], [])
+    layout = probe_env(experiment(source(tmp_path, code), {"size": 7}))
+    assert (layout.policies["shared"].actions.discrete_sizes, layout.notes) == ([7], [])
 
 
 def test_an_argument_that_nothing_reads_is_reported(tmp_path):
     assert "env.args.aircaft is no argument of the environment. Did you mean aircraft?" in refusal(
         args={"aircaft": 3}
     )
-    (note,) = survey(experiment(case("old_style_env.py:Relay"), {"max_step": 3})).notes
+    (note,) = probe_env(experiment(case("old_style_env.py:Relay"), {"max_step": 3})).notes
     assert note.startswith("env.args.max_step has not been read")
 
 
@@ -311,14 +319,14 @@ def test_attributes_that_only_look_like_a_list_of_agents_are_passed_over(tmp_pat
         def get_action_space(self, agent):
             return Discrete(3)
     """
-    layout = survey(experiment(source(tmp_path, code), policies="per_agent"))
-    choices = {name: policy.actions.choices for name, policy in layout.policies.items()}
+    layout = probe_env(experiment(source(tmp_path, code), policies="per_agent"))
+    choices = {name: policy.actions.discrete_sizes for name, policy in layout.policies.items()}
     assert choices == {"ac_0": [2], "bs_0": [3]}
 
 
 def test_a_file_named_like_a_standard_module_leaves_that_module_alone(tmp_path):
     (tmp_path / "random.py").write_text(TEMPLATE + "import random\nassert random.Random\n")
-    assert survey(experiment(f"{tmp_path}/random.py:Base")).policies["shared"].agents == (
+    assert probe_env(experiment(f"{tmp_path}/random.py:Base")).policies["shared"].agents == (
         "ac_0",
         "bs_0",
     )

@@ -8,11 +8,11 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from harness import ConfigError
 from harness.envs import Repeated
-from harness.envs.serialization import describe_space, space_from
-from harness.envs.vector.env import Arena, open_envs
-from harness.envs.vector.global_state import PooledView
-from harness.envs.vector.timestep import FIRST, TERMINATED, Arrivals
-from harness.sampling.probe import survey
+from harness.envs.serialization import space_from_json, space_to_json
+from harness.envs.vector.env import MultiAgentVectorEnv, make_envs
+from harness.envs.vector.global_state import MeanPooledState
+from harness.envs.vector.timestep import FIRST, TERMINATED, TimeSteps
+from harness.sampling.probe import probe_env
 from harness.spaces.actions import ActionCodec
 from harness.spaces.masks import MASK, read_masks
 from tests.support import case, experiment
@@ -31,7 +31,7 @@ def test_a_mask_may_be_flat_or_nested(mask):
 
 def test_a_mask_that_allows_nothing_names_the_agent():
     with pytest.raises(ConfigError, match="Agent a_0, step 0: action_mask allows nothing for part"):
-        survey(experiment(case("teamwork.py:Locked"), {"allow_nothing": True}))
+        probe_env(experiment(case("teamwork.py:Locked"), {"allow_nothing": True}))
 
 
 MISFIT = """
@@ -45,11 +45,11 @@ class Env(Steady):
 def test_what_is_no_mask_is_a_warning_unless_masks_are_insisted_on(tmp_path):
     (tmp_path / "misfit.py").write_text(MISFIT)
     env = {"source": f"{tmp_path}/misfit.py:Env"}
-    layout = survey(experiment(env=env))
+    layout = probe_env(experiment(env=env))
     assert layout.policies["shared"].masked is False
     assert "needs 2 flags" in layout.notes[0]
     with pytest.raises(ConfigError, match=r"Agent a_0, step 1: action_mask is \[1, 1, 1\]"):
-        survey(experiment(env=env | {"action_mask": True}))
+        probe_env(experiment(env=env | {"action_mask": True}))
 
 
 @pytest.mark.parametrize("face", ["arrays", "dicts"])
@@ -59,18 +59,18 @@ def test_airnet_masks_its_empty_places_and_a_function_gets_raw_observations(face
         "bs": {"agents": "bs_*", "fixed": case("teamwork.py:keep_quiet")},
     }
     settings = experiment(args={"face": face}, policies=policies)
-    arena = Arena(open_envs(settings, [0]), survey(settings), settings)
-    arena.reset(0, 0)
-    (arrivals,) = arena.take().values()
-    filled = arrivals.observations[:, : 31 * 11 : 11]
+    vector_env = MultiAgentVectorEnv(make_envs(settings, [0]), probe_env(settings), settings)
+    vector_env.reset(0, 0)
+    (timesteps,) = vector_env.poll().values()
+    filled = timesteps.observations[:, : 31 * 11 : 11]
     assert 0 < filled.mean() < 0.5
-    np.testing.assert_array_equal(arrivals.aids[MASK], np.tile(np.c_[np.ones(16), filled], 3))
+    np.testing.assert_array_equal(timesteps.extras[MASK], np.tile(np.c_[np.ones(16), filled], 3))
 
 
 def test_a_functions_stray_action_is_named():
     policies = {"a": {"agents": "a_*"}, "b": {"agents": "b_*", "fixed": case("teamwork.py:stray")}}
     with pytest.raises(ConfigError, match=r"policies.b.fixed gave 7 for agent b_0"):
-        survey(experiment(case("teamwork.py:Duel"), policies=policies))
+        probe_env(experiment(case("teamwork.py:Duel"), policies=policies))
 
 
 def test_encoding_an_action_undoes_decoding():
@@ -80,11 +80,11 @@ def test_encoding_an_action_undoes_decoding():
 
 
 def test_the_pool_holds_the_agents_that_are_present_in_each_environment():
-    pool = PooledView(survey(experiment(case("tasks.py:Steady"))), 2)
+    pool = MeanPooledState(probe_env(experiment(case("tasks.py:Steady"))), 2)
 
-    def arrive(slots, envs, kinds, values):
-        columns = map(np.array, (slots, envs, kinds, [0.0] * len(slots)))
-        return pool({"shared": Arrivals(*columns, np.array(values, np.float32)[:, None])})
+    def arrive(slots, envs, step_types, values):
+        columns = map(np.array, (slots, envs, step_types, [0.0] * len(slots)))
+        return pool({"shared": TimeSteps(*columns, np.array(values, np.float32)[:, None])})
 
     first = arrive([0, 1, 2], [0, 0, 1], [FIRST] * 3, [1, 3, 10])
     np.testing.assert_allclose(first, [[2, np.log(3)], [10, np.log(2)]])
@@ -105,8 +105,8 @@ def test_the_pool_holds_the_agents_that_are_present_in_each_environment():
     ids=str,
 )
 def test_a_space_survives_json(space):
-    text = json.dumps(describe_space(space), allow_nan=False)
-    assert space_from(json.loads(text), "x") == space
+    text = json.dumps(space_to_json(space), allow_nan=False)
+    assert space_from_json(json.loads(text), "x") == space
 
 
 @pytest.mark.parametrize(
@@ -124,4 +124,4 @@ def test_a_space_survives_json(space):
 )
 def test_a_faulty_space_is_named(spec, expected):
     with pytest.raises(ConfigError, match=expected):
-        space_from(spec, "x")
+        space_from_json(spec, "x")

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.envs import Repeated
-from harness.envs.vector.normalizer import Moments, Normalizer
+from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
 from harness.errors import EnvError
 from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import canonical
@@ -150,7 +150,7 @@ def test_batches_and_stacks_encode_as_a_plain_loop_does(space, seed):
 def test_any_flat_action_decodes_into_the_space(space, seed):
     codec = ActionCodec(space)
     rows = codec.random(5, np.random.default_rng(seed))
-    rows[:, len(codec.choices) :] *= 3
+    rows[:, len(codec.discrete_sizes) :] *= 3
     assert all(action in space for action in codec.decode(rows))
 
 
@@ -189,7 +189,7 @@ def test_an_unsupported_space_names_its_field():
 
 def test_runners_moments_add_up_to_those_of_all_their_rows():
     rows = np.random.default_rng(0).normal(50, 3, (90, 2))
-    total, runners = Moments.none(2), [Normalizer(2, learning=True) for _ in range(2)]
+    total, runners = RunningMeanStd.none(2), [Normalizer(2, learning=True) for _ in range(2)]
     for index, part in enumerate(np.split(rows, 6)):
         runner = runners[index % 2]
         runner.shared = total

@@ -10,15 +10,15 @@ import pynvml
 import pytest
 
 from harness import usercode
-from harness.algorithms.interfaces import Job
+from harness.algorithms.interfaces import TrialSpec
 from harness.cluster import doctor
 from harness.hardware import verify
 from harness.hardware.advice import UNKNOWN, known_fix
 from harness.hardware.docker_probe import Engine, EngineError, Probed
-from harness.hardware.gpu_monitor import Meter
+from harness.hardware.gpu_monitor import GpuMonitor
 from harness.hardware.verify import KernelRun
 from harness.plan import GIB, TrialPlan
-from harness.runs.events import Observer
+from harness.runs.events import RunListener
 from tests.support import FRAMEWORKS, ROOT, USERS_ENVIRONMENT, experiment, harness
 
 WSL = {"proc/sys/kernel/osrelease": "6.6-microsoft-standard-WSL2"}
@@ -28,7 +28,7 @@ WORKS = KernelRun("", 13000, ["sm_80", "sm_86"], ["cuda:0"], True)
 
 
 def examine(machine, **options):
-    found = doctor.Doctor(FRAMEWORKS[0], machine=machine, **options).examine(Observer())
+    found = doctor.Doctor(FRAMEWORKS[0], machine=machine, **options).examine(RunListener())
     return [f"{link['name']} {link['status']}" for link in found["links"]], found
 
 
@@ -111,7 +111,7 @@ def test_with_no_image_the_fix_builds_the_one_that_was_asked_for(
     monkeypatch.setattr(usercode, "is_installed", lambda name: False)
     monkeypatch.setattr(Engine, "our_image", lambda *_: None)
     monkeypatch.setattr(Engine, "run", lambda *_: Probed("executable file not found"))
-    found = doctor.Doctor(asked, machine=machine()).examine(Observer())
+    found = doctor.Doctor(asked, machine=machine()).examine(RunListener())
     assert f"`docker compose build {service}`" in found["links"][-1]["fix"]
 
 
@@ -219,17 +219,17 @@ def test_the_meter_reads_the_trials_own_card_and_does_without_missing_figures(dr
     load = [80]
     driver([("WSL2", 4 << 20), ("Linux", 8 << 20, None, load)])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
-    meter = Meter()
+    gpu_monitor = GpuMonitor()
     for load[0], readings in ((80, 1), (20, 2)):
-        count = len(meter._readings)
-        while len(meter._readings) < count + readings:
+        count = len(gpu_monitor._readings)
+        while len(gpu_monitor._readings) < count + readings:
             time.sleep(0.01)
-    meter.close()
-    figures = meter.drain()
+    gpu_monitor.close()
+    figures = gpu_monitor.drain()
     assert 20 < figures["utilisation"] < 80 and figures["memory_mib"] == 4
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    (meter := Meter()).close()
-    assert meter.drain() == {"memory_mib": 2}
+    (gpu_monitor := GpuMonitor()).close()
+    assert gpu_monitor.drain() == {"memory_mib": 2}
 
 
 @pytest.mark.parametrize(
@@ -241,13 +241,13 @@ def test_the_meter_reads_the_trials_own_card_and_does_without_missing_figures(dr
     ],
 )
 def test_running_out_of_gpu_memory_names_the_settings(text):
-    from harness.sampling.probe import survey
+    from harness.sampling.probe import probe_env
     from harness.training.tune.trainable import failure
 
     settings = experiment(training={"minibatch_size": 9000})
-    job = Job(settings, survey(settings), TrialPlan(gpus=0.25, gpu_memory=2 * GIB), 0)
-    advice = failure(RuntimeError(text), job)
+    spec = TrialSpec(settings, probe_env(settings), TrialPlan(gpus=0.25, gpu_memory=2 * GIB), 0)
+    advice = failure(RuntimeError(text), spec)
     assert "lower training.minibatch_size from 9000" in advice
     assert "raise resources.gpus_per_trial from 0.25, which allows 2.0 GiB" in advice
     on_host = text.replace("GPU_0_bfc", "cpu").replace("GPU", "CPU").replace("CUDA", "host")
-    assert "The GPU ran out" not in failure(RuntimeError(on_host), job)
+    assert "The GPU ran out" not in failure(RuntimeError(on_host), spec)

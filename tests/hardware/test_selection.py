@@ -82,7 +82,7 @@ from tests.test_plan import plan_for
 
 plan = plan_for(cores=1, cards=2, shared=0.25)
 plan, seen = replace(plan, gpu_variables={"CUDA_VISIBLE_DEVICES": "GPU-strong,GPU-weak"}), []
-with tempfile.TemporaryDirectory() as logs, cluster.private_ray(plan, Path(logs)):
+with tempfile.TemporaryDirectory() as logs, local.private_ray(plan, Path(logs)):
     for share in (1, 0.5):
         group = ray.util.placement_group([{"CPU": 1, "GPU": share}])
         task = ray.remote(lambda: os.environ["CUDA_VISIBLE_DEVICES"])

@@ -104,8 +104,8 @@ def test_every_way_of_acting_agrees_with_training(build, save, tmp_path):
     assert len(np.unique(taken, axis=0)) > 5
 
     # Training's own evaluation draws its first seed so.
-    seed = int(trainer.job.rng(2).integers(2**31, size=1)[0])
-    (episode,) = trainer.env_runner.evaluate(1, trainer.knowledge()).episodes
+    seed = int(trainer.spec.rng(2).integers(2**31, size=1)[0])
+    (episode,) = trainer.env_runner.evaluate(1, trainer.policy_weights()).episodes
     assert harness.evaluate(run, episodes=1, seed=seed)["return_mean"] == pytest.approx(
         episode.total
     )

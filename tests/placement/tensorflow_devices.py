@@ -15,12 +15,12 @@ from unittest import mock
 import numpy as np
 
 from harness import backends
-from harness.algorithms.interfaces import Job
+from harness.algorithms.interfaces import TrialSpec
 from harness.cluster import local
 from harness.config import load
 from harness.plan import SMALLEST_STORE, Plan, TrialPlan
 from harness.runs import checkpoint
-from harness.sampling.probe import survey
+from harness.sampling.probe import probe_env
 
 DEVICE = "CPU:1"
 
@@ -85,11 +85,11 @@ def examine(file):
     import tensorflow as tf
 
     experiment = load(file).experiment
-    layout, folder = survey(experiment), file.with_suffix("")
+    layout, folder = probe_env(experiment), file.with_suffix("")
     folder.mkdir()
     with tf.device(DEVICE), without_rllibs_pin():
         trainer, restored = (
-            backends.build(Job(experiment, layout, TrialPlan(), s)) for s in (0, 1)
+            backends.build(TrialSpec(experiment, layout, TrialPlan(), s)) for s in (0, 1)
         )
         trainer.train()
         checkpoint.write(trainer.snapshot(), folder)

@@ -10,7 +10,7 @@ import pytest
 from harness import ConfigError, evaluate, report, resume
 from harness.runs.progress_table import ProgressTable
 from harness.runs.reader import StoredRun
-from harness.runs.trial_directory import TrialFolder
+from harness.runs.trial_directory import TrialDirectory
 from tests.training.test_resume import stored
 
 
@@ -94,7 +94,7 @@ def test_a_trial_with_no_checkpoint_left_is_not_started_over(tmp_path, loss):
 
 
 def test_the_table_has_a_column_for_every_metric_and_no_formula(tmp_path):
-    folder = TrialFolder(tmp_path / "trial")
+    folder = TrialDirectory(tmp_path / "trial")
     table = ProgressTable(folder)
     results = [{}, {"evaluation": {"score": -2}}, {"fault": "=1+1\nsecond"}, {"config": {"a": 1}}]
     for iteration, result in enumerate(results, 1):

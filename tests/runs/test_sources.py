@@ -107,7 +107,7 @@ def test_what_lies_above_the_code_keeps_its_place(freeze, tmp_path, monkeypatch,
 def test_a_large_file_is_read_from_the_original_and_named_when_it_is_gone(
     freeze, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(source_files, "MOST_DATA_BYTES", 100)
+    monkeypatch.setattr(source_files, "MAX_DATA_BYTES", 100)
     code = HERE + "assert (HERE / 'big').read_text() and (HERE / 'small').read_text()"
     run, big = freeze({"env.py": code, "big": "x" * 101, "small": "x"}), tmp_path / "project/big"
     assert list(json.loads((run / "source.json").read_text())["source"]["not_copied"]) == ["big"]

@@ -7,12 +7,12 @@ import pytest
 from harness import ConfigError
 from harness.runs import checkpoint
 from harness.runs.checkpoint import Snapshot
-from harness.runs.trial_directory import TrialFolder, best_of
+from harness.runs.trial_directory import TrialDirectory, best_of
 
 
 def snapshot(iteration, score=0.0):
-    facts = {"score": score, "scores": {"recent": []}}
-    return Snapshot("torch", iteration, facts, {"a": {"weights": {"w": np.arange(500.0)}}})
+    metadata = {"score": score, "scores": {"recent": []}}
+    return Snapshot("torch", iteration, metadata, {"a": {"weights": {"w": np.arange(500.0)}}})
 
 
 def iterations(stored):
@@ -21,7 +21,7 @@ def iterations(stored):
 
 @pytest.fixture
 def folder(tmp_path):
-    return TrialFolder(tmp_path / "trial")
+    return TrialDirectory(tmp_path / "trial")
 
 
 def test_the_newest_and_the_best_are_kept(folder):
@@ -87,7 +87,7 @@ def test_a_line_that_a_kill_cut_short_does_not_spoil_the_next(folder):
 
 def test_a_newer_format_is_no_damage(folder):
     (stored,) = folder.save(snapshot(1), 1)
-    (stored.path / checkpoint.FACTS).write_text(json.dumps({"format": 2}))
+    (stored.path / checkpoint.METADATA).write_text(json.dumps({"format": 2}))
     with pytest.raises(ConfigError, match="from a newer harness"):
         folder.rewind()
     assert stored.path.exists()

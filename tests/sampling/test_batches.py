@@ -7,7 +7,7 @@ from harness.algorithms import minibatches as batches
 from harness.config import Training
 from harness.errors import TrialError
 from harness.sampling import rollout as c
-from harness.sampling.actor import Chooser
+from harness.sampling.actor import ActionSampler
 from harness.spaces.actions import ActionCodec
 
 CODEC = ActionCodec(Tuple([Discrete(2), Box(-1, 1, (1,)), Discrete(3)]))
@@ -15,7 +15,9 @@ LOGITS = np.array([0.3, -0.2, 1.0, -1.0, 0.5, 0.7, -0.4], np.float32)
 
 
 def test_actions_follow_their_distribution_and_carry_its_log_probability():
-    actions, logp, _ = Chooser(CODEC, np.random.default_rng(0))(np.tile(LOGITS, (20_000, 1)), True)
+    actions, logp, _ = ActionSampler(CODEC, np.random.default_rng(0))(
+        np.tile(LOGITS, (20_000, 1)), True
+    )
     first, second, real = actions[:, 0].astype(int), actions[:, 1].astype(int), actions[:, 2]
     odds = special.softmax(LOGITS[:2]), special.softmax(LOGITS[2:5])
     np.testing.assert_allclose(np.bincount(first) / 20_000, odds[0], atol=0.01)
@@ -26,7 +28,7 @@ def test_actions_follow_their_distribution_and_carry_its_log_probability():
 
 
 def test_without_exploration_the_likeliest_action_is_taken():
-    actions, _, _ = Chooser(CODEC, np.random.default_rng(0))(LOGITS[None], False)
+    actions, _, _ = ActionSampler(CODEC, np.random.default_rng(0))(LOGITS[None], False)
     assert actions[0].tolist() == pytest.approx([0, 0, 0.7])
 
 
@@ -35,7 +37,7 @@ def test_without_exploration_the_likeliest_action_is_taken():
 )
 def test_a_models_bad_output_is_named(logits, word):
     with pytest.raises(TrialError, match=word):
-        Chooser(CODEC, np.random.default_rng(0))(logits[None], True)
+        ActionSampler(CODEC, np.random.default_rng(0))(logits[None], True)
 
 
 def columns(count, ends, lengths=None):

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.envs.adapters import dialect_of
-from harness.envs.vector.env import Arena, open_envs
+from harness.envs.adapters import adapter_for
+from harness.envs.vector.env import MultiAgentVectorEnv, make_envs
 from harness.sampling import rollout as c
-from harness.sampling.actor import Decision
+from harness.sampling.actor import ActorOutput
 from harness.sampling.collector import Collector
-from harness.sampling.probe import survey
+from harness.sampling.probe import probe_env
 from tests.cases.scripted import AGENTS, EVENTS, Scripted, ScriptedArrays, number_of
 from tests.support import case, experiment
 
@@ -26,7 +26,7 @@ SETTINGS = experiment(
         for name, (gamma, lambda_) in RATES.items()
     },
 )
-LAYOUT = survey(SETTINGS)
+LAYOUT = probe_env(SETTINGS)
 
 
 class Summing:
@@ -37,11 +37,11 @@ class Summing:
     def __init__(self, width=2):
         self.width, self.calls = width, 0
 
-    def act(self, rows, state, explore, aids):
+    def act(self, rows, state, explore, extras):
         self.calls += 1
         after, zeros = state[0] + rows[:, 1:2], np.zeros(len(rows), np.float32)
         actions = np.zeros((len(rows), self.width), np.int64)
-        return Decision(actions, zeros, zeros[:, None], after[:, 0] * rows[:, 1], [after])
+        return ActorOutput(actions, zeros, zeros[:, None], after[:, 0] * rows[:, 1], [after])
 
 
 def transitions(log):
@@ -120,12 +120,17 @@ scripts = st.lists(
 )
 def test_any_schedule_of_joins_exits_turns_and_cuts(face, schedules, cuts, whole):
     envs = [face(script, first_number=10_000 * index) for index, script in enumerate(schedules)]
-    arena = Arena([dialect_of(env) for env in envs], LAYOUT, SETTINGS)
-    collector = Collector(arena, {name: Summing() for name in RATES}, SETTINGS, [0] * len(envs))
+    vector_env = MultiAgentVectorEnv([adapter_for(env) for env in envs], LAYOUT, SETTINGS)
+    collector = Collector(
+        vector_env, {name: Summing() for name in RATES}, SETTINGS, [0] * len(envs)
+    )
     for cut in cuts:
         known = [len(env.log) for env in envs]
-        sample, tally = collector.collect(cut, whole_episodes=whole), arena.tally.drain()
-        assert tally.env_steps >= cut if whole else tally.env_steps == cut
+        sample, episode_stats = (
+            collector.collect(cut, whole_episodes=whole),
+            vector_env.episode_stats.drain(),
+        )
+        assert episode_stats.env_steps >= cut if whole else episode_stats.env_steps == cut
         assert not whole or all(env.now == 0 for env in envs)
         for name in RATES:
             rows = {
@@ -141,8 +146,11 @@ def test_any_schedule_of_joins_exits_turns_and_cuts(face, schedules, cuts, whole
 
 def airnet(envs, **args):
     settings = experiment("airnet", args)
-    arena, actor = Arena(open_envs(settings, range(envs)), survey(settings), settings), Summing(3)
-    return Collector(arena, {"shared": actor}, settings, range(envs)), arena, actor
+    vector_env, actor = (
+        MultiAgentVectorEnv(make_envs(settings, range(envs)), probe_env(settings), settings),
+        Summing(3),
+    )
+    return Collector(vector_env, {"shared": actor}, settings, range(envs)), vector_env, actor
 
 
 def test_one_forward_pass_serves_all_agents_and_environments():
@@ -152,17 +160,17 @@ def test_one_forward_pass_serves_all_agents_and_environments():
 
 
 def test_memory_stays_flat_while_ever_new_ids_come_and_go():
-    collector, arena, _ = airnet(1, aircraft=8, max_steps=3, face="dicts")
-    arena.worlds._admission._REMEMBERED = 50
+    collector, vector_env, _ = airnet(1, aircraft=8, max_steps=3, face="dicts")
+    vector_env.env_batch._validator._REMEMBERED = 50
     sizes = []
     tracemalloc.start()
     for _ in range(2):
         for _ in range(60):
             collector.collect(6)
-            arena.tally.drain()
+            vector_env.episode_stats.drain()
         gc.collect()
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert arena._dialects[0].env.flights > 1900
+    assert vector_env._adapters[0].env.flights > 1900
     # Keeping a single string for each id would take more.
     assert sizes[1] - sizes[0] < 40_000

@@ -18,10 +18,10 @@ import pytest
 from harness import ConfigError, load_policy
 from harness.client import PolicyClient, ServerError
 from harness.config.settings import Server
-from harness.envs.vector.episode_stats import Tally
+from harness.envs.vector.episode_stats import EpisodeStats
 from harness.sampling import rollout as c
-from harness.sampling.actor import Decision
-from harness.sampling.probe import survey
+from harness.sampling.actor import ActorOutput
+from harness.sampling.probe import probe_env
 from harness.serving.address import check_address
 from harness.serving.collector import ExternalCollector
 from harness.spaces.masks import MASK, masked
@@ -41,9 +41,9 @@ class Highest:
 
     initial_state = ()
 
-    def act(self, rows, state, explore, aids):
-        logits = masked(np.tile(np.arange(3, dtype=np.float32), (len(rows), 1)), aids[MASK])
-        return Decision(logits.argmax(1)[:, None], np.zeros(len(rows)), logits, rows[:, 0], ())
+    def act(self, rows, state, explore, extras):
+        logits = masked(np.tile(np.arange(3, dtype=np.float32), (len(rows), 1)), extras[MASK])
+        return ActorOutput(logits.argmax(1)[:, None], np.zeros(len(rows)), logits, rows[:, 0], ())
 
 
 @pytest.fixture
@@ -52,15 +52,17 @@ def server():
     started = []
 
     def server(steps=10**9, **settings):
-        port, tally, done = free_port(), Tally(), threading.Event()
+        port, episode_stats, done = free_port(), EpisodeStats(), threading.Event()
         chosen = experiment(
             env=SPACES, policies={"p": {"agents": "a*"}}, server={"port": port, **settings}
         )
-        collector = ExternalCollector(survey(chosen), chosen, {"p": Highest()}, tally, {})
+        collector = ExternalCollector(
+            probe_env(chosen), chosen, {"p": Highest()}, episode_stats, {}
+        )
 
         def work():
-            while tally.env_steps < steps and not done.is_set():
-                collector._desk.work(steps - tally.env_steps)
+            while episode_stats.env_steps < steps and not done.is_set():
+                collector._batcher.work(steps - episode_stats.env_steps)
 
         def batch():
             thread.join(20)
@@ -68,7 +70,9 @@ def server():
 
         (thread := threading.Thread(target=work, daemon=True)).start()
         started.append((done, collector))
-        return SimpleNamespace(port=port, url=f"127.0.0.1:{port}", tally=tally, batch=batch)
+        return SimpleNamespace(
+            port=port, url=f"127.0.0.1:{port}", episode_stats=episode_stats, batch=batch
+        )
 
     yield server
     for done, collector in started:
@@ -105,8 +109,8 @@ def test_rewards_exits_and_cuts_reach_the_right_rows(server):
     table = np.c_[rows[c.OBS], rows[c.REWARDS], rows[c.TERMINATED], rows[c.NEXT_VALUES]]
     expected = [[0.1, 11, 0, 0.3], [0.3, 200, 0, 0.5], [0.2, 2, 1, 0], [0.4, 5, 0, 0.6]]
     np.testing.assert_allclose(table, expected, atol=1e-6)
-    assert [each.total for each in running.tally.episodes] == [218]
-    assert running.tally.info_means() == {"speed": 7}
+    assert [each.total for each in running.episode_stats.episodes] == [218]
+    assert running.episode_stats.info_means() == {"speed": 7}
 
 
 def test_a_vanished_client_stalls_nobody_and_its_episode_is_truncated(server):
@@ -127,7 +131,7 @@ def test_a_vanished_client_stalls_nobody_and_its_episode_is_truncated(server):
     other.end_episode(episode)
     rows = running.batch()
     assert rows[c.TERMINATED].tolist() == [False, True, True]
-    assert (rows[c.NEXT_VALUES][0], len(running.tally.episodes)) == (pytest.approx(0.7), 2)
+    assert (rows[c.NEXT_VALUES][0], len(running.episode_stats.episodes)) == (pytest.approx(0.7), 2)
 
 
 BAD = [

@@ -96,9 +96,9 @@ def test_a_run_outlasts_its_reader_a_hangup_under_nohup_and_a_suspension(tmp_pat
         child.stdout.close()
         os.killpg(child.pid, signal.SIGHUP)
         wait_for_more(run)
-        everyone = [int(path.split(b"/")[2]) for path in processes_in(tmp_path)]
+        all_policies = [int(path.split(b"/")[2]) for path in processes_in(tmp_path)]
         for number in (signal.SIGSTOP, signal.SIGCONT):
-            subprocess.run(["kill", f"-{number}", *map(str, everyone)], capture_output=True)
+            subprocess.run(["kill", f"-{number}", *map(str, all_policies)], capture_output=True)
             time.sleep(6 if number == signal.SIGSTOP else 0)
         wait_for_more(run)
         os.killpg(child.pid, signal.SIGINT)
@@ -173,10 +173,10 @@ def test_a_run_whose_folder_goes_is_saved_in_a_place_that_is_named(tmp_path, acc
         else:
             (tmp_path / "run").rename(tmp_path / "new name")
         assert child.wait(60) == 1
-        said = child.stderr.read()
+        on_message = child.stderr.read()
     (run,) = (each for each in tmp_path.iterdir() if each.is_dir())
     assert run.name == {"renamed": "new name", "deleted": "run-rescued"}[accident]
-    assert str(run) in said and "Traceback" not in said
+    assert str(run) in on_message and "Traceback" not in on_message
     assert is_saved(run) and len(rows(run)) > 5
     assert len((run / "tune/trial_000/progress.csv").read_text().splitlines()) == 1 + len(rows(run))
     assert evaluate(run, episodes=1)["return_mean"] == 16
@@ -193,8 +193,8 @@ harness.train({str(path)!r}, out="first")
 assert dict(os.environ) == before
 import ray
 from harness.cluster import local
-with cluster.starting_a_node(), cluster.loopback_only():  # Stock Ray would ask who hosts it.
-    os.environ.update(cluster.LOOPBACK)
+with local.starting_a_node(), local.loopback_only():  # Stock Ray would ask who hosts it.
+    os.environ.update(local.LOOPBACK)
     ray.init(num_cpus=1, include_dashboard=False)
 assert ray.get(ray.remote(lambda: 3).remote()) == 3
 try:

@@ -11,7 +11,7 @@ from harness.config import Study, Trial, load
 from harness.hardware import Gpu, Inventory
 from harness.models.size import network_size
 from harness.plan import GIB, Footprint, TrialPlan, make_plan
-from harness.sampling.probe import survey
+from harness.sampling.probe import probe_env
 from harness.training.preflight import costs
 from tests.backends.test_features import attentive
 from tests.backends.test_learning import LSTM, settings
@@ -35,16 +35,16 @@ def overrides_in(error):
 )
 def test_the_figures_are_those_of_a_real_iteration(build, config):
     trainer = build(config)
-    job, result = trainer.job, trainer.train()["policies"]["shared"]
-    cost = costs.cost_of(job.experiment, job.layout, job.plan).policies["shared"]
+    spec, result = trainer.spec, trainer.train()["policies"]["shared"]
+    cost = costs.cost_of(spec.experiment, spec.layout, spec.plan).policies["shared"]
     assert (cost.rows, cost.gradient_steps) == (result["rows"], result["gradient_steps"])
     assert trainer.learners["shared"].gradient_steps() == cost.gradient_steps
-    model = job.experiment.settings_of("shared").model
+    model = spec.experiment.settings_of("shared").model
     weights = sum(each.size for each in trainer.learners["shared"].weights().values())
     # PyTorch's LSTM has a second bias.
-    spare = 4 * model.lstm_cell_size * model.use_lstm * (job.experiment.framework == "torch")
-    assert network_size(job.layout.policies["shared"], model).weights == weights - spare
-    rows = trainer.env_runner.collect(120, trainer.knowledge()).columns["shared"].rows
+    spare = 4 * model.lstm_cell_size * model.use_lstm * (spec.experiment.framework == "torch")
+    assert network_size(spec.layout.policies["shared"], model).weights == weights - spare
+    rows = trainer.env_runner.collect(120, trainer.policy_weights()).columns["shared"].rows
     assert cost.batch_memory == pytest.approx(2 * sum(a.nbytes for a in rows.values()), rel=0.3)
 
 
@@ -81,7 +81,7 @@ def test_what_the_gpu_cannot_hold_is_refused_by_the_policys_own_setting(tmp_path
     chosen, plan, room = load(path).experiment, TrialPlan(gpus=1), Footprint(999 * GIB, 8 * GIB)
     # Two towers of 4e8 weights, each with a gradient and two moments, in 4 bytes.
     with pytest.raises(HardwareError, match=r"12.0 GiB of GPU memory, and can have 8.0") as raised:
-        costs.refuse_excess(chosen, survey(chosen), plan, room)
+        costs.refuse_excess(chosen, probe_env(chosen), plan, room)
     assert overrides_in(raised.value) == ["policies.p.model.fcnet_hiddens=[10000,10000]"]
 
 

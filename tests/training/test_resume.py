@@ -143,7 +143,7 @@ def test_a_full_disk_ends_the_run_with_its_results_intact(tmp_path):
 @pytest.mark.ray
 @pytest.mark.slow
 def test_a_run_in_a_bucket_is_resumed_and_scored_from_there(tmp_path, s3):
-    from harness.runs.s3 import Bucket
+    from harness.runs.s3 import S3Mirror
 
     env = {key: value for key, value in os.environ.items() if key.startswith("AWS_")}
     settings = SMALL | {"env": {"source": case("tasks.py:Steady")}, "stop": {"iterations": 1}}
@@ -155,7 +155,7 @@ def test_a_run_in_a_bucket_is_resumed_and_scored_from_there(tmp_path, s3):
     shutil.rmtree(tmp_path / "runs")
     result = harness("resume", s3, "--set", "stop.iterations=2", cwd=tmp_path, env=env)
     assert result.returncode == 0, result.stderr
-    copy = Bucket(s3).fetch(tmp_path / "copy")
+    copy = S3Mirror(s3).fetch(tmp_path / "copy")
     assert [each.name for each in copy.glob("tune/*/checkpoint_*")] == ["checkpoint_000002"]
     assert (len(rows(copy)), (copy / "report.html").exists()) == (2, True)
     assert evaluate(s3, episodes=1)["iteration"] == 2

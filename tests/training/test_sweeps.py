@@ -16,7 +16,7 @@ from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
 from harness.runs.summary import TrialSummary
 from harness.training.tune.schedulers import scheduler_for
-from harness.training.tune.searcher import Agenda
+from harness.training.tune.searcher import TrialQueue
 from tests.support import ROOT, USERS_ENVIRONMENT, case, harness, write
 from tests.training.test_resume import rows
 from tests.training.test_runs import SMALL, summary
@@ -133,31 +133,31 @@ def test_optuna_closes_in_gives_every_seed_the_same_draw_and_remembers(tmp_path)
     space = {"training.gamma": {"uniform": [0, 1]}, "model.fcnet_hiddens": {"choice": [[4], [8]]}}
     search = {"space": space, "searcher": "optuna", "samples": 40}
     study = config.load(write(tmp_path, PAID | {"search": search, "seeds": [0, 1], "model": None}))
-    ledger = fake_ledger(study, tmp_path)
+    recorder = fake_ledger(study, tmp_path)
     for count in (61, 19):  # The second agenda is a resumed run's.
-        agenda = Agenda(study, ledger, 1)
+        queue = TrialQueue(study, recorder, 1)
         for _ in range(count):
-            name = agenda.suggest("")["trial"]["id"]
-            assert agenda.suggest("") is None
-            entry = ledger.entries[name]
+            name = queue.suggest("")["trial"]["id"]
+            assert queue.suggest("") is None
+            entry = recorder.entries[name]
             entry.status, entry.score = "finished", -abs(entry.params["training.gamma"] - 0.3)
-            ledger.unfinished.remove(name)
-            agenda.ended(name)
-    entries = list(ledger.entries.values())
+            recorder.unfinished.remove(name)
+            queue.ended(name)
+    entries = list(recorder.entries.values())
     assert [each.params for each in entries[::2]] == [each.params for each in entries[1::2]]
     # Draws at random would miss by 0.25 at the median.
     assert np.median([each.score for each in entries[20:50]]) > -0.12
-    known = agenda._optuna._search._ot_study.trials
+    known = queue._optuna._search._ot_study.trials
     assert [trial.value for trial in known] == [each.score for each in entries[::2]]
-    assert agenda.suggest("") == Agenda.FINISHED
+    assert queue.suggest("") == TrialQueue.FINISHED
 
 
 def test_asha_remembers_the_scores_from_before_a_resume(tmp_path):
     settings = PAID | {"search": {"scheduler": "asha", "every": 2}, "seeds": [0, 1]}
     study = config.load(write(tmp_path, settings))
-    ledger = fake_ledger(study, tmp_path)
-    ledger.run.trial("trial_000").append({"iterations": 2, "score": 5})
-    asha = scheduler_for(study.experiment.search, ledger)
+    recorder = fake_ledger(study, tmp_path)
+    recorder.run.trial("trial_000").append({"iterations": 2, "score": 5})
+    asha = scheduler_for(study.experiment.search, recorder)
     trial = SimpleNamespace(config={"trial": {"id": "trial_001"}})
     results = ({"iterations": n, "score": 1} for n in (1, 2))
     assert [asha.on_trial_result(None, trial, each) for each in results] == ["CONTINUE", "STOP"]

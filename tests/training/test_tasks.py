@@ -8,7 +8,7 @@ from harness import check, evaluate, report
 from harness.config.settings import Stop
 from harness.runs.reader import StoredRun
 from harness.runs.stopping import progress
-from harness.runs.trial_directory import Change, TrialFolder, best_of
+from harness.runs.trial_directory import Change, TrialDirectory, best_of
 from harness.training.preflight import resume as resuming
 from tests.runs.test_trial_folder import iterations, snapshot
 from tests.support import case, harness, write
@@ -78,7 +78,7 @@ def test_what_the_environment_imports_and_reads_is_part_of_the_task(tmp_path, na
 
 
 def test_each_task_keeps_its_best_and_a_rewind_moves_the_change_back(tmp_path):
-    folder = TrialFolder(tmp_path / "trial")
+    folder = TrialDirectory(tmp_path / "trial")
     folder.write_changes([Change(2, 1)])
     for iteration, score in enumerate([9, 8, 2, 1, 0], 1):
         kept = folder.save(snapshot(iteration, score), keep=1)

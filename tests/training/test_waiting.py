@@ -21,27 +21,27 @@ BIG = {"trial_000": TrialPlan(env_runners=3, gpus=1)}
 SMALL_NODE, GPU_NODE = Node("small", 8), Node("gpu", 1, 1)
 
 
-def watch(nodes=(), growth=(), listening=None):
+def watch(nodes=(), autoscaler_capacity=(), listening=None):
     words = []
-    ledger = SimpleNamespace(
-        observer=SimpleNamespace(said=words.append),
+    recorder = SimpleNamespace(
+        listener=SimpleNamespace(on_message=words.append),
         warn=lambda name, text: words.append(f"Warning: {text}"),
         entries={"a": SimpleNamespace(iterations=7)},
     )
-    return Watchdog(ledger, lambda: nodes, lambda: growth, listening), words
+    return Watchdog(recorder, lambda: nodes, lambda: autoscaler_capacity, listening), words
 
 
 def test_a_trial_that_fits_nowhere_is_ended_after_a_grace():
     watchdog, _ = watch([SMALL_NODE])
-    assert [watchdog.look([], BIG, now) for now in (0, 19)] == [None, None]
-    assert watchdog.look([], BIG, 20) == (
+    assert [watchdog.check([], BIG, now) for now in (0, 19)] == [None, None]
+    assert watchdog.check([], BIG, 20) == (
         "trial_000 needs 1 CPUs and 1 GPUs on one node, and 3 more CPUs anywhere, and can never "
         "be placed. Ray has: small with 8 CPUs and 0 GPUs."
     )
 
 
 @pytest.mark.parametrize(
-    ("nodes", "growth", "running", "said"),
+    ("nodes", "autoscaler_capacity", "running", "on_message"),
     [
         ([SMALL_NODE, GPU_NODE], [], [], "Waiting for Ray to free or start them."),
         ([SMALL_NODE], [SMALL_NODE, GPU_NODE], [], "Waiting for the cluster to grow."),
@@ -49,17 +49,17 @@ def test_a_trial_that_fits_nowhere_is_ended_after_a_grace():
     ],
     ids=["another job", "scaling up", "our own queue"],
 )
-def test_an_ordinary_wait_is_told_of_and_not_ended(nodes, growth, running, said):
-    watchdog, words = watch(nodes, growth)
-    assert not any(watchdog.look(running, BIG, now) for now in range(130))
-    assert [word.endswith(said) for word in words] == [True] * 2 * bool(said)
+def test_an_ordinary_wait_is_told_of_and_not_ended(nodes, autoscaler_capacity, running, on_message):
+    watchdog, words = watch(nodes, autoscaler_capacity)
+    assert not any(watchdog.check(running, BIG, now) for now in range(130))
+    assert [word.endswith(on_message) for word in words] == [True] * 2 * bool(on_message)
 
 
 def test_a_stall_is_judged_by_the_trials_own_pace():
     watchdog, words = watch()
-    watchdog.heard("a", 20, now=0)
+    watchdog.heartbeat("a", 20, now=0)
     for now in range(200):
-        watchdog.look(["a"], {}, now)
+        watchdog.check(["a"], {}, now)
     assert words[0].startswith(
         "Warning: Stalled: iteration 8 of a has taken 100 s, and the others about 20"
     )
@@ -68,8 +68,8 @@ def test_a_stall_is_judged_by_the_trials_own_pace():
 
 def test_a_server_with_no_clients_says_where_it_listens():
     watchdog, words = watch(listening="http://127.0.0.1:9900")
-    watchdog.heard("a", now=0)
-    watchdog.look(["a"], {}, 30)
+    watchdog.heartbeat("a", now=0)
+    watchdog.check(["a"], {}, 30)
     assert words[0].startswith("Waiting for clients at http://127.0.0.1:9900")
 
 
@@ -81,7 +81,7 @@ def test_a_check_that_hangs_says_where(monkeypatch):
         while not words:
             time.sleep(0.01)
 
-    with slow_check.announced(SimpleNamespace(said=words.append)):
+    with slow_check.report_if_slow(SimpleNamespace(on_message=words.append)):
         my_slow_reset()
     assert f"now in my_slow_reset() at {__file__}" in words[0]
 
@@ -117,8 +117,8 @@ import dataclasses
 from harness.cli.app import app
 from harness.cluster import local
 from harness.training.tune import watchdog
-start, watchdog.GRACE_SECONDS = cluster._start, 2
-cluster._start = lambda plan, temp: start(dataclasses.replace(plan, num_cpus=0), temp)
+start, watchdog.GRACE_SECONDS = local._start, 2
+local._start = lambda plan, temp: start(dataclasses.replace(plan, num_cpus=0), temp)
 app()"""
     path = write(tmp_path, SMALL | {"env": {"source": case("tasks.py:Steady")}})
     line = [sys.executable, "-c", program, "train", path, "--out", tmp_path / "run"]

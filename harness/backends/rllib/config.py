@@ -6,7 +6,7 @@ from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 
 from harness import usercode
-from harness.algorithms.interfaces import Job
+from harness.algorithms.interfaces import TrialSpec
 from harness.backends.rllib.env import RLlibEnv, policy_of
 from harness.config import Training
 from harness.errors import TrialError
@@ -24,13 +24,13 @@ def loss_settings(algorithm: str, training: Training) -> dict[str, Any]:
     return {key: getattr(training, key) for key in _LOSS_SETTINGS + _OWN_LOSS_SETTINGS[algorithm]}
 
 
-def base_config(job: Job, runner_class: type) -> Any:
-    experiment, plan = job.experiment, job.plan
+def base_config(spec: TrialSpec, runner_class: type) -> Any:
+    experiment, plan = spec.experiment, spec.plan
     options = experiment.rllib
     config: Any = APPOConfig() if experiment.algorithm == "APPO" else PPOConfig()
     config.environment(
         RLlibEnv,
-        env_config={"job": job},
+        env_config={"job": spec},
         # The action codec scales and clips, for both samplers.
         normalize_actions=False,
         clip_actions=False,
@@ -48,9 +48,9 @@ def base_config(job: Job, runner_class: type) -> Any:
     # The Loop draws the minibatches. RLlib would refuse one of more rows than the batch has steps.
     config.training(train_batch_size=experiment.batch_size)
     config.minibatch_size = 1 if experiment.algorithm == "PPO" else None
-    config.multi_agent(policy_mapping_fn=policy_of, policy_map_capacity=len(job.layout.policies))
+    config.multi_agent(policy_mapping_fn=policy_of, policy_map_capacity=len(spec.layout.policies))
     config.fault_tolerance(restart_failed_env_runners=False)
-    config.debugging(seed=job.seed, log_level=options.debugging.log_level, log_sys_usage=False)
+    config.debugging(seed=spec.seed, log_level=options.debugging.log_level, log_sys_usage=False)
     if reference := options.callbacks.callbacks_class:
         config.callbacks(UserCallbacks.of(reference))
     return config

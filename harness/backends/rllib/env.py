@@ -1,13 +1,13 @@
-"""An Arena as a MultiAgentEnv, for RLlib's own samplers."""
+"""An MultiAgentVectorEnv as a MultiAgentEnv, for RLlib's own samplers."""
 
 from typing import Any
 
 import numpy as np
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
-from harness.algorithms.interfaces import Job
-from harness.envs.vector.env import Arena
-from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Orders
+from harness.algorithms.interfaces import TrialSpec
+from harness.envs.vector.env import MultiAgentVectorEnv
+from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Actions
 
 WAS_TERMINATED = "harness_terminated"
 ById = dict[str, Any]
@@ -22,13 +22,13 @@ class RLlibEnv(MultiAgentEnv):
 
     It also ends an episode once every agent that it knows is done, even if others arrive. So when
     that happens it is told that the episode is over, and its next reset() carries on from there.
-    Returns are counted in the Arena, which sees the true episodes.
+    Returns are counted in the MultiAgentVectorEnv, which sees the true episodes.
     """
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        job: Job = config["job"]
-        self._policies = job.layout.policies
+        spec: TrialSpec = config["job"]
+        self._policies = spec.layout.policies
         self.possible_agents = list(self._policies)
         self.observation_spaces = {name: p.flat_space for name, p in self._policies.items()}
         self.action_spaces = {name: p.actions.flat_space for name, p in self._policies.items()}
@@ -38,10 +38,10 @@ class RLlibEnv(MultiAgentEnv):
         self._newcomers: list[tuple[str, int, np.ndarray]] = []
         self._lives = 0
 
-    def attach(self, arena: Arena, seed: int) -> None:
+    def attach(self, vector_env: MultiAgentVectorEnv, seed: int) -> None:
         """Give it the real environment, which RLlib's idle copies never need."""
-        self._arena = arena
-        arena.reset(0, seed)
+        self._vector_env = vector_env
+        vector_env.reset(0, seed)
         self._read()
 
     def get_observation_space(self, agent_id: Any) -> Any:
@@ -83,16 +83,20 @@ class RLlibEnv(MultiAgentEnv):
             if acting := [alias for alias in actions if policy_of(alias) == name]:
                 rows = np.array([actions[alias] for alias in acting]).reshape(len(acting), -1)
                 slots = np.array([self._slots[alias] for alias in acting])
-                orders[name] = Orders(slots, rows.astype(policy.actions.dtype))
-        if self._arena.step([0], orders):
-            self._arena.reset(0)
+                orders[name] = Actions(slots, rows.astype(policy.actions.dtype))
+        if self._vector_env.step([0], orders):
+            self._vector_env.reset(0)
         return self._read()
 
     def _read(self) -> dict[str, tuple[np.ndarray, float, int]]:
         seen = {}
-        for name, arrivals in self._arena.take().items():
-            rows = arrivals.observations.reshape(-1, *self._shapes[name])
-            facts = arrivals.slots.tolist(), arrivals.kinds.tolist(), arrivals.rewards.tolist()
+        for name, timesteps in self._vector_env.poll().items():
+            rows = timesteps.observations.reshape(-1, *self._shapes[name])
+            facts = (
+                timesteps.slots.tolist(),
+                timesteps.step_types.tolist(),
+                timesteps.rewards.tolist(),
+            )
             for slot, kind, reward, row in zip(*facts, rows, strict=True):
                 if kind == FIRST:
                     self._newcomers.append((name, slot, row))

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import ray
 
-from harness import clock
-from harness.algorithms.interfaces import Job
-from harness.backends.rllib import activity
-from harness.backends.rllib.env_runner import Fragment, Knowledge, SamplingFault
+from harness import activity, clock
+from harness.algorithms.interfaces import TrialSpec
+from harness.backends.rllib.env_runner import PolicyWeights, RolloutResult, SamplingFault
 from harness.errors import TrialError
 
 WINDOW = 20
@@ -27,10 +26,10 @@ class _Request(NamedTuple):
     """How many there had been when it was made."""
 
 
-class Fleet:
-    def __init__(self, job: Job, group: Any) -> None:
+class RunnerGroup:
+    def __init__(self, spec: TrialSpec, group: Any) -> None:
         """`group` is RLlib's EnvRunnerGroup."""
-        self._job, self._group, self._local = job, group, group.local_env_runner
+        self._spec, self._group, self._local = spec, group, group.local_env_runner
         self._live: dict[int, Any] = dict(enumerate(group._worker_manager.actors().values(), 1))
         self._starting: dict[int, tuple[Any, Any]] = {}
         self._ahead: list[_Request] = []
@@ -48,27 +47,27 @@ class Fleet:
     def size(self) -> int:
         return len(self._live)
 
-    def gather(self, knowledge: Knowledge) -> list[Fragment]:
+    def gather(self, policy_weights: PolicyWeights) -> list[RolloutResult]:
         """One batch. For APPO the runners start on the next at once, while this one is learned."""
         self._batches += 1
-        missing = self._job.experiment.batch_size
-        fragments: list[Fragment] = []
+        missing = self._spec.experiment.batch_size
+        fragments: list[RolloutResult] = []
         while missing:
             requests, self._ahead = self._ahead, []
             if not requests or fragments:
-                requests, self._ahead = self._request(missing, knowledge, 0), requests
+                requests, self._ahead = self._request(missing, policy_weights, 0), requests
             if not requests:
-                return [*fragments, self._collect_here(missing, knowledge)]
-            if self._job.experiment.algorithm == "APPO" and not self._ahead and not fragments:
-                self._ahead = self._request(self._job.experiment.batch_size, knowledge, 1)
-            limit = self._job.experiment.rllib.env_runners.sample_timeout_s
+                return [*fragments, self._collect_here(missing, policy_weights)]
+            if self._spec.experiment.algorithm == "APPO" and not self._ahead and not fragments:
+                self._ahead = self._request(self._spec.experiment.batch_size, policy_weights, 1)
+            limit = self._spec.experiment.rllib.env_runners.sample_timeout_s
             deadline = limit and clock.now() + limit
             answers = [self._wait(request, deadline) for request in requests]
             fragments += filter(None, answers)
             missing = sum(r.steps for r, got in zip(requests, answers, strict=True) if not got)
         return fragments
 
-    def despite_faults(self, work: Callable[[], T]) -> T:
+    def with_retries(self, work: Callable[[], T]) -> T:
         while True:
             try:
                 return work()
@@ -87,23 +86,25 @@ class Fleet:
             ray.wait(closing, num_returns=len(closing), timeout=5)
         self._group._worker_manager.clear()
 
-    def _collect_here(self, steps: int, knowledge: Knowledge) -> Fragment:
-        def collect() -> Fragment:
-            return self._local.collect(steps, knowledge, self._failures, self._ends_episodes(0))
+    def _collect_here(self, steps: int, policy_weights: PolicyWeights) -> RolloutResult:
+        def collect() -> RolloutResult:
+            return self._local.collect(
+                steps, policy_weights, self._failures, self._ends_episodes(0)
+            )
 
         # RLlib's sampler cannot go on after an exception, and this one has no process to replace.
-        return self.despite_faults(collect) if self._job.plan.sampler == "columnar" else collect()
+        return self.with_retries(collect) if self._spec.plan.sampler == "columnar" else collect()
 
     def _ends_episodes(self, ahead: int) -> bool:
         """Whether the environments are closed after this batch, or the one so many ahead."""
-        period = self._job.plan.finish_episodes_every
-        return bool(period and (self._job.first_iteration + self._batches + ahead) % period == 0)
+        period = self._spec.plan.finish_episodes_every
+        return bool(period and (self._spec.first_iteration + self._batches + ahead) % period == 0)
 
-    def _request(self, steps: int, knowledge: Knowledge, ahead: int) -> list[_Request]:
+    def _request(self, steps: int, policy_weights: PolicyWeights, ahead: int) -> list[_Request]:
         self._welcome_replacements()
         if not self._live:
             return []
-        shared, shares = ray.put(knowledge), self._job.plan.shares(steps, len(self._live))
+        shared, shares = ray.put(policy_weights), self._spec.plan.shares(steps, len(self._live))
         arguments = shared, self._failures, self._ends_episodes(ahead)
         return [
             _Request(index, runner, share, runner.collect.remote(share, *arguments), self._failures)
@@ -111,17 +112,17 @@ class Fleet:
             if share
         ]
 
-    def _wait(self, request: _Request, deadline: float | None) -> Fragment | None:
+    def _wait(self, request: _Request, deadline: float | None) -> RolloutResult | None:
         self._await(request, deadline)
         try:
-            fragment: Fragment = ray.get(request.answer)
+            fragment: RolloutResult = ray.get(request.answer)
             if request.failures >= self._last_fault:
                 self._unconfirmed.discard(request.runner)
             return fragment
         except ray.exceptions.RayTaskError as error:
             if not isinstance(error.cause, SamplingFault):
                 raise TrialError(str(error.cause)) from None
-            cause, is_usable = str(error.cause), self._job.plan.sampler == "columnar"
+            cause, is_usable = str(error.cause), self._spec.plan.sampler == "columnar"
         except _DEATHS as error:
             cause, is_usable = _died(error), False
         # A request that was made ahead fails with a runner whose loss is already counted.
@@ -136,7 +137,7 @@ class Fleet:
         with activity.doing(lambda: f"waiting for runner {request.place}"):
             while not ray.wait([request.answer], timeout=1 if deadline else None)[0]:
                 if deadline and clock.now() > deadline:
-                    limit = self._job.experiment.rllib.env_runners.sample_timeout_s
+                    limit = self._spec.experiment.rllib.env_runners.sample_timeout_s
                     raise TrialError(
                         f"A runner took over {limit:g} s, the limit in "
                         "rllib.env_runners.sample_timeout_s."
@@ -152,7 +153,7 @@ class Fleet:
         self._unconfirmed = {*self._live.values(), *starting} - {runner}
         self._last_fault = self._failures
         self._faults.append(self._batches)
-        allowed = self._job.experiment.recovery.restarts
+        allowed = self._spec.experiment.recovery.restarts
         if sum(batch > self._batches - WINDOW for batch in self._faults) > allowed:
             count = (
                 f"Gave up after {allowed} restarts within {WINDOW} iterations (recovery.restarts)."
@@ -167,7 +168,7 @@ class Fleet:
             env_creator=group._env_creator,
             validate_env=None,
             worker_index=index,
-            num_workers=self._job.plan.env_runners,
+            num_workers=self._spec.plan.env_runners,
             recreated_worker=True,
             config=group._remote_config_obj_ref,
         )

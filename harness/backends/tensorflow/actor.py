@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from harness.envs.spec import PolicyLayout
+from harness.envs.spec import PolicySpaces
 from harness.envs.vector.global_state import VIEW
 from harness.errors import TrialError
-from harness.sampling.actor import Aids, Chooser, Decision
+from harness.sampling.actor import ActionSampler, ActorOutput, Extras
 from harness.spaces.masks import MASK
 
 
 class Actor:
     def __init__(
-        self, model: Any, layout: PolicyLayout, rng: np.random.Generator, *, traced: bool = True
+        self, model: Any, layout: PolicySpaces, rng: np.random.Generator, *, traced: bool = True
     ) -> None:
         self._model, self._layout = model, layout
         if extra := [k for k in model.view_requirements if k != "obs" and "state_" not in k]:
@@ -24,7 +24,7 @@ class Actor:
                 "sampler gives. Set `sampler: rllib`, without evaluation."
             )
         self.initial_state = [np.asarray(part, np.float32) for part in model.get_initial_state()]
-        self._choose = Chooser(layout.actions, rng)
+        self._choose = ActionSampler(layout.actions, rng)
         self._forward: Any = self.run
         if traced:
             shapes = [(layout.size + layout.critic_inputs,), *(p.shape for p in self.initial_state)]
@@ -32,12 +32,12 @@ class Actor:
             self._forward = tf.function(self.run, autograph=False).get_concrete_function(*signature)
 
     def act(
-        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, aids: Aids
-    ) -> Decision:
-        rows = np.hstack([rows, aids[VIEW]]) if VIEW in aids else rows
+        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
+    ) -> ActorOutput:
+        rows = np.hstack([rows, extras[VIEW]]) if VIEW in extras else rows
         outputs = self._forward(*map(tf.convert_to_tensor, (rows, *state)))
         logits, values, *after = (tensor.numpy() for tensor in outputs)
-        return Decision(*self._choose(logits, explore, aids.get(MASK)), values, after)
+        return ActorOutput(*self._choose(logits, explore, extras.get(MASK)), values, after)
 
     def run(self, rows: Any, *state: Any) -> list[Any]:
         """The logits, the values and the new state. A central critic's view ends each row."""

@@ -9,7 +9,7 @@ from ray.rllib.models.repeated_values import RepeatedValues
 
 from harness import usercode
 from harness.config import Model
-from harness.envs.spec import PolicyLayout
+from harness.envs.spec import PolicySpaces
 
 
 class _Inputs(dict[str, Any]):
@@ -18,7 +18,7 @@ class _Inputs(dict[str, Any]):
     is_training = False
 
 
-def custom_model(layout: PolicyLayout, model: Model, model_config: Any, name: str) -> Any:
+def custom_model(layout: PolicySpaces, model: Model, model_config: Any, name: str) -> Any:
     assert model.custom
     base = usercode.load(model.custom, "model.custom")
     source = layout.observations.space

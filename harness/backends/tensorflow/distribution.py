@@ -13,10 +13,10 @@ class FlatDistribution(TFActionDistribution):
 
     def __init__(self, inputs: Any, model: Any) -> None:
         codec = self.codec
-        sizes = codec.choices + [2 * codec.reals] * bool(codec.reals)
+        sizes = codec.discrete_sizes + [2 * codec.continuous_size] * bool(codec.continuous_size)
         pieces = tf.split(inputs, sizes, axis=1)
-        self._choices = [Categorical(piece, model) for piece in pieces[: len(codec.choices)]]
-        self._reals = [DiagGaussian(pieces[-1], model)] if codec.reals else []
+        self._choices = [Categorical(piece, model) for piece in pieces[: len(codec.discrete_sizes)]]
+        self._reals = [DiagGaussian(pieces[-1], model)] if codec.continuous_size else []
         super().__init__(inputs, model)
 
     @classmethod

@@ -7,19 +7,19 @@ import numpy as np
 import tensorflow as tf
 from ray.rllib.models.catalog import MODEL_DEFAULTS
 
-from harness.algorithms.interfaces import Job
+from harness.algorithms.interfaces import TrialSpec
 from harness.backends.tensorflow.actor import Actor
 from harness.backends.tensorflow.learner import assign
 from harness.backends.tensorflow.model import build_model, model_config
-from harness.models.numpy_mlp import DenseActor, is_dense
+from harness.models.numpy_mlp import NumpyMlpActor, is_dense
 from harness.runs.checkpoint import Arrays
 from harness.sampling import actor
 
 
 class Standalone:
-    def __init__(self, job: Job, policy: str, rng: np.random.Generator) -> None:
-        self._layout, self._rng = job.layout.policies[policy], rng
-        self._settings = job.experiment.settings_of(policy).model
+    def __init__(self, spec: TrialSpec, policy: str, rng: np.random.Generator) -> None:
+        self._layout, self._rng = spec.layout.policies[policy], rng
+        self._settings = spec.experiment.settings_of(policy).model
         config = MODEL_DEFAULTS | model_config(self._settings)
         with tf.device("CPU"):
             self._model = build_model(self._layout, self._settings, config, "policy")
@@ -30,7 +30,7 @@ class Standalone:
     def actor(self) -> actor.Actor:
         if not is_dense(self._settings, self._layout):
             return _OnCpu(self._model, self._layout, self._rng)
-        actor = DenseActor(self._settings, self._layout, self._rng)
+        actor = NumpyMlpActor(self._settings, self._layout, self._rng)
         actor.weights = self._model.dense_weights()
         return actor
 
@@ -53,7 +53,7 @@ class Standalone:
 
 class _OnCpu(Actor):
     def act(
-        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, aids: actor.Aids
-    ) -> actor.Decision:
+        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: actor.Extras
+    ) -> actor.ActorOutput:
         with tf.device("CPU"):
-            return super().act(rows, state, explore, aids)
+            return super().act(rows, state, explore, extras)

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from harness.algorithms.interfaces import LOSS_STATS
-from harness.algorithms.minibatches import Batch
+from harness.algorithms.minibatches import TrainBatch
 from harness.backends.tensorflow.custom_model import update_statistics
 from harness.config import Training
 from harness.errors import TrialError
@@ -39,7 +39,7 @@ class Learner:
         if policy.target_model:
             self.update_target(1.0)
 
-    def fit(self, batch: Batch, minibatches: Sequence[np.ndarray]) -> dict[str, float]:
+    def fit(self, batch: TrainBatch, minibatches: Sequence[np.ndarray]) -> dict[str, float]:
         arrays = dict(batch.arrays)
         arrays.update({f"state_in_{index}": part for index, part in enumerate(batch.states)})
         if batch.seq_lens is not None:

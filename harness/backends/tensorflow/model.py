@@ -8,8 +8,8 @@ import tensorflow as tf
 from harness.backends.tensorflow.custom_model import custom_model
 from harness.backends.tensorflow.network import Network
 from harness.config import Model
-from harness.envs.spec import PolicyLayout
-from harness.spaces.masks import FORBIDDEN, MASK
+from harness.envs.spec import PolicySpaces
+from harness.spaces.masks import MASK, MASKED_LOGIT
 
 # RLlib's model config has no such keys, but for the last two, which our rows have seen to.
 _OURS_ALONE = {"custom", "encoder", "attention_size", "neighbour_action", "critic"}
@@ -20,7 +20,7 @@ def model_config(model: Model) -> dict[str, Any]:
     return model.model_dump(mode="json", exclude=_OURS_ALONE) | {"_disable_preprocessor_api": True}
 
 
-def build_model(layout: PolicyLayout, settings: Model, config: dict[str, Any], name: str) -> Any:
+def build_model(layout: PolicySpaces, settings: Model, config: dict[str, Any], name: str) -> Any:
     model = (custom_model if settings.custom else Network)(layout, settings, config, name)
     if settings.custom:
         # Keras layers may make their variables on the first call.
@@ -42,7 +42,7 @@ def _masking(base: Any) -> type:
     def call(self: Any, input_dict: Any, *others: Any, **named: Any) -> tuple[Any, Any]:
         logits, state = base.__call__(self, input_dict, *others, **named)
         if MASK in input_dict:
-            logits = tf.where(input_dict[MASK], logits, FORBIDDEN)
+            logits = tf.where(input_dict[MASK], logits, MASKED_LOGIT)
         return logits, state
 
     return type(base.__name__, (base,), {"__call__": call})

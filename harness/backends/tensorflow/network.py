@@ -7,12 +7,12 @@ import tensorflow as tf
 from ray.rllib.models.tf.tf_modelv2 import TFModelV2
 
 from harness.config import Model
-from harness.envs.spec import PolicyLayout
+from harness.envs.spec import PolicySpaces
 from harness.envs.vector.global_state import VIEW
 from harness.models import spec as architecture
 from harness.models.numpy_mlp import DenseWeights, Layer
-from harness.spaces.encoders import Image, ItemList
-from harness.spaces.masks import FORBIDDEN
+from harness.spaces.encoders import Image, RepeatedSpan
+from harness.spaces.masks import MASKED_LOGIT
 
 layers = tf.keras.layers
 
@@ -25,7 +25,7 @@ def _dense(units: int, gain: float, activation: str | None = None) -> Any:
 
 
 class _Attention(tf.keras.layers.Layer):
-    def __init__(self, items: ItemList, model: Model) -> None:
+    def __init__(self, items: RepeatedSpan, model: Model) -> None:
         super().__init__()
         self._items, self._size = items, model.attention_size
         self._activate = tf.keras.activations.get(model.fcnet_activation)
@@ -47,13 +47,13 @@ class _Attention(tf.keras.layers.Layer):
         filled = places[..., :1]
         embedded = self._activate(from_item(places[..., 1:] * filled) + from_own(own)[:, None])
         embedded = self._activate(deeper(embedded)) * filled
-        scores = tf.transpose(score(embedded) + FORBIDDEN * (1 - filled), [0, 2, 1])
+        scores = tf.transpose(score(embedded) + MASKED_LOGIT * (1 - filled), [0, 2, 1])
         pooled = tf.nn.softmax(scores) @ embedded
         return [tf.reshape(pooled, [-1, architecture.ATTENTION_HEADS * self._size]), embedded]
 
 
 class _Tower(tf.Module):
-    def __init__(self, inputs: architecture.Inputs, model: Model) -> None:
+    def __init__(self, inputs: architecture.InputSplit, model: Model) -> None:
         super().__init__()
         hidden = rows = layers.Input((inputs.size,))
         if not inputs.is_plain:
@@ -104,17 +104,17 @@ class Network(TFModelV2):
     one_step = False
     """Set while acting, when each sequence is a single row and needs no loop."""
 
-    def __init__(self, layout: PolicyLayout, model: Model, model_config: Any, name: str) -> None:
+    def __init__(self, layout: PolicySpaces, model: Model, model_config: Any, name: str) -> None:
         actions = layout.actions
         super().__init__(layout.flat_space, actions.flat_space, actions.logits, model_config, name)
         self._size = layout.size
         self._memory = model.lstm_cell_size if model.use_lstm else 0
         self._is_central, self._lists = bool(layout.critic_inputs), layout.observations.lists
         roles = [False] if model.vf_share_layers else [False, True]
-        inputs = [architecture.Inputs.of(layout, model, for_value=role) for role in roles]
+        inputs = [architecture.InputSplit.of(layout, model, for_value=role) for role in roles]
         self.towers = [_Tower(each, model) for each in inputs]
-        self._pointers = architecture.Pointers.of(layout, model)
-        free = actions.reals * model.free_log_std
+        self._pointers = architecture.PointerHeadSpec.of(layout, model)
+        free = actions.continuous_size * model.free_log_std
         self.log_std = tf.Variable(tf.zeros(free), name="log_std") if free else None
         # The first head gives each pointer's query too, after the ordinary logits.
         units = self._pointers.plain + len(self._pointers.lists) * model.attention_size

@@ -8,11 +8,11 @@ from ray.rllib.algorithms.appo.appo_tf_policy import APPOTF2Policy
 from ray.rllib.algorithms.ppo.ppo_tf_policy import PPOTF2Policy
 from ray.rllib.policy.view_requirement import ViewRequirement
 
-from harness.algorithms.interfaces import Job
+from harness.algorithms.interfaces import TrialSpec
 from harness.algorithms.minibatches import TRACE_STEPS
 from harness.backends.tensorflow.distribution import FlatDistribution
 from harness.backends.tensorflow.model import build_model
-from harness.envs.spec import PolicyLayout
+from harness.envs.spec import PolicySpaces
 from harness.sampling import rollout as c
 
 
@@ -23,19 +23,19 @@ class _Ours:
     _no_tracing = False
 
     @property
-    def job(self) -> Job:
-        job: Job = self.config["env_config"]["job"]
-        return job
+    def spec(self) -> TrialSpec:
+        spec: TrialSpec = self.config["env_config"]["job"]
+        return spec
 
     @property
-    def layout(self) -> PolicyLayout:
-        return self.job.layout.policies[self.config["__policy_id"]]
+    def layout(self) -> PolicySpaces:
+        return self.spec.layout.policies[self.config["__policy_id"]]
 
     def _init_dist_class(self) -> type:
         return FlatDistribution.of(self.layout.actions)
 
     def make_model(self, name: str = "policy") -> Any:
-        settings = self.job.experiment.settings_of(self.config["__policy_id"]).model
+        settings = self.spec.experiment.settings_of(self.config["__policy_id"]).model
         return build_model(self.layout, settings, self.config["model"], name)
 
     def maybe_initialize_optimizer_and_loss(self) -> None:

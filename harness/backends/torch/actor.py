@@ -11,9 +11,9 @@ from ray.rllib.utils.numpy import convert_to_numpy
 
 from harness.backends.torch.distribution import FlatDistribution
 from harness.backends.torch.network import Network
-from harness.envs.spec import PolicyLayout
+from harness.envs.spec import PolicySpaces
 from harness.envs.vector.global_state import VIEW
-from harness.sampling.actor import Aids, Chooser, Decision
+from harness.sampling.actor import ActionSampler, ActorOutput, Extras
 from harness.spaces.masks import MASK, masked
 
 
@@ -21,8 +21,8 @@ class Actor:
     ignores_masks = False
     """Whether the module has turned out to choose its own actions, which no mask can bind."""
 
-    def __init__(self, module: Any, layout: PolicyLayout, rng: np.random.Generator) -> None:
-        self._module, self._choose = module.eval(), Chooser(layout.actions, rng)
+    def __init__(self, module: Any, layout: PolicySpaces, rng: np.random.Generator) -> None:
+        self._module, self._choose = module.eval(), ActionSampler(layout.actions, rng)
         self._structure = module.get_initial_state()
         self.initial_state = [convert_to_numpy(part) for part in tree.flatten(self._structure)]
         # A recurrent module wants a time axis.
@@ -32,10 +32,10 @@ class Actor:
 
     @torch.no_grad()
     def act(
-        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, aids: Aids
-    ) -> Decision:
-        count, allowed = len(rows), aids.get(MASK)
-        view = torch.from_numpy(aids[VIEW]) if VIEW in aids else None
+        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
+    ) -> ActorOutput:
+        count, allowed = len(rows), extras.get(MASK)
+        view = torch.from_numpy(extras[VIEW]) if VIEW in extras else None
         batch, outputs = self.run(
             torch.from_numpy(rows), map(torch.from_numpy, state), view, explore
         )
@@ -53,7 +53,7 @@ class Actor:
                 allowed[:], allowed, self.ignores_masks = True, None, True
             logits = masked(logits, allowed)
             actions, logp = self._as_module_chooses(outputs, torch.from_numpy(logits), explore)
-        return Decision(actions, logp, logits, values.reshape(count).numpy(), after)
+        return ActorOutput(actions, logp, logits, values.reshape(count).numpy(), after)
 
     def run(
         self, rows: Any, state: Iterable[Any], view: Any, explore: bool

@@ -13,7 +13,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.policy.policy import PolicySpec
 
 from harness import usercode
-from harness.algorithms.interfaces import Job, Trainer
+from harness.algorithms.interfaces import Algorithm, TrialSpec
 from harness.backends.rllib.algorithm import Loop
 from harness.backends.rllib.config import base_config, check_request
 from harness.backends.torch.learner import Learner
@@ -41,7 +41,7 @@ class _TorchLoop(Loop):
     metrics: Any
 
     def make_learner(self, policy: str) -> Learner:
-        return Learner(self.learner_group._learner, self.job, policy)
+        return Learner(self.learner_group._learner, self.spec, policy)
 
     def callback_metrics(self, logged: list[Any]) -> dict[str, Any]:
         self.metrics.aggregate(logged, key="runners")
@@ -61,24 +61,24 @@ class TorchAPPO(_TorchLoop, APPO):
     pass
 
 
-def build(job: Job) -> Trainer:
-    torch.set_num_threads(job.plan.learner_threads)
-    if job.plan.gpu_memory:
+def build(spec: TrialSpec) -> Algorithm:
+    torch.set_num_threads(spec.plan.learner_threads)
+    if spec.plan.gpu_memory:
         total = torch.cuda.get_device_properties(0).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, job.plan.gpu_memory / total))
-    algorithm = TorchAPPO if job.experiment.algorithm == "APPO" else TorchPPO
-    config = configure(job)
-    check_request(algorithm, config, job.plan)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, spec.plan.gpu_memory / total))
+    algorithm = TorchAPPO if spec.experiment.algorithm == "APPO" else TorchPPO
+    config = configure(spec)
+    check_request(algorithm, config, spec.plan)
     return algorithm(config)
 
 
-def configure(job: Job) -> Any:
-    experiment = job.experiment
-    config = base_config(job, TorchRunner).framework("torch")
-    config.resources(num_cpus_for_main_process=job.plan.learner_cpus)
+def configure(spec: TrialSpec) -> Any:
+    experiment = spec.experiment
+    config = base_config(spec, TorchRunner).framework("torch")
+    config.resources(num_cpus_for_main_process=spec.plan.learner_cpus)
     config.learners(
         num_learners=0,
-        num_gpus_per_learner=job.plan.gpus,
+        num_gpus_per_learner=spec.plan.gpus,
         learner_class=_APPOLoss if experiment.algorithm == "APPO" else _PPOLoss,
     )
     config.env_runners(create_local_env_runner=True)
@@ -89,8 +89,8 @@ def configure(job: Job) -> Any:
         getattr(config, method)(**{argument: partial(_connectors, reference, path)})
 
     specs, policies = {}, {}
-    for name in job.layout.policies:
-        arguments = module_arguments(job, name)
+    for name in spec.layout.policies:
+        arguments = module_arguments(spec, name)
         if experiment.rllib.env_runners.env_to_module_connector:
             # RLlib works out the space that comes out of the user's connectors.
             arguments["observation_space"] = None

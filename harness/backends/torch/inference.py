@@ -9,21 +9,21 @@ import torch
 import tree
 from ray.rllib.core.columns import Columns
 
-from harness.algorithms.interfaces import Job
+from harness.algorithms.interfaces import TrialSpec
 from harness.backends.torch.actor import Actor
 from harness.backends.torch.learner import tensors
 from harness.backends.torch.module import AnyModule, module_arguments
 from harness.errors import ConfigError
-from harness.models.numpy_mlp import DenseActor, is_dense
+from harness.models.numpy_mlp import NumpyMlpActor, is_dense
 from harness.runs.checkpoint import Arrays
 from harness.sampling import actor
 
 
 class Standalone:
-    def __init__(self, job: Job, policy: str, rng: np.random.Generator) -> None:
-        self._layout, self._rng, self._name = job.layout.policies[policy], rng, policy
-        self._settings = job.experiment.settings_of(policy).model
-        self._module: Any = AnyModule(**module_arguments(job, policy))
+    def __init__(self, spec: TrialSpec, policy: str, rng: np.random.Generator) -> None:
+        self._layout, self._rng, self._name = spec.layout.policies[policy], rng, policy
+        self._settings = spec.experiment.settings_of(policy).model
+        self._module: Any = AnyModule(**module_arguments(spec, policy))
 
     def load(self, weights: Arrays) -> None:
         self._module.load_state_dict(tensors(weights))
@@ -31,7 +31,7 @@ class Standalone:
     def actor(self) -> actor.Actor:
         if not is_dense(self._settings, self._layout):
             return Actor(self._module, self._layout, self._rng)
-        actor = DenseActor(self._settings, self._layout, self._rng)
+        actor = NumpyMlpActor(self._settings, self._layout, self._rng)
         actor.weights = self._module.dense_weights()
         return actor
 

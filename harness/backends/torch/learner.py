@@ -10,8 +10,8 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.apis import TargetNetworkAPI
 from ray.rllib.utils.schedules.scheduler import Scheduler
 
-from harness.algorithms.interfaces import LOSS_STATS, Job
-from harness.algorithms.minibatches import TRACE_STEPS, Batch
+from harness.algorithms.interfaces import LOSS_STATS, TrialSpec
+from harness.algorithms.minibatches import TRACE_STEPS, TrainBatch
 from harness.backends.rllib.config import loss_settings
 from harness.backends.torch.adam import Adam
 from harness.runs.checkpoint import Arrays
@@ -42,22 +42,22 @@ class _Notebook:
 
 
 class Learner:
-    def __init__(self, rllib_learner: Any, job: Job, policy: str) -> None:
+    def __init__(self, rllib_learner: Any, spec: TrialSpec, policy: str) -> None:
         self._rllib, self._name = rllib_learner, policy
         self._module = rllib_learner.module[policy]
-        self._training = job.experiment.settings_of(policy).training
+        self._training = spec.experiment.settings_of(policy).training
         self._parameters = [each for each in self._module.parameters() if each.requires_grad]
         self._size = sum(each.numel() for each in self._parameters)
         self._optimizer, self._steps = Adam(self._parameters), 0
         self._config = rllib_learner.config.copy(copy_frozen=False)
-        self._config.training(**loss_settings(job.experiment.algorithm, self._training))
+        self._config.training(**loss_settings(spec.experiment.algorithm, self._training))
         # The loss reads the length of a V-trace stretch from this key.
         self._config.rollout_fragment_length = TRACE_STEPS
         self._pairs = []
-        if job.experiment.algorithm == "APPO" and isinstance(self._module, TargetNetworkAPI):
+        if spec.experiment.algorithm == "APPO" and isinstance(self._module, TargetNetworkAPI):
             self._pairs = self._module.get_target_network_pairs()
 
-    def fit(self, batch: Batch, minibatches: Sequence[np.ndarray]) -> dict[str, float]:
+    def fit(self, batch: TrainBatch, minibatches: Sequence[np.ndarray]) -> dict[str, float]:
         device = self._parameters[0].device
 
         def placed(array: np.ndarray) -> torch.Tensor:

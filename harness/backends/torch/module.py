@@ -10,11 +10,11 @@ from ray.rllib.core.rl_module.apis.target_network_api import TARGET_NETWORK_ACTI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from harness import usercode
-from harness.algorithms.interfaces import Job
+from harness.algorithms.interfaces import TrialSpec
 from harness.backends.torch.distribution import FlatDistribution
 from harness.backends.torch.network import Network
 from harness.errors import TrialError
-from harness.spaces.masks import FORBIDDEN, MASK
+from harness.spaces.masks import MASK, MASKED_LOGIT
 
 SELF = "harness_policy"
 """The key in `model_config` that says which policy of which job a module is."""
@@ -46,7 +46,7 @@ def _masking(base: Any) -> type:
         def forward(self: Any, batch: dict[str, Any], **others: Any) -> dict[str, Any]:
             outputs: dict[str, Any] = getattr(base, method)(self, batch, **others)
             if MASK in batch:
-                outputs[key] = outputs[key].where(batch[MASK], FORBIDDEN)
+                outputs[key] = outputs[key].where(batch[MASK], MASKED_LOGIT)
             return outputs
 
         return forward
@@ -59,9 +59,9 @@ def _masking(base: Any) -> type:
     return type(base.__name__, (base,), methods)
 
 
-def module_arguments(job: Job, policy: str) -> dict[str, Any]:
-    layout, model = job.layout.policies[policy], job.experiment.settings_of(policy).model
-    config = model.model_dump(mode="json") | model.custom_model_config | {SELF: (job, policy)}
+def module_arguments(spec: TrialSpec, policy: str) -> dict[str, Any]:
+    layout, model = spec.layout.policies[policy], spec.experiment.settings_of(policy).model
+    config = model.model_dump(mode="json") | model.custom_model_config | {SELF: (spec, policy)}
     return {
         "observation_space": layout.flat_space,
         "action_space": layout.actions.flat_space,
@@ -74,13 +74,13 @@ class AnyModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
     loaded by path in each process, since a remote runner could not unpickle the user's."""
 
     def __new__(cls, **arguments: Any) -> Any:
-        job: Job
-        job, name = arguments["model_config"][SELF]
-        layout, model = job.layout.policies[name], job.experiment.settings_of(name).model
+        spec: TrialSpec
+        spec, name = arguments["model_config"][SELF]
+        layout, model = spec.layout.policies[name], spec.experiment.settings_of(name).model
         kind = usercode.load(model.custom, "model.custom") if model.custom else Network
         if not issubclass(kind, ValueFunctionAPI):
             raise TrialError(f"model.custom: {kind.__name__} must implement ValueFunctionAPI.")
-        if job.experiment.algorithm == "APPO" and not issubclass(kind, TargetNetworkAPI):
+        if spec.experiment.algorithm == "APPO" and not issubclass(kind, TargetNetworkAPI):
             kind = type(kind.__name__, (kind, _CopyAsTarget), {})
         if layout.masked:
             kind = _masking(kind)

@@ -11,12 +11,12 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor, nn
 
 from harness.config import Model
-from harness.envs.spec import PolicyLayout
+from harness.envs.spec import PolicySpaces
 from harness.envs.vector.global_state import VIEW
 from harness.models import spec as architecture
 from harness.models.numpy_mlp import DenseWeights, Layer
-from harness.spaces.encoders import Image, ItemList
-from harness.spaces.masks import FORBIDDEN
+from harness.spaces.encoders import Image, RepeatedSpan
+from harness.spaces.masks import MASKED_LOGIT
 
 
 class _TanhBySigmoid(torch.autograd.Function):
@@ -56,7 +56,7 @@ def _dense(inputs: int, outputs: int, gain: float) -> nn.Linear:
     return layer
 
 
-class _Eye(nn.Module):
+class ConvEncoder(nn.Module):
     def __init__(self, image: Image, model: Model) -> None:
         super().__init__()
         self.image = image
@@ -78,7 +78,7 @@ class _Eye(nn.Module):
 
 
 class _Attention(nn.Module):
-    def __init__(self, items: ItemList, others: int, model: Model) -> None:
+    def __init__(self, items: RepeatedSpan, others: int, model: Model) -> None:
         super().__init__()
         self.items, size, gain = items, model.attention_size, architecture.HIDDEN_GAIN
         self.from_item, self.from_own = (
@@ -100,14 +100,14 @@ class _Attention(nn.Module):
         filled = places[..., :1]
         embedded = self.from_item(places[..., 1:] * filled) + self.from_own(own)[:, None]
         embedded = self.activate(self.deeper(self.activate(embedded))) * filled
-        weights = (self.score(embedded) + FORBIDDEN * (1 - filled)).softmax(1)
+        weights = (self.score(embedded) + MASKED_LOGIT * (1 - filled)).softmax(1)
         return (weights.transpose(1, 2) @ embedded).flatten(1), embedded
 
 
 class _Tower(nn.Module):
-    def __init__(self, inputs: architecture.Inputs, model: Model) -> None:
+    def __init__(self, inputs: architecture.InputSplit, model: Model) -> None:
         super().__init__()
-        eyes = [_Eye(image, model) for image in inputs.images]
+        eyes = [ConvEncoder(image, model) for image in inputs.images]
         self.eyes, self.inputs = nn.ModuleList(eyes), inputs
         self.width = sum(eye.width for eye in eyes) + sum(s.stop - s.start for s in inputs.spans)
         self.width += len(inputs.lists)
@@ -142,22 +142,24 @@ class _Tower(nn.Module):
 
 
 class Network(TorchRLModule, ValueFunctionAPI):
-    def __init__(self, layout: PolicyLayout, model: Model, **arguments: Any) -> None:
+    def __init__(self, layout: PolicySpaces, model: Model, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._size = math.prod(arguments["observation_space"].shape)
         names = ["policy"] if model.vf_share_layers else ["policy", "value"]
-        inputs = {n: architecture.Inputs.of(layout, model, for_value=n == "value") for n in names}
+        inputs = {
+            n: architecture.InputSplit.of(layout, model, for_value=n == "value") for n in names
+        }
         if self._size != layout.size:
             # A connector has changed the rows, so the images are not where they were.
-            plain = architecture.Inputs(self._size, (), (), (slice(0, self._size),))
+            plain = architecture.InputSplit(self._size, (), (), (slice(0, self._size),))
             inputs = dict.fromkeys(names, plain)
         towers = {name: _Tower(each, model) for name, each in inputs.items()}
         self.towers, self._lists = nn.ModuleDict(towers), layout.observations.lists
         self._critic_inputs = layout.critic_inputs
-        self._pointers = architecture.Pointers.of(layout, model)
+        self._pointers = architecture.PointerHeadSpec.of(layout, model)
         self.register_buffer("_order", torch.tensor(self._pointers.order), persistent=False)
         self._memory = model.lstm_cell_size if model.use_lstm else 0
-        free = layout.actions.reals * model.free_log_std
+        free = layout.actions.continuous_size * model.free_log_std
         self.log_std = nn.Parameter(torch.zeros(free)) if free else None
         # This head gives each pointer's query too, after the ordinary logits.
         units = self._pointers.plain + len(self._pointers.lists) * model.attention_size

@@ -36,7 +36,7 @@ class TorchRunner(Runner, MultiAgentEnvRunner):
     env: Any
 
     def make_actor(self, policy: str, rng: np.random.Generator) -> Actor:
-        return Actor(self.module[policy], self.job.layout.policies[policy], rng)
+        return Actor(self.module[policy], self.spec.layout.policies[policy], rng)
 
     @contextmanager
     def acting(self) -> Iterator[None]:
@@ -110,7 +110,7 @@ class TorchRunner(Runner, MultiAgentEnvRunner):
     def _pipeline(self) -> Any:
         """RLlib's learner connectors, less its advantages, which use one gamma for all policies."""
         pipeline = self.config.build_learner_connector(None, None, device=self._device)
-        if self.job.experiment.algorithm == "PPO":
+        if self.spec.experiment.algorithm == "PPO":
             pipeline.prepend(AddOneTsToEpisodesAndTruncate())
         return pipeline
 
@@ -127,7 +127,7 @@ class TorchRunner(Runner, MultiAgentEnvRunner):
             for key, values in batch.items()
             if torch.is_tensor(values) and key != Columns.SEQ_LENS and not key.startswith("state_")
         }
-        real, training = mask[unpadded], self.job.experiment.settings_of(name).training
+        real, training = mask[unpadded], self.spec.experiment.settings_of(name).training
         flat[c.REWARDS] = flat[c.REWARDS].astype(np.float32)
         flat[c.TERMINATED] = flat[c.TERMINATED].astype(bool)
         flat[c.ENDS] = ~np.roll(real, -1)

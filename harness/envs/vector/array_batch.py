@@ -8,38 +8,40 @@ from typing import Any
 
 import numpy as np
 
-from harness.envs.adapters import Dialect
+from harness.envs.adapters import EnvAdapter
 from harness.envs.array_api import ArrayEnv, ArrayStep
-from harness.envs.spec import Admission, Layout
-from harness.envs.vector.episode_stats import Episode, Tally
-from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Arrivals, Orders
+from harness.envs.spec import AgentValidator, EnvLayout
+from harness.envs.vector.episode_stats import Episode, EpisodeStats
+from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Actions, TimeSteps
 from harness.errors import EnvError
-from harness.spaces.masks import MASK, MaskMisfit, mask_in, read_masks
+from harness.spaces.masks import MASK, MaskShapeError, mask_in, read_masks
 
 
-class ArrayWorlds:
+class ArrayEnvBatch:
     """A slot here is fixed: the environment's number times the seats, plus the seat."""
 
-    def __init__(self, dialects: Sequence[Dialect], layout: Layout, tally: Tally) -> None:
-        self._envs: list[ArrayEnv] = [dialect.env for dialect in dialects]
-        self._tally = tally
+    def __init__(
+        self, adapters: Sequence[EnvAdapter], layout: EnvLayout, episode_stats: EpisodeStats
+    ) -> None:
+        self._envs: list[ArrayEnv] = [adapter.env for adapter in adapters]
+        self._episode_stats = episode_stats
         self._seats = list(self._envs[0].seats)
         if any(list(env.seats) != self._seats for env in self._envs):
             raise EnvError("Every copy of an array environment must have the same seats.")
-        admission = Admission(layout)
-        owners = np.array([admission.admit(seat, dialects[0]) for seat in self._seats])
-        self._members = {name: owners == name for name in layout.everyone if name in owners}
-        self._masked = {name for name, policy in layout.everyone.items() if policy.masked}
-        first, *others = (layout.everyone[name] for name in self._members)
+        validator = AgentValidator(layout)
+        owners = np.array([validator.admit(seat, adapters[0]) for seat in self._seats])
+        self._members = {name: owners == name for name in layout.all_policies if name in owners}
+        self._masked = {name for name, policy in layout.all_policies.items() if policy.masked}
+        first, *others = (layout.all_policies[name] for name in self._members)
         for other in others:
             same = other.observations.space == first.observations.space
             if not same or other.actions.space != first.actions.space:
                 raise EnvError("All seats of an array environment must have the same spaces.")
         self._observations, self._actions = first.observations, first.actions
-        self._alive = np.zeros((len(dialects), len(self._seats)), bool)
-        self._owed = np.zeros(self._alive.shape)
-        self._episodes = [Episode() for _ in dialects]
-        self._arrived: dict[str, list[Arrivals]] = defaultdict(list)
+        self._alive = np.zeros((len(adapters), len(self._seats)), bool)
+        self._pending_rewards = np.zeros(self._alive.shape)
+        self._episodes = [Episode() for _ in adapters]
+        self._arrived: dict[str, list[TimeSteps]] = defaultdict(list)
         self._seen: dict[int, tuple[Any, int]] = {}
         """For each environment, stacked observations and the row at which its seats begin."""
 
@@ -47,7 +49,7 @@ class ArrayWorlds:
         self._episodes[env] = Episode()
         self._read([env], [self._timed(self._envs[env].reset_arrays, seed)])
 
-    def step(self, envs: Sequence[int], orders: dict[str, Orders]) -> list[int]:
+    def step(self, envs: Sequence[int], orders: dict[str, Actions]) -> list[int]:
         actions = np.zeros((self._alive.size, self._actions.width), self._actions.dtype)
         for slots, rows in orders.values():
             actions[slots] = rows
@@ -58,16 +60,16 @@ class ArrayWorlds:
             steps.append(self._timed(self._envs[env].step_arrays, decoded))
             self._episodes[env].length += 1
             if steps[-1].all_terminated or steps[-1].all_truncated:
-                self._tally.episodes.append(self._episodes[env])
+                self._episode_stats.episodes.append(self._episodes[env])
                 over.append(env)
         self._read(list(envs), steps)
         return over
 
-    def take(self) -> dict[str, Arrivals]:
+    def poll(self) -> dict[str, TimeSteps]:
         arrived, self._arrived = self._arrived, defaultdict(list)
-        return {name: Arrivals.join(parts) for name, parts in arrived.items()}
+        return {name: TimeSteps.join(parts) for name, parts in arrived.items()}
 
-    def occupant(self, policy: str, slot: int) -> tuple[str, Any]:
+    def agent_in_slot(self, policy: str, slot: int) -> tuple[str, Any]:
         env, seat = divmod(slot, len(self._seats))
         observations, first = self._seen[env]
         return self._seats[seat], self._observations.unstacked(observations, first + seat)
@@ -75,7 +77,7 @@ class ArrayWorlds:
     def _timed(self, call: Any, argument: Any) -> ArrayStep:
         started = time.perf_counter()
         step = call(argument)
-        self._tally.env_seconds += time.perf_counter() - started
+        self._episode_stats.env_seconds += time.perf_counter() - started
         if not isinstance(step, ArrayStep):
             raise EnvError(f"{call.__name__}() returned {step!r:.60}, not an ArrayStep.")
         return step
@@ -89,21 +91,21 @@ class ArrayWorlds:
             culprits = np.flatnonzero(~np.isfinite(rewards))
             raise EnvError(f"{self._who(envs, culprits, 0)}: reward is NaN or infinite.")
         for step in steps:
-            self._tally.note(step.metrics)
+            self._episode_stats.note(step.metrics)
         alive = self._alive[envs]
-        self._tally.uncredited_rewards += int(np.count_nonzero(rewards[~alive]))
-        owed = self._owed[envs] + rewards * alive
+        self._episode_stats.uncredited_rewards += int(np.count_nonzero(rewards[~alive]))
+        pending = self._pending_rewards[envs] + rewards * alive
 
         terminated |= ~truncated & np.array([[step.all_terminated] for step in steps], bool)
         ended = terminated | truncated | np.array([[step.all_truncated] for step in steps], bool)
         acting = self._column(envs, steps, "acting", True) & ~ended
-        kinds = np.select([terminated, ended, alive], [TERMINATED, TRUNCATED, NEXT], FIRST)
+        step_types = np.select([terminated, ended, alive], [TERMINATED, TRUNCATED, NEXT], FIRST)
         arriving = acting | (ended & alive)
         observations = self._stacked(envs, steps)
         self._seen |= {env: (observations, row * len(self._seats)) for row, env in enumerate(envs)}
         masks = [mask_in(step.observations, {MASK: step.action_mask}) for step in steps]
         if any(mask is not None for mask in masks):
-            self._tally.masks_seen.update(self._members)
+            self._episode_stats.masks_seen.update(self._members)
         for name, members in self._members.items():
             for env, total in zip(envs, (rewards @ members).tolist(), strict=True):
                 self._episodes[env].returns[name] += total
@@ -113,13 +115,15 @@ class ArrayWorlds:
                 rows = self._observations.encode_stacked(observations, places, who)
                 homes = np.array(envs)[places // len(self._seats)]
                 slots = homes * len(self._seats) + places % len(self._seats)
-                paid = owed[chosen].astype(np.float32)
-                aids = {}
+                paid = pending[chosen].astype(np.float32)
+                extras = {}
                 if name in self._masked:
                     given = self._stacked_masks(name, masks)[places]
-                    aids[MASK] = read_masks(given, acting[chosen], self._actions, who)
-                self._arrived[name].append(Arrivals(slots, homes, kinds[chosen], paid, rows, aids))
-        self._owed[envs] = owed * ~arriving
+                    extras[MASK] = read_masks(given, acting[chosen], self._actions, who)
+                self._arrived[name].append(
+                    TimeSteps(slots, homes, step_types[chosen], paid, rows, extras)
+                )
+        self._pending_rewards[envs] = pending * ~arriving
         self._alive[envs] = (alive | acting) & ~ended
 
     def _stacked(self, envs: list[int], steps: list[ArrayStep]) -> Any:
@@ -129,15 +133,15 @@ class ArrayWorlds:
             raise EnvError(f"Step {self._episodes[envs[0]].length}: {error}.") from None
 
     def _stacked_masks(self, policy: str, masks: list[Any]) -> np.ndarray:
-        shape = len(self._seats), sum(self._actions.choices)
+        shape = len(self._seats), sum(self._actions.discrete_sizes)
         stacked = np.ones((len(masks), *shape), bool)
         for row, mask in enumerate(masks):
             if isinstance(mask, np.ndarray) and (len(mask), mask[0].size) == shape:
                 stacked[row] = mask.reshape(shape)
             elif mask is not None:
-                misfit = MaskMisfit(f"action_mask must be an array of shape {shape}.")
-                misfit.policy = policy
-                raise misfit
+                error = MaskShapeError(f"action_mask must be an array of shape {shape}.")
+                error.policy = policy
+                raise error
         return stacked.reshape(-1, shape[1])
 
     def _column(

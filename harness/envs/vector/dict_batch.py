@@ -7,44 +7,44 @@ from typing import Any
 
 import numpy as np
 
-from harness.envs.adapters import ALL, Agent, Dialect, DictStep
-from harness.envs.spec import Admission, Layout, PolicyLayout
-from harness.envs.vector.episode_stats import Episode, Tally
-from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Arrivals, Orders
+from harness.envs.adapters import ALL, Agent, DictStep, EnvAdapter
+from harness.envs.spec import AgentValidator, EnvLayout, PolicySpaces
+from harness.envs.vector.episode_stats import Episode, EpisodeStats
+from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Actions, TimeSteps
 from harness.errors import EnvError
-from harness.spaces.masks import MASK, MaskMisfit, mask_in, read_masks
+from harness.spaces.masks import MASK, MaskShapeError, mask_in, read_masks
 
 
-class _Life:
+class _AgentState:
     __slots__ = ("agent", "env", "observation", "reward", "slot", "team")
 
-    def __init__(self, agent: Agent, env: int, team: "_Team") -> None:
+    def __init__(self, agent: Agent, env: int, team: "_PolicyBuffer") -> None:
         self.agent, self.env, self.team = agent, env, team
         self.slot = team.seat(self)
         self.reward = 0.0
         self.observation: Any = None
 
 
-class _Team:
+class _PolicyBuffer:
     """One policy's living agents, and what they have seen since it was last taken."""
 
-    def __init__(self, name: str, layout: PolicyLayout) -> None:
+    def __init__(self, name: str, layout: PolicySpaces) -> None:
         self.name, self.layout = name, layout
-        self.lives: dict[int, _Life] = {}
+        self.lives: dict[int, _AgentState] = {}
         self.free: list[int] = []
         self.events: list[tuple[int, int, int, float, Any, Agent, int]] = []
         self.masks: dict[int, Any] = {}
         """By the number of the event."""
-        self.encoded: list[Arrivals] = []
+        self.encoded: list[TimeSteps] = []
 
-    def seat(self, life: _Life) -> int:
+    def seat(self, life: _AgentState) -> int:
         slot = self.free.pop() if self.free else len(self.lives)
         self.lives[slot] = life
         return slot
 
     def encode(self) -> None:
         if self.events:
-            slots, envs, kinds, rewards, raw, agents, steps = zip(*self.events, strict=True)
+            slots, envs, step_types, rewards, raw, agents, steps = zip(*self.events, strict=True)
             self.events = []
 
             def who(row: int) -> str:
@@ -54,40 +54,44 @@ class _Team:
             columns = (
                 np.array(slots),
                 np.array(envs),
-                np.array(kinds),
+                np.array(step_types),
                 np.array(rewards, np.float32),
             )
-            aids = {}
+            extras = {}
             if self.layout.masked:
                 given, self.masks = list(map(self.masks.get, range(len(rows)))), {}
                 try:
-                    aids[MASK] = read_masks(given, columns[2] <= NEXT, self.layout.actions, who)
-                except MaskMisfit as misfit:
-                    misfit.policy = self.name
+                    extras[MASK] = read_masks(given, columns[2] <= NEXT, self.layout.actions, who)
+                except MaskShapeError as error:
+                    error.policy = self.name
                     raise
-            self.encoded.append(Arrivals(*columns, rows, aids))
+            self.encoded.append(TimeSteps(*columns, rows, extras))
 
 
-class DictWorlds:
-    def __init__(self, dialects: Sequence[Dialect], layout: Layout, tally: Tally) -> None:
-        self._dialects, self._tally = dialects, tally
-        self._admission = Admission(layout)
-        self._teams = {name: _Team(name, each) for name, each in layout.everyone.items()}
-        self._any_masked = any(policy.masked for policy in layout.everyone.values())
-        self._lives: list[dict[Agent, _Life]] = [{} for _ in dialects]
-        self._episodes = [Episode() for _ in dialects]
+class DictEnvBatch:
+    def __init__(
+        self, adapters: Sequence[EnvAdapter], layout: EnvLayout, episode_stats: EpisodeStats
+    ) -> None:
+        self._adapters, self._episode_stats = adapters, episode_stats
+        self._validator = AgentValidator(layout)
+        self._teams = {
+            name: _PolicyBuffer(name, each) for name, each in layout.all_policies.items()
+        }
+        self._any_masked = any(policy.masked for policy in layout.all_policies.values())
+        self._lives: list[dict[Agent, _AgentState]] = [{} for _ in adapters]
+        self._episodes = [Episode() for _ in adapters]
         self._holds_last_observations = False
 
     def reset(self, env: int, seed: int | None) -> None:
         if self._holds_last_observations:
             self._encode()  # reset() may write over the arrays that step() returned.
         started = time.perf_counter()
-        step = self._dialects[env].reset(seed)
-        self._tally.env_seconds += time.perf_counter() - started
+        step = self._adapters[env].reset(seed)
+        self._episode_stats.env_seconds += time.perf_counter() - started
         self._episodes[env] = Episode()
         self._read(env, step)
 
-    def step(self, envs: Sequence[int], orders: dict[str, Orders]) -> list[int]:
+    def step(self, envs: Sequence[int], orders: dict[str, Actions]) -> list[int]:
         actions: dict[int, dict[Agent, Any]] = {env: {} for env in envs}
         for policy, (slots, rows) in orders.items():
             team = self._teams[policy]
@@ -97,24 +101,24 @@ class DictWorlds:
         over = []
         for env in envs:
             started = time.perf_counter()
-            step = self._dialects[env].step(actions[env])
-            self._tally.env_seconds += time.perf_counter() - started
+            step = self._adapters[env].step(actions[env])
+            self._episode_stats.env_seconds += time.perf_counter() - started
             self._episodes[env].length += 1
             if self._read(env, step):
-                self._tally.episodes.append(self._episodes[env])
+                self._episode_stats.episodes.append(self._episodes[env])
                 self._holds_last_observations = True
                 over.append(env)
         return over
 
-    def take(self) -> dict[str, Arrivals]:
+    def poll(self) -> dict[str, TimeSteps]:
         self._encode()
         taken = {}
         for name, team in self._teams.items():
             if team.encoded:
-                taken[name], team.encoded = Arrivals.join(team.encoded), []
+                taken[name], team.encoded = TimeSteps.join(team.encoded), []
         return taken
 
-    def occupant(self, policy: str, slot: int) -> tuple[Agent, Any]:
+    def agent_in_slot(self, policy: str, slot: int) -> tuple[Agent, Any]:
         life = self._teams[policy].lives[slot]
         return life.agent, life.observation
 
@@ -132,7 +136,7 @@ class DictWorlds:
             if info and isinstance(info, dict):
                 has_masks |= MASK in info
                 if now:
-                    self._tally.note(info)
+                    self._episode_stats.note(info)
 
         endings = {agent: TRUNCATED for agent, done in step.truncated.items() if done}
         endings.update({agent: TERMINATED for agent, done in step.terminated.items() if done})
@@ -154,10 +158,10 @@ class DictWorlds:
             if life is None:
                 if agent in endings:
                     continue
-                life = lives[agent] = _Life(agent, env, self._team_of(agent, env))
+                life = lives[agent] = _AgentState(agent, env, self._team_of(agent, env))
                 kind = FIRST
             if has_masks and (mask := mask_in(observation, step.infos.get(agent))) is not None:
-                self._tally.masks_seen.add(life.team.name)
+                self._episode_stats.masks_seen.add(life.team.name)
                 if life.team.layout.masked:
                     life.team.masks[len(life.team.events)] = mask
             life.team.events.append((life.slot, env, kind, life.reward, observation, agent, now))
@@ -175,10 +179,10 @@ class DictWorlds:
                 returns[life.team.name] += reward
             elif reward and agent != ALL:
                 returns[self._team_of(agent, env).name] += reward
-                self._tally.uncredited_rewards += 1
+                self._episode_stats.uncredited_rewards += 1
 
-    def _team_of(self, agent: Agent, env: int) -> _Team:
-        return self._teams[self._admission.admit(agent, self._dialects[env])]
+    def _team_of(self, agent: Agent, env: int) -> _PolicyBuffer:
+        return self._teams[self._validator.admit(agent, self._adapters[env])]
 
 
 def _who(agent: Agent, step: int) -> str:

@@ -7,144 +7,146 @@ import numpy as np
 
 from harness.config import Experiment
 from harness.envs import factory
-from harness.envs.adapters import Dialect, dialect_of
+from harness.envs.adapters import EnvAdapter, adapter_for
 from harness.envs.array_api import ArrayEnv
-from harness.envs.spec import Layout
-from harness.envs.vector.array_batch import ArrayWorlds
-from harness.envs.vector.dict_batch import DictWorlds
-from harness.envs.vector.episode_stats import Tally
-from harness.envs.vector.global_state import STATE, VIEW, PooledView, StateView
+from harness.envs.spec import EnvLayout
+from harness.envs.vector.array_batch import ArrayEnvBatch
+from harness.envs.vector.dict_batch import DictEnvBatch
+from harness.envs.vector.episode_stats import EpisodeStats
+from harness.envs.vector.global_state import STATE, VIEW, EnvState, MeanPooledState
 from harness.envs.vector.normalizer import Normalizer
-from harness.envs.vector.scripted_policy import FixedPolicy
-from harness.envs.vector.timestep import FIRST, Arrivals, Orders, Worlds, grown
+from harness.envs.vector.scripted_policy import ScriptedPolicy
+from harness.envs.vector.timestep import FIRST, Actions, EnvBatch, TimeSteps, grown
 from harness.errors import EnvError
 
-MOST_EMPTY_STEPS = 100_000
+MAX_EMPTY_STEPS = 100_000
 
 
-class Arena:
+class MultiAgentVectorEnv:
     """Fixed policies act in here, so what is outside sees only the policies with a network."""
 
     def __init__(
         self,
-        dialects: Sequence[Dialect],
-        layout: Layout,
+        adapters: Sequence[EnvAdapter],
+        layout: EnvLayout,
         experiment: Experiment,
         *,
-        tally: Tally | None = None,
+        episode_stats: EpisodeStats | None = None,
         normalizers: dict[str, Normalizer] | None = None,
     ) -> None:
-        self.layout, self.size = layout, len(dialects)
-        self.tally = tally or Tally()
-        self._dialects, self._normalizers = dialects, normalizers or {}
+        self.layout, self.size = layout, len(adapters)
+        self.episode_stats = episode_stats or EpisodeStats()
+        self._adapters, self._normalizers = adapters, normalizers or {}
         self._reward_limit = experiment.rllib.environment.clip_rewards
-        kind = ArrayWorlds if isinstance(dialects[0].env, ArrayEnv) else DictWorlds
-        self.worlds: Worlds = kind(dialects, layout, self.tally)
+        kind = ArrayEnvBatch if isinstance(adapters[0].env, ArrayEnv) else DictEnvBatch
+        self.env_batch: EnvBatch = kind(adapters, layout, self.episode_stats)
         self._last_actions = {
             name: np.zeros((0, policy.actions.features), np.float32)
             for name, policy in layout.policies.items()
             if policy.previous_action
         }
         self._fixed = {
-            name: FixedPolicy(name, experiment.blocks[name].fixed or "", policy, self.worlds)
+            name: ScriptedPolicy(name, experiment.blocks[name].fixed or "", policy, self.env_batch)
             for name, policy in layout.fixed.items()
         }
         self._rng = np.random.default_rng()
-        self._view: StateView | PooledView | None = None
+        self._view: EnvState | MeanPooledState | None = None
         if any(policy.critic_inputs for policy in layout.policies.values()):
             self._view = (
-                StateView(layout, dialects, self._normalizers.get(STATE))
+                EnvState(layout, adapters, self._normalizers.get(STATE))
                 if layout.state
-                else PooledView(layout, self.size)
+                else MeanPooledState(layout, self.size)
             )
-        self._ready: dict[str, list[Arrivals]] = defaultdict(list)
+        self._ready: dict[str, list[TimeSteps]] = defaultdict(list)
         self._empty_steps = 0
 
     def reset(self, env: int, seed: int | None = None) -> None:
         """Begin an episode in an environment that is new, or whose episode is over."""
         if seed is not None:
             self._rng = np.random.default_rng([seed, 1])
-        self.worlds.reset(env, seed)
+        self.env_batch.reset(env, seed)
         if self._view:
             self._gather()
 
-    def note(self, orders: dict[str, Orders]) -> None:
+    def record_actions(self, orders: dict[str, Actions]) -> None:
         """Count actions, and remember them for the next rows. `step` does it for its own."""
         for name, (slots, actions) in orders.items():
-            self.tally.agent_steps += len(slots)
+            self.episode_stats.agent_steps += len(slots)
             if name in self._last_actions:
                 last = self._last_actions[name] = grown(self._last_actions[name], slots.max() + 1)
                 last[slots] = self.layout.policies[name].actions.as_features(actions)
 
     def step(
-        self, envs: Sequence[int], orders: dict[str, Orders], *, is_idle: bool = True
+        self, envs: Sequence[int], orders: dict[str, Actions], *, is_idle: bool = True
     ) -> list[int]:
         """Advance those environments, and return the ones whose episode is over.
 
         `is_idle` says whether a step with no orders is one in which nobody acted.
         """
-        self.note(orders)
+        self.record_actions(orders)
         for name, policy in self._fixed.items():
             if order := policy.act(envs, self._rng):
                 orders = orders | {name: order}
-        self.tally.env_steps += len(envs)
+        self.episode_stats.env_steps += len(envs)
         self._empty_steps = 0 if orders else self._empty_steps + is_idle
-        if self._empty_steps > MOST_EMPTY_STEPS:
-            raise EnvError(f"No agent has had an observation for {MOST_EMPTY_STEPS:,} steps.")
-        over = self.worlds.step(envs, orders)
+        if self._empty_steps > MAX_EMPTY_STEPS:
+            raise EnvError(f"No agent has had an observation for {MAX_EMPTY_STEPS:,} steps.")
+        over = self.env_batch.step(envs, orders)
         if self._view:
             self._gather()  # The next reset would replace the state that these arrivals belong to.
         return over
 
-    def take(self) -> dict[str, Arrivals]:
+    def poll(self) -> dict[str, TimeSteps]:
         """What has arrived since the last call, for each policy that has any."""
         self._gather()
         ready, self._ready = self._ready, defaultdict(list)
-        return {name: Arrivals.join(parts) for name, parts in ready.items()}
+        return {name: TimeSteps.join(parts) for name, parts in ready.items()}
 
     def close(self) -> None:
-        for dialect in self._dialects:
-            dialect.close()
+        for adapter in self._adapters:
+            adapter.close()
 
     def _gather(self) -> None:
-        arrived = self.worlds.take()
+        arrived = self.env_batch.poll()
         for name in arrived.keys() - self._fixed.keys():
             arrived[name] = self._finished(name, arrived[name])
         views = self._view(arrived) if self._view and arrived else None
-        for name, arrivals in arrived.items():
+        for name, timesteps in arrived.items():
             if name in self._fixed:
-                self._fixed[name].receive(arrivals)
+                self._fixed[name].receive(timesteps)
                 continue
             if views is not None and self.layout.policies[name].critic_inputs:
-                arrivals = arrivals._replace(aids={**arrivals.aids, VIEW: views[arrivals.envs]})
-            self._ready[name].append(arrivals)
+                timesteps = timesteps._replace(
+                    extras={**timesteps.extras, VIEW: views[timesteps.envs]}
+                )
+            self._ready[name].append(timesteps)
 
-    def _finished(self, name: str, arrivals: Arrivals) -> Arrivals:
-        policy, rewards = self.layout.policies[name], arrivals.rewards
+    def _finished(self, name: str, timesteps: TimeSteps) -> TimeSteps:
+        policy, rewards = self.layout.policies[name], timesteps.rewards
         if self._reward_limit:
             rewards = np.clip(rewards, -self._reward_limit, self._reward_limit)
         normalize = self._normalizers.get(name)
-        parts = [normalize(arrivals.observations) if normalize else arrivals.observations]
+        parts = [normalize(timesteps.observations) if normalize else timesteps.observations]
         if policy.previous_action:
-            has_acted = arrivals.kinds != FIRST
+            has_acted = timesteps.step_types != FIRST
             parts.append(np.zeros((len(rewards), policy.actions.features), np.float32))
-            parts[-1][has_acted] = self._last_actions[name][arrivals.slots[has_acted]]
+            parts[-1][has_acted] = self._last_actions[name][timesteps.slots[has_acted]]
         if policy.previous_reward:
             parts.append(rewards[:, None])
         rows = parts[0] if len(parts) == 1 else np.hstack(parts)
-        return Arrivals(*arrivals[:3], rewards, rows, arrivals.aids)
+        return TimeSteps(*timesteps[:3], rewards, rows, timesteps.extras)
 
 
-def open_envs(
+def make_envs(
     experiment: Experiment, indices: Sequence[int], runner: int = 0, runners: int = 0
-) -> list[Dialect]:
+) -> list[EnvAdapter]:
     """New copies of the environment, each told its place among the trial's."""
     configs = [factory.EnvConfig(experiment.env.args, runner, index, runners) for index in indices]
-    return [dialect_of(factory.make(experiment.env, config)) for config in configs]
+    return [adapter_for(factory.make(experiment.env, config)) for config in configs]
 
 
 def normalizers_for(
-    experiment: Experiment, layout: Layout, *, learning: bool
+    experiment: Experiment, layout: EnvLayout, *, learning: bool
 ) -> dict[str, Normalizer]:
     if not experiment.env.normalize:
         return {}

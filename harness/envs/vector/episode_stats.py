@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-MOST_INFO_KEYS = 100
+MAX_INFO_KEYS = 100
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
 
@@ -28,7 +28,7 @@ class Episode:
 
 
 @dataclass
-class Tally:
+class EpisodeStats:
     env_steps: int = 0
     agent_steps: int = 0
     env_seconds: float = 0.0
@@ -43,14 +43,14 @@ class Tally:
     def note(self, info: Mapping[Any, Any]) -> None:
         for key, value in info.items():
             is_number = isinstance(value, _NUMBERS) and _is_finite(value)
-            if is_number and (key in self.info_sums or len(self.info_sums) < MOST_INFO_KEYS):
+            if is_number and (key in self.info_sums or len(self.info_sums) < MAX_INFO_KEYS):
                 self.info_sums[key] += float(value)
                 self.info_counts[key] += 1
 
     def info_means(self) -> dict[str, float]:
         return {str(key): total / self.info_counts[key] for key, total in self.info_sums.items()}
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "EpisodeStats") -> None:
         self.env_steps += other.env_steps
         self.agent_steps += other.agent_steps
         self.env_seconds += other.env_seconds
@@ -60,8 +60,8 @@ class Tally:
         for key, total in other.info_sums.items():
             self.info_sums[key] += total
 
-    def drain(self) -> "Tally":
+    def drain(self) -> "EpisodeStats":
         """Hand over the counts, and start again from nothing."""
-        drained = Tally(**vars(self))
-        vars(self).update(vars(Tally()))
+        drained = EpisodeStats(**vars(self))
+        vars(self).update(vars(EpisodeStats()))
         return drained

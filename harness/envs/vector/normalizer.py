@@ -9,30 +9,30 @@ SMALLEST_VARIANCE = 1e-8
 
 
 @dataclass(frozen=True)
-class Moments:
+class RunningMeanStd:
     count: int
     mean: np.ndarray
     squares: np.ndarray
     """The sum of squared distances from the mean."""
 
     @classmethod
-    def none(cls, size: int) -> "Moments":
+    def none(cls, size: int) -> "RunningMeanStd":
         return cls(0, np.zeros(size), np.zeros(size))
 
     @classmethod
-    def of(cls, rows: np.ndarray) -> "Moments":
+    def of(cls, rows: np.ndarray) -> "RunningMeanStd":
         mean = rows.mean(axis=0, dtype=np.float64)
         return cls(len(rows), mean, np.square(rows - mean).sum(axis=0))
 
     @classmethod
-    def from_arrays(cls, stored: dict[str, np.ndarray]) -> "Moments":
+    def from_arrays(cls, stored: dict[str, np.ndarray]) -> "RunningMeanStd":
         return cls(int(stored["count"]), stored["mean"], stored["squares"])
 
-    def __add__(self, other: "Moments") -> "Moments":
+    def __add__(self, other: "RunningMeanStd") -> "RunningMeanStd":
         count = self.count + other.count
         gap, share = other.mean - self.mean, other.count / max(count, 1)
         squares = self.squares + other.squares + np.square(gap) * self.count * share
-        return Moments(count, self.mean + gap * share, squares)
+        return RunningMeanStd(count, self.mean + gap * share, squares)
 
     @property
     def deviation(self) -> np.ndarray:
@@ -49,15 +49,15 @@ class Normalizer:
 
     def __init__(self, size: int, *, learning: bool) -> None:
         self._learning = learning
-        self.shared = self._fresh = Moments.none(size)
+        self.shared = self._fresh = RunningMeanStd.none(size)
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         if self._learning:
-            self._fresh += Moments.of(rows)
+            self._fresh += RunningMeanStd.of(rows)
         return (self.shared + self._fresh).standardise(rows)
 
-    def drain(self) -> Moments:
+    def drain(self) -> RunningMeanStd:
         """What was seen since the last call, for the trial to add to its own."""
-        fresh, self._fresh = self._fresh, Moments.none(len(self._fresh.mean))
+        fresh, self._fresh = self._fresh, RunningMeanStd.none(len(self._fresh.mean))
         self.shared += fresh
         return fresh

@@ -6,40 +6,42 @@ from collections.abc import Sequence
 import numpy as np
 
 from harness import usercode
-from harness.envs.spec import PolicyLayout
-from harness.envs.vector.timestep import NEXT, Arrivals, Orders, Worlds
+from harness.envs.spec import PolicySpaces
+from harness.envs.vector.timestep import NEXT, Actions, EnvBatch, TimeSteps
 from harness.errors import ConfigError, EnvError
 from harness.spaces.masks import MASK
 
 
-class FixedPolicy:
-    def __init__(self, name: str, reference: str, layout: PolicyLayout, worlds: Worlds) -> None:
-        self._name, self._actions, self._worlds = name, layout.actions, worlds
+class ScriptedPolicy:
+    def __init__(
+        self, name: str, reference: str, layout: PolicySpaces, env_batch: EnvBatch
+    ) -> None:
+        self._name, self._actions, self._env_batch = name, layout.actions, env_batch
         self._setting = f"policies.{name}.fixed"
         self._function = None if reference == "random" else usercode.load(reference, self._setting)
         if self._function is not None and not callable(self._function):
             raise ConfigError(f"{self._setting}: {reference} is no function.")
         self._wanted = set(inspect.signature(self._function).parameters if self._function else ())
-        self._waiting: list[Arrivals] = []
+        self._waiting: list[TimeSteps] = []
 
-    def receive(self, arrivals: Arrivals) -> None:
-        self._waiting.append(arrivals.take(arrivals.kinds <= NEXT))
+    def receive(self, timesteps: TimeSteps) -> None:
+        self._waiting.append(timesteps.take(timesteps.step_types <= NEXT))
 
-    def act(self, envs: Sequence[int], rng: np.random.Generator) -> Orders | None:
+    def act(self, envs: Sequence[int], rng: np.random.Generator) -> Actions | None:
         """Actions for its agents in those environments."""
         if not self._waiting:
             return None
-        waiting = Arrivals.join(self._waiting)
+        waiting = TimeSteps.join(self._waiting)
         is_due = np.isin(waiting.envs, envs)
         self._waiting, due = [waiting.take(~is_due)], waiting.take(is_due)
         if not len(due.slots):
             return None
-        allowed = due.aids.get(MASK)
+        allowed = due.extras.get(MASK)
         if self._function is None:
-            return Orders(due.slots, self._actions.random(len(due.slots), rng, allowed))
+            return Actions(due.slots, self._actions.random(len(due.slots), rng, allowed))
         actions = []
         for row, slot in enumerate(due.slots.tolist()):
-            agent, observation = self._worlds.occupant(self._name, slot)
+            agent, observation = self._env_batch.agent_in_slot(self._name, slot)
             offered = {"agent": agent, "rng": rng, MASK: None if allowed is None else allowed[row]}
             action = self._function(
                 observation, **{k: offered[k] for k in self._wanted & {*offered}}
@@ -51,4 +53,4 @@ class FixedPolicy:
                     f"{self._setting} gave {action!r:.60} for agent {agent}, which is not in "
                     f"{self._actions.space}."
                 ) from None
-        return Orders(due.slots, np.array(actions))
+        return Actions(due.slots, np.array(actions))

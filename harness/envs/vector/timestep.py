@@ -13,50 +13,50 @@ import numpy as np
 FIRST, NEXT, TERMINATED, TRUNCATED = range(4)
 
 
-class Arrivals(NamedTuple):
+class TimeSteps(NamedTuple):
     """What one policy's agents have just seen, across all environments."""
 
     slots: np.ndarray
     envs: np.ndarray
-    kinds: np.ndarray
+    step_types: np.ndarray
     rewards: np.ndarray
     observations: np.ndarray
-    aids: Mapping[str, np.ndarray] = {}
+    extras: Mapping[str, np.ndarray] = {}
     """Further columns by name: the action mask, and a central critic's view."""
 
-    def take(self, rows: np.ndarray) -> "Arrivals":
-        slots, envs, kinds, rewards, observations = (column[rows] for column in self[:5])
-        aids = {name: column[rows] for name, column in self.aids.items()}
-        return Arrivals(slots, envs, kinds, rewards, observations, aids)
+    def take(self, rows: np.ndarray) -> "TimeSteps":
+        slots, envs, step_types, rewards, observations = (column[rows] for column in self[:5])
+        extras = {name: column[rows] for name, column in self.extras.items()}
+        return TimeSteps(slots, envs, step_types, rewards, observations, extras)
 
     @staticmethod
-    def join(parts: Sequence["Arrivals"]) -> "Arrivals":
+    def join(parts: Sequence["TimeSteps"]) -> "TimeSteps":
         if len(parts) == 1:
             return parts[0]
         columns = zip(*(part[:5] for part in parts), strict=True)
-        slots, envs, kinds, rewards, observations = map(np.concatenate, columns)
-        aids = {name: np.concatenate([p.aids[name] for p in parts]) for name in parts[0].aids}
-        return Arrivals(slots, envs, kinds, rewards, observations, aids)
+        slots, envs, step_types, rewards, observations = map(np.concatenate, columns)
+        extras = {name: np.concatenate([p.extras[name] for p in parts]) for name in parts[0].extras}
+        return TimeSteps(slots, envs, step_types, rewards, observations, extras)
 
 
-class Orders(NamedTuple):
+class Actions(NamedTuple):
     """Flat actions for some of one policy's slots."""
 
     slots: np.ndarray
     actions: np.ndarray
 
 
-class Worlds(Protocol):
+class EnvBatch(Protocol):
     """Several copies of an environment. Arrivals pile up until they are taken."""
 
     def reset(self, env: int, seed: int | None) -> None: ...
 
-    def step(self, envs: Sequence[int], orders: dict[str, Orders]) -> list[int]:
+    def step(self, envs: Sequence[int], orders: dict[str, Actions]) -> list[int]:
         """Advance those environments, and return the ones whose episode is over."""
 
-    def take(self) -> dict[str, Arrivals]: ...
+    def poll(self) -> dict[str, TimeSteps]: ...
 
-    def occupant(self, policy: str, slot: int) -> tuple[Hashable, Any]:
+    def agent_in_slot(self, policy: str, slot: int) -> tuple[Hashable, Any]:
         """The living agent in a slot, and its last observation as the environment gave it."""
 
 

@@ -2,7 +2,7 @@
 
 from harness import backends, usercode
 from harness.config import Experiment
-from harness.envs.spec import Layout
+from harness.envs.spec import EnvLayout
 from harness.errors import ConfigError
 
 _SAMPLER_HOOKS = (
@@ -48,7 +48,7 @@ def sampler_hook(experiment: Experiment) -> str | None:
     return next((f"the callback {hook}" for hook in _SAMPLER_HOOKS if hook in own), None)
 
 
-def check_code(experiment: Experiment, layout: Layout) -> list[str]:
+def check_code(experiment: Experiment, layout: EnvLayout) -> list[str]:
     for setting, reference in experiment.rllib.connectors().items():
         usercode.load(reference, setting)
     notes = []

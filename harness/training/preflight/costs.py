@@ -12,10 +12,10 @@ from typing import Any
 
 from harness.config import Experiment
 from harness.config.document import Document
-from harness.envs.spec import Layout
+from harness.envs.spec import EnvLayout
 from harness.errors import HardwareError
 from harness.models.size import NetworkSize, network_size
-from harness.plan import MOST_ENVS, Footprint, TrialPlan, size_text
+from harness.plan import MAX_ENVS, Footprint, TrialPlan, size_text
 
 _FLOAT = 4
 _SCALARS_IN_A_ROW = 7
@@ -47,7 +47,7 @@ class Cost:
     footprint: Footprint
 
 
-def cost_of(experiment: Experiment, layout: Layout, plan: TrialPlan) -> Cost:
+def cost_of(experiment: Experiment, layout: EnvLayout, plan: TrialPlan) -> Cost:
     policies, host, gpu, largest_update = {}, 0, 0, 0
     for name, policy in layout.policies.items():
         settings = experiment.settings_of(name)
@@ -70,13 +70,15 @@ def cost_of(experiment: Experiment, layout: Layout, plan: TrialPlan) -> Cost:
         # Policies learn one after another, and only a GPU needs another copy of the rows.
         largest_update = max(largest_update, update + rows * row * bool(plan.gpus and minibatch))
     asked = experiment.resources.envs_per_runner
-    copies = (MOST_ENVS if asked == "auto" else asked) * max(1, plan.env_runners)
+    copies = (MAX_ENVS if asked == "auto" else asked) * max(1, plan.env_runners)
     host, gpu = host + layout.env_bytes * copies, gpu + largest_update
     footprint = Footprint(host, gpu) if plan.gpus else Footprint(host + gpu, 0)
     return Cost(policies, layout.env_bytes * copies, footprint)
 
 
-def refuse_excess(experiment: Experiment, layout: Layout, plan: TrialPlan, room: Footprint) -> None:
+def refuse_excess(
+    experiment: Experiment, layout: EnvLayout, plan: TrialPlan, room: Footprint
+) -> None:
     """`room` is what one trial can have, with 0 for a GPU that tells no figure."""
     cost = cost_of(experiment, layout, plan)
     if _load(cost.footprint, room) <= 1:
@@ -115,7 +117,7 @@ def _load(footprint: Footprint, room: Footprint) -> float:
 
 
 def _settings_that_fit(
-    experiment: Experiment, layout: Layout, plan: TrialPlan, room: Footprint
+    experiment: Experiment, layout: EnvLayout, plan: TrialPlan, room: Footprint
 ) -> dict[str, Any]:
     """Halve whichever setting saves the most, again and again. Empty if none is enough."""
     written = Document(experiment.model_dump(by_alias=True, exclude_unset=True))
@@ -143,10 +145,12 @@ def _settings_that_fit(
     return values
 
 
-def _halvings(experiment: Experiment, layout: Layout, plan: TrialPlan) -> Iterator[dict[str, Any]]:
+def _halvings(
+    experiment: Experiment, layout: EnvLayout, plan: TrialPlan
+) -> Iterator[dict[str, Any]]:
     batch, envs = experiment.batch_size, experiment.resources.envs_per_runner
     runners = max(1, plan.env_runners)
-    if envs != "auto" and envs > MOST_ENVS:
+    if envs != "auto" and envs > MAX_ENVS:
         yield {"resources.envs_per_runner": "auto"}
     if batch // 2 >= runners:
         still_fits = envs == "auto" or batch // 2 % (envs * runners) == 0

@@ -10,22 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from harness import backends, usercode
-from harness.algorithms.interfaces import Job
+from harness.algorithms.interfaces import TrialSpec
 from harness.cluster import remote
 from harness.config import Experiment, Study, Trial, validation
-from harness.envs.spec import Layout
+from harness.envs.spec import EnvLayout
 from harness.errors import HardwareError
 from harness.hardware import Inventory, verify
-from harness.models.spec import Pointers
+from harness.models.spec import PointerHeadSpec
 from harness.plan import Footprint, Plan, make_plan, room_for, size_text
 from harness.runs import source_files, sources
 from harness.runs.checkpoint import Snapshot
 from harness.runs.data_paths import data_paths
-from harness.runs.events import Observer
-from harness.sampling.probe import survey
+from harness.runs.events import RunListener
+from harness.sampling.probe import probe_env
 from harness.serving.address import check_address
 from harness.training.preflight import code_checks, costs, tracking
-from harness.training.preflight.warm_start import Origins
+from harness.training.preflight.warm_start import WarmStart
 
 
 @dataclass
@@ -48,19 +48,19 @@ class Prepared:
     """The run's folder, once it holds the code."""
     moved: dict[str, str] = field(default_factory=dict)
     """What each reference to the user's code is called there."""
-    _layouts: dict[tuple[str, str], Layout] = field(default_factory=dict)
+    _layouts: dict[tuple[str, str], EnvLayout] = field(default_factory=dict)
 
-    def job_for(self, trial: Trial) -> Job:
+    def spec_for(self, trial: Trial) -> TrialSpec:
         experiment, plan = trial.experiment, self.plan.trials[trial.id]
-        return Job(experiment, self.layout_for(experiment, plan.sampler), plan, trial.seed)
+        return TrialSpec(experiment, self.layout_for(experiment, plan.sampler), plan, trial.seed)
 
-    def layout_for(self, experiment: Experiment, sampler: str) -> Layout:
+    def layout_for(self, experiment: Experiment, sampler: str) -> EnvLayout:
         key = repr(experiment.model_dump(include={"env", "policies", "model"})), sampler
         if key not in self._layouts:
             if self.run:  # Optuna or PBT has come to new settings during the run.
                 experiment = sources.relocated(experiment, self.moved, self.run)
                 usercode.forget_all_but(str(self.run / each) for each in self.moved.values())
-            layout = self._layouts[key] = survey(experiment)
+            layout = self._layouts[key] = probe_env(experiment)
             self.notes += layout.notes + code_checks.check_code(experiment, layout)
             for name, policy in layout.policies.items():
                 if sampler == "rllib" and policy.masked:
@@ -73,14 +73,14 @@ class Prepared:
         first = self.study.trials[0]
         trials = [*self.study.trials, *(replace(first, experiment=e) for e in self.study.extremes)]
         footprints = [
-            costs.cost_of(job.experiment, job.layout, job.plan).footprint
-            for job in map(self.job_for, trials)
+            costs.cost_of(spec.experiment, spec.layout, spec.plan).footprint
+            for spec in map(self.spec_for, trials)
         ]
         self.footprint = Footprint(*map(max, zip(*footprints, strict=True)))
         self.plan = make_plan(self.study, self.inventory, self.hooks, self.footprint)
-        for job in map(self.job_for, trials):
-            room = room_for(job.plan, self.inventory)
-            costs.refuse_excess(job.experiment, job.layout, job.plan, room)
+        for spec in map(self.spec_for, trials):
+            room = room_for(spec.plan, self.inventory)
+            costs.refuse_excess(spec.experiment, spec.layout, spec.plan, room)
         if self.footprint.host > self.inventory.memory // 2:
             self.warnings.append(
                 f"A trial needs at least {size_text(self.footprint.host)} of the "
@@ -88,7 +88,7 @@ class Prepared:
                 "it runs out, lower training.train_batch_size."
             )
 
-    def fit_to(self, trial: Trial) -> None:
+    def replan(self, trial: Trial) -> None:
         """Plan a trial afresh as it is about to start. Optuna may have chosen its settings since,
         and a cluster may have lost nodes."""
         inventory = self.inventory
@@ -110,7 +110,7 @@ class Prepared:
 
     def describe(self) -> dict[str, Any]:
         """The policy mapping, the hardware and the plan, as JSON."""
-        experiment, first = self.study.experiment, self.job_for(self.study.trials[0])
+        experiment, first = self.study.experiment, self.spec_for(self.study.trials[0])
         layout, cost = first.layout, costs.cost_of(first.experiment, first.layout, first.plan)
         policies = {
             name: {
@@ -125,10 +125,10 @@ class Prepared:
                 "masked": bool(policy.masked),
                 "critic_inputs": policy.critic_inputs,
                 "neighbour_choices": len(
-                    Pointers.of(policy, experiment.settings_of(name).model).lists
+                    PointerHeadSpec.of(policy, experiment.settings_of(name).model).lists
                 ),
             }
-            for name, policy in layout.everyone.items()
+            for name, policy in layout.all_policies.items()
         }
         return {
             "name": experiment.name,
@@ -154,11 +154,11 @@ class Prepared:
 
 @source_files.accesses.recorded()
 def prepare(
-    study: Study, results: Path, observer: Observer, modest: Study | None = None
+    study: Study, results: Path, listener: RunListener, fallback_study: Study | None = None
 ) -> Prepared:
-    """`modest` is the study to take if this machine cannot meet the demands of the first."""
-    origins = Origins()
-    study = origins.with_their_models(study)
+    """`fallback_study` is used if this machine lacks the resources that `study` asks for."""
+    warm_start = WarmStart()
+    study = warm_start.with_their_models(study)
     experiment, warnings = study.experiment, verify.machine_warnings(results)
     notes: list[str] = []
     backends.require(experiment.framework)
@@ -169,13 +169,13 @@ def prepare(
     try:
         make_plan(study, inventory)
     except HardwareError as error:
-        if modest is None:
+        if fallback_study is None:
             raise
         notes.append(f"{str(error).splitlines()[0]} So the resources are planned afresh.")
-        study = modest
+        study = fallback_study
         make_plan(study, inventory)
     if not inventory.nodes:
-        inventory = verify.prove(inventory, experiment.framework, say=observer.said)
+        inventory = verify.prove(inventory, experiment.framework, say=listener.on_message)
     warnings += inventory.gpu_warnings
 
     usercode.forget_all_but(study.references())
@@ -186,14 +186,14 @@ def prepare(
     for variant in study.extremes:
         make_plan(replace(study, trials=(replace(study.trials[0], experiment=variant),)), inventory)
     prepared.fit_memory()
-    jobs = [prepared.job_for(trial) for trial in study.trials]
+    specs = [prepared.spec_for(trial) for trial in study.trials]
     warnings += dict.fromkeys(_advice(study, prepared.plan))
-    for job in jobs:
-        if job.experiment.rllib.env_runners.sample_timeout_s and not job.plan.env_runners:
+    for spec in specs:
+        if spec.experiment.rllib.env_runners.sample_timeout_s and not spec.plan.env_runners:
             notes.append("sample_timeout_s has no effect: no runner has a process of its own.")
-    prepared.initial = origins.snapshot(jobs[0].experiment, jobs[0].layout)
+    prepared.initial = warm_start.snapshot(specs[0].experiment, specs[0].layout)
     prepared.listening = listening
-    notes += origins.notes
+    notes += warm_start.notes
     return prepared
 
 

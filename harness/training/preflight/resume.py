@@ -9,7 +9,7 @@ from typing import Any
 from harness import invocation
 from harness.config import Experiment, Model, Study, validation
 from harness.config.loading import expand
-from harness.envs.serialization import differences
+from harness.envs.serialization import check_compatible
 from harness.errors import ConfigError
 from harness.runs import checkpoint, task
 from harness.runs.directory import EXPERIMENT, SUMMARY
@@ -41,8 +41,15 @@ def study_of(run: StoredRun, overrides: Sequence[str]) -> tuple[Study, Study | N
             f"{', '.join(changes)} cannot change in a resumed run: its checkpoints would not fit. "
             "Train anew, with init_from if the models stay the same."
         )
-    modest = expand(document.without(("resources", key) for key in _OF_THE_MACHINE), overrides)
-    return study, None if modest.experiment.resources == study.experiment.resources else modest
+    fallback_study = expand(
+        document.without(("resources", key) for key in _OF_THE_MACHINE), overrides
+    )
+    return (
+        study,
+        None
+        if fallback_study.experiment.resources == study.experiment.resources
+        else fallback_study,
+    )
 
 
 def revision_of(run: StoredRun, study: Study, overrides: Sequence[str]) -> Revision:
@@ -84,10 +91,10 @@ def refuse_to_start_over(run: StoredRun, study: Study, revision: Revision) -> No
     every, names = run.study().experiment.checkpoint.every, unfinished(run, study, revision)
     for entry in (each for each in run.summary.trials if each.id in names):
         folder = run.directory.trial(entry.id)
-        rows, (whole, damaged) = folder.checked_rows(), folder.checkpoints()
+        rows, (valid, damaged) = folder.checked_rows(), folder.checkpoints()
         # A kill may come between an iteration's result and its checkpoint.
         was_due = len(rows) > every or entry.status == "finished"
-        if not whole and (entry.checkpoint_iteration or damaged or was_due):
+        if not valid and (entry.checkpoint_iteration or damaged or was_due):
             raise ConfigError(_no_checkpoint(run, entry, len(rows), list(damaged.values())))
 
 
@@ -108,17 +115,17 @@ def _no_checkpoint(run: StoredRun, entry: TrialSummary, rows: int, damaged: list
 def check_checkpoints(run: StoredRun, prepared: Prepared) -> None:
     """An environment may have other spaces here, or with other arguments."""
     for entry in run.summary.trials:
-        whole, _ = run.directory.trial(entry.id).checkpoints()
-        if not (stored := whole and checkpoint.read(whole[-1].path).facts.get("layout")):
+        valid, _ = run.directory.trial(entry.id).checkpoints()
+        if not (stored := valid and checkpoint.read(valid[-1].path).metadata.get("layout")):
             continue
-        layout = prepared.job_for(run.trial_at(prepared.study, entry.id)).layout
-        if stored["policies"].keys() != layout.everyone.keys():
+        layout = prepared.spec_for(run.trial_at(prepared.study, entry.id)).layout
+        if stored["policies"].keys() != layout.all_policies.keys():
             raise ConfigError(
                 f"The checkpoint has the policies {', '.join(stored['policies'])}, but the "
-                f"environment's agents now make {', '.join(layout.everyone)}."
+                f"environment's agents now make {', '.join(layout.all_policies)}."
             )
         for name, policy in layout.policies.items():
-            prepared.notes += differences(stored["policies"][name], name, policy)
+            prepared.notes += check_compatible(stored["policies"][name], name, policy)
 
 
 def _breaking_changes(before: Study, after: Study) -> Iterator[str]:

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from harness.errors import is_users
-from harness.runs.events import Observer
+from harness.runs.events import RunListener
 
 SECONDS_BETWEEN_WORDS = 30.0
 
 
 @contextmanager
-def announced(observer: Observer) -> Iterator[None]:
+def report_if_slow(listener: RunListener) -> Iterator[None]:
     watched, done, started = threading.get_ident(), threading.Event(), time.monotonic()
     depth = len(traceback.extract_stack()) - 2
 
@@ -22,7 +22,7 @@ def announced(observer: Observer) -> Iterator[None]:
         while not done.wait(SECONDS_BETWEEN_WORDS):
             stack = traceback.extract_stack(sys._current_frames()[watched])
             place = next((f for f in reversed(stack[depth:]) if is_users(f.filename)), stack[-1])
-            observer.said(
+            listener.on_message(
                 f"Still checking after {time.monotonic() - started:.0f} s, now in {place.name}() "
                 f"at {place.filename}:{place.lineno}."
             )

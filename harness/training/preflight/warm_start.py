@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.config import Experiment, Model, Study, validation
-from harness.envs.serialization import differences
-from harness.envs.spec import SHARED, Layout
+from harness.envs.serialization import check_compatible
+from harness.envs.spec import SHARED, EnvLayout
 from harness.envs.vector.global_state import STATE
 from harness.errors import ConfigError
 from harness.runs import checkpoint
@@ -20,7 +20,7 @@ FREE_TO_CHANGE = {"max_seq_len", "custom", "custom_model_config"}
 
 
 @dataclass(frozen=True)
-class _Donor:
+class _SourceCheckpoint:
     location: str
     snapshot: Snapshot
     experiment: Experiment | None
@@ -37,9 +37,9 @@ class _Donor:
         )
 
 
-class Origins:
+class WarmStart:
     def __init__(self) -> None:
-        self._donors: dict[str, _Donor] = {}
+        self._donors: dict[str, _SourceCheckpoint] = {}
         self.notes: list[str] = []
 
     def with_their_models(self, study: Study) -> Study:
@@ -73,7 +73,7 @@ class Origins:
                     )
         return study.with_values(values, "init_from") if values else study
 
-    def snapshot(self, experiment: Experiment, layout: Layout) -> Snapshot | None:
+    def snapshot(self, experiment: Experiment, layout: EnvLayout) -> Snapshot | None:
         """The weights and normalisers to start with, under this experiment's names."""
         parts: dict[str, Any] = {}
         for name, policy in layout.policies.items():
@@ -89,8 +89,8 @@ class Origins:
                     raise ConfigError(
                         f"{setting} must be {str(needed).lower()} to start from {donor.location}."
                     )
-            if stored := snapshot.facts.get("layout"):
-                self.notes += differences(stored["policies"][source], name, policy)
+            if stored := snapshot.metadata.get("layout"):
+                self.notes += check_compatible(stored["policies"][source], name, policy)
             parts[name] = {
                 part: theirs[part] for part in ("weights", "normalizer") if part in theirs
             }
@@ -98,17 +98,17 @@ class Origins:
                 parts[STATE] = snapshot.policies[STATE]
         return Snapshot(experiment.framework, 0, {}, parts) if parts else None
 
-    def _donor(self, experiment: Experiment, policy: str) -> _Donor | None:
+    def _donor(self, experiment: Experiment, policy: str) -> _SourceCheckpoint | None:
         location = experiment.origin_of(policy)
         if location and location not in self._donors:
             path = Path(location)
-            if (path / checkpoint.FACTS).exists() and path.parent.parent.name != "tune":
-                self._donors[location] = _Donor(location, checkpoint.read(path), None)
+            if (path / checkpoint.METADATA).exists() and path.parent.parent.name != "tune":
+                self._donors[location] = _SourceCheckpoint(location, checkpoint.read(path), None)
             else:
                 run, name, stored = open_checkpoint(location)
                 snapshot = checkpoint.read(stored.path)
-                theirs = run.experiment_of(name, snapshot.facts.get("params"))
-                self._donors[location] = _Donor(location, snapshot, theirs)
+                theirs = run.experiment_of(name, snapshot.metadata.get("params"))
+                self._donors[location] = _SourceCheckpoint(location, snapshot, theirs)
                 self.notes += run.warnings
         return self._donors[location] if location else None
 

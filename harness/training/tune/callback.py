@@ -14,7 +14,7 @@ import ray
 from ray import tune
 
 from harness import clock
-from harness.backends.rllib import activity
+from harness.backends.rllib import activity_channel
 from harness.cluster import remote
 from harness.config.sweep import params_in
 from harness.errors import HardwareError, HarnessError, TrialError
@@ -22,9 +22,9 @@ from harness.runs import sources
 from harness.runs.checkpoint import Snapshot
 from harness.signals import Signals
 from harness.training.preflight.prepare import Prepared
-from harness.training.tune.recorder import Ledger
+from harness.training.tune.recorder import RunRecorder
 from harness.training.tune.schedulers import name_of
-from harness.training.tune.searcher import Agenda, Unsaved
+from harness.training.tune.searcher import NotPickled, TrialQueue
 from harness.training.tune.snapshots import LatestSnapshots
 from harness.training.tune.stop_request import StopRequest
 from harness.training.tune.watchdog import Watchdog
@@ -35,14 +35,18 @@ _DIED = (
 )
 
 
-class Supervisor(Unsaved, tune.Stopper, tune.Callback):
+class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
     def __init__(
-        self, prepared: Prepared, ledger: Ledger, agenda: Agenda, signals: Signals
+        self, prepared: Prepared, recorder: RunRecorder, queue: TrialQueue, signals: Signals
     ) -> None:
-        self._prepared, self._ledger, self._agenda = prepared, ledger, agenda
+        self._prepared, self._recorder, self._trial_queue = prepared, recorder, queue
         self._signals, self._experiment = signals, prepared.study.experiment
         self._watchdog = Watchdog(
-            ledger, remote.nodes, remote.growth, prepared.listening, self._activity_of
+            recorder,
+            remote.nodes,
+            remote.autoscaler_capacity,
+            prepared.listening,
+            self._activity_of,
         )
         self._last_look = clock.now()
         self._trials: dict[str, Any] = {}
@@ -62,11 +66,11 @@ class Supervisor(Unsaved, tune.Stopper, tune.Callback):
     @property
     def failure(self) -> Exception | None:
         """What ends the whole run."""
-        return self._failure or (self._ledger.failure if self._ledger.unfinished else None)
+        return self._failure or (self._recorder.failure if self._recorder.unfinished else None)
 
     def reserve(self, name: str) -> Any:
         if name not in self._trials or self._trials[name].is_finished():
-            self._prepared.fit_to(self._ledger.trial(name))
+            self._prepared.replan(self._recorder.trial(name))
         return tune.PlacementGroupFactory(self._prepared.plan.trials[name].bundles())
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
@@ -78,7 +82,7 @@ class Supervisor(Unsaved, tune.Stopper, tune.Callback):
         if is_waiting:  # Its process may be given to another trial.
             self._guarded(name_of(trial), partial(self._latest.get, name_of(trial)))
         (self._waiting.add if is_waiting else self._waiting.discard)(name_of(trial))
-        self._watchdog.heard(name_of(trial))
+        self._watchdog.heartbeat(name_of(trial))
 
     def clone(self, trial: Any, donor: Any) -> None:
         name = name_of(trial)
@@ -90,7 +94,9 @@ class Supervisor(Unsaved, tune.Stopper, tune.Callback):
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         """Tune asks this first, while no scheduler can yet have taken the trial's process away."""
         name = result["config"]["trial"]["id"]
-        self._watchdog.heard(name, result["time_this_iter_s"] if name in self._reported else None)
+        self._watchdog.heartbeat(
+            name, result["time_this_iter_s"] if name in self._reported else None
+        )
         self._reported.add(name)
         self._guarded(name, lambda: self._record(name, result))
         return bool(self._signals.received or self.failure or name in self._errors)
@@ -102,7 +108,7 @@ class Supervisor(Unsaved, tune.Stopper, tune.Callback):
         is_done = trial.last_result.get("progress", 0) >= 1
         if self._failure or (self.failure and not is_done):
             return
-        entry = self._ledger.entries[name]
+        entry = self._recorder.entries[name]
         if name not in self._errors and entry.checkpoint_iteration != entry.iterations:
             self._errors[name] = _DIED
         is_cut = not is_done and not self._signals.received
@@ -120,10 +126,10 @@ class Supervisor(Unsaved, tune.Stopper, tune.Callback):
         if clock.now() - self._last_look < 1:
             return
         self._last_look, plans = clock.now(), self._prepared.plan.trials
-        self._guarded("", self._ledger.follow_folder)
+        self._guarded("", self._recorder.follow_folder)
         running = [name_of(trial) for trial in self._training()]
         pending = {name_of(t): plans[name_of(t)] for t in trials if t.status == t.PENDING}
-        if reason := self._watchdog.look(running, pending):
+        if reason := self._watchdog.check(running, pending):
             self._failure = HardwareError(reason)
 
     def stop_all(self) -> bool:
@@ -132,10 +138,10 @@ class Supervisor(Unsaved, tune.Stopper, tune.Callback):
             return False
         if self._stop is None:
             self._stop = StopRequest()
-            self._agenda.close()
+            self._trial_queue.close()
             self.save_all()
             if self._signals.received:
-                self._ledger.observer.said(
+                self._recorder.listener.on_message(
                     "Stopping after this iteration's checkpoint. Again to stop now."
                 )
         training = [name_of(trial) for trial in self._training()]
@@ -151,7 +157,7 @@ class Supervisor(Unsaved, tune.Stopper, tune.Callback):
         return True
 
     def save_all(self) -> None:
-        self._guarded("", self._ledger.follow_folder)
+        self._guarded("", self._recorder.follow_folder)
         for name in self._latest.names():
             self._save(name)
 
@@ -160,7 +166,7 @@ class Supervisor(Unsaved, tune.Stopper, tune.Callback):
         return [trial for trial in running if name_of(trial) not in self._waiting]
 
     def _activity_of(self, name: str) -> str:
-        return activity.read(self._channels[name]) if name in self._channels else ""
+        return activity_channel.read(self._channels[name]) if name in self._channels else ""
 
     def _is_worth_waiting_for(self, name: str, stop: StopRequest) -> bool:
         began, pace = self._watchdog.timing(name)
@@ -173,32 +179,34 @@ class Supervisor(Unsaved, tune.Stopper, tune.Callback):
         )
 
     def _give_up_on(self, name: str) -> None:
-        done, doing = self._ledger.entries[name].iterations, self._activity_of(name)
-        self._ledger.observer.said(
+        done, doing = self._recorder.entries[name].iterations, self._activity_of(name)
+        self._recorder.listener.on_message(
             f"Iteration {done + 1} of {name} is not ending, so iteration {done} is what is saved."
             + f" It is {doing}." * bool(doing)
         )
 
     def _start(self, trial: Any) -> None:
         name, search = name_of(trial), self._experiment.search
-        point = self._ledger.trial(name)
+        point = self._recorder.trial(name)
         if search.scheduler == "pbt":
             point = self._prepared.study.moved(point, params_in(trial.config, search))
         self._channels[name] = f"harness/{secrets.token_hex(8)}"
-        job = replace(self._prepared.job_for(point), channel=self._channels[name])
+        spec = replace(self._prepared.spec_for(point), channel=self._channels[name])
         # A cluster's workers start in a folder that holds source/.
-        home = Path() if self._experiment.resources.address else self._ledger.run.path
-        job = replace(job, experiment=sources.relocated(job.experiment, self._prepared.moved, home))
-        start = (
-            self._donors.pop(name, None) or self._latest.get(name) or self._ledger.start_of(name)
+        home = Path() if self._experiment.resources.address else self._recorder.run.path
+        spec = replace(
+            spec, experiment=sources.relocated(spec.experiment, self._prepared.moved, home)
         )
-        trial.temporary_state.ray_actor.brief.remote(job, start, trial.config)
+        start = (
+            self._donors.pop(name, None) or self._latest.get(name) or self._recorder.start_of(name)
+        )
+        trial.temporary_state.ray_actor.configure.remote(spec, start, trial.config)
         self._reported.discard(name)
-        self._ledger.started(name, point.params)
+        self._recorder.started(name, point.params)
 
     def _record(self, name: str, result: dict[str, Any]) -> None:
         request = self._trials[name].temporary_state.ray_actor.snapshot.remote()
-        self._ledger.reported(name, result)
+        self._recorder.reported(name, result)
         # Only now, so that no checkpoint is ahead of the results.
         self._latest.expect(name, request)
         search, periods = self._experiment.search, [self._experiment.checkpoint.every]
@@ -208,10 +216,10 @@ class Supervisor(Unsaved, tune.Stopper, tune.Callback):
 
     def _save(self, name: str) -> None:
         def keep() -> None:
-            self._ledger.follow_folder()
+            self._recorder.follow_folder()
             snapshot = self._latest.get(name)
-            if snapshot and snapshot.iteration != self._ledger.entries[name].checkpoint_iteration:
-                self._ledger.keep(name, snapshot)
+            if snapshot and snapshot.iteration != self._recorder.entries[name].checkpoint_iteration:
+                self._recorder.keep(name, snapshot)
 
         self._guarded(name, keep)
 
@@ -226,15 +234,15 @@ class Supervisor(Unsaved, tune.Stopper, tune.Callback):
         self._reported.discard(name)
         if again:
             self._deaths[name] += 1
-            self._ledger.rewind(name)
+            self._recorder.rewind(name)
             if trial := self._trials.get(name):  # Or Tune would give the next start another name.
                 shutil.rmtree(trial.local_path, ignore_errors=True)
-            entry = self._ledger.entries[name]
+            entry = self._recorder.entries[name]
             entry.faults += self._deaths[name]
-            self._ledger.warn(name, f"{_DIED} {name} goes on from iteration {entry.iterations}.")
+            self._recorder.warn(name, f"{_DIED} {name} goes on from iteration {entry.iterations}.")
         else:
-            self._ledger.stopped(name, error, early=early)
-        self._agenda.ended(name, again=again and not self._signals.received)
+            self._recorder.stopped(name, error, early=early)
+        self._trial_queue.ended(name, again=again and not self._signals.received)
 
     def _guarded(self, name: str, work: Callable[[], object]) -> None:
         """Within Tune, an exception would end the run with no word of its cause."""

@@ -13,9 +13,9 @@ from ray.tune import logger
 
 from harness.runs.directory import RunDirectory
 from harness.runs.progress_table import ProgressTable
-from harness.training.tune.recorder import Ledger
+from harness.training.tune.recorder import RunRecorder
 from harness.training.tune.schedulers import name_of
-from harness.training.tune.searcher import Unsaved
+from harness.training.tune.searcher import NotPickled
 
 _DERIVED = ("events.out.tfevents.*", "error.txt", "error.pkl")
 
@@ -34,20 +34,20 @@ class _InTheRun:
         self.folder.create()
 
 
-class Loggers(Unsaved, tune.Callback):
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._open, self._board = ledger, dict[str, _InTheRun](), _board()
+class Loggers(NotPickled, tune.Callback):
+    def __init__(self, recorder: RunRecorder) -> None:
+        self._recorder, self._open, self._board = recorder, dict[str, _InTheRun](), _board()
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         if trial.trial_id in self._open:
             return
-        ours = self._open[trial.trial_id] = _InTheRun(trial, self._ledger.run)
+        ours = self._open[trial.trial_id] = _InTheRun(trial, self._recorder.run)
         with suppress(OSError):  # The ledger reports a full disk.
             for file in (file for each in _DERIVED for file in ours.folder.path.glob(each)):
                 file.unlink()
             ours.init_local_path()
             logger.JsonLoggerCallback().update_config(ours, trial.config)
-            self._ledger.run.check_room()
+            self._recorder.run.check_room()
             ours.table.rewrite()
             for row in ours.folder.rows():
                 self._board.log_trial_result(iteration, ours, row)
@@ -57,8 +57,8 @@ class Loggers(Unsaved, tune.Callback):
     ) -> None:
         ours = self._open[trial.trial_id]
         with suppress(OSError):
-            self._ledger.run.check_room()
-            if ours.folder == self._ledger.run.trial(name_of(trial)):  # Or the run has moved.
+            self._recorder.run.check_room()
+            if ours.folder == self._recorder.run.trial(name_of(trial)):  # Or the run has moved.
                 ours.table.add(result)
                 self._board.log_trial_result(iteration, ours, result)
 

@@ -18,9 +18,9 @@ from harness.config.search import Distribution, Search
 from harness.config.sweep import plain
 from harness.plan import Plan
 from harness.seeding import seeded_globally
-from harness.training.tune.recorder import Ledger
+from harness.training.tune.recorder import RunRecorder
 from harness.training.tune.schedulers import name_of
-from harness.training.tune.searcher import Unsaved
+from harness.training.tune.searcher import NotPickled
 
 # Tune's defaults.
 QUANTILE, RESAMPLE_PROBABILITY, PERTURBATIONS = 0.25, 0.25, (1.2, 0.8)
@@ -35,11 +35,11 @@ class Trials(Protocol):
         """Have a waiting trial go on from the donor's weights, with the config that it has now."""
 
 
-class Pbt(Unsaved, FIFOScheduler):
-    def __init__(self, search: Search, plan: Plan, ledger: Ledger, trials: Trials) -> None:
+class Pbt(NotPickled, FIFOScheduler):
+    def __init__(self, search: Search, plan: Plan, recorder: RunRecorder, trials: Trials) -> None:
         super().__init__()
-        self._search, self._plan, self._ledger, self._trials = search, plan, ledger, trials
-        furthest = max(ledger.entries[name].iterations for name in ledger.unfinished)
+        self._search, self._plan, self._recorder, self._trials = search, plan, recorder, trials
+        furthest = max(recorder.entries[name].iterations for name in recorder.unfinished)
         self._round_end = (furthest // search.every + 1) * search.every
         self._holds_population, self._last_training = plan.holds_population, clock.now()
         self._arrived: set[Any] = set()
@@ -63,7 +63,7 @@ class Pbt(Unsaved, FIFOScheduler):
     def choose_trial_to_run(self, tune_controller: Any) -> Any:
         """Tune asks at each turn of its loop."""
         self._arrived = {trial for trial in self._arrived if not trial.is_finished()}
-        if self._arrived and self._ledger.unfinished <= set(map(name_of, self._arrived)):
+        if self._arrived and self._recorder.unfinished <= set(map(name_of, self._arrived)):
             self._end_round()
         while self._ready and len(self._training(tune_controller)) < self._plan.concurrent_trials:
             trial = self._ready.popleft()
@@ -82,7 +82,7 @@ class Pbt(Unsaved, FIFOScheduler):
     def _make_room(self, tune_controller: Any) -> None:
         """A cluster may have shrunk, and the waiting trials hold what the last one needs."""
         self._holds_population = False
-        self._ledger.observer.said(
+        self._recorder.listener.on_message(
             "Warning: Ray has no room for PBT's whole population, so its trials take turns, and "
             "lose their running episodes at each round."
         )
@@ -95,7 +95,7 @@ class Pbt(Unsaved, FIFOScheduler):
         return [each for each in started if each not in self._arrived and each not in self._ready]
 
     def _end_round(self) -> None:
-        entries = self._ledger.entries
+        entries = self._recorder.entries
         # One that was started again from this round's checkpoint has gone on to the next.
         due = [
             each for each in self._arrived if entries[name_of(each)].iterations <= self._round_end

@@ -13,19 +13,19 @@ from harness.errors import TrialError
 from harness.runs import checkpoint
 from harness.runs.checkpoint import Snapshot
 from harness.runs.directory import SUMMARY, RunDirectory
-from harness.runs.events import Observer
+from harness.runs.events import RunListener
 from harness.runs.lease import LeaseLost
 from harness.runs.progress_table import ProgressTable
 from harness.runs.rescue import Rescue
-from harness.runs.s3 import Bucket
+from harness.runs.s3 import S3Mirror
 from harness.runs.stopping import is_finished
 from harness.runs.summary import Status, Summary, TrialSummary
 from harness.runs.trial_directory import DROPPED, RESULTS, Change, note_checkpoints, task_of
-from harness.runs.utilisation import Means, Usage
+from harness.runs.utilisation import Resources, Utilisation
 from harness.training.preflight.prepare import Prepared
 from harness.training.preflight.resume import Revision
 
-MOST_WARNINGS = 20
+MAX_WARNINGS = 20
 _CUT = (
     "PBT's rounds cut episodes short, as its trials take turns in a process. Raise search.every, "
     "lower resources.envs_per_runner, or use a smaller population."
@@ -33,17 +33,17 @@ _CUT = (
 T = TypeVar("T")
 
 
-class Ledger:
+class RunRecorder:
     def __init__(
         self,
         prepared: Prepared,
         run: RunDirectory,
-        observer: Observer,
-        bucket: Bucket | None = None,
+        listener: RunListener,
+        bucket: S3Mirror | None = None,
     ) -> None:
         experiment = prepared.study.experiment
         self.summary = Summary(experiment.name, experiment.algorithm, experiment.framework)
-        self.run, self.observer, self._prepared, self._bucket = run, observer, prepared, bucket
+        self.run, self.listener, self._prepared, self._bucket = run, listener, prepared, bucket
         self._trials = {trial.id: trial for trial in prepared.study.trials}
         is_drawn = experiment.search.searcher != "optuna"
         self.entries = {
@@ -89,7 +89,7 @@ class Ledger:
     def open(self, description: dict[str, Any]) -> None:
         self._rescue = Rescue(self.run)
         self._rescue.back_up(self.run, self.run.path)
-        self.observer.planned(description, self.run.path, len(self.unfinished))
+        self.listener.on_plan(description, self.run.path, len(self.unfinished))
         self.mirror()
 
     def trial(self, name: str) -> Trial:
@@ -101,7 +101,7 @@ class Ledger:
         self.follow_folder()
         entry, folder = self.entries[name], self.run.trial(name)
         newest = entry.checkpoint_iteration or 0
-        whole, damaged = folder.rewind()
+        valid, damaged = folder.rewind()
         self._changes[name] = folder.changes()
         if self._rescue and (results := folder.path / RESULTS).exists():
             self._rescue.note(self.run, results, results.read_bytes(), "wb")
@@ -112,16 +112,16 @@ class Ledger:
         self._incidents.pop(name, None)
         for row in folder.checked_rows():
             self._absorb(name, row)
-        if whole:
-            snapshot = checkpoint.read(whole[-1].path)
-            entry.iterations, entry.seconds = snapshot.iteration, snapshot.facts["seconds"]
+        if valid:
+            snapshot = checkpoint.read(valid[-1].path)
+            entry.iterations, entry.seconds = snapshot.iteration, snapshot.metadata["seconds"]
             entry.return_mean, entry.score = snapshot.return_mean, snapshot.score
             for key in ("env_steps", "agent_steps", "agent_steps_trained"):
-                setattr(entry, key, snapshot.facts["scores"][key])
+                setattr(entry, key, snapshot.metadata["scores"][key])
             if self._prepared.study.experiment.search.scheduler == "pbt":
-                entry.params = snapshot.facts["params"]
-            note_checkpoints(entry, whole, self.run.path)
-            entry.task = whole[-1].task
+                entry.params = snapshot.metadata["params"]
+            note_checkpoints(entry, valid, self.run.path)
+            entry.task = valid[-1].task
         for text in damaged:
             self.warn(
                 name,
@@ -143,8 +143,8 @@ class Ledger:
             snapshot = snapshot.without_episodes()
         since = (each for each in self._changes[name] if each.iteration >= snapshot.iteration)
         reset = {policy for each in since for policy in each.kl_coeffs}
-        kept = {p: v for p, v in snapshot.facts["kl_coeffs"].items() if not reset & {p, ""}}
-        return replace(snapshot, facts=snapshot.facts | {"kl_coeffs": kept})
+        kept = {p: v for p, v in snapshot.metadata["kl_coeffs"].items() if not reset & {p, ""}}
+        return replace(snapshot, metadata=snapshot.metadata | {"kl_coeffs": kept})
 
     def follow_folder(self) -> bool:
         """Move to where the run now is, if its folder was renamed or deleted. Returns if it was."""
@@ -162,7 +162,7 @@ class Ledger:
             for name, entry in self.entries.items():
                 note_checkpoints(entry, self.run.trial(name).checkpoints()[0], self.run.path)
         self.failure = TrialError(f"{lost.path} {what}")
-        self.observer.said(f"Warning: {self.failure}")
+        self.listener.on_message(f"Warning: {self.failure}")
         return True
 
     def started(self, name: str, params: dict[str, Any]) -> None:
@@ -181,7 +181,7 @@ class Ledger:
             {key: result[key] for key in ("seconds", "gpu") if key in result}
         )
         if "fault" in result:
-            self.observer.said(f"Warning: {name} went on after a fault:\n{result['fault']}")
+            self.listener.on_message(f"Warning: {name} went on after a fault:\n{result['fault']}")
         self._changed(name, result)
 
     def keep(self, name: str, snapshot: Snapshot) -> None:
@@ -193,7 +193,7 @@ class Ledger:
                     f"{snapshot.iteration}, and are not saved. Lower training.lr, or set "
                     "training.grad_clip."
                 )
-        snapshot.facts["params"] = entry.params
+        snapshot.metadata["params"] = entry.params
         count = self._prepared.study.experiment.checkpoint.keep
         kept = self._write(lambda run: run.trial(name).save(snapshot, count))
         note_checkpoints(entry, kept, self.run.path)
@@ -203,7 +203,7 @@ class Ledger:
     def warn(self, name: str, text: str) -> None:
         self._incidents[name].append(text)
         self.entries[name].warnings.append(text)
-        self.observer.said(f"Warning: {text}")
+        self.listener.on_message(f"Warning: {text}")
 
     def stopped(self, name: str, error: str | None = None, *, early: bool = False) -> None:
         entry = self.entries[name]
@@ -250,7 +250,7 @@ class Ledger:
             self.failure = TrialError(f"{error} Its own work is in {self.run.path}")
             return False
         except OSError as error:
-            self.observer.said(
+            self.listener.on_message(
                 f"Warning: the bucket is behind, and {self.run.path} is the whole copy. {error}"
             )
             return False
@@ -296,22 +296,22 @@ class Ledger:
                 f"Iteration {entry.iterations} has no evaluation: the run was stopped before its "
                 "episodes ended."
             )
-        entry.warnings = (
-            _warnings(result, self._rows[name]) + self._incidents[name][-MOST_WARNINGS:]
-        )
+        entry.warnings = _warnings(result, self._rows[name]) + self._incidents[name][-MAX_WARNINGS:]
 
     def _verdict(self, name: str, timings: list[dict[str, Any]]) -> str | None:
         plan, experiment = self._prepared.plan, self._trials[name].experiment
-        own, usage = plan.trials[name], Usage.of(timings)
+        own, usage = plan.trials[name], Utilisation.of(timings)
         cores = plan.num_cpus // plan.concurrent_trials
-        means = Means(
+        means = Resources(
             own.env_runners, cores, experiment.batch_size, own.gpus > 0, experiment.env.is_external
         )
         return usage.verdict(means) if usage else None
 
     def _changed(self, name: str, result: dict[str, Any] | None = None) -> None:
         self.save()
-        self.observer.changed(self.entries[name], result["progress"] if result else 0.0, result)
+        self.listener.on_trial_update(
+            self.entries[name], result["progress"] if result else 0.0, result
+        )
 
 
 def _warnings(result: dict[str, Any], rows: Counter[str]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 from ray.tune.schedulers import ASHAScheduler
 
 from harness.config.search import Search
-from harness.training.tune.recorder import Ledger
+from harness.training.tune.recorder import RunRecorder
 
 _LONGEST_TRIAL = 10**9
 
@@ -15,19 +15,19 @@ def name_of(trial: Any) -> str:
     return str(trial.config["trial"]["id"])
 
 
-def scheduler_for(search: Search, ledger: Ledger) -> Any:
-    return _Asha(search, ledger) if search.scheduler == "asha" else None
+def scheduler_for(search: Search, recorder: RunRecorder) -> Any:
+    return _Asha(search, recorder) if search.scheduler == "asha" else None
 
 
 class _Asha(ASHAScheduler):
     """Knows a trial by our id, which outlasts Tune's when the trial is started again."""
 
-    def __init__(self, search: Search, ledger: Ledger) -> None:
+    def __init__(self, search: Search, recorder: RunRecorder) -> None:
         super().__init__(
             "iterations", "score", "max", _LONGEST_TRIAL, search.every, search.reduction_factor
         )
-        for name in ledger.entries:
-            for row in ledger.run.trial(name).current_rows():
+        for name in recorder.entries:
+            for row in recorder.run.trial(name).current_rows():
                 self._judge(name, row)
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:

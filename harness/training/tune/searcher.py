@@ -9,24 +9,24 @@ from ray.tune.search import Searcher
 from harness.config import Study
 from harness.config.search import Distribution
 from harness.config.sweep import config_of
-from harness.training.tune.recorder import Ledger
+from harness.training.tune.recorder import RunRecorder
 
 
-class Unsaved:
+class NotPickled:
     """Tune pickles what it is given. Ours hold the terminal, and are rebuilt from the run."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
 
 
-class Agenda(Unsaved, Searcher):
-    def __init__(self, study: Study, ledger: Ledger, at_once: int) -> None:
+class TrialQueue(NotPickled, Searcher):
+    def __init__(self, study: Study, recorder: RunRecorder, at_once: int) -> None:
         super().__init__()
-        self._ledger, self._at_once = ledger, at_once
-        self._queue = deque(sorted(ledger.unfinished))
+        self._recorder, self._at_once = recorder, at_once
+        self._queue = deque(sorted(recorder.unfinished))
         self._out: set[str] = set()
         is_optuna = study.experiment.search.searcher == "optuna"
-        self._optuna = _Optuna(study, ledger) if is_optuna else None
+        self._optuna = _Optuna(study, recorder) if is_optuna else None
 
     def suggest(self, trial_id: str) -> Any:
         if not self._queue or len(self._out) >= self._at_once:
@@ -35,7 +35,7 @@ class Agenda(Unsaved, Searcher):
         self._out.add(name)
         if self._optuna:
             self._optuna.draw_for(name)
-        return config_of(self._ledger.trial(name))
+        return config_of(self._recorder.trial(name))
 
     def ended(self, name: str, *, again: bool = False) -> None:
         self._out.discard(name)
@@ -57,16 +57,16 @@ class Agenda(Unsaved, Searcher):
 class _Optuna:
     """All seeds of a sample get one draw, and Optuna is told their mean score."""
 
-    def __init__(self, study: Study, ledger: Ledger) -> None:
+    def __init__(self, study: Study, recorder: RunRecorder) -> None:
         from optuna.samplers import TPESampler
         from ray.tune.search.optuna import OptunaSearch
 
-        self._ledger, self._space = ledger, study.experiment.search.space
-        names, seeds = list(ledger.entries), study.experiment.seeds
+        self._recorder, self._space = recorder, study.experiment.search.space
+        names, seeds = list(recorder.entries), study.experiment.seeds
         samples = [names[at : at + len(seeds)] for at in range(0, len(names), len(seeds))]
         self._siblings = {name: sample for sample in samples for name in sample}
         self._asked: set[str] = set()
-        drawn = [s[0] for s in samples if ledger.entries[s[0]].params]
+        drawn = [s[0] for s in samples if recorder.entries[s[0]].params]
         sampler = TPESampler(
             seed=seeds[0] + len(drawn), n_startup_trials=min(10, max(2, len(samples) // 3))
         )
@@ -76,7 +76,7 @@ class _Optuna:
             self.learn_from(name)
 
     def draw_for(self, name: str) -> None:
-        sample, entries = self._siblings[name], self._ledger.entries
+        sample, entries = self._siblings[name], self._recorder.entries
         if not (params := entries[sample[0]].params):
             self._asked.add(sample[0])
             drawn = self._search.suggest(sample[0])
@@ -87,11 +87,11 @@ class _Optuna:
 
     def learn_from(self, name: str) -> None:
         sample = self._siblings[name]
-        if self._ledger.unfinished.intersection(sample):
+        if self._recorder.unfinished.intersection(sample):
             return
-        entries = [self._ledger.entries[each] for each in sample]
+        entries = [self._recorder.entries[each] for each in sample]
         finished = [each for each in entries if each.status == "finished"]
-        current = (e for e in finished if self._ledger.run.trial(e.id).is_current(e.iterations))
+        current = (e for e in finished if self._recorder.run.trial(e.id).is_current(e.iterations))
         scores = [each.score for each in current if each.score is not None]
         if sample[0] in self._asked:
             result = {"score": fmean(scores)} if scores else None

@@ -8,11 +8,11 @@ from typing import Any
 from ray import tune
 from ray.tune.result import AUTO_RESULT_KEYS
 
-from harness import backends, clock, usercode
-from harness.algorithms.interfaces import Job, Trainer
-from harness.backends.rllib import activity
+from harness import activity, backends, clock, usercode
+from harness.algorithms.interfaces import Algorithm, TrialSpec
+from harness.backends.rllib import activity_channel
 from harness.errors import TrialError, explain, is_sigterm
-from harness.hardware.gpu_monitor import Meter
+from harness.hardware.gpu_monitor import GpuMonitor
 from harness.runs.checkpoint import Snapshot
 from harness.runs.stopping import progress
 
@@ -24,54 +24,54 @@ _HOST_IS_FULL = ["by allocator cpu", "by allocator mklcpu", "task:0/device:CPU:0
 """TensorFlow has the same words for the host's memory."""
 
 
-class Trial(tune.Trainable):
-    def brief(self, job: Job, start: Snapshot | None, config: dict[str, Any]) -> None:
+class Trainable(tune.Trainable):
+    def configure(self, spec: TrialSpec, start: Snapshot | None, config: dict[str, Any]) -> None:
         """Called before the first step, and when PBT replaces the trial: Tune's config has room
         only for the searched values."""
         usercode.unblock_signals()
         self.cleanup()
-        self._job, self._start, self.config = job, start, config
-        activity.post_to(job.channel, 0)
+        self._spec, self._start, self.config = spec, start, config
+        activity_channel.post_to(spec.channel, 0)
 
     @cached_property
-    def _trainer(self) -> Trainer:
+    def _algorithm(self) -> Algorithm:
         """Built on first use: Ray reduces an exception in a constructor to "the actor died"."""
         start, self._start = self._start, None
-        self._meter = Meter() if self._job.plan.gpus else None
+        self._gpu_monitor = GpuMonitor() if self._spec.plan.gpus else None
         self._iteration = start.iteration if start else 0
-        self._seconds = self._time_total = start.facts.get("seconds", 0.0) if start else 0.0
-        trainer = backends.build(replace(self._job, first_iteration=self._iteration))
+        self._seconds = self._time_total = start.metadata.get("seconds", 0.0) if start else 0.0
+        algorithm = backends.build(replace(self._spec, first_iteration=self._iteration))
         if start:
-            trainer.load_snapshot(start)
-        if self._meter:
-            self._meter.drain()
-        return trainer
+            algorithm.load_snapshot(start)
+        if self._gpu_monitor:
+            self._gpu_monitor.drain()
+        return algorithm
 
     def step(self) -> dict[str, Any]:
         try:
             with activity.doing(lambda: "building its models and starting its runners"):
-                trainer = self._trainer
+                algorithm = self._algorithm
             started = clock.now()
-            result = {key: v for key, v in trainer.train().items() if key not in _TUNES_OWN}
+            result = {key: v for key, v in algorithm.train().items() if key not in _TUNES_OWN}
         except (Exception, SystemExit) as error:
             if is_sigterm(error):
                 raise
             logging.getLogger(__name__).exception("The trial failed")
-            raise TrialError(failure(error, self._job)) from None
+            raise TrialError(failure(error, self._spec)) from None
         self._seconds += clock.now() - started
         result["iterations"] = self.iteration + 1
         result["seconds"]["total"] = self._seconds
-        if self._meter:
-            result["gpu"] = self._meter.drain()
-        result["progress"] = progress(self._job.experiment.stop, result)
+        if self._gpu_monitor:
+            result["gpu"] = self._gpu_monitor.drain()
+        result["progress"] = progress(self._spec.experiment.stop, result)
         result["done"] = result["progress"] >= 1
         # TensorBoard's horizontal axis.
         result["timesteps_total"] = result["env_steps"]
         return result
 
     def snapshot(self) -> Snapshot:
-        snapshot = self._trainer.snapshot()
-        snapshot.facts["seconds"] = self._seconds
+        snapshot = self._algorithm.snapshot()
+        snapshot.metadata["seconds"] = self._seconds
         return snapshot
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -79,20 +79,20 @@ class Trial(tune.Trainable):
         return True
 
     def cleanup(self) -> None:
-        if trainer := self.__dict__.pop("_trainer", None):
-            trainer.stop()
-            if self._meter:
-                self._meter.close()
+        if algorithm := self.__dict__.pop("_algorithm", None):
+            algorithm.stop()
+            if self._gpu_monitor:
+                self._gpu_monitor.close()
 
 
-def failure(error: BaseException, job: Job) -> str:
+def failure(error: BaseException, spec: TrialSpec) -> str:
     text = explain(error)
     said = f"{error} {text}"
     is_full = any(sign in said for sign in _GPU_IS_FULL)
-    if not (job.plan.gpus and is_full) or any(sign in said for sign in _HOST_IS_FULL):
+    if not (spec.plan.gpus and is_full) or any(sign in said for sign in _HOST_IS_FULL):
         return text
-    experiment = job.experiment
-    sizes = {experiment.settings_of(name).training.minibatch_size for name in job.layout.policies}
+    experiment = spec.experiment
+    sizes = {experiment.settings_of(name).training.minibatch_size for name in spec.layout.policies}
     largest = None if None in sizes else max(filter(None, sizes))
     fixes = [
         f"lower training.minibatch_size from {largest}"
@@ -101,9 +101,9 @@ def failure(error: BaseException, job: Job) -> str:
         f"lower training.train_batch_size from {experiment.batch_size}, as the whole batch is "
         "kept on the GPU",
     ]
-    if job.plan.gpu_memory:
+    if spec.plan.gpu_memory:
         fixes.append(
-            f"raise resources.gpus_per_trial from {job.plan.gpus:g}, which allows "
-            f"{job.plan.gpu_memory / 2**30:.1f} GiB"
+            f"raise resources.gpus_per_trial from {spec.plan.gpus:g}, which allows "
+            f"{spec.plan.gpu_memory / 2**30:.1f} GiB"
         )
     return f"The GPU ran out of memory.\n  Fix: {'; or '.join(fixes)}.\n{text[:600]}"

@@ -17,23 +17,23 @@ from harness.signals import Signals
 from harness.training.preflight import tracking
 from harness.training.preflight.prepare import Prepared
 from harness.training.tune import schedulers
-from harness.training.tune.callback import Supervisor
+from harness.training.tune.callback import TrialCallback
 from harness.training.tune.loggers import Loggers
 from harness.training.tune.pbt import Pbt
-from harness.training.tune.recorder import Ledger
+from harness.training.tune.recorder import RunRecorder
 from harness.training.tune.schedulers import name_of
-from harness.training.tune.searcher import Agenda
-from harness.training.tune.trainable import Trial
+from harness.training.tune.searcher import TrialQueue
+from harness.training.tune.trainable import Trainable
 
 
-def fit(prepared: Prepared, ledger: Ledger, signals: Signals, temp: str | None) -> None:
+def fit(prepared: Prepared, recorder: RunRecorder, signals: Signals, temp: str | None) -> None:
     """Raises what stopped the whole run."""
     experiment, search = prepared.study.experiment, prepared.study.experiment.search
     is_pbt = search.scheduler == "pbt"
-    at_once = len(ledger.unfinished) if is_pbt else prepared.plan.concurrent_trials
-    agenda = Agenda(prepared.study, ledger, at_once)
-    supervisor = Supervisor(prepared, ledger, agenda, signals)
-    scheduler = schedulers.scheduler_for(search, ledger)
+    at_once = len(recorder.unfinished) if is_pbt else prepared.plan.concurrent_trials
+    queue = TrialQueue(prepared.study, recorder, at_once)
+    callback = TrialCallback(prepared, recorder, queue, signals)
+    scheduler = schedulers.scheduler_for(search, recorder)
     variables = {
         "TUNE_MAX_PENDING_TRIALS_PG": str(at_once),
         "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -45,10 +45,10 @@ def fit(prepared: Prepared, ledger: Ledger, signals: Signals, temp: str | None) 
         prefix="harness-tune-", dir=temp, ignore_cleanup_errors=True
     ) as storage:
         tuner = tune.Tuner(
-            tune.with_resources(Trial, _Resources(supervisor.reserve)),
+            tune.with_resources(Trainable, _Resources(callback.reserve)),
             tune_config=tune.TuneConfig(
-                search_alg=agenda,
-                scheduler=Pbt(search, prepared.plan, ledger, supervisor) if is_pbt else scheduler,
+                search_alg=queue,
+                scheduler=Pbt(search, prepared.plan, recorder, callback) if is_pbt else scheduler,
                 num_samples=-1,
                 reuse_actors=is_pbt and not prepared.plan.holds_population,
                 trial_name_creator=name_of,
@@ -57,11 +57,11 @@ def fit(prepared: Prepared, ledger: Ledger, signals: Signals, temp: str | None) 
             run_config=tune.RunConfig(
                 name="tune",
                 storage_path=storage,
-                stop=supervisor,
+                stop=callback,
                 callbacks=[
-                    supervisor,
-                    Loggers(ledger),
-                    *tracking.trackers(experiment, ledger.run, ledger.observer.said),
+                    callback,
+                    Loggers(recorder),
+                    *tracking.trackers(experiment, recorder.run, recorder.listener.on_message),
                 ],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 verbose=0,
@@ -78,11 +78,11 @@ def fit(prepared: Prepared, ledger: Ledger, signals: Signals, temp: str | None) 
             ):
                 tuner.fit()
         finally:
-            supervisor.save_all()
+            callback.save_all()
         with suppress(OSError):
-            shutil.copytree(Path(storage, "tune"), ledger.run.path / "tune", dirs_exist_ok=True)
-    if supervisor.failure:
-        raise supervisor.failure
+            shutil.copytree(Path(storage, "tune"), recorder.run.path / "tune", dirs_exist_ok=True)
+    if callback.failure:
+        raise callback.failure
 
 
 def _with_idle_workers() -> AbstractContextManager[Any]:

@@ -7,7 +7,7 @@ from statistics import median
 from harness import clock
 from harness.hardware import Node
 from harness.plan import TrialPlan
-from harness.training.tune.recorder import Ledger
+from harness.training.tune.recorder import RunRecorder
 
 QUIET_SECONDS = 60
 """Between two words about the same wait."""
@@ -23,22 +23,27 @@ Nodes = Callable[[], Sequence[Node]]
 class Watchdog:
     def __init__(
         self,
-        ledger: Ledger,
+        recorder: RunRecorder,
         nodes: Nodes,
-        growth: Nodes,
+        autoscaler_capacity: Nodes,
         listening: str | None,
         activity: Callable[[str], str] = lambda _: "",
     ) -> None:
-        """`growth` gives the nodes that an autoscaler may have, `listening` a server's URL, and
-        `activity` what a trial is doing."""
+        """`autoscaler_capacity` gives the nodes that an autoscaler may have, `listening` a
+        server's URL, and `activity` what a trial is doing."""
         self._activity = activity
-        self._ledger, self._nodes, self._growth, self._listening = ledger, nodes, growth, listening
+        self._recorder, self._nodes, self._autoscaler_capacity, self._listening = (
+            recorder,
+            nodes,
+            autoscaler_capacity,
+            listening,
+        )
         self._news: dict[str, float] = {}
         self._paces: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=20))
         self._next_word: dict[str, float] = {}
         self._unplaceable_since: float | None = None
 
-    def heard(self, name: str, seconds: float | None = None, now: float | None = None) -> None:
+    def heartbeat(self, name: str, seconds: float | None = None, now: float | None = None) -> None:
         """A trial has started, or has ended an iteration that took so long."""
         self._news[name] = clock.now() if now is None else now
         self._next_word.pop(name, None)
@@ -50,7 +55,7 @@ class Watchdog:
         """When a trial's iteration began, and how long its slowest recent one took."""
         return self._news[name], max(self._paces[name], default=None)
 
-    def look(
+    def check(
         self, running: Sequence[str], pending: Mapping[str, TrialPlan], now: float | None = None
     ) -> str | None:
         """Why the run must end, if it must."""
@@ -68,12 +73,12 @@ class Watchdog:
             f"{name} needs {plan.learner_cpus} CPUs and {plan.gpus:g} GPUs on one node, and "
             f"{plan.env_runners} more CPUs anywhere"
         )
-        if plan.fits(nodes) or plan.fits(self._growth()):
+        if plan.fits(nodes) or plan.fits(self._autoscaler_capacity()):
             self._unplaceable_since = None
             if now >= self._next_word.setdefault("", now + GRACE_SECONDS):
                 self._next_word[""] = now + QUIET_SECONDS
                 cause = "Ray to free or start them" if plan.fits(nodes) else "the cluster to grow"
-                self._ledger.observer.said(f"{needs}. Waiting for {cause}.")
+                self._recorder.listener.on_message(f"{needs}. Waiting for {cause}.")
             return None
         if self._unplaceable_since is None:
             self._unplaceable_since = now
@@ -89,19 +94,19 @@ class Watchdog:
             limit = SHORTEST_STALL
         doing = self._activity(name) if silence >= LONG_ITERATION and not self._listening else ""
         if doing:
-            self._ledger.observer.working(self._ledger.entries[name], doing)
+            self._recorder.listener.working(self._recorder.entries[name], doing)
             doing = f" It is {doing}."
         if silence < limit or now < self._next_word.get(name, now):
             return
         is_first_word, self._next_word[name] = name not in self._next_word, now + QUIET_SECONDS
-        iteration = f"iteration {self._ledger.entries[name].iterations + 1} of {name}"
+        iteration = f"iteration {self._recorder.entries[name].iterations + 1} of {name}"
         if self._listening:
-            self._ledger.observer.said(
+            self._recorder.listener.on_message(
                 f"Waiting for clients at {self._listening}: they have not filled the batch of "
                 f"{iteration} in {silence:.0f} s."
             )
         elif paces and is_first_word:
-            self._ledger.warn(
+            self._recorder.warn(
                 name,
                 f"Stalled: {iteration} has taken {silence:.0f} s, and the others about "
                 f"{median(paces):.1f} s.{doing}"
@@ -109,6 +114,6 @@ class Watchdog:
                 * ("evaluating" not in doing),
             )
         else:
-            self._ledger.observer.said(
+            self._recorder.listener.on_message(
                 f"Waiting for {iteration}: no news for {silence:.0f} s.{doing}"
             )

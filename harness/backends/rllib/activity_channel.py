@@ -1,36 +1,25 @@
-"""What a trial's processes are doing within an iteration, for the driver to show.
+"""Tells the driver what each of a trial's processes is doing.
 
-An actor that is busy answers no call, so a thread in each posts a line to Ray's key-value store.
+A busy Ray actor answers no call, so a thread in each process posts its current activity to Ray's
+key-value store, which has no public interface.
 """
 
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from contextlib import suppress
 
 from ray.experimental import internal_kv
 
-from harness import clock
+from harness import activity, clock
 from harness.errors import location_of
 
 STUCK_SECONDS = 5
-"""For which a line must stay the same before it names the code that is running."""
-_MOST_RUNNERS_SHOWN = 3
+"""Seconds that an activity must stay unchanged before its line names the code that is running."""
+_MAX_RUNNERS_SHOWN = 3
 _INTERRUPT = signal.SIGUSR2
 
 
-class _Abandoned(BaseException):
-    """Raised within an optional activity when the run is stopping."""
-
-
-class _Activity(NamedTuple):
-    describe: Callable[[], str]
-    is_optional: bool
-
-
-_stack: list[_Activity] = []
 _poster: "_Poster | None" = None
 
 
@@ -43,25 +32,13 @@ def post_to(channel: str | None, process: int) -> None:
         _poster.channel = channel
 
 
-@contextmanager
-def doing(describe: Callable[[], str], *, is_optional: bool = False) -> Iterator[None]:
-    """`describe` is called from another thread. An optional block is left if the run must stop."""
-    depth = len(_stack)
-    try:
-        with suppress(_Abandoned):
-            _stack.append(_Activity(describe, is_optional))
-            yield
-    finally:
-        del _stack[depth:]
-
-
 def read(channel: str) -> str:
     """The learner's line, then those of some runners that are at work."""
     lines = {}
     for key in internal_kv._internal_kv_list(f"{channel}/doing/"):
         if line := internal_kv._internal_kv_get(key):
             lines[int(key.rpartition(b"/")[2])] = line.decode()
-    shown = sorted(lines.items())[: 1 + _MOST_RUNNERS_SHOWN]
+    shown = sorted(lines.items())[: 1 + _MAX_RUNNERS_SHOWN]
     return "; ".join(f"runner {n} is {line}" if n else line for n, line in shown)
 
 
@@ -77,11 +54,11 @@ class _Poster:
     def __init__(self, channel: str, process: int) -> None:
         self.channel, self._process, self._watched = channel, process, threading.get_ident()
         self._posted: dict[str, str] = {}
-        self._state: tuple[_Activity | None, str] = None, ""
+        self._state: tuple[activity.Activity | None, str] = None, ""
         self._since = clock.now()
         self._can_interrupt = not process and threading.current_thread() is threading.main_thread()
         if self._can_interrupt:
-            signal.signal(_INTERRUPT, _abandon)
+            signal.signal(_INTERRUPT, activity.abandon_if_optional)
         threading.Thread(target=self._run, daemon=True).start()
 
     def _run(self) -> None:
@@ -92,7 +69,7 @@ class _Poster:
                 self._post_current()
 
     def _post_current(self) -> None:
-        current = _stack[-1] if _stack else None
+        current = activity.current()
         line = current.describe() if current else ""
         if (current, line) != self._state:
             self._state, self._since = (current, line), clock.now()
@@ -112,8 +89,3 @@ class _Poster:
         if text != self._posted.get(key, ""):
             internal_kv._internal_kv_put(key, text.encode(errors="replace"))
             self._posted[key] = text
-
-
-def _abandon(*_: object) -> None:
-    if _stack and _stack[-1].is_optional:
-        raise _Abandoned
