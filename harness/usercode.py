@@ -140,8 +140,8 @@ def files_below(folder: Path) -> set[Path]:
     modules = (
         m for name, m in list(sys.modules.items()) if name not in ("__main__", "__mp_main__")
     )
-    warm_start = (str(getattr(module, "__dict__", {}).get("__file__")) for module in modules)
-    paths = (Path(os.path.normpath(each)) for each in warm_start if each.endswith((".py", ".so")))
+    files = (str(getattr(module, "__dict__", {}).get("__file__")) for module in modules)
+    paths = (Path(os.path.normpath(each)) for each in files if each.endswith((".py", ".so")))
     below = (each for each in paths if each.is_relative_to(folder) and not is_library(each))
     return {each for each in below if each.is_file()}
 

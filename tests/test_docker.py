@@ -84,8 +84,8 @@ def test_the_entrypoint_gives_the_owner_of_runs_as_the_container_sees_it(
         for name in ("uid_map", "gid_map") if id_map else ():
             with open(f"/proc/{process.pid}/{name}", "w") as file:
                 file.write(id_map)
-        on_message = process.communicate("\n")[1]
-    assert process.returncode == 2 and fix in on_message, on_message
+        stderr = process.communicate("\n")[1]
+    assert process.returncode == 2 and fix in stderr, stderr
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ _SPACE = ("search", "space")
 @dataclass
 class Document:
     data: dict[str, Any] = field(default_factory=dict)
-    warm_start: dict[Key, str] = field(default_factory=dict)
+    origins: dict[Key, str] = field(default_factory=dict)
     source: str = "the experiment"
     duplicates: list[tuple[str, str]] = field(default_factory=list)
     """Keys that a file sets twice: where, and what to say."""
@@ -36,16 +36,16 @@ class Document:
             loop = " extends ".join(map(str, (*children, path)))
             raise ConfigError(f"{children[-1]}: `extends` makes a loop: {loop}.")
         duplicates: list[tuple[str, str]] = []
-        data, warm_start = read_file(path, duplicates)
+        data, origins = read_file(path, duplicates)
         parent = data.pop("extends", None)
         if parent is None:
             document = cls()
         elif isinstance(parent, str):
             document = cls.read(path.parent / native_path(parent), (*children, path))
         else:
-            raise ConfigError(f"{warm_start['extends',]}: extends must be the path of one file.")
+            raise ConfigError(f"{origins['extends',]}: extends must be the path of one file.")
         document.source = str(path)
-        document.warm_start.update(warm_start)
+        document.origins.update(origins)
         document.duplicates += duplicates
         document.data = _merged(document.data, _prepared(data, (), path.parent), ())
         return document
@@ -74,14 +74,14 @@ class Document:
             shorthand = (depth, name) == (0, "policies") and isinstance(block.get(name), str)
             if block.get(name) is None or shorthand:
                 block[name] = {}
-                result.warm_start[key[: depth + 1]] = origin
+                result.origins[key[: depth + 1]] = origin
             if not isinstance(block[name], dict):
                 parent = ".".join(key[: depth + 1])
                 raise ConfigError(f"{origin}: {parent} is no block. Set it whole: {parent}=...")
             block = block[name]
         block[key[-1]] = _prepared(value, key, Path.cwd())
-        result.warm_start = {k: v for k, v in result.warm_start.items() if k[: len(key)] != key}
-        result.warm_start[key] = origin
+        result.origins = {k: v for k, v in result.origins.items() if k[: len(key)] != key}
+        result.origins[key] = origin
         return result
 
     def without(self, keys: Iterable[Key]) -> "Document":
@@ -96,9 +96,9 @@ class Document:
 
     def where(self, key: Key) -> str:
         """`file:line` or the `--set` that a key, or failing that its parent, came from."""
-        while key and key not in self.warm_start:
+        while key and key not in self.origins:
             key = key[:-1]
-        return self.warm_start.get(key, self.source)
+        return self.origins.get(key, self.source)
 
 
 def split(path: str) -> Key:

@@ -55,7 +55,7 @@ def write(runs: Sequence[StoredRun], out: Path | None) -> dict[str, Any]:
         charts=charts,
         most_lines=len(curves.COLOURS),
         usages=[(c, t, Utilisation.of(rows[c.run.path, t.id])) for c in ranking for t in c.trials],
-        check_compatible=_differences(ranking),
+        differences=_differences(ranking),
         command=command,
     )
     try:

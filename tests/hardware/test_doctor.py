@@ -156,7 +156,7 @@ def test_the_host_shows_what_the_doctor_in_the_image_finds(
 @pytest.mark.ray
 def test_a_real_ray_actor_holds_the_first_of_the_chosen_gpus():
     program = (
-        "from harness.training.doctor import Gpu, hold_a_gpu\n"
+        "from harness.cluster.doctor import Gpu, hold_a_gpu\n"
         "gpus = [Gpu('strong', number=5), Gpu('weak', number=3)]\n"
         f"held, run = hold_a_gpu(gpus, {FRAMEWORKS[0]!r}, 'cpu'); print(held, run.passed)"
     )

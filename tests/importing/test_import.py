@@ -100,8 +100,8 @@ def test_a_whole_config_of_todays_rllib(tmp_path, framework, algorithm):
     ours, notes, study = imported(tmp_path, json.dumps(params), "params.json")
     training = study.experiment.settings_of(None).training
     assert (ours["algorithm"], training.gamma, training.lr) == (algorithm, 0.7, theirs.lr)
-    on_message = set(re.findall(r"\w+", notes + json.dumps(ours)))
-    assert {key for key, value in params.items() if value != {}} - on_message == set()
+    mentioned = set(re.findall(r"\w+", notes + json.dumps(ours)))
+    assert {key for key, value in params.items() if value != {}} - mentioned == set()
     assert check(tmp_path / "experiment.yaml", overrides=[f"framework={framework}"])["notes"] == []
 
 
