@@ -7,47 +7,13 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
+from harness.config.renames import HINTS
 from harness.config.settings import Experiment
 from harness.config.types import Section
 from harness.config.yaml_io import Key
 
-# Other spellings of our settings, RLlib's older ones among them.
-_HOMES = {
-    "algorithm": "run algo",
-    "env.args": "env_config",
-    "env.normalize": "observation_filter",
-    "policies": "multiagent multi_agent policy_mapping_fn policies_to_train",
-    "model": "rl_module model_config",
-    "model.custom": "custom_model",
-    "training.lr": "learning_rate lr_schedule",
-    "training.lambda_": "lambda gae_lambda",
-    "training.entropy_coeff": "entropy_coeff_schedule",
-    "training.num_epochs": "num_sgd_iter",
-    "training.minibatch_size": "sgd_minibatch_size",
-    "training.train_batch_size": "train_batch_size_per_learner timesteps_per_iteration",
-    "training.shuffle_batch_per_epoch": "shuffle_sequences",
-    "resources": "learners num_learners num_cpus_per_worker num_cpus_per_env_runner "
-    "num_cpus_for_driver num_cpus_for_main_process num_cpus_per_learner placement_strategy "
-    "custom_resources_per_worker custom_resources_per_env_runner evaluation_num_workers "
-    "evaluation_num_env_runners",
-    "resources.gpus_per_trial": "num_gpus num_gpus_per_learner num_gpus_per_env_runner "
-    "num_gpus_per_worker",
-    "resources.env_runners": "num_workers num_env_runners num_rollout_workers",
-    "resources.envs_per_runner": "num_envs_per_worker num_envs_per_env_runner",
-    "recovery.restarts": "fault_tolerance max_failures max_num_env_runner_restarts",
-    "init_from": "restore",
-    "seeds": "seed",
-    "search.samples": "num_samples",
-    "stop.iterations": "training_iteration",
-    "stop.env_steps": "timesteps_total",
-    "stop.return": "episode_reward_mean episode_return_mean",
-    "checkpoint.every": "checkpoint_freq checkpoint_frequency",
-    "evaluation.every": "evaluation_interval",
-    "evaluation.episodes": "evaluation_duration evaluation_num_episodes",
-}
 MAX_PROBLEMS = 50
 """In one message."""
-RENAMED = {other: home for home, others in _HOMES.items() for other in others.split()}
 
 
 @dataclass(frozen=True)
@@ -115,13 +81,13 @@ def _advice(key: Key) -> str:
     if name.isdigit():
         return "A comma separates entries here. Write numbers with a decimal point and no comma."
     homes = [(*path, name) for path, _ in sections() if name in _names_at(path) and "*" not in path]
-    home = RENAMED.get(name) or (".".join(homes[0]) if homes else None)
+    home = HINTS.get(name) or (".".join(homes[0]) if homes else None)
     if home and key[0] == "policies" and home.startswith(("model.", "training.")):
         home = f"policies.{key[1]}.{home}"
     if home:
         return f"Its home is {home}."
-    if close := difflib.get_close_matches(name, [*valid, *RENAMED], n=1, cutoff=0.7):
-        return f"Did you mean {close[0] if close[0] in valid else RENAMED[close[0]]}?"
+    if close := difflib.get_close_matches(name, [*valid, *HINTS], n=1, cutoff=0.7):
+        return f"Did you mean {close[0] if close[0] in valid else HINTS[close[0]]}?"
     return f"The settings here are: {', '.join(valid)}."
 
 

@@ -32,6 +32,8 @@ APPO_DEFAULTS: dict[str, Any] = {
     "use_kl_loss": False,
     "kl_coeff": 1.0,
 }
+NOT_IN_RLLIB = frozenset({"custom", "encoder", "attention_size", "neighbour_action", "critic"})
+"""The settings of `Model` that RLlib's model config has no key for."""
 
 
 class Model(Section):

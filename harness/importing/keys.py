@@ -1,54 +1,29 @@
-"""Where each of RLlib's keys goes, from Ray 1.x on, or why it has no place."""
+"""The setting that each of RLlib's keys becomes, from Ray 1.x on, or why it is dropped."""
 
 from harness.config import Model, Training
+from harness.config.policy import NOT_IN_RLLIB
+from harness.config.renames import imported_from
 
-_OURS_ALONE = {"custom", "encoder", "attention_size", "neighbour_action", "critic"}
-
-
-def _by_name(groups: dict[str, str]) -> dict[str, str]:
-    return {name: target for target, names in groups.items() for name in names.split()}
-
-
-CONFIG = {name: f"training.{name}" for name in Training.model_fields} | _by_name(
-    {
-        "training.lambda_": "lambda",
-        "training.lr": "lr_schedule",
-        "training.entropy_coeff": "entropy_coeff_schedule",
-        "training.num_epochs": "num_sgd_iter",
-        "training.minibatch_size": "sgd_minibatch_size mini_batch_size_per_learner",
-        "training.train_batch_size": "train_batch_size_per_learner _train_batch_size_per_learner",
-        "training.shuffle_batch_per_epoch": "shuffle_sequences",
-        "model.vf_share_layers": "vf_share_layers",
-        "resources.envs_per_runner": "num_envs_per_worker num_envs_per_env_runner",
-        "evaluation.every": "evaluation_interval",
-        "evaluation.episodes": "evaluation_num_episodes evaluation_duration",
-        "rllib.env_runners.batch_mode": "batch_mode",
-        "rllib.env_runners.rollout_fragment_length": "rollout_fragment_length sample_batch_size",
-        "rllib.environment.clip_rewards": "clip_rewards",
-        "rllib.reporting.metrics_num_episodes_for_smoothing": "metrics_smoothing_episodes "
-        "metrics_num_episodes_for_smoothing",
-        "rllib.debugging.log_level": "log_level",
-    }
+_SAME_NAME = (
+    # RLlib counts target_network_update_freq in another unit, so its value is not copied.
+    *(f"training.{name}" for name in Training.model_fields if name != "target_network_update_freq"),
+    "model.vf_share_layers",
+    "rllib.env_runners.batch_mode",
+    "rllib.env_runners.rollout_fragment_length",
+    "rllib.environment.clip_rewards",
+    "rllib.reporting.metrics_num_episodes_for_smoothing",
+    "rllib.debugging.log_level",
 )
+"""Settings that have the same name in RLlib's `config`."""
+
+CONFIG = {path.rpartition(".")[2]: path for path in _SAME_NAME} | imported_from("config")
+MODEL = {name: f"model.{name}" for name in Model.model_fields.keys() - NOT_IN_RLLIB}
+EXPERIMENT = imported_from("experiment")
+STOP = imported_from("stop")
+
 OVERRULING = {"lr_schedule", "entropy_coeff_schedule", "train_batch_size_per_learner"}
 OVERRULING |= {"_train_batch_size_per_learner"}
-"""Keys that win over another with the same home."""
-MODEL = {name: f"model.{name}" for name in Model.model_fields.keys() - _OURS_ALONE}
-EXPERIMENT = _by_name(
-    {
-        "checkpoint.every": "checkpoint_freq checkpoint_frequency",
-        "checkpoint.keep": "keep_checkpoints_num num_to_keep",
-        "recovery.restarts": "max_failures",
-    }
-)
-STOP = _by_name(
-    {
-        "stop.iterations": "training_iteration",
-        "stop.env_steps": "timesteps_total num_env_steps_sampled num_env_steps_sampled_lifetime",
-        "stop.return": "episode_reward_mean episode_return_mean",
-        "stop.time": "time_total_s",
-    }
-)
+"""Keys that take precedence over another key for the same setting."""
 
 _DROPPED = (
     (
@@ -195,5 +170,4 @@ _DROPPED = (
     ),
 )
 REASONS = {name: reason for names, reason in _DROPPED for name in names.split()}
-del CONFIG["target_network_update_freq"]
 UNKNOWN = "It has no counterpart here, and nothing need be written unless you relied on it"
