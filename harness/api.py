@@ -1,4 +1,4 @@
-"""The commands as functions. Heavy imports wait until the configuration has passed."""
+"""The commands as functions. Slow imports wait until the configuration is validated."""
 
 import os
 import warnings
@@ -46,7 +46,7 @@ def train(
 
 
 def resume(run: StrPath, *, overrides: Sequence[str] = ()) -> Run:
-    """Continue a run's unfinished trials, planned afresh for this machine. Raises as `train`."""
+    """Continue a run's unfinished trials, replanned for this machine. Raises as `train` does."""
     from harness.training import run as running
 
     path, summary = running.resume(run, overrides, LoggingListener())
@@ -62,7 +62,7 @@ def check(config: StrPath | None = None, *, overrides: Sequence[str] = ()) -> di
 
 
 def doctor(*, framework: str | None = None, native: bool = False) -> dict[str, Any]:
-    """Walk the chain from the driver to a Ray actor. The result's `ok` says if it is whole."""
+    """Check each step from the GPU driver to a Ray actor. The result's `ok` says if all passed."""
     from harness.cluster.doctor import Doctor
 
     return Doctor(framework, native=native).examine(RunListener())
@@ -79,7 +79,7 @@ def evaluate(
     explore: bool = False,
     video: StrPath | None = None,
 ) -> dict[str, Any]:
-    """Score a run's best checkpoint, or the best of a trial or an iteration, beside chance."""
+    """Score a checkpoint beside a random policy: the run's best, or a trial's or an iteration's."""
     from harness.inference import evaluation
 
     return evaluation.evaluate(
@@ -106,10 +106,10 @@ def load_policy(
     from harness.inference.policy import Policy
     from harness.inference.server import open_policies
 
-    trained = open_policies(run, trial, iteration, seed)
-    for text in trained.warnings:
+    loaded = open_policies(run, trial, iteration, seed)
+    for text in loaded.warnings:
         warnings.warn(text, stacklevel=2)
-    return Policy(trained, explore=explore)
+    return Policy(loaded, explore=explore)
 
 
 def export(
@@ -130,7 +130,7 @@ def serve(
     iteration: int | None = None,
     explore: bool = False,
 ) -> None:
-    """Answer observations with actions over HTTP, until KeyboardInterrupt."""
+    """Serve a run's or an export's policies over HTTP, until KeyboardInterrupt."""
     from harness.inference import server
 
     server.serve(

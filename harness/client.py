@@ -25,13 +25,13 @@ class ServerError(Exception):
 class PolicyClient:
     """One connection, for one thread. Observations, rewards and actions are dicts by agent id.
 
-    An observation that is no dict stands for a single agent, and gets a bare action back.
+    An observation that is not a dict stands for a single agent, and gets a bare action back.
     """
 
     def __init__(
         self, address: str, token: str | None = None, *, timeout: float = 600, wait: float = 60
     ) -> None:
-        """`timeout` is for an answer, and `wait` for a server that has not started yet."""
+        """Wait up to `timeout` seconds for each answer, and `wait` for the server to start."""
         url = urlsplit(address if "://" in address else f"http://{address}")
         kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
         self._connection, self._prefix = kind(url.netloc, timeout=timeout), url.path.rstrip("/")
@@ -70,7 +70,7 @@ class PolicyClient:
         info: Any = None,
         multiagent_done_dict: Mapping[Any, Any] | None = None,
     ) -> None:
-        """Note the rewards for the last actions. They add up, and go with the next request."""
+        """Record the rewards for the last actions. They add up, and go with the next request."""
         logged = self._logged.setdefault(episode_id, {"rewards": {}, "terminated": {}, "infos": {}})
         if not isinstance(reward, Mapping):
             reward, info = {_ONLY_AGENT: reward}, {_ONLY_AGENT: info or {}}
@@ -85,7 +85,7 @@ class PolicyClient:
     def end_episode(
         self, episode_id: str, observation: Any = None, *, truncated: bool = False
     ) -> None:
-        """`truncated` says that a time limit ended it, so that the last observation has a value."""
+        """`truncated`: a time limit ended it, so the last observation's value is bootstrapped."""
         self._report(
             episode_id, "end", {} if observation is None else observation, cut_short=bool(truncated)
         )
@@ -105,9 +105,9 @@ class PolicyClient:
             raise
 
     def _post(self, path: str, body: dict[str, Any]) -> Any:
-        content, link = json.dumps(body, default=_plain).encode(), self._connection.sock
+        content, sock = json.dumps(body, default=_to_json).encode(), self._connection.sock
         # An idle connection is readable only if the server has closed it.
-        if link and select.select([link], [], [], 0)[0]:
+        if sock and select.select([sock], [], [], 0)[0]:
             self._connection.close()
         try:
             self._connection.request(
@@ -130,5 +130,5 @@ def _by_agent(values: Mapping[Any, Any]) -> dict[str, Any]:
     return {str(agent): value for agent, value in values.items() if agent != "__all__"}
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 _TICK = 0.25
 _LONGEST_GAP = 1.0
-"""Seconds between two ticks from which the process counts as having been suspended."""
+"""A gap of more seconds than this between two ticks may mean that the process was suspended."""
 
 
 class _Clock:
@@ -23,16 +23,16 @@ class _Clock:
         with self._lock:
             if self._last is None:
                 self._ticker.start()
-            wall, cpu, wakes = time.monotonic(), time.process_time(), self._wakes()
+            wall, cpu, wakeups = time.monotonic(), time.process_time(), self._ticker_wakeups()
             if self._last and (gap := wall - self._last[0]) > _LONGEST_GAP:
-                # Native code that holds the interpreter's lock delays a tick too. Then it uses the
-                # CPU, or at least the ticker keeps waking to ask for the lock.
-                waited = (wakes - self._last[2]) * sys.getswitchinterval()
+                # Native code that holds the GIL delays a tick too, and that time must count. It
+                # shows as CPU time, or as the ticker thread waking repeatedly to ask for the GIL.
+                waited = (wakeups - self._last[2]) * sys.getswitchinterval()
                 self._suspended += max(0.0, gap - _TICK - max(waited, cpu - self._last[1]))
-            self._last = wall, cpu, wakes
+            self._last = wall, cpu, wakeups
             return wall - self._suspended
 
-    def _wakes(self) -> int:
+    def _ticker_wakeups(self) -> int:
         try:
             status = Path(f"/proc/self/task/{self._ticker.native_id}/status").read_text()
         except OSError:  # A forked process has no ticker.

@@ -4,8 +4,8 @@ import sys
 import traceback
 from pathlib import Path
 
-_OURS = Path(__file__).parent
-_PLUMBING = {"ray", "tensorflow", "tf_keras", "keras", "torch", "tree"}
+_HARNESS_FOLDER = Path(__file__).parent
+_HIDDEN_PACKAGES = {"ray", "tensorflow", "tf_keras", "keras", "torch", "tree"}
 
 
 class HarnessError(Exception):
@@ -25,7 +25,7 @@ class ConfigError(HarnessError):
 
 
 class EnvError(ConfigError):
-    """The environment broke its own spaces or its API."""
+    """The environment returned something that its own spaces or its API do not allow."""
 
 
 class HardwareError(HarnessError):
@@ -53,28 +53,29 @@ def explain(error: BaseException) -> str:
     while chain[-1].__cause__ is not None:
         chain.append(chain[-1].__cause__)
     # RLlib wraps an environment's exception in a bare RuntimeError.
-    for link in chain:
-        if isinstance(link, HarnessError):
-            return str(link)
-        frames = [f for f in traceback.extract_tb(link.__traceback__) if is_users(f.filename)]
+    for cause in chain:
+        if isinstance(cause, HarnessError):
+            return str(cause)
+        frames = [f for f in traceback.extract_tb(cause.__traceback__) if is_users(f.filename)]
         if frames:
             lines = ["Traceback (your frames):\n", *traceback.format_list(frames)]
-            return "".join(lines + traceback.format_exception_only(link)).rstrip()
+            return "".join(lines + traceback.format_exception_only(cause)).rstrip()
     return "".join(traceback.format_exception_only(chain[-1])).rstrip()
 
 
 def location_of(thread: int) -> str | None:
-    """The innermost line of the user's that a thread is running, if any."""
+    """The innermost line of user code that a thread is running, if any."""
     stack = traceback.extract_stack(sys._current_frames()[thread])
     frame = next((each for each in reversed(stack) if is_users(each.filename)), None)
     return frame and f"{frame.name}() at {frame.filename}:{frame.lineno}"
 
 
 def is_users(filename: str) -> bool:
+    """Whether a file is user code: not ours, Python's, Ray's or a framework's."""
     path = Path(filename)
-    if not path.is_absolute() or path.is_relative_to(_OURS):
+    if not path.is_absolute() or path.is_relative_to(_HARNESS_FOLDER):
         return False
     if path.is_relative_to(Path(traceback.__file__).parent) and "site-packages" not in path.parts:
         return False
     pairs = zip(path.parts, path.parts[1:], strict=False)
-    return not any(a.endswith("-packages") and b in _PLUMBING for a, b in pairs)
+    return not any(a.endswith("-packages") and b in _HIDDEN_PACKAGES for a, b in pairs)

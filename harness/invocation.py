@@ -6,7 +6,7 @@ import shlex
 import sys
 
 SERVICES = {"tensorflow": "train", "torch": "train-torch"}
-"""The Compose service that trains on the GPU, for each framework. Its CPU twin ends in `-cpu`."""
+"""The Compose service that trains on the GPU, for each framework. The CPU service adds `-cpu`."""
 
 
 def command() -> str:
@@ -19,19 +19,19 @@ def is_compose() -> bool:
 
 
 def in_service(service: str) -> str:
-    """The command that does in another Compose service what this process was told to do."""
+    """The command that repeats this process's command in another Compose service."""
     is_ours = is_compose() and os.path.basename(sys.argv[0]) == "harness"
     arguments = sys.argv[1:] if is_ours else []
     variables = {name: value for name in ("CONFIG", "RESUME") if (value := os.environ.get(name))}
-    of_up = (["train"], ["train", variables.get("CONFIG")], ["resume", variables.get("RESUME")])
-    if arguments and arguments not in of_up:
+    run_by_up = (["train"], ["train", variables.get("CONFIG")], ["resume", variables.get("RESUME")])
+    if arguments and arguments not in run_by_up:
         return f"docker compose run --rm {service} {shlex.join(arguments)}"
     settings = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
     return " ".join([*settings, "docker compose up", service])
 
 
 def choose(in_compose: str, natively: str, is_container: bool = False) -> str:
-    """One of two instructions, or both for a container that may be of someone else's image."""
+    """The instruction for Compose or the native one. In a container of unknown origin, both."""
     if is_compose():
         return in_compose
     if is_container and command() == "harness":
@@ -40,7 +40,7 @@ def choose(in_compose: str, natively: str, is_container: bool = False) -> str:
 
 
 def pip_install(package: str) -> str:
-    """The command that installs into this interpreter's environment, which uv makes with no pip."""
+    """The command that installs into this environment. One that uv made has no pip."""
     python, package = shlex.quote(sys.executable), shlex.quote(package)
     if importlib.util.find_spec("pip"):
         return f"{python} -m pip install {package}"

@@ -1,4 +1,7 @@
-"""Fits a study to a machine, and says why. Pure: it reads nothing but its arguments."""
+"""Plans a study's processes, GPUs and memory for a machine, with a reason for each choice.
+
+Planning is a pure function: it reads nothing but its arguments.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,7 +22,7 @@ GPU_CONTEXT = GIB // 2
 """What CUDA takes for each process, outside the framework's own limit."""
 SMALLEST_STORE, LARGEST_STORE = 128 << 20, 8 * GIB
 SHORTEST_FRAGMENT = 100
-"""Steps of one environment in an iteration. Shorter trajectories lean more on the value net."""
+"""The fewest steps per environment and iteration. Shorter fragments rely more on bootstrapping."""
 MAX_RUNNERS, MAX_ENVS, MAX_THREADS = 16, 8, 8
 
 
@@ -41,7 +44,7 @@ class TrialPlan:
     gpu_memory: int | None = None
     """The most bytes that the learner may take, when it shares a GPU."""
     finish_episodes_every: int | None = None
-    """Iterations after which it finishes its episodes, as it then gives its process up."""
+    """Under PBT: the iterations after which a trial ends its episodes and frees its process."""
 
     def bundles(self) -> list[dict[str, float]]:
         """What to reserve from Ray: the learner's resources, then each runner's."""
@@ -56,7 +59,7 @@ class TrialPlan:
         return [unit * (each + (runner < extra)) for runner in range(runners)]
 
     def fits(self, nodes: Sequence[Node]) -> bool:
-        """Whether Ray could place it on those nodes, were they idle."""
+        """Whether Ray could place the trial on those nodes, if they were idle."""
         has_host = any(n.cores >= self.learner_cpus and n.cards >= self.gpus for n in nodes)
         return has_host and sum(n.cores for n in nodes) >= self.learner_cpus + self.env_runners
 
@@ -77,7 +80,7 @@ class Plan:
     trials: dict[str, TrialPlan]
     choices: tuple[Choice, ...]
     gpu_variables: dict[str, str] = field(default_factory=dict)
-    """What a private Ray starts with. It hands out the first visible GPU that has room."""
+    """Environment variables for a private Ray, which assigns the first visible GPU with room."""
     holds_population: bool = False
     """Whether all of PBT's trials keep their processes while they wait for their turn."""
 
@@ -88,8 +91,8 @@ def make_plan(
     hooks: Mapping[str, str] = {},
     footprint: Footprint = Footprint(),  # noqa: B008
 ) -> Plan:
-    """`hooks` names, for a trial's id, a callback of the user's that needs RLlib's sampler.
-    `footprint` is the largest trial's."""
+    """`hooks` maps a trial's id to a user callback that needs RLlib's sampler, if it has one.
+    `footprint` is the memory that the largest trial needs."""
     at_once, why_at_once = _concurrency(study, inventory, footprint)
     search, alive = study.experiment.search, at_once
     is_pbt = search.scheduler == "pbt"
@@ -112,13 +115,14 @@ def make_plan(
         sampler, why_sampler = _sampler(experiment, hooks.get(trial.id))
         runners, why_runners = _runners(experiment, cores, processes)
         envs, why_envs = _envs(experiment, sampler, runners)
-        # PPO's runners rest while it learns, so its learner may use their cores.
+        # PPO's runners are idle while it learns, so its learner may use their cores.
         threads = min(MAX_THREADS, cores if experiment.algorithm == "PPO" else cores - runners)
         learner_cpus = cores - runners
-        if hosts := _hosts(inventory):
-            # A learner's cores must be on one node, and the node's others may be anyone's.
-            most = max(node.cards for node in hosts) * math.floor(1 / gpus) if gpus else at_once
-            room = min(node.cores for node in hosts) // min(at_once, most)
+        if learner_nodes := _learner_nodes(inventory):
+            # A learner's cores must all be on one node, whose other cores any trial may be using.
+            most_gpus = max(node.cards for node in learner_nodes)
+            learners_per_node = most_gpus * math.floor(1 / gpus) if gpus else at_once
+            room = min(node.cores for node in learner_nodes) // min(at_once, learners_per_node)
             threads = learner_cpus = max(1, min(learner_cpus, room, MAX_THREADS))
         threads, why_threads = _threads(experiment, inventory, threads)
         period = search.every if is_pbt and not holds_population else None
@@ -153,13 +157,13 @@ def make_plan(
 
 
 def room_for(plan: TrialPlan, inventory: Inventory) -> Footprint:
-    """The most that a trial can have, with 0 for a GPU that tells no figure."""
+    """The most memory that a trial can have. The GPU's is 0 if the driver does not report it."""
     return Footprint(inventory.memory, plan.gpu_memory or _free_gpu_memory(inventory) or 0)
 
 
 def _threads(experiment: Experiment, inventory: Inventory, free: int) -> tuple[int, str]:
     asked = experiment.resources.learner_threads
-    most = max((node.cores for node in _hosts(inventory)), default=inventory.cores)
+    most = max((node.cores for node in _learner_nodes(inventory)), default=inventory.cores)
     if asked != "auto" and asked > most:
         raise HardwareError(
             f"resources.learner_threads is {asked}, and the learner's machine has {most} cores.\n"
@@ -174,12 +178,12 @@ def _threads(experiment: Experiment, inventory: Inventory, free: int) -> tuple[i
     return free, f"cores free while it learns, up to {MAX_THREADS}"
 
 
-def _hosts(inventory: Inventory) -> list[Node]:
+def _learner_nodes(inventory: Inventory) -> list[Node]:
     """The nodes of a cluster that a learner can be on."""
     return [node for node in inventory.nodes if node.cores and (node.cards or not inventory.gpus)]
 
 
-def _places(inventory: Inventory, per_gpu: int) -> int:
+def _learner_capacity(inventory: Inventory, per_gpu: int) -> int:
     """How many learners the GPUs can hold."""
     nodes = inventory.nodes or [Node("", inventory.cores, len(inventory.gpus))]
     return sum(min(node.cores, per_gpu * node.cards) for node in nodes)
@@ -188,7 +192,7 @@ def _places(inventory: Inventory, per_gpu: int) -> int:
 def _concurrency(study: Study, inventory: Inventory, footprint: Footprint) -> tuple[int, str]:
     resources = study.experiment.resources
     processes = 1 + (0 if resources.env_runners == "auto" else resources.env_runners)
-    if inventory.nodes and not _hosts(inventory):
+    if inventory.nodes and not _learner_nodes(inventory):
         raise HardwareError(
             "No node of the cluster offers a CPU for the learner, beside a GPU if it has any.\n"
             "  Fix: add a worker, or start a node with --cpus 1 or more."
@@ -223,7 +227,7 @@ def _concurrency(study: Study, inventory: Inventory, footprint: Footprint) -> tu
         by_memory = (_free_gpu_memory(inventory) or 0) // needed
         per_gpu = max(1, by_memory if share == "auto" else math.floor(1 / share))
         limits[f"a GPU holds {per_gpu}"] = per_gpu * len(inventory.gpus)
-        limits["each learner needs a core beside its GPU"] = _places(inventory, per_gpu)
+        limits["each learner needs a core beside its GPU"] = _learner_capacity(inventory, per_gpu)
     reason = min(limits, key=limits.__getitem__)
     return max(1, limits[reason]), reason
 
@@ -238,7 +242,7 @@ def _gpu_share(
     if not inventory.gpus:
         return 0, None, Choice("learner", "CPU", inventory.why_no_gpu)
     asked = experiment.resources.gpus_per_trial
-    per_gpu = next(n for n in range(1, at_once + 1) if _places(inventory, n) >= at_once)
+    per_gpu = next(n for n in range(1, at_once + 1) if _learner_capacity(inventory, n) >= at_once)
     share = 1 / per_gpu if asked == "auto" else asked
     # Ray counts in ten-thousandths, and three of 0.3334 would not fit on a GPU.
     share = max(1, math.floor(share * 10_000 + 1e-6)) / 10_000

@@ -1,4 +1,4 @@
-"""For code that draws from Python's and NumPy's global streams, and takes no seed."""
+"""Seeds code that uses Python's and NumPy's global random generators, and takes no seed."""
 
 import random
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import numpy as np
 
 @contextmanager
 def seeded_globally(seed: int) -> Iterator[None]:
-    """The caller's own streams go on afterwards."""
+    """Seed both global generators, and restore their states on exit."""
     states = random.getstate(), np.random.get_state()
     random.seed(seed)
     np.random.seed(seed)

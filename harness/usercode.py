@@ -20,18 +20,18 @@ from harness import invocation
 from harness.errors import ConfigError, HarnessError, explain
 
 _FRAMEWORKS = ("tensorflow", "torch")
-_NOT_THE_USERS = Path(os.__file__).parent, Path(__file__).parent
+_LIBRARY_ROOTS = Path(os.__file__).parent, Path(__file__).parent
 _added_roots: set[Path] = set()
 
 
 def is_installed(package: str) -> bool:
-    """A plain folder of that name, which Python would import too, does not count."""
+    """Whether a package is installed. A plain folder, which Python imports too, does not count."""
     spec = importlib.util.find_spec(package)
     return spec is not None and spec.origin is not None
 
 
 def unblock_signals() -> None:
-    """A private Ray's workers start with these blocked, as would any simulator that they launch."""
+    """A private Ray's workers start with these blocked, and simulators would inherit that."""
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGHUP})
 
 
@@ -52,7 +52,7 @@ def hide_namesakes() -> None:
 
 @contextmanager
 def importing_quickly() -> Iterator[None]:
-    """The garbage collector takes a quarter of the time of a framework's import, to no gain."""
+    """Pause garbage collection, which wastes a quarter of the time of a framework's import."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -69,7 +69,7 @@ def file_of(reference: str) -> Path | None:
 
 
 def import_root(file: Path) -> Path:
-    """The folder that must be on the import path: the first one up that is no package."""
+    """The folder that must be on the import path: the nearest parent that is not a package."""
     root = file.parent
     while (root / "__init__.py").is_file() and root != root.parent:
         root = root.parent
@@ -147,9 +147,9 @@ def files_below(folder: Path) -> set[Path]:
 
 
 def is_library(path: Path) -> bool:
-    """Whether it is Python's, an installed package's or ours."""
+    """Whether a path belongs to Python, to an installed package or to harness."""
     is_installed = any(part.endswith("-packages") for part in path.parts)
-    return is_installed or any(path.is_relative_to(each) for each in _NOT_THE_USERS)
+    return is_installed or any(path.is_relative_to(each) for each in _LIBRARY_ROOTS)
 
 
 def forget_all_but(references: Iterable[str]) -> None:
@@ -175,20 +175,22 @@ def _modules_below(root: Path) -> dict[str, Path]:
 
 def _add_root(root: Path, *, is_preferred: bool = False) -> None:
     if str(root) not in sys.path:
-        sys.path.insert(_place_for(root) if is_preferred else len(sys.path), str(root))
+        sys.path.insert(_import_path_index(root) if is_preferred else len(sys.path), str(root))
         _added_roots.add(root)
         hide_namesakes()
 
 
-def _place_for(root: Path) -> int:
-    """Last, but ahead of any folder of the user's with modules of the same names. Ray puts the
-    working directory first, where the originals of a run's copy may be."""
-    ours = [each for each in root.glob("*") if not each.is_symlink()]
-    for place, entry in enumerate(sys.path):
-        namesakes = (each for each in ours if os.path.exists(os.path.join(entry, each.name)))
-        modules = (each for each in namesakes if each.suffix == ".py" or any(each.glob("*.py")))
+def _import_path_index(root: Path) -> int:
+    """Where `root` goes in `sys.path`: last, or before a user folder with modules of its names.
+
+    Ray puts the working directory first, which may hold the originals of a run's copied code.
+    """
+    contents = [each for each in root.glob("*") if not each.is_symlink()]
+    for index, entry in enumerate(sys.path):
+        clashes = (each for each in contents if os.path.exists(os.path.join(entry, each.name)))
+        modules = (each for each in clashes if each.suffix == ".py" or any(each.glob("*.py")))
         if not is_library(Path(entry)) and any(modules):
-            return place
+            return index
     return len(sys.path)
 
 

@@ -1,1 +1,1 @@
-"""Arguments in, output and exit codes out. The only code that prints."""
+"""The command line: parses arguments, prints, and sets the exit code. No other code prints."""

@@ -1,4 +1,4 @@
-"""The commands that concern a machine."""
+"""The commands that check a machine, or make it a node of a cluster."""
 
 from typing import Annotated
 
@@ -22,7 +22,7 @@ def doctor(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Walk the chain from the driver to a Ray actor, and name the first broken link and its fix."""
+    """Check each step from the GPU driver to a Ray actor, and give the first failure's fix."""
     with session(as_json) as terminal:
         from harness.cluster.doctor import Doctor
 
@@ -32,7 +32,7 @@ def doctor(
         if as_json:
             print_json(terminal, found)
         else:
-            closing = "The chain is whole." if found["ok"] else f"Fix: {found['links'][-1]['fix']}"
+            closing = "All checks passed." if found["ok"] else f"Fix: {found['links'][-1]['fix']}"
             terminal.out.print(f"\n{closing}", style="bold", soft_wrap=True)
             for warning in found["warnings"]:
                 terminal.out.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
@@ -43,11 +43,13 @@ def doctor(
 def node(
     join: Annotated[
         str | None,
-        typer.Option(metavar="HOST:PORT", help="The head to work for. Default: be the head."),
+        typer.Option(metavar="HOST:PORT", help="The head node to join. Default: be the head."),
     ] = None,
     host: Annotated[
         str | None,
-        typer.Option(help="The address that other nodes know this by. A head's default: loopback."),
+        typer.Option(
+            help="The address that other nodes reach this one at. A head's default: loopback."
+        ),
     ] = None,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The head's port.")] = 6379,
     cpus: Annotated[int | None, typer.Option(min=0, help="Cores to offer. Default: all.")] = None,

@@ -41,8 +41,8 @@ class Display(ConsoleListener):
         )
         self._tasks: dict[str, TaskID] = {}
         self._last_line: dict[str, float] = {}
-        self._heard: set[str] = set()
-        self._clock = Clock(1, 1)
+        self._has_reported: set[str] = set()
+        self._estimator = TimeEstimator(1, 1)
 
     def on_plan(self, description: dict[str, Any], run: Path, trials: int) -> None:
         self._terminal.log_to(run / "logs" / "harness.log")
@@ -56,14 +56,14 @@ class Display(ConsoleListener):
         self.on_message(f"\n{verb} Ray. Results go to {run}")
         if url := description["listening"]:
             self.on_message(f"Waiting for clients. The trial listens at {url} once it has started.")
-        self._clock = Clock(trials, description["plan"]["concurrent_trials"])
+        self._estimator = TimeEstimator(trials, description["plan"]["concurrent_trials"])
         self._bars.start()
 
     def on_trial_update(
         self, trial: TrialSummary, progress: float, result: dict[str, Any] | None
     ) -> None:
         is_running = trial.status == "running"
-        left = self._clock.seconds_left(trial.id, progress if is_running else 1.0)
+        left = self._estimator.seconds_left(trial.id, progress if is_running else 1.0)
         line = _line(trial, left, result)
         if trial.id not in self._tasks:
             self._tasks[trial.id] = self._bars.add_task(line, total=1.0)
@@ -71,12 +71,12 @@ class Display(ConsoleListener):
         if not is_running:
             self._bars.remove_task(self._tasks.pop(trial.id))
         is_due = time.monotonic() - self._last_line.get(trial.id, 0) >= SECONDS_BETWEEN_LINES
-        is_first = result is not None and trial.id not in self._heard
-        self._heard.update([trial.id] * is_first)
+        is_first = result is not None and trial.id not in self._has_reported
+        self._has_reported.update([trial.id] * is_first)
         if not is_running or (self._bars.disable and (is_due or is_first)):
             self._last_line[trial.id] = time.monotonic()
             self.on_message(line)
-        if trial.error and self._clock.has_others():
+        if trial.error and self._estimator.has_unfinished_trials():
             # The run goes on, and its closing report may be hours away.
             self._terminal.err.print(trial.error, soft_wrap=True)
 
@@ -94,7 +94,7 @@ class Display(ConsoleListener):
         tables.show_summary(self._console, summary, run)
 
 
-class Clock:
+class TimeEstimator:
     """Estimates the time left in the whole run, from the pace of the trials so far."""
 
     def __init__(self, trials: int, at_once: int) -> None:
@@ -102,7 +102,7 @@ class Clock:
         self._first: dict[str, tuple[float, float]] = {}
         self._latest: dict[str, tuple[float, float]] = {}
 
-    def has_others(self) -> bool:
+    def has_unfinished_trials(self) -> bool:
         return sum(progress >= 1 for _, progress in self._latest.values()) < self._trials
 
     def seconds_left(self, trial: str, progress: float, now: float | None = None) -> float | None:
@@ -115,9 +115,9 @@ class Clock:
         if not done:
             return None
         pace = sum(latest[0] - first[0] for latest, first in spans) / done
-        rests = [1 - share for _, share in self._latest.values()]
-        rests += [1.0] * (self._trials - len(rests))
-        return pace * max(sum(rests) / self._at_once, *rests)
+        remaining = [1 - share for _, share in self._latest.values()]
+        remaining += [1.0] * (self._trials - len(remaining))
+        return pace * max(sum(remaining) / self._at_once, *remaining)
 
 
 def _line(trial: TrialSummary, left: float | None, result: dict[str, Any] | None) -> str:
@@ -133,11 +133,11 @@ def _line(trial: TrialSummary, left: float | None, result: dict[str, Any] | None
     if trial.evaluation_return_mean is not None:
         parts.append(f"evaluation {tables.score(trial.evaluation_return_mean)}")
     if result:
-        seconds, card = result["seconds"], result.get("gpu", {})
+        seconds, gpu = result["seconds"], result.get("gpu", {})
         parts.append(f"sampling {seconds['sampling']:.1f} s, learning {seconds['learning']:.1f} s")
         figures = {"utilisation": "{:.0f}%", "memory_mib": "{:,.0f} MiB"}
-        if card:
-            parts.append(" ".join(["GPU", *(figures[key].format(card[key]) for key in card)]))
+        if gpu:
+            parts.append(" ".join(["GPU", *(figures[key].format(gpu[key]) for key in gpu)]))
     if trial.status != "running":
         parts.append("stopped early" if trial.stopped_early else trial.status)
     elif left is not None:

@@ -19,10 +19,10 @@ from harness.signals import Signals
 
 TrialName = Annotated[str | None, typer.Option(help="Such as trial_002, or 2. Default: the best.")]
 Iteration = Annotated[
-    int | None, typer.Option(help="That of a kept checkpoint. Default: the best.")
+    int | None, typer.Option(help="The iteration of a kept checkpoint. Default: the best.")
 ]
 Explore = Annotated[
-    bool, typer.Option("--explore", help="Sample actions, in place of the likeliest.")
+    bool, typer.Option("--explore", help="Sample actions, instead of taking the likeliest.")
 ]
 _SERVER = Server()
 
@@ -61,8 +61,8 @@ def report(
 
 def evaluate(
     run: RunName,
-    episodes: Annotated[int, typer.Option(help="How many to play.")] = 20,
-    seed: Annotated[int, typer.Option(help="That of the first episode.")] = 0,
+    episodes: Annotated[int, typer.Option(help="How many episodes to play.")] = 20,
+    seed: Annotated[int, typer.Option(help="The seed of the first episode.")] = 0,
     trial: TrialName = None,
     iteration: Iteration = None,
     overrides: Overrides = None,
@@ -72,7 +72,7 @@ def evaluate(
         typer.Option(
             metavar="FILE",
             parser=native_path,
-            help="Film the first episode: .gif, or with ffmpeg .mp4.",
+            help="Record the first episode: .gif, or with ffmpeg .mp4.",
         ),
     ] = None,
     as_json: AsJson = False,
@@ -121,20 +121,20 @@ def export(
 def serve(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or an export.")],
     host: Annotated[
-        str, typer.Option(help="Any but loopback needs $HARNESS_TOKEN.")
+        str, typer.Option(help="Any address but loopback needs $HARNESS_TOKEN.")
     ] = _SERVER.host,
     port: int = _SERVER.port,
     trial: TrialName = None,
     iteration: Iteration = None,
     explore: Explore = False,
     max_episodes: Annotated[
-        int, typer.Option(help="The most that may be open.")
+        int, typer.Option(help="The most episodes that may be open at once.")
     ] = _SERVER.max_episodes,
     episode_timeout: Annotated[
-        float, typer.Option(help="Seconds of silence that end one.")
+        float, typer.Option(help="End an episode after this many seconds with no request.")
     ] = _SERVER.episode_timeout,
 ) -> None:
-    """Answer observations with actions over HTTP, until stopped."""
+    """Serve a run's policies over HTTP, until stopped."""
     with _on_the_cpu() as terminal, Signals(), suppress(KeyboardInterrupt):
         from harness.inference import server
 

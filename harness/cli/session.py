@@ -1,4 +1,4 @@
-"""What all commands share: their options, and the way that they end."""
+"""What all commands share: common options, and turning errors into messages and exit codes."""
 
 import json
 from collections.abc import Iterator

@@ -12,7 +12,7 @@ from rich.text import Text
 from harness.plan import size_text
 from harness.runs.summary import Summary, TrialSummary
 
-_LISTED = 12
+_MAX_POLICIES_LISTED = 12
 
 
 def show_plan(console: Console, description: dict[str, Any]) -> None:
@@ -23,7 +23,7 @@ def show_plan(console: Console, description: dict[str, Any]) -> None:
         (
             name + (" (fixed)" if policy["fixed"] else "" if policy["trainable"] else " (frozen)"),
             ", ".join(policy["patterns"]),
-            _some(policy["agents"]),
+            _abbreviated(policy["agents"]),
             str(policy["inputs"])
             + " with images" * bool(policy["images"])
             + f", and {policy['critic_inputs']} for the critic" * bool(policy["critic_inputs"]),
@@ -32,10 +32,10 @@ def show_plan(console: Console, description: dict[str, Any]) -> None:
             + f", {policy['neighbour_choices']} scored per neighbour"
             * bool(policy["neighbour_choices"]),
         )
-        for name, policy in policies[:_LISTED]
+        for name, policy in policies[:_MAX_POLICIES_LISTED]
     ]
-    if len(policies) > _LISTED:
-        rows.append((f"and {len(policies) - _LISTED} more", "", "", "", ""))
+    if len(policies) > _MAX_POLICIES_LISTED:
+        rows.append((f"and {len(policies) - _MAX_POLICIES_LISTED} more", "", "", "", ""))
     _table(console, ("Policy", "Matches", "Agents seen", "Inputs", "Action"), rows)
 
     cost = description["cost"]
@@ -48,7 +48,7 @@ def show_plan(console: Console, description: dict[str, Any]) -> None:
             "custom" if each["weights"] is None else f"{each['weights']:,}",
             size_text(each["network_memory"]),
         )
-        for name, each in list(cost["policies"].items())[:_LISTED]
+        for name, each in list(cost["policies"].items())[:_MAX_POLICIES_LISTED]
     ]
     header = "An iteration", "Rows", "Batch memory", "Gradient steps", "Weights", "Network memory"
     _table(console, header, rows)
@@ -94,9 +94,11 @@ def show_summary(console: Console, summary: Summary, run: Path) -> None:
     ]
     _table(console, (*header, *["Score"] * is_scored, "Learner"), rows)
     show_warnings(console, (text for trial in summary.trials for text in trial.warnings))
-    if judged := [trial for trial in summary.trials if trial.verdict]:
-        longest = max(judged, key=lambda trial: trial.seconds)
-        console.print(f"{longest.id}: " * (len(judged) > 1) + f"{longest.verdict}", soft_wrap=True)
+    if with_verdict := [trial for trial in summary.trials if trial.verdict]:
+        longest = max(with_verdict, key=lambda trial: trial.seconds)
+        console.print(
+            f"{longest.id}: " * (len(with_verdict) > 1) + f"{longest.verdict}", soft_wrap=True
+        )
     if (run / "report.html").exists():
         console.print(f"Report: {run / 'report.html'}", soft_wrap=True)
     console.print(f"Run {summary.status}: {run}", style="bold", soft_wrap=True)
@@ -167,7 +169,7 @@ def rate(trial: TrialSummary) -> str:
     return f"{trial.agent_steps / trial.seconds:,.0f}" if trial.seconds else "-"
 
 
-def _some(agents: Sequence[str]) -> str:
+def _abbreviated(agents: Sequence[str]) -> str:
     return (
         ", ".join(agents)
         if len(agents) <= 3

@@ -1,4 +1,4 @@
-"""Keeps the terminal for our own output, and sends everyone else's to a log."""
+"""Keeps the terminal for our own output, and sends that of libraries and user code to a log."""
 
 import errno
 import io
@@ -15,26 +15,26 @@ _STREAMS = (1, 2)
 
 
 class _Output(io.FileIO):
-    """Drops what nobody is left to read: `head` has had enough, or the terminal has closed."""
+    """Discards output once its reader is gone, as when `head` exits or the terminal closes."""
 
-    is_optional = False
-    """Whether any other failure is passed over too, as results are being stored elsewhere."""
+    ignores_errors = False
+    """Whether all write errors are ignored. Set once a run is storing its results elsewhere."""
 
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
         except OSError as error:
-            if self.is_optional or error.errno in (errno.EPIPE, errno.EIO, errno.ECONNRESET):
+            if self.ignores_errors or error.errno in (errno.EPIPE, errno.EIO, errno.ECONNRESET):
                 return len(data)
             raise
 
 
 class Terminal:
-    """Ray and TensorFlow write from C++ and from child processes, so the descriptors are moved."""
+    """Redirects file descriptors 1 and 2, as Ray and TensorFlow write from C++ and subprocesses."""
 
     def __enter__(self) -> Self:
         _flush()
-        # A stream that was closed from the start, as by `>&-`, is the first to be opened again.
+        # If a standard stream is closed, as by `>&-`, open /dev/null in its place.
         while (spare := os.open(os.devnull, os.O_RDWR)) <= max(_STREAMS):
             os.set_inheritable(spare, True)
         os.close(spare)
@@ -44,37 +44,37 @@ class Terminal:
             for each in self._outputs
         ]
         self.out, self.err = (console(file) for file in self._originals)
-        # Until there is a run directory to hold the log.
-        self._early: list[IO[bytes]] = [tempfile.TemporaryFile() for _ in _STREAMS]  # noqa: SIM115
-        for stream, file in zip(_STREAMS, self._early, strict=True):
+        # Capture output in temporary files until there is a run directory to hold the log.
+        self._captured: list[IO[bytes]] = [tempfile.TemporaryFile() for _ in _STREAMS]  # noqa: SIM115
+        for stream, file in zip(_STREAMS, self._captured, strict=True):
             os.dup2(file.fileno(), stream)
         return self
 
     def __exit__(self, *_: object) -> None:
         _flush()
-        if self._early:
-            # With no log, the user's own print() is shown. Libraries' noise is on the other stream.
-            self._originals[1].write(_drained(self._early[0]).decode(errors="replace"))
-            self._early[1].close()
+        if self._captured:
+            # With no log, show stdout, which has the user's print(). Libraries' noise is on stderr.
+            self._originals[1].write(_drained(self._captured[0]).decode(errors="replace"))
+            self._captured[1].close()
         for stream, original in zip(_STREAMS, self._originals, strict=True):
             os.dup2(original.fileno(), stream)
             original.close()
 
     def log_to(self, path: Path) -> None:
-        """Move what has been caught so far into a file, and go on writing there."""
+        """Move the output captured so far into a file, and send all further output there."""
         _flush()
         for output in self._outputs:
-            output.is_optional = True
+            output.ignores_errors = True
         with path.open("ab", buffering=0) as log:
             for stream in _STREAMS:
                 os.dup2(log.fileno(), stream)
-                if self._early:
+                if self._captured:
                     with suppress(OSError):  # A full disk is reported by what writes the results.
-                        log.write(_drained(self._early.pop(0)))
+                        log.write(_drained(self._captured.pop(0)))
 
 
 def console(file: IO[str]) -> Console:
-    """One that prints users' text as it is, and breaks no line that goes to a file."""
+    """A console that prints text without markup, and does not wrap lines that go to a file."""
     width = os.get_terminal_size(file.fileno()).columns or 80 if file.isatty() else 500
     return Console(file=file, markup=False, highlight=False, emoji=False, width=width)
 

@@ -40,20 +40,20 @@ def train(
         if len(studies) == 1:
             run.train(studies[0], out, Display(terminal))
         else:
-            _train_in_turn(studies, out, terminal)
+            _train_one_by_one(studies, out, terminal)
 
 
-def _train_in_turn(studies: list[Study], out: str | None, terminal: Terminal) -> None:
-    """All are checked before any starts, and one that fails does not stop the next."""
+def _train_one_by_one(studies: list[Study], out: str | None, terminal: Terminal) -> None:
+    """Check every experiment before training any. One that fails does not stop the next."""
     from harness.training import run
 
-    places, failures = run.places_for(studies, out), []
+    directories, failures = run.places_for(studies, out), []
     for study in studies:
         run.check(study, ConsoleListener(terminal.out))
-    for number, (study, place) in enumerate(zip(studies, places, strict=True), 1):
+    for number, (study, directory) in enumerate(zip(studies, directories, strict=True), 1):
         terminal.out.print(f"\nExperiment {number} of {len(studies)}")
         try:
-            run.train(study, place, Display(terminal))
+            run.train(study, directory, Display(terminal))
         except HarnessError as error:
             terminal.err.print(str(error), style="red", soft_wrap=True)
             failures.append((study.experiment.name, error.exit_code))
@@ -63,7 +63,7 @@ def _train_in_turn(studies: list[Study], out: str | None, terminal: Terminal) ->
 
 
 def resume(run: RunName, overrides: Overrides = None) -> None:
-    """Continue a run here, planned afresh. --set stop.iterations=N extends a finished one."""
+    """Continue a run, replanned for this machine. To extend one: --set stop.iterations=N."""
     with session() as terminal:
         from harness.training import run as running
 
@@ -95,7 +95,7 @@ def import_experiment(
         str | None, typer.Option(help="Which of the file's experiments. Default: the first.")
     ] = None,
 ) -> None:
-    """Print an old RLlib experiment as ours. Notes go to standard error."""
+    """Print an old RLlib experiment as harness YAML. Notes go to standard error."""
     with session() as terminal:
         text, notes = harness.import_experiment(file, name=name)
         print(text, end="", file=terminal.out.file, flush=True)

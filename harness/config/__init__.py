@@ -1,4 +1,4 @@
-"""YAML and overrides in, a frozen Experiment and its trials out."""
+"""Loads a YAML file and its overrides as a frozen Experiment, and expands that into trials."""
 
 from harness.config.loading import Study, load
 from harness.config.policy import Model, Training

@@ -1,4 +1,4 @@
-"""Layers files and overrides into one tree of settings that knows where each came from."""
+"""Merges files and overrides into one tree of settings, and records where each was written."""
 
 import copy
 import os
@@ -23,11 +23,12 @@ _SPACE = ("search", "space")
 class Document:
     data: dict[str, Any] = field(default_factory=dict)
     origins: dict[Key, str] = field(default_factory=dict)
+    """For each key, the `file:line` or the `--set` that it came from."""
     source: str = "the experiment"
     duplicates: list[tuple[str, str]] = field(default_factory=list)
-    """Keys that a file sets twice: where, and what to say."""
+    """The location and the error message for each key that a file sets twice."""
     is_stored: bool = False
-    """Whether the file is a run's own, in which an override may leave a setting idle."""
+    """Whether this is a run's stored file. An override may then make its other settings unused."""
 
     @classmethod
     def read(cls, path: Path, children: tuple[Path, ...] = ()) -> "Document":
@@ -47,7 +48,7 @@ class Document:
         document.source = str(path)
         document.origins.update(origins)
         document.duplicates += duplicates
-        document.data = _merged(document.data, _prepared(data, (), path.parent), ())
+        document.data = _merged(document.data, _normalized(data, (), path.parent), ())
         return document
 
     def override(self, assignment: str) -> "Document":
@@ -60,7 +61,7 @@ class Document:
         search = self.data.get("search")
         space = search.get("space") if isinstance(search, dict) else None
         if isinstance(space, dict) and isinstance(space.get(path), dict):
-            # The search would overrule the value, so it is narrowed to it.
+            # The search would overrule a plain value, so narrow the search to this one value.
             kind = "grid" if "grid" in space[path] else "choice"
             return self.assign(f"search.space.{path}", {kind: [value]}, origin)
         return self.assign(path, value, origin)
@@ -77,15 +78,15 @@ class Document:
                 result.origins[key[: depth + 1]] = origin
             if not isinstance(block[name], dict):
                 parent = ".".join(key[: depth + 1])
-                raise ConfigError(f"{origin}: {parent} is no block. Set it whole: {parent}=...")
+                raise ConfigError(f"{origin}: {parent} is not a block. Replace it: {parent}=...")
             block = block[name]
-        block[key[-1]] = _prepared(value, key, Path.cwd())
+        block[key[-1]] = _normalized(value, key, Path.cwd())
         result.origins = {k: v for k, v in result.origins.items() if k[: len(key)] != key}
         result.origins[key] = origin
         return result
 
     def without(self, keys: Iterable[Key]) -> "Document":
-        """A copy that lacks those settings. A key within a list stands for the whole list."""
+        """A copy without those settings. A key inside a list removes the whole list."""
         result = copy.deepcopy(self)
         for key in keys:
             block = result.data
@@ -106,7 +107,7 @@ def split(path: str) -> Key:
     parts = tuple(path.split("."))
     if parts[:2] == _SPACE and len(parts) > 2:
         return (*_SPACE, ".".join(parts[2:]))
-    return (*parts[:-1], _spelling(parts))
+    return (*parts[:-1], _canonical_name(parts))
 
 
 def native_path(text: str) -> Path:
@@ -134,7 +135,7 @@ def map_references(tree: Any, change: Any, at: Key = ()) -> Any:
 
 
 def leaves(tree: Any, at: Key = ()) -> Iterator[tuple[str, Any]]:
-    """Each value that is no block, with its dotted path."""
+    """The dotted path and the value of each leaf of the tree."""
     if isinstance(tree, dict):
         for name, value in tree.items():
             yield from leaves(value, (*at, str(name)))
@@ -142,29 +143,36 @@ def leaves(tree: Any, at: Key = ()) -> Iterator[tuple[str, Any]]:
         yield ".".join(at), tree
 
 
-def _spelling(key: Key) -> str:
+def _canonical_name(key: Key) -> str:
     # RLlib says lambda_ in its builder methods and lambda in its dicts.
     return "lambda_" if key[-2:] == ("training", "lambda") and key[0] != "env" else key[-1]
 
 
-def _prepared(tree: Any, at: Key, folder: Path) -> Any:
-    return map_references(_respelled(tree, at, folder), lambda text: _anchored(text, folder), at)
+def _normalized(tree: Any, at: Key, folder: Path) -> Any:
+    return map_references(
+        _with_keys_and_run_paths(tree, at, folder),
+        lambda text: _absolute_reference(text, folder),
+        at,
+    )
 
 
-def _respelled(tree: Any, at: Key, folder: Path) -> Any:
+def _with_keys_and_run_paths(tree: Any, at: Key, folder: Path) -> Any:
+    """A copy in which `lambda` is spelled `lambda_`, and each `init_from` path is absolute."""
     if isinstance(tree, str) and _RUN_SETTINGS.fullmatch(".".join(at)) and "://" not in tree:
         return str((folder / native_path(tree)).resolve())
     if not isinstance(tree, dict):
         return tree
     result = {}
     for name, value in tree.items():
-        spelled = _spelling((*at, name)) if isinstance(name, str) else name
-        # With both spellings present, the spare one is left to be reported.
-        result[name if spelled in tree else spelled] = _respelled(value, (*at, str(name)), folder)
+        spelled = _canonical_name((*at, name)) if isinstance(name, str) else name
+        # If both spellings are present, keep both, so that validation reports the extra one.
+        result[name if spelled in tree else spelled] = _with_keys_and_run_paths(
+            value, (*at, str(name)), folder
+        )
     return result
 
 
-def _anchored(reference: str, folder: Path) -> str:
+def _absolute_reference(reference: str, folder: Path) -> str:
     """Make a reference to a file, or to a module that lies in `folder`, absolute."""
     location, _, name = reference.rpartition(":")
     if location.endswith(".py"):

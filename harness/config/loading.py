@@ -1,4 +1,4 @@
-"""From a file and overrides to checked trials, with every problem reported at once."""
+"""Loads a file and its overrides into validated trials, and reports every problem at once."""
 
 import itertools
 import os
@@ -19,9 +19,9 @@ from harness.config.settings import Experiment
 from harness.errors import ConfigError
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
-_SWITCHES = {"algorithm", "framework", "source", "use_lstm", "custom", "encoder", "use_kl_loss"}
-_SWITCHES |= {"every", "scheduler", "agents", "space", "init_from", "samples", "seeds"}
-"""Settings that rules depend on. While one is wrong, what the rules would say may be too."""
+_GATES = {"algorithm", "framework", "source", "use_lstm", "custom", "encoder", "use_kl_loss"}
+_GATES |= {"every", "scheduler", "agents", "space", "init_from", "samples", "seeds"}
+"""Settings that other checks depend on. If one is invalid, those checks would mislead: stop."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class Study:
     trials: tuple[sweep.Trial, ...]
     document: Document = field(default_factory=Document)
     extremes: tuple[Experiment, ...] = ()
-    """Where else an adaptive search may take a trial."""
+    """The experiment at each end of each searched range, which Optuna or PBT may reach."""
 
     def variants(self) -> list[Experiment]:
         return [*(trial.experiment for trial in self.trials), *self.extremes]
 
     def references(self) -> set[str]:
-        """Everything that any trial names as code to load."""
+        """Every reference to user code, as `file.py:name` or `module:name`, in any trial."""
         trees = (variant.model_dump(exclude_unset=True) for variant in self.variants())
         return {reference for tree in trees for _, reference in code_references(tree)}
 
@@ -46,18 +46,20 @@ class Study:
         """The trial at another point of the search space."""
         if params == trial.params:
             return trial
-        findings = _Findings(self.document)
-        variant = findings.validated(_at_point(self.document, params))
-        findings.refuse()
+        collector = _ProblemCollector(self.document)
+        variant = collector.validated(_at_point(self.document, params))
+        collector.raise_if_any()
         return replace(trial, params=params, experiment=variant)
 
     def here(self, params: dict[str, Any]) -> dict[str, Any]:
-        """Searched values that were stored elsewhere, with each file as it is named here."""
+        """Stored search values, with file paths from another machine replaced by this study's."""
         found = dict(params)
         for path, distribution in self.experiment.search.space.items():
             if (options := distribution.options) and params[path] not in options:
-                alike = [o for o in options if Path(str(o)).name == Path(str(params[path])).name]
-                found[path] = alike[0] if alike else params[path]
+                same_name = [
+                    o for o in options if Path(str(o)).name == Path(str(params[path])).name
+                ]
+                found[path] = same_name[0] if same_name else params[path]
         return found
 
     def with_values(self, values: Mapping[str, Any], origin: str) -> "Study":
@@ -70,10 +72,10 @@ class Study:
         """The settings with defaults written out, so that a later default cannot change them."""
         experiment = self.experiment
         tree = experiment.model_dump(by_alias=True, exclude_unset=True, exclude={"server"})
-        whole = experiment.model_dump(by_alias=True, exclude_none=True)
+        with_defaults = experiment.model_dump(by_alias=True, exclude_none=True)
         for key in ("name", "algorithm", "framework", "env", "sampler", "seeds", "stop"):
-            tree[key] = whole[key]
-        tree["checkpoint"] = whole["checkpoint"]
+            tree[key] = with_defaults[key]
+        tree["checkpoint"] = with_defaults["checkpoint"]
         tree.setdefault("policies", experiment.policies)
         variants = self.variants()
         if len({variant.algorithm for variant in variants}) == 1:
@@ -97,7 +99,7 @@ def load(config: str | os.PathLike[str] | None = None, overrides: Sequence[str] 
             f"{path} is a run, not an experiment. To continue it: {invocation.command()} resume RUN"
         )
     document = Document.read(path)
-    if is_rllibs(document.data):
+    if is_rllib_format(document.data):
         raise ConfigError(
             f"{path} is an experiment in RLlib's own format. Translate it first:\n"
             f"  harness import {shlex.quote(str(path))} > experiment.yaml"
@@ -107,7 +109,7 @@ def load(config: str | os.PathLike[str] | None = None, overrides: Sequence[str] 
     return expand(document, overrides)
 
 
-def is_rllibs(data: dict[str, Any]) -> bool:
+def is_rllib_format(data: dict[str, Any]) -> bool:
     """Whether it is a file of the `rllib train` command, or a trial's params.json."""
     blocks = [data, *(v for k, v in data.items() if k not in Experiment.model_fields)]
     if any(isinstance(block, dict) and {"run", "config"} <= block.keys() for block in blocks):
@@ -121,26 +123,26 @@ def expand(document: Document, overrides: Sequence[str] = ()) -> Study:
     for assignment in overrides:
         document = document.override(assignment)
     document = _with_gpu_default(document)
-    findings = _Findings(document)
-    experiment = findings.validated(document)
-    document = findings.usable
+    collector = _ProblemCollector(document)
+    experiment = collector.validated(document)
+    document = collector.usable
     if problems := list(sweep.search_problems(experiment)):
-        findings.add(document, problems)
-        findings.refuse()
+        collector.add(document, problems)
+        collector.raise_if_any()
 
     points = sweep.points(experiment)
     documents = [_at_point(document, p) for p in points + sweep.extremes(experiment, points[0])]
-    variants = [findings.validated(each) for each in documents]
+    variants = [collector.validated(each) for each in documents]
     for each, variant in zip(documents, variants, strict=True):
-        findings.add(each, validation.conflicts(variant))
-    # In a sweep, a setting earns its place if any trial reads it.
+        collector.add(each, validation.conflicts(variant))
+    # In a sweep, a setting is reported as unused only if no trial reads it.
     unread = set.intersection(
         *({p.key for p in validation.unread(variant)} for variant in variants)
     )
     if document.is_stored:
         unread = {key for key in unread if not document.where(key).startswith(document.source)}
-    findings.add(documents[0], (p for p in validation.unread(variants[0]) if p.key in unread))
-    findings.refuse()
+    collector.add(documents[0], (p for p in validation.unread(variants[0]) if p.key in unread))
+    collector.raise_if_any()
 
     crossed = itertools.product(zip(points, variants, strict=False), experiment.seeds)
     trials = (
@@ -152,7 +154,7 @@ def expand(document: Document, overrides: Sequence[str] = ()) -> Study:
 
 def _with_gpu_default(document: Document) -> Document:
     mode, resources = os.environ.get("HARNESS_GPU"), document.data.get("resources") or {}
-    # `auto` leaves the choice to the machine, and a Compose service is how the machine makes it.
+    # Each Compose service sets HARNESS_GPU. It replaces `auto`, but not an explicit choice.
     if mode and isinstance(resources, dict) and str(resources.get("gpu", "auto")).lower() == "auto":
         return document.assign("resources.gpu", mode, f"HARNESS_GPU={mode}")
     return document
@@ -164,8 +166,8 @@ def _at_point(document: Document, point: dict[str, Any]) -> Document:
     return document
 
 
-class _Findings:
-    """Gathers problems for as long as the rest of the file still makes sense."""
+class _ProblemCollector:
+    """Collects problems, and goes on validating while the remaining settings can be checked."""
 
     def __init__(self, document: Document) -> None:
         self._lines = set(document.duplicates)
@@ -182,14 +184,14 @@ class _Findings:
         except ValidationError as error:
             problems = list(describe(error))
         self.add(document, problems)
-        is_short = len(problems) < MAX_PROBLEMS
-        if is_short and not any(_SWITCHES.intersection(problem.key) for problem in problems):
+        is_complete = len(problems) < MAX_PROBLEMS
+        if is_complete and not any(_GATES.intersection(problem.key) for problem in problems):
             self.usable = document.without(problem.key for problem in problems)
             with suppress(ValidationError):
                 return Experiment.model_validate(self.usable.data)
         raise self._error()
 
-    def refuse(self) -> None:
+    def raise_if_any(self) -> None:
         if self._lines:
             raise self._error()
 

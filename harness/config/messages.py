@@ -1,4 +1,4 @@
-"""Turns Pydantic's findings into sentences that name the setting and the fix."""
+"""Turns Pydantic's validation errors into sentences that name the setting and the fix."""
 
 import difflib
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from harness.config.types import Section
 from harness.config.yaml_io import Key
 
 MAX_PROBLEMS = 50
-"""In one message."""
+"""The most problems that one error message lists."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def describe(error: ValidationError) -> Iterator[Problem]:
         key = tuple(str(part) for part in finding["loc"])
         value = finding["input"]
         if key[0] == "policies" and len(key) > 1:
-            # The second part names a member of the union; only the block's findings are specific.
+            # `policies` is a union, and key[1] names its member. Only the dict's errors are useful.
             if "dict[" not in key[1]:
                 continue
             key = (key[0], *key[2:])
@@ -54,7 +54,7 @@ def describe(error: ValidationError) -> Iterator[Problem]:
 def sections(
     model: type[Section] = Experiment, at: Key = ()
 ) -> Iterator[tuple[Key, type[Section]]]:
-    """Every block of settings with its path, in which `*` stands for a name of the user's."""
+    """Every block of settings with its path, in which `*` stands for a name that the user picks."""
     yield at, model
     for name, info in model.model_fields.items():
         if isinstance(info.annotation, type) and issubclass(info.annotation, Section):
@@ -80,12 +80,12 @@ def _advice(key: Key) -> str:
     name, valid = key[-1], _names_at(key[:-1])
     if name.isdigit():
         return "A comma separates entries here. Write numbers with a decimal point and no comma."
-    homes = [(*path, name) for path, _ in sections() if name in _names_at(path) and "*" not in path]
-    home = HINTS.get(name) or (".".join(homes[0]) if homes else None)
-    if home and key[0] == "policies" and home.startswith(("model.", "training.")):
-        home = f"policies.{key[1]}.{home}"
-    if home:
-        return f"Its home is {home}."
+    paths = [(*path, name) for path, _ in sections() if name in _names_at(path) and "*" not in path]
+    suggestion = HINTS.get(name) or (".".join(paths[0]) if paths else None)
+    if suggestion and key[0] == "policies" and suggestion.startswith(("model.", "training.")):
+        suggestion = f"policies.{key[1]}.{suggestion}"
+    if suggestion:
+        return f"Its home is {suggestion}."
     if close := difflib.get_close_matches(name, [*valid, *HINTS], n=1, cutoff=0.7):
         return f"Did you mean {close[0] if close[0] in valid else HINTS[close[0]]}?"
     return f"The settings here are: {', '.join(valid)}."

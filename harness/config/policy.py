@@ -42,33 +42,35 @@ class Model(Section):
     fcnet_activation: Activation = "tanh"
     """Activation of the dense layers."""
     conv_filters: Annotated[list[tuple[Count, Count, Count]], Field(min_length=1)] | None = None
-    """`[channels, kernel, stride]` for each layer that reads an image. Default: by its size."""
+    """`[channels, kernel, stride]` for each convolution. Default: chosen from the image's size."""
     conv_activation: Activation = "relu"
     """Activation of the convolutional layers."""
     vf_share_layers: bool = False
-    """Let the value head share the policy's layers, in place of having a copy of its own."""
+    """Let the value head share the policy's layers, instead of having separate ones."""
     free_log_std: bool = False
-    """Learn the spread of Box actions as a bias that does not depend on the observation."""
+    """Learn the log standard deviation of Box actions independently of the observation."""
     use_lstm: bool = False
     """Put an LSTM after the dense layers."""
     lstm_cell_size: Count = 256
     """Width of the LSTM."""
     max_seq_len: Count = 20
-    """The most steps that gradients flow back through."""
+    """The longest sequence that a recurrent model backpropagates through."""
     lstm_use_prev_action: bool = False
     """Append the agent's previous action to its observation."""
     lstm_use_prev_reward: bool = False
-    """Append the reward for that action to its observation."""
+    """Append the reward for the agent's previous action to its observation."""
     encoder: Annotated[Literal["flat", "attention"], Lower] = "flat"
     """`attention` reads each `Repeated` list as a set, whatever its order and padding."""
     attention_size: Count = 32
-    """Width of each item's embedding."""
+    """Width of the embedding of each item of a `Repeated` list."""
     neighbour_action: Annotated[
         Annotated[Literal["auto", "none"], Lower] | Natural, either("auto, none or a whole number")
     ] = "auto"
-    """Which option of an action picks a list's first item. `auto`: 0 or 1, if the sizes say so."""
+    """The discrete action that picks a `Repeated` list's first item. `auto` infers 0 or 1 from the
+    sizes of the action and the list."""
     critic: Annotated[Literal["own", "central"], Lower] = "own"
-    """`central` shows the value function `state()`, or else a pooled view of all agents."""
+    """`central` also gives the value function the environment's `state()`, or if it has none, the
+    mean observation of each policy's agents."""
     custom: Text | None = None
     """`file.py:Class` or `module:Class`: a TFModelV2 on TensorFlow, an RLModule on PyTorch."""
     custom_model_config: Arguments = {}
@@ -79,21 +81,21 @@ class Training(Section):
     lr: Schedule = 5e-5
     """Learning rate, or a schedule: `[[environment step, value], ...]`, linear between points."""
     gamma: Fraction = 0.99
-    """Discount for each of the agent's own steps."""
+    """Discount factor, applied at each step in which the agent acts."""
     lambda_: Fraction = 1.0
     """GAE's lambda. `lambda` is the same key."""
     train_batch_size: Count = 4000
-    """Environment steps an iteration, whatever the plan."""
+    """Environment steps per iteration, however many runners sample them."""
     minibatch_size: Count | None = 128
-    """Rows of one policy in a gradient step; `null` is all of them."""
+    """Agent steps per gradient step of a policy. `null` uses the policy's whole batch."""
     num_epochs: Count = 30
-    """Passes over each policy's rows in an iteration."""
+    """Passes over each policy's batch per iteration."""
     shuffle_batch_per_epoch: bool = True
-    """Draw the minibatches afresh for each pass."""
+    """Shuffle the batch before each epoch."""
     clip_param: Positive = 0.3
     """How far the probability ratio may move from 1."""
     vf_clip_param: Positive = 10.0
-    """Cap on a row's squared value error."""
+    """Cap on the squared value error of each sample."""
     vf_loss_coeff: Weight = 1.0
     """Weight of the value loss."""
     entropy_coeff: Schedule = 0.0
@@ -103,9 +105,9 @@ class Training(Section):
     use_kl_loss: bool = True
     """Penalise the KL divergence from the previous policy."""
     kl_coeff: Weight = 0.2
-    """Starting weight of that penalty."""
+    """Initial weight of the KL penalty."""
     kl_target: Positive = 0.01
-    """The divergence that the weight is adapted towards."""
+    """The KL divergence to aim for when adapting `kl_coeff`."""
     vtrace_clip_rho_threshold: Positive = 1.0
     """Cap on V-trace's importance weights for the value."""
     vtrace_clip_pg_rho_threshold: Positive = 1.0
@@ -128,9 +130,9 @@ class Policy(Section):
     trainable: bool = True
     """Whether the policy learns."""
     init_from: Text | None = None
-    """A run or checkpoint whose trained policy this one starts as. Freeze it with `trainable`."""
+    """Start this policy from weights in this run or checkpoint. `trainable: false` freezes them."""
     init_policy: Text | None = None
-    """That policy's name there. Default: this one's, or the only one."""
+    """Which policy of `init_from` to start from. Default: the same name, or its only one."""
     fixed: Text | None = None
     """Act with no network: `random`, or `file.py:function` from an observation to an action."""
     observation_space: Arguments | None = None

@@ -1,6 +1,6 @@
 """The `rllib:` block: AlgorithmConfig builder methods, and the arguments that take effect.
 
-RLlib accepts any argument and ignores those that its stack does not read, so the list is closed.
+RLlib silently ignores arguments that its API stack does not read, so only these are allowed.
 """
 
 from typing import Annotated, Literal
@@ -18,12 +18,12 @@ class EnvRunners(Section):
     env_to_module_connector: Text | None = None
     """`file.py:function` that builds RLlib connectors. PyTorch; needs RLlib's sampler."""
     module_to_env_connector: Text | None = None
-    """The same, for actions."""
+    """The same as `env_to_module_connector`, for the connectors that process actions."""
 
 
 class Learning(Section):
     learner_connector: Text | None = None
-    """The same, for the train batch."""
+    """The same as `env_to_module_connector`, for the connectors that process the train batch."""
 
 
 class Callbacks(Section):
@@ -33,17 +33,17 @@ class Callbacks(Section):
 
 class Environment(Section):
     clip_rewards: Positive | None = None
-    """Clip the rewards that are learned from to this size. Reported returns stay whole."""
+    """Clip rewards to plus or minus this value for learning. Reported returns are not clipped."""
 
 
 class FrameworkOptions(Section):
     eager_tracing: bool = True
-    """TensorFlow. `false` runs the model eagerly, for a debugger."""
+    """TensorFlow only. `false` runs the model eagerly, for a debugger."""
 
 
 class Reporting(Section):
     metrics_num_episodes_for_smoothing: Count = 100
-    """The fewest recent episodes that a reported return averages, once there are so many."""
+    """Average reported returns over at least this many recent episodes, once so many have ended."""
 
 
 class Debugging(Section):

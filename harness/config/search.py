@@ -46,10 +46,10 @@ class Search(Section):
     samples: Count = 1
     """Draws from the random distributions. Each is crossed with every grid and seed."""
     searcher: Annotated[Literal["random", "optuna"], Lower] = "random"
-    """`optuna` draws each sample in the light of the scores so far."""
+    """`optuna` chooses each sample from the scores of earlier trials."""
     scheduler: Annotated[Literal["asha", "pbt"], Lower] | None = None
-    """`asha` stops the worse trials early. `pbt` replaces them with changed copies of the best."""
+    """`asha` stops the worse trials early. `pbt` replaces them with mutated copies of the best."""
     every: Count = 5
-    """Iterations between PBT's rounds, or before ASHA's first cut."""
+    """Iterations between PBT's rounds, or before ASHA first stops trials."""
     reduction_factor: Annotated[Number, Field(gt=1)] = 3
-    """ASHA keeps one trial in so many at each cut, and waits so many times as long for the next."""
+    """At each rung, ASHA keeps one trial in this many. The next rung is this many times later."""

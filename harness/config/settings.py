@@ -35,9 +35,9 @@ class Env(Section):
     args: Arguments = {}
     """Passed as one config dict or as keyword arguments, whichever the callable takes."""
     normalize: bool = False
-    """Standardise observations by a running mean and deviation, saved with the policy."""
+    """Standardise observations by a running mean and standard deviation, saved with the policy."""
     action_mask: Annotated[Auto | bool, either("auto, true or false")] = "auto"
-    """Honour an `action_mask` in observations or infos. `auto` looks in the first steps."""
+    """Apply an `action_mask` from observations or infos. `auto`: if the first steps have one."""
     observation_space: Arguments | None = None
     """For `source: external`, such as `{box: {shape: [4]}}`."""
     action_space: Arguments | None = None
@@ -56,7 +56,7 @@ class Resources(Section):
     env_runners: Annotated[Auto | Natural, either("auto or a whole number from 0 up")] = "auto"
     """Sampling processes of a trial. With 0, the learner's process samples."""
     envs_per_runner: Annotated[Auto | Count, either("auto or a whole number from 1 up")] = "auto"
-    """Copies of the environment in each."""
+    """Copies of the environment in each runner."""
     learner_threads: Annotated[Auto | Count, either("auto or a whole number from 1 up")] = "auto"
     """The most CPU threads of a learner. `auto`: `$OMP_NUM_THREADS`, or its free cores up to 8."""
     address: Text | None = None
@@ -73,7 +73,7 @@ class Stop(Section):
     score: Number | None = None
     """Stop when the score reaches this: the trainable policies' part of the return."""
     time: Seconds | None = None
-    """Stop after training for this long, suspensions aside: seconds, or `20m`, `2h`, `1d`."""
+    """Stop after training this long, not counting suspensions: seconds, or `20m`, `2h`, `1d`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -87,26 +87,27 @@ class Checkpoint(Section):
     every: Count = 10
     """Iterations between checkpoints. One is also taken when a trial stops."""
     keep: Count = 3
-    """How many of the newest to keep. The best is kept too."""
+    """How many of the newest checkpoints to keep. The best is kept too."""
 
 
 class Recovery(Section):
     restarts: Natural = 3
-    """Faults of its runners that a trial survives within 20 iterations, and of its own process."""
+    """How many failures a trial recovers from: of its runners within 20 iterations, and of its own
+    process."""
 
 
 class Evaluation(Section):
     every: Count | None = None
     """Iterations between evaluations, which act without exploration. Default: never."""
     episodes: Count = 10
-    """Episodes in each."""
+    """Episodes in each evaluation."""
 
 
 class Wandb(Section):
     project: Text | None = None
     """Default: the experiment's name."""
     entity: Text | None = None
-    """The team. Default: yours."""
+    """The W&B user or team. Default: yours."""
     mode: Annotated[Literal["online", "offline"], Lower] = "online"
     """`offline` only writes files, for `wandb sync`."""
 
@@ -132,7 +133,7 @@ class Server(Section):
     host: Text = "127.0.0.1"
     """Where clients connect. Any address but loopback needs a token in `$HARNESS_TOKEN`."""
     port: Annotated[Count, Field(lt=2**16)] = 9900
-    """The port there."""
+    """The port that clients connect to."""
     max_episodes: Count = 1000
     """The most episodes that may be open at once."""
     episode_timeout: Seconds = 60
@@ -145,7 +146,7 @@ def installed_framework() -> Framework:
 
 @dataclass(frozen=True)
 class PolicySettings:
-    """One policy's settings, with the experiment's and the algorithm's filled in."""
+    """One policy's settings, merged over the experiment's and the algorithm's defaults."""
 
     model: Model
     training: Training
@@ -170,12 +171,12 @@ class Experiment(Section):
     model: Model = Model()
     training: Training = Training()
     init_from: Text | None = None
-    """A run or checkpoint whose trained policies the ones of the same names start as."""
+    """Start each policy from the weights of the same name in this run or checkpoint."""
     sampler: Annotated[Literal["auto", "columnar", "rllib"], Lower] = "auto"
     """`auto` is `columnar` unless a setting needs RLlib's own sampler."""
     resources: Resources = Resources()
     seeds: Annotated[list[Annotated[Natural, Field(lt=2**31)]], Field(min_length=1)] = [0]
-    """One trial for each."""
+    """Random seeds. Each gets a trial of its own."""
     search: Search = Search()
     stop: Stop = Stop.model_validate({})
     checkpoint: Checkpoint = Checkpoint()
@@ -187,7 +188,7 @@ class Experiment(Section):
 
     @property
     def blocks(self) -> dict[str, Policy]:
-        """The policies that are written out by name."""
+        """The named blocks under `policies`. Empty for `shared` and `per_agent`."""
         return {} if isinstance(self.policies, str) else self.policies
 
     @property
@@ -200,11 +201,11 @@ class Experiment(Section):
         return None if own.fixed else own.init_from or self.init_from
 
     def is_frozen(self, policy: str) -> bool:
-        """Whether a policy stays as another run left it."""
+        """Whether a policy is loaded from another run and not trained further."""
         return bool(self.origin_of(policy)) and not self.settings_of(policy).trainable
 
     def settings_of(self, policy: str | None) -> PolicySettings:
-        """What takes effect for a policy; for None, what a policy without overrides gets."""
+        """A policy's effective settings. With None, those of a policy that overrides nothing."""
         own = self.blocks.get(policy or "") or Policy(agents="*")
         defaults = APPO_DEFAULTS if self.algorithm == "APPO" else {}
         return PolicySettings(

@@ -55,7 +55,7 @@ def search_problems(experiment: Experiment) -> Iterator[Problem]:
 
 
 def points(experiment: Experiment) -> list[dict[str, Any]]:
-    """The parameter values to try. The first seed fixes the draws, and every seed gets them all."""
+    """The parameter values to try. They are drawn with the first seed, and shared by all seeds."""
     space = experiment.search.space
     rng = random.Random(experiment.seeds[0])
     found = []
@@ -68,7 +68,7 @@ def points(experiment: Experiment) -> list[dict[str, Any]]:
 
 
 def extremes(experiment: Experiment, point: dict[str, Any]) -> list[dict[str, Any]]:
-    """The point with each path at each end of its range: Optuna and PBT may go anywhere there."""
+    """Copies of `point` with one value at an end of its range, as Optuna or PBT may choose it."""
     search = experiment.search
     if search.searcher != "optuna" and search.scheduler != "pbt":
         return []
@@ -80,7 +80,7 @@ def extremes(experiment: Experiment, point: dict[str, Any]) -> list[dict[str, An
 
 
 def config_of(trial: Trial) -> dict[str, Any]:
-    """A trial as Tune, its results and TensorBoard's table of parameters see it."""
+    """The trial's Tune config, which also appears in its results and in TensorBoard's HParams."""
     values = {path: plain(value) for path, value in trial.params.items()}
     return {"trial": {"id": trial.id, "seed": trial.seed, **values}}
 

@@ -43,7 +43,7 @@ def _number(value: Any) -> Any:
 
 
 def either(description: str) -> WrapValidator:
-    """Give a union one message in place of one for each of its members."""
+    """Report one error for a union type, instead of one for each of its members."""
 
     def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         try:

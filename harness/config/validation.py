@@ -1,4 +1,4 @@
-"""Rules that span settings: what cannot be combined, and what nothing would read."""
+"""Checks across settings: those that cannot be combined, and those that would have no effect."""
 
 import re
 from collections.abc import Iterator
@@ -70,6 +70,7 @@ def conflicts(experiment: Experiment) -> Iterator[Problem]:
 
 
 def with_networks(experiment: Experiment) -> list[str]:
+    """The names of the policies that are not fixed, or one empty name if none is named."""
     return [name for name, block in experiment.blocks.items() if not block.fixed] or [""]
 
 

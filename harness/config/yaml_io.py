@@ -15,11 +15,11 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 _LONG_TEXT = 100_000
-"""Bytes from which libyaml parses. It is 20 times as fast, but stricter about `{key:[1]}`."""
+"""Longer text is parsed by libyaml, which is 20 times as fast but stricter about `{key:[1]}`."""
 
 
 class _Loader(yaml.SafeLoader):
-    """Safe YAML in which 5e-5 is a number, and dates, 010 and 1:30 are not read in odd bases."""
+    """Safe YAML in which 5e-5 is a number, 010 is ten, and dates and 1:30 stay strings."""
 
 
 _INT, _FLOAT, _DATE, _MERGE = (
@@ -82,7 +82,7 @@ def parse(
 ) -> tuple[Any, dict[Key, int]]:
     """One YAML document and the line of each key in it. `source` is what errors name.
 
-    A key that is set twice is an error, unless there is a list to note its place and text in.
+    A key that is set twice raises, unless `duplicates` is given to collect its place and message.
     """
     found = [] if duplicates is None else duplicates
     try:
@@ -101,7 +101,7 @@ def parse(
         problem = str(error.problem)
         if "'\\t'" in problem:
             problem = "it has a tab, and YAML needs spaces"
-        elif _has_hard_space(content):
+        elif _has_no_break_space(content):
             problem += ". It has a no-break space, as text from a web page may: retype it"
         raise ConfigError(f"{where}: this is not valid YAML: {problem}.") from None
     except yaml.YAMLError:
@@ -115,7 +115,7 @@ def parse(
 
 
 def _fast_loader(content: bytes | str, source: str) -> _FastLoader:
-    """Checks the limits first, as building the nodes of a file beyond them is slow."""
+    """Check the size limits first, because building the nodes of an oversized file is slow."""
     depth = nodes = 0
     for event in yaml.parse(content, _FastLoader):
         depth += isinstance(event, yaml.CollectionStartEvent)
@@ -132,7 +132,7 @@ def _too_many_values(source: str) -> ConfigError:
     return ConfigError(f"{source}: it expands to over {MAX_VALUES:,} values.")
 
 
-def _has_hard_space(content: bytes | str) -> bool:
+def _has_no_break_space(content: bytes | str) -> bool:
     return b"\xc2\xa0" in (
         content if isinstance(content, bytes) else content.encode(errors="replace")
     )

@@ -1,4 +1,4 @@
-"""Any environment in, one multi-agent form with flat arrays out.
+"""Adapts every supported environment API to one multi-agent form with flat arrays.
 
 The two names here are for environments to use. The modules beside this file are internal.
 """

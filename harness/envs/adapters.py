@@ -1,4 +1,4 @@
-"""Speaks each environment API, and answers in one: dicts by agent id."""
+"""Adapters that give every environment API the same interface: dicts by agent id."""
 
 import contextlib
 import inspect
@@ -24,7 +24,7 @@ class DictStep(NamedTuple):
 
 
 class EnvAdapter:
-    """RLlib's MultiAgentEnv, today's and Ray 1.x's. The others are variations on it."""
+    """Adapts RLlib's MultiAgentEnv, today's and Ray 1.x's. Subclasses adapt the other APIs."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -35,7 +35,7 @@ class EnvAdapter:
             return list(self.env.seats)
         for name in ("possible_agents", "observation_spaces", "_agent_ids"):
             agents = getattr(self.env, name, None)
-            # RLlib copies `agents` here, in which an older environment may keep objects.
+            # RLlib copies `agents` here, and an older environment may keep objects there, not ids.
             if isinstance(agents, Collection) and all(isinstance(a, _IDS) for a in agents):
                 ids = sorted(agents, key=str) if isinstance(agents, set) else list(agents)
                 if ids:
@@ -67,7 +67,7 @@ class EnvAdapter:
         return DictStep(observations, infos=infos if isinstance(infos, Mapping) else {})
 
     def step(self, actions: dict[Agent, Any]) -> DictStep:
-        result = _four_or_five(self.env.step(actions))
+        result = _checked_step_result(self.env.step(actions))
         if len(result) == 4:
             result = (*result[:3], {}, result[3])
         for name, part in zip(DictStep._fields, result, strict=True):
@@ -120,7 +120,7 @@ class PettingZooAECAdapter(EnvAdapter):
         return self._next_turn()
 
     def _next_turn(self) -> DictStep:
-        """Pass the turns of agents that are done, and stop at one that must act."""
+        """Step past the agents that are done, and stop at the next one that must act."""
         parts: list[dict[Agent, Any]] = [{} for _ in DictStep._fields]
         while self.env.agents:
             agent = self.env.agent_selection
@@ -136,7 +136,7 @@ class PettingZooAECAdapter(EnvAdapter):
 
 
 class SingleAgentAdapter(EnvAdapter):
-    """Gymnasium, and old `gym`."""
+    """Adapts Gymnasium's and old `gym`'s Env."""
 
     def declared_agents(self) -> list[Agent]:
         return [SINGLE_AGENT]
@@ -151,7 +151,7 @@ class SingleAgentAdapter(EnvAdapter):
         return DictStep({SINGLE_AGENT: observation}, infos={SINGLE_AGENT: info})
 
     def step(self, actions: dict[Agent, Any]) -> DictStep:
-        result = _four_or_five(self.env.step(actions[SINGLE_AGENT]))
+        result = _checked_step_result(self.env.step(actions[SINGLE_AGENT]))
         if len(result) == 4:
             timed_out = bool(result[3] and result[3].get("TimeLimit.truncated"))
             result = (*result[:2], result[2] and not timed_out, timed_out, result[3])
@@ -180,17 +180,17 @@ def adapter_for(env: Any) -> EnvAdapter:
         return PettingZooAECAdapter(env)
     if callable(getattr(env, "observation_space", None)):
         return PettingZooParallelAdapter(env)
-    is_gyms = any(kind.__module__.split(".")[0] in ("gym", "gymnasium") for kind in ancestors)
-    # A class of the user's own that is called Env may be either.
+    is_from_gym = any(kind.__module__.split(".")[0] in ("gym", "gymnasium") for kind in ancestors)
+    # A user's own class that is called Env may be single-agent or multi-agent.
     names_agents = any(hasattr(env, name) for name in ("possible_agents", "observation_spaces"))
     return (
         SingleAgentAdapter(env)
-        if "Env" in kinds and (is_gyms or not names_agents)
+        if "Env" in kinds and (is_from_gym or not names_agents)
         else EnvAdapter(env)
     )
 
 
-def _four_or_five(result: Any) -> tuple[Any, ...]:
+def _checked_step_result(result: Any) -> tuple[Any, ...]:
     if not isinstance(result, tuple | list) or len(result) not in (4, 5):
         raise EnvError(
             f"step() returned {result!r:.60}, not observations, rewards, terminateds, "

@@ -1,4 +1,8 @@
-"""The optional array protocol, in which an environment answers for all its agents at once."""
+"""The optional array protocol, in which an environment steps all its agents as arrays.
+
+The environment has a fixed list of `seats`. A seat is one row of every array, and holds at most one
+agent at a time.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,9 +24,9 @@ class ArrayStep:
     """Which agents have just left. Their seats may take new agents from the next step on."""
     truncated: np.ndarray | None = None
     action_mask: np.ndarray | None = None
-    """For each seat, a flag for each option of its action. Default: the observations', or none."""
+    """For each seat, a flag for each discrete action. Default: the observations' mask, if any."""
     all_terminated: bool = False
-    """The episode is over, and nothing follows."""
+    """The episode has terminated, so there is no future value to bootstrap from."""
     all_truncated: bool = False
     """The episode is cut short, as by a time limit."""
     metrics: Mapping[str, float] = field(default_factory=dict)

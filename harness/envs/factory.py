@@ -18,7 +18,7 @@ _CONFIG_NAMES = {"config", "env_config", "cfg", "conf", "env_context", "env_ctx"
 
 
 class EnvConfig(dict[str, Any]):
-    """The config dict, with the attributes of RLlib's EnvContext. It notes which keys are read."""
+    """The config dict, with the attributes of RLlib's EnvContext. It tracks which keys are read."""
 
     def __init__(self, args: dict[str, Any], runner: int = 0, index: int = 0, runners: int = 0):
         super().__init__(copy.deepcopy(args))
@@ -71,7 +71,7 @@ def _builder(source: str) -> Callable[..., Any]:
         if inspect.ismodule(found):
             return _from_module(found)
         if not callable(found):
-            raise ConfigError(f"env.source: {source} is no class or function.")
+            raise ConfigError(f"env.source: {source} is not a class or function.")
         return found
     if all(part.isidentifier() for part in source.split(".")) and not _is_registered(source):
         with usercode.blamed_on(f"env.source: importing {source} failed."):
@@ -104,6 +104,7 @@ def _from_module(module: Any) -> Callable[..., Any]:
 
 
 def _takes_config(build: Callable[..., Any], args: dict[str, Any]) -> bool:
+    """Whether `build` takes `env.args` as one config dict, rather than as keyword arguments."""
     signature = inspect.signature(build)
     named = [
         parameter
@@ -123,5 +124,7 @@ def _takes_config(build: Callable[..., Any], args: dict[str, Any]) -> bool:
             raise ConfigError(f"env.args: {error}.") from None
         close = difflib.get_close_matches(wrong, valid, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"It takes: {', '.join(valid) or 'none'}."
-        raise ConfigError(f"env.args.{wrong} is no argument of the environment. {hint}") from None
+        raise ConfigError(
+            f"env.args.{wrong} is not an argument of the environment. {hint}"
+        ) from None
     return False

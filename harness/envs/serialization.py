@@ -98,30 +98,33 @@ def layout_from_json(described: dict[str, Any]) -> EnvLayout:
 
 
 def check_compatible(stored: dict[str, Any], name: str, policy: PolicySpaces) -> list[str]:
-    """Refuse a policy whose rows are not those that it was trained on. Warn of other changes."""
-    seen, acted = (
+    """Raise if a policy's input or output sizes have changed since it was trained.
+
+    Returns a warning for each space that has changed in some other way.
+    """
+    observation_space, action_space = (
         space_from_json(stored[key], name) for key in ("observation_space", "action_space")
     )
-    actions, notes = ActionCodec(acted), []
-    for kind, then, now, fits in (
+    actions, notes = ActionCodec(action_space), []
+    for kind, trained_on, current, fits in (
         (
             "observation",
-            seen,
+            observation_space,
             policy.observations.space,
-            ObservationCodec(seen).size == policy.observations.size,
+            ObservationCodec(observation_space).size == policy.observations.size,
         ),
         (
             "action",
-            acted,
+            action_space,
             policy.actions.space,
             (actions.discrete_sizes, actions.continuous_size)
             == (policy.actions.discrete_sizes, policy.actions.continuous_size),
         ),
     ):
-        text = f"Policy {name} was trained on the {kind} space {then}, and now has {now}."
+        text = f"Policy {name} was trained on the {kind} space {trained_on}, and now has {current}."
         if not fits:
             raise ConfigError(f"{text} Its weights would not fit. Check env.source and env.args.")
-        if space_to_json(then) != space_to_json(now):
+        if space_to_json(trained_on) != space_to_json(current):
             notes.append(f"{text} The sizes agree, but the numbers may mean something else.")
     if stored["critic_inputs"] != policy.critic_inputs:
         raise ConfigError(
@@ -185,8 +188,8 @@ def _box(
     sides = tuple(_counts(shape).ravel().tolist()) if np.size(shape) else ()
     if math.prod(sides) > MAX_NUMBERS:
         raise ValueError(f"it holds over {MAX_NUMBERS:,} numbers")
-    is_whole = np.dtype(dtype).kind in "iu"
-    limits = (np.iinfo(dtype).min, np.iinfo(dtype).max) if is_whole else (-np.inf, np.inf)
+    is_integer = np.dtype(dtype).kind in "iu"
+    limits = (np.iinfo(dtype).min, np.iinfo(dtype).max) if is_integer else (-np.inf, np.inf)
     low, high = (
         np.broadcast_to(np.where(np.equal(bound, _NONE), limit, bound).astype(dtype), sides)
         for bound, limit in zip((low, high), limits, strict=True)

@@ -1,4 +1,4 @@
-"""Which policy drives which agent, and the shapes of what each policy reads and writes."""
+"""Which policy controls which agent, and the shapes of each policy's inputs and actions."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -63,7 +63,11 @@ class PolicyMapping:
 
 @dataclass(frozen=True)
 class PolicySpaces:
-    """A row holds the encoded observation, then the previous action and reward if asked for."""
+    """One policy's spaces.
+
+    Its network reads one *row* for each agent step: the encoded observation, then the previous
+    action and reward if the model asks for them.
+    """
 
     observations: ObservationCodec
     actions: ActionCodec
@@ -74,7 +78,7 @@ class PolicySpaces:
     masked: bool | None = False
     """Whether action masks are applied. None: they would be, but the environment showed none."""
     critic_inputs: int = 0
-    """The size of a central critic's view."""
+    """The size of the global state that a central critic gets, or 0 without one."""
     rows_per_step: float = field(default=1.0, compare=False)
     """How many of its agents acted in an environment step before training, on average."""
 
@@ -87,8 +91,8 @@ class PolicySpaces:
     def flat_space(self) -> spaces.Box:
         """What RLlib and custom models see. A lone Box keeps its shape, so images stay images."""
         source = self.observations.space
-        whole = isinstance(source, spaces.Box) and self.size == self.observations.size
-        shape = source.shape if whole and source.shape else (self.size,)
+        is_plain_box = isinstance(source, spaces.Box) and self.size == self.observations.size
+        shape = source.shape if is_plain_box and source.shape else (self.size,)
         return spaces.Box(-np.inf, np.inf, shape, np.float32)
 
 
@@ -96,8 +100,9 @@ class PolicySpaces:
 class EnvLayout:
     mapping: PolicyMapping
     policies: dict[str, PolicySpaces]
-    """Those with a network."""
+    """The policies that have a network."""
     fixed: dict[str, PolicySpaces] = field(default_factory=dict)
+    """The scripted policies, which have none."""
     state: ObservationCodec | None = None
     """Encodes the environment's `state()`, if it has one and a critic reads it."""
     notes: list[str] = field(default_factory=list)
@@ -114,9 +119,9 @@ class EnvLayout:
 
 
 class AgentValidator:
-    """Maps agents as they appear, and refuses one whose spaces are not its policy's."""
+    """Maps each new agent to its policy, and raises if its spaces differ from that policy's."""
 
-    _REMEMBERED = 10_000
+    _MAX_CACHED_AGENTS = 10_000
 
     def __init__(self, layout: EnvLayout) -> None:
         self._layout = layout
@@ -125,7 +130,7 @@ class AgentValidator:
 
     def admit(self, agent: Agent, adapter: EnvAdapter) -> str:
         if agent not in self._policies:
-            if len(self._policies) >= self._REMEMBERED:
+            if len(self._policies) >= self._MAX_CACHED_AGENTS:
                 self._policies.clear()
             policy = self._layout.mapping.policy_of(agent)
             expected = self._layout.all_policies[policy]

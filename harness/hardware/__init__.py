@@ -1,4 +1,4 @@
-"""The machine in, an Inventory with verified GPUs out."""
+"""Finds the machine's cores, memory and GPUs, and tests that the GPUs work."""
 
 from harness.hardware.inventory import Gpu, Inventory, Node
 from harness.hardware.verify import inspect

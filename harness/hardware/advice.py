@@ -85,20 +85,20 @@ _KNOWN = {
     ),
 }
 _ARCHITECTURES = {"tensorflow": 60, "torch": 75}
-"""The oldest that each locked framework runs on."""
+"""The oldest compute capability that the locked version of each framework runs on."""
 
 
 def known_fix(text: str, machine: Machine) -> str | None:
-    fix = next((fix for sign, fix in _KNOWN.items() if _pattern(sign).search(text)), None)
-    return fix and fix.format(**_steps(machine))
+    fix = next((fix for pattern, fix in _KNOWN.items() if _compiled(pattern).search(text)), None)
+    return fix and fix.format(**_instructions(machine))
 
 
 def is_known(line: str) -> bool:
-    return any(_pattern(sign).search(line) for sign in _KNOWN)
+    return any(_compiled(pattern).search(line) for pattern in _KNOWN)
 
 
 def fix_for_missing_driver(machine: Machine) -> str:
-    install = _steps(machine)["driver"]
+    install = _instructions(machine)["driver"]
     if machine.is_container:
         return (
             "Give the container the GPU, with `docker compose up train` or `docker run --gpus "
@@ -122,19 +122,19 @@ def fix_for_missing_kernels(framework: str, capability: int, machine: Machine) -
 def fix_for_timeout(machine: Machine) -> str:
     return (
         "If another program keeps the GPU busy, wait for it. If `nvidia-smi` hangs on the host, "
-        f"the driver is stuck: {_steps(machine)['reboot']}"
+        f"the driver is stuck: {_instructions(machine)['reboot']}"
     )
 
 
-def way_to_the_cpu(framework: str, machine: Machine) -> str:
+def how_to_use_cpu(framework: str, machine: Machine) -> str:
     service = invocation.in_service(f"{invocation.SERVICES[framework]}-cpu")
     in_compose = f"`{service}`, without `resources.gpu: required` if the experiment has it."
     return invocation.choose(in_compose, "`--set resources.gpu=none`.", machine.is_container)
 
 
 @cache
-def _pattern(sign: str) -> re.Pattern[str]:
-    return re.compile(sign, re.IGNORECASE)
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.IGNORECASE)
 
 
 def _switch_to(framework: str, machine: Machine) -> str:
@@ -144,7 +144,7 @@ def _switch_to(framework: str, machine: Machine) -> str:
     )
 
 
-def _steps(machine: Machine) -> dict[str, str]:
+def _instructions(machine: Machine) -> dict[str, str]:
     no_cgroups = "sudo nvidia-ctk config --set nvidia-container-cli.no-cgroups --in-place"
     toolkit = (
         "Install it on the host, then run `sudo nvidia-ctk runtime configure --runtime=docker` and "

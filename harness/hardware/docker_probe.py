@@ -1,4 +1,4 @@
-"""Asks the Docker engine to start a container with the GPU, as nothing less shows that it can."""
+"""Starts a Docker container with the GPU, which is the only reliable test that the engine can."""
 
 import io
 import os
@@ -13,7 +13,7 @@ import requests
 import docker
 
 LABEL = "harness.framework"
-"""On the images that the Dockerfile builds."""
+"""The label on the images that the Dockerfile builds."""
 
 
 class EngineError(Exception):
@@ -23,7 +23,7 @@ class EngineError(Exception):
 
 
 @dataclass(frozen=True)
-class Probed:
+class ProbeResult:
     refusal: str | None = None
     """Why the engine would not start the container."""
     stdout: str = ""
@@ -46,7 +46,9 @@ class Engine:
         images = [each for each in self._client.images.list(filters={"label": label}) if each.tags]
         return max(images, key=lambda each: each.attrs["Created"]).tags[0] if images else None
 
-    def run(self, image: str, command: list[str], seconds: float, *, gpu: bool = True) -> Probed:
+    def run(
+        self, image: str, command: list[str], seconds: float, *, gpu: bool = True
+    ) -> ProbeResult:
         """Run a container with no network, as the GPU services would be run, and remove it."""
         request = docker.types.DeviceRequest(driver="nvidia", count=-1, capabilities=[["gpu"]])
         chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -66,11 +68,11 @@ class Engine:
             out, err = (
                 container.logs(stdout=is_out, stderr=not is_out) for is_out in (True, False)
             )
-            return Probed(None, out.decode(errors="replace"), err.decode(errors="replace"))
+            return ProbeResult(None, out.decode(errors="replace"), err.decode(errors="replace"))
         except docker.errors.APIError as error:
-            return Probed(str(error.explanation))
+            return ProbeResult(str(error.explanation))
         except requests.RequestException:
-            return Probed(stderr=f"The container did not end in {seconds:.0f} seconds.")
+            return ProbeResult(stderr=f"The container did not end in {seconds:.0f} seconds.")
         finally:
             if container:
                 with suppress(docker.errors.APIError):
@@ -78,7 +80,7 @@ class Engine:
 
     @contextmanager
     def empty_image(self) -> Iterator[str]:
-        """An image with nothing in it. It needs no registry, and is enough to be refused a GPU."""
+        """An empty image. It needs no registry, and shows whether a GPU request is refused."""
         with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w"):
             name = "harness-probe:empty"
         images: Any = self._client.api

@@ -24,7 +24,7 @@ class GpuMonitor:
             threading.Thread(target=self._watch, daemon=True).start()
 
     def drain(self) -> dict[str, float]:
-        """The mean utilisation in percent and the most memory in use, where the driver tells."""
+        """Mean utilisation in percent and peak memory since the last call, if NVML reports them."""
         readings, self._readings = self._readings or [self._read()], []
         return {
             key: reduce(values)

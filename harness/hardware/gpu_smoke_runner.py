@@ -15,7 +15,7 @@ from harness.hardware.inventory import Gpu, visible_only
 
 KERNEL_SECONDS = 180
 COMPILING_SECONDS = 1800
-"""The limit while the driver compiles the framework's kernels for a GPU that is newer than they."""
+"""The time limit while the driver compiles kernels, for a GPU that is newer than the framework."""
 GPU_ORDER = {"CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")}
 """CUDA would number the GPUs by speed, and NVML and nvidia-smi by slot."""
 _PROGRAM = Path(__file__).with_name("gpu_smoke_test.py")
@@ -23,11 +23,11 @@ _PROGRAM = Path(__file__).with_name("gpu_smoke_test.py")
 
 @dataclass(frozen=True)
 class KernelRun:
-    """What the child process got through."""
+    """What the GPU test reported before it ended."""
 
     output: str = ""
     cuda: int | None = None
-    """The newest CUDA that the driver takes, as 12040, once its library has started."""
+    """The newest CUDA that the driver supports, such as 12040. None if CUDA did not start."""
     architectures: list[str] = field(default_factory=list)
     """What the framework was built for: `sm_80` is machine code, and `compute_90` PTX."""
     devices: list[str] = field(default_factory=list)
@@ -52,7 +52,7 @@ class KernelRun:
 def run_kernel(
     framework: str, kind: str, gpu: Gpu | None = None, say: Callable[[str], None] | None = None
 ) -> KernelRun:
-    """Without `gpu`, on whichever this process sees."""
+    """Run the test on `kind`, "gpu" or "cpu". Without `gpu`, it uses every visible GPU."""
     # TensorFlow logs why it cannot use a GPU at a level that many people turn off.
     env = os.environ | GPU_ORDER | {"TF_CPP_MIN_LOG_LEVEL": "0"}
     env |= visible_only([gpu] if gpu else [])
@@ -77,7 +77,7 @@ def run_kernel(
                 output = f"{run.output}\nIt did not finish in {limit} seconds."
                 return replace(run, output=output, passed=False, timed_out=True)
     finally:
-        child.kill()  # With no wait: a process that is stuck in the driver may never end.
+        child.kill()  # Do not wait: a process that is stuck in the driver may never end.
     if child.returncode < 0 and not run.passed:
         cause = signal.strsignal(-child.returncode)
         return replace(run, output=f"{run.output}\nIt ended by a signal: {cause}.")
@@ -85,7 +85,7 @@ def run_kernel(
 
 
 def _parse(printed: bytes, errors: bytes) -> KernelRun:
-    whole_lines = printed.split(b"\n")[:-1]
-    reports = (json.loads(line) for line in whole_lines if line.startswith(b'{"'))
-    facts = {key: value for report in reports for key, value in report.items()}
-    return KernelRun(errors.decode(errors="replace"), **facts)
+    complete_lines = printed.split(b"\n")[:-1]
+    reports = (json.loads(line) for line in complete_lines if line.startswith(b'{"'))
+    fields = {key: value for report in reports for key, value in report.items()}
+    return KernelRun(errors.decode(errors="replace"), **fields)

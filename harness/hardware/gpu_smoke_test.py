@@ -1,7 +1,7 @@
 """A program: runs a forward and a backward pass on each GPU, and checks them against the CPU's.
 
-A GPU can be listed and still have no kernels or libraries, so nothing less proves it. The pass
-has a convolution for cuDNN and a product for cuBLAS.
+A GPU can be listed and still have no kernels or libraries, so only running on it proves that it
+works. The pass has a convolution for cuDNN and a matrix product for cuBLAS.
 
 Usage: gpu_smoke_test.py tensorflow|torch gpu|cpu. It prints a line of JSON after each stage.
 """
@@ -22,12 +22,12 @@ FILTERS = 0.2 * _RNG.standard_normal((3, 3, 3, 8), np.float32)
 MATRIX = 0.1 * _RNG.standard_normal((288, 16), np.float32)
 
 
-def tell(**facts: Any) -> None:
-    print(json.dumps(facts), flush=True)
+def report(**fields: Any) -> None:
+    print(json.dumps(fields), flush=True)
 
 
 def start_driver() -> None:
-    """By name: under WSL2 the library is not where it is on Linux."""
+    """Initialise CUDA. The library is loaded by name, as its path differs under WSL2."""
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError as error:
@@ -37,11 +37,11 @@ def start_driver() -> None:
         cuda.cuGetErrorString(code, ctypes.byref(text))
         sys.exit(f"CUDA does not start. Error {code}: {(text.value or b'').decode()}")
     cuda.cuDriverGetVersion(ctypes.byref(version))
-    tell(cuda=version.value)
+    report(cuda=version.value)
 
 
 def tensorflow_architectures(include: Path) -> list[str]:
-    """From a header, as `get_build_info` lacks them. The wheels hold PTX for the newest alone."""
+    """Read from a header, as `get_build_info` lacks them. Wheels hold PTX only for the newest."""
     header = include / "third_party/gpus/cuda/cuda_config.h"
     text = header.read_text() if header.exists() else ""
     listed = re.search(r"#define TF_CUDA_COMPUTE_CAPABILITIES (.*)", text)
@@ -52,14 +52,14 @@ def tensorflow_architectures(include: Path) -> list[str]:
 def tensorflow_passes(kind: str) -> tuple[Any, list[str]]:
     import tensorflow as tf
 
-    tell(architectures=tensorflow_architectures(Path(tf.sysconfig.get_include())))
+    report(architectures=tensorflow_architectures(Path(tf.sysconfig.get_include())))
     tf.config.set_soft_device_placement(False)
 
     def run(device: str) -> Any:
         with tf.device(device), tf.GradientTape() as tape:
             filters = tf.Variable(FILTERS)
-            seen = tf.nn.conv2d(IMAGES, filters, 1, "VALID")
-            loss = tf.reduce_sum(tf.tanh(tf.reshape(seen, (4, -1)) @ MATRIX))
+            features = tf.nn.conv2d(IMAGES, filters, 1, "VALID")
+            loss = tf.reduce_sum(tf.tanh(tf.reshape(features, (4, -1)) @ MATRIX))
             return tape.gradient(loss, filters).numpy()
 
     return run, [device.name for device in tf.config.list_logical_devices(kind.upper())]
@@ -73,12 +73,14 @@ def torch_passes(kind: str) -> tuple[Any, list[str]]:
             torch.tensor(a, device=device) for a in (IMAGES, FILTERS, MATRIX)
         )
         filters.requires_grad_()
-        seen = torch.nn.functional.conv2d(images.permute(0, 3, 1, 2), filters.permute(3, 2, 0, 1))
-        loss = torch.tanh(seen.permute(0, 2, 3, 1).reshape(4, -1) @ matrix).sum()
+        features = torch.nn.functional.conv2d(
+            images.permute(0, 3, 1, 2), filters.permute(3, 2, 0, 1)
+        )
+        loss = torch.tanh(features.permute(0, 2, 3, 1).reshape(4, -1) @ matrix).sum()
         return torch.autograd.grad(loss, filters)[0].cpu().numpy()
 
     # `torch.cuda.get_arch_list` gives nothing when the driver is too old.
-    tell(architectures=(getattr(torch._C, "_cuda_getArchFlags", str)() or "").split())
+    report(architectures=(getattr(torch._C, "_cuda_getArchFlags", str)() or "").split())
     if kind == "cpu":
         return run, ["cpu"]
     torch.cuda.init()
@@ -91,7 +93,7 @@ def main(framework: str, kind: str) -> None:
     if kind == "gpu":
         start_driver()
     run, devices = {"tensorflow": tensorflow_passes, "torch": torch_passes}[framework](kind)
-    tell(devices=devices)
+    report(devices=devices)
     if not devices:
         sys.exit(f"{framework} lists no GPU.")
     expected = run("cpu")
@@ -99,7 +101,7 @@ def main(framework: str, kind: str) -> None:
         # Loose, because recent GPUs multiply float32 with 10 bits of mantissa.
         if not np.allclose(run(device), expected, rtol=0.05, atol=0.05):
             sys.exit(f"{device} computed a gradient that differs from the CPU's")
-    tell(passed=True)
+    report(passed=True)
 
 
 if __name__ == "__main__":

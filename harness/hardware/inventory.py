@@ -28,9 +28,9 @@ class Gpu:
 
 
 def visible_only(gpus: Sequence[Gpu]) -> dict[str, str]:
-    """The variable that shows CUDA these GPUs alone, in this order. For none, no variable.
+    """CUDA_VISIBLE_DEVICES for exactly these GPUs, in this order. Empty if there are none.
 
-    By UUID where there is one, as CUDA's numbers can differ from NVML's.
+    A GPU is named by its UUID where it has one, as CUDA's numbers can differ from NVML's.
     """
     names = ",".join(gpu.uuid or str(gpu.number) for gpu in gpus)
     return {"CUDA_VISIBLE_DEVICES": names} if gpus else {}
@@ -43,6 +43,7 @@ class Node:
     name: str
     cores: int
     cards: int = 0
+    """The number of GPUs. The name stays, as it is a key in plan.json and in `check --json`."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Inventory:
     is_wsl: bool = False
     is_container: bool = False
     nodes: tuple[Node, ...] = ()
-    """For an existing cluster, of which the other fields are the totals."""
+    """The nodes of an existing cluster, if any. The other fields are then totals over them."""
     gpu_warnings: tuple[str, ...] = ()
     """Which GPUs are left out and why, and which will start slowly."""
     thread_limit: int | None = None
@@ -64,7 +65,7 @@ class Inventory:
 
 @dataclass(frozen=True)
 class Machine:
-    """Reads the kernel's files, below a root that tests can move."""
+    """Reads /proc, /sys and /dev, below a root that tests can replace."""
 
     root: Path = Path("/")
     has_rootless_engine: bool = False
@@ -79,7 +80,7 @@ class Machine:
 
     @property
     def is_rootless(self) -> bool:
-        """Whether Docker is. Within one of its containers, root is another user of the host."""
+        """Whether Docker is rootless. In its containers, root maps to another user of the host."""
         host_id = self._read("proc/self/uid_map").split()[1:2]
         return self.has_rootless_engine or (self.is_container and host_id not in ([], ["0"]))
 
@@ -88,7 +89,7 @@ class Machine:
         return (self.root / "dev/dxg").exists()
 
     def is_on_windows_drive(self, path: Path) -> bool:
-        """By its name, or by the file system that it is on: a container sees another name."""
+        """Judged by the path or by its file system type, since a container sees another path."""
         path = path.resolve()
         rows = (line.split() for line in self._read("proc/self/mounts").splitlines())
         mounts = {Path(row[1].replace("\\040", " ")): row[2] for row in rows}
@@ -97,7 +98,7 @@ class Machine:
         return self.is_wsl and is_drive
 
     def shows_nvidia_gpu(self) -> bool:
-        """Whether there is a GPU, whatever the driver says. /dev/dxg may be any maker's."""
+        """Whether there is one, even with no driver. /dev/dxg is no proof: any vendor's has it."""
         for device in self.root.glob("sys/bus/pci/devices/*"):
             is_display = self._read(device / "class").startswith("0x03")
             if is_display and self._read(device / "vendor") == "0x10de":
@@ -105,7 +106,7 @@ class Machine:
         return any(self.root.glob("dev/nvidia[0-9]*"))
 
     def cores(self) -> int:
-        """Ray misses cpusets under cgroup v2, and rounds half a core down to none."""
+        """Usable cores. Ray's count misses cgroup v2's cpusets, and rounds half a core to none."""
         counts = [len(os.sched_getaffinity(0))]
         quotas = [text.split() for text in self._cgroup_values("", "cpu.max")]
         old = (self._cgroup_values("cpu", f"cpu.cfs_{name}_us") for name in ("quota", "period"))
@@ -122,7 +123,7 @@ class Machine:
         return min([available, *(int(limit) for limit in limits if limit.isdigit())])
 
     def resident_memory(self) -> int:
-        """This process's."""
+        """The resident memory of this process, in bytes."""
         return int(self._read("proc/self/statm").split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
     def shared_memory(self) -> int:

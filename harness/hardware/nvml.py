@@ -20,15 +20,15 @@ class DriverError(Exception):
 def visible_gpus() -> tuple[list[Gpu], list[str]]:
     """The GPUs that CUDA_VISIBLE_DEVICES leaves, and a warning for each that NVML cannot read.
 
-    Ray would take any error here for "no GPU".
+    Ray's own detection is not used, as it treats any driver error as "no GPU".
     """
     try:
         pynvml.nvmlInit()
         try:
             gpus, errors = [], {}
-            for number, part in _visible():
+            for number, instance in _visible():
                 try:
-                    gpus.append(_describe(number, part or _handle(number)))
+                    gpus.append(_describe(number, instance or _handle(number)))
                 except pynvml.NVMLError as error:
                     errors[f"GPU {number} is left out. NVML says: {error}."] = error
             if errors and not gpus:
@@ -43,8 +43,8 @@ def visible_gpus() -> tuple[list[Gpu], list[str]]:
 
 
 def first_visible_handle() -> Any:
-    number, part = _visible()[0]
-    return part or _handle(number)
+    number, instance = _visible()[0]
+    return instance or _handle(number)
 
 
 def if_supported(query: Callable[..., Any], *arguments: Any) -> Any:
@@ -61,19 +61,19 @@ def _handle(number: int) -> Any:
 def _visible() -> list[tuple[int, Any]]:
     """Each GPU's number, with the handle of its instance if MIG has split it."""
     handles = [if_supported(_handle, number) for number in range(pynvml.nvmlDeviceGetCount())]
-    parts = [_instances(handle) if handle else [] for handle in handles]
+    mig_instances = [_instances(handle) if handle else [] for handle in handles]
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     if chosen is None:
         # CUDA gives a process one instance of a split GPU, and hides the whole GPUs from it.
-        instances = [(number, each[0]) for number, each in enumerate(parts) if each]
+        instances = [(number, each[0]) for number, each in enumerate(mig_instances) if each]
         return instances[:1] or [(number, None) for number in range(len(handles))]
     visible = []
     for entry in map(str.strip, chosen.split(",")):
         matches = []
         for number, handle in enumerate(handles):
             if entry == str(number) or (handle and _is_named(handle, entry)):
-                matches.append((number, next(iter(parts[number]), None)))
-            matches += [(number, part) for part in parts[number] if _is_named(part, entry)]
+                matches.append((number, next(iter(mig_instances[number]), None)))
+            matches += [(number, each) for each in mig_instances[number] if _is_named(each, entry)]
         if not matches:
             break  # CUDA too stops reading at the first entry that it does not know.
         visible.append(matches[0])
@@ -86,7 +86,7 @@ def _is_named(handle: Any, entry: str) -> bool:
 
 
 def _instances(handle: Any) -> list[Any]:
-    """The parts of a GPU that MIG has split."""
+    """The MIG instances of a GPU, if it is split into any."""
     if not (if_supported(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
         return []
     places = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle))

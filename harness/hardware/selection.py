@@ -23,7 +23,7 @@ def select(gpus: Sequence[Gpu]) -> tuple[list[Gpu], list[str]]:
             for gpu, reason in verdicts
             if reason
         ]
-    # WSL2 may withhold either figure, and then it ranks nothing. The last sort counts most.
+    # WSL2 may withhold memory or cores, and that sort is then skipped. The last sort counts most.
     if all(gpu.memory for gpu in kept):
         kept.sort(key=lambda gpu: gpu.memory or 0, reverse=True)
     if all(gpu.cores for gpu in kept):
@@ -33,7 +33,7 @@ def select(gpus: Sequence[Gpu]) -> tuple[list[Gpu], list[str]]:
 
 
 def _speed(gpu: Gpu) -> int:
-    """In CUDA cores. The A100 counts half as many a multiprocessor as its contemporaries."""
+    """CUDA cores, doubled for the A100, which counts half as many per SM as its contemporaries."""
     return (gpu.cores or 0) * (2 if gpu.capability == 80 else 1)
 
 
@@ -42,15 +42,15 @@ def _is_busy(gpu: Gpu) -> bool:
 
 
 def _too_full(gpu: Gpu, gpus: Sequence[Gpu]) -> str | None:
-    roomiest = max(each.free_memory or 0 for each in gpus)
-    if gpu.free_memory is None or not gpu.free_memory < GPU_MEMORY_PER_TRIAL <= roomiest:
+    most_free = max(each.free_memory or 0 for each in gpus)
+    if gpu.free_memory is None or not gpu.free_memory < GPU_MEMORY_PER_TRIAL <= most_free:
         return None
-    return f"it has {gpu.free_memory / GIB:.1f} GiB free, and another has {roomiest / GIB:.1f}"
+    return f"it has {gpu.free_memory / GIB:.1f} GiB free, and another has {most_free / GIB:.1f}"
 
 
 def _too_small(gpu: Gpu, gpus: Sequence[Gpu]) -> str | None:
     largest = max(each.memory or 0 for each in gpus)
-    # A GPU reports a little less than the size on its box, so twice the size is not quite 2.
+    # GPUs report a little less than their nominal memory, so "twice as much" is tested as 1.9.
     if not gpu.memory or gpu.memory > min(LARGEST_DISPLAY_GPU, largest / 1.9):
         return None
     return f"it has {gpu.memory / GIB:.1f} GiB of memory, and another has {largest / GIB:.1f}"

@@ -13,28 +13,28 @@ from harness.hardware.gpu_smoke_runner import KernelRun, run_kernel
 from harness.hardware.inventory import Gpu, Inventory, Machine
 from harness.hardware.selection import select
 
-SMALLEST_SHARED_MEMORY = 512 << 20
+MIN_SHARED_MEMORY = 512 << 20
 GPUS_AT_ONCE = 4
-"""How many are tested together. Each test imports the framework."""
+"""How many GPUs are tested in parallel. Each test imports the framework."""
 _LINES_SHOWN = 12
 
 
 class BrokenLink(HardwareError):
     """Something between the driver and the framework does not work."""
 
-    def __init__(self, link: str, cause: str, fix: str, on_the_cpu: str = "") -> None:
-        super().__init__(link, cause, fix, on_the_cpu)
-        self.link, self.cause, self.fix, self.on_the_cpu = link, cause, fix, on_the_cpu
+    def __init__(self, link: str, cause: str, fix: str, cpu_advice: str = "") -> None:
+        super().__init__(link, cause, fix, cpu_advice)
+        self.link, self.cause, self.fix, self.cpu_advice = link, cause, fix, cpu_advice
 
     def __str__(self) -> str:
-        instead = f"\n  To train on the CPU instead: {self.on_the_cpu}" * bool(self.on_the_cpu)
+        instead = f"\n  To train on the CPU instead: {self.cpu_advice}" * bool(self.cpu_advice)
         return f"{self.cause}\n  Fix: {self.fix}{instead}"
 
 
 def take_inventory(
     gpu_mode: str, machine: Machine | None = None, framework: str = "tensorflow"
 ) -> Inventory:
-    """The machine's resources, by the driver's word. `prove` puts that to the test."""
+    """The machine's resources, with the GPUs that the driver lists. `prove` then tests those."""
     machine = machine or Machine()
     inventory = Inventory(
         cores=machine.cores(),
@@ -47,7 +47,7 @@ def take_inventory(
         return replace(inventory, why_no_gpu="resources.gpu is none")
 
     def broken(cause: str, fix: str) -> BrokenLink:
-        return BrokenLink("driver", cause, fix, advice.way_to_the_cpu(framework, machine))
+        return BrokenLink("driver", cause, fix, advice.how_to_use_cpu(framework, machine))
 
     def without_gpu(why: str, fix: str) -> Inventory:
         if gpu_mode == "required":
@@ -90,7 +90,7 @@ def prove(
     machine: Machine | None = None,
     say: Callable[[str], None] | None = None,
 ) -> Inventory:
-    """Keep the GPUs that are worth training on, strongest first, and say why the others are not."""
+    """Test each GPU. Keep those worth training on, strongest first, and warn of the others."""
     if not inventory.gpus:
         return inventory
     machine = machine or Machine()
@@ -112,7 +112,7 @@ def prove(
 def run_on_each(
     gpus: Sequence[Gpu], framework: str, say: Callable[[str], None] | None = None
 ) -> list[tuple[Gpu, KernelRun]]:
-    """Each GPU is the only one that its test sees, as it will be for a trial."""
+    """Test each GPU in a process that sees only that GPU, as a trial's process will."""
     if len(gpus) == 1:  # In this thread, so that a signal ends the test at once.
         return [(gpus[0], run_kernel(framework, "gpu", gpus[0], say))]
     with ThreadPool(GPUS_AT_ONCE) as pool:
@@ -133,7 +133,7 @@ def failure(gpu: Gpu, framework: str, run: KernelRun, machine: Machine) -> Broke
     cause = f"The driver lists {gpu.name}, but {framework} could not run a kernel there."
     link = "kernel" if run.cuda and run.devices else "libraries"
     return BrokenLink(
-        link, cause + quoted(run.output), fix, advice.way_to_the_cpu(framework, machine)
+        link, cause + quoted(run.output), fix, advice.how_to_use_cpu(framework, machine)
     )
 
 
@@ -159,9 +159,9 @@ def kernel_warnings(gpus: Sequence[Gpu], framework: str, run: KernelRun) -> list
 
 
 def machine_warnings(results: Path, machine: Machine | None = None) -> list[str]:
-    """What would not stop a run, but would cost it."""
+    """Warnings about the machine's set-up, and about the folder that results go to."""
     machine, found = machine or Machine(), []
-    if (shared := machine.shared_memory()) < SMALLEST_SHARED_MEMORY:
+    if (shared := machine.shared_memory()) < MIN_SHARED_MEMORY:
         fix = invocation.choose(
             "Set SHM_SIZE=8gb in .env.", "In Docker, set shm_size, or pass --shm-size 8g."
         )
@@ -186,4 +186,4 @@ def _joined(failures: Sequence[BrokenLink]) -> BrokenLink:
     """One error for GPUs that have all failed, with each different fix after its cause."""
     *others, last = {(each.cause.partition("\n")[0], each.fix): each for each in failures}.values()
     before = "".join(f"{each.cause}\n  Fix: {each.fix}\n" for each in others)
-    return BrokenLink(last.link, before + last.cause, last.fix, last.on_the_cpu)
+    return BrokenLink(last.link, before + last.cause, last.fix, last.cpu_advice)

@@ -1,4 +1,4 @@
-"""An experiment of the retired `rllib train` command, or a params.json, in; ours out."""
+"""Translates a file of the retired `rllib train` command, or a params.json, into our YAML."""
 
 from harness.importing.translation import Translated, translate
 

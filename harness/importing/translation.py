@@ -1,4 +1,4 @@
-"""Translates key by key, then checks the result and drops what would be refused."""
+"""Translates an RLlib experiment key by key, then drops the settings that fail validation."""
 
 import difflib
 import json
@@ -13,14 +13,14 @@ from pydantic import ValidationError
 
 from harness.config import Experiment, sweep, validation
 from harness.config.document import Document, split
-from harness.config.loading import expand, is_rllibs
+from harness.config.loading import expand, is_rllib_format
 from harness.config.messages import Problem, describe
 from harness.config.yaml_io import Key, dump, read_file
 from harness.errors import ConfigError
 from harness.importing import keys
 
 _NOT_SET: tuple[Any, ...] = (None, -1, "auto", {}, [])
-"""What RLlib writes for a key that is retired, or left to it."""
+"""The values that RLlib stores for a key that is deprecated or left at its default."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def translate(path: Path, name: str | None = None) -> Translated:
         )
     named = {k: v for k, v in data.items() if isinstance(v, dict) and v.keys() & {"run", "config"}}
     if "run" in data or not named or "env" in data:
-        if not (is_rllibs(data) or "run" in data or isinstance(data.get("env"), str)):
+        if not (is_rllib_format(data) or "run" in data or isinstance(data.get("env"), str)):
             raise ConfigError(f"{path} is neither a file of `rllib train` nor a params.json.")
         title = path.resolve().parent.name if path.name == "params.json" else path.stem
         named = {name or title: data if "run" in data else {"config": data}}
@@ -47,7 +47,7 @@ def translate(path: Path, name: str | None = None) -> Translated:
     translator = _Translator(path)
     translator.experiment(str(chosen), named[chosen])
     for other in (data.keys() if chosen in data else set()) - {chosen}:
-        translator.drop(str(other), "It is no part of this experiment. Import another with --name")
+        translator.drop(str(other), "It is not part of this experiment. Import another with --name")
     return translator.result()
 
 
@@ -55,7 +55,7 @@ class _Translator:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._values: dict[str, tuple[str, Any]] = {}
-        """By our path: the key that it came from, and the value."""
+        """By the dotted path of our setting: the RLlib key that it came from, and its value."""
         self._dropped: dict[str, list[str]] = defaultdict(list)
         self._to_do: list[str] = []
 
@@ -117,7 +117,8 @@ class _Translator:
         )
 
     def _config(self, config: dict[str, Any], source: str, at: str) -> None:
-        """`at` is the path of a policy's block, or empty."""
+        """Translate a `config` block. For a policy's own, `source` and `at` are the prefixes of
+        RLlib's keys and of our settings; otherwise they are empty."""
         config = self._block(f"{source}multiagent", config.pop("multiagent", None)) | config
         if not at:
             to_train = (
@@ -227,7 +228,7 @@ class _Translator:
         elif is_unset:
             self.drop(source, "It is not set")
         elif close := difflib.get_close_matches(key, list(table), n=1, cutoff=0.85):
-            self.drop(source, f"It is no setting. If {close[0]} was meant, write {table[close[0]]}")
+            self.drop(source, f"It is unknown. If {close[0]} was meant, write {table[close[0]]}")
         else:
             self.drop(source, keys.UNKNOWN)
 
@@ -238,15 +239,15 @@ class _Translator:
 
     def _block(self, name: str, value: Any) -> dict[str, Any]:
         if value is not None and not isinstance(value, dict):
-            self.drop(name, f"It is {json.dumps(value, default=str):.60}, and no block of settings")
+            self.drop(name, f"It is {json.dumps(value, default=str):.60}, not a block of settings")
         return {str(key): each for key, each in value.items()} if isinstance(value, dict) else {}
 
     def _document(self) -> Document:
         data: dict[str, Any] = {}
         for path, (_, value) in self._values.items():
             key = tuple(path.split(".", 2)) if path.startswith("env.args.") else split(path)
-            is_open = "env.args" in path or "custom_model_config" in path
-            for at, each in _placed(key, value, is_open):
+            is_free_form = "env.args" in path or "custom_model_config" in path
+            for at, each in _with_grids_in_search(key, value, is_free_form):
                 block = data
                 for name in at[:-1]:
                     block = block.setdefault(name, {})
@@ -273,18 +274,21 @@ class _Translator:
         ]
 
 
-def _placed(key: Key, value: Any, is_open: bool) -> Iterator[tuple[Key, Any]]:
-    """A value at its key, with each grid in the search space. An open block may nest them."""
+def _with_grids_in_search(key: Key, value: Any, is_free_form: bool) -> Iterator[tuple[Key, Any]]:
+    """The keys and values to write, with each `grid_search` moved to `search.space`.
+
+    A free-form block, such as `env.args`, may hold grids at any depth.
+    """
     if (grid := _grid(value)) is not None and not any("." in part for part in key):
         yield ("search", "space", ".".join(key)), {"grid": grid}
     elif (
-        is_open
+        is_free_form
         and isinstance(value, dict)
         and "grid_search" in str(value)
         and all(isinstance(name, str) for name in value)
     ):
         for name, each in value.items():
-            yield from _placed((*key, name), each, is_open)
+            yield from _with_grids_in_search((*key, name), each, is_free_form)
     else:
         yield key, value
 

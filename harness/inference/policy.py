@@ -14,12 +14,12 @@ ByAgent = Mapping[Any, Any]
 class Policy:
     """All of a run's policies, playing one episode at a time."""
 
-    def __init__(self, trained: LoadedPolicies, *, explore: bool) -> None:
-        self._board = ExternalEpisodes(
-            trained.layout,
-            trained.experiment,
-            trained.actors,
-            trained.normalizers(),
+    def __init__(self, loaded: LoadedPolicies, *, explore: bool) -> None:
+        self._episodes = ExternalEpisodes(
+            loaded.layout,
+            loaded.experiment,
+            loaded.actors,
+            loaded.normalizers(),
             1,
             explore=explore,
         )
@@ -34,8 +34,8 @@ class Policy:
     ) -> dict[Hashable, Any]:
         """An action for each agent that has an observation and is not done.
 
-        The arguments are what `step()` returns. Rewards matter to `lstm_use_prev_reward`, the
-        flags to an id that comes back, and infos to an `action_mask`.
+        The arguments are what `step()` returns. Rewards are needed for `lstm_use_prev_reward`,
+        the two flags if an agent's id can be used again, and infos if they hold an `action_mask`.
         """
         if not isinstance(observations, Mapping):
             raise EnvError(
@@ -43,11 +43,11 @@ class Policy:
                 "environment's one agent is called 'agent'."
             )
         step = DictStep(observations, rewards or {}, terminated or {}, truncated or {}, infos or {})
-        self._board.check(step)
-        return self._board.answer({0: step})[0]
+        self._episodes.check(step)
+        return self._episodes.answer({0: step})[0]
 
     __call__ = act
 
     def reset(self) -> None:
         """Forget every agent's state, before a new episode."""
-        self._board.abandon(0)
+        self._episodes.abandon(0)

@@ -1,4 +1,4 @@
-"""Runs an export. It needs only NumPy and onnxruntime, and a copy lies in every export.
+"""Runs an export. It needs only NumPy and onnxruntime, and every export holds a copy.
 
 from run_policy import Policy
 
@@ -37,7 +37,7 @@ def run_graph(graph: Any, rows: np.ndarray, state: Any) -> list[np.ndarray]:
 
 
 def encode(space: Space, value: Any) -> np.ndarray:
-    """An observation as the start of a row."""
+    """Encode an observation as a flat array, which is the first part of a network's input."""
     ((kind, body),) = space.items()
     if kind in ("dict", "tuple"):
         return np.concatenate([encode(child, value[key]) for key, child in _children(kind, body)])
@@ -55,14 +55,16 @@ def encode(space: Space, value: Any) -> np.ndarray:
             + centre * (radius == 0)
         )
     picks = np.ravel(value) - np.ravel(body["start"])
-    hot = [np.arange(count) == pick for count, pick in zip(np.ravel(body["n"]), picks, strict=True)]
-    if not all(map(np.any, hot)):
+    one_hot = [
+        np.arange(count) == pick for count, pick in zip(np.ravel(body["n"]), picks, strict=True)
+    ]
+    if not all(map(np.any, one_hot)):
         raise ValueError(f"{value} is not in {space}")
-    return np.concatenate(hot)
+    return np.concatenate(one_hot)
 
 
 def decode(space: Space, picks: Iterator[int], reals: Iterator[float]) -> Any:
-    """The environment's action, from each choice's option and each real in [-1, 1]."""
+    """The environment's action, from each discrete part's index and each real number in [-1, 1]."""
     ((kind, body),) = space.items()
     if kind in ("dict", "tuple"):
         parts = {key: decode(child, picks, reals) for key, child in _children(kind, body)}
@@ -92,7 +94,8 @@ class Policy:
         self.reset()
 
     def reset(self) -> None:
-        self._lives: dict[Any, dict[str, Any]] = {}
+        self._agents: dict[Any, dict[str, Any]] = {}
+        """For each active agent: its recurrent state, its last action and its reward since."""
 
     def act(
         self,
@@ -104,9 +107,9 @@ class Policy:
     ) -> dict[Any, Any]:
         """The arguments are what `step()` returns. Only the first is required."""
         done = {a for flags in (terminated or {}, truncated or {}) for a in flags if flags[a]}
-        self._lives = {a: life for a, life in self._lives.items() if not done & {a, "__all__"}}
-        for agent in self._lives.keys() & (rewards or {}).keys():
-            self._lives[agent]["reward"] += float(rewards[agent])
+        self._agents = {a: each for a, each in self._agents.items() if not done & {a, "__all__"}}
+        for agent in self._agents.keys() & (rewards or {}).keys():
+            self._agents[agent]["reward"] += float(rewards[agent])
         return {
             agent: self._act(agent, observation, (infos or {}).get(agent))
             for agent, observation in observations.items()
@@ -119,13 +122,13 @@ class Policy:
         name = self._policy_of(str(agent))
         policy = self._policies[name]
         choices, reals = policy["choices"], policy["reals"]
-        life = self._lives.get(agent) or {
+        memory = self._agents.get(agent) or {
             "state": [np.array([part], np.float32) for part in policy["initial_state"]],
             "action": np.zeros(sum(choices) + reals),
             "reward": 0.0,
         }
-        row = self.row(name, observation, life["action"], life["reward"])
-        logits, *state = run_graph(self._graphs[name], row[None], life["state"])
+        row = self.row(name, observation, memory["action"], memory["reward"])
+        logits, *state = run_graph(self._graphs[name], row[None], memory["state"])
         scores, means = np.split(logits[0, : sum(choices) + reals], [sum(choices)])
         holders = (each for each in (observation, info) if isinstance(each, Mapping))
         mask = next((h["action_mask"] for h in holders if h.get("action_mask") is not None), None)
@@ -135,13 +138,13 @@ class Policy:
         if any(np.isinf(options).all() for options in each_choice):
             raise ValueError(f"Agent {agent}: action_mask allows nothing.")
         picks = [int(options.argmax()) for options in each_choice]
-        hot = [np.arange(count) == pick for count, pick in zip(choices, picks, strict=True)]
-        action = np.concatenate([*hot, np.clip(means, -1, 1)])
-        self._lives[agent] = {"state": state, "action": action, "reward": 0.0}
+        one_hot = [np.arange(count) == pick for count, pick in zip(choices, picks, strict=True)]
+        action = np.concatenate([*one_hot, np.clip(means, -1, 1)])
+        self._agents[agent] = {"state": state, "action": action, "reward": 0.0}
         return decode(policy["action_space"], iter(picks), iter(means))
 
     def row(self, name: str, observation: Any, action: np.ndarray, reward: float) -> np.ndarray:
-        """What a policy's graph reads."""
+        """The input of a policy's graph: the observation, then any previous action and reward."""
         policy, limit = self._policies[name], self._export["clip_rewards"] or np.inf
         parts = [encode(policy["observation_space"], observation).astype(np.float32)]
         if scale := policy["normalizer"]:

@@ -20,7 +20,7 @@ from harness.serving.address import check_address
 def open_policies(
     location: Location, trial: str | None, iteration: int | None, seed: int | None
 ) -> LoadedPolicies:
-    """From a run, a checkpoint in one, or an export."""
+    """Load the policies of a run, of a checkpoint in one, or of an export."""
     folder = native_path(str(location))
     if not export.is_export(folder):
         return loading.load(location, trial, iteration, seed)
@@ -46,19 +46,19 @@ def serve(
     except ValidationError as error:
         raise ConfigError("\n".join(map(str, describe(error)))) from None
     url = check_address(settings)
-    trained = open_policies(location, trial, iteration, None)
-    for warning in trained.warnings:
+    loaded = open_policies(location, trial, iteration, None)
+    for warning in loaded.warnings:
         say(f"Warning: {warning}")
-    board = ExternalEpisodes(
-        trained.layout,
-        trained.experiment,
-        trained.actors,
-        trained.normalizers(),
+    episodes = ExternalEpisodes(
+        loaded.layout,
+        loaded.experiment,
+        loaded.actors,
+        loaded.normalizers(),
         settings.max_episodes,
         explore=explore,
     )
-    batcher = RequestBatcher(board, settings)
+    batcher = RequestBatcher(episodes, settings)
     with closing(Listener(batcher, settings)):
-        say("Serving {trial}, iteration {iteration}, at {url}".format(**trained.origin, url=url))
+        say("Serving {trial}, iteration {iteration}, at {url}".format(**loaded.origin, url=url))
         while True:
             batcher.work(settings.max_episodes)

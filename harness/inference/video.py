@@ -1,4 +1,4 @@
-"""Films an episode."""
+"""Records an episode as a video."""
 
 import shutil
 import subprocess
@@ -13,7 +13,7 @@ from harness.envs.adapters import EnvAdapter
 from harness.envs.vector.env import make_envs
 from harness.errors import ConfigError
 
-FRAMES_A_SECOND, MAX_FRAMES = 12, 1000
+FRAMES_PER_SECOND, MAX_FRAMES = 12, 1000
 
 
 class VideoRecorder:
@@ -27,7 +27,7 @@ class VideoRecorder:
             raise ConfigError(f"--video {path}: there is no folder {path.parent}.")
 
     def open_env(self, experiment: Experiment) -> EnvAdapter:
-        """The environment as it is if it gives pictures, or else with Gymnasium's `render_mode`."""
+        """An environment that renders: as configured, or else with `render_mode="rgb_array"`."""
         asked = experiment.env.args | {"render_mode": "rgb_array"}
         rendering = experiment.model_copy(
             update={"env": experiment.env.model_copy(update={"args": asked})}
@@ -49,7 +49,7 @@ class VideoRecorder:
         first, *rest = self._frames
         try:
             if self._path.suffix.lower() == ".gif":
-                duration = 1000 // FRAMES_A_SECOND
+                duration = 1000 // FRAMES_PER_SECOND
                 first.save(self._path, save_all=True, append_images=rest, duration=duration, loop=0)
             else:
                 self._encode()
@@ -64,7 +64,7 @@ class VideoRecorder:
         # Players want this pixel format, and it wants even sides.
         command += " -vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -pix_fmt yuv420p"
         subprocess.run(
-            [*command.format(*size, FRAMES_A_SECOND).split(), f"file:{self._path}"],
+            [*command.format(*size, FRAMES_PER_SECOND).split(), f"file:{self._path}"],
             input=b"".join(frame.resize(size).tobytes() for frame in self._frames),
             capture_output=True,
             check=True,

@@ -1,1 +1,1 @@
-"""Run directories in; a ranking, a page and a CSV out."""
+"""Ranks the trials of runs, and writes the ranking as an HTML page and a CSV file."""

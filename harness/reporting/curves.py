@@ -26,7 +26,7 @@ _STYLE: Any = {
 
 
 def band(seeds: Sequence[Series]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Steps, and the mean, lowest and highest among the seeds that cover each."""
+    """The steps to plot, and at each the mean, minimum and maximum of the seeds that reach it."""
     steps = np.unique(np.concatenate([x for x, _ in seeds]))
     steps = steps[np.unique(np.linspace(0, len(steps) - 1, MAX_POINTS).round().astype(int))]
     values = np.array([np.interp(steps, x, y, left=np.nan, right=np.nan) for x, y in seeds])
@@ -39,7 +39,7 @@ def chart(
     name: str,
     task_changes: Sequence[int] = (),
 ) -> str | None:
-    """A line for each label, through its seeds' rows. None if no row has the value.
+    """An SVG with a line for each label, from its seeds' result rows. None if none has the value.
 
     `task_changes` are the environment steps after which a resume changed the task.
     """

@@ -45,9 +45,8 @@ def write(runs: Sequence[StoredRun], out: Path | None) -> dict[str, Any]:
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
     )
     environment.filters.update(number=_number, score=score_of)
-    with warnings.catch_warnings(
-        action="ignore"
-    ):  # The browser draws the text, with its own fonts.
+    # Matplotlib warns of missing glyphs, but the browser draws the text with its own fonts.
+    with warnings.catch_warnings(action="ignore"):
         charts = _charts(ranking, rows)
     page = environment.get_template("report.html").render(
         runs=runs,
@@ -105,7 +104,7 @@ def _task_changes(configuration: Configuration, rows: dict[Any, curves.Rows]) ->
 
 
 def _differences(ranking: list[Configuration]) -> dict[str, list[str]]:
-    """Each setting that is not the same in all, with its value in each."""
+    """Each setting that differs between the configurations, with its value in each."""
     stored = {each.run.path: each.run for each in ranking}
     base = {path: dict(leaves(run.document().data)) for path, run in stored.items()}
     for path, settings in base.items():
@@ -124,12 +123,16 @@ def _differences(ranking: list[Configuration]) -> dict[str, list[str]]:
 
 
 def _reproduction(best: Configuration) -> str:
-    """With the same runners and environments, since they decide where trajectories are cut."""
+    """The command that repeats the best trial.
+
+    It fixes the numbers of runners and environments, since they decide where trajectories are cut.
+    """
     run = best.run
     trial = max((t for t in best.trials if score_of(t) is not None), key=lambda t: score_of(t) or 0)
     study = run.study()
     values: dict[str, Any] = {}
-    if study.experiment.search.scheduler != "pbt":  # There, a trial's past is the population's.
+    # Under PBT a trial depends on the whole population, so the whole search is repeated.
+    if study.experiment.search.scheduler != "pbt":
         values = {"search": None} if trial.params else {}
         values |= run.trial_at(study, trial.id).params | {"seeds": [trial.seed]}
     plan = run.plan.get("plan", {}).get("trials", {}).get(trial.id, {})

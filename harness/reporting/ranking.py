@@ -12,14 +12,14 @@ from scipy import stats
 from harness.runs.reader import StoredRun
 from harness.runs.summary import TrialSummary
 
-FEWEST_FOR_INTERVAL, FEWEST_TO_TRUST = 3, 5
+MIN_SEEDS_FOR_INTERVAL, MIN_SEEDS_TO_TRUST = 3, 5
 RESAMPLES = 10_000
 interquartile_mean = partial(stats.trim_mean, proportiontocut=0.25)
 
 
 def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float] | None:
     """The 95% percentile interval of the interquartile mean, over resampled seeds."""
-    if len(scores) < FEWEST_FOR_INTERVAL:
+    if len(scores) < MIN_SEEDS_FOR_INTERVAL:
         return None
     low, high = stats.bootstrap(
         (scores,),
@@ -57,7 +57,7 @@ class Configuration:
         return has_ended and not self.on_earlier_task()
 
     def on_earlier_task(self) -> list[TrialSummary]:
-        """The trials whose scores are from before the others' task."""
+        """The trials that were last scored before a resume changed the run's task."""
         latest = max(trial.task for trial in self.run.summary.trials)
         return [trial for trial in self.trials if trial.iterations and trial.task < latest]
 
@@ -75,7 +75,7 @@ class Configuration:
 
 
 def rank(runs: Sequence[StoredRun]) -> list[Configuration]:
-    """Those whose every seed ran to its stop come first: the others had less training."""
+    """Rank by IQM. Configurations with an unfinished seed come last, as they had less training."""
     found = []
     for run, name in zip(runs, _names(runs), strict=True):
         groups: dict[str, list[TrialSummary]] = {}
@@ -95,7 +95,7 @@ def rank(runs: Sequence[StoredRun]) -> list[Configuration]:
 
 
 def _names(runs: Sequence[StoredRun]) -> list[str]:
-    """The shortest way of naming them that tells them apart."""
+    """The shortest names that tell the runs apart."""
     ways = [
         [r.summary.name for r in runs],
         [r.path.name for r in runs],
@@ -110,11 +110,11 @@ def _scored(configuration: Configuration) -> Configuration:
     if scores:
         configuration.iqm = float(interquartile_mean(scores))
         configuration.interval = bootstrap_interval(scores)
-    if len(scores) < FEWEST_FOR_INTERVAL:
+    if len(scores) < MIN_SEEDS_FOR_INTERVAL:
         caveats.append(
             f"{len(scores)} scored seed{'s' * (len(scores) != 1)}: too few for an interval"
         )
-    elif len(scores) < FEWEST_TO_TRUST:
+    elif len(scores) < MIN_SEEDS_TO_TRUST:
         caveats.append(f"only {len(scores)} seeds: the interval is too narrow")
     for trial in trials:
         if trial.stopped_early or trial.status != "finished":

@@ -1,1 +1,1 @@
-"""Observations in over HTTP, actions out: for training from outside simulators, and serving."""
+"""The HTTP policy server, for training from outside simulators and for serving trained policies."""

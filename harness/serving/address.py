@@ -1,4 +1,4 @@
-"""Where a server listens, and who may speak to it."""
+"""The address that a server listens on, and the token that clients must send."""
 
 import ipaddress
 import os

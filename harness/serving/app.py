@@ -26,16 +26,16 @@ from harness.serving.schemas import (
 )
 from harness.serving.sessions import Request, RequestBatcher
 
-LARGEST_BODY = 8 << 20
+MAX_BODY_BYTES = 8 << 20
 
 
-def _refused(status: int, field: str | None, text: str) -> JSONResponse:
+def _error_response(status: int, field: str | None, text: str) -> JSONResponse:
     # A lone surrogate from the request would stop the answer from being encoded.
     error, field = (each and each.encode(errors="replace").decode() for each in (text, field))
     return JSONResponse({"error": error, "field": field}, status)
 
 
-class _Gate:
+class _AuthAndSizeMiddleware:
     """Checks the token, and the size of a body before it is parsed."""
 
     def __init__(self, app: Any, token: str | None) -> None:
@@ -43,27 +43,29 @@ class _Gate:
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         headers, app = dict(scope["headers"]), self._app
-        is_known = not self._expected or secrets.compare_digest(
+        is_authorised = not self._expected or secrets.compare_digest(
             headers.get(b"authorization", b""), self._expected
         )
-        if not is_known and scope["path"] != "/health":
-            app = _refused(401, "Authorization", "Send the header Authorization: Bearer TOKEN.")
-        elif int(headers.get(b"content-length", 0)) > LARGEST_BODY:
-            app = _refused(413, "body", _TOO_LARGE)
+        if not is_authorised and scope["path"] != "/health":
+            app = _error_response(
+                401, "Authorization", "Send the header Authorization: Bearer TOKEN."
+            )
+        elif int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
+            app = _error_response(413, "body", _TOO_LARGE)
         size = 0
 
         async def counted() -> Any:
             nonlocal size
             event = await receive()
             size += len(event.get("body", b""))
-            if size > LARGEST_BODY:
+            if size > MAX_BODY_BYTES:
                 raise HTTPException(413, _TOO_LARGE)
             return event
 
         await app(scope, counted, send)
 
 
-_TOO_LARGE = f"A body may have {LARGEST_BODY >> 20} MiB at most."
+_TOO_LARGE = f"A body may have {MAX_BODY_BYTES >> 20} MiB at most."
 
 
 def application(batcher: RequestBatcher) -> FastAPI:
@@ -75,22 +77,22 @@ def application(batcher: RequestBatcher) -> FastAPI:
         redoc_url=None,
         responses={"4XX": {"model": ErrorResponse}},
     )
-    app.add_middleware(_Gate, token=address.token())
+    app.add_middleware(_AuthAndSizeMiddleware, token=address.token())
 
-    async def ask(episode: str | None, message: Start | Step) -> Any:
+    async def submit(episode: str | None, message: Start | Step) -> Any:
         loop = asyncio.get_running_loop()
         answer = loop.create_future()
 
-        def settle(result: Any) -> None:
+        def set_result_once(result: Any) -> None:
             if not answer.done():
                 answer.set_result(result)
 
         def reply(result: Any) -> None:
-            loop.call_soon_threadsafe(settle, result)
+            loop.call_soon_threadsafe(set_result_once, result)
 
         batcher.requests.put(Request(episode, message, reply))
         if isinstance(result := await answer, RequestError):
-            return _refused(result.status, result.field, str(result))
+            return _error_response(result.status, result.field, str(result))
         return JSONResponse(result)
 
     @app.get("/health")
@@ -107,30 +109,30 @@ def application(batcher: RequestBatcher) -> FastAPI:
     @app.post("/v1/episodes", response_model=Started)
     async def start_episode(message: Start | None = None) -> Any:
         """Open an episode."""
-        return await ask(None, message or Start())
+        return await submit(None, message or Start())
 
     @app.post("/v1/episodes/{episode_id}/actions", response_model=Actions)
     async def get_action(episode_id: str, message: Step) -> Any:
         """Report a step, and get an action for each agent that has an observation."""
-        return await ask(episode_id, message)
+        return await submit(episode_id, message)
 
     @app.post("/v1/episodes/{episode_id}/end", response_model=Actions)
     async def end_episode(episode_id: str, message: End | None = None) -> Any:
         """Report the last step, and close the episode."""
-        return await ask(episode_id, message or End())
+        return await submit(episode_id, message or End())
 
     @app.exception_handler(RequestValidationError)
     async def invalid(_: Any, error: RequestValidationError) -> JSONResponse:
         first = error.errors()[0]
         field = ".".join(f"{part!s:.200}" for part in first["loc"][1:]) or "body"
         if first["type"] == "json_invalid" or isinstance(first.get("input"), bytes):
-            return _refused(400, "body", "The body must be JSON, sent as application/json.")
-        return _refused(422, field, f"{field}: {first['msg']}.")
+            return _error_response(400, "body", "The body must be JSON, sent as application/json.")
+        return _error_response(422, field, f"{field}: {first['msg']}.")
 
     @app.exception_handler(HTTPException)
     async def failed(_: Any, error: HTTPException) -> JSONResponse:
         field = "body" if error.status_code in (400, 413) else None
-        return _refused(error.status_code, field, str(error.detail))
+        return _error_response(error.status_code, field, str(error.detail))
 
     return app
 

@@ -1,4 +1,4 @@
-"""The protocol's bodies, and the checks of a step against the spaces."""
+"""The request and response bodies, and the validation of a step against the spaces."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -14,10 +14,10 @@ from harness.spaces.canonical import Repeated
 from harness.spaces.masks import MASK
 
 MAX_AGENTS = 10_000
-LARGEST = 1e12
-"""Its square still fits in float32, so that no one number can make a loss infinite."""
+MAX_MAGNITUDE = 1e12
+"""The largest number accepted. Its square fits in float32, so it cannot make a loss infinite."""
 AgentId = Annotated[str, StringConstraints(min_length=1, max_length=200)]
-Reward = Annotated[float, Field(ge=-LARGEST, le=LARGEST)]
+Reward = Annotated[float, Field(ge=-MAX_MAGNITUDE, le=MAX_MAGNITUDE)]
 Bounded = Field(max_length=MAX_AGENTS)
 
 
@@ -49,16 +49,16 @@ class Step(Message):
     """By agent id. Each of these agents gets an action, unless it is done."""
     rewards: Annotated[dict[AgentId, Reward], Bounded] = {}
     terminated: Annotated[dict[AgentId, bool], Bounded] = {}
-    """Agents that have left for good."""
+    """Agents whose episode has terminated."""
     truncated: Annotated[dict[AgentId, bool], Bounded] = {}
-    """Agents that are cut short, and would have gone on earning."""
+    """Agents whose episode was cut short. Their last value is bootstrapped."""
     infos: Annotated[dict[AgentId, dict[str, Any]], Bounded] = {}
     """Numbers become metrics, and an `action_mask` is honoured."""
 
 
 class End(Step):
     observations: Annotated[dict[AgentId, Any], Bounded] = {}
-    """The last ones. They matter only to an episode that is cut short."""
+    """The final observations. They matter only to an episode that is cut short."""
     cut_short: bool = False
     """Whether a time limit ended it, rather than its own rules."""
 
@@ -78,11 +78,12 @@ class ErrorResponse(Message):
     """The part of the request that is at fault, such as `observations.ac_0`."""
 
 
-def checked(message: Step, board: ExternalEpisodes) -> DictStep:
+def checked(message: Step, episodes: ExternalEpisodes) -> DictStep:
+    """The request as a step. Raises a RequestError that names the field if it is invalid."""
     for name in Step.model_fields:
         if ALL in getattr(message, name):
             raise RequestError(
-                422, f"{name}.{ALL}", f"{ALL} is no agent. The route /end ends an episode."
+                422, f"{name}.{ALL}", f"{ALL} is not an agent. The route /end ends an episode."
             )
     step = DictStep(*(getattr(message, name) for name in DictStep._fields))
     is_end, is_cut = isinstance(message, End), getattr(message, "cut_short", False)
@@ -94,11 +95,11 @@ def checked(message: Step, board: ExternalEpisodes) -> DictStep:
         for agent, value in getattr(message, name).items():
             field = f"{name}.{agent}"
             try:
-                policy = board.layout.policies[board.policy_of(agent)]
+                policy = episodes.layout.policies[episodes.policy_of(agent)]
                 if name == "observations":
                     is_done = is_end or step.terminated.get(agent) or step.truncated.get(agent)
-                    board.check(DictStep({agent: value}, {}, {agent: is_done}, {}, step.infos))
-                    for text in _strays(policy.observations.space, value, "observation"):
+                    episodes.check(DictStep({agent: value}, {}, {agent: is_done}, {}, step.infos))
+                    for text in _out_of_bounds(policy.observations.space, value, "observation"):
                         raise EnvError(f"Agent {agent}: {text}.")
             except EnvError as error:
                 if MASK in str(error) and MASK in message.infos.get(agent, ()):
@@ -113,17 +114,17 @@ def plain(action: Any) -> Any:
     return list(map(plain, action)) if isinstance(action, tuple) else action.tolist()
 
 
-def _strays(space: spaces.Space[Any], value: Any, field: str) -> Iterator[str]:
-    """Numbers outside their bounds, in a value that has the space's shape."""
+def _out_of_bounds(space: spaces.Space[Any], value: Any, field: str) -> Iterator[str]:
+    """A message for each part that is out of bounds. The value must have the space's shape."""
     if isinstance(space, Repeated):
         for place, item in enumerate(value):
-            yield from _strays(space.child_space, item, f"{field}[{place}]")
+            yield from _out_of_bounds(space.child_space, item, f"{field}[{place}]")
     elif isinstance(space, spaces.Dict):
         for key, child in space.spaces.items():
-            yield from _strays(child, value[key], f"{field}.{key}")
+            yield from _out_of_bounds(child, value[key], f"{field}.{key}")
     elif isinstance(space, spaces.Tuple):
         for place, child in enumerate(space.spaces):
-            yield from _strays(child, value[place], f"{field}[{place}]")
+            yield from _out_of_bounds(child, value[place], f"{field}[{place}]")
     elif isinstance(space, spaces.Box | spaces.MultiBinary):
         low, high = (space.low, space.high) if isinstance(space, spaces.Box) else (0, 1)
         numbers = np.reshape(np.asarray(value, np.float64), space.shape)
@@ -131,5 +132,5 @@ def _strays(space: spaces.Space[Any], value: Any, field: str) -> Iterator[str]:
         slack = 1e-6 * np.abs(numbers)
         if (outside := (numbers + slack < low) | (numbers - slack > high)).any():
             yield f"{field} holds {numbers[outside].flat[0]:g}, which is outside {space}"
-        if (np.abs(numbers) > LARGEST).any():
-            yield f"{field} holds a number beyond {LARGEST:g}"
+        if (np.abs(numbers) > MAX_MAGNITUDE).any():
+            yield f"{field} holds a number beyond {MAX_MAGNITUDE:g}"

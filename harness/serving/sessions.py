@@ -1,4 +1,4 @@
-"""The open episodes. The server's thread queues requests here, and one other thread works."""
+"""Tracks the open episodes. The server's thread queues requests, and one other answers them."""
 
 import queue
 import time
@@ -14,7 +14,7 @@ from harness.sampling.external_episodes import ExternalEpisodes
 from harness.serving import schemas
 from harness.serving.schemas import End, RequestError, Start, Step
 
-_SECONDS_BETWEEN_SWEEPS = 0.25
+_SECONDS_BETWEEN_EXPIRY_CHECKS = 0.25
 
 
 class Request(NamedTuple):
@@ -25,8 +25,8 @@ class Request(NamedTuple):
 
 @dataclass
 class _Episode:
-    line: int
-    last_heard: float = field(default_factory=time.monotonic)
+    slot: int
+    last_request_time: float = field(default_factory=time.monotonic)
     agents: set[str] = field(default_factory=set)
 
 
@@ -36,22 +36,22 @@ class RequestBatcher:
         self.requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self.episodes: dict[str, _Episode] = {}
         self._deferred: deque[Request] = deque()
-        self._free = list(reversed(range(settings.max_episodes)))
-        self._next_sweep = 0.0
+        self._free_slots = list(reversed(range(settings.max_episodes)))
+        self._next_expiry_check = 0.0
 
-    def work(self, most_steps: int) -> None:
-        """Answer what has come, in one pass of each policy. Waits briefly if nothing has."""
+    def work(self, max_steps: int) -> None:
+        """Answer the queued requests, with one forward pass per policy. Waits briefly if none."""
         waiting, self._deferred = self._deferred, deque()
         try:
             if not waiting:
-                waiting.append(self.requests.get(timeout=_SECONDS_BETWEEN_SWEEPS))
+                waiting.append(self.requests.get(timeout=_SECONDS_BETWEEN_EXPIRY_CHECKS))
             while True:
                 waiting.append(self.requests.get_nowait())
         except queue.Empty:
             pass
         batch: dict[str, tuple[Request, DictStep]] = {}
         for request in waiting:
-            if request.episode in batch or len(batch) >= most_steps:
+            if request.episode in batch or len(batch) >= max_steps:
                 self._deferred.append(request)
                 continue
             try:
@@ -60,22 +60,22 @@ class RequestBatcher:
                 else:
                     assert request.episode is not None
                     batch[request.episode] = request, self._accept(request.episode, request.message)
-            except RequestError as refusal:
-                request.reply(refusal)
+            except RequestError as error:
+                request.reply(error)
         if batch:
             self._answer(batch)
-        if not self._deferred and len(batch) < most_steps:
+        if not self._deferred and len(batch) < max_steps:
             self._expire()
 
     def _start(self, message: Start) -> str:
         name = message.episode_id or uuid.uuid4().hex
         if name in self.episodes:
             raise RequestError(409, "episode_id", f"Episode {name} is already open.")
-        if not self._free:
+        if not self._free_slots:
             raise RequestError(
                 429, None, f"{len(self.episodes)} episodes are open, the most that there may be."
             )
-        self.episodes[name] = _Episode(self._free.pop())
+        self.episodes[name] = _Episode(self._free_slots.pop())
         return name
 
     def _accept(self, name: str, message: Step) -> DictStep:
@@ -96,24 +96,28 @@ class RequestBatcher:
                 f"An episode may have {schemas.MAX_AGENTS:,} agents at once. Name those that "
                 "leave in terminated.",
             )
-        episode.agents, episode.last_heard = agents, time.monotonic()
+        episode.agents, episode.last_request_time = agents, time.monotonic()
         return step
 
     def _answer(self, batch: dict[str, tuple[Request, DictStep]]) -> None:
-        answers = self.board.answer({self.episodes[n].line: step for n, (_, step) in batch.items()})
+        answers = self.board.answer({self.episodes[n].slot: step for n, (_, step) in batch.items()})
         for name, (request, _) in batch.items():
-            actions = answers[self.episodes[name].line]
+            actions = answers[self.episodes[name].slot]
             if isinstance(request.message, End):
-                self._free.append(self.episodes.pop(name).line)
+                self._free_slots.append(self.episodes.pop(name).slot)
             request.reply({"actions": {agent: schemas.plain(a) for agent, a in actions.items()}})
 
     def _expire(self) -> None:
-        """Only when the queue has just been emptied: a client may have waited on the learner."""
+        """Truncate the episodes that have timed out.
+
+        Call it only when the queue has just been emptied, as a client that seems silent may have
+        been waiting for the learner.
+        """
         now = time.monotonic()
-        if now < self._next_sweep:
+        if now < self._next_expiry_check:
             return
-        self._next_sweep = now + _SECONDS_BETWEEN_SWEEPS
+        self._next_expiry_check = now + _SECONDS_BETWEEN_EXPIRY_CHECKS
         for name, episode in list(self.episodes.items()):
-            if now - episode.last_heard > self._settings.episode_timeout:
-                self.board.abandon(episode.line)
-                self._free.append(self.episodes.pop(name).line)
+            if now - episode.last_request_time > self._settings.episode_timeout:
+                self.board.abandon(episode.slot)
+                self._free_slots.append(self.episodes.pop(name).slot)

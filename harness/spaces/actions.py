@@ -1,4 +1,4 @@
-"""Actions as flat rows: every discrete choice first, then every real number, in [-1, 1]."""
+"""Actions as flat rows: the index of each discrete part, then each continuous part in [-1, 1]."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -21,21 +21,24 @@ class ActionCodec:
         self.discrete_sizes: list[int] = []
         self.continuous_size = 0
         self._leaves: list[tuple[tuple[Any, ...], Any, Any, Any]] = []
-        """For each innermost space: its path, itself, its zero and, for reals, its unit."""
+        """For each leaf space: its path, the space, its offset and, if continuous, its scale."""
         self._decode = self._compile(space, ())
         self.width = len(self.discrete_sizes) + self.continuous_size
+        """The length of a flat action."""
         self.logits = sum(self.discrete_sizes) + 2 * self.continuous_size
+        """The number of network outputs. A continuous part has a mean and a log std."""
         self.features = sum(self.discrete_sizes) + self.continuous_size
+        """The length of an action as a network input; see `as_features`."""
         self.dtype = np.float32 if self.continuous_size else np.int64
         self.offsets = np.cumsum([0, *self.discrete_sizes])[:-1]
-        """Where each choice's options begin among the logits."""
+        """The index of each discrete part's first logit."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ActionCodec, (self.space,)
 
     @property
     def flat_space(self) -> spaces.Space[Any]:
-        """What RLlib sees. Mixed rows pass as a Box, read by a distribution of ours."""
+        """The space that RLlib is given. A mixed action is a Box, which our distribution reads."""
         if self.continuous_size:
             return spaces.Box(-1.0, 1.0, (self.width,), np.float32)
         if self.width == 1:
@@ -52,7 +55,7 @@ class ActionCodec:
         return unstack(self.decode_stacked(rows))
 
     def as_features(self, rows: np.ndarray) -> np.ndarray:
-        """Rows as a network reads them: choices one-hot, reals as the environment got them."""
+        """Actions as network inputs: discrete parts one-hot, continuous ones clipped to [-1, 1]."""
         count = len(self.discrete_sizes)
         out = np.zeros((len(rows), self.features), np.float32)
         out[np.arange(len(rows))[:, None], rows[:, :count].astype(np.int64) + self.offsets] = 1
@@ -61,34 +64,34 @@ class ActionCodec:
 
     def encode(self, action: Any) -> np.ndarray:
         """The row that `decode` turns into this action. Raises ValueError if there is none."""
-        choices, reals = [np.zeros(0)], []
-        for path, space, zero, unit in self._leaves:
+        discrete, continuous = [np.zeros(0)], []
+        for path, space, offset, scale in self._leaves:
             value = np.reshape(reduce(getitem, path, action), space.shape).astype(np.float64)
-            if unit is None:
-                choices.append(np.ravel(value - zero))
+            if scale is None:
+                discrete.append(np.ravel(value - offset))
             elif ((value >= space.low - 1e-6) & (value <= space.high + 1e-6)).all():
-                reals.append(np.ravel((value - zero) / np.where(unit, unit, 1)))
+                continuous.append(np.ravel((value - offset) / np.where(scale, scale, 1)))
             else:
                 raise ValueError("out of bounds")
-        picks = np.concatenate(choices)
+        picks = np.concatenate(discrete)
         if not ((picks == np.floor(picks)) & (picks >= 0) & (picks < self.discrete_sizes)).all():
             raise ValueError("no such option")
-        return np.concatenate([picks, *reals]).astype(self.dtype)
+        return np.concatenate([picks, *continuous]).astype(self.dtype)
 
     def random(
         self, count: int, rng: np.random.Generator, allowed: np.ndarray | None = None
     ) -> np.ndarray:
-        """Even draws, among the options that are allowed."""
-        choices = rng.integers(
+        """Uniformly random actions, among those that the mask `allowed` permits."""
+        discrete = rng.integers(
             np.array(self.discrete_sizes, np.int64), size=(count, len(self.discrete_sizes))
         )
         if allowed is not None:
-            lots = np.where(allowed, rng.random(allowed.shape), -1)
+            random_scores = np.where(allowed, rng.random(allowed.shape), -1)
             for index, (start, options) in enumerate(
                 zip(self.offsets, self.discrete_sizes, strict=True)
             ):
-                choices[:, index] = lots[:, start : start + options].argmax(axis=1)
-        return np.hstack([choices, rng.uniform(-1, 1, (count, self.continuous_size))]).astype(
+                discrete[:, index] = random_scores[:, start : start + options].argmax(axis=1)
+        return np.hstack([discrete, rng.uniform(-1, 1, (count, self.continuous_size))]).astype(
             self.dtype
         )
 
@@ -100,20 +103,20 @@ class ActionCodec:
             ordered = [self._compile(child, (*path, i)) for i, child in enumerate(space.spaces)]
             return lambda *parts: tuple(decode(*parts) for decode in ordered)
         if isinstance(space, spaces.Discrete):
-            return self._add_choices(space, path, space.n, space.start)
+            return self._add_discrete(space, path, space.n, space.start)
         if isinstance(space, spaces.MultiDiscrete):
-            return self._add_choices(space, path, space.nvec, space.start)
+            return self._add_discrete(space, path, space.nvec, space.start)
         if isinstance(space, spaces.MultiBinary):
-            return self._add_choices(space, path, np.full(space.shape, 2), 0)
+            return self._add_discrete(space, path, np.full(space.shape, 2), 0)
         if not isinstance(space, spaces.Box):
             raise EnvError(f"An action cannot be a {space}. Use Discrete, MultiDiscrete or Box.")
         if np.issubdtype(space.dtype, np.floating):
-            return self._add_reals(space, path)
-        return self._add_choices(
+            return self._add_continuous(space, path)
+        return self._add_discrete(
             space, path, space.high.astype(np.float64) - space.low + 1, space.low
         )
 
-    def _add_choices(
+    def _add_discrete(
         self, space: spaces.Space[Any], path: tuple[Any, ...], counts: Any, first: Any
     ) -> _Decoder:
         if np.sum(counts) > MAX_CHOICES:
@@ -122,9 +125,9 @@ class ActionCodec:
         start = len(self.discrete_sizes)
         self.discrete_sizes += [int(count) for count in np.ravel(counts)]
         span, shape = slice(start, len(self.discrete_sizes)), (-1, *(space.shape or ()))
-        return lambda choices, _: (choices[:, span].reshape(shape) + first).astype(space.dtype)
+        return lambda discrete, _: (discrete[:, span].reshape(shape) + first).astype(space.dtype)
 
-    def _add_reals(self, space: spaces.Box, path: tuple[Any, ...]) -> _Decoder:
+    def _add_continuous(self, space: spaces.Box, path: tuple[Any, ...]) -> _Decoder:
         start = self.continuous_size
         self.continuous_size += space.low.size
         span = slice(start, self.continuous_size)
@@ -134,8 +137,8 @@ class ActionCodec:
         centre, radius = (high + low) / 2, (high - low) / 2
         self._leaves.append((path, space, centre, radius))
 
-        def decode(_: np.ndarray, reals: np.ndarray) -> np.ndarray:
-            values = centre + radius * reals[:, span].reshape(-1, *space.shape)
+        def decode(_: np.ndarray, continuous: np.ndarray) -> np.ndarray:
+            values = centre + radius * continuous[:, span].reshape(-1, *space.shape)
             return np.clip(values, space.low, space.high).astype(space.dtype)
 
         return decode

@@ -1,4 +1,4 @@
-"""Gymnasium spaces from whatever an environment declares: old `gym`'s and RLlib's included."""
+"""Converts the spaces that an environment declares, old `gym`'s and RLlib's too, to Gymnasium's."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ UNBOUNDED = 1e9
 
 
 class Repeated(spaces.Space[list[Any]]):
-    """A list of up to `max_len` items. Stands for RLlib's class, which takes seconds to import."""
+    """A list of up to `max_len` items. Replaces RLlib's class, which takes seconds to import."""
 
     def __init__(self, child_space: spaces.Space[Any], max_len: int) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class Repeated(spaces.Space[list[Any]]):
 
 
 def canonical(space: Any, field: str) -> spaces.Space[Any]:
-    """The same space in Gymnasium's classes. Matching by class name spares importing the others."""
+    """The same space in Gymnasium's classes. Matching by name avoids importing gym and RLlib."""
     kinds = {kind.__name__ for kind in type(space).__mro__}
     if "Repeated" in kinds:
         return Repeated(canonical(space.child_space, f"{field}[]"), int(space.max_len))

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from harness.spaces.canonical import UNBOUNDED, Repeated
 
-SMALLEST_IMAGE_SIDE = 8
+MIN_IMAGE_SIDE = 8
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Image:
 
 @dataclass(frozen=True)
 class RepeatedSpan:
-    """Where a Repeated lies in a row. Each place is a flag, 1 if it is filled, then an item."""
+    """Where a Repeated lies in a row. Each entry is a flag (0 for padding), then an item."""
 
     start: int
     stop: int
@@ -42,32 +42,44 @@ class RepeatedSpan:
 
 
 class Encoder(ABC):
+    """Encodes the values of one space as `size` columns.
+
+    *Stacked* values are those of the array protocol: arrays nested as the space is, each with a
+    leading batch axis.
+    """
+
     size: int
 
     @abstractmethod
-    def write(self, values: Sequence[Any], out: np.ndarray) -> None: ...
+    def write(self, values: Sequence[Any], out: np.ndarray) -> None:
+        """Encode each value into a row of `out`, which must start as zeros."""
 
     @abstractmethod
     def write_stacked(self, arrays: Any, out: np.ndarray) -> None: ...
 
     @abstractmethod
-    def join(self, parts: Sequence[Any], leading: tuple[int, ...], field: str) -> Any: ...
+    def join(self, parts: Sequence[Any], leading: tuple[int, ...], field: str) -> Any:
+        """Concatenate stacked values, after checking that their shapes start with `leading`."""
 
     @abstractmethod
-    def take(self, arrays: Any, rows: Any) -> Any: ...
+    def take(self, arrays: Any, rows: Any) -> Any:
+        """Some rows of stacked values, still stacked."""
 
     @abstractmethod
     def flatten(self, arrays: Any) -> Any:
         """Merge the first two axes of stacked values."""
 
     @abstractmethod
-    def row(self, arrays: Any, index: Any) -> Any: ...
+    def row(self, arrays: Any, index: Any) -> Any:
+        """One row of stacked values, as a member of the space."""
 
     @abstractmethod
-    def faults(self, value: Any, field: str) -> Iterator[str]: ...
+    def problems(self, value: Any, field: str) -> Iterator[str]:
+        """Why a value does not fit the space. Only the first may be read: later ones can raise."""
 
     @abstractmethod
-    def unflatten(self, rows: Any, reshape: Any, repeated: Any) -> Any: ...
+    def unflatten(self, rows: Any, reshape: Any, repeated: Any) -> Any:
+        """Encoded rows, nested again as the space is. See `ObservationCodec.unflatten`."""
 
     def images(self, start: int) -> Iterator[Image]:
         return iter(())
@@ -113,7 +125,7 @@ class _LeafEncoder(Encoder):
     def row(self, arrays: Any, index: Any) -> Any:
         return arrays[index]
 
-    def faults(self, value: Any, field: str) -> Iterator[str]:
+    def problems(self, value: Any, field: str) -> Iterator[str]:
         try:
             array = np.asarray(value)
         except ValueError:
@@ -157,7 +169,7 @@ class BoxEncoder(_LeafEncoder):
         if len(shape) == 3:
             channels_first = shape[0] <= 4 < shape[2]
             image = Image(start, start + self.size, (shape[0], shape[1], shape[2]), channels_first)
-            if min(image.sides) >= SMALLEST_IMAGE_SIDE:
+            if min(image.sides) >= MIN_IMAGE_SIDE:
                 yield image
 
 
@@ -180,11 +192,11 @@ class DiscreteEncoder(_LeafEncoder):
         out[np.arange(len(out))[:, None], flat.astype(np.int64) - self.first + self.offsets] = 1
 
     def contains(self, flat: np.ndarray) -> bool:
-        whole = flat.dtype.kind != "f" or (flat == np.floor(flat)).all()
-        return bool(whole and ((flat >= self.first) & (flat < self.first + self.counts)).all())
+        is_integer = flat.dtype.kind != "f" or (flat == np.floor(flat)).all()
+        return bool(is_integer and ((flat >= self.first) & (flat < self.first + self.counts)).all())
 
-    def faults(self, value: Any, field: str) -> Iterator[str]:
-        yield from super().faults(value, field)
+    def problems(self, value: Any, field: str) -> Iterator[str]:
+        yield from super().problems(value, field)
         if not self.contains(np.ravel(value)):
             yield f"{field} is {np.asarray(value).tolist()}, which is not in {self.space}"
 
@@ -235,7 +247,7 @@ class DictEncoder(Encoder):
     def pack(self, values: Iterator[Any]) -> Any:
         return dict(zip(self.children, values, strict=True)) if self.is_dict else tuple(values)
 
-    def faults(self, value: Any, field: str) -> Iterator[str]:
+    def problems(self, value: Any, field: str) -> Iterator[str]:
         if not isinstance(value, Mapping if self.is_dict else Sequence | np.ndarray):
             yield f"{field} is {value!r:.60}, not a {'dict' if self.is_dict else 'tuple'}"
         keys = list(value) if self.is_dict else range(len(value))
@@ -246,7 +258,7 @@ class DictEncoder(Encoder):
         for key, child in self.children.items():
             if key not in keys:
                 yield f"{name.format(key)} is missing"
-            yield from child.faults(value[key], name.format(key))
+            yield from child.problems(value[key], name.format(key))
 
     def unflatten(self, rows: Any, reshape: Any, repeated: Any) -> Any:
         return self.pack(
@@ -264,7 +276,7 @@ class DictEncoder(Encoder):
 
 
 class RepeatedEncoder(Encoder):
-    """A Repeated: for each place a 1 and its item, or zeros."""
+    """A Repeated: each item after a 1, then zeros as padding up to `max_len`."""
 
     def __init__(self, space: Repeated) -> None:
         self.child = compile_space(space.child_space)
@@ -312,13 +324,13 @@ class RepeatedEncoder(Encoder):
         items, length = self.take(arrays, index)
         return [self.child.row(items, min(place, self.max_len - 1)) for place in range(length)]
 
-    def faults(self, value: Any, field: str) -> Iterator[str]:
+    def problems(self, value: Any, field: str) -> Iterator[str]:
         if not isinstance(value, list | tuple | np.ndarray):
             yield f"{field} is {value!r:.60}, not a list"
         if len(value) > self.max_len:
             yield f"{field} has {len(value)} items, but its space has max_len {self.max_len}"
         for place, item in enumerate(value):
-            yield from self.child.faults(item, f"{field}[{place}]")
+            yield from self.child.problems(item, f"{field}[{place}]")
 
     def unflatten(self, rows: Any, reshape: Any, repeated: Any) -> Any:
         places = reshape(rows, [-1, *rows.shape[1:-1], self.max_len, 1 + self.child.size])

@@ -1,4 +1,4 @@
-"""Action masks, from the forms that environments give them in to a flag for each logit."""
+"""Converts action masks, in the forms that environments give them, to a flag for each logit."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ MASKED_LOGIT = -1e9
 
 
 class MaskShapeError(EnvError):
-    """What is called an action mask has not the shape of one."""
+    """A value under the key `action_mask` does not fit the action space."""
 
     policy = ""
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from harness.errors import EnvError
 from harness.spaces.encoders import compile_space
 
-_MISFITS = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
+_BAD_VALUE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 
 
 class ObservationCodec:
@@ -22,11 +22,11 @@ class ObservationCodec:
         self.lists = tuple(self._root.lists(0))
 
     def encode(self, values: Sequence[Any], who: Callable[[int], str]) -> np.ndarray:
-        """One row for each value. `who` says whose a row is, for errors."""
+        """One row for each value. `who(row)` names the row's agent in errors."""
         return self._checked(self._root.write, values, len(values), values.__getitem__, who)
 
     def join(self, parts: Sequence[Any], count: int) -> Any:
-        """Stacked values, as in the array protocol, end to end. Each part has `count` rows."""
+        """Concatenate the observations of array-protocol steps. Each part has `count` rows."""
         return self._root.join(parts, (count,), "observation")
 
     def encode_stacked(
@@ -48,7 +48,10 @@ class ObservationCodec:
     def unflatten(
         self, rows: Any, reshape: Callable[..., Any], repeated: Callable[..., Any]
     ) -> Any:
-        """Encoded rows, in any tensor library, nested again as the space is."""
+        """Encoded rows, in any tensor library, nested again as the space is.
+
+        `reshape` is that library's. `repeated(items, flags, max_len)` builds a Repeated's value.
+        """
         return self._root.unflatten(rows, reshape, repeated)
 
     def _checked(
@@ -66,14 +69,14 @@ class ObservationCodec:
             if np.isfinite(out).all():
                 return out
             detail = "it is too large for float32"
-        except _MISFITS as error:
+        except _BAD_VALUE_ERRORS as error:
             detail = str(error)
-        # The batch path only knows that something is wrong. Go back and find what.
+        # Encoding the batch shows only that something is wrong. Check each row to find what.
         for index in range(count):
             try:
-                fault = next(self._root.faults(row(index), "observation"), None)
-            except _MISFITS:
+                problem = next(self._root.problems(row(index), "observation"), None)
+            except _BAD_VALUE_ERRORS:
                 break
-            if fault:
-                raise EnvError(f"{who(index)}: {fault}.")
+            if problem:
+                raise EnvError(f"{who(index)}: {problem}.")
         raise EnvError(f"{who(0)}: the observations do not fit {self.space}: {detail}.")

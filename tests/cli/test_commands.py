@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from harness import ConfigError, check
-from harness.cli.display import Clock, Display
+from harness.cli.display import Display, TimeEstimator
 from harness.runs.summary import Summary, TrialSummary
 from tests.support import FRAMEWORKS, ROOT, case, harness, write
 
@@ -125,9 +125,9 @@ def test_a_folder_named_after_a_framework_does_not_pass_for_it(tmp_path, framewo
 
 
 def test_time_left_covers_queued_trials_and_leaves_out_the_start():
-    clock = Clock(trials=3, at_once=1)
-    assert clock.seconds_left("a", 0.1, now=100) is None
-    assert clock.seconds_left("a", 0.3, now=120) == pytest.approx(70 + 2 * 100)
+    estimator = TimeEstimator(trials=3, at_once=1)
+    assert estimator.seconds_left("a", 0.1, now=100) is None
+    assert estimator.seconds_left("a", 0.3, now=120) == pytest.approx(70 + 2 * 100)
 
 
 def test_a_terminal_gets_a_live_bar_with_the_time_left(tmp_path):

@@ -287,8 +287,9 @@ def test_arguments_go_as_a_dict_or_as_keywords(tmp_path, signature, size):
 
 
 def test_an_argument_that_nothing_reads_is_reported(tmp_path):
-    assert "env.args.aircaft is no argument of the environment. Did you mean aircraft?" in refusal(
-        args={"aircaft": 3}
+    assert (
+        "env.args.aircaft is not an argument of the environment. Did you mean aircraft?"
+        in refusal(args={"aircaft": 3})
     )
     (note,) = probe_env(experiment(case("old_style_env.py:Relay"), {"max_step": 3})).notes
     assert note.startswith("env.args.max_step has not been read")

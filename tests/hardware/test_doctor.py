@@ -14,7 +14,7 @@ from harness.algorithms.interfaces import TrialSpec
 from harness.cluster import doctor
 from harness.hardware import verify
 from harness.hardware.advice import UNKNOWN, known_fix
-from harness.hardware.docker_probe import Engine, EngineError, Probed
+from harness.hardware.docker_probe import Engine, EngineError, ProbeResult
 from harness.hardware.gpu_monitor import GpuMonitor
 from harness.hardware.verify import KernelRun
 from harness.plan import GIB, TrialPlan
@@ -110,7 +110,7 @@ def test_with_no_image_the_fix_builds_the_one_that_was_asked_for(
     driver([RTX])
     monkeypatch.setattr(usercode, "is_installed", lambda name: False)
     monkeypatch.setattr(Engine, "our_image", lambda *_: None)
-    monkeypatch.setattr(Engine, "run", lambda *_: Probed("executable file not found"))
+    monkeypatch.setattr(Engine, "run", lambda *_: ProbeResult("executable file not found"))
     found = doctor.Doctor(asked, machine=machine()).examine(RunListener())
     assert f"`docker compose build {service}`" in found["links"][-1]["fix"]
 
@@ -147,7 +147,7 @@ def test_the_host_shows_what_the_doctor_in_the_image_finds(
 
     (machine().root / ".dockerenv").unlink()
     monkeypatch.setattr(Engine, "our_image", lambda *_: "harness-torch")
-    monkeypatch.setattr(Engine, "run", lambda *_: Probed(None, json.dumps(inside)))
+    monkeypatch.setattr(Engine, "run", lambda *_: ProbeResult(None, json.dumps(inside)))
     links, found = examine(machine())
     assert (links, found["ok"]) == (["driver ok", "docker ok", "container ok", *last], fix is None)
     assert fix is None or fix in found["links"][-1]["fix"]

@@ -1,4 +1,4 @@
-"""Policies to measure against. They see what a trained policy sees, stacked over the seats."""
+"""Baseline policies. They get a trained policy's observations, with a row for each seat."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ Baseline = Callable[[dict[str, Any], np.random.Generator], np.ndarray]
 
 
 def random(observations: dict[str, Any], rng: np.random.Generator) -> np.ndarray:
-    """Draw from the whole action space, empty places too."""
+    """Sample the whole action space, including neighbours that do not exist."""
     return rng.integers(1 + NEIGHBOURS, size=(len(observations["own"]["hops"]), TERMINALS))
 
 
@@ -26,7 +26,7 @@ def greedy(observations: dict[str, Any], rng: np.random.Generator) -> np.ndarray
     is_uplink = linked & (hops < own["hops"])
     has_room = ~linked & (neighbours["spare"][..., 0] > 0) & (neighbours["online"] > 0)
     usable = (np.arange(NEIGHBOURS) < counts[:, None]) & (is_uplink | has_room)
-    # Keeping a link beats seeking a shorter path: several seekers would crowd the same terminal.
+    # Keeping a link beats seeking a shorter path: several aircraft would aim at one terminal.
     costs = np.where(usable, np.where(is_uplink, -1, hops), np.inf)
     actions = np.zeros((len(counts), TERMINALS), np.int64)
     actions[:, 0] = np.where(

@@ -1,4 +1,4 @@
-"""airnet as RLlib's MultiAgentEnv API has it: dicts by agent id, and a new id for each flight."""
+"""airnet in RLlib's MultiAgentEnv API: dicts by agent id, and a new id for each flight."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ class AirNetDicts:
             self.flights = 0
         step = self.network.reset_arrays(seed)
         self.ids = {}
-        self._name_newcomers()
+        self._assign_ids()
         return self._observations(step.observations), self._masks(step)
 
     def step(self, actions: ById) -> tuple[ById, ById, ById, ById, ById]:
@@ -35,7 +35,7 @@ class AirNetDicts:
         assert step.rewards is not None and step.terminated is not None
         rewards = dict(zip(self.ids.values(), step.rewards[list(self.ids)].tolist(), strict=True))
         left = {self.ids.pop(seat): True for seat in np.flatnonzero(step.terminated).tolist()}
-        self._name_newcomers()
+        self._assign_ids()
         return (
             self._observations(step.observations),
             rewards,
@@ -47,7 +47,7 @@ class AirNetDicts:
     def render(self) -> np.ndarray:
         return self.network.render()
 
-    def _name_newcomers(self) -> None:
+    def _assign_ids(self) -> None:
         for seat in np.flatnonzero(self.network.present).tolist():
             if self.network.is_station[seat]:
                 self.ids[seat] = self.network.seats[seat]

@@ -49,11 +49,11 @@ class AirNet:
         self.present = np.ones(count, bool)
         self.positions = self.rng.uniform(0, self.side, (count, 2))
         self.positions[self.is_station] = self.side / 4 + self.positions[self.is_station] / 2
-        self.velocities = self._flights(self.rng.normal(size=(count, 2)))
+        self.velocities = self._random_velocities(self.rng.normal(size=(count, 2)))
         self.velocities[self.is_station] = 0
         self.links = np.zeros((count, count), bool)
         self.hops = hops_from(self.is_station, self.links)
-        self._measure()
+        self._find_neighbours()
         return ArrayStep(observations=self._observe(), action_mask=self._mask())
 
     def step_arrays(self, actions: np.ndarray) -> ArrayStep:
@@ -69,7 +69,7 @@ class AirNet:
         rewards = self.present * (self.cooperation * share + (1 - self.cooperation) * own)
 
         left = self._fly()
-        self._measure()
+        self._find_neighbours()
         return ArrayStep(
             observations=self._observe(),
             acting=self.present.copy(),
@@ -86,7 +86,7 @@ class AirNet:
             self.positions / self.side, self.present, self.is_station, self.hops >= 0, self.links
         )
 
-    def _flights(self, directions: np.ndarray) -> np.ndarray:
+    def _random_velocities(self, directions: np.ndarray) -> np.ndarray:
         speeds = self.rng.uniform(SLOWEST, FASTEST, (len(directions), 1))
         return speeds * directions / np.linalg.norm(directions, axis=1, keepdims=True)
 
@@ -101,14 +101,14 @@ class AirNet:
                 2, size=count
             )
             self.positions[entering] = self.side * starts
-            self.velocities[entering] = self._flights(
+            self.velocities[entering] = self._random_velocities(
                 self.rng.uniform(0.2, 0.8, (count, 2)) - starts
             )
         self.present = (self.present & ~left) | entering
         self.links[left] = self.links[:, left] = False
         return left
 
-    def _measure(self) -> None:
+    def _find_neighbours(self) -> None:
         """List each node's neighbours in range, the nearest first."""
         x, y = self.positions.T.astype(np.float32)
         self.distances = np.sqrt(np.square(x - x[:, None]) + np.square(y - y[:, None]))
@@ -123,7 +123,7 @@ class AirNet:
         self.counts = np.bincount(nodes[kept], minlength=len(x))
 
     def _mask(self) -> np.ndarray:
-        """No terminal may aim at an empty place in the list of neighbours."""
+        """No terminal may aim at the padding of the list of neighbours."""
         return np.tile(np.arange(1 + NEIGHBOURS) <= self.counts[:, None], TERMINALS)
 
     def _observe(self) -> dict[str, Any]:

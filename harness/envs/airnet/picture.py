@@ -8,15 +8,15 @@ _STATION, _ONLINE, _OFFLINE = (250, 200, 70), (90, 220, 140), (240, 100, 100)
 
 
 def draw(
-    places: np.ndarray,
+    positions: np.ndarray,
     present: np.ndarray,
     is_station: np.ndarray,
     online: np.ndarray,
     links: np.ndarray,
 ) -> np.ndarray:
-    """`places` run from 0 to 1 on both axes."""
+    """`positions` run from 0 to 1 on both axes."""
     frame = np.full((SIZE, SIZE, 3), _BACKGROUND, np.uint8)
-    points = places * (SIZE - 1)
+    points = positions * (SIZE - 1)
 
     def paint(pixels: np.ndarray, colour: tuple[int, int, int]) -> None:
         x, y = np.clip(np.rint(pixels.reshape(-1, 2)), 0, SIZE - 1).astype(np.int64).T

@@ -1,4 +1,4 @@
-"""Follows the lives of agents in environments of the array protocol, with no loop over agents."""
+"""Turns the steps of array-protocol environments into TimeSteps, with no loop over agents."""
 
 import time
 from collections import defaultdict
@@ -18,7 +18,7 @@ from harness.spaces.masks import MASK, MaskShapeError, mask_in, read_masks
 
 
 class ArrayEnvBatch:
-    """A slot here is fixed: the environment's number times the seats, plus the seat."""
+    """An EnvBatch whose slots are fixed: `slot = env * len(seats) + seat`."""
 
     def __init__(
         self, adapters: Sequence[EnvAdapter], layout: EnvLayout, episode_stats: EpisodeStats
@@ -29,10 +29,12 @@ class ArrayEnvBatch:
         if any(list(env.seats) != self._seats for env in self._envs):
             raise EnvError("Every copy of an array environment must have the same seats.")
         validator = AgentValidator(layout)
-        owners = np.array([validator.admit(seat, adapters[0]) for seat in self._seats])
-        self._members = {name: owners == name for name in layout.all_policies if name in owners}
+        seat_policies = np.array([validator.admit(seat, adapters[0]) for seat in self._seats])
+        self._policy_seats = {
+            name: seat_policies == name for name in layout.all_policies if name in seat_policies
+        }
         self._masked = {name for name, policy in layout.all_policies.items() if policy.masked}
-        first, *others = (layout.all_policies[name] for name in self._members)
+        first, *others = (layout.all_policies[name] for name in self._policy_seats)
         for other in others:
             same = other.observations.space == first.observations.space
             if not same or other.actions.space != first.actions.space:
@@ -41,37 +43,37 @@ class ArrayEnvBatch:
         self._alive = np.zeros((len(adapters), len(self._seats)), bool)
         self._pending_rewards = np.zeros(self._alive.shape)
         self._episodes = [Episode() for _ in adapters]
-        self._arrived: dict[str, list[TimeSteps]] = defaultdict(list)
-        self._seen: dict[int, tuple[Any, int]] = {}
+        self._timesteps: dict[str, list[TimeSteps]] = defaultdict(list)
+        self._last_observations: dict[int, tuple[Any, int]] = {}
         """For each environment, stacked observations and the row at which its seats begin."""
 
     def reset(self, env: int, seed: int | None) -> None:
         self._episodes[env] = Episode()
-        self._read([env], [self._timed(self._envs[env].reset_arrays, seed)])
+        self._add_timesteps([env], [self._timed(self._envs[env].reset_arrays, seed)])
 
-    def step(self, envs: Sequence[int], orders: dict[str, Actions]) -> list[int]:
+    def step(self, envs: Sequence[int], actions_by_policy: dict[str, Actions]) -> list[int]:
         actions = np.zeros((self._alive.size, self._actions.width), self._actions.dtype)
-        for slots, rows in orders.values():
+        for slots, rows in actions_by_policy.values():
             actions[slots] = rows
         by_env = actions.reshape(*self._alive.shape, -1)
-        steps, over = [], []
+        steps, done_envs = [], []
         for env in envs:
             decoded = self._actions.decode_stacked(by_env[env])
             steps.append(self._timed(self._envs[env].step_arrays, decoded))
             self._episodes[env].length += 1
             if steps[-1].all_terminated or steps[-1].all_truncated:
                 self._episode_stats.episodes.append(self._episodes[env])
-                over.append(env)
-        self._read(list(envs), steps)
-        return over
+                done_envs.append(env)
+        self._add_timesteps(list(envs), steps)
+        return done_envs
 
     def poll(self) -> dict[str, TimeSteps]:
-        arrived, self._arrived = self._arrived, defaultdict(list)
-        return {name: TimeSteps.join(parts) for name, parts in arrived.items()}
+        timesteps, self._timesteps = self._timesteps, defaultdict(list)
+        return {name: TimeSteps.join(parts) for name, parts in timesteps.items()}
 
     def agent_in_slot(self, policy: str, slot: int) -> tuple[str, Any]:
         env, seat = divmod(slot, len(self._seats))
-        observations, first = self._seen[env]
+        observations, first = self._last_observations[env]
         return self._seats[seat], self._observations.unstacked(observations, first + seat)
 
     def _timed(self, call: Any, argument: Any) -> ArrayStep:
@@ -82,14 +84,14 @@ class ArrayEnvBatch:
             raise EnvError(f"{call.__name__}() returned {step!r:.60}, not an ArrayStep.")
         return step
 
-    def _read(self, envs: list[int], steps: list[ArrayStep]) -> None:
-        """Turn the steps of several environments into arrivals, all at once."""
+    def _add_timesteps(self, envs: list[int], steps: list[ArrayStep]) -> None:
+        """Turn the steps of several environments into TimeSteps, all at once."""
         rewards = self._column(envs, steps, "rewards", 0.0)
         terminated = self._column(envs, steps, "terminated", False)
         truncated = self._column(envs, steps, "truncated", False)
         if not np.isfinite(rewards).all():
             culprits = np.flatnonzero(~np.isfinite(rewards))
-            raise EnvError(f"{self._who(envs, culprits, 0)}: reward is NaN or infinite.")
+            raise EnvError(f"{self._describe_agent(envs, culprits, 0)}: reward is NaN or infinite.")
         for step in steps:
             self._episode_stats.note(step.metrics)
         alive = self._alive[envs]
@@ -100,30 +102,32 @@ class ArrayEnvBatch:
         ended = terminated | truncated | np.array([[step.all_truncated] for step in steps], bool)
         acting = self._column(envs, steps, "acting", True) & ~ended
         step_types = np.select([terminated, ended, alive], [TERMINATED, TRUNCATED, NEXT], FIRST)
-        arriving = acting | (ended & alive)
+        has_timestep = acting | (ended & alive)
         observations = self._stacked(envs, steps)
-        self._seen |= {env: (observations, row * len(self._seats)) for row, env in enumerate(envs)}
+        self._last_observations |= {
+            env: (observations, row * len(self._seats)) for row, env in enumerate(envs)
+        }
         masks = [mask_in(step.observations, {MASK: step.action_mask}) for step in steps]
         if any(mask is not None for mask in masks):
-            self._episode_stats.masks_seen.update(self._members)
-        for name, members in self._members.items():
-            for env, total in zip(envs, (rewards @ members).tolist(), strict=True):
+            self._episode_stats.masks_seen.update(self._policy_seats)
+        for name, is_policy_seat in self._policy_seats.items():
+            for env, total in zip(envs, (rewards @ is_policy_seat).tolist(), strict=True):
                 self._episodes[env].returns[name] += total
-            chosen = arriving & members
-            if len(places := np.flatnonzero(chosen)):
-                who = partial(self._who, envs, places)
-                rows = self._observations.encode_stacked(observations, places, who)
-                homes = np.array(envs)[places // len(self._seats)]
-                slots = homes * len(self._seats) + places % len(self._seats)
-                paid = pending[chosen].astype(np.float32)
+            chosen = has_timestep & is_policy_seat
+            if len(indices := np.flatnonzero(chosen)):
+                who = partial(self._describe_agent, envs, indices)
+                rows = self._observations.encode_stacked(observations, indices, who)
+                env_ids = np.array(envs)[indices // len(self._seats)]
+                slots = env_ids * len(self._seats) + indices % len(self._seats)
+                step_rewards = pending[chosen].astype(np.float32)
                 extras = {}
                 if name in self._masked:
-                    given = self._stacked_masks(name, masks)[places]
+                    given = self._stacked_masks(name, masks)[indices]
                     extras[MASK] = read_masks(given, acting[chosen], self._actions, who)
-                self._arrived[name].append(
-                    TimeSteps(slots, homes, step_types[chosen], paid, rows, extras)
+                self._timesteps[name].append(
+                    TimeSteps(slots, env_ids, step_types[chosen], step_rewards, rows, extras)
                 )
-        self._pending_rewards[envs] = pending * ~arriving
+        self._pending_rewards[envs] = pending * ~has_timestep
         self._alive[envs] = (alive | acting) & ~ended
 
     def _stacked(self, envs: list[int], steps: list[ArrayStep]) -> Any:
@@ -159,6 +163,6 @@ class ArrayEnvBatch:
             column[row] = given
         return column
 
-    def _who(self, envs: list[int], places: np.ndarray, row: int) -> str:
-        env, seat = divmod(places[row], len(self._seats))
+    def _describe_agent(self, envs: list[int], indices: np.ndarray, row: int) -> str:
+        env, seat = divmod(indices[row], len(self._seats))
         return f"Agent {self._seats[seat]}, step {self._episodes[envs[env]].length}"

@@ -1,4 +1,4 @@
-"""Follows the lives of agents in environments that speak in dicts."""
+"""Turns the steps of environments that return dicts by agent id into TimeSteps."""
 
 import math
 import time
@@ -16,39 +16,42 @@ from harness.spaces.masks import MASK, MaskShapeError, mask_in, read_masks
 
 
 class _AgentState:
-    __slots__ = ("agent", "env", "observation", "reward", "slot", "team")
+    """An agent whose episode is under way, with the reward earned since its last time step."""
 
-    def __init__(self, agent: Agent, env: int, team: "_PolicyBuffer") -> None:
-        self.agent, self.env, self.team = agent, env, team
-        self.slot = team.seat(self)
+    __slots__ = ("agent", "buffer", "env", "observation", "reward", "slot")
+
+    def __init__(self, agent: Agent, env: int, buffer: "_PolicyBuffer") -> None:
+        self.agent, self.env, self.buffer = agent, env, buffer
+        self.slot = buffer.assign_slot(self)
         self.reward = 0.0
         self.observation: Any = None
 
 
 class _PolicyBuffer:
-    """One policy's living agents, and what they have seen since it was last taken."""
+    """One policy's active agents by slot, and their time steps since the last poll."""
 
     def __init__(self, name: str, layout: PolicySpaces) -> None:
         self.name, self.layout = name, layout
-        self.lives: dict[int, _AgentState] = {}
-        self.free: list[int] = []
-        self.events: list[tuple[int, int, int, float, Any, Agent, int]] = []
+        self.active: dict[int, _AgentState] = {}
+        self.free_slots: list[int] = []
+        self.pending: list[tuple[int, int, int, float, Any, Agent, int]] = []
+        """Time steps to encode: slot, env, step type, reward, observation, agent, step number."""
         self.masks: dict[int, Any] = {}
-        """By the number of the event."""
+        """The action masks of those time steps, by index."""
         self.encoded: list[TimeSteps] = []
 
-    def seat(self, life: _AgentState) -> int:
-        slot = self.free.pop() if self.free else len(self.lives)
-        self.lives[slot] = life
+    def assign_slot(self, state: _AgentState) -> int:
+        slot = self.free_slots.pop() if self.free_slots else len(self.active)
+        self.active[slot] = state
         return slot
 
     def encode(self) -> None:
-        if self.events:
-            slots, envs, step_types, rewards, raw, agents, steps = zip(*self.events, strict=True)
-            self.events = []
+        if self.pending:
+            slots, envs, step_types, rewards, raw, ids, steps = zip(*self.pending, strict=True)
+            self.pending = []
 
             def who(row: int) -> str:
-                return _who(agents[row], steps[row])
+                return _describe_agent(ids[row], steps[row])
 
             rows = self.layout.observations.encode(raw, who)
             columns = (
@@ -74,11 +77,11 @@ class DictEnvBatch:
     ) -> None:
         self._adapters, self._episode_stats = adapters, episode_stats
         self._validator = AgentValidator(layout)
-        self._teams = {
+        self._buffers = {
             name: _PolicyBuffer(name, each) for name, each in layout.all_policies.items()
         }
         self._any_masked = any(policy.masked for policy in layout.all_policies.values())
-        self._lives: list[dict[Agent, _AgentState]] = [{} for _ in adapters]
+        self._active: list[dict[Agent, _AgentState]] = [{} for _ in adapters]
         self._episodes = [Episode() for _ in adapters]
         self._holds_last_observations = False
 
@@ -89,103 +92,108 @@ class DictEnvBatch:
         step = self._adapters[env].reset(seed)
         self._episode_stats.env_seconds += time.perf_counter() - started
         self._episodes[env] = Episode()
-        self._read(env, step)
+        self._add_timesteps(env, step)
 
-    def step(self, envs: Sequence[int], orders: dict[str, Actions]) -> list[int]:
+    def step(self, envs: Sequence[int], actions_by_policy: dict[str, Actions]) -> list[int]:
         actions: dict[int, dict[Agent, Any]] = {env: {} for env in envs}
-        for policy, (slots, rows) in orders.items():
-            team = self._teams[policy]
-            for slot, action in zip(slots.tolist(), team.layout.actions.decode(rows), strict=True):
-                life = team.lives[slot]
-                actions[life.env][life.agent] = action
-        over = []
+        for policy, (slots, rows) in actions_by_policy.items():
+            buffer = self._buffers[policy]
+            decoded = buffer.layout.actions.decode(rows)
+            for slot, action in zip(slots.tolist(), decoded, strict=True):
+                state = buffer.active[slot]
+                actions[state.env][state.agent] = action
+        done_envs = []
         for env in envs:
             started = time.perf_counter()
             step = self._adapters[env].step(actions[env])
             self._episode_stats.env_seconds += time.perf_counter() - started
             self._episodes[env].length += 1
-            if self._read(env, step):
+            if self._add_timesteps(env, step):
                 self._episode_stats.episodes.append(self._episodes[env])
                 self._holds_last_observations = True
-                over.append(env)
-        return over
+                done_envs.append(env)
+        return done_envs
 
     def poll(self) -> dict[str, TimeSteps]:
         self._encode()
-        taken = {}
-        for name, team in self._teams.items():
-            if team.encoded:
-                taken[name], team.encoded = TimeSteps.join(team.encoded), []
-        return taken
+        timesteps = {}
+        for name, buffer in self._buffers.items():
+            if buffer.encoded:
+                timesteps[name], buffer.encoded = TimeSteps.join(buffer.encoded), []
+        return timesteps
 
     def agent_in_slot(self, policy: str, slot: int) -> tuple[Agent, Any]:
-        life = self._teams[policy].lives[slot]
-        return life.agent, life.observation
+        state = self._buffers[policy].active[slot]
+        return state.agent, state.observation
 
     def _encode(self) -> None:
         self._holds_last_observations = False
-        for team in self._teams.values():
-            team.encode()
+        for buffer in self._buffers.values():
+            buffer.encode()
 
-    def _read(self, env: int, step: DictStep) -> bool:
-        """Turn one step into events, and say whether the episode is over."""
-        lives, now = self._lives[env], self._episodes[env].length
-        self._pay(env, step.rewards)
+    def _add_timesteps(self, env: int, step: DictStep) -> bool:
+        """Queue a time step for each agent in `step`. Return whether the episode is over."""
+        active, step_count = self._active[env], self._episodes[env].length
+        self._add_rewards(env, step.rewards)
         has_masks = self._any_masked
         for info in step.infos.values():
             if info and isinstance(info, dict):
                 has_masks |= MASK in info
-                if now:
+                if step_count:
                     self._episode_stats.note(info)
 
         endings = {agent: TRUNCATED for agent, done in step.truncated.items() if done}
         endings.update({agent: TERMINATED for agent, done in step.terminated.items() if done})
-        for_all = endings.pop(ALL, None)
-        if for_all is not None:
-            endings = dict.fromkeys(lives, for_all) | endings
-        for agent, kind in endings.items():
-            if life := lives.pop(agent, None):
+        episode_ending = endings.pop(ALL, None)
+        if episode_ending is not None:
+            endings = dict.fromkeys(active, episode_ending) | endings
+        for agent, step_type in endings.items():
+            if state := active.pop(agent, None):
                 last = step.observations.get(agent)
-                last = life.observation if last is None else last
-                life.team.events.append((life.slot, env, kind, life.reward, last, agent, now))
-                del life.team.lives[life.slot]
-                life.team.free.append(life.slot)
-        if for_all is not None:
+                last = state.observation if last is None else last
+                state.buffer.pending.append(
+                    (state.slot, env, step_type, state.reward, last, agent, step_count)
+                )
+                del state.buffer.active[state.slot]
+                state.buffer.free_slots.append(state.slot)
+        if episode_ending is not None:
             return True
 
         for agent, observation in step.observations.items():
-            life, kind = lives.get(agent), NEXT
-            if life is None:
+            state, step_type = active.get(agent), NEXT
+            if state is None:
                 if agent in endings:
                     continue
-                life = lives[agent] = _AgentState(agent, env, self._team_of(agent, env))
-                kind = FIRST
+                state = active[agent] = _AgentState(agent, env, self._buffer_of(agent, env))
+                step_type = FIRST
             if has_masks and (mask := mask_in(observation, step.infos.get(agent))) is not None:
-                self._episode_stats.masks_seen.add(life.team.name)
-                if life.team.layout.masked:
-                    life.team.masks[len(life.team.events)] = mask
-            life.team.events.append((life.slot, env, kind, life.reward, observation, agent, now))
-            life.reward, life.observation = 0.0, observation
-        return bool(endings) and not lives and ALL not in (*step.terminated, *step.truncated)
+                self._episode_stats.masks_seen.add(state.buffer.name)
+                if state.buffer.layout.masked:
+                    state.buffer.masks[len(state.buffer.pending)] = mask
+            state.buffer.pending.append(
+                (state.slot, env, step_type, state.reward, observation, agent, step_count)
+            )
+            state.reward, state.observation = 0.0, observation
+        return bool(endings) and not active and ALL not in (*step.terminated, *step.truncated)
 
-    def _pay(self, env: int, rewards: Mapping[Agent, Any]) -> None:
-        lives, episode = self._lives[env], self._episodes[env]
+    def _add_rewards(self, env: int, rewards: Mapping[Agent, Any]) -> None:
+        active, episode = self._active[env], self._episodes[env]
         returns = episode.returns
         for agent, reward in rewards.items():
             if type(reward) is not float or not math.isfinite(reward):
-                reward = checked_reward(reward, _who(agent, episode.length))
-            if life := lives.get(agent):
-                life.reward += reward
-                returns[life.team.name] += reward
+                reward = checked_reward(reward, _describe_agent(agent, episode.length))
+            if state := active.get(agent):
+                state.reward += reward
+                returns[state.buffer.name] += reward
             elif reward and agent != ALL:
-                returns[self._team_of(agent, env).name] += reward
+                returns[self._buffer_of(agent, env).name] += reward
                 self._episode_stats.uncredited_rewards += 1
 
-    def _team_of(self, agent: Agent, env: int) -> _PolicyBuffer:
-        return self._teams[self._validator.admit(agent, self._adapters[env])]
+    def _buffer_of(self, agent: Agent, env: int) -> _PolicyBuffer:
+        return self._buffers[self._validator.admit(agent, self._adapters[env])]
 
 
-def _who(agent: Agent, step: int) -> str:
+def _describe_agent(agent: Agent, step: int) -> str:
     return f"Agent {agent}, step {step}"
 
 

@@ -1,4 +1,4 @@
-"""A runner's copies of the environment, stepped together, in rows that a network can read."""
+"""The vector environment: a runner's copies of the environment, stepped together."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,7 +23,11 @@ MAX_EMPTY_STEPS = 100_000
 
 
 class MultiAgentVectorEnv:
-    """Fixed policies act in here, so what is outside sees only the policies with a network."""
+    """Steps several multi-agent environments, and batches their agents by policy.
+
+    `poll` returns time steps whose observations are ready for a network, and `step` takes the
+    actions. Scripted policies act inside `step`, so callers see only policies with a network.
+    """
 
     def __init__(
         self,
@@ -38,21 +42,21 @@ class MultiAgentVectorEnv:
         self.episode_stats = episode_stats or EpisodeStats()
         self._adapters, self._normalizers = adapters, normalizers or {}
         self._reward_limit = experiment.rllib.environment.clip_rewards
-        kind = ArrayEnvBatch if isinstance(adapters[0].env, ArrayEnv) else DictEnvBatch
-        self.env_batch: EnvBatch = kind(adapters, layout, self.episode_stats)
+        batch_class = ArrayEnvBatch if isinstance(adapters[0].env, ArrayEnv) else DictEnvBatch
+        self.env_batch: EnvBatch = batch_class(adapters, layout, self.episode_stats)
         self._last_actions = {
             name: np.zeros((0, policy.actions.features), np.float32)
             for name, policy in layout.policies.items()
             if policy.previous_action
         }
-        self._fixed = {
+        self._scripted = {
             name: ScriptedPolicy(name, experiment.blocks[name].fixed or "", policy, self.env_batch)
             for name, policy in layout.fixed.items()
         }
         self._rng = np.random.default_rng()
-        self._view: EnvState | MeanPooledState | None = None
+        self._global_state: EnvState | MeanPooledState | None = None
         if any(policy.critic_inputs for policy in layout.policies.values()):
-            self._view = (
+            self._global_state = (
                 EnvState(layout, adapters, self._normalizers.get(STATE))
                 if layout.state
                 else MeanPooledState(layout, self.size)
@@ -65,39 +69,40 @@ class MultiAgentVectorEnv:
         if seed is not None:
             self._rng = np.random.default_rng([seed, 1])
         self.env_batch.reset(env, seed)
-        if self._view:
+        if self._global_state:
             self._gather()
 
-    def record_actions(self, orders: dict[str, Actions]) -> None:
-        """Count actions, and remember them for the next rows. `step` does it for its own."""
-        for name, (slots, actions) in orders.items():
+    def record_actions(self, actions: dict[str, Actions]) -> None:
+        """Count agent steps, and keep the actions as the next previous actions. `step` calls it."""
+        for name, (slots, rows) in actions.items():
             self.episode_stats.agent_steps += len(slots)
             if name in self._last_actions:
                 last = self._last_actions[name] = grown(self._last_actions[name], slots.max() + 1)
-                last[slots] = self.layout.policies[name].actions.as_features(actions)
+                last[slots] = self.layout.policies[name].actions.as_features(rows)
 
     def step(
-        self, envs: Sequence[int], orders: dict[str, Actions], *, is_idle: bool = True
+        self, envs: Sequence[int], actions: dict[str, Actions], *, is_idle: bool = True
     ) -> list[int]:
         """Advance those environments, and return the ones whose episode is over.
 
-        `is_idle` says whether a step with no orders is one in which nobody acted.
+        A step with no actions counts towards MAX_EMPTY_STEPS, unless `is_idle` is false because
+        the agents act elsewhere.
         """
-        self.record_actions(orders)
-        for name, policy in self._fixed.items():
-            if order := policy.act(envs, self._rng):
-                orders = orders | {name: order}
+        self.record_actions(actions)
+        for name, policy in self._scripted.items():
+            if scripted := policy.act(envs, self._rng):
+                actions = actions | {name: scripted}
         self.episode_stats.env_steps += len(envs)
-        self._empty_steps = 0 if orders else self._empty_steps + is_idle
+        self._empty_steps = 0 if actions else self._empty_steps + is_idle
         if self._empty_steps > MAX_EMPTY_STEPS:
             raise EnvError(f"No agent has had an observation for {MAX_EMPTY_STEPS:,} steps.")
-        over = self.env_batch.step(envs, orders)
-        if self._view:
-            self._gather()  # The next reset would replace the state that these arrivals belong to.
-        return over
+        done_envs = self.env_batch.step(envs, actions)
+        if self._global_state:
+            self._gather()  # Read the global state now, before a reset replaces it.
+        return done_envs
 
     def poll(self) -> dict[str, TimeSteps]:
-        """What has arrived since the last call, for each policy that has any."""
+        """The time steps since the last call, for each policy that has any."""
         self._gather()
         ready, self._ready = self._ready, defaultdict(list)
         return {name: TimeSteps.join(parts) for name, parts in ready.items()}
@@ -107,21 +112,22 @@ class MultiAgentVectorEnv:
             adapter.close()
 
     def _gather(self) -> None:
-        arrived = self.env_batch.poll()
-        for name in arrived.keys() - self._fixed.keys():
-            arrived[name] = self._finished(name, arrived[name])
-        views = self._view(arrived) if self._view and arrived else None
-        for name, timesteps in arrived.items():
-            if name in self._fixed:
-                self._fixed[name].receive(timesteps)
+        polled = self.env_batch.poll()
+        for name in polled.keys() - self._scripted.keys():
+            polled[name] = self._to_network_inputs(name, polled[name])
+        states = self._global_state(polled) if self._global_state and polled else None
+        for name, timesteps in polled.items():
+            if name in self._scripted:
+                self._scripted[name].receive(timesteps)
                 continue
-            if views is not None and self.layout.policies[name].critic_inputs:
+            if states is not None and self.layout.policies[name].critic_inputs:
                 timesteps = timesteps._replace(
-                    extras={**timesteps.extras, VIEW: views[timesteps.envs]}
+                    extras={**timesteps.extras, VIEW: states[timesteps.envs]}
                 )
             self._ready[name].append(timesteps)
 
-    def _finished(self, name: str, timesteps: TimeSteps) -> TimeSteps:
+    def _to_network_inputs(self, name: str, timesteps: TimeSteps) -> TimeSteps:
+        """Clip rewards, normalise observations, and append the previous action and reward."""
         policy, rewards = self.layout.policies[name], timesteps.rewards
         if self._reward_limit:
             rewards = np.clip(rewards, -self._reward_limit, self._reward_limit)
@@ -140,7 +146,7 @@ class MultiAgentVectorEnv:
 def make_envs(
     experiment: Experiment, indices: Sequence[int], runner: int = 0, runners: int = 0
 ) -> list[EnvAdapter]:
-    """New copies of the environment, each told its place among the trial's."""
+    """New copies of the environment, each given its runner's index and its own."""
     configs = [factory.EnvConfig(experiment.env.args, runner, index, runners) for index in indices]
     return [adapter_for(factory.make(experiment.env, config)) for config in configs]
 

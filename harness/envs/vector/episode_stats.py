@@ -1,4 +1,4 @@
-"""What the environments did since the last report: episodes, steps, and numbers from infos."""
+"""Statistics since the last report: finished episodes, step counts, and numbers from infos."""
 
 import math
 from collections import Counter, defaultdict
@@ -20,7 +20,7 @@ def _is_finite(value: Any) -> bool:
 class Episode:
     length: int = 0
     returns: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    """The sum over each policy's agents."""
+    """For each policy, the sum of its agents' rewards."""
 
     @property
     def total(self) -> float:
@@ -33,7 +33,7 @@ class EpisodeStats:
     agent_steps: int = 0
     env_seconds: float = 0.0
     uncredited_rewards: int = 0
-    """Rewards for an agent that had no action waiting. They count in the return alone."""
+    """How many rewards went to inactive agents. They count in the return, but are not learned."""
     masks_seen: set[str] = field(default_factory=set)
     """The policies for which the environment gave an action mask."""
     episodes: list[Episode] = field(default_factory=list)
@@ -41,6 +41,7 @@ class EpisodeStats:
     info_counts: Counter[str] = field(default_factory=Counter)
 
     def note(self, info: Mapping[Any, Any]) -> None:
+        """Add the finite numbers in an info dict to the running means."""
         for key, value in info.items():
             is_number = isinstance(value, _NUMBERS) and _is_finite(value)
             if is_number and (key in self.info_sums or len(self.info_sums) < MAX_INFO_KEYS):
@@ -61,7 +62,7 @@ class EpisodeStats:
             self.info_sums[key] += total
 
     def drain(self) -> "EpisodeStats":
-        """Hand over the counts, and start again from nothing."""
+        """Return the statistics so far, and reset them."""
         drained = EpisodeStats(**vars(self))
         vars(self).update(vars(EpisodeStats()))
         return drained

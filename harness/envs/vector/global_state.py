@@ -1,4 +1,4 @@
-"""What a central critic sees besides its agent's own row."""
+"""The global state that a central critic gets besides its agent's own observation."""
 
 from collections.abc import Sequence
 
@@ -10,9 +10,9 @@ from harness.envs.vector.normalizer import Normalizer
 from harness.envs.vector.timestep import NEXT, TimeSteps, grown
 
 VIEW = "critic_view"
-"""The name of the column."""
+"""The global state's key in `TimeSteps.extras` and in a rollout."""
 STATE = "_state"
-"""The name of the state's normaliser, which no policy can have."""
+"""The key of the state's normaliser, beside the policies'. No policy's name starts with `_`."""
 
 
 def view_size(layout: EnvLayout) -> int:
@@ -30,43 +30,45 @@ class EnvState:
         assert layout.state
         self._codec, self._adapters, self._normalize = layout.state, adapters, normalize
 
-    def __call__(self, arrived: dict[str, TimeSteps]) -> np.ndarray:
-        """A row for each environment, right for those that the arrivals are from."""
-        envs = np.unique(np.concatenate([each.envs for each in arrived.values()]))
+    def __call__(self, timesteps: dict[str, TimeSteps]) -> np.ndarray:
+        """A row for each environment. Only those of environments in `timesteps` are filled in."""
+        envs = np.unique(np.concatenate([each.envs for each in timesteps.values()]))
         states = [self._adapters[env].state() for env in envs]
         rows = self._codec.encode(states, lambda _: "The environment's state()")
-        views = np.zeros((len(self._adapters), self._codec.size), np.float32)
-        views[envs] = self._normalize(rows) if self._normalize else rows
-        return views
+        states_by_env = np.zeros((len(self._adapters), self._codec.size), np.float32)
+        states_by_env[envs] = self._normalize(rows) if self._normalize else rows
+        return states_by_env
 
 
 class MeanPooledState:
-    """For each policy, the mean of its present agents' last rows, and the log of their number."""
+    """For each policy, the mean of its active agents' latest observations, and log(1 + count)."""
 
     def __init__(self, layout: EnvLayout, envs: int) -> None:
         self._envs = envs
         self._pools = {name: _Pool(p.observations.size) for name, p in layout.all_policies.items()}
 
-    def __call__(self, arrived: dict[str, TimeSteps]) -> np.ndarray:
-        return np.hstack([pool.view(arrived.get(n), self._envs) for n, pool in self._pools.items()])
+    def __call__(self, timesteps: dict[str, TimeSteps]) -> np.ndarray:
+        return np.hstack(
+            [pool.pooled(timesteps.get(n), self._envs) for n, pool in self._pools.items()]
+        )
 
 
 class _Pool:
     def __init__(self, size: int) -> None:
         self._rows = np.zeros((0, size), np.float32)
-        self._homes = np.zeros(0, np.int64)
+        self._slot_envs = np.zeros(0, np.int64)
         """Each slot's environment, or -1 if it is empty."""
 
-    def view(self, timesteps: TimeSteps | None, envs: int) -> np.ndarray:
+    def pooled(self, timesteps: TimeSteps | None, envs: int) -> np.ndarray:
         if timesteps is not None:
             slots = timesteps.slots
             self._rows = grown(self._rows, slots.max() + 1)
-            self._homes = grown(self._homes, slots.max() + 1, -1)
+            self._slot_envs = grown(self._slot_envs, slots.max() + 1, -1)
             self._rows[slots] = timesteps.observations[:, : self._rows.shape[1]]
-            self._homes[slots] = timesteps.envs
-        members = (self._homes == np.arange(envs)[:, None]).astype(np.float32)
+            self._slot_envs[slots] = timesteps.envs
+        members = (self._slot_envs == np.arange(envs)[:, None]).astype(np.float32)
         counts = members.sum(axis=1, keepdims=True)
         if timesteps is not None:
-            # An agent's last observation counts in this view, and in no later one.
-            self._homes[slots] = np.where(timesteps.step_types <= NEXT, timesteps.envs, -1)
+            # An agent's last observation counts in this mean, and in no later one.
+            self._slot_envs[slots] = np.where(timesteps.step_types <= NEXT, timesteps.envs, -1)
         return np.hstack([members @ self._rows / np.maximum(counts, 1), np.log1p(counts)])

@@ -1,4 +1,4 @@
-"""The running mean and deviation of observations."""
+"""Normalises observations by their running mean and standard deviation."""
 
 from dataclasses import dataclass
 
@@ -45,19 +45,19 @@ class RunningMeanStd:
 
 
 class Normalizer:
-    """One runner's view: the trial's moments, plus what this runner has seen since it got them."""
+    """One runner's normaliser: the trial's statistics, plus its own since it last got those."""
 
     def __init__(self, size: int, *, learning: bool) -> None:
         self._learning = learning
-        self.shared = self._fresh = RunningMeanStd.none(size)
+        self.shared = self._unsynced = RunningMeanStd.none(size)
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         if self._learning:
-            self._fresh += RunningMeanStd.of(rows)
-        return (self.shared + self._fresh).standardise(rows)
+            self._unsynced += RunningMeanStd.of(rows)
+        return (self.shared + self._unsynced).standardise(rows)
 
     def drain(self) -> RunningMeanStd:
-        """What was seen since the last call, for the trial to add to its own."""
-        fresh, self._fresh = self._fresh, RunningMeanStd.none(len(self._fresh.mean))
-        self.shared += fresh
-        return fresh
+        """The statistics of the observations since the last call, for the trial to merge."""
+        unsynced, self._unsynced = self._unsynced, RunningMeanStd.none(len(self._unsynced.mean))
+        self.shared += unsynced
+        return unsynced

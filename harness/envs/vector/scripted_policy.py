@@ -20,15 +20,17 @@ class ScriptedPolicy:
         self._setting = f"policies.{name}.fixed"
         self._function = None if reference == "random" else usercode.load(reference, self._setting)
         if self._function is not None and not callable(self._function):
-            raise ConfigError(f"{self._setting}: {reference} is no function.")
-        self._wanted = set(inspect.signature(self._function).parameters if self._function else ())
+            raise ConfigError(f"{self._setting}: {reference} is not a function.")
+        self._parameters = set(
+            inspect.signature(self._function).parameters if self._function else ()
+        )
         self._waiting: list[TimeSteps] = []
 
     def receive(self, timesteps: TimeSteps) -> None:
         self._waiting.append(timesteps.take(timesteps.step_types <= NEXT))
 
     def act(self, envs: Sequence[int], rng: np.random.Generator) -> Actions | None:
-        """Actions for its agents in those environments."""
+        """Actions for this policy's agents that are waiting in those environments, if any."""
         if not self._waiting:
             return None
         waiting = TimeSteps.join(self._waiting)
@@ -44,7 +46,7 @@ class ScriptedPolicy:
             agent, observation = self._env_batch.agent_in_slot(self._name, slot)
             offered = {"agent": agent, "rng": rng, MASK: None if allowed is None else allowed[row]}
             action = self._function(
-                observation, **{k: offered[k] for k in self._wanted & {*offered}}
+                observation, **{k: offered[k] for k in self._parameters & {*offered}}
             )
             try:
                 actions.append(self._actions.encode(action))

@@ -1,8 +1,12 @@
-"""The one form that every environment is turned into.
+"""Time steps: the one form that the output of every environment is turned into.
 
-Each agent's life is a plain single-agent stream: a FIRST observation, then exactly one arrival for
-each action, carrying all the reward earned since. A living agent holds a slot, a small integer
-among its policy's agents. One batch may name a slot twice: a life that ends, then one that begins.
+An *agent episode* runs from an agent's first observation until it terminates or is truncated. It is
+a plain single-agent stream: a FIRST time step, then exactly one time step for each action, with all
+the reward earned since that action. The last one is TERMINATED or TRUNCATED, and the others NEXT.
+
+During its episode an agent holds a *slot*, a small integer that is unique among its policy's active
+agents. Slots are reused, so one batch may name a slot twice: for an agent episode that ends, and
+then for one that begins.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -14,7 +18,7 @@ FIRST, NEXT, TERMINATED, TRUNCATED = range(4)
 
 
 class TimeSteps(NamedTuple):
-    """What one policy's agents have just seen, across all environments."""
+    """A batch of time steps of one policy's agents, across all environments."""
 
     slots: np.ndarray
     envs: np.ndarray
@@ -22,7 +26,7 @@ class TimeSteps(NamedTuple):
     rewards: np.ndarray
     observations: np.ndarray
     extras: Mapping[str, np.ndarray] = {}
-    """Further columns by name: the action mask, and a central critic's view."""
+    """Further columns by name: the action mask, and a central critic's global state."""
 
     def take(self, rows: np.ndarray) -> "TimeSteps":
         slots, envs, step_types, rewards, observations = (column[rows] for column in self[:5])
@@ -47,21 +51,21 @@ class Actions(NamedTuple):
 
 
 class EnvBatch(Protocol):
-    """Several copies of an environment. Arrivals pile up until they are taken."""
+    """Several copies of an environment. Time steps accumulate until `poll` returns them."""
 
     def reset(self, env: int, seed: int | None) -> None: ...
 
-    def step(self, envs: Sequence[int], orders: dict[str, Actions]) -> list[int]:
+    def step(self, envs: Sequence[int], actions_by_policy: dict[str, Actions]) -> list[int]:
         """Advance those environments, and return the ones whose episode is over."""
 
     def poll(self) -> dict[str, TimeSteps]: ...
 
     def agent_in_slot(self, policy: str, slot: int) -> tuple[Hashable, Any]:
-        """The living agent in a slot, and its last observation as the environment gave it."""
+        """The active agent in a slot, and its last observation as the environment gave it."""
 
 
 def grown(array: np.ndarray, rows: int, fill: float = 0) -> np.ndarray:
-    """The array itself if it has so many rows, or else a copy with room to spare."""
+    """The array itself if it has at least `rows` rows, or else a copy with room to spare."""
     if len(array) >= rows:
         return array
     larger = np.full((max(rows, 2 * len(array)), *array.shape[1:]), fill, array.dtype)
