@@ -27,19 +27,19 @@ def test_runners_by_default(algorithm, cores, runners):
     assert plan_for(cores, algorithm=algorithm).trials["0"].env_runners == runners
 
 
-def test_one_trial_takes_a_whole_card():
+def test_one_trial_takes_a_whole_gpu():
     plan = plan_for(cores=3, cards=2)
     assert (plan.num_cpus, plan.num_gpus, plan.trials["0"].gpu_memory) == (3, 2, None)
     assert plan.trials["0"].bundles() == [{"CPU": 1, "GPU": 1}, {"CPU": 1}, {"CPU": 1}]
 
 
-def test_a_sweep_shares_the_cards():
+def test_a_sweep_shares_the_gpus():
     plan = plan_for(cores=16, cards=2, trials=6)
     assert (plan.concurrent_trials, plan.trials["0"].gpus) == (6, 0.3333)
     assert plan.trials["0"].gpu_memory == pytest.approx(2.5 * GIB, rel=1e-3)
 
 
-def test_shares_are_counted_card_by_card():
+def test_shares_are_counted_for_each_gpu():
     assert plan_for(cards=2, trials=3, resources={"gpus_per_trial": 0.6}).concurrent_trials == 2
 
 
@@ -92,9 +92,9 @@ def test_no_plan_oversubscribes_or_changes_the_batch(cores, cards, batch, share,
     assert trial.learner_cpus >= 1 <= trial.learner_threads
     assert bool(trial.gpus) == bool(cards)
     if cards:
-        per_card = math.ceil(at_once / cards)
-        assert per_card * trial.gpus <= 1 + 1e-9
-        assert per_card * (trial.gpu_memory or 9 * GIB) <= 9 * GIB
+        per_gpu = math.ceil(at_once / cards)
+        assert per_gpu * trial.gpus <= 1 + 1e-9
+        assert per_gpu * (trial.gpu_memory or 9 * GIB) <= 9 * GIB
     if trial.env_runners:
         assert sum(trial.shares(batch)) == batch
         assert min(trial.shares(batch)) >= trial.envs_per_runner
@@ -122,9 +122,9 @@ def test_a_plan_for_a_cluster_fits_its_nodes(shapes, trials, algorithm):
     trial = plan.trials["0"]
     assert trial.fits(nodes) and bool(trial.gpus) == bool(cards)
     assert plan.concurrent_trials * (trial.learner_cpus + trial.env_runners) <= cores
-    by_cards = (n.cards * int(1 / trial.gpus) if cards else math.inf for n in nodes)
+    by_gpus = (n.cards * int(1 / trial.gpus) if cards else math.inf for n in nodes)
     places = (
-        min(n.cores // trial.learner_cpus, room) for n, room in zip(nodes, by_cards, strict=True)
+        min(n.cores // trial.learner_cpus, room) for n, room in zip(nodes, by_gpus, strict=True)
     )
     assert sum(places) >= plan.concurrent_trials
 

@@ -15,7 +15,7 @@ ENV = "env: {source: airnet}\n"
 SHIPPED = sorted((ROOT / "configs").rglob("*.yaml"))
 
 
-def refusal(folder, text, *overrides):
+def error_from(folder, text, *overrides):
     with pytest.raises(ConfigError) as caught:
         load(write(folder, text, "x.yaml"), overrides)
     return str(caught.value).replace(f"{folder}/", "")
@@ -123,7 +123,7 @@ def test_all_problems_come_at_once_with_their_lines(tmp_path):
         ENV
         + "training:\n  num_sgd_iter: 1\n  lerning_rate: 1\n  gamma: 2\nmodel: {use_lstmm: true}"
     )
-    assert refusal(tmp_path, text).splitlines() == [
+    assert error_from(tmp_path, text).splitlines() == [
         "x.yaml:3: training.num_sgd_iter is not a setting.",
         "  Its home is training.num_epochs.",
         "x.yaml:4: training.lerning_rate is not a setting.",
@@ -193,12 +193,12 @@ def test_all_problems_come_at_once_with_their_lines(tmp_path):
     ],
 )
 def test_bad_settings_are_refused_by_name(tmp_path, text, expected):
-    assert expected in refusal(tmp_path, ENV + text)
+    assert expected in error_from(tmp_path, ENV + text)
 
 
 def test_problems_of_every_kind_come_together(tmp_path):
     text = "name: a\nname: b\ntraining: {lrr: 1, tau: 0.5}\nsearch: {space: {model.x: {grid: [1]}}}"
-    lines = [line for line in refusal(tmp_path, ENV + text).splitlines() if line[0] != " "]
+    lines = [line for line in error_from(tmp_path, ENV + text).splitlines() if line[0] != " "]
     assert lines == [
         "x.yaml:3: name is already set on line 2.",
         "x.yaml:4: training.lrr is not a setting.",
@@ -208,7 +208,7 @@ def test_problems_of_every_kind_come_together(tmp_path):
 
 
 def test_an_external_environment_refuses_what_it_cannot_do(tmp_path):
-    text = refusal(tmp_path, "env: {source: external}\nseeds: [0, 1]\nevaluation: {every: 2}")
+    text = error_from(tmp_path, "env: {source: external}\nseeds: [0, 1]\nevaluation: {every: 2}")
     for expected in ("observation_space is missing", "seeds cannot", "evaluation.every cannot"):
         assert expected in text
 
@@ -227,21 +227,23 @@ def test_arguments_are_stored_as_they_were_written(tmp_path):
 
 
 def test_a_problem_in_an_override_names_it(tmp_path):
-    assert refusal(tmp_path, ENV, "training.gama=1").startswith(
+    assert error_from(tmp_path, ENV, "training.gama=1").startswith(
         "--set training.gama=1: training.gama"
     )
-    assert "path=value" in refusal(tmp_path, ENV, "training.gamma")
+    assert "path=value" in error_from(tmp_path, ENV, "training.gamma")
 
 
 def test_aliases_that_explode_are_refused(tmp_path):
     levels = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12)]
-    assert "expands to over" in refusal(tmp_path, "\n".join(["a0: &a0 [1]", *levels]))
+    assert "expands to over" in error_from(tmp_path, "\n".join(["a0: &a0 [1]", *levels]))
 
 
 @pytest.mark.parametrize(
     ("written", "used"), [(None, "required"), ("auto", "required"), ("none", "none")]
 )
-def test_a_service_decides_the_gpu_unless_the_file_does(tmp_path, monkeypatch, written, used):
+def test_harness_gpu_replaces_auto_but_not_an_explicit_setting(
+    tmp_path, monkeypatch, written, used
+):
     monkeypatch.setenv("HARNESS_GPU", "required")
     text = ENV + (f"resources: {{gpu: {written}}}" if written else "")
     assert load(write(tmp_path, text)).experiment.resources.gpu == used

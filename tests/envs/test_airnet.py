@@ -19,7 +19,7 @@ def pairs(aims):
     return {(int(a), int(b)) for a, b in np.argwhere(np.triu(connect(targets, ALONG_A_LINE)))}
 
 
-def test_free_terminals_answer_the_nearest_callers():
+def test_free_terminals_accept_the_nearest_nodes_that_aim_at_them():
     assert pairs({node: [0] for node in range(1, 6)}) == {(0, 1), (0, 2), (0, 3)}
 
 
@@ -53,7 +53,7 @@ def test_links_need_range_and_terminals_and_the_reward_follows_the_share(seed, a
         assert step.rewards[0] == pytest.approx(step.metrics["connected"])
 
 
-def test_both_faces_play_the_same_episode():
+def test_the_array_and_dict_apis_play_the_same_episode():
     arrays, dicts = make(max_steps=60), make(max_steps=60, face="dicts")
     codec, rng = ObservationCodec(canonical(arrays.observation_space, "")), np.random.default_rng(0)
     arrays.reset_arrays(5)

@@ -40,9 +40,9 @@ def machine(tmp_path, monkeypatch):
 
 @pytest.fixture
 def driver(monkeypatch):
-    """Each GPU is a FakeGpu or its arguments. NVML supports no figure that is left out.
+    """A fake NVML. Each GPU is a FakeGpu or its arguments, and a missing figure is unsupported.
 
-    `kernel` is the result of the test on each, or a dict of those by name.
+    `kernel` is the result of the GPU test for every GPU, or a dict of results by GPU name.
     """
 
     def driver(gpus=(), error=None, kernel=None):

@@ -1,4 +1,4 @@
-"""A fix fits the failure, and can be typed where the user is."""
+"""The suggested fix matches the failure, and its commands work in the user's set-up."""
 
 import sys
 
@@ -22,9 +22,9 @@ TORCH = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 
 @pytest.fixture
 def broken(machine, driver):
-    def broken(text, capability=(8, 9), framework="tensorflow", files=None, **facts):
+    def broken(text, capability=(8, 9), framework="tensorflow", files=None, **fields):
         built = TENSORFLOW if framework == "tensorflow" else TORCH
-        run = KernelRun(text, 13000, built, ["gpu:0"], **facts)
+        run = KernelRun(text, 13000, built, ["gpu:0"], **fields)
         driver([("GeForce", 8 * GIB, capability)], kernel=run)
         with pytest.raises(BrokenLink) as raised:
             inspect("required", framework, machine(files))
@@ -50,7 +50,7 @@ def test_an_unknown_failure_shows_its_own_text_and_no_guess(broken, text, capabi
     assert error.cause.endswith(f"| {text}") and error.fix == UNKNOWN
 
 
-def test_the_line_that_a_fix_rests_on_is_shown_however_early_it_came(broken):
+def test_the_output_line_that_a_fix_is_based_on_is_shown_however_early_it_came(broken):
     error = broken("Cannot dlopen some GPU libraries\n" + "noise\n" * 30)
     assert "| Cannot dlopen" in error.cause and error.cause.count("noise") == 12
 
@@ -62,7 +62,7 @@ def test_an_unknown_driver_error_is_not_told_to_install_the_driver(machine, driv
     assert raised.value.fix == UNKNOWN
 
 
-def test_cudas_unknown_error_is_not_nvmls(broken):
+def test_unknown_error_from_cuda_and_from_nvml_get_different_fixes(broken):
     text = "CUDA does not start. Error 999: unknown error"
     assert "daemon-reload" not in broken(text).fix and "rmmod nvidia_uvm" in broken(text).fix
     assert "nvidia_uvm` on the host" in broken(text, files=CONTAINER).fix
@@ -90,7 +90,9 @@ def test_a_gpu_too_old_for_torch_is_not_told_to_update_its_driver(broken):
         ("", {}, "its `torch` extra", "docker"),
     ],
 )
-def test_the_way_to_the_other_framework(broken, monkeypatch, command, files, wanted, unwanted):
+def test_advice_to_switch_framework_fits_how_harness_was_started(
+    broken, monkeypatch, command, files, wanted, unwanted
+):
     monkeypatch.setenv("HARNESS_COMMAND", command)
     fix = broken("CUDA_ERROR_INVALID_PTX", (12, 0), files=files).fix
     monkeypatch.setattr(usercode, "is_installed", lambda name: False)
@@ -135,7 +137,7 @@ def test_a_missing_tracker_is_named_by_the_package_that_works(machine, monkeypat
         tracking.check(settings)
 
 
-def test_rootless_docker_is_not_told_to_restart_the_systems(machine):
+def test_rootless_docker_is_not_told_to_restart_the_system_daemon(machine):
     text = "could not select device driver"
     rootful = machine(CONTAINER | {"proc/self/uid_map": "0 0 4294967295"})
     assert "sudo systemctl restart docker" in known_fix(text, rootful)

@@ -1,4 +1,4 @@
-"""The chain, on fake drivers and the real Docker engine."""
+"""The doctor's checks, on fake drivers and the real Docker engine."""
 
 import json
 import subprocess
@@ -184,7 +184,7 @@ def test_the_command_exits_3_with_one_json_document():
     assert any("set and empty" in warning for warning in found["warnings"])
 
 
-def test_warnings_of_the_machine(machine, tmp_path):
+def test_small_shared_memory_and_bad_result_folders_get_warnings(machine, tmp_path):
     mounts = {"proc/self/mounts": "overlay / overlay rw 0 0\nC:\\134 /work\\040space 9p rw 0 0"}
     small, *_, drive = verify.machine_warnings(Path("/work space/runs"), machine(WSL | mounts))
     assert "only 0 MiB" in small and "Windows drive" in drive
@@ -196,16 +196,18 @@ def test_warnings_of_the_machine(machine, tmp_path):
 @pytest.mark.parametrize(
     ("capability", "warned"), [((8, 9), False), ((12, 0), True), ((6, 1), True)]
 )
-def test_a_card_that_the_wheel_has_no_kernels_for(machine, driver, capability, warned):
-    driver([("Card", GIB, capability)])
-    cards = verify.take_inventory("auto", machine()).gpus
-    assert bool(verify.kernel_warnings(cards, "torch", WORKS)) == warned
+def test_a_gpu_that_the_wheel_has_no_kernels_for_gets_a_warning(
+    machine, driver, capability, warned
+):
+    driver([("GeForce", GIB, capability)])
+    gpus = verify.take_inventory("auto", machine()).gpus
+    assert bool(verify.kernel_warnings(gpus, "torch", WORKS)) == warned
 
 
 @pytest.mark.parametrize(
     ("visible", "memory"), [(None, 10), ("0", 10), ("MIG-1abc", 20), ("1", 80)]
 )
-def test_a_split_card_counts_as_the_instance_that_cuda_would_give(
+def test_a_mig_gpu_counts_as_the_instance_that_cuda_would_give(
     machine, driver, monkeypatch, visible, memory
 ):
     driver([("A100", None, (8, 0), None, [("MIG 1g", 10), ("MIG 2g", 20)]), ("A100", 80)])
@@ -215,7 +217,7 @@ def test_a_split_card_counts_as_the_instance_that_cuda_would_give(
     assert [gpu.memory for gpu in verify.take_inventory("auto", found).gpus] == [memory]
 
 
-def test_the_meter_reads_the_trials_own_card_and_does_without_missing_figures(driver, monkeypatch):
+def test_the_monitor_reads_the_trials_own_gpu_and_leaves_out_missing_figures(driver, monkeypatch):
     load = [80]
     driver([("WSL2", 4 << 20), ("Linux", 8 << 20, None, load)])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")

@@ -1,4 +1,4 @@
-"""Each GPU is judged alone."""
+"""Which of several GPUs a run uses, and in what order."""
 
 import json
 import subprocess

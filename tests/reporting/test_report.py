@@ -72,7 +72,7 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_the_ranking_is_honest_and_names_stay_text(tmp_path):
+def test_unfinished_seeds_rank_last_and_names_are_escaped(tmp_path):
     scores = {
         "=1+1": [1, 2, 9],
         "<script>$x$": [20, 21, 22],

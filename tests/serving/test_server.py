@@ -37,7 +37,7 @@ SPACES = {
 
 
 class Highest:
-    """Takes the highest option that is allowed, and values an observation at its number."""
+    """Takes the highest action that is allowed. Its value estimate is the observation itself."""
 
     initial_state = ()
 
@@ -48,7 +48,7 @@ class Highest:
 
 @pytest.fixture
 def server():
-    """A collector that is asked for `steps`, in a thread."""
+    """Starts a policy server that collects `steps` steps in a thread."""
     started = []
 
     def server(steps=10**9, **settings):
@@ -92,7 +92,7 @@ def seen(**numbers):
     return {agent: {"x": [number]} for agent, number in numbers.items()}
 
 
-def test_rewards_exits_and_cuts_reach_the_right_rows(server):
+def test_rewards_terminations_and_truncations_reach_the_right_rows(server):
     running = server(steps=3)
     client = PolicyClient(running.url)
     episode = client.start_episode()
@@ -244,7 +244,7 @@ def test_clients_train_a_policy_that_then_moves_resumes_and_serves(tmp_path, alg
         == 0
     )
     (first,) = summary(tmp_path / "run")["trials"]
-    # Chance lasts 22 steps.
+    # A random policy lasts 22 steps.
     assert first["return_mean"] >= 60
 
     run = shutil.move(tmp_path / "run", tmp_path / "moved")

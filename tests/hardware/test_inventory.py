@@ -5,7 +5,7 @@ from harness import HardwareError
 from harness.hardware import Gpu, inspect, verify
 from harness.hardware.verify import KernelRun
 
-CARD = {"sys/bus/pci/devices/0/class": "0x030000", "sys/bus/pci/devices/0/vendor": "0x10de"}
+PCI_GPU = {"sys/bus/pci/devices/0/class": "0x030000", "sys/bus/pci/devices/0/vendor": "0x10de"}
 WSL_CONTAINER = {"proc/sys/kernel/osrelease": "6.6-microsoft-standard-WSL2", ".dockerenv": ""}
 
 
@@ -53,7 +53,7 @@ def test_required_gives_the_fix_for_this_kind_of_machine(machine, driver):
         (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, {}, "Reboot"),
         (pynvml.NVML_ERROR_UNKNOWN, {}, "lost its devices"),
         (pynvml.NVML_ERROR_NO_PERMISSION, {}, "SELinux"),
-        (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, CARD, "install the NVIDIA driver"),
+        (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, PCI_GPU, "install the NVIDIA driver"),
     ],
 )
 def test_a_broken_driver_is_never_a_reason_to_fall_back(machine, driver, error, files, fix):
@@ -65,15 +65,15 @@ def test_a_broken_driver_is_never_a_reason_to_fall_back(machine, driver, error, 
 @pytest.mark.parametrize(
     ("visible", "names"), [(None, "AB"), ("1", "B"), ("GPU-1,0", "BA"), ("0,7,1", "A"), ("", "")]
 )
-def test_cuda_visible_devices_chooses_the_cards(machine, driver, monkeypatch, visible, names):
+def test_cuda_visible_devices_chooses_the_gpus(machine, driver, monkeypatch, visible, names):
     driver([("A", 100), ("B", None)], kernel=KernelRun(devices=["cuda:0", "cuda:1"], passed=True))
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    cards = {"A": Gpu("A", 100, 99, driver="580.65"), "B": Gpu("B", driver="580.65")}
-    assert inspect("auto", "torch", machine()).gpus == tuple(cards[name] for name in names)
+    gpus = {"A": Gpu("A", 100, 99, driver="580.65"), "B": Gpu("B", driver="580.65")}
+    assert inspect("auto", "torch", machine()).gpus == tuple(gpus[name] for name in names)
 
 
-def test_a_card_without_kernels_is_named(machine, driver):
+def test_a_gpu_without_kernels_is_named(machine, driver):
     driver(
         [("GTX 1080", 100)],
         kernel=KernelRun("CUDA error: no kernel image is available for execution"),
@@ -82,7 +82,7 @@ def test_a_card_without_kernels_is_named(machine, driver):
         inspect("auto", "torch", machine())
 
 
-def test_a_listed_card_that_the_real_framework_cannot_use_is_an_error(
+def test_a_listed_gpu_that_the_real_framework_cannot_use_is_an_error(
     machine, driver, monkeypatch, framework
 ):
     driver([("Phantom", 100)])

@@ -1,4 +1,4 @@
-"""The child process that tests a GPU. A script stands in for one that meets a real GPU."""
+"""The child process that tests a GPU. A script plays the part of a child with a real GPU."""
 
 import pytest
 
@@ -28,18 +28,17 @@ def test_the_child_sees_its_gpu_alone(child):
 def test_compiling_gets_a_notice_and_a_longer_limit_and_a_hang_neither(child, monkeypatch):
     monkeypatch.setattr(gpu_smoke_runner, "KERNEL_SECONDS", 2)
     child(
-        "print('a first word', file=sys.stderr)",
+        "print('early output', file=sys.stderr)",
         "tell(architectures=['sm_89', 'sm_90', 'compute_90'])",
         "time.sleep(4 if os.environ['CUDA_VISIBLE_DEVICES'] == 'GPU-1abc' else 600)",
         "tell(passed=True)",
     )
-    said = []
-    assert run_kernel("tensorflow", "gpu", RTX_5090, said.append).passed
-    hung = run_kernel("tensorflow", "gpu", RTX_4090, said.append)
-    assert hung.timed_out and hung.output == "a first word\n\nIt did not finish in 2 seconds."
-    assert ["compiling tensorflow's kernels for GPU 1 (RTX 5090)" in text for text in said] == [
-        True
-    ]
+    messages = []
+    assert run_kernel("tensorflow", "gpu", RTX_5090, messages.append).passed
+    hung = run_kernel("tensorflow", "gpu", RTX_4090, messages.append)
+    assert hung.timed_out and hung.output == "early output\n\nIt did not finish in 2 seconds."
+    (message,) = messages
+    assert "compiling tensorflow's kernels for GPU 1 (RTX 5090)" in message
 
 
 def test_a_crash_with_no_output_names_its_signal(child):

@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.envs import Repeated
-from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
 from harness.errors import EnvError
 from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import canonical
@@ -36,7 +35,7 @@ def test_bounds_that_stand_for_no_limit_do_not_scale():
     assert encode(space, [15, 3, 4, 5]).tolist() == [[2, 3, 4, 5]]
 
 
-def test_a_lone_number_may_stand_for_an_array_of_one():
+def test_a_scalar_is_accepted_for_a_box_of_one_number():
     assert encode(Box(-1, 1, (1,)), 0.5, [0.25]).tolist() == [[0.5], [0.25]]
 
 
@@ -58,7 +57,7 @@ def test_a_lone_number_may_stand_for_an_array_of_one():
         (None, "observation is None, not a dict"),
     ],
 )
-def test_a_fault_names_its_row_and_field(bad, expected):
+def test_a_bad_observation_is_named_by_row_and_field(bad, expected):
     with pytest.raises(EnvError, match=r"^row 1: ") as caught:
         encode(SPACE, observation(), bad, observation())
     assert expected in str(caught.value)
@@ -84,26 +83,30 @@ def nested(children):
     return composites(children) | st.builds(Repeated, children, st.integers(1, 3))
 
 
-def drawn(space, rng):
+def sampled(space, rng):
     if isinstance(space, Repeated):
-        return [drawn(space.child_space, rng) for _ in range(rng.integers(space.max_len + 1))]
+        return [sampled(space.child_space, rng) for _ in range(rng.integers(space.max_len + 1))]
     if isinstance(space, Dict):
-        return {key: drawn(child, rng) for key, child in space.items()}
+        return {key: sampled(child, rng) for key, child in space.items()}
     if isinstance(space, Tuple):
-        return tuple(drawn(child, rng) for child in space)
+        return tuple(sampled(child, rng) for child in space)
     space.seed(int(rng.integers(1000)))
     return space.sample()
 
 
-def plainly(space, value):
+def reference_encoding(space, value):
     """One value's encoding, written without batches."""
     if isinstance(space, Repeated):
-        width = len(plainly(space.child_space, drawn(space.child_space, np.random.default_rng(0))))
-        filled = [x for item in value for x in [1, *plainly(space.child_space, item)]]
+        width = len(
+            reference_encoding(
+                space.child_space, sampled(space.child_space, np.random.default_rng(0))
+            )
+        )
+        filled = [x for item in value for x in [1, *reference_encoding(space.child_space, item)]]
         return filled + [0] * (1 + width) * (space.max_len - len(value))
     if isinstance(space, Dict | Tuple):
         keys = sorted(space.spaces) if isinstance(space, Dict) else range(len(space))
-        return [x for key in keys for x in plainly(space[key], value[key])]
+        return [x for key in keys for x in reference_encoding(space[key], value[key])]
     if isinstance(space, Discrete):
         return [value - space.start == option for option in range(space.n)]
     if isinstance(space, MultiDiscrete):
@@ -116,7 +119,7 @@ def plainly(space, value):
 def stacked(space, values, rng):
     if isinstance(space, Repeated):
         child, most = space.child_space, space.max_len
-        padded = [value + [drawn(child, rng)] * (most - len(value)) for value in values]
+        padded = [value + [sampled(child, rng)] * (most - len(value)) for value in values]
         items = stacked(child, [item for value in padded for item in value], rng)
         return regrouped(items, most), np.array([len(value) for value in values])
     if isinstance(space, Dict):
@@ -137,8 +140,8 @@ def regrouped(tree, size):
 @given(st.recursive(leaves, nested, max_leaves=6), st.integers(0, 99))
 def test_batches_and_stacks_encode_as_a_plain_loop_does(space, seed):
     rng, space = np.random.default_rng(seed), canonical(space, "observation")
-    values = [drawn(space, rng) for _ in range(4)]
-    expected = np.array([plainly(space, value) for value in values], float)
+    values = [sampled(space, rng) for _ in range(4)]
+    expected = np.array([reference_encoding(space, value) for value in values], float)
     np.testing.assert_allclose(encode(space, *values), expected, atol=1e-6)
     codec, rows = ObservationCodec(space), np.array([0, 3])
     joined = codec.join([stacked(space, values[:2], rng), stacked(space, values[2:], rng)], 2)
@@ -159,6 +162,13 @@ def test_an_action_by_hand():
     row = np.array([[2, -0.5, 4, 7]], np.float32)
     np.testing.assert_equal(codec.decode(row), [{"a": [12.5, 20], "b": 7, "c": [7]}])
     assert codec.as_features(row).tolist() == [[0, 0, 1, -0.5, 1, 1]]
+
+
+def test_encoding_an_action_undoes_decoding():
+    space = Dict(a=Tuple([Discrete(2, start=5), Box(10, 20, (2,))]), b=MultiDiscrete([2, 3]))
+    codec = ActionCodec(space)
+    rows = codec.random(20, np.random.default_rng(0))
+    np.testing.assert_allclose([codec.encode(a) for a in codec.decode(rows)], rows, atol=1e-6)
 
 
 def test_images_are_found_inside_other_spaces():
@@ -185,16 +195,3 @@ def test_old_gym_spaces_become_gymnasiums():
 def test_an_unsupported_space_names_its_field():
     with pytest.raises(EnvError, match=r"observation\.name has the space Text"):
         canonical(Dict(name=Text(4)), "observation")
-
-
-def test_runners_moments_add_up_to_those_of_all_their_rows():
-    rows = np.random.default_rng(0).normal(50, 3, (90, 2))
-    total, runners = RunningMeanStd.none(2), [Normalizer(2, learning=True) for _ in range(2)]
-    for index, part in enumerate(np.split(rows, 6)):
-        runner = runners[index % 2]
-        runner.shared = total
-        runner(part[:4])
-        runner(part[4:])
-        total += runner.drain()
-    expected = (rows - rows.mean(axis=0)) / rows.std(axis=0)
-    np.testing.assert_allclose(total.standardise(rows), expected, atol=1e-5)

@@ -1,4 +1,4 @@
-"""Environments of every API, as they stand."""
+"""Environments of every supported API work without changes."""
 
 import textwrap
 
@@ -44,23 +44,20 @@ def source(folder, code):
     return f"{folder}/mine.py:Mine"
 
 
-def refusal(*args, **settings):
+def error_from(*args, **settings):
     with pytest.raises(ConfigError) as caught:
         probe_env(experiment(*args, **settings))
     return str(caught.value)
 
 
 def play(settings, choose=lambda layout, step: 0):
-    """One episode. Returns the arrivals as (policy, kind, reward, row), and the tally."""
+    """Play one episode. Returns its time steps as (policy, type, reward, row), and its stats."""
     layout = probe_env(settings)
-    vector_env, seen, over = (
-        MultiAgentVectorEnv(make_envs(settings, [0]), layout, settings),
-        [],
-        False,
-    )
+    vector_env = MultiAgentVectorEnv(make_envs(settings, [0]), layout, settings)
+    seen, is_over = [], False
     vector_env.reset(0, seed=0)
     while True:
-        orders = {}
+        actions = {}
         for name, each in vector_env.poll().items():
             seen += zip(
                 [name] * len(each.step_types),
@@ -72,15 +69,15 @@ def play(settings, choose=lambda layout, step: 0):
             if len(slots := each.slots[each.step_types <= NEXT]):
                 codec = layout.policies[name].actions
                 action = choose(layout, vector_env.episode_stats.env_steps)
-                orders[name] = Actions(
+                actions[name] = Actions(
                     slots, np.full((len(slots), codec.width), action, codec.dtype)
                 )
-        if over:
+        if is_over:
             return seen, vector_env.episode_stats
-        over = bool(vector_env.step([0], orders))
+        is_over = bool(vector_env.step([0], actions))
 
 
-def test_gymnasium_by_id_tells_a_time_limit_from_a_fall():
+def test_gymnasium_by_id_tells_truncation_from_termination():
     seen, episode_stats = play(experiment("CartPole-v1", {"max_episode_steps": 3}))
     assert [kind for _, kind, _, _ in seen] == [FIRST, NEXT, NEXT, TRUNCATED]
     assert episode_stats.episodes[0].total == 3
@@ -107,7 +104,7 @@ def test_old_gym_with_four_values(tmp_path):
     ]
 
 
-def test_pettingzoo_parallel_and_turn_based_forms_pay_alike():
+def test_pettingzoo_parallel_and_turn_based_forms_give_the_same_return():
     args = {"N": 2, "max_cycles": 4}
     parallel = play(experiment("mpe2.simple_spread_v4", args))[1].episodes[0]
     turns = play(experiment("mpe2.simple_spread_v4:env", args))[1].episodes[0]
@@ -116,7 +113,7 @@ def test_pettingzoo_parallel_and_turn_based_forms_pay_alike():
     assert parallel.total < 0
 
 
-def test_a_turn_based_loser_is_paid_for_its_last_move(tmp_path):
+def test_a_turn_based_loser_gets_the_reward_for_its_last_move(tmp_path):
     # Moves 0 to 6 in order: the first player makes the diagonal 2, 4, 6.
     code = """
     from pettingzoo.classic import tictactoe_v3
@@ -190,7 +187,7 @@ def test_an_agent_that_comes_late_gives_its_policy_its_spaces(tmp_path):
         "ac": [2],
         "bs": [5],
     }
-    assert "bs_0 and ac_0 share the policy shared, but their action" in refusal(
+    assert "bs_0 and ac_0 share the policy shared, but their action" in error_from(
         source(tmp_path, code)
     )
 
@@ -204,14 +201,14 @@ def test_an_agent_that_comes_late_gives_its_policy_its_spaces(tmp_path):
 )
 def test_an_agent_needs_exactly_one_policy(patterns, expected):
     policies = {"one": {"agents": patterns[0]}, "two": {"agents": patterns[1]}}
-    message = refusal(policies=policies)
+    message = error_from(policies=policies)
     assert expected in message
     assert message.endswith(f"\n  one: {patterns[0]}\n  two: {patterns[1]}")
 
 
 def test_a_policy_without_agents_is_refused_or_warned_of(tmp_path):
     policies = {"all": {"agents": "??_*"}, "ships": {"agents": "ship_*"}}
-    assert "policies.ships.agents (ship_*) matches none" in refusal(policies=policies)
+    assert "policies.ships.agents (ship_*) matches none" in error_from(policies=policies)
     (note,) = probe_env(experiment(source(tmp_path, "Mine = Base"), policies=policies)).notes
     assert "ship_*" in note
 
@@ -231,8 +228,8 @@ def test_a_policy_without_agents_is_refused_or_warned_of(tmp_path):
         ("def present(self): return []", "No agent had an observation"),
     ],
 )  # fmt: skip
-def test_a_broken_environment_is_told_what_it_did(tmp_path, body, expected):
-    assert expected in refusal(source(tmp_path, f"class Mine(Base):\n    {body}"))
+def test_the_error_for_a_broken_environment_says_what_it_returned(tmp_path, body, expected):
+    assert expected in error_from(source(tmp_path, f"class Mine(Base):\n    {body}"))
 
 
 @pytest.mark.parametrize(
@@ -248,7 +245,7 @@ def test_a_broken_environment_is_told_what_it_did(tmp_path, body, expected):
         ("observations=X, acting=[True]", "acting has shape (1,), but there are 2 seats"),
     ],
 )
-def test_a_broken_array_environment_is_told_too(tmp_path, change, expected):
+def test_the_error_for_a_broken_array_environment_says_what_it_returned(tmp_path, change, expected):
     code = f"""
     from harness.envs import ArrayStep
     X = {{"x": np.zeros((2, 1))}}
@@ -258,11 +255,11 @@ def test_a_broken_array_environment_is_told_too(tmp_path, change, expected):
         def reset_arrays(self, seed): return ArrayStep(observations=X)
         def step_arrays(self, actions): return ArrayStep({change})
     """
-    assert expected in refusal(source(tmp_path, code))
+    assert expected in error_from(source(tmp_path, code))
 
 
 def test_the_users_exception_shows_their_frames_and_not_ours(tmp_path):
-    message = refusal(source(tmp_path, "class Mine(Base):\n    def pay(self): return 1 / 0"))
+    message = error_from(source(tmp_path, "class Mine(Base):\n    def pay(self): return 1 / 0"))
     assert message.count("File ") == message.count("mine.py") == 2
     assert message.endswith("ZeroDivisionError: division by zero")
 
@@ -289,7 +286,7 @@ def test_arguments_go_as_a_dict_or_as_keywords(tmp_path, signature, size):
 def test_an_argument_that_nothing_reads_is_reported(tmp_path):
     assert (
         "env.args.aircaft is not an argument of the environment. Did you mean aircraft?"
-        in refusal(args={"aircaft": 3})
+        in error_from(args={"aircaft": 3})
     )
     (note,) = probe_env(experiment(case("old_style_env.py:Relay"), {"max_step": 3})).notes
     assert note.startswith("env.args.max_step has not been read")
@@ -307,11 +304,11 @@ def test_an_argument_that_nothing_reads_is_reported(tmp_path):
         (case("tasks.py:Recal"), "has no Recal. Did you mean Recall?"),
     ],
 )
-def test_a_source_that_is_not_there(name, expected):
-    assert expected in refusal(name)
+def test_a_missing_source_is_named(name, expected):
+    assert expected in error_from(name)
 
 
-def test_attributes_that_only_look_like_a_list_of_agents_are_passed_over(tmp_path):
+def test_attributes_that_only_look_like_a_list_of_agents_are_ignored(tmp_path):
     code = """
     class Mine(Base):
         seats, agents, possible_agents = 6, 2, [object()]
@@ -334,5 +331,5 @@ def test_a_file_named_like_a_standard_module_leaves_that_module_alone(tmp_path):
 
 
 def test_layers_that_the_spaces_have_no_use_for_are_refused():
-    assert "no observation is an image" in refusal(model={"conv_filters": [[8, 3, 1]]})
-    assert "no action is a Box" in refusal(model={"free_log_std": True})
+    assert "no observation is an image" in error_from(model={"conv_filters": [[8, 3, 1]]})
+    assert "no action is a Box" in error_from(model={"free_log_std": True})

@@ -1,0 +1,85 @@
+"""Action masks, scripted policies, the critic's global state and the normaliser."""
+
+import numpy as np
+import pytest
+
+from harness import ConfigError
+from harness.envs.vector.env import MultiAgentVectorEnv, make_envs
+from harness.envs.vector.global_state import MeanPooledState
+from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
+from harness.envs.vector.timestep import FIRST, TERMINATED, TimeSteps
+from harness.sampling.probe import probe_env
+from harness.spaces.masks import MASK
+from tests.support import case, experiment
+
+
+def test_a_mask_that_allows_nothing_names_the_agent():
+    with pytest.raises(ConfigError, match="Agent a_0, step 0: action_mask allows nothing for part"):
+        probe_env(experiment(case("teamwork.py:Locked"), {"allow_nothing": True}))
+
+
+WRONG_SIZED_MASK = """
+from tests.cases.tasks import Steady
+class Env(Steady):
+    def step(self, actions):
+        return *super().step(actions)[:4], {"a_0": {"action_mask": [1, 1, 1]}}
+"""
+
+
+def test_a_mask_of_the_wrong_size_is_a_warning_unless_masks_are_required(tmp_path):
+    (tmp_path / "wrong_size.py").write_text(WRONG_SIZED_MASK)
+    env = {"source": f"{tmp_path}/wrong_size.py:Env"}
+    layout = probe_env(experiment(env=env))
+    assert layout.policies["shared"].masked is False
+    assert "needs 2 flags" in layout.notes[0]
+    with pytest.raises(ConfigError, match=r"Agent a_0, step 1: action_mask is \[1, 1, 1\]"):
+        probe_env(experiment(env=env | {"action_mask": True}))
+
+
+@pytest.mark.parametrize("face", ["arrays", "dicts"])
+def test_airnet_masks_its_padding_and_a_scripted_policy_gets_raw_observations(face):
+    policies = {
+        "ac": {"agents": "ac_*"},
+        "bs": {"agents": "bs_*", "fixed": case("teamwork.py:keep_quiet")},
+    }
+    settings = experiment(args={"face": face}, policies=policies)
+    vector_env = MultiAgentVectorEnv(make_envs(settings, [0]), probe_env(settings), settings)
+    vector_env.reset(0, 0)
+    (timesteps,) = vector_env.poll().values()
+    filled = timesteps.observations[:, : 31 * 11 : 11]
+    assert 0 < filled.mean() < 0.5
+    np.testing.assert_array_equal(timesteps.extras[MASK], np.tile(np.c_[np.ones(16), filled], 3))
+
+
+def test_a_scripted_action_outside_the_space_is_named():
+    policies = {"a": {"agents": "a_*"}, "b": {"agents": "b_*", "fixed": case("teamwork.py:stray")}}
+    with pytest.raises(ConfigError, match=r"policies.b.fixed gave 7 for agent b_0"):
+        probe_env(experiment(case("teamwork.py:Duel"), policies=policies))
+
+
+def test_the_pooled_state_averages_the_active_agents_of_each_environment():
+    pool = MeanPooledState(probe_env(experiment(case("tasks.py:Steady"))), 2)
+
+    def pooled_after(slots, envs, step_types, values):
+        columns = map(np.array, (slots, envs, step_types, [0.0] * len(slots)))
+        return pool({"shared": TimeSteps(*columns, np.array(values, np.float32)[:, None])})
+
+    first = pooled_after([0, 1, 2], [0, 0, 1], [FIRST] * 3, [1, 3, 10])
+    np.testing.assert_allclose(first, [[2, np.log(3)], [10, np.log(2)]])
+    np.testing.assert_allclose(pooled_after([0], [0], [TERMINATED], [5])[0], [4, np.log(3)])
+    np.testing.assert_allclose(
+        pooled_after([0], [1], [FIRST], [20]), [[3, np.log(2)], [15, np.log(3)]]
+    )
+
+
+def test_runners_statistics_merge_into_those_of_all_their_observations():
+    rows = np.random.default_rng(0).normal(50, 3, (90, 2))
+    total, runners = RunningMeanStd.none(2), [Normalizer(2, learning=True) for _ in range(2)]
+    for index, part in enumerate(np.split(rows, 6)):
+        runner = runners[index % 2]
+        runner.shared = total
+        runner(part[:4])
+        runner(part[4:])
+        total += runner.drain()
+    expected = (rows - rows.mean(axis=0)) / rows.std(axis=0)
+    np.testing.assert_allclose(total.standardise(rows), expected, atol=1e-5)
