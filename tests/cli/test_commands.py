@@ -4,6 +4,8 @@ import io
 import json
 import os
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -15,6 +17,7 @@ from rich.text import Text
 from harness import ConfigError, check
 from harness.cli.display import Display, TimeEstimator
 from harness.runs.summary import Summary, TrialSummary
+from tests.cli.in_process import run_command
 from tests.support import FRAMEWORKS, ROOT, case, harness, write
 
 HIDDEN = {"CUDA_VISIBLE_DEVICES": ""}
@@ -32,8 +35,8 @@ def test_check_prints_one_json_document(tmp_path):
     assert document["plan"]["choices"][0]["value"] == "CPU"
 
 
-def test_a_bad_setting_exits_2_with_json_too():
-    result = harness("check", "--json", "--set", "training.lrr=1")
+def test_a_bad_setting_exits_2_with_json_too(capfd):
+    result = run_command(capfd, "check", "--json", "--set", "training.lrr=1")
     assert result.returncode == 2
     assert json.loads(result.stdout) == {"ok": False, "error": result.stderr.strip()}
 
@@ -55,15 +58,23 @@ def test_a_run_is_never_overwritten(tmp_path):
 
 
 def test_the_checkouts_script_suggests_a_command_that_can_be_typed(tmp_path):
-    (tmp_path / "logs").mkdir()
-    (tmp_path / "experiment.yaml").touch()
-    line, env = ["scripts/harness", "train", "--out", tmp_path], {"FRAMEWORK": FRAMEWORKS[0]}
-    result = subprocess.run(line, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
-    assert f"FRAMEWORK={FRAMEWORKS[0]} scripts/harness resume {tmp_path}" in result.stderr
+    # A checkout of its own, as the real scripts/setup could reinstall the tests' environment.
+    framework, run, scripts = FRAMEWORKS[0], tmp_path / "run", tmp_path / "scripts"
+    scripts.mkdir()
+    shutil.copy(ROOT / "scripts/harness", scripts)
+    (scripts / "setup").write_text(f'#!/bin/sh\nln -s {shlex.quote(sys.prefix)} ".venv-$1"\n')
+    (scripts / "setup").chmod(0o755)
+    (run / "logs").mkdir(parents=True)
+    (run / "experiment.yaml").touch()
+    line, env = ["scripts/harness", "train", "--out", run], os.environ | {"FRAMEWORK": framework}
+    result = subprocess.run(line, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert f"FRAMEWORK={framework} scripts/harness resume run" in result.stderr
 
 
-def test_the_version_names_rays_too():
-    assert re.fullmatch(r"harness [\d.]+, on Ray 2\.61\.\d+\n", harness("--version").stdout)
+def test_the_version_names_rays_too(capfd):
+    assert re.fullmatch(
+        r"harness [\d.]+, on Ray 2\.61\.\d+\n", run_command(capfd, "--version").stdout
+    )
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["schema"], ["train", "--set", "nonsense=1"]])

@@ -46,8 +46,9 @@ def test_a_crash_with_no_output_names_its_signal(child):
     assert "Segmentation fault" in run_kernel("torch", "gpu", RTX_4090).output
 
 
-def test_the_installed_build_covers_the_gpus_that_the_manual_lists(framework):
+def test_the_installed_build_passes_on_the_cpu_and_covers_the_gpus_in_the_manual(framework):
     run = run_kernel(framework, "cpu")
+    assert run.passed and len(run.devices) == 1, run.output
 
     def verdict(capability):
         gpu = Gpu("", capability=capability)

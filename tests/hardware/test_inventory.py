@@ -2,7 +2,7 @@ import pynvml
 import pytest
 
 from harness import HardwareError
-from harness.hardware import Gpu, inspect, verify
+from harness.hardware import Gpu, inspect
 from harness.hardware.verify import KernelRun
 
 PCI_GPU = {"sys/bus/pci/devices/0/class": "0x030000", "sys/bus/pci/devices/0/vendor": "0x10de"}
@@ -89,8 +89,3 @@ def test_a_listed_gpu_that_the_real_framework_cannot_use_is_an_error(
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-0abc")
     with pytest.raises(HardwareError, match=f"lists Phantom, but {framework} could not run"):
         inspect("auto", framework, machine())
-
-
-def test_the_kernel_runs_on_the_cpu(framework):
-    run = verify.run_kernel(framework, "cpu")
-    assert run.passed and len(run.devices) == 1, run.output

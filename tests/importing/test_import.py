@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import ConfigError, check, config, import_experiment
-from tests.support import CASES, harness, write
+from tests.cli.in_process import run_command
+from tests.support import CASES, write
 
 OLD = CASES / "old_style_experiment.yaml"
 
@@ -17,8 +18,8 @@ def imported(tmp_path, content, name="old.yaml", **others):
     return yaml.safe_load(text), "\n".join(notes), config.load(write(tmp_path, text))
 
 
-def test_every_key_of_the_old_file_is_translated_or_listed(tmp_path):
-    result = harness("import", OLD)
+def test_every_key_of_the_old_file_is_translated_or_listed(tmp_path, capfd):
+    result = run_command(capfd, "import", OLD)
     (old,) = yaml.safe_load(OLD.read_text()).values()
     for key in {*old, *old["config"]} - {"config", "env_config"}:
         assert re.search(rf"\b{key}\b", result.stdout + result.stderr), key
@@ -34,8 +35,8 @@ def test_the_old_file_trains_with_one_epoch_and_minibatch_256(build, framework, 
     assert report["gradient_steps"] == -(-report["rows"] // 256)
 
 
-def test_train_points_to_import():
-    result = harness("train", OLD)
+def test_train_points_to_import(capfd):
+    result = run_command(capfd, "train", OLD)
     assert result.returncode == 2
     assert f"harness import {OLD}" in result.stderr
 

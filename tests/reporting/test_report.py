@@ -10,7 +10,8 @@ from harness.reporting.curves import band
 from harness.reporting.ranking import bootstrap_interval, interquartile_mean
 from harness.runs.directory import RunDirectory
 from harness.runs.summary import Summary, TrialSummary
-from tests.support import harness, write
+from tests.cli.in_process import run_command
+from tests.support import write
 
 
 def test_the_interquartile_mean_drops_a_quarter_at_each_end():
@@ -107,11 +108,12 @@ def test_unfinished_seeds_rank_last_and_names_are_escaped(tmp_path):
     ]
 
 
-def test_runs_are_compared_while_one_is_still_going(tmp_path):
+def test_runs_are_compared_while_one_is_still_going(tmp_path, capfd, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     done = make_run(tmp_path / "a", "slow", {1: [-3, -2, -1]}, training={"lr": 0.001})
     going = make_run(tmp_path / "b", "fast", {1: [5, 6, 7]}, "running", training={"lr": 0.5})
     with RunDirectory(going).held():
-        result = harness("report", going, done, cwd=tmp_path)
+        result = run_command(capfd, "report", going, done)
     assert re.search(r"1 +slow env.args.x=1 +-2 +-3 to -1 +-3, -2, -1", result.stdout)
     assert "seed 2 running at iteration 2" in result.stdout
     differing = Page(tmp_path / "report.html").text.partition("Settings that differ")[2]

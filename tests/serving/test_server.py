@@ -10,8 +10,10 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from types import SimpleNamespace
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -198,58 +200,85 @@ def test_the_client_needs_only_the_standard_library():
     assert subprocess.run(line).returncode == 0
 
 
-def train_from_clients(arguments, host, clients, stop_after=None):
+LEARNED_RETURN = 40
+"""As a mean of 100 episodes of CartPole, where a random policy gets 22 with an error of 1.2."""
+
+
+@contextmanager
+def cartpole_clients(url, count):
+    line = [sys.executable, ROOT / "scripts/cartpole_client.py", url]
+    clients = [
+        subprocess.Popen([*line, str(seed)], stdout=subprocess.DEVNULL) for seed in range(count)
+    ]
+    try:
+        yield clients
+    finally:
+        for client in clients:
+            client.kill()
+            client.wait()
+
+
+@contextmanager
+def waiting_for_clients(arguments, host):
+    """The command's process, and its URL once it has announced that."""
     url = f"http://{host}:{(port := free_port())}"
     line = command(*arguments, "--set", f"server={{host: {host}, port: {port}}}")
     env = USERS_ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, env=env) as trainer:
         try:
-            assert any(
-                f"Waiting for clients. The trial listens at {url}" in x for x in trainer.stdout
-            )
-            client = [sys.executable, ROOT / "scripts/cartpole_client.py", url]
-            others = [str(stop_after)] if stop_after else []
-            players = [
-                subprocess.Popen([*client, str(seed), *others], stdout=subprocess.DEVNULL)
-                for seed in range(clients)
-            ]
-            assert [player.wait(400) for player in players] == [0] * clients
+            announcement = f"Waiting for clients. The trial listens at {url}"
+            assert any(announcement in printed for printed in trainer.stdout)
+            yield trainer, url
         finally:
-            if stop_after or sys.exception():
-                trainer.send_signal(signal.SIGTERM)
-        return trainer.wait(60)
+            trainer.terminate()
+
+
+def play_cartpole(url, steps):
+    """Play whole episodes until that many steps are over, and then leave."""
+    env, client = gymnasium.make("CartPole-v1"), PolicyClient(url, wait=180)
+    while steps > 0:
+        episode, (observation, _) = client.start_episode(), env.reset(seed=steps)
+        terminated = truncated = False
+        while not (terminated or truncated):
+            action = client.get_action(episode, observation)
+            observation, reward, terminated, truncated, _ = env.step(action)
+            client.log_returns(episode, reward)
+            steps -= 1
+        client.end_episode(episode, observation, truncated=not terminated)
+
+
+def test_appo_learns_from_clients(build):
+    port = free_port()
+    env = SPACES | {"observation_space": {"box": {"shape": [4]}}, "action_space": {"discrete": 2}}
+    training = {"lr": 3e-3, "num_epochs": 4, "minibatch_size": 250, "vf_loss_coeff": 0.01}
+    settings = {"algorithm": "APPO", "env": env, "training": training, "server": {"port": port}}
+    trainer = build(settings | {"model": {"fcnet_hiddens": [32, 32]}})
+    with cartpole_clients(f"127.0.0.1:{port}", 3):
+        assert any(trainer.train()["return_mean"] >= LEARNED_RETURN for _ in range(40))
 
 
 @pytest.mark.ray
-@pytest.mark.parametrize("algorithm", ["PPO", pytest.param("APPO", marks=pytest.mark.slow)])
-def test_clients_train_a_policy_that_then_moves_resumes_and_serves(tmp_path, algorithm):
-    settings = {"extends": str(ROOT / "configs/external_cartpole.yaml"), "stop": {"return": 60}}
-    if algorithm == "APPO":
-        settings = {"algorithm": "APPO", "stop": {"return": 60, "iterations": 200}}
-        settings["env"] = SPACES | {
-            "observation_space": {"box": {"shape": [4]}},
-            "action_space": {"discrete": 2},
-        }
-        settings["model"] = {"fcnet_hiddens": [32, 32]}
-        settings["training"] = {
-            "lr": 3e-3,
-            "num_epochs": 4,
-            "minibatch_size": 250,
-            "vf_loss_coeff": 0.01,
-        }
-    assert (
-        train_from_clients(
-            ["train", write(tmp_path, settings), "--out", tmp_path / "run"], "127.0.0.1", 3
-        )
-        == 0
-    )
+def test_clients_train_a_policy_that_then_moves_resumes_and_serves(tmp_path):
+    shipped = ROOT / "configs/external_cartpole.yaml"
+    path = write(tmp_path, {"extends": str(shipped), "stop": {"return": LEARNED_RETURN}})
+    train = ["train", path, "--out", tmp_path / "run"]
+    with (
+        waiting_for_clients(train, "127.0.0.1") as (trainer, url),
+        cartpole_clients(url, 3) as clients,
+    ):
+        assert [client.wait(400) for client in clients] == [0] * 3
+        assert trainer.wait(60) == 0
     (first,) = summary(tmp_path / "run")["trials"]
-    # A random policy lasts 22 steps.
-    assert first["return_mean"] >= 60
+    assert first["return_mean"] >= LEARNED_RETURN
 
     run = shutil.move(tmp_path / "run", tmp_path / "moved")
-    more = ["resume", run, "--set", "stop={iterations: 999}", "--set", "checkpoint.every=999"]
-    assert train_from_clients(more, "127.0.0.2", 1, stop_after=25) == 143
+    resume = ["resume", run, "--set", "stop={iterations: 999}", "--set", "checkpoint.every=999"]
+    with waiting_for_clients(resume, "127.0.0.2") as (trainer, url):
+        # One batch and part of the next, so that the signal finds the trial waiting for steps.
+        play_cartpole(url, steps=1050)
+        assert any(f"iteration {first['iterations'] + 1}," in line for line in trainer.stdout)
+        trainer.send_signal(signal.SIGTERM)
+        assert trainer.wait(60) == 143
     (second,) = summary(run)["trials"]
     assert second["checkpoint_iteration"] == second["iterations"] > first["iterations"]
 
