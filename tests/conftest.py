@@ -1,6 +1,7 @@
 import os
 import urllib.request
 import uuid
+from contextlib import ExitStack, closing
 
 import pytest
 from hypothesis import settings
@@ -32,7 +33,8 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--framework-only"):
         items[:] = [item for item in items if "framework" in item.fixturenames]
     for item in items:
-        if "shared_ray" in item.fixturenames:
+        sampler = getattr(item, "callspec", None) and item.callspec.params.get("sampler")
+        if "shared_ray" in item.fixturenames or sampler == "rllib":
             item.add_marker(pytest.mark.ray)
 
 
@@ -48,22 +50,31 @@ def shared_ray(tmp_path_factory):
 
 
 @pytest.fixture
-def build(shared_ray, framework, tmp_path):
-    """Start a trial's algorithm in this process, from YAML settings."""
-    started = []
+def build(request, framework, tmp_path):
+    """A Trainer from YAML settings.
 
-    def build(settings, seed=0, first_iteration=0, **plan):
-        study = load(write(tmp_path, {"framework": framework} | settings))
-        spec = TrialSpec(
-            study.experiment, probe_env(study.experiment), TrialPlan(**plan), seed, first_iteration
-        )
-        started.append(backends.build(spec))
-        started[-1].study = study
-        return started[-1]
+    Where they need RLlib, it is the one inside `trainer.algorithm`, on the shared cluster.
+    """
+    with ExitStack() as stack:
 
-    yield build
-    for trainer in started:
-        trainer.stop()
+        def build(settings, seed=0, first_iteration=0, *, in_rllib=False, **plan):
+            study = load(write(tmp_path, {"framework": framework} | settings))
+            experiment, plan = study.experiment, TrialPlan(**plan)
+            spec = TrialSpec(experiment, probe_env(experiment), plan, seed, first_iteration)
+            has_callbacks = experiment.rllib.callbacks.callbacks_class
+            if in_rllib or has_callbacks or plan.env_runners or plan.sampler == "rllib":
+                assert request.node.get_closest_marker("ray"), "mark this test with `ray`"
+                request.getfixturevalue("shared_ray")
+                algorithm = backends.build(spec)
+                stack.callback(algorithm.stop)
+                trainer = algorithm.trainer
+                trainer.algorithm = algorithm
+            else:
+                trainer = stack.enter_context(closing(backends.build_trainer(spec)))
+            trainer.study = study
+            return trainer
+
+        yield build
 
 
 @pytest.fixture

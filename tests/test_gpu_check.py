@@ -13,17 +13,17 @@ from scripts.gpu_check.report import anonymous
 from tests.support import ROOT, USERS_ENVIRONMENT
 
 
-def test_an_update_equals_itself_and_a_planted_difference_fails(shared_ray, framework):
+def test_an_update_equals_itself_and_a_planted_difference_fails(framework):
     case = "convolutional PPO"
     trainer = update.build(case, framework)
     try:
         recorded = update.record(trainer)
         same = update.replay(trainer, recorded)
         larger_steps = update.replay(trainer, recorded, lr=1.1 * update.LEARNING_RATE)
-        recorded.batch.arrays["advantages"] *= 2
+        recorded.batch.columns["advantages"] *= 2
         larger_gradients = update.replay(trainer, recorded)
     finally:
-        trainer.stop()
+        trainer.close()
     assert max(same.values()) < 1e-3 and steps.judge_updates({case: same})
     assert larger_steps["weights"] == pytest.approx(0.1, abs=0.05)
     for part, distances in {"weights": larger_steps, "gradients": larger_gradients}.items():

@@ -1,22 +1,25 @@
-"""All that the rest of the program knows of a back end."""
+"""What the trainer and the rollout worker need from a framework, and what a trial needs of them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from harness.algorithms.minibatches import TrainBatch
+from harness import seeding
+from harness.algorithms.minibatches import Minibatches, TrainBatch
 from harness.config import Experiment
 from harness.envs.spec import EnvLayout
 from harness.errors import ConfigError
 from harness.plan import TrialPlan
 from harness.runs.checkpoint import Arrays, Snapshot
 from harness.sampling.actor import Actor
+from harness.sampling.rollout import Columns
 
 LOSS_STATS = ("total_loss", "policy_loss", "vf_loss", "entropy", "kl")
+"""What every loss function returns, in order."""
 
 
 @dataclass(frozen=True)
@@ -28,39 +31,100 @@ class TrialSpec:
     plan: TrialPlan
     seed: int
     first_iteration: int = 0
-    """How many iterations it had done when this process took it up."""
+    """How many iterations the trial had done when this process started it."""
     channel: str | None = None
-    """Where its processes post what they are doing."""
+    """The key under which its processes report their activity to the driver."""
 
     def __deepcopy__(self, memo: Any) -> "TrialSpec":
         # RLlib copies its config, with this inside, several times for each policy.
         return self
 
-    def rng(self, *purpose: int) -> np.random.Generator:
-        """A stream of its own for each purpose, so that no two seeds or runners share one."""
-        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=purpose))
+    def rng(self, *stream: int) -> np.random.Generator:
+        return seeding.generator(self.seed, *stream)
 
-    def fresh_rng(self, *purpose: int, faults: int = 0) -> np.random.Generator:
-        """The same, but new after a resume or a fault, so that no episode is played again."""
-        is_first = not (self.first_iteration or faults)
-        return self.rng(*purpose, *(() if is_first else (self.first_iteration, faults)))
+    def fresh_rng(self, *stream: int, faults: int = 0) -> np.random.Generator:
+        """Like `rng`, but different after each resume and fault, so that no episode is replayed."""
+        is_first_start = not (self.first_iteration or faults)
+        return self.rng(*stream, *(() if is_first_start else (self.first_iteration, faults)))
+
+    def initial_weights_rng(self, policy: str) -> np.random.Generator:
+        return self.rng(seeding.Stream.INITIAL_WEIGHTS, list(self.layout.policies).index(policy))
 
 
-@contextmanager
-def explain_weight_mismatch(policy: str) -> Iterator[None]:
-    """Around the loading of stored weights."""
-    try:
-        yield
-    except (ValueError, RuntimeError, KeyError) as error:
-        raise ConfigError(
-            f"The stored weights of policy {policy} do not fit its model, so the model's code or "
-            f"settings or the environment's spaces have changed: {error!s:.400}"
-        ) from None
+class Coefficients(NamedTuple):
+    """The settings of an update that change during training."""
+
+    lr: float
+    entropy: float
+    kl: float
+
+
+class Learner(Protocol):
+    """One policy's network and optimiser, and for APPO its target network."""
+
+    @property
+    def has_dropout(self) -> bool:
+        """Whether the model has dropout that the learner keeps switched off."""
+
+    def evaluate(self, batch: TrainBatch) -> Columns:
+        """The VALUES of the rows, and for APPO their TARGET_LOGP and TARGET_LOGITS."""
+
+    def update(
+        self, batch: TrainBatch, minibatches: Minibatches, coefficients: Coefficients
+    ) -> dict[str, float]:
+        """Take a gradient step on each minibatch, and return the means of LOSS_STATS."""
+
+    def gradient_steps(self) -> int:
+        """A running count. Another thread may read it during `update`."""
+
+    def update_target(self, tau: float) -> None: ...
+
+    def device(self) -> str:
+        """Where the weights are: `cpu` or `gpu:0`."""
+
+    def get_weights(self) -> Arrays: ...
+
+    def get_state(self) -> dict[str, Arrays]:
+        """The `weights`, the `optimizer` and, for APPO, the `target`."""
+
+    def set_state(self, state: dict[str, Arrays]) -> None:
+        """Only the `weights` are required."""
+
+
+class InferenceModel(Protocol):
+    """One policy's network, for acting."""
+
+    def set_weights(self, weights: Arrays) -> None:
+        """Its actors use the new weights from then on."""
+
+    def make_actor(self, rng: np.random.Generator) -> Actor: ...
+
+    def to_onnx(self, path: Path) -> None:
+        """From `rows` and `state_in_N` to `logits` and `state_out_N`, for any number of agents."""
+
+
+class Backend(Protocol):
+    """A framework. Each one's backend.py is a module with these functions."""
+
+    def limit_resources(self, plan: TrialPlan) -> None:
+        """Keep this process to the threads and GPU memory that the plan allows."""
+
+    def seed(self, seed: int) -> None: ...
+
+    def acting(self) -> AbstractContextManager[None]:
+        """A context for the forward passes of sampling."""
+
+    def build_inference_model(self, spec: TrialSpec, policy: str) -> InferenceModel:
+        """On the CPU."""
+
+    def build_policy(self, spec: TrialSpec, policy: str) -> tuple[Learner, InferenceModel]:
+        """A learner on the planned device, and a model for a worker in the same process."""
 
 
 class Algorithm(Protocol):
-    def train(self) -> dict[str, Any]:
-        """Sample one batch, learn from it, and report."""
+    """What a Tune trial runs: a Trainer inside RLlib's Algorithm."""
+
+    def train(self) -> dict[str, Any]: ...
 
     def snapshot(self) -> Snapshot: ...
 
@@ -69,37 +133,13 @@ class Algorithm(Protocol):
     def stop(self) -> None: ...
 
 
-class InferenceModel(Protocol):
-    """One policy's network, outside any algorithm."""
-
-    def load(self, weights: Arrays) -> None: ...
-
-    def actor(self) -> Actor: ...
-
-    def to_onnx(self, path: Path) -> None:
-        """From `rows` and `state_in_N` to `logits` and `state_out_N`, for any number of agents."""
-
-
-class PolicyLearner(Protocol):
-    """One policy's network, optimiser and RLlib loss."""
-
-    def fit(self, batch: TrainBatch, minibatches: Sequence[np.ndarray]) -> dict[str, float]:
-        """Take a gradient step on each minibatch, and return the means of LOSS_STATS."""
-
-    def gradient_steps(self) -> int:
-        """A count that rises with each. Another thread may ask while `fit` runs."""
-
-    def set_coefficients(self, lr: float, entropy: float, kl: float) -> None: ...
-
-    def update_target(self, tau: float) -> None: ...
-
-    def device(self) -> str:
-        """Where the weights are: `cpu` or `gpu:0`."""
-
-    def weights(self) -> Arrays:
-        """What a runner needs in order to act."""
-
-    def export(self) -> dict[str, Arrays]:
-        """The `weights`, the `optimizer` and, for APPO, the `target`."""
-
-    def load(self, parts: dict[str, Arrays]) -> None: ...
+@contextmanager
+def explain_weight_mismatch(policy: str) -> Iterator[None]:
+    """Turn a mismatch while loading weights into a ConfigError that names the policy."""
+    try:
+        yield
+    except (ValueError, RuntimeError, KeyError) as error:
+        raise ConfigError(
+            f"The stored weights of policy {policy} do not fit its model, so the model's code or "
+            f"settings or the environment's spaces have changed: {error!s:.400}"
+        ) from None

@@ -1,14 +1,18 @@
-"""A trial's counters and recent returns."""
+"""A trial's counters and recent returns, and the numbers that an iteration reports."""
 
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from harness.algorithms.interfaces import TrialSpec
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
+from harness.sampling.rollout import VALUE_TARGETS, VALUES, Rollout
 
 
 @dataclass
 class TrainingMetrics:
+    """The field names are stored in checkpoints."""
+
     env_steps: int = 0
     agent_steps: int = 0
     agent_steps_trained: int = 0
@@ -16,15 +20,13 @@ class TrainingMetrics:
     uncredited_rewards: int = 0
     recent: list[Episode] = field(default_factory=list)
 
-    def add(self, episode_stats: EpisodeStats, window: int) -> None:
-        """As in RLlib, the recent episodes are the newest `window`, or this batch's if more."""
-        self.env_steps += episode_stats.env_steps
-        self.agent_steps += episode_stats.agent_steps
-        self.episodes += len(episode_stats.episodes)
-        self.uncredited_rewards += int(episode_stats.uncredited_rewards)
-        self.recent = (self.recent + episode_stats.episodes)[
-            -max(window, len(episode_stats.episodes)) :
-        ]
+    def add(self, stats: EpisodeStats, window: int) -> None:
+        """As in RLlib, the recent episodes are the newest `window`, or all of these if more."""
+        self.env_steps += stats.env_steps
+        self.agent_steps += stats.agent_steps
+        self.episodes += len(stats.episodes)
+        self.uncredited_rewards += int(stats.uncredited_rewards)
+        self.recent = (self.recent + stats.episodes)[-max(window, len(stats.episodes)) :]
 
     def counters(self) -> dict[str, int]:
         return {name: value for name, value in vars(self).items() if name != "recent"}
@@ -38,15 +40,24 @@ class TrainingMetrics:
         return cls(**{**stored, "recent": [Episode(**each) for each in stored["recent"]]})
 
 
-def means(episodes: list[Episode], policies: list[str]) -> dict[str, Any]:
-    """The mean return and length, with each policy's part of the return."""
+def episode_means(episodes: list[Episode], spec: TrialSpec) -> dict[str, Any]:
+    """The mean return and length, each policy's return, and the score: that of those that learn."""
+    policies = spec.layout.all_policies
     if not episodes:
-        return {"return_mean": None, "policies": {name: {} for name in policies}}
+        return {"return_mean": None, "policies": {name: {} for name in policies}, "score": None}
+    returns = {name: fmean(each.returns.get(name, 0.0) for each in episodes) for name in policies}
+    learning = [n for n in spec.layout.policies if spec.experiment.settings_of(n).trainable]
     return {
         "return_mean": fmean(episode.total for episode in episodes),
         "episode_len_mean": fmean(episode.length for episode in episodes),
-        "policies": {
-            name: {"return_mean": fmean(episode.returns.get(name, 0.0) for episode in episodes)}
-            for name in policies
-        },
+        "policies": {name: {"return_mean": value} for name, value in returns.items()},
+        "score": sum(returns[name] for name in learning),
     }
+
+
+def explained_variance(rollout: Rollout) -> dict[str, float]:
+    """The share of the value targets' variance that the critic predicts, if they vary."""
+    targets, values = rollout.columns[VALUE_TARGETS], rollout.columns[VALUES]
+    if variance := float(targets.var()):
+        return {"vf_explained_var": 1 - float((targets - values).var()) / variance}
+    return {}

@@ -1,74 +1,68 @@
-"""Lays columns out as RLlib's losses expect them, and draws the minibatches."""
+"""Lays a rollout out for the learner, and draws minibatches that all have the same shape."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from harness.config import Training
-from harness.sampling import rollout as c
+from harness.sampling.rollout import Columns, Rollout
 
-TRACE_STEPS = 50
-"""Rows in each stretch that V-trace runs over for a feed-forward policy, as in RLlib."""
+
+class Minibatches(NamedTuple):
+    """The first axis of both arrays is the gradient step."""
+
+    indices: np.ndarray
+    """Which of the batch's rows, or sequences, each step takes."""
+    weights: np.ndarray
+    """Each row's weight in that step's loss: 1, or 0 for padding."""
 
 
 @dataclass(frozen=True)
 class TrainBatch:
-    """Minibatches are drawn along the first axis, whose units are rows or padded sequences."""
+    """The columns' first axis is rows. For a recurrent policy it is sequences, and then time."""
 
-    arrays: dict[str, np.ndarray]
-    seq_lens: np.ndarray | None
-    """None if the units are rows. Otherwise the arrays' second axis is time."""
+    columns: Columns
+    mask: np.ndarray
+    """Which rows are real. The others pad a sequence."""
     states: list[np.ndarray]
-    rows: int
+    """The recurrent state going into each sequence."""
 
-    def minibatches(self, training: Training, rng: np.random.Generator) -> list[np.ndarray]:
-        """The units of each gradient step. An epoch uses every unit once."""
-        units = len(self.arrays[c.REWARDS])
-        count = min(units, math.ceil(self.rows / (training.minibatch_size or self.rows)))
-        order, steps = rng.permutation(units), []
+    @classmethod
+    def of(cls, rollout: Rollout) -> "TrainBatch":
+        if rollout.seq_lens is None:
+            return cls(rollout.columns, np.ones(len(rollout), bool), [])
+        lengths, time = rollout.seq_lens[:, None], np.arange(rollout.seq_lens.max())
+        # Padding repeats the last row. The loss ignores it, but BatchNorm would count zeros.
+        rows = np.cumsum(lengths, axis=0) - lengths + np.minimum(time, lengths - 1)
+        columns = {key: values.take(rows, axis=0) for key, values in rollout.columns.items()}
+        return cls(columns, time < lengths, rollout.states)
+
+    def minibatches(self, training: Training, rng: np.random.Generator) -> Minibatches:
+        """An epoch uses each row once. Where they do not divide evenly, repeats fill the gaps."""
+        total, count = len(self.mask), self._minibatch_count(training.minibatch_size)
+        size = math.ceil(total / count)
+        order, epochs = rng.permutation(total), []
         for epoch in range(training.num_epochs):
             if epoch and training.shuffle_batch_per_epoch:
-                order = rng.permutation(units)
-            steps += np.array_split(order, count)
-        return steps
+                order = rng.permutation(total)
+            epochs.append(np.resize(order, (size, count)).T)
+        indices = np.ascontiguousarray(np.concatenate(epochs))
+        is_repeat = total <= np.arange(size * count).reshape(size, count).T
+        weights = self.mask[indices].astype(np.float32)
+        weights[np.tile(is_repeat, (training.num_epochs, 1))] = 0
+        return Minibatches(indices, weights)
 
+    def split(self, max_rows: int | None) -> Iterator["TrainBatch"]:
+        """Consecutive parts of about so many real rows."""
+        size = math.ceil(len(self.mask) / self._minibatch_count(max_rows))
+        for start in range(0, len(self.mask), size):
+            part = slice(start, start + size)
+            columns = {key: values[part] for key, values in self.columns.items()}
+            yield TrainBatch(columns, self.mask[part], [state[part] for state in self.states])
 
-def for_ppo(columns: c.Columns) -> TrainBatch:
-    rows = dict(columns.rows)
-    advantages = rows[c.ADVANTAGES]
-    rows[c.ADVANTAGES] = (advantages - advantages.mean()) / max(1e-4, advantages.std())
-    if columns.seq_lens is None:
-        return TrainBatch(rows, None, [], len(columns))
-    return _in_sequences(rows, columns.seq_lens, columns.states)
-
-
-def for_appo(columns: c.Columns, gamma: float) -> TrainBatch:
-    """RLlib's V-trace knows only terminations: it bootstraps a truncated or cut trajectory from
-    padding, or from another agent's rows. So every stretch is made to stand alone, by adding the
-    discounted next value to its last reward and marking that row terminal."""
-    rows, count = dict(columns.rows), len(columns)
-    ends = rows[c.ENDS].copy()
-    if columns.seq_lens is None:
-        # TensorFlow's loss has no mask for this case, so the last stretch is filled with real rows.
-        places = np.arange(math.ceil(count / TRACE_STEPS) * TRACE_STEPS) % count
-        rows = {key: values[places.reshape(-1, TRACE_STEPS)] for key, values in rows.items()}
-        ends = rows[c.ENDS]
-        ends[:, -1] = True
-    else:
-        ends[np.cumsum(columns.seq_lens) - 1] = True
-    rows[c.REWARDS] = rows[c.REWARDS] + np.float32(gamma) * rows[c.NEXT_VALUES] * ends
-    rows[c.TERMINATED] = ends
-    if columns.seq_lens is None:
-        return TrainBatch(rows, np.full(len(ends), TRACE_STEPS, np.int32), [], count)
-    return _in_sequences(rows, columns.seq_lens, columns.states)
-
-
-def _in_sequences(
-    rows: dict[str, np.ndarray], lengths: np.ndarray, states: list[np.ndarray]
-) -> TrainBatch:
-    # Padding repeats the last row. The losses mask it, but BatchNorm would count zeros.
-    starts = np.cumsum(lengths) - lengths
-    places = starts[:, None] + np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
-    arrays = {key: values[places] for key, values in rows.items()}
-    return TrainBatch(arrays, lengths.astype(np.int32), states, int(lengths.sum()))
+    def _minibatch_count(self, max_rows: int | None) -> int:
+        rows = int(self.mask.sum())
+        return min(len(self.mask), math.ceil(rows / (max_rows or rows)))

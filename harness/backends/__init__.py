@@ -1,14 +1,15 @@
-"""An experiment and a plan in, an RLlib algorithm out. This file imports no framework."""
+"""Builds a trial's models, learners and trainer on its framework. This file imports none."""
 
 import importlib
 import os
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
-
 from harness import environ, invocation, usercode
-from harness.algorithms.interfaces import Algorithm, InferenceModel, TrialSpec
+from harness.algorithms.interfaces import Algorithm, Backend, InferenceModel, TrialSpec
+from harness.algorithms.rollout_worker import RolloutWorker, seed_everything
+from harness.algorithms.runners import Runners
+from harness.algorithms.trainer import Trainer
 from harness.config.settings import Framework
 from harness.errors import ConfigError
 
@@ -50,18 +51,37 @@ def variables(framework: Framework) -> AbstractContextManager[Any]:
     return environ.updated(ENVIRONMENT[framework])
 
 
-def load_network(spec: TrialSpec, policy: str, rng: np.random.Generator) -> InferenceModel:
-    network: InferenceModel = _module(spec, "inference").Standalone(spec, policy, rng)
-    return network
-
-
 def build(spec: TrialSpec) -> Algorithm:
-    """Start a trial's algorithm in this process."""
+    """Start a trial in this process, as an RLlib Algorithm with the plan's runners."""
     os.environ.update(ENVIRONMENT[spec.experiment.framework])
-    trainer: Algorithm = _module(spec, "algorithm").build(spec)
-    return trainer
+    _backend(spec).limit_resources(spec.plan)
+    algorithm: Algorithm = _import(f"rllib.{spec.experiment.framework}.algorithm").build(spec)
+    return algorithm
 
 
-def _module(spec: TrialSpec, name: str) -> Any:
+def build_trainer(spec: TrialSpec) -> Trainer:
+    """A trainer that needs no Ray cluster, so has no remote runners, callbacks or connectors."""
+    rllib = spec.experiment.rllib
+    if spec.plan.env_runners or spec.plan.sampler == "rllib" or rllib.callbacks.callbacks_class:
+        raise ValueError("Remote runners, callbacks and RLlib's sampler need `build`.")
+    os.environ.update(ENVIRONMENT[spec.experiment.framework])
+    backend, learners, models = _backend(spec), {}, {}
+    backend.limit_resources(spec.plan)
+    seed_everything(spec.seed, backend)  # A custom model draws its weights from the global ones.
+    for name in spec.layout.policies:
+        learners[name], models[name] = backend.build_policy(spec, name)
+    return Trainer(spec, learners, Runners(spec, RolloutWorker(spec, backend, models)))
+
+
+def build_inference_model(spec: TrialSpec, policy: str) -> InferenceModel:
+    return _backend(spec).build_inference_model(spec, policy)
+
+
+def _backend(spec: TrialSpec) -> Backend:
+    backend: Backend = _import(f"{spec.experiment.framework}.backend")
+    return backend
+
+
+def _import(module: str) -> Any:
     with usercode.importing_quickly():
-        return importlib.import_module(f"harness.backends.{spec.experiment.framework}.{name}")
+        return importlib.import_module(f"{__name__}.{module}")

@@ -1,6 +1,6 @@
 """Scores trained policies, beside random ones on the same episodes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import fmean
@@ -17,12 +17,9 @@ from harness.inference import loading
 from harness.inference.loading import LoadedPolicies
 from harness.inference.video import VideoRecorder
 from harness.runs.reader import Location
-from harness.sampling.actor import Actor, ActorOutput, Extras
-from harness.sampling.collector import LONGEST_EPISODE
-from harness.sampling.rollout_buffer import RolloutBuffer
+from harness.sampling.actor import Actor, RandomActor
+from harness.sampling.collector import MAX_EPISODE_STEPS, Collector, greedy_in_evaluation
 from harness.seeding import seeded_globally
-from harness.spaces.actions import ActionCodec
-from harness.spaces.masks import MASK
 
 _CHANGEABLE = ("env.args", "env.source", "model.custom", ".model.custom", ".fixed")
 
@@ -65,14 +62,14 @@ def _evaluate(
             "name one in Python: --set env.source=FILE.py:NAME"
         )
     seeds, rng = range(seed, seed + episodes), np.random.default_rng(seed)
-    chance = {
+    random_actors = {
         name: RandomActor(policy.actions, rng)
         for name, policy in trained.layout.policies.items()
         if trained.experiment.settings_of(name).trainable
     }
     with usercode.blamed_on("The environment or the model raised an exception."):
         played = _play(trained, trained.actors, seeds, explore, recorder)
-        baseline = _play(trained, trained.actors | chance, seeds, explore, None)
+        baseline = _play(trained, trained.actors | random_actors, seeds, explore, None)
     return {
         **trained.origin,
         "episodes": episodes,
@@ -92,20 +89,6 @@ def interval(values: Sequence[float]) -> list[float] | None:
     return [fmean(values) - float(half), fmean(values) + float(half)]
 
 
-class RandomActor:
-    initial_state: Sequence[np.ndarray] = ()
-
-    def __init__(self, actions: ActionCodec, rng: np.random.Generator) -> None:
-        self._actions, self._rng = actions, rng
-
-    def act(
-        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
-    ) -> ActorOutput:
-        unused = np.zeros(len(rows), np.float32)
-        actions = self._actions.random(len(rows), self._rng, extras.get(MASK))
-        return ActorOutput(actions, unused, unused, unused, ())
-
-
 def _play(
     trained: LoadedPolicies,
     actors: Mapping[str, Actor],
@@ -115,54 +98,38 @@ def _play(
 ) -> EpisodeStats:
     experiment = trained.experiment
     (env,) = [recorder.open_env(experiment)] if recorder else make_envs(experiment, [0])
-    tracks = {
-        name: RolloutBuffer.of(actor, experiment.settings_of(name), explore=explore, record=False)
-        for name, actor in actors.items()
-    }
     vector_env = MultiAgentVectorEnv(
         [env], trained.layout, experiment, normalizers=trained.normalizers()
     )
+    greedy = () if explore else greedy_in_evaluation(experiment, actors)
+    collector = Collector(vector_env, actors, experiment, greedy=greedy)
     with closing(vector_env):
         for seed in seeds:
             with seeded_globally(seed):
                 vector_env.reset(0, seed)
-                is_filmed = recorder and seed == seeds[0]
-                _episode(
-                    vector_env,
-                    tracks,
-                    lambda: recorder.add(env) if recorder and is_filmed else None,  # noqa: B023
-                )
+                for _ in range(MAX_EPISODE_STEPS):
+                    if recorder and seed == seeds[0]:
+                        recorder.add(env)
+                    if collector.step(np.ones(1, bool)):
+                        break
+                else:
+                    raise EnvError(f"An episode has not ended in {MAX_EPISODE_STEPS:,} steps.")
+                vector_env.poll()  # Nobody acts on the final observations.
     return vector_env.episode_stats
 
 
-def _episode(
-    vector_env: MultiAgentVectorEnv, tracks: dict[str, RolloutBuffer], look: Callable[[], None]
-) -> None:
-    for _ in range(LONGEST_EPISODE):
-        look()
-        orders = {}
-        for name, timesteps in vector_env.poll().items():
-            tracks[name].receive(timesteps)
-            if order := tracks[name].advance(np.ones(1, bool)):
-                orders[name] = order
-        if vector_env.step([0], orders):
-            vector_env.poll()
-            return
-    raise EnvError(f"An episode has not ended in {LONGEST_EPISODE:,} steps.")
-
-
 def _scores(episode_stats: EpisodeStats, trained: LoadedPolicies) -> dict[str, Any]:
-    def summed(returns: list[float]) -> dict[str, Any]:
+    def summarise(returns: list[float]) -> dict[str, Any]:
         return {
             "return_mean": fmean(returns),
             "return_interval": interval(returns),
             "returns": returns,
         }
 
-    return summed([episode.total for episode in episode_stats.episodes]) | {
+    return summarise([episode.total for episode in episode_stats.episodes]) | {
         "episode_len_mean": fmean(episode.length for episode in episode_stats.episodes),
         "policies": {
-            name: summed([episode.returns.get(name, 0.0) for episode in episode_stats.episodes])
+            name: summarise([episode.returns.get(name, 0.0) for episode in episode_stats.episodes])
             for name in trained.layout.all_policies
         },
         "info": episode_stats.info_means(),

@@ -86,14 +86,13 @@ class _OnnxActor:
     ) -> None:
         self._graph = run_policy.open_graph(folder / policy["onnx"])
         self.initial_state = [np.array(part, np.float32) for part in policy["initial_state"]]
-        self._choose = ActionSampler(layout.actions, rng)
+        self._sample = ActionSampler(layout.actions, rng)
 
     def act(
         self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
     ) -> ActorOutput:
         logits, *after = run_policy.run_graph(self._graph, rows, state)
-        no_values = np.zeros(len(rows), np.float32)
-        return ActorOutput(*self._choose(logits, explore, extras.get(MASK)), no_values, after)
+        return ActorOutput(*self._sample(logits, explore, extras.get(MASK)), after)
 
 
 def _write(trained: LoadedPolicies, folder: Path) -> dict[str, float]:

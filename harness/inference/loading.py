@@ -54,8 +54,11 @@ def load(
     overrides: Sequence[str] = (),
     with_env: ExitStack | None = None,
 ) -> LoadedPolicies:
-    """`with_env` lasts as long as the environment is used. Without it, the environment is left
-    alone, and need not be here, if the checkpoint describes its spaces."""
+    """Load a checkpoint's policies.
+
+    A caller that will play the environment passes `with_env`, and keeps it open meanwhile.
+    Otherwise the environment is not built, and need not exist, if the checkpoint has its spaces.
+    """
     run, name, stored = open_checkpoint(location, trial, iteration)
     snapshot = checkpoint.read(stored.path)
     experiment = run.experiment_of(name, snapshot.metadata.get("params"), overrides)
@@ -74,25 +77,32 @@ def load(
             with missing_data_named(run.plan.get("data", {}), experiment) as missing:
                 layout = probe_env(experiment)
             warnings += (
-                missing + sources.warnings(run.path) + layout.notes + _held_to(layout, snapshot)
+                missing
+                + sources.warnings(run.path)
+                + layout.notes
+                + _match_checkpoint(layout, snapshot)
             )
-        spec, networks = TrialSpec(experiment, layout, TrialPlan(), 0), {}
-        for number, policy in enumerate(layout.policies):
-            rng = np.random.default_rng(None if seed is None else [seed, number])
+        spec, networks, actors = (
+            TrialSpec(experiment, layout, TrialPlan(), 0),
+            {},
+            dict[str, Actor](),
+        )
+        for number, (policy, spaces) in enumerate(layout.policies.items()):
             with usercode.blamed_on("The model raised an exception."):
-                networks[policy] = backends.load_network(spec, policy, rng)
+                networks[policy] = backends.build_inference_model(spec, policy)
             with explain_weight_mismatch(policy):
-                networks[policy].load(snapshot.policies[policy]["weights"])
+                networks[policy].set_weights(snapshot.policies[policy]["weights"])
+            rng = np.random.default_rng(None if seed is None else [seed, number])
+            actors[policy] = _ZeroCriticInput(
+                networks[policy].make_actor(rng), spaces.critic_inputs
+            )
     origin = {"run": str(location), "trial": name, "iteration": snapshot.iteration}
     origin["checkpoint"] = str(Path(stored.path).relative_to(run.path))
-    blind = {n: replace(policy, critic_inputs=0) for n, policy in layout.policies.items()}
+    without_critics = {n: replace(policy, critic_inputs=0) for n, policy in layout.policies.items()}
     return LoadedPolicies(
         experiment,
-        replace(layout, policies=blind, state=None),
-        {
-            n: _ZeroCriticInput(each.actor(), layout.policies[n].critic_inputs)
-            for n, each in networks.items()
-        },
+        replace(layout, policies=without_critics, state=None),
+        actors,
         {
             policy: RunningMeanStd.from_arrays(snapshot.policies[policy]["normalizer"])
             for policy in layout.policies
@@ -104,7 +114,7 @@ def load(
     )
 
 
-def _held_to(layout: EnvLayout, snapshot: checkpoint.Snapshot) -> list[str]:
+def _match_checkpoint(layout: EnvLayout, snapshot: checkpoint.Snapshot) -> list[str]:
     """Check the environment's layout against the one that was trained on."""
     notes = []
     for name, policy in layout.policies.items():
@@ -118,7 +128,7 @@ def _held_to(layout: EnvLayout, snapshot: checkpoint.Snapshot) -> list[str]:
 
 
 class _ZeroCriticInput:
-    """Gives a central critic zeros to look at. Its values are not used."""
+    """Feeds zeros to a central critic, whose input only training has, and no action depends on."""
 
     def __init__(self, actor: Actor, size: int) -> None:
         self._actor, self._size, self.initial_state = actor, size, actor.initial_state

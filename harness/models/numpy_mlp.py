@@ -1,22 +1,16 @@
-"""Acts with a built-in network of dense layers alone, in NumPy.
+"""Acts in NumPy, for a built-in network that has only dense layers.
 
-A step has few rows, so a call into a framework costs several times what the arithmetic does.
+A step has few rows, so a call into a framework would cost several times what the arithmetic does.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from harness.config import Model
-from harness.envs.spec import PolicySpaces
-from harness.envs.vector.global_state import VIEW
-from harness.models.spec import InputSplit
+from harness.models.layers import Weights
+from harness.models.spec import POLICY, NetworkSpec
 from harness.sampling.actor import ActionSampler, ActorOutput, Extras
 from harness.spaces.masks import MASK
-
-Layer = tuple[np.ndarray, np.ndarray]
-"""A kernel, inputs by outputs, and a bias."""
 
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "tanh": np.tanh,
@@ -27,45 +21,33 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-class DenseWeights(NamedTuple):
-    towers: list[list[Layer]]
-    """The policy's layers, then the value's unless they are shared."""
-    policy_head: Layer
-    value_head: Layer
-    log_std: np.ndarray | None
+class NumpyMlp:
+    """The policy's tower and head. Acting needs no value."""
 
+    def __init__(self, network: NetworkSpec) -> None:
+        layers = (*network.towers[POLICY].dense, network.policy_head)
+        self._activations = [_ACTIVATIONS[layer.activation] for layer in layers]
 
-def is_dense(model: Model, layout: PolicySpaces) -> bool:
-    is_plain = InputSplit.of(layout, model, for_value=False).is_plain
-    return is_plain and not (model.custom or model.use_lstm)
+    def set_weights(self, layers: Sequence[Weights], log_std: np.ndarray | None) -> None:
+        self._layers, self._log_std = layers, log_std
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        for (kernel, bias), activate in zip(self._layers, self._activations, strict=True):
+            rows = rows @ kernel
+            rows += bias
+            rows = activate(rows)
+        if self._log_std is None:
+            return rows
+        return np.hstack([rows, np.tile(self._log_std, (len(rows), 1))])
 
 
 class NumpyMlpActor:
     initial_state: Sequence[np.ndarray] = ()
-    weights: DenseWeights
 
-    def __init__(self, model: Model, layout: PolicySpaces, rng: np.random.Generator) -> None:
-        self._activate = _ACTIVATIONS[model.fcnet_activation]
-        self._choose = ActionSampler(layout.actions, rng)
+    def __init__(self, mlp: NumpyMlp, sampler: ActionSampler) -> None:
+        self._mlp, self._sample = mlp, sampler
 
     def act(
         self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
     ) -> ActorOutput:
-        towers, policy_head, value_head, log_std = self.weights
-        features: list[np.ndarray] = []
-        for tower in towers:
-            hidden = np.hstack([rows, extras[VIEW]]) if features and VIEW in extras else rows
-            for layer in tower:
-                hidden = self._activate(_through(layer, hidden))
-            features.append(hidden)
-        logits = _through(policy_head, features[0])
-        if log_std is not None:
-            logits = np.hstack([logits, np.tile(log_std, (len(rows), 1))])
-        values = _through(value_head, features[-1])[:, 0]
-        return ActorOutput(*self._choose(logits, explore, extras.get(MASK)), values, ())
-
-
-def _through(layer: Layer, rows: np.ndarray) -> np.ndarray:
-    result = rows @ layer[0]
-    result += layer[1]
-    return result
+        return ActorOutput(*self._sample(self._mlp(rows), explore, extras.get(MASK)))

@@ -1,108 +1,229 @@
-"""The built-in network's shape, which both frameworks follow."""
+"""The built-in network as data. TensorFlow, PyTorch and the NumPy actor are all built from it."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from harness.config import Model
 from harness.envs.spec import PolicySpaces
+from harness.models.layers import Conv, Dense, Layer, Lstm, Weights
 from harness.spaces.encoders import Image, RepeatedSpan
 from harness.spaces.masks import MASK
 
-HIDDEN_GAIN, HEAD_GAIN = 1.0, 0.01
+HEAD_GAIN = 0.01
 ATTENTION_HEADS = 4
+POLICY, VALUE = "policy", "value"
+"""The names of the towers. PyTorch's checkpoints have them in their keys."""
 
 
 @dataclass(frozen=True)
-class Convolution:
-    """Padded by half the kernel on each side."""
-
-    channels: int
-    kernel: int
-    stride: int
-
-    def side_after(self, side: int) -> int:
-        return (side + 2 * (self.kernel // 2) - self.kernel) // self.stride + 1
-
-
-def convolutions(model: Model, image: Image) -> list[Convolution]:
-    """The user's filters, or else as many as bring the image down to 8 pixels a side or fewer."""
-    if model.conv_filters:
-        return [Convolution(*layer) for layer in model.conv_filters]
-    side = max(image.sides)
-    layers = [Convolution(16, 7, 4) if side >= 64 else Convolution(16, 3, 2)]
-    while (side := layers[-1].side_after(side)) > 8:
-        layers.append(Convolution(min(64, 2 * layers[-1].channels), 3, 2))
-    return layers
-
-
-@dataclass(frozen=True)
-class InputSplit:
-    """How a tower splits its row.
-
-    With attention, each item of a list is embedded by two layers that also see the row's other
-    parts. Each head takes a mean of the embeddings, weighted by a softmax of learned scores over
-    the filled places. The means join the other parts, with the share of places that are filled.
-    """
-
-    size: int
-    images: tuple[Image, ...]
-    lists: tuple[RepeatedSpan, ...]
-    spans: tuple[slice, ...]
-    """The plain numbers."""
+class ConvEncoderSpec:
+    image: Image
+    layers: tuple[Conv, ...]
 
     @classmethod
-    def of(cls, layout: PolicySpaces, model: Model, *, for_value: bool) -> "InputSplit":
-        codec, size = layout.observations, layout.size + layout.critic_inputs * for_value
-        lists = codec.lists if model.encoder == "attention" else ()
-        parts: list[Image | RepeatedSpan] = [*codec.images, *lists]
-        taken = [(part.start, part.stop) for part in parts]
-        # A mask follows the order of the list, which must not reach the value.
-        if lists and layout.masked and (mask := codec.span_of(MASK)):
-            taken.append((mask.start, mask.stop))
-        edges = [0, *(edge for span in sorted(taken) for edge in span), size]
-        spans = [slice(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]
-        return cls(size, codec.images, lists, tuple(spans))
+    def of(cls, image: Image, model: Model) -> "ConvEncoderSpec":
+        channels, sides = image.shape[0 if image.channels_first else 2], tuple(image.sides)
+        layers = []
+        for filters, kernel, stride in model.conv_filters or _default_filters(max(sides)):
+            layers.append(Conv(channels, sides, filters, kernel, stride, model.conv_activation))
+            channels, sides = filters, layers[-1].output_sides
+        return cls(image, tuple(layers))
 
     @property
-    def is_plain(self) -> bool:
-        return not (self.images or self.lists)
+    def width(self) -> int:
+        return self.layers[-1].outputs * math.prod(self.layers[-1].output_sides)
+
+
+def _default_filters(side: int) -> Iterator[tuple[int, int, int]]:
+    """Enough layers to bring the longer side down to 8 pixels or fewer."""
+    filters, kernel, stride = (16, 7, 4) if side >= 64 else (16, 3, 2)
+    yield filters, kernel, stride
+    while (side := math.ceil(side / stride)) > 8:
+        filters, kernel, stride = min(64, 2 * filters), 3, 2
+        yield filters, kernel, stride
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """Pools a Repeated list as a set.
+
+    Two layers embed each item together with the rest of the observation. Each attention head is a
+    mean of the embeddings, weighted by a softmax of learned scores over the items that are present.
+    """
+
+    items: RepeatedSpan
+    from_item: Dense
+    from_own: Dense
+    deeper: Dense
+    score: Dense
+    activation: str
+
+    @classmethod
+    def of(cls, items: RepeatedSpan, own_width: int, model: Model) -> "AttentionSpec":
+        size = model.attention_size
+        embedding = Dense(items.item_size, size), Dense(own_width, size), Dense(size, size)
+        return cls(items, *embedding, Dense(size, ATTENTION_HEADS), model.fcnet_activation)
+
+    @property
+    def layers(self) -> tuple[Dense, ...]:
+        return self.from_item, self.from_own, self.deeper, self.score
+
+    @property
+    def width(self) -> int:
+        return self.score.outputs * self.deeper.outputs
+
+
+@dataclass(frozen=True)
+class TowerSpec:
+    """The layers between a row of inputs and a head.
+
+    The dense layers read, side by side: each image's features, the row's other numbers, how full
+    each list is, and each list's pooled items.
+    """
+
+    input_size: int
+    conv_encoders: tuple[ConvEncoderSpec, ...]
+    vector_spans: tuple[slice, ...]
+    """The parts of the row that no convolution or attention reads."""
+    attention: tuple[AttentionSpec, ...]
+    dense: tuple[Dense, ...]
+    lstm: Lstm | None
+    width: int
+
+    @classmethod
+    def of(
+        cls,
+        size: int,
+        images: tuple[Image, ...],
+        lists: tuple[RepeatedSpan, ...],
+        skipped: list[slice],
+        model: Model,
+    ) -> "TowerSpec":
+        parts: list[Image | RepeatedSpan | slice] = [*images, *lists, *skipped]
+        taken = sorted((part.start, part.stop) for part in parts)
+        edges = [0, *(edge for span in taken for edge in span), size]
+        spans = tuple(slice(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b)
+        encoders = tuple(ConvEncoderSpec.of(image, model) for image in images)
+        width = sum(e.width for e in encoders) + sum(s.stop - s.start for s in spans) + len(lists)
+        attention = tuple(AttentionSpec.of(items, width, model) for items in lists)
+        width += sum(each.width for each in attention)
+        dense = []
+        for hidden in model.fcnet_hiddens:
+            dense.append(Dense(width, hidden, model.fcnet_activation))
+            width = hidden
+        lstm = Lstm(width, model.lstm_cell_size) if model.use_lstm else None
+        return cls(
+            size, encoders, spans, attention, tuple(dense), lstm, lstm.outputs if lstm else width
+        )
+
+    @property
+    def has_encoders(self) -> bool:
+        return bool(self.conv_encoders or self.attention)
+
+    @property
+    def layers(self) -> list[Layer]:
+        encoders: list[ConvEncoderSpec | AttentionSpec] = [*self.conv_encoders, *self.attention]
+        layers: list[Layer] = [layer for each in encoders for layer in each.layers]
+        return [*layers, *self.dense, *([self.lstm] if self.lstm else [])]
 
 
 @dataclass(frozen=True)
 class PointerHeadSpec:
-    """The options that pick an item of a list. Each is scored by the product of that item's
-    embedding and a query from the last hidden layer, so reordering the list reorders the scores."""
+    """The discrete actions that pick an item of a list.
+
+    An item's logit is the dot product of its embedding and a query from the policy head, so
+    reordering the list reorders the logits.
+    """
 
     lists: tuple[int, ...]
-    """For each choice that picks an item, the number of its list."""
-    plain: int
-    """How many logits the ordinary head gives."""
+    """For each action that picks an item, the index of its list."""
+    ordinary: int
+    """How many outputs the policy head gives directly. The queries follow them."""
     order: tuple[int, ...]
-    """Where each logit is among the ordinary head's, followed by each pointer's."""
+    """For each output, its index among the ordinary ones followed by each pointer's logits."""
 
     @classmethod
-    def of(cls, layout: PolicySpaces, model: Model) -> "PointerHeadSpec":
-        actions, first = layout.actions, model.neighbour_action
-        lists = (
-            layout.observations.lists if model.encoder == "attention" and first != "none" else ()
-        )
-        pointed: list[int] = []
-        places: list[int] = []
+    def of(cls, spaces: PolicySpaces, model: Model) -> "PointerHeadSpec":
+        actions, first = spaces.actions, model.neighbour_action
+        can_point = model.encoder == "attention" and first != "none"
+        lists = spaces.observations.lists if can_point else ()
+        pointed_lists: list[int] = []
+        pointed_logits: list[int] = []
         for start, options in zip(actions.offsets.tolist(), actions.discrete_sizes, strict=True):
-            for number, each in enumerate(lists):
-                spare = options - each.max_len
+            for index, items in enumerate(lists):
+                spare = options - items.max_len
                 if 0 <= spare <= 1 if isinstance(first, str) else spare >= first:
                     begin = start + (spare if isinstance(first, str) else first)
-                    pointed.append(number)
-                    places += range(begin, begin + each.max_len)
+                    pointed_lists.append(index)
+                    pointed_logits += range(begin, begin + items.max_len)
                     break
         count = actions.logits - actions.continuous_size * model.free_log_std
-        others = sorted(set(range(count)) - set(places))
-        return cls(tuple(pointed), len(others), tuple(np.argsort(others + places).tolist()))
+        ordinary = sorted(set(range(count)) - set(pointed_logits))
+        order = np.argsort(ordinary + pointed_logits).tolist()
+        return cls(tuple(pointed_lists), len(ordinary), tuple(order))
 
 
-def dense_kernel(inputs: int, outputs: int, gain: float) -> np.ndarray:
-    """Random weights whose columns have the length `gain`, from the seed that RLlib has set."""
-    kernel = np.random.standard_normal((inputs, outputs))
-    return (gain * kernel / np.linalg.norm(kernel, axis=0)).astype(np.float32)
+@dataclass(frozen=True)
+class NetworkSpec:
+    towers: dict[str, TowerSpec]
+    """The policy's, and the value's unless it shares the policy's."""
+    pointers: PointerHeadSpec
+    policy_head: Dense
+    value_head: Dense
+    free_log_stds: int
+    """How many log standard deviations are learned as biases. They start at 0."""
+    critic_inputs: int
+    """The size of a central critic's view, which ends the value tower's row."""
+
+    @classmethod
+    def of(cls, spaces: PolicySpaces, model: Model, row_size: int | None = None) -> "NetworkSpec":
+        """A `row_size` other than the spaces' comes from a connector, and is read as a vector."""
+        codec, size = spaces.observations, row_size or spaces.size
+        if size != spaces.size:
+            model = model.model_copy(update={"encoder": "flat"})
+        images = codec.images if size == spaces.size else ()
+        lists = codec.lists if model.encoder == "attention" else ()
+        # A mask follows the order of the list, which must have no effect on the value.
+        mask = codec.span_of(MASK) if lists and spaces.masked else None
+        sizes = {POLICY: size} | (
+            {} if model.vf_share_layers else {VALUE: size + spaces.critic_inputs}
+        )
+        towers = {
+            name: TowerSpec.of(each, images, lists, [mask] if mask else [], model)
+            for name, each in sizes.items()
+        }
+        pointers = PointerHeadSpec.of(spaces, model)
+        outputs = pointers.ordinary + len(pointers.lists) * model.attention_size
+        return cls(
+            towers,
+            pointers,
+            Dense(towers[POLICY].width, outputs, gain=HEAD_GAIN),
+            Dense(towers.get(VALUE, towers[POLICY]).width, 1, gain=HEAD_GAIN),
+            spaces.actions.continuous_size * model.free_log_std,
+            spaces.critic_inputs,
+        )
+
+    @property
+    def value_tower(self) -> str:
+        return VALUE if VALUE in self.towers else POLICY
+
+    @property
+    def state_size(self) -> int:
+        """The width of each tower's LSTM, or 0."""
+        lstm = self.towers[POLICY].lstm
+        return lstm.outputs if lstm else 0
+
+    @property
+    def is_mlp(self) -> bool:
+        return not (self.towers[POLICY].has_encoders or self.state_size)
+
+    @property
+    def layers(self) -> list[Layer]:
+        in_towers = [layer for tower in self.towers.values() for layer in tower.layers]
+        return [*in_towers, self.policy_head, self.value_head]
+
+    def initial_weights(self, rng: np.random.Generator) -> dict[Layer, Weights]:
+        return {layer: layer.initial_weights(rng) for layer in self.layers}

@@ -1,1 +1,1 @@
-"""Environments and an `act` callable in, columns for each policy out. NumPy only."""
+"""Steps environments with a policy's actor, and stores the experience as rollouts. NumPy only."""

@@ -1,4 +1,4 @@
-"""What the collector asks of a network, and how actions are drawn from a network's outputs."""
+"""What sampling asks of a network, and how actions are drawn from a network's outputs."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -7,44 +7,67 @@ import numpy as np
 
 from harness.errors import TrialError
 from harness.spaces.actions import ActionCodec
-from harness.spaces.masks import masked
+from harness.spaces.masks import MASK, masked
 
 Extras = Mapping[str, np.ndarray]
-_HALF_LOG_TAU = 0.5 * float(np.log(2 * np.pi))
+"""A network's inputs besides the observation: the action mask, and a central critic's view."""
+
+LOG_STD_LIMIT = 20.0
+"""A Gaussian's log standard deviation is clamped to plus or minus this, as in RLlib."""
+HALF_LOG_TWO_PI = 0.5 * float(np.log(2 * np.pi))
 
 
 class ActorOutput(NamedTuple):
     actions: np.ndarray
     logp: np.ndarray
     logits: np.ndarray
-    values: np.ndarray
-    state: Sequence[np.ndarray]
+    """With the action mask applied."""
+    state: Sequence[np.ndarray] = ()
 
     def take(self, rows: np.ndarray) -> "ActorOutput":
-        actions, logp, logits, values = (column[rows] for column in self[:4])
-        return ActorOutput(actions, logp, logits, values, [part[rows] for part in self.state])
+        state = [part[rows] for part in self.state]
+        return ActorOutput(self.actions[rows], self.logp[rows], self.logits[rows], state)
 
 
 class Actor(Protocol):
     @property
     def initial_state(self) -> Sequence[np.ndarray]:
-        """One agent's state before its first step; empty for a feed-forward network."""
+        """One agent's recurrent state before its first step. Empty for a feed-forward network."""
 
     def act(
         self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
     ) -> ActorOutput:
-        """The logits that it returns have the mask applied."""
+        """Choose an action for each row of encoded observations."""
+
+
+class RandomActor:
+    """Chooses uniformly among the allowed actions. Nothing learns from it, so its logp is 0."""
+
+    initial_state: Sequence[np.ndarray] = ()
+
+    def __init__(self, codec: ActionCodec, rng: np.random.Generator) -> None:
+        self._codec, self._rng = codec, rng
+
+    def act(
+        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
+    ) -> ActorOutput:
+        zeros = np.zeros(len(rows), np.float32)
+        return ActorOutput(self._codec.random(len(rows), self._rng, extras.get(MASK)), zeros, zeros)
 
 
 class ActionSampler:
-    """Draws flat actions. Logits hold each choice's scores, then the means, then log deviations."""
+    """Draws flat actions from a network's outputs.
+
+    A row of outputs holds the logits of each discrete part of the action, then the means of the
+    continuous part, then its log standard deviations.
+    """
 
     def __init__(self, codec: ActionCodec, rng: np.random.Generator) -> None:
         self._codec, self._rng = codec, rng
         counts = np.array(codec.discrete_sizes, np.int64)
         options = np.arange(counts.max(initial=0))[:, None]
-        self._scores = int(counts.sum())
-        self._places = np.cumsum(counts) - counts + np.minimum(options, counts - 1)
+        self._discrete_logits = int(counts.sum())
+        self._logit_index = np.cumsum(counts) - counts + np.minimum(options, counts - 1)
         self._padding = options >= counts
 
     def __call__(
@@ -62,17 +85,18 @@ class ActionSampler:
         actions = np.empty((len(logits), self._codec.width), self._codec.dtype)
         logp, count = np.zeros(len(logits), np.float32), len(self._codec.discrete_sizes)
         if count:
-            actions[:, :count], logp = self._choose(logits, explore)
+            actions[:, :count], logp = self._sample_discrete(logits, explore)
         if self._codec.continuous_size:
-            mean, log_std = np.split(logits[:, self._scores :], 2, axis=1)
+            mean, log_std = np.split(logits[:, self._discrete_logits :], 2, axis=1)
+            log_std = log_std.clip(-LOG_STD_LIMIT, LOG_STD_LIMIT)
             noise = self._rng.standard_normal(mean.shape, np.float32) * explore
             actions[:, count:] = mean + np.exp(log_std) * noise
-            logp = logp - (0.5 * np.square(noise) + log_std + _HALF_LOG_TAU).sum(axis=1)
+            logp = logp - (0.5 * np.square(noise) + log_std + HALF_LOG_TWO_PI).sum(axis=1)
         return actions, logp, logits
 
-    def _choose(self, logits: np.ndarray, explore: bool) -> tuple[np.ndarray, np.ndarray]:
+    def _sample_discrete(self, logits: np.ndarray, explore: bool) -> tuple[np.ndarray, np.ndarray]:
         # Options go on the first axis: NumPy is slow to reduce a short last one.
-        scores = logits.T[self._places]
+        scores = logits.T[self._logit_index]
         scores[self._padding] = -np.inf
         scores -= scores.max(axis=0)
         cumulative = np.exp(scores).cumsum(axis=0)

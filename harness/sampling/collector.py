@@ -1,90 +1,100 @@
-"""The columnar sampler: one forward pass a policy a step, across all agents and environments."""
+"""The loop that acts and steps. Training, evaluation, serving and the checks all run this one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from harness.config import Experiment
 from harness.envs.vector.env import MultiAgentVectorEnv
+from harness.envs.vector.timestep import Actions, TimeSteps
 from harness.errors import EnvError
 from harness.sampling.actor import Actor
-from harness.sampling.rollout import Columns
+from harness.sampling.batched_policy import BatchedPolicy
+from harness.sampling.rollout import Rollout
 from harness.sampling.rollout_buffer import RolloutBuffer
 
-LONGEST_EPISODE = 1_000_000
+MAX_EPISODE_STEPS = 1_000_000
 
 
 class Collector:
+    """Plays a vector environment, which the caller resets first, with an actor for each policy."""
+
     def __init__(
         self,
-        vector_env: MultiAgentVectorEnv,
+        env: MultiAgentVectorEnv,
         actors: Mapping[str, Actor],
         experiment: Experiment,
-        seeds: Sequence[int],
         *,
-        explore: bool = True,
-        record: bool = True,
+        greedy: Collection[str] = (),
+        record: bool = False,
     ) -> None:
-        self._vector_env = vector_env
-        self._tracks = {
-            name: RolloutBuffer.of(
-                actor, experiment.settings_of(name), explore=explore, record=record
-            )
-            for name, actor in actors.items()
-        }
-        self._mid_episode = np.zeros(vector_env.size, bool)
-        self._turn = 0
-        for env, seed in enumerate(seeds):
-            vector_env.reset(env, seed)
-        self._deliver()
+        """The `greedy` policies do not explore. With `record`, experience is kept for `flush`."""
+        self._env, self._policies = env, dict[str, BatchedPolicy]()
+        for name, actor in actors.items():
+            max_seq_len = experiment.settings_of(name).model.max_seq_len
+            buffer = RolloutBuffer(actor.initial_state, max_seq_len) if record else None
+            self._policies[name] = BatchedPolicy(actor, explore=name not in greedy, buffer=buffer)
+        self._is_mid_episode = np.zeros(env.size, bool)
+        self._next_env = 0
 
     @property
     def is_mid_episode(self) -> bool:
-        return bool(self._mid_episode.any())
+        return bool(self._is_mid_episode.any())
 
-    def collect(
-        self, steps: int, *, whole_episodes: bool = False, extra_steps: int = 0
-    ) -> dict[str, Columns]:
-        """Take exactly so many environment steps, then finish the episodes if asked to, or as far
-        as `extra_steps` more will go."""
-        size = self._vector_env.size
+    def observe(self) -> dict[str, TimeSteps]:
+        """Give each policy its agents' new time steps, and return them."""
+        timesteps = self._env.poll()
+        for name, each in timesteps.items():
+            self._policies[name].observe(each)
+        return timesteps
+
+    def act(self, is_stepping: np.ndarray) -> dict[str, Actions]:
+        policies = self._policies.items()
+        return {name: actions for name, policy in policies if (actions := policy.act(is_stepping))}
+
+    def step(self, is_stepping: np.ndarray) -> list[int]:
+        """Step the marked environments once, and return those whose episode has ended."""
+        self.observe()
+        return self._env.step(np.flatnonzero(is_stepping).tolist(), self.act(is_stepping))
+
+    def run(self, steps: int) -> None:
+        """Take exactly so many environment steps, resetting environments as their episodes end."""
+        size = self._env.size
         rounds, rest = divmod(steps, size)
-        everyone = np.ones(size, bool)
+        all_envs = np.ones(size, bool)
         for _ in range(rounds):
-            self._step(everyone)
+            self._step_and_reset(all_envs)
         if rest:
-            self._step((np.arange(size) - self._turn) % size < rest)
-            self._turn += rest
-        if whole_episodes:
-            self._finish_episodes()
-        while extra_steps > 0 and self.is_mid_episode:
-            extra_steps -= int(self._mid_episode.sum())
-            self._step(self._mid_episode.copy())
-        cuts = {name: track.cut(size) for name, track in self._tracks.items()}
-        return {name: columns for name, columns in cuts.items() if columns is not None}
+            self._step_and_reset((np.arange(size) - self._next_env) % size < rest)
+            self._next_env += rest
 
-    def _finish_episodes(self) -> None:
-        for _ in range(LONGEST_EPISODE):
-            if not self._mid_episode.any():
+    def finish_episodes(self, max_steps: int | None = None) -> None:
+        """Step the running episodes to their ends, or until about `max_steps` have been taken."""
+        steps = 0
+        for _ in range(MAX_EPISODE_STEPS):
+            if not self.is_mid_episode or (max_steps is not None and steps >= max_steps):
                 return
-            self._step(self._mid_episode.copy())
-        raise EnvError(
-            f"An episode has not ended in {LONGEST_EPISODE:,} steps. Evaluation and "
-            "complete_episodes need episodes that end."
-        )
+            steps += int(self._is_mid_episode.sum())
+            self._step_and_reset(self._is_mid_episode.copy())
+        if max_steps is None:
+            raise EnvError(
+                f"An episode has not ended in {MAX_EPISODE_STEPS:,} steps. Evaluation and "
+                "complete_episodes need episodes that end."
+            )
 
-    def _step(self, stepping: np.ndarray) -> None:
-        orders = {
-            name: order
-            for name, track in self._tracks.items()
-            if (order := track.advance(stepping))
-        }
-        self._mid_episode |= stepping
-        for env in self._vector_env.step(np.flatnonzero(stepping).tolist(), orders):
-            self._mid_episode[env] = False
-            self._vector_env.reset(env)
-        self._deliver()
+    def flush(self) -> dict[str, Rollout]:
+        """The experience since the last call, for each policy that has any."""
+        self.observe()
+        buffers = {name: each.buffer for name, each in self._policies.items() if each.buffer}
+        return {name: rollout for name, each in buffers.items() if (rollout := each.flush())}
 
-    def _deliver(self) -> None:
-        for name, timesteps in self._vector_env.poll().items():
-            self._tracks[name].receive(timesteps)
+    def _step_and_reset(self, is_stepping: np.ndarray) -> None:
+        self._is_mid_episode |= is_stepping
+        for env in self.step(is_stepping):
+            self._is_mid_episode[env] = False
+            self._env.reset(env)
+
+
+def greedy_in_evaluation(experiment: Experiment, policies: Collection[str]) -> list[str]:
+    """A frozen opponent keeps sampling, so that an evaluation meets the opponent of training."""
+    return [name for name in policies if experiment.settings_of(name).trainable]

@@ -1,4 +1,4 @@
-"""Episodes that are stepped from outside: a step comes in, and its agents' actions go out."""
+"""Episodes that are stepped from outside: the caller reports a step, and gets the actions."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,25 +15,25 @@ from harness.envs.vector.episode_stats import EpisodeStats
 from harness.envs.vector.normalizer import Normalizer
 from harness.errors import EnvError
 from harness.sampling.actor import Actor
-from harness.sampling.rollout import Columns
-from harness.sampling.rollout_buffer import RolloutBuffer
+from harness.sampling.collector import Collector
+from harness.sampling.rollout import Rollout
 from harness.spaces.masks import mask_in, read_masks
 
 
-class _Line(EnvAdapter):
-    """Stands for an environment, and answers with the step that it was handed."""
+class _ReportedEnv(EnvAdapter):
+    """Stands in for an external environment, and returns the step that the caller reported."""
 
-    handed: DictStep
+    reported: DictStep
 
     def reset(self, seed: int | None) -> DictStep:
-        return self.handed
+        return self.reported
 
     def step(self, actions: dict[Agent, Any]) -> DictStep:
-        return self.handed
+        return self.reported
 
 
 class ExternalEpisodes:
-    """Each line carries one episode at a time. A policy makes one forward pass for all lines."""
+    """Each slot holds one episode at a time. A policy makes one forward pass for all slots."""
 
     def __init__(
         self,
@@ -41,28 +41,29 @@ class ExternalEpisodes:
         experiment: Experiment,
         actors: Mapping[str, Actor],
         normalizers: dict[str, Normalizer],
-        lines: int,
+        slots: int,
         *,
         explore: bool,
         episode_stats: EpisodeStats | None = None,
     ) -> None:
-        """With a `episode_stats`, experience is kept for `cut`."""
+        """Training passes `episode_stats`, and the experience is then kept for `flush`."""
         self.layout, self._is_learning = layout, episode_stats is not None
-        self._lines = [_Line(None) for _ in range(lines)]
+        self._envs = [_ReportedEnv(None) for _ in range(slots)]
         self._vector_env = MultiAgentVectorEnv(
-            self._lines,
+            self._envs,
             replace(layout, fixed={}),
             experiment,
             episode_stats=episode_stats,
             normalizers=normalizers,
         )
-        self._tracks = {
-            name: RolloutBuffer(
-                actor, experiment.settings_of(name), explore=explore, record=self._is_learning
-            )
-            for name, actor in actors.items()
-        }
-        self._in_use: set[int] = set()
+        self._collector = Collector(
+            self._vector_env,
+            actors,
+            experiment,
+            greedy=() if explore else actors,
+            record=self._is_learning,
+        )
+        self._running: set[int] = set()
 
     def policy_of(self, agent: Agent) -> str:
         name = self.layout.mapping.policy_of(agent)
@@ -84,39 +85,46 @@ class ExternalEpisodes:
                 read_masks([mask], np.ones(1, bool), policy.actions, lambda _: who)  # noqa: B023
 
     def answer(self, steps: Mapping[int, DictStep]) -> dict[int, dict[Agent, Any]]:
-        vector_env, going = self._vector_env, [line for line in steps if line in self._in_use]
-        for line, step in steps.items():
-            rewards = {a: r for a, r in step.rewards.items() if a != ALL and r and self._is_ours(a)}
-            self._lines[line].handed = step._replace(rewards=rewards)
-        self._in_use.difference_update(vector_env.step(going, {}, is_idle=False))
-        for line, step in steps.items():
-            if line not in going and not (step.terminated.get(ALL) or step.truncated.get(ALL)):
-                vector_env.reset(line)
-                self._in_use.add(line)
-        everyone = np.ones(len(self._lines), bool)
-        answers: dict[int, dict[Agent, Any]] = {line: {} for line in steps}
-        for name, timesteps in vector_env.poll().items():
-            self._tracks[name].receive(timesteps)
-            if orders := self._tracks[name].advance(everyone):
-                vector_env.record_actions({name: orders})
-                homes = dict(zip(timesteps.slots.tolist(), timesteps.envs.tolist(), strict=True))
-                actions = self.layout.policies[name].actions.decode(orders.actions)
-                for slot, action in zip(orders.slots.tolist(), actions, strict=True):
-                    answers[homes[slot]][vector_env.env_batch.agent_in_slot(name, slot)[0]] = action
+        """Take a reported step for each of some slots, and return the agents' actions by slot."""
+        self._report(steps)
+        vector_env, timesteps = self._vector_env, self._collector.observe()
+        actions = self._collector.act(np.ones(len(self._envs), bool))
+        vector_env.record_actions(actions)
+        replies: dict[int, dict[Agent, Any]] = {slot: {} for slot in steps}
+        for name, (agent_slots, rows) in actions.items():
+            observed = timesteps[name]
+            episode_of = dict(zip(observed.slots.tolist(), observed.envs.tolist(), strict=True))
+            decoded = self.layout.policies[name].actions.decode(rows)
+            for agent_slot, action in zip(agent_slots.tolist(), decoded, strict=True):
+                agent, _ = vector_env.env_batch.agent_in_slot(name, agent_slot)
+                replies[episode_of[agent_slot]][agent] = action
         if not self._is_learning:
             vector_env.episode_stats.drain()
-        return answers
+        return replies
 
-    def abandon(self, line: int) -> None:
-        """Truncate an episode. What was learnt in it counts, but its partial return does not."""
+    def abandon(self, slot: int) -> None:
+        """Truncate an episode. Its steps are learned from, but its return is not reported."""
         episodes = self._vector_env.episode_stats.episodes
         count = len(episodes)
-        self.answer({line: DictStep({}, truncated={ALL: True})})
+        self.answer({slot: DictStep({}, truncated={ALL: True})})
         del episodes[count:]
 
-    def cut(self) -> dict[str, Columns]:
-        cuts = {name: track.cut(len(self._lines)) for name, track in self._tracks.items()}
-        return {name: columns for name, columns in cuts.items() if columns is not None}
+    def flush(self) -> dict[str, Rollout]:
+        return self._collector.flush()
 
-    def _is_ours(self, agent: Agent) -> bool:
-        return not self.layout.fixed or self.layout.mapping.policy_of(agent) in self._tracks
+    def _report(self, steps: Mapping[int, DictStep]) -> None:
+        """Step the slots whose episode is running, and start an episode in the others."""
+        running = [slot for slot in steps if slot in self._running]
+        for slot, step in steps.items():
+            rewards = step.rewards.items()
+            ours = {a: r for a, r in rewards if a != ALL and r and self._has_network(a)}
+            self._envs[slot].reported = step._replace(rewards=ours)
+        self._running.difference_update(self._vector_env.step(running, {}, is_idle=False))
+        for slot, step in steps.items():
+            if slot not in running and not (step.terminated.get(ALL) or step.truncated.get(ALL)):
+                self._vector_env.reset(slot)
+                self._running.add(slot)
+
+    def _has_network(self, agent: Agent) -> bool:
+        layout = self.layout
+        return not layout.fixed or layout.mapping.policy_of(agent) in layout.policies

@@ -20,22 +20,25 @@ from harness.envs.serialization import space_from_json
 from harness.envs.spec import AgentValidator, EnvLayout, PolicyMapping, PolicySpaces
 from harness.envs.vector.env import MultiAgentVectorEnv, make_envs
 from harness.envs.vector.global_state import view_size
-from harness.envs.vector.timestep import NEXT, Actions
+from harness.envs.vector.timestep import NEXT
 from harness.errors import ConfigError, EnvError
 from harness.hardware.inventory import Machine
 from harness.plan import MAX_ENVS
+from harness.sampling.actor import RandomActor
+from harness.sampling.collector import Collector
 from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import canonical
-from harness.spaces.masks import MASK, MaskShapeError, mask_in, read_masks
+from harness.spaces.masks import MaskShapeError, mask_in, read_masks
 from harness.spaces.observations import ObservationCodec
 
 DISCOVERY_STEPS = 500
 SMOKE_TEST_STEPS = 30
 SMOKE_TEST_SECONDS = 2.0
 _LARGE_BATCH, _LONG_SMOKE_TEST = 1 << 28, 5000
-"""The numbers in a batch from which its rows are counted over so many steps, time allowing."""
+"""If a batch would hold more numbers than the first, its rows are counted over the second, a
+longer run of steps."""
 _ALLOCATOR_NOISE = 4 << 20
-_NEEDS = {
+_UNUSED_BECAUSE = {
     "conv_filters": "no observation is an image",
     "conv_activation": "no observation is an image",
     "free_log_std": "no action is a Box",
@@ -45,20 +48,20 @@ _NEEDS = {
 
 def probe_env(experiment: Experiment, seed: int = 0) -> EnvLayout:
     if experiment.env.is_external:
-        layout = _with_critics(experiment, _declared(experiment), None)
+        layout = _with_critics(experiment, _declared_layout(experiment), None)
         _refuse_unused_layers(experiment, layout)
         return layout
     config = factory.EnvConfig(experiment.env.args)
     adapter = adapter_for(factory.make(experiment.env, config))
     with usercode.blamed_on("The environment raised an exception."):
         try:
-            layout = _lay_out(experiment, adapter, _discover(experiment, adapter, seed))
+            layout = _make_layout(experiment, adapter, _discover(experiment, adapter, seed))
             _smoke_test_with_masks(experiment, adapter, layout, seed)
             layout = _with_critics(experiment, layout, adapter)
         finally:
             adapter.close()
         if (copies := experiment.resources.envs_per_runner) != "auto" and copies > MAX_ENVS:
-            layout = replace(layout, env_bytes=_bytes_of_a_copy(experiment, layout))
+            layout = replace(layout, env_bytes=_bytes_per_env(experiment, layout))
     _refuse_unused_layers(experiment, layout)
     layout.notes.extend(
         f"env.args.{key} has not been read by the environment so far. Is it spelled right?"
@@ -105,13 +108,13 @@ def _random_action(
     codec: ActionCodec, step: DictStep, agent: Agent, rng: np.random.Generator
 ) -> Any:
     mask, allowed = mask_in(step.observations[agent], step.infos.get(agent)), None
-    with suppress(EnvError):  # The rehearsal reports a faulty mask.
+    with suppress(EnvError):  # The smoke test reports a faulty mask.
         if mask is not None:
             allowed = read_masks([mask], np.ones(1, bool), codec, str)
     return codec.decode(codec.random(1, rng, allowed))[0]
 
 
-def _lay_out(experiment: Experiment, adapter: EnvAdapter, agents: list[Agent]) -> EnvLayout:
+def _make_layout(experiment: Experiment, adapter: EnvAdapter, agents: list[Agent]) -> EnvLayout:
     mapping = PolicyMapping.of(experiment, agents)
     members = defaultdict(list)
     for agent in agents:
@@ -128,8 +131,10 @@ def _lay_out(experiment: Experiment, adapter: EnvAdapter, agents: list[Agent]) -
                 raise ConfigError(absent)
             layout.notes.append(absent)
         example = members[name][0] if members[name] else None
-        seen, acted = (_space(adapter, kind, example) for kind in ("observation", "action"))
-        _add_policy(experiment, layout, name, seen, acted)
+        observation_space, action_space = (
+            _space(adapter, kind, example) for kind in ("observation", "action")
+        )
+        _add_policy(experiment, layout, name, observation_space, action_space)
         layout.change(name, agents=tuple(map(str, members[name])))
     validator = AgentValidator(layout)
     for agent in agents:
@@ -137,7 +142,7 @@ def _lay_out(experiment: Experiment, adapter: EnvAdapter, agents: list[Agent]) -
     return layout
 
 
-def _declared(experiment: Experiment) -> EnvLayout:
+def _declared_layout(experiment: Experiment) -> EnvLayout:
     """The layout of an external environment, whose spaces are in the YAML."""
     layout = EnvLayout(PolicyMapping.of(experiment), {})
     for name in layout.mapping.patterns:
@@ -151,13 +156,13 @@ def _declared(experiment: Experiment) -> EnvLayout:
 
 
 def _add_policy(
-    experiment: Experiment, layout: EnvLayout, name: str, seen: Any, acted: Any
+    experiment: Experiment, layout: EnvLayout, name: str, observation_space: Any, action_space: Any
 ) -> None:
-    model, actions = experiment.settings_of(name).model, ActionCodec(acted)
+    model, actions = experiment.settings_of(name).model, ActionCodec(action_space)
     is_fixed = name in experiment.blocks and experiment.blocks[name].fixed
     has_memory = bool(model.use_lstm or model.custom)
     (layout.fixed if is_fixed else layout.policies)[name] = PolicySpaces(
-        ObservationCodec(seen),
+        ObservationCodec(observation_space),
         actions,
         previous_action=model.lstm_use_prev_action and has_memory,
         previous_reward=model.lstm_use_prev_reward and has_memory,
@@ -194,12 +199,13 @@ def _space(adapter: EnvAdapter, kind: str, agent: Agent | None) -> Any:
 def _smoke_test_with_masks(
     experiment: Experiment, adapter: EnvAdapter, layout: EnvLayout, seed: int
 ) -> None:
-    """Every policy starts out masked. With `auto`, it stays so if the environment has masks."""
+    """Every policy starts with masking on. With `auto`, it stays on only if a mask is seen."""
     is_auto = experiment.env.action_mask == "auto"
     while True:
-        vector_env = MultiAgentVectorEnv([adapter], layout, experiment)
         try:
-            rows_per_step = _smoke_test(vector_env, seed)
+            rows_per_step, with_masks = _smoke_test(
+                experiment, adapter, layout, seed, SMOKE_TEST_STEPS
+            )
             break
         except MaskShapeError as error:
             if not is_auto:
@@ -207,45 +213,38 @@ def _smoke_test_with_masks(
             layout.notes.append(f"{error} So it is not applied. Write env.action_mask: false.")
             layout.change(error.policy, masked=False)
     for name, policy in layout.all_policies.items():
-        if is_auto and policy.masked and name not in vector_env.episode_stats.masks_seen:
+        if is_auto and policy.masked and name not in with_masks:
             layout.change(name, masked=None)
     numbers = sum(layout.policies[name].size * rows for name, rows in rows_per_step.items())
     if numbers * experiment.batch_size > _LARGE_BATCH:
         # The plan may refuse it, and agents may leave or arrive later in an episode.
-        rows_per_step = _smoke_test(
-            MultiAgentVectorEnv([adapter], layout, experiment), seed, _LONG_SMOKE_TEST
-        )
+        rows_per_step, _ = _smoke_test(experiment, adapter, layout, seed, _LONG_SMOKE_TEST)
     for name in layout.policies:
         layout.change(name, rows_per_step=rows_per_step.get(name, 1.0))
 
 
 def _smoke_test(
-    vector_env: MultiAgentVectorEnv, seed: int, steps: int = SMOKE_TEST_STEPS
-) -> dict[str, float]:
-    """Returns the rows a step of each policy that acted."""
-    rows = Counter[str]()
+    experiment: Experiment, adapter: EnvAdapter, layout: EnvLayout, seed: int, steps: int
+) -> tuple[dict[str, float], set[str]]:
+    """Play at random. Returns each policy's mean rows a step, and the policies that got masks."""
     rng, deadline = np.random.default_rng(seed), time.monotonic() + SMOKE_TEST_SECONDS
+    vector_env = MultiAgentVectorEnv([adapter], layout, experiment)
+    actors = {name: RandomActor(policy.actions, rng) for name, policy in layout.policies.items()}
+    collector, rows = Collector(vector_env, actors, experiment), Counter[str]()
     vector_env.reset(0, seed)
     for _ in range(steps):
-        orders = {}
-        for name, timesteps in vector_env.poll().items():
-            acting = timesteps.take(timesteps.step_types <= NEXT)
-            if count := len(acting.slots):
-                rows[name] += count
-                actions = vector_env.layout.policies[name].actions
-                orders[name] = Actions(
-                    acting.slots, actions.random(count, rng, acting.extras.get(MASK))
-                )
-        if vector_env.step([0], orders):
-            vector_env.reset(0)
+        for name, timesteps in collector.observe().items():
+            rows[name] += int(np.count_nonzero(timesteps.step_types <= NEXT))
+        collector.run(1)
         if time.monotonic() > deadline:
             break
-    vector_env.poll()
-    return {name: count / vector_env.episode_stats.env_steps for name, count in rows.items()}
+    collector.observe()
+    stats = vector_env.episode_stats
+    return {name: n / stats.env_steps for name, n in rows.items() if n}, stats.masks_seen
 
 
-def _bytes_of_a_copy(experiment: Experiment, layout: EnvLayout, copies: int = 4) -> int:
-    """Python counts its own and NumPy's exactly. Native code shows only in the process's size."""
+def _bytes_per_env(experiment: Experiment, layout: EnvLayout, copies: int = 4) -> int:
+    """tracemalloc sees Python's and NumPy's memory. Native code's shows only in resident size."""
     was_tracing, machine = tracemalloc.is_tracing(), Machine()
     tracemalloc.start()
     try:
@@ -278,7 +277,7 @@ def _refuse_unused_layers(experiment: Experiment, layout: EnvLayout) -> None:
     blocks = [("model", experiment.model, list(layout.policies))]
     blocks += [(f"policies.{n}.model", block.model, [n]) for n, block in experiment.blocks.items()]
     for path, model, names in blocks:
-        for key, lack in _NEEDS.items():
+        for key, lack in _UNUSED_BECAUSE.items():
             changed = getattr(model, key) != type(model).model_fields[key].default
             if changed and not any(applies(key, name) for name in names):
                 raise ConfigError(f"{path}.{key} would be ignored: {lack}.")

@@ -1,64 +1,87 @@
-"""A policy's experience, as both samplers hand it to the learners."""
+"""One policy's experience, as every sampler hands it to the trainer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-# RLlib's own column names, so that its losses read ours as they are.
+# The names are RLlib's, as users' models look these columns up in their batch.
 OBS = "obs"
 ACTIONS = "actions"
 LOGP = "action_logp"
 LOGITS = "action_dist_inputs"
-VALUES = "vf_preds"
-NEXT_VALUES = "values_bootstrapped"
 REWARDS = "rewards"
 TERMINATED = "terminateds"
+TRUNCATED = "truncateds"
+
+# Added on the learner's side.
+VALUES = "vf_preds"
 ADVANTAGES = "advantages"
-TARGETS = "value_targets"
-ENDS = "trajectory_ends"
+VALUE_TARGETS = "value_targets"
+TARGET_LOGP = "target_action_logp"
+TARGET_LOGITS = "target_action_dist_inputs"
+
+SET_BY_CALLBACK = "advantages_set_by_callback"
+"""Marks the rows whose advantage and value target a user's RLlib callback has written."""
+
+Columns = dict[str, np.ndarray]
 
 
-@dataclass
-class Columns:
-    """One row for each action. A trajectory's rows are together and in order, and ENDS marks the
-    last. NEXT_VALUES is the value of what the agent saw next, and 0 if it terminated."""
+@dataclass(frozen=True)
+class Rollout:
+    """Trajectories end to end, with one row for each action.
 
-    rows: dict[str, np.ndarray]
+    A trajectory's last row is either terminated or truncated. It is truncated if the agent could
+    have gone on: at a time limit, or where the sampling stopped.
+    """
+
+    columns: Columns
+    final_inputs: Columns
+    """For each truncated row, the network's inputs at the next step, to bootstrap a value from."""
     seq_lens: np.ndarray | None = None
     """For a recurrent policy, the rows in each sequence. No sequence spans two trajectories."""
     states: list[np.ndarray] = field(default_factory=list)
     """The recurrent state going into each sequence."""
 
     def __len__(self) -> int:
-        return len(self.rows[REWARDS])
+        return len(self.columns[REWARDS])
+
+    def with_columns(self, columns: Columns) -> "Rollout":
+        return replace(self, columns=self.columns | columns)
+
+    def with_final_rows(self) -> tuple["Rollout", np.ndarray]:
+        """A copy with the final inputs as a row after each truncated one, and which rows those are.
+
+        In its other columns, a final row repeats the row before it.
+        """
+        repeats = 1 + self.columns[TRUNCATED]
+        is_final = np.ones(repeats.sum(), bool)
+        is_final[np.cumsum(repeats) - repeats] = False
+        columns = {key: values.repeat(repeats, axis=0) for key, values in self.columns.items()}
+        for key, values in self.final_inputs.items():
+            columns[key][is_final] = values
+        seq_lens = self.seq_lens
+        if seq_lens is not None:
+            seq_lens = seq_lens + self.columns[TRUNCATED][np.cumsum(seq_lens) - 1]
+        return Rollout(columns, {}, seq_lens, self.states), is_final
 
     @staticmethod
-    def join(parts: Sequence["Columns"]) -> "Columns":
+    def concatenate(parts: Sequence["Rollout"]) -> "Rollout":
         if len(parts) == 1:
             return parts[0]
-        lengths = [part.seq_lens for part in parts if part.seq_lens is not None]
-        return Columns(
-            {key: np.concatenate([part.rows[key] for part in parts]) for key in parts[0].rows},
-            np.concatenate(lengths) if lengths else None,
+        seq_lens = [part.seq_lens for part in parts if part.seq_lens is not None]
+        return Rollout(
+            concatenate_columns([part.columns for part in parts]),
+            concatenate_columns([part.final_inputs for part in parts]),
+            np.concatenate(seq_lens) if seq_lens else None,
             [np.concatenate(each) for each in zip(*(part.states for part in parts), strict=True)],
         )
 
 
-def join_by_policy(samples: Sequence[dict[str, Columns]]) -> dict[str, Columns]:
+def concatenate_columns(parts: Sequence[Columns]) -> Columns:
+    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+
+
+def concatenate_by_policy(samples: Sequence[dict[str, Rollout]]) -> dict[str, Rollout]:
     names = sorted({name for sample in samples for name in sample})
-    return {name: Columns.join([s[name] for s in samples if name in s]) for name in names}
-
-
-def add_advantages(rows: dict[str, np.ndarray], gamma: float, lambda_: float) -> None:
-    """Generalised advantage estimation for all trajectories at once."""
-    total = rows[REWARDS] + gamma * rows[NEXT_VALUES].astype(np.float64) - rows[VALUES]
-    weight = gamma * lambda_ * ~rows[ENDS]
-    # Each pass doubles the steps that a row has summed, so the passes number log2 of the longest.
-    reach = 1
-    while weight.any():
-        total[:-reach] += weight[:-reach] * total[reach:]
-        weight[:-reach] = weight[:-reach] * weight[reach:]
-        reach *= 2
-    rows[ADVANTAGES] = total.astype(np.float32)
-    rows[TARGETS] = (total + rows[VALUES]).astype(np.float32)
+    return {name: Rollout.concatenate([s[name] for s in samples if name in s]) for name in names}

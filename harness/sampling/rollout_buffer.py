@@ -1,166 +1,158 @@
 """One policy's experience while it is being collected."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from harness.config import PolicySettings
-from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, Actions, TimeSteps, grown
-from harness.sampling import rollout as c
-from harness.sampling.actor import Actor, ActorOutput
+from harness.envs.vector import timestep
+from harness.envs.vector.timestep import TimeSteps, grown
+from harness.sampling.actor import ActorOutput
+from harness.sampling.rollout import (
+    ACTIONS,
+    LOGITS,
+    LOGP,
+    OBS,
+    REWARDS,
+    TERMINATED,
+    TRUNCATED,
+    Columns,
+    Rollout,
+)
 
-_LIFE, _IS_OPEN = "life", "is_open"
 _NONE = -1
+_TRAJECTORY, _HAS_REWARD = "trajectory", "has_reward"
 
 
 class RolloutBuffer:
-    """Writes a row when an agent acts, and completes it when that agent's next arrival comes.
+    """A row starts with an observation, then gets the action, and last the reward.
 
-    Rows go into buffers in the order that they happen, and are sorted into trajectories at a cut.
+    Agents come, go and take turns, so rows are stored in the order of their observations, and
+    sorted into trajectories by `flush`.
     """
 
-    def __init__(
-        self, actor: Actor, settings: PolicySettings, *, explore: bool, record: bool = True
-    ) -> None:
-        """Without `record` it only acts, and keeps each agent's state."""
-        self._record = record
-        self._actor, self._settings, self._explore = actor, settings, explore
-        self._waiting: TimeSteps | None = None
-        self._rows: dict[str, np.ndarray] = {}
-        self._used = self._lives_begun = 0
-
-        # By slot.
-        self._open_row = np.zeros(0, np.int64)
-        self._life = np.zeros(0, np.int64)
-        self._rows_of_life = np.zeros(0, np.int64)
-        self._state = [np.zeros((0, *part.shape), part.dtype) for part in actor.initial_state]
-        self._state_before = [part.copy() for part in self._state]
-
-        # The rows that begin a sequence, and the state that went into them.
-        self._starts: list[tuple[np.ndarray, ...]] = []
-
-    @classmethod
-    def of(
-        cls, actor: Actor, settings: PolicySettings, *, explore: bool, record: bool
-    ) -> "RolloutBuffer":
-        """A frozen opponent always samples, so that an evaluation meets the one of training."""
-        return cls(actor, settings, explore=explore or not settings.trainable, record=record)
-
-    def receive(self, timesteps: TimeSteps) -> None:
-        self._waiting = (
-            timesteps if self._waiting is None else TimeSteps.join([self._waiting, timesteps])
-        )
-        slots = int(timesteps.slots.max()) + 1
-        if slots > len(self._life):
-            self._open_row = grown(self._open_row, slots, _NONE)
-            self._life = grown(self._life, slots)
-            self._rows_of_life = grown(self._rows_of_life, slots)
-            self._state = [grown(part, slots) for part in self._state]
-            self._state_before = [grown(part, slots) for part in self._state_before]
-
-    def advance(self, stepping: np.ndarray) -> Actions | None:
-        """One forward pass: it values every arrival, and acts where the environment will step."""
-        timesteps = self._waiting
-        if timesteps is None:
-            return None
-        state = [part[timesteps.slots] for part in self._state]
-        for part, initial in zip(state, self._actor.initial_state, strict=True):
-            part[timesteps.step_types == FIRST] = initial
-        output = self._actor.act(timesteps.observations, state, self._explore, timesteps.extras)
-        self._complete(timesteps, output.values)
-
-        alive = timesteps.step_types <= NEXT
-        acting = alive & stepping[timesteps.envs]
-        self._waiting = None
-        if not acting.all():
-            if (held := alive & ~acting).any():
-                self._waiting = timesteps.take(held)
-            if not acting.any():
-                return None
-            timesteps, state = timesteps.take(acting), [part[acting] for part in state]
-            output = output.take(acting)
-        if self._record:
-            self._write(timesteps, output, state)
-        for part, after in zip(self._state, output.state, strict=True):
-            part[timesteps.slots] = after
-        return Actions(timesteps.slots, output.actions)
-
-    def cut(self, envs: int) -> c.Columns | None:
-        """Hand over the complete rows. A row still waiting for its reward goes to the next cut."""
-        self.advance(np.zeros(envs, bool))
-        if not self._used:
-            return None
-        complete = np.flatnonzero(~self._rows[_IS_OPEN][: self._used])
-        order = complete[np.argsort(self._rows[_LIFE][complete], kind="stable")]
-        columns = self._gather(order) if len(order) else None
-
-        slots = np.flatnonzero(self._open_row != _NONE)
-        for buffer in self._rows.values():
-            buffer[: len(slots)] = buffer[self._open_row[slots]]
-        self._used = len(slots)
-        self._open_row[slots] = np.arange(len(slots))
-        self._rows_of_life[:] = self._open_row != _NONE
-        self._starts = [(self._open_row[slots], *(part[slots] for part in self._state_before))]
-        return columns
-
-    def _complete(self, timesteps: TimeSteps, values: np.ndarray) -> None:
-        rows = self._open_row[timesteps.slots]
-        answers = (rows != _NONE) & (timesteps.step_types != FIRST)
-        rows = rows[answers]
-        if len(rows):
-            terminated = timesteps.step_types[answers] == TERMINATED
-            self._rows[c.REWARDS][rows] = timesteps.rewards[answers]
-            self._rows[c.TERMINATED][rows] = terminated
-            self._rows[c.NEXT_VALUES][rows] = np.where(terminated, 0, values[answers])
-            self._rows[_IS_OPEN][rows] = False
-            self._open_row[timesteps.slots] = _NONE
-
-    def _write(self, timesteps: TimeSteps, output: ActorOutput, state: list[np.ndarray]) -> None:
-        slots = timesteps.slots
-        if len(born := slots[timesteps.step_types == FIRST]):
-            self._life[born] = self._lives_begun + np.arange(len(born))
-            self._lives_begun += len(born)
-            self._rows_of_life[born] = 0
-        known = {
-            c.OBS: timesteps.observations,
-            c.ACTIONS: output.actions,
-            c.LOGP: output.logp,
-            c.LOGITS: output.logits,
-            c.VALUES: output.values,
-            _LIFE: self._life[slots],
-            **timesteps.extras,
+    def __init__(self, initial_state: Sequence[np.ndarray], max_seq_len: int) -> None:
+        self._max_seq_len = max_seq_len
+        self._inputs: Columns = {}
+        self._actions: Columns = {}
+        self._outcomes: Columns = {
+            REWARDS: np.zeros(0, np.float32),
+            TERMINATED: np.zeros(0, bool),
+            _HAS_REWARD: np.zeros(0, bool),
+            _TRAJECTORY: np.zeros(0, np.int64),
         }
-        start, self._used = self._used, self._used + len(slots)
-        self._make_room(known)
-        for key, values in known.items():
-            self._rows[key][start : self._used] = values
-        self._rows[_IS_OPEN][start : self._used] = True
-        self._open_row[slots] = rows = np.arange(start, self._used)
-        if state:
-            begins = self._rows_of_life[slots] % self._settings.model.max_seq_len == 0
-            self._rows_of_life[slots] += 1
-            if begins.any():
-                self._starts.append((rows[begins], *(part[begins] for part in state)))
-            for part, before in zip(self._state_before, state, strict=True):
-                part[slots] = before
+        self._size = self._trajectories = 0
 
-    def _make_room(self, known: dict[str, np.ndarray]) -> None:
-        if not self._rows:
-            self._rows = {key: values[:0].copy() for key, values in known.items()}
-            self._rows |= {key: np.zeros(0, np.float32) for key in (c.REWARDS, c.NEXT_VALUES)}
-            self._rows |= {key: np.zeros(0, bool) for key in (c.TERMINATED, _IS_OPEN)}
-        if self._used > len(self._rows[_LIFE]):
-            self._rows = {key: grown(buffer, self._used) for key, buffer in self._rows.items()}
+        # By agent slot: its newest row, and for a recurrent policy, whether it has acted on that
+        # row, the state that it acted from, and its steps since the last flush.
+        self._newest = np.zeros(0, np.int64)
+        self._has_acted = np.zeros(0, bool)
+        self._state_in = [np.zeros((0, *part.shape), part.dtype) for part in initial_state]
+        self._steps = np.zeros(0, np.int64)
 
-    def _gather(self, order: np.ndarray) -> c.Columns:
-        rows = {key: buffer.take(order, axis=0) for key, buffer in self._rows.items()}
-        lives, _ = rows.pop(_LIFE), rows.pop(_IS_OPEN)
-        rows[c.ENDS] = np.append(lives[1:] != lives[:-1], True)
-        training = self._settings.training
-        c.add_advantages(rows, training.gamma, training.lambda_)
-        if not self._state:
-            return c.Columns(rows)
-        first_rows, *states = map(np.concatenate, zip(*self._starts, strict=True))
-        sequence_at = np.full(self._used, _NONE)
+        self._sequence_starts: list[tuple[np.ndarray, ...]] = []
+        """The rows that begin a sequence, and the recurrent state that went into them."""
+
+    def add_timesteps(self, timesteps: TimeSteps) -> None:
+        """Complete each agent's last row with its reward, and start a row for its observation."""
+        self._make_room_for_slots(int(timesteps.slots.max()) + 1)
+        slots, is_first = timesteps.slots, timesteps.step_types == timestep.FIRST
+        is_terminated = timesteps.step_types == timestep.TERMINATED
+        previous = self._newest[slots[~is_first]]
+        self._outcomes[REWARDS][previous] = timesteps.rewards[~is_first]
+        self._outcomes[TERMINATED][previous] = is_terminated[~is_first]
+        self._outcomes[_HAS_REWARD][previous] = True
+
+        trajectories = np.empty(len(slots), np.int64)
+        trajectories[~is_first] = self._outcomes[_TRAJECTORY][previous]
+        if new := int(np.count_nonzero(is_first)):
+            trajectories[is_first] = self._trajectories + np.arange(new)
+            self._trajectories += new
+            self._steps[slots[is_first]] = 0
+        self._newest[slots], self._has_acted[slots] = _NONE, False
+
+        # No value is bootstrapped from a terminal observation, so it needs no row.
+        if is_terminated.any():
+            timesteps, trajectories = timesteps.take(~is_terminated), trajectories[~is_terminated]
+        rows = self._append({OBS: timesteps.observations, **timesteps.extras}, trajectories)
+        alive = timesteps.step_types <= timestep.NEXT
+        self._newest[timesteps.slots[alive]] = rows[alive]
+
+    def add_actions(
+        self, slots: np.ndarray, output: ActorOutput, state_in: Sequence[np.ndarray]
+    ) -> None:
+        rows = self._newest[slots]
+        self._write(
+            self._actions, rows, {ACTIONS: output.actions, LOGP: output.logp, LOGITS: output.logits}
+        )
+        if not state_in:
+            return
+        starts = self._steps[slots] % self._max_seq_len == 0
+        if starts.any():
+            self._sequence_starts.append((rows[starts], *(part[starts] for part in state_in)))
+        self._steps[slots] += 1
+        self._has_acted[slots] = True
+        for stored, part in zip(self._state_in, state_in, strict=True):
+            stored[slots] = part
+
+    def flush(self) -> Rollout | None:
+        """Hand over the rows that have their reward. Each living agent's newest row stays."""
+        has_rewards = self._outcomes[_HAS_REWARD][: self._size].any()
+        rollout = self._sorted_rollout() if has_rewards else None
+
+        living = np.flatnonzero(self._newest != _NONE)
+        for columns in (self._inputs, self._actions, self._outcomes):
+            for values in columns.values():
+                values[: len(living)] = values[self._newest[living]]
+        self._size, self._newest[living] = len(living), np.arange(len(living))
+        acted = np.flatnonzero(self._has_acted)
+        self._steps[:] = self._has_acted
+        self._sequence_starts = [(self._newest[acted], *(part[acted] for part in self._state_in))]
+        return rollout
+
+    def _sorted_rollout(self) -> Rollout:
+        order = np.argsort(self._outcomes[_TRAJECTORY][: self._size], kind="stable")
+        trajectories, has_reward = (self._outcomes[k][order] for k in (_TRAJECTORY, _HAS_REWARD))
+        # A row with no reward ends its trajectory, and gives the row before it its final inputs.
+        is_final = ~has_reward & np.append(False, trajectories[1:] == trajectories[:-1])
+        rows = order[has_reward]
+        outcomes = {key: self._outcomes[key] for key in (REWARDS, TERMINATED)}
+        columns = _take(self._inputs | self._actions | outcomes, rows)
+        columns[TRUNCATED] = np.append(is_final[1:], False)[has_reward]
+        final_inputs = _take(self._inputs, order[is_final])
+        if not self._state_in:
+            return Rollout(columns, final_inputs)
+
+        first_rows, *states = map(np.concatenate, zip(*self._sequence_starts, strict=True))
+        sequence_at = np.full(self._size, _NONE)
         sequence_at[first_rows] = np.arange(len(first_rows))
-        starts = np.flatnonzero(sequence_at[order] != _NONE)
-        lengths = np.diff(starts, append=len(order)).astype(np.int32)
-        return c.Columns(rows, lengths, [part[sequence_at[order[starts]]] for part in states])
+        starts = np.flatnonzero(sequence_at[rows] != _NONE)
+        seq_lens = np.diff(starts, append=len(rows))
+        states = [part[sequence_at[rows[starts]]] for part in states]
+        return Rollout(columns, final_inputs, seq_lens, states)
+
+    def _append(self, inputs: Columns, trajectories: np.ndarray) -> np.ndarray:
+        start, self._size = self._size, self._size + len(trajectories)
+        if self._size > len(self._outcomes[REWARDS]):
+            for columns in (self._inputs, self._actions, self._outcomes):
+                columns.update({key: grown(values, self._size) for key, values in columns.items()})
+        span = slice(start, self._size)
+        self._write(self._inputs, span, inputs)
+        self._outcomes[_TRAJECTORY][span], self._outcomes[_HAS_REWARD][span] = trajectories, False
+        return np.arange(start, self._size)
+
+    def _write(self, columns: Columns, rows: np.ndarray | slice, values: Columns) -> None:
+        for key, array in values.items():
+            if key not in columns:
+                capacity = len(self._outcomes[REWARDS])
+                columns[key] = np.zeros((capacity, *array.shape[1:]), array.dtype)
+            columns[key][rows] = array
+
+    def _make_room_for_slots(self, count: int) -> None:
+        if count > len(self._newest):
+            self._newest = grown(self._newest, count, _NONE)
+            self._has_acted, self._steps = grown(self._has_acted, count), grown(self._steps, count)
+            self._state_in = [grown(part, count) for part in self._state_in]
+
+
+def _take(columns: Columns, rows: np.ndarray) -> Columns:
+    return {key: values.take(rows, axis=0) for key, values in columns.items()}

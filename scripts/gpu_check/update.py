@@ -9,7 +9,6 @@ Each is a process of its own, as TensorFlow takes any GPU that it can see.
 import json
 import pickle
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,15 +17,17 @@ import gymnasium
 import numpy as np
 
 from harness import backends
-from harness.algorithms import minibatches as batches
-from harness.algorithms.interfaces import TrialSpec
-from harness.cluster import local
-from harness.config import Experiment
-from harness.plan import SMALLEST_STORE, Plan, TrialPlan
+from harness.algorithms.advantages import with_advantages
+from harness.algorithms.interfaces import Coefficients, TrialSpec
+from harness.algorithms.minibatches import Minibatches, TrainBatch
+from harness.algorithms.trainer import Trainer
+from harness.config import Experiment, Training
+from harness.plan import TrialPlan
 from harness.runs.checkpoint import Arrays
 from harness.sampling.probe import probe_env
 
 STEPS, MINIBATCHES, LEARNING_RATE = 100, 4, 1e-3
+ENTROPY, KL = 0.01, 0.2
 _AIRNET = {"source": "airnet", "args": {"aircraft": 6, "stations": 2}}
 _TEAMS = {"stations": {"agents": "bs_*"}, "aircraft": {"agents": "ac_*"}}
 _RECURRENT = {"encoder": "attention", "use_lstm": True, "lstm_cell_size": 32, "critic": "central"}
@@ -59,53 +60,48 @@ class Brightness(gymnasium.Env):
 
 @dataclass
 class Update:
-    """One policy's: what went in, and what came out."""
+    """One policy's update: what went in, and what came out."""
 
     before: dict[str, Arrays]
-    batch: batches.TrainBatch
-    minibatches: list[np.ndarray]
+    batch: TrainBatch
+    minibatches: Minibatches
     after: dict[str, Arrays]
     losses: dict[str, float]
 
 
-def build(case: str, framework: str, gpus: int = 0) -> Any:
+def build(case: str, framework: str, gpus: int = 0) -> Trainer:
     experiment = Experiment.model_validate({"framework": framework} | CASES[case])
-    return backends.build(
-        TrialSpec(experiment, probe_env(experiment), TrialPlan(gpus=gpus), seed=0)
-    )
+    spec = TrialSpec(experiment, probe_env(experiment), TrialPlan(gpus=gpus), seed=0)
+    return backends.build_trainer(spec)
 
 
-def record(trainer: Any) -> Update:
-    """Of the last policy."""
+def record(trainer: Trainer) -> Update:
+    """The update of the last policy."""
     name, learner = list(trainer.learners.items())[-1]
-    columns = trainer.env_runner.collect(STEPS, trainer.policy_weights()).columns[name]
-    is_appo = trainer.spec.experiment.algorithm == "APPO"
-    batch = batches.for_appo(columns, 0.9) if is_appo else batches.for_ppo(columns)
-    minibatches = np.array_split(np.arange(len(batch.arrays["rewards"])), MINIBATCHES)
-    before = learner.export()
-    losses = _fit(learner, batch, minibatches, LEARNING_RATE)
-    return Update(before, batch, minibatches, learner.export(), losses)
+    experiment = trainer.spec.experiment
+    rollout = trainer.runners.local_worker.sample(STEPS, trainer.policy_weights()).rollouts[name]
+    training = Training(minibatch_size=len(rollout) // MINIBATCHES, num_epochs=1)
+    batch = TrainBatch.of(with_advantages(rollout, learner, experiment.algorithm, training))
+    minibatches = batch.minibatches(training, np.random.default_rng(0))
+    before = learner.get_state()
+    losses = learner.update(batch, minibatches, Coefficients(LEARNING_RATE, ENTROPY, KL))
+    return Update(before, batch, minibatches, learner.get_state(), losses)
 
 
-def replay(trainer: Any, update: Update, lr: float = LEARNING_RATE) -> dict[str, float]:
+def replay(trainer: Trainer, update: Update, lr: float = LEARNING_RATE) -> dict[str, float]:
     """The distance of each result from the recorded one, relative to the recorded change."""
     learner = list(trainer.learners.values())[-1]
-    learner.load(update.before)
+    learner.set_state(update.before)
     # In reverse, the sums round differently even on the same device.
-    losses = _fit(learner, update.batch, [each[::-1] for each in update.minibatches], lr)
-    after = learner.export()
+    backwards = Minibatches(*(each[:, ::-1].copy() for each in update.minibatches))
+    losses = learner.update(update.batch, backwards, Coefficients(lr, ENTROPY, KL))
+    after = learner.get_state()
     states = update.before, update.after, after
     distances = {"losses": _distance(0, _flat(update.losses), _flat(losses))}
     distances["weights"] = _distance(*(_flat(each["weights"]) for each in states))
     # Adam's step ignores the scale of a gradient, but its moments do not. Its counts are scalars.
     moments = ({k: v for k, v in each["optimizer"].items() if v.ndim} for each in states)
     return distances | {"gradients": _distance(*map(_flat, moments))}
-
-
-def _fit(learner: Any, batch: batches.TrainBatch, minibatches: Any, lr: float) -> dict[str, float]:
-    learner.set_coefficients(lr, 0.01, 0.2)
-    losses: dict[str, float] = learner.fit(batch, minibatches)
-    return losses
 
 
 def _flat(arrays: dict[str, Any]) -> np.ndarray:
@@ -116,17 +112,7 @@ def _distance(start: Any, expected: np.ndarray, found: np.ndarray) -> float:
     return float(np.linalg.norm(found - expected) / np.linalg.norm(expected - start))
 
 
-def main(action: str, framework: Any, file: str, device: str = "cpu") -> None:
-    plan = Plan(1, 0, SMALLEST_STORE, 1, {}, ())
-    with (
-        backends.variables(framework),
-        tempfile.TemporaryDirectory() as logs,
-        local.private_ray(plan, Path(logs)),
-    ):
-        _run(action, framework, file, device)
-
-
-def _run(action: str, framework: str, file: str, device: str) -> None:
+def main(action: str, framework: str, file: str, device: str = "cpu") -> None:
     if action == "record":
         updates = {case: record(build(case, framework)) for case in CASES}
         Path(file).write_bytes(pickle.dumps({case: vars(each) for case, each in updates.items()}))

@@ -4,17 +4,23 @@ import numpy as np
 import pytest
 
 from harness import evaluate
-from harness.algorithms import minibatches as batches
+from harness.algorithms.interfaces import Coefficients
+from harness.algorithms.minibatches import TrainBatch
+from harness.config import Training
 from harness.runs import checkpoint
 from harness.sampling import rollout as c
 from harness.spaces.masks import MASK
-from tests.backends.test_learning import LSTM, only_on, settings, train_until
-from tests.backends.test_samplers_agree import scrambled
+from tests.backends.support import (
+    LSTM,
+    add_advantages,
+    attentive,
+    only_on,
+    sample,
+    scrambled,
+    settings,
+    train_until,
+)
 from tests.support import case
-
-
-def sample(trainer, steps=40):
-    return trainer.env_runner.collect(steps, trainer.policy_weights()).columns
 
 
 @pytest.mark.parametrize(
@@ -31,10 +37,9 @@ def test_masks_hold_in_sampling_and_in_the_loss(build, algorithm, model, args):
     config = settings("teamwork.py:Locked", algorithm, args, model, use_kl_loss=True, gamma=0.0)
     trainer = build(config, envs_per_runner=4)
     # With no step taken, the loss must see the actor's distribution: three even options a part.
-    learner, columns = trainer.learners["shared"], sample(trainer)["shared"]
-    batch = batches.for_appo(columns, 0) if algorithm == "APPO" else batches.for_ppo(columns)
-    learner.set_coefficients(0, 0, 1)
-    stats = learner.fit(batch, [np.arange(len(batch.arrays[c.REWARDS]))])
+    batch = TrainBatch.of(add_advantages(trainer, "shared", sample(trainer)["shared"]))
+    minibatches = batch.minibatches(Training(num_epochs=1), np.random.default_rng(0))
+    stats = trainer.learners["shared"].update(batch, minibatches, Coefficients(0, 0, 1))
     assert stats["entropy"] == pytest.approx(args.get("parts", 2) * np.log(3), abs=0.01)
     assert stats["kl"] == pytest.approx(0, abs=1e-4)
     train_until(trainer, 28)
@@ -45,7 +50,7 @@ def test_a_custom_model_is_masked_too(build, framework):
     if framework == "torch":
         custom = {"custom": case("torch_code.py:Plain"), "custom_model_config": {"width": 4}}
     trainer = build(settings("teamwork.py:Locked", "APPO", {}, custom, lr=0.0))
-    assert trainer.train()["policies"]["shared"]["entropy"] <= 2 * np.log(3) + 1e-3
+    assert trainer.step()["policies"]["shared"]["entropy"] <= 2 * np.log(3) + 1e-3
 
 
 @pytest.mark.parametrize(
@@ -58,7 +63,7 @@ def test_a_central_critic_explains_what_only_the_state_shows(build, told, algori
         config = settings("teamwork.py:Weather", algorithm, {"told": told}, model, lr=0.02)
         config["model"]["critic"], config["env"]["normalize"] = critic, True
         trainer = build(config, envs_per_runner=4)
-        return [trainer.train() for _ in range(8)][-1]["policies"]["shared"]["vf_explained_var"]
+        return [trainer.step() for _ in range(8)][-1]["policies"]["shared"]["vf_explained_var"]
 
     assert explained("central") > 0.9
     # One agent in four is told.
@@ -67,21 +72,20 @@ def test_a_central_critic_explains_what_only_the_state_shows(build, told, algori
 
 def test_the_actor_does_not_see_the_state(build):
     config = settings("teamwork.py:Weather", model={"critic": "central"})
-    rows = sample(scrambled(build(config)))["shared"].rows
+    rows = sample(scrambled(build(config)))["shared"].columns
     assert np.ptp(rows[c.LOGITS], axis=0).max() < 1e-6
     assert set(rows["critic_view"].ravel()) == {99, 101}
-
-
-def attentive(**others):
-    model = {"encoder": "attention", "attention_size": 8} | others
-    return settings("teamwork.py:Tallest", model=model, num_epochs=4, use_kl_loss=False)
 
 
 @pytest.mark.parametrize("others", [{}, {"use_lstm": True, "lstm_cell_size": 4}], ids=["", "lstm"])
 def test_attention_is_blind_to_padding_and_follows_a_reordering(build, others):
     trainer = scrambled(build(attentive(**others)))
-    sample(trainer, 1)
-    actor, codec = trainer.env_runner._actors["shared"], trainer.spec.layout.policies["shared"]
+    model = trainer.runners.local_worker.models["shared"]
+    model.set_weights(trainer.learners["shared"].get_weights())
+    actor, codec = (
+        model.make_actor(np.random.default_rng(0)),
+        trainer.spec.layout.policies["shared"],
+    )
     items, order = np.random.default_rng(0).uniform(-1, 1, (6, 2)), [2, 0, 3, 1]
     lists = [items[:4], items[order], items[:4], [], items]
     rows = codec.observations.encode([{"own": [0.3], "others": list(x)} for x in lists], str)
@@ -89,7 +93,11 @@ def test_attention_is_blind_to_padding_and_follows_a_reordering(build, others):
     state = [np.repeat(part[None], 5, axis=0) for part in actor.initial_state]
     output = actor.act(rows, state, False, {})
     alone = actor.act(rows[:1], [part[:1] for part in state], False, {})
-    (first, reordered, junk, empty, full), values = output.logits, output.values
+    first, reordered, junk, empty, full = output.logits
+    shape = (5, 1) if state else (5,)
+    columns = {c.OBS: rows.reshape(*shape, -1), c.ACTIONS: np.zeros((*shape, 2), np.int64)}
+    values = trainer.learners["shared"].evaluate(TrainBatch(columns, np.ones(shape, bool), state))
+    values = values[c.VALUES].ravel()
 
     # The logits are those of `other`, of nobody, and of the six places.
     np.testing.assert_allclose(reordered[:4], first[:4], atol=1e-5)
@@ -128,12 +136,12 @@ def test_no_move_of_tic_tac_toe_is_illegal(build):
         "o": {"agents": "player_2", "fixed": "random"},
     }
     trainer = build(config, envs_per_runner=8)
-    fragment = trainer.env_runner.collect(10_000, trainer.policy_weights())
-    rows = fragment.columns["x"].rows
+    result = trainer.runners.local_worker.sample(10_000, trainer.policy_weights())
+    rows = result.rollouts["x"].columns
     assert rows[MASK][np.arange(len(rows[MASK])), rows[c.ACTIONS][:, 0]].all()
     # An illegal move costs its maker 1 and pays the other nothing.
-    assert {episode.total for episode in fragment.episode_stats.episodes} == {0}
-    assert min(episode.length for episode in fragment.episode_stats.episodes) == 5
+    assert {episode.total for episode in result.episode_stats.episodes} == {0}
+    assert min(episode.length for episode in result.episode_stats.episodes) == 5
 
 
 def test_the_features_survive_a_checkpoint(build, tmp_path):
@@ -142,25 +150,25 @@ def test_the_features_survive_a_checkpoint(build, tmp_path):
     pointing = attentive(critic="central") | {"algorithm": "APPO"}
     for each in (pointing, config):
         trainer, other = build(each), build(each, seed=1)
-        trainer.train()
+        trainer.step()
         checkpoint.write(trainer.snapshot(), tmp_path)
         other.load_snapshot(stored := checkpoint.read(tmp_path))
         np.testing.assert_equal(vars(other.snapshot()), vars(trainer.snapshot()))
-        assert other.train()["env_steps"] == 240
+        assert other.step()["env_steps"] == 240
     assert stored.policies["_state"]["normalizer"]["mean"] == pytest.approx(100, abs=0.5)
 
 
 def test_a_mask_that_comes_late_is_not_ignored_in_silence(build):
     config = settings("teamwork.py:LateMask")
-    assert build(config).train()["unapplied_masks"] == "shared"
+    assert build(config).step()["unapplied_masks"] == "shared"
     config["env"]["action_mask"] = True
-    assert "unapplied_masks" not in build(config).train()
+    assert "unapplied_masks" not in build(config).step()
 
 
 def test_a_module_that_chooses_for_itself_trains_unmasked_and_says_so(build, framework):
     only_on(framework, "torch")
     model = {"custom": case("torch_code.py:Wilful"), "custom_model_config": {"width": 4}}
-    result = build(settings("teamwork.py:LateMask", args={"after": 0}, model=model)).train()
+    result = build(settings("teamwork.py:LateMask", args={"after": 0}, model=model)).step()
     assert result["unapplied_masks"] == "shared"
     assert result["policies"]["shared"]["entropy"] == pytest.approx(2 * np.log(2), abs=0.4)
 
@@ -172,10 +180,10 @@ def test_a_frozen_opponent_samples_in_evaluation_and_training_is_undisturbed(bui
     # Greedy against greedy would win always or never.
     wins = [
         each.returns["a"]
-        for each in trainer.env_runner.evaluate(90, trainer.policy_weights()).episodes
+        for each in trainer.runners.evaluate(90, trainer.policy_weights()).episodes
     ]
     assert 15 < sum(wins) < 45
-    again = trainer.env_runner.evaluate(90, trainer.policy_weights()).episodes
+    again = trainer.runners.evaluate(90, trainer.policy_weights()).episodes
     assert [each.returns["a"] for each in again] == wins
-    np.testing.assert_equal(sample(trainer)["b"].rows, sample(twin)["b"].rows)
+    np.testing.assert_equal(sample(trainer)["b"].columns, sample(twin)["b"].columns)
     assert 15 < sum(evaluate(save(trainer), episodes=90)["policies"]["a"]["returns"]) < 45

@@ -3,47 +3,14 @@
 import numpy as np
 import pytest
 
+from tests.backends.support import LSTM, only_on, relay, settings, train_until
 from tests.support import case
 
 TEAMS = {"a": {"agents": "a_*"}, "b": {"agents": "b_*"}}
-QUICK = {"lr": 0.01, "train_batch_size": 120, "minibatch_size": 120, "num_epochs": 2, "gamma": 0.9}
-LSTM = {
-    "use_lstm": True,
-    "lstm_cell_size": 16,
-    "lstm_use_prev_action": True,
-    "lstm_use_prev_reward": True,
-    "vf_share_layers": True,
-}
 
 
-def settings(source, algorithm="PPO", args=None, model=None, **training):
-    return {
-        "algorithm": algorithm,
-        "env": {"source": case(source), "args": args},
-        "model": {"fcnet_hiddens": [16]} | (model or {}),
-        "training": QUICK | training,
-        "rllib": {"reporting": {"metrics_num_episodes_for_smoothing": 40}},
-    }
-
-
-def train_until(trainer, mark, iterations=60):
-    for _ in range(iterations):
-        result = trainer.train()
-        if result["return_mean"] is not None and result["return_mean"] >= mark:
-            return result
-    pytest.fail(f"the return is {result['return_mean']} after {iterations} iterations, not {mark}")
-
-
-@pytest.mark.parametrize(
-    ("memory", "sampler"),
-    [
-        pytest.param(False, "columnar", id="feed-forward-columnar"),
-        pytest.param(False, "rllib", id="feed-forward-rllib"),
-        pytest.param(True, "columnar", id="lstm-columnar"),
-        # test_samplers_agree.py shows in seconds that this learns from the same columns.
-        pytest.param(True, "rllib", id="lstm-rllib", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.parametrize("sampler", ["columnar", "rllib"])
+@pytest.mark.parametrize("memory", [False, True], ids=["feed-forward", "lstm"])
 @pytest.mark.parametrize("algorithm", ["PPO", "APPO"])
 def test_matrix(build, algorithm, memory, sampler):
     config = settings("tasks.py:Recall", algorithm, {"hide": memory}, LSTM if memory else {})
@@ -56,17 +23,15 @@ def test_matrix(build, algorithm, memory, sampler):
 
 def test_the_lstm_task_cannot_be_learnt_without_memory(build):
     trainer = build(settings("tasks.py:Recall"), envs_per_runner=4)
-    assert np.mean([trainer.train()["return_mean"] for _ in range(30)][-10:]) < 2.3
+    assert np.mean([trainer.step()["return_mean"] for _ in range(30)][-10:]) < 2.3
 
 
+@pytest.mark.ray
 def test_appo_learns_from_a_remote_runner_that_samples_ahead(build):
     config = settings("tasks.py:Recall", "APPO", model=LSTM)
-    result = train_until(build(config, env_runners=1, envs_per_runner=4), 3.6)
-    assert (
-        result["agent_steps_trained"]
-        == 4 * result["env_steps"]
-        == 480 * result["training_iteration"]
-    )
+    trainer = build(config, env_runners=1, envs_per_runner=4)
+    result = train_until(trainer, 3.6)
+    assert result["agent_steps_trained"] == 4 * result["env_steps"] == 480 * trainer.iteration
 
 
 @pytest.mark.parametrize(
@@ -80,27 +45,15 @@ def test_a_dict_of_box_and_discrete_actions(build, algorithm, sampler, free):
 def test_an_image_beside_other_fields_gets_convolutions(build):
     trainer = build(settings("tasks.py:Spot", lr=0.003), envs_per_runner=4)
     train_until(trainer, 3.7)
-    assert sum(array.ndim == 4 for array in trainer.learners["shared"].weights().values()) == 2
-
-
-def relay(**model):
-    config = settings(
-        "old_style_env.py:Relay", model=model, gamma=0.0, train_batch_size=400, use_kl_loss=False
-    )
-    return config | {"policies": {"bs": {"agents": "bs_*"}, "ac": {"agents": "ac_*"}}}
+    assert sum(array.ndim == 4 for array in trainer.learners["shared"].get_weights().values()) == 2
 
 
 def test_an_old_style_environment_trains_as_it_stands(build):
     # The station is paid for 18 steps: 4.5 at random.
     trainer = build(relay())
     for _ in range(8):
-        result = trainer.train()
+        result = trainer.step()
     assert result["policies"]["bs"]["return_mean"] > 12
-
-
-def only_on(framework, wanted):
-    if framework != wanted:
-        pytest.skip(f"written for {wanted}")
 
 
 @pytest.mark.parametrize(
@@ -110,11 +63,11 @@ def test_an_old_style_model_trains_and_its_batch_norm_moves(build, framework, al
     only_on(framework, "tensorflow")
     config = relay(custom=case("old_style_model.py:Normalised"), **lstm) | {"algorithm": algorithm}
     trainer = build(config)
-    model = trainer.env_runner.get_policy("bs").model
+    model = trainer.learners["bs"].model
     (moving_mean,) = (each for each in model.variables() if "moving_mean" in each.name)
     assert not moving_mean.numpy().any()
     for _ in range(14):
-        result = trainer.train()
+        result = trainer.step()
     assert np.abs(moving_mean.numpy()).max() > 0.2
     assert result["policies"]["bs"]["return_mean"] > 9
 
@@ -124,8 +77,8 @@ def test_a_keras_model_can_read_fields_and_the_training_flag(build, framework):
     custom = {"custom": case("tensorflow_code.py:ByField"), "custom_model_config": {"width": 12}}
     trainer = build(relay(**custom))
     for _ in range(20):
-        result = trainer.train()
-    model = trainer.env_runner.get_policy("ac").model
+        result = trainer.step()
+    model = trainer.learners["ac"].model
     assert model.hidden.units == 12
     # Lists have 0 to 4 items, so the moving mean is on its way to 2.
     assert 0.8 < model.norm.moving_mean.numpy()[0] < 2.2
@@ -141,4 +94,4 @@ def test_a_custom_rl_module_learns(build, framework, algorithm, module, hide):
         settings("tasks.py:Recall", algorithm, {"hide": hide}, custom), envs_per_runner=4
     )
     train_until(trainer, 3.6)
-    assert trainer.learners["shared"].weights()["vf.weight"].shape == (1, 12)
+    assert trainer.learners["shared"].get_weights()["vf.weight"].shape == (1, 12)

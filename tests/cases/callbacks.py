@@ -17,3 +17,26 @@ class PerEpisode(RLlibCallback):
 class NeverCalled(RLlibCallback):
     def on_learn_on_batch(self, **kwargs):
         pass
+
+
+class DoubleRewards(RLlibCallback):
+    def on_postprocess_trajectory(self, *, postprocessed_batch, **kwargs):
+        postprocessed_batch["rewards"] *= 2
+
+
+class OwnAdvantages(RLlibCallback):
+    def on_postprocess_trajectory(self, *, policy_id, policies, postprocessed_batch, **kwargs):
+        from ray.rllib.evaluation.postprocessing import compute_advantages
+
+        compute_advantages(postprocessed_batch, 100.0, policies[policy_id].config["gamma"])
+
+
+class ZeroWeights(RLlibCallback):
+    def on_train_result(self, *, algorithm, **kwargs):
+        if algorithm.config.framework_str == "torch":
+            weights = algorithm.get_weights()
+            zeros = {name: {key: 0 * v for key, v in w.items()} for name, w in weights.items()}
+            algorithm.learner_group.set_weights(zeros)
+        else:
+            policy = algorithm.get_policy("shared")
+            policy.set_weights([0 * each for each in policy.get_weights()])

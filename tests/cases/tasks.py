@@ -124,3 +124,37 @@ class Faulty(Steady):
             if self.fault == "hang":
                 time.sleep(600)
         return super().step(actions)
+
+
+class Varied(Task):
+    """Random observations and rewards, in episodes of 1 to 4 steps, for any kind of action."""
+
+    observation_space = Box(-1, 1, (3,))
+    ACTIONS = {
+        "discrete": Discrete(3),
+        "multi_discrete": MultiDiscrete([3, 2]),
+        "box": Box(-1, 1, (2,)),
+        "mixed": Tuple([Discrete(3), Box(-1, 1, (2,))]),
+    }
+
+    def __init__(self, actions="discrete", masked=False):
+        self.action_space, self.masked = self.ACTIONS[actions], masked
+        self.options = 5 if actions == "multi_discrete" else 3
+
+    def reset(self, *, seed=None, options=None):
+        observations, _ = super().reset(seed=seed)
+        self.length = self.rng.integers(1, 5)
+        return observations, self.infos()
+
+    def step(self, actions):
+        return *super().step(actions)[:4], self.infos()
+
+    def infos(self):
+        masks = {a: np.arange(self.options) != self.rng.integers(3) for a in self.possible_agents}
+        return {agent: {"action_mask": mask} for agent, mask in masks.items() if self.masked}
+
+    def observe(self, secret):
+        return self.rng.uniform(-1, 1, 3)
+
+    def reward(self, secret, action):
+        return self.rng.normal()

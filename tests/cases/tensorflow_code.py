@@ -1,7 +1,8 @@
-"""A model that reads its observation by field, as RLlib's Policy stack lets it."""
+"""Models that use what RLlib's Policy stack offers: fields by name, and view requirements."""
 
 import tensorflow as tf
 from ray.rllib.models.tf.tf_modelv2 import TFModelV2
+from ray.rllib.policy.view_requirement import ViewRequirement
 
 
 class ByField(TFModelV2):
@@ -21,3 +22,19 @@ class ByField(TFModelV2):
 
     def value_function(self):
         return self.out[:, 0]
+
+
+class ValuesLastReward(TFModelV2):
+    """Asks RLlib's sampler for the previous reward, and gives ten times that as its value."""
+
+    def __init__(self, obs_space, action_space, num_outputs, model_config, name):
+        super().__init__(obs_space, action_space, num_outputs, model_config, name)
+        self.view_requirements["prev_rewards"] = ViewRequirement("rewards", shift=-1)
+        self.head = tf.keras.layers.Dense(num_outputs, name="head")
+
+    def forward(self, input_dict, state, seq_lens):
+        self.values = 10 * tf.cast(input_dict["prev_rewards"], tf.float32)
+        return self.head(input_dict["obs_flat"]), state
+
+    def value_function(self):
+        return self.values

@@ -3,12 +3,14 @@
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict
+from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.connectors.env_to_module.observation_preprocessor import (
     MultiAgentObservationPreprocessor,
 )
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.distribution.torch.torch_distribution import TorchMultiCategorical
-from ray.rllib.core.rl_module.apis import ValueFunctionAPI
+from ray.rllib.core.learner.utils import make_target_network
+from ray.rllib.core.rl_module.apis import TargetNetworkAPI, ValueFunctionAPI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import nn
 
@@ -71,3 +73,64 @@ class Wilful(Plain):
     def _forward_exploration(self, batch, **kwargs):
         outputs = self._forward(batch)
         return outputs | {Columns.ACTIONS: torch.randint(2, (len(batch[Columns.OBS]), 2))}
+
+
+class Regularised(Plain):
+    """Has BatchNorm, and dropout both as a layer and as a function."""
+
+    def setup(self):
+        super().setup()
+        width = self.model_config["width"]
+        self.body = nn.Sequential(self.body[0], nn.BatchNorm1d(width), nn.Dropout(0.5))
+
+    def features(self, batch):
+        rows = batch[Columns.OBS]
+        hidden = self.body(rows.flatten(0, -2)).reshape(*rows.shape[:-1], -1)
+        return nn.functional.dropout(hidden, 0.5, self.training)
+
+    def _forward(self, batch, **kwargs):
+        return {Columns.ACTION_DIST_INPUTS: self.pi(self.features(batch))}
+
+    def compute_values(self, batch, embeddings=None):
+        return self.vf(self.features(batch)).squeeze(-1)
+
+
+class RegularisedRecurrent(Regularised):
+    def setup(self):
+        super().setup()
+        width = self.model_config["width"]
+        self.gru = nn.GRU(width, width, num_layers=2, dropout=0.5, batch_first=True)
+
+    def get_initial_state(self):
+        return {"h": torch.zeros(2, self.model_config["width"])}
+
+    def _forward(self, batch, **kwargs):
+        state = batch[Columns.STATE_IN]["h"].transpose(0, 1).contiguous()
+        hidden, state = self.gru(self.features(batch), state)
+        return {
+            Columns.ACTION_DIST_INPUTS: self.pi(hidden),
+            Columns.STATE_OUT: {"h": state.transpose(0, 1)},
+        }
+
+
+class WithOwnTarget(Plain, TargetNetworkAPI):
+    def make_target_networks(self):
+        self.old_body, self.old_pi = make_target_network(self.body), make_target_network(self.pi)
+
+    def get_target_network_pairs(self):
+        return [(self.body, self.old_body), (self.pi, self.old_pi)]
+
+    def forward_target(self, batch):
+        return {"target_network_action_dist_inputs": self.old_pi(self.old_body(batch[Columns.OBS]))}
+
+
+class DoubleRewards(ConnectorV2):
+    def __call__(self, *, batch, episodes, **kwargs):
+        for episode in self.single_agent_episode_iterator(episodes, agents_that_stepped_only=False):
+            for reward in episode.get_rewards():
+                self.add_batch_item(batch, Columns.REWARDS, 2 * reward, episode)
+        return batch
+
+
+def double_rewards(observation_space, action_space):
+    return DoubleRewards()

@@ -17,8 +17,7 @@ from harness.client import PolicyClient
 from harness.envs import airnet
 from harness.inference import run_policy
 from harness.inference.evaluation import interval
-from tests.backends.test_learning import LSTM, settings, train_until
-from tests.backends.test_samplers_agree import scrambled
+from tests.backends.support import LSTM, scrambled, settings, train_until
 from tests.cases import tasks
 from tests.support import FRAMEWORKS, ROOT, USERS_ENVIRONMENT, case, command, free_port
 from tests.support import harness as run_command
@@ -105,7 +104,7 @@ def test_every_way_of_acting_agrees_with_training(build, save, tmp_path):
 
     # Training's own evaluation draws its first seed so.
     seed = int(trainer.spec.rng(2).integers(2**31, size=1)[0])
-    (episode,) = trainer.env_runner.evaluate(1, trainer.policy_weights()).episodes
+    (episode,) = trainer.runners.evaluate(1, trainer.policy_weights()).episodes
     assert harness.evaluate(run, episodes=1, seed=seed)["return_mean"] == pytest.approx(
         episode.total
     )
@@ -118,7 +117,7 @@ def test_exports_of_mixed_actions_and_images_with_a_normaliser(build, save, tmp_
     config = settings(f"tasks.py:{task.__name__}", "APPO", model=model)
     config["env"]["normalize"] = True
     trainer = build(config)
-    trainer.train()
+    trainer.step()
     run = save(scrambled(trainer))
     harness.export(run, tmp_path / "export")
     policies = [harness.load_policy(each) for each in (run, tmp_path / "export")]
@@ -132,7 +131,7 @@ def test_a_custom_recurrent_model_is_exported(build, save, framework, tmp_path):
     else:
         model = LSTM | {"custom": case("old_style_model.py:Normalised")}
     trainer = build(settings("old_style_env.py:Relay", model=model))
-    trainer.train()
+    trainer.step()
     written = harness.export(save(trainer), tmp_path / "export")
     description = json.loads((tmp_path / "export/policy.json").read_text())
     assert written["differences"]["shared"] < 1e-4

@@ -1,6 +1,6 @@
 """The experiments whose placement is checked: every kind of layer, action and critic."""
 
-from tests.backends.test_learning import LSTM, relay, settings
+from tests.backends.support import LSTM, relay, settings
 from tests.support import case
 
 ATTENTION = {"encoder": "attention", "attention_size": 8}

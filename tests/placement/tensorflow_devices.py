@@ -8,17 +8,14 @@ import json
 import os
 import sys
 import traceback
-from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
 from harness import backends
 from harness.algorithms.interfaces import TrialSpec
-from harness.cluster import local
 from harness.config import load
-from harness.plan import SMALLEST_STORE, Plan, TrialPlan
+from harness.plan import TrialPlan
 from harness.runs import checkpoint
 from harness.sampling.probe import probe_env
 
@@ -28,19 +25,19 @@ DEVICE = "CPU:1"
 def misplaced_variables(trainer):
     found = []
     for learner in trainer.learners.values():
-        coefficients = [learner._policy.entropy_coeff, learner._policy.kl_coeff]
-        for variables in (*learner._variables().values(), coefficients):
+        for variables in learner._variables().values():
             found += [each.name for each in variables if not each.device.endswith(DEVICE)]
     return found
 
 
 def nodes_of(trainer):
-    """Of each traced update, with the bodies of its loops and branches."""
+    """Of each traced graph of the learner's, with the bodies of its loops and branches."""
     for learner in trainer.learners.values():
-        graph = learner._compiled.get_concrete_function().graph.as_graph_def()
-        yield from graph.node
-        for function in graph.library.function:
-            yield from function.node_def
+        for trace in learner._traces.values():
+            graph = trace.get_concrete_function().graph.as_graph_def()
+            yield from graph.node
+            for function in graph.library.function:
+                yield from function.node_def
 
 
 def types_of(node, name):
@@ -66,32 +63,17 @@ def has_gpu_kernel(node):
     )
 
 
-@contextmanager
-def without_rllibs_pin():
-    """RLlib runs V-trace, a loop over time steps, on the CPU. That must not hide other pins."""
-    import tensorflow as tf
-
-    device = tf.device
-
-    def unless_rllibs(name):
-        is_rllibs = sys._getframe(1).f_code.co_filename.endswith("appo_tf_policy.py")
-        return nullcontext() if is_rllibs else device(name)
-
-    with mock.patch.object(tf, "device", unless_rllibs):
-        yield
-
-
 def examine(file):
     import tensorflow as tf
 
     experiment = load(file).experiment
     layout, folder = probe_env(experiment), file.with_suffix("")
     folder.mkdir()
-    with tf.device(DEVICE), without_rllibs_pin():
+    with tf.device(DEVICE):
         trainer, restored = (
-            backends.build(TrialSpec(experiment, layout, TrialPlan(), s)) for s in (0, 1)
+            backends.build_trainer(TrialSpec(experiment, layout, TrialPlan(), s)) for s in (0, 1)
         )
-        trainer.train()
+        trainer.step()
         checkpoint.write(trainer.snapshot(), folder)
         restored.load_snapshot(checkpoint.read(folder))
         np.testing.assert_equal(restored.snapshot().policies, trainer.snapshot().policies)
@@ -104,7 +86,7 @@ def examine(file):
         "pinned": sorted({n.op for n in pinned if not n.device.endswith(DEVICE)}),
         "no_gpu_kernel": sorted({node.op for node in nodes if not has_gpu_kernel(node)}),
     }
-    trainer.stop(), restored.stop()
+    trainer.close(), restored.close()
     return report
 
 
@@ -114,13 +96,12 @@ def main(folder):
 
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    with local.private_ray(Plan(1, 0, SMALLEST_STORE, 1, {}, ()), folder / "logs"):
-        for file in sorted(folder.glob("*.yaml")):
-            try:
-                report = examine(file)
-            except Exception:
-                report = {"error": traceback.format_exc()}
-            file.with_suffix(".json").write_text(json.dumps(report))
+    for file in sorted(folder.glob("*.yaml")):
+        try:
+            report = examine(file)
+        except Exception:
+            report = {"error": traceback.format_exc()}
+        file.with_suffix(".json").write_text(json.dumps(report))
 
 
 if __name__ == "__main__":

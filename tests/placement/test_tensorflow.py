@@ -11,7 +11,6 @@ from tests.placement.models import ALGORITHMS, MODELS, config_of, with_custom
 from tests.support import ROOT, USERS_ENVIRONMENT, write
 
 pytestmark = [
-    pytest.mark.ray,
     pytest.mark.skipif(not find_spec("tensorflow"), reason="needs TensorFlow"),
     pytest.mark.parametrize("framework", ["tensorflow"]),
 ]
@@ -50,7 +49,7 @@ def test_the_whole_update_can_run_on_the_gpu(framework, report_of, model, algori
 
 def test_a_planted_variable_is_found_with_its_optimiser_state(framework, report_of):
     found = report_of("PinsAVariable")["variables"]
-    assert found == ["Adam/shared/gain/m:0", "Adam/shared/gain/v:0", "shared/gain:0"]
+    assert found == ["Adam/gain/m:0", "Adam/gain/v:0", "gain:0"]
 
 
 def test_planted_ops_are_found(framework, report_of):

@@ -35,7 +35,7 @@ def devices(trainer):
     """Of every weight, buffer, target weight and optimiser state."""
     found = set()
     for learner in trainer.learners.values():
-        for module in (learner._module, learner._targets()):
+        for module in [learner.module, *(learner._target.layers if learner._target else ())]:
             found |= {str(each.device) for each in (*module.parameters(), *module.buffers())}
         found |= {str(each.device) for each in learner._optimizer.state().values()}
     return found
@@ -43,10 +43,11 @@ def devices(trainer):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.ray
 def test_training_and_restoring_stay_on_the_gpu(build, gpu, tmp_path, model, algorithm):
     config = config_of(model, algorithm, "torch") | {"evaluation": {"every": 1, "episodes": 1}}
-    trainer = build(config, gpus=1)
-    assert trainer.train()["learner_device"] == "gpu:0"
+    trainer = build(config, gpus=1, in_rllib=True)
+    assert trainer.step()["learner_device"] == "gpu:0"
     assert devices(trainer) == {"cuda:0"}
 
     checkpoint.write(trainer.snapshot(), tmp_path)
@@ -54,14 +55,15 @@ def test_training_and_restoring_stay_on_the_gpu(build, gpu, tmp_path, model, alg
         restored = build(config, seed=1, gpus=gpus)
         restored.load_snapshot(checkpoint.read(tmp_path))
         np.testing.assert_equal(restored.snapshot().policies, trainer.snapshot().policies)
-        assert restored.train()["env_steps"] == 80
+        assert restored.step()["env_steps"] == 80
         assert devices(restored) == {device}
 
 
 @pytest.mark.parametrize("plan", [{"sampler": "rllib"}, {"env_runners": 1}], ids=str)
+@pytest.mark.ray
 def test_other_ways_of_sampling_feed_the_gpu(build, gpu, plan):
     trainer = build(config_of("custom recurrent", "APPO", "torch"), gpus=1, **plan)
-    assert [trainer.train()["learner_device"] for _ in range(2)] == ["gpu:0"] * 2
+    assert [trainer.step()["learner_device"] for _ in range(2)] == ["gpu:0"] * 2
 
 
 def waits_per_step(build, gpu, config):
@@ -70,20 +72,20 @@ def waits_per_step(build, gpu, config):
         config["training"]["num_epochs"] = epochs
         trainer = build(config, gpus=1)
         gpu.waits.clear()
-        steps = trainer.train()["policies"]["shared"]["gradient_steps"]
+        steps = trainer.step()["policies"]["shared"]["gradient_steps"]
         counts.append((gpu.waits.total(), steps))
     (few, fewer_steps), (many, more_steps) = counts
     return (many - few) / (more_steps - fewer_steps)
 
 
-@pytest.mark.parametrize("model", ["dense", "convolution", "attention"])
-def test_a_feed_forward_ppo_step_waits_for_the_gpu_once(build, gpu, model):
-    # RLlib's explained variance copies a constant to the device.
-    assert waits_per_step(build, gpu, config_of(model, "PPO", "torch")) == 1
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("model", MODELS)
+def test_a_gradient_step_never_waits_for_the_gpu(build, gpu, model, algorithm):
+    assert waits_per_step(build, gpu, config_of(model, algorithm, "torch")) == 0
 
 
 def test_a_planted_wait_is_counted(build, gpu):
-    assert waits_per_step(build, gpu, with_custom("torch_misplaced.py:WaitsAtEachStep")) == 2
+    assert waits_per_step(build, gpu, with_custom("torch_misplaced.py:WaitsAtEachStep")) == 1
 
 
 @pytest.mark.parametrize(
@@ -97,9 +99,9 @@ def test_a_planted_wait_is_counted(build, gpu):
 )
 def test_a_planted_fault_fails_on_the_gpu_alone(build, gpu, module, error):
     config = with_custom(f"torch_misplaced.py:{module}")
-    assert build(config).train()["learner_device"] == "cpu"
+    assert build(config).step()["learner_device"] == "cpu"
     with pytest.raises((RuntimeError, TypeError), match=error):
-        build(config, gpus=1).train()
+        build(config, gpus=1).step()
 
 
 def test_an_optimiser_state_that_is_planted_on_the_cpu_is_found(build, gpu):
@@ -109,6 +111,7 @@ def test_an_optimiser_state_that_is_planted_on_the_cpu_is_found(build, gpu):
     assert devices(trainer) == {"cuda:0", "cpu"}
 
 
+@pytest.mark.ray
 def test_a_learner_that_rllib_leaves_on_the_cpu_is_refused(build, gpu):
     from ray.rllib.core.learner.torch import torch_learner
 
@@ -116,7 +119,7 @@ def test_a_learner_that_rllib_leaves_on_the_cpu_is_refused(build, gpu):
         mock.patch.object(torch_learner, "get_device", return_value="cpu"),
         pytest.raises(TrialError, match="weights are on the CPU"),
     ):
-        build(config_of("dense", "PPO", "torch"), gpus=1)
+        build(config_of("dense", "PPO", "torch"), gpus=1, in_rllib=True)
 
 
 def test_the_target_lstm_has_its_weights_in_one_block_for_cudnn(build):
@@ -124,5 +127,5 @@ def test_the_target_lstm_has_its_weights_in_one_block_for_cudnn(build):
 
     with mock.patch.object(torch.nn.LSTM, "flatten_parameters", autospec=True) as flatten:
         trainer = build(config_of("masked lstm", "APPO", "torch"))
-    target = trainer.learners["shared"]._targets()[0].towers["policy"].lstm
+    target = trainer.learners["shared"]._target.layers[0].towers["policy"].lstm
     assert any(call.args[0] is target for call in flatten.call_args_list)

@@ -3,17 +3,26 @@
 import json
 import runpy
 
+import numpy as np
 import pytest
 
 import harness
+from harness import backends, usercode
+from harness.algorithms.interfaces import TrialSpec
+from harness.algorithms.minibatches import TrainBatch
 from harness.inference import run_policy
-from tests.released.replay import actions_of
+from harness.plan import TrialPlan
+from harness.runs import checkpoint
+from harness.runs.reader import StoredRun
+from harness.sampling.probe import probe_env
+from tests.released.replay import actions_of, critic_inputs
 from tests.support import ROOT
 
 
 @pytest.fixture
 def stored(framework):
-    return ROOT / f"tests/stored/format-1/layers-{framework}"
+    yield ROOT / f"tests/stored/format-1/layers-{framework}"
+    usercode.forget_all_but(())  # Each run has its own layers.py.
 
 
 @pytest.fixture
@@ -34,6 +43,32 @@ def test_a_run_gives_the_same_actions_and_scores(stored, expected, run):
     scores = harness.evaluate(path, episodes=2)
     assert scores["return_mean"] == pytest.approx(then["evaluation"]["return_mean"], abs=1e-3)
     assert scores["random"]["returns"] == pytest.approx(then["evaluation"]["random"]["returns"])
+
+
+@pytest.mark.parametrize("run", ["ppo", "appo"])
+def test_a_checkpoint_loads_whole_with_its_critic_and_trains_on(stored, expected, run):
+    experiment = StoredRun.open(stored / run).study().experiment
+    trainer = backends.build_trainer(TrialSpec(experiment, probe_env(experiment), TrialPlan(), 0))
+    snapshot = checkpoint.read(stored / run / "tune/trial_000/checkpoint_000003")
+    trainer.load_snapshot(snapshot)
+    np.testing.assert_equal(trainer.snapshot().policies, snapshot.policies)
+
+    values = {}
+    for name, spaces in trainer.spec.layout.policies.items():
+        rows, view = critic_inputs(spaces.size)
+        actor = trainer.runners.local_worker.models[name].make_actor(np.random.default_rng())
+        states = [np.stack([part] * 3) for part in actor.initial_state]
+        shape = (3, 1) if states else (3,)
+        columns = {"obs": rows, "critic_view": view, "actions": np.zeros((3, 3), np.float32)}
+        columns = {key: array.reshape(*shape, -1) for key, array in columns.items()}
+        learner = trainer.learners[name]
+        outputs = learner.evaluate(TrainBatch(columns, np.ones(shape, bool), states))
+        values[name] = outputs["vf_preds"].ravel().tolist()
+    assert values == close_to(expected[run]["values"])
+
+    trainer = backends.build_trainer(trainer.spec)  # TensorFlow has traced the columns above.
+    trainer.load_snapshot(snapshot)
+    assert (trainer.step()["env_steps"], trainer.iteration) == (4 * 24, 4)
 
 
 def test_an_export_gives_the_same_actions_to_every_reader(stored, expected):

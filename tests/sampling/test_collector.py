@@ -8,12 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.algorithms.advantages import with_advantages
 from harness.envs.adapters import adapter_for
 from harness.envs.vector.env import MultiAgentVectorEnv, make_envs
 from harness.sampling import rollout as c
 from harness.sampling.actor import ActorOutput
 from harness.sampling.collector import Collector
 from harness.sampling.probe import probe_env
+from harness.sampling.sampler import ColumnarSampler
 from tests.cases.scripted import AGENTS, EVENTS, Scripted, ScriptedArrays, number_of
 from tests.support import case, experiment
 
@@ -30,7 +32,7 @@ LAYOUT = probe_env(SETTINGS)
 
 
 class Summing:
-    """Its state sums what it has seen, and its value depends on both."""
+    """Its recurrent state sums what it has seen."""
 
     initial_state = (np.ones(1, np.float32),)
 
@@ -39,33 +41,49 @@ class Summing:
 
     def act(self, rows, state, explore, extras):
         self.calls += 1
-        after, zeros = state[0] + rows[:, 1:2], np.zeros(len(rows), np.float32)
-        actions = np.zeros((len(rows), self.width), np.int64)
-        return ActorOutput(actions, zeros, zeros[:, None], after[:, 0] * rows[:, 1], [after])
+        actions, zeros = (
+            np.zeros((len(rows), self.width), np.int64),
+            np.zeros(len(rows), np.float32),
+        )
+        return ActorOutput(actions, zeros, zeros[:, None], [state[0] + rows[:, 1:2]])
+
+
+class SummingCritic:
+    """Its value depends on that state and on the observation."""
+
+    def evaluate(self, batch):
+        seen = batch.columns[c.OBS][..., 1]
+        return {c.VALUES: (batch.states[0] + seen.cumsum(axis=1)) * seen}
+
+
+def start(vector_env, actors, settings):
+    for index in range(vector_env.size):
+        vector_env.reset(index, index)
+    return ColumnarSampler(Collector(vector_env, actors, settings, record=True))
 
 
 def transitions(log):
     """For each observation that was acted on: its outcome, and which log entry brought it."""
-    found, lives = {}, {}
+    found, living = {}, {}
     for index, (seen, rewards, endings, over) in enumerate(log):
-        for agent, life in list(lives.items()):
-            life["reward"] += rewards.get(agent, 0)
+        for agent, last_step in list(living.items()):
+            last_step["reward"] += rewards.get(agent, 0)
             ending = endings.get(agent, over)
             if agent in seen or ending:
-                last = seen.get(agent, life["seen"])
-                memory = life["state"] + life["seen"][1]
-                found[number_of(life["seen"])] = life | {
+                last = seen.get(agent, last_step["seen"])
+                memory = last_step["state"] + last_step["seen"][1]
+                found[number_of(last_step["seen"])] = last_step | {
                     "answered": index,
-                    "value": memory * life["seen"][1],
+                    "value": memory * last_step["seen"][1],
                     "next_value": 0 if ending == "terminate" else (memory + last[1]) * last[1],
                     "terminated": ending == "terminate",
                     "next": None if ending else number_of(last),
                 }
-                lives[agent] = {"seen": last, "reward": 0, "state": memory, "policy": agent[0]}
+                living[agent] = {"seen": last, "reward": 0, "state": memory, "policy": agent[0]}
                 if ending:
-                    del lives[agent]
-        for agent in set(seen) - set(lives) - set(endings) if not over else ():
-            lives[agent] = {"seen": seen[agent], "reward": 0, "state": 1.0, "policy": agent[0]}
+                    del living[agent]
+        for agent in set(seen) - set(living) - set(endings) if not over else ():
+            living[agent] = {"seen": seen[agent], "reward": 0, "state": 1.0, "policy": agent[0]}
     return found
 
 
@@ -80,29 +98,33 @@ def advantage(number, rows):
     return total
 
 
-def assert_matches(columns, rows):
-    numbers = [number_of(row) for row in columns.rows[c.OBS]]
+def assert_matches(rollout, rows, policy):
+    rollout = with_advantages(
+        rollout, SummingCritic(), "PPO", SETTINGS.settings_of(policy).training
+    )
+    numbers = [number_of(row) for row in rollout.columns[c.OBS]]
     assert sorted(numbers) == sorted(rows)
+    ends = [rows[n]["next"] not in rows for n in numbers]
     expected = {
         c.REWARDS: [rows[n]["reward"] for n in numbers],
         c.VALUES: [rows[n]["value"] for n in numbers],
-        c.NEXT_VALUES: [rows[n]["next_value"] for n in numbers],
         c.TERMINATED: [rows[n]["terminated"] for n in numbers],
-        c.ENDS: [rows[n]["next"] not in rows for n in numbers],
-        c.ADVANTAGES: [advantage(n, rows) for n in numbers],
-        c.TARGETS: [advantage(n, rows) + rows[n]["value"] for n in numbers],
+        c.TRUNCATED: [
+            end and not rows[n]["terminated"] for n, end in zip(numbers, ends, strict=True)
+        ],
+        c.VALUE_TARGETS: [advantage(n, rows) + rows[n]["value"] for n in numbers],
     }
     for key, values in expected.items():
-        np.testing.assert_allclose(columns.rows[key], values, atol=1e-4, err_msg=key)
+        np.testing.assert_allclose(rollout.columns[key], values, atol=1e-4, err_msg=key)
     lengths, states = [], []
     for index, number in enumerate(numbers):
-        if index == 0 or expected[c.ENDS][index - 1] or lengths[-1] == 3:
+        if index == 0 or ends[index - 1] or lengths[-1] == 3:
             lengths.append(0)
             states.append(rows[number]["state"])
         lengths[-1] += 1
-        assert expected[c.ENDS][index] or numbers[index + 1] == rows[number]["next"]
-    assert columns.seq_lens.tolist() == lengths
-    np.testing.assert_allclose(columns.states[0][:, 0], states, atol=1e-5)
+        assert ends[index] or numbers[index + 1] == rows[number]["next"]
+    assert rollout.seq_lens.tolist() == lengths
+    np.testing.assert_allclose(rollout.states[0][:, 0], states, atol=1e-5)
 
 
 moves = st.tuples(st.sampled_from(("see", "see", "skip", *EVENTS)), st.sampled_from((0, 1, -0.5)))
@@ -121,13 +143,11 @@ scripts = st.lists(
 def test_any_schedule_of_joins_exits_turns_and_cuts(face, schedules, cuts, whole):
     envs = [face(script, first_number=10_000 * index) for index, script in enumerate(schedules)]
     vector_env = MultiAgentVectorEnv([adapter_for(env) for env in envs], LAYOUT, SETTINGS)
-    collector = Collector(
-        vector_env, {name: Summing() for name in RATES}, SETTINGS, [0] * len(envs)
-    )
+    sampler = start(vector_env, {name: Summing() for name in RATES}, SETTINGS)
     for cut in cuts:
         known = [len(env.log) for env in envs]
         sample, episode_stats = (
-            collector.collect(cut, whole_episodes=whole),
+            sampler.sample(cut, whole_episodes=whole),
             vector_env.episode_stats.drain(),
         )
         assert episode_stats.env_steps >= cut if whole else episode_stats.env_steps == cut
@@ -135,13 +155,13 @@ def test_any_schedule_of_joins_exits_turns_and_cuts(face, schedules, cuts, whole
         for name in RATES:
             rows = {
                 number: row
-                for env, start in zip(envs, known, strict=True)
+                for env, first in zip(envs, known, strict=True)
                 for number, row in transitions(env.log).items()
-                if row["answered"] >= start and row["policy"] == name
+                if row["answered"] >= first and row["policy"] == name
             }
             assert (name in sample) == bool(rows)
             if rows:
-                assert_matches(sample[name], rows)
+                assert_matches(sample[name], rows, name)
 
 
 def airnet(envs, **args):
@@ -150,23 +170,23 @@ def airnet(envs, **args):
         MultiAgentVectorEnv(make_envs(settings, range(envs)), probe_env(settings), settings),
         Summing(3),
     )
-    return Collector(vector_env, {"shared": actor}, settings, range(envs)), vector_env, actor
+    return start(vector_env, {"shared": actor}, settings), vector_env, actor
 
 
 def test_one_forward_pass_serves_all_agents_and_environments():
-    collector, _, actor = airnet(4)
-    assert len(collector.collect(40)["shared"]) > 600
-    assert actor.calls == 10 + 1
+    sampler, _, actor = airnet(4)
+    assert len(sampler.sample(40, whole_episodes=False)["shared"]) > 600
+    assert actor.calls == 10
 
 
 def test_memory_stays_flat_while_ever_new_ids_come_and_go():
-    collector, vector_env, _ = airnet(1, aircraft=8, max_steps=3, face="dicts")
+    sampler, vector_env, _ = airnet(1, aircraft=8, max_steps=3, face="dicts")
     vector_env.env_batch._validator._REMEMBERED = 50
     sizes = []
     tracemalloc.start()
     for _ in range(2):
         for _ in range(60):
-            collector.collect(6)
+            sampler.sample(6, whole_episodes=False)
             vector_env.episode_stats.drain()
         gc.collect()
         sizes.append(tracemalloc.get_traced_memory()[0])

@@ -25,7 +25,7 @@ from harness.sampling import rollout as c
 from harness.sampling.actor import ActorOutput
 from harness.sampling.probe import probe_env
 from harness.serving.address import check_address
-from harness.serving.collector import ExternalCollector
+from harness.serving.sampler import ExternalSampler
 from harness.spaces.masks import MASK, masked
 from tests.inference.test_inference import serving
 from tests.support import ROOT, USERS_ENVIRONMENT, command, experiment, free_port, write
@@ -39,13 +39,13 @@ SPACES = {
 
 
 class Highest:
-    """Takes the highest action that is allowed. Its value estimate is the observation itself."""
+    """Takes the highest action that is allowed."""
 
     initial_state = ()
 
     def act(self, rows, state, explore, extras):
         logits = masked(np.tile(np.arange(3, dtype=np.float32), (len(rows), 1)), extras[MASK])
-        return ActorOutput(logits.argmax(1)[:, None], np.zeros(len(rows)), logits, rows[:, 0], ())
+        return ActorOutput(logits.argmax(1)[:, None], np.zeros(len(rows)), logits)
 
 
 @pytest.fixture
@@ -58,28 +58,26 @@ def server():
         chosen = experiment(
             env=SPACES, policies={"p": {"agents": "a*"}}, server={"port": port, **settings}
         )
-        collector = ExternalCollector(
-            probe_env(chosen), chosen, {"p": Highest()}, episode_stats, {}
-        )
+        sampler = ExternalSampler(probe_env(chosen), chosen, {"p": Highest()}, episode_stats, {})
 
         def work():
             while episode_stats.env_steps < steps and not done.is_set():
-                collector._batcher.work(steps - episode_stats.env_steps)
+                sampler._batcher.work(steps - episode_stats.env_steps)
 
         def batch():
             thread.join(20)
-            return collector.collect(0)["p"].rows
+            return sampler.sample(0, whole_episodes=False)["p"]
 
         (thread := threading.Thread(target=work, daemon=True)).start()
-        started.append((done, collector))
+        started.append((done, sampler))
         return SimpleNamespace(
             port=port, url=f"127.0.0.1:{port}", episode_stats=episode_stats, batch=batch
         )
 
     yield server
-    for done, collector in started:
+    for done, sampler in started:
         done.set()
-        collector.close()
+        sampler.close()
 
 
 def send(server, path, body=None, method="POST", headers=None):
@@ -107,10 +105,11 @@ def test_rewards_terminations_and_truncations_reach_the_right_rows(server):
     assert client.get_action(episode, seen(a2=0.4)) == {"a2": 2}
     client.log_returns(episode, {"a1": 100, "a2": 5})
     client.end_episode(episode, seen(a1=0.5, a2=0.6), truncated=True)
-    rows = running.batch()
-    table = np.c_[rows[c.OBS], rows[c.REWARDS], rows[c.TERMINATED], rows[c.NEXT_VALUES]]
-    expected = [[0.1, 11, 0, 0.3], [0.3, 200, 0, 0.5], [0.2, 2, 1, 0], [0.4, 5, 0, 0.6]]
+    rows = (rollout := running.batch()).columns
+    table = np.c_[rows[c.OBS], rows[c.REWARDS], rows[c.TERMINATED], rows[c.TRUNCATED]]
+    expected = [[0.1, 11, 0, 0], [0.3, 200, 0, 1], [0.2, 2, 1, 0], [0.4, 5, 0, 1]]
     np.testing.assert_allclose(table, expected, atol=1e-6)
+    np.testing.assert_allclose(rollout.final_inputs[c.OBS], [[0.5], [0.6]], atol=1e-6)
     assert [each.total for each in running.episode_stats.episodes] == [218]
     assert running.episode_stats.info_means() == {"speed": 7}
 
@@ -131,9 +130,10 @@ def test_a_vanished_client_stalls_nobody_and_its_episode_is_truncated(server):
         gone.get_action("lost", seen(a=0))
     other.get_action(episode := other.start_episode(), seen(a=0.2))
     other.end_episode(episode)
-    rows = running.batch()
-    assert rows[c.TERMINATED].tolist() == [False, True, True]
-    assert (rows[c.NEXT_VALUES][0], len(running.episode_stats.episodes)) == (pytest.approx(0.7), 2)
+    rollout = running.batch()
+    assert rollout.columns[c.TERMINATED].tolist() == [False, True, True]
+    assert rollout.final_inputs[c.OBS].ravel() == pytest.approx([0.7])
+    assert len(running.episode_stats.episodes) == 2
 
 
 BAD = [
@@ -254,7 +254,7 @@ def test_appo_learns_from_clients(build):
     settings = {"algorithm": "APPO", "env": env, "training": training, "server": {"port": port}}
     trainer = build(settings | {"model": {"fcnet_hiddens": [32, 32]}})
     with cartpole_clients(f"127.0.0.1:{port}", 3):
-        assert any(trainer.train()["return_mean"] >= LEARNED_RETURN for _ in range(40))
+        assert any(trainer.step()["return_mean"] >= LEARNED_RETURN for _ in range(40))
 
 
 @pytest.mark.ray

@@ -1,4 +1,4 @@
-"""TensorFlow, on RLlib's Policy stack."""
+"""TensorFlow, with models that are RLlib's TFModelV2."""
 
 import os
 

@@ -1,58 +1,58 @@
-"""RLlib's distributions, joined to read our flat actions."""
-
-from typing import Any
+"""The distribution of a flat action: independent categoricals, then a diagonal Gaussian."""
 
 import tensorflow as tf
-from ray.rllib.models.tf.tf_action_dist import Categorical, DiagGaussian, TFActionDistribution
+from tensorflow import Tensor
 
+from harness.sampling.actor import HALF_LOG_TWO_PI, LOG_STD_LIMIT
 from harness.spaces.actions import ActionCodec
 
 
-class FlatDistribution(TFActionDistribution):
-    codec: ActionCodec
+class FlatDistribution:
+    def __init__(self, codec: ActionCodec, logits: Tensor) -> None:
+        self._codec = codec
+        sizes = codec.discrete_sizes + [codec.continuous_size] * 2 * bool(codec.continuous_size)
+        parts = tf.split(logits, sizes, axis=1) if len(sizes) > 1 else [logits]
+        self._log_probs = [tf.nn.log_softmax(part) for part in parts[: len(codec.discrete_sizes)]]
+        if codec.continuous_size:
+            self._mean = parts[-2]
+            self._log_std = tf.clip_by_value(parts[-1], -LOG_STD_LIMIT, LOG_STD_LIMIT)
 
-    def __init__(self, inputs: Any, model: Any) -> None:
-        codec = self.codec
-        sizes = codec.discrete_sizes + [2 * codec.continuous_size] * bool(codec.continuous_size)
-        pieces = tf.split(inputs, sizes, axis=1)
-        self._choices = [Categorical(piece, model) for piece in pieces[: len(codec.discrete_sizes)]]
-        self._reals = [DiagGaussian(pieces[-1], model)] if codec.continuous_size else []
-        super().__init__(inputs, model)
+    def sample(self, *, explore: bool) -> Tensor:
+        parts = [
+            tf.random.categorical(each, 1) if explore else tf.argmax(each, axis=1)[:, None]
+            for each in self._log_probs
+        ]
+        if self._codec.continuous_size:
+            noise = tf.random.normal(tf.shape(self._mean)) if explore else 0.0
+            parts.append(self._mean + tf.exp(self._log_std) * noise)
+        actions = tf.concat([tf.cast(part, self._codec.dtype) for part in parts], axis=1)
+        return tf.reshape(actions, [-1, *(self._codec.flat_space.shape or ())])
 
-    @classmethod
-    def of(cls, codec: ActionCodec) -> type:
-        return type(cls.__name__, (cls,), {"codec": codec})
+    def logp(self, actions: Tensor) -> Tensor:
+        actions, terms = tf.reshape(actions, [-1, self._codec.width]), []
+        for index, size in enumerate(self._codec.discrete_sizes):
+            taken = tf.one_hot(tf.cast(actions[:, index], tf.int64), size)
+            terms.append(taken * self._log_probs[index])
+        if self._codec.continuous_size:
+            noise = (actions[:, len(self._log_probs) :] - self._mean) / tf.exp(self._log_std)
+            terms.append(-(0.5 * tf.square(noise) + self._log_std + HALF_LOG_TWO_PI))
+        return _row_sums(terms)
 
-    @classmethod
-    def required_model_output_shape(cls, action_space: Any, model_config: Any) -> int:
-        return cls.codec.logits
+    def entropy(self) -> Tensor:
+        terms = [-tf.exp(log_probs) * log_probs for log_probs in self._log_probs]
+        if self._codec.continuous_size:
+            terms.append(self._log_std + 0.5 + HALF_LOG_TWO_PI)
+        return _row_sums(terms)
 
-    def logp(self, x: Any) -> Any:
-        rows = tf.reshape(x, [-1, self.codec.width])
-        terms = [part.logp(rows[:, index]) for index, part in enumerate(self._choices)]
-        terms += [part.logp(rows[:, len(self._choices) :]) for part in self._reals]
-        return tf.add_n(terms)
+    def kl(self, other: "FlatDistribution") -> Tensor:
+        pairs = zip(self._log_probs, other._log_probs, strict=True)
+        terms = [tf.exp(ours) * (ours - theirs) for ours, theirs in pairs]
+        if self._codec.continuous_size:
+            gap = (self._mean - other._mean) / tf.exp(other._log_std)
+            log_ratio = self._log_std - other._log_std
+            terms.append(0.5 * (tf.exp(2 * log_ratio) + tf.square(gap) - 1) - log_ratio)
+        return _row_sums(terms)
 
-    def entropy(self) -> Any:
-        return tf.add_n([part.entropy() for part in self._choices + self._reals])
 
-    def kl(self, other: Any) -> Any:
-        pairs = zip(self._choices + self._reals, other._choices + other._reals, strict=True)
-        return tf.add_n([ours.kl(theirs) for ours, theirs in pairs])
-
-    def multi_kl(self, other: Any) -> Any:
-        # For MultiDiscrete, APPO averages over the first axis: time, unless this is a list.
-        is_multi = len(self._choices) > 1 and not self._reals
-        return [self.kl(other)] if is_multi else self.kl(other)
-
-    def deterministic_sample(self) -> Any:
-        return self._joined([part.deterministic_sample() for part in self._choices + self._reals])
-
-    def _build_sample_op(self) -> Any:
-        return self._joined([part.sample() for part in self._choices + self._reals])
-
-    def _joined(self, samples: list[Any]) -> Any:
-        if self.codec.width == 1 and self._choices:
-            return samples[0]
-        columns = [s if len(s.shape) == 2 else s[:, None] for s in samples]
-        return tf.concat([tf.cast(column, self.codec.dtype) for column in columns], axis=1)
+def _row_sums(terms: list[Tensor]) -> Tensor:
+    return tf.add_n([tf.reduce_sum(term, axis=1) for term in terms])

@@ -1,68 +1,90 @@
-"""Gradient steps on RLlib's loss. A batch goes to the device once, and one graph runs them all."""
+"""One policy's gradient steps. The batch goes to the device once, and one graph runs them all."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from harness.algorithms.interfaces import LOSS_STATS
-from harness.algorithms.minibatches import TrainBatch
+from harness.algorithms.interfaces import LOSS_STATS, Coefficients, TrialSpec
+from harness.algorithms.minibatches import Minibatches, TrainBatch
 from harness.backends.tensorflow.custom_model import update_statistics
-from harness.config import Training
+from harness.backends.tensorflow.distribution import FlatDistribution
+from harness.backends.tensorflow.losses import Losses, PolicyOutputs, appo_loss, ppo_loss
+from harness.backends.tensorflow.model import build_model, logits_of, values_of
+from harness.backends.tensorflow.variables import assign, to_arrays
 from harness.errors import TrialError
 from harness.runs.checkpoint import Arrays
-from harness.sampling import rollout as c
+from harness.sampling.rollout import (
+    ACTIONS,
+    LOGITS,
+    OBS,
+    TARGET_LOGITS,
+    TARGET_LOGP,
+    VALUES,
+    Columns,
+)
+from harness.spaces.masks import MASK, MASKED_LOGIT
+
+Tensors = dict[str, Any]
 
 
-def read(variables: Sequence[Any]) -> Arrays:
-    return {f"{index:04d}": variable.numpy() for index, variable in enumerate(variables)}
+class TensorFlowLearner:
+    has_dropout = False
+    """Keras applies dropout only where the model's own code asks for training mode."""
 
-
-def assign(variables: Sequence[Any], arrays: Arrays) -> None:
-    for variable, key in zip(variables, sorted(arrays), strict=True):
-        variable.assign(arrays[key])
-
-
-class Learner:
-    def __init__(self, policy: Any, training: Training) -> None:
-        self._policy, self._grad_clip = policy, training.grad_clip
-        self._models = [model for model in (policy.model, policy.target_model) if model]
-        self._trainable = policy.model.trainable_variables()
+    def __init__(self, model: Any, spec: TrialSpec, policy: str) -> None:
+        self.model, self._spaces = model, spec.layout.policies[policy]
+        self._training = spec.experiment.settings_of(policy).training
+        self._trainable = model.trainable_variables()
         if not self._trainable:
             raise TrialError("The model has no trainable variables. Keep its layers as attributes.")
-        self._optimizer = policy._optimizer
+        is_appo = spec.experiment.algorithm == "APPO"
+        self._target = build_model(spec, policy, "target") if is_appo else None
+        self.update_target(1.0)
+        # The fused legacy Adam is the faster, and on a GPU it needs no XLA compiler.
+        self._optimizer = tf.keras.optimizers.legacy.Adam(epsilon=1e-8)
         # A step on zero gradients changes no weight, and makes the optimiser's variables.
         self._optimizer.apply_gradients((tf.zeros_like(each), each) for each in self._trainable)
         self._optimizer.iterations.assign(0)
-        self._compiled: Any = None
-        if policy.target_model:
-            self.update_target(1.0)
+        self._is_traced = spec.experiment.rllib.framework.eager_tracing
+        self._traces: dict[Callable[..., Any], Any] = {}
 
-    def fit(self, batch: TrainBatch, minibatches: Sequence[np.ndarray]) -> dict[str, float]:
-        arrays = dict(batch.arrays)
-        arrays.update({f"state_in_{index}": part for index, part in enumerate(batch.states)})
-        if batch.seq_lens is not None:
-            arrays["seq_lens"] = batch.seq_lens
-        order = np.concatenate(minibatches)
-        edges = np.cumsum([0, *map(len, minibatches)], dtype=np.int32)
-        if self._compiled is None:
-            self._compiled = self._compile(arrays)
-        totals = self._compiled(
-            *tf.nest.map_structure(tf.convert_to_tensor, (arrays, order, edges))
-        )
-        return dict(zip(LOSS_STATS, (totals.numpy() / len(minibatches)).tolist(), strict=True))
+    def evaluate(self, batch: TrainBatch) -> Columns:
+        outputs = self._call(self._evaluate, batch).items()
+        return {k: v.numpy().reshape(*batch.mask.shape, *v.shape[1:]) for k, v in outputs}
+
+    def update(
+        self, batch: TrainBatch, minibatches: Minibatches, coefficients: Coefficients
+    ) -> dict[str, float]:
+        self._optimizer.learning_rate = coefficients.lr
+        weights = minibatches.weights.reshape(len(minibatches.weights), -1)
+        arguments = minibatches.indices, weights, np.array(coefficients, np.float32)
+        means = self._call(self._update, batch, *arguments).numpy() / len(weights)
+        return dict(zip(LOSS_STATS, means.tolist(), strict=True))
+
+    def loss(self, inputs: Tensors, weights: Any, coefficients: Coefficients) -> Losses:
+        self.model.is_learning = True
+        logits, _ = self.model(inputs)
+        values = tf.reshape(self.model.value_function(), [-1])
+        self.model.is_learning = False
+        distribution = FlatDistribution(self._spaces.actions, _masked(logits, inputs))
+        kl = tf.zeros_like(values)
+        if self._training.use_kl_loss:
+            old_logits = inputs[TARGET_LOGITS if self._target else LOGITS]
+            kl = FlatDistribution(self._spaces.actions, old_logits).kl(distribution)
+        logp = distribution.logp(inputs[ACTIONS])
+        outputs = PolicyOutputs(logp, values, distribution.entropy(), kl)
+        loss = appo_loss if self._target else ppo_loss
+        return loss(outputs, inputs, weights, self._training, coefficients)
 
     def gradient_steps(self) -> int:
         return int(self._optimizer.iterations.numpy())
 
-    def set_coefficients(self, lr: float, entropy: float, kl: float) -> None:
-        self._optimizer.learning_rate = lr
-        self._policy.entropy_coeff.assign(entropy)
-        self._policy.kl_coeff.assign(kl)
-
     def update_target(self, tau: float) -> None:
-        for trained, target in zip(*(model.variables() for model in self._models), strict=True):
+        if not self._target:
+            return
+        for trained, target in zip(self.model.variables(), self._target.variables(), strict=True):
             mixes = tau < 1 and trained.dtype.is_floating
             target.assign(tau * trained + (1 - tau) * target if mixes else trained)
 
@@ -70,84 +92,105 @@ class Learner:
         spec = tf.DeviceSpec.from_string(self._trainable[0].device)
         return f"gpu:{spec.device_index}" if spec.device_type == "GPU" else "cpu"
 
-    def weights(self) -> Arrays:
-        return read(self._policy.model.variables())
+    def get_weights(self) -> Arrays:
+        return to_arrays(self.model.variables())
 
-    def export(self) -> dict[str, Arrays]:
-        return {part: read(variables) for part, variables in self._variables().items()}
+    def get_state(self) -> dict[str, Arrays]:
+        return {part: to_arrays(variables) for part, variables in self._variables().items()}
 
-    def load(self, parts: dict[str, Arrays]) -> None:
+    def set_state(self, state: dict[str, Arrays]) -> None:
         for part, variables in self._variables().items():
-            if part in parts:
-                assign(variables, parts[part])
-        if self._policy.target_model and "target" not in parts:
+            if part in state:
+                assign(variables, state[part])
+        if "target" not in state:
             self.update_target(1.0)
 
     def _variables(self) -> dict[str, Any]:
-        models = zip(("weights", "target"), self._models, strict=False)
-        return {part: m.variables() for part, m in models} | {
-            "optimizer": self._optimizer.variables()
-        }
+        variables = {"weights": self.model.variables(), "optimizer": self._optimizer.variables()}
+        return variables | ({"target": self._target.variables()} if self._target else {})
 
-    def _compile(self, arrays: Arrays) -> Any:
-        """Leave the counts of units and steps open, so that no change in them traces again."""
-        if not self._policy.config["eager_tracing"]:
-            return self._run
-        specs = {}
-        for key, array in arrays.items():
-            has_time = "seq_lens" in arrays and key != "seq_lens" and "state_in" not in key
-            free = 1 + has_time
-            specs[key] = tf.TensorSpec((*[None] * free, *array.shape[free:]), array.dtype)
-        signature = [specs, tf.TensorSpec([None], tf.int64), tf.TensorSpec([None], tf.int32)]
-        return tf.function(self._run, input_signature=signature, autograph=False)
+    def _call(self, function: Callable[..., Any], batch: TrainBatch, *others: np.ndarray) -> Any:
+        """Run `function(columns, states, *others)` as a graph, which is traced only once."""
+        arguments = batch.columns, batch.states, *others
+        if self._is_traced and function not in self._traces:
+            signature = [
+                {key: _tensor_spec(each, batch.mask.ndim) for key, each in batch.columns.items()},
+                [_tensor_spec(part, 1) for part in batch.states],
+                *(_tensor_spec(each, each.ndim) for each in others),
+            ]
+            self._traces[function] = tf.function(function, signature, autograph=False)
+        tensors = tf.nest.map_structure(tf.convert_to_tensor, arguments)
+        return self._traces.get(function, function)(*tensors)
 
-    def _run(self, arrays: dict[str, Any], order: Any, edges: Any) -> Any:
-        def summed(work: Any) -> Any:
-            def step(index: Any, totals: Any) -> tuple[Any, Any]:
-                units = order[edges[index] : edges[index + 1]]
-                return index + 1, totals + work(self._minibatch(arrays, units))
+    def _evaluate(self, columns: Tensors, states: list[Any]) -> Tensors:
+        inputs = self._model_inputs(columns, states)
+        outputs = {VALUES: tf.reshape(values_of(self.model, inputs), [-1])}
+        if self._target:
+            logits = outputs[TARGET_LOGITS] = _masked(logits_of(self._target, inputs), inputs)
+            outputs[TARGET_LOGP] = FlatDistribution(self._spaces.actions, logits).logp(
+                inputs[ACTIONS]
+            )
+        return outputs
 
-            start = tf.constant(0), tf.zeros(len(LOSS_STATS))
-            count = tf.size(edges) - 1
-            return tf.while_loop(
-                lambda index, _: index < count, step, start, parallel_iterations=1
-            )[1]
+    def _update(
+        self, columns: Tensors, states: list[Any], indices: Any, weights: Any, coefficients: Any
+    ) -> Any:
+        """Returns the sums of LOSS_STATS over the gradient steps."""
+        coefficients = Coefficients(*tf.unstack(coefficients, len(Coefficients._fields)))
 
-        def observe(batch: dict[str, Any]) -> float:
-            update_statistics(self._policy.model, batch)
-            return 0.0
+        def minibatch(step: Any) -> Tensors:
+            chosen = indices[step]
+            taken = tf.nest.map_structure(lambda each: tf.gather(each, chosen), (columns, states))
+            return self._model_inputs(*taken)
 
-        totals = summed(self._descend)
-        if len(self._policy.model.variables()) > len(self._trainable):
-            summed(observe)
-        return totals
+        def gradient_step(step: Any, sums: Any) -> tuple[Any, Any]:
+            return step + 1, sums + self._gradient_step(
+                minibatch(step), weights[step], coefficients
+            )
 
-    def _minibatch(self, arrays: dict[str, Any], units: Any) -> dict[str, Any]:
-        batch = {key: tf.gather(array, units) for key, array in arrays.items()}
-        if "seq_lens" in batch:
-            # RLlib takes the longest sequence's length for the padded length.
-            longest = tf.reduce_max(batch["seq_lens"])
-            for key, array in batch.items():
-                if key != "seq_lens" and "state_in" not in key:
-                    batch[key] = tf.reshape(array[:, :longest], [-1, *array.shape[2:]])
-        layout = self._policy.layout
-        batch[c.OBS] = tf.reshape(batch[c.OBS], [-1, *layout.flat_space.shape])
-        batch[c.ACTIONS] = tf.reshape(batch[c.ACTIONS], [-1, *layout.actions.flat_space.shape])
-        return batch
+        def statistics_step(step: Any, sums: Any) -> tuple[Any, Any]:
+            update_statistics(self.model, minibatch(step))
+            return step + 1, sums
 
-    def _descend(self, batch: dict[str, Any]) -> Any:
-        policy = self._policy
-        policy._is_recurrent = "state_in_0" in batch
-        for model in self._models:
-            model.is_learning = True
+        def loop(body: Any, sums: Any) -> Any:
+            count, start = tf.shape(indices)[0], (tf.constant(0), sums)
+            return tf.while_loop(lambda step, _: step < count, body, start, parallel_iterations=1)[
+                1
+            ]
+
+        sums = loop(gradient_step, tf.zeros(len(LOSS_STATS)))
+        has_statistics = len(self.model.variables()) > len(self._trainable)
+        return loop(statistics_step, sums) if has_statistics else sums
+
+    def _gradient_step(self, inputs: Tensors, weights: Any, coefficients: Coefficients) -> Any:
         with tf.GradientTape() as tape:
-            loss = policy.loss(policy.model, policy.dist_class, batch)
-        for model in self._models:
-            model.is_learning = False
-        gradients = tape.gradient(loss, self._trainable)
-        if self._grad_clip:
-            gradients, _ = tf.clip_by_global_norm(gradients, self._grad_clip)
+            losses = self.loss(inputs, weights, coefficients)
+        gradients = tape.gradient(losses.total, self._trainable)
+        if self._training.grad_clip:
+            gradients, _ = tf.clip_by_global_norm(gradients, self._training.grad_clip)
         pairs = zip(gradients, self._trainable, strict=True)
         self._optimizer.apply_gradients((g, variable) for g, variable in pairs if g is not None)
-        losses = policy._mean_policy_loss, policy._mean_vf_loss
-        return tf.stack([loss, *losses, policy._mean_entropy, policy._mean_kl_loss])
+        return tf.stack(losses)
+
+    def _model_inputs(self, columns: Tensors, states: list[Any]) -> Tensors:
+        """A TFModelV2 takes sequences end to end, in the shapes of its spaces."""
+        inputs = dict(columns)
+        if states:
+            sequences, length = tf.unstack(tf.shape(columns[OBS])[:2], 2)
+            inputs = {key: tf.reshape(v, [-1, *v.shape[2:]]) for key, v in columns.items()}
+            # Padding has no effect on the rows before it, and the loss gives it no weight.
+            inputs["seq_lens"] = tf.fill([sequences], length)
+            inputs |= {f"state_in_{index}": part for index, part in enumerate(states)}
+        action_shape = self._spaces.actions.flat_space.shape or ()
+        inputs[OBS] = tf.reshape(inputs[OBS], [-1, *self._spaces.flat_space.shape])
+        inputs[ACTIONS] = tf.reshape(inputs[ACTIONS], [-1, *action_shape])
+        return inputs
+
+
+def _tensor_spec(array: np.ndarray, free_axes: int) -> Any:
+    """The numbers of rows and sequences change between iterations as agents come and go."""
+    return tf.TensorSpec((*[None] * free_axes, *array.shape[free_axes:]), array.dtype)
+
+
+def _masked(logits: Any, inputs: Tensors) -> Any:
+    return tf.where(inputs[MASK], logits, MASKED_LOGIT) if MASK in inputs else logits

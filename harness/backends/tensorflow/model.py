@@ -1,48 +1,53 @@
-"""Builds a policy's model, ours or the user's."""
+"""Builds a policy's model, ours or the user's, and runs it for its logits or its values alone."""
 
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from ray.rllib.models.catalog import MODEL_DEFAULTS
 
+from harness.algorithms.interfaces import TrialSpec
 from harness.backends.tensorflow.custom_model import custom_model
 from harness.backends.tensorflow.network import Network
 from harness.config import Model
-from harness.envs.spec import PolicySpaces
-from harness.spaces.masks import MASK, MASKED_LOGIT
+from harness.config.policy import NOT_IN_RLLIB
+from harness.models.spec import NetworkSpec
 
-# RLlib's model config has no such keys, but for the last two, which our rows have seen to.
-_OURS_ALONE = {"custom", "encoder", "attention_size", "neighbour_action", "critic"}
-_OURS_ALONE |= {"lstm_use_prev_action", "lstm_use_prev_reward"}
+# RLlib's LSTM wrapper would append these, and the vector environment already has.
+_ALREADY_APPLIED = {"lstm_use_prev_action", "lstm_use_prev_reward"}
 
 
 def model_config(model: Model) -> dict[str, Any]:
-    return model.model_dump(mode="json", exclude=_OURS_ALONE) | {"_disable_preprocessor_api": True}
+    """The settings as a TFModelV2 expects them. Its observations are already encoded."""
+    ours = model.model_dump(mode="json", exclude=_ALREADY_APPLIED | NOT_IN_RLLIB)
+    return MODEL_DEFAULTS | ours | {"_disable_preprocessor_api": True}
 
 
-def build_model(layout: PolicySpaces, settings: Model, config: dict[str, Any], name: str) -> Any:
-    model = (custom_model if settings.custom else Network)(layout, settings, config, name)
-    if settings.custom:
-        # Keras layers may make their variables on the first call.
-        state = [tf.constant(np.asarray(part)[None]) for part in model.get_initial_state()]
-        actions = layout.actions.flat_space
-        inputs = {
-            "obs": tf.zeros((1, *layout.flat_space.shape)),
-            "prev_actions": tf.zeros((1, *(actions.shape or ())), actions.dtype),
-            "prev_rewards": tf.zeros(1),
-        }
-        model(inputs, state, tf.ones(1, tf.int32))
-        model.value_function()
-    if layout.masked:
-        model.__class__ = _masking(type(model))
+def build_model(spec: TrialSpec, policy: str, name: str = "policy") -> Any:
+    spaces, settings = spec.layout.policies[policy], spec.experiment.settings_of(policy).model
+    if not settings.custom:
+        network, rng = NetworkSpec.of(spaces, settings), spec.initial_weights_rng(policy)
+        return Network(network, rng, spaces, model_config(settings), name)
+    model = custom_model(settings.custom, spaces, model_config(settings), name)
+    # Keras layers may make their variables on the first call.
+    state = [tf.constant(np.asarray(part)[None]) for part in model.get_initial_state()]
+    actions = spaces.actions.flat_space
+    inputs = {
+        "obs": tf.zeros((1, *spaces.flat_space.shape)),
+        "prev_actions": tf.zeros((1, *(actions.shape or ())), actions.dtype),
+        "prev_rewards": tf.zeros(1),
+    }
+    model(inputs, state, tf.ones(1, tf.int32))
+    model.value_function()
     return model
 
 
-def _masking(base: Any) -> type:
-    def call(self: Any, input_dict: Any, *others: Any, **named: Any) -> tuple[Any, Any]:
-        logits, state = base.__call__(self, input_dict, *others, **named)
-        if MASK in input_dict:
-            logits = tf.where(input_dict[MASK], logits, MASKED_LOGIT)
-        return logits, state
+def logits_of(model: Any, inputs: dict[str, Any]) -> Any:
+    return model.compute_logits(inputs) if isinstance(model, Network) else model(inputs)[0]
 
-    return type(base.__name__, (base,), {"__call__": call})
+
+def values_of(model: Any, inputs: dict[str, Any]) -> Any:
+    if isinstance(model, Network):
+        return model.compute_values(inputs)
+    model(inputs)
+    return model.value_function()

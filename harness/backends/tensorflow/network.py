@@ -1,172 +1,193 @@
-"""The built-in network: convolutions for images, dense layers, an optional LSTM, and two heads."""
+"""The built-in network, made from its NetworkSpec.
 
+Checkpoints store the variables by position, which follows from how each tower's layers are
+connected. That order may not change.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from ray.rllib.models.tf.tf_modelv2 import TFModelV2
 
-from harness.config import Model
+from harness.backends.tensorflow.layers import conv, dense, lstm
 from harness.envs.spec import PolicySpaces
 from harness.envs.vector.global_state import VIEW
-from harness.models import spec as architecture
-from harness.models.numpy_mlp import DenseWeights, Layer
-from harness.spaces.encoders import Image, RepeatedSpan
+from harness.models.layers import Layer, Weights
+from harness.models.spec import (
+    POLICY,
+    VALUE,
+    AttentionSpec,
+    ConvEncoderSpec,
+    NetworkSpec,
+    TowerSpec,
+)
 from harness.spaces.masks import MASKED_LOGIT
 
+InitialWeights = Mapping[Layer, Weights]
 layers = tf.keras.layers
 
 
-def _dense(units: int, gain: float, activation: str | None = None) -> Any:
-    def kernel(shape: Any, dtype: Any = None) -> Any:
-        return tf.constant(architecture.dense_kernel(shape[0], shape[1], gain))
+def _conv_encoder(rows: Any, spec: ConvEncoderSpec, initial: InitialWeights) -> Any:
+    image = spec.image
+    pixels = layers.Reshape(image.shape)(rows[:, image.start : image.stop])
+    if image.channels_first:
+        pixels = layers.Permute((2, 3, 1))(pixels)
+    for layer in spec.layers:
+        pixels = conv(layer, initial[layer])(layers.ZeroPadding2D(layer.padding)(pixels))
+    return layers.Flatten()(pixels)
 
-    return layers.Dense(units, activation, kernel_initializer=kernel)
 
-
-class _Attention(tf.keras.layers.Layer):
-    def __init__(self, items: RepeatedSpan, model: Model) -> None:
+class Attention(tf.keras.layers.Layer):
+    def __init__(self, spec: AttentionSpec, initial: InitialWeights) -> None:
         super().__init__()
-        self._items, self._size = items, model.attention_size
-        self._activate = tf.keras.activations.get(model.fcnet_activation)
-        widths = [model.attention_size] * 3 + [architecture.ATTENTION_HEADS]
-        self._dense = [_dense(width, architecture.HIDDEN_GAIN) for width in widths]
+        self._items, self._width = spec.items, spec.width
+        self._activate = tf.keras.activations.get(spec.activation)
+        self._dense = [dense(layer, initial[layer]) for layer in spec.layers]
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: list[Any], training: bool | None = None) -> list[Any]:
-        """The pooled items, and each place's embedding up to the last place that any row fills."""
+        """The pooled items, and each item's embedding, as far as the batch's longest list goes."""
         (rows, own), items = inputs, self._items
         from_item, from_own, deeper, score = self._dense
-        places = tf.reshape(
+        padded = tf.reshape(
             rows[:, items.start : items.stop], [-1, items.max_len, 1 + items.item_size]
         )
-        longest = tf.reduce_max(
-            places[..., 0] * np.arange(1.0, items.max_len + 1, dtype=np.float32)
-        )
-        places = places[:, : tf.cast(tf.maximum(longest, 1.0), tf.int32)]
-        filled = places[..., :1]
-        embedded = self._activate(from_item(places[..., 1:] * filled) + from_own(own)[:, None])
-        embedded = self._activate(deeper(embedded)) * filled
-        scores = tf.transpose(score(embedded) + MASKED_LOGIT * (1 - filled), [0, 2, 1])
-        pooled = tf.nn.softmax(scores) @ embedded
-        return [tf.reshape(pooled, [-1, architecture.ATTENTION_HEADS * self._size]), embedded]
+        positions = np.arange(1.0, items.max_len + 1, dtype=np.float32)
+        longest = tf.reduce_max(padded[..., 0] * positions)
+        padded = padded[:, : tf.cast(tf.maximum(longest, 1.0), tf.int32)]
+        present = padded[..., :1]
+        embedded = self._activate(from_item(padded[..., 1:] * present) + from_own(own)[:, None])
+        embedded = self._activate(deeper(embedded)) * present
+        scores = tf.transpose(score(embedded) + MASKED_LOGIT * (1 - present), [0, 2, 1])
+        return [tf.reshape(tf.nn.softmax(scores) @ embedded, [-1, self._width]), embedded]
 
 
-class _Tower(tf.Module):
-    def __init__(self, inputs: architecture.InputSplit, model: Model) -> None:
-        super().__init__()
-        hidden = rows = layers.Input((inputs.size,))
-        if not inputs.is_plain:
-            parts = [self._see(rows, image, model) for image in inputs.images]
-            parts += [rows[:, span] for span in inputs.spans]
-            flags = (rows[:, each.start : each.stop : 1 + each.item_size] for each in inputs.lists)
-            parts += [tf.reduce_mean(each, axis=1, keepdims=True) for each in flags]
+class Tower:
+    def __init__(self, spec: TowerSpec, initial: InitialWeights) -> None:
+        hidden = rows = layers.Input((spec.input_size,))
+        if spec.has_encoders:
+            parts = [_conv_encoder(rows, each, initial) for each in spec.conv_encoders]
+            parts += [rows[:, span] for span in spec.vector_spans]
+            for items in (each.items for each in spec.attention):
+                present = rows[:, items.start : items.stop : 1 + items.item_size]
+                parts.append(tf.reduce_mean(present, axis=1, keepdims=True))
             hidden = layers.Concatenate()(parts)
-        sets = [_Attention(each, model)([rows, hidden]) for each in inputs.lists]
-        if sets:
-            hidden = layers.Concatenate()([hidden, *(pooled for pooled, _ in sets)])
-        for width in model.fcnet_hiddens:
-            hidden = _dense(width, architecture.HIDDEN_GAIN, model.fcnet_activation)(hidden)
-        self.body = tf.keras.Model(rows, {"hidden": hidden, "items": [items for _, items in sets]})
-        self.width = hidden.shape[-1]
-        self.lstm = None
-        if model.use_lstm:
-            self.lstm = layers.LSTM(model.lstm_cell_size, return_sequences=True, return_state=True)
-            self.lstm.build((None, None, self.width))
-
-    @staticmethod
-    def _see(rows: Any, image: Image, model: Model) -> Any:
-        pixels = layers.Reshape(image.shape)(rows[:, image.start : image.stop])
-        if image.channels_first:
-            pixels = layers.Permute((2, 3, 1))(pixels)
-        for layer in architecture.convolutions(model, image):
-            pixels = layers.Conv2D(
-                layer.channels, layer.kernel, layer.stride, activation=model.conv_activation
-            )(layers.ZeroPadding2D(layer.kernel // 2)(pixels))
-        return layers.Flatten()(pixels)
+        attended = [Attention(each, initial)([rows, hidden]) for each in spec.attention]
+        if attended:
+            hidden = layers.Concatenate()([hidden, *(pooled for pooled, _ in attended)])
+        self.dense = [dense(layer, initial[layer]) for layer in spec.dense]
+        for layer in self.dense:
+            hidden = layer(hidden)
+        self.body = tf.keras.Model(rows, {"hidden": hidden, "items": [e for _, e in attended]})
+        self.lstm = lstm(spec.lstm, initial[spec.lstm]) if spec.lstm else None
 
     def __call__(self, rows: Any, state: list[Any], one_step: bool) -> tuple[Any, list[Any], Any]:
-        """The last hidden layer, the new state, and the embedded items of each list."""
+        """The last hidden layer, the new recurrent state, and the item embeddings of each list."""
         outputs = self.body(rows)
-        hidden, items = outputs["hidden"], outputs["items"]
+        hidden, embeddings = outputs["hidden"], outputs["items"]
         if self.lstm is None:
-            return hidden, [], items
+            return hidden, [], embeddings
         if one_step:
             hidden, state = self.lstm.cell(hidden, state)
-            return hidden, list(state), items
-        # Padding follows a sequence's real rows, so it needs no mask here.
-        sequences = tf.reshape(hidden, [tf.shape(state[0])[0], -1, self.width])
+            return hidden, list(state), embeddings
+        # Padding comes after a sequence's real rows, so it needs no mask here.
+        sequences = tf.reshape(hidden, [tf.shape(state[0])[0], -1, hidden.shape[-1]])
         hidden, *state = self.lstm(sequences, initial_state=state)
-        return tf.reshape(hidden, [-1, self.lstm.units]), state, items
+        return tf.reshape(hidden, [-1, self.lstm.units]), state, embeddings
 
 
 class Network(TFModelV2):
-    one_step = False
-    """Set while acting, when each sequence is a single row and needs no loop."""
+    def __init__(
+        self,
+        spec: NetworkSpec,
+        rng: np.random.Generator,
+        spaces: PolicySpaces,
+        model_config: Any,
+        name: str,
+    ) -> None:
+        actions = spaces.actions
+        super().__init__(spaces.flat_space, actions.flat_space, actions.logits, model_config, name)
+        self.spec, initial = spec, spec.initial_weights(rng)
+        self.towers = {name: Tower(tower, initial) for name, tower in spec.towers.items()}
+        self.policy_head = dense(spec.policy_head, initial[spec.policy_head])
+        self.policy_head.build((None, spec.policy_head.inputs))
+        self.value_head = dense(spec.value_head, initial[spec.value_head])
+        self.value_head.build((None, spec.value_head.inputs))
+        count = spec.free_log_stds
+        self.log_std = tf.Variable(tf.zeros(count), name="log_std") if count else None
 
-    def __init__(self, layout: PolicySpaces, model: Model, model_config: Any, name: str) -> None:
-        actions = layout.actions
-        super().__init__(layout.flat_space, actions.flat_space, actions.logits, model_config, name)
-        self._size = layout.size
-        self._memory = model.lstm_cell_size if model.use_lstm else 0
-        self._is_central, self._lists = bool(layout.critic_inputs), layout.observations.lists
-        roles = [False] if model.vf_share_layers else [False, True]
-        inputs = [architecture.InputSplit.of(layout, model, for_value=role) for role in roles]
-        self.towers = [_Tower(each, model) for each in inputs]
-        self._pointers = architecture.PointerHeadSpec.of(layout, model)
-        free = actions.continuous_size * model.free_log_std
-        self.log_std = tf.Variable(tf.zeros(free), name="log_std") if free else None
-        # The first head gives each pointer's query too, after the ordinary logits.
-        units = self._pointers.plain + len(self._pointers.lists) * model.attention_size
-        self.heads = [_dense(each, architecture.HEAD_GAIN) for each in (units, 1)]
-        for head, tower in zip(self.heads, (self.towers[0], self.towers[-1]), strict=True):
-            head.build((None, self._memory or tower.width))
+    def get_initial_state(self) -> list[np.ndarray]:
+        """Each tower's h and c."""
+        size = self.spec.state_size
+        return [np.zeros(size, np.float32) for _ in range(2 * len(self.towers)) if size]
 
     def forward(self, input_dict: Any, state: list[Any], seq_lens: Any) -> tuple[Any, list[Any]]:
-        rows = tf.reshape(input_dict["obs"], [-1, self._size])
-        state = [tf.convert_to_tensor(part) for part in state]
-        seen = [rows, tf.concat([rows, input_dict[VIEW]], 1) if self._is_central else rows]
-        outputs = [
-            tower(seen[index], state[2 * index : 2 * index + 2], self.one_step)
-            for index, tower in enumerate(self.towers)
+        outputs = {name: self._run_tower(name, input_dict, state) for name in self.towers}
+        self._values = self.value_head(outputs[self.spec.value_tower][0])
+        hidden, _, embeddings = outputs[POLICY]
+        return self._logits(hidden, embeddings), [
+            s for _, after, _ in outputs.values() for s in after
         ]
-        self._values = self.heads[1](outputs[-1][0])
-        logits = self.heads[0](outputs[0][0])
-        if self._pointers.lists:
-            logits = self._point(logits, outputs[0][2])
-        if self.log_std is not None:
-            logits = tf.concat([logits, tf.tile(self.log_std[None], [tf.shape(logits)[0], 1])], 1)
-        return logits, [part for _, after, _ in outputs for part in after]
-
-    def _point(self, head: Any, items: list[Any]) -> Any:
-        pointers = self._pointers
-        parts, queries = [head[:, : pointers.plain]], head[:, pointers.plain :]
-        for number, query in zip(
-            pointers.lists, tf.split(queries, len(pointers.lists), 1), strict=True
-        ):
-            scores = (items[number] @ query[..., None])[..., 0]
-            missing = self._lists[number].max_len - tf.shape(scores)[1]
-            parts.append(tf.pad(scores, [[0, 0], [0, missing]]))
-        return tf.gather(tf.concat(parts, 1), np.array(pointers.order), axis=1)
 
     def value_function(self) -> Any:
         return tf.reshape(self._values, [-1])
 
-    def get_initial_state(self) -> list[np.ndarray]:
-        count = 2 * len(self.towers) if self._memory else 0
-        return [np.zeros(self._memory, np.float32) for _ in range(count)]
+    def act(self, inputs: dict[str, Any], state: list[Any]) -> tuple[Any, list[Any]]:
+        """The logits and the new state for one step, which needs no loop over time."""
+        hidden, after, embeddings = self._run_tower(POLICY, inputs, state, one_step=True)
+        if state and VALUE in self.towers:  # Acting needs no value, but that tower's state moves.
+            after += self._run_tower(VALUE, inputs, state, one_step=True)[1]
+        return self._logits(hidden, embeddings), after
 
-    def dense_weights(self) -> DenseWeights:
-        def arrays(layer: Any) -> Layer:
-            return layer.kernel.numpy(), layer.bias.numpy()
+    def compute_logits(self, inputs: dict[str, Any]) -> Any:
+        hidden, _, embeddings = self._run_tower(POLICY, inputs, self._state_in(inputs))
+        return self._logits(hidden, embeddings)
 
-        towers = [[arrays(each) for each in t.body.layers if each.weights] for t in self.towers]
+    def compute_values(self, inputs: dict[str, Any]) -> Any:
+        hidden, _, _ = self._run_tower(self.spec.value_tower, inputs, self._state_in(inputs))
+        return self.value_head(hidden)[:, 0]
+
+    def mlp_weights(self) -> tuple[list[Weights], np.ndarray | None]:
+        """The arguments of NumpyMlp.set_weights."""
+        dense_layers = [*self.towers[POLICY].dense, self.policy_head]
         log_std = None if self.log_std is None else self.log_std.numpy()
-        return DenseWeights(towers, arrays(self.heads[0]), arrays(self.heads[1]), log_std)
+        return [(each.kernel.numpy(), each.bias.numpy()) for each in dense_layers], log_std
 
     def variables(self, as_dict: bool = False) -> Any:
-        # RLlib finds variables by name, and drops all but one of those that share a name.
-        parts = [part for tower in self.towers for part in (tower.body, tower.lstm) if part]
-        found = [variable for part in parts + self.heads for variable in part.weights]
+        # RLlib finds variables by name, and would drop all but one of those that share a name.
+        parts = [part for each in self.towers.values() for part in (each.body, each.lstm) if part]
+        found = [v for part in (*parts, self.policy_head, self.value_head) for v in part.weights]
         found += [] if self.log_std is None else [self.log_std]
         return {str(index): each for index, each in enumerate(found)} if as_dict else found
+
+    def _state_in(self, inputs: dict[str, Any]) -> list[Any]:
+        return [inputs[f"state_in_{index}"] for index in range(len(self.get_initial_state()))]
+
+    def _run_tower(
+        self, name: str, inputs: Any, state: list[Any], one_step: bool = False
+    ) -> tuple[Any, list[Any], Any]:
+        rows = tf.reshape(inputs["obs"], [-1, self.spec.towers[POLICY].input_size])
+        if name == VALUE and self.spec.critic_inputs:
+            rows = tf.concat([rows, inputs[VIEW]], 1)
+        own_state = state[2:] if name == VALUE else state[:2]
+        return self.towers[name](rows, list(map(tf.convert_to_tensor, own_state)), one_step)
+
+    def _logits(self, hidden: Any, embeddings: list[Any]) -> Any:
+        logits = self.policy_head(hidden)
+        if self.spec.pointers.lists:
+            logits = self._point(logits, embeddings)
+        if self.log_std is not None:
+            logits = tf.concat([logits, tf.tile(self.log_std[None], [tf.shape(logits)[0], 1])], 1)
+        return logits
+
+    def _point(self, head: Any, embeddings: list[Any]) -> Any:
+        pointers, attention = self.spec.pointers, self.spec.towers[POLICY].attention
+        parts = [head[:, : pointers.ordinary]]
+        queries = tf.split(head[:, pointers.ordinary :], len(pointers.lists), 1)
+        for index, query in zip(pointers.lists, queries, strict=True):
+            logits = (embeddings[index] @ query[..., None])[..., 0]
+            missing = attention[index].items.max_len - tf.shape(logits)[1]
+            parts.append(tf.pad(logits, [[0, 0], [0, missing]]))
+        return tf.gather(tf.concat(parts, 1), np.array(pointers.order), axis=1)

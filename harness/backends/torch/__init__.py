@@ -1,1 +1,1 @@
-"""PyTorch, on RLlib's RLModule stack."""
+"""PyTorch, with models that are RLlib's TorchRLModule."""

@@ -1,4 +1,4 @@
-"""An RLModule's forward pass on NumPy rows."""
+"""Acts with an RLModule on the CPU."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,18 +17,18 @@ from harness.sampling.actor import ActionSampler, ActorOutput, Extras
 from harness.spaces.masks import MASK, masked
 
 
-class Actor:
+class TorchActor:
     ignores_masks = False
-    """Whether the module has turned out to choose its own actions, which no mask can bind."""
+    """Whether the module has been seen to choose actions in a way that no mask can restrict."""
 
-    def __init__(self, module: Any, layout: PolicySpaces, rng: np.random.Generator) -> None:
-        self._module, self._choose = module.eval(), ActionSampler(layout.actions, rng)
-        self._structure = module.get_initial_state()
-        self.initial_state = [convert_to_numpy(part) for part in tree.flatten(self._structure)]
-        # A recurrent module wants a time axis.
-        self._shape = (1,) * bool(self.initial_state) + layout.flat_space.shape
+    def __init__(self, module: Any, spaces: PolicySpaces, rng: np.random.Generator) -> None:
+        self._module, self._sample = module.eval(), ActionSampler(spaces.actions, rng)
+        self._state_structure = module.get_initial_state()
+        self.initial_state = [convert_to_numpy(s) for s in tree.flatten(self._state_structure)]
+        time_axis = (1,) if self.initial_state else ()
+        self._row_shape = time_axis + spaces.flat_space.shape
         distribution = module.get_exploration_action_dist_cls()
-        self._uses_ours = issubclass(distribution, FlatDistribution)
+        self._has_own_distribution = not issubclass(distribution, FlatDistribution)
 
     @torch.no_grad()
     def act(
@@ -36,41 +36,33 @@ class Actor:
     ) -> ActorOutput:
         count, allowed = len(rows), extras.get(MASK)
         view = torch.from_numpy(extras[VIEW]) if VIEW in extras else None
-        batch, outputs = self.run(
-            torch.from_numpy(rows), map(torch.from_numpy, state), view, explore
-        )
-        values = self._module.compute_values(batch, embeddings=outputs.get(Columns.EMBEDDINGS))
+        outputs = self.forward(torch.from_numpy(rows), map(torch.from_numpy, state), view, explore)
         after = [part.numpy() for part in tree.flatten(outputs[Columns.STATE_OUT])] if state else []
         logits = outputs.get(Columns.ACTION_DIST_INPUTS, torch.zeros(count, 0))
         logits = logits.reshape(count, -1).numpy()
-        if self._uses_ours and Columns.ACTIONS not in outputs:
-            actions, logp, logits = self._choose(logits, explore, allowed)
-        else:
-            if allowed is not None and (
-                Columns.ACTIONS in outputs or allowed.shape != logits.shape
-            ):
-                # The loss must not mask what the module was free to choose.
-                allowed[:], allowed, self.ignores_masks = True, None, True
-            logits = masked(logits, allowed)
-            actions, logp = self._as_module_chooses(outputs, torch.from_numpy(logits), explore)
-        return ActorOutput(actions, logp, logits, values.reshape(count).numpy(), after)
+        if not self._has_own_distribution and Columns.ACTIONS not in outputs:
+            return ActorOutput(*self._sample(logits, explore, allowed), after)
+        if allowed is not None and (Columns.ACTIONS in outputs or allowed.shape != logits.shape):
+            allowed, self.ignores_masks = None, True
+        logits = masked(logits, allowed)
+        actions, logp = self._sample_as_rllib(outputs, torch.from_numpy(logits), explore)
+        return ActorOutput(actions, logp, logits, after)
 
-    def run(
-        self, rows: Any, state: Iterable[Any], view: Any, explore: bool
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The module's inputs and outputs for one step."""
-        module, batch = self._module, {Columns.OBS: rows.reshape(-1, *self._shape)}
+    def forward(self, rows: Any, state: Iterable[Any], view: Any, explore: bool) -> dict[str, Any]:
+        """The module's outputs for one step."""
+        module, batch = self._module, {Columns.OBS: rows.reshape(-1, *self._row_shape)}
         if self.initial_state:
-            batch[Columns.STATE_IN] = tree.unflatten_as(self._structure, list(state))
+            batch[Columns.STATE_IN] = tree.unflatten_as(self._state_structure, list(state))
         if view is not None:
             batch[VIEW] = view
         if isinstance(module, Network):
-            return batch, module._forward(batch)
-        return batch, (module.forward_exploration if explore else module.forward_inference)(batch)
+            return module._forward(batch)  # The public methods set every layer's mode at each call.
+        return (module.forward_exploration if explore else module.forward_inference)(batch)
 
-    def _as_module_chooses(
+    def _sample_as_rllib(
         self, outputs: dict[str, Any], logits: Any, explore: bool
     ) -> tuple[np.ndarray, np.ndarray]:
+        """The module's own actions, or else a sample of its own distribution."""
         count, actions = len(logits), outputs.get(Columns.ACTIONS)
         if actions is None and explore:
             actions = self._module.get_exploration_action_dist_cls().from_logits(logits).sample()

@@ -1,6 +1,6 @@
 """PyTorch's fused Adam, through its function rather than its class.
 
-The class imports the compiler, which takes seconds, and its hooks are a fifth of a small step.
+The class imports the compiler, which takes seconds, and its hooks take a fifth of a small step.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-_PARTS = ("step", "exp_avg", "exp_avg_sq")
+_STATE_KEYS = ("step", "exp_avg", "exp_avg_sq")
 
 
 class Adam:
@@ -47,7 +47,7 @@ class Adam:
         return {
             f"{index}.{part}": tensor
             for index, (_, state) in enumerate(self._states)
-            for part, tensor in zip(_PARTS, state, strict=True)
+            for part, tensor in zip(_STATE_KEYS, state, strict=True)
         }
 
     def load(self, stored: dict[str, Tensor]) -> None:

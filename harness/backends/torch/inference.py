@@ -1,4 +1,4 @@
-"""A policy's module with no algorithm around it, on the CPU."""
+"""A policy's module on the CPU, for acting and for export."""
 
 import warnings
 from pathlib import Path
@@ -10,36 +10,36 @@ import tree
 from ray.rllib.core.columns import Columns
 
 from harness.algorithms.interfaces import TrialSpec
-from harness.backends.torch.actor import Actor
-from harness.backends.torch.learner import tensors
-from harness.backends.torch.module import AnyModule, module_arguments
+from harness.backends.torch.actor import TorchActor
+from harness.backends.torch.network import Network
+from harness.backends.torch.tensors import to_tensors
 from harness.errors import ConfigError
-from harness.models.numpy_mlp import NumpyMlpActor, is_dense
+from harness.models.numpy_mlp import NumpyMlp, NumpyMlpActor
 from harness.runs.checkpoint import Arrays
-from harness.sampling import actor
+from harness.sampling.actor import ActionSampler, Actor
 
 
-class Standalone:
-    def __init__(self, spec: TrialSpec, policy: str, rng: np.random.Generator) -> None:
-        self._layout, self._rng, self._name = spec.layout.policies[policy], rng, policy
-        self._settings = spec.experiment.settings_of(policy).model
-        self._module: Any = AnyModule(**module_arguments(spec, policy))
+class TorchInferenceModel:
+    def __init__(self, module: Any, spec: TrialSpec, policy: str) -> None:
+        self.module, self._spaces, self._name = module, spec.layout.policies[policy], policy
+        is_mlp = isinstance(module, Network) and module.spec.is_mlp
+        self._mlp = NumpyMlp(module.spec) if is_mlp else None
 
-    def load(self, weights: Arrays) -> None:
-        self._module.load_state_dict(tensors(weights))
+    def set_weights(self, weights: Arrays) -> None:
+        self.module.load_state_dict(to_tensors(weights))
+        if self._mlp:
+            self._mlp.set_weights(*self.module.mlp_weights())
 
-    def actor(self) -> actor.Actor:
-        if not is_dense(self._settings, self._layout):
-            return Actor(self._module, self._layout, self._rng)
-        actor = NumpyMlpActor(self._settings, self._layout, self._rng)
-        actor.weights = self._module.dense_weights()
-        return actor
+    def make_actor(self, rng: np.random.Generator) -> Actor:
+        if self._mlp:
+            return NumpyMlpActor(self._mlp, ActionSampler(self._spaces.actions, rng))
+        return TorchActor(self.module, self._spaces, rng)
 
     def to_onnx(self, path: Path) -> None:
-        actor = Actor(self._module, self._layout, self._rng)
+        actor = TorchActor(self.module, self._spaces, np.random.default_rng())
         state = [torch.from_numpy(np.stack([part, part])) for part in actor.initial_state]
-        example = torch.zeros(2, self._layout.size), *state
-        graph = _Graph(self._module, actor, self._layout.critic_inputs).eval()
+        example = torch.zeros(2, self._spaces.size), *state
+        graph = _OnnxGraph(self.module, actor, self._spaces.critic_inputs).eval()
         if Columns.ACTION_DIST_INPUTS not in graph.outputs(*example):
             raise ConfigError(
                 f"The module of policy {self._name} gives actions and no logits, so an export "
@@ -47,7 +47,7 @@ class Standalone:
             )
         inputs = ["rows", *(f"state_in_{n}" for n in range(len(state)))]
         outputs = ["logits", *(f"state_out_{n}" for n in range(len(state)))]
-        # The tracing exporter: the newer one needs another package.
+        # This is the older, tracing exporter. The newer one needs another package.
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(
                 graph,
@@ -61,14 +61,14 @@ class Standalone:
             )
 
 
-class _Graph(torch.nn.Module):
-    def __init__(self, module: Any, actor: Actor, critic_inputs: int) -> None:
+class _OnnxGraph(torch.nn.Module):
+    def __init__(self, module: Any, actor: TorchActor, critic_inputs: int) -> None:
         super().__init__()
         self.module, self._actor, self._critic_inputs = module, actor, critic_inputs
 
     def outputs(self, rows: Any, *state: Any) -> dict[str, Any]:
         view = rows.new_zeros((rows.shape[0], self._critic_inputs)) if self._critic_inputs else None
-        return self._actor.run(rows, state, view, explore=False)[1]
+        return self._actor.forward(rows, state, view, explore=False)
 
     def forward(self, rows: Any, *state: Any) -> tuple[Any, ...]:
         outputs = self.outputs(rows, *state)

@@ -1,163 +1,183 @@
-"""Gradient steps on RLlib's loss, one policy at a time. A batch goes to the device once."""
+"""One policy's gradient steps. The batch goes to the device once for all of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 import tree
-from ray.rllib.core.columns import Columns
-from ray.rllib.core.rl_module.apis import TargetNetworkAPI
-from ray.rllib.utils.schedules.scheduler import Scheduler
+from ray.rllib.core.columns import Columns as RLlibColumns
+from torch import Tensor
 
-from harness.algorithms.interfaces import LOSS_STATS, TrialSpec
-from harness.algorithms.minibatches import TRACE_STEPS, TrainBatch
-from harness.backends.rllib.config import loss_settings
+from harness.algorithms.interfaces import LOSS_STATS, Coefficients, TrialSpec
+from harness.algorithms.minibatches import Minibatches, TrainBatch
 from harness.backends.torch.adam import Adam
+from harness.backends.torch.losses import Losses, PolicyOutputs, appo_loss, ppo_loss
+from harness.backends.torch.module import has_dropout, without_dropout
+from harness.backends.torch.network import Network
+from harness.backends.torch.target_network import TargetNetwork
+from harness.backends.torch.tensors import single_threaded, to_arrays, to_device, to_tensors
 from harness.runs.checkpoint import Arrays
-from harness.sampling import rollout as c
+from harness.sampling.rollout import (
+    ACTIONS,
+    LOGITS,
+    OBS,
+    REWARDS,
+    TARGET_LOGITS,
+    TARGET_LOGP,
+    TERMINATED,
+    TRUNCATED,
+    VALUES,
+    Columns,
+)
+from harness.spaces.masks import MASK, MASKED_LOGIT
 
-# RLlib's APPO loss refuses the first, and neither loss reads the others.
-_UNREAD = {c.NEXT_VALUES, c.VALUES, c.ENDS}
-_SMALL_STEP = 1_000_000
-"""Weights times rows below which waking more threads costs a gradient step more than it saves."""
-
-
-def read(state: dict[str, Any]) -> Arrays:
-    return {key: tensor.detach().cpu().numpy().copy() for key, tensor in state.items()}
-
-
-def tensors(arrays: Arrays) -> dict[str, Any]:
-    return {key: torch.tensor(array) for key, array in arrays.items()}
-
-
-class _Notebook:
-    """Stands in for RLlib's metrics logger in the loss, which would wait for the GPU."""
-
-    def __init__(self) -> None:
-        self.noted: dict[str, Any] = {}
-
-    def log_dict(self, values: dict[str, Any], **_: Any) -> None:
-        self.noted = values
+_UNREAD_BY_BUILT_IN = {REWARDS, TERMINATED, TRUNCATED, VALUES}
+_SMALL_PASS = 1_000_000
+"""Below this product of weights and rows, waking more threads costs more than it saves."""
 
 
-class Learner:
-    def __init__(self, rllib_learner: Any, spec: TrialSpec, policy: str) -> None:
-        self._rllib, self._name = rllib_learner, policy
-        self._module = rllib_learner.module[policy]
+class TorchLearner:
+    def __init__(self, module: Any, spec: TrialSpec, policy: str) -> None:
+        self.module, self.has_dropout = module, has_dropout(module)
         self._training = spec.experiment.settings_of(policy).training
-        self._parameters = [each for each in self._module.parameters() if each.requires_grad]
-        self._size = sum(each.numel() for each in self._parameters)
+        self._target = TargetNetwork(module) if spec.experiment.algorithm == "APPO" else None
+        self._parameters = [each for each in module.parameters() if each.requires_grad]
+        self._weight_count = sum(each.numel() for each in self._parameters)
         self._optimizer, self._steps = Adam(self._parameters), 0
-        self._config = rllib_learner.config.copy(copy_frozen=False)
-        self._config.training(**loss_settings(spec.experiment.algorithm, self._training))
-        # The loss reads the length of a V-trace stretch from this key.
-        self._config.rollout_fragment_length = TRACE_STEPS
-        self._pairs = []
-        if spec.experiment.algorithm == "APPO" and isinstance(self._module, TargetNetworkAPI):
-            self._pairs = self._module.get_target_network_pairs()
+        self._is_built_in = isinstance(module, Network)
 
-    def fit(self, batch: TrainBatch, minibatches: Sequence[np.ndarray]) -> dict[str, float]:
-        device = self._parameters[0].device
+    @torch.no_grad()
+    def evaluate(self, batch: TrainBatch) -> Columns:
+        inputs = self._module_inputs(self._upload(batch))
+        with self._threads_for(batch.mask.size), without_dropout(self.module):
+            # A custom module's values may depend on what its forward pass computed.
+            forward = {} if self._is_built_in else self.module.forward_train(inputs)
+            outputs = {VALUES: self._values(inputs, forward)}
+            if self._target:
+                logits = outputs[TARGET_LOGITS] = _masked(self._target.logits(inputs), inputs)
+                distribution = self.module.get_train_action_dist_cls().from_logits(logits)
+                outputs[TARGET_LOGP] = distribution.logp(inputs[ACTIONS])
+        return to_arrays(outputs)
 
-        def placed(array: np.ndarray) -> torch.Tensor:
-            return torch.from_numpy(array if array.flags.writeable else array.copy()).to(device)
+    def update(
+        self, batch: TrainBatch, minibatches: Minibatches, coefficients: Coefficients
+    ) -> dict[str, float]:
+        tensors, device = self._upload(batch), self._parameters[0].device
+        indices, weights = (to_device(array, device) for array in minibatches)
 
-        arrays = {key: placed(array) for key, array in batch.arrays.items() if key not in _UNREAD}
-        states = [placed(part) for part in batch.states]
-        lengths = None if batch.seq_lens is None else placed(batch.seq_lens)
-        order = placed(np.concatenate(minibatches)).split([len(each) for each in minibatches])
-        notebook, logger = _Notebook(), self._rllib.metrics
-        self._rllib.metrics = notebook
-        threads = torch.get_num_threads()
-        if self._size * batch.rows * self._training.num_epochs < _SMALL_STEP * len(minibatches):
-            torch.set_num_threads(1)
-        try:
-            stats = [
-                self._descend(self._minibatch(arrays, states, lengths, u), notebook) for u in order
-            ]
-        finally:
-            self._rllib.metrics = logger
-            torch.set_num_threads(threads)
+        def each_minibatch() -> Iterator[dict[str, Any]]:
+            for chosen in indices:
+                yield self._module_inputs(
+                    {k: v.index_select(0, chosen) for k, v in tensors.items()}
+                )
+
+        self._optimizer.lr = coefficients.lr
+        with self._threads_for(minibatches.weights[0].size):
+            with without_dropout(self.module):
+                stats = [
+                    self._gradient_step(inputs, row_weights, coefficients)
+                    for inputs, row_weights in zip(each_minibatch(), weights, strict=True)
+                ]
+            if not self._is_built_in and next(self.module.buffers(), None) is not None:
+                with torch.no_grad(), without_dropout(self.module, update_statistics=True):
+                    for inputs in each_minibatch():
+                        self._values(inputs, self.module.forward_train(inputs))
         return dict(zip(LOSS_STATS, torch.stack(stats).mean(0).tolist(), strict=True))
+
+    def loss(self, inputs: dict[str, Any], weights: Tensor, coefficients: Coefficients) -> Losses:
+        module, forward = self.module, self.module.forward_train(inputs)
+        distribution_class = module.get_train_action_dist_cls()
+        distribution = distribution_class.from_logits(_masked(forward[LOGITS], inputs))
+        logp = distribution.logp(inputs[ACTIONS])
+        if not self._training.use_kl_loss:
+            kl = torch.zeros_like(logp)
+        elif self._target:
+            kl = distribution_class.from_logits(inputs[TARGET_LOGITS]).kl(distribution)
+        else:
+            kl = (
+                module.get_exploration_action_dist_cls()
+                .from_logits(inputs[LOGITS])
+                .kl(distribution)
+            )
+        outputs = PolicyOutputs(logp, self._values(inputs, forward), distribution.entropy(), kl)
+        loss = appo_loss if self._target else ppo_loss
+        return loss(outputs, inputs, weights, self._training, coefficients)
 
     def gradient_steps(self) -> int:
         return self._steps
 
-    def set_coefficients(self, lr: float, entropy: float, kl: float) -> None:
-        self._optimizer.lr = lr
-        self._rllib.entropy_coeff_schedulers_per_module[self._name] = Scheduler(entropy)
-        self._rllib.curr_kl_coeffs_per_module[self._name] = kl
-
     def update_target(self, tau: float) -> None:
-        for trained, target in self._pairs:
-            targets = target.state_dict()
-            for key, value in trained.state_dict().items():
-                is_real = value.is_floating_point()
-                targets[key].copy_(targets[key].lerp(value, tau) if is_real else value)
+        if self._target:
+            self._target.update(tau)
 
     def device(self) -> str:
         device = self._parameters[0].device
         return f"gpu:{device.index}" if device.type == "cuda" else "cpu"
 
-    def weights(self) -> Arrays:
+    def get_weights(self) -> Arrays:
         # A module's own target network is a submodule, which only the learner's copy has.
-        theirs = {
-            id(t) for _, target in self._pairs for t in target.state_dict(keep_vars=True).values()
-        }
-        state = self._module.state_dict(keep_vars=True)
-        return read({key: tensor for key, tensor in state.items() if id(tensor) not in theirs})
+        targets = self._target.layers.state_dict(keep_vars=True) if self._target else {}
+        target_ids = set(map(id, targets.values()))
+        state = self.module.state_dict(keep_vars=True).items()
+        return to_arrays({key: tensor for key, tensor in state if id(tensor) not in target_ids})
 
-    def export(self) -> dict[str, Arrays]:
-        parts = {"weights": self.weights(), "optimizer": read(self._optimizer.state())}
-        return parts | ({"target": read(self._targets().state_dict())} if self._pairs else {})
+    def get_state(self) -> dict[str, Arrays]:
+        state = {"weights": self.get_weights(), "optimizer": to_arrays(self._optimizer.state())}
+        if self._target:
+            state["target"] = to_arrays(self._target.layers.state_dict())
+        return state
 
-    def load(self, parts: dict[str, Arrays]) -> None:
-        if missing := self.weights().keys() - parts["weights"].keys():
+    def set_state(self, state: dict[str, Arrays]) -> None:
+        if missing := self.get_weights().keys() - state["weights"].keys():
             raise ValueError(f"it lacks {min(missing)}")
-        self._module.load_state_dict(self._module.state_dict() | tensors(parts["weights"]))
-        if "target" in parts and self._pairs:
-            self._targets().load_state_dict(tensors(parts["target"]))
+        self.module.load_state_dict(self.module.state_dict() | to_tensors(state["weights"]))
+        if self._target and "target" in state:
+            self._target.layers.load_state_dict(to_tensors(state["target"]))
         else:
             self.update_target(1.0)
-        self._optimizer.load(tensors(parts.get("optimizer", {})))
+        self._optimizer.load(to_tensors(state.get("optimizer", {})))
 
-    def _targets(self) -> torch.nn.Module:
-        return torch.nn.ModuleList(target for _, target in self._pairs)
-
-    def _minibatch(
-        self, arrays: dict[str, Any], states: list[Any], lengths: Any, units: torch.Tensor
-    ) -> dict[str, Any]:
-        batch = {key: array.index_select(0, units) for key, array in arrays.items()}
-        if states:
-            parts = [part.index_select(0, units) for part in states]
-            batch[Columns.STATE_IN] = tree.unflatten_as(self._module.get_initial_state(), parts)
-            batch[Columns.SEQ_LENS] = lengths[units]
-            steps = torch.arange(batch[c.REWARDS].shape[1], device=units.device)
-            batch[Columns.LOSS_MASK] = steps < batch[Columns.SEQ_LENS][:, None]
-        elif lengths is not None:
-            batch = {key: array.flatten(0, 1) for key, array in batch.items()}
-            batch[Columns.LOSS_MASK] = torch.ones_like(batch[c.TERMINATED])
-        leading = batch[c.REWARDS].shape
-        batch[c.OBS] = batch[c.OBS].reshape(*leading, *self._module.observation_space.shape)
-        batch[c.ACTIONS] = batch[c.ACTIONS].reshape(*leading, *self._module.action_space.shape)
-        return batch
-
-    def _descend(self, batch: dict[str, Any], notebook: _Notebook) -> torch.Tensor:
-        loss = self._rllib.compute_loss_for_module(
-            module_id=self._name,
-            config=self._config,
-            batch=batch,
-            fwd_out=self._module.forward_train(batch),
-        )
-        loss.backward()
+    def _gradient_step(
+        self, inputs: dict[str, Any], weights: Tensor, coefficients: Coefficients
+    ) -> Tensor:
+        losses = self.loss(inputs, weights, coefficients)
+        losses.total.backward()
         if self._training.grad_clip:
             torch.nn.utils.clip_grad_norm_(self._parameters, self._training.grad_clip)
         self._optimizer.step()
         self._steps += 1
-        noted = [
-            notebook.noted[key] for key in ("policy_loss", "vf_loss", "entropy", "mean_kl_loss")
-        ]
-        return torch.stack(
-            [torch.as_tensor(v, device=loss.device).detach() for v in (loss, *noted)]
-        )
+        return torch.stack(losses).detach()
+
+    def _values(self, inputs: dict[str, Any], forward: dict[str, Any]) -> Tensor:
+        values = self.module.compute_values(inputs, embeddings=forward.get(RLlibColumns.EMBEDDINGS))
+        return values.reshape(inputs[ACTIONS].shape[: 1 + (RLlibColumns.STATE_IN in inputs)])
+
+    def _upload(self, batch: TrainBatch) -> dict[Any, Tensor]:
+        """The columns in the shapes of the module's spaces. Numbers key the parts of the state."""
+        unread = _UNREAD_BY_BUILT_IN if self._is_built_in else ()
+        arrays: dict[Any, Any] = {k: v for k, v in batch.columns.items() if k not in unread}
+        for key, space in {
+            OBS: self.module.observation_space,
+            ACTIONS: self.module.action_space,
+        }.items():
+            arrays[key] = arrays[key].reshape(*batch.mask.shape, *space.shape)
+        arrays |= dict(enumerate(batch.states))
+        if not self._is_built_in:
+            arrays[RLlibColumns.LOSS_MASK] = batch.mask
+            if batch.states:
+                arrays[RLlibColumns.SEQ_LENS] = batch.mask.sum(axis=1, dtype="int32")
+        return {key: to_device(array, self._parameters[0].device) for key, array in arrays.items()}
+
+    def _module_inputs(self, tensors: dict[Any, Any]) -> dict[str, Any]:
+        if state := [tensors.pop(key) for key in list(tensors) if isinstance(key, int)]:
+            structure = self.module.get_initial_state()
+            tensors[RLlibColumns.STATE_IN] = tree.unflatten_as(structure, state)
+        return tensors
+
+    def _threads_for(self, rows: int) -> AbstractContextManager[None]:
+        return single_threaded() if self._weight_count * rows < _SMALL_PASS else nullcontext()
+
+
+def _masked(logits: Tensor, inputs: dict[str, Any]) -> Tensor:
+    return logits.where(inputs[MASK], MASKED_LOGIT) if MASK in inputs else logits

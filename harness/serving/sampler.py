@@ -1,4 +1,4 @@
-"""Collects a batch from clients, in place of stepping environments."""
+"""Samples from the episodes that clients report, in place of stepping environments."""
 
 from collections.abc import Mapping
 
@@ -8,11 +8,12 @@ from harness.envs.vector.episode_stats import EpisodeStats
 from harness.envs.vector.normalizer import Normalizer
 from harness.sampling.actor import Actor
 from harness.sampling.external_episodes import ExternalEpisodes
-from harness.sampling.rollout import Columns
+from harness.sampling.rollout import Rollout
+from harness.sampling.sampler import Sampler
 
 
-class ExternalCollector:
-    """Requests that come while the learner learns wait for it, and get the new policy."""
+class ExternalSampler(Sampler):
+    """A request that comes during an update waits for it, and is answered by the new weights."""
 
     def __init__(
         self,
@@ -26,24 +27,24 @@ class ExternalCollector:
         from harness.serving.app import Listener
         from harness.serving.sessions import RequestBatcher
 
-        lines, self._episode_stats = experiment.server.max_episodes, episode_stats
-        board = ExternalEpisodes(
+        slots, self._episode_stats = experiment.server.max_episodes, episode_stats
+        self._episodes = ExternalEpisodes(
             layout,
             experiment,
             actors,
             normalizers,
-            lines,
+            slots,
             explore=True,
             episode_stats=episode_stats,
         )
-        self._batcher = RequestBatcher(board, experiment.server)
+        self._batcher = RequestBatcher(self._episodes, experiment.server)
         self._listener = Listener(self._batcher, experiment.server)
 
-    def collect(self, steps: int, *, whole_episodes: bool = False) -> dict[str, Columns]:
+    def sample(self, steps: int, *, whole_episodes: bool) -> dict[str, Rollout]:
         goal = self._episode_stats.env_steps + steps
         while self._episode_stats.env_steps < goal:
             self._batcher.work(goal - self._episode_stats.env_steps)
-        return self._batcher.board.cut()
+        return self._episodes.flush()
 
     def close(self) -> None:
         self._listener.close()

@@ -3,10 +3,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete, Tuple
 from scipy import special, stats
 
-from harness.algorithms import minibatches as batches
-from harness.config import Training
 from harness.errors import TrialError
-from harness.sampling import rollout as c
 from harness.sampling.actor import ActionSampler
 from harness.spaces.actions import ActionCodec
 
@@ -40,35 +37,9 @@ def test_a_models_bad_output_is_named(logits, word):
         ActionSampler(CODEC, np.random.default_rng(0))(logits[None], True)
 
 
-def columns(count, ends, lengths=None):
-    rows = {
-        c.REWARDS: np.arange(count, dtype=np.float32),
-        c.ADVANTAGES: np.arange(count, dtype=np.float32),
-        c.NEXT_VALUES: np.full(count, 1000, np.float32),
-        c.ENDS: np.isin(np.arange(count), ends),
-    }
-    return c.Columns(rows, lengths and np.array(lengths))
-
-
-def test_each_epoch_uses_each_row_once_in_even_minibatches():
-    batch = batches.for_ppo(columns(10, [9]))
-    steps = batch.minibatches(Training(minibatch_size=4, num_epochs=2), np.random.default_rng(0))
-    assert [len(step) for step in steps] == [4, 3, 3] * 2
-    first, second = np.concatenate(steps[:3]), np.concatenate(steps[3:])
-    assert sorted(first) == sorted(second) == list(range(10))
-    assert first.tolist() != second.tolist()
-    assert (batch.arrays[c.ADVANTAGES].mean(), batch.arrays[c.ADVANTAGES].std()) == pytest.approx(
-        (0, 1), abs=1e-6
+def test_the_log_standard_deviation_is_clamped():
+    sampler = ActionSampler(ActionCodec(Box(-1, 1, (2,))), np.random.default_rng(0))
+    actions, logp, _ = sampler(np.array([[0, 0, 200, -200]], np.float32), True)
+    assert logp == pytest.approx(
+        stats.norm.logpdf(actions[0], 0, np.exp([20, -20])).sum(), abs=1e-4
     )
-
-
-def test_appo_sequences_end_on_their_own_bootstrap():
-    batch = batches.for_appo(columns(6, [3, 5], [3, 1, 2]), gamma=0.5)
-    assert batch.arrays[c.REWARDS].tolist() == [[0, 1, 502], [503] * 3, [4, 505, 505]]
-    assert batch.arrays[c.TERMINATED].tolist() == [[0, 0, 1], [1, 1, 1], [0, 1, 1]]
-
-
-def test_appo_stretches_end_on_their_own_bootstrap():
-    rewards = batches.for_appo(columns(60, [19, 59]), gamma=0.5).arrays[c.REWARDS]
-    assert (rewards % 500).ravel().tolist() == [*range(60), *range(40)]
-    assert np.flatnonzero(rewards >= 500).tolist() == [19, 49, 59, 79, 99]

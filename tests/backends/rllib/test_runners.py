@@ -6,15 +6,16 @@ import ray
 
 from harness import TrialError
 from harness.sampling import rollout as c
-from tests.backends.test_learning import LSTM, only_on, settings
+from tests.backends.support import LSTM, only_on, settings
 
 
 @pytest.mark.parametrize(("algorithm", "model"), [("PPO", LSTM), ("APPO", {})])
-def test_fragments_are_merged_and_normalisers_pooled(build, algorithm, model):
+@pytest.mark.ray
+def test_parts_are_merged_and_normalisers_pooled(build, algorithm, model):
     config = settings("teamwork.py:Own", algorithm, model=model, train_batch_size=40)
     config["env"]["normalize"] = True
     trainer = build(config, env_runners=2)
-    result = trainer.train()
+    result = trainer.step()
     # Each runner plays five episodes of four agents and four steps, at a wage of 1 or 2.
     assert (result["env_steps"], result["episodes"], result["return_mean"]) == (40, 10, 24)
     assert (result["policies"]["shared"]["rows"], result["live_runners"]) == (160, 2)
@@ -23,44 +24,45 @@ def test_fragments_are_merged_and_normalisers_pooled(build, algorithm, model):
     assert pooled["count"] == 2 * 4 * (5 * 5 + 1)
     assert (*pooled["mean"], *pooled["squares"] / pooled["count"]) == pytest.approx((1.5, 0.25))
 
-    fragments = trainer._runner_group.gather(trainer.policy_weights())
-    merged = c.join_by_policy([each.columns for each in fragments])["shared"]
-    assert merged.rows[c.REWARDS].tolist() == [1] * 80 + [2] * 80
-    assert merged.rows[c.ENDS].tolist() == [False, False, False, True] * 40
+    merged = trainer.runners.sample(trainer.policy_weights()).rollouts["shared"]
+    assert merged.columns[c.REWARDS].tolist() == [1] * 80 + [2] * 80
+    assert merged.columns[c.TRUNCATED].tolist() == [False, False, False, True] * 40
     if model:
         assert merged.seq_lens.tolist() == [4] * 40 and len(merged.states[0]) == 40
         # Each now standardises by what both have seen.
-        assert merged.rows[c.OBS][[40, 120], 0] == pytest.approx([-1, 1], abs=0.3)
+        assert merged.columns[c.OBS][[40, 120], 0] == pytest.approx([-1, 1], abs=0.3)
 
 
 @pytest.mark.parametrize("algorithm", ["PPO", "APPO"])
+@pytest.mark.ray
 def test_runners_that_are_lost_together_are_one_fault(build, algorithm):
     config = settings("tasks.py:Steady", algorithm, train_batch_size=48)
     trainer = build(config | {"recovery": {"restarts": 1}}, env_runners=3)
-    trainer.train()
-    for runner in list(trainer._runner_group._live.values())[1:]:
+    trainer.step()
+    for runner in list(trainer.runners._live.values())[1:]:
         ray.kill(runner)
-    results = [trainer.train() for _ in range(3)]
+    results = [trainer.step() for _ in range(3)]
     assert sum(result.get("faults", 0) for result in results) == 1
     assert [result["env_steps"] for result in results] == [96, 144, 192]
 
-    ray.kill(trainer._runner_group._live[1])
+    ray.kill(trainer.runners._live[1])
     with pytest.raises(TrialError, match="Gave up after 1 restarts"):
-        [trainer.train() for _ in range(3)]
+        [trainer.step() for _ in range(3)]
 
 
 def draws(trainer):
-    fragments = trainer._runner_group.gather(trainer.policy_weights())
-    rows = (each.columns["shared"].rows for each in fragments)
+    parts = trainer.runners._sample_parts(trainer.policy_weights())
+    rows = (each.rollouts["shared"].columns for each in parts)
     return [(each[c.OBS][:8, 0], each[c.OBS][:8, 1], each[c.ACTIONS]) for each in rows]
 
 
+@pytest.mark.ray
 def test_no_two_runners_seeds_or_starts_share_a_global_stream(build):
     config, found = settings("teamwork.py:Lottery"), []
     for seed, runners, first_iteration in ((0, 2, 0), (1, 1, 0), (1, 1, 5), (1, 1, 0)):
         trainer = build(config, seed, first_iteration, env_runners=runners, sampler="rllib")
         found += draws(trainer)
-        trainer.stop()
+        trainer.algorithm.stop()
     *distinct, repeated = found
     for stream in range(3):
         assert len({each[stream].tobytes() for each in distinct}) == 4
@@ -70,7 +72,7 @@ def test_no_two_runners_seeds_or_starts_share_a_global_stream(build):
 def test_a_batch_before_the_process_is_given_up_ends_its_episodes(build):
     config = settings("teamwork.py:Long", args={"length": 100}, train_batch_size=40)
     trainer = build(config, finish_episodes_every=2)
-    results = [trainer.train() for _ in range(2)]
+    results = [trainer.step() for _ in range(2)]
     assert [(each["env_steps"], each["return_mean"]) for each in results] == [
         (40, None),
         (100, 400),
@@ -79,16 +81,16 @@ def test_a_batch_before_the_process_is_given_up_ends_its_episodes(build):
 
 def test_episodes_that_do_not_end_are_cut_and_reported(build):
     config = settings("teamwork.py:Endless", train_batch_size=40)
-    result = build(config, finish_episodes_every=1).train()
+    result = build(config, finish_episodes_every=1).step()
     assert (result["env_steps"], result["cut_episodes"]) == (200, True)
 
 
-def test_a_small_network_samples_on_one_thread(build, framework):
+def test_a_network_samples_on_one_thread(build, framework):
     only_on(framework, "torch")
     import torch
 
     trainer, seen = build(settings("tasks.py:Recall", model=LSTM), learner_threads=2), set()
-    module = trainer.env_runner.module["shared"]
+    module = trainer.runners.local_worker.models["shared"].module
     module.policy_head.register_forward_hook(lambda *_: seen.add(torch.get_num_threads()))
-    trainer.train()
+    trainer.step()
     assert (seen, torch.get_num_threads()) == ({1}, 2)

@@ -5,7 +5,7 @@ Each docstring says where the workaround is. None of this starts Ray.
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Discrete
 
 from harness import usercode
 from tests.support import case
@@ -43,7 +43,7 @@ def step(episode, acted, seen, **endings):
 
 
 def test_an_id_may_not_return(torch):
-    """RLlibEnv gives each life an alias."""
+    """RLlibEnv gives each appearance of an agent an alias."""
     episode = episode_of("a", "b")
     step(episode, "ab", "ab", terminateds={"a": True})
     with pytest.raises(Exception, match="already had its"):
@@ -58,27 +58,11 @@ def test_an_episode_ends_when_its_agents_are_replaced(torch):
 
 
 def test_one_agents_exit_turns_the_time_limit_into_a_termination(torch):
-    """TorchRunner._repair."""
+    """The PyTorch runner's sampler repairs the flags."""
     episode = episode_of("a", "b")
     step(episode, "ab", "ab", terminateds={"a": True})
     step(episode, "b", "b", truncateds={"b": True, "__all__": True})
     assert episode.agent_episodes["b"].is_terminated
-
-
-def test_vtrace_drops_the_value_after_a_truncation(torch):
-    """sampling.batches.for_appo. These are the inputs that APPO's loss builds for one cut row."""
-    from ray.rllib.algorithms.impala.torch.vtrace_torch_v2 import vtrace_torch
-
-    zeros, mask = torch.zeros(2, 1), torch.tensor([[1.0], [0.0]])
-    targets, _ = vtrace_torch(
-        target_action_log_probs=zeros,
-        behaviour_action_log_probs=zeros,
-        discounts=0.5 * mask,
-        rewards=mask,
-        values=torch.full((2, 1), 2.0),
-        bootstrap_values=torch.zeros(1),
-    )
-    assert targets[0, 0] == 1  # The right value is 1 + 0.5 * 2.
 
 
 def test_the_default_module_ignores_the_previous_action(torch):
@@ -97,24 +81,19 @@ def test_the_default_module_ignores_the_previous_action(torch):
 
 
 def test_a_minibatch_may_not_have_more_rows_than_the_batch_has_steps():
-    """The Loop draws the minibatches."""
+    """TrialConfig.validate leaves this check out."""
     from ray.rllib.algorithms.ppo import PPOConfig
 
     with pytest.raises(ValueError, match="must be <="):
         PPOConfig().training(train_batch_size=800, minibatch_size=4096).validate()
 
 
-def stock_policy(algorithm, actions, **settings):
-    from ray.rllib.algorithms.appo import APPOConfig, appo_tf_policy
+def stock_policy(**settings):
     from ray.rllib.algorithms.ppo import PPOConfig, ppo_tf_policy
 
-    config, policy = {
-        "PPO": (PPOConfig, ppo_tf_policy.PPOTF2Policy),
-        "APPO": (APPOConfig, appo_tf_policy.APPOTF2Policy),
-    }[algorithm]
-    config = config().framework("tf2").training(**settings)
+    config = PPOConfig().framework("tf2").training(**settings)
     config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
-    return policy(Box(0, 1, (3,)), actions, config.to_dict())
+    return ppo_tf_policy.PPOTF2Policy(Box(0, 1, (3,)), Discrete(2), config.to_dict())
 
 
 def batch_of_ones():
@@ -125,31 +104,17 @@ def batch_of_ones():
     return SampleBatch(columns | {"action_dist_inputs": np.ones((4, 2), np.float32)})
 
 
-def test_ppo_ignores_grad_clip(tf):
-    """tensorflow.learner clips."""
-    gradients, _ = stock_policy("PPO", Discrete(2), grad_clip=1e-6).compute_gradients(
-        batch_of_ones()
-    )
-    assert tf.linalg.global_norm(gradients) > 0.1
-
-
 def test_batch_norm_never_moves(tf):
-    """tensorflow.custom.update_statistics."""
+    """tensorflow.custom_model.update_statistics."""
     model = usercode.load(case("old_style_model.py:Normalised"), "model.custom")
-    policy = stock_policy("PPO", Discrete(2), model={"custom_model": model})
+    policy = stock_policy(model={"custom_model": model})
     policy.learn_on_batch(batch_of_ones())
     (mean,) = (each for each in policy.model.variables() if "moving_mean" in each.name)
     assert not mean.numpy().any()
 
 
-def test_appo_cannot_build_an_lstm_with_multi_discrete_actions(tf):
-    """FlatDistribution.multi_kl."""
-    with pytest.raises(ValueError, match="are incompatible"):
-        stock_policy("APPO", MultiDiscrete([2, 2, 2]), model={"use_lstm": True})
-
-
 def test_a_departed_agents_rows_are_handed_over_again(tf):
-    """The policies' postprocess_trajectory."""
+    """SamplingPolicy.postprocess_trajectory."""
     from ray.rllib.evaluation.collectors.agent_collector import AgentCollector
     from ray.rllib.policy.view_requirement import ViewRequirement
 

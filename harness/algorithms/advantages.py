@@ -1,0 +1,122 @@
+"""Advantages and value targets: GAE for PPO and V-trace for APPO, once for each rollout.
+
+Each array has a row for each step of a rollout's trajectories, end to end.
+"""
+
+import numpy as np
+
+from harness.algorithms.interfaces import Learner
+from harness.algorithms.minibatches import TrainBatch
+from harness.config import Training
+from harness.sampling.rollout import (
+    ADVANTAGES,
+    LOGP,
+    REWARDS,
+    SET_BY_CALLBACK,
+    TARGET_LOGP,
+    TERMINATED,
+    TRUNCATED,
+    VALUE_TARGETS,
+    VALUES,
+    Rollout,
+    concatenate_columns,
+)
+
+_MINIBATCHES_PER_PASS = 4
+"""A forward pass keeps no activations, so it has room for several minibatches at once."""
+
+
+def with_advantages(
+    rollout: Rollout, learner: Learner, algorithm: str, training: Training
+) -> Rollout:
+    """The rollout with the learner's values, and the advantages and value targets from them."""
+    rollout, next_values = _evaluate(rollout, learner, training)
+    columns = rollout.columns
+    steps = columns[REWARDS], columns[VALUES], next_values, columns[TERMINATED] | columns[TRUNCATED]
+    if algorithm == "APPO":
+        advantages, targets = vtrace(
+            *steps,
+            log_rhos=columns[TARGET_LOGP] - columns[LOGP],
+            gamma=training.gamma,
+            clip_rho=training.vtrace_clip_rho_threshold,
+            clip_pg_rho=training.vtrace_clip_pg_rho_threshold,
+        )
+    else:
+        advantages, targets = gae(*steps, gamma=training.gamma, lambda_=training.lambda_)
+        if SET_BY_CALLBACK in columns:
+            advantages = np.where(columns[SET_BY_CALLBACK], columns[ADVANTAGES], advantages)
+            targets = np.where(columns[SET_BY_CALLBACK], columns[VALUE_TARGETS], targets)
+        advantages = (advantages - advantages.mean()) / max(1e-4, advantages.std())
+    return rollout.with_columns(
+        {ADVANTAGES: advantages.astype(np.float32), VALUE_TARGETS: targets.astype(np.float32)}
+    )
+
+
+def gae(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    ends: np.ndarray,
+    *,
+    gamma: float,
+    lambda_: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Generalised advantage estimation (Schulman et al., 2016): advantages and value targets.
+
+    `ends` marks each trajectory's last row. `next_values` is 0 after a termination.
+    """
+    deltas = rewards + gamma * next_values.astype(np.float64) - values
+    advantages = _discounted_sums(deltas, gamma * lambda_ * ~ends)
+    return advantages, advantages + values
+
+
+def vtrace(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    ends: np.ndarray,
+    *,
+    log_rhos: np.ndarray,
+    gamma: float,
+    clip_rho: float,
+    clip_pg_rho: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """V-trace (Espeholt et al., 2018): policy-gradient advantages and value targets.
+
+    `log_rhos` is the log of each action's probability under the target policy over that under the
+    behaviour policy. The other arrays are as for `gae`.
+    """
+    with np.errstate(over="ignore"):
+        rhos = np.exp(log_rhos.astype(np.float64))
+    deltas = rewards + gamma * next_values.astype(np.float64) - values
+    corrections = _discounted_sums(
+        np.minimum(rhos, clip_rho) * deltas, gamma * np.minimum(rhos, 1) * ~ends
+    )
+    next_corrections = np.roll(corrections, -1) * ~ends
+    advantages = np.minimum(rhos, clip_pg_rho) * (deltas + gamma * next_corrections)
+    return advantages, values + corrections
+
+
+def _discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
+    """Solve `sums[t] = terms[t] + discounts[t] * sums[t + 1]`. The last discount must be 0.
+
+    Each pass doubles the number of terms in every sum, so there is no Python loop over steps.
+    """
+    sums, discounts, reach = terms.copy(), discounts.copy(), 1
+    while reach < len(sums) and discounts.any():
+        sums[:-reach] += discounts[:-reach] * sums[reach:]
+        discounts[:-reach] = discounts[:-reach] * discounts[reach:]
+        reach *= 2
+    return sums
+
+
+def _evaluate(rollout: Rollout, learner: Learner, training: Training) -> tuple[Rollout, np.ndarray]:
+    """The rollout with the learner's outputs, and the value of each row's next observation."""
+    extended, is_final = rollout.with_final_rows()
+    batch = TrainBatch.of(extended)
+    rows_per_pass = training.minibatch_size and _MINIBATCHES_PER_PASS * training.minibatch_size
+    padded = concatenate_columns([learner.evaluate(part) for part in batch.split(rows_per_pass)])
+    outputs = {key: values[batch.mask] for key, values in padded.items()}
+    next_values = np.where(rollout.columns[TERMINATED], 0, np.roll(outputs[VALUES], -1)[~is_final])
+    columns = {key: values[~is_final] for key, values in outputs.items()}
+    return rollout.with_columns(columns), next_values

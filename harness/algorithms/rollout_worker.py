@@ -1,0 +1,273 @@
+"""Holds copies of the environment and of the policies, and samples or evaluates on request."""
+
+import logging
+import math
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from harness import activity, usercode
+from harness.algorithms.interfaces import Backend, InferenceModel, TrialSpec
+from harness.envs.adapters import EnvAdapter
+from harness.envs.vector.env import MultiAgentVectorEnv, make_envs, normalizers_for
+from harness.envs.vector.episode_stats import EpisodeStats
+from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
+from harness.errors import TrialError, explain, is_sigterm
+from harness.runs.checkpoint import Arrays
+from harness.sampling.actor import Actor
+from harness.sampling.collector import Collector, greedy_in_evaluation
+from harness.sampling.rollout import Rollout, concatenate_by_policy
+from harness.sampling.sampler import ColumnarSampler, Sampler
+from harness.seeding import Stream, draw_seeds, seeded_globally
+from harness.serving.sampler import ExternalSampler
+from harness.spaces.masks import MASK
+
+MAX_EXTRA_BATCHES = 4
+"""How many batches' worth of steps a last batch may add to end its episodes. Some never end."""
+
+SamplerFactory = Callable[[Sequence[MultiAgentVectorEnv], Sequence[int]], Sampler]
+"""Makes RLlib's sampler from environments of one copy each, and their seeds."""
+
+
+class SamplingFault(TrialError):
+    """The environment raised or misbehaved. A new copy of it may work."""
+
+
+@dataclass(frozen=True)
+class PolicyWeights:
+    """What a rollout worker needs from the trainer."""
+
+    weights: dict[str, Arrays]
+    observation_stats: dict[str, RunningMeanStd]
+
+
+@dataclass(frozen=True)
+class RolloutResult:
+    """A train batch, or one worker's part of it."""
+
+    rollouts: dict[str, Rollout]
+    episode_stats: EpisodeStats
+    observation_stats: dict[str, RunningMeanStd]
+    """Of the observations in this result alone."""
+    unmasked: set[str] = field(default_factory=set)
+    """The policies that were given an action mask and could not apply it."""
+    cuts_episodes: bool = False
+    callback_metrics: list[Any] = field(default_factory=list)
+    parts: int = 1
+
+    @staticmethod
+    def merge(parts: Sequence["RolloutResult"]) -> "RolloutResult":
+        episode_stats = EpisodeStats()
+        for part in parts:
+            episode_stats.add(part.episode_stats)
+        return RolloutResult(
+            concatenate_by_policy([part.rollouts for part in parts]),
+            episode_stats,
+            {
+                name: sum((part.observation_stats[name] for part in parts[1:]), first)
+                for name, first in parts[0].observation_stats.items()
+            },
+            {name for part in parts for name in part.unmasked},
+            any(part.cuts_episodes for part in parts),
+            [entry for part in parts for entry in part.callback_metrics],
+            len(parts),
+        )
+
+
+class RolloutWorker:
+    def __init__(
+        self,
+        spec: TrialSpec,
+        backend: Backend,
+        models: Mapping[str, InferenceModel],
+        index: int = 0,
+        make_rllib_sampler: SamplerFactory | None = None,
+    ) -> None:
+        """`index` is 0 in the trainer's process, and from 1 up in remote runners."""
+        self.spec, self.models, self._backend, self._index = spec, models, backend, index
+        self._make_rllib_sampler = make_rllib_sampler
+        self._episode_stats = EpisodeStats()
+        self._normalizers = normalizers_for(spec.experiment, spec.layout, learning=True)
+        # These are made on first use: a local worker beside remote ones only ever evaluates.
+        self._envs: list[MultiAgentVectorEnv] = []
+        self._sampler: Sampler | None = None
+        self._actors: dict[str, Actor] = {}
+        # Evaluation has its own generator, so that it does not change what training samples.
+        self._evaluation_rng = np.random.default_rng()
+        self._evaluation_actors: dict[str, Actor] = {}
+
+    def sample(
+        self, steps: int, weights: PolicyWeights, failures: int = 0, is_last: bool = False
+    ) -> RolloutResult:
+        """Take so many environment steps with these weights.
+
+        `failures` so far changes the seeds of new environments. `is_last` says that the
+        environments will be closed next, so their episodes should be played to the end.
+        """
+        with (
+            _as_sampling_fault(self._discard_envs),
+            activity.doing(lambda: self._progress(steps)),
+            self._backend.acting(),
+        ):
+            self._set_weights(weights, self._normalizers)
+            sampler = self._sampler = self._sampler or self._open_sampler(failures)
+            fragments, cuts_episodes = list(self._fragments(sampler, steps)), False
+            if is_last:
+                last_fragment, cuts_episodes = sampler.finish_episodes(MAX_EXTRA_BATCHES * steps)
+                fragments.append(last_fragment)
+        rollouts, stats = concatenate_by_policy(fragments), self._episode_stats.drain()
+        return RolloutResult(
+            rollouts,
+            stats,
+            {name: normalizer.drain() for name, normalizer in self._normalizers.items()},
+            self._drop_unapplied_masks(rollouts, stats),
+            cuts_episodes,
+            sampler.drain_callback_metrics(),
+        )
+
+    def evaluate(self, episodes: int, weights: PolicyWeights) -> EpisodeStats | None:
+        """Play whole episodes greedily, from the same seeds each time.
+
+        Returns None if the run was stopped before they ended.
+        """
+        spec, stats, rng = self.spec, EpisodeStats(), self._evaluation_rng
+        normalizers = normalizers_for(spec.experiment, spec.layout, learning=False)
+        self._set_weights(weights, normalizers)
+        actors = self._evaluation_actors = self._evaluation_actors or self._make_actors(rng)
+        rng.bit_generator.state = spec.rng(Stream.EVALUATION, Stream.ACTIONS).bit_generator.state
+        size = min(episodes, spec.plan.envs_per_runner)
+        *seeds, global_seed = draw_seeds(spec.rng(Stream.EVALUATION), size + 1)
+
+        def progress() -> str:
+            return (
+                f"evaluating: an evaluation episode has not ended yet; {len(stats.episodes)} of "
+                f"{episodes} have, in {stats.env_steps:,} steps"
+            )
+
+        with (
+            seeded_globally(global_seed),
+            _as_sampling_fault(lambda: None),
+            activity.doing(progress, is_optional=True),
+            self._backend.acting(),
+        ):
+            envs = make_envs(spec.experiment, range(size), runners=spec.plan.env_runners)
+            with closing(self._vector_env(envs, stats, normalizers)) as env:
+                for index, seed in enumerate(seeds):
+                    env.reset(index, seed)
+                greedy = greedy_in_evaluation(spec.experiment, actors)
+                collector = Collector(env, actors, spec.experiment, greedy=greedy)
+                for played in range(0, episodes, size):
+                    collector.run(min(size, episodes - played))
+                    collector.finish_episodes()
+            return stats
+        return None
+
+    def seed_global_generators(self, failures: int = 0) -> None:
+        """RLlib's seed plus worker index would be shared with other seeds, and with a resume."""
+        rng = self.spec.fresh_rng(Stream.GLOBAL_GENERATORS, self._index, faults=failures)
+        seed_everything(draw_seeds(rng, 1)[0], self._backend)
+
+    def close(self) -> None:
+        if self._sampler:
+            self._sampler.close()
+        for env in self._envs:
+            env.close()
+
+    def _set_weights(self, weights: PolicyWeights, normalizers: dict[str, Normalizer]) -> None:
+        for name, arrays in weights.weights.items():
+            self.models[name].set_weights(arrays)
+        for name, stats in weights.observation_stats.items():
+            normalizers[name].shared = stats
+
+    def _open_sampler(self, failures: int) -> Sampler:
+        spec, stats, normalizers = self.spec, self._episode_stats, self._normalizers
+        self.seed_global_generators(failures)
+        if spec.experiment.env.is_external:
+            actors = self._training_actors()
+            return ExternalSampler(spec.layout, spec.experiment, actors, stats, normalizers)
+
+        count = spec.plan.envs_per_runner
+        seeds = draw_seeds(spec.fresh_rng(Stream.ENV_SEEDS, self._index, faults=failures), count)
+        usercode.unblock_signals()
+        envs = make_envs(spec.experiment, range(count), self._index, spec.plan.env_runners)
+        if spec.plan.sampler == "rllib":
+            assert self._make_rllib_sampler, "RLlib's sampler exists only in RLlib's runners"
+            self._envs = [self._vector_env([env], stats, normalizers) for env in envs]
+            return self._make_rllib_sampler(self._envs, seeds)
+
+        self._envs = [env := self._vector_env(envs, stats, normalizers)]
+        for index, seed in enumerate(seeds):
+            env.reset(index, seed)
+        return ColumnarSampler(
+            Collector(env, self._training_actors(), spec.experiment, record=True)
+        )
+
+    def _fragments(self, sampler: Sampler, steps: int) -> Iterator[dict[str, Rollout]]:
+        """Sample in pieces of at most `rollout_fragment_length` steps of each environment."""
+        options = self.spec.experiment.rllib.env_runners
+        longest = (options.rollout_fragment_length or math.inf) * self.spec.plan.envs_per_runner
+        while (missing := steps - self._episode_stats.env_steps) > 0:
+            yield sampler.sample(
+                int(min(missing, longest)), whole_episodes=options.batch_mode == "complete_episodes"
+            )
+
+    def _drop_unapplied_masks(self, rollouts: dict[str, Rollout], stats: EpisodeStats) -> set[str]:
+        """Returns the policies whose actions a mask did not bind. Nor may it bind their loss."""
+        ignoring = {
+            n for n, actor in self._actors.items() if getattr(actor, "ignores_masks", False)
+        }
+        for name in ignoring & rollouts.keys():
+            del rollouts[name].columns[MASK], rollouts[name].final_inputs[MASK]
+        policies = self.spec.layout.all_policies
+        return ignoring | {name for name in stats.masks_seen if policies[name].masked is None}
+
+    def _vector_env(
+        self, envs: list[EnvAdapter], stats: EpisodeStats, normalizers: dict[str, Normalizer]
+    ) -> MultiAgentVectorEnv:
+        layout, experiment = self.spec.layout, self.spec.experiment
+        return MultiAgentVectorEnv(
+            envs, layout, experiment, episode_stats=stats, normalizers=normalizers
+        )
+
+    def _training_actors(self) -> dict[str, Actor]:
+        if not self._actors:
+            self._actors = self._make_actors(self.spec.fresh_rng(Stream.ACTIONS, self._index))
+        return self._actors
+
+    def _make_actors(self, rng: np.random.Generator) -> dict[str, Actor]:
+        return {name: model.make_actor(rng) for name, model in self.models.items()}
+
+    def _discard_envs(self) -> None:
+        with suppress(Exception):
+            self.close()
+        self._envs, self._sampler = [], None
+        self._episode_stats.drain()
+
+    def _progress(self, steps: int) -> str:
+        if (taken := self._episode_stats.env_steps) > steps:
+            return f"waiting for an episode to end, {taken - steps:,} steps past its {steps:,}"
+        return f"sampling step {taken:,} of {steps:,}"
+
+
+def seed_everything(seed: int, backend: Backend) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    backend.seed(seed)
+
+
+@contextmanager
+def _as_sampling_fault(clean_up: Callable[[], None]) -> Iterator[None]:
+    """Raise an exception as text: the trainer's process may be unable to unpickle the user's."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if is_sigterm(error):
+            raise
+        logging.getLogger(__name__).exception("Sampling failed")
+        clean_up()
+        kind = TrialError if isinstance(error, TrialError) else SamplingFault
+        raise kind(explain(error)) from None

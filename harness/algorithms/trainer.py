@@ -1,0 +1,189 @@
+"""The training loop of PPO and APPO, for both frameworks and every sampler."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from harness import activity, clock
+from harness.algorithms.advantages import with_advantages
+from harness.algorithms.interfaces import Coefficients, Learner, TrialSpec, explain_weight_mismatch
+from harness.algorithms.metrics import TrainingMetrics, episode_means, explained_variance
+from harness.algorithms.minibatches import TrainBatch
+from harness.algorithms.rollout_worker import PolicyWeights, RolloutResult
+from harness.algorithms.runners import Runners
+from harness.envs.serialization import layout_to_json
+from harness.envs.vector.env import normalizers_for
+from harness.envs.vector.normalizer import RunningMeanStd
+from harness.errors import TrialError
+from harness.runs.checkpoint import Snapshot
+from harness.sampling.rollout import Rollout
+from harness.seeding import Stream
+
+
+class Trainer:
+    def __init__(self, spec: TrialSpec, learners: dict[str, Learner], runners: Runners) -> None:
+        self.spec, self.learners, self.runners = spec, learners, runners
+        self.iteration = 0
+        """How many iterations are done."""
+        self._settings = {name: spec.experiment.settings_of(name) for name in learners}
+        self._kl_coeffs = {name: each.training.kl_coeff for name, each in self._settings.items()}
+        normalizers = normalizers_for(spec.experiment, spec.layout, learning=False)
+        self._observation_stats = {name: each.shared for name, each in normalizers.items()}
+        self._metrics = TrainingMetrics()
+        self._unmasked: set[str] = set()
+        self._device = _verified_device(spec, learners)
+        self._layout_json = layout_to_json(spec.layout)
+
+    def step(self) -> dict[str, Any]:
+        """One iteration: sample, compute advantages, update, and report."""
+        experiment, started = self.spec.experiment, clock.now()
+
+        sample = self.runners.sample(self.policy_weights())
+        for name, new_stats in sample.observation_stats.items():
+            self._observation_stats[name] += new_stats
+        sampled = clock.now()
+
+        updates = {}
+        for name, rollout in sample.rollouts.items():
+            learner, settings = self.learners[name], self._settings[name]
+            if settings.trainable:
+                rollout = with_advantages(rollout, learner, experiment.algorithm, settings.training)
+                updates[name] = self._update(name, rollout)
+        updated = clock.now()
+
+        self.iteration += 1
+        result = self._report(sample, updates)
+        result["seconds"] = {
+            "sampling": sampled - started,
+            "learning": updated - sampled,
+            "environment": sample.episode_stats.env_seconds / sample.parts,
+        }
+        if experiment.evaluation.every and self.iteration % experiment.evaluation.every == 0:
+            result |= self._evaluate()
+        return result | self.runners.drain_status()
+
+    def policy_weights(self) -> PolicyWeights:
+        weights = {name: learner.get_weights() for name, learner in self.learners.items()}
+        return PolicyWeights(weights, dict(self._observation_stats))
+
+    def snapshot(self) -> Snapshot:
+        states = {name: learner.get_state() for name, learner in self.learners.items()}
+        for name, stats in self._observation_stats.items():
+            arrays = {key: np.asarray(value) for key, value in vars(stats).items()}
+            states.setdefault(name, {})["normalizer"] = arrays
+        metadata = {
+            "scores": self._metrics.to_json(),
+            "score": episode_means(self._metrics.recent, self.spec)["score"],
+            "kl_coeffs": dict(self._kl_coeffs),
+            "layout": self._layout_json,
+        }
+        return Snapshot(self.spec.experiment.framework, self.iteration, metadata, states)
+
+    def load_snapshot(self, snapshot: Snapshot) -> None:
+        """A snapshot from `init_from` may lack some policies, and has no optimisers or counters."""
+        for name, state in snapshot.policies.items():
+            if name in self.learners:
+                with explain_weight_mismatch(name):
+                    self.learners[name].set_state(state)
+            if name in self._observation_stats:
+                self._observation_stats[name] = RunningMeanStd.from_arrays(state["normalizer"])
+        if "scores" in snapshot.metadata:
+            self._metrics = TrainingMetrics.from_json(snapshot.metadata["scores"])
+            self._kl_coeffs |= snapshot.metadata["kl_coeffs"]
+        self.iteration = snapshot.iteration
+
+    def close(self) -> None:
+        self.runners.close()
+
+    def _update(self, name: str, rollout: Rollout) -> dict[str, float]:
+        """Take one policy's gradient steps, then move its target network and KL coefficient."""
+        learner, training = self.learners[name], self._settings[name].training
+        coefficients = Coefficients(
+            lr=_scheduled(training.lr, self._metrics.env_steps),
+            entropy=_scheduled(training.entropy_coeff, self._metrics.env_steps),
+            kl=self._kl_coeffs[name],
+        )
+        batch = TrainBatch.of(rollout)
+        rng = self.spec.rng(Stream.MINIBATCHES, self.iteration, list(self.learners).index(name))
+        minibatches = batch.minibatches(training, rng)
+        steps, before = len(minibatches.indices), learner.gradient_steps()
+
+        def progress() -> str:
+            done = learner.gradient_steps() - before
+            return f"learning policy {name}: gradient step {done:,} of {steps:,}"
+
+        with activity.doing(progress):
+            stats = learner.update(batch, minibatches, coefficients)
+        if not math.isfinite(stats["total_loss"]):
+            raise TrialError(
+                f"The loss of policy {name} is {stats['total_loss']} in iteration "
+                f"{self.iteration + 1}. Lower training.lr, set training.grad_clip, or scale the "
+                "rewards down."
+            )
+        self._metrics.agent_steps_trained += len(rollout)
+        stats |= {"lr": coefficients.lr, "entropy_coeff": coefficients.entropy}
+        stats |= {"gradient_steps": steps} | explained_variance(rollout)
+
+        is_target_due = (self.iteration + 1) % training.target_network_update_freq == 0
+        if self.spec.experiment.algorithm == "APPO" and is_target_due:
+            learner.update_target(training.tau)
+        if training.use_kl_loss:
+            stats["kl_coeff"] = coefficients.kl
+            self._kl_coeffs[name] = _adapted_kl_coeff(
+                coefficients.kl, stats["kl"], training.kl_target
+            )
+        else:
+            del stats["kl"]
+        return stats
+
+    def _report(
+        self, sample: RolloutResult, updates: dict[str, dict[str, float]]
+    ) -> dict[str, Any]:
+        window = self.spec.experiment.rllib.reporting.metrics_num_episodes_for_smoothing
+        self._metrics.add(sample.episode_stats, window)
+        result: dict[str, Any] = self._metrics.counters()
+        result |= episode_means(self._metrics.recent, self.spec)
+        for name in self.learners:
+            rows = len(sample.rollouts.get(name, ()))
+            result["policies"][name].update(updates.get(name, {}), rows=rows)
+        self._unmasked |= sample.unmasked
+        if self._unmasked:
+            result["unapplied_masks"] = ", ".join(sorted(self._unmasked))
+        if with_dropout := [name for name in updates if self.learners[name].has_dropout]:
+            result["unapplied_dropout"] = ", ".join(with_dropout)
+        if sample.cuts_episodes:
+            result["cut_episodes"] = True
+        return result | {"info": sample.episode_stats.info_means(), "learner_device": self._device}
+
+    def _evaluate(self) -> dict[str, Any]:
+        episodes = self.spec.experiment.evaluation.episodes
+        stats = self.runners.evaluate(episodes, self.policy_weights())
+        if stats is None:
+            return {"cut_evaluation": True}
+        details = {"episodes": len(stats.episodes), "info": stats.info_means()}
+        return {"evaluation": episode_means(stats.episodes, self.spec) | details}
+
+
+def _verified_device(spec: TrialSpec, learners: dict[str, Learner]) -> str:
+    devices = sorted({learner.device() for learner in learners.values()})
+    if spec.plan.gpus and "cpu" in devices:
+        raise TrialError(
+            "A GPU was planned, but the learner's weights are on the CPU. "
+            "The trial is stopped rather than left to train slowly."
+        )
+    return ",".join(devices)
+
+
+def _scheduled(schedule: float | list[tuple[int, float]], env_steps: int) -> float:
+    if not isinstance(schedule, list):
+        return schedule
+    steps, values = zip(*schedule, strict=True)
+    return float(np.interp(env_steps, steps, values))
+
+
+def _adapted_kl_coeff(coefficient: float, kl: float, target: float) -> float:
+    """RLlib's rule for the adaptive KL penalty."""
+    if kl > 2 * target:
+        return 1.5 * coefficient
+    return 0.5 * coefficient if kl < target / 2 else coefficient

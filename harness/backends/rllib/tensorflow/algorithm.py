@@ -1,0 +1,54 @@
+"""The Algorithm and its config on the Policy stack."""
+
+from statistics import fmean
+from typing import Any
+
+from ray.rllib.policy.policy import PolicySpec
+
+from harness.algorithms.interfaces import TrialSpec
+from harness.backends.rllib.algorithm import TrainerAlgorithm
+from harness.backends.rllib.config import TrialConfig, base_config
+from harness.backends.rllib.tensorflow.policy import SamplingPolicy
+from harness.backends.rllib.tensorflow.runner import TensorFlowRunner
+from harness.backends.tensorflow.learner import TensorFlowLearner
+from harness.backends.tensorflow.model import model_config
+
+# Users' callbacks read these from `policy.config`, as when they compute advantages again.
+_POLICY_SETTINGS = {"gamma", "lambda_", "clip_param", "vf_clip_param", "vf_loss_coeff"}
+
+
+class TensorFlowAlgorithm(TrainerAlgorithm):
+    def make_learner(self, spec: TrialSpec, policy: str) -> TensorFlowLearner:
+        return TensorFlowLearner(self.get_policy(policy).model, spec, policy)
+
+    def reduce_callback_metrics(self, logged: list[Any]) -> dict[str, Any]:
+        keys = {key for episode in logged for key in episode}
+        return {key: fmean(each[key] for each in logged if key in each) for key in keys}
+
+
+def build(spec: TrialSpec) -> TensorFlowAlgorithm:
+    config = configure(spec)
+    TensorFlowAlgorithm.check_resources(config, spec.plan)
+    return TensorFlowAlgorithm(config)
+
+
+def configure(spec: TrialSpec) -> TrialConfig:
+    experiment = spec.experiment
+    config = base_config(spec, TensorFlowRunner)
+    config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
+    config.framework("tf2", eager_tracing=experiment.rllib.framework.eager_tracing)
+    config.eager_max_retraces = None
+    config.resources(num_gpus=spec.plan.gpus, num_cpus_for_main_process=spec.plan.learner_cpus)
+    config.experimental(_disable_preprocessor_api=True)  # The observations are already encoded.
+    if length := experiment.rllib.env_runners.rollout_fragment_length:
+        config.env_runners(rollout_fragment_length=length)
+    policies = {}
+    for name, spaces in spec.layout.policies.items():
+        settings = experiment.settings_of(name)
+        overrides = {key: getattr(settings.training, key) for key in _POLICY_SETTINGS}
+        overrides["model"] = model_config(settings.model)
+        policies[name] = PolicySpec(
+            SamplingPolicy, spaces.flat_space, spaces.actions.flat_space, overrides
+        )
+    config.multi_agent(policies=policies)
+    return config

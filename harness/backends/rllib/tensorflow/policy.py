@@ -1,0 +1,86 @@
+"""RLlib's Policy, which here holds a model and samples with it, but does not learn."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from ray.rllib.algorithms.ppo.ppo_tf_policy import PPOTF2Policy
+from ray.rllib.models.tf.tf_action_dist import TFActionDistribution
+from ray.rllib.policy.view_requirement import ViewRequirement
+
+from harness.algorithms.interfaces import TrialSpec
+from harness.backends.rllib.env import TRIAL_SPEC
+from harness.backends.tensorflow.distribution import FlatDistribution
+from harness.backends.tensorflow.model import build_model
+from harness.sampling.rollout import ADVANTAGES, LOGITS, LOGP, OBS, VALUE_TARGETS, VALUES
+from harness.spaces.actions import ActionCodec
+
+# Columns that pass from postprocess_trajectory to the runner.
+IS_LAST = "harness/is_last"
+NEXT = "harness/next_"
+"""A prefix: a model input's value at the step after the trajectory's last."""
+BEFORE_CALLBACK = "harness/before_callback_"
+"""A prefix: a column as it was before on_postprocess_trajectory."""
+
+
+class SamplingPolicy(PPOTF2Policy):
+    @property
+    def _spec(self) -> TrialSpec:
+        spec: TrialSpec = self.config["env_config"][TRIAL_SPEC]
+        return spec
+
+    def _init_dist_class(self) -> Any:
+        # RLlib has no distribution for a row that mixes discrete and continuous actions.
+        return partial(
+            _Distribution, self._spec.layout.policies[self.config["__policy_id"]].actions
+        )
+
+    def make_model(self) -> Any:
+        return build_model(self._spec, self.config["__policy_id"])
+
+    def maybe_initialize_optimizer_and_loss(self) -> None:
+        """RLlib would run its loss here, to find which columns its sampler must keep."""
+        for column in (LOGP, LOGITS, VALUES):
+            self.view_requirements[column] = ViewRequirement(used_for_compute_actions=False)
+        for column in ("prev_actions", "prev_rewards"):
+            if column not in self.model.view_requirements:
+                self.view_requirements.pop(column, None)
+
+    def postprocess_trajectory(self, batch: Any, others: Any = None, episode: Any = None) -> Any:
+        if self._spec.experiment.rllib.callbacks.callbacks_class:
+            # on_postprocess_trajectory expects to find RLlib's advantages, and may change them.
+            batch = super().postprocess_trajectory(batch, others, episode)
+            for key in (ADVANTAGES, VALUE_TARGETS):
+                batch[BEFORE_CALLBACK + key] = batch[key].copy()
+        if episode is not None and batch.is_terminated_or_truncated():
+            # RLlib would hand over a departed agent's rows again with each later fragment.
+            agent = list(episode._agent_to_index)[batch["agent_index"][0]]
+            episode._agent_collectors[agent].agent_steps = 0
+        batch[IS_LAST] = np.arange(len(batch)) == len(batch) - 1
+        views = self.model.view_requirements.items()
+        if extra := {k: view for k, view in views if k != OBS and not k.startswith("state_")}:
+            following = batch.get_single_step_input_dict(extra, index="last")
+            for key in extra.keys() & following.keys():
+                batch[NEXT + key] = np.repeat(following[key], len(batch), axis=0)
+        return batch
+
+
+class _Distribution(TFActionDistribution):
+    def __init__(self, codec: ActionCodec, inputs: Any, model: Any) -> None:
+        self._flat = FlatDistribution(codec, inputs)
+        super().__init__(inputs, model)
+
+    def logp(self, x: Any) -> Any:
+        return self._flat.logp(x)
+
+    def entropy(self) -> Any:
+        return self._flat.entropy()
+
+    def kl(self, other: "_Distribution") -> Any:
+        return self._flat.kl(other._flat)
+
+    def deterministic_sample(self) -> Any:
+        return self._flat.sample(explore=False)
+
+    def _build_sample_op(self) -> Any:
+        return self._flat.sample(explore=True)

@@ -1,0 +1,89 @@
+"""RLlib's RolloutWorker as a shell round ours, and its sampler's batches as rollouts."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from ray.rllib import evaluation
+
+from harness.algorithms.interfaces import TrialSpec
+from harness.algorithms.rollout_worker import RolloutResult, RolloutWorker
+from harness.backends.rllib import activity_channel
+from harness.backends.rllib.env import TRIAL_SPEC
+from harness.backends.rllib.sampler import RLlibSampler
+from harness.backends.rllib.tensorflow.policy import BEFORE_CALLBACK, IS_LAST, NEXT
+from harness.backends.tensorflow import backend
+from harness.backends.tensorflow.inference import TensorFlowInferenceModel
+from harness.envs.vector.env import MultiAgentVectorEnv
+from harness.sampling.rollout import (
+    ACTIONS,
+    ADVANTAGES,
+    OBS,
+    REWARDS,
+    SET_BY_CALLBACK,
+    TERMINATED,
+    TRUNCATED,
+    VALUE_TARGETS,
+    Rollout,
+)
+
+_NEXT_OBS = "new_obs"
+_BOOKKEEPING = {"infos", _NEXT_OBS, "seq_lens", "eps_id", "unroll_id", "agent_index", "env_id", "t"}
+
+
+class TensorFlowRunner(evaluation.RolloutWorker):
+    @cached_property
+    def rollout_worker(self) -> RolloutWorker:
+        spec: TrialSpec = self.config.env_config[TRIAL_SPEC]
+        activity_channel.post_to(spec.channel, self.worker_index)
+        models = {
+            name: TensorFlowInferenceModel(self.get_policy(name).model, spec, name)
+            for name in spec.layout.policies
+        }
+        return RolloutWorker(spec, backend, models, self.worker_index, partial(_Sampler, self))
+
+    def sample_rollouts(self, *arguments: Any) -> RolloutResult:
+        return self.rollout_worker.sample(*arguments)
+
+    def close_envs(self) -> None:
+        self.rollout_worker.close()
+
+
+class _Sampler(RLlibSampler):
+    def __init__(
+        self, runner: TensorFlowRunner, envs: Sequence[MultiAgentVectorEnv], seeds: Sequence[int]
+    ) -> None:
+        super().__init__(runner.foreach_env(lambda env: env), envs, seeds)
+        self._runner = runner
+
+    def run_rllib(self, steps: int, whole_episodes: bool) -> tuple[dict[str, Rollout], int]:
+        """This stack takes the length of a sample and the batch mode from its config."""
+        sample = self._runner.sample().as_multi_agent()
+        batches = sample.policy_batches.items()
+        return {name: _rollout(batch) for name, batch in batches if len(batch)}, sample.env_steps()
+
+    def drain_callback_metrics(self) -> list[Any]:
+        return [each.custom_metrics for each in self._runner.get_metrics() if each.custom_metrics]
+
+
+def _rollout(batch: Any) -> Rollout:
+    columns = {
+        key: np.asarray(values)
+        for key, values in batch.items()
+        if key not in _BOOKKEEPING and not key.startswith(("state_", "harness/"))
+    }
+    columns = {key: values for key, values in columns.items() if values.dtype.kind in "biuf"}
+    for key in (OBS, ACTIONS):
+        columns[key] = columns[key].reshape(len(batch), -1)
+    columns[REWARDS] = columns[REWARDS].astype(np.float32)
+    truncated = columns[TRUNCATED] = batch[IS_LAST] & ~columns[TERMINATED]
+    if BEFORE_CALLBACK + ADVANTAGES in batch:
+        changes = [batch[k] != batch[BEFORE_CALLBACK + k] for k in (ADVANTAGES, VALUE_TARGETS)]
+        columns[SET_BY_CALLBACK] = np.logical_or(*changes)
+
+    final_inputs = {key: batch[NEXT + key][truncated] for key in columns if NEXT + key in batch}
+    final_inputs[OBS] = batch[_NEXT_OBS].reshape(len(batch), -1)[truncated]
+    count = sum(key.startswith("state_in_") for key in batch)
+    states = [batch[f"state_in_{index}"] for index in range(count)]
+    return Rollout(columns, final_inputs, np.asarray(batch["seq_lens"]) if states else None, states)

@@ -1,0 +1,1 @@
+"""The shells on RLlib's RLModule stack, which runs PyTorch."""

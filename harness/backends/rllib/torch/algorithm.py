@@ -1,0 +1,91 @@
+"""The Algorithm and its config on the RLModule stack."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ray.rllib.core.learner.torch import torch_learner
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.policy.policy import PolicySpec
+
+from harness.algorithms.interfaces import TrialSpec
+from harness.backends.rllib.algorithm import TrainerAlgorithm
+from harness.backends.rllib.config import TrialConfig, base_config, loaded_when_called
+from harness.backends.rllib.env import TRIAL_SPEC
+from harness.backends.rllib.torch.runner import TorchRunner
+from harness.backends.torch.learner import TorchLearner
+from harness.backends.torch.module import build_module
+
+_RLLIB_METRIC_PREFIXES = ("num_", "episode_", "agent_", "module_", "env_", "rlmodule_", "weights_")
+_RLLIB_TIMERS = ("sample", "time_between_sampling", "timers", "connector_pipeline_timer")
+
+
+class TorchAlgorithm(TrainerAlgorithm):
+    def make_learner(self, spec: TrialSpec, policy: str) -> TorchLearner:
+        # The public foreach_learner would return a copy from a remote learner. Ours is local.
+        learner: TorchLearner = self.learner_group._learner.policy_learners[policy]
+        return learner
+
+    def reduce_callback_metrics(self, logged: list[Any]) -> dict[str, Any]:
+        self.metrics.aggregate(logged, key="runners")
+        return {
+            key: value
+            for key, value in self.metrics.compile()["runners"].items()
+            if not key.startswith(_RLLIB_METRIC_PREFIXES) and key not in _RLLIB_TIMERS
+        }
+
+
+class _Learner(torch_learner.TorchLearner):
+    """Builds the modules on their device, and gives each a learner of ours as its optimiser."""
+
+    def build(self) -> None:
+        self.policy_learners: dict[str, TorchLearner] = {}
+        super().build()
+
+    def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
+        spec = self.config.env_config[TRIAL_SPEC]
+        self.policy_learners[module_id] = TorchLearner(self.module[module_id], spec, module_id)
+
+    def compute_loss_for_module(self, **arguments: Any) -> Any:
+        raise NotImplementedError("The Trainer makes every update. A callback cannot add one.")
+
+
+@dataclass
+class _ModuleSpec(RLModuleSpec):
+    """Loads a custom class by its path in each process, as a remote runner cannot unpickle it."""
+
+    trial_spec: TrialSpec | None = None
+    policy: str = ""
+
+    def build(self) -> Any:
+        assert self.trial_spec
+        return build_module(self.trial_spec, self.policy, self.observation_space)
+
+
+def build(spec: TrialSpec) -> TorchAlgorithm:
+    config = configure(spec)
+    TorchAlgorithm.check_resources(config, spec.plan)
+    return TorchAlgorithm(config)
+
+
+def configure(spec: TrialSpec) -> TrialConfig:
+    options, config = spec.experiment.rllib, base_config(spec, TorchRunner)
+    config.framework("torch")
+    config.resources(num_cpus_for_main_process=spec.plan.learner_cpus)
+    config.learners(num_learners=0, num_gpus_per_learner=spec.plan.gpus, learner_class=_Learner)
+    config.env_runners(create_local_env_runner=True)
+    for setting, reference in options.connectors().items():
+        _, method, argument = setting.split(".")
+        getattr(config, method)(**{argument: loaded_when_called(reference, setting)})
+
+    modules, policies = {}, {}
+    for name, spaces in spec.layout.policies.items():
+        # Given None, RLlib works out the space that comes out of the user's connectors.
+        observations = None if options.env_runners.env_to_module_connector else spaces.flat_space
+        policies[name] = PolicySpec(None, observations, spaces.actions.flat_space)
+        modules[name] = _ModuleSpec(
+            None, observations, spaces.actions.flat_space, trial_spec=spec, policy=name
+        )
+    config.multi_agent(policies=policies)
+    config.rl_module(rl_module_spec=MultiRLModuleSpec(rl_module_specs=modules))
+    return config

@@ -1,0 +1,134 @@
+"""RLlib's MultiAgentEnvRunner as a shell round our worker, and its episodes as rollouts."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+import tree
+from ray.rllib.connectors.learner import AddOneTsToEpisodesAndTruncate
+from ray.rllib.core.columns import Columns
+from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
+from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
+
+from harness.algorithms.interfaces import TrialSpec
+from harness.algorithms.rollout_worker import RolloutResult, RolloutWorker
+from harness.backends.rllib import activity_channel
+from harness.backends.rllib.env import TRIAL_SPEC, WAS_TERMINATED
+from harness.backends.rllib.sampler import RLlibSampler
+from harness.backends.torch import backend
+from harness.backends.torch.inference import TorchInferenceModel
+from harness.envs.vector.env import MultiAgentVectorEnv
+from harness.sampling.rollout import (
+    ACTIONS,
+    LOGITS,
+    LOGP,
+    OBS,
+    REWARDS,
+    TERMINATED,
+    TRUNCATED,
+    Rollout,
+)
+
+_BOOKKEEPING = {Columns.SEQ_LENS, Columns.LOSS_MASK, Columns.EMBEDDINGS, "weights_seq_no"}
+_NOT_INPUTS = {ACTIONS, LOGP, LOGITS, REWARDS, TERMINATED, TRUNCATED}
+
+
+class TorchRunner(MultiAgentEnvRunner):
+    @cached_property
+    def rollout_worker(self) -> RolloutWorker:
+        spec: TrialSpec = self.config.env_config[TRIAL_SPEC]
+        activity_channel.post_to(spec.channel, self.worker_index)
+        models = {n: TorchInferenceModel(self.module[n], spec, n) for n in spec.layout.policies}
+        return RolloutWorker(spec, backend, models, self.worker_index, partial(_Sampler, self))
+
+    def sample_rollouts(self, *arguments: Any) -> RolloutResult:
+        return self.rollout_worker.sample(*arguments)
+
+    def close_envs(self) -> None:
+        self.rollout_worker.close()
+
+
+class _Sampler(RLlibSampler):
+    def __init__(
+        self, runner: TorchRunner, envs: Sequence[MultiAgentVectorEnv], seeds: Sequence[int]
+    ) -> None:
+        super().__init__([env.unwrapped for env in runner.env.unwrapped.envs], envs, seeds)
+        self._runner = runner
+        self._last_states: dict[str, Any] = {}
+        """For each agent whose episode goes on, its recurrent state where the last sample ended."""
+        # RLlib's learner connectors, the user's included, turn episodes into columns.
+        self._connectors = runner.config.build_learner_connector(None, None, device="cpu")
+        self._connectors.prepend(AddOneTsToEpisodesAndTruncate())
+
+    def run_rllib(self, steps: int, whole_episodes: bool) -> tuple[dict[str, Rollout], int]:
+        runner = self._runner
+        episodes = [] if whole_episodes else runner.sample(num_timesteps=steps)
+        # For whole episodes the plan has one environment: RLlib would abandon those of the others.
+        while whole_episodes and sum(map(len, episodes)) < steps:
+            episodes += runner.sample(num_episodes=1)
+        taken = sum(episode.env_steps() for episode in episodes)
+        episodes = [episode for episode in episodes if episode.agent_episodes]
+        if not episodes:
+            return {}, taken
+        for episode in episodes:
+            for agent_episode in episode.agent_episodes.values():
+                self._repair(agent_episode)
+        batches = self._connectors(
+            rl_module=runner.module, batch={}, episodes=episodes, shared_data={}
+        )
+        return {name: _rollout(batch) for name, batch in batches.items()}, taken
+
+    def drain_callback_metrics(self) -> list[Any]:
+        return [self._runner.get_metrics()]
+
+    def _repair(self, episode: Any) -> None:
+        """MultiAgentEpisode loses whether an agent terminated, and its state between samples."""
+        if episode.is_done:
+            episode.is_terminated = episode.get_infos(-1)[WAS_TERMINATED]
+            episode.is_truncated = not episode.is_terminated
+        if Columns.STATE_OUT not in episode.extra_model_outputs:
+            return
+        states = [
+            episode.get_extra_model_outputs(Columns.STATE_OUT, i) for i in range(len(episode))
+        ]
+        if episode.id_ in self._last_states:
+            buffer = InfiniteLookbackBuffer(
+                [self._last_states.pop(episode.id_), *states], lookback=1
+            )
+            if episode.is_numpy:
+                buffer.finalize()
+            episode.extra_model_outputs[Columns.STATE_OUT] = buffer
+        if not episode.is_done:
+            self._last_states[episode.id_] = states[-1]
+
+
+def _rollout(batch: dict[str, Any]) -> Rollout:
+    """In `batch`, each trajectory ends with a masked row that holds its final observation."""
+    loss_mask = batch[Columns.LOSS_MASK].numpy().astype(bool)
+    is_recurrent, is_row = Columns.STATE_IN in batch, np.ones_like(loss_mask)
+    if is_recurrent:
+        is_row = np.arange(loss_mask.shape[1]) < batch[Columns.SEQ_LENS].numpy()[:, None]
+    rows = {
+        key: values.detach().numpy()[is_row]
+        for key, values in batch.items()
+        if torch.is_tensor(values) and key not in _BOOKKEEPING and not key.startswith("state_")
+    }
+    is_final = ~loss_mask[is_row]
+    for key in (OBS, ACTIONS):
+        rows[key] = rows[key].reshape(len(is_final), -1)
+    rows[REWARDS], rows[TERMINATED] = (
+        rows[REWARDS].astype(np.float32),
+        rows[TERMINATED].astype(bool),
+    )
+    rows[TRUNCATED] = np.roll(is_final, -1) & ~is_final & ~rows[TERMINATED]
+
+    columns = {key: values[~is_final] for key, values in rows.items()}
+    after_truncation = np.roll(rows[TRUNCATED], 1)
+    final_inputs = {key: rows[key][after_truncation] for key in rows.keys() - _NOT_INPUTS}
+    if not is_recurrent:
+        return Rollout(columns, final_inputs)
+    seq_lens = loss_mask.sum(axis=1)
+    states = [part.numpy()[seq_lens > 0] for part in tree.flatten(batch[Columns.STATE_IN])]
+    return Rollout(columns, final_inputs, seq_lens[seq_lens > 0], states)

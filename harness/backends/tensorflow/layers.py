@@ -1,0 +1,50 @@
+"""Keras's layer for each kind in models/layers.py, with the initial weights from there."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from harness.models.layers import Conv, Dense, Lstm, Weights
+
+
+def dense(spec: Dense, weights: Weights) -> Any:
+    kernel, bias = map(_initializer, weights)
+    return tf.keras.layers.Dense(
+        spec.outputs, spec.activation, kernel_initializer=kernel, bias_initializer=bias
+    )
+
+
+def conv(spec: Conv, weights: Weights) -> Any:
+    """It does not pad: Keras's `same` padding is lopsided with a stride, unlike PyTorch's."""
+    kernel, bias = map(_initializer, weights)
+    return tf.keras.layers.Conv2D(
+        spec.outputs,
+        spec.kernel,
+        spec.stride,
+        activation=spec.activation,
+        kernel_initializer=kernel,
+        bias_initializer=bias,
+    )
+
+
+def lstm(spec: Lstm, weights: Weights) -> Any:
+    kernel, recurrent, bias = map(_initializer, weights)
+    layer = tf.keras.layers.LSTM(
+        spec.outputs,
+        return_sequences=True,
+        return_state=True,
+        kernel_initializer=kernel,
+        recurrent_initializer=recurrent,
+        bias_initializer=bias,
+        unit_forget_bias=False,  # The initial bias has it.
+    )
+    layer.build((None, None, spec.inputs))
+    return layer
+
+
+def _initializer(array: np.ndarray) -> Callable[..., Any]:
+    # Keras keeps its initializers, which must not keep a second copy of the weights.
+    unused = [array]
+    return lambda shape, dtype=None: tf.constant(unused.pop())

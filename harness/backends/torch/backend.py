@@ -1,0 +1,36 @@
+"""PyTorch's side of the Backend interface."""
+
+from contextlib import AbstractContextManager
+
+import torch
+
+from harness.algorithms.interfaces import TrialSpec
+from harness.backends.torch.inference import TorchInferenceModel
+from harness.backends.torch.learner import TorchLearner
+from harness.backends.torch.module import build_module
+from harness.backends.torch.tensors import single_threaded
+from harness.plan import TrialPlan
+
+
+def limit_resources(plan: TrialPlan) -> None:
+    torch.set_num_threads(plan.learner_threads)
+    if plan.gpu_memory:
+        total = torch.cuda.get_device_properties(0).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, plan.gpu_memory / total))
+
+
+def seed(seed: int) -> None:
+    torch.manual_seed(seed)
+
+
+def acting() -> AbstractContextManager[None]:
+    return single_threaded()
+
+
+def build_inference_model(spec: TrialSpec, policy: str) -> TorchInferenceModel:
+    return TorchInferenceModel(build_module(spec, policy), spec, policy)
+
+
+def build_policy(spec: TrialSpec, policy: str) -> tuple[TorchLearner, TorchInferenceModel]:
+    module = build_module(spec, policy).to("cuda:0" if spec.plan.gpus else "cpu")
+    return TorchLearner(module, spec, policy), build_inference_model(spec, policy)

@@ -1,0 +1,46 @@
+"""A program: trains each case for a few iterations, and prints the statistics as JSON.
+
+Usage: few_iterations.py FRAMEWORK. Each framework has its own environment, so this is how a test
+in one sees what the other does.
+"""
+
+import json
+import sys
+
+from harness import backends
+from harness.algorithms.interfaces import LOSS_STATS, TrialSpec
+from harness.config import Experiment
+from harness.plan import TrialPlan
+from harness.sampling.probe import probe_env
+from tests.backends.support import LSTM, settings
+
+TRAINING = {"lr": 3e-3, "train_batch_size": 24, "minibatch_size": 40, "use_kl_loss": True}
+ATTENTION = {"encoder": "attention", "attention_size": 4, "critic": "central"}
+CASES = {
+    "mixed actions": ("tasks.py:Varied", "PPO", {"actions": "mixed", "masked": True}, {}),
+    "lstm": ("tasks.py:Varied", "APPO", {"actions": "multi_discrete"}, LSTM | {"max_seq_len": 3}),
+    "attention": ("teamwork.py:Tallest", "APPO", None, ATTENTION),
+    # The frameworks flatten an image's features in different orders, unless one pixel is left.
+    "convolution": ("tasks.py:Spot", "PPO", None, {"conv_filters": [[3, 3, 2], [4, 5, 6]]}),
+}
+
+
+def train(framework):
+    results = {}
+    for name, arguments in CASES.items():
+        config = settings(*arguments, **TRAINING) | {"framework": framework}
+        experiment = Experiment.model_validate(config)
+        trainer = backends.build_trainer(
+            TrialSpec(experiment, probe_env(experiment), TrialPlan(), 5)
+        )
+        if framework == "torch" and name == "lstm":
+            # PyTorch's LSTM has a second bias, which would double the bias's learning rate.
+            lstm = trainer.learners["shared"].module.towers["policy"].lstm
+            lstm.bias_hh_l0.register_hook(lambda gradient: 0 * gradient)
+        reports = [trainer.step()["policies"]["shared"] for _ in range(3)]
+        results[name] = [each[key] for each in reports for key in (*LOSS_STATS, "return_mean")]
+    return results
+
+
+if __name__ == "__main__":
+    print(json.dumps(train(sys.argv[1])))

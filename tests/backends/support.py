@@ -1,0 +1,74 @@
+"""Small experiments, and ways of looking into a trainer."""
+
+import numpy as np
+import pytest
+
+from harness.algorithms.advantages import with_advantages
+from tests.support import case
+
+QUICK = {"lr": 0.01, "train_batch_size": 120, "minibatch_size": 120, "num_epochs": 2, "gamma": 0.9}
+LSTM = {
+    "use_lstm": True,
+    "lstm_cell_size": 16,
+    "lstm_use_prev_action": True,
+    "lstm_use_prev_reward": True,
+    "vf_share_layers": True,
+}
+
+
+def settings(source, algorithm="PPO", args=None, model=None, **training):
+    return {
+        "algorithm": algorithm,
+        "env": {"source": case(source), "args": args},
+        "model": {"fcnet_hiddens": [16]} | (model or {}),
+        "training": QUICK | training,
+        "rllib": {"reporting": {"metrics_num_episodes_for_smoothing": 40}},
+    }
+
+
+def train_until(trainer, mark, iterations=60):
+    for _ in range(iterations):
+        result = trainer.step()
+        if result["return_mean"] is not None and result["return_mean"] >= mark:
+            return result
+    pytest.fail(f"the return is {result['return_mean']} after {iterations} iterations, not {mark}")
+
+
+def relay(**model):
+    config = settings(
+        "old_style_env.py:Relay", model=model, gamma=0.0, train_batch_size=400, use_kl_loss=False
+    )
+    return config | {"policies": {"bs": {"agents": "bs_*"}, "ac": {"agents": "ac_*"}}}
+
+
+def only_on(framework, wanted):
+    if framework != wanted:
+        pytest.skip(f"written for {wanted}")
+
+
+def attentive(**others):
+    model = {"encoder": "attention", "attention_size": 8} | others
+    return settings("teamwork.py:Tallest", model=model, num_epochs=4, use_kl_loss=False)
+
+
+def scrambled(trainer, seed=0, part="weights"):
+    """Give it random weights. A new network's outputs are near 0, which hides many mistakes."""
+    rng = np.random.default_rng(seed)
+    for learner in trainer.learners.values():
+        state = learner.get_state()
+        state[part] = {
+            k: rng.normal(0, 0.4, v.shape).astype(v.dtype) for k, v in state[part].items()
+        }
+        learner.set_state(state)
+    return trainer
+
+
+def sample(trainer, steps=40):
+    """Each policy's rollout."""
+    return trainer.runners.local_worker.sample(steps, trainer.policy_weights()).rollouts
+
+
+def add_advantages(trainer, name, rollout):
+    experiment = trainer.spec.experiment
+    training = experiment.settings_of(name).training
+    return with_advantages(rollout, trainer.learners[name], experiment.algorithm, training)
