@@ -3,9 +3,7 @@
 import importlib
 import os
 import secrets
-import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -13,9 +11,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from harness.cluster import reaper
+from harness import environ
+from harness.cluster import ray_patches, reaper
 from harness.errors import HardwareError
 from harness.hardware.gpu_smoke_runner import GPU_ORDER
 from harness.plan import Plan
@@ -55,23 +53,11 @@ _LONGEST_TEMP_PATH = 30
 def variables(values: Mapping[str, str]) -> Iterator[None]:
     """Set them for the block. Afterwards Ray forgets them too, as the user may start their own."""
     try:
-        with mock.patch.dict(os.environ, values):
+        with environ.updated(values):
             yield
     finally:
         if "ray" in sys.modules and not sys.modules["ray"].is_initialized():
-            read_variables_again()
-
-
-def read_variables_again() -> None:
-    """Ray reads these once in a process, and would keep the token of an earlier cluster."""
-    from ray._private import ray_constants as constants
-
-    raylet = importlib.import_module("ray._raylet")
-    raylet.Config.initialize("")
-    raylet.AuthenticationTokenLoader.instance().reset_cache()
-    constants.ENABLE_RAY_CLUSTER = constants.env_bool(constants.ENABLE_RAY_CLUSTERS_ENV_VAR, True)
-    for name in ("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "RAY_DEDUP_LOGS"):
-        setattr(constants, name, constants.env_bool(name, True))
+            ray_patches.reload_environment()
 
 
 @contextmanager
@@ -89,8 +75,8 @@ def private_ray(plan: Plan, logs: Path | Callable[[], Path]) -> Iterator[str]:
             prefix="harness-", dir=None if roomy else "/tmp", ignore_cleanup_errors=True
         ) as temp,
         _in_case_of_a_kill(temp),
-        loopback_only(),
-        leaving_signals_alone(),
+        ray_patches.loopback_only(),
+        ray_patches.without_signal_handlers(),
     ):
         try:
             _start(plan, temp)
@@ -105,62 +91,6 @@ def private_ray(plan: Plan, logs: Path | Callable[[], Path]) -> Iterator[str]:
 def refuse_second_ray() -> None:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         raise HardwareError("Ray is already running in this process. Call ray.shutdown() first.")
-
-
-@contextmanager
-def leaving_signals_alone() -> Iterator[None]:
-    """Ray would exit on SIGTERM, from Python or from C++, and leave its agents running."""
-    from ray._private import ray_constants, utils
-
-    with (
-        mock.patch.object(utils, "set_sigterm_handler"),
-        mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
-    ):
-        yield
-
-
-class _Daemon(subprocess.Popen[bytes]):
-    """A closing terminal or `timeout` signals our whole process group, and Ray must outlast that
-    until the checkpoints are taken. The kernel still ends its processes with ours."""
-
-    def __init__(self, command: list[str], **options: Any) -> None:
-        super().__init__(command, start_new_session=True, **options)
-
-
-class _PrivateDaemon(_Daemon):
-    """systemd and Slurm signal every process, and Ray ends a driver whose raylet has gone.
-
-    The daemon inherits the blocked signals. Trials and runners unblock them for the user's code.
-    """
-
-    def __init__(self, command: list[str], **options: Any) -> None:
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
-        try:
-            super().__init__(command, **options)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-    def terminate(self) -> None:
-        self.kill()
-
-
-@contextmanager
-def starting_a_node(*, is_private: bool = False) -> Iterator[None]:
-    from ray._private import ray_constants, services
-    from ray._private.node import Node
-
-    launcher = str(Path(__file__).with_name("setup_worker.py"))
-    with (
-        # Even with the dashboard and usage statistics off, Ray starts the dashboard's process,
-        # which asks three clouds' metadata addresses who hosts it. Tune needs nothing from it.
-        mock.patch.object(Node, "start_api_server"),
-        # Ray quotes its commands for Windows, and then splits them as a POSIX shell would.
-        mock.patch.object(subprocess, "list2cmdline", shlex.join),
-        mock.patch.object(ray_constants, "SETUP_WORKER_FILENAME", launcher),
-        mock.patch.object(services, "ConsolePopen", _PrivateDaemon if is_private else _Daemon),
-        leaving_signals_alone(),
-    ):
-        yield
 
 
 def end_processes(node: Any, stop: Callable[[], None]) -> None:
@@ -185,35 +115,19 @@ def _in_case_of_a_kill(temp: str) -> Iterator[None]:
         child.communicate(b"All is well.")
 
 
-@contextmanager
-def loopback_only() -> Iterator[None]:
-    """For a program that imported Ray before the variables were set."""
-    from ray._private import ray_constants
-
-    with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
-        yield
-
-
 def _start(plan: Plan, temp: str) -> None:
-    import ray
-
-    read_variables_again()
-    with starting_a_node(is_private=True):
-        ray.init(
-            address="local",
-            num_cpus=plan.num_cpus,
-            num_gpus=plan.num_gpus,
-            object_store_memory=plan.object_store_memory,
-            include_dashboard=False,
-            _temp_dir=temp,
-        )
+    ray_patches.init_private(
+        temp,
+        num_cpus=plan.num_cpus,
+        num_gpus=plan.num_gpus,
+        object_store_memory=plan.object_store_memory,
+    )
 
 
 def _stop() -> None:
     import ray
-    from ray._private import worker
 
-    end_processes(worker._global_node, ray.shutdown)
+    end_processes(ray_patches.current_node(), ray.shutdown)
 
 
 def _keep_logs(source: Path, target: Path) -> None:

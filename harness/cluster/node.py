@@ -1,13 +1,12 @@
 """One machine's part of a Ray cluster: token on, GPUs verified, and no request to anyone."""
 
-import importlib
 import os
 import socket
 import time
 from contextlib import suppress
 
 from harness import backends, hardware
-from harness.cluster import local
+from harness.cluster import local, ray_patches
 from harness.config.settings import installed_framework
 from harness.errors import ConfigError, HardwareError
 from harness.hardware.inventory import visible_only
@@ -41,20 +40,17 @@ def serve(
         address, own = _addresses(join, host, port)
         if own.startswith("127."):
             os.environ.update(local.LOOPBACK)
-        settings = importlib.import_module("ray._private.parameter").RayParams(
-            node_ip_address=own,
-            node_name=own,
-            gcs_address=address if join else None,
-            gcs_server_port=None if join else port,
-            num_cpus=cpus,
-            num_gpus=len(inventory.gpus),
-            object_store_memory=object_store(inventory)[0],
-            include_dashboard=False,
-        )
-        ray_node = importlib.import_module("ray._private.node").Node
         try:
-            with local.starting_a_node():
-                node = ray_node(settings, head=not join, shutdown_at_exit=True, spawn_reaper=True)
+            node = ray_patches.start_node(
+                is_head=not join,
+                node_ip_address=own,
+                node_name=own,
+                gcs_address=address if join else None,
+                gcs_server_port=None if join else port,
+                num_cpus=cpus,
+                num_gpus=len(inventory.gpus),
+                object_store_memory=object_store(inventory)[0],
+            )
         except Exception as error:  # Ray has no common base for these.
             raise HardwareError(f"Ray did not start: {error}") from None
         try:

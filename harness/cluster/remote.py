@@ -1,6 +1,5 @@
 """Joins a Ray cluster that is already running, and finds out what its nodes have."""
 
-import importlib
 import shutil
 import socket
 import tempfile
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import backends, usercode
-from harness.cluster import local
+from harness.cluster import local, ray_patches
 from harness.config import Experiment, Study
 from harness.errors import HardwareError, HarnessError
 from harness.hardware import Gpu, Inventory, Node, verify
@@ -32,14 +31,14 @@ def joined(experiment: Experiment, run: Path | None = None) -> Iterator[None]:
     address, own = _reachable(experiment.resources.address or "auto")
     variables = local.FOR_WORKERS | backends.ENVIRONMENT[experiment.framework]
     # Ray would turn a loopback address into the machine's outward one, and wait there.
-    staying = local.loopback_only() if own.startswith("127.") else nullcontext()
-    with tempfile.TemporaryDirectory() as folder, staying, local.leaving_signals_alone():
+    loopback = ray_patches.loopback_only() if own.startswith("127.") else nullcontext()
+    with tempfile.TemporaryDirectory() as folder, loopback, ray_patches.without_signal_handlers():
         runtime: dict[str, Any] = {"env_vars": variables}
         if run and (run / "source").exists():
             shutil.copytree(run / "source", Path(folder, "source"), ignore=_links)
             runtime["working_dir"] = folder
         try:
-            ray.init(address, runtime_env=runtime, _node_ip_address=own)
+            ray_patches.init_on_node(address, own, runtime_env=runtime)
         except (RuntimeError, ConnectionError) as error:
             raise HardwareError(f"Cannot join the Ray cluster at {address}: {error}") from None
         try:
@@ -61,10 +60,9 @@ def nodes() -> list[Node]:
 
 def autoscaler_capacity() -> list[Node]:
     """The nodes that the cluster's autoscaler may start. None if it has no autoscaler."""
-    config = importlib.import_module("ray._private.state").state.get_cluster_config()
     return [
         Node(group.name, int(group.resources.get("CPU", 0)), int(group.resources.get("GPU", 0)))
-        for group in (config.node_group_configs if config else ())
+        for group in ray_patches.autoscaler_node_groups()
         for _ in range(
             min(group.max_count, _MAX_NEW_NODES) if group.max_count >= 0 else _MAX_NEW_NODES
         )
@@ -176,12 +174,10 @@ def _answer(answer: Any, node: Node) -> Inventory:
 
 def _reachable(address: str) -> tuple[str, str]:
     """The head's address, and this machine's node's. Ray would look for either for minutes."""
-    raylet = importlib.import_module("ray._raylet")
-    services = importlib.import_module("ray._private.services")
-    local.read_variables_again()
+    ray_patches.reload_environment()
     try:
         if address == "auto":
-            address = services.get_ray_address_from_environment(address, None)
+            address = ray_patches.default_address()
         host, _, port = address.rpartition(":")
         socket.create_connection((host.strip("[]"), int(port)), timeout=3).close()
     except (OSError, OverflowError) as error:
@@ -190,14 +186,13 @@ def _reachable(address: str) -> tuple[str, str]:
             "  Fix: start one with `harness node`, or --set resources.address=null"
         ) from None
     try:
-        listed = raylet.GcsClient(address=address).get_all_node_info(timeout=10).values()
+        listed = ray_patches.list_nodes(address, timeout=10)
     except Exception as error:  # Ray has no common base for these.
         raise HardwareError(
             f"The Ray cluster at {address} refused us: {str(error).splitlines()[0]}\n"
             "  Fix: set RAY_AUTH_TOKEN to the cluster's token."
         ) from None
-    # By their processes, as Ray does. Every node of a cluster has its sockets at the same paths.
-    running = services.find_node_ids()
+    running = ray_patches.local_node_ids()
     here = [each for each in listed if each.state == each.ALIVE and each.node_id.hex() in running]
     if not here:
         raise HardwareError(

@@ -1,24 +1,18 @@
-"""A program: Ray's of this name, but for an interpreter whose path has a space or a quote.
+"""The program that starts each Ray worker, in place of Ray's own of the same name.
 
-Ray hands that path to bash as it is. It knows the program by this file's name.
+Ray recognises its launcher by this file name. The program loads ray_patches.py by its path, as
+importing the harness package would slow down the start of every worker.
 """
 
 import os
-import runpy
-import shlex
 import sys
-from typing import Any
+from importlib import util
 
 if __name__ == "__main__":
-    sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
-    from ray._private.runtime_env.context import RuntimeEnvContext
-
-    stock = RuntimeEnvContext.exec_worker
-
-    def exec_worker(context: Any, *arguments: Any) -> None:
-        if os.path.exists(context.py_executable):  # Or it is a command of the user's.
-            context.py_executable = shlex.quote(context.py_executable)
-        stock(context, *arguments)
-
-    RuntimeEnvContext.exec_worker = exec_worker
-    runpy.run_module("ray._private.workers.setup_worker", run_name="__main__")
+    folder = os.path.dirname(__file__)
+    sys.path[:] = [entry for entry in sys.path if entry != folder]
+    spec = util.spec_from_file_location("ray_patches", os.path.join(folder, "ray_patches.py"))
+    assert spec and spec.loader
+    ray_patches = util.module_from_spec(spec)
+    spec.loader.exec_module(ray_patches)
+    ray_patches.run_worker_launcher()

@@ -192,8 +192,9 @@ before = dict(os.environ)
 harness.train({str(path)!r}, out="first")
 assert dict(os.environ) == before
 import ray
-from harness.cluster import local
-with local.starting_a_node(), local.loopback_only():  # Stock Ray would ask who hosts it.
+from harness.cluster import local, ray_patches
+# Stock Ray would query the cloud metadata addresses.
+with ray_patches.starting_a_node(), ray_patches.loopback_only():
     os.environ.update(local.LOOPBACK)
     ray.init(num_cpus=1, include_dashboard=False)
 assert ray.get(ray.remote(lambda: 3).remote()) == 3

@@ -7,6 +7,7 @@ import pytest
 from harness import ConfigError
 from harness.runs.directory import RunDirectory
 from harness.training.preflight import tracking
+from harness.training.tune.trackers import trackers
 from tests.support import experiment, free_port, harness, write
 from tests.training.test_runs import SMALL
 
@@ -44,7 +45,7 @@ def test_a_tracker_that_fails_warns_once_and_stops_nothing(tmp_path, monkeypatch
     for name, value in tracking.environment(settings).items():
         monkeypatch.setenv(name, "0" if "RETRIES" in name else value)
     words = []
-    (tracker,) = tracking.trackers(settings, RunDirectory(tmp_path), words.append)
+    (tracker,) = trackers(settings, RunDirectory(tmp_path), words.append)
     tracker.setup()
     tracker.log_trial_result(0, "trial", {"timesteps_total": 1})
     assert [word.startswith("Warning: tracking.mlflow failed") for word in words] == [True]

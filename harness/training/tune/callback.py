@@ -15,7 +15,7 @@ from ray import tune
 
 from harness import clock
 from harness.backends.rllib import activity_channel
-from harness.cluster import remote
+from harness.cluster import ray_patches, remote
 from harness.config.sweep import params_in
 from harness.errors import HardwareError, HarnessError, TrialError
 from harness.runs import sources
@@ -153,7 +153,7 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
                 self._give_up_on(name)
         for trial in self._trials.values():
             if trial.status == trial.RUNNING:
-                ray.kill(trial.temporary_state.ray_actor)  # Tune would wait for its iteration.
+                ray.kill(ray_patches.actor_of(trial))  # Tune would wait for its iteration.
         return True
 
     def save_all(self) -> None:
@@ -200,12 +200,12 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         start = (
             self._donors.pop(name, None) or self._latest.get(name) or self._recorder.start_of(name)
         )
-        trial.temporary_state.ray_actor.configure.remote(spec, start, trial.config)
+        ray_patches.actor_of(trial).configure.remote(spec, start, trial.config)
         self._reported.discard(name)
         self._recorder.started(name, point.params)
 
     def _record(self, name: str, result: dict[str, Any]) -> None:
-        request = self._trials[name].temporary_state.ray_actor.snapshot.remote()
+        request = ray_patches.actor_of(self._trials[name]).snapshot.remote()
         self._recorder.reported(name, result)
         # Only now, so that no checkpoint is ahead of the results.
         self._latest.expect(name, request)

@@ -11,9 +11,10 @@ from collections import deque
 from typing import Any, Protocol
 
 from ray import tune
-from ray.tune.schedulers import FIFOScheduler, pbt
+from ray.tune.schedulers import FIFOScheduler
 
 from harness import clock
+from harness.cluster import ray_patches
 from harness.config.search import Distribution, Search
 from harness.config.sweep import plain
 from harness.plan import Plan
@@ -71,7 +72,7 @@ class Pbt(NotPickled, FIFOScheduler):
                 return trial
             if not trial.is_finished():
                 self._trials.set_waiting(trial, False)
-                tune_controller._tune_controller._schedule_trial_train(trial)
+                ray_patches.continue_training(tune_controller, trial)
         pending = next((t for t in tune_controller.get_trials() if t.status == t.PENDING), None)
         if not pending or self._training(tune_controller):
             self._last_training = clock.now()
@@ -121,8 +122,8 @@ class Pbt(NotPickled, FIFOScheduler):
     def _perturbed(self, config: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
         space = self._search.space
         mutations = {path: _domain(distribution) for path, distribution in space.items()}
-        values, _ = pbt._explore(
-            config["trial"], mutations, RESAMPLE_PROBABILITY, PERTURBATIONS, None
+        values = ray_patches.pbt_explore(
+            config["trial"], mutations, RESAMPLE_PROBABILITY, PERTURBATIONS
         )
         for path, distribution in space.items():
             if bounds := distribution.bounds:

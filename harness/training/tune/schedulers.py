@@ -1,10 +1,10 @@
 """Tune's ASHA, made to go on from a run directory."""
 
-from types import SimpleNamespace
 from typing import Any
 
 from ray.tune.schedulers import ASHAScheduler
 
+from harness.cluster import ray_patches
 from harness.config.search import Search
 from harness.training.tune.recorder import RunRecorder
 
@@ -39,5 +39,4 @@ class _Asha(ASHAScheduler):
     def _judge(self, name: str, result: dict[str, Any]) -> str:
         if result.get("score") is None:
             return str(self.CONTINUE)
-        trial = SimpleNamespace(trial_id=name)
-        return str(self._brackets[0].on_result(trial, result["iterations"], result["score"]))
+        return ray_patches.asha_decision(self, name, result["iterations"], result["score"])

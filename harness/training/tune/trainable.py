@@ -11,6 +11,7 @@ from ray.tune.result import AUTO_RESULT_KEYS
 from harness import activity, backends, clock, usercode
 from harness.algorithms.interfaces import Algorithm, TrialSpec
 from harness.backends.rllib import activity_channel
+from harness.cluster import ray_patches
 from harness.errors import TrialError, explain, is_sigterm
 from harness.hardware.gpu_monitor import GpuMonitor
 from harness.runs.checkpoint import Snapshot
@@ -38,9 +39,9 @@ class Trainable(tune.Trainable):
         """Built on first use: Ray reduces an exception in a constructor to "the actor died"."""
         start, self._start = self._start, None
         self._gpu_monitor = GpuMonitor() if self._spec.plan.gpus else None
-        self._iteration = start.iteration if start else 0
-        self._seconds = self._time_total = start.metadata.get("seconds", 0.0) if start else 0.0
-        algorithm = backends.build(replace(self._spec, first_iteration=self._iteration))
+        self._seconds = start.metadata.get("seconds", 0.0) if start else 0.0
+        ray_patches.set_progress(self, start.iteration if start else 0, self._seconds)
+        algorithm = backends.build(replace(self._spec, first_iteration=self.iteration))
         if start:
             algorithm.load_snapshot(start)
         if self._gpu_monitor:

@@ -3,18 +3,14 @@
 import shutil
 import tempfile
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from ray import tune
-from ray.air._internal import usage
-from ray.tune.execution import class_cache
 
-from harness.cluster import local
+from harness.cluster import local, ray_patches
 from harness.signals import Signals
-from harness.training.preflight import tracking
 from harness.training.preflight.prepare import Prepared
 from harness.training.tune import schedulers
 from harness.training.tune.callback import TrialCallback
@@ -23,6 +19,7 @@ from harness.training.tune.pbt import Pbt
 from harness.training.tune.recorder import RunRecorder
 from harness.training.tune.schedulers import name_of
 from harness.training.tune.searcher import TrialQueue
+from harness.training.tune.trackers import trackers
 from harness.training.tune.trainable import Trainable
 
 
@@ -61,20 +58,19 @@ def fit(prepared: Prepared, recorder: RunRecorder, signals: Signals, temp: str |
                 callbacks=[
                     callback,
                     Loggers(recorder),
-                    *tracking.trackers(experiment, recorder.run, recorder.listener.on_message),
+                    *trackers(experiment, recorder.run, recorder.listener.on_message),
                 ],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 verbose=0,
             ),
         )
         try:
-            # To tag usage statistics, which are off, Tune would import every tracker's package.
             with (
                 local.variables(variables),
-                mock.patch.object(usage, "tag_callbacks"),
-                # At the end it would look for the results in its own folder, and warn.
-                mock.patch.object(tune.ExperimentAnalysis, "_fetch_trial_dataframes", dict),
-                nullcontext() if experiment.resources.address else _with_idle_workers(),
+                ray_patches.without_tune_bookkeeping(),
+                nullcontext()
+                if experiment.resources.address
+                else ray_patches.reusing_idle_workers(),
             ):
                 tuner.fit()
         finally:
@@ -83,12 +79,6 @@ def fit(prepared: Prepared, recorder: RunRecorder, signals: Signals, temp: str |
             shutil.copytree(Path(storage, "tune"), recorder.run.path / "tune", dirs_exist_ok=True)
     if callback.failure:
         raise callback.failure
-
-
-def _with_idle_workers() -> AbstractContextManager[Any]:
-    """Tune's variables would need a new process for each trial and runner, though Ray has started
-    one for each core. A private Ray's workers have our variables already."""
-    return mock.patch.multiple(class_cache, DEFAULT_ENV_VARS={}, ENV_VARS_TO_PROPAGATE=set())
 
 
 class _Resources:

@@ -6,7 +6,10 @@ from typing import Any
 import ray
 from ray.air.integrations.wandb import WandbLoggerCallback
 
+from harness.cluster.ray_patches import WandbActors
+
 SECONDS_BEFORE_NOTICE = 10
+UPLOAD_SECONDS = 120
 
 
 class WandbLogger(WandbLoggerCallback):
@@ -27,30 +30,30 @@ class WandbLogger(WandbLoggerCallback):
 
     def log_trial_end(self, trial: Any, failed: bool = False) -> None:
         if trial not in self._failed:
-            self._signal_logging_actor_stop(trial=trial)
+            WandbActors(self).ask_to_finish(trial)
         self._collect(0)
 
     def on_experiment_end(self, trials: list[Any], **info: Any) -> None:
         try:
             if not self._collect(SECONDS_BEFORE_NOTICE):
-                self._say(f"Waiting up to {self._upload_timeout} s for Weights & Biases.")
-                if not self._collect(self._upload_timeout):
-                    raise TimeoutError(f"its upload did not end in {self._upload_timeout} s")
+                self._say(f"Waiting up to {UPLOAD_SECONDS} s for Weights & Biases.")
+                if not self._collect(UPLOAD_SECONDS):
+                    raise TimeoutError(f"its upload did not end in {UPLOAD_SECONDS} s")
         finally:
-            self._cleanup_logging_actors(kill_on_timeout=True)
+            WandbActors(self).kill_all()
 
     def _collect(self, seconds: float) -> bool:
-        """Drop the actors that end in time, raise any's error, and return whether none is left."""
-        futures, errors = list(self._trial_logging_futures.values()), []
+        """Wait for the actors, raise the first one's error, and return whether all have ended."""
+        actors = WandbActors(self)
+        futures, errors = actors.futures(), []
         ended, running = ray.wait(futures, num_returns=len(futures), timeout=seconds)
         for future in ended:
-            trial = self._logging_future_to_trial.pop(future)
+            trial = actors.remove(future)
             try:
                 ray.get(future)
             except ray.exceptions.RayError as error:
                 errors.append(getattr(error, "cause", None) or error)
                 self._failed.add(trial)
-            self._cleanup_logging_actor(trial)
         if errors:
             raise RuntimeError(str(errors[0]))
         return not running

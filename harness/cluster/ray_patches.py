@@ -1,0 +1,292 @@
+"""Every use of Ray's and Tune's private names outside the RLlib back end, each with its reason.
+
+Check this file when the pinned version of Ray changes. It imports Ray only inside its functions,
+because Ray reads its environment variables when it is imported. It imports nothing from harness,
+because setup_worker.py loads it by its path.
+"""
+
+import importlib
+import os
+import runpy
+import shlex
+import signal
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+
+@contextmanager
+def _replaced(owner: Any, **values: Any) -> Iterator[None]:
+    """Replace attributes for the block. Raises AttributeError if Ray no longer has one."""
+    with ExitStack() as undo:
+        for name, value in values.items():
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
+
+
+def _do_nothing(*arguments: Any, **named: Any) -> None:
+    pass
+
+
+# Starting and joining a cluster
+
+
+def reload_environment() -> None:
+    """Make Ray read its environment variables again.
+
+    It reads them once in a process, and would keep the token of an earlier cluster.
+    """
+    from ray._private import ray_constants as constants
+
+    raylet = importlib.import_module("ray._raylet")
+    raylet.Config.initialize("")
+    raylet.AuthenticationTokenLoader.instance().reset_cache()
+    constants.ENABLE_RAY_CLUSTER = constants.env_bool(constants.ENABLE_RAY_CLUSTERS_ENV_VAR, True)
+    for name in ("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "RAY_DEDUP_LOGS"):
+        setattr(constants, name, constants.env_bool(name, True))
+
+
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """Keep Ray on loopback, even if it was imported before the variable for that was set."""
+    from ray._private import ray_constants
+
+    with _replaced(ray_constants, ENABLE_RAY_CLUSTER=False):
+        yield
+
+
+@contextmanager
+def without_signal_handlers() -> Iterator[None]:
+    """Keep Ray from installing its SIGTERM handlers, in Python and in C++.
+
+    They would exit before the checkpoints are saved, and leave Ray's agents running.
+    """
+    from ray._private import ray_constants, utils
+
+    with (
+        _replaced(utils, set_sigterm_handler=_do_nothing),
+        _replaced(ray_constants, RAY_DISABLE_FAILURE_SIGNAL_HANDLER=True),
+    ):
+        yield
+
+
+class _Daemon(subprocess.Popen[bytes]):
+    """One of Ray's processes, started in a session of its own.
+
+    A closing terminal or `timeout` signals the driver's whole process group, and Ray must keep
+    running until the checkpoints are saved. The kernel still ends the daemon when the driver ends.
+    """
+
+    def __init__(self, command: list[str], **options: Any) -> None:
+        super().__init__(command, start_new_session=True, **options)
+
+
+class _PrivateDaemon(_Daemon):
+    """A daemon that also has SIGTERM and SIGHUP blocked.
+
+    systemd and Slurm signal every process, and Ray ends a driver whose raylet has gone. Workers
+    inherit the blocked signals, so trials and runners unblock them for the user's code.
+    """
+
+    def __init__(self, command: list[str], **options: Any) -> None:
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
+        try:
+            super().__init__(command, **options)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def terminate(self) -> None:
+        self.kill()
+
+
+@contextmanager
+def starting_a_node(*, is_private: bool = False) -> Iterator[None]:
+    """The patches under which Ray must start its processes."""
+    from ray._private import ray_constants, services
+    from ray._private.node import Node
+
+    launcher = str(Path(__file__).with_name("setup_worker.py"))
+    with (
+        # Even with the dashboard and usage statistics off, Ray starts the dashboard's process,
+        # which asks three clouds' metadata addresses who hosts it. Tune needs nothing from it.
+        _replaced(Node, start_api_server=_do_nothing),
+        # Ray quotes its commands for Windows, and then splits them as a POSIX shell would.
+        _replaced(subprocess, list2cmdline=shlex.join),
+        _replaced(ray_constants, SETUP_WORKER_FILENAME=launcher),
+        _replaced(services, ConsolePopen=_PrivateDaemon if is_private else _Daemon),
+        without_signal_handlers(),
+    ):
+        yield
+
+
+def run_worker_launcher() -> None:
+    """Run Ray's worker launcher, with the path of the interpreter quoted.
+
+    Ray passes that path to bash unquoted, which fails if it has a space or a quote.
+    """
+    from ray._private.runtime_env.context import RuntimeEnvContext
+
+    stock = RuntimeEnvContext.exec_worker
+
+    def exec_worker(context: Any, *arguments: Any) -> None:
+        if os.path.exists(context.py_executable):  # Otherwise it is the user's own command line.
+            context.py_executable = shlex.quote(context.py_executable)
+        stock(context, *arguments)
+
+    with _replaced(RuntimeEnvContext, exec_worker=exec_worker):
+        runpy.run_module("ray._private.workers.setup_worker", run_name="__main__")
+
+
+def init_private(temp: str, **options: Any) -> None:
+    """Start a Ray whose files are all in `temp`, so that its processes can be told from others."""
+    import ray
+
+    reload_environment()
+    with starting_a_node(is_private=True):
+        ray.init(address="local", include_dashboard=False, _temp_dir=temp, **options)
+
+
+def init_on_node(address: str, node_address: str, **options: Any) -> None:
+    """Join a cluster through the node at `node_address`, which Ray may take minutes to find."""
+    import ray
+
+    ray.init(address, _node_ip_address=node_address, **options)
+
+
+def start_node(*, is_head: bool, **parameters: Any) -> Any:
+    """Start a node from this process. `ray start` would run without the patches above."""
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    settings = RayParams(include_dashboard=False, **parameters)
+    with starting_a_node():
+        return Node(settings, head=is_head, shutdown_at_exit=True, spawn_reaper=True)
+
+
+def current_node() -> Any:
+    """The node that `ray.init` started, if any. Only it knows the ids of Ray's processes."""
+    from ray._private import worker
+
+    return worker._global_node
+
+
+def default_address() -> str:
+    """The address that `auto` stands for, so that it can be tried before Ray waits on it."""
+    from ray._private import services
+
+    return str(services.get_ray_address_from_environment("auto", None))
+
+
+def list_nodes(address: str, timeout: float) -> list[Any]:
+    """A cluster's nodes, without joining it: with a wrong token, `ray.init` retries for minutes."""
+    client = importlib.import_module("ray._raylet").GcsClient(address=address)
+    return list(client.get_all_node_info(timeout=timeout).values())
+
+
+def local_node_ids() -> set[str]:
+    """The nodes on this machine, which Ray finds by their processes.
+
+    Socket paths would not do, as every node of a cluster has the same ones.
+    """
+    from ray._private import services
+
+    return set(services.find_node_ids())
+
+
+def autoscaler_node_groups() -> list[Any]:
+    """The kinds of node that the autoscaler may start. Ray has no public call for them."""
+    config = importlib.import_module("ray._private.state").state.get_cluster_config()
+    return list(config.node_group_configs) if config else []
+
+
+# Tune
+
+
+@contextmanager
+def without_tune_bookkeeping() -> Iterator[None]:
+    """Skip two steps of `Tuner.fit` whose results nobody reads."""
+    from ray import tune
+    from ray.air._internal import usage
+
+    with (
+        # To tag usage statistics, which are off, Tune would import every tracker's package.
+        _replaced(usage, tag_callbacks=_do_nothing),
+        # At the end, Tune would look for the results in its own folder, and warn that it has none.
+        _replaced(tune.ExperimentAnalysis, _fetch_trial_dataframes=dict),
+    ):
+        yield
+
+
+@contextmanager
+def reusing_idle_workers() -> Iterator[None]:
+    """Let trials and runners use the workers that a private Ray has already started.
+
+    Tune gives each actor environment variables, for which Ray must start a new process. A private
+    Ray's workers have inherited all that they need.
+    """
+    from ray.tune.execution import class_cache
+
+    with _replaced(class_cache, DEFAULT_ENV_VARS={}, ENV_VARS_TO_PROPAGATE=set()):
+        yield
+
+
+def actor_of(trial: Any) -> Any:
+    """The actor of a running trial. Tune gives a callback no way to call the trial's methods."""
+    return trial.temporary_state.ray_actor
+
+
+def set_progress(trainable: Any, iteration: int, seconds: float) -> None:
+    """Set Tune's own counters, which it would restore only from a checkpoint in its own format."""
+    trainable._iteration, trainable._time_total = iteration, seconds
+
+
+def continue_training(tune_controller: Any, trial: Any) -> None:
+    """Start the next iteration of a trial to which the scheduler had answered NOOP.
+
+    The public way is to pause the trial and start it again, which ends its process.
+    """
+    tune_controller._tune_controller._schedule_trial_train(trial)
+
+
+def pbt_explore(
+    values: dict[str, Any],
+    mutations: dict[str, Any],
+    resample_probability: float,
+    factors: tuple[float, float],
+) -> dict[str, Any]:
+    """Perturb or resample the values as Tune's PBT does, without the rest of its scheduler."""
+    from ray.tune.schedulers import pbt
+
+    explored, _ = pbt._explore(values, mutations, resample_probability, factors, None)
+    return dict(explored)
+
+
+def asha_decision(scheduler: Any, name: str, iteration: int, score: float) -> str:
+    """Give ASHA a score by the trial's name. Its public methods need a live trial of Tune's."""
+    return str(scheduler._brackets[0].on_result(SimpleNamespace(trial_id=name), iteration, score))
+
+
+class WandbActors:
+    """The logging actors of Ray's W&B callback, which waits for them but drops their errors."""
+
+    def __init__(self, callback: Any) -> None:
+        self._callback = callback
+
+    def futures(self) -> list[Any]:
+        return list(self._callback._trial_logging_futures.values())
+
+    def ask_to_finish(self, trial: Any) -> None:
+        self._callback._signal_logging_actor_stop(trial=trial)
+
+    def remove(self, future: Any) -> Any:
+        """Forget an actor that has finished, and return its trial."""
+        trial = self._callback._logging_future_to_trial.pop(future)
+        self._callback._cleanup_logging_actor(trial)
+        return trial
+
+    def kill_all(self) -> None:
+        self._callback._cleanup_logging_actors(kill_on_timeout=True)

@@ -1,0 +1,79 @@
+"""Sends the results to MLflow and Weights & Biases, through Ray's own integrations."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ray.tune.logger import LoggerCallback
+
+from harness.config import Experiment
+from harness.runs.directory import RunDirectory
+from harness.training.preflight import tracking
+from harness.training.tune.searcher import NotPickled
+
+
+def trackers(experiment: Experiment, run: RunDirectory, say: Callable[[str], None]) -> list[Any]:
+    found = []
+    if mlflow := experiment.tracking.mlflow:
+        from ray.air.integrations.mlflow import MLflowLoggerCallback
+
+        logger = MLflowLoggerCallback(
+            tracking.mlflow_uri(mlflow) or f"sqlite:///{run.path}/mlflow.db",
+            experiment_name=mlflow.experiment or experiment.name,
+            tags={"run": run.path.name},
+            # MLflow refuses a parameter that changes, as PBT's do.
+            log_params_on_trial_end=experiment.search.scheduler == "pbt",
+        )
+        found.append(TolerantTracker(logger, "mlflow", say))
+    if wandb := experiment.tracking.wandb:
+        from harness.training.tune.wandb_logger import WandbLogger
+
+        logger = WandbLogger(
+            wandb.project or experiment.name,
+            run.path.name,
+            say=say,
+            entity=wandb.entity,
+            mode=tracking.wandb_mode(wandb),
+            dir=str(run.path),
+        )
+        found.append(TolerantTracker(logger, "wandb", say))
+    return found
+
+
+class TolerantTracker(NotPickled, LoggerCallback):
+    """Turns a tracker's errors into one warning. Tune would end the run at the first."""
+
+    def __init__(self, logger: Any, name: str, say: Callable[[str], None]) -> None:
+        self._logger, self._name, self._say = logger, name, say
+        self._has_warned = False
+
+    def setup(self, *arguments: Any, **info: Any) -> None:
+        with self._warning_on_error():
+            self._logger.setup(*arguments, **info)
+
+    def log_trial_start(self, trial: Any) -> None:
+        with self._warning_on_error():
+            self._logger.log_trial_start(trial)
+
+    def log_trial_result(self, iteration: int, trial: Any, result: dict[str, Any]) -> None:
+        with self._warning_on_error():
+            self._logger.log_trial_result(iteration, trial, result)
+
+    def log_trial_end(self, trial: Any, failed: bool = False) -> None:
+        with self._warning_on_error():
+            self._logger.log_trial_end(trial, failed)
+
+    def on_experiment_end(self, trials: list[Any], **info: Any) -> None:
+        with self._warning_on_error():
+            self._logger.on_experiment_end(trials, **info)
+
+    @contextmanager
+    def _warning_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._has_warned:
+                self._say(
+                    f"Warning: tracking.{self._name} failed, and will lack results: {error!s:.400}"
+                )
+            self._has_warned = True
