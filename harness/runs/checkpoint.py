@@ -90,5 +90,14 @@ def read(folder: Path) -> Snapshot:
         raise Damaged(f"The checkpoint {folder} is damaged ({error!s:.120}).") from None
 
 
+def stamp(folder: Path) -> tuple[int, ...]:
+    """Numbers that change with any write to the checkpoint. Empty if a file cannot be reached."""
+    try:
+        files = [(folder / name).stat() for name in (METADATA, _ARRAYS)]
+    except OSError:
+        return ()
+    return tuple(n for f in files for n in (f.st_ino, f.st_size, f.st_mtime_ns, f.st_ctime_ns))
+
+
 def _digest(metadata: dict[str, Any], packed: bytes) -> str:
     return hashlib.sha256(json.dumps(metadata, sort_keys=True).encode() + packed).hexdigest()

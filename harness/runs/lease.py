@@ -51,6 +51,7 @@ class Lease:
             with suppress(OSError, LeaseLost):
                 self._renew()
                 self._store.delete(LEASE, self._version)
+            self._until = 0.0  # An upload that is still running then fails to confirm the lease.
 
     def confirm(self) -> None:
         """Call before each write: this process may have slept through its lease."""

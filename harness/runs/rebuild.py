@@ -57,7 +57,7 @@ def _entry(run: RunDirectory, study: Study, plan: dict[str, Any], trial: Trial) 
     entry = TrialSummary(trial.id, params, trial.seed, sampler, "interrupted")
     rows, changes, (valid, _) = folder.checked_rows(), folder.changes(), folder.checkpoints()
     for row in rows:
-        entry.absorb(row, task_of(row["iterations"], changes))
+        entry.update(row, task_of(row["iterations"], changes))
     if valid:
         note_checkpoints(entry, valid, run.path)
     if config := rows and rows[-1].get("config"):

@@ -39,10 +39,10 @@ class Rescue:
                         continue
                     self._room -= size
                 for file in files:
-                    self.note(run, file, file.read_bytes(), "wb")
+                    self.record_write(run, file, file.read_bytes(), "wb")
 
-    def note(self, run: RunDirectory, file: Path, content: bytes, mode: str) -> None:
-        """Something was written to that file, in that mode."""
+    def record_write(self, run: RunDirectory, file: Path, content: bytes, mode: str) -> None:
+        """Add to the backup a write of `content` to `file`, which was opened in `mode`."""
         name = file.relative_to(run.path)
         if name.name == "result.json" or name == Path(EXPERIMENT):
             self._expected.add(name)

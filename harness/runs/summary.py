@@ -43,8 +43,8 @@ class TrialSummary:
     task: int = 0
     """The task of its returns: how many times resumes had changed the run's task by then."""
 
-    def absorb(self, result: dict[str, Any], task: int) -> None:
-        """Take the figures of an iteration on that task."""
+    def update(self, result: dict[str, Any], task: int) -> None:
+        """Take over the figures of an iteration's result. `task` is the task that it ran on."""
         if task != self.task:
             self.task, self.evaluation_return_mean = task, None
         for key in ("iterations", "env_steps", "agent_steps", "agent_steps_trained"):

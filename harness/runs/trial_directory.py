@@ -42,6 +42,31 @@ class Change:
     """The policies whose adapted KL weight starts again from the setting."""
 
 
+class VerifiedCheckpoints:
+    """Remembers the checkpoints that were found valid, so that a save need not hash them all again.
+
+    A checkpoint is recognised by the inodes, sizes and times of its files. So it is still known
+    after its folder is renamed, and is read again after any write to it.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, ...], tuple[int, float | None]] = {}
+
+    def read(self, folder: Path) -> tuple[int, float | None]:
+        """The checkpoint's iteration and score. Raises Damaged."""
+        stamp = checkpoint.stamp(folder)
+        if stamp in self._known:
+            return self._known[stamp]
+        snapshot = checkpoint.read(folder)
+        if stamp:
+            self._known[stamp] = snapshot.iteration, snapshot.score
+        return snapshot.iteration, snapshot.score
+
+    def forget_all_but(self, kept: Sequence[CheckpointInfo]) -> None:
+        iterations = {each.iteration for each in kept}
+        self._known = {key: found for key, found in self._known.items() if found[0] in iterations}
+
+
 def task_of(iteration: int, changes: Sequence[Change]) -> int:
     return max((each.task for each in changes if each.iteration < iteration), default=0)
 
@@ -149,39 +174,45 @@ class TrialDirectory:
     def is_stopped_early(self) -> bool:
         return (self.path / _STOPPED_EARLY).exists()
 
-    def checkpoints(self) -> tuple[list[CheckpointInfo], dict[Path, str]]:
+    def checkpoints(
+        self, verified: VerifiedCheckpoints | None = None
+    ) -> tuple[list[CheckpointInfo], dict[Path, str]]:
         """The whole ones, oldest first, and what is wrong with each of the others."""
         valid, damaged, changes = [], {}, self.changes()
+        verified = verified or VerifiedCheckpoints()
         for folder in sorted(self.path.glob("checkpoint_*")):
             try:
-                snapshot = checkpoint.read(folder)
-                task = task_of(snapshot.iteration, changes)
-                valid.append(CheckpointInfo(folder, snapshot.iteration, snapshot.score, task))
+                iteration, score = verified.read(folder)
+                valid.append(CheckpointInfo(folder, iteration, score, task_of(iteration, changes)))
             except checkpoint.Damaged as error:
                 # A run that is still going may just have retired it.
                 if folder.exists():
                     damaged[folder] = str(error)
         return sorted(valid, key=lambda stored: stored.iteration), damaged
 
-    def save(self, snapshot: Snapshot, keep: int) -> list[CheckpointInfo]:
+    def save(
+        self, snapshot: Snapshot, keep: int, verified: VerifiedCheckpoints | None = None
+    ) -> list[CheckpointInfo]:
         """Add a checkpoint in one step, then keep the newest whole ones and each task's best."""
+        verified = verified or VerifiedCheckpoints()
         draft, target = self.path / ".draft", self.path / f"checkpoint_{snapshot.iteration:06d}"
         try:
             self.create()
             draft.mkdir(exist_ok=True)
             checkpoint.write(snapshot, draft)
-            checkpoint.read(draft)
+            verified.read(draft)
             if target.exists():
                 self._set_aside(target)
             os.rename(draft, target)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-        valid, _ = self.checkpoints()
+        valid, _ = self.checkpoints(verified)
         best = {best_of([c for c in valid if c.task == each.task]) for each in valid}
         kept = [each for each in valid if each in valid[-keep:] or each in best]
         for stored in set(valid) - set(kept):
             os.rename(stored.path, draft)
             shutil.rmtree(draft)
+        verified.forget_all_but(kept)
         return kept
 
     def rewind(self) -> tuple[list[CheckpointInfo], list[str]]:

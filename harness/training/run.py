@@ -162,7 +162,7 @@ def _carry_out(
     run = recorder.run
     if not is_abrupt:
         _report(recorder)
-    if not recorder.mirror():
+    if not recorder.finish_mirror():
         lack = TrialError(f"The bucket lacks a part of the run. It is in {run.path}")
         failure, bucket = failure or recorder.failure or lack, None
     recorder.listener.on_end(recorder.summary, run.path)
@@ -186,7 +186,7 @@ def _write_down(prepared: Prepared, recorder: RunRecorder) -> None:
     """Make the run self-contained."""
     run, study = recorder.run, prepared.study
     description = prepared.describe()
-    recorder.save()
+    recorder.save_summary()
     texts = {text for variant in study.variants() for text in texts_in(variant)}
     prepared.moved = sources.copy(run.path, study.references(), texts)
     description["notes"] += sources.warnings(run.path)

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from harness.errors import is_users
 from harness.runs.events import RunListener
 
-SECONDS_BETWEEN_WORDS = 30.0
+REPEAT_SECONDS = 30.0
+"""Seconds before the first message, and between its repeats."""
 
 
 @contextmanager
@@ -19,7 +20,7 @@ def report_if_slow(listener: RunListener) -> Iterator[None]:
     depth = len(traceback.extract_stack()) - 2
 
     def watch() -> None:
-        while not done.wait(SECONDS_BETWEEN_WORDS):
+        while not done.wait(REPEAT_SECONDS):
             stack = traceback.extract_stack(sys._current_frames()[watched])
             place = next((f for f in reversed(stack[depth:]) if is_users(f.filename)), stack[-1])
             listener.on_message(

@@ -1,4 +1,4 @@
-"""Population-based training, in rounds: all trials end one before any is replaced.
+"""Synchronous population-based training: all trials finish a round before any is replaced.
 
 Tune's own scheduler would end every trial's process, and so its running episodes, at each round.
 This one leaves a waiting trial as it is, if the machine can hold the whole population.
@@ -26,27 +26,31 @@ from harness.training.tune.searcher import NotPickled
 # Tune's defaults.
 QUANTILE, RESAMPLE_PROBABILITY, PERTURBATIONS = 0.25, 0.25, (1.2, 0.8)
 PATIENCE_SECONDS = 120
-"""For which the whole population may wait for one trial's resources."""
+"""Seconds for which the whole population may wait for one trial's resources."""
 
 
-class Trials(Protocol):
+class TrialControl(Protocol):
+    """What the scheduler needs from `TrialCallback`."""
+
     def set_waiting(self, trial: Any, is_waiting: bool) -> None: ...
 
     def clone(self, trial: Any, donor: Any) -> None:
-        """Have a waiting trial go on from the donor's weights, with the config that it has now."""
+        """Restart a waiting trial from the donor's weights, with its own current config."""
 
 
 class Pbt(NotPickled, FIFOScheduler):
-    def __init__(self, search: Search, plan: Plan, recorder: RunRecorder, trials: Trials) -> None:
+    def __init__(
+        self, search: Search, plan: Plan, recorder: RunRecorder, trials: TrialControl
+    ) -> None:
         super().__init__()
         self._search, self._plan, self._recorder, self._trials = search, plan, recorder, trials
-        furthest = max(recorder.entries[name].iterations for name in recorder.unfinished)
+        furthest = max(state.summary.iterations for state in recorder.unfinished)
         self._round_end = (furthest // search.every + 1) * search.every
         self._holds_population, self._last_training = plan.holds_population, clock.now()
         self._arrived: set[Any] = set()
-        """The trials that have ended the round."""
+        """The trials that have finished the round."""
         self._ready: deque[Any] = deque()
-        """Those that wait for free cores."""
+        """The trials that wait for free cores, in the order in which they get them."""
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         iteration = result["iterations"]
@@ -62,9 +66,10 @@ class Pbt(NotPickled, FIFOScheduler):
         return str(self.NOOP)
 
     def choose_trial_to_run(self, tune_controller: Any) -> Any:
-        """Tune asks at each turn of its loop."""
+        """Tune calls this at each step of its loop, so it is also where a round is ended."""
         self._arrived = {trial for trial in self._arrived if not trial.is_finished()}
-        if self._arrived and self._recorder.unfinished <= set(map(name_of, self._arrived)):
+        arrived = set(map(name_of, self._arrived))
+        if arrived and all(state.name in arrived for state in self._recorder.unfinished):
             self._end_round()
         while self._ready and len(self._training(tune_controller)) < self._plan.concurrent_trials:
             trial = self._ready.popleft()
@@ -81,7 +86,7 @@ class Pbt(NotPickled, FIFOScheduler):
         return pending
 
     def _make_room(self, tune_controller: Any) -> None:
-        """A cluster may have shrunk, and the waiting trials hold what the last one needs."""
+        """Pause the waiting trials. On a cluster that has shrunk, they block the last one."""
         self._holds_population = False
         self._recorder.listener.on_message(
             "Warning: Ray has no room for PBT's whole population, so its trials take turns, and "
@@ -96,17 +101,15 @@ class Pbt(NotPickled, FIFOScheduler):
         return [each for each in started if each not in self._arrived and each not in self._ready]
 
     def _end_round(self) -> None:
-        entries = self._recorder.entries
-        # One that was started again from this round's checkpoint has gone on to the next.
-        due = [
-            each for each in self._arrived if entries[name_of(each)].iterations <= self._round_end
-        ]
+        entries = {each: self._recorder.trials[name_of(each)].summary for each in self._arrived}
+        # A trial that restarted from this round's checkpoint is already in the next round.
+        due = [each for each in self._arrived if entries[each].iterations <= self._round_end]
         due.sort(key=name_of)
-        scores = {t: score for t in due if (score := entries[name_of(t)].score) is not None}
+        scores = {t: score for t in due if (score := entries[t].score) is not None}
         ranked = sorted(scores, key=scores.__getitem__)
         count = min(math.ceil(QUANTILE * len(ranked)), len(ranked) // 2)
         for trial in ranked[:count]:
-            # Tune draws from the global streams. Each trial gets its own for each round.
+            # Tune uses the global random generators, so seed them for each trial and round.
             ours = trial.config["trial"]
             with seeded_globally(
                 zlib.crc32(f"{ours['seed']} {ours['id']} {self._round_end}".encode())

@@ -1,6 +1,6 @@
-"""The run directory's only writer: it records what the trials report, and tells the observer."""
+"""The run directory's only writer. It records what the trials report, and tells the listener."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -11,6 +11,7 @@ import numpy as np
 from harness.config import Trial
 from harness.errors import TrialError
 from harness.runs import checkpoint
+from harness.runs.background_mirror import BackgroundMirror
 from harness.runs.checkpoint import Snapshot
 from harness.runs.directory import SUMMARY, RunDirectory
 from harness.runs.events import RunListener
@@ -24,9 +25,10 @@ from harness.runs.trial_directory import DROPPED, RESULTS, Change, note_checkpoi
 from harness.runs.utilisation import Resources, Utilisation
 from harness.training.preflight.prepare import Prepared
 from harness.training.preflight.resume import Revision
+from harness.training.tune.state import TrialState
 
 MAX_WARNINGS = 20
-_CUT = (
+_CUT_EPISODES = (
     "PBT's rounds cut episodes short, as its trials take turns in a process. Raise search.every, "
     "lower resources.envs_per_runner, or use a smaller population."
 )
@@ -43,75 +45,74 @@ class RunRecorder:
     ) -> None:
         experiment = prepared.study.experiment
         self.summary = Summary(experiment.name, experiment.algorithm, experiment.framework)
-        self.run, self.listener, self._prepared, self._bucket = run, listener, prepared, bucket
-        self._trials = {trial.id: trial for trial in prepared.study.trials}
-        is_drawn = experiment.search.searcher != "optuna"
-        self.entries = {
-            name: TrialSummary(
-                name, t.params if is_drawn else {}, t.seed, prepared.plan.trials[name].sampler
-            )
-            for name, t in self._trials.items()
-        }
-        self.unfinished = set(self._trials)
-        self._listed: set[str] = set()
-        self._rows: dict[str, Counter[str]] = defaultdict(Counter)
-        self._timings: dict[str, list[dict[str, Any]]] = defaultdict(list)
-        self._incidents: dict[str, list[str]] = defaultdict(list)
-        self._changes: dict[str, list[Change]] = defaultdict(list)
+        self.run, self.listener, self._prepared = run, listener, prepared
+        self.trials: dict[str, TrialState] = {}
+        for trial in prepared.study.trials:
+            # Optuna draws a trial's values only when the trial is about to start.
+            params = {} if experiment.search.searcher == "optuna" else trial.params
+            sampler = prepared.plan.trials[trial.id].sampler
+            entry = TrialSummary(trial.id, params, trial.seed, sampler)
+            self.trials[trial.id] = TrialState(trial, entry)
+        self._mirror = BackgroundMirror(bucket) if bucket else None
         self._rescue: Rescue | None = None
         self._is_rescued = False
         self.failure: TrialError | None = None
-        """Why the run cannot go on where it is stored."""
+        """Set when the run has lost its folder or its bucket, and so cannot go on."""
+
+    @property
+    def unfinished(self) -> list[TrialState]:
+        return [state for state in self.trials.values() if not state.has_ended]
 
     def take_over(self, earlier: Summary, revision: Revision) -> None:
-        """Carry on from another process: each unfinished trial goes back to its checkpoint."""
+        """Continue an earlier process's run: each unfinished trial goes back to its checkpoint."""
         study = self._prepared.study
         for entry in earlier.trials:
+            state = self.trials[entry.id]
             if not study.extremes:
-                entry.params = self._trials[entry.id].params
+                entry.params = state.planned.params
             elif entry.params:
                 entry.params = study.here(entry.params)
-            self.entries[entry.id] = entry
-            self._listed.add(entry.id)
-        self._changes.update({name: self.run.trial(name).changes() for name in self.entries})
-        tasks = (change.task for changes in self._changes.values() for change in changes)
+            state.summary, state.is_listed = entry, True
+        for state in self.trials.values():
+            state.changes = self.run.trial(state.name).changes()
+        tasks = (change.task for state in self.trials.values() for change in state.changes)
         task = max(tasks, default=0) + bool(revision.task)
-        for name, entry in self.entries.items():
-            self._note_change(name, task, revision.kl_coeffs)
-            if not (entry.status == "finished" and self._is_finished(name)):
-                entry.sampler = self._prepared.plan.trials[name].sampler
-                self.rewind(name)
-            if self._is_finished(name):
-                entry.status = "finished"
-                self.unfinished.remove(name)
-                self._listed.add(name)
+        for state in self.trials.values():
+            self._record_change(state, task, revision.kl_coeffs)
+            if not (state.summary.status == "finished" and self._has_met_its_stop(state)):
+                state.summary.sampler = self._prepared.plan.trials[state.name].sampler
+                self.rewind(state)
+            if self._has_met_its_stop(state):
+                state.summary.status = "finished"
+                state.has_ended = state.is_listed = True
 
     def open(self, description: dict[str, Any]) -> None:
         self._rescue = Rescue(self.run)
         self._rescue.back_up(self.run, self.run.path)
         self.listener.on_plan(description, self.run.path, len(self.unfinished))
-        self.mirror()
+        self._start_mirror()
 
-    def trial(self, name: str) -> Trial:
-        """The trial with the values that it has now."""
-        trial = self._trials[name]
-        return self._prepared.study.moved(trial, self.entries[name].params or trial.params)
+    def current_trial(self, state: TrialState) -> Trial:
+        """The trial with the searched values that it has now."""
+        params = state.summary.params or state.planned.params
+        return self._prepared.study.moved(state.planned, params)
 
-    def rewind(self, name: str) -> None:
+    def rewind(self, state: TrialState) -> None:
+        """Take the trial's results and summary back to its newest valid checkpoint."""
         self.follow_folder()
-        entry, folder = self.entries[name], self.run.trial(name)
+        name, entry, folder = state.name, state.summary, self.run.trial(state.name)
         newest = entry.checkpoint_iteration or 0
         valid, damaged = folder.rewind()
-        self._changes[name] = folder.changes()
+        state.changes = folder.changes()
         if self._rescue and (results := folder.path / RESULTS).exists():
-            self._rescue.note(self.run, results, results.read_bytes(), "wb")
+            self._rescue.record_write(self.run, results, results.read_bytes(), "wb")
         fresh = TrialSummary(name, entry.params, entry.seed, entry.sampler, "interrupted")
         for field in fields(entry):
             setattr(entry, field.name, getattr(fresh, field.name))
-        self._rows.pop(name, None)
-        self._incidents.pop(name, None)
+        state.policy_rows.clear()
+        state.incidents.clear()
         for row in folder.checked_rows():
-            self._absorb(name, row)
+            _update_summary(state, row)
         if valid:
             snapshot = checkpoint.read(valid[-1].path)
             entry.iterations, entry.seconds = snapshot.iteration, snapshot.metadata["seconds"]
@@ -124,34 +125,34 @@ class RunRecorder:
             entry.task = valid[-1].task
         for text in damaged:
             self.warn(
-                name,
+                state,
                 f"{text} It is set aside, and {name} goes on from iteration {entry.iterations}.",
             )
         if newest > entry.iterations and not damaged:
             self.warn(
-                name,
+                state,
                 f"The checkpoint of iteration {newest} is gone, so {name} goes on from iteration "
                 f"{entry.iterations}. The later results are set aside in {folder.path / DROPPED}",
             )
 
-    def start_of(self, name: str) -> Snapshot | None:
-        """The newest checkpoint, without what the settings have overruled since."""
-        if not (newest := self.entries[name].checkpoint):
+    def starting_point(self, state: TrialState) -> Snapshot | None:
+        """The newest checkpoint, less the returns and KL weights that a resume has since reset."""
+        if not (newest := state.summary.checkpoint):
             return self._prepared.initial
         snapshot = checkpoint.read(self.run.path / newest)
-        if not self.run.trial(name).is_current(snapshot.iteration):
+        if not self.run.trial(state.name).is_current(snapshot.iteration):
             snapshot = snapshot.without_episodes()
-        since = (each for each in self._changes[name] if each.iteration >= snapshot.iteration)
+        since = (each for each in state.changes if each.iteration >= snapshot.iteration)
         reset = {policy for each in since for policy in each.kl_coeffs}
         kept = {p: v for p, v in snapshot.metadata["kl_coeffs"].items() if not reset & {p, ""}}
         return replace(snapshot, metadata=snapshot.metadata | {"kl_coeffs": kept})
 
     def follow_folder(self) -> bool:
-        """Move to where the run now is, if its folder was renamed or deleted. Returns if it was."""
-        trials, lost = self._listed & self.unfinished, self.run
-        if self._rescue is None or self._rescue.is_at(lost.path, trials):
+        """If the run's folder was renamed or deleted, switch to the new one, and return True."""
+        started, lost = [state.name for state in self.unfinished if state.is_listed], self.run
+        if self._rescue is None or self._rescue.is_at(lost.path, started):
             return False
-        if renamed := self._rescue.renamed(trials):
+        if renamed := self._rescue.renamed(started):
             self.run, what = renamed, f"was renamed during training. The run is in {renamed.path}"
         else:
             self.run, self._is_rescued = self._rescue.restore(lost), True
@@ -159,33 +160,30 @@ class RunRecorder:
                 f"was deleted or moved, in whole or in part, during training. The settings, code, "
                 f"results and newest weights are saved in {self.run.path}"
             )
-            for name, entry in self.entries.items():
-                note_checkpoints(entry, self.run.trial(name).checkpoints()[0], self.run.path)
+            for state in self.trials.values():
+                valid, _ = self.run.trial(state.name).checkpoints()
+                note_checkpoints(state.summary, valid, self.run.path)
         self.failure = TrialError(f"{lost.path} {what}")
         self.listener.on_message(f"Warning: {self.failure}")
         return True
 
-    def started(self, name: str, params: dict[str, Any]) -> None:
-        entry = self.entries[name]
-        entry.status, entry.params = "running", params
-        self._listed.add(name)
-        self._changed(name)
+    def record_start(self, state: TrialState, params: dict[str, Any]) -> None:
+        state.summary.status, state.summary.params, state.is_listed = "running", params, True
+        self._publish(state)
 
-    def reported(self, name: str, result: dict[str, Any]) -> None:
+    def record_result(self, state: TrialState, result: dict[str, Any]) -> None:
+        name = state.name
         self._write(lambda run: run.check_room())
         line = self._write(lambda run: run.trial(name).append(result))
         if self._rescue:
-            self._rescue.note(self.run, self.run.trial(name).path / RESULTS, line, "ab")
-        self._absorb(name, result)
-        self._timings[name].append(
-            {key: result[key] for key in ("seconds", "gpu") if key in result}
-        )
+            self._rescue.record_write(self.run, self.run.trial(name).path / RESULTS, line, "ab")
+        _update_summary(state, result)
+        state.timings.append({key: result[key] for key in ("seconds", "gpu") if key in result})
         if "fault" in result:
             self.listener.on_message(f"Warning: {name} went on after a fault:\n{result['fault']}")
-        self._changed(name, result)
+        self._publish(state, result)
 
-    def keep(self, name: str, snapshot: Snapshot) -> None:
-        entry = self.entries[name]
+    def save_checkpoint(self, state: TrialState, snapshot: Snapshot) -> None:
         for policy, parts in snapshot.policies.items():
             if not all(np.isfinite(array).all() for array in parts.get("weights", {}).values()):
                 raise TrialError(
@@ -193,71 +191,89 @@ class RunRecorder:
                     f"{snapshot.iteration}, and are not saved. Lower training.lr, or set "
                     "training.grad_clip."
                 )
-        snapshot.metadata["params"] = entry.params
-        count = self._prepared.study.experiment.checkpoint.keep
-        kept = self._write(lambda run: run.trial(name).save(snapshot, count))
-        note_checkpoints(entry, kept, self.run.path)
-        self.save()
-        self.mirror()
+        snapshot.metadata["params"] = state.summary.params
+        keep = self._prepared.study.experiment.checkpoint.keep
+        kept = self._write(lambda run: run.trial(state.name).save(snapshot, keep, state.verified))
+        note_checkpoints(state.summary, kept, self.run.path)
+        self.save_summary()
+        self._start_mirror()
 
-    def warn(self, name: str, text: str) -> None:
-        self._incidents[name].append(text)
-        self.entries[name].warnings.append(text)
+    def warn(self, state: TrialState, text: str) -> None:
+        state.incidents.append(text)
+        state.summary.warnings.append(text)
         self.listener.on_message(f"Warning: {text}")
 
-    def stopped(self, name: str, error: str | None = None, *, early: bool = False) -> None:
-        entry = self.entries[name]
+    def record_end(
+        self, state: TrialState, error: str | None = None, *, early: bool = False
+    ) -> None:
+        entry = state.summary
         entry.error, entry.stopped_early = error, early
-        is_done = self._is_finished(name)
+        is_done = self._has_met_its_stop(state)
         entry.status = "failed" if error else "finished" if is_done else "interrupted"
-        self.unfinished.discard(name)
-        self._changed(name)
+        state.has_ended = True
+        self._publish(state)
         if early:
-            self._write(lambda run: run.trial(name).mark_stopped_early())
+            self._write(lambda run: run.trial(state.name).mark_stopped_early())
         if self._rescue:
-            self._rescue.back_up(self.run, self.run.trial(name).path)
+            self._rescue.back_up(self.run, self.run.trial(state.name).path)
 
     def close(self, status: Status, error: str | None = None) -> None:
         """End the run, giving that status to any trial that has not ended."""
-        self._listed.update(self.entries)
-        for name in self.unfinished:
-            self.entries[name].status, self.entries[name].error = status, error
-        for name, timings in self._timings.items():
-            self.entries[name].verdict = self._verdict(name, timings)
-        statuses = {entry.status for entry in self.entries.values()}
+        for state in self.trials.values():
+            state.is_listed = True
+            if not state.has_ended:
+                state.summary.status, state.summary.error = status, error
+        trained = [state for state in self.trials.values() if state.timings]
+        for state in trained:
+            state.summary.verdict = self._verdict(state)
+        statuses = {state.summary.status for state in self.trials.values()}
         order: tuple[Status, ...] = ("interrupted", "failed", "finished")
         self.summary.status = next(status for status in order if status in statuses)
         self.run.use_reserve()
         try:
-            self.save()
-            for name in self._timings if self.failure else ():
-                with suppress(OSError):  # Its logger wrote to the folder that is gone.
-                    ProgressTable(self.run.trial(name)).rewrite()
+            self.save_summary()
+            for state in trained if self.failure else ():
+                with suppress(OSError):  # The trial's logger wrote to the folder that is gone.
+                    ProgressTable(self.run.trial(state.name)).rewrite()
         finally:
             if self._rescue:
                 self._rescue.close()
                 self._rescue = None
 
-    def save(self) -> None:
-        self.summary.trials = [entry for n, entry in self.entries.items() if n in self._listed]
+    def save_summary(self) -> None:
+        self.summary.trials = [state.summary for state in self.trials.values() if state.is_listed]
         self._write(lambda run: run.write_json(SUMMARY, self.summary.to_json()))
 
-    def mirror(self) -> bool:
+    def finish_mirror(self) -> bool:
+        """Mirror the run and wait for that. Returns False if the bucket lacks a part of it."""
         try:
-            if self._bucket:
-                self._bucket.mirror(self.run.path, delete=not self._is_rescued)
-        except LeaseLost as error:
-            self.failure = TrialError(f"{error} Its own work is in {self.run.path}")
-            return False
-        except OSError as error:
-            self.listener.on_message(
-                f"Warning: the bucket is behind, and {self.run.path} is the whole copy. {error}"
-            )
+            if self._mirror:
+                self._mirror.finish(self.run.path, delete=not self._is_rescued)
+        except (LeaseLost, OSError) as error:
+            self._report_mirror_error(error)
             return False
         return True
 
+    def report_mirror_errors(self) -> None:
+        """Pass on what went wrong in the background since the last call."""
+        for error in self._mirror.take_errors() if self._mirror else ():
+            self._report_mirror_error(error)
+
+    def _start_mirror(self) -> None:
+        if self._mirror:
+            self._mirror.start(self.run.path, delete=not self._is_rescued)
+            self.report_mirror_errors()
+
+    def _report_mirror_error(self, error: Exception) -> None:
+        if isinstance(error, LeaseLost):
+            self.failure = TrialError(f"{error} Its own work is in {self.run.path}")
+        else:
+            self.listener.on_message(
+                f"Warning: the bucket is behind, and {self.run.path} is the whole copy. {error}"
+            )
+
     def _write(self, write: Callable[[RunDirectory], T]) -> T:
-        """The run's folder may go at any moment, even between the look for it and the write."""
+        """Write to the run's folder, and again to its new one if it vanished during the write."""
         self.follow_folder()
         try:
             return write(self.run)
@@ -266,52 +282,50 @@ class RunRecorder:
                 raise
         return write(self.run)
 
-    def _is_finished(self, name: str) -> bool:
-        entry = self.entries[name]
-        is_current = self.run.trial(name).is_current(entry.iterations)
-        return is_finished(entry, self.trial(name).experiment.stop, is_current)
+    def _has_met_its_stop(self, state: TrialState) -> bool:
+        is_current = self.run.trial(state.name).is_current(state.summary.iterations)
+        return is_finished(state.summary, self.current_trial(state).experiment.stop, is_current)
 
-    def _note_change(self, name: str, task: int, kl_coeffs: list[str]) -> None:
-        changes = self._changes[name]
-        if kl_coeffs or task != (changes[-1].task if changes else 0):
+    def _record_change(self, state: TrialState, task: int, kl_coeffs: list[str]) -> None:
+        if kl_coeffs or task != (state.changes[-1].task if state.changes else 0):
             # After a kill, result.json may be ahead of the summary. A rewind lowers the iteration.
-            rows = self.run.trial(name).rows()
-            last = max([self.entries[name].iterations, *(row["iterations"] for row in rows)])
-            changes.append(Change(last, task, kl_coeffs))
-            self.run.trial(name).write_changes(changes)
+            folder = self.run.trial(state.name)
+            last = max([state.summary.iterations, *(row["iterations"] for row in folder.rows())])
+            state.changes.append(Change(last, task, kl_coeffs))
+            folder.write_changes(state.changes)
 
-    def _absorb(self, name: str, result: dict[str, Any]) -> None:
-        entry = self.entries[name]
-        entry.absorb(result, task_of(result["iterations"], self._changes[name]))
-        for policy, report in result["policies"].items():
-            if "rows" in report:
-                self._rows[name][policy] += report["rows"]
-        if "fault" in result:
-            cause = result["fault"].splitlines()[-1][:200]
-            self._incidents[name].append(f"Iteration {entry.iterations} went on after: {cause}")
-        if result.get("cut_episodes") and _CUT not in self._incidents[name]:
-            self._incidents[name].append(_CUT)
-        if result.get("cut_evaluation"):
-            self._incidents[name].append(
-                f"Iteration {entry.iterations} has no evaluation: the run was stopped before its "
-                "episodes ended."
-            )
-        entry.warnings = _warnings(result, self._rows[name]) + self._incidents[name][-MAX_WARNINGS:]
-
-    def _verdict(self, name: str, timings: list[dict[str, Any]]) -> str | None:
-        plan, experiment = self._prepared.plan, self._trials[name].experiment
-        own, usage = plan.trials[name], Utilisation.of(timings)
+    def _verdict(self, state: TrialState) -> str | None:
+        plan, experiment = self._prepared.plan, state.planned.experiment
+        own, usage = plan.trials[state.name], Utilisation.of(state.timings)
         cores = plan.num_cpus // plan.concurrent_trials
-        means = Resources(
+        resources = Resources(
             own.env_runners, cores, experiment.batch_size, own.gpus > 0, experiment.env.is_external
         )
-        return usage.verdict(means) if usage else None
+        return usage.verdict(resources) if usage else None
 
-    def _changed(self, name: str, result: dict[str, Any] | None = None) -> None:
-        self.save()
-        self.listener.on_trial_update(
-            self.entries[name], result["progress"] if result else 0.0, result
+    def _publish(self, state: TrialState, result: dict[str, Any] | None = None) -> None:
+        """Write summary.json, and tell the listener that the trial has changed."""
+        self.save_summary()
+        self.listener.on_trial_update(state.summary, result["progress"] if result else 0.0, result)
+
+
+def _update_summary(state: TrialState, result: dict[str, Any]) -> None:
+    entry, incidents = state.summary, state.incidents
+    entry.update(result, task_of(result["iterations"], state.changes))
+    for policy, report in result["policies"].items():
+        if "rows" in report:
+            state.policy_rows[policy] += report["rows"]
+    if "fault" in result:
+        cause = result["fault"].splitlines()[-1][:200]
+        incidents.append(f"Iteration {entry.iterations} went on after: {cause}")
+    if result.get("cut_episodes") and _CUT_EPISODES not in incidents:
+        incidents.append(_CUT_EPISODES)
+    if result.get("cut_evaluation"):
+        incidents.append(
+            f"Iteration {entry.iterations} has no evaluation: the run was stopped before its "
+            "episodes ended."
         )
+    entry.warnings = _warnings(result, state.policy_rows) + incidents[-MAX_WARNINGS:]
 
 
 def _warnings(result: dict[str, Any], rows: Counter[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Tune's ASHA, made to go on from a run directory."""
+"""Tune's ASHA scheduler, which on a resume is given the scores in the run directory."""
 
 from typing import Any
 
@@ -20,23 +20,23 @@ def scheduler_for(search: Search, recorder: RunRecorder) -> Any:
 
 
 class _Asha(ASHAScheduler):
-    """Knows a trial by our id, which outlasts Tune's when the trial is started again."""
+    """Identifies a trial by our id, because Tune's id changes when the trial is restarted."""
 
     def __init__(self, search: Search, recorder: RunRecorder) -> None:
         super().__init__(
             "iterations", "score", "max", _LONGEST_TRIAL, search.every, search.reduction_factor
         )
-        for name in recorder.entries:
+        for name in recorder.trials:
             for row in recorder.run.trial(name).current_rows():
-                self._judge(name, row)
+                self._decide(name, row)
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        return self._judge(name_of(trial), result)
+        return self._decide(name_of(trial), result)
 
     def on_trial_complete(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> None:
         pass
 
-    def _judge(self, name: str, result: dict[str, Any]) -> str:
+    def _decide(self, name: str, result: dict[str, Any]) -> str:
         if result.get("score") is None:
             return str(self.CONTINUE)
         return ray_patches.asha_decision(self, name, result["iterations"], result["score"])

@@ -1,46 +1,34 @@
-"""Each running trial as it was after its last iteration, kept in the driver.
+"""Fetches each trial's weights to the driver after every iteration.
 
-So a stop needs nothing from a process that hangs or has died.
+A stop can then save a trial without any help from a process that hangs or has died.
 """
 
-from typing import Any
+from collections.abc import Iterable
 
 import ray
 
 from harness.errors import TrialError
 from harness.runs.checkpoint import Snapshot
+from harness.training.tune.state import TrialState
 
 
-class LatestSnapshots:
-    def __init__(self) -> None:
-        self._fetched: dict[str, Snapshot] = {}
-        self._requested: dict[str, Any] = {}
+def arrived(states: Iterable[TrialState]) -> list[TrialState]:
+    """The trials whose requested snapshot can be fetched without waiting."""
+    asked = {each.snapshot_request: each for each in states if each.snapshot_request is not None}
+    ready, _ = ray.wait(list(asked), num_returns=len(asked), timeout=0)
+    return [asked[request] for request in ready]
 
-    def names(self) -> list[str]:
-        return sorted(self._fetched.keys() | self._requested.keys())
 
-    def expect(self, name: str, request: Any) -> None:
-        """The trial answers before it starts its next iteration, which need not wait for us."""
-        self._requested[name] = request
-
-    def answered(self) -> list[str]:
-        ready, _ = ray.wait(
-            list(self._requested.values()), num_returns=len(self._requested), timeout=0
-        )
-        return [name for name, request in self._requested.items() if request in ready]
-
-    def get(self, name: str) -> Snapshot | None:
-        if name in self._requested:
-            try:
-                self._fetched[name] = ray.get(self._requested[name])
-            except ray.exceptions.RayTaskError as error:
-                del self._requested[name]
-                raise TrialError(f"The trial's weights cannot be read: {error.cause}") from None
-            except ray.exceptions.RayError:
-                pass  # Its process has died, which Tune finds out for itself.
-            del self._requested[name]  # Not before: a second Ctrl-C may interrupt the wait.
-        return self._fetched.get(name)
-
-    def forget(self, name: str) -> None:
-        self._fetched.pop(name, None)
-        self._requested.pop(name, None)
+def latest(state: TrialState) -> Snapshot | None:
+    """The trial's newest snapshot. This waits for one that has been requested."""
+    if state.snapshot_request is not None:
+        try:
+            state.snapshot = ray.get(state.snapshot_request)
+        except ray.exceptions.RayTaskError as error:
+            state.snapshot_request = None
+            raise TrialError(f"The trial's weights cannot be read: {error.cause}") from None
+        except ray.exceptions.RayError:
+            pass  # The trial's process has died, which Tune finds out for itself.
+        # The request is cleared only now, as a second Ctrl-C may interrupt the wait.
+        state.snapshot_request = None
+    return state.snapshot

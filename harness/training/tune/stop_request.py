@@ -2,26 +2,35 @@
 
 from harness import clock
 from harness.backends.rllib import activity_channel
+from harness.training.tune.state import TrialState
 
 EVALUATION_SECONDS = 5
-"""After which an evaluation is given up, and its iteration is reported without it."""
+"""Seconds after which an evaluation is given up, and its iteration is reported without it."""
 SHORTEST_WAIT = 15
-PACE_FACTOR = 2
+SLOWEST_ITERATION_FACTOR = 2
+"""An iteration may take this many times as long as the trial's slowest recent one."""
 
 
 class StopRequest:
     def __init__(self) -> None:
-        self._made = clock.now()
+        self._made_at = clock.now()
         self._evaluating: set[str] = set()
+        """The channels on which an evaluation has been seen since the request."""
 
-    def is_worth_waiting_for(self, channel: str, began: float, pace: float | None) -> bool:
-        """For an iteration that began then. `pace` is the trial's slowest recent one, if any."""
-        waited = clock.now() - self._made
-        if activity_channel.is_optional(channel):
-            self._evaluating.add(channel)
+    def is_worth_waiting_for(self, state: TrialState) -> bool:
+        """Whether to go on waiting for the trial. This also ends an evaluation that is overdue."""
+        if state.channel is None:
+            return False
+        waited = clock.now() - self._made_at
+        if activity_channel.is_optional(state.channel):
+            self._evaluating.add(state.channel)
             if waited > EVALUATION_SECONDS:
-                activity_channel.abandon_optional(channel)
-        if pace is None:
-            # A first iteration may take any time, and has learned only once it evaluates.
-            return channel in self._evaluating and waited < SHORTEST_WAIT
-        return waited < SHORTEST_WAIT or clock.now() < began + PACE_FACTOR * pace
+                activity_channel.abandon_optional(state.channel)
+        if not state.has_reported:
+            # A first iteration may take any time. Only one that is evaluating is known to be
+            # nearly done, and to have learned something.
+            return state.channel in self._evaluating and waited < SHORTEST_WAIT
+        assert state.iteration_began is not None
+        last = state.tune_trial.last_result.get("time_this_iter_s", 0.0)
+        allowed = SLOWEST_ITERATION_FACTOR * max(state.iteration_seconds, default=last)
+        return waited < SHORTEST_WAIT or clock.now() < state.iteration_began + allowed

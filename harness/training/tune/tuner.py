@@ -24,7 +24,7 @@ from harness.training.tune.trainable import Trainable
 
 
 def fit(prepared: Prepared, recorder: RunRecorder, signals: Signals, temp: str | None) -> None:
-    """Raises what stopped the whole run."""
+    """Train until every trial has ended. Raises the error that stopped the whole run, if any."""
     experiment, search = prepared.study.experiment, prepared.study.experiment.search
     is_pbt = search.scheduler == "pbt"
     at_once = len(recorder.unfinished) if is_pbt else prepared.plan.concurrent_trials
@@ -37,12 +37,13 @@ def fit(prepared: Prepared, recorder: RunRecorder, signals: Signals, temp: str |
         # The newer output prints a banner, with an endless number of trials, at any verbosity.
         "RAY_AIR_NEW_OUTPUT": "0",
     }
-    # Tune would make the run's folder anew if it were deleted, so its files go there at the end.
+    # Tune would recreate the run's folder if it were deleted, so Tune writes to a temporary folder,
+    # which is copied into the run at the end.
     with tempfile.TemporaryDirectory(
         prefix="harness-tune-", dir=temp, ignore_cleanup_errors=True
     ) as storage:
         tuner = tune.Tuner(
-            tune.with_resources(Trainable, _Resources(callback.reserve)),
+            tune.with_resources(Trainable, _Resources(callback.resources_for)),
             tune_config=tune.TuneConfig(
                 search_alg=queue,
                 scheduler=Pbt(search, prepared.plan, recorder, callback) if is_pbt else scheduler,
@@ -82,12 +83,16 @@ def fit(prepared: Prepared, recorder: RunRecorder, signals: Signals, temp: str |
 
 
 class _Resources:
-    """Tune pickles the trial's class with this function, and calls the copy in this process."""
+    """Gives Tune a trial's resources.
+
+    Tune pickles this function with the trial's class, and calls the copy in the driver. The real
+    function cannot be pickled, so it is kept on the class.
+    """
 
     _current: Callable[[str], Any]
 
-    def __init__(self, reserve: Callable[[str], Any]) -> None:
-        _Resources._current = reserve
+    def __init__(self, resources_for: Callable[[str], Any]) -> None:
+        _Resources._current = resources_for
 
     def __call__(self, config: dict[str, Any]) -> Any:
         return _Resources._current(config["trial"]["id"])

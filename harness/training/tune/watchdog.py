@@ -1,6 +1,5 @@
-"""Says what a run is waiting for, and knows when the wait cannot end."""
+"""Tells the user what a run is waiting for, and detects a wait that can never end."""
 
-from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 
@@ -8,14 +7,16 @@ from harness import clock
 from harness.hardware import Node
 from harness.plan import TrialPlan
 from harness.training.tune.recorder import RunRecorder
+from harness.training.tune.state import TrialState
 
-QUIET_SECONDS = 60
-"""Between two words about the same wait."""
+REPEAT_SECONDS = 60
+"""Seconds between repeats of a waiting message."""
 GRACE_SECONDS = 20
-"""For which a trial may fit nowhere: a node may be restarting."""
+"""Seconds for which a trial may fit on no node before the run ends. A node may be restarting."""
 LONG_ITERATION = 10
-"""Seconds from which an iteration shows its progress."""
+"""Seconds after which an iteration shows its progress."""
 SHORTEST_STALL, STALL_FACTOR = 30, 5
+"""An iteration has stalled after so many seconds, or so many times the median if that is longer."""
 
 Nodes = Callable[[], Sequence[Node]]
 
@@ -27,41 +28,34 @@ class Watchdog:
         nodes: Nodes,
         autoscaler_capacity: Nodes,
         listening: str | None,
-        activity: Callable[[str], str] = lambda _: "",
+        activity: Callable[[TrialState], str] = lambda _: "",
     ) -> None:
-        """`autoscaler_capacity` gives the nodes that an autoscaler may have, `listening` a
-        server's URL, and `activity` what a trial is doing."""
-        self._activity = activity
-        self._recorder, self._nodes, self._autoscaler_capacity, self._listening = (
-            recorder,
-            nodes,
-            autoscaler_capacity,
-            listening,
-        )
-        self._news: dict[str, float] = {}
-        self._paces: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=20))
-        self._next_word: dict[str, float] = {}
+        """`autoscaler_capacity` gives the nodes that an autoscaler may start, `listening` is the
+        URL of an external environment's server, and `activity` says what a trial is doing."""
+        self._recorder, self._listening, self._activity = recorder, listening, activity
+        self._nodes, self._autoscaler_capacity = nodes, autoscaler_capacity
+        self._next_placement_message_at: float | None = None
         self._unplaceable_since: float | None = None
 
-    def heartbeat(self, name: str, seconds: float | None = None, now: float | None = None) -> None:
-        """A trial has started, or has ended an iteration that took so long."""
-        self._news[name] = clock.now() if now is None else now
-        self._next_word.pop(name, None)
-        self._next_word.pop("", None)
+    def heartbeat(
+        self, state: TrialState, seconds: float | None = None, now: float | None = None
+    ) -> None:
+        """Note that a trial has started, or has ended an iteration that took `seconds`."""
+        state.iteration_began = clock.now() if now is None else now
+        state.next_message_at = self._next_placement_message_at = None
         if seconds is not None:
-            self._paces[name].append(seconds)
-
-    def timing(self, name: str) -> tuple[float, float | None]:
-        """When a trial's iteration began, and how long its slowest recent one took."""
-        return self._news[name], max(self._paces[name], default=None)
+            state.iteration_seconds.append(seconds)
 
     def check(
-        self, running: Sequence[str], pending: Mapping[str, TrialPlan], now: float | None = None
+        self,
+        running: Sequence[TrialState],
+        pending: Mapping[str, TrialPlan],
+        now: float | None = None,
     ) -> str | None:
-        """Why the run must end, if it must."""
+        """Report any long wait. Returns the reason if the run must end."""
         now = clock.now() if now is None else now
-        for name in running:
-            self._look_at_running(name, now)
+        for state in running:
+            self._check_running(state, now)
         if running or not pending:
             self._unplaceable_since = None  # Any pending trial is queued behind our own.
             return None
@@ -75,8 +69,10 @@ class Watchdog:
         )
         if plan.fits(nodes) or plan.fits(self._autoscaler_capacity()):
             self._unplaceable_since = None
-            if now >= self._next_word.setdefault("", now + GRACE_SECONDS):
-                self._next_word[""] = now + QUIET_SECONDS
+            if self._next_placement_message_at is None:
+                self._next_placement_message_at = now + GRACE_SECONDS
+            if now >= self._next_placement_message_at:
+                self._next_placement_message_at = now + REPEAT_SECONDS
                 cause = "Ray to free or start them" if plan.fits(nodes) else "the cluster to grow"
                 self._recorder.listener.on_message(f"{needs}. Waiting for {cause}.")
             return None
@@ -87,33 +83,35 @@ class Watchdog:
         has = "; ".join(f"{n.name} with {n.cores} CPUs and {n.cards} GPUs" for n in nodes)
         return f"{needs}, and can never be placed. Ray has: {has}."
 
-    def _look_at_running(self, name: str, now: float) -> None:
-        silence, paces = now - self._news.get(name, now), self._paces[name]
-        limit = max(SHORTEST_STALL, STALL_FACTOR * median(paces)) if paces else QUIET_SECONDS
+    def _check_running(self, state: TrialState, now: float) -> None:
+        elapsed = 0 if state.iteration_began is None else now - state.iteration_began
+        recent = state.iteration_seconds
+        limit = max(SHORTEST_STALL, STALL_FACTOR * median(recent)) if recent else REPEAT_SECONDS
         if self._listening:
             limit = SHORTEST_STALL
-        doing = self._activity(name) if silence >= LONG_ITERATION and not self._listening else ""
+        doing = self._activity(state) if elapsed >= LONG_ITERATION and not self._listening else ""
         if doing:
-            self._recorder.listener.working(self._recorder.entries[name], doing)
+            self._recorder.listener.working(state.summary, doing)
             doing = f" It is {doing}."
-        if silence < limit or now < self._next_word.get(name, now):
+        if elapsed < limit or now < (state.next_message_at or now):
             return
-        is_first_word, self._next_word[name] = name not in self._next_word, now + QUIET_SECONDS
-        iteration = f"iteration {self._recorder.entries[name].iterations + 1} of {name}"
+        is_first_message = state.next_message_at is None
+        state.next_message_at = now + REPEAT_SECONDS
+        iteration = f"iteration {state.summary.iterations + 1} of {state.name}"
         if self._listening:
             self._recorder.listener.on_message(
                 f"Waiting for clients at {self._listening}: they have not filled the batch of "
-                f"{iteration} in {silence:.0f} s."
+                f"{iteration} in {elapsed:.0f} s."
             )
-        elif paces and is_first_word:
+        elif recent and is_first_message:
             self._recorder.warn(
-                name,
-                f"Stalled: {iteration} has taken {silence:.0f} s, and the others about "
-                f"{median(paces):.1f} s.{doing}"
+                state,
+                f"Stalled: {iteration} has taken {elapsed:.0f} s, and the others about "
+                f"{median(recent):.1f} s.{doing}"
                 + " rllib.env_runners.sample_timeout_s sets a limit."
                 * ("evaluating" not in doing),
             )
         else:
             self._recorder.listener.on_message(
-                f"Waiting for {iteration}: no news for {silence:.0f} s.{doing}"
+                f"Waiting for {iteration}: no news for {elapsed:.0f} s.{doing}"
             )

@@ -1,0 +1,79 @@
+"""All that the driver knows about one trial while a run is in progress."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.config import Trial
+from harness.runs.checkpoint import Snapshot
+from harness.runs.summary import TrialSummary
+from harness.runs.trial_directory import Change, VerifiedCheckpoints
+
+
+@dataclass(eq=False)
+class TrialState:
+    """`RunRecorder.trials` holds one for each trial, and nothing else keeps state by trial name.
+
+    It outlasts Tune's own trial object, which is replaced when a trial restarts after a crash.
+    """
+
+    planned: Trial
+    """The trial as the study first gave it. Optuna's and PBT's values are in `summary.params`."""
+    summary: TrialSummary
+
+    # Where the trial is in its life.
+    is_listed: bool = False
+    """Whether summary.json lists it, which it does once the trial has started."""
+    is_with_tune: bool = False
+    """Whether the queue has handed it to Tune, and Tune has not ended it yet."""
+    is_waiting: bool = False
+    """Whether PBT is holding it between two iterations."""
+    has_ended: bool = False
+    """Whether this run is done with it: it has finished, failed or been interrupted."""
+    deaths: int = 0
+    """How many times it has been restarted because its process died."""
+
+    # The current start of the trial.
+    tune_trial: Any = None
+    channel: str | None = None
+    """Where its processes post what they are doing."""
+    has_reported: bool = False
+    """Whether it has given a result since it last started."""
+    error: str | None = None
+    """Why it must end, from when that is known until Tune has ended it."""
+    snapshot: Snapshot | None = None
+    """Its weights after its last iteration. Read it with `snapshots.latest`."""
+    snapshot_request: Any = None
+    """Ray's reference to a newer snapshot that has not been fetched yet."""
+    donor: Snapshot | None = None
+    """The weights of the better trial from which PBT will start it next."""
+
+    # What the watchdog has seen.
+    iteration_began: float | None = None
+    iteration_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=20))
+    """The lengths of its recent iterations, without the first after each start."""
+    next_message_at: float | None = None
+    """When the message about its current long iteration may be repeated."""
+
+    # What the recorder has gathered from its results and its folder.
+    policy_rows: Counter[str] = field(default_factory=Counter)
+    """How many rows each policy has learned from."""
+    timings: list[dict[str, Any]] = field(default_factory=list)
+    incidents: list[str] = field(default_factory=list)
+    """The warnings about past events. The other warnings are derived from the latest result."""
+    changes: list[Change] = field(default_factory=list)
+    verified: VerifiedCheckpoints = field(default_factory=VerifiedCheckpoints)
+
+    @property
+    def name(self) -> str:
+        return self.planned.id
+
+    @property
+    def is_running(self) -> bool:
+        """Whether Tune has a process for it. PBT may be holding that between two iterations."""
+        return self.tune_trial is not None and self.tune_trial.status == self.tune_trial.RUNNING
+
+    def clear_start(self) -> None:
+        """Forget what belonged to a start that has ended."""
+        self.error = self.donor = self.snapshot = self.snapshot_request = None
+        self.has_reported = False
