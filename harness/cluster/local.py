@@ -42,7 +42,14 @@ FOR_WORKERS = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",
 }
-ENVIRONMENT = FOR_WORKERS | LOOPBACK | {"RAY_AUTH_MODE": "token"}
+ENVIRONMENT = {
+    **FOR_WORKERS,
+    **LOOPBACK,
+    "RAY_AUTH_MODE": "token",
+    # Once a trial has reserved the cores, Ray ends every worker that has been idle for this long.
+    # At its default of a second, it often ends the ones that the trial is about to use.
+    "RAY_idle_worker_killing_time_threshold_ms": "20000",
+}
 """Ray reads some of these when it is imported, which the user's environment may do."""
 
 _LONGEST_TEMP_PATH = 30

@@ -144,9 +144,11 @@ def run_worker_launcher() -> None:
 def init_private(temp: str, **options: Any) -> None:
     """Start a Ray whose files are all in `temp`, so that its processes can be told from others."""
     import ray
+    from ray._private.node import Node
 
     reload_environment()
-    with starting_a_node(is_private=True):
+    # The autoscaler's monitor takes a second of CPU to start, and one machine has nothing to scale.
+    with starting_a_node(is_private=True), _replaced(Node, start_monitor=_do_nothing):
         ray.init(address="local", include_dashboard=False, _temp_dir=temp, **options)
 
 
