@@ -54,7 +54,7 @@ def test_a_lost_summary_is_rebuilt_from_the_trial_folders(tmp_path, damage):
         ("experiment.yaml", "seeds:\n- 0", "seeds: many", r"experiment.yaml:\d+: seeds is 'many'"),
     ],
 )
-def test_an_edit_is_named_by_its_file_and_key(tmp_path, command, name, old, new, expected):
+def test_a_bad_edit_is_reported_with_its_file_and_key(tmp_path, command, name, old, new, expected):
     file = stored(tmp_path) / name
     assert old in file.read_text()
     file.write_text(file.read_text().replace(old, new))

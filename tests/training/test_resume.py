@@ -1,7 +1,9 @@
 """Runs that are stopped, moved, damaged and continued."""
 
+import csv
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,7 +18,7 @@ from harness.runs.directory import RunDirectory
 from harness.runs.reader import StoredRun
 from harness.training.preflight import resume as resuming
 from tests.support import FRAMEWORKS, ROOT, USERS_ENVIRONMENT, case, command, harness, write
-from tests.training.test_runs import SMALL, summary
+from tests.training.test_runs import SMALL, summary, training
 
 
 def rows(run, trial="trial_000"):
@@ -58,41 +60,85 @@ def test_a_stored_run_of_format_1_is_scored_and_continued_on_fewer_cores(tmp_pat
     assert rows(run) == before
 
 
-@pytest.mark.ray
-@pytest.mark.slow
-def test_a_run_moves_with_no_edits_and_its_policies_seed_another(tmp_path):
-    (home := tmp_path / "home").mkdir()
-    (home / "mine.py").write_text("from helper import Paid as Mine\n")
-    (home / "helper.py").write_text("from tests.cases.teamwork import Paid\n")
-    (home / "wage.txt").write_text("2")
+CODE = {
+    "mine.py": "from pathlib import Path\nfrom helper import Paid\n"
+    "def make(data):\n    from bonus import BONUS\n"
+    "    env = Paid(data=data)\n"
+    "    env.wage += 1 + BONUS + int((Path(__file__).parent / 'tip.txt').read_text())\n"
+    "    return env\n",
+    "helper.py": "from tests.cases.teamwork import Paid\n",
+    "bonus.py": "BONUS = 2",
+    "tip.txt": "4",
+}
+RETURN = 16 * (8 + 1 + 2 + 4)
+"""Of an episode of that code, with 8 in the file that its argument names."""
+
+
+@pytest.fixture(scope="module")
+def orphaned_run(tmp_path_factory):
+    """A run whose code was edited as it started, and whose project was deleted afterwards."""
+    folder = tmp_path_factory.mktemp("orphan")
+    (home := folder / "home").mkdir()
+    for name, text in (CODE | {"wage.txt": "8"}).items():
+        (home / name).write_text(text)
     settings = SMALL | {"stop": {"iterations": 3}, "checkpoint": {"every": 2}}
-    settings["env"] = {"source": "mine:Mine", "args": {"data": "wage.txt"}, "normalize": True}
+    settings["env"] = {"source": "mine:make", "args": {"data": "wage.txt"}, "normalize": True}
     settings["training"] = SMALL["training"] | {"lr": [[0, 1e-3], [400, 0]]}
-    env = {"PYTHONPATH": str(ROOT)}
-    # The module is found in the working directory, and not beside the file.
-    assert (
-        harness("train", write(tmp_path, settings), "--out", "run", cwd=home, env=env).returncode
-        == 0
-    )
-    run = shutil.copytree(home / "run", tmp_path / "away")
+    settings["evaluation"] = {"every": 3, "episodes": 1}
+    settings["resources"] = {"gpu": "none", "env_runners": 1}
+    # The module is found in the working directory, and not beside the settings.
+    with training(home, settings, until="Starting Ray", settings_folder=folder) as child:
+        for name, text in CODE.items():
+            (home / name).write_text(re.sub(r"\d", "1000", text))
+        assert child.wait(300) == 0, child.stderr.read()
+    run = (home / "run").rename(folder / "moved")
     shutil.rmtree(home)
+    return run
+
+
+@pytest.mark.ray
+def test_edits_during_a_run_reach_no_trial_and_no_runner(orphaned_run):
+    (trial,) = summary(orphaned_run)["trials"]
+    assert trial["return_mean"] == trial["evaluation_return_mean"] == RETURN
+    assert {name: (orphaned_run / "source" / name).read_text() for name in CODE} == CODE
+
+
+@pytest.mark.ray
+def test_the_table_has_a_column_for_the_evaluation(orphaned_run):
+    with (orphaned_run / "tune/trial_000/progress.csv").open() as table:
+        column = [row["evaluation/return_mean"] for row in csv.DictReader(table)]
+    assert column == ["", "", str(float(RETURN))]
+
+
+@pytest.mark.ray
+def test_data_beside_the_code_travels_with_the_run(orphaned_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "wage.txt").write_text("8")
+    run = shutil.copytree(orphaned_run, tmp_path / "away")
+    assert evaluate(run, episodes=1)["return_mean"] == RETURN
+    assert resume(run).summary["status"] == "finished"
+
+
+@pytest.mark.ray
+def test_a_run_moves_with_no_edits_and_its_policies_seed_another(orphaned_run, tmp_path):
+    run, env = shutil.copytree(orphaned_run, tmp_path / "away"), {"PYTHONPATH": str(ROOT)}
     text = (run / "experiment.yaml").read_text()
     elsewhere = "gpu: required\n  gpus_per_trial: 0.5\n  address: far:6379"
     (run / "experiment.yaml").write_text(text.replace("gpu: none", elsewhere))
     (run / "tune/trial_000/checkpoint_000003/arrays.npz").write_bytes(b"PK")
 
-    longer = ("resume", run, "--set", "stop.iterations=4")
+    longer = ("resume", run, "--set", "stop.iterations=4", "--set", "resources.env_runners=0")
     result = harness(*longer, cwd=tmp_path, env=env)
     assert result.returncode == 2
     assert "Repoint it: --set env.args.data=PATH" in result.stderr
-    (tmp_path / "found.txt").write_text("2")
+    (tmp_path / "found.txt").write_text("8")
     result = harness(*longer, "--set", "env.args.data=found.txt", cwd=tmp_path, env=env)
     assert result.returncode == 0, result.stderr
     assert "is damaged" in result.stdout and "goes on from iteration 2" in result.stdout
     assert [row["policies"]["shared"]["lr"] for row in rows(run)] == pytest.approx(
         [1e-3, 9e-4, 8e-4, 7e-4]
     )
-    assert summary(run)["trials"][0]["return_mean"] == 32
+    assert summary(run)["trials"][0]["return_mean"] == RETURN
 
     policies = {
         "a": {"agents": "a_*"},
@@ -112,7 +158,8 @@ def test_a_run_moves_with_no_edits_and_its_policies_seed_another(tmp_path):
 
 @pytest.mark.ray
 def test_a_short_part_of_the_fault_script(framework):
-    ways = ["kill", "kill-group", "closed-terminal"] + ["ctrl-c-twice"] * (framework == "torch")
+    # Of all this, only going on from a checkpoint depends on the framework.
+    ways = ["kill"] + ["kill-group", "closed-terminal", "ctrl-c-twice"] * (framework == "torch")
     line = [sys.executable, ROOT / "scripts/fault_check.py", str(len(ways)), "1", *ways]
     result = subprocess.run(line, capture_output=True, text=True, env=USERS_ENVIRONMENT)
     assert result.returncode == 0, result.stderr
@@ -134,31 +181,10 @@ def test_a_full_disk_ends_the_run_with_its_results_intact(tmp_path):
     assert result.returncode == 1
     assert "No space left on device" in result.stderr and "Traceback" not in result.stderr
     assert "To continue: harness resume disk/run" in result.stderr
-    whole, damaged = RunDirectory(tmp_path / "run").trial("trial_000").checkpoints()
+    valid, damaged = RunDirectory(tmp_path / "run").trial("trial_000").checkpoints()
     (trial,) = summary(tmp_path / "run")["trials"]
-    assert (trial["status"], trial["checkpoint_iteration"], damaged) == ("failed", len(whole), {})
-    assert len(whole) > 2
-
-
-@pytest.mark.ray
-@pytest.mark.slow
-def test_a_run_in_a_bucket_is_resumed_and_scored_from_there(tmp_path, s3):
-    from harness.runs.s3 import S3Mirror
-
-    env = {key: value for key, value in os.environ.items() if key.startswith("AWS_")}
-    settings = SMALL | {"env": {"source": case("tasks.py:Steady")}, "stop": {"iterations": 1}}
-    settings["checkpoint"] = {"keep": 1}
-    assert (
-        harness("train", write(tmp_path, settings), "--out", s3, cwd=tmp_path, env=env).returncode
-        == 0
-    )
-    shutil.rmtree(tmp_path / "runs")
-    result = harness("resume", s3, "--set", "stop.iterations=2", cwd=tmp_path, env=env)
-    assert result.returncode == 0, result.stderr
-    copy = S3Mirror(s3).fetch(tmp_path / "copy")
-    assert [each.name for each in copy.glob("tune/*/checkpoint_*")] == ["checkpoint_000002"]
-    assert (len(rows(copy)), (copy / "report.html").exists()) == (2, True)
-    assert evaluate(s3, episodes=1)["iteration"] == 2
+    assert (trial["status"], trial["checkpoint_iteration"], damaged) == ("failed", len(valid), {})
+    assert len(valid) > 2
 
 
 @pytest.mark.parametrize(
@@ -180,7 +206,7 @@ def test_a_change_that_breaks_the_checkpoint_is_refused_by_name(tmp_path, change
     assert (run / "experiment.yaml").read_text() == before
 
 
-def test_other_changes_are_taken(tmp_path):
+def test_other_changes_are_accepted(tmp_path):
     changes = ["training.lr=1e-3", "seeds=[0, 1]", "training.use_kl_loss=true", "stop.time=1h"]
     study, _ = resuming.study_of(StoredRun.open(stored(tmp_path)), changes)
     assert ([trial.seed for trial in study.trials], study.experiment.training.lr) == ([0, 1], 1e-3)
@@ -197,7 +223,7 @@ def test_two_processes_cannot_write_one_run(tmp_path):
     assert f"harness resume '{run}'" in result.stderr
 
 
-def test_a_newer_format_and_a_missing_package_are_named(tmp_path):
+def test_a_newer_format_and_a_missing_package_each_get_their_own_error(tmp_path):
     run = stored(tmp_path)
     text = (run / "experiment.yaml").read_text()
     (run / "experiment.yaml").write_text(text.replace("source/coin.py", "lab_simulator.envs"))

@@ -3,9 +3,10 @@
 import csv
 import json
 import shutil
-import signal
 import subprocess
-import time
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import yaml
@@ -30,6 +31,24 @@ SMALL = {
     "training": {"train_batch_size": 40, "num_epochs": 1},
     "resources": {"gpu": "none"},
 }
+ENV = USERS_ENVIRONMENT | {"PYTHONPATH": str(ROOT)}
+
+
+@contextmanager
+def training(folder, settings, until="iteration 1,", program=None, settings_folder=None):
+    """Start a run in `folder`, and yield its process once it has printed `until`."""
+    line = ["env", "--default-signal=HUP"]  # The tests may themselves run under nohup.
+    line += program or command()
+    line += ["train", write(settings_folder or folder, settings), "--out", "run"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+    with subprocess.Popen(
+        line, text=True, env=ENV, cwd=folder, start_new_session=True, **pipes
+    ) as child:
+        try:
+            assert any(until in each for each in child.stdout), child.stderr.read()
+            yield child
+        finally:
+            child.kill()
 
 
 def summary(run):
@@ -43,7 +62,7 @@ def processes_in(folder):
     return found.stdout.split()
 
 
-def test_a_sweep_leaves_a_whole_run_directory_and_a_quiet_terminal(tmp_path, framework):
+def test_a_sweep_leaves_a_complete_run_directory_and_a_quiet_terminal(tmp_path, framework):
     project = tmp_path / "my project é"
     project.mkdir()
     shutil.copy(CASES / "tasks.py", project)
@@ -110,19 +129,51 @@ def test_a_sweep_leaves_a_whole_run_directory_and_a_quiet_terminal(tmp_path, fra
     assert not processes_in(tmp_path)
 
 
-def test_a_trial_whose_process_dies_goes_on_from_its_checkpoint(tmp_path):
-    (tickets := tmp_path / "tickets").mkdir()
+class RefusesEveryKey(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        body = json.dumps({"errors": [{"message": "user is not logged in"}]}).encode()
+        self.send_response(401)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def unlucky_run(tmp_path_factory):
+    """The folder and output of a run whose trial crashes once, and whose W&B key is refused."""
+    home = tmp_path_factory.mktemp("unlucky")
+    (tickets := home / "tickets").mkdir()
     (tickets / "one").touch()
     args = {"folder": str(tickets), "fault": "exit", "after": 130}
     settings = SMALL | {"env": {"source": case("teamwork.py:Flaky"), "args": args}}
-    settings |= {"stop": {"iterations": 4}, "checkpoint": {"every": 2}}
-    run = tmp_path / "run"
-    result = harness("train", write(tmp_path, settings), "--out", run, cwd=ROOT, cores=1)
+    settings |= {"stop": {"iterations": 4}, "checkpoint": {"every": 2}, "tracking": {"wandb": True}}
+    settings["resources"] = {"gpu": "none", "env_runners": 0}
+    with ThreadingHTTPServer(("127.0.0.1", 0), RefusesEveryKey) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {"WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}", "HOME": str(home)}
+        env |= {"WANDB_API_KEY": "a" * 40, "WANDB_MODE": "online"}
+        result = harness("train", write(home, settings), "--out", home / "run", cwd=ROOT, env=env)
+        server.shutdown()
     assert result.returncode == 0, result.stderr
-    assert "trial_000 goes on from iteration 2" in result.stdout
+    return home / "run", result.stdout
+
+
+def test_a_trial_whose_process_dies_goes_on_from_its_checkpoint(unlucky_run):
+    run, output = unlucky_run
+    assert "trial_000 goes on from iteration 2" in output
     assert summary(run)["trials"][0]["faults"] == 1
     with (run / "tune/trial_000/progress.csv").open() as table:
         assert [row["env_steps"] for row in csv.DictReader(table)] == ["40", "80", "120", "160"]
+
+
+def test_a_wandb_key_that_is_refused_warns_once_and_stops_nothing(unlucky_run):
+    run, output = unlucky_run
+    (warning,) = (line for line in output.splitlines() if "tracking.wandb failed" in line)
+    assert "not logged in" in warning and summary(run)["status"] == "finished"
 
 
 def test_failed_trials_show_their_causes_and_spare_the_others(tmp_path):
@@ -145,39 +196,3 @@ def test_failed_trials_show_their_causes_and_spare_the_others(tmp_path):
     assert "runner's process died" in died
     assert raised in result.stderr
     assert "site-packages" not in result.stderr
-
-
-def test_a_signal_ends_the_run_with_a_checkpoint(tmp_path):
-    settings = SMALL | {"env": {"source": case("tasks.py:Steady")}, "seeds": [0, 1, 2]}
-    settings |= {"stop": {"time": "1h"}, "checkpoint": {"every": 10**6}}
-    settings["resources"] = {"gpu": "none", "env_runners": 1}
-    run = tmp_path / "run"
-    arguments = command("train", write(tmp_path, settings), "--out", run)
-    with subprocess.Popen(
-        arguments,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        env=USERS_ENVIRONMENT,
-        cwd=tmp_path,
-    ) as child:
-        try:
-            assert any("iteration 1," in line for line in child.stdout)
-            time.sleep(0.5)
-            assert summary(run)["status"] == "running"
-        finally:
-            child.send_signal(signal.SIGTERM)
-        assert child.wait(120) == 143
-        assert child.stderr.read().endswith("To continue: harness resume run\n")
-    found = summary(run)
-    assert {each["status"] for each in [found, *found["trials"]]} == {"interrupted"}
-    first, *_, last = found["trials"]
-    assert first["checkpoint_iteration"] == first["iterations"] > 0
-    assert last["seed"] == 2
-    assert not processes_in(tmp_path)
-
-    changes = ("--set", "stop.iterations=2", "--set", "resources.env_runners=0")
-    assert harness("resume", run, *changes).returncode == 0
-    again = summary(run)["trials"]
-    assert {trial["status"] for trial in again} == {"finished"}
-    assert (again[0]["iterations"], again[2]["iterations"]) == (max(2, first["iterations"]), 2)

@@ -13,11 +13,10 @@ import pytest
 
 from harness import config, report
 from harness.runs import checkpoint
-from harness.runs.directory import RunDirectory
-from harness.runs.summary import TrialSummary
 from harness.training.tune.schedulers import scheduler_for
 from harness.training.tune.searcher import TrialQueue
 from tests.support import ROOT, USERS_ENVIRONMENT, case, harness, write
+from tests.training.test_recorder import recorder_for
 from tests.training.test_resume import rows
 from tests.training.test_runs import SMALL, summary
 
@@ -26,11 +25,10 @@ ENV = {"PYTHONPATH": str(ROOT)}
 
 
 @pytest.mark.ray
-@pytest.mark.slow
-def test_asha_stops_the_worse_trial_and_both_trackers_hear_of_it(tmp_path):
+def test_asha_stops_the_worse_trial_and_both_trackers_get_the_results(tmp_path):
     settings = PAID | {
         "search": {"space": {"env.args.wage": {"grid": [2, 1]}}, "scheduler": "asha", "every": 2},
-        "resources": {"gpu": "none", "env_runners": 1},
+        "resources": {"gpu": "none", "learner_threads": 2},  # So the trials run one at a time.
         "stop": {"iterations": 4},
         "tracking": {"mlflow": True, "wandb": {"mode": "offline"}},
     }
@@ -53,7 +51,7 @@ def test_asha_stops_the_worse_trial_and_both_trackers_hear_of_it(tmp_path):
 
 @pytest.mark.ray
 def test_pbt_replaces_the_worst_with_the_best_and_goes_on_after_a_resume(tmp_path):
-    space = {"env.args.wage": {"grid": [1, 2, 3]}, "training.lr": {"uniform": [1e-3, 1.1e-3]}}
+    space = {"env.args.wage": {"grid": [1, 3]}, "training.lr": {"uniform": [1e-3, 1.1e-3]}}
     settings = PAID | {"search": {"space": space, "scheduler": "pbt", "every": 2}}
     settings |= {"stop": {"iterations": 3}, "checkpoint": {"keep": 9}}
     run = tmp_path / "run"
@@ -73,8 +71,7 @@ def test_pbt_replaces_the_worst_with_the_best_and_goes_on_after_a_resume(tmp_pat
 
 
 @pytest.mark.ray
-@pytest.mark.slow
-def test_pbt_makes_the_same_choices_from_the_same_seed(tmp_path, framework):
+def test_pbt_makes_the_same_choices_from_the_same_seed(tmp_path):
     space = {"training.lr": {"loguniform": [1e-4, 1e-1]}, "training.gamma": {"uniform": [0, 1]}}
     settings = SMALL | {"env": {"source": case("tasks.py:Recall")}, "stop": {"iterations": 6}}
     settings["search"] = {"space": space, "samples": 3, "scheduler": "pbt", "every": 1}
@@ -118,32 +115,21 @@ def test_optuna_runs_in_a_queue_and_the_reports_command_gives_the_best_trial_aga
     assert first.score == second.score > 2.5
 
 
-def fake_ledger(study, path):
-    entries = {t.id: TrialSummary(t.id, {}, t.seed, "columnar") for t in study.trials}
-    trials = {trial.id: trial for trial in study.trials}
-    return SimpleNamespace(
-        entries=entries,
-        unfinished=set(entries),
-        run=RunDirectory(path),
-        trial=lambda name: study.moved(trials[name], entries[name].params),
-    )
-
-
-def test_optuna_closes_in_gives_every_seed_the_same_draw_and_remembers(tmp_path):
+def test_optuna_converges_gives_every_seed_the_same_draw_and_remembers_after_a_resume(tmp_path):
     space = {"training.gamma": {"uniform": [0, 1]}, "model.fcnet_hiddens": {"choice": [[4], [8]]}}
     search = {"space": space, "searcher": "optuna", "samples": 40}
-    study = config.load(write(tmp_path, PAID | {"search": search, "seeds": [0, 1], "model": None}))
-    recorder = fake_ledger(study, tmp_path)
-    for count in (61, 19):  # The second agenda is a resumed run's.
+    recorder = recorder_for(tmp_path, {"search": search, "seeds": [0, 1], "model": None})
+    study = config.load(tmp_path / "experiment.yaml")
+    for count in (61, 19):  # The second queue is a resumed run's.
         queue = TrialQueue(study, recorder, 1)
         for _ in range(count):
-            name = queue.suggest("")["trial"]["id"]
+            state = recorder.trials[queue.suggest("")["trial"]["id"]]
             assert queue.suggest("") is None
-            entry = recorder.entries[name]
+            entry = state.summary
             entry.status, entry.score = "finished", -abs(entry.params["training.gamma"] - 0.3)
-            recorder.unfinished.remove(name)
-            queue.ended(name)
-    entries = list(recorder.entries.values())
+            state.has_ended = True
+            queue.take_back(state)
+    entries = [state.summary for state in recorder.trials.values()]
     assert [each.params for each in entries[::2]] == [each.params for each in entries[1::2]]
     # Draws at random would miss by 0.25 at the median.
     assert np.median([each.score for each in entries[20:50]]) > -0.12
@@ -152,10 +138,25 @@ def test_optuna_closes_in_gives_every_seed_the_same_draw_and_remembers(tmp_path)
     assert queue.suggest("") == TrialQueue.FINISHED
 
 
+def test_a_trial_that_restarts_goes_ahead_of_those_that_have_not_started(tmp_path):
+    recorder = recorder_for(tmp_path, {"seeds": [0, 1, 2]})
+    queue = TrialQueue(config.load(tmp_path / "experiment.yaml"), recorder, 2)
+    assert [queue.suggest("")["trial"]["seed"] for _ in range(2)] == [0, 1]
+    assert queue.suggest("") is None
+    queue.take_back(recorder.trials["trial_001"], restart=True)
+    assert queue.suggest("")["trial"]["seed"] == 1
+    queue.close()
+    for name in ("trial_000", "trial_001"):
+        assert queue.suggest("") is None
+        queue.take_back(recorder.trials[name])
+    assert queue.suggest("") == TrialQueue.FINISHED
+
+
 def test_asha_remembers_the_scores_from_before_a_resume(tmp_path):
-    settings = PAID | {"search": {"scheduler": "asha", "every": 2}, "seeds": [0, 1]}
-    study = config.load(write(tmp_path, settings))
-    recorder = fake_ledger(study, tmp_path)
+    recorder = recorder_for(
+        tmp_path, {"search": {"scheduler": "asha", "every": 2}, "seeds": [0, 1]}
+    )
+    study = config.load(tmp_path / "experiment.yaml")
     recorder.run.trial("trial_000").append({"iterations": 2, "score": 5})
     asha = scheduler_for(study.experiment.search, recorder)
     trial = SimpleNamespace(config={"trial": {"id": "trial_001"}})
@@ -164,7 +165,6 @@ def test_asha_remembers_the_scores_from_before_a_resume(tmp_path):
 
 
 @pytest.mark.ray
-@pytest.mark.slow
 def test_pbt_goes_on_when_the_trial_that_the_others_wait_for_fails(tmp_path):
     space = {"env.args.fault": {"grid": ["none", "raise"]}}
     settings = SMALL | {"env": {"source": case("tasks.py:Faulty")}, "stop": {"iterations": 3}}

@@ -1,5 +1,6 @@
 """Scores are compared only with scores of the same task."""
 
+import os
 import shutil
 
 import pytest
@@ -7,10 +8,11 @@ import pytest
 from harness import check, evaluate, report
 from harness.config.settings import Stop
 from harness.runs.reader import StoredRun
+from harness.runs.s3 import S3Mirror
 from harness.runs.stopping import progress
 from harness.runs.trial_directory import Change, TrialDirectory, best_of
 from harness.training.preflight import resume as resuming
-from tests.runs.test_trial_folder import iterations, snapshot
+from tests.runs.test_trial_directory import iterations, snapshot
 from tests.support import case, harness, write
 from tests.training.test_resume import rows, stored
 from tests.training.test_runs import SMALL, summary
@@ -18,20 +20,25 @@ from tests.training.test_sweeps import ENV, PAID
 
 
 @pytest.mark.ray
-def test_a_resume_with_another_task_starts_a_fresh_window_best_and_kl_weight(tmp_path):
-    settings = PAID | {"stop": {"return": 100, "iterations": 3}, "checkpoint": {"keep": 1}}
-    run, first = tmp_path / "run", ("--set", "env.args.wage=10")
-    assert (
-        harness("train", write(tmp_path, settings), *first, "--out", run, env=ENV).returncode == 0
-    )
+def test_a_resume_from_a_bucket_with_another_task_resets_returns_best_and_kl_weight(tmp_path, s3):
+    env = ENV | {key: value for key, value in os.environ.items() if key.startswith("AWS_")}
+    settings = PAID | {"stop": {"return": 100, "iterations": 3}}
+    file = write(tmp_path, settings | {"checkpoint": {"every": 1, "keep": 1}})
+    result = harness("train", file, "--set", "env.args.wage=10", "--out", s3, cwd=tmp_path, env=env)
+    assert result.returncode == 0, result.stderr
+    shutil.rmtree(tmp_path / "runs")
     changes = ("--set", "env.args.wage=1", "--set", "training.kl_coeff=0.7")
-    result = harness("resume", run, *changes, env=ENV)
-    assert "The task changes with env.args.wage" in result.stdout, result.stderr
+    result = harness("resume", s3, *changes, cwd=tmp_path, env=env)
+    assert result.returncode == 0, result.stderr
+    run = S3Mirror(s3).fetch(tmp_path / "copy")
+    assert sorted(each.name[-1] for each in run.glob("tune/*/checkpoint_*")) == ["1", "3"]
+    assert (run / "report.html").exists()
+    assert "The task changes with env.args.wage" in result.stdout
     assert [row["return_mean"] for row in rows(run)] == [160, 16, 16]
     assert [row["policies"]["shared"]["kl_coeff"] for row in rows(run)] == [0.2, 0.7, 0.35]
     (trial,) = summary(run)["trials"]
     assert (trial["task"], trial["best_checkpoint"][-1]) == (1, "3")
-    assert evaluate(run, episodes=1)["iteration"] == 3
+    assert evaluate(s3, episodes=1)["iteration"] == 3
     assert "before a resume changed" in evaluate(run, episodes=1, iteration=1)["warnings"][0]
     report(run)
     assert "Task changed" in (run / "report.html").read_text()
@@ -49,7 +56,7 @@ def test_a_resume_with_another_task_starts_a_fresh_window_best_and_kl_weight(tmp
         (["training.use_kl_loss=true", "training.kl_coeff=1.0"], [], ["a", "b"]),
     ],
 )
-def test_which_changes_a_checkpoint_must_not_overrule(
+def test_which_overrides_change_the_task_or_reset_a_kl_weight(
     tmp_path, monkeypatch, overrides, task, kl_coeffs
 ):
     run = StoredRun.open(stored(tmp_path))
@@ -89,7 +96,7 @@ def test_each_task_keeps_its_best_and_a_rewind_moves_the_change_back(tmp_path):
     assert (folder.is_current(1), folder.is_current(2)) == (False, True)
 
 
-def test_stop_score_leaves_opponents_out_and_is_pointed_to(tmp_path):
+def test_stop_score_leaves_opponents_out_and_a_warning_suggests_it(tmp_path):
     result = {"iterations": 1, "env_steps": 1, "seconds": {"total": 1}, "return_mean": 0}
     assert [progress(Stop(score=0.5), result | {"score": s}) for s in (None, 0.4, 0.5)] == [0, 0, 1]
     policies = {"a": {"agents": "a_*"}, "b": {"agents": "b_*", "fixed": "random"}}

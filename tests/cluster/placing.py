@@ -1,6 +1,6 @@
-"""A program: has a real Ray place a sweep's bundles on so many declared cards.
+"""A program: makes a real Ray place a sweep's bundles on a given number of declared GPUs.
 
-Usage: placing.py CARDS. Prints JSON: for each sweep, which trials were placed, the cards that a
+Usage: placing.py GPUS. Prints JSON: for each sweep, which trials were placed, the GPUs that a
 learner and a runner saw, and whether one more trial than planned was left waiting.
 """
 
@@ -14,16 +14,16 @@ from harness.cluster import local
 from tests.test_plan import plan_for
 
 
-def main(cards):
+def main(gpus):
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-    def visible(group, bundle, gpus):
+    def visible(group, bundle, share):
         task = ray.remote(lambda: os.environ.get("CUDA_VISIBLE_DEVICES"))
         strategy = PlacementGroupSchedulingStrategy(group, bundle)
-        return task.options(num_gpus=gpus, scheduling_strategy=strategy).remote()
+        return task.options(num_gpus=share, scheduling_strategy=strategy).remote()
 
-    sizes = {"cores": 6 * cards, "cards": cards, "trials": 30, "memory": 999, "shared": 0.25}
+    sizes = {"cores": 6 * gpus, "cards": gpus, "trials": 30, "memory": 999, "shared": 0.25}
     report = []
     with tempfile.TemporaryDirectory() as logs, local.private_ray(plan_for(**sizes), Path(logs)):
         for share in (0.6, 1 / 3):

@@ -4,11 +4,9 @@ from harness.runs.utilisation import Resources, Utilisation
 
 
 def row(sampling, learning, environment, utilisation=None):
-    card = (
-        {} if utilisation is None else {"utilisation": utilisation, "memory_mib": 9 * utilisation}
-    )
+    gpu = {} if utilisation is None else {"utilisation": utilisation, "memory_mib": 9 * utilisation}
     seconds = {"sampling": sampling, "learning": learning, "environment": environment}
-    return {"seconds": seconds, "gpu": card}
+    return {"seconds": seconds, "gpu": gpu}
 
 
 def test_shares_are_weighted_by_time_and_leave_out_the_first_iteration():
@@ -17,7 +15,7 @@ def test_shares_are_weighted_by_time_and_leave_out_the_first_iteration():
 
 
 @pytest.mark.parametrize(
-    ("measured", "means", "verdict"),
+    ("measured", "resources", "verdict"),
     [
         (
             row(90, 10, 81, 6),
@@ -38,5 +36,5 @@ def test_shares_are_weighted_by_time_and_leave_out_the_first_iteration():
         (row(8, 2, 0), Resources(0, 9, 4000, False, True), "waiting for clients takes 80%."),
     ],
 )
-def test_the_verdict_names_the_cause_and_the_setting(measured, means, verdict):
-    assert verdict in Utilisation.of([measured]).verdict(means)
+def test_the_verdict_names_the_cause_and_the_setting(measured, resources, verdict):
+    assert verdict in Utilisation.of([measured]).verdict(resources)

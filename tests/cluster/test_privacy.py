@@ -45,7 +45,7 @@ time.sleep(0.5)
 
 
 @pytest.mark.ray
-def test_a_run_listens_on_loopback_and_asks_nobody_anything(tmp_path, framework):
+def test_a_run_listens_on_loopback_and_makes_no_outside_request(tmp_path, framework):
     settings = {
         "framework": framework,
         "env": {"source": case("tasks.py:Steady")},

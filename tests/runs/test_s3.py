@@ -1,15 +1,23 @@
+import itertools
 import json
+import queue
 import shutil
+import tempfile
+import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from harness import ConfigError
-from harness.runs import lease
+from harness.runs import atomic, lease
+from harness.runs.background_mirror import BackgroundMirror
+from harness.runs.directory import RunDirectory
 from harness.runs.object_store import ObjectStore
 from harness.runs.s3 import S3Mirror
+from tests.runs.test_trial_directory import iterations, snapshot
 
 
 def test_a_mirror_follows_the_folder(tmp_path, s3):
@@ -55,7 +63,7 @@ def test_other_addresses_are_refused(address):
 
 @pytest.fixture
 def sleep(monkeypatch):
-    """Moves the leases' clock past their expiry, as a suspended machine finds it."""
+    """Moves the leases' clock past their expiry, as if the machine had been suspended."""
     now = [time.time()]
     monkeypatch.setattr(lease, "time", SimpleNamespace(time=lambda: now[0]))
     return lambda: now.insert(0, now[0] + 2 * lease.LEASE_SECONDS)
@@ -117,3 +125,103 @@ def test_a_folder_that_is_deleted_takes_nothing_from_the_bucket(tmp_path, s3, lo
     with suppress(OSError):
         bucket.mirror(tmp_path / "run")
     assert ObjectStore(s3).names() == names
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A run that keeps one checkpoint, and whose `save` adds an iteration."""
+    trial = RunDirectory.create("run", tmp_path / "run").trial("trial_000")
+
+    def save(iteration):
+        trial.append({"iterations": iteration})
+        trial.save(snapshot(iteration), keep=1)
+        atomic.replace(tmp_path / "run/summary.json", b"%d" % iteration)
+
+    return SimpleNamespace(path=tmp_path / "run", save=save)
+
+
+def in_bucket(s3, tmp_path):
+    """The iteration in the bucket's summary, and those of its valid checkpoints."""
+    copy = S3Mirror(s3).fetch(Path(tempfile.mkdtemp(dir=tmp_path)))
+    trial = RunDirectory(copy).trial("trial_000")
+    valid = iterations(trial.checkpoints()[0])
+    assert max(valid) <= len(trial.rows())
+    return int((copy / "summary.json").read_text()), valid
+
+
+def test_a_fetched_checkpoint_is_deleted_from_the_bucket_once_it_is_replaced(tmp_path, s3, run):
+    run.save(1)
+    S3Mirror(s3).mirror(run.path)
+    shutil.rmtree(run.path)
+    (bucket := S3Mirror(s3)).fetch(run.path)
+    run.save(2)
+    bucket.mirror(run.path)
+    assert in_bucket(s3, tmp_path) == (2, [2])
+
+
+def test_the_bucket_stays_valid_when_a_save_overlaps_every_request(tmp_path, s3, run, monkeypatch):
+    run.save(1)
+    (bucket := S3Mirror(s3)).mirror(run.path)
+    run.save(2)
+    later, seen = itertools.count(3), []
+
+    def overlapped(request):
+        def call(*arguments):
+            request(*arguments)
+            seen.append(in_bucket(s3, tmp_path))
+            run.save(next(later))
+
+        return call
+
+    for method in ("put", "delete"):
+        monkeypatch.setattr(ObjectStore, method, overlapped(getattr(ObjectStore, method)))
+    with closing(bucket.view(run.path)) as view:
+        run.save(next(later))
+        bucket.upload(view)
+    # It sends the results, two checkpoint files and the summary, then deletes two files.
+    assert seen == [(1, [1]), (1, [1]), (1, [1, 2]), (2, [1, 2]), (2, [2]), (2, [2])]
+
+
+def test_a_checkpoint_that_goes_unsent_leaves_the_older_one(tmp_path, s3, run, monkeypatch):
+    run.save(1)
+    (bucket := S3Mirror(s3)).mirror(run.path)
+    run.save(2)
+    monkeypatch.setattr("harness.runs.s3.MAX_OPEN_FILES", 1)
+    with closing(bucket.view(run.path)) as view:
+        run.save(3)
+        bucket.upload(view)
+    assert in_bucket(s3, tmp_path)[1] == [1]
+
+
+def test_a_slow_upload_is_followed_by_only_the_newest(s3, run, monkeypatch):
+    put, names = ObjectStore.put, queue.Queue()
+    is_online = threading.Event()
+
+    def slow(store, name, content):
+        names.put(name)
+        assert is_online.wait(30)
+        put(store, name, content)
+
+    monkeypatch.setattr(ObjectStore, "put", slow)
+    mirror = BackgroundMirror(S3Mirror(s3))
+    run.save(1)
+    mirror.start(run.path)
+    sent = [names.get(timeout=30)]
+    for iteration in (2, 3):
+        run.save(iteration)
+        mirror.start(run.path)
+    is_online.set()
+    while sent.count("summary.json") < 2:
+        sent.append(names.get(timeout=30))
+    mirror.finish(run.path)
+    folders = [Path(name).parent.name for name in sent if name.endswith("arrays.npz")]
+    assert (folders, names.empty()) == (["checkpoint_000001", "checkpoint_000003"], True)
+
+
+def test_nothing_is_uploaded_after_the_lease_is_released(s3, run):
+    run.save(1)
+    with (bucket := S3Mirror(s3)).held():
+        view = bucket.view(run.path)
+    with closing(view), pytest.raises(lease.LeaseLost):
+        bucket.upload(view)
+    assert ObjectStore(s3).names() == []

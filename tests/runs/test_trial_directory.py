@@ -1,5 +1,6 @@
 import json
 import os
+import time
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from harness import ConfigError
 from harness.runs import checkpoint
 from harness.runs.checkpoint import Snapshot
-from harness.runs.trial_directory import TrialDirectory, best_of
+from harness.runs.trial_directory import TrialDirectory, VerifiedCheckpoints, best_of
 
 
 def snapshot(iteration, score=0.0):
@@ -35,7 +36,7 @@ def test_the_newest_and_the_best_are_kept(folder):
 DAMAGE = {
     "cut short": ("arrays.npz", lambda content: content[:-200]),
     "a flipped bit": ("arrays.npz", lambda c: c[:999] + bytes([c[999] ^ 1]) + c[1000:]),
-    "a changed fact": ("checkpoint.json", lambda c: c.replace(b'"score": 9', b'"score": 8')),
+    "a changed score": ("checkpoint.json", lambda c: c.replace(b'"score": 9', b'"score": 8')),
     "empty": ("checkpoint.json", lambda content: b""),
     "no object": ("checkpoint.json", lambda content: b"[]"),
 }
@@ -48,22 +49,22 @@ def test_a_damaged_checkpoint_is_set_aside_with_its_metrics(folder, name, change
     folder.save(snapshot(1), 5)
     file = folder.save(snapshot(2, 9), 5)[-1].path / name
     file.write_bytes(change(file.read_bytes()))
-    whole, (complaint,) = folder.rewind()
-    assert (iterations(whole), folder.rows()) == ([1], [{"iterations": 1}])
+    valid, (complaint,) = folder.rewind()
+    assert (iterations(valid), folder.rows()) == ([1], [{"iterations": 1}])
     assert "checkpoint_000002 is damaged" in complaint
     assert len(list(folder.path.glob("damaged_checkpoint_000002*/arrays.npz"))) == 1
     dropped = (folder.path / "dropped_results.json").read_text().splitlines()
     assert list(map(json.loads, dropped)) == [{"iterations": 2}, {"iterations": 3}]
 
 
-def test_damaged_ones_do_not_count_towards_those_kept(folder):
+def test_damaged_checkpoints_do_not_count_towards_those_kept(folder):
     folder.save(snapshot(1, 1), 3)
     folder.save(snapshot(2, 5), 3)
     (folder.save(snapshot(3, 9), 3)[-1].path / "arrays.npz").unlink()
     assert iterations(folder.save(snapshot(4), 1)) == [2, 4]
 
 
-def test_a_write_that_fails_leaves_what_there_was(folder, monkeypatch):
+def test_a_write_that_fails_leaves_the_earlier_checkpoint(folder, monkeypatch):
     folder.save(snapshot(1), 1)
 
     def full(_):
@@ -91,3 +92,15 @@ def test_a_newer_format_is_no_damage(folder):
     with pytest.raises(ConfigError, match="from a newer harness"):
         folder.rewind()
     assert stored.path.exists()
+
+
+@pytest.mark.parametrize(("name", "change"), DAMAGE.values(), ids=DAMAGE)
+def test_a_checkpoint_damaged_after_it_was_verified_does_not_count(folder, name, change):
+    verified = VerifiedCheckpoints()
+    folder.save(snapshot(1, 5), 3, verified)
+    file = folder.save(snapshot(2, 9), 3, verified)[-1].path / name
+    before = file.stat()
+    time.sleep(0.02)  # A file's times advance in ticks of up to 10 ms.
+    file.write_bytes(change(file.read_bytes()))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))  # As `cp -p` would.
+    assert iterations(folder.save(snapshot(3), 1, verified)) == [1, 3]

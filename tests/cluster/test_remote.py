@@ -46,7 +46,6 @@ def check(address, *settings, env=ENV):
     return result.returncode, json.loads(result.stdout)
 
 
-@pytest.mark.slow
 def test_a_run_joins_plans_from_the_nodes_and_ships_its_code(head, tmp_path):
     (tmp_path / "mine.py").write_text(
         "from tasks import Steady\n"
@@ -98,7 +97,7 @@ def test_another_machines_node_is_not_taken_for_ours_because_its_socket_path_exi
     assert result.returncode == 3 and "This machine is no node" in result.stderr
 
 
-def test_a_wrong_token_a_dead_address_and_no_token_are_named(head):
+def test_a_wrong_token_a_dead_address_and_no_token_each_get_their_own_error(head):
     status, document = check(head, env=ENV | {"RAY_AUTH_TOKEN": "f" * 32})
     assert status == 3 and "set RAY_AUTH_TOKEN" in document["error"]
     status, document = check(f"127.0.0.1:{free_port()}")

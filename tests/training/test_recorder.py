@@ -1,0 +1,126 @@
+"""The recorder, given a stored run's results and weights in place of a live trial's."""
+
+import os
+import threading
+import time
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from harness import config, evaluate
+from harness.runs import checkpoint
+from harness.runs.directory import RunDirectory
+from harness.runs.events import RunListener
+from harness.runs.lease import LeaseLost
+from harness.runs.object_store import ObjectStore
+from harness.runs.reader import StoredRun
+from harness.runs.s3 import S3Mirror
+from harness.training.preflight.prepare import prepare
+from harness.training.preflight.resume import Revision
+from harness.training.tune.recorder import RunRecorder
+from tests.support import case, write
+from tests.training.test_resume import rows, stored
+from tests.training.test_runs import SMALL, summary
+
+
+class Messages(RunListener):
+    def __init__(self):
+        self.all = []
+
+    def on_message(self, message):
+        self.all.append(message)
+
+
+def recorder_for(folder, settings):
+    """A recorder of a new run, in which nothing has been written."""
+    study = config.load(
+        write(folder, SMALL | {"env": {"source": case("teamwork.py:Paid")}} | settings)
+    )
+    prepared = prepare(study, folder, RunListener())
+    return RunRecorder(prepared, RunDirectory(folder), Messages())
+
+
+@pytest.fixture
+def resumed(tmp_path):
+    """Opens a recorder on a stored run of six iterations, and can add iterations to it."""
+    run = StoredRun.open(stored(tmp_path))
+    result = rows(run.path)[-1]
+    snapshot = checkpoint.read(run.path / run.summary.trials[0].checkpoint)
+
+    def resumed(bucket=None):
+        prepared = prepare(run.study(), run.path, RunListener())
+        recorder = RunRecorder(prepared, run.directory, Messages(), bucket)
+        recorder.take_over(run.summary, Revision())
+        recorder.open(prepared.describe())
+        state = recorder.trials["trial_000"]
+
+        def train():
+            iteration = state.summary.iterations + 1
+            recorder.record_result(state, result | {"iterations": iteration})
+            recorder.save_checkpoint(state, replace(snapshot, iteration=iteration))
+
+        return SimpleNamespace(recorder=recorder, train=train, messages=recorder.listener.all)
+
+    return resumed
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_run_whose_folder_is_renamed_is_saved_under_the_new_name(tmp_path, resumed):
+    run = resumed()
+    old = run.recorder.run.path
+    new = old.rename(tmp_path / "new name")
+    run.train()
+    run.recorder.close("failed")
+    assert run.messages == [f"Warning: {old} was renamed during training. The run is in {new}"]
+    assert str(new) in str(run.recorder.failure) and not old.exists()
+    assert summary(new)["trials"][0]["checkpoint_iteration"] == len(rows(new)) == 7
+    assert len((new / "tune/trial_000/progress.csv").read_text().splitlines()) == 1 + 7
+    assert evaluate(new, episodes=1, iteration=7)["return_mean"] == 10
+
+
+def test_a_save_does_not_read_the_earlier_checkpoints_again(resumed, monkeypatch):
+    run, read, folders = resumed(), checkpoint.read, []
+    run.train()
+    monkeypatch.setattr(checkpoint, "read", lambda path: folders.append(path.name) or read(path))
+    run.train()
+    assert folders == [".draft"]
+
+
+def test_training_does_not_wait_for_the_bucket_and_the_end_does(tmp_path, resumed, s3, monkeypatch):
+    put, is_online = ObjectStore.put, threading.Event()
+    monkeypatch.setattr(ObjectStore, "put", lambda *given: is_online.wait(30) and put(*given))
+    run = resumed(S3Mirror(s3))
+    for _ in range(5):
+        run.train()
+    run.recorder.close("interrupted")
+    assert ObjectStore(s3).names() == []
+    is_online.set()
+    assert run.recorder.finish_mirror() and run.messages == []
+    ours, copy = run.recorder.run.path, S3Mirror(s3).fetch(tmp_path / "copy")
+    assert summary(copy) == summary(ours) and len(rows(copy)) == 11
+    assert sorted(os.listdir(copy / "tune/trial_000")) == sorted(
+        os.listdir(ours / "tune/trial_000")
+    )
+
+
+@pytest.mark.parametrize("error", [OSError("No answer."), LeaseLost("Another took over.")])
+def test_an_error_of_the_background_mirror_is_reported(resumed, s3, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(ObjectStore, "put", fail)
+    run = resumed(S3Mirror(s3))
+    wait_for(lambda: run.recorder.report_mirror_errors() or run.messages or run.recorder.failure)
+    if isinstance(error, LeaseLost):
+        assert str(run.recorder.failure).startswith("Another took over. Its own work is in ")
+    else:
+        assert run.messages[0].startswith("Warning: the bucket is behind")
+        assert run.recorder.failure is None
+    assert not run.recorder.finish_mirror()
