@@ -1,16 +1,19 @@
-"""Ctrl-C, SIGTERM and a closed terminal. Tune would exit with 0 on the first, or die."""
+"""Handles Ctrl-C, SIGTERM and a closed terminal.
+
+Left to itself, Tune would exit with 0 on Ctrl-C, and die without a checkpoint on the others.
+"""
 
 import signal
 import threading
 import time
 from typing import Any, Self
 
-_ECHO_SECONDS = 0.3
-"""Within which a second signal repeats the first: `timeout` and `uv run` deliver each one twice."""
+_DUPLICATE_SECONDS = 0.3
+"""A second signal within this time is ignored: `timeout` and `uv run` deliver each one twice."""
 
 
 class Signals:
-    """While `defer_first`, a first signal is only noted. Any other raises KeyboardInterrupt."""
+    """Raises KeyboardInterrupt on a signal. With `defer_first`, the first only sets `received`."""
 
     def __init__(self) -> None:
         self.received: int | None = None
@@ -34,7 +37,7 @@ class Signals:
             if self.defer_first:
                 return
         # A closing terminal sends SIGHUP through both the shell and the kernel.
-        elif number == signal.SIGHUP or time.monotonic() - self._received_at < _ECHO_SECONDS:
+        elif number == signal.SIGHUP or time.monotonic() - self._received_at < _DUPLICATE_SECONDS:
             return
         raise KeyboardInterrupt
 

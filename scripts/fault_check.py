@@ -5,7 +5,7 @@ fault. The ways are taken in turn, so the default of 30 stops makes three of eac
 
 A third of the stops fall in the start-up, and the rest among quick iterations. A kill may lose the
 iterations since the last checkpoint. A signal that ends the trial's own process may lose the one
-whose weights were on their way. Every other way must lose none.
+whose weights had not yet reached the driver. Every other way must lose none.
 """
 
 import json
@@ -92,7 +92,7 @@ def close_terminal(command: Command) -> None:
 
 
 def signal_everyone(command: Command) -> None:
-    """As systemd and Slurm do."""
+    """Send SIGTERM to every process of the run, as systemd and Slurm do."""
     others = {int(link.parent.name) for link in survivors(command.folder)} - {command.process.pid}
     for each in (command.process.pid, *others):
         with suppress(ProcessLookupError):
@@ -171,11 +171,11 @@ def inspect(folder: Path, safe: int) -> tuple[int, int]:
     """The newest checkpoint's iteration, and how many iterations past it are lost."""
     wait_until(lambda: not survivors(folder), 20, "a process outlived the command")
     trial = TrialDirectory(folder / "run/tune/trial_000")
-    whole, damaged = trial.checkpoints()
+    valid, damaged = trial.checkpoints()
     results = trial.path / "result.json"
     lines = results.read_bytes().split(b"\n")[:-1] if results.exists() else []
     numbers = [json.loads(line)["iterations"] for line in lines]
-    newest = whole[-1].iteration if whole else 0
+    newest = valid[-1].iteration if valid else 0
     assert not damaged, damaged
     assert numbers == list(range(1, len(numbers) + 1)), "an iteration is repeated or missing"
     assert safe <= newest <= len(numbers) <= newest + EVERY, (safe, newest, len(numbers))
@@ -184,7 +184,7 @@ def inspect(folder: Path, safe: int) -> tuple[int, int]:
 
 
 def run_and_stop(folder: Path, way: Way, rng: random.Random, past: int | None) -> None:
-    """Stop it once it has trained past that iteration, or with None while it starts."""
+    """Start the run, and stop it after iteration `past`, or if that is None, during start-up."""
     command, trial = start(folder, way), TrialDirectory(folder / "run/tune/trial_000")
 
     def has_trained() -> bool:
@@ -226,11 +226,14 @@ def main(stops: int = 30, seed: int = 0, *names: str) -> None:
             run_and_stop(folder, WAYS[name], rng, None if is_early else safe + lost + EVERY)
             safe, lost = inspect(folder, safe)
             # A stop during the checks leaves the rows of the kill before it as they were.
-            anew = 0 if is_early and lost == lost_before else lost
-            assert anew <= WAYS[name].may_lose, f"{name} lost {anew}"
-            most_lost[name] = max(most_lost[name], anew)
+            newly_lost = 0 if is_early and lost == lost_before else lost
+            assert newly_lost <= WAYS[name].may_lose, f"{name} lost {newly_lost}"
+            most_lost[name] = max(most_lost[name], newly_lost)
             when = "starting" if is_early else "training"
-            print(f"{number + 1}. {name} while {when}: checkpoint {safe}, {anew} lost", flush=True)
+            print(
+                f"{number + 1}. {name} while {when}: checkpoint {safe}, {newly_lost} lost",
+                flush=True,
+            )
         last = start(folder, WAYS["kill"], f"stop.iterations={safe + 3}")
         last.close_output()
         assert last.process.wait() == 0

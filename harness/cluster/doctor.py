@@ -1,4 +1,4 @@
-"""Walks the chain from the driver to a Ray actor, and stops at the first broken link."""
+"""Checks each link from the GPU driver to a Ray actor, and stops at the first broken one."""
 
 import json
 import os
@@ -28,8 +28,9 @@ from harness.runs.events import RunListener
 
 LINKS = ("driver", "docker", "container", "libraries", "kernel", "ray")
 _CONTAINER_SECONDS = COMPILING_SECONDS + KERNEL_SECONDS + 120
-_REFUSAL = "HARNESS_DOCKER_REFUSAL"
-"""How scripts/doctor, which has no Python, asks a container with no GPU to explain Docker."""
+_DOCKER_ERROR_VARIABLE = "HARNESS_DOCKER_REFUSAL"
+"""The variable in which scripts/doctor, which has no Python, passes Docker's error to a container
+without a GPU, to have it explained."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Doctor:
         }
 
     def _walk(self, listener: RunListener) -> Iterator[Link]:
-        if refusal := os.environ.get(_REFUSAL):
+        if refusal := os.environ.get(_DOCKER_ERROR_VARIABLE):
             yield Link("docker", "ok", "the engine starts a container with no GPU")
             cause = f"Docker will not give a container the GPU:{verify.quoted(refusal)}"
             raise BrokenLink("container", cause, known_fix(refusal, self._machine) or UNKNOWN)
@@ -89,7 +90,7 @@ class Doctor:
                 listener.on_message(
                     f"Testing {image}. A GPU that is newer than it can take minutes."
                 )
-                yield from self._through(engine, image)
+                yield from self._in_image(engine, image)
                 return
             yield self._without_image(engine, can_train_here)
         else:
@@ -118,10 +119,10 @@ class Doctor:
                     "engine inside WSL2: `sudo service docker start`."
                 )
             cause = f"The Docker engine does not answer: {error}"
-            raise BrokenLink("docker", cause, fix + _NATIVE * can_train_here) from None
+            raise BrokenLink("docker", cause, fix + _NATIVE_HINT * can_train_here) from None
 
-    def _through(self, engine: Engine, image: str) -> Iterator[Link]:
-        """The rest of the chain, as the doctor within the image finds it."""
+    def _in_image(self, engine: Engine, image: str) -> Iterator[Link]:
+        """Run the doctor inside the image, and yield the remaining links from its report."""
         probed = engine.run(image, ["doctor", "--json"], _CONTAINER_SECONDS)
         try:
             inside = json.loads(probed.stdout)
@@ -142,10 +143,10 @@ class Doctor:
     def _without_image(self, engine: Engine, can_train_here: bool) -> Link:
         with engine.empty_image() as image:
             refusal = engine.run(image, ["nvidia-smi", "-L"], 30).refusal or ""
-        # An empty image has no program to run, so only a refusal that we know tells anything.
+        # An empty image has no program to run, so only an error that we recognise means anything.
         if fix := known_fix(refusal, self._machine):
             cause = f"Docker will not give a container the GPU: {refusal}"
-            raise BrokenLink("container", cause, fix + _NATIVE * can_train_here)
+            raise BrokenLink("container", cause, fix + _NATIVE_HINT * can_train_here)
         unbuilt = "Docker takes a request for the GPU, but no image is built to try it in."
         if not can_train_here:
             service = invocation.SERVICES[self._asked or "tensorflow"]
@@ -176,23 +177,23 @@ class Doctor:
         yield Link("ray", "ok", f"an actor held {label}, and ran the same pass on it")
 
 
-_NATIVE = " To check training without Docker, pass --native."
+_NATIVE_HINT = " To check training without Docker, pass --native."
 
 
-class _Holder:
+class _GpuActor:
     def run(self, framework: str, kind: str) -> tuple[str, KernelRun]:
         return os.environ.get("CUDA_VISIBLE_DEVICES", ""), run_kernel(framework, kind)
 
 
 def hold_a_gpu(gpus: Sequence[Gpu], framework: str, kind: str = "gpu") -> tuple[str, KernelRun]:
-    """Which GPU Ray gives an actor that asks for one, and how the kernel fares there."""
+    """Start a Ray actor with a GPU. Returns which GPU it got, and the smoke test's result."""
     plan = Plan(1, len(gpus), SMALLEST_STORE, 1, {}, (), visible_only(gpus))
     with tempfile.TemporaryDirectory() as logs, local.private_ray(plan, Path(logs)):
         import ray
 
-        holder: Any = ray.remote(num_gpus=1)(_Holder).remote()
+        actor: Any = ray.remote(num_gpus=1)(_GpuActor).remote()
         try:
-            held, run = ray.get(holder.run.remote(framework, kind), timeout=KERNEL_SECONDS + 60)
+            held, run = ray.get(actor.run.remote(framework, kind), timeout=KERNEL_SECONDS + 60)
         except ray.exceptions.RayError as error:
             return "", KernelRun(str(error))
     return held, run

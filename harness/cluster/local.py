@@ -1,4 +1,4 @@
-"""A Ray cluster of our own: loopback only, token on, and no request to anyone."""
+"""Runs a private Ray cluster: on loopback only, with a token, and with no outside requests."""
 
 import importlib
 import os
@@ -24,9 +24,9 @@ FOR_WORKERS = {
     **GPU_ORDER,
     # The plan gives sampling one core a process, and NumPy's idle threads would spin on the rest.
     "OPENBLAS_NUM_THREADS": os.environ.get("OPENBLAS_NUM_THREADS", "1"),
-    # At Ray's 15, any busy program on the machine would take nearly all of a trial's cores.
+    # At Ray's default of 15, any busy program would take nearly all of a trial's cores.
     "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
-    # RLlib's sampler and many environments go through sets of ids, in an order that this decides.
+    # RLlib's sampler and many environments iterate over sets of ids, whose order this fixes.
     "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
     "RAY_USAGE_STATS_ENABLED": "0",
     # Otherwise a runner with no share of a GPU sees every GPU, and TensorFlow claims them.
@@ -50,15 +50,18 @@ ENVIRONMENT = {
     # At its default of a second, it often ends the ones that the trial is about to use.
     "RAY_idle_worker_killing_time_threshold_ms": "20000",
 }
-"""Ray reads some of these when it is imported, which the user's environment may do."""
+"""Set these early: Ray reads some when it is imported, and the user's code may import it."""
 
 _LONGEST_TEMP_PATH = 30
-"""Ray puts its sockets 70 characters below, and a socket's path may have 107."""
+"""A socket's path may have 107 characters, and Ray adds 70 to that of its temporary folder."""
 
 
 @contextmanager
 def variables(values: Mapping[str, str]) -> Iterator[None]:
-    """Set them for the block. Afterwards Ray forgets them too, as the user may start their own."""
+    """Set environment variables for the block.
+
+    Afterwards Ray is made to forget them too, as the user may go on to start a Ray of their own.
+    """
     try:
         with environ.updated(values):
             yield
@@ -75,13 +78,13 @@ def private_ray(plan: Plan, logs: Path | Callable[[], Path]) -> Iterator[str]:
     """
     refuse_second_ray()
     ours = ENVIRONMENT | plan.gpu_variables | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    roomy = len(tempfile.gettempdir()) + len("/harness-12345678") <= _LONGEST_TEMP_PATH
+    is_short_enough = len(tempfile.gettempdir()) + len("/harness-12345678") <= _LONGEST_TEMP_PATH
     with (
         variables(ours),
         tempfile.TemporaryDirectory(
-            prefix="harness-", dir=None if roomy else "/tmp", ignore_cleanup_errors=True
+            prefix="harness-", dir=None if is_short_enough else "/tmp", ignore_cleanup_errors=True
         ) as temp,
-        _in_case_of_a_kill(temp),
+        _with_reaper(temp),
         ray_patches.loopback_only(),
         ray_patches.without_signal_handlers(),
     ):
@@ -92,7 +95,7 @@ def private_ray(plan: Plan, logs: Path | Callable[[], Path]) -> Iterator[str]:
             _stop()
             reaper.end_leftovers(temp)
             with suppress(OSError):  # The disk may be full.
-                _keep_logs(Path(temp, "session_latest", "logs"), logs() if callable(logs) else logs)
+                _copy_logs(Path(temp, "session_latest", "logs"), logs() if callable(logs) else logs)
 
 
 def refuse_second_ray() -> None:
@@ -101,7 +104,7 @@ def refuse_second_ray() -> None:
 
 
 def end_processes(node: Any, stop: Callable[[], None]) -> None:
-    """Ray's ways of stopping a node return while its workers are still on their way out."""
+    """Call `stop`, then kill the node's workers, for which Ray's own shutdown does not wait."""
     psutil = importlib.import_module("psutil")  # Ray brings its own copy.
     workers = []
     for _, daemon in node.live_processes() if node else []:
@@ -115,10 +118,10 @@ def end_processes(node: Any, stop: Callable[[], None]) -> None:
 
 
 @contextmanager
-def _in_case_of_a_kill(temp: str) -> Iterator[None]:
+def _with_reaper(temp: str) -> Iterator[None]:
     program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")), temp]
     with subprocess.Popen(program, stdin=subprocess.PIPE, cwd="/", start_new_session=True) as child:
-        yield  # Leaving by an exception closes its input empty, as a kill does.
+        yield  # An exception closes the reaper's input with nothing written, as a kill does.
         child.communicate(b"All is well.")
 
 
@@ -137,7 +140,7 @@ def _stop() -> None:
     end_processes(ray_patches.current_node(), ray.shutdown)
 
 
-def _keep_logs(source: Path, target: Path) -> None:
+def _copy_logs(source: Path, target: Path) -> None:
     target.mkdir(exist_ok=True)
     for file in source.glob("*"):
         if file.is_file() and file.stat().st_size:

@@ -1,4 +1,4 @@
-"""One machine's part of a Ray cluster: token on, GPUs verified, and no request to anyone."""
+"""Runs one node of a Ray cluster: with a token, verified GPUs, and no outside requests."""
 
 import os
 import socket
@@ -66,7 +66,7 @@ def serve(
 
 
 def _addresses(join: str | None, host: str | None, port: int) -> tuple[str, str]:
-    """The head's address and this node's own. Ray would find that by a route to a public one."""
+    """The head's address and this node's. Ray would get ours from the route to a public host."""
     if not join:
         try:
             own = socket.gethostbyname(host or "127.0.0.1")

@@ -1,8 +1,9 @@
-"""A program: if its input closes empty, ends what is left of one private Ray, and its folder.
+"""A program that cleans up a private Ray after its driver has been killed.
 
-Usage: reaper.py TEMP_FOLDER. Ray's daemons die with a killed driver, but its agents would go on
-calling them for minutes. Each of its processes has the folder, which no other Ray uses, in its
-arguments or among its open files.
+Usage: reaper.py TEMP_FOLDER. If its input closes with nothing written, it kills that Ray's
+processes and deletes the folder. Ray's daemons die with the driver, but its agents would go on
+calling them for minutes. The processes are recognised by the folder, which no other Ray uses: each
+has it in its arguments or among its open files.
 """
 
 import os
@@ -14,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def belongs(process: Path, folder: str) -> bool:
+def uses_folder(process: Path, folder: str) -> bool:
     arguments, session = os.fsdecode((process / "cmdline").read_bytes()), f"{folder}/session_"
     if not (arguments.startswith("ray::") or "/ray/" in arguments):
         return False
@@ -25,7 +26,7 @@ def belongs(process: Path, folder: str) -> bool:
 def end_leftovers(folder: str) -> None:
     for each in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            if int(each.name) != os.getpid() and belongs(each, os.path.realpath(folder)):
+            if int(each.name) != os.getpid() and uses_folder(each, os.path.realpath(folder)):
                 os.kill(int(each.name), signal.SIGKILL)
 
 

@@ -24,18 +24,18 @@ _MAX_NEW_NODES = 1000
 
 @contextmanager
 def joined(experiment: Experiment, run: Path | None = None) -> Iterator[None]:
-    """Be a driver of the cluster, whose workers start in a copy of the run's source/."""
+    """Join the cluster as a driver for the block. Workers start in a copy of the run's source/."""
     import ray
 
     local.refuse_second_ray()
-    address, own = _reachable(experiment.resources.address or "auto")
+    address, own = _checked_addresses(experiment.resources.address or "auto")
     variables = local.FOR_WORKERS | backends.ENVIRONMENT[experiment.framework]
     # Ray would turn a loopback address into the machine's outward one, and wait there.
     loopback = ray_patches.loopback_only() if own.startswith("127.") else nullcontext()
     with tempfile.TemporaryDirectory() as folder, loopback, ray_patches.without_signal_handlers():
         runtime: dict[str, Any] = {"env_vars": variables}
         if run and (run / "source").exists():
-            shutil.copytree(run / "source", Path(folder, "source"), ignore=_links)
+            shutil.copytree(run / "source", Path(folder, "source"), ignore=_symlinks)
             runtime["working_dir"] = folder
         try:
             ray_patches.init_on_node(address, own, runtime_env=runtime)
@@ -47,8 +47,8 @@ def joined(experiment: Experiment, run: Path | None = None) -> Iterator[None]:
             ray.shutdown()
 
 
-def _links(folder: str, names: list[str]) -> list[str]:
-    """They lead to files of this machine that are no part of the run."""
+def _symlinks(folder: str, names: list[str]) -> list[str]:
+    """The symbolic links, which are not shipped: they lead to local files outside the run."""
     return [name for name in names if Path(folder, name).is_symlink()]
 
 
@@ -59,7 +59,7 @@ def nodes() -> list[Node]:
 
 
 def autoscaler_capacity() -> list[Node]:
-    """The nodes that the cluster's autoscaler may start. None if it has no autoscaler."""
+    """The nodes that the cluster's autoscaler may start. Empty if it has no autoscaler."""
     return [
         Node(group.name, int(group.resources.get("CPU", 0)), int(group.resources.get("GPU", 0)))
         for group in ray_patches.autoscaler_node_groups()
@@ -70,9 +70,9 @@ def autoscaler_capacity() -> list[Node]:
 
 
 def take_inventory(study: Study) -> Inventory:
-    """What the cluster has. If that is too little and it can grow, what it may come to have."""
+    """The cluster's hardware, or if that is too little, what its autoscaler may provide."""
     experiment = study.experiment
-    inventory = _of_present_nodes(experiment)
+    inventory = _inventory_of_live_nodes(experiment)
     needs_gpu = experiment.resources.gpu == "required" and not inventory.gpus
     with suppress(HardwareError):
         if not needs_gpu and make_plan(study, inventory):
@@ -91,8 +91,8 @@ def take_inventory(study: Study) -> Inventory:
     return inventory
 
 
-def _of_present_nodes(experiment: Experiment) -> Inventory:
-    """Each node verifies its own GPUs."""
+def _inventory_of_live_nodes(experiment: Experiment) -> Inventory:
+    """The hardware of the nodes that are up. Each node verifies its own GPUs."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -136,16 +136,16 @@ def _version() -> str | None:
     return next((found.version for found in metadata.distributions(name="harness")), None)
 
 
-def _probe(framework: str, cards: int, version: str | None) -> Inventory:
+def _probe(framework: str, num_gpus: int, version: str | None) -> Inventory:
     if _version() != version:
         raise HardwareError(f"it has harness {_version()}, and this machine has {version}.")
     if not usercode.is_installed(framework):
         raise HardwareError(f"it has no {framework}. Run the same image on every node.")
-    inventory = verify.take_inventory("required" if cards else "none", framework=framework)
-    if len(inventory.gpus) < cards:
-        raise HardwareError(f"it offers Ray {cards} GPUs, and has {len(inventory.gpus)}.")
-    # Ray may hand out any that the node offers, so none can be left out here.
-    offered, warnings = inventory.gpus[:cards], []
+    inventory = verify.take_inventory("required" if num_gpus else "none", framework=framework)
+    if len(inventory.gpus) < num_gpus:
+        raise HardwareError(f"it offers Ray {num_gpus} GPUs, and has {len(inventory.gpus)}.")
+    # Ray may hand out any GPU that the node offers, so every one of them must work.
+    offered, warnings = inventory.gpus[:num_gpus], []
     for gpu, run in verify.run_on_each(offered, framework):
         if failed := verify.failure(gpu, framework, run, Machine()):
             raise HardwareError(
@@ -172,8 +172,11 @@ def _answer(answer: Any, node: Node) -> Inventory:
     return inventory
 
 
-def _reachable(address: str) -> tuple[str, str]:
-    """The head's address, and this machine's node's. Ray would look for either for minutes."""
+def _checked_addresses(address: str) -> tuple[str, str]:
+    """The addresses of the head and of this machine's node.
+
+    Both are checked here, because Ray would retry a bad one for minutes.
+    """
     ray_patches.reload_environment()
     try:
         if address == "auto":

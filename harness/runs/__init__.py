@@ -1,1 +1,1 @@
-"""Results in, the run directory out, and back."""
+"""Writes and reads run directories: results, checkpoints, code and their copy in a bucket."""

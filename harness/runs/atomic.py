@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Unreadable(ConfigError):
-    """A file is missing, or is no JSON."""
+    """A file is missing, or is not valid JSON."""
 
 
 def write_durably(path: Path, content: bytes, mode: str = "wb") -> None:
@@ -45,7 +45,7 @@ def read_json(path: Path, kind: type[T]) -> T:
 
 
 def checked(content: Any, kind: type[T], where: str) -> T:
-    """The content as that type. People edit these files, so an error names the key."""
+    """Validate the content as that type. People edit these files, so an error names the key."""
     try:
         return _adapter(kind).validate_python(content)
     except ValidationError as error:

@@ -41,7 +41,7 @@ class Snapshot:
         return score
 
     def without_episodes(self) -> "Snapshot":
-        """For a trial whose returns are not to be averaged with these."""
+        """A copy without the recent episodes, for a trial whose mean return starts afresh."""
         scores = self.metadata["scores"] | {"recent": []}
         return replace(self, metadata=self.metadata | {"scores": scores, "score": None})
 
@@ -72,7 +72,7 @@ def read(folder: Path) -> Snapshot:
                 f"{folder} has format {metadata['format']}, from a newer harness. "
                 "Upgrade to read it."
             )
-        # One with no digest still has the zip file's own checksums.
+        # A checkpoint with no digest is still covered by the zip file's own checksums.
         if (digest := metadata.pop("sha256", None)) and digest != _digest(metadata, packed):
             raise ValueError("its checksum is wrong")
         policies: dict[str, dict[str, Arrays]] = {}
@@ -86,7 +86,7 @@ def read(folder: Path) -> Snapshot:
         raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from None
     except ConfigError:
         raise
-    except Exception as error:  # A zip file can be broken in a dozen classes of error.
+    except Exception as error:  # A broken zip file can raise any of a dozen exception types.
         raise Damaged(f"The checkpoint {folder} is damaged ({error!s:.120}).") from None
 
 

@@ -1,4 +1,4 @@
-"""The files and folders that an experiment's arguments name. They do not travel with a run."""
+"""The files and folders that an experiment's arguments name. They are not copied into a run."""
 
 import os
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from harness.errors import ConfigError
 
 
 def data_paths(experiment: Experiment) -> dict[str, str]:
-    """The arguments that are paths of something on this machine."""
+    """The arguments that name a file or folder that exists on this machine."""
     return {
         key: text for key, text in _texts(experiment) if _is_a_path(text) and os.path.exists(text)
     }
@@ -18,9 +18,9 @@ def data_paths(experiment: Experiment) -> dict[str, str]:
 
 @contextmanager
 def missing_data_named(recorded: dict[str, str], experiment: Experiment) -> Iterator[list[str]]:
-    """Give a warning for each path that is not here, and add those to any error in the block.
+    """Yield a warning for each missing path, and add those to any ConfigError in the block.
 
-    A path need not be an input, so its absence alone stops nothing.
+    A path may be an output, so a missing one is not an error by itself.
     """
     missing = [
         f"{key} is {text}, which is not on this machine. Repoint it: --set {key}=PATH"

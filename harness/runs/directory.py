@@ -1,4 +1,4 @@
-"""Creates a run directory, holds it against other writers, and writes its files."""
+"""Creates a run directory, locks it against other writers, and writes its files."""
 
 import errno
 import fcntl
@@ -28,7 +28,7 @@ _RESERVED_BYTES = 128 << 10
 
 
 def resume_command(run: Path | str) -> str:
-    """As it can be typed where this was started: Compose and scripts/harness say how that is."""
+    """The command that resumes the run, in the form in which the user started this one."""
     if isinstance(run, Path) and run.is_relative_to(Path.cwd()):
         run = run.relative_to(Path.cwd())
     return f"{invocation.command()} resume {shlex.quote(str(run))}"
@@ -74,7 +74,7 @@ class RunDirectory:
 
     @classmethod
     def create(cls, name: str, out: Path | None) -> "RunDirectory":
-        """`out` exactly, or else a new folder under runs/."""
+        """Create the run in `out`, or without that, in a new folder under runs/."""
         if out is None:
             time_stamp = f"{datetime.now():%Y%m%d-%H%M%S}"
             return cls.create_near(Path("runs", f"{folder_name(name)}-{time_stamp}"))
@@ -85,7 +85,7 @@ class RunDirectory:
 
     @classmethod
     def create_near(cls, first: Path) -> "RunDirectory":
-        """That folder, or if it is taken, one with a number after its name."""
+        """Create the run in `first`, or if that is taken, in a folder with a number added."""
         others = (first.with_name(f"{first.name}-{number}") for number in itertools.count(2))
         return cls(next(filter(_claim, itertools.chain([first], others))).resolve())
 
@@ -98,7 +98,7 @@ class RunDirectory:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Be the run's only writer. The kernel lets go when the process ends, however it does."""
+        """Lock the run for the block. The kernel releases the lock if the process is killed."""
         try:
             self.logs.mkdir(exist_ok=True)
             lock = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
@@ -106,7 +106,7 @@ class RunDirectory:
             raise ConfigError(f"Cannot write to {self.path}: {error.strerror}.") from None
         try:
             if not _lock(lock, fcntl.LOCK_EX):
-                time.sleep(0.2)  # `is_released` takes it for a moment.
+                time.sleep(0.2)  # `is_released` holds the lock for a moment.
                 if not _lock(lock, fcntl.LOCK_EX):
                     raise ConfigError(
                         f"Another process is training {self.path}. Stop it, or wait for it to end."
@@ -119,18 +119,18 @@ class RunDirectory:
             os.close(lock)
 
     def is_released(self) -> bool:
-        """Whether it is known that the last writer has gone. A copy from a bucket has no lock."""
+        """Whether the last writer is known to have ended. A copy from a bucket has no lock."""
         with suppress(OSError), (self.path / _LOCK).open("rb") as lock:
             return _lock(lock.fileno(), fcntl.LOCK_SH)
         return False
 
     def check_room(self) -> None:
-        """Stop short of a full disk, on which TensorBoard's writer would wait for ever."""
+        """Raise if the disk is nearly full. On a full one, TensorBoard's writer would hang."""
         if shutil.disk_usage(self.path).free < _RESERVED_BYTES:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def use_reserve(self) -> None:
-        """Free the room that was set aside for a last summary."""
+        """Free the disk space that was reserved for the final summary."""
         with suppress(OSError):
             (self.path / _RESERVE).unlink()
 
@@ -146,7 +146,7 @@ class RunDirectory:
         atomic.replace(self.path / EXPERIMENT, dump(tree).encode())
 
     def set_aside(self, name: str) -> None:
-        """Keep a damaged file under another name, before it is written anew."""
+        """Keep a damaged file under another name, before it is replaced."""
         if (self.path / name).exists():
             names = (self.path / f"damaged_{number}_{name}" for number in itertools.count(1))
             shutil.copyfile(self.path / name, next(each for each in names if not each.exists()))

@@ -9,7 +9,7 @@ from harness.runs.summary import Summary, TrialSummary
 
 class RunListener:
     def on_plan(self, description: dict[str, Any], run: Path, trials: int) -> None:
-        """The checks have passed, the run directory exists, and so many trials are to run."""
+        """The checks have passed, the run directory exists, and `trials` trials are to run."""
 
     def on_trial_update(
         self, trial: TrialSummary, progress: float, result: dict[str, Any] | None
@@ -17,20 +17,20 @@ class RunListener:
         """A trial has started, ended or given a result. Progress runs from 0 to 1."""
 
     def working(self, trial: TrialSummary, activity: str) -> None:
-        """Each second of a long iteration: how far it has come, or what it waits for."""
+        """Called each second of a long iteration, with its progress or what it waits for."""
 
     def on_message(self, message: str) -> None:
-        """Something is taking long, or the run is stopping."""
+        """A line for the user: a warning, a long wait, or a notice that the run is stopping."""
 
     def on_end(self, summary: Summary, run: Path) -> None:
         """Ray has stopped, and the summary is final."""
 
 
 class LoggingListener(RunListener):
-    """For a caller with no display: what must not pass in silence goes to the `harness` logger."""
+    """Sends warnings and messages to the `harness` logger, for a caller with no display."""
 
     def __init__(self) -> None:
-        self._told: set[str] = set()
+        self._logged: set[str] = set()
 
     def on_plan(self, description: dict[str, Any], run: Path, trials: int) -> None:
         self._warn(description["warnings"] + description["notes"])
@@ -50,10 +50,10 @@ class LoggingListener(RunListener):
             self._warn([f"{trial.id} failed: {trial.error}"])
 
     def on_message(self, message: str) -> None:
-        self._told.add(message)
+        self._logged.add(message)
         logging.getLogger("harness").warning("%s", message)
 
     def _warn(self, texts: list[str]) -> None:
         for message in (f"Warning: {text}" for text in texts):
-            if message not in self._told:
+            if message not in self._logged:
                 self.on_message(message)

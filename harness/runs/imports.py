@@ -1,4 +1,4 @@
-"""Reads the user's code, without running it, for the modules that it may import and its strings."""
+"""Finds the imports and the string literals in the user's code, without running it."""
 
 import ast
 import importlib.machinery
@@ -25,12 +25,12 @@ class Code:
 
 
 def finds_its_folder(code: Iterable[Path]) -> bool:
-    """Whether it may reach a file beside it, other than by a plain import. Compiled code may."""
+    """Whether the code may reach nearby files other than by importing them. Compiled code may."""
     return any(file.suffix != ".py" or _FINDS_ITSELF.search(file.read_bytes()) for file in code)
 
 
 def follow(files: Iterable[Path], roots: list[Path], names: Iterable[str] = ()) -> Code:
-    """Those files and the modules of those names, with all that they may import from the roots."""
+    """Collect the files, the named modules, and all that they may import from the roots."""
     code, queue = Code(), [*files, *(file for name in names for file in _modules(name, roots))]
     while queue:
         file = queue.pop()
@@ -57,7 +57,7 @@ def follow(files: Iterable[Path], roots: list[Path], names: Iterable[str] = ()) 
 
 
 def from_other_folders(names: set[str], path: list[str]) -> tuple[dict[Path, Path], set[Path]]:
-    """The user's modules of those names on that import path, such as the working directory's.
+    """Find the user's modules of those names on the import path, as in the working directory.
 
     Returns each file that would work from a copy, with the path that it is imported by, and the
     modules and packages that would not, as they look for files beside them.
@@ -79,13 +79,13 @@ def from_other_folders(names: set[str], path: list[str]) -> tuple[dict[Path, Pat
             movable |= {file: file.relative_to(root) for file in with_packages(code.files)}
             queue += code.other_imports - seen
             seen |= code.other_imports
-    # One part of a package in the copy would hide the rest.
+    # Copying only a part of a package would hide the rest of it.
     kept = {file: name for file, name in movable.items() if fixed.isdisjoint(file.parents)}
     return kept, fixed
 
 
 def with_packages(files: set[Path]) -> set[Path]:
-    """With the other modules of their packages, which a library or a pickle may import."""
+    """Add the other modules of the files' packages, which a library or a pickle may import."""
     packages = {file.parent for file in files if (file.parent / "__init__.py").is_file()}
     found = set(files)
     while packages:

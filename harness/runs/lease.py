@@ -20,9 +20,10 @@ class LeaseLost(TrialError):
 
 
 class Lease:
-    """An object that names its owner and an expiry time, so that a killed holder's runs out.
+    """An object in the bucket that names its owner. It expires, in case the owner is killed.
 
-    Each write is conditional on the version that was read just before, so of two rivals one fails.
+    Each write is conditional on the version that was read just before, so if two processes race,
+    one of them fails.
     """
 
     def __init__(self, store: ObjectStore) -> None:
@@ -54,7 +55,7 @@ class Lease:
             self._until = 0.0  # An upload that is still running then fails to confirm the lease.
 
     def confirm(self) -> None:
-        """Call before each write: this process may have slept through its lease."""
+        """Call before each write: the lease may have expired while this process was suspended."""
         if self._until - time.time() < LEASE_SECONDS / 2:
             self._renew()
 
@@ -93,7 +94,7 @@ class Lease:
         try:
             self._version = self._store.replace(LEASE, content, version)
         except ChangedMeanwhile:
-            # The client repeats a request whose answer was lost, and may have met its own write.
+            # The client retries a request whose answer was lost, so the change may be our own.
             lease, current = self._read()
             if lease["owner"] != self._owner or current is None:
                 raise

@@ -9,7 +9,7 @@ from harness.errors import ConfigError
 
 
 class ChangedMeanwhile(OSError):
-    """A conditional write met another version of the object than the one that it expected."""
+    """A conditional write failed, because the object no longer has the expected version."""
 
 
 class ObjectStore:
@@ -55,7 +55,7 @@ class ObjectStore:
         self._request("put_object", name, Body=content)
 
     def replace(self, name: str, content: bytes, version: str | None) -> str:
-        """Write only over that version, or with None only if there is none. Returns the new one."""
+        """Write if the object has `version` (None: does not exist). Returns the new version."""
         condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
         try:
             return self._request("put_object", name, Body=content, **condition)["ETag"]

@@ -18,13 +18,13 @@ class ProgressTable:
         return self._folder.path / "progress.csv"
 
     def rewrite(self) -> None:
-        """From result.json, which is the record."""
+        """Write the whole table again from result.json, which is the authoritative copy."""
         rows = list(map(_cells, self._folder.rows()))
         self._columns = dict.fromkeys(name for row in rows for name in row)
         atomic.replace(self._file, self._text(rows, with_header=bool(rows)))
 
     def add(self, result: dict[str, Any]) -> None:
-        """The result that result.json has just been given."""
+        """Add the result that has just been appended to result.json."""
         row = _cells(result)
         if row.keys() <= self._columns.keys():
             with self._file.open("ab") as file:

@@ -30,7 +30,7 @@ class StoredRun:
     """The content of plan.json."""
     warnings: list[str] = field(default_factory=list)
     is_rebuilt: bool = False
-    """Whether the summary comes from the trial folders."""
+    """Whether summary.json was unreadable, and the summary was rebuilt from the trial folders."""
 
     @classmethod
     def open(cls, location: Location) -> "StoredRun":
@@ -49,7 +49,7 @@ class StoredRun:
             plan = atomic.read_json(path / PLAN, dict[str, Any])
             atomic.checked(plan, _Plan, PLAN)
         except ConfigError:
-            plan = {}  # It is only a record.
+            plan = {}  # A run can be used without its plan.
         was_released = directory.is_released()
         try:
             summary = Summary.read(path / SUMMARY)
@@ -94,7 +94,7 @@ class StoredRun:
         self, trial: str | None = None, iteration: int | None = None
     ) -> tuple[str, CheckpointInfo]:
         """The best checkpoint, among those of a trial or an iteration if one is named."""
-        self.study()  # An edited id would pass for a trial that has no checkpoint.
+        self.study()  # This catches an edited id, which would look like a trial with no checkpoint.
         names = [each.id for each in self.summary.trials]
         if trial is not None:
             wanted = f"trial_{int(trial):03d}" if trial.isdecimal() else trial
@@ -108,13 +108,11 @@ class StoredRun:
             self.warnings.extend(f"{text} It is passed over." for text in damaged.values())
         if not owners:
             raise ConfigError(" ".join([f"{self.path} has no whole checkpoint.", *self.warnings]))
-        explain_weight_mismatch = [
-            stored for stored in owners if iteration in (None, stored.iteration)
-        ]
-        if not explain_weight_mismatch:
+        matching = [stored for stored in owners if iteration in (None, stored.iteration)]
+        if not matching:
             kept = ", ".join(map(str, sorted({stored.iteration for stored in owners})))
             raise ConfigError(f"No checkpoint of iteration {iteration} is kept. There are: {kept}.")
-        best = best_of(explain_weight_mismatch)
+        best = best_of(matching)
         if not self.directory.trial(owners[best]).is_current(best.iteration):
             self.warnings.append(
                 f"Iteration {best.iteration} of {owners[best]} was trained before a resume changed "
@@ -147,7 +145,7 @@ def _document(run: Path) -> Document:
         if resources.get("gpu") == "required" or os.environ.get("HARNESS_GPU"):
             resources.pop("gpu", None)
     if isinstance(env, dict) and "action_mask" not in env:
-        # Every run that can apply masks writes the key, so this one trained without.
+        # Every version that applies masks writes this key, so this run trained without them.
         document = document.assign("env.action_mask", False, document.source)
     return document
 

@@ -1,4 +1,4 @@
-"""Checks summary.json against the settings, and makes it anew from the trial folders."""
+"""Checks summary.json against the settings, and rebuilds it from the trial folders."""
 
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ def rebuild(run: RunDirectory, study: Study, plan: dict[str, Any]) -> Summary:
 
 
 def check_agreement(summary: Summary, study: Study, file: Path) -> None:
-    """Either file may have been edited, and a trial must not go on as another."""
+    """Refuse a summary that no longer agrees with the settings, as it would mix up trials."""
     trials, seen = {trial.id: trial for trial in study.trials}, set()
     for number, entry in enumerate(summary.trials):
         trial, space = trials.get(entry.id), study.experiment.search.space
@@ -46,7 +46,7 @@ def check_agreement(summary: Summary, study: Study, file: Path) -> None:
 
 
 def _numbers(params: dict[str, object]) -> set[tuple[str, float]]:
-    """Texts may be paths, which differ between machines."""
+    """Only the numbers are compared. A string may be a path, which differs between machines."""
     return {(key, value) for key, value in params.items() if isinstance(value, int | float)}
 
 

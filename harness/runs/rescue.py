@@ -1,4 +1,4 @@
-"""Notices that a run's folder was renamed or deleted during training, and finds the run a home."""
+"""Detects that a run's folder was renamed or deleted during training, and finds or restores it."""
 
 import os
 import pickle
@@ -14,12 +14,12 @@ MAX_CHECKPOINT_BYTES = 1 << 30
 
 
 class Rescue:
-    """Keeps the folder open, and a backup of its files in a temporary file that has no name."""
+    """Holds the folder open to follow a rename, and backs its files up in an unnamed file."""
 
     def __init__(self, run: RunDirectory) -> None:
         self._folder = os.open(run.path, os.O_RDONLY)
         self._backup = tempfile.TemporaryFile()  # noqa: SIM115
-        self._room = MAX_CHECKPOINT_BYTES
+        self._bytes_left = MAX_CHECKPOINT_BYTES
         self._expected: set[Path] = set()
 
     def close(self) -> None:
@@ -28,16 +28,16 @@ class Rescue:
             self._backup.close()
 
     def back_up(self, run: RunDirectory, folder: Path) -> None:
-        """Every file below the folder, but logs, and checkpoints only while there is room."""
+        """Back up the files below the folder, except logs. Checkpoints have a total size limit."""
         for parent, folders, names in os.walk(folder):
-            folders[:] = [each for each in folders if Path(parent, each) not in _bulky(run)]
+            folders[:] = [each for each in folders if Path(parent, each) not in _log_folders(run)]
             files = [Path(parent, name) for name in names if not name.startswith(".")]
             files = [each for each in files if not each.is_symlink()]
             with suppress(OSError):
                 if Path(parent).name.startswith(("checkpoint_", "damaged_")):
-                    if (size := sum(each.stat().st_size for each in files)) > self._room:
+                    if (size := sum(each.stat().st_size for each in files)) > self._bytes_left:
                         continue
-                    self._room -= size
+                    self._bytes_left -= size
                 for file in files:
                     self.record_write(run, file, file.read_bytes(), "wb")
 
@@ -63,7 +63,7 @@ class Rescue:
         return RunDirectory(path) if self.is_at(path, trials) else None
 
     def restore(self, lost: RunDirectory) -> RunDirectory:
-        """A new folder with the backup in it, beside the lost one if possible."""
+        """Restore the backup into a new folder, beside the lost one if possible."""
         try:
             run = RunDirectory.create_near(lost.path.with_name(f"{lost.path.name}-rescued"))
         except ConfigError:
@@ -84,5 +84,5 @@ class Rescue:
         return run
 
 
-def _bulky(run: RunDirectory) -> tuple[Path, ...]:
+def _log_folders(run: RunDirectory) -> tuple[Path, ...]:
     return run.logs, run.path / "wandb"

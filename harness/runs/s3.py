@@ -60,7 +60,7 @@ class S3Mirror:
         self._sent: dict[str, Stamp] = {}
 
     def check_unused(self) -> None:
-        with self._explained():
+        with self._as_config_errors():
             if self._names():
                 raise ConfigError(
                     f"{self.address} is in use, and a run is never overwritten. Choose another "
@@ -68,7 +68,7 @@ class S3Mirror:
                 )
 
     def fetch(self, folder: Path) -> Path:
-        with self._explained():
+        with self._as_config_errors():
             if not (names := self._names()):
                 raise ConfigError(f"There is no run at {self.address}.")
             for name in names:
@@ -115,10 +115,10 @@ class S3Mirror:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Be the run's only writer, which also shows that the bucket takes writes."""
+        """Hold the run's lease for the block. Taking it also tests that the bucket is writable."""
         self._lease = Lease(self._store)
         with ExitStack() as stack:
-            with self._explained():
+            with self._as_config_errors():
                 stack.enter_context(self._lease.held())
             yield
 
@@ -130,7 +130,7 @@ class S3Mirror:
         return [name for name in self._store.names() if name != LEASE]
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_config_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -141,7 +141,7 @@ class S3Mirror:
 
 
 def _files_in(folder: Path) -> list[str]:
-    """Without links, which lead to the user's own files, and without locks and drafts."""
+    """The files to mirror. Links, which lead outside the run, locks and drafts are left out."""
     files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
     found = (str(file.relative_to(folder)) for file in files if not file.is_symlink())
     return [name for name in found if "/." not in f"/{name}" and "__pycache__" not in name]

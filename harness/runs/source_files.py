@@ -1,6 +1,6 @@
-"""Finds the files that a run needs of the user's: the code, and the data beside it.
+"""Finds the user's files that a run needs: the code, and the data beside it.
 
-Two kinds of evidence add up. The checks before training show what is imported and opened early. The
+It combines two sources. The checks before training show what is imported and opened early. The
 code's own imports and strings show what may be read later, or by native code.
 """
 
@@ -61,12 +61,12 @@ class Selection:
     top: Path
     """The folder that holds all the others."""
     root: Path
-    """The one that the code is imported from."""
+    """The folder that the code is imported from."""
     code: set[Path]
     borrowed: dict[Path, Path]
     """Modules from other folders of the import path, with the places that they get in `root`."""
     not_frozen: set[Path]
-    """Such modules that would not work from a copy."""
+    """Modules from other folders that would not work from a copy, and so are not copied."""
     data: set[Path] = field(default_factory=set)
     whole_folders: set[Path] = field(default_factory=set)
     """The folders of which `data` has every file."""
@@ -75,7 +75,10 @@ class Selection:
 
 
 def select(root: Path, files: Iterable[Path], texts: Iterable[str], room: int) -> Selection:
-    """`files` are loaded from `root`, the settings hold `texts`, and data may take `room` bytes."""
+    """Choose what to copy for `files`, which are imported from `root`.
+
+    `texts` are the strings in the settings, and data may take up to `room` bytes.
+    """
     texts, top = set(texts), root
     code = imports.follow({*files, *usercode.files_below(root)}, [root], texts)
     # Imports list the folders of the import path, and read the modules there.
@@ -92,12 +95,12 @@ def select(root: Path, files: Iterable[Path], texts: Iterable[str], room: int) -
         named = _named_in(folders, _names(code.strings | texts), _patterns(code.strings))
         candidates = (opened | named) - selection.code - folders
         wanted = {p for p in candidates if p.is_relative_to(top) and not _is_never_data(p, top)}
-        _fill(selection, wanted, opened, room)
+        _add_data(selection, wanted, opened, room)
     return selection
 
 
-def _fill(selection: Selection, wanted: set[Path], opened: set[Path], room: int) -> None:
-    """What was opened comes first, and then the smallest. A folder is taken whole or not at all."""
+def _add_data(selection: Selection, wanted: set[Path], opened: set[Path], room: int) -> None:
+    """Add data until `room` is used: opened files first, then the smallest. No folder is split."""
     outermost = [path for path in wanted if wanted.isdisjoint(path.parents)]
     listed = {path: _files_of(path) for path in outermost}
     contents = {path: files for path, (files, _) in listed.items()}
@@ -115,7 +118,7 @@ def _fill(selection: Selection, wanted: set[Path], opened: set[Path], room: int)
 
 
 def _files_of(path: Path) -> tuple[list[Path], bool]:
-    """The inputs in a folder, and whether they are all of it. It stops when they are too many."""
+    """The input files in a folder, and whether it has nothing else. Stops early at too many."""
     if not path.is_dir():
         return [path], False
     found: list[Path] = []
@@ -132,7 +135,7 @@ def _files_of(path: Path) -> tuple[list[Path], bool]:
 
 
 def _is_never_data(path: Path, top: Path) -> bool:
-    """An output, a pipe or socket, a cache, a run, or a library."""
+    """Whether the path is an output, a pipe or socket, a cache, a run, or a library."""
     if str(path) in accesses.written or not (os.path.isfile(path) or os.path.isdir(path)):
         return True
     folders = [each for each in (path, *path.parents) if each != top and each.is_relative_to(top)]
@@ -144,7 +147,7 @@ def _is_never_data(path: Path, top: Path) -> bool:
 
 
 def _top(root: Path, code: set[Path], names: set[str], opened: set[Path]) -> Path:
-    """The root, or a folder above it to which the code climbs for something that is there."""
+    """The highest folder in which the code uses a file: the root, or one above it."""
     levels = max((_levels_up(f) - len(f.relative_to(root).parts) for f in code), default=0)
     top = inner = root
     for folder in list(root.parents)[:-1][: max(0, min(levels, _MAX_LEVELS_UP))]:
@@ -160,7 +163,7 @@ def _top(root: Path, code: set[Path], names: set[str], opened: set[Path]) -> Pat
 
 
 def _levels_up(file: Path) -> int:
-    """At least as many as it climbs from itself."""
+    """An upper bound on the number of folders that the code goes up from its own path."""
     text = file.read_bytes() if file.suffix == ".py" else b""
     unknown = bool(_ANY_LEVEL_UP.search(text)) * len(file.parts)
     return unknown + sum(int(n or 0) + 1 for n in _LEVEL_UP.findall(text))
@@ -179,7 +182,7 @@ def _patterns(strings: set[str]) -> set[str]:
 
 
 def _named_in(folders: set[Path], names: set[str], patterns: set[str]) -> set[Path]:
-    """The entries that the code names, and that such a file names, as a scene does its meshes."""
+    """The entries that the code names, and those named in them, such as a scene's meshes."""
     entries = {folder / name for folder in folders for name in _listed(folder)}
     visible = {each for each in entries if not each.name.startswith(".")}
     found = {each for each in entries if each.name in names}

@@ -31,9 +31,9 @@ class Origin(BaseModel):
     folder: str
     whole_folders: list[str] = []
     not_copied: dict[str, tuple[int, int] | None] = {}
-    """What the code reads from the original, with a file's size and modification time."""
+    """What the code reads from the original folder. A file has its size and modification time."""
     not_frozen: list[str] = []
-    """The absolute paths of the user's modules that it imports from where they are."""
+    """The absolute paths of the user's modules that are imported from their original place."""
 
 
 def copy(run: Path, references: Iterable[str], texts: Iterable[str]) -> dict[str, str]:
@@ -79,7 +79,7 @@ def runs_of(references: Iterable[str]) -> set[Path]:
 
 
 def warnings(run: Path) -> list[str]:
-    """About each file that the run reads from outside itself."""
+    """A warning for each file that the run reads from outside its folder."""
     found: list[str] = []
     for name, origin in _origins(run).items():
         found += map(_not_frozen, origin.not_frozen)
@@ -118,7 +118,10 @@ def _not_frozen(path: str) -> str:
 
 @contextmanager
 def in_use(references: Iterable[str]) -> Iterator[None]:
-    """Link the originals into any run's copy that the references lie in, and explain their lack."""
+    """Link the original files into each run's copy that the references point into.
+
+    A ConfigError in the block gets advice about any original that is missing.
+    """
     runs = runs_of(references)
     with ExitStack() as stack:
         for run in runs:
@@ -138,7 +141,10 @@ def in_use(references: Iterable[str]) -> Iterator[None]:
 
 @contextmanager
 def linked(run: Path) -> Iterator[None]:
-    """The last process to leave removes the links, so that any tool can copy a run at rest."""
+    """Link the original files into the run's copy for the block.
+
+    The last process to leave removes the links, so that any tool can copy a run that is not in use.
+    """
     origins = _origins(run)
     with ExitStack() as stack:
         with suppress(OSError):  # A run may have no code of its own, or be read-only.
@@ -146,7 +152,7 @@ def linked(run: Path) -> Iterator[None]:
             stack.callback(os.close, lock)
             with suppress(OSError):  # Some network file systems lock no folders.
                 fcntl.flock(lock, fcntl.LOCK_SH)
-            stack.callback(_tidy_if_last, lock, origins)
+            stack.callback(_unlink_if_last_user, lock, origins)
             for name, origin in origins.items():
                 _link(run / name, origin)
         yield
@@ -170,7 +176,7 @@ def _copy(selection: source_files.Selection, target: Path) -> Origin:
             with suppress(PermissionError):
                 copied.chmod(0o755)
     return Origin(
-        folder=str(_lasting(selection)),
+        folder=str(_original_folder(selection)),
         not_frozen=sorted(map(str, selection.not_frozen)),
         whole_folders=sorted(str(each.relative_to(top)) for each in selection.whole_folders),
         not_copied={
@@ -179,8 +185,12 @@ def _copy(selection: source_files.Selection, target: Path) -> Origin:
     )
 
 
-def _lasting(selection: source_files.Selection) -> Path:
-    """The folder to find the rest in. Another run's copy has it only while it is in use."""
+def _original_folder(selection: source_files.Selection) -> Path:
+    """The folder in which the files that were not copied can be found later.
+
+    If the code came from another run's copy, that is the other run's original folder, because the
+    copy has links to them only while it is in use.
+    """
     for run in runs_of([f"{selection.top}/any.py:"]):
         for name, origin in reversed(_origins(run).items()):
             if selection.top.is_relative_to(run / name):
@@ -210,7 +220,7 @@ def _link(copy: Path, origin: Origin) -> None:
                     Path(parent, original.name).symlink_to(original)
 
 
-def _tidy_if_last(lock: int, origins: dict[str, Origin]) -> None:
+def _unlink_if_last_user(lock: int, origins: dict[str, Origin]) -> None:
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -252,7 +262,7 @@ def _is_a_copy(name: str) -> bool:
 
 
 def _origin_in_plans(run: Path) -> dict[str, Origin]:
-    """A run with no manifest copied only code. The plan of its first start says from where."""
+    """A run with no manifest copied only code. Its first plan.json says where that came from."""
     for plan in (run / "history" / "1" / PLAN, run / PLAN):
         with suppress(ConfigError):
             reference = str(atomic.read_json(plan, dict[str, object]).get("env"))

@@ -7,7 +7,7 @@ from harness.runs.summary import TrialSummary
 
 
 def progress(stop: Stop, result: dict[str, Any]) -> float:
-    """How far along the nearest rule is: 1 when one is met. A return counts only once reached."""
+    """Progress towards the nearest stop rule, from 0 to 1. A return or score gives only 0 or 1."""
     shares = [0.0]
     for limit, reached in (
         (stop.iterations, result["iterations"]),
@@ -23,7 +23,7 @@ def progress(stop: Stop, result: dict[str, Any]) -> float:
 
 
 def is_finished(trial: TrialSummary, stop: Stop, is_current: bool = True) -> bool:
-    """Without `is_current`, its returns are from an earlier task, and meet no rule."""
+    """If `is_current` is false, the trial's returns are from an earlier task, and do not count."""
     reached = vars(trial) | {"seconds": {"total": trial.seconds + 0.001}}
     if not is_current:
         reached |= {"return_mean": None, "score": None}

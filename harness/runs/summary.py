@@ -36,12 +36,12 @@ class TrialSummary:
     stopped_early: bool = False
     """Whether the scheduler ended it."""
     faults: int = 0
-    """How many it has recovered from."""
+    """How many faults it has recovered from."""
     verdict: str | None = None
     error: str | None = None
     warnings: list[str] = field(default_factory=list)
     task: int = 0
-    """The task of its returns: how many times resumes had changed the run's task by then."""
+    """The number of the task that its returns are from. Each change of task by a resume adds 1."""
 
     def update(self, result: dict[str, Any], task: int) -> None:
         """Take over the figures of an iteration's result. `task` is the task that it ran on."""
@@ -68,10 +68,10 @@ class Summary:
     framework: str
     status: Status = "running"
     trials: list[TrialSummary] = field(default_factory=list)
-    """Those that have started. When the run ends, all."""
+    """The trials that have started, or all of them once the run has ended."""
 
     def mark_killed(self) -> None:
-        """Say what a process that got no warning could not."""
+        """Mark the run as interrupted, which a killed process had no chance to do."""
         self.status = "interrupted"
         for trial in self.trials:
             if trial.status == "running":

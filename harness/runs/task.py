@@ -18,19 +18,22 @@ _CODE = (".py", ".pyc", ".so")
 
 
 def describe(experiment: Experiment) -> dict[str, Any]:
-    """By the path of each setting, as JSON."""
+    """The task's settings as JSON values, keyed by their paths."""
     env = experiment.env
     found = dict(leaves(env.args, ("env", "args")))
-    found |= {"env.source": _code(env.source), "env.action_mask": env.action_mask is not False}
+    found |= {
+        "env.source": _code_identity(env.source),
+        "env.action_mask": env.action_mask is not False,
+    }
     for name, block in experiment.blocks.items():
         found[f"policies.{name}.agents"] = block.agents
         found[f"policies.{name}.trainable"] = block.learns
-        found[f"policies.{name}.fixed"] = block.fixed and _code(block.fixed)
+        found[f"policies.{name}.fixed"] = block.fixed and _code_identity(block.fixed)
     return json.loads(atomic.as_json(found))
 
 
 def changed_data(before: Experiment, after: Experiment, run: Path) -> list[str]:
-    """The files of the run's copy that differ beside an environment loaded from elsewhere."""
+    """The run's data files that differ from those beside a newly named environment file."""
     old, new = (usercode.file_of(each.env.source) for each in (before, after))
     if not (old and new and old != new and old.is_relative_to(run / SOURCE)):
         return []
@@ -45,8 +48,8 @@ def changed_data(before: Experiment, after: Experiment, run: Path) -> list[str]:
     ]
 
 
-def _code(reference: str) -> str:
-    """By the content of all that it imports, as the same files may lie anywhere."""
+def _code_identity(reference: str) -> str:
+    """Identify code by a hash of all that it imports, so that moving it changes nothing."""
     file = usercode.file_of(reference := usercode.as_file(reference))
     if not (file and file.is_file()):
         return reference

@@ -23,7 +23,7 @@ _CHANGES, _STOPPED_EARLY = "changes.json", "stopped_early"
 
 @dataclass(frozen=True)
 class CheckpointInfo:
-    """A checkpoint that has been read and found whole."""
+    """A checkpoint that has been read and found valid."""
 
     path: Path
     iteration: int
@@ -33,7 +33,7 @@ class CheckpointInfo:
 
 @dataclass(frozen=True)
 class Change:
-    """What a resume changed after an iteration, in the ways that a checkpoint would overrule."""
+    """A change by a resume that must take precedence over checkpoints up to `iteration`."""
 
     iteration: int
     task: int
@@ -72,7 +72,7 @@ def task_of(iteration: int, changes: Sequence[Change]) -> int:
 
 
 def best_of(stored: Sequence[CheckpointInfo]) -> CheckpointInfo:
-    """Of the latest task, the highest score, and of equals the newest."""
+    """The checkpoint with the highest score on the latest task. The newest wins a tie."""
     return max(
         stored, key=lambda c: (c.task, -math.inf if c.score is None else c.score, c.iteration)
     )
@@ -140,7 +140,7 @@ class TrialDirectory:
         return rows
 
     def current_rows(self) -> list[dict[str, Any]]:
-        """Those of the latest task."""
+        """The results of the iterations on the latest task."""
         changes = self.changes()
         task = task_of(sys.maxsize, changes)
         return [row for row in self.rows() if task_of(row["iterations"], changes) == task]
@@ -151,7 +151,7 @@ class TrialDirectory:
         return line
 
     def create(self) -> None:
-        """Never the run's own folder: if that is gone, nothing must take its place."""
+        """Create the trial's folder, but never the run's: if that is gone, it must be noticed."""
         for folder in (self.path.parent, self.path):
             folder.mkdir(exist_ok=True)
 
@@ -177,7 +177,7 @@ class TrialDirectory:
     def checkpoints(
         self, verified: VerifiedCheckpoints | None = None
     ) -> tuple[list[CheckpointInfo], dict[Path, str]]:
-        """The whole ones, oldest first, and what is wrong with each of the others."""
+        """The valid checkpoints, oldest first, and what is wrong with each of the others."""
         valid, damaged, changes = [], {}, self.changes()
         verified = verified or VerifiedCheckpoints()
         for folder in sorted(self.path.glob("checkpoint_*")):
@@ -185,7 +185,7 @@ class TrialDirectory:
                 iteration, score = verified.read(folder)
                 valid.append(CheckpointInfo(folder, iteration, score, task_of(iteration, changes)))
             except checkpoint.Damaged as error:
-                # A run that is still going may just have retired it.
+                # A run that is still going may just have deleted it.
                 if folder.exists():
                     damaged[folder] = str(error)
         return sorted(valid, key=lambda stored: stored.iteration), damaged
@@ -193,7 +193,7 @@ class TrialDirectory:
     def save(
         self, snapshot: Snapshot, keep: int, verified: VerifiedCheckpoints | None = None
     ) -> list[CheckpointInfo]:
-        """Add a checkpoint in one step, then keep the newest whole ones and each task's best."""
+        """Add a checkpoint in one step, then keep the newest valid ones and each task's best."""
         verified = verified or VerifiedCheckpoints()
         draft, target = self.path / ".draft", self.path / f"checkpoint_{snapshot.iteration:06d}"
         try:
@@ -216,7 +216,7 @@ class TrialDirectory:
         return kept
 
     def rewind(self) -> tuple[list[CheckpointInfo], list[str]]:
-        """Set aside the damaged checkpoints, and the metrics past the newest whole one."""
+        """Set aside the damaged checkpoints, and the metrics past the newest valid one."""
         valid, damaged = self.checkpoints()
         for folder in damaged:
             self._set_aside(folder)
@@ -234,7 +234,7 @@ class TrialDirectory:
         return valid, list(damaged.values())
 
     def _lines(self) -> list[tuple[bytes, dict[str, Any] | None]]:
-        """Each line of result.json, and its result if it is whole."""
+        """Each line of result.json, and its result if the line is complete."""
         file, lines = self.path / RESULTS, []
         for line in file.read_bytes().splitlines() if file.exists() else ():
             try:

@@ -1,1 +1,1 @@
-"""A checked study in, a private Ray cluster and a Tune experiment out."""
+"""Checks a study, starts or joins Ray, and trains the study's trials with Tune."""

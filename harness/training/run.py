@@ -48,7 +48,7 @@ def train(study: Study, out: Location | None, listener: RunListener) -> tuple[Pa
         if bucket:
             bucket.check_unused()
             held.enter_context(bucket.held())
-            bucket.check_unused()  # Now that nobody else can be starting there.
+            bucket.check_unused()  # Check again, now that we hold the lease.
         elif folder:
             check_unused(folder)
         held.enter_context(sources.in_use(study.references()))
@@ -58,11 +58,11 @@ def train(study: Study, out: Location | None, listener: RunListener) -> tuple[Pa
         signals.defer_first = True
         run = RunDirectory.create(study.experiment.name, folder)
         held.enter_context(run.held())
-        return _carry_out(prepared, RunRecorder(prepared, run, listener, bucket), signals, bucket)
+        return _run_to_end(prepared, RunRecorder(prepared, run, listener, bucket), signals, bucket)
 
 
 def places_for(studies: Sequence[Study], out: str | None) -> list[str | None]:
-    """Several experiments share `out`: each gets a folder there, by its name."""
+    """A folder under `out` for each of several experiments, named after the experiment."""
     if out is None:
         return [None] * len(studies)
     names = [folder_name(study.experiment.name) for study in studies]
@@ -84,7 +84,7 @@ def resume(
                 RunDirectory.create(bucket.address.rpartition("/")[2], None).path
             )
         locks.enter_context(StoredRun.open(location).directory.held())
-        stored = StoredRun.open(location)  # Now that nobody else can be changing it.
+        stored = StoredRun.open(location)  # Read it again, now that we hold the lock.
         study, fallback_study = resuming.study_of(stored, overrides)
         revision = resuming.revision_of(stored, study, overrides)
         resuming.refuse_to_start_over(stored, study, revision)
@@ -113,7 +113,7 @@ def resume(
                 recorder.take_over(stored.summary, revision)
             except OSError as error:
                 raise _unwritable(stored.directory, error) from None
-            return _carry_out(prepared, recorder, signals, bucket)
+            return _run_to_end(prepared, recorder, signals, bucket)
 
 
 @contextmanager
@@ -126,7 +126,7 @@ def _session(study: Study) -> Iterator[tuple[Signals, ExitStack]]:
         except KeyboardInterrupt:
             raise Interrupted(signals.received or signal.SIGINT) from None
         finally:
-            usercode.forget_all_but(())  # The next run may be of the same files, edited.
+            usercode.forget_all_but(())  # The next run may use edited versions of these files.
 
 
 def _variables(study: Study) -> dict[str, str]:
@@ -135,13 +135,13 @@ def _variables(study: Study) -> dict[str, str]:
     return ours | backends.ENVIRONMENT[experiment.framework] | tracking.environment(experiment)
 
 
-def _carry_out(
+def _run_to_end(
     prepared: Prepared, recorder: RunRecorder, signals: Signals, bucket: S3Mirror | None
 ) -> tuple[Path, Summary]:
     is_abrupt = False
     failure: HarnessError | None = None
     try:
-        _write_down(prepared, recorder)
+        _write_inputs(prepared, recorder)
         if recorder.unfinished and not signals.received:
             _fit(prepared, recorder, signals)
     except KeyboardInterrupt:
@@ -161,18 +161,18 @@ def _carry_out(
         failure = failure or _unwritable(recorder.run, error)
     run = recorder.run
     if not is_abrupt:
-        _report(recorder)
+        _write_report(recorder)
     if not recorder.finish_mirror():
-        lack = TrialError(f"The bucket lacks a part of the run. It is in {run.path}")
-        failure, bucket = failure or recorder.failure or lack, None
+        incomplete = TrialError(f"The bucket lacks a part of the run. It is in {run.path}")
+        failure, bucket = failure or recorder.failure or incomplete, None
     recorder.listener.on_end(recorder.summary, run.path)
 
-    way_on = f"To continue: {resume_command(bucket.address if bucket else run.path)}"
+    resume_hint = f"To continue: {resume_command(bucket.address if bucket else run.path)}"
     if failure:
         kind = next(k for k in (HardwareError, ConfigError, TrialError) if isinstance(failure, k))
-        raise kind(f"{failure}\nWhat was saved before is intact. {way_on}")
+        raise kind(f"{failure}\nWhat was saved before is intact. {resume_hint}")
     if recorder.summary.status == "interrupted":
-        raise Interrupted(signals.received or signal.SIGINT, way_on)
+        raise Interrupted(signals.received or signal.SIGINT, resume_hint)
     if recorder.summary.status == "failed":
         raise TrialError(f"{_failures(recorder.summary)}\nThe full logs are in {run.logs}")
     return run.path, recorder.summary
@@ -182,8 +182,8 @@ def _unwritable(run: RunDirectory, error: OSError) -> TrialError:
     return TrialError(f"Cannot write to {run.path}: {error.strerror or error}.")
 
 
-def _write_down(prepared: Prepared, recorder: RunRecorder) -> None:
-    """Make the run self-contained."""
+def _write_inputs(prepared: Prepared, recorder: RunRecorder) -> None:
+    """Write the settings, plan, code and initial weights, so that the run is self-contained."""
     run, study = recorder.run, prepared.study
     description = prepared.describe()
     recorder.save_summary()
@@ -217,7 +217,7 @@ def _fit(prepared: Prepared, recorder: RunRecorder, signals: Signals) -> None:
             tuner.fit(prepared, recorder, signals, temp)
 
 
-def _report(recorder: RunRecorder) -> None:
+def _write_report(recorder: RunRecorder) -> None:
     try:
         with usercode.importing_quickly():
             from harness.reporting import page

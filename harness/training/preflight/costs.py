@@ -21,9 +21,10 @@ _FLOAT = 4
 _SCALARS_IN_A_ROW = 7
 """The reward, log-probability, two values, advantage, target, and flags."""
 _COPIES_OF_A_ROW = 2
-"""In the runner's buffer, and sorted into the batch."""
+"""One in the runner's buffer, and one in the train batch."""
 _COPIES_IN_THE_LEARNER, _COPIES_ON_THE_HOST = 4, 4
-"""A weight, its gradient and Adam's two moments; a runner's copy, and a snapshot's three."""
+"""The learner holds a weight, its gradient and Adam's two moments. The host holds a runner's copy
+of the weight, and a snapshot of the weight and both moments."""
 _HEADROOM = 0.5
 """The share of the memory that suggested settings may take, as the estimate is low."""
 
@@ -43,7 +44,7 @@ class PolicyCost:
 class Cost:
     policies: dict[str, PolicyCost]
     environments: int
-    """The bytes of all the trial's copies. 0 if they are few, and were not measured."""
+    """The bytes of all the trial's environments, or 0 if they are too few to have been measured."""
     footprint: Footprint
 
 
@@ -79,7 +80,7 @@ def cost_of(experiment: Experiment, layout: EnvLayout, plan: TrialPlan) -> Cost:
 def refuse_excess(
     experiment: Experiment, layout: EnvLayout, plan: TrialPlan, room: Footprint
 ) -> None:
-    """`room` is what one trial can have, with 0 for a GPU that tells no figure."""
+    """Raise if a trial needs more memory than `room`, whose GPU part is 0 if it is unknown."""
     cost = cost_of(experiment, layout, plan)
     if _load(cost.footprint, room) <= 1:
         return
@@ -94,7 +95,9 @@ def refuse_excess(
     ]
     parts += [f"the environments take {size_text(cost.environments)}"] * bool(cost.environments)
     values = _settings_that_fit(experiment, layout, plan, room)
-    sets = (f"--set {shlex.quote(f'{path}={_typed(value)}')}" for path, value in values.items())
+    sets = (
+        f"--set {shlex.quote(f'{path}={_as_argument(value)}')}" for path, value in values.items()
+    )
     fix = " ".join(sets) or "make the observations smaller, or free some memory"
     if not is_host and plan.gpu_memory:
         fix += ", or raise resources.gpus_per_trial"
@@ -108,7 +111,7 @@ def _total(cost: PolicyCost) -> int:
     return cost.batch_memory + cost.network_memory
 
 
-def _typed(value: Any) -> str:
+def _as_argument(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
@@ -119,7 +122,7 @@ def _load(footprint: Footprint, room: Footprint) -> float:
 def _settings_that_fit(
     experiment: Experiment, layout: EnvLayout, plan: TrialPlan, room: Footprint
 ) -> dict[str, Any]:
-    """Halve whichever setting saves the most, again and again. Empty if none is enough."""
+    """Repeatedly halve the setting that saves the most memory. Empty if the trial never fits."""
     written = Document(experiment.model_dump(by_alias=True, exclude_unset=True))
 
     def changed(values: dict[str, Any]) -> Experiment:

@@ -35,19 +35,19 @@ class Prepared:
     plan: Plan
     hooks: dict[str, str]
     notes: list[str]
-    """About the experiment."""
+    """Warnings about the experiment."""
     warnings: list[str]
-    """About the machine and the plan."""
+    """Warnings about the machine and the plan."""
     initial: Snapshot | None = None
-    """What `init_from` gives."""
+    """The weights that `init_from` names."""
     listening: str | None = None
     """The URL for an external environment's clients."""
     footprint: Footprint = field(default_factory=Footprint)
-    """The largest trial's."""
+    """The memory that the largest trial needs."""
     run: Path | None = None
     """The run's folder, once it holds the code."""
     moved: dict[str, str] = field(default_factory=dict)
-    """What each reference to the user's code is called there."""
+    """For each reference to the user's code, the reference to its copy in the run."""
     _layouts: dict[tuple[str, str], EnvLayout] = field(default_factory=dict)
 
     def spec_for(self, trial: Trial) -> TrialSpec:
@@ -57,7 +57,7 @@ class Prepared:
     def layout_for(self, experiment: Experiment, sampler: str) -> EnvLayout:
         key = repr(experiment.model_dump(include={"env", "policies", "model"})), sampler
         if key not in self._layouts:
-            if self.run:  # Optuna or PBT has come to new settings during the run.
+            if self.run:  # Optuna or PBT has chosen new settings during the run.
                 experiment = sources.relocated(experiment, self.moved, self.run)
                 usercode.forget_all_but(str(self.run / each) for each in self.moved.values())
             layout = self._layouts[key] = probe_env(experiment)
@@ -94,10 +94,10 @@ class Prepared:
         inventory = self.inventory
         if inventory.nodes:
             nodes = [n if inventory.gpus else replace(n, cards=0) for n in remote.nodes()]
-            cards = sum(node.cards for node in nodes)
-            if inventory.gpus and not cards:
-                return  # It never falls back to the CPU. The watchdog takes it from here.
-            cores, gpus = sum(node.cores for node in nodes), (inventory.gpus * cards)[:cards]
+            num_gpus = sum(node.cards for node in nodes)
+            if inventory.gpus and not num_gpus:
+                return  # Never fall back to the CPU. The watchdog reports the missing GPU.
+            cores, gpus = sum(node.cores for node in nodes), (inventory.gpus * num_gpus)[:num_gpus]
             inventory = replace(inventory, nodes=tuple(nodes), cores=cores, gpus=gpus)
         elif not self.study.extremes:
             return

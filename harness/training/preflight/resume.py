@@ -1,4 +1,4 @@
-"""What a stored run becomes on this machine, and which changes it cannot take."""
+"""Works out a resumed run's settings, and refuses changes that its checkpoints would not fit."""
 
 import os
 import shlex
@@ -19,21 +19,21 @@ from harness.runs.summary import TrialSummary
 from harness.training.preflight.prepare import Prepared
 from harness.training.preflight.warm_start import FREE_TO_CHANGE
 
-_OF_THE_MACHINE = ("gpus_per_trial", "env_runners", "learner_threads")
+_MACHINE_SETTINGS = ("gpus_per_trial", "env_runners", "learner_threads")
 
 
 @dataclass(frozen=True)
 class Revision:
-    """What a resume changes that the checkpoints would otherwise overrule."""
+    """The changes of a resume that must take precedence over what the checkpoints hold."""
 
     task: list[str] = field(default_factory=list)
-    """The settings that make the returns of before unlike those to come."""
+    """The changed settings that make earlier returns incomparable with later ones."""
     kl_coeffs: list[str] = field(default_factory=list)
     """The policies whose KL weight is set. The empty name stands for all."""
 
 
 def study_of(run: StoredRun, overrides: Sequence[str]) -> tuple[Study, Study | None]:
-    """The run's study, and the same with fewer demands, for a machine that cannot meet those."""
+    """The run's study, and a fallback without its resource requests, if it made any."""
     document = run.document()
     study, before = expand(document, overrides), run.study()
     if changes := list(dict.fromkeys(_breaking_changes(before, study))):
@@ -42,7 +42,7 @@ def study_of(run: StoredRun, overrides: Sequence[str]) -> tuple[Study, Study | N
             "Train anew, with init_from if the models stay the same."
         )
     fallback_study = expand(
-        document.without(("resources", key) for key in _OF_THE_MACHINE), overrides
+        document.without(("resources", key) for key in _MACHINE_SETTINGS), overrides
     )
     return (
         study,
@@ -54,7 +54,7 @@ def study_of(run: StoredRun, overrides: Sequence[str]) -> tuple[Study, Study | N
 
 def revision_of(run: StoredRun, study: Study, overrides: Sequence[str]) -> Revision:
     before, after = run.study().experiment, study.experiment
-    # The plan also knows of an edit to the run's own files.
+    # Comparing with the stored plan also detects an edit to the run's own files.
     was, now = run.plan.get("task") or task.describe(before), task.describe(after)
     repointed = {key for key, path in run.plan.get("data", {}).items() if not os.path.exists(path)}
     changed = sorted(k for k in (was.keys() | now.keys()) - repointed if was.get(k) != now.get(k))
@@ -87,7 +87,7 @@ def unfinished(run: StoredRun, study: Study, revision: Revision) -> set[str]:
 
 
 def refuse_to_start_over(run: StoredRun, study: Study, revision: Revision) -> None:
-    """A trial that has lost its checkpoints would start again, over its own results."""
+    """Raise if a trial has lost its checkpoints: it would start again and discard its results."""
     every, names = run.study().experiment.checkpoint.every, unfinished(run, study, revision)
     for entry in (each for each in run.summary.trials if each.id in names):
         folder = run.directory.trial(entry.id)
@@ -113,7 +113,7 @@ def _no_checkpoint(run: StoredRun, entry: TrialSummary, rows: int, damaged: list
 
 
 def check_checkpoints(run: StoredRun, prepared: Prepared) -> None:
-    """An environment may have other spaces here, or with other arguments."""
+    """Check that the checkpoints fit the spaces, which a new machine or argument may change."""
     for entry in run.summary.trials:
         valid, _ = run.directory.trial(entry.id).checkpoints()
         if not (stored := valid and checkpoint.read(valid[-1].path).metadata.get("layout")):
@@ -140,15 +140,17 @@ def _breaking_changes(before: Study, after: Study) -> Iterator[str]:
         ]
         return
     for old, new in zip(before.trials, after.trials, strict=False):
-        facts = _facts_of(new.experiment)
+        settings = _fixed_settings(new.experiment)
         yield from (
-            key for key, value in _facts_of(old.experiment).items() if facts.get(key) != value
+            key
+            for key, value in _fixed_settings(old.experiment).items()
+            if settings.get(key) != value
         )
 
 
-def _facts_of(experiment: Experiment) -> dict[str, Any]:
+def _fixed_settings(experiment: Experiment) -> dict[str, Any]:
     names = validation.with_networks(experiment)
-    facts: dict[str, Any] = {
+    settings: dict[str, Any] = {
         "algorithm": experiment.algorithm,
         "framework": experiment.framework,
         "env.normalize": experiment.env.normalize,
@@ -158,7 +160,7 @@ def _facts_of(experiment: Experiment) -> dict[str, Any]:
         "init_from": [experiment.origin_of(name) for name in names],
     }
     models = [experiment.settings_of(name).model for name in names]
-    facts["model.custom"] = [bool(model.custom) for model in models]
+    settings["model.custom"] = [bool(model.custom) for model in models]
     for key in Model.model_fields.keys() - FREE_TO_CHANGE:
-        facts[f"model.{key}"] = [getattr(model, key) for model in models]
-    return facts
+        settings[f"model.{key}"] = [getattr(model, key) for model in models]
+    return settings

@@ -1,4 +1,4 @@
-"""Says where the checks are stuck, if they take long."""
+"""Reports where the checks before training are stuck, if they take long."""
 
 import sys
 import threading

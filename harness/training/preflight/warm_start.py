@@ -14,9 +14,9 @@ from harness.runs.checkpoint import Snapshot
 from harness.runs.reader import open_checkpoint
 
 INITIAL = "initial"
-"""The folder of a run that holds what it started from."""
+"""The folder in a run that holds the weights that it started from."""
 FREE_TO_CHANGE = {"max_seq_len", "custom", "custom_model_config"}
-"""Settings of `model` that need not touch the weights."""
+"""Settings of `model` that may change without changing the shapes of the weights."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class _SourceCheckpoint:
     location: str
     snapshot: Snapshot
     experiment: Experiment | None
-    """None for a checkpoint that lies in no run."""
+    """None for a checkpoint that is outside any run."""
 
     def policy_for(self, experiment: Experiment, name: str) -> str:
         names = sorted(self.snapshot.policies.keys() - {STATE})
@@ -39,20 +39,24 @@ class _SourceCheckpoint:
 
 class WarmStart:
     def __init__(self) -> None:
-        self._donors: dict[str, _SourceCheckpoint] = {}
+        self._sources: dict[str, _SourceCheckpoint] = {}
         self.notes: list[str] = []
 
     def with_their_models(self, study: Study) -> Study:
-        """Give each such policy the model that it was trained with."""
+        """Give each policy that has `init_from` the model settings that it was trained with."""
         experiment, values = study.experiment, {}
         for name in validation.with_networks(experiment):
-            donor = self._donor(experiment, name)
-            if donor is None or donor.experiment is None:
+            source = self._source_of(experiment, name)
+            if source is None or source.experiment is None:
                 continue
             if experiment.policies == "per_agent":
-                theirs = donor.experiment.settings_of(min(donor.snapshot.policies.keys() - {STATE}))
+                theirs = source.experiment.settings_of(
+                    min(source.snapshot.policies.keys() - {STATE})
+                )
             else:
-                theirs = donor.experiment.settings_of(donor.policy_for(experiment, name or SHARED))
+                theirs = source.experiment.settings_of(
+                    source.policy_for(experiment, name or SHARED)
+                )
             block = experiment.blocks.get(name)
             written = set(block.model.model_fields_set if block else ())
             if not (block and block.init_from):
@@ -68,7 +72,7 @@ class WarmStart:
                     values[path] = value
                 elif key not in FREE_TO_CHANGE:
                     raise ConfigError(
-                        f"{path} must be {value} to start from {donor.location}, which was "
+                        f"{path} must be {value} to start from {source.location}, which was "
                         "trained so. Leave it out, and it is taken from there."
                     )
         return study.with_values(values, "init_from") if values else study
@@ -77,20 +81,20 @@ class WarmStart:
         """The weights and normalisers to start with, under this experiment's names."""
         parts: dict[str, Any] = {}
         for name, policy in layout.policies.items():
-            if (donor := self._donor(experiment, name)) is None:
+            if (source := self._source_of(experiment, name)) is None:
                 continue
-            source, snapshot = donor.policy_for(experiment, name), donor.snapshot
-            theirs = snapshot.policies[source]
+            their_name, snapshot = source.policy_for(experiment, name), source.snapshot
+            theirs = snapshot.policies[their_name]
             for setting, needed, has in (
                 ("framework", snapshot.framework, experiment.framework),
                 ("env.normalize", "normalizer" in theirs, experiment.env.normalize),
             ):
                 if needed != has:
                     raise ConfigError(
-                        f"{setting} must be {str(needed).lower()} to start from {donor.location}."
+                        f"{setting} must be {str(needed).lower()} to start from {source.location}."
                     )
             if stored := snapshot.metadata.get("layout"):
-                self.notes += check_compatible(stored["policies"][source], name, policy)
+                self.notes += check_compatible(stored["policies"][their_name], name, policy)
             parts[name] = {
                 part: theirs[part] for part in ("weights", "normalizer") if part in theirs
             }
@@ -98,23 +102,23 @@ class WarmStart:
                 parts[STATE] = snapshot.policies[STATE]
         return Snapshot(experiment.framework, 0, {}, parts) if parts else None
 
-    def _donor(self, experiment: Experiment, policy: str) -> _SourceCheckpoint | None:
+    def _source_of(self, experiment: Experiment, policy: str) -> _SourceCheckpoint | None:
         location = experiment.origin_of(policy)
-        if location and location not in self._donors:
+        if location and location not in self._sources:
             path = Path(location)
             if (path / checkpoint.METADATA).exists() and path.parent.parent.name != "tune":
-                self._donors[location] = _SourceCheckpoint(location, checkpoint.read(path), None)
+                self._sources[location] = _SourceCheckpoint(location, checkpoint.read(path), None)
             else:
                 run, name, stored = open_checkpoint(location)
                 snapshot = checkpoint.read(stored.path)
                 theirs = run.experiment_of(name, snapshot.metadata.get("params"))
-                self._donors[location] = _SourceCheckpoint(location, snapshot, theirs)
+                self._sources[location] = _SourceCheckpoint(location, snapshot, theirs)
                 self.notes += run.warnings
-        return self._donors[location] if location else None
+        return self._sources[location] if location else None
 
 
 def pointing_at_the_copy(tree: dict[str, Any]) -> dict[str, Any]:
-    """A run's settings, with each `init_from` turned to the run's own copy."""
+    """A run's settings, with each `init_from` pointing at the run's own copy."""
     blocks = tree["policies"].values() if isinstance(tree["policies"], dict) else ()
     for block in (tree, *blocks):
         block.pop("init_policy", None)

@@ -1,7 +1,7 @@
 """Tune's TensorBoard logger and our progress.csv, writing straight to the run directory.
 
-result.json is the record. After a kill these files may be ahead of it, so each start of a trial
-writes them anew.
+result.json is the authoritative copy. After a kill these files may be ahead of it, so they are
+rewritten from it whenever a trial starts.
 """
 
 import sys
@@ -17,11 +17,11 @@ from harness.training.tune.recorder import RunRecorder
 from harness.training.tune.schedulers import name_of
 from harness.training.tune.searcher import NotPickled
 
-_DERIVED = ("events.out.tfevents.*", "error.txt", "error.pkl")
+_STALE_FILES = ("events.out.tfevents.*", "error.txt", "error.pkl")
 
 
-class _InTheRun:
-    """A trial as the loggers see it. Tune's own would have them write in a temporary folder."""
+class _LoggedTrial:
+    """Stands in for Tune's trial, whose path would send the loggers to a temporary folder."""
 
     checkpoint = None
 
@@ -36,36 +36,42 @@ class _InTheRun:
 
 class Loggers(NotPickled, tune.Callback):
     def __init__(self, recorder: RunRecorder) -> None:
-        self._recorder, self._open, self._board = recorder, dict[str, _InTheRun](), _board()
+        self._recorder, self._open, self._tensorboard = (
+            recorder,
+            dict[str, _LoggedTrial](),
+            _tensorboard_logger(),
+        )
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         if trial.trial_id in self._open:
             return
-        ours = self._open[trial.trial_id] = _InTheRun(trial, self._recorder.run)
-        with suppress(OSError):  # The ledger reports a full disk.
-            for file in (file for each in _DERIVED for file in ours.folder.path.glob(each)):
+        logged = self._open[trial.trial_id] = _LoggedTrial(trial, self._recorder.run)
+        with suppress(OSError):  # The recorder reports a full disk.
+            for file in (file for each in _STALE_FILES for file in logged.folder.path.glob(each)):
                 file.unlink()
-            ours.init_local_path()
-            logger.JsonLoggerCallback().update_config(ours, trial.config)
+            logged.init_local_path()
+            logger.JsonLoggerCallback().update_config(logged, trial.config)
             self._recorder.run.check_room()
-            ours.table.rewrite()
-            for row in ours.folder.rows():
-                self._board.log_trial_result(iteration, ours, row)
+            logged.table.rewrite()
+            for row in logged.folder.rows():
+                self._tensorboard.log_trial_result(iteration, logged, row)
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any
     ) -> None:
-        ours = self._open[trial.trial_id]
+        logged = self._open[trial.trial_id]
         with suppress(OSError):
             self._recorder.run.check_room()
-            if ours.folder == self._recorder.run.trial(name_of(trial)):  # Or the run has moved.
-                ours.table.add(result)
-                self._board.log_trial_result(iteration, ours, result)
+            if logged.folder == self._recorder.run.trial(
+                name_of(trial)
+            ):  # Not if the run has moved.
+                logged.table.add(result)
+                self._tensorboard.log_trial_result(iteration, logged, result)
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        if ours := self._open.pop(trial.trial_id, None):
+        if logged := self._open.pop(trial.trial_id, None):
             with suppress(OSError):
-                self._board.log_trial_end(ours)
+                self._tensorboard.log_trial_end(logged)
 
     on_trial_error = on_trial_complete
 
@@ -74,8 +80,8 @@ class Loggers(NotPickled, tune.Callback):
             self.on_trial_complete(0, trials, trial)
 
 
-def _board() -> Any:
-    """tensorboardX would spend seconds importing PyTorch, only to know a tensor if it met one."""
+def _tensorboard_logger() -> Any:
+    """Create the TensorBoard logger without letting it spend seconds on importing PyTorch."""
     if "torch" not in sys.modules:
         sys.modules["torch"] = None  # type: ignore[assignment]
         try:

@@ -17,18 +17,20 @@ from harness.hardware.gpu_monitor import GpuMonitor
 from harness.runs.checkpoint import Snapshot
 from harness.runs.stopping import progress
 
-_TUNES_OWN = {*AUTO_RESULT_KEYS, "config", "training_iteration", "trial_id"}
+_TUNE_RESULT_KEYS = {*AUTO_RESULT_KEYS, "config", "training_iteration", "trial_id"}
 _GPU_IS_FULL = ["CUDA out of memory", "CUDA error: out of memory", "CUDA_ERROR_OUT_OF_MEMORY"]
 _GPU_IS_FULL += ["_STATUS_ALLOC_FAILED", "OOM when allocating", "Dst tensor is not initialized"]
 _GPU_IS_FULL += ["failed to allocate memory"]
 _HOST_IS_FULL = ["by allocator cpu", "by allocator mklcpu", "task:0/device:CPU:0}}"]
-"""TensorFlow has the same words for the host's memory."""
+"""Signs that the error is about the host's memory, for which TensorFlow uses the same words."""
 
 
 class Trainable(tune.Trainable):
     def configure(self, spec: TrialSpec, start: Snapshot | None, config: dict[str, Any]) -> None:
-        """Called before the first step, and when PBT replaces the trial: Tune's config has room
-        only for the searched values."""
+        """Give the trial its settings and weights, as Tune's config holds only the searched values.
+
+        The driver calls this before the first step, and again when PBT replaces the trial.
+        """
         usercode.unblock_signals()
         self.cleanup()
         self._spec, self._start, self.config = spec, start, config
@@ -53,7 +55,9 @@ class Trainable(tune.Trainable):
             with activity.doing(lambda: "building its models and starting its runners"):
                 algorithm = self._algorithm
             started = clock.now()
-            result = {key: v for key, v in algorithm.train().items() if key not in _TUNES_OWN}
+            result = {
+                key: v for key, v in algorithm.train().items() if key not in _TUNE_RESULT_KEYS
+            }
         except (Exception, SystemExit) as error:
             if is_sigterm(error):
                 raise
@@ -88,9 +92,9 @@ class Trainable(tune.Trainable):
 
 def failure(error: BaseException, spec: TrialSpec) -> str:
     text = explain(error)
-    said = f"{error} {text}"
-    is_full = any(sign in said for sign in _GPU_IS_FULL)
-    if not (spec.plan.gpus and is_full) or any(sign in said for sign in _HOST_IS_FULL):
+    message = f"{error} {text}"
+    is_full = any(sign in message for sign in _GPU_IS_FULL)
+    if not (spec.plan.gpus and is_full) or any(sign in message for sign in _HOST_IS_FULL):
         return text
     experiment = spec.experiment
     sizes = {experiment.settings_of(name).training.minibatch_size for name in spec.layout.policies}
