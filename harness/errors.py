@@ -56,7 +56,7 @@ def explain(error: BaseException) -> str:
     for cause in chain:
         if isinstance(cause, HarnessError):
             return str(cause)
-        frames = [f for f in traceback.extract_tb(cause.__traceback__) if is_users(f.filename)]
+        frames = [f for f in traceback.extract_tb(cause.__traceback__) if is_user_code(f.filename)]
         if frames:
             lines = ["Traceback (your frames):\n", *traceback.format_list(frames)]
             return "".join(lines + traceback.format_exception_only(cause)).rstrip()
@@ -66,11 +66,11 @@ def explain(error: BaseException) -> str:
 def location_of(thread: int) -> str | None:
     """The innermost line of user code that a thread is running, if any."""
     stack = traceback.extract_stack(sys._current_frames()[thread])
-    frame = next((each for each in reversed(stack) if is_users(each.filename)), None)
+    frame = next((each for each in reversed(stack) if is_user_code(each.filename)), None)
     return frame and f"{frame.name}() at {frame.filename}:{frame.lineno}"
 
 
-def is_users(filename: str) -> bool:
+def is_user_code(filename: str) -> bool:
     """Whether a file is user code: not ours, Python's, Ray's or a framework's."""
     path = Path(filename)
     if not path.is_absolute() or path.is_relative_to(_HARNESS_FOLDER):

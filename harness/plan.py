@@ -20,8 +20,8 @@ MEMORY_PER_PROCESS = GIB
 """About what a process needs once it has imported RLlib and a framework."""
 GPU_CONTEXT = GIB // 2
 """What CUDA takes for each process, outside the framework's own limit."""
-SMALLEST_STORE, LARGEST_STORE = 128 << 20, 8 * GIB
-SHORTEST_FRAGMENT = 100
+MIN_OBJECT_STORE, MAX_OBJECT_STORE = 128 << 20, 8 * GIB
+MIN_FRAGMENT_LENGTH = 100
 """The fewest steps per environment and iteration. Shorter fragments rely more on bootstrapping."""
 MAX_RUNNERS, MAX_ENVS, MAX_THREADS = 16, 8, 8
 
@@ -120,8 +120,8 @@ def make_plan(
         learner_cpus = cores - runners
         if learner_nodes := _learner_nodes(inventory):
             # A learner's cores must all be on one node, whose other cores any trial may be using.
-            most_gpus = max(node.cards for node in learner_nodes)
-            learners_per_node = most_gpus * math.floor(1 / gpus) if gpus else at_once
+            max_gpus = max(node.cards for node in learner_nodes)
+            learners_per_node = max_gpus * math.floor(1 / gpus) if gpus else at_once
             room = min(node.cores for node in learner_nodes) // min(at_once, learners_per_node)
             threads = learner_cpus = max(1, min(learner_cpus, room, MAX_THREADS))
         threads, why_threads = _threads(experiment, inventory, threads)
@@ -293,7 +293,7 @@ def _runners(experiment: Experiment, cores: int, processes: int) -> tuple[int, s
         f"the trial has {cores} cores, and the learner takes one": cores - 1,
         "memory holds no more": processes - 1,
         "more would cut trajectories short": batch
-        // SHORTEST_FRAGMENT
+        // MIN_FRAGMENT_LENGTH
         // (1 if envs == "auto" else envs),
         "more gain little": MAX_RUNNERS,
     }
@@ -321,7 +321,7 @@ def _envs(experiment: Experiment, sampler: Sampler, runners: int) -> tuple[int, 
         return max(n for n in fitting[:most] if sampler == "columnar" or batch % n == 0)
 
     if asked == "auto":
-        count = largest_up_to(max(1, min(MAX_ENVS, steps // SHORTEST_FRAGMENT)))
+        count = largest_up_to(max(1, min(MAX_ENVS, steps // MIN_FRAGMENT_LENGTH)))
         return count, f"they share each forward pass, and get {steps // count} steps an iteration"
     if (count := largest_up_to(asked)) != asked:
         raise ConfigError(
@@ -332,16 +332,16 @@ def _envs(experiment: Experiment, sampler: Sampler, runners: int) -> tuple[int, 
 
 def object_store(inventory: Inventory) -> tuple[int, str]:
     """Its size in bytes, and why."""
-    wanted = max(SMALLEST_STORE, min(LARGEST_STORE, inventory.memory // 5))
+    wanted = max(MIN_OBJECT_STORE, min(MAX_OBJECT_STORE, inventory.memory // 5))
     room = int(0.8 * inventory.shared_memory)
-    if room < SMALLEST_STORE:
+    if room < MIN_OBJECT_STORE:
         return wanted, (
             f"on disk, which is slow: shared memory has only {inventory.shared_memory >> 20} MiB "
             "(in Docker, raise shm_size)"
         )
     if room < wanted:
         return room, "four fifths of the free shared memory"
-    return wanted, f"a fifth of the free memory, up to {LARGEST_STORE // GIB} GiB"
+    return wanted, f"a fifth of the free memory, up to {MAX_OBJECT_STORE // GIB} GiB"
 
 
 def size_text(size: int) -> str:

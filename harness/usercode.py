@@ -42,7 +42,7 @@ class _PathFinder(importlib.machinery.PathFinder):
         return None if fullname in _FRAMEWORKS and spec and spec.origin is None else spec
 
 
-def hide_namesakes() -> None:
+def hide_shadowing_folders() -> None:
     """Keep a folder called `torch` from passing for the framework, in libraries that try both."""
     stock = importlib.machinery.PathFinder
     specs = filter(None, map(stock.find_spec, _FRAMEWORKS))
@@ -91,7 +91,7 @@ def load(reference: str, setting: str) -> Any:
 
 def load_module(location: str, setting: str) -> ModuleType:
     """Import `file.py`, or a module by its name."""
-    with blamed_on(f"{setting}: importing {location} failed."), importing_quickly():
+    with user_code_errors(f"{setting}: importing {location} failed."), importing_quickly():
         if location.endswith(".py"):
             return _import_file(Path(location), setting)
         return import_module(location, setting)
@@ -177,7 +177,7 @@ def _add_root(root: Path, *, is_preferred: bool = False) -> None:
     if str(root) not in sys.path:
         sys.path.insert(_import_path_index(root) if is_preferred else len(sys.path), str(root))
         _added_roots.add(root)
-        hide_namesakes()
+        hide_shadowing_folders()
 
 
 def _import_path_index(root: Path) -> int:
@@ -195,7 +195,7 @@ def _import_path_index(root: Path) -> int:
 
 
 @contextmanager
-def blamed_on(headline: str) -> Iterator[None]:
+def user_code_errors(headline: str) -> Iterator[None]:
     """Turn an exception in the user's code into an error that shows their frames."""
     try:
         yield

@@ -11,11 +11,11 @@ from harness.plan import GIB, make_plan
 from tests.support import experiment
 
 
-def plan_for(cores=8, cards=0, trials=1, hooks=None, memory=32, shared=8, **settings):
+def plan_for(cores=8, gpus=0, trials=1, hooks=None, memory=32, shared=8, **settings):
     chosen = experiment(**settings)
     study = Study(chosen, tuple(Trial(str(n), {}, n, chosen) for n in range(trials)))
-    gpus = (Gpu("RTX", 12 * GIB, 9 * GIB),) * cards
-    inventory = Inventory(cores, memory * GIB, int(shared * GIB), gpus, "there is none")
+    listed = (Gpu("RTX", 12 * GIB, 9 * GIB),) * gpus
+    inventory = Inventory(cores, memory * GIB, int(shared * GIB), listed, "there is none")
     return make_plan(study, inventory, hooks or {})
 
 
@@ -28,32 +28,32 @@ def test_runners_by_default(algorithm, cores, runners):
 
 
 def test_one_trial_takes_a_whole_gpu():
-    plan = plan_for(cores=3, cards=2)
+    plan = plan_for(cores=3, gpus=2)
     assert (plan.num_cpus, plan.num_gpus, plan.trials["0"].gpu_memory) == (3, 2, None)
     assert plan.trials["0"].bundles() == [{"CPU": 1, "GPU": 1}, {"CPU": 1}, {"CPU": 1}]
 
 
 def test_a_sweep_shares_the_gpus():
-    plan = plan_for(cores=16, cards=2, trials=6)
+    plan = plan_for(cores=16, gpus=2, trials=6)
     assert (plan.concurrent_trials, plan.trials["0"].gpus) == (6, 0.3333)
     assert plan.trials["0"].gpu_memory == pytest.approx(2.5 * GIB, rel=1e-3)
 
 
 def test_shares_are_counted_for_each_gpu():
-    assert plan_for(cards=2, trials=3, resources={"gpus_per_trial": 0.6}).concurrent_trials == 2
+    assert plan_for(gpus=2, trials=3, resources={"gpus_per_trial": 0.6}).concurrent_trials == 2
 
 
 @pytest.mark.parametrize(
-    ("cards", "resources", "expected"),
+    ("gpus", "resources", "expected"),
     [
         (0, {"env_runners": 8}, r"needs 9 cores.*there are 8.\n.*env_runners=7"),
         (0, {"gpus_per_trial": 0.5}, "is 0.5, but there is none"),
         (2, {"gpus_per_trial": 2}, "one GPU at most"),
     ],
 )
-def test_what_cannot_be_placed_is_refused_with_a_setting_that_fits(cards, resources, expected):
+def test_what_cannot_be_placed_is_refused_with_a_setting_that_fits(gpus, resources, expected):
     with pytest.raises(HardwareError, match=expected):
-        plan_for(cards=cards, resources=resources)
+        plan_for(gpus=gpus, resources=resources)
 
 
 def test_the_sampler_follows_what_the_settings_need():
@@ -74,7 +74,7 @@ def test_small_shared_memory_is_named():
 
 @given(
     cores=st.integers(1, 128),
-    cards=st.integers(0, 8),
+    gpus=st.integers(0, 8),
     trials=st.integers(1, 40),
     memory=st.integers(1, 256),
     algorithm=st.sampled_from(["PPO", "APPO"]),
@@ -82,17 +82,17 @@ def test_small_shared_memory_is_named():
     batch=st.integers(1, 20_000),
     share=st.just("auto") | st.floats(0.01, 1),
 )
-def test_no_plan_oversubscribes_or_changes_the_batch(cores, cards, batch, share, **others):
-    resources = {"gpus_per_trial": share if cards else "auto"}
+def test_no_plan_oversubscribes_or_changes_the_batch(cores, gpus, batch, share, **others):
+    resources = {"gpus_per_trial": share if gpus else "auto"}
     plan = plan_for(
-        cores, cards, training={"train_batch_size": batch}, resources=resources, **others
+        cores, gpus, training={"train_batch_size": batch}, resources=resources, **others
     )
     trial, at_once = plan.trials["0"], plan.concurrent_trials
     assert 1 <= at_once * sum(bundle["CPU"] for bundle in trial.bundles()) <= cores
     assert trial.learner_cpus >= 1 <= trial.learner_threads
-    assert bool(trial.gpus) == bool(cards)
-    if cards:
-        per_gpu = math.ceil(at_once / cards)
+    assert bool(trial.gpus) == bool(gpus)
+    if gpus:
+        per_gpu = math.ceil(at_once / gpus)
         assert per_gpu * trial.gpus <= 1 + 1e-9
         assert per_gpu * (trial.gpu_memory or 9 * GIB) <= 9 * GIB
     if trial.env_runners:
@@ -106,23 +106,21 @@ def test_no_plan_oversubscribes_or_changes_the_batch(cores, cards, batch, share,
     algorithm=st.sampled_from(["PPO", "APPO"]),
 )
 def test_a_plan_for_a_cluster_fits_its_nodes(shapes, trials, algorithm):
-    nodes = tuple(
-        Node(str(n), cores, cards * bool(cores)) for n, (cores, cards) in enumerate(shapes)
-    )
-    cores, cards = sum(n.cores for n in nodes), sum(n.cards for n in nodes)
+    nodes = tuple(Node(str(n), cores, gpus * bool(cores)) for n, (cores, gpus) in enumerate(shapes))
+    cores, gpus = sum(n.cores for n in nodes), sum(n.cards for n in nodes)
     chosen = experiment(algorithm=algorithm)
     study = Study(chosen, tuple(Trial(str(n), {}, n, chosen) for n in range(trials)))
-    gpus = (Gpu("RTX", 12 * GIB, 9 * GIB),) * cards
-    inventory = Inventory(cores, 999 * GIB, 0, gpus, nodes=nodes)
+    listed = (Gpu("RTX", 12 * GIB, 9 * GIB),) * gpus
+    inventory = Inventory(cores, 999 * GIB, 0, listed, nodes=nodes)
     if not cores:
         with pytest.raises(HardwareError, match="No node of the cluster offers a CPU"):
             make_plan(study, inventory)
         return
     plan = make_plan(study, inventory)
     trial = plan.trials["0"]
-    assert trial.fits(nodes) and bool(trial.gpus) == bool(cards)
+    assert trial.fits(nodes) and bool(trial.gpus) == bool(gpus)
     assert plan.concurrent_trials * (trial.learner_cpus + trial.env_runners) <= cores
-    by_gpus = (n.cards * int(1 / trial.gpus) if cards else math.inf for n in nodes)
+    by_gpus = (n.gpus * int(1 / trial.gpus) if gpus else math.inf for n in nodes)
     places = (
         min(n.cores // trial.learner_cpus, room) for n, room in zip(nodes, by_gpus, strict=True)
     )

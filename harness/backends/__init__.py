@@ -13,7 +13,7 @@ from harness.algorithms.trainer import Trainer
 from harness.config.settings import Framework
 from harness.errors import ConfigError
 
-usercode.hide_namesakes()
+usercode.hide_shadowing_folders()
 
 ENVIRONMENT: dict[Framework, dict[str, str]] = {
     "tensorflow": {

@@ -80,7 +80,7 @@ class Display(ConsoleListener):
             # The run goes on, and its closing report may be hours away.
             self._terminal.err.print(trial.error, soft_wrap=True)
 
-    def working(self, trial: TrialSummary, activity: str) -> None:
+    def on_activity(self, trial: TrialSummary, activity: str) -> None:
         line = f"{trial.id} is {activity}"
         if not self._bars.disable and trial.id in self._tasks:
             self._bars.update(self._tasks[trial.id], description=line)

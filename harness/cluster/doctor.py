@@ -22,8 +22,8 @@ from harness.hardware.gpu_smoke_runner import (
     run_kernel,
 )
 from harness.hardware.inventory import Machine, visible_only
-from harness.hardware.verify import BrokenLink
-from harness.plan import SMALLEST_STORE, Plan
+from harness.hardware.verify import GpuCheckError
+from harness.plan import MIN_OBJECT_STORE, Plan
 from harness.runs.events import RunListener
 
 LINKS = ("driver", "docker", "container", "libraries", "kernel", "ray")
@@ -60,7 +60,7 @@ class Doctor:
         try:
             for link in self._walk(listener):
                 add(link)
-        except BrokenLink as broken:
+        except GpuCheckError as broken:
             add(Link(broken.link, "broken", broken.cause, broken.fix))
         return {
             "ok": all(link.status != "broken" for link in links),
@@ -73,7 +73,7 @@ class Doctor:
         if refusal := os.environ.get(_DOCKER_ERROR_VARIABLE):
             yield Link("docker", "ok", "the engine starts a container with no GPU")
             cause = f"Docker will not give a container the GPU:{verify.quoted(refusal)}"
-            raise BrokenLink("container", cause, known_fix(refusal, self._machine) or UNKNOWN)
+            raise GpuCheckError("container", cause, known_fix(refusal, self._machine) or UNKNOWN)
         inventory = verify.take_inventory("required", self._machine)
         names = ", ".join(gpu.name for gpu in inventory.gpus)
         yield Link("driver", "ok", f"{names}; driver {inventory.gpus[0].driver or 'unknown'}")
@@ -97,7 +97,7 @@ class Doctor:
             yield from (Link(name, "skipped", "there is no Docker engine") for name in LINKS[1:3])
         if not can_train_here:
             fix = invocation.how_to_use(framework, self._machine.is_container)
-            raise BrokenLink("libraries", f"{framework} is not installed here.", fix)
+            raise GpuCheckError("libraries", f"{framework} is not installed here.", fix)
         chosen: Framework = "torch" if framework == "torch" else "tensorflow"
         yield from self._in_framework(inventory, chosen, listener)
 
@@ -119,7 +119,7 @@ class Doctor:
                     "engine inside WSL2: `sudo service docker start`."
                 )
             cause = f"The Docker engine does not answer: {error}"
-            raise BrokenLink("docker", cause, fix + _NATIVE_HINT * can_train_here) from None
+            raise GpuCheckError("docker", cause, fix + _NATIVE_HINT * can_train_here) from None
 
     def _in_image(self, engine: Engine, image: str) -> Iterator[Link]:
         """Run the doctor inside the image, and yield the remaining links from its report."""
@@ -130,13 +130,13 @@ class Doctor:
         except (ValueError, KeyError, TypeError):
             text = probed.refusal or probed.stderr.strip()[-600:]
             cause = f"{image} did not run with the GPU: {text}"
-            raise BrokenLink(
+            raise GpuCheckError(
                 "container", cause, known_fix(text, self._machine) or UNKNOWN
             ) from None
         assert driver
         self._warnings += inside["warnings"]
         if driver.status == "broken":
-            raise BrokenLink("container", f"Within {image}: {driver.detail}", driver.fix or "")
+            raise GpuCheckError("container", f"Within {image}: {driver.detail}", driver.fix or "")
         yield Link("container", "ok", f"{image} sees {driver.detail}")
         yield from filter(None, rest)
 
@@ -146,12 +146,12 @@ class Doctor:
         # An empty image has no program to run, so only an error that we recognise means anything.
         if fix := known_fix(refusal, self._machine):
             cause = f"Docker will not give a container the GPU: {refusal}"
-            raise BrokenLink("container", cause, fix + _NATIVE_HINT * can_train_here)
+            raise GpuCheckError("container", cause, fix + _NATIVE_HINT * can_train_here)
         unbuilt = "Docker takes a request for the GPU, but no image is built to try it in."
         if not can_train_here:
             service = invocation.SERVICES[self._asked or "tensorflow"]
             fix = f"Run `docker compose build {service}`, and try again."
-            raise BrokenLink("container", unbuilt, fix)
+            raise GpuCheckError("container", unbuilt, fix)
         return Link("container", "skipped", unbuilt)
 
     def _in_framework(
@@ -159,8 +159,10 @@ class Doctor:
     ) -> Iterator[Link]:
         with local.variables(local.ENVIRONMENT | backends.ENVIRONMENT[framework]):
             try:
-                inventory = verify.prove(inventory, framework, self._machine, listener.on_message)
-            except BrokenLink as broken:
+                inventory = verify.verify_gpus(
+                    inventory, framework, self._machine, listener.on_message
+                )
+            except GpuCheckError as broken:
                 if broken.link == "kernel":
                     yield Link("libraries", "ok", f"{framework} lists the GPU")
                 raise
@@ -173,7 +175,7 @@ class Doctor:
         label = labels_by_name.get(held, "no GPU")
         if not (held in labels_by_name and run.passed and len(run.devices) == 1):
             cause = f"A Ray actor was given {label}, and failed.{verify.quoted(run.output)}"
-            raise BrokenLink("ray", cause, known_fix(run.output, self._machine) or UNKNOWN)
+            raise GpuCheckError("ray", cause, known_fix(run.output, self._machine) or UNKNOWN)
         yield Link("ray", "ok", f"an actor held {label}, and ran the same pass on it")
 
 
@@ -187,7 +189,7 @@ class _GpuActor:
 
 def hold_a_gpu(gpus: Sequence[Gpu], framework: str, kind: str = "gpu") -> tuple[str, KernelRun]:
     """Start a Ray actor with a GPU. Returns which GPU it got, and the smoke test's result."""
-    plan = Plan(1, len(gpus), SMALLEST_STORE, 1, {}, (), visible_only(gpus))
+    plan = Plan(1, len(gpus), MIN_OBJECT_STORE, 1, {}, (), visible_only(gpus))
     with tempfile.TemporaryDirectory() as logs, local.private_ray(plan, Path(logs)):
         import ray
 

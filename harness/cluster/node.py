@@ -14,7 +14,7 @@ from harness.plan import object_store
 from harness.runs.events import RunListener
 from harness.signals import Signals
 
-SHORTEST_TOKEN = 16
+MIN_TOKEN_LENGTH = 16
 SECONDS_FOR_THE_HEAD = 60
 
 
@@ -22,10 +22,10 @@ def serve(
     join: str | None, host: str | None, port: int, cpus: int | None, listener: RunListener
 ) -> None:
     """Run a head, or a worker of the head at `join`, until a signal comes."""
-    if len(os.environ.get("RAY_AUTH_TOKEN", "")) < SHORTEST_TOKEN:
+    if len(os.environ.get("RAY_AUTH_TOKEN", "")) < MIN_TOKEN_LENGTH:
         raise ConfigError(
             "Whoever can reach a Ray node can run code on it, so it needs a token of "
-            f"{SHORTEST_TOKEN} characters or more, the same on every node.\n"
+            f"{MIN_TOKEN_LENGTH} characters or more, the same on every node.\n"
             "  Fix: export RAY_AUTH_TOKEN=$(openssl rand -hex 32)"
         )
     framework = installed_framework()

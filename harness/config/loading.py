@@ -42,7 +42,7 @@ class Study:
         trees = (variant.model_dump(exclude_unset=True) for variant in self.variants())
         return {reference for tree in trees for _, reference in code_references(tree)}
 
-    def moved(self, trial: sweep.Trial, params: dict[str, Any]) -> sweep.Trial:
+    def with_params(self, trial: sweep.Trial, params: dict[str, Any]) -> sweep.Trial:
         """The trial at another point of the search space."""
         if params == trial.params:
             return trial
@@ -51,7 +51,7 @@ class Study:
         collector.raise_if_any()
         return replace(trial, params=params, experiment=variant)
 
-    def here(self, params: dict[str, Any]) -> dict[str, Any]:
+    def with_local_paths(self, params: dict[str, Any]) -> dict[str, Any]:
         """Stored search values, with file paths from another machine replaced by this study's."""
         found = dict(params)
         for path, distribution in self.experiment.search.space.items():
@@ -86,7 +86,7 @@ class Study:
                 tree[section] = tree.get(section, {}) | {
                     key: value
                     for key, value in getattr(common, section).model_dump().items()
-                    if not all(validation.why_unread(first, p, section, key) for p in policies)
+                    if not all(validation.why_unused(first, p, section, key) for p in policies)
                 }
         return {key: tree[key] for key in Experiment.model_fields if key in tree}
 

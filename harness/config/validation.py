@@ -133,7 +133,7 @@ def unread(experiment: Experiment) -> Iterator[Problem]:
     policies = {name: experiment.settings_of(name) for name in with_networks(experiment)}
     for section in ("model", "training"):
         for key in getattr(experiment, section).model_fields_set:
-            reasons = [why_unread(experiment, s, section, key) for s in policies.values()]
+            reasons = [why_unused(experiment, s, section, key) for s in policies.values()]
             if all(reasons):
                 yield Problem((section, key), f"would be ignored: {reasons[0]}.")
         for name, block in experiment.blocks.items():
@@ -141,7 +141,7 @@ def unread(experiment: Experiment) -> Iterator[Problem]:
                 reason = (
                     _NO_NETWORK
                     if block.fixed
-                    else why_unread(experiment, policies[name], section, key)
+                    else why_unused(experiment, policies[name], section, key)
                 )
                 if reason:
                     yield Problem(("policies", name, section, key), f"would be ignored: {reason}.")
@@ -174,7 +174,7 @@ def _unread_elsewhere(experiment: Experiment) -> Iterator[Problem]:
         yield Problem(("search", "samples"), "has nothing random to draw. For repeats, use seeds.")
 
 
-def why_unread(
+def why_unused(
     experiment: Experiment, policy: PolicySettings, section: str, key: str
 ) -> str | None:
     """Why a `model` or `training` key has no effect on a policy, if it has none."""

@@ -53,7 +53,7 @@ class EnvConfig(dict[str, Any]):
 def make(settings: Env, config: EnvConfig) -> Any:
     """A new instance of the user's environment."""
     build = _builder(BUILT_IN.get(settings.source, settings.source))
-    with usercode.blamed_on(f"env.source: building {settings.source} failed."):
+    with usercode.user_code_errors(f"env.source: building {settings.source} failed."):
         if _takes_config(build, settings.args):
             return build(config)
         return build(**dict(config.items()))
@@ -74,7 +74,7 @@ def _builder(source: str) -> Callable[..., Any]:
             raise ConfigError(f"env.source: {source} is not a class or function.")
         return found
     if all(part.isidentifier() for part in source.split(".")) and not _is_registered(source):
-        with usercode.blamed_on(f"env.source: importing {source} failed."):
+        with usercode.user_code_errors(f"env.source: importing {source} failed."):
             return _from_module(usercode.import_module(source, "env.source"))
     return partial(_from_registry, source)
 

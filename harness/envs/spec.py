@@ -128,7 +128,7 @@ class AgentValidator:
         self._policies: dict[Agent, str] = {}
         self._accepted: dict[tuple[str, str], Any] = {}
 
-    def admit(self, agent: Agent, adapter: EnvAdapter) -> str:
+    def policy_for(self, agent: Agent, adapter: EnvAdapter) -> str:
         if agent not in self._policies:
             if len(self._policies) >= self._MAX_CACHED_AGENTS:
                 self._policies.clear()

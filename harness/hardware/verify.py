@@ -19,7 +19,7 @@ GPUS_AT_ONCE = 4
 _LINES_SHOWN = 12
 
 
-class BrokenLink(HardwareError):
+class GpuCheckError(HardwareError):
     """Something between the driver and the framework does not work."""
 
     def __init__(self, link: str, cause: str, fix: str, cpu_advice: str = "") -> None:
@@ -34,7 +34,7 @@ class BrokenLink(HardwareError):
 def take_inventory(
     gpu_mode: str, machine: Machine | None = None, framework: str = "tensorflow"
 ) -> Inventory:
-    """The machine's resources, with the GPUs that the driver lists. `prove` then tests those."""
+    """The machine's resources, with the GPUs that the driver lists. They are not yet tested."""
     machine = machine or Machine()
     inventory = Inventory(
         cores=machine.cores(),
@@ -46,8 +46,8 @@ def take_inventory(
     if gpu_mode == "none":
         return replace(inventory, why_no_gpu="resources.gpu is none")
 
-    def broken(cause: str, fix: str) -> BrokenLink:
-        return BrokenLink("driver", cause, fix, advice.how_to_use_cpu(framework, machine))
+    def broken(cause: str, fix: str) -> GpuCheckError:
+        return GpuCheckError("driver", cause, fix, advice.how_to_use_cpu(framework, machine))
 
     def without_gpu(why: str, fix: str) -> Inventory:
         if gpu_mode == "required":
@@ -81,10 +81,10 @@ def inspect(
     say: Callable[[str], None] | None = None,
 ) -> Inventory:
     """The machine's resources. Any GPU in the result has just run a real kernel."""
-    return prove(take_inventory(gpu_mode, machine, framework), framework, machine, say)
+    return verify_gpus(take_inventory(gpu_mode, machine, framework), framework, machine, say)
 
 
-def prove(
+def verify_gpus(
     inventory: Inventory,
     framework: str,
     machine: Machine | None = None,
@@ -119,7 +119,7 @@ def run_on_each(
         return pool.map(lambda gpu: (gpu, run_kernel(framework, "gpu", gpu, say)), gpus)
 
 
-def failure(gpu: Gpu, framework: str, run: KernelRun, machine: Machine) -> BrokenLink | None:
+def failure(gpu: Gpu, framework: str, run: KernelRun, machine: Machine) -> GpuCheckError | None:
     if run.passed and run.devices:
         return None
     if gpu.capability and run.lacks_machine_code(gpu) and not run.needs_compiling(gpu):
@@ -132,7 +132,7 @@ def failure(gpu: Gpu, framework: str, run: KernelRun, machine: Machine) -> Broke
         fix = advice.fix_for_timeout(machine) if run.timed_out else advice.UNKNOWN
     cause = f"The driver lists {gpu.name}, but {framework} could not run a kernel there."
     link = "kernel" if run.cuda and run.devices else "libraries"
-    return BrokenLink(
+    return GpuCheckError(
         link, cause + quoted(run.output), fix, advice.how_to_use_cpu(framework, machine)
     )
 
@@ -182,8 +182,8 @@ def machine_warnings(results: Path, machine: Machine | None = None) -> list[str]
     return found
 
 
-def _joined(failures: Sequence[BrokenLink]) -> BrokenLink:
+def _joined(failures: Sequence[GpuCheckError]) -> GpuCheckError:
     """One error for GPUs that have all failed, with each different fix after its cause."""
     *others, last = {(each.cause.partition("\n")[0], each.fix): each for each in failures}.values()
     before = "".join(f"{each.cause}\n  Fix: {each.fix}\n" for each in others)
-    return BrokenLink(last.link, before + last.cause, last.fix, last.cpu_advice)
+    return GpuCheckError(last.link, before + last.cause, last.fix, last.cpu_advice)

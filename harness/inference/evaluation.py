@@ -67,7 +67,7 @@ def _evaluate(
         for name, policy in trained.layout.policies.items()
         if trained.experiment.settings_of(name).trainable
     }
-    with usercode.blamed_on("The environment or the model raised an exception."):
+    with usercode.user_code_errors("The environment or the model raised an exception."):
         played = _play(trained, trained.actors, seeds, explore, recorder)
         baseline = _play(trained, trained.actors | random_actors, seeds, explore, None)
     return {

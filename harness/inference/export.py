@@ -13,7 +13,7 @@ import numpy as np
 from harness.config import Experiment
 from harness.envs.serialization import layout_from_json, layout_to_json
 from harness.envs.spec import PolicySpaces
-from harness.envs.vector.normalizer import CLIP, SMALLEST_VARIANCE, RunningMeanStd
+from harness.envs.vector.normalizer import CLIP, VARIANCE_EPSILON, RunningMeanStd
 from harness.errors import ConfigError, HarnessError, explain
 from harness.inference import loading, run_policy
 from harness.inference.loading import LoadedPolicies
@@ -129,7 +129,7 @@ def _write(trained: LoadedPolicies, folder: Path) -> dict[str, float]:
 
 
 def _moments(scale: dict[str, Any]) -> RunningMeanStd:
-    variance = np.square(scale["deviation"]) - SMALLEST_VARIANCE
+    variance = np.square(scale["deviation"]) - VARIANCE_EPSILON
     return RunningMeanStd(2, np.array(scale["mean"]), 2 * variance)
 
 

@@ -14,7 +14,7 @@ from harness.config import Experiment
 from harness.config.document import code_references
 from harness.envs.serialization import check_compatible, layout_from_json
 from harness.envs.spec import EnvLayout
-from harness.envs.vector.global_state import VIEW
+from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
 from harness.errors import ConfigError
 from harness.plan import TrialPlan
@@ -88,7 +88,7 @@ def load(
             dict[str, Actor](),
         )
         for number, (policy, spaces) in enumerate(layout.policies.items()):
-            with usercode.blamed_on("The model raised an exception."):
+            with usercode.user_code_errors("The model raised an exception."):
                 networks[policy] = backends.build_inference_model(spec, policy)
             with explain_weight_mismatch(policy):
                 networks[policy].set_weights(snapshot.policies[policy]["weights"])
@@ -137,5 +137,5 @@ class _ZeroCriticInput:
         self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
     ) -> ActorOutput:
         if self._size:
-            extras = {**extras, VIEW: np.zeros((len(rows), self._size), np.float32)}
+            extras = {**extras, GLOBAL_STATE: np.zeros((len(rows), self._size), np.float32)}
         return self._actor.act(rows, state, explore, extras)

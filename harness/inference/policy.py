@@ -44,7 +44,7 @@ class Policy:
             )
         step = DictStep(observations, rewards or {}, terminated or {}, truncated or {}, infos or {})
         self._episodes.check(step)
-        return self._episodes.answer({0: step})[0]
+        return self._episodes.step({0: step})[0]
 
     __call__ = act
 

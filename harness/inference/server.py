@@ -38,7 +38,7 @@ def serve(
     say: Callable[[str], None],
 ) -> None:
     """Answer requests until KeyboardInterrupt. `options` are the settings of `server`."""
-    from harness.serving.app import Listener
+    from harness.serving.app import ServerThread
     from harness.serving.sessions import RequestBatcher
 
     try:
@@ -58,7 +58,7 @@ def serve(
         explore=explore,
     )
     batcher = RequestBatcher(episodes, settings)
-    with closing(Listener(batcher, settings)):
+    with closing(ServerThread(batcher, settings)):
         say("Serving {trial}, iteration {iteration}, at {url}".format(**loaded.origin, url=url))
         while True:
-            batcher.work(settings.max_episodes)
+            batcher.process_requests(settings.max_episodes)

@@ -176,7 +176,7 @@ class NetworkSpec:
     free_log_stds: int
     """How many log standard deviations are learned as biases. They start at 0."""
     critic_inputs: int
-    """The size of a central critic's view, which ends the value tower's row."""
+    """The size of a central critic's global state, which ends the value tower's row."""
 
     @classmethod
     def of(cls, spaces: PolicySpaces, model: Model, row_size: int | None = None) -> "NetworkSpec":

@@ -16,7 +16,7 @@ class RunListener:
     ) -> None:
         """A trial has started, ended or given a result. Progress runs from 0 to 1."""
 
-    def working(self, trial: TrialSummary, activity: str) -> None:
+    def on_activity(self, trial: TrialSummary, activity: str) -> None:
         """Called each second of a long iteration, with its progress or what it waits for."""
 
     def on_message(self, message: str) -> None:

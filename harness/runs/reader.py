@@ -78,7 +78,11 @@ class StoredRun:
         """A trial of the study, with the values that Optuna or PBT gave it."""
         trial = next(each for each in study.trials if each.id == name)
         params = params or next((t.params for t in self.summary.trials if t.id == name), {})
-        return study.moved(trial, study.here(params)) if study.extremes and params else trial
+        return (
+            study.with_params(trial, study.with_local_paths(params))
+            if study.extremes and params
+            else trial
+        )
 
     def experiment_of(
         self, name: str, params: dict[str, Any] | None = None, overrides: Sequence[str] = ()

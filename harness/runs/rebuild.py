@@ -9,7 +9,7 @@ from harness.errors import ConfigError
 from harness.runs.directory import EXPERIMENT, RunDirectory
 from harness.runs.stopping import is_finished
 from harness.runs.summary import Status, Summary, TrialSummary
-from harness.runs.trial_directory import note_checkpoints, task_of
+from harness.runs.trial_directory import record_checkpoints, task_of
 
 
 def rebuild(run: RunDirectory, study: Study, plan: dict[str, Any]) -> Summary:
@@ -59,13 +59,15 @@ def _entry(run: RunDirectory, study: Study, plan: dict[str, Any], trial: Trial) 
     for row in rows:
         entry.update(row, task_of(row["iterations"], changes))
     if valid:
-        note_checkpoints(entry, valid, run.path)
+        record_checkpoints(entry, valid, run.path)
     if config := rows and rows[-1].get("config"):
         entry.seed = config["trial"].get("seed", entry.seed)
         if study.extremes and study.experiment.search.space.keys() <= config["trial"].keys():
             entry.params = params_in(config, study.experiment.search)
     entry.stopped_early = folder.is_stopped_early()
-    stop = study.moved(trial, study.here(entry.params or trial.params)).experiment.stop
+    stop = study.with_params(
+        trial, study.with_local_paths(entry.params or trial.params)
+    ).experiment.stop
     if is_finished(entry, stop, folder.is_current(entry.iterations)):
         entry.status = "finished"
     return entry

@@ -78,7 +78,7 @@ def best_of(stored: Sequence[CheckpointInfo]) -> CheckpointInfo:
     )
 
 
-def note_checkpoints(entry: TrialSummary, valid: Sequence[CheckpointInfo], run: Path) -> None:
+def record_checkpoints(entry: TrialSummary, valid: Sequence[CheckpointInfo], run: Path) -> None:
     entry.checkpoint_iteration = valid[-1].iteration if valid else None
     entry.checkpoint = str(valid[-1].path.relative_to(run)) if valid else None
     entry.best_checkpoint = str(best_of(valid).path.relative_to(run)) if valid else None

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from harness.plan import MAX_RUNNERS, SHORTEST_FRAGMENT
+from harness.plan import MAX_RUNNERS, MIN_FRAGMENT_LENGTH
 
 BUSY = 0.6
 
@@ -82,6 +82,6 @@ def _more_runners(resources: Resources) -> str:
         f"{runners - resources.env_runners} idle cores could run it: "
         f"set resources.env_runners to {runners}"
     )
-    if resources.batch_size // runners < SHORTEST_FRAGMENT:
+    if resources.batch_size // runners < MIN_FRAGMENT_LENGTH:
         advice += f" (each would take {resources.batch_size // runners} steps an iteration)"
     return advice

@@ -10,7 +10,7 @@ from harness.spaces.actions import ActionCodec
 from harness.spaces.masks import MASK, masked
 
 Extras = Mapping[str, np.ndarray]
-"""A network's inputs besides the observation: the action mask, and a central critic's view."""
+"""A network's inputs besides the observation: the action mask and the global state."""
 
 LOG_STD_LIMIT = 20.0
 """A Gaussian's log standard deviation is clamped to plus or minus this, as in RLlib."""

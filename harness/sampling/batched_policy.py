@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from harness.envs.vector.timestep import FIRST, NEXT, Actions, TimeSteps, grown
+from harness.envs.vector.timestep import FIRST, NEXT, Actions, TimeSteps, with_capacity
 from harness.sampling.actor import Actor
 from harness.sampling.rollout_buffer import RolloutBuffer
 
@@ -19,7 +19,7 @@ class BatchedPolicy:
     def observe(self, timesteps: TimeSteps) -> None:
         earlier = [] if self._pending is None else [self._pending]
         self._pending = TimeSteps.join([*earlier, timesteps])
-        self._state = [grown(part, int(timesteps.slots.max()) + 1) for part in self._state]
+        self._state = [with_capacity(part, int(timesteps.slots.max()) + 1) for part in self._state]
         if self.buffer:
             self.buffer.add_timesteps(timesteps)
 

@@ -84,7 +84,7 @@ class ExternalEpisodes:
             if policy.masked and mask is not None and not ended & {agent, ALL}:
                 read_masks([mask], np.ones(1, bool), policy.actions, lambda _: who)  # noqa: B023
 
-    def answer(self, steps: Mapping[int, DictStep]) -> dict[int, dict[Agent, Any]]:
+    def step(self, steps: Mapping[int, DictStep]) -> dict[int, dict[Agent, Any]]:
         """Take a reported step for each of some slots, and return the agents' actions by slot."""
         self._report(steps)
         vector_env, timesteps = self._vector_env, self._collector.observe()
@@ -106,7 +106,7 @@ class ExternalEpisodes:
         """Truncate an episode. Its steps are learned from, but its return is not reported."""
         episodes = self._vector_env.episode_stats.episodes
         count = len(episodes)
-        self.answer({slot: DictStep({}, truncated={ALL: True})})
+        self.step({slot: DictStep({}, truncated={ALL: True})})
         del episodes[count:]
 
     def flush(self) -> dict[str, Rollout]:

@@ -19,7 +19,7 @@ from harness.envs.array_api import ArrayEnv
 from harness.envs.serialization import space_from_json
 from harness.envs.spec import AgentValidator, EnvLayout, PolicyMapping, PolicySpaces
 from harness.envs.vector.env import MultiAgentVectorEnv, make_envs
-from harness.envs.vector.global_state import view_size
+from harness.envs.vector.global_state import global_state_size
 from harness.envs.vector.timestep import NEXT
 from harness.errors import ConfigError, EnvError
 from harness.hardware.inventory import Machine
@@ -53,7 +53,7 @@ def probe_env(experiment: Experiment, seed: int = 0) -> EnvLayout:
         return layout
     config = factory.EnvConfig(experiment.env.args)
     adapter = adapter_for(factory.make(experiment.env, config))
-    with usercode.blamed_on("The environment raised an exception."):
+    with usercode.user_code_errors("The environment raised an exception."):
         try:
             layout = _make_layout(experiment, adapter, _discover(experiment, adapter, seed))
             _smoke_test_with_masks(experiment, adapter, layout, seed)
@@ -138,7 +138,7 @@ def _make_layout(experiment: Experiment, adapter: EnvAdapter, agents: list[Agent
         layout.change(name, agents=tuple(map(str, members[name])))
     validator = AgentValidator(layout)
     for agent in agents:
-        validator.admit(agent, adapter)
+        validator.policy_for(agent, adapter)
     return layout
 
 
@@ -182,7 +182,7 @@ def _with_critics(
         assert layout.state
         layout.state.encode([state], lambda _: "The environment's state()")
     for name in central:
-        layout.change(name, critic_inputs=view_size(layout))
+        layout.change(name, critic_inputs=global_state_size(layout))
     return layout
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from harness.envs.vector import timestep
-from harness.envs.vector.timestep import TimeSteps, grown
+from harness.envs.vector.timestep import TimeSteps, with_capacity
 from harness.sampling.actor import ActorOutput
 from harness.sampling.rollout import (
     ACTIONS,
@@ -134,7 +134,9 @@ class RolloutBuffer:
         start, self._size = self._size, self._size + len(trajectories)
         if self._size > len(self._outcomes[REWARDS]):
             for columns in (self._inputs, self._actions, self._outcomes):
-                columns.update({key: grown(values, self._size) for key, values in columns.items()})
+                columns.update(
+                    {key: with_capacity(values, self._size) for key, values in columns.items()}
+                )
         span = slice(start, self._size)
         self._write(self._inputs, span, inputs)
         self._outcomes[_TRAJECTORY][span], self._outcomes[_HAS_REWARD][span] = trajectories, False
@@ -149,9 +151,12 @@ class RolloutBuffer:
 
     def _make_room_for_slots(self, count: int) -> None:
         if count > len(self._newest):
-            self._newest = grown(self._newest, count, _NONE)
-            self._has_acted, self._steps = grown(self._has_acted, count), grown(self._steps, count)
-            self._state_in = [grown(part, count) for part in self._state_in]
+            self._newest = with_capacity(self._newest, count, _NONE)
+            self._has_acted, self._steps = (
+                with_capacity(self._has_acted, count),
+                with_capacity(self._steps, count),
+            )
+            self._state_in = [with_capacity(part, count) for part in self._state_in]
 
 
 def _take(columns: Columns, rows: np.ndarray) -> Columns:

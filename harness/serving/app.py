@@ -103,7 +103,7 @@ def application(batcher: RequestBatcher) -> FastAPI:
     @app.get("/v1/policies")
     async def policies() -> dict[str, Any]:
         """Each policy's agents and spaces."""
-        described: dict[str, Any] = layout_to_json(batcher.board.layout)["policies"]
+        described: dict[str, Any] = layout_to_json(batcher.external_episodes.layout)["policies"]
         return described
 
     @app.post("/v1/episodes", response_model=Started)
@@ -137,7 +137,7 @@ def application(batcher: RequestBatcher) -> FastAPI:
     return app
 
 
-class Listener:
+class ServerThread:
     def __init__(self, batcher: RequestBatcher, settings: Server) -> None:
         config = uvicorn.Config(
             application(batcher),

@@ -24,7 +24,7 @@ class ExternalSampler(Sampler):
         normalizers: dict[str, Normalizer],
     ) -> None:
         # Every runner imports this file, and few need a web framework.
-        from harness.serving.app import Listener
+        from harness.serving.app import ServerThread
         from harness.serving.sessions import RequestBatcher
 
         slots, self._episode_stats = experiment.server.max_episodes, episode_stats
@@ -38,13 +38,13 @@ class ExternalSampler(Sampler):
             episode_stats=episode_stats,
         )
         self._batcher = RequestBatcher(self._episodes, experiment.server)
-        self._listener = Listener(self._batcher, experiment.server)
+        self._server = ServerThread(self._batcher, experiment.server)
 
     def sample(self, steps: int, *, whole_episodes: bool) -> dict[str, Rollout]:
         goal = self._episode_stats.env_steps + steps
         while self._episode_stats.env_steps < goal:
-            self._batcher.work(goal - self._episode_stats.env_steps)
+            self._batcher.process_requests(goal - self._episode_stats.env_steps)
         return self._episodes.flush()
 
     def close(self) -> None:
-        self._listener.close()
+        self._server.close()

@@ -31,15 +31,15 @@ class _Episode:
 
 
 class RequestBatcher:
-    def __init__(self, board: ExternalEpisodes, settings: Server) -> None:
-        self.board, self._settings = board, settings
+    def __init__(self, external_episodes: ExternalEpisodes, settings: Server) -> None:
+        self.external_episodes, self._settings = external_episodes, settings
         self.requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self.episodes: dict[str, _Episode] = {}
         self._deferred: deque[Request] = deque()
         self._free_slots = list(reversed(range(settings.max_episodes)))
         self._next_expiry_check = 0.0
 
-    def work(self, max_steps: int) -> None:
+    def process_requests(self, max_steps: int) -> None:
         """Answer the queued requests, with one forward pass per policy. Waits briefly if none."""
         waiting, self._deferred = self._deferred, deque()
         try:
@@ -86,7 +86,7 @@ class RequestBatcher:
                 f"No episode {name:.100} is open. One expires after "
                 f"{self._settings.episode_timeout:g} s of silence, and none outlasts the server.",
             )
-        step = schemas.checked(message, self.board)
+        step = schemas.checked(message, self.external_episodes)
         gone = {a for flags in (message.terminated, message.truncated) for a in flags if flags[a]}
         agents = (episode.agents | message.observations.keys()) - gone
         if len(agents) > schemas.MAX_AGENTS:
@@ -100,7 +100,9 @@ class RequestBatcher:
         return step
 
     def _answer(self, batch: dict[str, tuple[Request, DictStep]]) -> None:
-        answers = self.board.answer({self.episodes[n].slot: step for n, (_, step) in batch.items()})
+        answers = self.external_episodes.step(
+            {self.episodes[n].slot: step for n, (_, step) in batch.items()}
+        )
         for name, (request, _) in batch.items():
             actions = answers[self.episodes[name].slot]
             if isinstance(request.message, End):
@@ -119,5 +121,5 @@ class RequestBatcher:
         self._next_expiry_check = now + _SECONDS_BETWEEN_EXPIRY_CHECKS
         for name, episode in list(self.episodes.items()):
             if now - episode.last_request_time > self._settings.episode_timeout:
-                self.board.abandon(episode.slot)
+                self.external_episodes.abandon(episode.slot)
                 self._free_slots.append(self.episodes.pop(name).slot)

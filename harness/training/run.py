@@ -188,16 +188,16 @@ def _write_inputs(prepared: Prepared, recorder: RunRecorder) -> None:
     description = prepared.describe()
     recorder.save_summary()
     texts = {text for variant in study.variants() for text in texts_in(variant)}
-    prepared.moved = sources.copy(run.path, study.references(), texts)
+    prepared.copied_sources = sources.copy(run.path, study.references(), texts)
     description["notes"] += sources.warnings(run.path)
-    description["notes"] += sources.modules_elsewhere(study.references(), prepared.moved)
+    description["notes"] += sources.modules_elsewhere(study.references(), prepared.copied_sources)
     description["task"] = task.describe(
-        sources.relocated(study.experiment, prepared.moved, run.path)
+        sources.relocated(study.experiment, prepared.copied_sources, run.path)
     )
     if prepared.initial and not (initial := run.path / warm_start.INITIAL).exists():
         initial.mkdir()
         checkpoint.write(prepared.initial, initial)
-    run.write_experiment(warm_start.pointing_at_the_copy(study.resolved()), prepared.moved)
+    run.write_experiment(warm_start.pointing_at_the_copy(study.resolved()), prepared.copied_sources)
     run.write_json(PLAN, description)
     recorder.open(description)
 

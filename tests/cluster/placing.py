@@ -23,7 +23,7 @@ def main(gpus):
         strategy = PlacementGroupSchedulingStrategy(group, bundle)
         return task.options(num_gpus=share, scheduling_strategy=strategy).remote()
 
-    sizes = {"cores": 6 * gpus, "cards": gpus, "trials": 30, "memory": 999, "shared": 0.25}
+    sizes = {"cores": 6 * gpus, "gpus": gpus, "trials": 30, "memory": 999, "shared": 0.25}
     report = []
     with tempfile.TemporaryDirectory() as logs, local.private_ray(plan_for(**sizes), Path(logs)):
         for share in (0.6, 1 / 3):

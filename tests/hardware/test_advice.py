@@ -9,7 +9,7 @@ from harness import ConfigError, backends, usercode
 from harness.hardware import inspect
 from harness.hardware.advice import UNKNOWN, known_fix
 from harness.hardware.gpu_smoke_runner import KernelRun
-from harness.hardware.verify import BrokenLink
+from harness.hardware.verify import GpuCheckError
 from harness.plan import GIB
 from harness.training.preflight import tracking
 from tests.support import experiment
@@ -26,7 +26,7 @@ def broken(machine, driver):
         built = TENSORFLOW if framework == "tensorflow" else TORCH
         run = KernelRun(text, 13000, built, ["gpu:0"], **fields)
         driver([("GeForce", 8 * GIB, capability)], kernel=run)
-        with pytest.raises(BrokenLink) as raised:
+        with pytest.raises(GpuCheckError) as raised:
             inspect("required", framework, machine(files))
         return raised.value
 
@@ -57,7 +57,7 @@ def test_the_output_line_that_a_fix_is_based_on_is_shown_however_early_it_came(b
 
 def test_an_unknown_driver_error_is_not_told_to_install_the_driver(machine, driver):
     driver(error=pynvml.NVML_ERROR_IRQ_ISSUE)
-    with pytest.raises(BrokenLink, match="Interrupt Request Issue") as raised:
+    with pytest.raises(GpuCheckError, match="Interrupt Request Issue") as raised:
         inspect("auto", "torch", machine())
     assert raised.value.fix == UNKNOWN
 

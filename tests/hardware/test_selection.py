@@ -80,7 +80,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as W
 from harness.cluster import local
 from tests.test_plan import plan_for
 
-plan = plan_for(cores=1, cards=2, shared=0.25)
+plan = plan_for(cores=1, gpus=2, shared=0.25)
 plan, seen = replace(plan, gpu_variables={"CUDA_VISIBLE_DEVICES": "GPU-strong,GPU-weak"}), []
 with tempfile.TemporaryDirectory() as logs, local.private_ray(plan, Path(logs)):
     for share in (1, 0.5):

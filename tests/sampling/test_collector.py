@@ -179,9 +179,9 @@ def test_one_forward_pass_serves_all_agents_and_environments():
     assert actor.calls == 10
 
 
-def test_memory_stays_flat_while_ever_new_ids_come_and_go():
+def test_memory_stays_flat_while_ever_new_ids_come_and_go(monkeypatch):
     sampler, vector_env, _ = airnet(1, aircraft=8, max_steps=3, face="dicts")
-    vector_env.env_batch._validator._REMEMBERED = 50
+    monkeypatch.setattr(vector_env.env_batch._validator, "_MAX_CACHED_AGENTS", 50)
     sizes = []
     tracemalloc.start()
     for _ in range(2):

@@ -62,7 +62,7 @@ def server():
 
         def work():
             while episode_stats.env_steps < steps and not done.is_set():
-                sampler._batcher.work(steps - episode_stats.env_steps)
+                sampler._batcher.process_requests(steps - episode_stats.env_steps)
 
         def batch():
             thread.join(20)

@@ -125,7 +125,7 @@ def test_an_endless_evaluation_is_reported_and_a_stop_saves_its_iteration(tmp_pa
 def test_a_hung_runner_is_reported_and_a_stop_saves_the_learner(tmp_path):
     settings = ENDLESS | {"resources": {"gpu": "none", "env_runners": 1}}
     settings["env"] = {"source": case("teamwork.py:Stuck"), "args": {"flag": "flag"}}
-    with training(tmp_path, settings, program=with_short_waits(SHORTEST_WAIT=2)) as child:
+    with training(tmp_path, settings, program=with_short_waits(MIN_WAIT_SECONDS=2)) as child:
         (tmp_path / "flag").touch()
         pattern = r"waiting for runner 1; runner 1 is sampling .* in step\(\) at .*teamwork.py:\d+"
         assert any(re.search(pattern, line) for line in child.stdout)

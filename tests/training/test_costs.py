@@ -13,8 +13,7 @@ from harness.models.size import network_size
 from harness.plan import GIB, Footprint, TrialPlan, make_plan
 from harness.sampling.probe import probe_env
 from harness.training.preflight import costs
-from tests.backends.test_features import attentive
-from tests.backends.test_learning import LSTM, settings
+from tests.backends.support import LSTM, attentive, sample, settings
 from tests.support import case, experiment, harness, write
 
 PICTURES = {"env": {"source": case("teamwork.py:Pictures")}, "resources": {"gpu": "none"}}
@@ -35,16 +34,16 @@ def overrides_in(error):
 )
 def test_the_figures_are_those_of_a_real_iteration(build, config):
     trainer = build(config)
-    spec, result = trainer.spec, trainer.train()["policies"]["shared"]
+    spec, result = trainer.spec, trainer.step()["policies"]["shared"]
     cost = costs.cost_of(spec.experiment, spec.layout, spec.plan).policies["shared"]
     assert (cost.rows, cost.gradient_steps) == (result["rows"], result["gradient_steps"])
     assert trainer.learners["shared"].gradient_steps() == cost.gradient_steps
     model = spec.experiment.settings_of("shared").model
-    weights = sum(each.size for each in trainer.learners["shared"].weights().values())
+    weights = sum(each.size for each in trainer.learners["shared"].get_weights().values())
     # PyTorch's LSTM has a second bias.
     spare = 4 * model.lstm_cell_size * model.use_lstm * (spec.experiment.framework == "torch")
     assert network_size(spec.layout.policies["shared"], model).weights == weights - spare
-    rows = trainer.env_runner.collect(120, trainer.policy_weights()).columns["shared"].rows
+    rows = sample(trainer, 120)["shared"].columns
     assert cost.batch_memory == pytest.approx(2 * sum(a.nbytes for a in rows.values()), rel=0.3)
 
 

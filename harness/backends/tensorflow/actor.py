@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from harness.backends.tensorflow.network import Network
 from harness.envs.spec import PolicySpaces
-from harness.envs.vector.global_state import VIEW
+from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.errors import TrialError
 from harness.sampling.actor import ActionSampler, ActorOutput, Extras
 from harness.spaces.masks import MASK
@@ -43,17 +43,17 @@ class TensorFlowActor:
     def act(
         self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
     ) -> ActorOutput:
-        rows = np.hstack([rows, extras[VIEW]]) if VIEW in extras else rows
+        rows = np.hstack([rows, extras[GLOBAL_STATE]]) if GLOBAL_STATE in extras else rows
         with tf.device(self._device) if self._device else nullcontext():
             outputs = self._forward(*map(tf.convert_to_tensor, (rows, *state)))
         logits, *after = (tensor.numpy() for tensor in outputs)
         return ActorOutput(*self._sample(logits, explore, extras.get(MASK)), after)
 
     def forward(self, rows: Any, *state: Any) -> list[Any]:
-        """The logits, then the new state. A central critic's view ends each row."""
+        """The logits, then the new state. A central critic's global state ends each row."""
         spaces, inputs = self._spaces, {}
         if spaces.critic_inputs:
-            rows, inputs[VIEW] = tf.split(rows, [spaces.size, spaces.critic_inputs], 1)
+            rows, inputs[GLOBAL_STATE] = tf.split(rows, [spaces.size, spaces.critic_inputs], 1)
         inputs["obs"] = tf.reshape(rows, [-1, *spaces.flat_space.shape])
         if isinstance(self._model, Network):
             logits, after = self._model.act(inputs, list(state))

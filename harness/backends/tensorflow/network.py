@@ -13,7 +13,7 @@ from ray.rllib.models.tf.tf_modelv2 import TFModelV2
 
 from harness.backends.tensorflow.layers import conv, dense, lstm
 from harness.envs.spec import PolicySpaces
-from harness.envs.vector.global_state import VIEW
+from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.models.layers import Layer, Weights
 from harness.models.spec import (
     POLICY,
@@ -170,7 +170,7 @@ class Network(TFModelV2):
     ) -> tuple[Any, list[Any], Any]:
         rows = tf.reshape(inputs["obs"], [-1, self.spec.towers[POLICY].input_size])
         if name == VALUE and self.spec.critic_inputs:
-            rows = tf.concat([rows, inputs[VIEW]], 1)
+            rows = tf.concat([rows, inputs[GLOBAL_STATE]], 1)
         own_state = state[2:] if name == VALUE else state[:2]
         return self.towers[name](rows, list(map(tf.convert_to_tensor, own_state)), one_step)
 

@@ -12,7 +12,7 @@ from ray.rllib.utils.numpy import convert_to_numpy
 from harness.backends.torch.distribution import FlatDistribution
 from harness.backends.torch.network import Network
 from harness.envs.spec import PolicySpaces
-from harness.envs.vector.global_state import VIEW
+from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.sampling.actor import ActionSampler, ActorOutput, Extras
 from harness.spaces.masks import MASK, masked
 
@@ -35,8 +35,10 @@ class TorchActor:
         self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
     ) -> ActorOutput:
         count, allowed = len(rows), extras.get(MASK)
-        view = torch.from_numpy(extras[VIEW]) if VIEW in extras else None
-        outputs = self.forward(torch.from_numpy(rows), map(torch.from_numpy, state), view, explore)
+        global_state = torch.from_numpy(extras[GLOBAL_STATE]) if GLOBAL_STATE in extras else None
+        outputs = self.forward(
+            torch.from_numpy(rows), map(torch.from_numpy, state), global_state, explore
+        )
         after = [part.numpy() for part in tree.flatten(outputs[Columns.STATE_OUT])] if state else []
         logits = outputs.get(Columns.ACTION_DIST_INPUTS, torch.zeros(count, 0))
         logits = logits.reshape(count, -1).numpy()
@@ -48,13 +50,15 @@ class TorchActor:
         actions, logp = self._sample_as_rllib(outputs, torch.from_numpy(logits), explore)
         return ActorOutput(actions, logp, logits, after)
 
-    def forward(self, rows: Any, state: Iterable[Any], view: Any, explore: bool) -> dict[str, Any]:
+    def forward(
+        self, rows: Any, state: Iterable[Any], global_state: Any, explore: bool
+    ) -> dict[str, Any]:
         """The module's outputs for one step."""
         module, batch = self._module, {Columns.OBS: rows.reshape(-1, *self._row_shape)}
         if self.initial_state:
             batch[Columns.STATE_IN] = tree.unflatten_as(self._state_structure, list(state))
-        if view is not None:
-            batch[VIEW] = view
+        if global_state is not None:
+            batch[GLOBAL_STATE] = global_state
         if isinstance(module, Network):
             return module._forward(batch)  # The public methods set every layer's mode at each call.
         return (module.forward_exploration if explore else module.forward_inference)(batch)

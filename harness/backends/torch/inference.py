@@ -67,8 +67,10 @@ class _OnnxGraph(torch.nn.Module):
         self.module, self._actor, self._critic_inputs = module, actor, critic_inputs
 
     def outputs(self, rows: Any, *state: Any) -> dict[str, Any]:
-        view = rows.new_zeros((rows.shape[0], self._critic_inputs)) if self._critic_inputs else None
-        return self._actor.forward(rows, state, view, explore=False)
+        global_state = (
+            rows.new_zeros((rows.shape[0], self._critic_inputs)) if self._critic_inputs else None
+        )
+        return self._actor.forward(rows, state, global_state, explore=False)
 
     def forward(self, rows: Any, *state: Any) -> tuple[Any, ...]:
         outputs = self.outputs(rows, *state)

@@ -15,7 +15,7 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor, nn
 
 from harness.backends.torch.layers import ACTIVATIONS, conv, dense, lstm
-from harness.envs.vector.global_state import VIEW
+from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.models.layers import Layer, Weights
 from harness.models.spec import (
     POLICY,
@@ -148,7 +148,9 @@ class Network(TorchRLModule, ValueFunctionAPI):
     def _run_tower(self, name: str, batch: dict[str, Any]) -> tuple[Tensor, Any, list[Tensor]]:
         rows = batch[Columns.OBS].reshape(-1, self.spec.towers[POLICY].input_size)
         if name == VALUE and self.spec.critic_inputs:
-            rows = torch.cat([rows, batch[VIEW].reshape(-1, self.spec.critic_inputs)], dim=1)
+            rows = torch.cat(
+                [rows, batch[GLOBAL_STATE].reshape(-1, self.spec.critic_inputs)], dim=1
+            )
         return self.towers[name](rows, batch.get(Columns.STATE_IN, {}).get(name))
 
     def _logits(self, hidden: Tensor, embeddings: list[Tensor]) -> Tensor:

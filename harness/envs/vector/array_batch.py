@@ -29,7 +29,7 @@ class ArrayEnvBatch:
         if any(list(env.seats) != self._seats for env in self._envs):
             raise EnvError("Every copy of an array environment must have the same seats.")
         validator = AgentValidator(layout)
-        seat_policies = np.array([validator.admit(seat, adapters[0]) for seat in self._seats])
+        seat_policies = np.array([validator.policy_for(seat, adapters[0]) for seat in self._seats])
         self._policy_seats = {
             name: seat_policies == name for name in layout.all_policies if name in seat_policies
         }
@@ -93,7 +93,7 @@ class ArrayEnvBatch:
             culprits = np.flatnonzero(~np.isfinite(rewards))
             raise EnvError(f"{self._describe_agent(envs, culprits, 0)}: reward is NaN or infinite.")
         for step in steps:
-            self._episode_stats.note(step.metrics)
+            self._episode_stats.add_info(step.metrics)
         alive = self._alive[envs]
         self._episode_stats.uncredited_rewards += int(np.count_nonzero(rewards[~alive]))
         pending = self._pending_rewards[envs] + rewards * alive

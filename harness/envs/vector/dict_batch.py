@@ -140,7 +140,7 @@ class DictEnvBatch:
             if info and isinstance(info, dict):
                 has_masks |= MASK in info
                 if step_count:
-                    self._episode_stats.note(info)
+                    self._episode_stats.add_info(info)
 
         endings = {agent: TRUNCATED for agent, done in step.truncated.items() if done}
         endings.update({agent: TERMINATED for agent, done in step.terminated.items() if done})
@@ -190,7 +190,7 @@ class DictEnvBatch:
                 self._episode_stats.uncredited_rewards += 1
 
     def _buffer_of(self, agent: Agent, env: int) -> _PolicyBuffer:
-        return self._buffers[self._validator.admit(agent, self._adapters[env])]
+        return self._buffers[self._validator.policy_for(agent, self._adapters[env])]
 
 
 def _describe_agent(agent: Agent, step: int) -> str:

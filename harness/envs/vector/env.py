@@ -13,10 +13,10 @@ from harness.envs.spec import EnvLayout
 from harness.envs.vector.array_batch import ArrayEnvBatch
 from harness.envs.vector.dict_batch import DictEnvBatch
 from harness.envs.vector.episode_stats import EpisodeStats
-from harness.envs.vector.global_state import STATE, VIEW, EnvState, MeanPooledState
+from harness.envs.vector.global_state import GLOBAL_STATE, STATE, EnvState, MeanPooledState
 from harness.envs.vector.normalizer import Normalizer
 from harness.envs.vector.scripted_policy import ScriptedPolicy
-from harness.envs.vector.timestep import FIRST, Actions, EnvBatch, TimeSteps, grown
+from harness.envs.vector.timestep import FIRST, Actions, EnvBatch, TimeSteps, with_capacity
 from harness.errors import EnvError
 
 MAX_EMPTY_STEPS = 100_000
@@ -77,7 +77,9 @@ class MultiAgentVectorEnv:
         for name, (slots, rows) in actions.items():
             self.episode_stats.agent_steps += len(slots)
             if name in self._last_actions:
-                last = self._last_actions[name] = grown(self._last_actions[name], slots.max() + 1)
+                last = self._last_actions[name] = with_capacity(
+                    self._last_actions[name], slots.max() + 1
+                )
                 last[slots] = self.layout.policies[name].actions.as_features(rows)
 
     def step(
@@ -122,7 +124,7 @@ class MultiAgentVectorEnv:
                 continue
             if states is not None and self.layout.policies[name].critic_inputs:
                 timesteps = timesteps._replace(
-                    extras={**timesteps.extras, VIEW: states[timesteps.envs]}
+                    extras={**timesteps.extras, GLOBAL_STATE: states[timesteps.envs]}
                 )
             self._ready[name].append(timesteps)
 

@@ -40,7 +40,7 @@ class EpisodeStats:
     info_sums: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     info_counts: Counter[str] = field(default_factory=Counter)
 
-    def note(self, info: Mapping[Any, Any]) -> None:
+    def add_info(self, info: Mapping[Any, Any]) -> None:
         """Add the finite numbers in an info dict to the running means."""
         for key, value in info.items():
             is_number = isinstance(value, _NUMBERS) and _is_finite(value)

@@ -7,15 +7,15 @@ import numpy as np
 from harness.envs.adapters import EnvAdapter
 from harness.envs.spec import EnvLayout
 from harness.envs.vector.normalizer import Normalizer
-from harness.envs.vector.timestep import NEXT, TimeSteps, grown
+from harness.envs.vector.timestep import NEXT, TimeSteps, with_capacity
 
-VIEW = "critic_view"
+GLOBAL_STATE = "critic_view"
 """The global state's key in `TimeSteps.extras` and in a rollout."""
 STATE = "_state"
 """The key of the state's normaliser, beside the policies'. No policy's name starts with `_`."""
 
 
-def view_size(layout: EnvLayout) -> int:
+def global_state_size(layout: EnvLayout) -> int:
     if layout.state:
         return layout.state.size
     return sum(policy.observations.size + 1 for policy in layout.all_policies.values())
@@ -62,8 +62,8 @@ class _Pool:
     def pooled(self, timesteps: TimeSteps | None, envs: int) -> np.ndarray:
         if timesteps is not None:
             slots = timesteps.slots
-            self._rows = grown(self._rows, slots.max() + 1)
-            self._slot_envs = grown(self._slot_envs, slots.max() + 1, -1)
+            self._rows = with_capacity(self._rows, slots.max() + 1)
+            self._slot_envs = with_capacity(self._slot_envs, slots.max() + 1, -1)
             self._rows[slots] = timesteps.observations[:, : self._rows.shape[1]]
             self._slot_envs[slots] = timesteps.envs
         members = (self._slot_envs == np.arange(envs)[:, None]).astype(np.float32)

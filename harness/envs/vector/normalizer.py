@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 CLIP = 10.0
-SMALLEST_VARIANCE = 1e-8
+VARIANCE_EPSILON = 1e-8
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class RunningMeanStd:
     def deviation(self) -> np.ndarray:
         if self.count < 2:
             return np.ones_like(self.mean)
-        return np.sqrt(self.squares / self.count + SMALLEST_VARIANCE)
+        return np.sqrt(self.squares / self.count + VARIANCE_EPSILON)
 
     def standardise(self, rows: np.ndarray) -> np.ndarray:
         return np.clip((rows - self.mean) / self.deviation, -CLIP, CLIP).astype(np.float32)

@@ -64,7 +64,7 @@ class EnvBatch(Protocol):
         """The active agent in a slot, and its last observation as the environment gave it."""
 
 
-def grown(array: np.ndarray, rows: int, fill: float = 0) -> np.ndarray:
+def with_capacity(array: np.ndarray, rows: int, fill: float = 0) -> np.ndarray:
     """The array itself if it has at least `rows` rows, or else a copy with room to spare."""
     if len(array) >= rows:
         return array

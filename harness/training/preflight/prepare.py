@@ -46,7 +46,7 @@ class Prepared:
     """The memory that the largest trial needs."""
     run: Path | None = None
     """The run's folder, once it holds the code."""
-    moved: dict[str, str] = field(default_factory=dict)
+    copied_sources: dict[str, str] = field(default_factory=dict)
     """For each reference to the user's code, the reference to its copy in the run."""
     _layouts: dict[tuple[str, str], EnvLayout] = field(default_factory=dict)
 
@@ -58,8 +58,10 @@ class Prepared:
         key = repr(experiment.model_dump(include={"env", "policies", "model"})), sampler
         if key not in self._layouts:
             if self.run:  # Optuna or PBT has chosen new settings during the run.
-                experiment = sources.relocated(experiment, self.moved, self.run)
-                usercode.forget_all_but(str(self.run / each) for each in self.moved.values())
+                experiment = sources.relocated(experiment, self.copied_sources, self.run)
+                usercode.forget_all_but(
+                    str(self.run / each) for each in self.copied_sources.values()
+                )
             layout = self._layouts[key] = probe_env(experiment)
             self.notes += layout.notes + code_checks.check_code(experiment, layout)
             for name, policy in layout.policies.items():
@@ -175,7 +177,7 @@ def prepare(
         study = fallback_study
         make_plan(study, inventory)
     if not inventory.nodes:
-        inventory = verify.prove(inventory, experiment.framework, say=listener.on_message)
+        inventory = verify.verify_gpus(inventory, experiment.framework, say=listener.on_message)
     warnings += inventory.gpu_warnings
 
     usercode.forget_all_but(study.references())

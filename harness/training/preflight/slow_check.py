@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from harness.errors import is_users
+from harness.errors import is_user_code
 from harness.runs.events import RunListener
 
 REPEAT_SECONDS = 30.0
@@ -22,7 +22,9 @@ def report_if_slow(listener: RunListener) -> Iterator[None]:
     def watch() -> None:
         while not done.wait(REPEAT_SECONDS):
             stack = traceback.extract_stack(sys._current_frames()[watched])
-            place = next((f for f in reversed(stack[depth:]) if is_users(f.filename)), stack[-1])
+            place = next(
+                (f for f in reversed(stack[depth:]) if is_user_code(f.filename)), stack[-1]
+            )
             listener.on_message(
                 f"Still checking after {time.monotonic() - started:.0f} s, now in {place.name}() "
                 f"at {place.filename}:{place.lineno}."

@@ -65,8 +65,8 @@ class WarmStart:
                 value = getattr(theirs.model, key)
                 path = f"policies.{name}.model.{key}" if name else f"model.{key}"
                 ours = [getattr(each.settings_of(name).model, key) for each in study.variants()]
-                is_unread = validation.why_unread(experiment, theirs, "model", key)
-                if is_unread or all(each == value for each in ours):
+                is_unused = validation.why_unused(experiment, theirs, "model", key)
+                if is_unused or all(each == value for each in ours):
                     continue
                 if key not in written and ours[1:] == ours[:-1]:
                     values[path] = value

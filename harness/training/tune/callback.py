@@ -178,13 +178,13 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         config, search = state.tune_trial.config, self._experiment.search
         trial = self._recorder.current_trial(state)
         if search.scheduler == "pbt":
-            trial = self._prepared.study.moved(trial, params_in(config, search))
+            trial = self._prepared.study.with_params(trial, params_in(config, search))
         state.channel = f"harness/{secrets.token_hex(8)}"
         spec = replace(self._prepared.spec_for(trial), channel=state.channel)
         # A cluster's workers start in a folder that holds source/.
         home = Path() if self._experiment.resources.address else self._recorder.run.path
         spec = replace(
-            spec, experiment=sources.relocated(spec.experiment, self._prepared.moved, home)
+            spec, experiment=sources.relocated(spec.experiment, self._prepared.copied_sources, home)
         )
         donor, state.donor = state.donor, None
         start = donor or snapshots.latest(state) or self._recorder.starting_point(state)

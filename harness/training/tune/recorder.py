@@ -21,7 +21,7 @@ from harness.runs.rescue import Rescue
 from harness.runs.s3 import S3Mirror
 from harness.runs.stopping import is_finished
 from harness.runs.summary import Status, Summary, TrialSummary
-from harness.runs.trial_directory import DROPPED, RESULTS, Change, note_checkpoints, task_of
+from harness.runs.trial_directory import DROPPED, RESULTS, Change, record_checkpoints, task_of
 from harness.runs.utilisation import Resources, Utilisation
 from harness.training.preflight.prepare import Prepared
 from harness.training.preflight.resume import Revision
@@ -71,7 +71,7 @@ class RunRecorder:
             if not study.extremes:
                 entry.params = state.planned.params
             elif entry.params:
-                entry.params = study.here(entry.params)
+                entry.params = study.with_local_paths(entry.params)
             state.summary, state.is_listed = entry, True
         for state in self.trials.values():
             state.changes = self.run.trial(state.name).changes()
@@ -95,7 +95,7 @@ class RunRecorder:
     def current_trial(self, state: TrialState) -> Trial:
         """The trial with the searched values that it has now."""
         params = state.summary.params or state.planned.params
-        return self._prepared.study.moved(state.planned, params)
+        return self._prepared.study.with_params(state.planned, params)
 
     def rewind(self, state: TrialState) -> None:
         """Take the trial's results and summary back to its newest valid checkpoint."""
@@ -121,7 +121,7 @@ class RunRecorder:
                 setattr(entry, key, snapshot.metadata["scores"][key])
             if self._prepared.study.experiment.search.scheduler == "pbt":
                 entry.params = snapshot.metadata["params"]
-            note_checkpoints(entry, valid, self.run.path)
+            record_checkpoints(entry, valid, self.run.path)
             entry.task = valid[-1].task
         for text in damaged:
             self.warn(
@@ -162,7 +162,7 @@ class RunRecorder:
             )
             for state in self.trials.values():
                 valid, _ = self.run.trial(state.name).checkpoints()
-                note_checkpoints(state.summary, valid, self.run.path)
+                record_checkpoints(state.summary, valid, self.run.path)
         self.failure = TrialError(f"{lost.path} {what}")
         self.listener.on_message(f"Warning: {self.failure}")
         return True
@@ -194,7 +194,7 @@ class RunRecorder:
         snapshot.metadata["params"] = state.summary.params
         keep = self._prepared.study.experiment.checkpoint.keep
         kept = self._write(lambda run: run.trial(state.name).save(snapshot, keep, state.verified))
-        note_checkpoints(state.summary, kept, self.run.path)
+        record_checkpoints(state.summary, kept, self.run.path)
         self.save_summary()
         self._start_mirror()
 
@@ -341,5 +341,10 @@ def _warnings(result: dict[str, Any], rows: Counter[str]) -> list[str]:
         found.append(
             f"The action_mask of policy {names} is not applied. If the first one comes late, write "
             "env.action_mask: true. If a custom module chooses its own actions, apply it there."
+        )
+    if names := result.get("unapplied_dropout"):
+        found.append(
+            f"The dropout in the model of policy {names} is switched off. It would change the "
+            "probabilities of actions between sampling and learning, which PPO's ratio compares."
         )
     return found

@@ -6,7 +6,7 @@ from harness.training.tune.state import TrialState
 
 EVALUATION_SECONDS = 5
 """Seconds after which an evaluation is given up, and its iteration is reported without it."""
-SHORTEST_WAIT = 15
+MIN_WAIT_SECONDS = 15
 SLOWEST_ITERATION_FACTOR = 2
 """An iteration may take this many times as long as the trial's slowest recent one."""
 
@@ -29,8 +29,8 @@ class StopRequest:
         if not state.has_reported:
             # A first iteration may take any time. Only one that is evaluating is known to be
             # nearly done, and to have learned something.
-            return state.channel in self._evaluating and waited < SHORTEST_WAIT
+            return state.channel in self._evaluating and waited < MIN_WAIT_SECONDS
         assert state.iteration_began is not None
         last = state.tune_trial.last_result.get("time_this_iter_s", 0.0)
         allowed = SLOWEST_ITERATION_FACTOR * max(state.iteration_seconds, default=last)
-        return waited < SHORTEST_WAIT or clock.now() < state.iteration_began + allowed
+        return waited < MIN_WAIT_SECONDS or clock.now() < state.iteration_began + allowed

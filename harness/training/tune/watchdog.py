@@ -15,7 +15,7 @@ GRACE_SECONDS = 20
 """Seconds for which a trial may fit on no node before the run ends. A node may be restarting."""
 LONG_ITERATION = 10
 """Seconds after which an iteration shows its progress."""
-SHORTEST_STALL, STALL_FACTOR = 30, 5
+MIN_STALL_SECONDS, STALL_FACTOR = 30, 5
 """An iteration has stalled after so many seconds, or so many times the median if that is longer."""
 
 Nodes = Callable[[], Sequence[Node]]
@@ -86,12 +86,12 @@ class Watchdog:
     def _check_running(self, state: TrialState, now: float) -> None:
         elapsed = 0 if state.iteration_began is None else now - state.iteration_began
         recent = state.iteration_seconds
-        limit = max(SHORTEST_STALL, STALL_FACTOR * median(recent)) if recent else REPEAT_SECONDS
+        limit = max(MIN_STALL_SECONDS, STALL_FACTOR * median(recent)) if recent else REPEAT_SECONDS
         if self._listening:
-            limit = SHORTEST_STALL
+            limit = MIN_STALL_SECONDS
         doing = self._activity(state) if elapsed >= LONG_ITERATION and not self._listening else ""
         if doing:
-            self._recorder.listener.working(state.summary, doing)
+            self._recorder.listener.on_activity(state.summary, doing)
             doing = f" It is {doing}."
         if elapsed < limit or now < (state.next_message_at or now):
             return

@@ -24,6 +24,9 @@ BEFORE_CALLBACK = "harness/before_callback_"
 
 
 class SamplingPolicy(PPOTF2Policy):
+    _no_tracing = False
+    """RLlib's traced subclass reads this, and only the loss initialisation that we skip sets it."""
+
     @property
     def _spec(self) -> TrialSpec:
         spec: TrialSpec = self.config["env_config"][TRIAL_SPEC]
