@@ -120,7 +120,7 @@ def test_a_plan_for_a_cluster_fits_its_nodes(shapes, trials, algorithm):
     trial = plan.trials["0"]
     assert trial.fits(nodes) and bool(trial.gpus) == bool(gpus)
     assert plan.concurrent_trials * (trial.learner_cpus + trial.env_runners) <= cores
-    by_gpus = (n.gpus * int(1 / trial.gpus) if gpus else math.inf for n in nodes)
+    by_gpus = (n.cards * int(1 / trial.gpus) if gpus else math.inf for n in nodes)
     places = (
         min(n.cores // trial.learner_cpus, room) for n, room in zip(nodes, by_gpus, strict=True)
     )

@@ -174,7 +174,7 @@ def test_a_bad_request_gets_a_4xx_that_names_the_field_and_changes_nothing(serve
     assert send(running, path, headers=huge)[0] == 413
     last = {"rewards": {"a": 3}, "infos": {"a": {"large": 10**400}}}
     assert send(running, "/v1/episodes/e/end", last)[0] == 200
-    assert running.batch()[c.REWARDS].tolist() == [3]
+    assert running.batch().columns[c.REWARDS].tolist() == [3]
 
 
 def test_a_token_guards_all_but_health(server, monkeypatch):

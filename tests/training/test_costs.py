@@ -13,7 +13,7 @@ from harness.models.size import network_size
 from harness.plan import GIB, Footprint, TrialPlan, make_plan
 from harness.sampling.probe import probe_env
 from harness.training.preflight import costs
-from tests.backends.support import LSTM, attentive, sample, settings
+from tests.backends.support import LSTM, add_advantages, attentive, sample, settings
 from tests.support import case, experiment, harness, write
 
 PICTURES = {"env": {"source": case("teamwork.py:Pictures")}, "resources": {"gpu": "none"}}
@@ -43,7 +43,7 @@ def test_the_figures_are_those_of_a_real_iteration(build, config):
     # PyTorch's LSTM has a second bias.
     spare = 4 * model.lstm_cell_size * model.use_lstm * (spec.experiment.framework == "torch")
     assert network_size(spec.layout.policies["shared"], model).weights == weights - spare
-    rows = sample(trainer, 120)["shared"].columns
+    rows = add_advantages(trainer, "shared", sample(trainer, 120)["shared"]).columns
     assert cost.batch_memory == pytest.approx(2 * sum(a.nbytes for a in rows.values()), rel=0.3)
 
 

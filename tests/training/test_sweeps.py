@@ -28,7 +28,7 @@ ENV = {"PYTHONPATH": str(ROOT)}
 def test_asha_stops_the_worse_trial_and_both_trackers_get_the_results(tmp_path):
     settings = PAID | {
         "search": {"space": {"env.args.wage": {"grid": [2, 1]}}, "scheduler": "asha", "every": 2},
-        "resources": {"gpu": "none", "learner_threads": 2},  # So the trials run one at a time.
+        "resources": {"gpu": "none", "env_runners": 1},  # So the trials run one at a time.
         "stop": {"iterations": 4},
         "tracking": {"mlflow": True, "wandb": {"mode": "offline"}},
     }

@@ -18,8 +18,8 @@ from harness.models.size import NetworkSize, network_size
 from harness.plan import MAX_ENVS, Footprint, TrialPlan, size_text
 
 _FLOAT = 4
-_SCALARS_IN_A_ROW = 7
-"""The reward, log-probability, two values, advantage, target, and flags."""
+_SCALARS_IN_A_ROW = 5
+"""The reward, log-probability, value, advantage and value target."""
 _COPIES_OF_A_ROW = 2
 """One in the runner's buffer, and one in the train batch."""
 _COPIES_IN_THE_LEARNER, _COPIES_ON_THE_HOST = 4, 4

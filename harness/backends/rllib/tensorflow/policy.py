@@ -73,6 +73,9 @@ class _Distribution(TFActionDistribution):
         self._flat = FlatDistribution(codec, inputs)
         super().__init__(inputs, model)
 
+    def required_model_output_shape(self, action_space: Any, model_config: Any) -> int:
+        return int(self.inputs.shape[-1])
+
     def logp(self, x: Any) -> Any:
         return self._flat.logp(x)
 
