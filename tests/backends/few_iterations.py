@@ -33,6 +33,10 @@ def train(framework):
         trainer = backends.build_trainer(
             TrialSpec(experiment, probe_env(experiment), TrialPlan(), 5)
         )
+        if framework == "tensorflow":
+            # Keras adds Adam's epsilon before the bias correction, so at first it counts for 10 to
+            # 30 times as much as PyTorch's.
+            trainer.learners["shared"]._optimizer.epsilon = 5e-10
         if framework == "torch" and name == "lstm":
             # PyTorch's LSTM has a second bias, which would double the bias's learning rate.
             lstm = trainer.learners["shared"].module.towers["policy"].lstm

@@ -43,7 +43,9 @@ def test_a_dict_of_box_and_discrete_actions(build, algorithm, sampler, free):
 
 
 def test_an_image_beside_other_fields_gets_convolutions(build):
-    trainer = build(settings("tasks.py:Spot", lr=0.003), envs_per_runner=4)
+    # With tanh, some seeds learn only one of the two answers.
+    config = settings("tasks.py:Spot", model={"fcnet_activation": "elu"}, lr=0.003)
+    trainer = build(config, envs_per_runner=4)
     train_until(trainer, 3.7)
     assert sum(array.ndim == 4 for array in trainer.learners["shared"].get_weights().values()) == 2
 

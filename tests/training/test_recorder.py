@@ -55,9 +55,9 @@ def resumed(tmp_path):
         recorder.open(prepared.describe())
         state = recorder.trials["trial_000"]
 
-        def train():
+        def train(**reported):
             iteration = state.summary.iterations + 1
-            recorder.record_result(state, result | {"iterations": iteration})
+            recorder.record_result(state, result | reported | {"iterations": iteration})
             recorder.save_checkpoint(state, replace(snapshot, iteration=iteration))
 
         return SimpleNamespace(recorder=recorder, train=train, messages=recorder.listener.all)
@@ -83,6 +83,19 @@ def test_a_run_whose_folder_is_renamed_is_saved_under_the_new_name(tmp_path, res
     assert summary(new)["trials"][0]["checkpoint_iteration"] == len(rows(new)) == 7
     assert len((new / "tune/trial_000/progress.csv").read_text().splitlines()) == 1 + 7
     assert evaluate(new, episodes=1, iteration=7)["return_mean"] == 10
+
+
+@pytest.mark.parametrize(
+    ("key", "warning"),
+    [
+        ("unapplied_masks", "The action_mask of policy p is not applied"),
+        ("unapplied_dropout", "The dropout in the model of policy p is switched off"),
+    ],
+)
+def test_what_a_trial_could_not_apply_is_a_warning_in_the_summary(resumed, key, warning):
+    run = resumed()
+    run.train(**{key: "p"})
+    assert summary(run.recorder.run.path)["trials"][0]["warnings"][0].startswith(warning)
 
 
 def test_a_save_does_not_read_the_earlier_checkpoints_again(resumed, monkeypatch):

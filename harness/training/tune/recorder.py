@@ -1,6 +1,5 @@
 """The run directory's only writer. It records what the trials report, and tells the listener."""
 
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -21,17 +20,13 @@ from harness.runs.rescue import Rescue
 from harness.runs.s3 import S3Mirror
 from harness.runs.stopping import is_finished
 from harness.runs.summary import Status, Summary, TrialSummary
-from harness.runs.trial_directory import DROPPED, RESULTS, Change, record_checkpoints, task_of
+from harness.runs.trial_directory import DROPPED, RESULTS, Change, record_checkpoints
 from harness.runs.utilisation import Resources, Utilisation
 from harness.training.preflight.prepare import Prepared
 from harness.training.preflight.resume import Revision
+from harness.training.tune.results import update_summary
 from harness.training.tune.state import TrialState
 
-MAX_WARNINGS = 20
-_CUT_EPISODES = (
-    "PBT's rounds cut episodes short, as its trials take turns in a process. Raise search.every, "
-    "lower resources.envs_per_runner, or use a smaller population."
-)
 T = TypeVar("T")
 
 
@@ -112,7 +107,7 @@ class RunRecorder:
         state.policy_rows.clear()
         state.incidents.clear()
         for row in folder.checked_rows():
-            _update_summary(state, row)
+            update_summary(state, row)
         if valid:
             snapshot = checkpoint.read(valid[-1].path)
             entry.iterations, entry.seconds = snapshot.iteration, snapshot.metadata["seconds"]
@@ -177,7 +172,7 @@ class RunRecorder:
         line = self._write(lambda run: run.trial(name).append(result))
         if self._rescue:
             self._rescue.record_write(self.run, self.run.trial(name).path / RESULTS, line, "ab")
-        _update_summary(state, result)
+        update_summary(state, result)
         state.timings.append({key: result[key] for key in ("seconds", "gpu") if key in result})
         if "fault" in result:
             self.listener.on_message(f"Warning: {name} went on after a fault:\n{result['fault']}")
@@ -307,44 +302,3 @@ class RunRecorder:
         """Write summary.json, and tell the listener that the trial has changed."""
         self.save_summary()
         self.listener.on_trial_update(state.summary, result["progress"] if result else 0.0, result)
-
-
-def _update_summary(state: TrialState, result: dict[str, Any]) -> None:
-    entry, incidents = state.summary, state.incidents
-    entry.update(result, task_of(result["iterations"], state.changes))
-    for policy, report in result["policies"].items():
-        if "rows" in report:
-            state.policy_rows[policy] += report["rows"]
-    if "fault" in result:
-        cause = result["fault"].splitlines()[-1][:200]
-        incidents.append(f"Iteration {entry.iterations} went on after: {cause}")
-    if result.get("cut_episodes") and _CUT_EPISODES not in incidents:
-        incidents.append(_CUT_EPISODES)
-    if result.get("cut_evaluation"):
-        incidents.append(
-            f"Iteration {entry.iterations} has no evaluation: the run was stopped before its "
-            "episodes ended."
-        )
-    entry.warnings = _warnings(result, state.policy_rows) + incidents[-MAX_WARNINGS:]
-
-
-def _warnings(result: dict[str, Any], rows: Counter[str]) -> list[str]:
-    found = [f"Policy {name} has had no agent to learn from." for name, n in rows.items() if not n]
-    if not result["episodes"]:
-        found.append("No episode has ended, so there is no return.")
-    if count := result["uncredited_rewards"]:
-        found.append(
-            f"{count:,} rewards came before an agent's first observation or after it was done. "
-            "They count in the return, but no action is credited with them."
-        )
-    if names := result.get("unapplied_masks"):
-        found.append(
-            f"The action_mask of policy {names} is not applied. If the first one comes late, write "
-            "env.action_mask: true. If a custom module chooses its own actions, apply it there."
-        )
-    if names := result.get("unapplied_dropout"):
-        found.append(
-            f"The dropout in the model of policy {names} is switched off. It would change the "
-            "probabilities of actions between sampling and learning, which PPO's ratio compares."
-        )
-    return found

@@ -1,0 +1,54 @@
+"""Takes an iteration's result into the trial's summary, with the warnings that follow from it."""
+
+from collections import Counter
+from typing import Any
+
+from harness.runs.trial_directory import task_of
+from harness.training.tune.state import TrialState
+
+MAX_WARNINGS = 20
+_CUT_EPISODES = (
+    "PBT's rounds cut episodes short, as its trials take turns in a process. Raise search.every, "
+    "lower resources.envs_per_runner, or use a smaller population."
+)
+
+
+def update_summary(state: TrialState, result: dict[str, Any]) -> None:
+    entry, incidents = state.summary, state.incidents
+    entry.update(result, task_of(result["iterations"], state.changes))
+    for policy, report in result["policies"].items():
+        if "rows" in report:
+            state.policy_rows[policy] += report["rows"]
+    if "fault" in result:
+        cause = result["fault"].splitlines()[-1][:200]
+        incidents.append(f"Iteration {entry.iterations} went on after: {cause}")
+    if result.get("cut_episodes") and _CUT_EPISODES not in incidents:
+        incidents.append(_CUT_EPISODES)
+    if result.get("cut_evaluation"):
+        incidents.append(
+            f"Iteration {entry.iterations} has no evaluation: the run was stopped before its "
+            "episodes ended."
+        )
+    entry.warnings = _warnings(result, state.policy_rows) + incidents[-MAX_WARNINGS:]
+
+
+def _warnings(result: dict[str, Any], rows: Counter[str]) -> list[str]:
+    found = [f"Policy {name} has had no agent to learn from." for name, n in rows.items() if not n]
+    if not result["episodes"]:
+        found.append("No episode has ended, so there is no return.")
+    if count := result["uncredited_rewards"]:
+        found.append(
+            f"{count:,} rewards came before an agent's first observation or after it was done. "
+            "They count in the return, but no action is credited with them."
+        )
+    if names := result.get("unapplied_masks"):
+        found.append(
+            f"The action_mask of policy {names} is not applied. If the first one comes late, write "
+            "env.action_mask: true. If a custom module chooses its own actions, apply it there."
+        )
+    if names := result.get("unapplied_dropout"):
+        found.append(
+            f"The dropout in the model of policy {names} is switched off. It would change the "
+            "probabilities of actions between sampling and learning, which PPO's ratio compares."
+        )
+    return found
