@@ -3,6 +3,8 @@
 Each array has a row for each step of a rollout's trajectories, end to end.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from harness.algorithms.interfaces import Learner
@@ -43,9 +45,10 @@ def with_advantages(
         )
     else:
         advantages, targets = gae(*steps, gamma=training.gamma, lambda_=training.lambda_)
-        if SET_BY_CALLBACK in columns:
-            advantages = np.where(columns[SET_BY_CALLBACK], columns[ADVANTAGES], advantages)
-            targets = np.where(columns[SET_BY_CALLBACK], columns[VALUE_TARGETS], targets)
+    if SET_BY_CALLBACK in columns:
+        advantages = np.where(columns[SET_BY_CALLBACK], columns[ADVANTAGES], advantages)
+        targets = np.where(columns[SET_BY_CALLBACK], columns[VALUE_TARGETS], targets)
+    if algorithm == "PPO":
         advantages = (advantages - advantages.mean()) / max(1e-4, advantages.std())
     return rollout.with_columns(
         {ADVANTAGES: advantages.astype(np.float32), VALUE_TARGETS: targets.astype(np.float32)}
@@ -112,11 +115,32 @@ def _discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
 
 def _evaluate(rollout: Rollout, learner: Learner, training: Training) -> tuple[Rollout, np.ndarray]:
     """The rollout with the learner's outputs, and the value of each row's next observation."""
-    extended, is_final = rollout.with_final_rows()
-    batch = TrainBatch.of(extended)
     rows_per_pass = training.minibatch_size and _MINIBATCHES_PER_PASS * training.minibatch_size
-    padded = concatenate_columns([learner.evaluate(part) for part in batch.split(rows_per_pass)])
-    outputs = {key: values[batch.mask] for key, values in padded.items()}
+    extended, is_final = rollout.with_final_rows()
+    batch = TrainBatch.of(_within_max_seq_len(extended, learner, rows_per_pass))
+    outputs = concatenate_columns(
+        [
+            {key: values[part.mask] for key, values in learner.evaluate(part).items()}
+            for part in batch.split(rows_per_pass)
+        ]
+    )
     next_values = np.where(rollout.columns[TERMINATED], 0, np.roll(outputs[VALUES], -1)[~is_final])
     columns = {key: values[~is_final] for key, values in outputs.items()}
     return rollout.with_columns(columns), next_values
+
+
+def _within_max_seq_len(rollout: Rollout, learner: Learner, rows_per_pass: int | None) -> Rollout:
+    """Make a sequence of each final row that would be one row too many for a custom model."""
+    seq_lens, limit = rollout.seq_lens, learner.max_seq_len
+    if seq_lens is None or limit is None or not (is_long := seq_lens > limit).any():
+        return rollout
+    batch = TrainBatch.of(rollout).take(is_long, limit)
+    parts = [learner.states_after(part) for part in batch.split(rows_per_pass)]
+    repeats = 1 + is_long
+    new = np.cumsum(repeats)[is_long] - 1
+    seq_lens = np.minimum(seq_lens, limit).repeat(repeats)
+    seq_lens[new] = 1
+    states = [state.repeat(repeats, axis=0) for state in rollout.states]
+    for state, after in zip(states, zip(*parts, strict=True), strict=True):
+        state[new] = np.concatenate(after)
+    return replace(rollout, seq_lens=seq_lens, states=states)

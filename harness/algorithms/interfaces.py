@@ -42,10 +42,10 @@ class TrialSpec:
     def rng(self, *stream: int) -> np.random.Generator:
         return seeding.generator(self.seed, *stream)
 
-    def fresh_rng(self, *stream: int, faults: int = 0) -> np.random.Generator:
-        """Like `rng`, but different after each resume and fault, so that no episode is replayed."""
-        is_first_start = not (self.first_iteration or faults)
-        return self.rng(*stream, *(() if is_first_start else (self.first_iteration, faults)))
+    def fresh_rng(self, *stream: int, failures: int = 0) -> np.random.Generator:
+        """Like `rng`, but different after a resume or a failure, so that no episode is replayed."""
+        is_first_start = not (self.first_iteration or failures)
+        return self.rng(*stream, *(() if is_first_start else (self.first_iteration, failures)))
 
     def initial_weights_rng(self, policy: str) -> np.random.Generator:
         return self.rng(seeding.Stream.INITIAL_WEIGHTS, list(self.layout.policies).index(policy))
@@ -65,6 +65,13 @@ class Learner(Protocol):
     @property
     def has_dropout(self) -> bool:
         """Whether the model has dropout that the learner keeps switched off."""
+
+    @property
+    def max_seq_len(self) -> int | None:
+        """The longest sequence that a custom model takes. The built-in network takes any."""
+
+    def states_after(self, batch: TrainBatch) -> list[np.ndarray]:
+        """The recurrent state at the end of sequences that have no padding."""
 
     def evaluate(self, batch: TrainBatch) -> Columns:
         """The VALUES of the rows, and for APPO their TARGET_LOGP and TARGET_LOGITS."""

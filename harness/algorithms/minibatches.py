@@ -56,12 +56,17 @@ class TrainBatch:
         return Minibatches(indices, weights)
 
     def split(self, max_rows: int | None) -> Iterator["TrainBatch"]:
-        """Consecutive parts of about so many real rows."""
+        """Consecutive parts of about so many real rows, each padded to its longest sequence."""
         size = math.ceil(len(self.mask) / self._minibatch_count(max_rows))
         for start in range(0, len(self.mask), size):
             part = slice(start, start + size)
-            columns = {key: values[part] for key, values in self.columns.items()}
-            yield TrainBatch(columns, self.mask[part], [state[part] for state in self.states])
+            yield self.take(part, self.mask[part].sum(axis=1).max() if self.states else None)
+
+    def take(self, chosen: slice | np.ndarray, steps: int | None) -> "TrainBatch":
+        """Some rows, or the first `steps` rows of some sequences."""
+        rows = (chosen, slice(steps)) if self.states else chosen
+        columns = {key: values[rows] for key, values in self.columns.items()}
+        return TrainBatch(columns, self.mask[rows], [state[chosen] for state in self.states])
 
     def _minibatch_count(self, max_rows: int | None) -> int:
         rows = int(self.mask.sum())

@@ -53,11 +53,12 @@ class RolloutResult:
     episode_stats: EpisodeStats
     observation_stats: dict[str, RunningMeanStd]
     """Of the observations in this result alone."""
-    unmasked: set[str] = field(default_factory=set)
+    unapplied_masks: set[str] = field(default_factory=set)
     """The policies that were given an action mask and could not apply it."""
     cuts_episodes: bool = False
     callback_metrics: list[Any] = field(default_factory=list)
     parts: int = 1
+    """How many workers' results are merged in it."""
 
     @staticmethod
     def merge(parts: Sequence["RolloutResult"]) -> "RolloutResult":
@@ -71,7 +72,7 @@ class RolloutResult:
                 name: sum((part.observation_stats[name] for part in parts[1:]), first)
                 for name, first in parts[0].observation_stats.items()
             },
-            {name for part in parts for name in part.unmasked},
+            {name for part in parts for name in part.unapplied_masks},
             any(part.cuts_episodes for part in parts),
             [entry for part in parts for entry in part.callback_metrics],
             len(parts),
@@ -168,7 +169,7 @@ class RolloutWorker:
 
     def seed_global_generators(self, failures: int = 0) -> None:
         """RLlib's seed plus worker index would be shared with other seeds, and with a resume."""
-        rng = self.spec.fresh_rng(Stream.GLOBAL_GENERATORS, self._index, faults=failures)
+        rng = self.spec.fresh_rng(Stream.GLOBAL_GENERATORS, self._index, failures=failures)
         seed_everything(draw_seeds(rng, 1)[0], self._backend)
 
     def close(self) -> None:
@@ -191,7 +192,7 @@ class RolloutWorker:
             return ExternalSampler(spec.layout, spec.experiment, actors, stats, normalizers)
 
         count = spec.plan.envs_per_runner
-        seeds = draw_seeds(spec.fresh_rng(Stream.ENV_SEEDS, self._index, faults=failures), count)
+        seeds = draw_seeds(spec.fresh_rng(Stream.ENV_SEEDS, self._index, failures=failures), count)
         usercode.unblock_signals()
         envs = make_envs(spec.experiment, range(count), self._index, spec.plan.env_runners)
         if spec.plan.sampler == "rllib":

@@ -31,7 +31,7 @@ class Trainer:
         normalizers = normalizers_for(spec.experiment, spec.layout, learning=False)
         self._observation_stats = {name: each.shared for name, each in normalizers.items()}
         self._metrics = TrainingMetrics()
-        self._unmasked: set[str] = set()
+        self._unapplied_masks: set[str] = set()
         self._device = _verified_device(spec, learners)
         self._layout_json = layout_to_json(spec.layout)
 
@@ -147,9 +147,9 @@ class Trainer:
         for name in self.learners:
             rows = len(sample.rollouts.get(name, ()))
             result["policies"][name].update(updates.get(name, {}), rows=rows)
-        self._unmasked |= sample.unmasked
-        if self._unmasked:
-            result["unapplied_masks"] = ", ".join(sorted(self._unmasked))
+        self._unapplied_masks |= sample.unapplied_masks
+        if self._unapplied_masks:
+            result["unapplied_masks"] = ", ".join(sorted(self._unapplied_masks))
         if with_dropout := [name for name in updates if self.learners[name].has_dropout]:
             result["unapplied_dropout"] = ", ".join(with_dropout)
         if sample.cuts_episodes:

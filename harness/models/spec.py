@@ -57,7 +57,9 @@ class AttentionSpec:
     items: RepeatedSpan
     from_item: Dense
     from_own: Dense
+    """The first layer is the sum of these two: of the item, and of the rest of the observation."""
     deeper: Dense
+    """The second layer."""
     score: Dense
     activation: str
 
@@ -99,10 +101,10 @@ class TowerSpec:
         size: int,
         images: tuple[Image, ...],
         lists: tuple[RepeatedSpan, ...],
-        skipped: list[slice],
+        unread_spans: list[slice],
         model: Model,
     ) -> "TowerSpec":
-        parts: list[Image | RepeatedSpan | slice] = [*images, *lists, *skipped]
+        parts: list[Image | RepeatedSpan | slice] = [*images, *lists, *unread_spans]
         taken = sorted((part.start, part.stop) for part in parts)
         edges = [0, *(edge for span in taken for edge in span), size]
         spans = tuple(slice(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b)
@@ -154,9 +156,12 @@ class PointerHeadSpec:
         pointed_logits: list[int] = []
         for start, options in zip(actions.offsets.tolist(), actions.discrete_sizes, strict=True):
             for index, items in enumerate(lists):
-                spare = options - items.max_len
-                if 0 <= spare <= 1 if isinstance(first, str) else spare >= first:
-                    begin = start + (spare if isinstance(first, str) else first)
+                other_options = options - items.max_len
+                if isinstance(first, str):  # One more option than items: the first picks nobody.
+                    fits, begin = other_options in (0, 1), start + other_options
+                else:
+                    fits, begin = other_options >= first, start + first
+                if fits:
                     pointed_lists.append(index)
                     pointed_logits += range(begin, begin + items.max_len)
                     break

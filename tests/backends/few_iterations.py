@@ -36,7 +36,7 @@ def train(framework):
         if framework == "tensorflow":
             # Keras adds Adam's epsilon before the bias correction, so at first it counts for 10 to
             # 30 times as much as PyTorch's.
-            trainer.learners["shared"]._optimizer.epsilon = 5e-10
+            trainer.learners["shared"].optimizer.epsilon = 5e-10
         if framework == "torch" and name == "lstm":
             # PyTorch's LSTM has a second bias, which would double the bias's learning rate.
             lstm = trainer.learners["shared"].module.towers["policy"].lstm

@@ -116,7 +116,7 @@ def on_tensorflow(learner, codec, columns, mask, states, algorithm, training, co
         | {"use_critic": True, "vtrace": True, "_separate_vf_optimizer": False},
         action_space=Tuple(spaces),
         model=model,
-        target_model=Model(learner._target),
+        target_model=Model(learner.target),
         is_recurrent=lambda: True,
         entropy_coeff=coefficients.entropy,
         kl_coeff=coefficients.kl,

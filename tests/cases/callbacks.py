@@ -40,3 +40,19 @@ class ZeroWeights(RLlibCallback):
         else:
             policy = algorithm.get_policy("shared")
             policy.set_weights([0 * each for each in policy.get_weights()])
+
+
+class CopiesState(RLlibCallback):
+    """Does with a Policy what self-play scripts do."""
+
+    def on_train_result(self, *, algorithm, result, **kwargs):
+        policy = algorithm.get_policy("shared")
+        state = policy.get_state()
+        policy.set_state(state | {"weights": [each + 1 for each in state["weights"]]})
+        result["seen"] = {
+            "optimizer steps": int(state["_optimizer_variables"][0]),
+            "kl_coeff": float(policy.kl_coeff),
+            "entropy_coeff": float(policy.entropy_coeff),
+            "tau": policy.config["tau"],
+            "target": float(policy.target_model.variables()[-1][0]),
+        }

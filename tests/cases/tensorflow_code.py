@@ -38,3 +38,26 @@ class ValuesLastReward(TFModelV2):
 
     def value_function(self):
         return self.values
+
+
+class Counting(TFModelV2):
+    """Values a row at its step in the episode. It takes no sequence longer than max_seq_len."""
+
+    def __init__(self, obs_space, action_space, num_outputs, model_config, name):
+        super().__init__(obs_space, action_space, num_outputs, model_config, name)
+        self.logits = tf.Variable(tf.zeros((model_config["max_seq_len"], 2)), name="logits")
+        self.lengths = []
+
+    def get_initial_state(self):
+        return [tf.zeros(1)]
+
+    def forward(self, input_dict, state, seq_lens):
+        self.lengths.append(seq_lens)
+        length = tf.reduce_max(seq_lens)
+        self.values = tf.reshape(state[0] + tf.cast(tf.range(length), tf.float32), [-1])
+        logits = tf.tile(self.logits[:length], [tf.size(seq_lens), 1])
+        logits = tf.reshape(logits, [tf.shape(input_dict["obs_flat"])[0], 2])
+        return logits, [state[0] + tf.cast(seq_lens, tf.float32)[:, None]]
+
+    def value_function(self):
+        return self.values

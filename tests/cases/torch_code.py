@@ -113,6 +113,36 @@ class RegularisedRecurrent(Regularised):
         }
 
 
+class DropsOut(Plain):
+    def _forward(self, batch, **kwargs):
+        rows = nn.functional.dropout(batch[Columns.OBS], 0.5, self.training)
+        return super()._forward({Columns.OBS: rows})
+
+
+class Counting(TorchRLModule, ValueFunctionAPI):
+    """Values a row at its step in the episode. It takes no sequence longer than max_seq_len."""
+
+    def setup(self):
+        self.logits = nn.Parameter(torch.zeros(self.model_config["max_seq_len"], 2))
+
+    def get_initial_state(self):
+        return {"steps": torch.zeros(1)}
+
+    def _forward(self, batch, **kwargs):
+        sequences, length = batch[Columns.OBS].shape[:2]
+        return {
+            Columns.ACTION_DIST_INPUTS: self.logits[:length].expand(sequences, length, 2),
+            Columns.STATE_OUT: {"steps": batch[Columns.STATE_IN]["steps"] + length},
+        }
+
+    def _forward_train(self, batch, **kwargs):
+        self.mean_target = batch[Columns.VALUE_TARGETS].mean()
+        return {Columns.ACTION_DIST_INPUTS: self._forward(batch)[Columns.ACTION_DIST_INPUTS]}
+
+    def compute_values(self, batch, embeddings=None):
+        return batch[Columns.STATE_IN]["steps"] + torch.arange(batch[Columns.OBS].shape[1])
+
+
 class WithOwnTarget(Plain, TargetNetworkAPI):
     def make_target_networks(self):
         self.old_body, self.old_pi = make_target_network(self.body), make_target_network(self.pi)

@@ -27,6 +27,7 @@ from harness.sampling.rollout import (
 from harness.spaces.masks import MASK, MASKED_LOGIT
 
 Tensors = dict[str, Any]
+_IS_REAL = "loss_mask"
 
 
 class TensorFlowLearner:
@@ -36,17 +37,19 @@ class TensorFlowLearner:
     def __init__(self, model: Any, spec: TrialSpec, policy: str) -> None:
         self.model, self._spaces = model, spec.layout.policies[policy]
         self._training = spec.experiment.settings_of(policy).training
+        settings = spec.experiment.settings_of(policy).model
+        self.max_seq_len = settings.max_seq_len if settings.custom else None
         self._trainable = model.trainable_variables()
         if not self._trainable:
             raise TrialError("The model has no trainable variables. Keep its layers as attributes.")
         is_appo = spec.experiment.algorithm == "APPO"
-        self._target = build_model(spec, policy, "target") if is_appo else None
+        self.target = build_model(spec, policy, "target") if is_appo else None
         self.update_target(1.0)
         # The fused legacy Adam is the faster, and on a GPU it needs no XLA compiler.
-        self._optimizer = tf.keras.optimizers.legacy.Adam(epsilon=1e-8)
+        self.optimizer = tf.keras.optimizers.legacy.Adam(epsilon=1e-8)
         # A step on zero gradients changes no weight, and makes the optimiser's variables.
-        self._optimizer.apply_gradients((tf.zeros_like(each), each) for each in self._trainable)
-        self._optimizer.iterations.assign(0)
+        self.optimizer.apply_gradients((tf.zeros_like(each), each) for each in self._trainable)
+        self.optimizer.iterations.assign(0)
         self._is_traced = spec.experiment.rllib.framework.eager_tracing
         self._traces: dict[Callable[..., Any], Any] = {}
 
@@ -54,13 +57,15 @@ class TensorFlowLearner:
         outputs = self._call(self._evaluate, batch).items()
         return {k: v.numpy().reshape(*batch.mask.shape, *v.shape[1:]) for k, v in outputs}
 
+    def states_after(self, batch: TrainBatch) -> list[np.ndarray]:
+        return [part.numpy() for part in self._call(self._states_after, batch)]
+
     def update(
         self, batch: TrainBatch, minibatches: Minibatches, coefficients: Coefficients
     ) -> dict[str, float]:
-        self._optimizer.learning_rate = coefficients.lr
-        weights = minibatches.weights.reshape(len(minibatches.weights), -1)
-        arguments = minibatches.indices, weights, np.array(coefficients, np.float32)
-        means = self._call(self._update, batch, *arguments).numpy() / len(weights)
+        self.optimizer.learning_rate = coefficients.lr
+        sums = self._call(self._update, batch, *minibatches, np.array(coefficients, np.float32))
+        means = sums.numpy() / len(minibatches.indices)
         return dict(zip(LOSS_STATS, means.tolist(), strict=True))
 
     def loss(self, inputs: Tensors, weights: Any, coefficients: Coefficients) -> Losses:
@@ -71,20 +76,20 @@ class TensorFlowLearner:
         distribution = FlatDistribution(self._spaces.actions, _masked(logits, inputs))
         kl = tf.zeros_like(values)
         if self._training.use_kl_loss:
-            old_logits = inputs[TARGET_LOGITS if self._target else LOGITS]
+            old_logits = inputs[TARGET_LOGITS if self.target else LOGITS]
             kl = FlatDistribution(self._spaces.actions, old_logits).kl(distribution)
         logp = distribution.logp(inputs[ACTIONS])
         outputs = PolicyOutputs(logp, values, distribution.entropy(), kl)
-        loss = appo_loss if self._target else ppo_loss
+        loss = appo_loss if self.target else ppo_loss
         return loss(outputs, inputs, weights, self._training, coefficients)
 
     def gradient_steps(self) -> int:
-        return int(self._optimizer.iterations.numpy())
+        return int(self.optimizer.iterations.numpy())
 
     def update_target(self, tau: float) -> None:
-        if not self._target:
+        if not self.target:
             return
-        for trained, target in zip(self.model.variables(), self._target.variables(), strict=True):
+        for trained, target in zip(self.model.variables(), self.target.variables(), strict=True):
             mixes = tau < 1 and trained.dtype.is_floating
             target.assign(tau * trained + (1 - tau) * target if mixes else trained)
 
@@ -106,15 +111,18 @@ class TensorFlowLearner:
             self.update_target(1.0)
 
     def _variables(self) -> dict[str, Any]:
-        variables = {"weights": self.model.variables(), "optimizer": self._optimizer.variables()}
-        return variables | ({"target": self._target.variables()} if self._target else {})
+        variables = {"weights": self.model.variables(), "optimizer": self.optimizer.variables()}
+        return variables | ({"target": self.target.variables()} if self.target else {})
 
     def _call(self, function: Callable[..., Any], batch: TrainBatch, *others: np.ndarray) -> Any:
         """Run `function(columns, states, *others)` as a graph, which is traced only once."""
-        arguments = batch.columns, batch.states, *others
+        columns = batch.columns
+        if batch.states and self.max_seq_len:
+            columns = columns | {_IS_REAL: batch.mask.astype(np.float32)}
+        arguments = columns, batch.states, *others
         if self._is_traced and function not in self._traces:
             signature = [
-                {key: _tensor_spec(each, batch.mask.ndim) for key, each in batch.columns.items()},
+                {key: _tensor_spec(each, batch.mask.ndim) for key, each in columns.items()},
                 [_tensor_spec(part, 1) for part in batch.states],
                 *(_tensor_spec(each, each.ndim) for each in others),
             ]
@@ -125,12 +133,15 @@ class TensorFlowLearner:
     def _evaluate(self, columns: Tensors, states: list[Any]) -> Tensors:
         inputs = self._model_inputs(columns, states)
         outputs = {VALUES: tf.reshape(values_of(self.model, inputs), [-1])}
-        if self._target:
-            logits = outputs[TARGET_LOGITS] = _masked(logits_of(self._target, inputs), inputs)
+        if self.target:
+            logits = outputs[TARGET_LOGITS] = _masked(logits_of(self.target, inputs), inputs)
             outputs[TARGET_LOGP] = FlatDistribution(self._spaces.actions, logits).logp(
                 inputs[ACTIONS]
             )
         return outputs
+
+    def _states_after(self, columns: Tensors, states: list[Any]) -> list[Any]:
+        return list(self.model(self._model_inputs(columns, states))[1])
 
     def _update(
         self, columns: Tensors, states: list[Any], indices: Any, weights: Any, coefficients: Any
@@ -144,9 +155,11 @@ class TensorFlowLearner:
             return self._model_inputs(*taken)
 
         def gradient_step(step: Any, sums: Any) -> tuple[Any, Any]:
-            return step + 1, sums + self._gradient_step(
-                minibatch(step), weights[step], coefficients
-            )
+            inputs, row_weights = minibatch(step), weights[step]
+            if _IS_REAL in columns:
+                row_weights = row_weights[:, : tf.reduce_max(inputs["seq_lens"])]
+            stats = self._gradient_step(inputs, tf.reshape(row_weights, [-1]), coefficients)
+            return step + 1, sums + stats
 
         def statistics_step(step: Any, sums: Any) -> tuple[Any, Any]:
             update_statistics(self.model, minibatch(step))
@@ -154,9 +167,10 @@ class TensorFlowLearner:
 
         def loop(body: Any, sums: Any) -> Any:
             count, start = tf.shape(indices)[0], (tf.constant(0), sums)
-            return tf.while_loop(lambda step, _: step < count, body, start, parallel_iterations=1)[
-                1
-            ]
+            _, sums = tf.while_loop(
+                lambda step, _: step < count, body, start, parallel_iterations=1
+            )
+            return sums
 
         sums = loop(gradient_step, tf.zeros(len(LOSS_STATS)))
         has_statistics = len(self.model.variables()) > len(self._trainable)
@@ -169,7 +183,7 @@ class TensorFlowLearner:
         if self._training.grad_clip:
             gradients, _ = tf.clip_by_global_norm(gradients, self._training.grad_clip)
         pairs = zip(gradients, self._trainable, strict=True)
-        self._optimizer.apply_gradients((g, variable) for g, variable in pairs if g is not None)
+        self.optimizer.apply_gradients((g, variable) for g, variable in pairs if g is not None)
         return tf.stack(losses)
 
     def _model_inputs(self, columns: Tensors, states: list[Any]) -> Tensors:
@@ -177,9 +191,14 @@ class TensorFlowLearner:
         inputs = dict(columns)
         if states:
             sequences, length = tf.unstack(tf.shape(columns[OBS])[:2], 2)
+            # The built-in network needs no lengths: padding has no effect on the rows before it.
+            seq_lens = tf.fill([sequences], length)
+            if _IS_REAL in columns:
+                # RLlib's models take the longest sequence's length for the padded length.
+                seq_lens = tf.cast(tf.reduce_sum(columns[_IS_REAL], 1), tf.int32)
+                columns = {key: v[:, : tf.reduce_max(seq_lens)] for key, v in columns.items()}
             inputs = {key: tf.reshape(v, [-1, *v.shape[2:]]) for key, v in columns.items()}
-            # Padding has no effect on the rows before it, and the loss gives it no weight.
-            inputs["seq_lens"] = tf.fill([sequences], length)
+            inputs["seq_lens"] = seq_lens
             inputs |= {f"state_in_{index}": part for index, part in enumerate(states)}
         action_shape = self._spaces.actions.flat_space.shape or ()
         inputs[OBS] = tf.reshape(inputs[OBS], [-1, *self._spaces.flat_space.shape])

@@ -59,7 +59,7 @@ def appo_loss(
 ) -> Losses:
     """IMPACT (Luo et al., 2020), on the advantages and value targets of V-trace.
 
-    The ratio is to the target network, or to half the behaviour policy where that is larger.
+    In probabilities of the action, ratio = current / max(target, behaviour / 2).
     """
     importance = tf.minimum(tf.exp(batch[LOGP] - batch[TARGET_LOGP]), MAX_IMPORTANCE_RATIO)
     ratio = importance * tf.exp(outputs.logp - batch[LOGP])

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 import tree
 from ray.rllib.core.columns import Columns as RLlibColumns
@@ -13,13 +14,14 @@ from harness.algorithms.interfaces import LOSS_STATS, Coefficients, TrialSpec
 from harness.algorithms.minibatches import Minibatches, TrainBatch
 from harness.backends.torch.adam import Adam
 from harness.backends.torch.losses import Losses, PolicyOutputs, appo_loss, ppo_loss
-from harness.backends.torch.module import has_dropout, without_dropout
+from harness.backends.torch.module import DropoutWatcher, has_recurrent_dropout, without_dropout
 from harness.backends.torch.network import Network
 from harness.backends.torch.target_network import TargetNetwork
 from harness.backends.torch.tensors import single_threaded, to_arrays, to_device, to_tensors
 from harness.runs.checkpoint import Arrays
 from harness.sampling.rollout import (
     ACTIONS,
+    ADVANTAGES,
     LOGITS,
     OBS,
     REWARDS,
@@ -27,6 +29,7 @@ from harness.sampling.rollout import (
     TARGET_LOGP,
     TERMINATED,
     TRUNCATED,
+    VALUE_TARGETS,
     VALUES,
     Columns,
 )
@@ -39,26 +42,39 @@ _SMALL_PASS = 1_000_000
 
 class TorchLearner:
     def __init__(self, module: Any, spec: TrialSpec, policy: str) -> None:
-        self.module, self.has_dropout = module, has_dropout(module)
+        self.module, self.has_dropout = module, has_recurrent_dropout(module)
         self._training = spec.experiment.settings_of(policy).training
         self._target = TargetNetwork(module) if spec.experiment.algorithm == "APPO" else None
         self._parameters = [each for each in module.parameters() if each.requires_grad]
         self._weight_count = sum(each.numel() for each in self._parameters)
         self._optimizer, self._steps = Adam(self._parameters), 0
         self._is_built_in = isinstance(module, Network)
+        model = spec.experiment.settings_of(policy).model
+        self.max_seq_len = None if self._is_built_in else model.max_seq_len
 
     @torch.no_grad()
     def evaluate(self, batch: TrainBatch) -> Columns:
         inputs = self._module_inputs(self._upload(batch))
         with self._threads_for(batch.mask.size), without_dropout(self.module):
-            # A custom module's values may depend on what its forward pass computed.
-            forward = {} if self._is_built_in else self.module.forward_train(inputs)
+            forward = {} if self._is_built_in else self._custom_forward(inputs)
             outputs = {VALUES: self._values(inputs, forward)}
             if self._target:
                 logits = outputs[TARGET_LOGITS] = _masked(self._target.logits(inputs), inputs)
                 distribution = self.module.get_train_action_dist_cls().from_logits(logits)
                 outputs[TARGET_LOGP] = distribution.logp(inputs[ACTIONS])
         return to_arrays(outputs)
+
+    @torch.no_grad()
+    def states_after(self, batch: TrainBatch) -> list[np.ndarray]:
+        # One step at a time, as the actor does: forward_train need not return a state.
+        inputs = self._module_inputs(self._upload(batch))
+        state = inputs[RLlibColumns.STATE_IN]
+        with self._threads_for(len(batch.mask)), without_dropout(self.module):
+            for step in range(batch.mask.shape[1]):
+                rows = {key: inputs[key][:, step : step + 1] for key in batch.columns}
+                outputs = self.module.forward_exploration(rows | {RLlibColumns.STATE_IN: state})
+                state = outputs[RLlibColumns.STATE_OUT]
+        return [part.cpu().numpy() for part in tree.flatten(state)]
 
     def update(
         self, batch: TrainBatch, minibatches: Minibatches, coefficients: Coefficients
@@ -148,6 +164,16 @@ class TorchLearner:
         self._optimizer.step()
         self._steps += 1
         return torch.stack(losses).detach()
+
+    def _custom_forward(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """The pass before the values, which may depend on what it computes."""
+        # forward_train may read these, which are not known yet.
+        for key in (VALUES, ADVANTAGES, VALUE_TARGETS):
+            inputs[key] = torch.zeros_like(inputs[RLlibColumns.LOSS_MASK], dtype=torch.float32)
+        with DropoutWatcher() as watcher:
+            outputs: dict[str, Any] = self.module.forward_train(inputs)
+        self.has_dropout |= watcher.has_seen_dropout
+        return outputs
 
     def _values(self, inputs: dict[str, Any], forward: dict[str, Any]) -> Tensor:
         values = self.module.compute_values(inputs, embeddings=forward.get(RLlibColumns.EMBEDDINGS))

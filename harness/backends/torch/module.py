@@ -8,6 +8,7 @@ from typing import Any
 from gymnasium.spaces import Box
 from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from harness import usercode
 from harness.algorithms.interfaces import TrialSpec
@@ -47,11 +48,20 @@ def build_module(spec: TrialSpec, policy: str, observation_space: Box | None = N
     return module
 
 
-def has_dropout(module: nn.Module) -> bool:
-    return any(
-        layer.p if isinstance(layer, _DROPOUT) else isinstance(layer, nn.RNNBase) and layer.dropout
-        for layer in module.modules()
-    )
+def has_recurrent_dropout(module: nn.Module) -> bool:
+    return any(isinstance(layer, nn.RNNBase) and layer.dropout for layer in module.modules())
+
+
+class DropoutWatcher(TorchFunctionMode):
+    """Notices a call of one of torch.nn.functional's dropouts, which the layers make too."""
+
+    has_seen_dropout = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if "dropout" in getattr(func, "__name__", "") and kwargs.get("p"):
+            self.has_seen_dropout = True
+        return func(*args, **kwargs)
 
 
 @contextmanager

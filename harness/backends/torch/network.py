@@ -72,6 +72,7 @@ class Tower(nn.Module):
     def __init__(self, spec: TowerSpec, initial: InitialWeights) -> None:
         super().__init__()
         self.spec = spec
+        # These names are keys in stored checkpoints: `eyes` read images, and `sets` read lists.
         self.eyes = nn.ModuleList(ConvEncoder(each, initial) for each in spec.conv_encoders)
         self.sets = nn.ModuleList(Attention(each, initial) for each in spec.attention)
         self.body = nn.Sequential()

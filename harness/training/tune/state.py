@@ -21,7 +21,7 @@ class TrialState:
     """The trial as the study first gave it. Optuna's and PBT's values are in `summary.params`."""
     summary: TrialSummary
 
-    # Where the trial is in its life.
+    # How far the trial has come.
     is_listed: bool = False
     """Whether summary.json lists it, which it does once the trial has started."""
     is_with_tune: bool = False

@@ -14,8 +14,8 @@ def steady(algorithm="PPO", model=None, **rllib):
     return settings("tasks.py:Steady", algorithm, model=model, gamma=0.5) | {"rllib": rllib}
 
 
-def with_callbacks(name):
-    return steady(callbacks={"callbacks_class": case(f"callbacks.py:{name}")})
+def with_callbacks(name, algorithm="PPO"):
+    return steady(algorithm, callbacks={"callbacks_class": case(f"callbacks.py:{name}")})
 
 
 def first_value_targets(trainer):
@@ -35,6 +35,25 @@ def test_a_callback_reaches_the_weights_that_are_trained(build):
     assert not any(each.any() for each in trainer.learners["shared"].get_weights().values())
 
 
+def test_a_policy_shows_the_learners_state_and_can_be_saved(build, framework, tmp_path):
+    only_on(framework, "tensorflow")
+    config = with_callbacks("CopiesState", "APPO")
+    config["training"] |= {"use_kl_loss": True, "kl_coeff": 0.75, "entropy_coeff": 0.25}
+    trainer = build(config)
+    seen = trainer.algorithm.train()["seen"]
+    bias = trainer.learners["shared"].model.variables()[-1].numpy()[0]
+    assert bias > 0.9
+    assert seen == {
+        "optimizer steps": 8,
+        "kl_coeff": 0.75,
+        "entropy_coeff": 0.25,
+        "tau": 1,
+        "target": bias,
+    }
+    trainer.algorithm.save(str(tmp_path / "saved"))
+    assert (tmp_path / "saved/policies/shared").is_dir()
+
+
 def test_a_resumed_algorithm_counts_on(build):
     first, second = (build(steady(), in_rllib=True).algorithm for _ in range(2))
     first.train()
@@ -50,9 +69,11 @@ def test_rewards_that_the_users_code_changes_are_learned_from(build, framework):
     assert targets == pytest.approx([3.75, 3.5, 3, 2], abs=0.03)
 
 
-def test_advantages_that_a_callback_writes_are_kept(build, framework):
+@pytest.mark.parametrize("algorithm", ["PPO", "APPO"])
+def test_advantages_that_a_callback_writes_are_kept(build, framework, algorithm):
     only_on(framework, "tensorflow")
-    targets = first_value_targets(build(with_callbacks("OwnAdvantages"), sampler="rllib"))
+    config = with_callbacks("OwnAdvantages", algorithm)
+    targets = first_value_targets(build(config, sampler="rllib"))
     assert targets == pytest.approx([8.125, 14.25, 26.5, 51], abs=1e-3)
 
 

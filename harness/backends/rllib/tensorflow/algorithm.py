@@ -14,12 +14,25 @@ from harness.backends.tensorflow.learner import TensorFlowLearner
 from harness.backends.tensorflow.model import model_config
 
 # Users' callbacks read these from `policy.config`, as when they compute advantages again.
-_POLICY_SETTINGS = {"gamma", "lambda_", "clip_param", "vf_clip_param", "vf_loss_coeff"}
+_POLICY_SETTINGS = (
+    *("gamma", "lambda_", "clip_param", "vf_clip_param", "vf_loss_coeff"),
+    *("use_kl_loss", "kl_coeff", "kl_target"),
+    *("tau", "vtrace_clip_rho_threshold", "vtrace_clip_pg_rho_threshold"),
+)
 
 
 class TensorFlowAlgorithm(TrainerAlgorithm):
     def make_learner(self, spec: TrialSpec, policy: str) -> TensorFlowLearner:
-        return TensorFlowLearner(self.get_policy(policy).model, spec, policy)
+        learner = TensorFlowLearner(self.get_policy(policy).model, spec, policy)
+        self.get_policy(policy).attach(learner)
+        return learner
+
+    def step(self) -> dict[str, Any]:
+        result = super().step()
+        for name, stats in result["policies"].items():
+            for key in stats.keys() & {"kl_coeff", "entropy_coeff"}:
+                getattr(self.get_policy(name), key).assign(stats[key])
+        return result
 
     def reduce_callback_metrics(self, logged: list[Any]) -> dict[str, Any]:
         keys = {key for episode in logged for key in episode}

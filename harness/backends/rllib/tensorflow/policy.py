@@ -1,9 +1,13 @@
-"""RLlib's Policy, which here holds a model and samples with it, but does not learn."""
+"""RLlib's Policy, which here holds a model and samples with it, but does not learn.
+
+Users' callbacks read and copy its state, so it shows the learner's as RLlib's own policies do.
+"""
 
 from functools import partial
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from ray.rllib.algorithms.ppo.ppo_tf_policy import PPOTF2Policy
 from ray.rllib.models.tf.tf_action_dist import TFActionDistribution
 from ray.rllib.policy.view_requirement import ViewRequirement
@@ -11,6 +15,7 @@ from ray.rllib.policy.view_requirement import ViewRequirement
 from harness.algorithms.interfaces import TrialSpec
 from harness.backends.rllib.env import TRIAL_SPEC
 from harness.backends.tensorflow.distribution import FlatDistribution
+from harness.backends.tensorflow.learner import TensorFlowLearner
 from harness.backends.tensorflow.model import build_model
 from harness.sampling.rollout import ADVANTAGES, LOGITS, LOGP, OBS, VALUE_TARGETS, VALUES
 from harness.spaces.actions import ActionCodec
@@ -26,6 +31,26 @@ BEFORE_CALLBACK = "harness/before_callback_"
 class SamplingPolicy(PPOTF2Policy):
     _no_tracing = False
     """RLlib's traced subclass reads this, and only the loss initialisation that we skip sets it."""
+
+    learner: TensorFlowLearner | None = None
+    """None in a remote runner."""
+
+    @property
+    def target_model(self) -> Any:
+        return self.learner and self.learner.target
+
+    def attach(self, learner: TensorFlowLearner) -> None:
+        self.learner, self._optimizer = learner, learner.optimizer
+        self._optimizers = [self._optimizer]
+
+    def update_target(self, tau: float | None = None) -> None:
+        if self.learner:
+            training = self._spec.experiment.settings_of(self.config["__policy_id"]).training
+            self.learner.update_target(tau or training.tau)
+
+    def set_weights(self, weights: Any) -> None:
+        super().set_weights(weights)
+        self.update_target()
 
     @property
     def _spec(self) -> TrialSpec:
@@ -43,6 +68,7 @@ class SamplingPolicy(PPOTF2Policy):
 
     def maybe_initialize_optimizer_and_loss(self) -> None:
         """RLlib would run its loss here, to find which columns its sampler must keep."""
+        self._optimizer = tf.keras.optimizers.legacy.Adam()  # get_state needs one.
         for column in (LOGP, LOGITS, VALUES):
             self.view_requirements[column] = ViewRequirement(used_for_compute_actions=False)
         for column in ("prev_actions", "prev_rewards"):
