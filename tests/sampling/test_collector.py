@@ -51,7 +51,14 @@ class Summing:
 class SummingCritic:
     """Its value depends on that state and on the observation."""
 
+    def __init__(self, max_seq_len):
+        self.max_seq_len = max_seq_len
+
+    def states_after(self, batch):
+        return [batch.states[0] + batch.columns[c.OBS][..., 1].sum(axis=1, keepdims=True)]
+
     def evaluate(self, batch):
+        assert self.max_seq_len is None or batch.mask.shape[1] <= self.max_seq_len
         seen = batch.columns[c.OBS][..., 1]
         return {c.VALUES: (batch.states[0] + seen.cumsum(axis=1)) * seen}
 
@@ -99,9 +106,9 @@ def advantage(number, rows):
 
 
 def assert_matches(rollout, rows, policy):
-    rollout = with_advantages(
-        rollout, SummingCritic(), "PPO", SETTINGS.settings_of(policy).training
-    )
+    # One policy's critic is limited to max_seq_len, as a custom model is.
+    critic = SummingCritic(SETTINGS.model.max_seq_len if policy == "a" else None)
+    rollout = with_advantages(rollout, critic, "PPO", SETTINGS.settings_of(policy).training)
     numbers = [number_of(row) for row in rollout.columns[c.OBS]]
     assert sorted(numbers) == sorted(rows)
     ends = [rows[n]["next"] not in rows for n in numbers]
