@@ -1,5 +1,5 @@
-# The quick-start, with the list of neighbours read as a set and each terminal aimed per neighbour.
+# The quick-start for longer. Its preset reads the neighbours by attention, as this file says.
 extends: quickstart.yaml
 name: airnet-attention
 model: {encoder: attention}
-stop: {iterations: 100}
+stop: {iterations: 200}

@@ -1,13 +1,10 @@
 # A first player learns against the frozen result of:
 #   harness train configs/tictactoe.yaml --out runs/tictactoe
 name: tictactoe-rematch
+preset: standard
 env:
   source: pettingzoo.classic.tictactoe_v3
 policies:
   challenger: {agents: player_1}
   champion: {agents: player_2, init_from: ../runs/tictactoe, init_policy: learner, trainable: false}
-training:
-  lr: 1e-3
-  minibatch_size: 256
-  num_epochs: 6
 stop: {env_steps: 100_000}

@@ -1,5 +1,6 @@
 # RLlib's learning test: two Pendulums with a policy each. `stop` holds its pass mark and budget.
 name: pendulum-ppo
+preset: rllib
 algorithm: PPO
 env:
   source: ray.rllib.examples.envs.classes.multi_agent:MultiAgentPendulum

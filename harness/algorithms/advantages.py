@@ -3,13 +3,16 @@
 Each array has a row for each step of a rollout's trajectories, end to end.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from harness.algorithms.interfaces import Learner
 from harness.algorithms.minibatches import TrainBatch
+from harness.algorithms.return_scaling import ReturnScaling
 from harness.config import Training
+from harness.errors import TrialError
 from harness.sampling.rollout import (
     ADVANTAGES,
     LOGP,
@@ -29,12 +32,23 @@ _MINIBATCHES_PER_PASS = 4
 
 
 def with_advantages(
-    rollout: Rollout, learner: Learner, algorithm: str, training: Training
+    rollout: Rollout,
+    learner: Learner,
+    algorithm: str,
+    training: Training,
+    scaling: ReturnScaling | None = None,
 ) -> Rollout:
-    """The rollout with the learner's values, and the advantages and value targets from them."""
-    rollout, next_values = _evaluate(rollout, learner, training)
+    """The rollout with the learner's values, and the advantages and value targets from them.
+
+    `scaling` holds the running statistics so far, and gains this rollout's.
+    """
+    scaling = scaling or ReturnScaling(training)
+    rollout, next_values = _evaluate(rollout, learner, training, scaling)
     columns = rollout.columns
-    steps = columns[REWARDS], columns[VALUES], next_values, columns[TERMINATED] | columns[TRUNCATED]
+    rewards, ends = columns[REWARDS], columns[TERMINATED] | columns[TRUNCATED]
+    if training.normalize_rewards:
+        rewards = scaling.scaled_rewards(rewards, returns_so_far(rewards, ends, training.gamma))
+    steps = rewards, columns[VALUES], next_values, ends
     if algorithm == "APPO":
         advantages, targets = vtrace(
             *steps,
@@ -46,13 +60,30 @@ def with_advantages(
     else:
         advantages, targets = gae(*steps, gamma=training.gamma, lambda_=training.lambda_)
     if SET_BY_CALLBACK in columns:
+        if scaling.is_on and columns[SET_BY_CALLBACK].any():
+            raise TrialError(
+                "A callback changes advantages or value targets, which RLlib works out as if "
+                "nothing were normalised. Set training.normalize_values and normalize_rewards to "
+                "false."
+            )
         advantages = np.where(columns[SET_BY_CALLBACK], columns[ADVANTAGES], advantages)
         targets = np.where(columns[SET_BY_CALLBACK], columns[VALUE_TARGETS], targets)
-    if algorithm == "PPO":
+    if algorithm == "PPO" or training.normalize_values:
         advantages = (advantages - advantages.mean()) / max(1e-4, advantages.std())
+    scaling.add_value_targets(targets)
     return rollout.with_columns(
-        {ADVANTAGES: advantages.astype(np.float32), VALUE_TARGETS: targets.astype(np.float32)}
+        {
+            ADVANTAGES: advantages.astype(np.float32),
+            VALUES: scaling.in_critic_units(columns[VALUES]),
+            VALUE_TARGETS: scaling.in_critic_units(targets),
+        }
     )
+
+
+def returns_so_far(rewards: np.ndarray, ends: np.ndarray, gamma: float) -> np.ndarray:
+    """At each row, the sum of its trajectory's rewards up to there, the earlier ones discounted."""
+    starts = np.roll(ends, 1)
+    return _discounted_sums(rewards[::-1].astype(np.float64), gamma * ~starts[::-1])[::-1]
 
 
 def gae(
@@ -113,9 +144,14 @@ def _discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
     return sums
 
 
-def _evaluate(rollout: Rollout, learner: Learner, training: Training) -> tuple[Rollout, np.ndarray]:
+def _evaluate(
+    rollout: Rollout, learner: Learner, training: Training, scaling: ReturnScaling
+) -> tuple[Rollout, np.ndarray]:
     """The rollout with the learner's outputs, and the value of each row's next observation."""
-    rows_per_pass = training.minibatch_size and _MINIBATCHES_PER_PASS * training.minibatch_size
+    size = training.minibatch_size
+    if training.num_minibatches:
+        size = math.ceil(len(rollout) / training.num_minibatches)
+    rows_per_pass = size and _MINIBATCHES_PER_PASS * size
     extended, is_final = rollout.with_final_rows()
     batch = TrainBatch.of(_within_max_seq_len(extended, learner, rows_per_pass))
     outputs = concatenate_columns(
@@ -124,6 +160,7 @@ def _evaluate(rollout: Rollout, learner: Learner, training: Training) -> tuple[R
             for part in batch.split(rows_per_pass)
         ]
     )
+    outputs[VALUES] = scaling.values_from(outputs[VALUES])
     next_values = np.where(rollout.columns[TERMINATED], 0, np.roll(outputs[VALUES], -1)[~is_final])
     columns = {key: values[~is_final] for key, values in outputs.items()}
     return rollout.with_columns(columns), next_values

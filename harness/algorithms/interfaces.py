@@ -18,7 +18,10 @@ from harness.runs.checkpoint import Arrays, Snapshot
 from harness.sampling.actor import Actor
 from harness.sampling.rollout import Columns
 
-LOSS_STATS = ("total_loss", "policy_loss", "vf_loss", "entropy", "kl")
+LOSS_STATS = (
+    *("total_loss", "policy_loss", "vf_loss", "entropy", "kl"),
+    *("approx_kl", "clip_fraction", "vf_clip_fraction"),
+)
 """What every loss function returns, in order."""
 
 
@@ -79,7 +82,10 @@ class Learner(Protocol):
     def update(
         self, batch: TrainBatch, minibatches: Minibatches, coefficients: Coefficients
     ) -> dict[str, float]:
-        """Take a gradient step on each minibatch, and return the means of LOSS_STATS."""
+        """Take a gradient step on each minibatch, and return the means of LOSS_STATS.
+
+        With `target_kl`, it stops after an epoch whose mean `approx_kl` is above that.
+        """
 
     def gradient_steps(self) -> int:
         """A running count. Another thread may read it during `update`."""

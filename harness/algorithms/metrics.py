@@ -4,9 +4,15 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from harness.algorithms.interfaces import TrialSpec
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
-from harness.sampling.rollout import VALUE_TARGETS, VALUES, Rollout
+from harness.sampling.rollout import OBS, REWARDS, VALUE_TARGETS, VALUES, Rollout
+
+NARROW_RANGE = 0.02
+"""An input that varies by less than this uses under 1% of [-1, 1]."""
+_SAMPLED_NUMBERS = 50_000
 
 
 @dataclass
@@ -41,13 +47,18 @@ class TrainingMetrics:
 
 
 def episode_means(episodes: list[Episode], spec: TrialSpec) -> dict[str, Any]:
-    """The mean return and length, each policy's return, and the score: that of those that learn."""
+    """The mean return and length, each policy's return, and the score: that of those that learn.
+
+    `score_sem` is the standard error of the score.
+    """
     policies = spec.layout.all_policies
     if not episodes:
         return {"return_mean": None, "policies": {name: {} for name in policies}, "score": None}
     returns = {name: fmean(each.returns.get(name, 0.0) for each in episodes) for name in policies}
     learning = [n for n in spec.layout.policies if spec.experiment.settings_of(n).trainable]
-    return {
+    scores = [sum(each.returns.get(name, 0.0) for name in learning) for each in episodes]
+    error = {"score_sem": float(np.std(scores, ddof=1) / len(scores) ** 0.5)} if scores[1:] else {}
+    return error | {
         "return_mean": fmean(episode.total for episode in episodes),
         "episode_len_mean": fmean(episode.length for episode in episodes),
         "policies": {name: {"return_mean": value} for name, value in returns.items()},
@@ -55,9 +66,19 @@ def episode_means(episodes: list[Episode], spec: TrialSpec) -> dict[str, Any]:
     }
 
 
-def explained_variance(rollout: Rollout) -> dict[str, float]:
-    """The share of the value targets' variance that the critic predicts, if they vary."""
-    targets, values = rollout.columns[VALUE_TARGETS], rollout.columns[VALUES]
+def batch_measures(rollout: Rollout) -> dict[str, float]:
+    """What shows whether a policy has anything to learn from, and whether its critic learns."""
+    columns = rollout.columns
+    measures: dict[str, float] = {"rewarded_rows": int(np.count_nonzero(columns[REWARDS]))}
+    targets, values = columns[VALUE_TARGETS], columns[VALUES]
     if variance := float(targets.var()):
-        return {"vf_explained_var": 1 - float((targets - values).var()) / variance}
-    return {}
+        measures["vf_explained_var"] = 1 - float((targets - values).var()) / variance
+    rows = columns[OBS]
+    # A regular stride could keep to one step of equally long episodes.
+    sample = np.random.default_rng(0).integers(
+        len(rows), size=_SAMPLED_NUMBERS // rows[0].size + 32
+    )
+    ranges = np.ptp(rows if len(rows) <= len(sample) else rows[sample], axis=0)
+    if ranges.any():
+        measures["narrow_inputs"] = float(np.mean(ranges[ranges > 0] < NARROW_RANGE))
+    return measures

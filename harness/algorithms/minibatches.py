@@ -42,7 +42,8 @@ class TrainBatch:
 
     def minibatches(self, training: Training, rng: np.random.Generator) -> Minibatches:
         """An epoch uses each row once. Where they do not divide evenly, repeats fill the gaps."""
-        total, count = len(self.mask), self._minibatch_count(training.minibatch_size)
+        total = len(self.mask)
+        count = min(total, training.minibatch_count(int(self.mask.sum())))
         size = math.ceil(total / count)
         order, epochs = rng.permutation(total), []
         for epoch in range(training.num_epochs):
@@ -57,7 +58,7 @@ class TrainBatch:
 
     def split(self, max_rows: int | None) -> Iterator["TrainBatch"]:
         """Consecutive parts of about so many real rows, each padded to its longest sequence."""
-        size = math.ceil(len(self.mask) / self._minibatch_count(max_rows))
+        size = math.ceil(len(self.mask) / self._part_count(max_rows))
         for start in range(0, len(self.mask), size):
             part = slice(start, start + size)
             yield self.take(part, self.mask[part].sum(axis=1).max() if self.states else None)
@@ -68,6 +69,6 @@ class TrainBatch:
         columns = {key: values[rows] for key, values in self.columns.items()}
         return TrainBatch(columns, self.mask[rows], [state[chosen] for state in self.states])
 
-    def _minibatch_count(self, max_rows: int | None) -> int:
+    def _part_count(self, max_rows: int | None) -> int:
         rows = int(self.mask.sum())
         return min(len(self.mask), math.ceil(rows / (max_rows or rows)))

@@ -131,7 +131,7 @@ class RolloutWorker:
         )
 
     def evaluate(self, episodes: int, weights: PolicyWeights) -> EpisodeStats | None:
-        """Play whole episodes greedily, from the same seeds each time.
+        """Play whole episodes, from the same seeds each time.
 
         Returns None if the run was stopped before they ended.
         """

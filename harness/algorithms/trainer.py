@@ -8,8 +8,9 @@ import numpy as np
 from harness import activity, clock
 from harness.algorithms.advantages import with_advantages
 from harness.algorithms.interfaces import Coefficients, Learner, TrialSpec, explain_weight_mismatch
-from harness.algorithms.metrics import TrainingMetrics, episode_means, explained_variance
+from harness.algorithms.metrics import TrainingMetrics, batch_measures, episode_means
 from harness.algorithms.minibatches import TrainBatch
+from harness.algorithms.return_scaling import ReturnScaling
 from harness.algorithms.rollout_worker import PolicyWeights, RolloutResult
 from harness.algorithms.runners import Runners
 from harness.envs.serialization import layout_to_json
@@ -28,9 +29,12 @@ class Trainer:
         """How many iterations are done."""
         self._settings = {name: spec.experiment.settings_of(name) for name in learners}
         self._kl_coeffs = {name: each.training.kl_coeff for name, each in self._settings.items()}
+        self._scalings = {
+            name: ReturnScaling(each.training) for name, each in self._settings.items()
+        }
         normalizers = normalizers_for(spec.experiment, spec.layout, learning=False)
         self._observation_stats = {name: each.shared for name, each in normalizers.items()}
-        self._metrics = TrainingMetrics()
+        self._metrics, self._seconds = TrainingMetrics(), 0.0
         self._unapplied_masks: set[str] = set()
         self._device = _verified_device(spec, learners)
         self._layout_json = layout_to_json(spec.layout)
@@ -48,7 +52,9 @@ class Trainer:
         for name, rollout in sample.rollouts.items():
             learner, settings = self.learners[name], self._settings[name]
             if settings.trainable:
-                rollout = with_advantages(rollout, learner, experiment.algorithm, settings.training)
+                rollout = with_advantages(
+                    rollout, learner, experiment.algorithm, settings.training, self._scalings[name]
+                )
                 updates[name] = self._update(name, rollout)
         updated = clock.now()
 
@@ -61,6 +67,7 @@ class Trainer:
         }
         if experiment.evaluation.every and self.iteration % experiment.evaluation.every == 0:
             result |= self._evaluate()
+        self._seconds += clock.now() - started
         return result | self.runners.drain_status()
 
     def policy_weights(self) -> PolicyWeights:
@@ -68,10 +75,12 @@ class Trainer:
         return PolicyWeights(weights, dict(self._observation_stats))
 
     def snapshot(self) -> Snapshot:
-        states = {name: learner.get_state() for name, learner in self.learners.items()}
+        states = {
+            name: learner.get_state() | self._scalings[name].get_state()
+            for name, learner in self.learners.items()
+        }
         for name, stats in self._observation_stats.items():
-            arrays = {key: np.asarray(value) for key, value in vars(stats).items()}
-            states.setdefault(name, {})["normalizer"] = arrays
+            states.setdefault(name, {})["normalizer"] = stats.to_arrays()
         metadata = {
             "scores": self._metrics.to_json(),
             "score": episode_means(self._metrics.recent, self.spec)["score"],
@@ -86,12 +95,13 @@ class Trainer:
             if name in self.learners:
                 with explain_weight_mismatch(name):
                     self.learners[name].set_state(state)
+                self._scalings[name].set_state(state)
             if name in self._observation_stats:
                 self._observation_stats[name] = RunningMeanStd.from_arrays(state["normalizer"])
         if "scores" in snapshot.metadata:
             self._metrics = TrainingMetrics.from_json(snapshot.metadata["scores"])
             self._kl_coeffs |= snapshot.metadata["kl_coeffs"]
-        self.iteration = snapshot.iteration
+        self.iteration, self._seconds = snapshot.iteration, snapshot.metadata.get("seconds", 0.0)
 
     def close(self) -> None:
         self.runners.close()
@@ -99,8 +109,12 @@ class Trainer:
     def _update(self, name: str, rollout: Rollout) -> dict[str, float]:
         """Take one policy's gradient steps, then move its target network and KL coefficient."""
         learner, training = self.learners[name], self._settings[name].training
+        lr = _scheduled(training.lr, self._metrics.env_steps)
+        if training.anneal_lr and not isinstance(training.lr, list):
+            stop = self.spec.experiment.stop
+            lr *= 1 - stop.share_done(self.iteration, self._metrics.env_steps, self._seconds)
         coefficients = Coefficients(
-            lr=_scheduled(training.lr, self._metrics.env_steps),
+            lr=lr,
             entropy=_scheduled(training.entropy_coeff, self._metrics.env_steps),
             kl=self._kl_coeffs[name],
         )
@@ -123,7 +137,9 @@ class Trainer:
             )
         self._metrics.agent_steps_trained += len(rollout)
         stats |= {"lr": coefficients.lr, "entropy_coeff": coefficients.entropy}
-        stats |= {"gradient_steps": steps} | explained_variance(rollout)
+        stats |= {"gradient_steps": learner.gradient_steps() - before} | batch_measures(rollout)
+        if self.spec.experiment.algorithm == "APPO" or not training.vf_clip_param:
+            del stats["vf_clip_fraction"]
 
         is_target_due = (self.iteration + 1) % training.target_network_update_freq == 0
         if self.spec.experiment.algorithm == "APPO" and is_target_due:
@@ -152,6 +168,8 @@ class Trainer:
             result["unapplied_masks"] = ", ".join(sorted(self._unapplied_masks))
         if with_dropout := [name for name in updates if self.learners[name].has_dropout]:
             result["unapplied_dropout"] = ", ".join(with_dropout)
+        if sample.episode_stats.agents_outside_team:
+            result["agents_outside_team"] = sample.episode_stats.agents_outside_team
         if sample.cuts_episodes:
             result["cut_episodes"] = True
         return result | {"info": sample.episode_stats.info_means(), "learner_device": self._device}

@@ -65,6 +65,9 @@ def show_plan(console: Console, description: dict[str, Any]) -> None:
         f"time {timedelta(seconds=round(value))}" if key == "time" else f"{key} {value:,}"
         for key, value in description["stop"].items()
     )
+    if description["preset"] != "rllib":
+        chosen = "batches of {train_batch_size:,} steps, {num_epochs} epochs, gamma {gamma}"
+        rows.append(("preset", description["preset"], chosen.format(**description["training"])))
     rows.append(("stop at", rules, "the first that is met" if len(description["stop"]) > 1 else ""))
     _table(console, ("Plan", "", "Why"), rows)
     show_warnings(console, description["warnings"] + description["notes"])
@@ -94,6 +97,7 @@ def show_summary(console: Console, summary: Summary, run: Path) -> None:
     ]
     _table(console, (*header, *["Score"] * is_scored, "Learner"), rows)
     show_warnings(console, (text for trial in summary.trials for text in trial.warnings))
+    _show_diagnoses(console, summary.trials)
     if with_verdict := [trial for trial in summary.trials if trial.verdict]:
         longest = max(with_verdict, key=lambda trial: trial.seconds)
         console.print(
@@ -102,6 +106,17 @@ def show_summary(console: Console, summary: Summary, run: Path) -> None:
     if (run / "report.html").exists():
         console.print(f"Report: {run / 'report.html'}", soft_wrap=True)
     console.print(f"Run {summary.status}: {run}", style="bold", soft_wrap=True)
+
+
+def _show_diagnoses(console: Console, trials: Sequence[TrialSummary]) -> None:
+    """Each symptom once, in the words of the first trial that has it."""
+    for symptom in dict.fromkeys(name for trial in trials for name in trial.diagnosis):
+        first, *others = (trial for trial in trials if symptom in trial.diagnosis)
+        who = f"{first.id}: " * (len(trials) > 1)
+        alike = f" Likewise: {_abbreviated([each.id for each in others])}." * bool(others)
+        console.print(
+            f"Learning: {who}{first.diagnosis[symptom]}{alike}", style="yellow", soft_wrap=True
+        )
 
 
 def show_ranking(console: Console, report: dict[str, Any]) -> None:
@@ -125,6 +140,7 @@ def show_ranking(console: Console, report: dict[str, Any]) -> None:
 
 def show_evaluation(console: Console, scores: dict[str, Any]) -> None:
     heading = "{trial}, iteration {iteration}: {episodes} episodes from seed {seed}"
+    heading += ", sampling actions" if scores["explore"] else ", acting greedily"
     console.print(heading.format(**scores), style="bold")
     pairs = {"All agents": (scores, scores["random"])}
     for name in scores["policies"] if len(scores["policies"]) > 1 else ():

@@ -6,21 +6,25 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from harness import invocation
-from harness.config import sweep, validation
+from harness.config import presets, sweep, validation
 from harness.config.document import Document, code_references, native_path
 from harness.config.messages import MAX_PROBLEMS, Problem, describe
 from harness.config.settings import Experiment
+from harness.config.yaml_io import Key
 from harness.errors import ConfigError
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
 _GATES = {"algorithm", "framework", "source", "use_lstm", "custom", "encoder", "use_kl_loss"}
 _GATES |= {"every", "scheduler", "agents", "space", "init_from", "samples", "seeds"}
+_GATES |= {"preset", "rnn", "num_minibatches"}
 """Settings that other checks depend on. If one is invalid, those checks would mislead: stop."""
 
 
@@ -73,11 +77,14 @@ class Study:
         experiment = self.experiment
         tree = experiment.model_dump(by_alias=True, exclude_unset=True, exclude={"server"})
         with_defaults = experiment.model_dump(by_alias=True, exclude_none=True)
-        for key in ("name", "algorithm", "framework", "env", "sampler", "seeds", "stop"):
+        for key in ("name", "preset", "algorithm", "framework", "env", "sampler", "seeds", "stop"):
             tree[key] = with_defaults[key]
         tree["checkpoint"] = with_defaults["checkpoint"]
         tree.setdefault("policies", experiment.policies)
         variants = self.variants()
+        for unread in _unread_by_all(variants):
+            if presets.is_from_preset(self.document, unread):
+                del reduce(getitem, unread[:-1], tree)[unread[-1]]
         if len({variant.algorithm for variant in variants}) == 1:
             first = variants[0]
             policies = [first.settings_of(name) for name in validation.with_networks(first)]
@@ -122,7 +129,7 @@ def is_rllib_format(data: dict[str, Any]) -> bool:
 def expand(document: Document, overrides: Sequence[str] = ()) -> Study:
     for assignment in overrides:
         document = document.override(assignment)
-    document = _with_gpu_default(document)
+    document = presets.applied(_with_gpu_default(document))
     collector = _ProblemCollector(document)
     experiment = collector.validated(document)
     document = collector.usable
@@ -135,10 +142,7 @@ def expand(document: Document, overrides: Sequence[str] = ()) -> Study:
     variants = [collector.validated(each) for each in documents]
     for each, variant in zip(documents, variants, strict=True):
         collector.add(each, validation.conflicts(variant))
-    # In a sweep, a setting is reported as unused only if no trial reads it.
-    unread = set.intersection(
-        *({p.key for p in validation.unread(variant)} for variant in variants)
-    )
+    unread = {key for key in _unread_by_all(variants) if not presets.is_from_preset(document, key)}
     if document.is_stored:
         unread = {key for key in unread if not document.where(key).startswith(document.source)}
     collector.add(documents[0], (p for p in validation.unread(variants[0]) if p.key in unread))
@@ -150,6 +154,11 @@ def expand(document: Document, overrides: Sequence[str] = ()) -> Study:
         for index, ((point, variant), seed) in enumerate(crossed)
     )
     return Study(experiment, tuple(trials), document, tuple(variants[len(points) :]))
+
+
+def _unread_by_all(variants: Iterable[Experiment]) -> set[Key]:
+    """In a sweep, a setting is unused only if no trial reads it."""
+    return set.intersection(*({p.key for p in validation.unread(each)} for each in variants))
 
 
 def _with_gpu_default(document: Document) -> Document:

@@ -1,5 +1,6 @@
 """The settings of policies: their networks, and how they learn."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -32,7 +33,18 @@ APPO_DEFAULTS: dict[str, Any] = {
     "use_kl_loss": False,
     "kl_coeff": 1.0,
 }
-NOT_IN_RLLIB = frozenset({"custom", "encoder", "attention_size", "neighbour_action", "critic"})
+NOT_IN_RLLIB = frozenset(
+    {
+        "custom",
+        "encoder",
+        "attention_size",
+        "neighbour_action",
+        "critic",
+        "rnn",
+        "layer_norm",
+        "init",
+    }
+)
 """The settings of `Model` that RLlib's model config has no key for."""
 
 
@@ -41,26 +53,34 @@ class Model(Section):
     """Widths of the dense layers."""
     fcnet_activation: Activation = "tanh"
     """Activation of the dense layers."""
+    layer_norm: bool = False
+    """Normalise the outputs of each dense layer, before its activation."""
+    init: Annotated[Literal["normc", "orthogonal"], Lower] = "normc"
+    """How the initial weights are drawn. `normc` is RLlib's way."""
     conv_filters: Annotated[list[tuple[Count, Count, Count]], Field(min_length=1)] | None = None
-    """`[channels, kernel, stride]` for each convolution. Default: chosen from the image's size."""
+    """`[channels, kernel, stride]` for each convolution. Default: chosen from the image's size.
+    A board with a side under 8 gets convolutions only if this is set."""
     conv_activation: Activation = "relu"
     """Activation of the convolutional layers."""
     vf_share_layers: bool = False
     """Let the value head share the policy's layers, instead of having separate ones."""
     free_log_std: bool = False
     """Learn the log standard deviation of Box actions independently of the observation."""
+    rnn: Annotated[Literal["lstm", "gru"] | None, Lower] = None
+    """Put this recurrent layer after the dense layers."""
     use_lstm: bool = False
-    """Put an LSTM after the dense layers."""
+    """The same as `rnn: lstm`."""
     lstm_cell_size: Count = 256
-    """Width of the LSTM."""
+    """Width of the LSTM or GRU."""
     max_seq_len: Count = 20
     """The longest sequence that a recurrent model backpropagates through."""
     lstm_use_prev_action: bool = False
     """Append the agent's previous action to its observation."""
     lstm_use_prev_reward: bool = False
     """Append the reward for the agent's previous action to its observation."""
-    encoder: Annotated[Literal["flat", "attention"], Lower] = "flat"
-    """`attention` reads each `Repeated` list as a set, whatever its order and padding."""
+    encoder: Annotated[Literal["flat", "attention", "auto"], Lower] = "flat"
+    """`attention` reads each `Repeated` list as a set, whatever its order and padding. `auto` is
+    `attention` where there is such a list and the built-in network can find it."""
     attention_size: Count = 32
     """Width of the embedding of each item of a `Repeated` list."""
     neighbour_action: Annotated[
@@ -70,16 +90,27 @@ class Model(Section):
     sizes of the action and the list."""
     critic: Annotated[Literal["own", "central"], Lower] = "own"
     """`central` also gives the value function the environment's `state()`, or if it has none, the
-    mean observation of each policy's agents."""
+    other agents' observations."""
     custom: Text | None = None
     """`file.py:Class` or `module:Class`: a TFModelV2 on TensorFlow, an RLModule on PyTorch."""
     custom_model_config: Arguments = {}
     """Arguments for the custom model."""
 
+    @property
+    def recurrent_layer(self) -> str | None:
+        return self.rnn or ("lstm" if self.use_lstm else None)
+
+    @property
+    def attends(self) -> bool:
+        """Whether it reads the observation's lists, if there are any, by attention."""
+        return self.encoder != "flat" and not self.custom
+
 
 class Training(Section):
     lr: Schedule = 5e-5
     """Learning rate, or a schedule: `[[environment step, value], ...]`, linear between points."""
+    anneal_lr: bool = False
+    """Lower the learning rate linearly, to reach 0 at `stop`'s iterations, steps or time."""
     gamma: Fraction = 0.99
     """Discount factor, applied at each step in which the agent acts."""
     lambda_: Fraction = 1.0
@@ -88,14 +119,22 @@ class Training(Section):
     """Environment steps per iteration, however many runners sample them."""
     minibatch_size: Count | None = 128
     """Agent steps per gradient step of a policy. `null` uses the policy's whole batch."""
+    num_minibatches: Count | None = None
+    """Gradient steps per epoch, in place of `minibatch_size`, however many agents there are."""
     num_epochs: Count = 30
     """Passes over each policy's batch per iteration."""
+    target_kl: Positive | None = None
+    """Skip an iteration's remaining epochs once an epoch's mean `approx_kl` is above this."""
     shuffle_batch_per_epoch: bool = True
     """Shuffle the batch before each epoch."""
     clip_param: Positive = 0.3
     """How far the probability ratio may move from 1."""
-    vf_clip_param: Positive = 10.0
-    """Cap on the squared value error of each sample."""
+    vf_clip_param: Positive | None = 10.0
+    """Cap on the squared value error of each sample. `null` is no cap."""
+    normalize_values: bool = False
+    """Train the critic on value targets standardised by a running mean and standard deviation."""
+    normalize_rewards: bool = False
+    """Divide rewards by a running standard deviation of the discounted return, for learning."""
     vf_loss_coeff: Weight = 1.0
     """Weight of the value loss."""
     entropy_coeff: Schedule = 0.0
@@ -116,6 +155,12 @@ class Training(Section):
     """Iterations between updates of the target network."""
     tau: Annotated[Fraction, Field(gt=0)] = 1.0
     """How far each update moves the target network towards the trained one."""
+
+    def minibatch_count(self, rows: int) -> int:
+        """The gradient steps of an epoch over so many rows."""
+        return min(
+            rows, self.num_minibatches or math.ceil(rows / (self.minibatch_size or rows or 1))
+        )
 
 
 class Policy(Section):

@@ -36,6 +36,18 @@ class Env(Section):
     """Passed as one config dict or as keyword arguments, whichever the callable takes."""
     normalize: bool = False
     """Standardise observations by a running mean and standard deviation, saved with the policy."""
+    scale_bounds: Annotated[Literal["auto", "always"], Lower] = "auto"
+    """A Box's bounds scale its numbers to [-1, 1]. With `normalize`, `auto` leaves out bounds that
+    are over 1,000 apart, which would round small differences away."""
+    agent_id: bool = False
+    """Append a one-hot of the agent's id to its observation. The ids must be a closed set."""
+    team_reward: Annotated[Literal["sum", "mean"] | None, Lower] = None
+    """Every agent learns from this of all agents' rewards. Reported returns do not change."""
+    time_limit: Annotated[Literal["bootstrap", "terminal"], Lower] = "bootstrap"
+    """What follows a truncation: the critic's estimate of the rest, or no more reward."""
+    global_state: Annotated[Literal["auto", "mean"], Lower] = "auto"
+    """What a central critic gets if there is no `state()`. `auto`: a fixed team's observations side
+    by side. `mean`, and `auto` for other teams: the mean observation of each policy's agents."""
     action_mask: Annotated[Auto | bool, either("auto, true or false")] = "auto"
     """Apply an `action_mask` from observations or infos. `auto`: if the first steps have one."""
     observation_space: Arguments | None = None
@@ -46,6 +58,10 @@ class Env(Section):
     @property
     def is_external(self) -> bool:
         return self.source == "external"
+
+    @property
+    def scales_wide_bounds(self) -> bool:
+        return self.scale_bounds == "always" or not self.normalize
 
 
 class Resources(Section):
@@ -82,6 +98,15 @@ class Stop(Section):
             return {**(value or {}), "iterations": DEFAULT_ITERATIONS}
         return value
 
+    def share_done(self, iterations: int, env_steps: int, seconds: float) -> float:
+        """How near the nearest of the rules that are sure to be met is, from 0 to 1."""
+        pairs = (iterations, self.iterations), (env_steps, self.env_steps), (seconds, self.time)
+        return min(1.0, max((done / limit for done, limit in pairs if limit), default=0.0))
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.iterations or self.env_steps or self.time)
+
 
 class Checkpoint(Section):
     every: Count = 10
@@ -98,9 +123,11 @@ class Recovery(Section):
 
 class Evaluation(Section):
     every: Count | None = None
-    """Iterations between evaluations, which act without exploration. Default: never."""
+    """Iterations between evaluations. Default: never."""
     episodes: Count = 10
     """Episodes in each evaluation."""
+    explore: bool = False
+    """Sample actions as in training, here and in `harness evaluate`. Otherwise act greedily."""
 
 
 class Wandb(Section):
@@ -158,6 +185,8 @@ class Experiment(Section):
 
     name: Text = "experiment"
     """Names the run directory. Default: the file's name."""
+    preset: Annotated[Literal["rllib", "standard", "mappo"], Lower] = "rllib"
+    """The settings that this file is merged over. `rllib` is the defaults listed here."""
     algorithm: Annotated[Literal["PPO", "APPO"], Upper] = "PPO"
     """APPO samples the next batch while it learns from this one."""
     framework: Annotated[Framework, Lower] = Field(default_factory=installed_framework)
@@ -208,8 +237,14 @@ class Experiment(Section):
         """A policy's effective settings. With None, those of a policy that overrides nothing."""
         own = self.blocks.get(policy or "") or Policy(agents="*")
         defaults = APPO_DEFAULTS if self.algorithm == "APPO" else {}
+        model, training = own.model.given(), own.training.given()
+        # Where two settings say the same thing, a policy's own replaces both of the experiment's.
+        if "minibatch_size" in training:
+            training.setdefault("num_minibatches", None)
+        if model.keys() & {"rnn", "use_lstm"}:
+            model = {"rnn": None, "use_lstm": False} | model
         return PolicySettings(
-            model=self.model.model_copy(update=own.model.given()),
-            training=Training(**{**defaults, **self.training.given(), **own.training.given()}),
+            model=self.model.model_copy(update=model),
+            training=Training(**{**defaults, **self.training.given(), **training}),
             trainable=own.learns,
         )

@@ -15,9 +15,10 @@ from harness.config.settings import Experiment
 
 MAX_TRIALS = 1000
 _SHARED_BY_TRIALS = {"name", "framework", "resources", "seeds", "search", "checkpoint", "extends"}
-_SHARED_BY_TRIALS |= {"init_from", "recovery", "tracking", "server"}
+_SHARED_BY_TRIALS |= {"init_from", "recovery", "tracking", "server", "preset"}
 _CHANGEABLE_MIDWAY = re.compile(
-    r"env\.args\..+|(policies\.[^.]+\.)?training\.(?!train_batch_size|use_kl_loss|kl_coeff)\w+"
+    r"env\.args\..+|(policies\.[^.]+\.)?training\."
+    r"(?!train_batch_size|use_kl_loss|kl_coeff|normalize_)\w+"
 )
 
 

@@ -9,7 +9,7 @@ from harness.config.settings import Experiment, PolicySettings
 from harness.config.types import Section
 from harness.config.yaml_io import Key
 
-ONLY_FOR = dict.fromkeys(["lambda_", "vf_clip_param"], "PPO") | dict.fromkeys(
+ONLY_FOR = dict.fromkeys(["lambda_", "vf_clip_param", "target_kl"], "PPO") | dict.fromkeys(
     [
         "vtrace_clip_rho_threshold",
         "vtrace_clip_pg_rho_threshold",
@@ -75,24 +75,20 @@ def with_networks(experiment: Experiment) -> list[str]:
 
 
 def _model_conflicts(experiment: Experiment, model: Model) -> Iterator[tuple[str, str]]:
-    if experiment.framework == "torch" and model.custom and model.use_lstm:
+    if model.use_lstm and model.rnn == "gru":
+        yield "rnn", "is gru, but use_lstm is true. Remove use_lstm."
+    if experiment.framework == "torch" and model.custom and model.recurrent_layer:
         yield (
-            "use_lstm",
+            "rnn" if model.rnn else "use_lstm",
             "cannot wrap a custom RLModule. Give the module its own get_initial_state().",
         )
+    elif model.custom and model.rnn == "gru":
+        yield "rnn", "is gru, but RLlib can wrap a custom model only in an LSTM. Write rnn: lstm."
     for setting, value in (("critic", "central"), ("encoder", "attention")):
         if getattr(model, setting) == value and model.custom:
             yield setting, f"is {value}, which only the built-in network has, not model.custom."
     if model.critic == "central" and model.vf_share_layers:
         yield "critic", "is central, so the actor cannot share its layers. Remove vf_share_layers."
-    if model.encoder == "attention" and experiment.env.normalize:
-        yield (
-            "encoder",
-            (
-                "is attention, but env.normalize would scale each place in a list differently. "
-                "Give the space bounds instead."
-            ),
-        )
     if model.encoder == "attention" and experiment.rllib.env_runners.env_to_module_connector:
         yield "encoder", "is attention, which cannot find the lists in a connector's output."
 
@@ -186,11 +182,24 @@ def why_unused(
             return f"only {ONLY_FOR[key]} reads it"
         if key in ("kl_coeff", "kl_target") and not policy.training.use_kl_loss:
             return "it needs training.use_kl_loss: true"
+        if key == "minibatch_size" and policy.training.num_minibatches:
+            return "training.num_minibatches takes its place, unless that is null"
+        if key == "anneal_lr" and policy.training.anneal_lr:
+            if isinstance(policy.training.lr, list):
+                return "training.lr is a schedule already"
+            if not experiment.stop.has_budget:
+                return "it needs stop.iterations, stop.env_steps or stop.time"
         return None
     needs_lstm = key.startswith("lstm_") or key == "max_seq_len"
-    if needs_lstm and getattr(model, key) and not (model.use_lstm or model.custom):
-        return "it needs model.use_lstm: true"
-    if key in ("attention_size", "neighbour_action") and model.encoder != "attention":
+    if needs_lstm and getattr(model, key) and not (model.recurrent_layer or model.custom):
+        return "it needs model.use_lstm: true, or model.rnn"
+    if (
+        key in ("layer_norm", "init")
+        and model.custom
+        and getattr(model, key) != getattr(Model(), key)
+    ):
+        return "only the built-in network has it, not model.custom"
+    if key in ("attention_size", "neighbour_action") and not model.attends:
         return "it needs model.encoder: attention"
     if key == "custom_model_config" and model.custom_model_config and not model.custom:
         return "it needs model.custom"

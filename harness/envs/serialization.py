@@ -1,6 +1,7 @@
 """Spaces and layouts as plain data: how YAML declares them, and how checkpoints store them."""
 
 import math
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from harness.envs.spec import EnvLayout, PolicyMapping, PolicySpaces
 from harness.errors import ConfigError
 from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import Repeated
+from harness.spaces.encoders import Encoding
 from harness.spaces.observations import ObservationCodec
 
 MAX_NUMBERS = 10_000_000
@@ -65,6 +67,7 @@ def space_from_json(spec: Any, setting: str) -> spaces.Space[Any]:
 def layout_to_json(layout: EnvLayout) -> dict[str, Any]:
     return {
         "globs": not layout.mapping.is_literal,
+        "fixed_team": layout.is_fixed_team,
         "policies": {
             name: {
                 "agents": list(layout.mapping.patterns[name]),
@@ -73,6 +76,8 @@ def layout_to_json(layout: EnvLayout) -> dict[str, Any]:
                 "action_space": space_to_json(policy.actions.space),
                 "previous_action": policy.previous_action,
                 "previous_reward": policy.previous_reward,
+                "agent_ids": list(policy.agent_ids),
+                "encoding": asdict(policy.observations.encoding),
                 "masked": policy.masked,
                 "critic_inputs": policy.critic_inputs,
             }
@@ -87,14 +92,22 @@ def layout_from_json(described: dict[str, Any]) -> EnvLayout:
     layout = EnvLayout(PolicyMapping(patterns, is_literal=not described["globs"]), {})
     for name, policy in policies.items():
         (layout.policies if policy["has_network"] else layout.fixed)[name] = PolicySpaces(
-            ObservationCodec(space_from_json(policy["observation_space"], name)),
+            ObservationCodec(
+                space_from_json(policy["observation_space"], name), encoding_of(policy)
+            ),
             ActionCodec(space_from_json(policy["action_space"], name)),
             previous_action=policy["previous_action"],
             previous_reward=policy["previous_reward"],
             masked=policy["masked"],
             critic_inputs=policy["critic_inputs"],
+            agent_ids=tuple(policy.get("agent_ids", ())),
         )
     return layout
+
+
+def encoding_of(policy: dict[str, Any]) -> Encoding:
+    """Format 1 stores none, and has the defaults."""
+    return Encoding(**policy.get("encoding", {}))
 
 
 def check_compatible(stored: dict[str, Any], name: str, policy: PolicySpaces) -> list[str]:
@@ -126,10 +139,17 @@ def check_compatible(stored: dict[str, Any], name: str, policy: PolicySpaces) ->
             raise ConfigError(f"{text} Its weights would not fit. Check env.source and env.args.")
         if space_to_json(trained_on) != space_to_json(current):
             notes.append(f"{text} The sizes agree, but the numbers may mean something else.")
+    if (ids := tuple(stored.get("agent_ids", ()))) != policy.agent_ids:
+        was, now = (f"{', '.join(each):.200}" or "none" for each in (ids, policy.agent_ids))
+        raise ConfigError(
+            f"Policy {name} was trained with the agent ids {was}, and would now get {now}. Check "
+            "env.agent_id and env.args."
+        )
     if stored["critic_inputs"] != policy.critic_inputs:
         raise ConfigError(
             f"The central critic of policy {name} was trained on {stored['critic_inputs']} "
-            f"numbers, and would now get {policy.critic_inputs}. Check env.args."
+            f"numbers, and would now get {policy.critic_inputs}. Check env.args. With "
+            "env.global_state: mean from the start, the number of agents may change."
         )
     return notes
 

@@ -66,7 +66,7 @@ class PolicySpaces:
     """One policy's spaces.
 
     Its network reads one *row* for each agent step: the encoded observation, then the previous
-    action and reward if the model asks for them.
+    action and reward and a one-hot of the agent's id, if the settings ask for them.
     """
 
     observations: ObservationCodec
@@ -79,13 +79,24 @@ class PolicySpaces:
     """Whether action masks are applied. None: they would be, but the environment showed none."""
     critic_inputs: int = 0
     """The size of the global state that a central critic gets, or 0 without one."""
+    agent_ids: tuple[str, ...] = ()
+    """With `env.agent_id`, the agent at each place of the one-hot."""
     rows_per_step: float = field(default=1.0, compare=False)
     """How many of its agents acted in an environment step before training, on average."""
 
     @property
     def size(self) -> int:
         appended = self.previous_action * self.actions.features + self.previous_reward
-        return self.observations.size + appended
+        return self.observations.size + appended + len(self.agent_ids)
+
+    def id_index(self, agent: Agent) -> int:
+        if str(agent) not in self.agent_ids:
+            raise EnvError(
+                f"env.agent_id needs a closed set of ids, and agent {agent} is not among the "
+                f"{len(self.agent_ids)} that its policy began with. Declare every id in "
+                "possible_agents, or write env.agent_id: false."
+            )
+        return self.agent_ids.index(str(agent))
 
     @property
     def flat_space(self) -> spaces.Box:
@@ -105,6 +116,8 @@ class EnvLayout:
     """The scripted policies, which have none."""
     state: ObservationCodec | None = None
     """Encodes the environment's `state()`, if it has one and a critic reads it."""
+    is_fixed_team: bool = False
+    """Whether a central critic gets the observations of each policy's `agents` side by side."""
     notes: list[str] = field(default_factory=list)
     env_bytes: int = 0
     """The memory of one copy of the environment. Measured only if there are to be many."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from scipy import stats
 
 from harness import usercode
+from harness.diagnosis.returns import Estimate, greedy_shortfall
 from harness.envs.vector.env import MultiAgentVectorEnv, make_envs
 from harness.envs.vector.episode_stats import EpisodeStats
 from harness.errors import ConfigError, EnvError
@@ -21,7 +23,8 @@ from harness.sampling.actor import Actor, RandomActor
 from harness.sampling.collector import MAX_EPISODE_STEPS, Collector, greedy_in_evaluation
 from harness.seeding import seeded_globally
 
-_CHANGEABLE = ("env.args", "env.source", "model.custom", ".model.custom", ".fixed")
+_CHANGEABLE = ("env.args", "env.source", "model.custom", "evaluation.explore")
+_CHANGEABLE_IN_POLICIES = (".model.custom", ".fixed")
 
 
 def evaluate(
@@ -39,10 +42,10 @@ def evaluate(
         raise ConfigError("episodes must be 1 or more, and seed from 0 to 2**31 - 1.")
     for assignment in overrides:
         path = assignment.partition("=")[0].strip()
-        if not path.startswith(_CHANGEABLE[:3]) and not any(e in path for e in _CHANGEABLE[3:]):
+        if not path.startswith(_CHANGEABLE) and not any(e in path for e in _CHANGEABLE_IN_POLICIES):
             raise ConfigError(
                 f"--set {assignment} would be ignored. An evaluation takes env.args, env.source, "
-                "model.custom and policies.NAME.fixed."
+                "model.custom, evaluation.explore and policies.NAME.fixed."
             )
     recorder = VideoRecorder(video) if video else None
     with ExitStack() as stack:
@@ -50,6 +53,9 @@ def evaluate(
         trained = loading.load(
             location, trial, iteration, seed, overrides=overrides, with_env=stack
         )
+        if any(not each.strip().startswith("evaluation.") for each in overrides):
+            trained = replace(trained, training_scores=[])  # They are from another task.
+        explore = explore or trained.experiment.evaluation.explore
         return _evaluate(trained, episodes, seed, explore, recorder)
 
 
@@ -70,14 +76,25 @@ def _evaluate(
     with usercode.user_code_errors("The environment or the model raised an exception."):
         played = _play(trained, trained.actors, seeds, explore, recorder)
         baseline = _play(trained, trained.actors | random_actors, seeds, explore, None)
+    warnings = trained.warnings
+    if not explore and episodes > 1 and len(trained.training_scores) > 1:
+        greedy, random = (
+            Estimate.of(
+                [sum(e.returns.get(name, 0.0) for name in random_actors) for e in each.episodes]
+            )
+            for each in (played, baseline)
+        )
+        if text := greedy_shortfall(greedy, Estimate.of(trained.training_scores), random):
+            warnings = [*warnings, f"{text} Add --explore."]
     return {
         **trained.origin,
+        "explore": explore,
         "episodes": episodes,
         "seed": seed,
         **_scores(played, trained),
         "random": _scores(baseline, trained),
         "video": recorder and recorder.save(),
-        "warnings": trained.warnings,
+        "warnings": warnings,
     }
 
 

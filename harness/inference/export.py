@@ -25,8 +25,10 @@ from harness.spaces.masks import MASK
 DESCRIPTION = "policy.json"
 TOLERANCE = 1e-3
 _ENCODING = {
-    "row": "The encoded observation, normalised; then the previous action; then its reward.",
-    "box": "Flat. A number with two bounds within 1e9 is scaled to [-1, 1].",
+    "row": "The encoded observation, normalised; then the previous action; then its reward; "
+    "then a one-hot of the agent's place in agent_ids.",
+    "box": "Flat. A number with two bounds within 1e9 is scaled to [-1, 1]. If the "
+    "policy's encoding has scales_wide_bounds false, they must also be at most 1,000 apart.",
     "discrete": "One-hot. So is each part of a multi_discrete.",
     "dict": "The fields in the order given here. A tuple likewise.",
     "repeated": "For each of max_len places, 1 and the item, or zeros.",
@@ -118,7 +120,7 @@ def _write(trained: LoadedPolicies, folder: Path) -> dict[str, float]:
         }
     origin = {key: trained.origin[key] for key in ("trial", "iteration")}
     header = {
-        "format": run_policy.FORMAT,
+        "format": max(map(_format_needed, trained.layout.policies.values())),
         "origin": {"name": trained.experiment.name, **origin},
         "encoding": _ENCODING,
         "clip_rewards": trained.experiment.rllib.environment.clip_rewards,
@@ -126,6 +128,12 @@ def _write(trained: LoadedPolicies, folder: Path) -> dict[str, float]:
     (folder / DESCRIPTION).write_bytes(atomic.as_json(header | description))
     shutil.copyfile(run_policy.__file__, folder / "run_policy.py")
     return {name: _difference(trained, name, folder) for name in trained.layout.policies}
+
+
+def _format_needed(policy: PolicySpaces) -> int:
+    """The oldest that describes it, so that a deployed copy of run_policy.py reads all it can."""
+    is_plain = policy.observations.encoding.scales_wide_bounds and not policy.agent_ids
+    return 1 if is_plain else run_policy.FORMAT
 
 
 def _moments(scale: dict[str, Any]) -> RunningMeanStd:
@@ -162,8 +170,10 @@ def _difference(trained: LoadedPolicies, name: str, folder: Path) -> float:
             rows = layout.observations.encode(observations, lambda _: "A sample")
             actions = layout.actions.as_features(layout.actions.random(count, rng))
             parts = [normalize(rows) if normalize else rows, *[actions] * layout.previous_action]
-            rows = np.hstack(parts + [np.zeros((count, 1), np.float32)] * layout.previous_reward)
-            pairs.append((rows[0], standalone.row(name, observations[0], actions[0], 0.0)))
+            parts += [np.zeros((count, 1), np.float32)] * layout.previous_reward
+            rows = np.hstack([*parts, np.eye(count, len(layout.agent_ids), dtype=np.float32)])
+            agent = next(iter(layout.agent_ids), None)
+            pairs.append((rows[0], standalone.row(name, observations[0], actions[0], 0.0, agent)))
             expected = actor.act(rows, ours, False, {})
             _check_choice(name, expected, ActionSampler(layout.actions, rng), layout)
             got = exported.act(rows, theirs, False, {})

@@ -14,6 +14,7 @@ from harness.config import Experiment
 from harness.config.document import code_references
 from harness.envs.serialization import check_compatible, layout_from_json
 from harness.envs.spec import EnvLayout
+from harness.envs.vector.env import attended_lists
 from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
 from harness.errors import ConfigError
@@ -36,6 +37,8 @@ class LoadedPolicies:
     """Which run, trial and iteration they are from."""
     networks: dict[str, InferenceModel] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    training_scores: list[float] = field(default_factory=list)
+    """The scores of the last training episodes before the checkpoint."""
 
     def normalizers(self) -> dict[str, Normalizer]:
         normalizers = {}
@@ -98,19 +101,26 @@ def load(
             )
     origin = {"run": str(location), "trial": name, "iteration": snapshot.iteration}
     origin["checkpoint"] = str(Path(stored.path).relative_to(run.path))
+    learning = [policy for policy in layout.policies if experiment.settings_of(policy).trainable]
     without_critics = {n: replace(policy, critic_inputs=0) for n, policy in layout.policies.items()}
     return LoadedPolicies(
         experiment,
         replace(layout, policies=without_critics, state=None),
         actors,
         {
-            policy: RunningMeanStd.from_arrays(snapshot.policies[policy]["normalizer"])
-            for policy in layout.policies
+            policy: RunningMeanStd.from_arrays(
+                snapshot.policies[policy]["normalizer"]
+            ).shared_across(attended_lists(experiment, policy, spaces))
+            for policy, spaces in layout.policies.items()
             if experiment.env.normalize
         },
         origin,
         networks,
         warnings,
+        [
+            sum(episode["returns"].get(policy, 0.0) for policy in learning)
+            for episode in snapshot.metadata["scores"]["recent"]
+        ],
     )
 
 
@@ -123,6 +133,8 @@ def _match_checkpoint(layout: EnvLayout, snapshot: checkpoint.Snapshot) -> list[
         if stored := snapshot.metadata.get("layout", {}).get("policies", {}).get(name):
             masked = stored["masked"] is not False and policy.masked
             layout.change(name, critic_inputs=stored["critic_inputs"], masked=masked)
+            if set(policy.agent_ids) <= set(ids := stored.get("agent_ids", ())):
+                layout.change(name, agent_ids=tuple(ids))  # A part of the team may play.
             notes += check_compatible(stored, name, layout.policies[name])
     return notes
 

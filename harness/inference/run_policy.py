@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-FORMAT = 1
+FORMAT = 2
+WIDE_BOUNDS = 1000.0
 Space = dict[str, Any]
 
 
@@ -36,20 +37,25 @@ def run_graph(graph: Any, rows: np.ndarray, state: Any) -> list[np.ndarray]:
     return list(graph.run(outputs, {each.name: inputs[each.name] for each in graph.get_inputs()}))
 
 
-def encode(space: Space, value: Any) -> np.ndarray:
-    """Encode an observation as a flat array, which is the first part of a network's input."""
+def encode(space: Space, value: Any, widest: float = np.inf) -> np.ndarray:
+    """Encode an observation as a flat array, which is the first part of a network's input.
+
+    Bounds that are more than `widest` apart do not scale a number.
+    """
     ((kind, body),) = space.items()
     if kind in ("dict", "tuple"):
-        return np.concatenate([encode(child, value[key]) for key, child in _children(kind, body)])
+        return np.concatenate(
+            [encode(child, value[key], widest) for key, child in _children(kind, body)]
+        )
     if kind == "repeated":
         places = np.zeros((body["max_len"], 1 + _size(body["item"])))
         for place, item in enumerate(value):
-            places[place] = [1, *encode(body["item"], item)]
+            places[place] = [1, *encode(body["item"], item, widest)]
         return places.ravel()
     if kind == "multi_binary":
         return np.reshape(value, body).ravel()
     if kind == "box":
-        centre, radius = _scale(body)
+        centre, radius = _scale(body, widest)
         return np.ravel(
             (np.reshape(value, body["shape"]) - centre) / np.where(radius, radius, 1)
             + centre * (radius == 0)
@@ -83,9 +89,16 @@ def decode(space: Space, picks: Iterator[int], reals: Iterator[float]) -> Any:
 
 
 class Policy:
-    """Takes the likeliest action, as `harness.load_policy` does."""
+    """Takes the likeliest action, or with `explore` samples one, as `harness.load_policy` does."""
 
-    def __init__(self, folder: str | os.PathLike[str] = Path(__file__).parent) -> None:
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] = Path(__file__).parent,
+        *,
+        explore: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        self._rng = np.random.default_rng(seed) if explore else None
         self._export = json.loads(Path(folder, "policy.json").read_text(encoding="utf-8"))
         if self._export["format"] > FORMAT:
             raise ValueError("The export is newer than this file. Use the copy that came with it.")
@@ -127,9 +140,12 @@ class Policy:
             "action": np.zeros(sum(choices) + reals),
             "reward": 0.0,
         }
-        row = self.row(name, observation, memory["action"], memory["reward"])
+        row = self.row(name, observation, memory["action"], memory["reward"], agent)
         logits, *state = run_graph(self._graphs[name], row[None], memory["state"])
-        scores, means = np.split(logits[0, : sum(choices) + reals], [sum(choices)])
+        scores, means, log_stds = np.split(logits[0], [sum(choices), sum(choices) + reals])
+        if self._rng:  # The largest score after Gumbel noise is a sample of the softmax.
+            scores = scores + self._rng.gumbel(size=len(scores))
+            means = means + np.exp(np.clip(log_stds, -20, 20)) * self._rng.standard_normal(reals)
         holders = (each for each in (observation, info) if isinstance(each, Mapping))
         mask = next((h["action_mask"] for h in holders if h.get("action_mask") is not None), None)
         if policy["masked"] and mask is not None:
@@ -143,15 +159,24 @@ class Policy:
         self._agents[agent] = {"state": state, "action": action, "reward": 0.0}
         return decode(policy["action_space"], iter(picks), iter(means))
 
-    def row(self, name: str, observation: Any, action: np.ndarray, reward: float) -> np.ndarray:
-        """The input of a policy's graph: the observation, then any previous action and reward."""
+    def row(
+        self, name: str, observation: Any, action: np.ndarray, reward: float, agent: Any = None
+    ) -> np.ndarray:
+        """A graph's input: the observation, then any previous action and reward, and agent id."""
         policy, limit = self._policies[name], self._export["clip_rewards"] or np.inf
-        parts = [encode(policy["observation_space"], observation).astype(np.float32)]
+        widest = (
+            np.inf if policy.get("encoding", {}).get("scales_wide_bounds", True) else WIDE_BOUNDS
+        )
+        parts = [encode(policy["observation_space"], observation, widest).astype(np.float32)]
         if scale := policy["normalizer"]:
             standard = (parts[0] - scale["mean"]) / scale["deviation"]
             parts[0] = np.clip(standard, -scale["clip"], scale["clip"])
         parts += [action] * policy["previous_action"]
         parts += [np.clip([reward], -limit, limit)] * policy["previous_reward"]
+        if ids := policy.get("agent_ids"):
+            if str(agent) not in ids:
+                raise ValueError(f"Agent {agent} is not among those of policy {name}: {ids}.")
+            parts.append(np.array(ids) == str(agent))
         return np.concatenate(parts).astype(np.float32)
 
     def _policy_of(self, agent: str) -> str:
@@ -186,10 +211,10 @@ def _bounds(box: Space) -> tuple[np.ndarray, np.ndarray]:
     return np.where(np.isnan(low), -np.inf, low), np.where(np.isnan(high), np.inf, high)
 
 
-def _scale(box: Space) -> tuple[np.ndarray, np.ndarray]:
+def _scale(box: Space, widest: float = np.inf) -> tuple[np.ndarray, np.ndarray]:
     """The centre and the radius. They are 0 and 1 where a bound is missing, or beyond 1e9."""
     low, high = _bounds(box)
-    bounded = (low > -1e9) & (high < 1e9)
+    bounded = (low > -1e9) & (high < 1e9) & (high - low <= widest)
     low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
     return (high + low) / 2, (high - low) / 2
 

@@ -6,24 +6,43 @@ from dataclasses import dataclass
 import numpy as np
 
 Weights = tuple[np.ndarray, ...]
+HIDDEN_GAIN = math.sqrt(2)
+"""The scale of a hidden layer's orthogonal weights."""
 
 
 @dataclass(frozen=True, eq=False)
 class Dense:
     inputs: int
     outputs: int
-    activation: str = "linear"
     gain: float = 1.0
+    is_orthogonal: bool = False
 
     @property
     def weight_count(self) -> int:
         return (self.inputs + 1) * self.outputs
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
-        """A kernel whose random columns have the norm `gain` (RLlib's `normc`), and a bias."""
-        kernel = rng.standard_normal((self.inputs, self.outputs), np.float32)
-        kernel *= self.gain / np.linalg.norm(kernel, axis=0)
+        """A kernel and a bias. In RLlib's `normc`, each random column has the norm `gain`."""
+        if self.is_orthogonal:
+            kernel = self.gain * _orthogonal(self.inputs, self.outputs, rng)
+        else:
+            kernel = rng.standard_normal((self.inputs, self.outputs), np.float32)
+            kernel *= self.gain / np.linalg.norm(kernel, axis=0)
         return kernel, np.zeros(self.outputs, np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class LayerNorm:
+    outputs: int
+    epsilon: float = 1e-5
+
+    @property
+    def weight_count(self) -> int:
+        return 2 * self.outputs
+
+    def initial_weights(self, rng: np.random.Generator) -> Weights:
+        """A scale and a bias."""
+        return np.ones(self.outputs, np.float32), np.zeros(self.outputs, np.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +55,7 @@ class Conv:
     kernel: int
     stride: int
     activation: str
+    is_orthogonal: bool = False
 
     @property
     def padding(self) -> int:
@@ -51,7 +71,11 @@ class Conv:
         return (self.inputs * self.kernel**2 + 1) * self.outputs
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
-        kernel = _glorot_uniform((self.kernel, self.kernel, self.inputs, self.outputs), rng)
+        shape = self.kernel, self.kernel, self.inputs, self.outputs
+        if self.is_orthogonal:
+            kernel = HIDDEN_GAIN * _orthogonal(math.prod(shape[:3]), shape[3], rng).reshape(shape)
+        else:
+            kernel = _glorot_uniform(shape, rng)
         return kernel, np.zeros(self.outputs, np.float32)
 
 
@@ -70,12 +94,36 @@ class Lstm:
         """An input kernel, an orthogonal recurrent kernel, and a bias of 1 on the forget gate."""
         size = self.outputs
         kernel = _glorot_uniform((self.inputs, 4 * size), rng)
-        q, r = np.linalg.qr(rng.standard_normal((4 * size, size), np.float32))
-        recurrent = np.ascontiguousarray((q * np.sign(np.diag(r))).T)
+        recurrent = _orthogonal(size, 4 * size, rng)
         return kernel, recurrent, np.repeat(np.array([0, 1, 0, 0], np.float32), size)
 
 
-Layer = Dense | Conv | Lstm
+@dataclass(frozen=True, eq=False)
+class Gru:
+    """The gates are in Keras's order: update, reset, candidate."""
+
+    inputs: int
+    outputs: int
+
+    @property
+    def weight_count(self) -> int:
+        return (self.inputs + self.outputs + 2) * 3 * self.outputs
+
+    def initial_weights(self, rng: np.random.Generator) -> Weights:
+        """An input kernel, an orthogonal recurrent kernel, and a bias for each of the two."""
+        size = self.outputs
+        kernel = _glorot_uniform((self.inputs, 3 * size), rng)
+        return kernel, _orthogonal(size, 3 * size, rng), np.zeros((2, 3 * size), np.float32)
+
+
+Layer = Dense | LayerNorm | Conv | Lstm | Gru
+
+
+def _orthogonal(rows: int, columns: int, rng: np.random.Generator) -> np.ndarray:
+    """A random matrix whose rows or columns, whichever are fewer, are orthonormal."""
+    q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns)), np.float32))
+    tall = q * np.sign(np.diag(r))
+    return np.ascontiguousarray(tall.T if rows < columns else tall)
 
 
 def _glorot_uniform(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:

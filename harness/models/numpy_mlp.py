@@ -25,20 +25,32 @@ class NumpyMlp:
     """The policy's tower and head. Acting needs no value."""
 
     def __init__(self, network: NetworkSpec) -> None:
-        layers = (*network.towers[POLICY].dense, network.policy_head)
-        self._activations = [_ACTIVATIONS[layer.activation] for layer in layers]
+        self._hidden = network.towers[POLICY].hidden
 
     def set_weights(self, layers: Sequence[Weights], log_std: np.ndarray | None) -> None:
+        """`layers` has the weights of each dense layer and layer norm, in order."""
         self._layers, self._log_std = layers, log_std
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        for (kernel, bias), activate in zip(self._layers, self._activations, strict=True):
-            rows = rows @ kernel
-            rows += bias
-            rows = activate(rows)
+        layers = iter(self._layers)
+        for hidden in self._hidden:
+            rows = _dense(rows, *next(layers))
+            if hidden.norm:
+                scale, bias = next(layers)
+                rows -= rows.mean(axis=1, keepdims=True)
+                variance = np.square(rows).mean(axis=1, keepdims=True)
+                rows = rows / np.sqrt(variance + hidden.norm.epsilon) * scale + bias
+            rows = _ACTIVATIONS[hidden.activation](rows)
+        rows = _dense(rows, *next(layers))
         if self._log_std is None:
             return rows
         return np.hstack([rows, np.tile(self._log_std, (len(rows), 1))])
+
+
+def _dense(rows: np.ndarray, kernel: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    outputs: np.ndarray = rows @ kernel
+    outputs += bias
+    return outputs
 
 
 class NumpyMlpActor:

@@ -27,5 +27,5 @@ def _activations(tower: TowerSpec) -> int:
     for each in tower.attention:
         per_item = each.from_item.outputs + each.deeper.outputs + each.score.outputs
         count += each.from_own.outputs + each.items.max_len * per_item
-    count += sum(layer.outputs for layer in tower.dense)
-    return count + (4 * tower.lstm.outputs if tower.lstm else 0)
+    count += sum(layer.outputs for each in tower.hidden for layer in each.layers)
+    return count + (4 * tower.rnn.outputs if tower.rnn else 0)

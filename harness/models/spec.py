@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from harness.config import Model
 from harness.envs.spec import PolicySpaces
-from harness.models.layers import Conv, Dense, Layer, Lstm, Weights
+from harness.models.layers import HIDDEN_GAIN, Conv, Dense, Gru, Layer, LayerNorm, Lstm, Weights
 from harness.spaces.encoders import Image, RepeatedSpan
 from harness.spaces.masks import MASK
 
@@ -26,9 +27,9 @@ class ConvEncoderSpec:
     @classmethod
     def of(cls, image: Image, model: Model) -> "ConvEncoderSpec":
         channels, sides = image.shape[0 if image.channels_first else 2], tuple(image.sides)
-        layers = []
+        layers, options = [], (model.conv_activation, model.init == "orthogonal")
         for filters, kernel, stride in model.conv_filters or _default_filters(max(sides)):
-            layers.append(Conv(channels, sides, filters, kernel, stride, model.conv_activation))
+            layers.append(Conv(channels, sides, filters, kernel, stride, *options))
             channels, sides = filters, layers[-1].output_sides
         return cls(image, tuple(layers))
 
@@ -65,9 +66,9 @@ class AttentionSpec:
 
     @classmethod
     def of(cls, items: RepeatedSpan, own_width: int, model: Model) -> "AttentionSpec":
-        size = model.attention_size
-        embedding = Dense(items.item_size, size), Dense(own_width, size), Dense(size, size)
-        return cls(items, *embedding, Dense(size, ATTENTION_HEADS), model.fcnet_activation)
+        size, dense = model.attention_size, partial(Dense, is_orthogonal=model.init == "orthogonal")
+        embedding = dense(items.item_size, size), dense(own_width, size), dense(size, size)
+        return cls(items, *embedding, dense(size, ATTENTION_HEADS), model.fcnet_activation)
 
     @property
     def layers(self) -> tuple[Dense, ...]:
@@ -76,6 +77,25 @@ class AttentionSpec:
     @property
     def width(self) -> int:
         return self.score.outputs * self.deeper.outputs
+
+
+@dataclass(frozen=True)
+class HiddenSpec:
+    """A dense layer, perhaps a layer norm, and then the activation."""
+
+    dense: Dense
+    norm: LayerNorm | None
+    activation: str
+
+    @classmethod
+    def of(cls, inputs: int, outputs: int, model: Model) -> "HiddenSpec":
+        is_orthogonal = model.init == "orthogonal"
+        dense = Dense(inputs, outputs, HIDDEN_GAIN if is_orthogonal else 1.0, is_orthogonal)
+        return cls(dense, LayerNorm(outputs) if model.layer_norm else None, model.fcnet_activation)
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return (self.dense, self.norm) if self.norm else (self.dense,)
 
 
 @dataclass(frozen=True)
@@ -91,8 +111,8 @@ class TowerSpec:
     vector_spans: tuple[slice, ...]
     """The parts of the row that no convolution or attention reads."""
     attention: tuple[AttentionSpec, ...]
-    dense: tuple[Dense, ...]
-    lstm: Lstm | None
+    hidden: tuple[HiddenSpec, ...]
+    rnn: Lstm | Gru | None
     width: int
 
     @classmethod
@@ -112,14 +132,15 @@ class TowerSpec:
         width = sum(e.width for e in encoders) + sum(s.stop - s.start for s in spans) + len(lists)
         attention = tuple(AttentionSpec.of(items, width, model) for items in lists)
         width += sum(each.width for each in attention)
-        dense = []
-        for hidden in model.fcnet_hiddens:
-            dense.append(Dense(width, hidden, model.fcnet_activation))
-            width = hidden
-        lstm = Lstm(width, model.lstm_cell_size) if model.use_lstm else None
-        return cls(
-            size, encoders, spans, attention, tuple(dense), lstm, lstm.outputs if lstm else width
-        )
+        hidden = []
+        for outputs in model.fcnet_hiddens:
+            hidden.append(HiddenSpec.of(width, outputs, model))
+            width = outputs
+        rnn = None
+        if model.recurrent_layer:
+            rnn = (Gru if model.recurrent_layer == "gru" else Lstm)(width, model.lstm_cell_size)
+            width = rnn.outputs
+        return cls(size, encoders, spans, attention, tuple(hidden), rnn, width)
 
     @property
     def has_encoders(self) -> bool:
@@ -127,9 +148,10 @@ class TowerSpec:
 
     @property
     def layers(self) -> list[Layer]:
-        encoders: list[ConvEncoderSpec | AttentionSpec] = [*self.conv_encoders, *self.attention]
-        layers: list[Layer] = [layer for each in encoders for layer in each.layers]
-        return [*layers, *self.dense, *([self.lstm] if self.lstm else [])]
+        parts: list[ConvEncoderSpec | AttentionSpec | HiddenSpec]
+        parts = [*self.conv_encoders, *self.attention, *self.hidden]
+        layers: list[Layer] = [layer for each in parts for layer in each.layers]
+        return [*layers, *([self.rnn] if self.rnn else [])]
 
 
 @dataclass(frozen=True)
@@ -150,7 +172,7 @@ class PointerHeadSpec:
     @classmethod
     def of(cls, spaces: PolicySpaces, model: Model) -> "PointerHeadSpec":
         actions, first = spaces.actions, model.neighbour_action
-        can_point = model.encoder == "attention" and first != "none"
+        can_point = model.attends and first != "none"
         lists = spaces.observations.lists if can_point else ()
         pointed_lists: list[int] = []
         pointed_logits: list[int] = []
@@ -190,7 +212,7 @@ class NetworkSpec:
         if size != spaces.size:
             model = model.model_copy(update={"encoder": "flat"})
         images = codec.images if size == spaces.size else ()
-        lists = codec.lists if model.encoder == "attention" else ()
+        lists = codec.lists if model.attends else ()
         # A mask follows the order of the list, which must have no effect on the value.
         mask = codec.span_of(MASK) if lists and spaces.masked else None
         sizes = {POLICY: size} | (
@@ -202,11 +224,13 @@ class NetworkSpec:
         }
         pointers = PointerHeadSpec.of(spaces, model)
         outputs = pointers.ordinary + len(pointers.lists) * model.attention_size
+        is_orthogonal = model.init == "orthogonal"
+        value_gain = 1.0 if is_orthogonal else HEAD_GAIN
         return cls(
             towers,
             pointers,
-            Dense(towers[POLICY].width, outputs, gain=HEAD_GAIN),
-            Dense(towers.get(VALUE, towers[POLICY]).width, 1, gain=HEAD_GAIN),
+            Dense(towers[POLICY].width, outputs, HEAD_GAIN, is_orthogonal),
+            Dense(towers.get(VALUE, towers[POLICY]).width, 1, value_gain, is_orthogonal),
             spaces.actions.continuous_size * model.free_log_std,
             spaces.critic_inputs,
         )
@@ -217,9 +241,15 @@ class NetworkSpec:
 
     @property
     def state_size(self) -> int:
-        """The width of each tower's LSTM, or 0."""
-        lstm = self.towers[POLICY].lstm
-        return lstm.outputs if lstm else 0
+        """The width of each tower's recurrent layer, or 0."""
+        rnn = self.towers[POLICY].rnn
+        return rnn.outputs if rnn else 0
+
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        """The parts of each tower's recurrent state."""
+        rnn = self.towers[POLICY].rnn
+        return ("h", "c") if isinstance(rnn, Lstm) else ("h",) if rnn else ()
 
     @property
     def is_mlp(self) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from harness.errors import ConfigError
 from harness.runs import atomic
 
-FORMAT = 1
+FORMAT = 2
 Arrays = dict[str, np.ndarray]
 METADATA, _ARRAYS = "checkpoint.json", "arrays.npz"
 
@@ -28,7 +28,7 @@ class Snapshot:
     iteration: int
     metadata: dict[str, Any]
     policies: dict[str, dict[str, Arrays]]
-    """For each policy, its parts: `weights`, `optimizer`, and perhaps `target` and `normalizer`."""
+    """For each policy, its parts: `weights`, `optimizer`, and perhaps `target` and normalisers."""
 
     @property
     def return_mean(self) -> float | None:

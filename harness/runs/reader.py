@@ -20,6 +20,8 @@ from harness.runs.summary import Summary
 from harness.runs.trial_directory import CheckpointInfo, best_of
 
 Location = str | os.PathLike[str]
+_BEFORE_THE_SETTING = {"action_mask": False, "scale_bounds": "always", "global_state": "mean"}
+"""Every version that has one of these `env` keys writes it. A run that lacks it trained so."""
 
 
 @dataclass(frozen=True)
@@ -148,9 +150,9 @@ def _document(run: Path) -> Document:
         resources.pop("address", None)
         if resources.get("gpu") == "required" or os.environ.get("HARNESS_GPU"):
             resources.pop("gpu", None)
-    if isinstance(env, dict) and "action_mask" not in env:
-        # Every version that applies masks writes this key, so this run trained without them.
-        document = document.assign("env.action_mask", False, document.source)
+    for key, value in _BEFORE_THE_SETTING.items():
+        if isinstance(env, dict) and key not in env:
+            document = document.assign(f"env.{key}", value, document.source)
     return document
 
 

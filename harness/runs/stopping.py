@@ -8,18 +8,13 @@ from harness.runs.summary import TrialSummary
 
 def progress(stop: Stop, result: dict[str, Any]) -> float:
     """Progress towards the nearest stop rule, from 0 to 1. A return or score gives only 0 or 1."""
-    shares = [0.0]
-    for limit, reached in (
-        (stop.iterations, result["iterations"]),
-        (stop.env_steps, result["env_steps"]),
-        (stop.time, result["seconds"]["total"]),
-    ):
-        if limit:
-            shares.append(reached / limit)
+    shares = [
+        stop.share_done(result["iterations"], result["env_steps"], result["seconds"]["total"])
+    ]
     for goal, reached in ((stop.return_, result["return_mean"]), (stop.score, result.get("score"))):
         if goal is not None and reached is not None:
             shares.append(float(reached >= goal))
-    return min(1.0, max(shares))
+    return max(shares)
 
 
 def is_finished(trial: TrialSummary, stop: Stop, is_current: bool = True) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from harness.errors import ConfigError
 from harness.runs import atomic
 
-FORMAT = 1
+FORMAT = 2
 Status = Literal["running", "finished", "failed", "interrupted"]
 
 
@@ -42,6 +42,8 @@ class TrialSummary:
     warnings: list[str] = field(default_factory=list)
     task: int = 0
     """The number of the task that its returns are from. Each change of task by a resume adds 1."""
+    diagnosis: dict[str, str] = field(default_factory=dict)
+    """What the learning doctor finds: each symptom's name, and its description with the fix."""
 
     def update(self, result: dict[str, Any], task: int) -> None:
         """Take over the figures of an iteration's result. `task` is the task that it ran on."""

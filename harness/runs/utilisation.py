@@ -64,7 +64,10 @@ class Utilisation:
         if self.learning >= self.sampling:
             advice = "a GPU, or fewer training.num_epochs, would shorten it"
             if resources.has_gpu:
-                advice = "a larger training.minibatch_size would give the GPU more at a time"
+                advice = (
+                    "a larger training.minibatch_size, or a lower num_minibatches, would give the "
+                    "GPU more at a time"
+                )
             return f"{opening}: learning takes {self.learning:.0%}; {advice}."
         if resources.is_external:
             return f"{opening}: serving and waiting for clients takes {self.sampling:.0%}."

@@ -97,4 +97,6 @@ class Collector:
 
 def greedy_in_evaluation(experiment: Experiment, policies: Collection[str]) -> list[str]:
     """A frozen opponent keeps sampling, so that an evaluation meets the opponent of training."""
+    if experiment.evaluation.explore:
+        return []
     return [name for name in policies if experiment.settings_of(name).trainable]

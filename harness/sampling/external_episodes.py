@@ -80,6 +80,8 @@ class ExternalEpisodes:
         for agent, observation in step.observations.items():
             policy, who = self.layout.policies[self.policy_of(agent)], f"Agent {agent}"
             policy.observations.encode([observation], lambda _: who)  # noqa: B023
+            if policy.agent_ids:
+                policy.id_index(agent)
             mask = mask_in(observation, step.infos.get(agent))
             if policy.masked and mask is not None and not ended & {agent, ALL}:
                 read_masks([mask], np.ones(1, bool), policy.actions, lambda _: who)  # noqa: B023
@@ -106,7 +108,10 @@ class ExternalEpisodes:
         """Truncate an episode. Its steps are learned from, but its return is not reported."""
         episodes = self._vector_env.episode_stats.episodes
         count = len(episodes)
+        env, is_terminal = self._vector_env, self._vector_env.truncation_is_terminal
+        env.truncation_is_terminal = False  # This is no time limit of the task.
         self.step({slot: DictStep({}, truncated={ALL: True})})
+        env.truncation_is_terminal = is_terminal
         del episodes[count:]
 
     def flush(self) -> dict[str, Rollout]:

@@ -3,9 +3,10 @@
 import time
 import tracemalloc
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
+from glob import has_magic
 from typing import Any
 
 import numpy as np
@@ -16,18 +17,21 @@ from harness.config import Experiment
 from harness.envs import factory
 from harness.envs.adapters import ALL, Agent, DictStep, EnvAdapter, adapter_for
 from harness.envs.array_api import ArrayEnv
+from harness.envs.model_settings import fit_layers
 from harness.envs.serialization import space_from_json
 from harness.envs.spec import AgentValidator, EnvLayout, PolicyMapping, PolicySpaces
 from harness.envs.vector.env import MultiAgentVectorEnv, make_envs
 from harness.envs.vector.global_state import global_state_size
-from harness.envs.vector.timestep import NEXT
+from harness.envs.vector.timestep import FIRST, NEXT
 from harness.errors import ConfigError, EnvError
 from harness.hardware.inventory import Machine
 from harness.plan import MAX_ENVS
 from harness.sampling.actor import RandomActor
 from harness.sampling.collector import Collector
+from harness.seeding import seeded_globally
 from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import canonical
+from harness.spaces.encoders import Encoding
 from harness.spaces.masks import MaskShapeError, mask_in, read_masks
 from harness.spaces.observations import ObservationCodec
 
@@ -38,18 +42,15 @@ _LARGE_BATCH, _LONG_SMOKE_TEST = 1 << 28, 5000
 """If a batch would hold more numbers than the first, its rows are counted over the second, a
 longer run of steps."""
 _ALLOCATOR_NOISE = 4 << 20
-_UNUSED_BECAUSE = {
-    "conv_filters": "no observation is an image",
-    "conv_activation": "no observation is an image",
-    "free_log_std": "no action is a Box",
-    "encoder": "no observation holds a Repeated list",
-}
+MAX_TEAM_INPUTS = 4096
+"""The most numbers that a central critic gets as observations side by side."""
+_TEAM_STEPS = 100
 
 
 def probe_env(experiment: Experiment, seed: int = 0) -> EnvLayout:
     if experiment.env.is_external:
-        layout = _with_critics(experiment, _declared_layout(experiment), None)
-        _refuse_unused_layers(experiment, layout)
+        layout = _with_critics(experiment, _declared_layout(experiment), None, seed)
+        fit_layers(experiment, layout)
         return layout
     config = factory.EnvConfig(experiment.env.args)
     adapter = adapter_for(factory.make(experiment.env, config))
@@ -57,12 +58,12 @@ def probe_env(experiment: Experiment, seed: int = 0) -> EnvLayout:
         try:
             layout = _make_layout(experiment, adapter, _discover(experiment, adapter, seed))
             _smoke_test_with_masks(experiment, adapter, layout, seed)
-            layout = _with_critics(experiment, layout, adapter)
+            layout = _with_critics(experiment, layout, adapter, seed)
         finally:
             adapter.close()
         if (copies := experiment.resources.envs_per_runner) != "auto" and copies > MAX_ENVS:
             layout = replace(layout, env_bytes=_bytes_per_env(experiment, layout))
-    _refuse_unused_layers(experiment, layout)
+    fit_layers(experiment, layout)
     layout.notes.extend(
         f"env.args.{key} has not been read by the environment so far. Is it spelled right?"
         for key in sorted(config.unread)
@@ -136,6 +137,7 @@ def _make_layout(experiment: Experiment, adapter: EnvAdapter, agents: list[Agent
         )
         _add_policy(experiment, layout, name, observation_space, action_space)
         layout.change(name, agents=tuple(map(str, members[name])))
+        _add_agent_ids(experiment, layout, name, map(str, members[name]))
     validator = AgentValidator(layout)
     for agent in agents:
         validator.policy_for(agent, adapter)
@@ -152,7 +154,22 @@ def _declared_layout(experiment: Experiment) -> EnvLayout:
             setting = f"policies.{name}.{key}" if own else f"env.{key}"
             found.append(space_from_json(own or getattr(experiment.env, key), setting))
         _add_policy(experiment, layout, name, *found)
+        patterns = layout.mapping.patterns[name]
+        _add_agent_ids(experiment, layout, name, () if any(map(has_magic, patterns)) else patterns)
     return layout
+
+
+def _add_agent_ids(
+    experiment: Experiment, layout: EnvLayout, name: str, ids: Iterable[str]
+) -> None:
+    if experiment.env.agent_id and name in layout.policies:
+        layout.change(name, agent_ids=tuple(sorted(ids)))
+        if not layout.policies[name].agent_ids:
+            where = f"policies.{name}.agents" if experiment.env.is_external else "possible_agents"
+            raise ConfigError(
+                f"env.agent_id needs the ids of the agents of policy {name}. List them in {where}, "
+                "or write env.agent_id: false."
+            )
 
 
 def _add_policy(
@@ -160,9 +177,9 @@ def _add_policy(
 ) -> None:
     model, actions = experiment.settings_of(name).model, ActionCodec(action_space)
     is_fixed = name in experiment.blocks and experiment.blocks[name].fixed
-    has_memory = bool(model.use_lstm or model.custom)
+    has_memory = bool(model.recurrent_layer or model.custom)
     (layout.fixed if is_fixed else layout.policies)[name] = PolicySpaces(
-        ObservationCodec(observation_space),
+        ObservationCodec(observation_space, Encoding(experiment.env.scales_wide_bounds)),
         actions,
         previous_action=model.lstm_use_prev_action and has_memory,
         previous_reward=model.lstm_use_prev_reward and has_memory,
@@ -171,19 +188,53 @@ def _add_policy(
 
 
 def _with_critics(
-    experiment: Experiment, layout: EnvLayout, adapter: EnvAdapter | None
+    experiment: Experiment, layout: EnvLayout, adapter: EnvAdapter | None, seed: int
 ) -> EnvLayout:
     central = [n for n in layout.policies if experiment.settings_of(n).model.critic == "central"]
     if central and adapter and (state := adapter.state()) is not None:
         declared = getattr(adapter.env, "state_space", None)
         if declared is None:
             declared = spaces.Box(-np.inf, np.inf, np.shape(state))
-        layout = replace(layout, state=ObservationCodec(canonical(declared, "state")))
+        encoding = Encoding(experiment.env.scales_wide_bounds)
+        layout = replace(layout, state=ObservationCodec(canonical(declared, "state"), encoding))
         assert layout.state
         layout.state.encode([state], lambda _: "The environment's state()")
+    elif central and adapter and experiment.env.global_state == "auto":
+        team = replace(layout, is_fixed_team=True)
+        is_small = global_state_size(team) <= MAX_TEAM_INPUTS
+        if is_small and not _do_agents_join(experiment, adapter, layout, seed):
+            layout = team
     for name in central:
         layout.change(name, critic_inputs=global_state_size(layout))
     return layout
+
+
+def _do_agents_join(
+    experiment: Experiment, adapter: EnvAdapter, layout: EnvLayout, seed: int
+) -> bool:
+    """Whether random play meets an unknown agent, or one that begins twice in an episode."""
+    team = {agent for policy in layout.all_policies.values() for agent in policy.agents}
+    # Here the scripted policies play at random too, so that their agents are seen.
+    layout = replace(layout, policies=layout.all_policies, fixed={})
+    vector_env, rng = (
+        MultiAgentVectorEnv([adapter], layout, experiment),
+        np.random.default_rng(seed),
+    )
+    actors = {name: RandomActor(policy.actions, rng) for name, policy in layout.policies.items()}
+    collector, waiting = Collector(vector_env, actors, experiment), set(team)
+    with seeded_globally(seed):
+        vector_env.reset(0, seed)
+        for _ in range(_TEAM_STEPS):
+            for name, timesteps in collector.observe().items():
+                for slot in timesteps.slots[timesteps.step_types == FIRST].tolist():
+                    agent = str(vector_env.env_batch.agent_in_slot(name, slot)[0])
+                    if agent not in waiting:
+                        return True
+                    waiting.remove(agent)
+            if collector.step(np.ones(1, bool)):
+                vector_env.reset(0)
+                waiting = set(team)
+    return False
 
 
 def _space(adapter: EnvAdapter, kind: str, agent: Agent | None) -> Any:
@@ -260,24 +311,3 @@ def _bytes_per_env(experiment: Experiment, layout: EnvLayout, copies: int = 4) -
         if not was_tracing:
             tracemalloc.stop()
     return max(traced, resident - _ALLOCATOR_NOISE, 0) // copies
-
-
-def _refuse_unused_layers(experiment: Experiment, layout: EnvLayout) -> None:
-    """Some model settings apply only to certain spaces, which are known only now."""
-
-    def applies(key: str, name: str) -> bool:
-        policy = layout.all_policies[name]
-        if key == "encoder":
-            return bool(policy.observations.lists)
-        has_part = (
-            policy.actions.continuous_size if key == "free_log_std" else policy.observations.images
-        )
-        return bool(has_part or experiment.settings_of(name).model.custom)
-
-    blocks = [("model", experiment.model, list(layout.policies))]
-    blocks += [(f"policies.{n}.model", block.model, [n]) for n, block in experiment.blocks.items()]
-    for path, model, names in blocks:
-        for key, lack in _UNUSED_BECAUSE.items():
-            changed = getattr(model, key) != type(model).model_fields[key].default
-            if changed and not any(applies(key, name) for name in names):
-                raise ConfigError(f"{path}.{key} would be ignored: {lack}.")

@@ -11,7 +11,18 @@ from gymnasium import spaces
 
 from harness.spaces.canonical import UNBOUNDED, Repeated
 
-MIN_IMAGE_SIDE = 8
+MIN_IMAGE_SIDE, MIN_BOARD_SIDE = 8, 2
+WIDE_BOUNDS = 1000.0
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The choices in how a Box is encoded. The field names are stored."""
+
+    scales_wide_bounds: bool = True
+    """Whether bounds that are more than WIDE_BOUNDS apart scale a number, as nearer ones do."""
+    boards_are_images: bool = False
+    """Whether any Box of two or three axes counts as an image, however small."""
 
 
 @dataclass(frozen=True)
@@ -143,14 +154,17 @@ class _LeafEncoder(Encoder):
 class BoxEncoder(_LeafEncoder):
     """A Box or MultiBinary. Values with two finite bounds are scaled to [-1, 1]."""
 
-    def __init__(self, space: spaces.Box | spaces.MultiBinary) -> None:
+    def __init__(self, space: spaces.Box | spaces.MultiBinary, encoding: Encoding) -> None:
         super().__init__(space.shape)
+        self.may_be_board = encoding.boards_are_images
         self.size = self.count
         self.is_pixels = space.dtype == np.uint8
         self.centre = self.gain = None
         if isinstance(space, spaces.Box):
             low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
             bounded = (low > -UNBOUNDED) & (high < UNBOUNDED) & (high > low)
+            if not encoding.scales_wide_bounds:
+                bounded &= high <= low + WIDE_BOUNDS
             low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
             if (low != -1).any() or (high != 1).any():
                 precise = np.float64 if space.dtype == np.float64 else np.float32
@@ -165,11 +179,12 @@ class BoxEncoder(_LeafEncoder):
         return reshape(rows, [-1, *rows.shape[1:-1], *self.shape])
 
     def images(self, start: int) -> Iterator[Image]:
-        shape = (*self.shape, 1) if len(self.shape) == 2 and self.is_pixels else self.shape
+        is_one_plane = len(self.shape) == 2 and (self.is_pixels or self.may_be_board)
+        shape = (*self.shape, 1) if is_one_plane else self.shape
         if len(shape) == 3:
             channels_first = shape[0] <= 4 < shape[2]
             image = Image(start, start + self.size, (shape[0], shape[1], shape[2]), channels_first)
-            if min(image.sides) >= MIN_IMAGE_SIDE:
+            if min(image.sides) >= (MIN_BOARD_SIDE if self.may_be_board else MIN_IMAGE_SIDE):
                 yield image
 
 
@@ -207,10 +222,12 @@ class DiscreteEncoder(_LeafEncoder):
 class DictEncoder(Encoder):
     """A Dict, in order of its keys, or a Tuple."""
 
-    def __init__(self, space: spaces.Dict | spaces.Tuple) -> None:
+    def __init__(self, space: spaces.Dict | spaces.Tuple, encoding: Encoding) -> None:
         self.is_dict = isinstance(space, spaces.Dict)
         items = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        self.children: dict[Any, Encoder] = {key: compile_space(child) for key, child in items}
+        self.children: dict[Any, Encoder] = {
+            key: compile_space(child, encoding) for key, child in items
+        }
         edges = [0, *accumulate(child.size for child in self.children.values())]
         self.spans = dict(zip(self.children, map(slice, edges, edges[1:]), strict=True))
         self.size = edges[-1]
@@ -278,8 +295,8 @@ class DictEncoder(Encoder):
 class RepeatedEncoder(Encoder):
     """A Repeated: each item after a 1, then zeros as padding up to `max_len`."""
 
-    def __init__(self, space: Repeated) -> None:
-        self.child = compile_space(space.child_space)
+    def __init__(self, space: Repeated, encoding: Encoding) -> None:
+        self.child = compile_space(space.child_space, encoding)
         self.max_len = space.max_len
         self.size = self.max_len * (1 + self.child.size)
 
@@ -341,12 +358,12 @@ class RepeatedEncoder(Encoder):
         yield RepeatedSpan(start, start + self.size, self.max_len)
 
 
-def compile_space(space: spaces.Space[Any]) -> Encoder:
+def compile_space(space: spaces.Space[Any], encoding: Encoding) -> Encoder:
     if isinstance(space, Repeated):
-        return RepeatedEncoder(space)
+        return RepeatedEncoder(space, encoding)
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        return DictEncoder(space)
+        return DictEncoder(space, encoding)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return DiscreteEncoder(space)
     assert isinstance(space, spaces.Box | spaces.MultiBinary), space
-    return BoxEncoder(space)
+    return BoxEncoder(space, encoding)

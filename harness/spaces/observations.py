@@ -8,15 +8,15 @@ import numpy as np
 from gymnasium import spaces
 
 from harness.errors import EnvError
-from harness.spaces.encoders import compile_space
+from harness.spaces.encoders import Encoding, compile_space
 
 _BAD_VALUE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 
 
 class ObservationCodec:
-    def __init__(self, space: spaces.Space[Any]) -> None:
-        self.space = space
-        self._root = compile_space(space)
+    def __init__(self, space: spaces.Space[Any], encoding: Encoding | None = None) -> None:
+        self.space, self.encoding = space, encoding or Encoding()
+        self._root = compile_space(space, self.encoding)
         self.size = self._root.size
         self.images = tuple(self._root.images(0))
         self.lists = tuple(self._root.lists(0))

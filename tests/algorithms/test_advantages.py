@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.algorithms.advantages import gae, vtrace
+from harness.algorithms.advantages import gae, returns_so_far, vtrace
 
 numbers = st.floats(-3, 3)
 # Each has steps of (reward, value, log of the importance ratio), then the value to bootstrap from.
@@ -67,3 +67,8 @@ def test_an_importance_ratio_that_overflows_is_clipped():
     *steps, log_rhos = arrays([(1, 0, 1e4), (1, 0, -1e9)], 0)
     advantages, targets = vtrace(*steps, log_rhos=log_rhos, gamma=0.5, clip_rho=2, clip_pg_rho=3)
     assert (*advantages, *targets) == pytest.approx((3, 0, 2, 0))
+
+
+def test_the_returns_that_scale_rewards_start_afresh_with_each_trajectory():
+    rewards, ends = np.array([1, 2, 4, 8, 16.0]), np.array([0, 0, 1, 0, 1], bool)
+    assert returns_so_far(rewards, ends, 0.5).tolist() == [1, 2.5, 5.25, 8, 20]

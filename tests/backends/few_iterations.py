@@ -16,9 +16,11 @@ from tests.backends.support import LSTM, settings
 
 TRAINING = {"lr": 3e-3, "train_batch_size": 24, "minibatch_size": 40, "use_kl_loss": True}
 ATTENTION = {"encoder": "attention", "attention_size": 4, "critic": "central"}
+MODERN = {"layer_norm": True, "init": "orthogonal", "max_seq_len": 3}
 CASES = {
     "mixed actions": ("tasks.py:Varied", "PPO", {"actions": "mixed", "masked": True}, {}),
     "lstm": ("tasks.py:Varied", "APPO", {"actions": "multi_discrete"}, LSTM | {"max_seq_len": 3}),
+    "gru": ("tasks.py:Varied", "PPO", None, {"rnn": "gru", "lstm_cell_size": 8} | MODERN),
     "attention": ("teamwork.py:Tallest", "APPO", None, ATTENTION),
     # The frameworks flatten an image's features in different orders, unless one pixel is left.
     "convolution": ("tasks.py:Spot", "PPO", None, {"conv_filters": [[3, 3, 2], [4, 5, 6]]}),
@@ -42,7 +44,7 @@ def train(framework):
             lstm = trainer.learners["shared"].module.towers["policy"].lstm
             lstm.bias_hh_l0.register_hook(lambda gradient: 0 * gradient)
         reports = [trainer.step()["policies"]["shared"] for _ in range(3)]
-        results[name] = [each[key] for each in reports for key in (*LOSS_STATS, "return_mean")]
+        results[name] = [each.get(key, 0) for each in reports for key in (*LOSS_STATS, "return_mean")]
     return results
 
 

@@ -27,7 +27,7 @@ def test_numpy_acts_as_the_framework_does_with_every_activation(build):
     models = {
         "a_0": {"fcnet_activation": "relu", "free_log_std": True},
         "a_1": {"fcnet_activation": "elu", "vf_share_layers": True},
-        "b_0": {"fcnet_activation": "swish"},
+        "b_0": {"fcnet_activation": "swish", "layer_norm": True},
         "b_1": {"fcnet_activation": "linear"},
     }
     config = {

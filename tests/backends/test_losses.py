@@ -73,7 +73,9 @@ def test_value_and_gradient_equal_rllibs(build, framework, algorithm, name):
         COEFFICIENTS,
     )
     stats, gradients = update(trainer, rollout)
-    assert list(stats.values()) == pytest.approx(expected_stats, rel=1e-4, abs=1e-5)
+    assert list(stats.values())[: len(expected_stats)] == pytest.approx(
+        expected_stats, rel=1e-4, abs=1e-5
+    )
     for found, expected in zip(gradients, expected_gradients, strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-3, atol=2e-5)
 
@@ -86,6 +88,7 @@ def test_value_and_gradient_equal_rllibs(build, framework, algorithm, name):
     else:
         errors = (columns["vf_preds"] - columns["value_targets"]) ** 2
         assert errors.min() < 1.5 < errors.max()
+        assert stats["vf_clip_fraction"] == pytest.approx(np.mean(errors > 1.5))
 
 
 @pytest.mark.parametrize("algorithm", ["PPO", "APPO"])
@@ -124,3 +127,13 @@ def test_dropout_and_batch_norm_leave_the_first_ratio_at_one(build, framework, a
     rollout = add_advantages(trainer, "shared", sample(trainer)["shared"])
     stats, _ = update(trainer, rollout.with_columns({"advantages": np.ones(len(rollout), "f")}))
     assert stats["policy_loss"] == pytest.approx(-1, abs=1e-5)
+
+
+def test_the_measures_of_an_update_come_from_its_probability_ratios(build):
+    trainer = build(settings("tasks.py:Varied", clip_param=0.2))
+    rollout = add_advantages(trainer, "shared", sample(trainer, 30)["shared"])
+    ratios = np.resize(np.float32([1, 1.1, 2, 0.5]), len(rollout))
+    logp = rollout.columns["action_logp"] - np.log(ratios)
+    stats, _ = update(trainer, rollout.with_columns({"action_logp": logp}))
+    assert stats["clip_fraction"] == pytest.approx(0.5)
+    assert stats["approx_kl"] == pytest.approx((0.1 + 1 - 0.5 - np.log(1.1)) / 4, abs=1e-4)

@@ -2,14 +2,18 @@
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, Dict
+from scipy.stats import zscore
 
 from harness import ConfigError
+from harness.envs import Repeated
 from harness.envs.vector.env import MultiAgentVectorEnv, make_envs
 from harness.envs.vector.global_state import MeanPooledState
 from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
 from harness.envs.vector.timestep import FIRST, TERMINATED, TimeSteps
 from harness.sampling.probe import probe_env
 from harness.spaces.masks import MASK
+from harness.spaces.observations import ObservationCodec
 from tests.support import case, experiment
 
 
@@ -83,3 +87,14 @@ def test_runners_statistics_merge_into_those_of_all_their_observations():
         total += runner.drain()
     expected = (rows - rows.mean(axis=0)) / rows.std(axis=0)
     np.testing.assert_allclose(total.standardise(rows), expected, atol=1e-5)
+
+
+def test_a_lists_items_are_normalised_alike_by_those_that_were_present():
+    space = Dict(items=Repeated(Box(-np.inf, np.inf, (1,)), 3), own=Box(-np.inf, np.inf, (1,)))
+    codec, lists = ObservationCodec(space), [[10], [20, 30], [], [40, 50, 60]]
+    rows = codec.encode([{"items": np.c_[each], "own": [n]} for n, each in enumerate(lists)], str)
+    scaled = Normalizer(codec.size, learning=True, lists=codec.lists)(rows)
+    flags, items = scaled[:, 0:6:2], scaled[:, 1:6:2]
+    np.testing.assert_array_equal(flags, rows[:, 0:6:2])
+    np.testing.assert_allclose(items[flags == 1], zscore([10, 20, 30, 40, 50, 60]), atol=1e-5)
+    np.testing.assert_allclose(scaled[:, 6], zscore([0, 1, 2, 3]), atol=1e-5)

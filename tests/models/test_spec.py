@@ -37,3 +37,12 @@ def test_an_lstm_starts_orthogonal_with_its_forget_gate_open():
     _, recurrent, bias = Lstm(4, 2).initial_weights(RNG)
     np.testing.assert_allclose(recurrent @ recurrent.T, np.eye(2), atol=1e-6)
     assert bias.tolist() == [0, 0, 1, 1, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(7, 3), (3, 7), (4, 4)])
+def test_orthogonal_weights_have_equal_singular_values(inputs, outputs):
+    dense, _ = Dense(inputs, outputs, 0.5, is_orthogonal=True).initial_weights(RNG)
+    conv, _ = Conv(inputs, (8, 8), outputs, 2, 1, "relu", is_orthogonal=True).initial_weights(RNG)
+    assert dense.shape == (inputs, outputs) and dense.dtype == conv.dtype == np.float32
+    for kernel, gain in ((dense, 0.5), (conv.reshape(-1, outputs), 2**0.5)):
+        np.testing.assert_allclose(np.linalg.svd(kernel, compute_uv=False), gain, rtol=1e-5)

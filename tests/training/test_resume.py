@@ -229,8 +229,8 @@ def test_a_newer_format_and_a_missing_package_each_get_their_own_error(tmp_path)
     (run / "experiment.yaml").write_text(text.replace("source/coin.py", "lab_simulator.envs"))
     with pytest.raises(ConfigError, match=r"no module lab_simulator.*--set env.source="):
         resume(run)
-    (run / "summary.json").write_text(json.dumps(summary(run) | {"format": 2}))
-    with pytest.raises(ConfigError, match="has format 2, from a newer harness"):
+    (run / "summary.json").write_text(json.dumps(summary(run) | {"format": 99}))
+    with pytest.raises(ConfigError, match="has format 99, from a newer harness"):
         resume(run)
     with pytest.raises(ConfigError, match=r"is no run.*such as .*moved é"):
         resume(tmp_path)
@@ -240,7 +240,10 @@ def test_a_newer_format_and_a_missing_package_each_get_their_own_error(tmp_path)
     ("settings", "expected"),
     [
         ({"model": {"fcnet_hiddens": [9]}}, r"model.fcnet_hiddens must be \[2\] to start from"),
-        ({"env": {"source": "moved é/source/coin.py:Coin"}}, "env.normalize must be true"),
+        (
+            {"env": {"source": "moved é/source/coin.py:Coin", "normalize": False}},
+            "env.normalize must be true",
+        ),
         ({"policies": "shared"}, "has no policy shared. It has: a, b"),
     ],
 )

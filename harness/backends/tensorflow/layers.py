@@ -1,18 +1,26 @@
 """Keras's layer for each kind in models/layers.py, with the initial weights from there."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from harness.models.layers import Conv, Dense, Lstm, Weights
+from harness.models.layers import Conv, Dense, Gru, LayerNorm, Lstm, Weights
 
 
-def dense(spec: Dense, weights: Weights) -> Any:
+def dense(spec: Dense, weights: Weights, activation: str = "linear") -> Any:
     kernel, bias = map(_initializer, weights)
     return tf.keras.layers.Dense(
-        spec.outputs, spec.activation, kernel_initializer=kernel, bias_initializer=bias
+        spec.outputs, activation, kernel_initializer=kernel, bias_initializer=bias
+    )
+
+
+def layer_norm(spec: LayerNorm, weights: Weights) -> Any:
+    scale, bias = map(_initializer, weights)
+    return tf.keras.layers.LayerNormalization(
+        epsilon=spec.epsilon, gamma_initializer=scale, beta_initializer=bias
     )
 
 
@@ -29,16 +37,17 @@ def conv(spec: Conv, weights: Weights) -> Any:
     )
 
 
-def lstm(spec: Lstm, weights: Weights) -> Any:
+def rnn(spec: Lstm | Gru, weights: Weights) -> Any:
     kernel, recurrent, bias = map(_initializer, weights)
-    layer = tf.keras.layers.LSTM(
+    # An LSTM's initial bias has the 1 on its forget gate already.
+    lstm = partial(tf.keras.layers.LSTM, unit_forget_bias=False)
+    layer = (lstm if isinstance(spec, Lstm) else tf.keras.layers.GRU)(
         spec.outputs,
         return_sequences=True,
         return_state=True,
         kernel_initializer=kernel,
         recurrent_initializer=recurrent,
         bias_initializer=bias,
-        unit_forget_bias=False,  # The initial bias has it.
     )
     layer.build((None, None, spec.inputs))
     return layer

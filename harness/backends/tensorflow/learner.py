@@ -28,6 +28,7 @@ from harness.spaces.masks import MASK, MASKED_LOGIT
 
 Tensors = dict[str, Any]
 _IS_REAL = "loss_mask"
+_APPROX_KL = LOSS_STATS.index("approx_kl")
 
 
 class TensorFlowLearner:
@@ -64,9 +65,8 @@ class TensorFlowLearner:
         self, batch: TrainBatch, minibatches: Minibatches, coefficients: Coefficients
     ) -> dict[str, float]:
         self.optimizer.learning_rate = coefficients.lr
-        sums = self._call(self._update, batch, *minibatches, np.array(coefficients, np.float32))
-        means = sums.numpy() / len(minibatches.indices)
-        return dict(zip(LOSS_STATS, means.tolist(), strict=True))
+        means = self._call(self._update, batch, *minibatches, np.array(coefficients, np.float32))
+        return dict(zip(LOSS_STATS, means.numpy().tolist(), strict=True))
 
     def loss(self, inputs: Tensors, weights: Any, coefficients: Coefficients) -> Losses:
         self.model.is_learning = True
@@ -146,7 +146,7 @@ class TensorFlowLearner:
     def _update(
         self, columns: Tensors, states: list[Any], indices: Any, weights: Any, coefficients: Any
     ) -> Any:
-        """Returns the sums of LOSS_STATS over the gradient steps."""
+        """Returns the means of LOSS_STATS over the gradient steps."""
         coefficients = Coefficients(*tf.unstack(coefficients, len(Coefficients._fields)))
 
         def minibatch(step: Any) -> Tensors:
@@ -165,16 +165,29 @@ class TensorFlowLearner:
             update_statistics(self.model, minibatch(step))
             return step + 1, sums
 
-        def loop(body: Any, sums: Any) -> Any:
-            count, start = tf.shape(indices)[0], (tf.constant(0), sums)
-            _, sums = tf.while_loop(
-                lambda step, _: step < count, body, start, parallel_iterations=1
+        def loop(body: Any, step: Any, stop: Any, sums: Any) -> Any:
+            return tf.while_loop(
+                lambda step, _: step < stop, body, (step, sums), parallel_iterations=1
             )
-            return sums
 
-        sums = loop(gradient_step, tf.zeros(len(LOSS_STATS)))
-        has_statistics = len(self.model.variables()) > len(self._trainable)
-        return loop(statistics_step, sums) if has_statistics else sums
+        def epoch(step: Any, sums: Any, _: Any) -> tuple[Any, Any, Any]:
+            per_epoch = count // self._training.num_epochs
+            step, added = loop(gradient_step, step, step + per_epoch, zeros)
+            return step, sums + added, added[_APPROX_KL] / tf.cast(per_epoch, tf.float32)
+
+        first, count, zeros = tf.constant(0), tf.shape(indices)[0], tf.zeros(len(LOSS_STATS))
+        if (target_kl := self._training.target_kl) and not self.target:
+            steps, sums, _ = tf.while_loop(
+                lambda step, _, kl: (step < count) & (kl <= target_kl),
+                epoch,
+                (first, zeros, tf.constant(0.0)),
+                parallel_iterations=1,
+            )
+        else:
+            steps, sums = loop(gradient_step, first, count, zeros)
+        if len(self.model.variables()) > len(self._trainable):
+            _, sums = loop(statistics_step, first, count, sums)
+        return sums / tf.cast(steps, tf.float32)
 
     def _gradient_step(self, inputs: Tensors, weights: Any, coefficients: Coefficients) -> Any:
         with tf.GradientTape() as tape:

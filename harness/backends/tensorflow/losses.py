@@ -3,6 +3,7 @@
 Every tensor has one number for each row, and `weights` is 0 for a row of padding.
 """
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from harness.config import Training
 from harness.sampling.rollout import ADVANTAGES, LOGP, TARGET_LOGP, VALUE_TARGETS
 
 MAX_IMPORTANCE_RATIO = 2.0
+_TINY = 1e-30
 
 
 class PolicyOutputs(NamedTuple):
@@ -32,6 +34,12 @@ class Losses(NamedTuple):
     value: Tensor
     entropy: Tensor
     kl: Tensor
+    approx_kl: Tensor
+    """Schulman's estimate of the KL divergence, from the ratio: `ratio - 1 - log(ratio)`."""
+    clip_fraction: Tensor
+    """The share of rows whose ratio is outside the clip range."""
+    vf_clip_fraction: Tensor
+    """The share of rows whose value error is at the cap, and so gives no gradient."""
 
 
 def ppo_loss(
@@ -43,11 +51,9 @@ def ppo_loss(
 ) -> Losses:
     """Schulman et al., 2017, with RLlib's cap on the squared value error."""
     ratio = tf.exp(outputs.logp - batch[LOGP])
-    policy_loss = -clipped_surrogate(ratio, batch[ADVANTAGES], training.clip_param)
-    value_loss = tf.minimum(
-        tf.square(outputs.values - batch[VALUE_TARGETS]), training.vf_clip_param
-    )
-    return _combine(policy_loss, value_loss, outputs, weights, training, coefficients)
+    error = tf.square(outputs.values - batch[VALUE_TARGETS])
+    cap = training.vf_clip_param or math.inf
+    return _combine(ratio, batch[ADVANTAGES], error, cap, outputs, weights, training, coefficients)
 
 
 def appo_loss(
@@ -63,9 +69,10 @@ def appo_loss(
     """
     importance = tf.minimum(tf.exp(batch[LOGP] - batch[TARGET_LOGP]), MAX_IMPORTANCE_RATIO)
     ratio = importance * tf.exp(outputs.logp - batch[LOGP])
-    policy_loss = -clipped_surrogate(ratio, batch[ADVANTAGES], training.clip_param)
-    value_loss = 0.5 * tf.square(outputs.values - batch[VALUE_TARGETS])
-    return _combine(policy_loss, value_loss, outputs, weights, training, coefficients)
+    error = 0.5 * tf.square(outputs.values - batch[VALUE_TARGETS])
+    return _combine(
+        ratio, batch[ADVANTAGES], error, math.inf, outputs, weights, training, coefficients
+    )
 
 
 def clipped_surrogate(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
@@ -73,15 +80,22 @@ def clipped_surrogate(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
 
 
 def _combine(
-    policy_loss: Tensor,
-    value_loss: Tensor,
+    ratio: Tensor,
+    advantages: Tensor,
+    value_error: Tensor,
+    value_cap: float,
     outputs: PolicyOutputs,
     weights: Tensor,
     training: Training,
     coefficients: Coefficients,
 ) -> Losses:
-    terms = tf.stack([policy_loss, value_loss, outputs.entropy, outputs.kl])
-    means = tf.reduce_sum(terms * (weights / tf.reduce_sum(weights)), axis=1)
-    policy, value, entropy, kl = tf.unstack(means, 4)
+    policy_loss = -clipped_surrogate(ratio, advantages, training.clip_param)
+    shares = weights / tf.reduce_sum(weights)
+    terms = tf.stack([policy_loss, tf.minimum(value_error, value_cap), outputs.entropy, outputs.kl])
+    policy, value, entropy, kl = tf.unstack(tf.reduce_sum(terms * shares, axis=1), 4)
     total = policy + training.vf_loss_coeff * value - coefficients.entropy * entropy
-    return Losses(total + coefficients.kl * kl, policy, value, entropy, kl)
+    approx_kl = ratio - 1 - tf.math.log(tf.maximum(ratio, _TINY))
+    clipped = tf.abs(ratio - 1) > training.clip_param, value_error > value_cap
+    measured = tf.stack([approx_kl, *(tf.cast(each, tf.float32) for each in clipped)])
+    measures = tf.unstack(tf.reduce_sum(measured * shares, axis=1), 3)
+    return Losses(total + coefficients.kl * kl, policy, value, entropy, kl, *measures)

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from ray.rllib.models.tf.tf_modelv2 import TFModelV2
 
-from harness.backends.tensorflow.layers import conv, dense, lstm
+from harness.backends.tensorflow.layers import conv, dense, layer_norm, rnn
 from harness.envs.spec import PolicySpaces
 from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.models.layers import Layer, Weights
@@ -20,6 +20,7 @@ from harness.models.spec import (
     VALUE,
     AttentionSpec,
     ConvEncoderSpec,
+    HiddenSpec,
     NetworkSpec,
     TowerSpec,
 )
@@ -64,6 +65,13 @@ class Attention(tf.keras.layers.Layer):
         return [tf.reshape(tf.nn.softmax(scores) @ embedded, [-1, self._width]), embedded]
 
 
+def _hidden_layers(spec: HiddenSpec, initial: InitialWeights) -> list[Any]:
+    if spec.norm is None:
+        return [dense(spec.dense, initial[spec.dense], spec.activation)]
+    norm = layer_norm(spec.norm, initial[spec.norm])
+    return [dense(spec.dense, initial[spec.dense]), norm, layers.Activation(spec.activation)]
+
+
 class Tower:
     def __init__(self, spec: TowerSpec, initial: InitialWeights) -> None:
         hidden = rows = layers.Input((spec.input_size,))
@@ -77,25 +85,25 @@ class Tower:
         attended = [Attention(each, initial)([rows, hidden]) for each in spec.attention]
         if attended:
             hidden = layers.Concatenate()([hidden, *(pooled for pooled, _ in attended)])
-        self.dense = [dense(layer, initial[layer]) for layer in spec.dense]
-        for layer in self.dense:
+        self.hidden = [layer for each in spec.hidden for layer in _hidden_layers(each, initial)]
+        for layer in self.hidden:
             hidden = layer(hidden)
         self.body = tf.keras.Model(rows, {"hidden": hidden, "items": [e for _, e in attended]})
-        self.lstm = lstm(spec.lstm, initial[spec.lstm]) if spec.lstm else None
+        self.rnn = rnn(spec.rnn, initial[spec.rnn]) if spec.rnn else None
 
     def __call__(self, rows: Any, state: list[Any], one_step: bool) -> tuple[Any, list[Any], Any]:
         """The last hidden layer, the new recurrent state, and the item embeddings of each list."""
         outputs = self.body(rows)
         hidden, embeddings = outputs["hidden"], outputs["items"]
-        if self.lstm is None:
+        if self.rnn is None:
             return hidden, [], embeddings
         if one_step:
-            hidden, state = self.lstm.cell(hidden, state)
+            hidden, state = self.rnn.cell(hidden, state)
             return hidden, list(state), embeddings
         # Padding comes after a sequence's real rows, so it needs no mask here.
         sequences = tf.reshape(hidden, [tf.shape(state[0])[0], -1, hidden.shape[-1]])
-        hidden, *state = self.lstm(sequences, initial_state=state)
-        return tf.reshape(hidden, [-1, self.lstm.units]), state, embeddings
+        hidden, *state = self.rnn(sequences, initial_state=state)
+        return tf.reshape(hidden, [-1, self.rnn.units]), state, embeddings
 
 
 class Network(TFModelV2):
@@ -119,9 +127,9 @@ class Network(TFModelV2):
         self.log_std = tf.Variable(tf.zeros(count), name="log_std") if count else None
 
     def get_initial_state(self) -> list[np.ndarray]:
-        """Each tower's h and c."""
-        size = self.spec.state_size
-        return [np.zeros(size, np.float32) for _ in range(2 * len(self.towers)) if size]
+        """Each tower's h, and an LSTM's c."""
+        count = len(self.spec.state_names) * len(self.towers)
+        return [np.zeros(self.spec.state_size, np.float32) for _ in range(count)]
 
     def forward(self, input_dict: Any, state: list[Any], seq_lens: Any) -> tuple[Any, list[Any]]:
         outputs = {name: self._run_tower(name, input_dict, state) for name in self.towers}
@@ -151,13 +159,13 @@ class Network(TFModelV2):
 
     def mlp_weights(self) -> tuple[list[Weights], np.ndarray | None]:
         """The arguments of NumpyMlp.set_weights."""
-        dense_layers = [*self.towers[POLICY].dense, self.policy_head]
+        weights = (each.weights for each in (*self.towers[POLICY].hidden, self.policy_head))
         log_std = None if self.log_std is None else self.log_std.numpy()
-        return [(each.kernel.numpy(), each.bias.numpy()) for each in dense_layers], log_std
+        return [tuple(v.numpy() for v in each) for each in weights if each], log_std
 
     def variables(self, as_dict: bool = False) -> Any:
         # RLlib finds variables by name, and would drop all but one of those that share a name.
-        parts = [part for each in self.towers.values() for part in (each.body, each.lstm) if part]
+        parts = [part for each in self.towers.values() for part in (each.body, each.rnn) if part]
         found = [v for part in (*parts, self.policy_head, self.value_head) for v in part.weights]
         found += [] if self.log_std is None else [self.log_std]
         return {str(index): each for index, each in enumerate(found)} if as_dict else found
@@ -171,7 +179,8 @@ class Network(TFModelV2):
         rows = tf.reshape(inputs["obs"], [-1, self.spec.towers[POLICY].input_size])
         if name == VALUE and self.spec.critic_inputs:
             rows = tf.concat([rows, inputs[GLOBAL_STATE]], 1)
-        own_state = state[2:] if name == VALUE else state[:2]
+        parts = len(self.spec.state_names)
+        own_state = state[parts:] if name == VALUE else state[:parts]
         return self.towers[name](rows, list(map(tf.convert_to_tensor, own_state)), one_step)
 
     def _logits(self, hidden: Any, embeddings: list[Any]) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from harness.models.layers import Conv, Dense, Lstm, Weights
+from harness.models.layers import Conv, Dense, Gru, LayerNorm, Lstm, Weights
 
 
 class _TanhBySigmoid(torch.autograd.Function):
@@ -43,6 +43,10 @@ def dense(spec: Dense, weights: Weights) -> nn.Module:
     return _with_weights(nn.Linear(spec.inputs, spec.outputs), kernel.T, bias)
 
 
+def layer_norm(spec: LayerNorm, weights: Weights) -> nn.Module:
+    return _with_weights(nn.LayerNorm(spec.outputs, spec.epsilon), *weights)
+
+
 def conv(spec: Conv, weights: Weights) -> nn.Module:
     kernel, bias = weights
     layer = nn.Conv2d(spec.inputs, spec.outputs, spec.kernel, spec.stride, spec.padding)
@@ -54,6 +58,14 @@ def lstm(spec: Lstm, weights: Weights) -> nn.Module:
     kernel, recurrent, bias = weights
     layer = nn.LSTM(spec.inputs, spec.outputs, batch_first=True)
     return _with_weights(layer, kernel.T, recurrent.T, bias, np.zeros_like(bias))
+
+
+def gru(spec: Gru, weights: Weights) -> nn.Module:
+    """PyTorch's has the reset gate before the update gate."""
+    order = np.arange(3 * spec.outputs).reshape(3, -1)[[1, 0, 2]].ravel()
+    kernel, recurrent, biases = (array[:, order] for array in weights)
+    layer = nn.GRU(spec.inputs, spec.outputs, batch_first=True)
+    return _with_weights(layer, kernel.T, recurrent.T, *biases)
 
 
 @torch.no_grad()

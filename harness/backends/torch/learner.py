@@ -36,6 +36,7 @@ from harness.sampling.rollout import (
 from harness.spaces.masks import MASK, MASKED_LOGIT
 
 _UNREAD_BY_BUILT_IN = {REWARDS, TERMINATED, TRUNCATED, VALUES}
+_APPROX_KL = LOSS_STATS.index("approx_kl")
 _SMALL_PASS = 1_000_000
 """Below this product of weights and rows, waking more threads costs more than it saves."""
 
@@ -91,10 +92,11 @@ class TorchLearner:
         self._optimizer.lr = coefficients.lr
         with self._threads_for(minibatches.weights[0].size):
             with without_dropout(self.module):
-                stats = [
-                    self._gradient_step(inputs, row_weights, coefficients)
-                    for inputs, row_weights in zip(each_minibatch(), weights, strict=True)
-                ]
+                stats: list[Tensor] = []
+                for inputs, row_weights in zip(each_minibatch(), weights, strict=True):
+                    stats.append(self._gradient_step(inputs, row_weights, coefficients))
+                    if self._has_passed_target_kl(stats, len(indices)):
+                        break
             if not self._is_built_in and next(self.module.buffers(), None) is not None:
                 with torch.no_grad(), without_dropout(self.module, update_statistics=True):
                     for inputs in each_minibatch():
@@ -164,6 +166,13 @@ class TorchLearner:
         self._optimizer.step()
         self._steps += 1
         return torch.stack(losses).detach()
+
+    def _has_passed_target_kl(self, stats: list[Tensor], steps: int) -> bool:
+        """It looks only between epochs, as reading a number makes the CPU wait for the GPU."""
+        target, per_epoch = self._training.target_kl, steps // self._training.num_epochs
+        if not target or self._target or len(stats) % per_epoch or len(stats) == steps:
+            return False
+        return float(torch.stack(stats[-per_epoch:])[:, _APPROX_KL].mean()) > target
 
     def _custom_forward(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """The pass before the values, which may depend on what it computes."""

@@ -3,6 +3,7 @@
 Every tensor has one number for each row, and `weights` is 0 for a row of padding.
 """
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from harness.config import Training
 from harness.sampling.rollout import ADVANTAGES, LOGP, TARGET_LOGP, VALUE_TARGETS
 
 MAX_IMPORTANCE_RATIO = 2.0
+_TINY = 1e-30
 
 
 class PolicyOutputs(NamedTuple):
@@ -32,6 +34,12 @@ class Losses(NamedTuple):
     value: Tensor
     entropy: Tensor
     kl: Tensor
+    approx_kl: Tensor
+    """Schulman's estimate of the KL divergence, from the ratio: `ratio - 1 - log(ratio)`."""
+    clip_fraction: Tensor
+    """The share of rows whose ratio is outside the clip range."""
+    vf_clip_fraction: Tensor
+    """The share of rows whose value error is at the cap, and so gives no gradient."""
 
 
 def ppo_loss(
@@ -43,9 +51,9 @@ def ppo_loss(
 ) -> Losses:
     """Schulman et al., 2017, with RLlib's cap on the squared value error."""
     ratio = (outputs.logp - batch[LOGP]).exp()
-    policy_loss = -clipped_surrogate(ratio, batch[ADVANTAGES], training.clip_param)
-    value_loss = (outputs.values - batch[VALUE_TARGETS]).square().clamp(max=training.vf_clip_param)
-    return _combine(policy_loss, value_loss, outputs, weights, training, coefficients)
+    error = (outputs.values - batch[VALUE_TARGETS]).square()
+    cap = training.vf_clip_param or math.inf
+    return _combine(ratio, batch[ADVANTAGES], error, cap, outputs, weights, training, coefficients)
 
 
 def appo_loss(
@@ -61,9 +69,10 @@ def appo_loss(
     """
     importance = (batch[LOGP] - batch[TARGET_LOGP]).exp().clamp(max=MAX_IMPORTANCE_RATIO)
     ratio = importance * (outputs.logp - batch[LOGP]).exp()
-    policy_loss = -clipped_surrogate(ratio, batch[ADVANTAGES], training.clip_param)
-    value_loss = 0.5 * (outputs.values - batch[VALUE_TARGETS]).square()
-    return _combine(policy_loss, value_loss, outputs, weights, training, coefficients)
+    error = 0.5 * (outputs.values - batch[VALUE_TARGETS]).square()
+    return _combine(
+        ratio, batch[ADVANTAGES], error, math.inf, outputs, weights, training, coefficients
+    )
 
 
 def clipped_surrogate(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
@@ -71,14 +80,27 @@ def clipped_surrogate(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
 
 
 def _combine(
-    policy_loss: Tensor,
-    value_loss: Tensor,
+    ratio: Tensor,
+    advantages: Tensor,
+    value_error: Tensor,
+    value_cap: float,
     outputs: PolicyOutputs,
     weights: Tensor,
     training: Training,
     coefficients: Coefficients,
 ) -> Losses:
-    terms = torch.stack([policy_loss, value_loss, outputs.entropy, outputs.kl]).flatten(1)
-    policy, value, entropy, kl = (terms * (weights / weights.sum()).flatten()).sum(1)
+    policy_loss = -clipped_surrogate(ratio, advantages, training.clip_param)
+    shares = (weights / weights.sum()).flatten()
+    terms = torch.stack(
+        [policy_loss, value_error.clamp(max=value_cap), outputs.entropy, outputs.kl]
+    )
+    policy, value, entropy, kl = (terms.flatten(1) * shares).sum(1)
     total = policy + training.vf_loss_coeff * value - coefficients.entropy * entropy
-    return Losses(total + coefficients.kl * kl, policy, value, entropy, kl)
+    with torch.no_grad():
+        change = ratio - 1
+        approx_kl = change - ratio.clamp(min=_TINY).log()
+        measured = torch.stack(
+            [approx_kl, change.abs() > training.clip_param, value_error > value_cap]
+        )
+        measures = (measured.flatten(1) * shares).sum(1)
+    return Losses(total + coefficients.kl * kl, policy, value, entropy, kl, *measures)

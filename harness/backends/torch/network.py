@@ -14,9 +14,9 @@ from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor, nn
 
-from harness.backends.torch.layers import ACTIVATIONS, conv, dense, lstm
+from harness.backends.torch.layers import ACTIVATIONS, conv, dense, gru, layer_norm, lstm
 from harness.envs.vector.global_state import GLOBAL_STATE
-from harness.models.layers import Layer, Weights
+from harness.models.layers import Gru, Layer, Lstm, Weights
 from harness.models.spec import (
     POLICY,
     VALUE,
@@ -76,9 +76,13 @@ class Tower(nn.Module):
         self.eyes = nn.ModuleList(ConvEncoder(each, initial) for each in spec.conv_encoders)
         self.sets = nn.ModuleList(Attention(each, initial) for each in spec.attention)
         self.body = nn.Sequential()
-        for layer in spec.dense:
-            self.body.extend([dense(layer, initial[layer]), ACTIVATIONS[layer.activation]()])
-        self.lstm = lstm(spec.lstm, initial[spec.lstm]) if spec.lstm else None
+        for hidden in spec.hidden:
+            self.body.append(dense(hidden.dense, initial[hidden.dense]))
+            if hidden.norm:
+                self.body.append(layer_norm(hidden.norm, initial[hidden.norm]))
+            self.body.append(ACTIVATIONS[hidden.activation]())
+        self.lstm = lstm(spec.rnn, initial[spec.rnn]) if isinstance(spec.rnn, Lstm) else None
+        self.gru = gru(spec.rnn, initial[spec.rnn]) if isinstance(spec.rnn, Gru) else None
 
     def forward(self, rows: Tensor, state: Any) -> tuple[Tensor, Any, list[Tensor]]:
         """The last hidden layer, the new recurrent state, and the item embeddings of each list."""
@@ -93,9 +97,13 @@ class Tower(nn.Module):
             rows = torch.cat([own, *(pooled for pooled, _ in attended)], dim=1)
             embeddings = [embedded for _, embedded in attended]
         hidden = self.body(rows)
-        if self.lstm is None:
+        if spec.rnn is None:
             return hidden, None, embeddings
         sequences = hidden.reshape(state["h"].shape[0], -1, hidden.shape[-1])
+        if self.gru is not None:
+            hidden, h = self.gru(sequences, state["h"][None])
+            return hidden, {"h": h[0]}, embeddings
+        assert self.lstm is not None
         hidden, (h, c) = self.lstm(sequences, (state["h"][None], state["c"][None]))
         return hidden, {"h": h[0], "c": c[0]}, embeddings
 
@@ -112,7 +120,9 @@ class Network(TorchRLModule, ValueFunctionAPI):
 
     def get_initial_state(self) -> dict[str, Any]:
         zeros = np.zeros(self.spec.state_size, np.float32)
-        return {name: {"h": zeros, "c": zeros} for name in self.towers if zeros.size}
+        return {
+            name: dict.fromkeys(self.spec.state_names, zeros) for name in self.towers if zeros.size
+        }
 
     def compute_logits(self, batch: dict[str, Any]) -> Tensor:
         hidden, _, embeddings = self._run_tower(POLICY, batch)
@@ -125,7 +135,7 @@ class Network(TorchRLModule, ValueFunctionAPI):
 
     def mlp_weights(self) -> tuple[list[Weights], np.ndarray | None]:
         """The arguments of NumpyMlp.set_weights."""
-        layers = [*self.towers[POLICY].body[::2], self.policy_head]
+        layers = [e for e in (*self.towers[POLICY].body, self.policy_head) if hasattr(e, "weight")]
         arrays = [(e.weight.detach().numpy().T.copy(), e.bias.detach().numpy()) for e in layers]
         return list(arrays), None if self.log_std is None else self.log_std.detach().numpy()
 

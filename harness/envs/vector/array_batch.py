@@ -76,6 +76,12 @@ class ArrayEnvBatch:
         observations, first = self._last_observations[env]
         return self._seats[seat], self._observations.unstacked(observations, first + seat)
 
+    def episode_return(self, env: int) -> float:
+        return self._episodes[env].total
+
+    def agent_count(self, env: int) -> int:
+        return int(self._alive[env].sum())
+
     def _timed(self, call: Any, argument: Any) -> ArrayStep:
         started = time.perf_counter()
         step = call(argument)

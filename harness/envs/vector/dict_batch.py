@@ -126,6 +126,12 @@ class DictEnvBatch:
         state = self._buffers[policy].active[slot]
         return state.agent, state.observation
 
+    def episode_return(self, env: int) -> float:
+        return self._episodes[env].total
+
+    def agent_count(self, env: int) -> int:
+        return len(self._active[env])
+
     def _encode(self) -> None:
         self._holds_last_observations = False
         for buffer in self._buffers.values():

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -9,15 +10,32 @@ from harness.config import Experiment
 from harness.envs import factory
 from harness.envs.adapters import EnvAdapter, adapter_for
 from harness.envs.array_api import ArrayEnv
-from harness.envs.spec import EnvLayout
+from harness.envs.spec import EnvLayout, PolicySpaces
+from harness.envs.vector.agent_index import AgentIndex
 from harness.envs.vector.array_batch import ArrayEnvBatch
 from harness.envs.vector.dict_batch import DictEnvBatch
 from harness.envs.vector.episode_stats import EpisodeStats
-from harness.envs.vector.global_state import GLOBAL_STATE, STATE, EnvState, MeanPooledState
+from harness.envs.vector.global_state import (
+    GLOBAL_STATE,
+    STATE,
+    ConcatenatedState,
+    EnvState,
+    MeanPooledState,
+)
 from harness.envs.vector.normalizer import Normalizer
 from harness.envs.vector.scripted_policy import ScriptedPolicy
-from harness.envs.vector.timestep import FIRST, Actions, EnvBatch, TimeSteps, with_capacity
+from harness.envs.vector.team_reward import TeamReward
+from harness.envs.vector.timestep import (
+    FIRST,
+    TERMINATED,
+    TRUNCATED,
+    Actions,
+    EnvBatch,
+    TimeSteps,
+    with_capacity,
+)
 from harness.errors import EnvError
+from harness.spaces.encoders import RepeatedSpan
 
 MAX_EMPTY_STEPS = 100_000
 
@@ -54,13 +72,16 @@ class MultiAgentVectorEnv:
             for name, policy in layout.fixed.items()
         }
         self._rng = np.random.default_rng()
-        self._global_state: EnvState | MeanPooledState | None = None
-        if any(policy.critic_inputs for policy in layout.policies.values()):
-            self._global_state = (
-                EnvState(layout, adapters, self._normalizers.get(STATE))
-                if layout.state
-                else MeanPooledState(layout, self.size)
-            )
+        self._global_state = self._make_global_state()
+        self._agent_ids = {
+            name: AgentIndex(name, self.env_batch, policy.id_index)
+            for name, policy in layout.policies.items()
+            if policy.agent_ids
+        }
+        self._team_reward = None
+        if kind := experiment.env.team_reward:
+            self._team_reward = TeamReward(self.env_batch, self.size, is_mean=kind == "mean")
+        self.truncation_is_terminal = experiment.env.time_limit == "terminal"
         self._ready: dict[str, list[TimeSteps]] = defaultdict(list)
         self._empty_steps = 0
 
@@ -98,7 +119,8 @@ class MultiAgentVectorEnv:
         self._empty_steps = 0 if actions else self._empty_steps + is_idle
         if self._empty_steps > MAX_EMPTY_STEPS:
             raise EnvError(f"No agent has had an observation for {MAX_EMPTY_STEPS:,} steps.")
-        done_envs = self.env_batch.step(envs, actions)
+        with self._team_reward.counting(envs) if self._team_reward else nullcontext():
+            done_envs = self.env_batch.step(envs, actions)
         if self._global_state:
             self._gather()  # Read the global state now, before a reset replaces it.
         return done_envs
@@ -113,10 +135,23 @@ class MultiAgentVectorEnv:
         for adapter in self._adapters:
             adapter.close()
 
+    def _make_global_state(self) -> EnvState | ConcatenatedState | MeanPooledState | None:
+        layout = self.layout
+        if not any(policy.critic_inputs for policy in layout.policies.values()):
+            return None
+        if layout.state:
+            return EnvState(layout, self._adapters, self._normalizers.get(STATE))
+        if layout.is_fixed_team:
+            return ConcatenatedState(layout, self.env_batch, self.size, self.episode_stats)
+        return MeanPooledState(layout, self.size)
+
     def _gather(self) -> None:
         polled = self.env_batch.poll()
-        for name in polled.keys() - self._scripted.keys():
-            polled[name] = self._to_network_inputs(name, polled[name])
+        for name, timesteps in polled.items():
+            if normalize := self._normalizers.get(name):
+                timesteps = timesteps._replace(observations=normalize(timesteps.observations))
+            is_scripted = name in self._scripted
+            polled[name] = timesteps if is_scripted else self._for_learning(name, timesteps)
         states = self._global_state(polled) if self._global_state and polled else None
         for name, timesteps in polled.items():
             if name in self._scripted:
@@ -128,21 +163,30 @@ class MultiAgentVectorEnv:
                 )
             self._ready[name].append(timesteps)
 
-    def _to_network_inputs(self, name: str, timesteps: TimeSteps) -> TimeSteps:
-        """Clip rewards, normalise observations, and append the previous action and reward."""
-        policy, rewards = self.layout.policies[name], timesteps.rewards
-        if self._reward_limit:
-            rewards = np.clip(rewards, -self._reward_limit, self._reward_limit)
-        normalize = self._normalizers.get(name)
-        parts = [normalize(timesteps.observations) if normalize else timesteps.observations]
+    def _for_learning(self, name: str, timesteps: TimeSteps) -> TimeSteps:
+        """Append the network's other inputs, and set the rewards and endings to learn from."""
+        policy, rewards = self.layout.policies[name], self._clipped(timesteps.rewards)
+        parts = [timesteps.observations]
         if policy.previous_action:
             has_acted = timesteps.step_types != FIRST
             parts.append(np.zeros((len(rewards), policy.actions.features), np.float32))
             parts[-1][has_acted] = self._last_actions[name][timesteps.slots[has_acted]]
         if policy.previous_reward:
             parts.append(rewards[:, None])
+        if policy.agent_ids:
+            indices = self._agent_ids[name](timesteps)[:, None]
+            parts.append((indices == np.arange(len(policy.agent_ids))).astype(np.float32))
         rows = parts[0] if len(parts) == 1 else np.hstack(parts)
-        return TimeSteps(*timesteps[:3], rewards, rows, timesteps.extras)
+        if self._team_reward:
+            rewards = self._clipped(self._team_reward.rewards(name, timesteps))
+        step_types = timesteps.step_types
+        if self.truncation_is_terminal:
+            step_types = np.where(step_types == TRUNCATED, TERMINATED, step_types)
+        return TimeSteps(*timesteps[:2], step_types, rewards, rows, timesteps.extras)
+
+    def _clipped(self, rewards: np.ndarray) -> np.ndarray:
+        limit = self._reward_limit
+        return np.clip(rewards, -limit, limit) if limit else rewards
 
 
 def make_envs(
@@ -160,10 +204,22 @@ def normalizers_for(
         return {}
     normalizers = {
         name: Normalizer(
-            policy.observations.size, learning=learning and not experiment.is_frozen(name)
+            policy.observations.size,
+            learning=learning and not experiment.is_frozen(name),
+            lists=attended_lists(experiment, name, policy),
         )
         for name, policy in layout.policies.items()
     }
     if layout.state:
         normalizers[STATE] = Normalizer(layout.state.size, learning=learning)
+    elif any(policy.critic_inputs for policy in layout.policies.values()):
+        # A central critic reads these too. A script gets the environment's own observation.
+        for name, policy in layout.fixed.items():
+            normalizers[name] = Normalizer(policy.observations.size, learning=learning)
     return normalizers
+
+
+def attended_lists(
+    experiment: Experiment, name: str, policy: PolicySpaces
+) -> tuple[RepeatedSpan, ...]:
+    return policy.observations.lists if experiment.settings_of(name).model.attends else ()

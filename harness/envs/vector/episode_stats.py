@@ -34,6 +34,8 @@ class EpisodeStats:
     env_seconds: float = 0.0
     uncredited_rewards: int = 0
     """How many rewards went to inactive agents. They count in the return, but are not learned."""
+    agents_outside_team: int = 0
+    """How many agents joined a team that seemed fixed. Its central critic does not see them."""
     masks_seen: set[str] = field(default_factory=set)
     """The policies for which the environment gave an action mask."""
     episodes: list[Episode] = field(default_factory=list)
@@ -56,6 +58,7 @@ class EpisodeStats:
         self.agent_steps += other.agent_steps
         self.env_seconds += other.env_seconds
         self.uncredited_rewards += other.uncredited_rewards
+        self.agents_outside_team += other.agents_outside_team
         self.episodes += other.episodes
         self.info_counts.update(other.info_counts)
         for key, total in other.info_sums.items():

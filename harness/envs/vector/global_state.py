@@ -1,13 +1,16 @@
 """The global state that a central critic gets besides its agent's own observation."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
-from harness.envs.adapters import EnvAdapter
+from harness.envs.adapters import Agent, EnvAdapter
 from harness.envs.spec import EnvLayout
+from harness.envs.vector.agent_index import AgentIndex
+from harness.envs.vector.episode_stats import EpisodeStats
 from harness.envs.vector.normalizer import Normalizer
-from harness.envs.vector.timestep import NEXT, TimeSteps, with_capacity
+from harness.envs.vector.timestep import NEXT, EnvBatch, TimeSteps, with_capacity
 
 GLOBAL_STATE = "critic_view"
 """The global state's key in `TimeSteps.extras` and in a rollout."""
@@ -18,6 +21,8 @@ STATE = "_state"
 def global_state_size(layout: EnvLayout) -> int:
     if layout.state:
         return layout.state.size
+    if layout.is_fixed_team:
+        return sum(len(p.agents) * p.observations.size for p in layout.all_policies.values())
     return sum(policy.observations.size + 1 for policy in layout.all_policies.values())
 
 
@@ -38,6 +43,38 @@ class EnvState:
         states_by_env = np.zeros((len(self._adapters), self._codec.size), np.float32)
         states_by_env[envs] = self._normalize(rows) if self._normalize else rows
         return states_by_env
+
+
+class ConcatenatedState:
+    """Each agent's latest observation, side by side. An agent that is absent has zeros."""
+
+    def __init__(
+        self, layout: EnvLayout, env_batch: EnvBatch, envs: int, episode_stats: EpisodeStats
+    ) -> None:
+        self._episode_stats, self._rows, self._places = episode_stats, {}, {}
+        for name, policy in layout.all_policies.items():
+            team = sorted(policy.agents)
+            # Agents outside the team share a last place, which the critic does not get.
+            self._rows[name] = np.zeros((envs, len(team) + 1, policy.observations.size), np.float32)
+            self._places[name] = AgentIndex(name, env_batch, partial(self._place_in, team))
+
+    def __call__(self, timesteps: dict[str, TimeSteps]) -> np.ndarray:
+        ended = []
+        for name, each in timesteps.items():
+            rows, places = self._rows[name], self._places[name](each)
+            rows[each.envs, places] = each.observations[:, : rows.shape[2]]
+            is_last = each.step_types > NEXT
+            ended.append((rows, each.envs[is_last], places[is_last]))
+        state = np.hstack([rows[:, :-1].reshape(len(rows), -1) for rows in self._rows.values()])
+        for rows, envs, places in ended:
+            rows[envs, places] = 0
+        return state
+
+    def _place_in(self, team: list[str], agent: Agent) -> int:
+        if str(agent) in team:
+            return team.index(str(agent))
+        self._episode_stats.agents_outside_team += 1
+        return len(team)
 
 
 class MeanPooledState:

@@ -1,8 +1,11 @@
 """Normalises observations by their running mean and standard deviation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+from harness.spaces.encoders import RepeatedSpan
 
 CLIP = 10.0
 VARIANCE_EPSILON = 1e-8
@@ -28,6 +31,9 @@ class RunningMeanStd:
     def from_arrays(cls, stored: dict[str, np.ndarray]) -> "RunningMeanStd":
         return cls(int(stored["count"]), stored["mean"], stored["squares"])
 
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        return {key: np.asarray(value) for key, value in vars(self).items()}
+
     def __add__(self, other: "RunningMeanStd") -> "RunningMeanStd":
         count = self.count + other.count
         gap, share = other.mean - self.mean, other.count / max(count, 1)
@@ -40,6 +46,29 @@ class RunningMeanStd:
             return np.ones_like(self.mean)
         return np.sqrt(self.squares / self.count + VARIANCE_EPSILON)
 
+    def shared_across(self, lists: Sequence[RepeatedSpan]) -> "RunningMeanStd":
+        """Statistics that scale a list's items alike in every place, and leave its flags alone.
+
+        They are those of the items that were present. Padding is all zeros, so it adds to no sum.
+        """
+        if not lists:
+            return self
+        mean, squares = self.mean.copy(), self.squares.copy()
+        second_moments = self.squares / max(self.count, 1) + np.square(self.mean)
+        for items in lists:
+            span = slice(items.start, items.stop)
+            first, second = (
+                each[span].reshape(items.max_len, -1).sum(axis=0)
+                for each in (self.mean, second_moments)
+            )
+            present = first[0] or 1.0
+            item_mean = first / present
+            variance = np.maximum(second / present - np.square(item_mean), 0)
+            item_mean[0], variance[0] = 0, 1 - VARIANCE_EPSILON
+            mean[span] = np.tile(item_mean, items.max_len)
+            squares[span] = np.tile(variance * self.count, items.max_len)
+        return RunningMeanStd(self.count, mean, squares)
+
     def standardise(self, rows: np.ndarray) -> np.ndarray:
         return np.clip((rows - self.mean) / self.deviation, -CLIP, CLIP).astype(np.float32)
 
@@ -47,14 +76,15 @@ class RunningMeanStd:
 class Normalizer:
     """One runner's normaliser: the trial's statistics, plus its own since it last got those."""
 
-    def __init__(self, size: int, *, learning: bool) -> None:
-        self._learning = learning
+    def __init__(self, size: int, *, learning: bool, lists: Sequence[RepeatedSpan] = ()) -> None:
+        """`lists` are those that the network reads by attention."""
+        self._learning, self._lists = learning, lists
         self.shared = self._unsynced = RunningMeanStd.none(size)
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         if self._learning:
             self._unsynced += RunningMeanStd.of(rows)
-        return (self.shared + self._unsynced).standardise(rows)
+        return (self.shared + self._unsynced).shared_across(self._lists).standardise(rows)
 
     def drain(self) -> RunningMeanStd:
         """The statistics of the observations since the last call, for the trial to merge."""

@@ -63,6 +63,12 @@ class EnvBatch(Protocol):
     def agent_in_slot(self, policy: str, slot: int) -> tuple[Hashable, Any]:
         """The active agent in a slot, and its last observation as the environment gave it."""
 
+    def episode_return(self, env: int) -> float:
+        """The sum of all agents' rewards so far, in the running or just finished episode."""
+
+    def agent_count(self, env: int) -> int:
+        """How many agents are active."""
+
 
 def with_capacity(array: np.ndarray, rows: int, fill: float = 0) -> np.ndarray:
     """The array itself if it has at least `rows` rows, or else a copy with room to spare."""

@@ -57,7 +57,7 @@ def cost_of(experiment: Experiment, layout: EnvLayout, plan: TrialPlan) -> Cost:
         row = _FLOAT * (inputs + logits + policy.actions.width + _SCALARS_IN_A_ROW)
         custom = settings.model.custom
         size = NetworkSize(0, 0) if custom else network_size(policy, settings.model)
-        minibatches = math.ceil(rows / (settings.training.minibatch_size or rows or 1))
+        minibatches = settings.training.minibatch_count(rows)
         minibatch = math.ceil(rows / (minibatches or 1)) * settings.trainable
         update = minibatch * (row + _FLOAT * size.activations)
         weights = _FLOAT * size.weights * (_COPIES_IN_THE_LEARNER if settings.trainable else 1)
@@ -163,13 +163,15 @@ def _halvings(
     for name in [n for n in layout.policies if n in experiment.blocks] or list(layout.policies)[:1]:
         settings, block = experiment.settings_of(name), experiment.blocks.get(name)
         model, rows = settings.model, math.ceil(batch * layout.policies[name].rows_per_step)
-        widest = max(model.fcnet_hiddens, default=0)
+        widest, count = max(model.fcnet_hiddens, default=0), settings.training.num_minibatches
         halves: dict[str, Any] = {
-            "training.minibatch_size": min(settings.training.minibatch_size or rows, rows) // 2,
+            "training.minibatch_size": not count
+            and min(settings.training.minibatch_size or rows, rows) // 2,
+            "training.num_minibatches": count and count < rows and 2 * count,
             "model.fcnet_hiddens": widest > 1
             and [min(n, widest // 2) for n in model.fcnet_hiddens],
-            "model.lstm_cell_size": model.use_lstm and model.lstm_cell_size // 2,
-            "model.attention_size": model.encoder == "attention" and model.attention_size // 2,
+            "model.lstm_cell_size": model.recurrent_layer and model.lstm_cell_size // 2,
+            "model.attention_size": model.attends and model.attention_size // 2,
             "model.conv_filters": [[max(1, c // 2), k, s] for c, k, s in model.conv_filters or ()],
         }
         for path, half in halves.items():

@@ -24,7 +24,7 @@ from harness.runs.data_paths import data_paths
 from harness.runs.events import RunListener
 from harness.sampling.probe import probe_env
 from harness.serving.address import check_address
-from harness.training.preflight import code_checks, costs, tracking
+from harness.training.preflight import code_checks, costs, presets, tracking
 from harness.training.preflight.warm_start import WarmStart
 
 
@@ -134,6 +134,8 @@ class Prepared:
         }
         return {
             "name": experiment.name,
+            "preset": experiment.preset,
+            "training": first.experiment.settings_of(None).training.model_dump(),
             "algorithm": experiment.algorithm,
             "framework": experiment.framework,
             "env": experiment.env.source,
@@ -150,7 +152,7 @@ class Prepared:
             "listening": self.listening,
             "data": data_paths(experiment),
             "notes": list(dict.fromkeys(self.notes)),
-            "warnings": self.warnings,
+            "warnings": self.warnings + presets.advice(self.study, cost),
         }
 
 
@@ -187,6 +189,8 @@ def prepare(
     )
     for variant in study.extremes:
         make_plan(replace(study, trials=(replace(study.trials[0], experiment=variant),)), inventory)
+    layouts = [prepared.spec_for(trial).layout for trial in study.trials]
+    study = prepared.study = presets.fitted(study, layouts)
     prepared.fit_memory()
     specs = [prepared.spec_for(trial) for trial in study.trials]
     warnings += dict.fromkeys(_advice(study, prepared.plan))

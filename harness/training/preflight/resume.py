@@ -153,12 +153,20 @@ def _fixed_settings(experiment: Experiment) -> dict[str, Any]:
     settings: dict[str, Any] = {
         "algorithm": experiment.algorithm,
         "framework": experiment.framework,
+        "preset": experiment.preset,
         "env.normalize": experiment.env.normalize,
+        "env.scale_bounds": experiment.env.scales_wide_bounds,
+        "env.agent_id": experiment.env.agent_id,
+        "env.global_state": experiment.env.global_state,
         "search.searcher": experiment.search.searcher,
         "search.scheduler": experiment.search.scheduler,
         "policies": names if experiment.blocks else experiment.policies,
         "init_from": [experiment.origin_of(name) for name in names],
     }
+    for key in ("normalize_values", "normalize_rewards"):
+        settings[f"training.{key}"] = [
+            getattr(experiment.settings_of(n).training, key) for n in names
+        ]
     models = [experiment.settings_of(name).model for name in names]
     settings["model.custom"] = [bool(model.custom) for model in models]
     for key in Model.model_fields.keys() - FREE_TO_CHANGE:

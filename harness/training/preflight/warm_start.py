@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.config import Experiment, Model, Study, validation
-from harness.envs.serialization import check_compatible
+from harness.config import Experiment, Model, Study, presets, validation
+from harness.config.types import Section
+from harness.envs.serialization import check_compatible, encoding_of
 from harness.envs.spec import SHARED, EnvLayout
 from harness.envs.vector.global_state import STATE
 from harness.errors import ConfigError
@@ -26,8 +27,26 @@ class _SourceCheckpoint:
     experiment: Experiment | None
     """None for a checkpoint that is outside any run."""
 
+    @property
+    def policies(self) -> list[str]:
+        return sorted(name for name, parts in self.snapshot.policies.items() if "weights" in parts)
+
+    def env_settings(self) -> dict[str, Any]:
+        """The settings of `env` that decide what its networks' inputs mean."""
+        layout = self.snapshot.metadata.get("layout", {})
+        policies = layout.get("policies", {}).values()
+        is_normalized = "normalizer" in self.snapshot.policies[self.policies[0]]
+        found: dict[str, Any] = {"normalize": is_normalized}
+        found["agent_id"] = any(each.get("agent_ids") for each in policies)
+        if is_normalized:
+            is_scaled = all(encoding_of(each).scales_wide_bounds for each in policies)
+            found["scale_bounds"] = "always" if is_scaled else "auto"
+        if any(each["critic_inputs"] for each in policies):
+            found["global_state"] = "auto" if layout.get("fixed_team") else "mean"
+        return found
+
     def policy_for(self, experiment: Experiment, name: str) -> str:
-        names = sorted(self.snapshot.policies.keys() - {STATE})
+        names = self.policies
         asked = getattr(experiment.blocks.get(name), "init_policy", None)
         if (asked or name) in names or (len(names) == 1 and not asked):
             return asked or (name if name in names else names[0])
@@ -43,24 +62,32 @@ class WarmStart:
         self.notes: list[str] = []
 
     def with_their_models(self, study: Study) -> Study:
-        """Give each policy that has `init_from` the model settings that it was trained with."""
-        experiment, values = study.experiment, {}
+        """Give each policy that has `init_from` the model and inputs that it was trained with."""
+        experiment, values = study.experiment, dict[str, Any]()
+
+        def written_in(section: Section, *at: str) -> set[str]:
+            keys = section.model_fields_set
+            return {key for key in keys if not presets.is_from_preset(study.document, (*at, key))}
+
         for name in validation.with_networks(experiment):
             source = self._source_of(experiment, name)
-            if source is None or source.experiment is None:
+            if source is None:
+                continue
+            for key, value in source.env_settings().items():
+                if key not in written_in(experiment.env, "env"):
+                    values.setdefault(f"env.{key}", value)
+            if source.experiment is None:
                 continue
             if experiment.policies == "per_agent":
-                theirs = source.experiment.settings_of(
-                    min(source.snapshot.policies.keys() - {STATE})
-                )
+                theirs = source.experiment.settings_of(source.policies[0])
             else:
                 theirs = source.experiment.settings_of(
                     source.policy_for(experiment, name or SHARED)
                 )
             block = experiment.blocks.get(name)
-            written = set(block.model.model_fields_set if block else ())
+            written = written_in(block.model, "policies", name, "model") if block else set()
             if not (block and block.init_from):
-                written |= experiment.model.model_fields_set
+                written |= written_in(experiment.model, "model")
             for key in Model.model_fields:
                 value = getattr(theirs.model, key)
                 path = f"policies.{name}.model.{key}" if name else f"model.{key}"
@@ -85,9 +112,14 @@ class WarmStart:
                 continue
             their_name, snapshot = source.policy_for(experiment, name), source.snapshot
             theirs = snapshot.policies[their_name]
+            inputs = source.env_settings().items()
             for setting, needed, has in (
                 ("framework", snapshot.framework, experiment.framework),
-                ("env.normalize", "normalizer" in theirs, experiment.env.normalize),
+                *(
+                    (f"env.{key}", value, getattr(experiment.env, key))
+                    for key, value in inputs
+                    if key != "global_state"  # `auto` may mean `mean`. The sizes are checked below.
+                ),
             ):
                 if needed != has:
                     raise ConfigError(
@@ -95,11 +127,11 @@ class WarmStart:
                     )
             if stored := snapshot.metadata.get("layout"):
                 self.notes += check_compatible(stored["policies"][their_name], name, policy)
-            parts[name] = {
-                part: theirs[part] for part in ("weights", "normalizer") if part in theirs
-            }
-            if STATE in snapshot.policies:
-                parts[STATE] = snapshot.policies[STATE]
+            parts[name] = {part: theirs[part] for part in theirs.keys() - {"optimizer", "target"}}
+            # The normalisers of a central critic's other inputs.
+            for other in snapshot.policies.keys() - source.policies:
+                if other == STATE or other in layout.fixed:
+                    parts[other] = snapshot.policies[other]
         return Snapshot(experiment.framework, 0, {}, parts) if parts else None
 
     def _source_of(self, experiment: Experiment, policy: str) -> _SourceCheckpoint | None:

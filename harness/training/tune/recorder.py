@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from harness.config import Trial
+from harness.diagnosis import LearningDoctor
 from harness.errors import TrialError
 from harness.runs import checkpoint
 from harness.runs.background_mirror import BackgroundMirror
@@ -106,8 +107,11 @@ class RunRecorder:
             setattr(entry, field.name, getattr(fresh, field.name))
         state.policy_rows.clear()
         state.incidents.clear()
+        state.doctor = LearningDoctor()
         for row in folder.checked_rows():
             update_summary(state, row)
+        if entry.iterations:
+            self._diagnose(state)
         if valid:
             snapshot = checkpoint.read(valid[-1].path)
             entry.iterations, entry.seconds = snapshot.iteration, snapshot.metadata["seconds"]
@@ -173,6 +177,11 @@ class RunRecorder:
         if self._rescue:
             self._rescue.record_write(self.run, self.run.trial(name).path / RESULTS, line, "ab")
         update_summary(state, result)
+        self._diagnose(state)
+        for symptom, text in state.summary.diagnosis.items():
+            if symptom not in state.announced_symptoms and not result.get("done"):
+                state.announced_symptoms.add(symptom)
+                self.listener.on_message(f"Learning: {name}: {text}")
         state.timings.append({key: result[key] for key in ("seconds", "gpu") if key in result})
         if "fault" in result:
             self.listener.on_message(f"Warning: {name} went on after a fault:\n{result['fault']}")
@@ -288,6 +297,10 @@ class RunRecorder:
             last = max([state.summary.iterations, *(row["iterations"] for row in folder.rows())])
             state.changes.append(Change(last, task, kl_coeffs))
             folder.write_changes(state.changes)
+
+    def _diagnose(self, state: TrialState) -> None:
+        spec = self._prepared.spec_for(self.current_trial(state))
+        state.summary.diagnosis = state.doctor.diagnose(spec.experiment, spec.layout)
 
     def _verdict(self, state: TrialState) -> str | None:
         plan, experiment = self._prepared.plan, state.planned.experiment

@@ -11,11 +11,18 @@ _CUT_EPISODES = (
     "PBT's rounds cut episodes short, as its trials take turns in a process. Raise search.every, "
     "lower resources.envs_per_runner, or use a smaller population."
 )
+_OUTSIDE_TEAM = (
+    "Agents joined a team that seemed fixed, and the central critic does not see them. In a new "
+    "run, write env.global_state: mean."
+)
 
 
 def update_summary(state: TrialState, result: dict[str, Any]) -> None:
     entry, incidents = state.summary, state.incidents
-    entry.update(result, task_of(result["iterations"], state.changes))
+    if (task := task_of(result["iterations"], state.changes)) != entry.task:
+        state.doctor.forget_scores()
+    entry.update(result, task)
+    state.doctor.add(result)
     for policy, report in result["policies"].items():
         if "rows" in report:
             state.policy_rows[policy] += report["rows"]
@@ -24,6 +31,8 @@ def update_summary(state: TrialState, result: dict[str, Any]) -> None:
         incidents.append(f"Iteration {entry.iterations} went on after: {cause}")
     if result.get("cut_episodes") and _CUT_EPISODES not in incidents:
         incidents.append(_CUT_EPISODES)
+    if result.get("agents_outside_team") and _OUTSIDE_TEAM not in incidents:
+        incidents.append(_OUTSIDE_TEAM)
     if result.get("cut_evaluation"):
         incidents.append(
             f"Iteration {entry.iterations} has no evaluation: the run was stopped before its "

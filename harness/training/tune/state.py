@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from harness.config import Trial
+from harness.diagnosis import LearningDoctor
 from harness.runs.checkpoint import Snapshot
 from harness.runs.summary import TrialSummary
 from harness.runs.trial_directory import Change, VerifiedCheckpoints
@@ -58,6 +59,8 @@ class TrialState:
     # What the recorder has gathered from its results and its folder.
     policy_rows: Counter[str] = field(default_factory=Counter)
     """How many rows each policy has learned from."""
+    doctor: LearningDoctor = field(default_factory=LearningDoctor)
+    announced_symptoms: set[str] = field(default_factory=set)
     timings: list[dict[str, Any]] = field(default_factory=list)
     incidents: list[str] = field(default_factory=list)
     """The warnings about past events. The other warnings are derived from the latest result."""

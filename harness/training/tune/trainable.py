@@ -97,12 +97,16 @@ def failure(error: BaseException, spec: TrialSpec) -> str:
     if not (spec.plan.gpus and is_full) or any(sign in message for sign in _HOST_IS_FULL):
         return text
     experiment = spec.experiment
-    sizes = {experiment.settings_of(name).training.minibatch_size for name in spec.layout.policies}
-    largest = None if None in sizes else max(filter(None, sizes))
+    trainings = [experiment.settings_of(name).training for name in spec.layout.policies]
+    sizes = {each.minibatch_size for each in trainings}
+    if counts := [each.num_minibatches for each in trainings if each.num_minibatches]:
+        smaller_minibatches = f"raise training.num_minibatches from {min(counts)}"
+    elif None in sizes:
+        smaller_minibatches = "set training.minibatch_size"
+    else:
+        smaller_minibatches = f"lower training.minibatch_size from {max(filter(None, sizes))}"
     fixes = [
-        f"lower training.minibatch_size from {largest}"
-        if largest
-        else "set training.minibatch_size",
+        smaller_minibatches,
         f"lower training.train_batch_size from {experiment.batch_size}, as the whole batch is "
         "kept on the GPU",
     ]

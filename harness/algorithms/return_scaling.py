@@ -1,0 +1,53 @@
+"""Value and reward normalisation, which make learning indifferent to the size of the rewards."""
+
+import numpy as np
+
+from harness.config import Training
+from harness.envs.vector.normalizer import CLIP, RunningMeanStd
+from harness.runs.checkpoint import Arrays
+
+VALUE_NORMALIZER, REWARD_NORMALIZER = "value_normalizer", "reward_normalizer"
+"""The names of their parts of a checkpoint."""
+
+
+class ReturnScaling:
+    """One policy's running statistics. With neither setting on, every method changes nothing."""
+
+    def __init__(self, training: Training) -> None:
+        used = {
+            VALUE_NORMALIZER: training.normalize_values,
+            REWARD_NORMALIZER: training.normalize_rewards,
+        }
+        self._stats = {part: RunningMeanStd.none(1) for part in used if used[part]}
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self._stats)
+
+    def scaled_rewards(self, rewards: np.ndarray, discounted_returns: np.ndarray) -> np.ndarray:
+        """Count the returns in, and divide the rewards by the deviation of all so far."""
+        self._stats[REWARD_NORMALIZER] += RunningMeanStd.of(discounted_returns[:, None])
+        scaled = rewards / self._stats[REWARD_NORMALIZER].deviation
+        return np.clip(scaled, -CLIP, CLIP).astype(np.float32)
+
+    def values_from(self, critic_outputs: np.ndarray) -> np.ndarray:
+        if (stats := self._stats.get(VALUE_NORMALIZER)) is None:
+            return critic_outputs
+        # An untrained critic's outputs would swamp small rewards.
+        return critic_outputs * stats.deviation * bool(stats.count) + stats.mean
+
+    def add_value_targets(self, targets: np.ndarray) -> None:
+        if VALUE_NORMALIZER in self._stats:
+            self._stats[VALUE_NORMALIZER] += RunningMeanStd.of(targets[:, None])
+
+    def in_critic_units(self, values: np.ndarray) -> np.ndarray:
+        if stats := self._stats.get(VALUE_NORMALIZER):
+            values = (values - stats.mean) / stats.deviation
+        return values.astype(np.float32)
+
+    def get_state(self) -> dict[str, Arrays]:
+        return {part: stats.to_arrays() for part, stats in self._stats.items()}
+
+    def set_state(self, state: dict[str, Arrays]) -> None:
+        for part in self._stats.keys() & state.keys():
+            self._stats[part] = RunningMeanStd.from_arrays(state[part])

@@ -1,0 +1,31 @@
+# Independent PPO or APPO, for any environment. docs/learning.md says why each value is as it is.
+env:
+  normalize: true
+model:
+  fcnet_hiddens: [64, 64]
+  fcnet_activation: tanh
+  init: orthogonal
+  free_log_std: true
+  encoder: auto
+  lstm_cell_size: 64
+  max_seq_len: 10
+training:
+  lr: 2e-3
+  anneal_lr: true
+  gamma: 0.95
+  lambda: 0.9
+  train_batch_size: 2048
+  num_minibatches: 8
+  num_epochs: 4
+  target_kl: 0.05
+  clip_param: 0.2
+  vf_clip_param: null
+  normalize_values: true
+  vf_loss_coeff: 0.5
+  entropy_coeff: 0.01
+  grad_clip: 10
+  use_kl_loss: false
+evaluation:
+  explore: true
+stop:
+  iterations: 100

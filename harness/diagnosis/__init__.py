@@ -1,0 +1,50 @@
+"""The learning doctor: it names what is wrong with a trial's learning, and the setting to change.
+
+It reads only the trial's results and settings, so a resumed trial gets the same diagnosis.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+from harness.config import Experiment
+from harness.diagnosis.returns import ScoreHistory
+from harness.diagnosis.updates import UpdateHistory
+from harness.envs.spec import EnvLayout
+
+_MAX_POLICIES_NAMED = 3
+
+
+class LearningDoctor:
+    def __init__(self) -> None:
+        self._scores = ScoreHistory()
+        self._updates: dict[str, UpdateHistory] = defaultdict(UpdateHistory)
+
+    def add(self, result: dict[str, Any]) -> None:
+        """Take in the next iteration's result."""
+        self._scores.add(result)
+        for name, stats in result["policies"].items():
+            if "approx_kl" in stats:
+                self._updates[name].add(stats)
+
+    def forget_scores(self) -> None:
+        """For a change of task, after which earlier scores cannot be compared with later ones."""
+        self._scores = ScoreHistory(is_untrained_at_first=False)
+
+    def diagnose(self, experiment: Experiment, layout: EnvLayout) -> dict[str, str]:
+        """Each symptom's name, and a text that has the measurement and the fix."""
+        by_symptom: dict[str, dict[str, str]] = defaultdict(dict)
+        has_improved = self._scores.has_improved()
+        for name, history in self._updates.items():
+            actions, settings = layout.policies[name].actions, experiment.settings_of(name)
+            for symptom, text in history.symptoms(experiment, settings, actions, has_improved):
+                by_symptom[symptom][name] = text
+        found = {symptom: _about_policies(texts) for symptom, texts in by_symptom.items()}
+        is_warm_start = any(map(experiment.origin_of, layout.policies))
+        return found | dict(self._scores.symptoms(experiment, is_warm_start))
+
+
+def _about_policies(texts: dict[str, str]) -> str:
+    (first, text), *others = texts.items()
+    names = [name for name, _ in others[:_MAX_POLICIES_NAMED]]
+    more = f" and {len(others) - len(names)} more" * (len(others) > len(names))
+    return f"Policy {first}: {text}" + f" So too for {', '.join(names)}{more}." * bool(others)

@@ -1,0 +1,48 @@
+"""The settings of `model` that apply only to certain spaces, which a probe of the env finds."""
+
+from dataclasses import replace
+
+from harness.config import Experiment, Model, presets
+from harness.envs.spec import EnvLayout
+from harness.errors import ConfigError
+from harness.spaces.observations import ObservationCodec
+
+_UNUSED_BECAUSE = {
+    "conv_filters": "no observation is an image or a board",
+    "conv_activation": "no observation is an image",
+    "free_log_std": "no action is a Box",
+    "encoder": "no observation holds a Repeated list",
+    "attention_size": "no observation holds a Repeated list",
+    "neighbour_action": "no observation holds a Repeated list",
+}
+
+
+def fit_layers(experiment: Experiment, layout: EnvLayout) -> None:
+    """Give boards the `conv_filters` that no image takes, and refuse what applies to nothing."""
+
+    def applies(key: str, name: str) -> bool:
+        policy, model = layout.all_policies[name], experiment.settings_of(name).model
+        if key == "encoder":
+            return bool(policy.observations.lists) or model.encoder == "auto"
+        if key in ("attention_size", "neighbour_action"):
+            return bool(policy.observations.lists) or model.encoder != "auto"
+        has_part = (
+            policy.actions.continuous_size if key == "free_log_std" else policy.observations.images
+        )
+        return bool(has_part or model.custom)
+
+    blocks = [("model", experiment.model, list(layout.policies))]
+    blocks += [(f"policies.{n}.model", block.model, [n]) for n, block in experiment.blocks.items()]
+    for _, model, names in blocks:
+        if model.conv_filters and not any(applies("conv_filters", name) for name in names):
+            for name in names:
+                codec = layout.all_policies[name].observations
+                if experiment.settings_of(name).model.conv_filters:
+                    encoding = replace(codec.encoding, boards_are_images=True)
+                    layout.change(name, observations=ObservationCodec(codec.space, encoding))
+    preset = presets.values_of(experiment.preset)
+    for path, model, names in blocks:
+        for key, lack in _UNUSED_BECAUSE.items():
+            defaults = getattr(Model(), key), preset.get(f"model.{key}", getattr(Model(), key))
+            if getattr(model, key) not in defaults and not any(applies(key, n) for n in names):
+                raise ConfigError(f"{path}.{key} would be ignored: {lack}.")

@@ -1,0 +1,74 @@
+"""What a preset needs from the probed environment, and what a file without one is told."""
+
+import math
+from collections.abc import Iterable
+
+from harness.config import Experiment, Study, presets
+from harness.envs.spec import EnvLayout
+from harness.plan import MIN_FRAGMENT_LENGTH
+from harness.training.preflight.costs import Cost
+
+MAX_ROWS = 8192
+"""More rows for a policy would make iterations slower and fewer, and each no better."""
+MANY_AGENTS = 6
+"""How many of one policy's agents must act in a step for FOR_MANY_AGENTS to apply."""
+FOR_MANY_AGENTS = {
+    # The others' actions are noise in an agent's return, so the critic's estimate counts for more.
+    "lambda_": 0.6,
+    "entropy_coeff": 0.002,
+    # A step of the environment gives many rows, so new rows cost less than another epoch.
+    "num_epochs": 2,
+    "num_minibatches": 4,
+    "lr": 4e-3,
+}
+
+
+def fitted(study: Study, layouts: Iterable[EnvLayout]) -> Study:
+    """The study with its preset's `training` fitted to the most agents that any trial has."""
+    rows_per_step = max(
+        (
+            policy.rows_per_step
+            for trial, layout in zip(study.trials, layouts, strict=True)
+            for name, policy in layout.policies.items()
+            if trial.experiment.settings_of(name).trainable
+        ),
+        default=1.0,
+    )
+    values: dict[str, float] = {"train_batch_size": _batch_size(study.experiment, rows_per_step)}
+    values |= FOR_MANY_AGENTS if rows_per_step >= MANY_AGENTS else {}
+    ours = {
+        f"training.{key}": value
+        for key, value in values.items()
+        if presets.is_from_preset(study.document, ("training", key))
+    }
+    return study.with_values(ours, presets.origin(study.experiment.preset)) if ours else study
+
+
+def _batch_size(experiment: Experiment, rows_per_step: float) -> int:
+    """The preset's, lowered for many agents, and in whole steps of any copies that are set."""
+    # A power of two seldom changes with the noise in the measured rows.
+    steps = max(1 << max(0, round(math.log2(MAX_ROWS / rows_per_step))), MIN_FRAGMENT_LENGTH)
+    asked = experiment.resources.env_runners, experiment.resources.envs_per_runner
+    copies = math.prod(count for count in asked if isinstance(count, int) and count)
+    return copies * math.ceil(min(steps, experiment.batch_size) / copies)
+
+
+def advice(study: Study, cost: Cost) -> list[str]:
+    """What RLlib's defaults will cost a file that names no preset."""
+    experiment = study.trials[0].experiment
+    if "preset" in experiment.model_fields_set or study.document.is_stored:
+        return []
+    steps = sum(policy.gradient_steps for policy in cost.policies.values())
+    costs = [f"{steps:,} gradient step{'s' * (steps != 1)} an iteration"]
+    trainings = [experiment.settings_of(name).training for name in cost.policies]
+    caps = [each.vf_clip_param for each in trainings if each.vf_clip_param]
+    if not any(each.normalize_values for each in trainings):
+        costs.append(
+            f"a critic that learns nothing where it is off by more than {math.sqrt(min(caps)):.3g}"
+            if caps and experiment.algorithm == "PPO"
+            else "a value loss that depends on the size of the rewards"
+        )
+    return [
+        f"No preset is set, so the defaults are RLlib's: {', and '.join(costs)}. Add "
+        "`preset: standard` to learn without tuning, or `preset: rllib` to keep these."
+    ]

@@ -1,0 +1,145 @@
+"""A file is merged over its preset, which gives way to whatever the user writes."""
+
+import pytest
+import yaml
+
+import harness
+from harness import ConfigError, config
+from harness.config import presets
+from harness.runs.events import RunListener
+from harness.runs.reader import StoredRun
+from harness.training.preflight.prepare import prepare
+from tests.support import ROOT, case, write
+
+CARTPOLE = {"preset": "standard", "env": {"source": "CartPole-v1"}}
+STANDARD = presets.values_of("standard")
+
+
+def load(folder, *overrides, **settings):
+    return config.load(write(folder, CARTPOLE | settings), overrides)
+
+
+def test_a_file_overrides_its_preset_key_by_key(tmp_path):
+    experiment = load(tmp_path, "training.gamma=0.5", training={"lr": 0.1}).experiment
+    training = experiment.settings_of(None).training
+    assert (training.lr, training.gamma, training.vf_clip_param) == (0.1, 0.5, None)
+    assert training.normalize_values and experiment.env.normalize
+
+
+def test_the_preset_can_be_set_and_unset_on_the_command_line(tmp_path):
+    mappo = load(tmp_path, "preset=MAPPO").experiment
+    assert (mappo.model.critic, mappo.training.lr) == ("central", STANDARD["training.lr"])
+    assert load(tmp_path, "preset=rllib").experiment.training == config.Training()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"training": {"minibatch_size": 50}},
+        {"policies": {"p": {"agents": "*", "training": {"minibatch_size": 50}}}},
+        {"search": {"space": {"training.minibatch_size": {"grid": [50]}}}},
+    ],
+)
+def test_a_minibatch_size_replaces_the_presets_number_of_minibatches(tmp_path, settings):
+    (trial,) = load(tmp_path, **settings).trials
+    assert trial.experiment.settings_of("p").training.minibatch_count(1000) == 20
+
+
+def test_any_stop_rule_replaces_the_presets(tmp_path):
+    assert load(tmp_path).experiment.stop.iterations == STANDARD["stop.iterations"]
+    assert load(tmp_path, stop={"time": "1h"}).experiment.stop.iterations is None
+
+
+def test_a_custom_model_gets_the_same_model_settings_with_a_preset_as_without(tmp_path):
+    custom = {"custom": "model.py:Net"}
+    policies = {"own": {"agents": "a", "model": custom}, "built_in": {"agents": "b"}}
+    mixed, alone = (
+        load(tmp_path, **each).experiment for each in ({"policies": policies}, {"model": custom})
+    )
+    plain = load(tmp_path, "preset=rllib", model=custom).experiment.model.model_dump()
+    assert mixed.settings_of("own").model.model_dump() == alone.model.model_dump() == plain
+    assert mixed.settings_of("built_in").model.init == "orthogonal"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"algorithm": "APPO"},
+        {"stop": {"return": 100}},
+        {"training": {"lr": [[0, 1e-3], [1000, 0]]}},
+        {"preset": "mappo", "model": {"rnn": "gru"}},
+        {"search": {"space": {"algorithm": {"grid": ["PPO", "APPO"]}}}},
+    ],
+)
+def test_what_a_preset_sets_in_vain_is_no_error_and_the_resolved_file_is_valid(tmp_path, settings):
+    study = load(tmp_path, **settings)
+    again = config.load(write(tmp_path, yaml.safe_dump(study.resolved()), "again.yaml"))
+    for ours, theirs in zip(study.trials, again.trials, strict=True):
+        assert ours.experiment.settings_of(None) == theirs.experiment.settings_of(None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"preset": "standart"}, "preset"),
+        ({"algorithm": "APPO", "training": {"target_kl": 0.1}}, "only PPO reads it"),
+        ({"training": {"minibatch_size": 5, "num_minibatches": 2}}, "takes its place"),
+        ({"training": {"anneal_lr": True}, "stop": {"return": 1}}, "needs stop.iterations"),
+        ({"model": {"rnn": "gru", "use_lstm": True}}, "Remove use_lstm"),
+        ({"model": {"layer_norm": True, "custom": "m.py:N"}}, "only the built-in network"),
+        ({"search": {"space": {"preset": {"grid": ["rllib", "mappo"]}}}}, "cannot vary"),
+        ({"preset": "mappo", "model": {"vf_share_layers": True}}, "preset mappo: model.critic"),
+    ],
+)
+def test_what_the_user_sets_in_vain_is_an_error(tmp_path, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        load(tmp_path, **settings)
+
+
+def test_a_stored_run_keeps_its_values_when_its_preset_changes(build, save, monkeypatch):
+    trainer = build(CARTPOLE | {"training": {"train_batch_size": 16}})
+    trainer.step()
+    run = StoredRun.open(save(trainer))
+    changed = {"training.lr": 1.0, "env.team_reward": "sum", "evaluation.every": 1}
+    monkeypatch.setattr(presets, "values_of", lambda name: changed)
+    stored, original = run.study().experiment, trainer.spec.experiment
+    assert stored.settings_of(None).training == original.settings_of(None).training
+    assert (stored.env, stored.evaluation) == (original.env, original.evaluation)
+    with pytest.raises(ConfigError, match="preset=mappo would be ignored"):
+        config.load(run.path / "experiment.yaml", ["preset=mappo"])
+
+
+@pytest.mark.parametrize(
+    ("agents", "settings", "steps"),
+    [
+        (1, {}, STANDARD["training.train_batch_size"]),
+        (16, {}, 512),
+        (500, {}, 100),
+        (500, {"resources": {"envs_per_runner": 48}}, 144),
+        (500, {"training": {"train_batch_size": 300}}, 300),
+    ],
+)
+def test_the_presets_batch_follows_the_number_of_agents(tmp_path, agents, settings, steps):
+    env = {"source": case("learning.py:Bit"), "args": {"agents": agents}}
+    prepared = prepare(load(tmp_path, env=env, **settings), tmp_path, RunListener())
+    training = prepared.study.resolved()["training"]
+    assert (training["train_batch_size"], training["num_epochs"]) == (steps, 2 if agents > 1 else 4)
+    assert prepared.describe()["cost"]["policies"]["shared"]["rows"] == agents * steps
+
+
+def test_only_a_file_that_names_no_preset_is_told_what_the_defaults_cost(tmp_path):
+    def advice(**settings):
+        found = harness.check(write(tmp_path, {"env": CARTPOLE["env"]} | settings))["warnings"]
+        return [text for text in found if "preset" in text]
+
+    (text,) = advice()
+    assert "960 gradient steps" in text and "more than 3.16" in text and "preset: standard" in text
+    assert advice(preset="rllib") == advice(preset="standard") == []
+
+
+def test_the_shipped_configs_use_presets():
+    for file in (ROOT / "configs").rglob("*.yaml"):
+        experiment = config.load(file).experiment
+        assert "preset" in experiment.model_fields_set, file
+        assert (experiment.preset == "rllib") == (file.parent.name == "reference"), file

@@ -1,0 +1,91 @@
+"""Each symptom is found in a trial that really has the fault, and none in a healthy one."""
+
+import pytest
+
+import harness
+from harness.diagnosis import LearningDoctor
+from tests.backends.support import train_until
+from tests.support import case
+
+
+def config(source, args=None, env=None, preset="standard", **training):
+    return {
+        "preset": preset,
+        "env": {"source": case(source) if ":" in source else source, "args": args} | (env or {}),
+        "model": {"fcnet_hiddens": [16]},
+        "training": {"train_batch_size": 100, "num_minibatches": 2, "num_epochs": 4} | training,
+    }
+
+
+def diagnoses(trainer, iterations):
+    """What the doctor says after each iteration."""
+    doctor, spec = LearningDoctor(), trainer.spec
+    for iteration in range(1, iterations + 1):
+        doctor.add(trainer.step() | {"progress": iteration / iterations})
+        yield doctor.diagnose(spec.experiment, spec.layout)
+
+
+BIT = "learning.py:Bit"
+FAULTS = {
+    "value_loss_capped": (
+        config("Pendulum-v1", preset="rllib"),
+        "training.vf_clip_param: null",
+    ),
+    "critic_explains_nothing": (
+        config("teamwork.py:Weather"),  # The reward is in the state, which its critic lacks.
+        "model.critic",
+    ),
+    "entropy_collapsed": (
+        config("learning.py:Alternate", lr=3.0, entropy_coeff=0, target_kl=None),
+        "training.entropy_coeff",
+    ),
+    "updates_clipped": (
+        config(
+            "Pendulum-v1", lr=0.1, anneal_lr=False, num_epochs=20, clip_param=0.05, target_kl=None
+        ),
+        "Lower training.lr",
+    ),
+    "updates_too_small": (config(BIT, lr=1e-7), "Raise training.lr"),
+    "score_falls": (config("learning.py:Tiring", lr=0.01), "fallen from"),
+    "score_as_random": (config("tasks.py:Recall"), "model.rnn"),
+    "narrow_inputs": (config(BIT, {"bound": 1e4}, {"normalize": False}), "env.normalize: true"),
+    "no_reward": (config(BIT, {"pay": 0}), "no reward in 9,600 steps"),
+    "greedy_below_training": (
+        config("learning.py:Alternate", lr=0.02) | {"evaluation": {"every": 8, "explore": False}},
+        "evaluation.explore: true",
+    ),
+}
+
+
+@pytest.mark.parametrize("symptom", FAULTS)
+def test_a_real_fault_is_named_with_the_setting_to_change(build, symptom):
+    settings, fix = FAULTS[symptom]
+    *_, last = diagnoses(build(settings), 24)
+    assert fix in last.get(symptom, ""), last
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        config(BIT, {"length": 3}, lr=0.01),
+        config(BIT, lr=0.01),
+        config(BIT, {"bound": 1e4, "pay": 1e4, "length": 3}) | {"algorithm": "APPO"},
+        config("CartPole-v1", train_batch_size=500)
+        | {"evaluation": {"every": 6, "explore": False}},
+        config("learning.py:Alternate", lr=0.02) | {"evaluation": {"every": 8}},
+    ],
+)
+def test_a_healthy_trial_never_gets_a_word(build, settings):
+    assert list(diagnoses(build(settings), 24)) == [{}] * 24
+
+
+def test_evaluate_says_when_acting_greedily_hides_a_good_policy(build, save):
+    trainer = build(config("learning.py:Alternate", lr=0.02))
+    train_until(trainer, 3)
+    run = save(trainer)
+    sampled, greedy = (
+        harness.evaluate(run, episodes=20, overrides=each)
+        for each in ([], ["evaluation.explore=false"])
+    )
+    assert sampled["return_mean"] > 2.5 and not sampled["warnings"]
+    assert greedy["return_mean"] == 0 and "Add --explore" in greedy["warnings"][0]
