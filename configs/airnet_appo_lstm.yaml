@@ -1,5 +1,6 @@
 # airnet at full size, with memory. The runners sample while the learner learns.
 name: airnet-appo-lstm
+preset: standard
 algorithm: APPO
 env:
   source: airnet
@@ -8,18 +9,8 @@ policies:
   stations: {agents: "bs_*"}
   aircraft: {agents: "ac_*"}
 model:
-  fcnet_hiddens: [256]
-  vf_share_layers: true
-  use_lstm: true
-  lstm_cell_size: 128
-  max_seq_len: 10
+  rnn: lstm
   lstm_use_prev_action: true
   lstm_use_prev_reward: true
-training:
-  lr: 5e-4
-  gamma: 0.8
-  train_batch_size: 400
-  minibatch_size: 8192
-  entropy_coeff: 0.003
-stop: {iterations: 1000}
+stop: {iterations: 300}
 checkpoint: {every: 25}

@@ -4,5 +4,5 @@ name: simple-spread-sweep
 seeds: [0, 1, 2]
 search:
   space:
-    training.lr: {grid: [7e-6, 7e-5, 7e-4]}
+    training.lr: {grid: [2e-5, 2e-4, 2e-3]}
 stop: {env_steps: 200_000}

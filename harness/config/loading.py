@@ -79,6 +79,7 @@ class Study:
         with_defaults = experiment.model_dump(by_alias=True, exclude_none=True)
         for key in ("name", "preset", "algorithm", "framework", "env", "sampler", "seeds", "stop"):
             tree[key] = with_defaults[key]
+        tree["env"]["team_reward"] = experiment.env.team_reward  # A null overrides a preset.
         tree["checkpoint"] = with_defaults["checkpoint"]
         tree.setdefault("policies", experiment.policies)
         variants = self.variants()

@@ -36,9 +36,9 @@ class Env(Section):
     """Passed as one config dict or as keyword arguments, whichever the callable takes."""
     normalize: bool = False
     """Standardise observations by a running mean and standard deviation, saved with the policy."""
-    scale_bounds: Annotated[Literal["auto", "always"], Lower] = "auto"
-    """A Box's bounds scale its numbers to [-1, 1]. With `normalize`, `auto` leaves out bounds that
-    are over 1,000 apart, which would round small differences away."""
+    scale_bounds: Annotated[Literal["always", "auto"], Lower] = "always"
+    """A Box's bounds scale its numbers to [-1, 1]. `auto` leaves that to `normalize` where they are
+    over 1,000 apart, as scaling would round small differences away."""
     agent_id: bool = False
     """Append a one-hot of the agent's id to its observation. The ids must be a closed set."""
     team_reward: Annotated[Literal["sum", "mean"] | None, Lower] = None

@@ -156,6 +156,11 @@ def _unread_elsewhere(experiment: Experiment) -> Iterator[Problem]:
         keys = [(*at, s) for at, holder in holders.items() for s in _SPACES if getattr(holder, s)]
         for key in keys + [("server", name) for name in experiment.server.model_fields_set]:
             yield Problem(key, "would be ignored: it needs env.source: external.")
+    if experiment.env.scale_bounds == "auto" and not experiment.env.normalize:
+        yield Problem(("env", "scale_bounds"), "would be ignored: it needs env.normalize: true.")
+    critics = {experiment.settings_of(name).model.critic for name in with_networks(experiment)}
+    if experiment.env.global_state == "mean" and "central" not in critics:
+        yield Problem(("env", "global_state"), "would be ignored: it needs model.critic: central.")
     search = experiment.search
     if "every" in search.model_fields_set and not search.scheduler:
         yield Problem(("search", "every"), "would be ignored: set search.scheduler.")

@@ -22,6 +22,10 @@ class LearningDoctor:
     def add(self, result: dict[str, Any]) -> None:
         """Take in the next iteration's result."""
         self._scores.add(result)
+        if any(
+            "entropy" in each and "approx_kl" not in each for each in result["policies"].values()
+        ):
+            self.forget_scores()  # A result of format 1 lacks the measurements.
         for name, stats in result["policies"].items():
             if "approx_kl" in stats:
                 self._updates[name].add(stats)
@@ -33,13 +37,13 @@ class LearningDoctor:
     def diagnose(self, experiment: Experiment, layout: EnvLayout) -> dict[str, str]:
         """Each symptom's name, and a text that has the measurement and the fix."""
         by_symptom: dict[str, dict[str, str]] = defaultdict(dict)
-        has_improved = self._scores.has_improved()
+        is_warm_start = any(map(experiment.origin_of, layout.policies))
+        has_improved = is_warm_start or self._scores.has_improved()
         for name, history in self._updates.items():
             actions, settings = layout.policies[name].actions, experiment.settings_of(name)
             for symptom, text in history.symptoms(experiment, settings, actions, has_improved):
                 by_symptom[symptom][name] = text
         found = {symptom: _about_policies(texts) for symptom, texts in by_symptom.items()}
-        is_warm_start = any(map(experiment.origin_of, layout.policies))
         return found | dict(self._scores.symptoms(experiment, is_warm_start))
 
 

@@ -68,7 +68,9 @@ class ScoreHistory:
             self._evaluation = Estimate(evaluation["score"], error), score
 
     def has_improved(self) -> bool:
-        return bool(self._first and self._now().exceeds(self._first))
+        """Over an untrained policy's score. If that is unknown, it is taken to have."""
+        is_higher = self._first and self._now().exceeds(self._first)
+        return bool(is_higher) or not self._is_untrained_at_first
 
     def symptoms(self, experiment: Experiment, is_warm_start: bool) -> Iterator[tuple[str, str]]:
         if not (first := self._first):

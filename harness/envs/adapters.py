@@ -6,11 +6,8 @@ from collections.abc import Collection, Hashable, Mapping
 from numbers import Integral
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from harness.envs.array_api import ArrayEnv
 from harness.errors import EnvError
-from harness.spaces.masks import MASK
 
 Agent = Hashable
 ALL = "__all__"
@@ -70,7 +67,7 @@ class EnvAdapter:
         return DictStep(observations, infos=infos if isinstance(infos, Mapping) else {})
 
     def step(self, actions: dict[Agent, Any]) -> DictStep:
-        result = _checked_step_result(self.env.step(actions))
+        result = checked_step_result(self.env.step(actions))
         if len(result) == 4:
             result = (*result[:3], {}, result[3])
         for name, part in zip(DictStep._fields, result, strict=True):
@@ -154,7 +151,7 @@ class SingleAgentAdapter(EnvAdapter):
         return DictStep({SINGLE_AGENT: observation}, infos={SINGLE_AGENT: info})
 
     def step(self, actions: dict[Agent, Any]) -> DictStep:
-        result = _checked_step_result(self.env.step(actions[SINGLE_AGENT]))
+        result = checked_step_result(self.env.step(actions[SINGLE_AGENT]))
         if len(result) == 4:
             timed_out = bool(result[3] and result[3].get("TimeLimit.truncated"))
             result = (*result[:2], result[2] and not timed_out, timed_out, result[3])
@@ -168,124 +165,7 @@ class SingleAgentAdapter(EnvAdapter):
         )
 
 
-class GymnasiumTeamAdapter(EnvAdapter):
-    """Adapts a Gymnasium Env whose spaces are a Tuple or Dict by agent, as are its rewards."""
-
-    def __init__(self, env: Any, keys: list[Any]) -> None:
-        super().__init__(env)
-        self._is_tuple = not isinstance(env.action_space.spaces, Mapping)
-        self._keys: dict[Agent, Any] = {f"agent_{k}" if self._is_tuple else k: k for k in keys}
-        self._last_actions: dict[Agent, Any] = {}
-
-    def declared_agents(self) -> list[Agent]:
-        return list(self._keys)
-
-    def space(self, kind: str, agent: Agent | None) -> Any:
-        by_agent = getattr(self.env, f"{kind}_space").spaces
-        return by_agent[self._keys[agent]] if agent in self._keys else None
-
-    def reset(self, seed: int | None) -> DictStep:
-        result = self._reset(seed)
-        has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-        # Old `gym` gives no info, and a Tuple of two Dict observations looks like a pair with one.
-        has_info = has_info and not (self._is_tuple and isinstance(result[0], Mapping))
-        observations, info = result if has_info else (result, {})
-        return DictStep(self._by_agent(observations, "observations"), infos=self._infos(info))
-
-    def step(self, actions: dict[Agent, Any]) -> DictStep:
-        joint: Any = actions
-        if self._is_tuple:  # An agent that is done still needs an action in its place.
-            self._last_actions |= actions
-            joint = tuple(self._last_actions[agent] for agent in self._keys)
-        result = _checked_step_result(self.env.step(joint))
-        if len(result) == 4:
-            timed_out = isinstance(result[3], dict) and result[3].get("TimeLimit.truncated")
-            result = (*result[:2], False if timed_out else result[2], bool(timed_out), result[3])
-        observations, rewards, terminated, truncated, info = result
-        return DictStep(
-            self._by_agent(observations, "observations"),
-            self._by_agent(rewards, "rewards"),
-            self._flags(terminated, "terminated"),
-            self._flags(truncated, "truncated"),
-            self._infos(info),
-        )
-
-    def _by_agent(self, values: Any, name: str) -> Mapping[Agent, Any]:
-        if isinstance(values, Mapping):
-            agents = {key: agent for agent, key in self._keys.items()}
-            return {agents.get(key, key): value for key, value in values.items()}
-        if not (_is_sequence(values) and len(values) == len(self._keys)):
-            raise EnvError(
-                f"The environment returned {name} {values!r:.60}, not one for each of its "
-                f"{len(self._keys)} agents."
-            )
-        return dict(zip(self._keys, values, strict=True))
-
-    def _flags(self, flags: Any, name: str) -> Mapping[Agent, Any]:
-        if isinstance(flags, Mapping) or _is_sequence(flags):
-            return self._by_agent(flags, name)
-        return {ALL: True} if flags else {}
-
-    def _infos(self, info: Any) -> Mapping[Agent, Any]:
-        """One info for all agents counts once, and its action mask has a part for each."""
-        if not info:
-            return {}
-        if not isinstance(info, Mapping) or info.keys() <= set(self._keys.values()):
-            return self._by_agent(info, "infos")
-        masks = self._by_agent(info[MASK], MASK) if info.get(MASK) is not None else {}
-        shared = {key: value for key, value in info.items() if key != MASK}
-        return {ALL: shared} | {agent: {MASK: mask} for agent, mask in masks.items()}
-
-
-def _is_sequence(value: Any) -> bool:
-    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
-
-
-def _team_keys(env: Any) -> list[Any]:
-    """The keys of a Gymnasium Env's agents, or none if it has one agent.
-
-    A single agent's spaces may be two Tuples of one length too. Only a reward tells them apart.
-    """
-    keys = []
-    for kind in ("observation", "action"):
-        parts = getattr(getattr(env, f"{kind}_space", None), "spaces", ())
-        keys.append(list(parts if isinstance(parts, Mapping) else range(len(parts))))
-    if not keys[0] or set(keys[0]) != set(keys[1]):
-        return []
-    # The environment may refuse a sampled action. If it is broken, its next step shows that.
-    with contextlib.suppress(Exception):
-        env.reset()
-        reward = env.step(env.action_space.sample())[1]
-        if isinstance(reward, Mapping | list | tuple) or np.size(reward) > 1:
-            return keys[1]
-    return []
-
-
-def adapter_for(env: Any) -> EnvAdapter:
-    ancestors = type(getattr(env, "unwrapped", env)).__mro__
-    kinds = {kind.__name__ for kind in ancestors}
-    if hasattr(env, "step_arrays"):
-        if not isinstance(env, ArrayEnv):
-            raise EnvError("An environment with step_arrays() needs reset_arrays() and seats too.")
-        return EnvAdapter(env)
-    if not (hasattr(env, "reset") and hasattr(env, "step")):
-        raise EnvError(f"env.source gave {env!r:.60}, which has no reset() and step().")
-    if "MultiAgentEnv" in kinds:
-        return EnvAdapter(env)
-    if hasattr(env, "agent_iter"):
-        return PettingZooAECAdapter(env)
-    if callable(getattr(env, "observation_space", None)):
-        return PettingZooParallelAdapter(env)
-    is_from_gym = any(kind.__module__.split(".")[0] in ("gym", "gymnasium") for kind in ancestors)
-    # A user's own class that is called Env may be single-agent or multi-agent.
-    names_agents = any(hasattr(env, name) for name in ("possible_agents", "observation_spaces"))
-    if "Env" not in kinds or (names_agents and not is_from_gym):
-        return EnvAdapter(env)
-    keys = _team_keys(env)
-    return GymnasiumTeamAdapter(env, keys) if keys else SingleAgentAdapter(env)
-
-
-def _checked_step_result(result: Any) -> tuple[Any, ...]:
+def checked_step_result(result: Any) -> tuple[Any, ...]:
     if not isinstance(result, tuple | list) or len(result) not in (4, 5):
         raise EnvError(
             f"step() returned {result!r:.60}, not observations, rewards, terminateds, "

@@ -1,4 +1,4 @@
-"""Builds the environment that `env.source` names."""
+"""Builds the environment that `env.source` names, and chooses its adapter."""
 
 import copy
 import difflib
@@ -11,7 +11,15 @@ import gymnasium
 
 from harness import invocation, usercode
 from harness.config.settings import Env
-from harness.errors import ConfigError
+from harness.envs.adapters import (
+    EnvAdapter,
+    PettingZooAECAdapter,
+    PettingZooParallelAdapter,
+    SingleAgentAdapter,
+)
+from harness.envs.array_api import ArrayEnv
+from harness.envs.gymnasium_team import GymnasiumTeamAdapter, team_keys
+from harness.errors import ConfigError, EnvError
 
 BUILT_IN = {"airnet": "harness.envs.airnet:make"}
 _CONFIG_NAMES = {"config", "env_config", "cfg", "conf", "env_context", "env_ctx"}
@@ -57,6 +65,30 @@ def make(settings: Env, config: EnvConfig) -> Any:
         if _takes_config(build, settings.args):
             return build(config)
         return build(**dict(config.items()))
+
+
+def adapter_for(env: Any) -> EnvAdapter:
+    ancestors = type(getattr(env, "unwrapped", env)).__mro__
+    kinds = {kind.__name__ for kind in ancestors}
+    if hasattr(env, "step_arrays"):
+        if not isinstance(env, ArrayEnv):
+            raise EnvError("An environment with step_arrays() needs reset_arrays() and seats too.")
+        return EnvAdapter(env)
+    if not (hasattr(env, "reset") and hasattr(env, "step")):
+        raise EnvError(f"env.source gave {env!r:.60}, which has no reset() and step().")
+    if "MultiAgentEnv" in kinds:
+        return EnvAdapter(env)
+    if hasattr(env, "agent_iter"):
+        return PettingZooAECAdapter(env)
+    if callable(getattr(env, "observation_space", None)):
+        return PettingZooParallelAdapter(env)
+    is_from_gym = any(kind.__module__.split(".")[0] in ("gym", "gymnasium") for kind in ancestors)
+    # A user's own class that is called Env may be single-agent or multi-agent.
+    names_agents = any(hasattr(env, name) for name in ("possible_agents", "observation_spaces"))
+    if "Env" not in kinds or (names_agents and not is_from_gym):
+        return EnvAdapter(env)
+    keys = team_keys(env)
+    return GymnasiumTeamAdapter(env, keys) if keys else SingleAgentAdapter(env)
 
 
 def _builder(source: str) -> Callable[..., Any]:

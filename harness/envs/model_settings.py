@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from harness.config import Experiment, Model, presets
+from harness.config import Experiment, Model
 from harness.envs.spec import EnvLayout
 from harness.errors import ConfigError
 from harness.spaces.observations import ObservationCodec
@@ -26,10 +26,10 @@ def fit_layers(experiment: Experiment, layout: EnvLayout) -> None:
             return bool(policy.observations.lists) or model.encoder == "auto"
         if key in ("attention_size", "neighbour_action"):
             return bool(policy.observations.lists) or model.encoder != "auto"
-        has_part = (
-            policy.actions.continuous_size if key == "free_log_std" else policy.observations.images
-        )
-        return bool(has_part or model.custom)
+        if key == "free_log_std":  # The presets set it for any action, and `init_from` copies it.
+            is_inherited = experiment.preset != "rllib" or experiment.origin_of(name)
+            return bool(policy.actions.continuous_size or model.custom or is_inherited)
+        return bool(policy.observations.images or model.custom)
 
     blocks = [("model", experiment.model, list(layout.policies))]
     blocks += [(f"policies.{n}.model", block.model, [n]) for n, block in experiment.blocks.items()]
@@ -40,9 +40,8 @@ def fit_layers(experiment: Experiment, layout: EnvLayout) -> None:
                 if experiment.settings_of(name).model.conv_filters:
                     encoding = replace(codec.encoding, boards_are_images=True)
                     layout.change(name, observations=ObservationCodec(codec.space, encoding))
-    preset = presets.values_of(experiment.preset)
     for path, model, names in blocks:
         for key, lack in _UNUSED_BECAUSE.items():
-            defaults = getattr(Model(), key), preset.get(f"model.{key}", getattr(Model(), key))
-            if getattr(model, key) not in defaults and not any(applies(key, n) for n in names):
+            is_changed = getattr(model, key) != getattr(Model(), key)
+            if is_changed and not any(applies(key, name) for name in names):
                 raise ConfigError(f"{path}.{key} would be ignored: {lack}.")

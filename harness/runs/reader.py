@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.config import Experiment, Study, Trial
-from harness.config.document import Document, native_path
+from harness.config.document import Document, leaves, native_path
 from harness.config.loading import expand
 from harness.errors import ConfigError
 from harness.runs import atomic, checkpoint, rebuild
@@ -20,8 +20,6 @@ from harness.runs.summary import Summary
 from harness.runs.trial_directory import CheckpointInfo, best_of
 
 Location = str | os.PathLike[str]
-_BEFORE_THE_SETTING = {"action_mask": False, "scale_bounds": "always", "global_state": "mean"}
-"""Every version that has one of these `env` keys writes it. A run that lacks it trained so."""
 
 
 @dataclass(frozen=True)
@@ -150,9 +148,17 @@ def _document(run: Path) -> Document:
         resources.pop("address", None)
         if resources.get("gpu") == "required" or os.environ.get("HARNESS_GPU"):
             resources.pop("gpu", None)
-    for key, value in _BEFORE_THE_SETTING.items():
-        if isinstance(env, dict) and key not in env:
-            document = document.assign(f"env.{key}", value, document.source)
+    if isinstance(env, dict) and "action_mask" not in env:
+        # Every version that applies masks writes this key, so this run trained without them.
+        document = document.assign("env.action_mask", False, document.source)
+    critics = (value for path, value in leaves(document.data) if "model.critic" in path)
+    if (
+        isinstance(env, dict)
+        and "global_state" not in env
+        and "central" in str(list(critics)).lower()
+    ):
+        # Likewise, this run is from before observations could be side by side.
+        document = document.assign("env.global_state", "mean", document.source)
     return document
 
 

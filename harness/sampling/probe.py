@@ -10,25 +10,24 @@ from glob import has_magic
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from harness import usercode
 from harness.config import Experiment
 from harness.envs import factory
-from harness.envs.adapters import ALL, Agent, DictStep, EnvAdapter, adapter_for
+from harness.envs.adapters import ALL, Agent, DictStep, EnvAdapter
 from harness.envs.array_api import ArrayEnv
+from harness.envs.factory import adapter_for
 from harness.envs.model_settings import fit_layers
 from harness.envs.serialization import space_from_json
 from harness.envs.spec import AgentValidator, EnvLayout, PolicyMapping, PolicySpaces
 from harness.envs.vector.env import MultiAgentVectorEnv, make_envs
-from harness.envs.vector.global_state import global_state_size
-from harness.envs.vector.timestep import FIRST, NEXT
+from harness.envs.vector.timestep import NEXT
 from harness.errors import ConfigError, EnvError
 from harness.hardware.inventory import Machine
 from harness.plan import MAX_ENVS
 from harness.sampling.actor import RandomActor
 from harness.sampling.collector import Collector
-from harness.seeding import seeded_globally
+from harness.sampling.critic_inputs import with_critics
 from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import canonical
 from harness.spaces.encoders import Encoding
@@ -42,14 +41,11 @@ _LARGE_BATCH, _LONG_SMOKE_TEST = 1 << 28, 5000
 """If a batch would hold more numbers than the first, its rows are counted over the second, a
 longer run of steps."""
 _ALLOCATOR_NOISE = 4 << 20
-MAX_TEAM_INPUTS = 4096
-"""The most numbers that a central critic gets as observations side by side."""
-_TEAM_STEPS = 100
 
 
 def probe_env(experiment: Experiment, seed: int = 0) -> EnvLayout:
     if experiment.env.is_external:
-        layout = _with_critics(experiment, _declared_layout(experiment), None, seed)
+        layout = with_critics(experiment, _declared_layout(experiment), None, seed)
         fit_layers(experiment, layout)
         return layout
     config = factory.EnvConfig(experiment.env.args)
@@ -58,7 +54,7 @@ def probe_env(experiment: Experiment, seed: int = 0) -> EnvLayout:
         try:
             layout = _make_layout(experiment, adapter, _discover(experiment, adapter, seed))
             _smoke_test_with_masks(experiment, adapter, layout, seed)
-            layout = _with_critics(experiment, layout, adapter, seed)
+            layout = with_critics(experiment, layout, adapter, seed)
         finally:
             adapter.close()
         if (copies := experiment.resources.envs_per_runner) != "auto" and copies > MAX_ENVS:
@@ -185,56 +181,6 @@ def _add_policy(
         previous_reward=model.lstm_use_prev_reward and has_memory,
         masked=bool(experiment.env.action_mask and actions.discrete_sizes),
     )
-
-
-def _with_critics(
-    experiment: Experiment, layout: EnvLayout, adapter: EnvAdapter | None, seed: int
-) -> EnvLayout:
-    central = [n for n in layout.policies if experiment.settings_of(n).model.critic == "central"]
-    if central and adapter and (state := adapter.state()) is not None:
-        declared = getattr(adapter.env, "state_space", None)
-        if declared is None:
-            declared = spaces.Box(-np.inf, np.inf, np.shape(state))
-        encoding = Encoding(experiment.env.scales_wide_bounds)
-        layout = replace(layout, state=ObservationCodec(canonical(declared, "state"), encoding))
-        assert layout.state
-        layout.state.encode([state], lambda _: "The environment's state()")
-    elif central and adapter and experiment.env.global_state == "auto":
-        team = replace(layout, is_fixed_team=True)
-        is_small = global_state_size(team) <= MAX_TEAM_INPUTS
-        if is_small and not _do_agents_join(experiment, adapter, layout, seed):
-            layout = team
-    for name in central:
-        layout.change(name, critic_inputs=global_state_size(layout))
-    return layout
-
-
-def _do_agents_join(
-    experiment: Experiment, adapter: EnvAdapter, layout: EnvLayout, seed: int
-) -> bool:
-    """Whether random play meets an unknown agent, or one that begins twice in an episode."""
-    team = {agent for policy in layout.all_policies.values() for agent in policy.agents}
-    # Here the scripted policies play at random too, so that their agents are seen.
-    layout = replace(layout, policies=layout.all_policies, fixed={})
-    vector_env, rng = (
-        MultiAgentVectorEnv([adapter], layout, experiment),
-        np.random.default_rng(seed),
-    )
-    actors = {name: RandomActor(policy.actions, rng) for name, policy in layout.policies.items()}
-    collector, waiting = Collector(vector_env, actors, experiment), set(team)
-    with seeded_globally(seed):
-        vector_env.reset(0, seed)
-        for _ in range(_TEAM_STEPS):
-            for name, timesteps in collector.observe().items():
-                for slot in timesteps.slots[timesteps.step_types == FIRST].tolist():
-                    agent = str(vector_env.env_batch.agent_in_slot(name, slot)[0])
-                    if agent not in waiting:
-                        return True
-                    waiting.remove(agent)
-            if collector.step(np.ones(1, bool)):
-                vector_env.reset(0)
-                waiting = set(team)
-    return False
 
 
 def _space(adapter: EnvAdapter, kind: str, agent: Agent | None) -> Any:

@@ -8,8 +8,10 @@ from harness import backends
 from harness.algorithms.minibatches import TrainBatch
 from harness.config import load
 from harness.inference import run_policy
+from harness.runs import checkpoint
 from harness.runs.events import RunListener
 from harness.training.preflight.prepare import prepare
+from harness.training.preflight.warm_start import pointing_at_the_copy
 from tests.backends.support import add_advantages, sample, scrambled, settings, train_until
 from tests.cases import learning
 from tests.support import ROOT, case, write
@@ -171,7 +173,30 @@ def test_a_preset_gives_way_to_the_model_and_inputs_of_a_released_run(framework,
     prepared = prepare(load(write(tmp_path, config)), tmp_path, RunListener())
     spec = prepared.spec_for(prepared.study.trials[0])
     assert spec.experiment.env.scale_bounds == "always"
+    assert not spec.experiment.settings_of("dense").training.normalize_values
+    assert any("not as preset standard does: env.scale_bounds" in note for note in prepared.notes)
     trainer = backends.build_trainer(spec)
     trainer.load_snapshot(prepared.initial)
     stored = prepared.initial.policies["dense"]["weights"]
     np.testing.assert_equal(trainer.learners["dense"].get_weights(), stored)
+
+
+def test_a_file_with_no_preset_starts_from_a_presets_run_and_then_from_its_copy(
+    build, save, tmp_path
+):
+    trainer = build(config := with_preset("learning.py:Roles", preset="mappo"))
+    trainer.step()
+    config = {"env": config["env"], "framework": trainer.spec.experiment.framework}
+    config["init_from"] = str(save(trainer))
+    first = prepare(load(write(tmp_path, config)), tmp_path, RunListener())
+    experiment = first.study.experiment
+    assert experiment.env.agent_id and experiment.training.normalize_values
+    assert first.initial.policies["shared"]["value_normalizer"]["count"] == 4 * 128
+
+    (tmp_path / "initial").mkdir()
+    checkpoint.write(first.initial, tmp_path / "initial")
+    resumed = load(write(tmp_path, pointing_at_the_copy(first.study.resolved())))
+    assert prepare(resumed, tmp_path, RunListener()).study.experiment.env == experiment.env
+
+    with pytest.raises(harness.ConfigError, match=r"training.normalize_values must be true"):
+        harness.check(write(tmp_path, config), overrides=["training.normalize_values=false"])

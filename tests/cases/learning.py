@@ -113,6 +113,7 @@ class Pair(gymnasium.Env):
         info = {"action_mask": [[0, 1], [0, 0, 1]]}
         if self.is_one_agent:
             return (0, 2), float(sum(actions)), self.steps == 2, False, info
+        assert actions == (1, 2), "the mask forbids it"
         rewards = [actions[0] * (self.steps == 1), 10 * actions[1]]
         return (0, 2), rewards, [True, self.steps == 2], False, info
 

@@ -83,6 +83,11 @@ def test_what_a_preset_sets_in_vain_is_no_error_and_the_resolved_file_is_valid(t
     ("settings", "message"),
     [
         ({"preset": "standart"}, "preset"),
+        ({"env": {"source": "airnet", "global_state": "mean"}}, "needs model.critic: central"),
+        (
+            {"env": {"source": "airnet", "normalize": False, "scale_bounds": "auto"}},
+            "needs env.normalize",
+        ),
         ({"algorithm": "APPO", "training": {"target_kl": 0.1}}, "only PPO reads it"),
         ({"training": {"minibatch_size": 5, "num_minibatches": 2}}, "takes its place"),
         ({"training": {"anneal_lr": True}, "stop": {"return": 1}}, "needs stop.iterations"),
@@ -143,3 +148,14 @@ def test_the_shipped_configs_use_presets():
         experiment = config.load(file).experiment
         assert "preset" in experiment.model_fields_set, file
         assert (experiment.preset == "rllib") == (file.parent.name == "reference"), file
+
+
+def test_a_preset_leaves_a_custom_models_masks_and_lists_unnormalised(tmp_path):
+    policies = {"own": {"agents": "*", "model": {"custom": "model.py:Net"}}}
+    assert not load(tmp_path, policies=policies).experiment.env.normalize
+    assert load(tmp_path, "env.normalize=true", policies=policies).experiment.env.normalize
+
+
+def test_a_null_that_overrides_a_preset_is_stored(tmp_path):
+    study = load(tmp_path, "preset=mappo", "env.team_reward=null")
+    assert config.load(write(tmp_path, study.resolved())).experiment.env.team_reward is None

@@ -5,7 +5,9 @@ import pytest
 import harness
 from harness.diagnosis import LearningDoctor
 from tests.backends.support import train_until
-from tests.support import case
+from tests.support import case, write
+from tests.support import harness as run_command
+from tests.training.test_runs import ENV, summary
 
 
 def config(source, args=None, env=None, preset="standard", **training):
@@ -89,3 +91,26 @@ def test_evaluate_says_when_acting_greedily_hides_a_good_policy(build, save):
     )
     assert sampled["return_mean"] > 2.5 and not sampled["warnings"]
     assert greedy["return_mean"] == 0 and "Add --explore" in greedy["warnings"][0]
+
+
+def test_a_policy_that_format_1_had_trained_is_not_taken_for_an_untrained_one(build):
+    trainer, doctor = build(config(BIT, lr=0.02)), LearningDoctor()
+    result = train_until(trainer, 3.9)
+    del result["score_sem"], result["policies"]["shared"]["approx_kl"]
+    doctor.add(result)
+    for _ in range(24):
+        doctor.add(trainer.step() | {"progress": 0.9})
+    assert doctor.diagnose(trainer.spec.experiment, trainer.spec.layout) == {}
+
+
+@pytest.mark.ray
+def test_a_diagnosis_is_in_the_terminal_the_summary_and_the_report_and_outlasts_a_resume(tmp_path):
+    path = write(tmp_path, config(BIT, {"pay": 0}) | {"stop": {"iterations": 6}})
+    run = tmp_path / "run"
+    printed = run_command("train", path, "--out", run, env=ENV).stdout
+    assert "Learning: trial_000: Policy shared: it has had no reward in 2,000 steps" in printed
+    assert "Learning: Policy shared: it has had no reward in 2,400 steps" in printed
+    run_command("resume", run, "--set", "stop.iterations=7", env=ENV)
+    (trial,) = summary(run)["trials"]
+    assert "no reward in 2,800 steps" in trial["diagnosis"]["no_reward"]
+    assert "no reward in 2,800 steps" in (run / "report.html").read_text()

@@ -142,3 +142,10 @@ def test_the_fields_benchmarks_need_no_glue(source, agents, length):
     assert columns["rewards"].shape == (agents * length,)
     assert columns["rewards"].sum() == pytest.approx(stats.episodes[0].total, rel=1e-4)
     assert columns[GLOBAL_STATE].shape[1] == agents * (columns["obs"].shape[1] - agents)
+
+
+def test_under_pbt_a_critic_whose_team_may_change_gets_the_mean():
+    search = {"scheduler": "pbt", "space": {"env.args.agents": {"choice": [2, 4]}}}
+    source = case("learning.py:Bit")
+    assert probe_env(experiment(source, model=CENTRAL)).is_fixed_team
+    assert not probe_env(experiment(source, model=CENTRAL, search=search)).is_fixed_team

@@ -82,3 +82,24 @@ def test_a_new_export_of_a_run_gives_its_actions(stored, expected, tmp_path):
     harness.export(stored / "appo", tmp_path / "export")
     policy = run_policy.Policy(tmp_path / "export")
     assert actions_of(policy) == close_to(expected["appo"]["actions"])
+
+
+def test_format_2_gives_the_same_actions_loads_whole_and_trains_on(framework):
+    home = ROOT / "tests/stored/format-2" / framework
+    expected = close_to(json.loads((home / "actions.json").read_text()))
+    for path in (home / "run", home / "export"):
+        assert actions_of(harness.load_policy(path)) == expected
+    assert actions_of(run_policy.Policy(home / "export")) == expected
+
+    experiment = StoredRun.open(home / "run").study().experiment
+    trainer = backends.build_trainer(TrialSpec(experiment, probe_env(experiment), TrialPlan(), 0))
+    trainer.load_snapshot(
+        snapshot := checkpoint.read(home / "run/tune/trial_000/checkpoint_000003")
+    )
+    np.testing.assert_equal(trainer.snapshot().policies, snapshot.policies)
+    assert trainer.step()["env_steps"] == 4 * 24
+    usercode.forget_all_but(())
+
+
+def test_a_run_of_format_1_keeps_the_mean_for_its_central_critic(stored):
+    assert StoredRun.open(stored / "ppo").study().experiment.env.global_state == "mean"

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.algorithms.advantages import with_advantages
-from harness.envs.adapters import adapter_for
+from harness.envs.factory import adapter_for
 from harness.envs.vector.env import MultiAgentVectorEnv, make_envs
 from harness.sampling import rollout as c
 from harness.sampling.actor import ActorOutput

@@ -66,6 +66,9 @@ def _is_replaced(document: Document, path: str) -> bool:
         training = _get(document, ("training",))
         is_written = isinstance(training, dict) and "minibatch_size" in training
         return is_written or has("training.minibatch_size")
+    if path == "env.normalize":
+        # A custom model may read masks and a list's flags, which standardising would spoil.
+        return any(value and "model.custom." in f"{key}." for key, value in leaves(document.data))
     if path.startswith("stop."):
         return any(has(f"stop.{rule}") for rule in ("env_steps", "time", "return", "score"))
     return _shapes_the_network(path) and has("model.custom")

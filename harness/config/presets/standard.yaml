@@ -1,6 +1,7 @@
 # Independent PPO or APPO, for any environment. docs/learning.md says why each value is as it is.
 env:
   normalize: true
+  scale_bounds: auto
 model:
   fcnet_hiddens: [64, 64]
   fcnet_activation: tanh

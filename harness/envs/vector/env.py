@@ -8,8 +8,9 @@ import numpy as np
 
 from harness.config import Experiment
 from harness.envs import factory
-from harness.envs.adapters import EnvAdapter, adapter_for
+from harness.envs.adapters import EnvAdapter
 from harness.envs.array_api import ArrayEnv
+from harness.envs.factory import adapter_for
 from harness.envs.spec import EnvLayout, PolicySpaces
 from harness.envs.vector.agent_index import AgentIndex
 from harness.envs.vector.array_batch import ArrayEnvBatch

@@ -13,8 +13,9 @@ MAX_ROWS = 8192
 MANY_AGENTS = 6
 """How many of one policy's agents must act in a step for FOR_MANY_AGENTS to apply."""
 FOR_MANY_AGENTS = {
-    # The others' actions are noise in an agent's return, so the critic's estimate counts for more.
-    "lambda_": 0.6,
+    # The others' actions are noise in an agent's return, and a shorter horizon has less of it.
+    "gamma": 0.9,
+    "lambda_": 0.8,
     "entropy_coeff": 0.002,
     # A step of the environment gives many rows, so new rows cost less than another epoch.
     "num_epochs": 2,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from harness.algorithms.return_scaling import REWARD_NORMALIZER, VALUE_NORMALIZER
 from harness.config import Experiment, Model, Study, presets, validation
 from harness.config.types import Section
 from harness.envs.serialization import check_compatible, encoding_of
@@ -37,6 +38,8 @@ class _SourceCheckpoint:
         policies = layout.get("policies", {}).values()
         is_normalized = "normalizer" in self.snapshot.policies[self.policies[0]]
         found: dict[str, Any] = {"normalize": is_normalized}
+        if "scores" not in self.snapshot.metadata:
+            return found  # A run's own `initial/`, whose settings were checked when it was made.
         found["agent_id"] = any(each.get("agent_ids") for each in policies)
         if is_normalized:
             is_scaled = all(encoding_of(each).scales_wide_bounds for each in policies)
@@ -44,6 +47,14 @@ class _SourceCheckpoint:
         if any(each["critic_inputs"] for each in policies):
             found["global_state"] = "auto" if layout.get("fixed_team") else "mean"
         return found
+
+    def training_settings(self, policy: str) -> dict[str, bool]:
+        """The settings of `training` that decide the units of a policy's critic."""
+        parts = self.snapshot.policies[policy]
+        return {
+            "normalize_values": VALUE_NORMALIZER in parts,
+            "normalize_rewards": REWARD_NORMALIZER in parts,
+        }
 
     def policy_for(self, experiment: Experiment, name: str) -> str:
         names = self.policies
@@ -74,17 +85,28 @@ class WarmStart:
             if source is None:
                 continue
             for key, value in source.env_settings().items():
-                if key not in written_in(experiment.env, "env"):
+                is_other = value != getattr(experiment.env, key)
+                if is_other and key not in written_in(experiment.env, "env"):
                     values.setdefault(f"env.{key}", value)
+            is_per_agent = experiment.policies == "per_agent"
+            their_name = (
+                source.policies[0]
+                if is_per_agent
+                else source.policy_for(experiment, name or SHARED)
+            )
+            block, settings = experiment.blocks.get(name), experiment.settings_of(name)
+            written = written_in(experiment.training, "training")
+            written |= block.training.model_fields_set if block else set()
+            for key, value in source.training_settings(their_name).items():
+                if (
+                    settings.trainable
+                    and key not in written
+                    and getattr(settings.training, key) != value
+                ):
+                    values[f"policies.{name}." * bool(name) + f"training.{key}"] = value
             if source.experiment is None:
                 continue
-            if experiment.policies == "per_agent":
-                theirs = source.experiment.settings_of(source.policies[0])
-            else:
-                theirs = source.experiment.settings_of(
-                    source.policy_for(experiment, name or SHARED)
-                )
-            block = experiment.blocks.get(name)
+            theirs = source.experiment.settings_of(their_name)
             written = written_in(block.model, "policies", name, "model") if block else set()
             if not (block and block.init_from):
                 written |= written_in(experiment.model, "model")
@@ -102,6 +124,12 @@ class WarmStart:
                         f"{path} must be {value} to start from {source.location}, which was "
                         "trained so. Leave it out, and it is taken from there."
                     )
+        preset = presets.values_of(experiment.preset)
+        if replaced := [path for path in values if ".".join(path.split(".")[-2:]) in preset]:
+            self.notes.append(
+                f"These are as the run in init_from has them, not as preset {experiment.preset} "
+                f"does: {', '.join(f'{path}: {values[path]}' for path in replaced)}."
+            )
         return study.with_values(values, "init_from") if values else study
 
     def snapshot(self, experiment: Experiment, layout: EnvLayout) -> Snapshot | None:
@@ -112,9 +140,11 @@ class WarmStart:
                 continue
             their_name, snapshot = source.policy_for(experiment, name), source.snapshot
             theirs = snapshot.policies[their_name]
-            inputs = source.env_settings().items()
+            inputs, settings = source.env_settings().items(), experiment.settings_of(name)
+            units = source.training_settings(their_name).items() if settings.trainable else ()
             for setting, needed, has in (
                 ("framework", snapshot.framework, experiment.framework),
+                *((f"training.{k}", value, getattr(settings.training, k)) for k, value in units),
                 *(
                     (f"env.{key}", value, getattr(experiment.env, key))
                     for key, value in inputs
