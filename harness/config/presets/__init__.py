@@ -23,7 +23,7 @@ def origin(name: str) -> str:
 
 
 def is_from_preset(document: Document, key: Key) -> bool:
-    return document.origins.get(key) in map(origin, _FILES)
+    return document.origins.get(key) in {origin(name) for name in _FILES}
 
 
 def applied(document: Document) -> Document:
