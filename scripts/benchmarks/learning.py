@@ -73,10 +73,11 @@ class Benchmark:
             trials = [self.folder / task / f"rllib-{seed}/tune/trial_000" for seed in SEEDS]
         files = (trial / "result.json" for trial in trials)
         lines = (file.read_text().splitlines() if file.exists() else [] for file in files)
-        return [
-            [row for row in map(json.loads, each) if row["seconds"]["total"] <= limit]
-            for each in lines
-        ]
+        seeds = [list(map(json.loads, each)) for each in lines]
+        if contender != "rllib" and not all(rows and rows[-1]["done"] for rows in seeds):
+            run = self.folder / task / contender
+            sys.exit(f"{run} did not finish: see {run}.log. Delete the folder to train it again.")
+        return [[row for row in rows if row["seconds"]["total"] <= limit] for rows in seeds]
 
     def alarms(self, task: str, contender: str) -> list[str]:
         """Everything that the learning doctor said, during the runs or at their end."""
