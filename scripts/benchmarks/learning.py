@@ -1,18 +1,16 @@
 """Trains the tasks in configs/benchmarks, and prints the table of docs/results.md.
 
-Usage: learning.py FOLDER [TASK...], after `scripts/setup` of both frameworks. Each run has one
-core, and as many go at once as there are cores. Runs that FOLDER already has are not repeated. The
-curves go to FOLDER/results.png. Exits 1 if a mean misses its mark.
+Usage: learning.py FOLDER [TASK...], after `scripts/setup` of both frameworks. A run that stops at a
+time goes alone on two cores. The others have one core each, and go side by side. Runs that FOLDER
+already has are not repeated. The curves go to FOLDER/results.png. Exits 1 if a preset's mean misses
+its mark.
 """
 
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from queue import Queue
 from statistics import fmean
@@ -26,8 +24,6 @@ from harness.reporting.curves import COLOURS, band
 
 ROOT = Path(__file__).resolve().parents[2]
 SEEDS = (0, 1, 2)
-START_UP_SECONDS = 45
-"""What a run gets beyond its training time before it is stopped in the middle of an iteration."""
 Rows = list[dict[str, Any]]
 
 
@@ -35,11 +31,19 @@ class Task(NamedTuple):
     mark: float
     is_compared: bool = False
     """Whether it also runs on TensorFlow, and with `preset: rllib` for the same time."""
+    is_timed: bool = False
+    """Whether it stops at a time, so that its return depends on the cores that it has."""
+
+
+class Run(NamedTuple):
+    task: str
+    contender: str
+    seed: int
 
 
 TASKS = {
     "pendulum": Task(-250, is_compared=True),
-    "airnet": Task(1500, is_compared=True),
+    "airnet": Task(1500, is_compared=True, is_timed=True),
     "foraging": Task(0.98, is_compared=True),
     "foraging_2s": Task(0.8),
     "speaker_listener": Task(-16),
@@ -50,17 +54,21 @@ TASKS = {
 class Benchmark:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.cores: Queue[int] = Queue()
-        for core in os.sched_getaffinity(0):
-            self.cores.put(core)
 
-    def train_with_preset(self, task: str, framework: str) -> None:
-        self._train(task, framework, framework, [f"seeds={list(SEEDS)}"])
-
-    def train_with_defaults(self, task: str, seed: int) -> None:
-        seconds = self.seconds(task)
-        overrides = ["preset=rllib", f"seeds=[{seed}]", f"stop={{time: {seconds}}}"]
-        self._train(task, f"rllib-{seed}", "torch", overrides, seconds + START_UP_SECONDS)
+    def train(self, task: str, contender: str, seed: int, cores: list[int]) -> None:
+        if (out := self._run(task, contender, seed)).exists():
+            return
+        out.parent.mkdir(parents=True, exist_ok=True)
+        framework, overrides = contender, [f"seeds=[{seed}]"]
+        if contender == "rllib":
+            framework = "torch"
+            overrides += ["preset=rllib", f"stop={{time: {self.seconds(task)}}}"]
+        command = ["taskset", "-c", ",".join(map(str, cores))]
+        command += [str(ROOT / f".venv-{framework}/bin/python"), "-m", "harness", "train"]
+        command += [str(ROOT / f"configs/benchmarks/{task}.yaml"), "--out", str(out)]
+        command += [f"--set={each}" for each in overrides]
+        with out.with_suffix(".log").open("w") as log:
+            subprocess.run(command, stdout=log, stderr=log, cwd=ROOT, check=False)
 
     def seconds(self, task: str) -> float:
         return fmean(rows[-1]["seconds"]["total"] for rows in self.results(task, "torch"))
@@ -68,63 +76,58 @@ class Benchmark:
     def results(self, task: str, contender: str) -> list[Rows]:
         """Each seed's results. RLlib's defaults get only the iterations that ended in time."""
         limit = self.seconds(task) if contender == "rllib" else np.inf
-        trials = [self.folder / task / contender / f"tune/trial_{seed:03d}" for seed in SEEDS]
-        if contender == "rllib":
-            trials = [self.folder / task / f"rllib-{seed}/tune/trial_000" for seed in SEEDS]
-        files = (trial / "result.json" for trial in trials)
-        lines = (file.read_text().splitlines() if file.exists() else [] for file in files)
-        seeds = [list(map(json.loads, each)) for each in lines]
-        if contender != "rllib" and not all(rows and rows[-1]["done"] for rows in seeds):
-            run = self.folder / task / contender
-            sys.exit(f"{run} did not finish: see {run}.log. Delete the folder to train it again.")
+        seeds = (_read_results(self._run(task, contender, seed)) for seed in SEEDS)
         return [[row for row in rows if row["seconds"]["total"] <= limit] for rows in seeds]
 
     def alarms(self, task: str, contender: str) -> list[str]:
         """Everything that the learning doctor said, during the runs or at their end."""
-        logs = sorted((self.folder / task).glob(f"{contender}*.log"))
+        logs = (self._run(task, contender, seed).with_suffix(".log") for seed in SEEDS)
         lines = (line for log in logs for line in log.read_text().splitlines())
         return [line for line in lines if line.startswith("Learning:")]
 
-    def _train(
-        self,
-        task: str,
-        name: str,
-        framework: str,
-        overrides: list[str],
-        timeout: float | None = None,
-    ) -> None:
-        if (out := self.folder / task / name).exists():
-            return
-        out.parent.mkdir(parents=True, exist_ok=True)
-        core = self.cores.get()
-        command = ["taskset", "-c", str(core), str(ROOT / f".venv-{framework}/bin/python")]
-        command += ["-m", "harness", "train", str(ROOT / f"configs/benchmarks/{task}.yaml")]
-        command += ["--out", str(out), *(f"--set={each}" for each in overrides)]
-        with (
-            out.with_suffix(".log").open("w") as log,
-            subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT) as process,
-        ):
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(timeout)
-            process.terminate()
-        self.cores.put(core)
+    def _run(self, task: str, contender: str, seed: int) -> Path:
+        return self.folder / task / f"{contender}-{seed}"
+
+
+def _read_results(run: Path) -> Rows:
+    file = run / "tune/trial_000/result.json"
+    rows = list(map(json.loads, file.read_text().splitlines())) if file.exists() else []
+    if not (rows and rows[-1]["done"]):
+        sys.exit(f"{run} did not finish: see {run}.log. Delete the folder to train it again.")
+    return rows
 
 
 def contenders(task: str) -> list[str]:
     return ["torch", "tensorflow", "rllib"] if TASKS[task].is_compared else ["torch"]
 
 
+def train_side_by_side(benchmark: Benchmark, runs: list[Run], core_sets: list[list[int]]) -> None:
+    """Each run takes one of the sets of cores when it is free."""
+    free: Queue[list[int]] = Queue()
+    for cores in core_sets:
+        free.put(cores)
+
+    def train(run: Run) -> None:
+        cores = free.get()
+        try:
+            benchmark.train(*run, cores)
+        finally:
+            free.put(cores)
+
+    with ThreadPoolExecutor(len(core_sets)) as pool:
+        list(pool.map(train, runs))
+
+
 def train_all(benchmark: Benchmark, tasks: list[str]) -> None:
-    compared = [task for task in tasks if TASKS[task].is_compared]
-    first: list[Callable[[], None]] = [
-        *(partial(benchmark.train_with_preset, task, "torch") for task in reversed(tasks)),
-        *(partial(benchmark.train_with_preset, task, "tensorflow") for task in reversed(compared)),
-    ]
-    # These need the times of the first.
-    then = [partial(benchmark.train_with_defaults, t, seed) for t in compared for seed in SEEDS]
-    for jobs in (first, then):
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            list(pool.map(lambda job: job(), jobs))
+    cores = sorted(os.sched_getaffinity(0))
+    runs = [Run(t, each, seed) for t in reversed(tasks) for each in contenders(t) for seed in SEEDS]
+    # RLlib's defaults come last, as they need the times of the others.
+    for is_rllib in (False, True):
+        group = [run for run in runs if (run.contender == "rllib") == is_rllib]
+        alone = [run for run in group if TASKS[run.task].is_timed]
+        others = [run for run in group if run not in alone]
+        train_side_by_side(benchmark, others, [[core] for core in cores])
+        train_side_by_side(benchmark, alone, [cores[:2]])
 
 
 def print_table(benchmark: Benchmark, tasks: list[str]) -> bool:
