@@ -5,4 +5,4 @@ seeds: [0, 1, 2]
 search:
   space:
     training.lr: {grid: [2e-5, 2e-4, 2e-3]}
-stop: {env_steps: 200_000}
+stop: {env_steps: 50_000}
