@@ -2,4 +2,4 @@
 extends: quickstart.yaml
 name: airnet-attention
 model: {encoder: attention}
-stop: {iterations: 100}
+stop: {iterations: 300}
