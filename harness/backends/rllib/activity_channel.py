@@ -33,12 +33,18 @@ def post_to(channel: str | None, process: int) -> None:
 
 
 def read(channel: str) -> str:
-    """The learner's line, then those of some runners that are at work."""
     lines = {}
     for key in internal_kv._internal_kv_list(f"{channel}/doing/"):
         if line := internal_kv._internal_kv_get(key):
             lines[int(key.rpartition(b"/")[2])] = line.decode()
-    shown = sorted(lines.items())[: 1 + _MAX_RUNNERS_SHOWN]
+    return summarise(lines)
+
+
+def summarise(lines: dict[int, str]) -> str:
+    """What follows "the trial is": the learner's line, then those of some runners at work."""
+    if not lines:
+        return ""
+    shown = sorted(({0: "running"} | lines).items())[: 1 + _MAX_RUNNERS_SHOWN]
     return "; ".join(f"runner {n} is {line}" if n else line for n, line in shown)
 
 
