@@ -18,7 +18,7 @@ Outcome = tuple[str, Figures]
 SHORT = ["stop.iterations=3", "training.train_batch_size=400"]
 LARGE = ["env.args.aircraft=40", "training.minibatch_size=16384", "model.attention_size=64"]
 PASS_MARK = 1250
-"""For the quick-start, which reaches about 1,380 on the CPU. A random policy scores 770."""
+"""For the quick-start, which reaches about 1,350 on the CPU. A random policy scores 1,040."""
 TOLERANCE = 0.02
 """For the distance between two updates, as a share of the CPU's update."""
 _SECONDS_TO_STOP = 20
