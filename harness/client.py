@@ -22,6 +22,13 @@ class ServerError(Exception):
         self.status, self.field = status, field
 
 
+class _ByAgent(dict[Any, Any]):
+    """Has the ids as they were sent. An id is also found by its text, in which it travels."""
+
+    def __missing__(self, text: Any) -> Any:
+        return {str(agent): value for agent, value in self.items()}[text]
+
+
 class PolicyClient:
     """One connection, for one thread. Observations, rewards and actions are dicts by agent id.
 
@@ -61,7 +68,9 @@ class PolicyClient:
         if info:
             self.log_returns(episode_id, {}, {_ONLY_AGENT: info} if is_single else info)
         actions = self._report(episode_id, "actions", observation)["actions"]
-        return actions[_ONLY_AGENT] if is_single else actions
+        if is_single:
+            return actions[_ONLY_AGENT]
+        return _ByAgent({each: actions[str(each)] for each in observation if str(each) in actions})
 
     def log_returns(
         self,

@@ -77,5 +77,7 @@ def is_user_code(filename: str) -> bool:
         return False
     if path.is_relative_to(Path(traceback.__file__).parent) and "site-packages" not in path.parts:
         return False
-    pairs = zip(path.parts, path.parts[1:], strict=False)
+    pairs = list(zip(path.parts, path.parts[1:], strict=False))
+    if ("rllib", "examples") in pairs:  # Users name these as their own models and environments.
+        return True
     return not any(a.endswith("-packages") and b in _HIDDEN_PACKAGES for a, b in pairs)

@@ -270,9 +270,10 @@ def _sampler(experiment: Experiment, hook: str | None) -> tuple[Sampler, str]:
 
 def _columnar_only(experiment: Experiment) -> list[str]:
     models = [experiment.settings_of(name).model for name in list(experiment.blocks) or [""]]
+    mask = "true" if experiment.env.action_mask is True else experiment.env.action_mask
     used = {
         "env.source: external": experiment.env.is_external,
-        "env.action_mask: true": experiment.env.action_mask is True,
+        f"env.action_mask: {mask}": experiment.env.requires_mask,
         "model.critic: central": any(model.critic == "central" for model in models),
     }
     return [setting for setting, is_used in used.items() if is_used]
@@ -300,6 +301,12 @@ def _runners(experiment: Experiment, cores: int, processes: int) -> tuple[int, s
     reason = min(limits, key=limits.__getitem__)
     if limits[reason] <= 1 < cores and experiment.rllib.env_runners.sample_timeout_s:
         return 1, "sample_timeout_s can only stop a runner in a process of its own"
+    if (
+        limits[reason] <= 1 < cores
+        and experiment.env.one_per_process
+        and experiment.evaluation.every
+    ):
+        return 1, "env.one_per_process leaves the learner's process to evaluation"
     if limits[reason] == 1 and experiment.algorithm == "PPO":
         return 0, "the learner's process samples, as PPO would only wait for a single runner"
     return limits[reason], reason
@@ -309,6 +316,8 @@ def _envs(experiment: Experiment, sampler: Sampler, runners: int) -> tuple[int, 
     asked, batch = experiment.resources.envs_per_runner, experiment.batch_size
     if experiment.env.is_external:
         return 1, "the clients have the environments"
+    if experiment.env.one_per_process:
+        return 1, "env.one_per_process is set"
     steps = batch // max(1, runners)
     fitting = range(1, steps + 1)
     rule = f"a runner has only {steps} steps an iteration"

@@ -105,18 +105,26 @@ def import_module(name: str, setting: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
-        package = sys.modules.get(str(error.name).rpartition(".")[0])
-        siblings = pkgutil.iter_modules(
-            getattr(package, "__path__", []), f"{name.rpartition('.')[0]}."
-        )
-        close = difflib.get_close_matches(name, [each.name for each in siblings], n=1)
+        close = _similar_module(name, str(error.name))
         install = invocation.choose("Add its package to user/requirements.txt", "Install it")
         fix = (
-            f"Did you mean {close[0]}?"
+            f"Did you mean {close}?"
             if close
             else f"{install}, or give a file: --set {setting}=FILE.py:NAME"
         )
         raise ConfigError(f"{setting}: there is no module {error.name}. {fix}") from None
+
+
+def _similar_module(name: str, missing: str) -> str | None:
+    """A module that exists: the wanted one in another place, or one spelled like `missing`."""
+    parent, _, last = missing.rpartition(".")
+    folders = getattr(sys.modules.get(parent), "__path__", [])
+    siblings = [each.name for each in pkgutil.iter_modules(folders)]
+    close = difflib.get_close_matches(last, siblings, n=1)
+    for folder in map(Path, folders if missing != name else ()):
+        for moved in sorted(folder.joinpath(*close).rglob(f"{name.rpartition('.')[2]}.py")):
+            return ".".join((parent, *moved.relative_to(folder).with_suffix("").parts))
+    return f"{parent}.{close[0]}" if close else None
 
 
 def as_file(reference: str) -> str:

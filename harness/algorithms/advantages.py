@@ -62,9 +62,9 @@ def with_advantages(
     if SET_BY_CALLBACK in columns:
         if scaling.is_on and columns[SET_BY_CALLBACK].any():
             raise TrialError(
-                "A callback changes advantages or value targets, which RLlib works out as if "
-                "nothing were normalised. Set training.normalize_values and normalize_rewards to "
-                "false."
+                "A callback or connector changes advantages or value targets, which RLlib works "
+                "out as if nothing were normalised. Set training.normalize_values and "
+                "normalize_rewards to false."
             )
         advantages = np.where(columns[SET_BY_CALLBACK], columns[ADVANTAGES], advantages)
         targets = np.where(columns[SET_BY_CALLBACK], columns[VALUE_TARGETS], targets)

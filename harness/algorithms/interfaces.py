@@ -127,6 +127,9 @@ class Backend(Protocol):
     def acting(self) -> AbstractContextManager[None]:
         """A context for the forward passes of sampling."""
 
+    def on_cpu(self) -> AbstractContextManager[Any]:
+        """A context in which models are built and run on the CPU, whatever the machine has."""
+
     def build_inference_model(self, spec: TrialSpec, policy: str) -> InferenceModel:
         """On the CPU."""
 

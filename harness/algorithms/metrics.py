@@ -30,7 +30,7 @@ class TrainingMetrics:
         """As in RLlib, the recent episodes are the newest `window`, or all of these if more."""
         self.env_steps += stats.env_steps
         self.agent_steps += stats.agent_steps
-        self.episodes += len(stats.episodes)
+        self.episodes += len(stats.episodes) + stats.outdated_episodes
         self.uncredited_rewards += int(stats.uncredited_rewards)
         self.recent = (self.recent + stats.episodes)[-max(window, len(stats.episodes)) :]
 

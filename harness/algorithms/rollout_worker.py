@@ -1,5 +1,6 @@
 """Holds copies of the environment and of the policies, and samples or evaluates on request."""
 
+import copy
 import logging
 import math
 import random
@@ -13,12 +14,14 @@ import numpy as np
 from harness import activity, usercode
 from harness.algorithms.interfaces import Backend, InferenceModel, TrialSpec
 from harness.envs.adapters import EnvAdapter
-from harness.envs.vector.env import MultiAgentVectorEnv, make_envs, normalizers_for
+from harness.envs.schedule import EnvSchedule, evaluation_variant
+from harness.envs.spec import EnvLayout
+from harness.envs.vector.env import MultiAgentVectorEnv, normalizers_for
 from harness.envs.vector.episode_stats import EpisodeStats
 from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
 from harness.errors import TrialError, explain, is_sigterm
 from harness.runs.checkpoint import Arrays
-from harness.sampling.actor import Actor
+from harness.sampling.actor import Actor, ZeroCriticInput
 from harness.sampling.collector import Collector, greedy_in_evaluation
 from harness.sampling.rollout import Rollout, concatenate_by_policy
 from harness.sampling.sampler import ColumnarSampler, Sampler
@@ -43,6 +46,8 @@ class PolicyWeights:
 
     weights: dict[str, Arrays]
     observation_stats: dict[str, RunningMeanStd]
+    stage: int = 0
+    """The stage of the curriculum in which new episodes begin."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,7 @@ class RolloutResult:
     callback_metrics: list[Any] = field(default_factory=list)
     parts: int = 1
     """How many workers' results are merged in it."""
+    stage: int = 0
 
     @staticmethod
     def merge(parts: Sequence["RolloutResult"]) -> "RolloutResult":
@@ -87,14 +93,21 @@ class RolloutWorker:
         models: Mapping[str, InferenceModel],
         index: int = 0,
         make_rllib_sampler: SamplerFactory | None = None,
+        on_new_envs: Callable[[Sequence[EnvAdapter]], None] = lambda _: None,
     ) -> None:
         """`index` is 0 in the trainer's process, and from 1 up in remote runners."""
         self.spec, self.models, self._backend, self._index = spec, models, backend, index
-        self._make_rllib_sampler = make_rllib_sampler
+        self._make_rllib_sampler, self._on_new_envs = make_rllib_sampler, on_new_envs
+        self._schedule = EnvSchedule(spec.experiment, None, index, spec.plan.env_runners)
+        self._schedule.on_rebuilt = lambda adapter: on_new_envs([adapter])
+        self._failures = self._reopenings = 0
+        """Both change the seeds of new environments."""
+        self._is_closed = False
         self._episode_stats = EpisodeStats()
         self._normalizers = normalizers_for(spec.experiment, spec.layout, learning=True)
         # These are made on first use: a local worker beside remote ones only ever evaluates.
         self._envs: list[MultiAgentVectorEnv] = []
+        self._seeds: list[int] = []
         self._sampler: Sampler | None = None
         self._actors: dict[str, Actor] = {}
         # Evaluation has its own generator, so that it does not change what training samples.
@@ -115,7 +128,11 @@ class RolloutWorker:
             self._backend.acting(),
         ):
             self._set_weights(weights, self._normalizers)
-            sampler = self._sampler = self._sampler or self._open_sampler(failures)
+            self._failures = failures
+            if weights.stage != self._schedule.stage:
+                self._schedule.begin_stage(weights.stage)
+                self._episode_stats.mark_outdated()  # RLlib's sampler may be a step ahead.
+            sampler = self._sampler = self._sampler or self._open_sampler()
             fragments, cuts_episodes = list(self._fragments(sampler, steps)), False
             if is_last:
                 last_fragment, cuts_episodes = sampler.finish_episodes(MAX_EXTRA_BATCHES * steps)
@@ -128,7 +145,21 @@ class RolloutWorker:
             self._drop_unapplied_masks(rollouts, stats),
             cuts_episodes,
             sampler.drain_callback_metrics(),
+            stage=weights.stage,
         )
+
+    def live_envs(self) -> list[EnvAdapter]:
+        """Training's copies of the environment. A worker beside remote runners has none."""
+        is_sampling = self._index or not self.spec.plan.env_runners
+        if is_sampling and not (self._envs or self._is_closed):
+            self._open_envs()
+        return [adapter for env in self._envs for adapter in env.adapters]
+
+    def remake_envs(self, args: dict[str, Any]) -> None:
+        """Give up the running episodes, and build the environments with those `env.args`."""
+        self._schedule.base_args = copy.deepcopy(args)
+        self._close_envs()
+        self.live_envs()
 
     def evaluate(self, episodes: int, weights: PolicyWeights) -> EpisodeStats | None:
         """Play whole episodes, from the same seeds each time.
@@ -138,7 +169,11 @@ class RolloutWorker:
         spec, stats, rng = self.spec, EpisodeStats(), self._evaluation_rng
         normalizers = normalizers_for(spec.experiment, spec.layout, learning=False)
         self._set_weights(weights, normalizers)
-        actors = self._evaluation_actors = self._evaluation_actors or self._make_actors(rng)
+        # With other arguments, the global state may not fit the critic.
+        actors = self._evaluation_actors = self._evaluation_actors or {
+            name: ZeroCriticInput(actor, spec.layout.policies[name].critic_inputs)
+            for name, actor in self._make_actors(rng).items()
+        }
         rng.bit_generator.state = spec.rng(Stream.EVALUATION, Stream.ACTIONS).bit_generator.state
         size = min(episodes, spec.plan.envs_per_runner)
         *seeds, global_seed = draw_seeds(spec.rng(Stream.EVALUATION), size + 1)
@@ -155,8 +190,9 @@ class RolloutWorker:
             activity.doing(progress, is_optional=True),
             self._backend.acting(),
         ):
-            envs = make_envs(spec.experiment, range(size), runners=spec.plan.env_runners)
-            with closing(self._vector_env(envs, stats, normalizers)) as env:
+            envs = list(map(self._evaluation_schedule(weights.stage).make, range(size), seeds))
+            layout = spec.layout.without_critics()
+            with closing(self._vector_env(envs, layout, stats, normalizers)) as env:
                 for index, seed in enumerate(seeds):
                     env.reset(index, seed)
                 greedy = greedy_in_evaluation(spec.experiment, actors)
@@ -167,16 +203,33 @@ class RolloutWorker:
             return stats
         return None
 
-    def seed_global_generators(self, failures: int = 0) -> None:
+    def seed_global_generators(self) -> None:
         """RLlib's seed plus worker index would be shared with other seeds, and with a resume."""
-        rng = self.spec.fresh_rng(Stream.GLOBAL_GENERATORS, self._index, failures=failures)
-        seed_everything(draw_seeds(rng, 1)[0], self._backend)
+        seed_everything(draw_seeds(self._fresh_rng(Stream.GLOBAL_GENERATORS), 1)[0], self._backend)
 
     def close(self) -> None:
-        if self._sampler:
-            self._sampler.close()
-        for env in self._envs:
+        self._is_closed = True
+        self._close_envs()
+
+    def _close_envs(self) -> None:
+        sampler, envs, self._sampler, self._envs = self._sampler, self._envs, None, []
+        self._reopenings += bool(envs)
+        if sampler:
+            sampler.close()
+        for env in envs:
             env.close()
+
+    def _fresh_rng(self, stream: Stream) -> np.random.Generator:
+        again = [self._reopenings] if self._reopenings else []
+        return self.spec.fresh_rng(stream, self._index, *again, failures=self._failures)
+
+    def _evaluation_schedule(self, stage: int) -> EnvSchedule:
+        """Users make ports from a copy's two indices, so no live copy may have the same."""
+        experiment, runners = self.spec.experiment, self.spec.plan.env_runners
+        if experiment.env.one_per_process:
+            self._close_envs()
+        index = runners + 1 if self._envs else 0
+        return EnvSchedule(experiment, evaluation_variant(experiment, stage), index, runners)
 
     def _set_weights(self, weights: PolicyWeights, normalizers: dict[str, Normalizer]) -> None:
         for name, arrays in weights.weights.items():
@@ -184,24 +237,37 @@ class RolloutWorker:
         for name, stats in weights.observation_stats.items():
             normalizers[name].shared = stats
 
-    def _open_sampler(self, failures: int) -> Sampler:
-        spec, stats, normalizers = self.spec, self._episode_stats, self._normalizers
-        self.seed_global_generators(failures)
+    def _open_envs(self) -> None:
+        """They are reset only when sampling starts, so that a callback can set them up first."""
+        spec, count = self.spec, self.spec.plan.envs_per_runner
         if spec.experiment.env.is_external:
+            return
+        self.seed_global_generators()
+        self._seeds = draw_seeds(self._fresh_rng(Stream.ENV_SEEDS), count)
+        usercode.unblock_signals()
+        envs = list(map(self._schedule.make, range(count), self._seeds))
+        groups = [[env] for env in envs] if spec.plan.sampler == "rllib" else [envs]
+        self._envs = [
+            self._vector_env(group, spec.layout, self._episode_stats, self._normalizers)
+            for group in groups
+        ]
+        self._on_new_envs(envs)
+
+    def _open_sampler(self) -> Sampler:
+        spec, stats, normalizers = self.spec, self._episode_stats, self._normalizers
+        if spec.experiment.env.is_external:
+            self.seed_global_generators()
             actors = self._training_actors()
             return ExternalSampler(spec.layout, spec.experiment, actors, stats, normalizers)
 
-        count = spec.plan.envs_per_runner
-        seeds = draw_seeds(spec.fresh_rng(Stream.ENV_SEEDS, self._index, failures=failures), count)
-        usercode.unblock_signals()
-        envs = make_envs(spec.experiment, range(count), self._index, spec.plan.env_runners)
+        if not self._envs:
+            self._open_envs()
         if spec.plan.sampler == "rllib":
             assert self._make_rllib_sampler, "RLlib's sampler exists only in RLlib's runners"
-            self._envs = [self._vector_env([env], stats, normalizers) for env in envs]
-            return self._make_rllib_sampler(self._envs, seeds)
+            return self._make_rllib_sampler(self._envs, self._seeds)
 
-        self._envs = [env := self._vector_env(envs, stats, normalizers)]
-        for index, seed in enumerate(seeds):
+        (env,) = self._envs
+        for index, seed in enumerate(self._seeds):
             env.reset(index, seed)
         return ColumnarSampler(
             Collector(env, self._training_actors(), spec.experiment, record=True)
@@ -222,16 +288,24 @@ class RolloutWorker:
             n for n, actor in self._actors.items() if getattr(actor, "ignores_masks", False)
         }
         for name in ignoring & rollouts.keys():
-            del rollouts[name].columns[MASK], rollouts[name].final_inputs[MASK]
-        policies = self.spec.layout.all_policies
-        return ignoring | {name for name in stats.masks_seen if policies[name].masked is None}
+            for columns in (rollouts[name].columns, rollouts[name].final_inputs):
+                columns.pop(MASK, None)
+        policies = self.spec.layout.policies
+        if self.spec.plan.sampler == "rllib":
+            ignoring |= {
+                n for n in stats.masks_seen & policies.keys() if policies[n].masked is None
+            }
+        return ignoring | stats.misshapen_masks
 
     def _vector_env(
-        self, envs: list[EnvAdapter], stats: EpisodeStats, normalizers: dict[str, Normalizer]
+        self,
+        envs: list[EnvAdapter],
+        layout: EnvLayout,
+        stats: EpisodeStats,
+        normalizers: dict[str, Normalizer],
     ) -> MultiAgentVectorEnv:
-        layout, experiment = self.spec.layout, self.spec.experiment
         return MultiAgentVectorEnv(
-            envs, layout, experiment, episode_stats=stats, normalizers=normalizers
+            envs, layout, self.spec.experiment, episode_stats=stats, normalizers=normalizers
         )
 
     def _training_actors(self) -> dict[str, Actor]:
@@ -244,8 +318,7 @@ class RolloutWorker:
 
     def _discard_envs(self) -> None:
         with suppress(Exception):
-            self.close()
-        self._envs, self._sampler = [], None
+            self._close_envs()
         self._episode_stats.drain()
 
     def _progress(self, steps: int) -> str:

@@ -38,7 +38,11 @@ class Runners:
     def sample(self, weights: PolicyWeights) -> RolloutResult:
         """One train batch."""
         self._batches += 1
-        return RolloutResult.merge(self._sample_parts(weights))
+        parts = self._sample_parts(weights)
+        for part in parts:
+            if part.stage != weights.stage:  # APPO asked for it an iteration ago.
+                part.episode_stats.mark_outdated()
+        return RolloutResult.merge(parts)
 
     def evaluate(self, episodes: int, weights: PolicyWeights) -> EpisodeStats | None:
         return self._with_retries(partial(self.local_worker.evaluate, episodes, weights))
@@ -64,8 +68,11 @@ class Runners:
 
     def _is_last_batch(self, ahead: int = 0) -> bool:
         """Whether the environments are closed after this batch, or after the one so many ahead."""
-        period = self.spec.plan.finish_episodes_every
-        return bool(period and (self.spec.first_iteration + self._batches + ahead) % period == 0)
+        spec, iteration = self.spec, self.spec.first_iteration + self._batches + ahead
+        periods = [spec.plan.finish_episodes_every]
+        if spec.experiment.env.one_per_process and not spec.plan.env_runners:
+            periods.append(spec.experiment.evaluation.every)
+        return any(period and iteration % period == 0 for period in periods)
 
     def _with_retries(self, work: Callable[[], T]) -> T:
         while True:

@@ -7,6 +7,7 @@ import numpy as np
 
 from harness import activity, clock
 from harness.algorithms.advantages import with_advantages
+from harness.algorithms.curriculum import CurriculumProgress
 from harness.algorithms.interfaces import Coefficients, Learner, TrialSpec, explain_weight_mismatch
 from harness.algorithms.metrics import TrainingMetrics, batch_measures, episode_means
 from harness.algorithms.minibatches import TrainBatch
@@ -15,11 +16,15 @@ from harness.algorithms.rollout_worker import PolicyWeights, RolloutResult
 from harness.algorithms.runners import Runners
 from harness.envs.serialization import layout_to_json
 from harness.envs.vector.env import normalizers_for
+from harness.envs.vector.episode_stats import Episode
 from harness.envs.vector.normalizer import RunningMeanStd
 from harness.errors import TrialError
 from harness.runs.checkpoint import Snapshot
 from harness.sampling.rollout import Rollout
 from harness.seeding import Stream
+
+MAX_EMPTY_ITERATIONS = 5
+"""How many iterations in a row may give no trainable policy a row."""
 
 
 class Trainer:
@@ -35,6 +40,8 @@ class Trainer:
         normalizers = normalizers_for(spec.experiment, spec.layout, learning=False)
         self._observation_stats = {name: each.shared for name, each in normalizers.items()}
         self._metrics, self._seconds = TrainingMetrics(), 0.0
+        self.curriculum = CurriculumProgress(spec.experiment.curriculum)
+        self._empty_iterations, self._drops_info_keys = 0, False
         self._unapplied_masks: set[str] = set()
         self._device = _verified_device(spec, learners)
         self._layout_json = layout_to_json(spec.layout)
@@ -42,6 +49,8 @@ class Trainer:
     def step(self) -> dict[str, Any]:
         """One iteration: sample, compute advantages, update, and report."""
         experiment, started = self.spec.experiment, clock.now()
+        if self.curriculum.advance():
+            self._metrics.recent = []
 
         sample = self.runners.sample(self.policy_weights())
         for name, new_stats in sample.observation_stats.items():
@@ -57,6 +66,7 @@ class Trainer:
                 )
                 updates[name] = self._update(name, rollout)
         updated = clock.now()
+        self._count_if_empty(bool(updates))
 
         self.iteration += 1
         result = self._report(sample, updates)
@@ -67,12 +77,18 @@ class Trainer:
         }
         if experiment.evaluation.every and self.iteration % experiment.evaluation.every == 0:
             result |= self._evaluate()
+        self.curriculum.judge(result)
         self._seconds += clock.now() - started
         return result | self.runners.drain_status()
 
+    @property
+    def recent_episodes(self) -> list[Episode]:
+        """Those that the reported returns are the mean of."""
+        return self._metrics.recent
+
     def policy_weights(self) -> PolicyWeights:
         weights = {name: learner.get_weights() for name, learner in self.learners.items()}
-        return PolicyWeights(weights, dict(self._observation_stats))
+        return PolicyWeights(weights, dict(self._observation_stats), self.curriculum.stage)
 
     def snapshot(self) -> Snapshot:
         states = {
@@ -87,6 +103,8 @@ class Trainer:
             "kl_coeffs": dict(self._kl_coeffs),
             "layout": self._layout_json,
         }
+        if self.spec.experiment.curriculum:
+            metadata["curriculum"] = self.curriculum.to_json()
         return Snapshot(self.spec.experiment.framework, self.iteration, metadata, states)
 
     def load_snapshot(self, snapshot: Snapshot) -> None:
@@ -101,10 +119,23 @@ class Trainer:
         if "scores" in snapshot.metadata:
             self._metrics = TrainingMetrics.from_json(snapshot.metadata["scores"])
             self._kl_coeffs |= snapshot.metadata["kl_coeffs"]
+        if "curriculum" in snapshot.metadata:
+            self.curriculum.load(snapshot.metadata["curriculum"])
         self.iteration, self._seconds = snapshot.iteration, snapshot.metadata.get("seconds", 0.0)
 
     def close(self) -> None:
         self.runners.close()
+
+    def _count_if_empty(self, has_rows: bool) -> None:
+        self._empty_iterations = 0 if has_rows else self._empty_iterations + 1
+        if self._empty_iterations >= MAX_EMPTY_ITERATIONS:
+            steps = self._empty_iterations * self.spec.experiment.batch_size
+            raise TrialError(
+                f"No trainable policy has had a row to learn from in {self._empty_iterations} "
+                f"iterations, or {steps:,} steps. If every agent is done, the environment must end "
+                "the episode: set `__all__`. If agents act this seldom, raise "
+                "training.train_batch_size."
+            )
 
     def _update(self, name: str, rollout: Rollout) -> dict[str, float]:
         """Take one policy's gradient steps, then move its target network and KL coefficient."""
@@ -158,6 +189,7 @@ class Trainer:
     ) -> dict[str, Any]:
         window = self.spec.experiment.rllib.reporting.metrics_num_episodes_for_smoothing
         self._metrics.add(sample.episode_stats, window)
+        self.curriculum.episodes += len(sample.episode_stats.episodes)
         result: dict[str, Any] = self._metrics.counters()
         result |= episode_means(self._metrics.recent, self.spec)
         for name in self.learners:
@@ -170,7 +202,12 @@ class Trainer:
             result["unapplied_dropout"] = ", ".join(with_dropout)
         if sample.episode_stats.agents_outside_team:
             result["agents_outside_team"] = sample.episode_stats.agents_outside_team
-        if sample.cuts_episodes:
+        self._drops_info_keys |= sample.episode_stats.drops_info_keys
+        if self._drops_info_keys:
+            result["dropped_info_keys"] = True
+        if self._empty_iterations:
+            result["empty_iterations"] = self._empty_iterations
+        if sample.cuts_episodes and self.spec.plan.finish_episodes_every:
             result["cut_episodes"] = True
         return result | {"info": sample.episode_stats.info_means(), "learner_device": self._device}
 

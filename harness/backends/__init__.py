@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from harness import environ, invocation, usercode
-from harness.algorithms.interfaces import Algorithm, Backend, InferenceModel, TrialSpec
+from harness.algorithms.interfaces import Algorithm, Backend, InferenceModel, Learner, TrialSpec
 from harness.algorithms.rollout_worker import RolloutWorker, seed_everything
 from harness.algorithms.runners import Runners
 from harness.algorithms.trainer import Trainer
@@ -75,6 +75,15 @@ def build_trainer(spec: TrialSpec) -> Trainer:
 
 def build_inference_model(spec: TrialSpec, policy: str) -> InferenceModel:
     return _backend(spec).build_inference_model(spec, policy)
+
+
+def build_on_cpu(spec: TrialSpec, policy: str) -> tuple[Learner, InferenceModel]:
+    """A policy to try out, for a spec whose plan has no GPU."""
+    return _backend(spec).build_policy(spec, policy)
+
+
+def on_cpu(spec: TrialSpec) -> AbstractContextManager[Any]:
+    return _backend(spec).on_cpu()
 
 
 def _backend(spec: TrialSpec) -> Backend:

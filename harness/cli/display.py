@@ -128,6 +128,8 @@ def _line(trial: TrialSummary, left: float | None, result: dict[str, Any] | None
         f"{trial.env_steps:,} steps",
         f"return {tables.score(trial.return_mean)}",
     ]
+    if trial.curriculum_stages > 1:
+        parts.insert(0, f"stage {trial.curriculum_stage}")
     if trial.score is not None and tables.score(trial.score) != tables.score(trial.return_mean):
         parts.append(f"score {tables.score(trial.score)}")
     if trial.evaluation_return_mean is not None:

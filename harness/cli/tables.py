@@ -68,6 +68,11 @@ def show_plan(console: Console, description: dict[str, Any]) -> None:
     if description["preset"] != "rllib":
         chosen = "batches of {train_batch_size:,} steps, {num_epochs} epochs, gamma {gamma}"
         rows.append(("preset", description["preset"], chosen.format(**description["training"])))
+    if curriculum := description["curriculum"]:
+        for number, stage in enumerate(curriculum["stages"]):
+            mark = f"until {curriculum['metric']} reaches {stage['until']}"
+            args = ", ".join(f"{key} {value}" for key, value in stage["args"].items())
+            rows.append((f"stage {number}", args, "to the end" if stage["until"] is None else mark))
     rows.append(("stop at", rules, "the first that is met" if len(description["stop"]) > 1 else ""))
     _table(console, ("Plan", "", "Why"), rows)
     show_warnings(console, description["warnings"] + description["notes"])
@@ -82,6 +87,7 @@ def show_summary(console: Console, summary: Summary, run: Path) -> None:
     header = ("Trial", "Status", "Iterations", "Env steps", "Agent steps/s", "Return")
     # Against an opponent, the return of all agents may be zero whoever wins.
     is_scored = any(score(t.score) not in ("-", score(t.return_mean)) for t in summary.trials)
+    is_staged = any(trial.curriculum_stages > 1 for trial in summary.trials)
     rows = [
         (
             label(trial),
@@ -91,11 +97,12 @@ def show_summary(console: Console, summary: Summary, run: Path) -> None:
             rate(trial),
             score(trial.return_mean),
             *[score(trial.score)] * is_scored,
+            *[str(trial.curriculum_stage)] * is_staged,
             trial.learner_device or "-",
         )
         for trial in summary.trials
     ]
-    _table(console, (*header, *["Score"] * is_scored, "Learner"), rows)
+    _table(console, (*header, *["Score"] * is_scored, *["Stage"] * is_staged, "Learner"), rows)
     show_warnings(console, (text for trial in summary.trials for text in trial.warnings))
     _show_diagnoses(console, summary.trials)
     if with_verdict := [trial for trial in summary.trials if trial.verdict]:
@@ -142,6 +149,9 @@ def show_evaluation(console: Console, scores: dict[str, Any]) -> None:
     heading = "{trial}, iteration {iteration}: {episodes} episodes from seed {seed}"
     heading += ", sampling actions" if scores["explore"] else ", acting greedily"
     console.print(heading.format(**scores), style="bold")
+    if changed := scores["changed_args"]:
+        text = ", ".join(f"{key} {value}" for key, value in changed.items())
+        console.print(Text(f"With {text}"), soft_wrap=True)
     pairs = {"All agents": (scores, scores["random"])}
     for name in scores["policies"] if len(scores["policies"]) > 1 else ():
         pairs[name] = scores["policies"][name], scores["random"]["policies"][name]

@@ -13,10 +13,10 @@ from harness.errors import ConfigError
 
 _CODE_SETTINGS = re.compile(
     r"env\.source|(policies\.[^.]+\.)?model\.custom|policies\.[^.]+\.fixed"
-    r"|rllib\.\w+\.(\w+_connector|callbacks_class)"
+    r"|rllib\.\w+\.(\w+_connector|callbacks_class)|env\.wrappers\.\d+(\.source)?"
 )
 _RUN_SETTINGS = re.compile(r"(policies\.[^.]+\.)?init_from")
-_SPACE = ("search", "space")
+_SPACE, _WRAPPERS, _RANDOMIZE = ("search", "space"), ("env", "wrappers"), ("env", "randomize")
 
 
 @dataclass
@@ -121,6 +121,8 @@ def code_references(tree: Any, at: Key = ()) -> Iterator[tuple[Key, str]]:
     if isinstance(tree, dict):
         for name, value in tree.items():
             yield from code_references(value, (*at, str(name)))
+    elif isinstance(tree, list) and at == _WRAPPERS:
+        yield from code_references(dict(enumerate(tree)), at)
     elif isinstance(tree, str) and _CODE_SETTINGS.fullmatch(".".join(at)):
         yield at, tree
 
@@ -129,6 +131,8 @@ def map_references(tree: Any, change: Any, at: Key = ()) -> Any:
     """A copy of the tree with `change` applied to each reference to code, searched ones too."""
     if at[:2] == _SPACE and len(at) == 4 and isinstance(tree, list):
         return [map_references(option, change, split(at[2])) for option in tree]
+    if at == _WRAPPERS and isinstance(tree, list):
+        return list(map_references(dict(enumerate(tree)), change, at).values())
     if isinstance(tree, dict):
         return {name: map_references(v, change, (*at, str(name))) for name, v in tree.items()}
     return change(tree) if any(code_references(tree, at)) else copy.deepcopy(tree)
@@ -188,7 +192,7 @@ def _absolute_reference(reference: str, folder: Path) -> str:
 def _merged(base: Any, over: Any, at: Key) -> Any:
     if over is None and isinstance(base, dict) and len(at) == 1:
         return base
-    is_distribution = at[:2] == _SPACE and len(at) == 3
+    is_distribution = at[:2] in (_SPACE, _RANDOMIZE) and len(at) == 3
     if is_distribution or not (isinstance(base, dict) and isinstance(over, dict)):
         return over
     return base | {name: _merged(base.get(name), v, (*at, name)) for name, v in over.items()}

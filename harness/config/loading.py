@@ -24,7 +24,7 @@ from harness.errors import ConfigError
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
 _GATES = {"algorithm", "framework", "source", "use_lstm", "custom", "encoder", "use_kl_loss"}
 _GATES |= {"every", "scheduler", "agents", "space", "init_from", "samples", "seeds"}
-_GATES |= {"preset", "rnn", "num_minibatches"}
+_GATES |= {"preset", "rnn", "num_minibatches", "curriculum"}
 """Settings that other checks depend on. If one is invalid, those checks would mislead: stop."""
 
 
@@ -80,6 +80,10 @@ class Study:
         for key in ("name", "preset", "algorithm", "framework", "env", "sampler", "seeds", "stop"):
             tree[key] = with_defaults[key]
         tree["env"]["team_reward"] = experiment.env.team_reward  # A null overrides a preset.
+        if not any(each.env.normalize for each in self.variants()):
+            tree["env"]["scale_bounds"] = "always"  # The same without `normalize`, and not refused.
+        if "one_per_process" not in experiment.env.model_fields_set:
+            del tree["env"]["one_per_process"]  # A written `false` overrules the check of copies.
         tree["checkpoint"] = with_defaults["checkpoint"]
         tree.setdefault("policies", experiment.policies)
         variants = self.variants()

@@ -14,6 +14,12 @@ from harness.config.yaml_io import Key
 
 MAX_PROBLEMS = 50
 """The most problems that one error message lists."""
+_EXAMPLES = dict.fromkeys(("env", "source"), "env: {source: airnet}") | {
+    "agents": "agents: 'ac_*'",
+    "wrappers": "wrappers: [{source: 'supersuit:resize_v1', args: {x_size: 42, y_size: 42}}]",
+    "stages": "stages: [{args: {aircraft: 4}, until: 0.9}, {args: {aircraft: 16}}]",
+}
+"""For each required setting."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ def describe(error: ValidationError) -> Iterator[Problem]:
         elif finding["type"] in ("extra_forbidden", "invalid_key"):
             yield Problem(key, f"is not a setting.\n  {_advice(key)}")
         elif finding["type"] == "missing" and not key[-1].isdigit():
-            example = {"agents": "agents: 'ac_*'"}.get(key[-1], "env: {source: airnet}")
+            example = _EXAMPLES["wrappers" if "wrappers" in key else key[-1]]
             yield Problem(key, f"is missing. Write, for example: {example}")
         elif finding["type"] in ("model_type", "dict_type"):
             names = _names_at(key)

@@ -36,6 +36,7 @@ APPO_DEFAULTS: dict[str, Any] = {
 NOT_IN_RLLIB = frozenset(
     {
         "custom",
+        "custom_inputs",
         "encoder",
         "attention_size",
         "neighbour_action",
@@ -95,6 +96,12 @@ class Model(Section):
     """`file.py:Class` or `module:Class`: a TFModelV2 on TensorFlow, an RLModule on PyTorch."""
     custom_model_config: Arguments = {}
     """Arguments for the custom model."""
+    custom_inputs: Annotated[Literal["encoded", "raw"], Lower] = "encoded"
+    """`raw` gives the custom model the environment's own spaces and values, as RLlib does."""
+
+    @property
+    def is_raw(self) -> bool:
+        return bool(self.custom) and self.custom_inputs == "raw"
 
     @property
     def recurrent_layer(self) -> str | None:
@@ -181,9 +188,9 @@ class Policy(Section):
     fixed: Text | None = None
     """Act with no network: `random`, or `file.py:function` from an observation to an action."""
     observation_space: Arguments | None = None
-    """For an external environment, in place of `env.observation_space`."""
+    """In place of `env.observation_space`, for this policy's agents."""
     action_space: Arguments | None = None
-    """For an external environment, in place of `env.action_space`."""
+    """In place of `env.action_space`, for this policy's agents."""
 
     @property
     def learns(self) -> bool:

@@ -1,5 +1,7 @@
 """The settings of a sweep."""
 
+import math
+import random
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
@@ -38,6 +40,16 @@ class Distribution(Section):
         if self.randint:
             return self.randint[0], self.randint[1] - 1
         return self.uniform or self.loguniform
+
+    def draw(self, rng: random.Random) -> Any:
+        if self.uniform:
+            return rng.uniform(*self.uniform)
+        if self.loguniform:
+            return math.exp(rng.uniform(*map(math.log, self.loguniform)))
+        if self.randint:
+            return rng.randrange(*self.randint)
+        assert self.options
+        return rng.choice(self.options)
 
 
 class Search(Section):

@@ -5,13 +5,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from harness.config.curriculum import Curriculum
 from harness.config.policy import APPO_DEFAULTS, Model, Policy, Training
 from harness.config.rllib import RLlib
-from harness.config.search import Search
+from harness.config.search import Distribution, Search
 from harness.config.types import (
     Arguments,
     Auto,
     Count,
+    EmptyIfNull,
     Lower,
     Natural,
     Number,
@@ -27,6 +29,18 @@ from harness.usercode import is_installed
 Framework = Literal["tensorflow", "torch"]
 
 DEFAULT_ITERATIONS = 10
+MAX_FRAME_STACK = 256
+MASK_KEY = "action_mask"
+
+
+class Wrapper(Section):
+    source: Text
+    """`file.py:name` or `module:name`: a class or function that takes the environment first."""
+    args: Arguments = {}
+    """Its keyword arguments."""
+
+
+_Named = BeforeValidator(lambda value: {"source": value} if isinstance(value, str) else value)
 
 
 class Env(Section):
@@ -34,11 +48,19 @@ class Env(Section):
     """`file.py:name`, `module:name`, a PettingZoo module, a Gymnasium id, `airnet`, `external`."""
     args: Arguments = {}
     """Passed as one config dict or as keyword arguments, whichever the callable takes."""
+    randomize: Annotated[dict[Text, Distribution], EmptyIfNull] = {}
+    """Arguments to draw afresh for each episode, by their dotted names in `args`."""
+    wrappers: Annotated[list[Annotated[Wrapper, _Named]], BeforeValidator(lambda v: v or [])] = []
+    """Applied to the environment in turn. One with no arguments may be written as its `source`."""
+    frame_stack: Annotated[Count, Field(le=MAX_FRAME_STACK)] = 1
+    """Give the network this many of an agent's latest observations."""
+    one_per_process: bool = False
+    """Never have two copies alive in one process, as libsumo and its like require."""
     normalize: bool = False
     """Standardise observations by a running mean and standard deviation, saved with the policy."""
-    scale_bounds: Annotated[Literal["always", "auto"], Lower] = "always"
-    """A Box's bounds scale its numbers to [-1, 1]. `auto` leaves that to `normalize` where they are
-    over 1,000 apart, as scaling would round small differences away."""
+    scale_bounds: Annotated[Literal["always", "auto"], Lower] = "auto"
+    """A Box's bounds scale its numbers to [-1, 1]. With `normalize`, `auto` skips that where they
+    are over 1,000 apart, as scaling would round small differences away."""
     agent_id: bool = False
     """Append a one-hot of the agent's id to its observation. The ids must be a closed set."""
     team_reward: Annotated[Literal["sum", "mean"] | None, Lower] = None
@@ -48,12 +70,26 @@ class Env(Section):
     global_state: Annotated[Literal["auto", "mean"], Lower] = "auto"
     """What a central critic gets if there is no `state()`. `auto`: a fixed team's observations side
     by side. `mean`, and `auto` for other teams: the mean observation of each policy's agents."""
-    action_mask: Annotated[Auto | bool, either("auto, true or false")] = "auto"
-    """Apply an `action_mask` from observations or infos. `auto`: if the first steps have one."""
+    action_mask: Annotated[
+        Auto | bool | Text,
+        Field(union_mode="left_to_right"),
+        either("auto, true, false or the mask's key"),
+    ] = "auto"
+    """`auto` applies any `action_mask` in an observation or info, `true` insists on finding one,
+    and `false` applies none. A dotted key names a mask that is elsewhere."""
     observation_space: Arguments | None = None
-    """For `source: external`, such as `{box: {shape: [4]}}`."""
+    """In place of the environment's own, if it has none. Such as `{box: {shape: [4]}}`."""
     action_space: Arguments | None = None
-    """For `source: external`, such as `{discrete: 2}`."""
+    """Likewise, such as `{discrete: 2}`."""
+
+    @property
+    def requires_mask(self) -> bool:
+        return self.action_mask not in ("auto", False)
+
+    @property
+    def mask_key(self) -> str:
+        is_key = isinstance(self.action_mask, str) and self.requires_mask
+        return str(self.action_mask) if is_key else MASK_KEY
 
     @property
     def is_external(self) -> bool:
@@ -128,6 +164,8 @@ class Evaluation(Section):
     """Episodes in each evaluation."""
     explore: bool = False
     """Sample actions as in training, here and in `harness evaluate`. Otherwise act greedily."""
+    args: Arguments = {}
+    """Merged over training's `env.args`, here and in `harness evaluate`."""
 
 
 class Wandb(Section):
@@ -199,6 +237,7 @@ class Experiment(Section):
     """`shared`, `per_agent`, or a block for each policy by its name."""
     model: Model = Model()
     training: Training = Training()
+    curriculum: Curriculum | None = None
     init_from: Text | None = None
     """Start each policy from the weights of the same name in this run or checkpoint."""
     sampler: Annotated[Literal["auto", "columnar", "rllib"], Lower] = "auto"
@@ -223,6 +262,10 @@ class Experiment(Section):
     @property
     def batch_size(self) -> int:
         return self.settings_of(None).training.train_batch_size
+
+    @property
+    def stage_count(self) -> int:
+        return len(self.curriculum.stages) if self.curriculum else 1
 
     def origin_of(self, policy: str) -> str | None:
         """The run or checkpoint that a policy starts from, if any."""

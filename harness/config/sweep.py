@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.config.document import split
 from harness.config.messages import Problem
-from harness.config.search import Distribution, Search
+from harness.config.search import Search
 from harness.config.settings import Experiment
 
 MAX_TRIALS = 1000
@@ -61,9 +61,7 @@ def points(experiment: Experiment) -> list[dict[str, Any]]:
     rng = random.Random(experiment.seeds[0])
     found = []
     for _ in range(experiment.search.samples):
-        options = [
-            distribution.grid or [_draw(distribution, rng)] for distribution in space.values()
-        ]
+        options = [distribution.grid or [distribution.draw(rng)] for distribution in space.values()]
         found += [dict(zip(space, values, strict=True)) for values in itertools.product(*options)]
     return found
 
@@ -97,14 +95,3 @@ def params_in(config: dict[str, Any], search: Search) -> dict[str, Any]:
 
 def plain(value: Any) -> Any:
     return value if isinstance(value, int | float | str) else str(value)
-
-
-def _draw(distribution: Distribution, rng: random.Random) -> Any:
-    if distribution.uniform:
-        return rng.uniform(*distribution.uniform)
-    if distribution.loguniform:
-        return math.exp(rng.uniform(*map(math.log, distribution.loguniform)))
-    if distribution.randint:
-        return rng.randrange(*distribution.randint)
-    assert distribution.choice
-    return rng.choice(distribution.choice)

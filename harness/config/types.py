@@ -62,8 +62,11 @@ def _increasing(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
     return points
 
 
+DURATION = r"([\d.]+) ?([smhd])"
+
+
 def _seconds(value: Any) -> Any:
-    match = re.fullmatch(r"([\d.]+) ?([smhd])", value) if isinstance(value, str) else None
+    match = re.fullmatch(DURATION, value) if isinstance(value, str) else None
     if match is None:
         return _number(value)
     return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
@@ -76,6 +79,7 @@ def _text(value: Any) -> Any:
 Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Upper = BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value)
 Numeric = BeforeValidator(_number)
+EmptyIfNull = BeforeValidator(lambda value: {} if value is None else value)
 
 Number = Annotated[float, Numeric]
 Count = Annotated[int, Field(gt=0), Numeric]
@@ -85,7 +89,7 @@ Weight = Annotated[float, Field(ge=0), Numeric]
 Fraction = Annotated[float, Field(ge=0, le=1), Numeric]
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
-Arguments = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
+Arguments = Annotated[dict[str, Any], EmptyIfNull]
 Auto = Annotated[Literal["auto"], Lower]
 Activation = Annotated[Literal["tanh", "relu", "elu", "swish", "linear"], Lower]
 Schedule = Annotated[

@@ -3,11 +3,10 @@
 import re
 from collections.abc import Iterator
 
+from harness.config.document import leaves
 from harness.config.messages import Problem
 from harness.config.policy import Model
 from harness.config.settings import Experiment, PolicySettings
-from harness.config.types import Section
-from harness.config.yaml_io import Key
 
 ONLY_FOR = dict.fromkeys(["lambda_", "vf_clip_param", "target_kl"], "PPO") | dict.fromkeys(
     [
@@ -21,6 +20,10 @@ ONLY_FOR = dict.fromkeys(["lambda_", "vf_clip_param", "target_kl"], "PPO") | dic
 _ADDRESS = re.compile(r"auto|([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}")
 _NO_NETWORK = "the policy is fixed, and has no network"
 _SPACES = ("observation_space", "action_space")
+_OUTCOMES = r"score|return_mean|episode_len_mean|(info|policies)/.+"
+_METRIC = re.compile(
+    rf"(evaluation/)?({_OUTCOMES})|callbacks/.+|iterations|env_steps|agent_steps|episodes"
+)
 POLICY_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
 
 
@@ -32,6 +35,8 @@ def conflicts(experiment: Experiment) -> Iterator[Problem]:
             "must be the head's host:port, or auto. Ray Client (ray://) is not supported.",
         )
     yield from _external_conflicts(experiment)
+    yield from _env_conflicts(experiment)
+    yield from _curriculum_conflicts(experiment)
     if len(set(experiment.seeds)) < len(experiment.seeds):
         yield Problem(("seeds",), "holds a seed twice.")
     if experiment.resources.gpu == "none" and experiment.resources.gpus_per_trial != "auto":
@@ -91,6 +96,60 @@ def _model_conflicts(experiment: Experiment, model: Model) -> Iterator[tuple[str
         yield "critic", "is central, so the actor cannot share its layers. Remove vf_share_layers."
     if model.encoder == "attention" and experiment.rllib.env_runners.env_to_module_connector:
         yield "encoder", "is attention, which cannot find the lists in a connector's output."
+    if model.is_raw:
+        # RLlib's LSTM wrapper takes what is appended, so that the model inside need not.
+        appends = not model.recurrent_layer
+        changing = {
+            "env.normalize": experiment.env.normalize,
+            "env.agent_id": appends and experiment.env.agent_id,
+            "model.lstm_use_prev_action": appends and model.lstm_use_prev_action,
+            "model.lstm_use_prev_reward": appends and model.lstm_use_prev_reward,
+            "env_to_module_connector": experiment.rllib.env_runners.env_to_module_connector,
+        }
+        for other in filter(changing.get, changing):
+            yield "custom_inputs", f"is raw, but {other} changes the model's input. Remove one."
+
+
+def _env_conflicts(experiment: Experiment) -> Iterator[Problem]:
+    env, copies = experiment.env, experiment.resources.envs_per_runner
+    if env.one_per_process and copies not in ("auto", 1):
+        yield Problem(
+            ("resources", "envs_per_runner"),
+            f"is {copies}, but env.one_per_process allows one. Raise resources.env_runners.",
+        )
+    for name, distribution in env.randomize.items():
+        if distribution.grid:
+            yield Problem(
+                ("env", "randomize", name), "is a grid, which is not drawn. Write choice."
+            )
+        if f"env.args.{name}" in experiment.search.space:
+            yield Problem(("env", "randomize", name), "would replace the value in search.space.")
+
+
+def _curriculum_conflicts(experiment: Experiment) -> Iterator[Problem]:
+    if not (curriculum := experiment.curriculum):
+        return
+    if not _METRIC.fullmatch(metric := curriculum.metric):
+        yield Problem(
+            ("curriculum", "metric"),
+            f"is {metric}, which is not a metric. Write score, return_mean, env_steps, "
+            "iterations, info/KEY, callbacks/KEY, policies/NAME/KEY or evaluation/score.",
+        )
+    elif metric.startswith("evaluation/") and not experiment.evaluation.every:
+        yield Problem(("curriculum", "metric"), "is never measured: set evaluation.every.")
+    for number, stage in enumerate(curriculum.stages):
+        at, is_last = ("curriculum", "stages", str(number)), number == len(curriculum.stages) - 1
+        if stage.until is None and not is_last:
+            yield Problem(at, "needs `until`, or the stages after it would never begin.")
+        if stage.until is not None and is_last:
+            yield Problem(
+                (*at, "until"), "would be ignored: no stage follows. To end there, set stop.score."
+            )
+        for name in experiment.env.randomize.keys() & dict(leaves(stage.args)):
+            yield Problem((*at, "args", name), "would be ignored: env.randomize draws it.")
+    staged = [dict(leaves(stage.args, ("env", "args"))) for stage in curriculum.stages]
+    for path in set(experiment.search.space).intersection(*staged):
+        yield Problem(("search", "space", path), "would be ignored: every stage replaces it.")
 
 
 def _external_conflicts(experiment: Experiment) -> Iterator[Problem]:
@@ -105,6 +164,11 @@ def _external_conflicts(experiment: Experiment) -> Iterator[Problem]:
     refused = {
         "policies": experiment.policies == "per_agent",
         "env.args": experiment.env.args,
+        "env.randomize": experiment.env.randomize,
+        "env.wrappers": experiment.env.wrappers,
+        "env.one_per_process": experiment.env.one_per_process,
+        "curriculum": experiment.curriculum,
+        "evaluation.args": experiment.evaluation.args,
         "evaluation.every": experiment.evaluation.every,
         "seeds": len(experiment.seeds) > 1,
         "search.space": experiment.search.space,
@@ -151,12 +215,9 @@ def _unread_elsewhere(experiment: Experiment) -> Iterator[Problem]:
         if block.init_policy and not (block.init_from or experiment.init_from):
             yield Problem(("policies", name, "init_policy"), "would be ignored: set init_from.")
     if not experiment.env.is_external:
-        holders: dict[Key, Section] = {("policies", n): b for n, b in experiment.blocks.items()}
-        holders["env",] = experiment.env
-        keys = [(*at, s) for at, holder in holders.items() for s in _SPACES if getattr(holder, s)]
-        for key in keys + [("server", name) for name in experiment.server.model_fields_set]:
-            yield Problem(key, "would be ignored: it needs env.source: external.")
-    if experiment.env.scale_bounds == "auto" and not experiment.env.normalize:
+        for name in experiment.server.model_fields_set:
+            yield Problem(("server", name), "would be ignored: it needs env.source: external.")
+    if experiment.env.given().get("scale_bounds") == "auto" and not experiment.env.normalize:
         yield Problem(("env", "scale_bounds"), "would be ignored: it needs env.normalize: true.")
     critics = {experiment.settings_of(name).model.critic for name in with_networks(experiment)}
     if experiment.env.global_state == "mean" and "central" not in critics:
@@ -206,6 +267,7 @@ def why_unused(
         return "only the built-in network has it, not model.custom"
     if key in ("attention_size", "neighbour_action") and not model.attends:
         return "it needs model.encoder: attention"
-    if key == "custom_model_config" and model.custom_model_config and not model.custom:
+    is_for_custom = key in ("custom_model_config", "custom_inputs")
+    if is_for_custom and getattr(model, key) != getattr(Model(), key) and not model.custom:
         return "it needs model.custom"
     return None

@@ -43,6 +43,20 @@ class _FastLoader(yaml.CSafeLoader):
     yaml_constructors = _Loader.yaml_constructors
 
 
+class _RLlibLoader(yaml.SafeLoader):
+    """As `rllib train` read whole numbers: 010 is eight, and 0x10 and 1:30 are numbers too."""
+
+    yaml_implicit_resolvers = {
+        first: [(tag, pattern) for tag, pattern in resolvers if tag != _DATE]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+_RLlibLoader.add_implicit_resolver(
+    _FLOAT, re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
+)
+
+
 class _Dumper(yaml.SafeDumper):
     """Quotes a string such as 1e5, which the loader would take for a number."""
 
@@ -61,7 +75,7 @@ def dump(tree: Any, **style: Any) -> str:
 
 
 def read_file(
-    path: Path, duplicates: list[tuple[str, str]] | None = None
+    path: Path, duplicates: list[tuple[str, str]] | None = None, *, as_rllib: bool = False
 ) -> tuple[dict[str, Any], dict[Key, str]]:
     """The file's settings, and `file:line` for each key."""
     try:
@@ -71,14 +85,18 @@ def read_file(
         raise ConfigError(f"{path}: cannot read it: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{path}: an experiment may be {MAX_BYTES:,} bytes at most.")
-    data, lines = parse(content, str(path), duplicates)
+    data, lines = parse(content, str(path), duplicates, as_rllib=as_rllib)
     if not isinstance(data, dict | None):
         raise ConfigError(f"{path}: expected settings, such as `env: {{source: airnet}}`.")
     return data or {}, {key: f"{path}:{line}" for key, line in lines.items()}
 
 
 def parse(
-    content: bytes | str, source: str, duplicates: list[tuple[str, str]] | None = None
+    content: bytes | str,
+    source: str,
+    duplicates: list[tuple[str, str]] | None = None,
+    *,
+    as_rllib: bool = False,
 ) -> tuple[Any, dict[Key, int]]:
     """One YAML document and the line of each key in it. `source` is what errors name.
 
@@ -86,7 +104,10 @@ def parse(
     """
     found = [] if duplicates is None else duplicates
     try:
-        loader = _fast_loader(content, source) if len(content) > _LONG_TEXT else _Loader(content)
+        loader: Any = (
+            _fast_loader(content, source) if len(content) > _LONG_TEXT else _Loader(content)
+        )
+        loader = _RLlibLoader(content) if as_rllib else loader
         node = loader.get_single_node()
         lines: dict[Key, int] = {}
         for count, (key, line) in enumerate(_walk(node, (), source, found)):

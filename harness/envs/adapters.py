@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -25,6 +25,13 @@ class DictStep(NamedTuple):
 
 class EnvAdapter:
     """Adapts RLlib's MultiAgentEnv, today's and Ray 1.x's. Subclasses adapt the other APIs."""
+
+    is_outdated = False
+    """Whether its episode began in an earlier stage of the curriculum, and so is not reported."""
+    config: Any = None
+    """The EnvConfig that it was built with."""
+    schedule: Any = None
+    """The EnvSchedule that built it, if its arguments change between episodes."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -53,7 +60,7 @@ class EnvAdapter:
         if each and agent in each:
             return each[agent]
         if getter := getattr(self.env, f"get_{kind}_space", None):
-            with contextlib.suppress(KeyError):
+            with contextlib.suppress(KeyError, AttributeError):
                 shared = getter(agent)
         by_agent = getattr(shared, "spaces", shared)
         return by_agent[agent] if isinstance(by_agent, Mapping) and agent in by_agent else shared
@@ -96,18 +103,47 @@ class EnvAdapter:
     def _reset(self, seed: int | None) -> Any:
         if seed is None:
             return self.env.reset()
-        parameters = inspect.signature(self.env.reset).parameters.values()
-        if any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters):
+        if _takes_seed(self.env):
             return self.env.reset(seed=seed)
         if callable(set_seed := getattr(self.env, "seed", None)):
             set_seed(seed)
         return self.env.reset()
 
 
+def layers_of(env: Any) -> Iterator[Any]:
+    """An environment's wrappers from the outside in, and last the environment itself."""
+    seen = set()
+    while id(env) not in seen and callable(getattr(env, "reset", None)):
+        seen.add(id(env))
+        yield env
+        env = getattr(env, "env", None)
+
+
+def _takes_seed(env: Any) -> bool:
+    """A wrapper that takes any keywords passes them on, so the layer inside it decides."""
+    for layer in layers_of(env):
+        parameters = inspect.signature(layer.reset).parameters
+        if "seed" in parameters:
+            return True
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            return False
+    return True
+
+
 class PettingZooParallelAdapter(EnvAdapter):
+    """The episode ends when every agent is done, whether or not it has left `env.agents`."""
+
+    def reset(self, seed: int | None) -> DictStep:
+        self._done: set[Agent] = set()
+        return super().reset(seed)
+
     def step(self, actions: dict[Agent, Any]) -> DictStep:
         step = super().step(actions)
-        return step._replace(truncated={**step.truncated, ALL: not self.env.agents})
+        self._done.difference_update(step.observations)
+        for flags in (step.terminated, step.truncated):
+            self._done.update(agent for agent, flag in flags.items() if flag)
+        is_over = self._done.issuperset(self.env.agents)
+        return step._replace(truncated={**step.truncated, ALL: is_over})
 
 
 class PettingZooAECAdapter(EnvAdapter):

@@ -3,15 +3,16 @@
 import copy
 import difflib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import gymnasium
 
 from harness import invocation, usercode
-from harness.config.settings import Env
+from harness.config.settings import Env, Wrapper
 from harness.envs.adapters import (
+    SINGLE_AGENT,
     EnvAdapter,
     PettingZooAECAdapter,
     PettingZooParallelAdapter,
@@ -20,6 +21,8 @@ from harness.envs.adapters import (
 from harness.envs.array_api import ArrayEnv
 from harness.envs.gymnasium_team import GymnasiumTeamAdapter, team_keys
 from harness.errors import ConfigError, EnvError
+from harness.seeding import seeded_globally
+from harness.spaces.masks import MASK
 
 BUILT_IN = {"airnet": "harness.envs.airnet:make"}
 _CONFIG_NAMES = {"config", "env_config", "cfg", "conf", "env_context", "env_ctx"}
@@ -58,16 +61,41 @@ class EnvConfig(dict[str, Any]):
         return super().items()
 
 
-def make(settings: Env, config: EnvConfig) -> Any:
-    """A new instance of the user's environment."""
+def make(settings: Env, config: EnvConfig, task_keys: Collection[str] = ()) -> EnvAdapter:
+    """A new instance of the user's environment, in its wrappers.
+
+    A class with `set_task` need not take the `task_keys` in its constructor too.
+    """
     build = _builder(BUILT_IN.get(settings.source, settings.source))
     with usercode.user_code_errors(f"env.source: building {settings.source} failed."):
-        if _takes_config(build, settings.args):
-            return build(config)
-        return build(**dict(config.items()))
+        args = dict(dict.items(config))
+        if task_keys and hasattr(build, "set_task"):
+            parameters = inspect.signature(build).parameters
+            if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+                args = {k: v for k, v in args.items() if k in parameters or k not in task_keys}
+        if _takes_config(build, args):
+            env = build(config)
+        else:
+            env = build(**args)
+            config.unread.clear()
+    for number, wrapper in enumerate(settings.wrappers):
+        env = _wrapped(env, wrapper, f"env.wrappers.{number}")
+    with usercode.user_code_errors("The environment raised an exception."):
+        adapter = adapter_for(env, settings.mask_key)
+    adapter.config = config
+    return adapter
 
 
-def adapter_for(env: Any) -> EnvAdapter:
+def _wrapped(env: Any, wrapper: Wrapper, setting: str) -> Any:
+    wrap = usercode.load(wrapper.source, setting)
+    with usercode.user_code_errors(f"{setting}: applying {wrapper.source} failed."):
+        wrapped = wrap(env, **copy.deepcopy(wrapper.args))
+    if not (hasattr(wrapped, "step") or hasattr(wrapped, "step_arrays")):
+        raise ConfigError(f"{setting}: {wrapper.source} gave {wrapped!r:.60}, not an environment.")
+    return wrapped
+
+
+def adapter_for(env: Any, mask_key: str = MASK) -> EnvAdapter:
     ancestors = type(getattr(env, "unwrapped", env)).__mro__
     kinds = {kind.__name__ for kind in ancestors}
     if hasattr(env, "step_arrays"):
@@ -85,10 +113,21 @@ def adapter_for(env: Any) -> EnvAdapter:
     is_from_gym = any(kind.__module__.split(".")[0] in ("gym", "gymnasium") for kind in ancestors)
     # A user's own class that is called Env may be single-agent or multi-agent.
     names_agents = any(hasattr(env, name) for name in ("possible_agents", "observation_spaces"))
-    if "Env" not in kinds or (names_agents and not is_from_gym):
+    if "Env" not in kinds or (not is_from_gym and (names_agents or _observes_by_agent(env))):
         return EnvAdapter(env)
-    keys = team_keys(env)
-    return GymnasiumTeamAdapter(env, keys) if keys else SingleAgentAdapter(env)
+    keys = team_keys(env, mask_key)
+    return GymnasiumTeamAdapter(env, keys, mask_key) if keys else SingleAgentAdapter(env)
+
+
+def _observes_by_agent(env: Any) -> bool:
+    """Whether reset() gives a dict that is not one observation of a Dict space."""
+    with seeded_globally(0):
+        first = SingleAgentAdapter(env).reset(0).observations[SINGLE_AGENT]
+    space = getattr(env, "observation_space", None)
+    fields = getattr(space, "spaces", space)
+    if not isinstance(first, Mapping):
+        return False
+    return not isinstance(fields, Mapping) or first.keys() != fields.keys()
 
 
 def _builder(source: str) -> Callable[..., Any]:

@@ -16,8 +16,9 @@ from harness.spaces.masks import MASK, mask_in, read_masks
 class GymnasiumTeamAdapter(EnvAdapter):
     """Adapts a Gymnasium Env whose spaces are a Tuple or Dict by agent, as are its rewards."""
 
-    def __init__(self, env: Any, keys: list[Any]) -> None:
+    def __init__(self, env: Any, keys: list[Any], mask_key: str = MASK) -> None:
         super().__init__(env)
+        self._mask_key = mask_key
         self._is_tuple = not isinstance(env.action_space.spaces, Mapping)
         self._keys: dict[Agent, Any] = {f"agent_{k}" if self._is_tuple else k: k for k in keys}
         self._last_actions: dict[Agent, Any] = {}
@@ -81,16 +82,18 @@ class GymnasiumTeamAdapter(EnvAdapter):
             return {}
         if not isinstance(info, Mapping) or info.keys() <= set(self._keys.values()):
             return self._by_agent(info, "infos")
-        masks = self._by_agent(info[MASK], MASK) if info.get(MASK) is not None else {}
-        shared = {key: value for key, value in info.items() if key != MASK}
-        return {ALL: shared} | {agent: {MASK: mask} for agent, mask in masks.items()}
+        mask_key = self._mask_key
+        joint = mask_in(None, info, mask_key)
+        masks = {} if joint is None else self._by_agent(joint, mask_key)
+        shared = {key: value for key, value in info.items() if key != mask_key}
+        return {ALL: shared} | {agent: {mask_key: mask} for agent, mask in masks.items()}
 
 
 def _is_sequence(value: Any) -> bool:
     return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
-def team_keys(env: Any) -> list[Any]:
+def team_keys(env: Any, mask_key: str = MASK) -> list[Any]:
     """The keys of a Gymnasium Env's agents, or none if it has one agent.
 
     A single agent's spaces may be two Tuples of one length too. Only a reward tells them apart.
@@ -103,17 +106,19 @@ def team_keys(env: Any) -> list[Any]:
         return []
     # A single agent's environment may fail this. If one is broken, its next step shows that.
     with contextlib.suppress(Exception):
-        team = GymnasiumTeamAdapter(env, keys[1])
+        team = GymnasiumTeamAdapter(env, keys[1], mask_key)
         first = team.reset(None)
-        actions = {agent: _allowed_action(team, agent, first) for agent in first.observations}
+        actions = {
+            agent: _allowed_action(team, agent, first, mask_key) for agent in first.observations
+        }
         rewards = team.step_jointly(actions)[1]
         if isinstance(rewards, Mapping | list | tuple) or np.size(rewards) > 1:
             return keys[1]
     return []
 
 
-def _allowed_action(adapter: EnvAdapter, agent: Agent, step: DictStep) -> Any:
+def _allowed_action(adapter: EnvAdapter, agent: Agent, step: DictStep, mask_key: str) -> Any:
     codec = ActionCodec(canonical(adapter.space("action", agent), "action"))
-    mask = mask_in(step.observations[agent], step.infos.get(agent))
+    mask = mask_in(step.observations[agent], step.infos.get(agent), mask_key)
     allowed = None if mask is None else read_masks([mask], np.ones(1, bool), codec, str)
     return codec.decode(codec.random(1, np.random.default_rng(0), allowed))[0]

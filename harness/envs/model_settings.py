@@ -36,10 +36,12 @@ def fit_layers(experiment: Experiment, layout: EnvLayout) -> None:
     for _, model, names in blocks:
         if model.conv_filters and not any(applies("conv_filters", name) for name in names):
             for name in names:
-                codec = layout.all_policies[name].observations
-                if experiment.settings_of(name).model.conv_filters:
-                    encoding = replace(codec.encoding, boards_are_images=True)
-                    layout.change(name, observations=ObservationCodec(codec.space, encoding))
+                if name in layout.policies and experiment.settings_of(name).model.conv_filters:
+                    policy = layout.policies[name]
+                    encoding = replace(policy.observations.encoding, boards_are_images=True)
+                    codec = ObservationCodec(policy.env_observations.space, encoding)
+                    frames = experiment.env.frame_stack
+                    layout.policies[name] = policy.observing(codec, frames, layout.mask_key)
     for path, model, names in blocks:
         for key, lack in _UNUSED_BECAUSE.items():
             is_changed = getattr(model, key) != getattr(Model(), key)

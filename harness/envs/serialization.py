@@ -12,6 +12,7 @@ from harness.errors import ConfigError
 from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import Repeated
 from harness.spaces.encoders import Encoding
+from harness.spaces.masks import MASK
 from harness.spaces.observations import ObservationCodec
 
 MAX_NUMBERS = 10_000_000
@@ -68,16 +69,21 @@ def layout_to_json(layout: EnvLayout) -> dict[str, Any]:
     return {
         "globs": not layout.mapping.is_literal,
         "fixed_team": layout.is_fixed_team,
+        "mask_key": layout.mask_key,
         "policies": {
             name: {
                 "agents": list(layout.mapping.patterns[name]),
                 "has_network": name in layout.policies,
-                "observation_space": space_to_json(policy.observations.space),
+                "observation_space": space_to_json(policy.env_observations.space),
                 "action_space": space_to_json(policy.actions.space),
+                "agent_action_spaces": {
+                    agent: space_to_json(own.space) for agent, own in policy.agent_actions.items()
+                },
+                "frame_stack": policy.frames.count if policy.frames else 1,
                 "previous_action": policy.previous_action,
                 "previous_reward": policy.previous_reward,
                 "agent_ids": list(policy.agent_ids),
-                "encoding": asdict(policy.observations.encoding),
+                "encoding": _encoding_to_json(policy.observations.encoding),
                 "masked": policy.masked,
                 "critic_inputs": policy.critic_inputs,
             }
@@ -89,20 +95,31 @@ def layout_to_json(layout: EnvLayout) -> dict[str, Any]:
 def layout_from_json(described: dict[str, Any]) -> EnvLayout:
     policies = described["policies"]
     patterns = {name: policy["agents"] for name, policy in policies.items()}
-    layout = EnvLayout(PolicyMapping(patterns, is_literal=not described["globs"]), {})
+    mapping = PolicyMapping(patterns, is_literal=not described["globs"])
+    layout = EnvLayout(mapping, {}, mask_key=described.get("mask_key", MASK))
     for name, policy in policies.items():
+        codec = ObservationCodec(
+            space_from_json(policy["observation_space"], name), encoding_of(policy)
+        )
         (layout.policies if policy["has_network"] else layout.fixed)[name] = PolicySpaces(
-            ObservationCodec(
-                space_from_json(policy["observation_space"], name), encoding_of(policy)
-            ),
+            codec,
             ActionCodec(space_from_json(policy["action_space"], name)),
             previous_action=policy["previous_action"],
             previous_reward=policy["previous_reward"],
             masked=policy["masked"],
             critic_inputs=policy["critic_inputs"],
             agent_ids=tuple(policy.get("agent_ids", ())),
-        )
+            agent_actions={
+                agent: ActionCodec(space_from_json(space, agent))
+                for agent, space in policy.get("agent_action_spaces", {}).items()
+            },
+        ).observing(codec, policy.get("frame_stack", 1), layout.mask_key)
     return layout
+
+
+def _encoding_to_json(encoding: Encoding) -> dict[str, bool]:
+    """A reader of format 2 refuses the key `is_raw`, so an export has it only if it needs it."""
+    return {key: value for key, value in asdict(encoding).items() if value or key != "is_raw"}
 
 
 def encoding_of(policy: dict[str, Any]) -> Encoding:
@@ -123,8 +140,8 @@ def check_compatible(stored: dict[str, Any], name: str, policy: PolicySpaces) ->
         (
             "observation",
             observation_space,
-            policy.observations.space,
-            ObservationCodec(observation_space).size == policy.observations.size,
+            policy.env_observations.space,
+            ObservationCodec(observation_space).size == policy.env_observations.size,
         ),
         (
             "action",

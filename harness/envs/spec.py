@@ -1,7 +1,7 @@
 """Which policy controls which agent, and the shapes of each policy's inputs and actions."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -11,10 +11,14 @@ from gymnasium import spaces
 
 from harness.config import Experiment
 from harness.envs.adapters import Agent, EnvAdapter
+from harness.envs.vector.timestep import TimeSteps
 from harness.errors import EnvError
 from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import canonical
+from harness.spaces.frames import FrameStack
+from harness.spaces.masks import MASK
 from harness.spaces.observations import ObservationCodec
+from harness.spaces.structure import enclosing, leaf_spaces
 
 SHARED = "shared"
 
@@ -65,7 +69,7 @@ class PolicyMapping:
 class PolicySpaces:
     """One policy's spaces.
 
-    Its network reads one *row* for each agent step: the encoded observation, then the previous
+    Its network reads one *row* for each agent step: the encoded `observations`, then the previous
     action and reward and a one-hot of the agent's id, if the settings ask for them.
     """
 
@@ -76,13 +80,33 @@ class PolicySpaces:
     agents: tuple[str, ...] = ()
     """The agents that were seen before training."""
     masked: bool | None = False
-    """Whether action masks are applied. None: they would be, but the environment showed none."""
+    """Whether action masks are applied. None: from the first one on, as the probe met none."""
     critic_inputs: int = 0
     """The size of the global state that a central critic gets, or 0 without one."""
     agent_ids: tuple[str, ...] = ()
     """With `env.agent_id`, the agent at each place of the one-hot."""
     rows_per_step: float = field(default=1.0, compare=False)
     """How many of its agents acted in an environment step before training, on average."""
+    frames: FrameStack | None = None
+    """With `env.frame_stack`, how several of the environment's observations make one."""
+    agent_actions: Mapping[str, ActionCodec] = field(default_factory=dict)
+    """The known agents whose action bounds are not those of `actions`."""
+    given_spaces: frozenset[str] = frozenset()
+    """`observation` and `action`, if the YAML gives that space in place of the environment's."""
+
+    @property
+    def env_observations(self) -> ObservationCodec:
+        """Encodes one observation as the environment gives it."""
+        return self.frames.frame if self.frames else self.observations
+
+    def observing(self, codec: ObservationCodec, frames: int, mask_key: str) -> "PolicySpaces":
+        stack = FrameStack(codec, frames, mask_key) if frames > 1 else None
+        return replace(self, observations=stack.stacked if stack else codec, frames=stack)
+
+    def declares(self, key: str) -> bool:
+        """Whether the observation space has a field of that dotted name."""
+        paths = (path for path, _ in leaf_spaces(self.env_observations.space))
+        return any(f"{path}.".startswith(f"{key}.") for path in paths)
 
     @property
     def size(self) -> int:
@@ -121,10 +145,20 @@ class EnvLayout:
     notes: list[str] = field(default_factory=list)
     env_bytes: int = 0
     """The memory of one copy of the environment. Measured only if there are to be many."""
+    mask_key: str = MASK
+    refusals: list[str] = field(default_factory=list)
+    """What a new experiment is refused for. A stored run is only warned, so that it still opens."""
+    examples: dict[str, TimeSteps] = field(default_factory=dict, compare=False)
+    """A few real time steps for each policy with a custom model, to try that on."""
 
     @property
     def all_policies(self) -> dict[str, PolicySpaces]:
         return self.policies | self.fixed
+
+    def without_critics(self) -> "EnvLayout":
+        """For acting alone, which needs no global state."""
+        policies = {name: replace(each, critic_inputs=0) for name, each in self.policies.items()}
+        return replace(self, policies=policies, state=None)
 
     def change(self, policy: str, **changes: Any) -> None:
         holder = self.policies if policy in self.policies else self.fixed
@@ -132,37 +166,58 @@ class EnvLayout:
 
 
 class AgentValidator:
-    """Maps each new agent to its policy, and raises if its spaces differ from that policy's."""
+    """Maps each new agent to its policy, and raises if its spaces do not fit that policy's."""
 
     _MAX_CACHED_AGENTS = 10_000
 
     def __init__(self, layout: EnvLayout) -> None:
         self._layout = layout
-        self._policies: dict[Agent, str] = {}
-        self._accepted: dict[tuple[str, str], Any] = {}
+        self._known: dict[Agent, tuple[str, ActionCodec]] = {}
+        self._last: dict[tuple[str, str], tuple[Any, ActionCodec]] = {}
+        """For each policy and kind of space, the last one accepted. Agents often share one."""
 
     def policy_for(self, agent: Agent, adapter: EnvAdapter) -> str:
-        if agent not in self._policies:
-            if len(self._policies) >= self._MAX_CACHED_AGENTS:
-                self._policies.clear()
-            policy = self._layout.mapping.policy_of(agent)
-            expected = self._layout.all_policies[policy]
-            self._check("observation", agent, adapter, policy, expected.observations.space)
-            self._check("action", agent, adapter, policy, expected.actions.space)
-            self._policies[agent] = policy
-        return self._policies[agent]
+        return self.admit(agent, adapter)[0]
 
-    def _check(
-        self, kind: str, agent: Agent, adapter: EnvAdapter, policy: str, expected: Any
-    ) -> None:
-        declared = adapter.space(kind, agent)
-        if declared is None or declared is self._accepted.get((policy, kind)):
-            return
-        if (space := canonical(declared, kind)) != expected:
-            others = ", ".join(self._layout.all_policies[policy].agents[:1]) or "the others"
-            raise EnvError(
-                f"Agents {agent} and {others} share the policy {policy}, but their {kind} spaces "
-                f"differ:\n  {space}\n  {expected}\nGive them separate policies, or write "
-                "`policies: per_agent`."
-            )
-        self._accepted[policy, kind] = declared
+    def admit(self, agent: Agent, adapter: EnvAdapter) -> tuple[str, ActionCodec]:
+        """The agent's policy, and the codec with its own action bounds."""
+        if agent not in self._known:
+            if len(self._known) >= self._MAX_CACHED_AGENTS:
+                self._known.clear()
+            name = self._layout.mapping.policy_of(agent)
+            self._check("observation", agent, adapter, name)
+            self._known[agent] = name, self._check("action", agent, adapter, name)
+        return self._known[agent]
+
+    def _check(self, kind: str, agent: Agent, adapter: EnvAdapter, name: str) -> ActionCodec:
+        policy = self._layout.all_policies[name]
+        declared = None if kind in policy.given_spaces else adapter.space(kind, agent)
+        if declared is None:
+            return policy.agent_actions.get(str(agent), policy.actions)
+        last, actions = self._last.get((name, kind), (None, policy.actions))
+        if declared is last:
+            return actions
+        space, actions = canonical(declared, kind), policy.actions
+        expected = actions.space if kind == "action" else policy.env_observations.space
+        if space != expected:
+            actions = ActionCodec(space) if kind == "action" else actions
+            if enclosing(space, expected) is None or not actions.fits(policy.actions):
+                other = ", ".join(policy.agents[:1]) or "the others"
+                raise spaces_differ(kind, name, (agent, other), (space, expected))
+        self._last[name, kind] = declared, actions
+        return actions
+
+
+def spaces_differ(
+    kind: str, policy: str, agents: Sequence[Agent], found: Sequence[Any]
+) -> EnvError:
+    if str(agents[0]) == str(agents[1]):
+        return EnvError(
+            f"The {kind} space of agent {agents[0]} is {found[0]}, but its policy was made for "
+            f"{found[1]}. Keep the spaces the same for all of the environment's arguments."
+        )
+    return EnvError(
+        f"Agents {agents[0]} and {agents[1]} share the policy {policy}, but their {kind} spaces "
+        f"differ:\n  {found[0]}\n  {found[1]}\nGive them separate policies, or write "
+        "`policies: per_agent`."
+    )

@@ -68,7 +68,8 @@ _DROPPED = (
     (
         "preprocessor_pref _disable_preprocessor_api custom_preprocessor grayscale zero_mean "
         "dim framestack",
-        "Observations are always encoded from their space",
+        "Observations are encoded from their space. To change them first, write env.wrappers or "
+        "env.frame_stack",
     ),
     (
         "normalize_actions clip_actions",
@@ -91,10 +92,16 @@ _DROPPED = (
         "which is bootstrapped",
     ),
     (
-        "evaluation_config evaluation_duration_unit evaluation_parallel_to_training "
-        "custom_eval_function",
-        "Evaluation always plays whole episodes on the training environment, without "
-        "exploration. For other arguments, use harness evaluate --set env.args.NAME=VALUE",
+        "evaluation_duration_unit evaluation_parallel_to_training custom_eval_function",
+        "Evaluation always plays whole episodes, between two iterations",
+    ),
+    (
+        "env_task_fn",
+        "Write its steps as the stages of `curriculum`",
+    ),
+    (
+        "custom_action_dist",
+        "The distribution follows from the action space. On PyTorch, a module may set its own",
     ),
     (
         "explore exploration_config",
@@ -111,8 +118,8 @@ _DROPPED = (
     ),
     (
         "custom_model",
-        "A registered name says nothing of where the code is. Write model: {custom: "
-        "FILE.py:CLASS}, and put its custom_model_config beside it",
+        "A registered name says nothing of where the code is. Replace FILE.py:CLASS in "
+        "model.custom",
     ),
     (
         "policy_mapping_fn",
@@ -121,7 +128,8 @@ _DROPPED = (
     ),
     (
         "observation_space action_space",
-        "Spaces are read from the environment",
+        "Spaces are read from the environment. If it has none, write env.observation_space and "
+        "env.action_space",
     ),
     (
         "ignore_worker_failures recreate_failed_workers ignore_env_runner_failures "

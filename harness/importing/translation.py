@@ -17,10 +17,11 @@ from harness.config.loading import expand, is_rllib_format
 from harness.config.messages import Problem, describe
 from harness.config.yaml_io import Key, dump, read_file
 from harness.errors import ConfigError
-from harness.importing import keys
+from harness.importing import environments, keys
 
 _NOT_SET: tuple[Any, ...] = (None, -1, "auto", {}, [])
 """The values that RLlib stores for a key that is deprecated or left at its default."""
+_NOT_SEARCHED = {"framework", "framework_str", "use_pytorch", "observation_filter", "model"}
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,17 @@ class Translated:
 
 
 def translate(path: Path, name: str | None = None) -> Translated:
-    data, _ = read_file(path)
+    duplicates: list[tuple[str, str]] = []
+    data, _ = read_file(path, duplicates, as_rllib=True)
     if data.keys() == {"trial"}:
         raise ConfigError(
             f"{path} is from a run of harness, whose settings are in experiment.yaml."
         )
     named = {k: v for k, v in data.items() if isinstance(v, dict) and v.keys() & {"run", "config"}}
     if "run" in data or not named or "env" in data:
-        if not (is_rllib_format(data) or "run" in data or isinstance(data.get("env"), str)):
+        env = data.get("env", {})
+        has_env = not isinstance(env, dict) or "grid_search" in env
+        if not (is_rllib_format(data) or "run" in data or has_env):
             raise ConfigError(f"{path} is neither a file of `rllib train` nor a params.json.")
         title = path.resolve().parent.name if path.name == "params.json" else path.stem
         named = {name or title: data if "run" in data else {"config": data}}
@@ -45,6 +49,8 @@ def translate(path: Path, name: str | None = None) -> Translated:
         raise ConfigError(f"{path} has no experiment {name}. It has: {', '.join(map(str, named))}.")
     chosen = next(key for key in named if name in (None, str(key)))
     translator = _Translator(path)
+    for place, text in duplicates:
+        translator.drop(f"a key before {place}", f"{text} As in RLlib, the last one counts")
     translator.experiment(str(chosen), named[chosen])
     for other in (data.keys() if chosen in data else set()) - {chosen}:
         translator.drop(str(other), "It is not part of this experiment. Import another with --name")
@@ -65,13 +71,17 @@ class _Translator:
     def experiment(self, name: str, spec: dict[str, Any]) -> None:
         config = dict(self._block("config", spec.get("config")))
         algorithm = spec.get("run") or ("APPO" if any("vtrace" in key for key in config) else "PPO")
-        if str(algorithm).upper() not in ("PPO", "APPO"):
+        grid = _grid(algorithm)
+        given = [str(each).upper() for each in (grid if isinstance(grid, list) else [algorithm])]
+        if not (ours := [each for each in given if each in ("PPO", "APPO")]):
             raise ConfigError(f"{self._path}: run is {algorithm}, and harness trains PPO and APPO.")
         if "run" not in spec:
             self._to_do.append(f"The file names no algorithm. By its keys it is {algorithm}.")
         self._put("name", "name", name)
-        self._put("run", "algorithm", str(algorithm).upper())
-        self._env(config.pop("env", None) if spec.get("env") is None else spec["env"])
+        self._put("run", "algorithm", {"grid_search": ours} if ours[1:] else ours[0])
+        for other in (each for each in given if each not in ours):
+            self.drop(f"run {other}", "Only PPO and APPO are supported")
+        self._env(config.pop("env", None) if spec.get("env") is None else spec["env"], config)
         self._config(config, "", "")
         for key, value in self._block("stop", spec.get("stop")).items():
             self._by_table(
@@ -101,7 +111,7 @@ class _Translator:
             if not culprits or "env.source" in culprits:
                 raise ConfigError(f"{self._path} has no translation: {problems[0]}")
             for ours, problem in culprits.items():
-                self.drop(self._values.pop(ours)[0], str(problem).rstrip("."))
+                self.drop(self._values.pop(ours)[0] or ours, str(problem).rstrip("."))
         expand(document)
         order = [key for key in Experiment.model_fields if key in document.data]
         moved = [
@@ -131,10 +141,16 @@ class _Translator:
         counts_steps = config.get("evaluation_duration_unit") == "timesteps"
         for key in sorted(config, key=lambda key: key in keys.OVERRULING):
             value, named = config[key], f"{source}{key}"
+            if key in _NOT_SEARCHED:
+                value = self._first_of(named, value)
             if key in ("model", "model_config", "_model_config", "model_config_dict"):
                 self._model(self._block(named, value), f"{named}.", at)
             elif at and not keys.CONFIG.get(key, "").startswith(("training.", "model.")):
                 self.drop(named, keys.REASONS.get(key, "A policy has only `model` and `training`"))
+            elif key == "evaluation_config" and value:
+                self._evaluation(named, self._block(named, value))
+            elif key == "env_config" and _grid(value):
+                self._put(named, "env.args", value)
             elif key == "env_config":
                 for name, each in self._block(named, value).items():
                     self._put(f"{named}.{name}", f"env.args.{name}", each)
@@ -165,6 +181,8 @@ class _Translator:
             if key == "lstm_use_prev_action_reward" and value not in _NOT_SET:
                 for part in ("action", "reward"):
                     self._put(source + key, f"{at}model.lstm_use_prev_{part}", value)
+            elif key == "custom_model" and value:
+                self._custom_model(source + key, value, at)
             elif key == "conv_filters" and isinstance(value, list) and value:
                 self._put(source + key, f"{at}model.{key}", list(map(_square, value)))
                 self._to_do.append(
@@ -198,22 +216,41 @@ class _Translator:
             elif own:
                 self.drop("the only policy's config", "Write it under `model` and `training`")
 
-    def _env(self, env: Any) -> None:
-        if not isinstance(env, str):
-            raise ConfigError(f"{self._path} must name one environment in `env`, not {env!r:.60}.")
-        name = re.sub(r"^<class '(.*)'>$", r"\1", env)
-        module, _, last = name.rpartition(".")
-        if module and all(part.isidentifier() for part in name.split(".")):
-            name = f"{module}:{last}"
-            file = self._path.parent.joinpath(*module.split(".")).with_suffix(".py")
-            # The translation may be saved anywhere, and the working directory is searched anyway.
-            if file.is_file() and self._path.parent.resolve() != Path.cwd():
-                name = f"{file.resolve()}:{last}"
-        if name.startswith("__main__:") or not re.search(r":|-v\d+$", name):
-            self._to_do.append(
-                f"If {env} was registered by your script, write env.source: FILE.py:CLASS."
-            )
-        self._put("env", "env.source", name)
+    def _env(self, env: Any, config: dict[str, Any]) -> None:
+        names = _grid(env) or [env]
+        if env is None:
+            self._to_do.append("The file names no environment. Write it in env.source.")
+            names = [environments.PLACEHOLDER]
+        if not (isinstance(names, list) and all(name and isinstance(name, str) for name in names)):
+            raise ConfigError(f"{self._path} must name its environment in `env`, not {env!r:.60}.")
+        sources = [environments.code_reference(name, self._path.parent) for name in names]
+        self._to_do += environments.to_do(sources, config)
+        self._put("env", "env.source", {"grid_search": sources} if sources[1:] else sources[0])
+
+    def _custom_model(self, source: str, name: Any, at: str) -> None:
+        """It was written for RLlib, which gives a model the environment's own values."""
+        reference = environments.code_reference(str(name), self._path.parent)
+        if not isinstance(name, str) or ":" not in reference or reference.startswith("__main__:"):
+            self.drop(source, keys.REASONS["custom_model"])
+            source, reference = "", environments.PLACEHOLDER
+        self._put(source, f"{at}model.custom", reference)
+        self._put("", f"{at}model.custom_inputs", "raw")
+
+    def _evaluation(self, source: str, config: dict[str, Any]) -> None:
+        for key, value in config.items():
+            if key == "env_config" and value:
+                self._put(f"{source}.{key}", "evaluation.args", value)
+            elif key == "explore":
+                self._put(f"{source}.{key}", "evaluation.explore", value)
+            else:
+                self.drop(f"{source}.{key}", "Evaluation has only its own `args` and `explore`")
+
+    def _first_of(self, source: str, value: Any) -> Any:
+        """For a setting that no search can vary, the first value of any grid."""
+        if not (isinstance(grid := _grid(value), list) and grid):
+            return value
+        self._to_do.append(f"{source} was a grid, and only its first entry is kept.")
+        return grid[0]
 
     def _by_table(
         self, source: str, key: str, value: Any, table: dict[str, str], at: str = ""
@@ -252,6 +289,8 @@ class _Translator:
                 for name in at[:-1]:
                     block = block.setdefault(name, {})
                 block[at[-1]] = each
+        if sources := _grid(self._values["env.source"][1]):
+            data["env"] = {"source": sources[0]} | data.get("env", {})
         return Document(data, source=str(self._path))
 
     def _problems(self, document: Document) -> list[Problem]:

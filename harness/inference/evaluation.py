@@ -12,7 +12,8 @@ from scipy import stats
 
 from harness import usercode
 from harness.diagnosis.returns import Estimate, greedy_shortfall
-from harness.envs.vector.env import MultiAgentVectorEnv, make_envs
+from harness.envs.schedule import make_envs
+from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.episode_stats import EpisodeStats
 from harness.errors import ConfigError, EnvError
 from harness.inference import loading
@@ -23,7 +24,10 @@ from harness.sampling.actor import Actor, RandomActor
 from harness.sampling.collector import MAX_EPISODE_STEPS, Collector, greedy_in_evaluation
 from harness.seeding import seeded_globally
 
-_CHANGEABLE = ("env.args", "env.source", "model.custom", "evaluation.explore")
+_CHANGEABLE = (
+    *("env.args", "env.source", "env.randomize", "env.wrappers", "model.custom"),
+    *("evaluation.args", "evaluation.explore"),
+)
 _CHANGEABLE_IN_POLICIES = (".model.custom", ".fixed")
 
 
@@ -45,7 +49,8 @@ def evaluate(
         if not path.startswith(_CHANGEABLE) and not any(e in path for e in _CHANGEABLE_IN_POLICIES):
             raise ConfigError(
                 f"--set {assignment} would be ignored. An evaluation takes env.args, env.source, "
-                "model.custom, evaluation.explore and policies.NAME.fixed."
+                "env.randomize, env.wrappers, model.custom, evaluation.args, evaluation.explore "
+                "and policies.NAME.fixed."
             )
     recorder = VideoRecorder(video) if video else None
     with ExitStack() as stack:
@@ -53,7 +58,7 @@ def evaluate(
         trained = loading.load(
             location, trial, iteration, seed, overrides=overrides, with_env=stack
         )
-        if any(not each.strip().startswith("evaluation.") for each in overrides):
+        if any(not each.strip().startswith("evaluation.explore") for each in overrides):
             trained = replace(trained, training_scores=[])  # They are from another task.
         explore = explore or trained.experiment.evaluation.explore
         return _evaluate(trained, episodes, seed, explore, recorder)
@@ -91,6 +96,7 @@ def _evaluate(
         "explore": explore,
         "episodes": episodes,
         "seed": seed,
+        "changed_args": trained.changed_args,
         **_scores(played, trained),
         "random": _scores(baseline, trained),
         "video": recorder and recorder.save(),
@@ -113,8 +119,12 @@ def _play(
     explore: bool,
     recorder: VideoRecorder | None,
 ) -> EpisodeStats:
-    experiment = trained.experiment
-    (env,) = [recorder.open_env(experiment)] if recorder else make_envs(experiment, [0])
+    experiment, variant = trained.experiment, trained.variant
+    (env,) = (
+        [recorder.open_env(experiment, variant)]
+        if recorder
+        else make_envs(experiment, [0], variant)
+    )
     vector_env = MultiAgentVectorEnv(
         [env], trained.layout, experiment, normalizers=trained.normalizers()
     )
@@ -126,7 +136,7 @@ def _play(
                 vector_env.reset(0, seed)
                 for _ in range(MAX_EPISODE_STEPS):
                     if recorder and seed == seeds[0]:
-                        recorder.add(env)
+                        recorder.add(vector_env.adapters[0])
                     if collector.step(np.ones(1, bool)):
                         break
                 else:

@@ -12,7 +12,7 @@ import numpy as np
 
 from harness.config import Experiment
 from harness.envs.serialization import layout_from_json, layout_to_json
-from harness.envs.spec import PolicySpaces
+from harness.envs.spec import EnvLayout, PolicySpaces
 from harness.envs.vector.normalizer import CLIP, VARIANCE_EPSILON, RunningMeanStd
 from harness.errors import ConfigError, HarnessError, explain
 from harness.inference import loading, run_policy
@@ -25,10 +25,13 @@ from harness.spaces.masks import MASK
 DESCRIPTION = "policy.json"
 TOLERANCE = 1e-3
 _ENCODING = {
+    "frame_columns": "With frame_stack, the encoded observations go side by side, oldest first, "
+    "and these columns of them take the place of one. The first observation fills the stack.",
     "row": "The encoded observation, normalised; then the previous action; then its reward; "
     "then a one-hot of the agent's place in agent_ids.",
     "box": "Flat. A number with two bounds within 1e9 is scaled to [-1, 1]. If the "
-    "policy's encoding has scales_wide_bounds false, they must also be at most 1,000 apart.",
+    "policy's encoding has scales_wide_bounds false, they must also be at most 1,000 apart. With "
+    "is_raw, none is scaled.",
     "discrete": "One-hot. So is each part of a multi_discrete.",
     "dict": "The fields in the order given here. A tuple likewise.",
     "repeated": "For each of max_len places, 1 and the item, or zeros.",
@@ -111,6 +114,8 @@ def _write(trained: LoadedPolicies, folder: Path) -> dict[str, float]:
         moments = trained.moments.get(name)
         description["policies"][name] |= {
             "onnx": f"{name}.onnx",
+            "masked": layout.masked is not False,
+            "frame_columns": layout.frames and layout.frames.columns,
             "inputs": layout.size,
             "choices": layout.actions.discrete_sizes,
             "reals": layout.actions.continuous_size,
@@ -120,7 +125,7 @@ def _write(trained: LoadedPolicies, folder: Path) -> dict[str, float]:
         }
     origin = {key: trained.origin[key] for key in ("trial", "iteration")}
     header = {
-        "format": max(map(_format_needed, trained.layout.policies.values())),
+        "format": _format_needed(trained.layout),
         "origin": {"name": trained.experiment.name, **origin},
         "encoding": _ENCODING,
         "clip_rewards": trained.experiment.rllib.environment.clip_rewards,
@@ -130,10 +135,15 @@ def _write(trained: LoadedPolicies, folder: Path) -> dict[str, float]:
     return {name: _difference(trained, name, folder) for name in trained.layout.policies}
 
 
-def _format_needed(policy: PolicySpaces) -> int:
+def _format_needed(layout: EnvLayout) -> int:
     """The oldest that describes it, so that a deployed copy of run_policy.py reads all it can."""
-    is_plain = policy.observations.encoding.scales_wide_bounds and not policy.agent_ids
-    return 1 if is_plain else run_policy.FORMAT
+    policies = layout.policies.values()
+    if layout.mask_key != MASK or any(
+        each.frames or each.agent_actions or each.observations.encoding.is_raw for each in policies
+    ):
+        return 3
+    is_plain = all(p.observations.encoding.scales_wide_bounds and not p.agent_ids for p in policies)
+    return 1 if is_plain else 2
 
 
 def _moments(scale: dict[str, Any]) -> RunningMeanStd:
@@ -156,7 +166,7 @@ def _difference(trained: LoadedPolicies, name: str, folder: Path) -> float:
     """The largest gap between the export and the checkpoint, each carrying its own state."""
     layout, actor = trained.layout.policies[name], trained.actors[name]
     rng = np.random.default_rng(0)
-    normalize, space = trained.normalizers().get(name), layout.observations.space
+    normalize, space = trained.normalizers().get(name), layout.env_observations.space
     space.seed(0)
     try:
         standalone, exported = run_policy.Policy(folder), read(folder, 0).actors[name]
@@ -167,7 +177,9 @@ def _difference(trained: LoadedPolicies, name: str, folder: Path) -> float:
         ours = theirs = [np.repeat(part[None], count, axis=0) for part in actor.initial_state]
         for _ in range(6):
             observations = [space.sample() for _ in range(count)]
-            rows = layout.observations.encode(observations, lambda _: "A sample")
+            rows = layout.env_observations.encode(observations, lambda _: "A sample")
+            if layout.frames:
+                rows = layout.frames.join(rows[:, None].repeat(layout.frames.count, axis=1))
             actions = layout.actions.as_features(layout.actions.random(count, rng))
             parts = [normalize(rows) if normalize else rows, *[actions] * layout.previous_action]
             parts += [np.zeros((count, 1), np.float32)] * layout.previous_reward

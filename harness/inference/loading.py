@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +11,18 @@ import numpy as np
 from harness import backends, usercode
 from harness.algorithms.interfaces import InferenceModel, TrialSpec, explain_weight_mismatch
 from harness.config import Experiment
-from harness.config.document import code_references
+from harness.config.document import code_references, leaves
+from harness.envs.schedule import EnvVariant, evaluation_variant, fixed_args, merged, nested
 from harness.envs.serialization import check_compatible, layout_from_json
 from harness.envs.spec import EnvLayout
 from harness.envs.vector.env import attended_lists
-from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
 from harness.errors import ConfigError
 from harness.plan import TrialPlan
 from harness.runs import checkpoint, sources
 from harness.runs.data_paths import missing_data_named
 from harness.runs.reader import Location, open_checkpoint
-from harness.sampling.actor import Actor, ActorOutput, Extras
+from harness.sampling.actor import Actor, ZeroCriticInput
 from harness.sampling.probe import probe_env
 
 
@@ -39,6 +39,10 @@ class LoadedPolicies:
     warnings: list[str] = field(default_factory=list)
     training_scores: list[float] = field(default_factory=list)
     """The scores of the last training episodes before the checkpoint."""
+    variant: EnvVariant = field(default_factory=EnvVariant)
+    """The arguments to evaluate with."""
+    changed_args: dict[str, Any] = field(default_factory=dict)
+    """Those of them that a stage of the curriculum or `evaluation.args` has changed."""
 
     def normalizers(self) -> dict[str, Normalizer]:
         normalizers = {}
@@ -72,16 +76,19 @@ def load(
     references = [each for _, each in code_references(experiment.model_dump())]
     usercode.forget_all_but(references)
     described, warnings = snapshot.metadata.get("layout"), run.warnings
+    stage = min(snapshot.curriculum_stage, experiment.stage_count - 1)
+    variant = evaluation_variant(experiment, stage, _assigned_args(experiment, overrides))
     with backends.variables(experiment.framework), ExitStack() as briefly:
         (with_env or briefly).enter_context(sources.in_use(references))
         if described and not with_env:
             layout = layout_from_json(described)
         else:
             with missing_data_named(run.plan.get("data", {}), experiment) as missing:
-                layout = probe_env(experiment)
+                layout = probe_env(experiment, only=variant)
             warnings += (
                 missing
                 + sources.warnings(run.path)
+                + layout.refusals
                 + layout.notes
                 + _match_checkpoint(layout, snapshot)
             )
@@ -96,16 +103,14 @@ def load(
             with explain_weight_mismatch(policy):
                 networks[policy].set_weights(snapshot.policies[policy]["weights"])
             rng = np.random.default_rng(None if seed is None else [seed, number])
-            actors[policy] = _ZeroCriticInput(
-                networks[policy].make_actor(rng), spaces.critic_inputs
-            )
+            actors[policy] = ZeroCriticInput(networks[policy].make_actor(rng), spaces.critic_inputs)
     origin = {"run": str(location), "trial": name, "iteration": snapshot.iteration}
     origin["checkpoint"] = str(Path(stored.path).relative_to(run.path))
     learning = [policy for policy in layout.policies if experiment.settings_of(policy).trainable]
-    without_critics = {n: replace(policy, critic_inputs=0) for n, policy in layout.policies.items()}
+    plain = dict(leaves(experiment.env.args))
     return LoadedPolicies(
         experiment,
-        replace(layout, policies=without_critics, state=None),
+        layout.without_critics(),
         actors,
         {
             policy: RunningMeanStd.from_arrays(
@@ -120,8 +125,26 @@ def load(
         [
             sum(episode["returns"].get(policy, 0.0) for policy in learning)
             for episode in snapshot.metadata["scores"]["recent"]
+            if not experiment.evaluation.args
         ],
+        variant,
+        {
+            k: v
+            for k, v in fixed_args(experiment, variant).items()
+            if k not in plain or plain[k] != v
+        },
     )
+
+
+def _assigned_args(experiment: Experiment, overrides: Sequence[str]) -> dict[str, Any]:
+    """The `env.args` that a `--set` names. No stage, draw or `evaluation.args` replaces them."""
+    paths = [each.partition("=")[0].strip() for each in overrides]
+    assigned = (
+        nested(name, value)
+        for name, value in leaves(experiment.env.args)
+        if any(f"env.args.{name}.".startswith(f"{path}.") for path in paths)
+    )
+    return merged(*assigned)
 
 
 def _match_checkpoint(layout: EnvLayout, snapshot: checkpoint.Snapshot) -> list[str]:
@@ -131,23 +154,9 @@ def _match_checkpoint(layout: EnvLayout, snapshot: checkpoint.Snapshot) -> list[
         if name not in snapshot.policies:
             raise ConfigError(f"The environment now needs a policy {name}, and none was trained.")
         if stored := snapshot.metadata.get("layout", {}).get("policies", {}).get(name):
-            masked = stored["masked"] is not False and policy.masked
+            masked = policy.masked is not False and stored["masked"]
             layout.change(name, critic_inputs=stored["critic_inputs"], masked=masked)
             if set(policy.agent_ids) <= set(ids := stored.get("agent_ids", ())):
                 layout.change(name, agent_ids=tuple(ids))  # A part of the team may play.
             notes += check_compatible(stored, name, layout.policies[name])
     return notes
-
-
-class _ZeroCriticInput:
-    """Feeds zeros to a central critic, whose input only training has, and no action depends on."""
-
-    def __init__(self, actor: Actor, size: int) -> None:
-        self._actor, self._size, self.initial_state = actor, size, actor.initial_state
-
-    def act(
-        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
-    ) -> ActorOutput:
-        if self._size:
-            extras = {**extras, GLOBAL_STATE: np.zeros((len(rows), self._size), np.float32)}
-        return self._actor.act(rows, state, explore, extras)

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-FORMAT = 2
+FORMAT = 3
 WIDE_BOUNDS = 1000.0
 Space = dict[str, Any]
 
@@ -108,7 +108,7 @@ class Policy:
 
     def reset(self) -> None:
         self._agents: dict[Any, dict[str, Any]] = {}
-        """For each active agent: its recurrent state, its last action and its reward since."""
+        """For each active agent: its recurrent state, frames, last action and reward since."""
 
     def act(
         self,
@@ -139,15 +139,20 @@ class Policy:
             "state": [np.array([part], np.float32) for part in policy["initial_state"]],
             "action": np.zeros(sum(choices) + reals),
             "reward": 0.0,
+            "frames": [],
         }
-        row = self.row(name, observation, memory["action"], memory["reward"], agent)
+        row = self.row(
+            name, observation, memory["action"], memory["reward"], agent, memory["frames"]
+        )
         logits, *state = run_graph(self._graphs[name], row[None], memory["state"])
         scores, means, log_stds = np.split(logits[0], [sum(choices), sum(choices) + reals])
         if self._rng:  # The largest score after Gumbel noise is a sample of the softmax.
             scores = scores + self._rng.gumbel(size=len(scores))
             means = means + np.exp(np.clip(log_stds, -20, 20)) * self._rng.standard_normal(reals)
-        holders = (each for each in (observation, info) if isinstance(each, Mapping))
-        mask = next((h["action_mask"] for h in holders if h.get("action_mask") is not None), None)
+        masks = (
+            _at(each, self._export.get("mask_key", "action_mask")) for each in (observation, info)
+        )
+        mask = next((each for each in masks if each is not None), None)
         if policy["masked"] and mask is not None:
             scores = np.where(_flat(mask), scores, -np.inf)
         each_choice = np.split(scores, np.cumsum(choices))[:-1] if choices else []
@@ -156,18 +161,32 @@ class Policy:
         picks = [int(options.argmax()) for options in each_choice]
         one_hot = [np.arange(count) == pick for count, pick in zip(choices, picks, strict=True)]
         action = np.concatenate([*one_hot, np.clip(means, -1, 1)])
-        self._agents[agent] = {"state": state, "action": action, "reward": 0.0}
-        return decode(policy["action_space"], iter(picks), iter(means))
+        self._agents[agent] = memory | {"state": state, "action": action, "reward": 0.0}
+        space = policy.get("agent_action_spaces", {}).get(str(agent), policy["action_space"])
+        return decode(space, iter(picks), iter(means))
 
     def row(
-        self, name: str, observation: Any, action: np.ndarray, reward: float, agent: Any = None
+        self,
+        name: str,
+        observation: Any,
+        action: np.ndarray,
+        reward: float,
+        agent: Any = None,
+        frames: list[np.ndarray] | None = None,
     ) -> np.ndarray:
-        """A graph's input: the observation, then any previous action and reward, and agent id."""
+        """A graph's input: the observation, then any previous action and reward, and agent id.
+
+        `frames` holds the agent's earlier observations for a frame stack, and gains this one.
+        """
         policy, limit = self._policies[name], self._export["clip_rewards"] or np.inf
-        widest = (
-            np.inf if policy.get("encoding", {}).get("scales_wide_bounds", True) else WIDE_BOUNDS
-        )
+        encoding = policy.get("encoding", {})
+        widest = np.inf if encoding.get("scales_wide_bounds", True) else WIDE_BOUNDS
+        widest = -1 if encoding.get("is_raw") else widest
         parts = [encode(policy["observation_space"], observation, widest).astype(np.float32)]
+        if columns := policy.get("frame_columns"):
+            frames = [] if frames is None else frames
+            frames[:] = [*frames[1:], parts[0]] if frames else parts * policy["frame_stack"]
+            parts[0] = np.concatenate(frames)[columns]
         if scale := policy["normalizer"]:
             standard = (parts[0] - scale["mean"]) / scale["deviation"]
             parts[0] = np.clip(standard, -scale["clip"], scale["clip"])
@@ -221,6 +240,16 @@ def _scale(box: Space, widest: float = np.inf) -> tuple[np.ndarray, np.ndarray]:
 
 def _take(numbers: Iterator[Any], shape: Any) -> np.ndarray:
     return np.reshape([next(numbers) for _ in range(int(np.prod(shape)))], shape)
+
+
+def _at(holder: Any, key: str) -> Any:
+    """What a dotted key names, or None."""
+    first, dot, rest = key.partition(".")
+    if isinstance(holder, tuple | list):
+        holder = {str(place): each for place, each in enumerate(holder)}
+    if not isinstance(holder, Mapping):
+        return None
+    return holder.get(key) if key in holder or not dot else _at(holder.get(first), rest)
 
 
 def _flat(mask: Any) -> np.ndarray:

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from PIL import Image
 
 from harness.config import Experiment
 from harness.envs.adapters import EnvAdapter
-from harness.envs.vector.env import make_envs
+from harness.envs.schedule import EnvVariant, make_envs
 from harness.errors import ConfigError
 
 FRAMES_PER_SECOND, MAX_FRAMES = 12, 1000
@@ -26,15 +27,12 @@ class VideoRecorder:
         if not path.parent.is_dir():
             raise ConfigError(f"--video {path}: there is no folder {path.parent}.")
 
-    def open_env(self, experiment: Experiment) -> EnvAdapter:
+    def open_env(self, experiment: Experiment, variant: EnvVariant) -> EnvAdapter:
         """An environment that renders: as configured, or else with `render_mode="rgb_array"`."""
-        asked = experiment.env.args | {"render_mode": "rgb_array"}
-        rendering = experiment.model_copy(
-            update={"env": experiment.env.model_copy(update={"args": asked})}
-        )
-        for attempt in (experiment, rendering):
+        rendering = replace(variant, pinned=variant.pinned | {"render_mode": "rgb_array"})
+        for attempt in (variant, rendering):
             with suppress(ConfigError):
-                (env,) = make_envs(attempt, [0])
+                (env,) = make_envs(experiment, [0], attempt)
                 env.env.reset_arrays(0) if hasattr(env.env, "reset_arrays") else env.reset(0)
                 if np.ndim(env.frame()) in (2, 3):
                     return env

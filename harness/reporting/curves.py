@@ -1,7 +1,10 @@
 """Learning curves, as SVG."""
 
 import io
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import pairwise
+from statistics import median_low
 from typing import Any
 
 import matplotlib
@@ -13,6 +16,7 @@ Rows = list[dict[str, Any]]
 Series = tuple[np.ndarray, np.ndarray]
 
 MAX_POINTS = 300
+STAGE = "curriculum_stage"
 # Okabe and Ito's colours, which stay apart under colour blindness.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444", "#999933")
 _STYLE: Any = {
@@ -58,6 +62,7 @@ def chart(
                     steps, mean, color=colour, label=short, marker="o" if len(steps) < 8 else ""
                 )
                 axes.fill_between(steps, low, high, color=colour, alpha=0.16, linewidth=0)
+                _mark_stages(axes, seeds, colour, is_labelled=not axes.texts)
         if not axes.lines:
             return None
         for number, step in enumerate(task_changes):
@@ -68,6 +73,21 @@ def chart(
         figure.legend(loc="outside right upper", frameon=False)
         figure.savefig(drawn := io.StringIO(), format="svg", metadata=dict.fromkeys(_METADATA))
     return drawn.getvalue()[drawn.getvalue().index("<svg") :]
+
+
+def _mark_stages(axes: Any, seeds: Sequence[Rows], colour: str, *, is_labelled: bool) -> None:
+    """A line where the middle one of the seeds that reach a stage of the curriculum begins it."""
+    starts: dict[int, list[int]] = defaultdict(list)
+    for rows in seeds:
+        for row, following in pairwise(rows):
+            if (stage := following.get(STAGE, 0)) > row.get(STAGE, 0):
+                starts[stage].append(row["env_steps"])
+    for stage, steps in starts.items():
+        place = median_low(steps), 1
+        axes.axvline(place[0], color=colour, linestyle=":", linewidth=1)
+        if is_labelled:
+            style = {"rotation": 90, "ha": "right", "va": "top", "color": colour, "size": 8}
+            axes.annotate(f"Stage {stage}", place, xycoords=("data", "axes fraction"), **style)
 
 
 _METADATA = ("Creator", "Date", "Format", "Type")

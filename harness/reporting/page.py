@@ -89,9 +89,11 @@ def _charts(ranking: list[Configuration], rows: dict[Any, curves.Rows]) -> list[
     marks = sorted(
         {step for c in ranking[: len(curves.COLOURS)] for step in _task_changes(c, rows)}
     )
-    drawn = (
+    drawn = [
         (title, curves.chart(lines, value, "Return", marks)) for title, value in wanted.items()
-    )
+    ]
+    stages = curves.chart(lines, lambda row: row.get(curves.STAGE), "Stage", marks)
+    drawn.append(("Curriculum stage", stages))
     return [(title, svg) for title, svg in drawn if svg]
 
 

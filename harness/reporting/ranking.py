@@ -56,6 +56,11 @@ class Configuration:
         has_ended = all(t.status == "finished" and not t.stopped_early for t in self.trials)
         return has_ended and not self.on_earlier_task()
 
+    @property
+    def stages_left(self) -> int:
+        """How many stages of its curriculum the slowest seed has not reached."""
+        return max(t.curriculum_stages - 1 - t.curriculum_stage for t in self.trials)
+
     def on_earlier_task(self) -> list[TrialSummary]:
         """The trials that were last scored before a resume changed the run's task."""
         latest = max(trial.task for trial in self.run.summary.trials)
@@ -75,7 +80,10 @@ class Configuration:
 
 
 def rank(runs: Sequence[StoredRun]) -> list[Configuration]:
-    """Rank by IQM. Configurations with an unfinished seed come last, as they had less training."""
+    """Rank by IQM. Configurations with an unfinished seed come last, as they had less training.
+
+    One that is still in an earlier stage of its curriculum was scored on an easier task.
+    """
     found = []
     for run, name in zip(runs, _names(runs), strict=True):
         groups: dict[str, list[TrialSummary]] = {}
@@ -86,7 +94,7 @@ def rank(runs: Sequence[StoredRun]) -> list[Configuration]:
             parts = [name] * (len(runs) > 1) + [trials[0].id] * is_pbt
             parts += [f"{path}={shown(value)}" for path, value in trials[0].params.items()]
             found.append(_scored(Configuration(run, " ".join(parts) or run.summary.name, trials)))
-    found.sort(key=lambda each: (each.iqm is None, not each.is_complete, -(each.iqm or 0)))
+    found.sort(key=lambda c: (c.iqm is None, not c.is_complete, c.stages_left, -(c.iqm or 0)))
     for place, configuration in enumerate(found, 1):
         configuration.rank, best = place, found[0].interval
         if place > 1 and best and configuration.interval and configuration.interval[1] >= best[0]:
@@ -120,6 +128,8 @@ def _scored(configuration: Configuration) -> Configuration:
         if trial.stopped_early or trial.status != "finished":
             state = "stopped early" if trial.stopped_early else trial.status
             caveats.append(f"seed {trial.seed} {state} at iteration {trial.iterations}")
+        if trial.curriculum_stage + 1 < trial.curriculum_stages:
+            caveats.append(f"seed {trial.seed} was scored in stage {trial.curriculum_stage}")
     for trial in configuration.on_earlier_task():
         caveats.append(f"seed {trial.seed} was scored before the task changed")
     return configuration

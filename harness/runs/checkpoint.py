@@ -13,7 +13,7 @@ import numpy as np
 from harness.errors import ConfigError
 from harness.runs import atomic
 
-FORMAT = 2
+FORMAT = 3
 Arrays = dict[str, np.ndarray]
 METADATA, _ARRAYS = "checkpoint.json", "arrays.npz"
 
@@ -39,6 +39,10 @@ class Snapshot:
     def score(self) -> float | None:
         score: float | None = self.metadata.get("score", self.return_mean)
         return score
+
+    @property
+    def curriculum_stage(self) -> int:
+        return int(self.metadata.get("curriculum", {}).get("stage", 0))
 
     def without_episodes(self) -> "Snapshot":
         """A copy without the recent episodes, for a trial whose mean return starts afresh."""

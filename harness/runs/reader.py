@@ -151,6 +151,8 @@ def _document(run: Path) -> Document:
     if isinstance(env, dict) and "action_mask" not in env:
         # Every version that applies masks writes this key, so this run trained without them.
         document = document.assign("env.action_mask", False, document.source)
+    if isinstance(env, dict) and "scale_bounds" not in env:
+        document = document.assign("env.scale_bounds", "always", document.source)
     critics = (value for path, value in leaves(document.data) if "model.critic" in path)
     if (
         isinstance(env, dict)

@@ -12,9 +12,14 @@ def progress(stop: Stop, result: dict[str, Any]) -> float:
         stop.share_done(result["iterations"], result["env_steps"], result["seconds"]["total"])
     ]
     for goal, reached in ((stop.return_, result["return_mean"]), (stop.score, result.get("score"))):
-        if goal is not None and reached is not None:
+        if goal is not None and reached is not None and is_in_last_stage(result):
             shares.append(float(reached >= goal))
     return max(shares)
+
+
+def is_in_last_stage(result: dict[str, Any]) -> bool:
+    """Without a curriculum, there is one stage."""
+    return bool(result.get("curriculum_stage", 0) + 1 >= result.get("curriculum_stages", 1))
 
 
 def is_finished(trial: TrialSummary, stop: Stop, is_current: bool = True) -> bool:

@@ -1,5 +1,6 @@
 """summary.json: where a run and each of its trials stand."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -7,7 +8,7 @@ from typing import Any, Literal
 from harness.errors import ConfigError
 from harness.runs import atomic
 
-FORMAT = 2
+FORMAT = 3
 Status = Literal["running", "finished", "failed", "interrupted"]
 
 
@@ -44,11 +45,16 @@ class TrialSummary:
     """The number of the task that its returns are from. Each change of task by a resume adds 1."""
     diagnosis: dict[str, str] = field(default_factory=dict)
     """What the learning doctor finds: each symptom's name, and its description with the fix."""
+    curriculum_stage: int = 0
+    """The stage that its returns are from."""
+    curriculum_stages: int = 1
 
     def update(self, result: dict[str, Any], task: int) -> None:
         """Take over the figures of an iteration's result. `task` is the task that it ran on."""
-        if task != self.task:
-            self.task, self.evaluation_return_mean = task, None
+        stage = result.get("curriculum_stage", 0)
+        if (task, stage) != (self.task, self.curriculum_stage):
+            self.task, self.curriculum_stage, self.evaluation_return_mean = task, stage, None
+        self.curriculum_stages = result.get("curriculum_stages", 1)
         for key in ("iterations", "env_steps", "agent_steps", "agent_steps_trained"):
             setattr(self, key, result[key])
         self.return_mean, self.learner_device = result["return_mean"], result["learner_device"]
@@ -61,6 +67,18 @@ class TrialSummary:
         if "evaluation" in result:
             self.evaluation_return_mean = result["evaluation"]["return_mean"]
         self.faults += result.get("faults", 0)
+
+
+def standing(result: dict[str, Any]) -> float | None:
+    """The number by which a search compares trials, from a result or a summary's fields.
+
+    It is the score, except that any score in a later stage of a curriculum beats all before.
+    """
+    score = result.get("score")
+    if result.get("curriculum_stages", 1) == 1:
+        return score
+    within_stage = 0.0 if score is None else 0.5 + math.atan(score) / math.pi
+    return float(result["curriculum_stage"] + within_stage)
 
 
 @dataclass

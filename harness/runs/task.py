@@ -11,6 +11,7 @@ from typing import Any
 from harness import usercode
 from harness.config import Experiment
 from harness.config.document import leaves
+from harness.config.settings import MASK_KEY
 from harness.runs import atomic, imports
 from harness.runs.sources import SOURCE
 
@@ -23,8 +24,16 @@ def describe(experiment: Experiment) -> dict[str, Any]:
     found = dict(leaves(env.args, ("env", "args")))
     found |= {
         "env.source": _code_identity(env.source),
-        "env.action_mask": env.action_mask is not False,
+        "env.action_mask": env.action_mask is not False
+        if env.mask_key == MASK_KEY
+        else env.mask_key,
     }
+    for name, distribution in env.randomize.items():
+        found[f"env.randomize.{name}"] = distribution.model_dump(exclude_none=True)
+    if env.wrappers:
+        found["env.wrappers"] = [(_code_identity(each.source), each.args) for each in env.wrappers]
+    if experiment.curriculum:
+        found["curriculum.stages"] = [stage.args for stage in experiment.curriculum.stages]
     for name, block in experiment.blocks.items():
         found[f"policies.{name}.agents"] = block.agents
         found[f"policies.{name}.trainable"] = block.learns

@@ -29,6 +29,12 @@ class CheckpointInfo:
     iteration: int
     score: float | None
     task: int = 0
+    curriculum_stage: int = 0
+
+    @property
+    def difficulty(self) -> tuple[int, int]:
+        """Scores can be compared only where this is the same."""
+        return self.task, self.curriculum_stage
 
 
 @dataclass(frozen=True)
@@ -50,17 +56,18 @@ class VerifiedCheckpoints:
     """
 
     def __init__(self) -> None:
-        self._known: dict[tuple[int, ...], tuple[int, float | None]] = {}
+        self._known: dict[tuple[int, ...], tuple[int, float | None, int]] = {}
 
-    def read(self, folder: Path) -> tuple[int, float | None]:
-        """The checkpoint's iteration and score. Raises Damaged."""
+    def read(self, folder: Path) -> tuple[int, float | None, int]:
+        """The checkpoint's iteration, score and stage of the curriculum. Raises Damaged."""
         stamp = checkpoint.stamp(folder)
         if stamp in self._known:
             return self._known[stamp]
         snapshot = checkpoint.read(folder)
+        found = snapshot.iteration, snapshot.score, snapshot.curriculum_stage
         if stamp:
-            self._known[stamp] = snapshot.iteration, snapshot.score
-        return snapshot.iteration, snapshot.score
+            self._known[stamp] = found
+        return found
 
     def forget_all_but(self, kept: Sequence[CheckpointInfo]) -> None:
         iterations = {each.iteration for each in kept}
@@ -72,9 +79,9 @@ def task_of(iteration: int, changes: Sequence[Change]) -> int:
 
 
 def best_of(stored: Sequence[CheckpointInfo]) -> CheckpointInfo:
-    """The checkpoint with the highest score on the latest task. The newest wins a tie."""
+    """The checkpoint with the highest score on the latest task and stage. The newest wins a tie."""
     return max(
-        stored, key=lambda c: (c.task, -math.inf if c.score is None else c.score, c.iteration)
+        stored, key=lambda c: (c.difficulty, -math.inf if c.score is None else c.score, c.iteration)
     )
 
 
@@ -111,6 +118,7 @@ class PlottedResult(BaseModel):
     policies: dict[str, _PolicyResult]
     seconds: _Phases
     evaluation: _Evaluation | None = None
+    curriculum_stage: StrictInt = 0
 
 
 class _Result(PlottedResult):
@@ -121,6 +129,7 @@ class _Result(PlottedResult):
     episodes: StrictInt
     uncredited_rewards: StrictInt
     score: StrictFloat | None = None
+    curriculum_stages: StrictInt = 1
     learner_device: str
     seconds: _Seconds
     config: dict[str, dict[str, Any]] = {}
@@ -182,8 +191,9 @@ class TrialDirectory:
         verified = verified or VerifiedCheckpoints()
         for folder in sorted(self.path.glob("checkpoint_*")):
             try:
-                iteration, score = verified.read(folder)
-                valid.append(CheckpointInfo(folder, iteration, score, task_of(iteration, changes)))
+                iteration, score, stage = verified.read(folder)
+                task = task_of(iteration, changes)
+                valid.append(CheckpointInfo(folder, iteration, score, task, stage))
             except checkpoint.Damaged as error:
                 # A run that is still going may just have deleted it.
                 if folder.exists():
@@ -193,7 +203,7 @@ class TrialDirectory:
     def save(
         self, snapshot: Snapshot, keep: int, verified: VerifiedCheckpoints | None = None
     ) -> list[CheckpointInfo]:
-        """Add a checkpoint in one step, then keep the newest valid ones and each task's best."""
+        """Add a checkpoint in one step, then keep the newest and each task's and stage's best."""
         verified = verified or VerifiedCheckpoints()
         draft, target = self.path / ".draft", self.path / f"checkpoint_{snapshot.iteration:06d}"
         try:
@@ -207,7 +217,7 @@ class TrialDirectory:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         valid, _ = self.checkpoints(verified)
-        best = {best_of([c for c in valid if c.task == each.task]) for each in valid}
+        best = {best_of([c for c in valid if c.difficulty == each.difficulty]) for each in valid}
         kept = [each for each in valid if each in valid[-keep:] or each in best]
         for stored in set(valid) - set(kept):
             os.rename(stored.path, draft)

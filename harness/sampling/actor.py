@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.errors import TrialError
 from harness.spaces.actions import ActionCodec
 from harness.spaces.masks import MASK, masked
@@ -53,6 +54,20 @@ class RandomActor:
     ) -> ActorOutput:
         zeros = np.zeros(len(rows), np.float32)
         return ActorOutput(self._codec.random(len(rows), self._rng, extras.get(MASK)), zeros, zeros)
+
+
+class ZeroCriticInput:
+    """Feeds zeros to a central critic, whose input only training has, and no action depends on."""
+
+    def __init__(self, actor: Actor, size: int) -> None:
+        self._actor, self._size, self.initial_state = actor, size, actor.initial_state
+
+    def act(
+        self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
+    ) -> ActorOutput:
+        if self._size:
+            extras = {**extras, GLOBAL_STATE: np.zeros((len(rows), self._size), np.float32)}
+        return self._actor.act(rows, state, explore, extras)
 
 
 class ActionSampler:

@@ -1,5 +1,6 @@
 """Finds what an environment offers a central critic: its state, a fixed team, or neither."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,8 +12,10 @@ from harness.envs.spec import EnvLayout
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.global_state import global_state_size
 from harness.envs.vector.timestep import FIRST
+from harness.errors import ConfigError
 from harness.sampling.actor import RandomActor
 from harness.sampling.collector import Collector
+from harness.sampling.discovery import Discovered
 from harness.seeding import seeded_globally
 from harness.spaces.canonical import canonical
 from harness.spaces.encoders import Encoding
@@ -23,28 +26,51 @@ MAX_TEAM_INPUTS = 4096
 _TEAM_STEPS = 100
 
 
-def with_critics(
-    experiment: Experiment, layout: EnvLayout, adapter: EnvAdapter | None, seed: int
-) -> EnvLayout:
-    central = [n for n in layout.policies if experiment.settings_of(n).model.critic == "central"]
-    if central and adapter and (state := adapter.state()) is not None:
+class CriticInputs:
+    """Is shown each variant of the environment, as one critic has to fit them all."""
+
+    def __init__(
+        self, experiment: Experiment, layout: EnvLayout, variants: Sequence[Discovered]
+    ) -> None:
+        self._experiment, self._layout = experiment, layout
+        models = {name: experiment.settings_of(name).model for name in layout.policies}
+        self._central = [name for name, model in models.items() if model.critic == "central"]
+        self._state: ObservationCodec | None = None
+        search = experiment.search  # PBT may copy a critic to a trial that has other agents.
+        may_change = search.scheduler == "pbt" and any(p.startswith("env.") for p in search.space)
+        self._is_fixed_team = (
+            experiment.env.global_state == "auto"
+            and len({frozenset(each.agents) for each in variants}) == 1
+            and global_state_size(replace(layout, is_fixed_team=True)) <= MAX_TEAM_INPUTS
+            and not may_change
+        )
+
+    def look_at(self, adapter: EnvAdapter, seed: int) -> None:
+        if not self._central:
+            return
+        if (state := adapter.state()) is None:
+            self._is_fixed_team = self._is_fixed_team and not _do_agents_join(
+                self._experiment, adapter, self._layout, seed
+            )
+            return
         declared = getattr(adapter.env, "state_space", None)
         if declared is None:
             declared = spaces.Box(-np.inf, np.inf, np.shape(state))
-        encoding = Encoding(experiment.env.scales_wide_bounds)
-        layout = replace(layout, state=ObservationCodec(canonical(declared, "state"), encoding))
-        assert layout.state
-        layout.state.encode([state], lambda _: "The environment's state()")
-    elif central and adapter and experiment.env.global_state == "auto":
-        team = replace(layout, is_fixed_team=True)
-        is_small = global_state_size(team) <= MAX_TEAM_INPUTS
-        search = experiment.search  # PBT may copy a critic to a trial that has other agents.
-        may_change = search.scheduler == "pbt" and any(p.startswith("env.") for p in search.space)
-        if is_small and not may_change and not _do_agents_join(experiment, adapter, layout, seed):
-            layout = team
-    for name in central:
-        layout.change(name, critic_inputs=global_state_size(layout))
-    return layout
+        space = canonical(declared, "state")
+        if self._state and self._state.space != space:
+            raise ConfigError(
+                f"The space of state() changes from {self._state.space} to {space}, and a central "
+                "critic reads one. Pad the state, or write model.critic: own."
+            )
+        self._state = ObservationCodec(space, Encoding(self._experiment.env.scales_wide_bounds))
+        self._state.encode([state], lambda _: "The environment's state()")
+
+    def layout(self) -> EnvLayout:
+        is_fixed_team = bool(self._central) and self._is_fixed_team and not self._state
+        layout = replace(self._layout, state=self._state, is_fixed_team=is_fixed_team)
+        for name in self._central:
+            layout.change(name, critic_inputs=global_state_size(layout))
+        return layout
 
 
 def _do_agents_join(

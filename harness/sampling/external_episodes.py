@@ -79,11 +79,11 @@ class ExternalEpisodes:
         ended = {a for flags in (step.terminated, step.truncated) for a in flags if flags[a]}
         for agent, observation in step.observations.items():
             policy, who = self.layout.policies[self.policy_of(agent)], f"Agent {agent}"
-            policy.observations.encode([observation], lambda _: who)  # noqa: B023
+            policy.env_observations.encode([observation], lambda _: who)  # noqa: B023
             if policy.agent_ids:
                 policy.id_index(agent)
-            mask = mask_in(observation, step.infos.get(agent))
-            if policy.masked and mask is not None and not ended & {agent, ALL}:
+            mask = mask_in(observation, step.infos.get(agent), self.layout.mask_key)
+            if policy.masked is not False and mask is not None and not ended & {agent, ALL}:
                 read_masks([mask], np.ones(1, bool), policy.actions, lambda _: who)  # noqa: B023
 
     def step(self, steps: Mapping[int, DictStep]) -> dict[int, dict[Agent, Any]]:
@@ -96,9 +96,12 @@ class ExternalEpisodes:
         for name, (agent_slots, rows) in actions.items():
             observed = timesteps[name]
             episode_of = dict(zip(observed.slots.tolist(), observed.envs.tolist(), strict=True))
-            decoded = self.layout.policies[name].actions.decode(rows)
-            for agent_slot, action in zip(agent_slots.tolist(), decoded, strict=True):
+            policy = self.layout.policies[name]
+            decoded = policy.actions.decode(rows)
+            for agent_slot, row, action in zip(agent_slots.tolist(), rows, decoded, strict=True):
                 agent, _ = vector_env.env_batch.agent_in_slot(name, agent_slot)
+                if own := policy.agent_actions.get(str(agent)):
+                    (action,) = own.decode(row[None])
                 replies[episode_of[agent_slot]][agent] = action
         if not self._is_learning:
             vector_env.episode_stats.drain()

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from harness.spaces.masks import with_same_columns
+
 # The names are RLlib's, as users' models look these columns up in their batch.
 OBS = "obs"
 ACTIONS = "actions"
@@ -22,7 +24,7 @@ TARGET_LOGP = "target_action_logp"
 TARGET_LOGITS = "target_action_dist_inputs"
 
 SET_BY_CALLBACK = "advantages_set_by_callback"
-"""Marks the rows whose advantage and value target a user's RLlib callback has written."""
+"""Marks the rows whose advantage and value target a user's callback or connector has written."""
 
 Columns = dict[str, np.ndarray]
 
@@ -79,7 +81,8 @@ class Rollout:
 
 
 def concatenate_columns(parts: Sequence[Columns]) -> Columns:
-    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+    tables = with_same_columns(parts, (len(part[OBS]) for part in parts))
+    return {key: np.concatenate([each[key] for each in tables]) for key in tables[0]}
 
 
 def concatenate_by_policy(samples: Sequence[dict[str, Rollout]]) -> dict[str, Rollout]:

@@ -18,6 +18,7 @@ from harness.sampling.rollout import (
     Columns,
     Rollout,
 )
+from harness.spaces.masks import MASK
 
 _NONE = -1
 _TRAJECTORY, _HAS_REWARD = "trajectory", "has_reward"
@@ -146,7 +147,8 @@ class RolloutBuffer:
         for key, array in values.items():
             if key not in columns:
                 capacity = len(self._outcomes[REWARDS])
-                columns[key] = np.zeros((capacity, *array.shape[1:]), array.dtype)
+                # The rows before a policy's first mask allowed everything.
+                columns[key] = np.full((capacity, *array.shape[1:]), key == MASK, array.dtype)
             columns[key][rows] = array
 
     def _make_room_for_slots(self, count: int) -> None:

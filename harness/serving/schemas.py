@@ -99,7 +99,7 @@ def checked(message: Step, episodes: ExternalEpisodes) -> DictStep:
                 if name == "observations":
                     is_done = is_end or step.terminated.get(agent) or step.truncated.get(agent)
                     episodes.check(DictStep({agent: value}, {}, {agent: is_done}, {}, step.infos))
-                    for text in _out_of_bounds(policy.observations.space, value, "observation"):
+                    for text in _out_of_bounds(policy.env_observations.space, value, "observation"):
                         raise EnvError(f"Agent {agent}: {text}.")
             except EnvError as error:
                 if MASK in str(error) and MASK in message.infos.get(agent, ()):

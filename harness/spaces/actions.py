@@ -3,16 +3,26 @@
 from collections.abc import Callable
 from functools import reduce
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from harness.errors import EnvError
 from harness.spaces.canonical import UNBOUNDED
+from harness.spaces.structure import enclosing
 
 MAX_CHOICES = 100_000
 _Decoder = Callable[[np.ndarray, np.ndarray], Any]
+
+
+class ActionPart(NamedTuple):
+    """Where a space that holds no other lies in a flat action."""
+
+    path: tuple[Any, ...]
+    shape: tuple[int, ...]
+    is_discrete: bool
+    columns: slice
 
 
 class ActionCodec:
@@ -44,6 +54,33 @@ class ActionCodec:
         if self.width == 1:
             return spaces.Discrete(self.discrete_sizes[0])
         return spaces.MultiDiscrete(self.discrete_sizes)
+
+    def fits(self, other: "ActionCodec") -> bool:
+        """Whether a network's outputs mean the same for both, but for the bounds of Boxes."""
+        is_alike = enclosing(self.space, other.space) is not None
+        return is_alike and self.discrete_sizes == other.discrete_sizes
+
+    def parts(self) -> list[ActionPart]:
+        """In the order of the space."""
+        found, starts = [], {True: 0, False: len(self.discrete_sizes)}
+        for path, space, _, scale in self._leaves:
+            start = starts[scale is None]
+            stop = starts[scale is None] = start + int(np.prod(space.shape))
+            found.append(ActionPart(path, space.shape, scale is None, slice(start, stop)))
+        return found
+
+    def rllib_order(self) -> list[int]:
+        """For each of our outputs, its index among RLlib's, which has each part's together."""
+        edges, theirs = np.cumsum([0, *self.discrete_sizes]), list[int]()
+        for part in self.parts():
+            if part.is_discrete:
+                theirs += range(edges[part.columns.start], edges[part.columns.stop])
+            else:
+                columns = np.arange(part.columns.start, part.columns.stop)
+                means = columns - len(self.discrete_sizes) + edges[-1]
+                theirs += [*means, *means + self.continuous_size]
+        order: list[int] = np.argsort(theirs).tolist()
+        return order
 
     def decode_stacked(self, rows: np.ndarray) -> Any:
         """Arrays nested as the space is, each with a row for each agent."""

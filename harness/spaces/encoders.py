@@ -23,6 +23,14 @@ class Encoding:
     """Whether bounds that are more than WIDE_BOUNDS apart scale a number, as nearer ones do."""
     boards_are_images: bool = False
     """Whether any Box of two or three axes counts as an image, however small."""
+    is_raw: bool = False
+    """Whether no bounds scale a number."""
+
+    def scales(self, space: spaces.Box) -> np.ndarray:
+        """For each number of a Box, flat, whether its bounds scale it."""
+        low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
+        bounded = (low > -UNBOUNDED) & (high < UNBOUNDED) & (high > low) & (not self.is_raw)
+        return bounded if self.scales_wide_bounds else bounded & (high <= low + WIDE_BOUNDS)
 
 
 @dataclass(frozen=True)
@@ -162,9 +170,7 @@ class BoxEncoder(_LeafEncoder):
         self.centre = self.gain = None
         if isinstance(space, spaces.Box):
             low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
-            bounded = (low > -UNBOUNDED) & (high < UNBOUNDED) & (high > low)
-            if not encoding.scales_wide_bounds:
-                bounded &= high <= low + WIDE_BOUNDS
+            bounded = encoding.scales(space)
             low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
             if (low != -1).any() or (high != 1).any():
                 precise = np.float64 if space.dtype == np.float64 else np.float32

@@ -1,6 +1,6 @@
 """Converts action masks, in the forms that environments give them, to a flag for each logit."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from harness.errors import EnvError
 from harness.spaces.actions import ActionCodec
 
 MASK = "action_mask"
-"""The key in an observation or an info, and the name of the column."""
+"""The usual key in an observation or an info, and the name of the column."""
 MASKED_LOGIT = -1e9
 """The logit of a masked option. Infinity would make the entropy NaN."""
 
@@ -20,11 +20,34 @@ class MaskShapeError(EnvError):
     policy = ""
 
 
-def mask_in(observation: Any, info: Any) -> Any:
-    for holder in (observation, info):
-        if isinstance(holder, Mapping) and holder.get(MASK) is not None:
-            return holder[MASK]
+def mask_in(observation: Any, info: Any, key: str = MASK) -> Any:
+    mask = _at(observation, key)
+    return _at(info, key) if mask is None else mask
+
+
+def _at(holder: Any, key: str) -> Any:
+    """What a dotted key names, or None. A number is a place in a tuple."""
+    first, dot, rest = key.partition(".")
+    if isinstance(holder, Mapping):
+        if key in holder or not dot:
+            return holder.get(key)
+        return _at(holder.get(first), rest)
+    if isinstance(holder, tuple | list) and first.isdecimal() and int(first) < len(holder):
+        return _at(holder[int(first)], rest) if dot else holder[int(first)]
     return None
+
+
+def with_same_columns(
+    parts: Sequence[Mapping[str, np.ndarray]], lengths: Iterable[int]
+) -> Sequence[Mapping[str, np.ndarray]]:
+    """The parts of a table. If some have masks, the others get one that allows everything."""
+    example = next((part[MASK] for part in parts if MASK in part), None)
+    if example is None:
+        return parts
+    return [
+        part if MASK in part else {**part, MASK: np.ones((length, example.shape[1]), bool)}
+        for part, length in zip(parts, lengths, strict=True)
+    ]
 
 
 def read_masks(

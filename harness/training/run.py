@@ -38,7 +38,8 @@ def check(study: Study, listener: RunListener) -> dict[str, Any]:
         report_if_slow(listener),
         sources.in_use(study.references()),
     ):
-        return prepare(study, Path("runs"), listener).describe()
+        description = prepare(study, Path("runs"), listener, will_train=False).describe()
+    return description | {"warnings": description["warnings"] + description["notes"]}
 
 
 def train(study: Study, out: Location | None, listener: RunListener) -> tuple[Path, Summary]:

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from harness import ConfigError
-from harness.envs.vector.env import MultiAgentVectorEnv, make_envs, normalizers_for
+from harness.envs.schedule import make_envs
+from harness.envs.vector.env import MultiAgentVectorEnv, normalizers_for
 from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.sampling.actor import RandomActor
 from harness.sampling.collector import Collector

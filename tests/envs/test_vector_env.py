@@ -7,7 +7,8 @@ from scipy.stats import zscore
 
 from harness import ConfigError
 from harness.envs import Repeated
-from harness.envs.vector.env import MultiAgentVectorEnv, make_envs
+from harness.envs.schedule import make_envs
+from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.global_state import MeanPooledState
 from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
 from harness.envs.vector.timestep import FIRST, TERMINATED, TimeSteps

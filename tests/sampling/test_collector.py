@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from harness.algorithms.advantages import with_advantages
 from harness.envs.factory import adapter_for
-from harness.envs.vector.env import MultiAgentVectorEnv, make_envs
+from harness.envs.schedule import make_envs
+from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.sampling import rollout as c
 from harness.sampling.actor import ActorOutput
 from harness.sampling.collector import Collector

@@ -9,11 +9,13 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS
 
 from harness.algorithms.interfaces import Learner, TrialSpec
 from harness.algorithms.trainer import Trainer
 from harness.backends.rllib.config import TrialConfig
 from harness.backends.rllib.env import TRIAL_SPEC
+from harness.backends.rllib.result_keys import rllib_keys
 from harness.backends.rllib.runner_group import RunnerGroup
 from harness.errors import TrialError
 from harness.plan import TrialPlan
@@ -41,9 +43,23 @@ class TrainerAlgorithm(Algorithm, ABC):
 
     def step(self) -> dict[str, Any]:
         result = self.trainer.step()
+        self._custom_metrics: dict[str, Any] = {}
         if logged := self._runners.drain_callback_metrics():
-            result["callbacks"] = self.reduce_callback_metrics(logged)
+            result["callbacks"], self._custom_metrics = self.reduce_callback_metrics(logged)
         return result
+
+    def log_result(self, result: dict[str, Any]) -> None:
+        """RLlib calls on_train_result here, after it has compiled the iteration's metrics."""
+        if not self.trainer.spec.experiment.rllib.callbacks.callbacks_class:
+            super().log_result(result)
+            return
+        with rllib_keys(result, self.trainer.recent_episodes, self._custom_metrics):
+            super().log_result(result)
+        logged = self.metrics.compile()
+        logged = logged.pop(ENV_RUNNER_RESULTS, {}) | logged
+        if logged := result.pop("callbacks", {}) | logged:
+            result["callbacks"] = logged
+        self.trainer.curriculum.judge(result)
 
     def snapshot(self) -> Snapshot:
         return self.trainer.snapshot()
@@ -65,4 +81,5 @@ class TrainerAlgorithm(Algorithm, ABC):
         """A learner that trains RLlib's own copy of the model, which callbacks can reach."""
 
     @abstractmethod
-    def reduce_callback_metrics(self, logged: list[Any]) -> dict[str, Any]: ...
+    def reduce_callback_metrics(self, logged: list[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What the runners' callbacks logged: as we report it, and as RLlib's `custom_metrics`."""

@@ -1,10 +1,12 @@
 """The part of the AlgorithmConfig that is the same on both of RLlib's stacks."""
 
+import copy
 from functools import partial
 from typing import Any
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.env.vector.vector_multi_agent_env import VectorMultiAgentEnv
 
 from harness import usercode
 from harness.algorithms.interfaces import TrialSpec
@@ -25,7 +27,7 @@ def base_config(spec: TrialSpec, runner_class: type) -> TrialConfig:
     options, config = experiment.rllib, TrialConfig()
     config.environment(
         RLlibEnv,
-        env_config={TRIAL_SPEC: spec},
+        env_config=copy.deepcopy(experiment.env.args) | {TRIAL_SPEC: spec},
         # The action codec scales and clips, for both samplers.
         normalize_actions=False,
         clip_actions=False,
@@ -41,11 +43,14 @@ def base_config(spec: TrialSpec, runner_class: type) -> TrialConfig:
         validate_env_runners_after_construction=False,
     )
     config.training(train_batch_size=experiment.batch_size)
-    config.multi_agent(policy_mapping_fn=policy_of, policy_map_capacity=len(spec.layout.policies))
+    config.multi_agent(
+        policy_mapping_fn=partial(policy_of, spec.layout.mapping),
+        policy_map_capacity=len(spec.layout.policies),
+    )
     config.fault_tolerance(restart_failed_env_runners=False)
     config.debugging(seed=spec.seed, log_level=options.debugging.log_level, log_sys_usage=False)
     if reference := options.callbacks.callbacks_class:
-        config.callbacks(loaded_when_called(reference, "rllib.callbacks.callbacks_class"))
+        config.callbacks(partial(_callbacks, reference))
     return config
 
 
@@ -56,3 +61,16 @@ def loaded_when_called(reference: str, setting: str) -> Any:
 
 def _call(reference: str, setting: str, /, *args: Any, **kwargs: Any) -> Any:
     return usercode.load(reference, setting)(*args, **kwargs)
+
+
+def _callbacks(reference: str) -> Any:
+    """The user's callbacks, which are told when a live environment is made, and of no stand-in."""
+    callbacks = usercode.load(reference, "rllib.callbacks.callbacks_class")()
+    for name in ("on_environment_created", "on_sub_environment_created"):
+        setattr(callbacks, name, partial(_unless_stand_in, getattr(callbacks, name)))
+    return callbacks
+
+
+def _unless_stand_in(hook: Any, **arguments: Any) -> None:
+    if not any(isinstance(each, RLlibEnv | VectorMultiAgentEnv) for each in arguments.values()):
+        hook(**arguments)

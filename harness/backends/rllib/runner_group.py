@@ -138,6 +138,9 @@ class RunnerGroup(Runners):
     def _replace(self, index: int, old: Any) -> None:
         ray.kill(old)
         group = self._group
+        for number, runner in list(group._worker_manager.actors().items()):
+            if runner is old:  # A callback's foreach_env_runner would fail on it.
+                group._worker_manager.remove_actor(number)
         runner = group._make_worker(
             env_creator=group._env_creator,
             validate_env=None,

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import tensorflow as tf
 
@@ -30,6 +31,10 @@ def seed(seed: int) -> None:
 
 def acting() -> AbstractContextManager[None]:
     return nullcontext()
+
+
+def on_cpu() -> AbstractContextManager[Any]:
+    return tf.device("CPU")
 
 
 def build_inference_model(spec: TrialSpec, policy: str) -> TensorFlowInferenceModel:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 from ray.rllib.models.catalog import ModelCatalog
@@ -9,6 +10,7 @@ from ray.rllib.models.repeated_values import RepeatedValues
 
 from harness import usercode
 from harness.envs.spec import PolicySpaces
+from harness.spaces.masks import MASKED_LOGIT
 
 
 class _InputDict(dict[str, Any]):
@@ -18,8 +20,14 @@ class _InputDict(dict[str, Any]):
 
 
 def custom_model(reference: str, policy: PolicySpaces, model_config: Any, name: str) -> Any:
-    users_class = usercode.load(reference, "model.custom")
-    is_nested = not isinstance(policy.observations.space, spaces.Box)
+    users_class, codec = usercode.load(reference, "model.custom"), policy.observations
+    is_raw, is_nested = codec.encoding.is_raw, not isinstance(codec.space, spaces.Box)
+    width = codec.size if is_raw else policy.size
+    observation_space: Any = policy.flat_space
+    if is_raw:
+        observation_space = spaces.Box(-np.inf, np.inf, (width,)) if is_nested else codec.space
+    if is_nested:
+        observation_space.original_space = codec.space
 
     # A subclass, because RLlib's LSTM wrapper and its sampler call `forward` themselves.
     class CustomModel(users_class):  # type: ignore[misc, valid-type]
@@ -28,23 +36,50 @@ def custom_model(reference: str, policy: PolicySpaces, model_config: Any, name: 
         def forward(self, input_dict: Any, state: Any, seq_lens: Any) -> Any:
             inputs = _InputDict(input_dict.items())
             inputs.is_training = inputs["is_training"] = self.is_learning
-            inputs["obs_flat"] = rows = tf.reshape(input_dict["obs"], [-1, policy.size])
-            if is_nested:
-                inputs["obs"] = policy.observations.unflatten(rows, tf.reshape, _repeated)
+            rows = tf.reshape(input_dict["obs"], [-1, policy.size])
+            inputs["obs_flat"] = rows = rows[:, :width] if width < policy.size else rows
+            if is_nested or is_raw:
+                inputs["obs"] = codec.unflatten(rows, tf.reshape, _repeated)
+            if is_raw and not is_nested and np.issubdtype(observation_space.dtype, np.integer):
+                inputs["obs"] = tf.cast(inputs["obs"], observation_space.dtype)
             return users_class.forward(self, inputs, state, seq_lens)
 
-    CustomModel.__name__ = users_class.__name__
-    observation_space = policy.flat_space
-    if is_nested:
-        observation_space.original_space = policy.observations.space  # type: ignore[attr-defined]
+    model_class = _with_raw_inputs(CustomModel, policy) if is_raw else CustomModel
+    model_class.__name__ = users_class.__name__
     return ModelCatalog.get_model_v2(
         observation_space,
-        policy.actions.flat_space,
+        policy.actions.space if is_raw else policy.actions.flat_space,
         policy.actions.logits,
-        {**model_config, "custom_model": CustomModel},
+        # With RLlib's default, the models inside the user's flatten their own inputs.
+        {**model_config, "custom_model": model_class, "_disable_preprocessor_api": not is_raw},
         framework="tf2",
         name=name,
     )
+
+
+def _with_raw_inputs(base: Any, policy: PolicySpaces) -> type:
+    """A model whose outputs are in RLlib's order, and whose LSTM gets what the row has appended."""
+    size, order = policy.observations.size, policy.actions.rllib_order()
+
+    class RawModel(base):
+        def __init__(self, *arguments: Any, **keywords: Any) -> None:
+            super().__init__(*arguments, **keywords)
+            self.model_config: Any = self.model_config | {"_disable_preprocessor_api": True}
+            self.view_requirements["obs"].space = policy.flat_space
+            if self.model_config["use_lstm"]:
+                self.num_outputs: Any = (self.num_outputs or size) + policy.size - size
+
+        def forward(self, input_dict: Any, state: Any, seq_lens: Any) -> Any:
+            outputs, state = super().forward(input_dict, state, seq_lens)
+            if self.model_config["use_lstm"]:
+                appended = tf.reshape(input_dict["obs"], [-1, policy.size])[:, size:]
+                return tf.concat([outputs, appended], axis=1), state
+            outputs = tf.maximum(outputs, MASKED_LOGIT)
+            if order != sorted(order) and outputs.shape[-1] == len(order):
+                outputs = tf.gather(outputs, order, axis=1)
+            return outputs, state
+
+    return RawModel
 
 
 def _repeated(items: Any, present: Any, max_len: int) -> Any:

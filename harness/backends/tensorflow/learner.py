@@ -52,7 +52,7 @@ class TensorFlowLearner:
         self.optimizer.apply_gradients((tf.zeros_like(each), each) for each in self._trainable)
         self.optimizer.iterations.assign(0)
         self._is_traced = spec.experiment.rllib.framework.eager_tracing
-        self._traces: dict[Callable[..., Any], Any] = {}
+        self._traces: dict[tuple[Callable[..., Any], frozenset[str]], Any] = {}
 
     def evaluate(self, batch: TrainBatch) -> Columns:
         outputs = self._call(self._evaluate, batch).items()
@@ -120,15 +120,16 @@ class TensorFlowLearner:
         if batch.states and self.max_seq_len:
             columns = columns | {_IS_REAL: batch.mask.astype(np.float32)}
         arguments = columns, batch.states, *others
-        if self._is_traced and function not in self._traces:
+        trace = function, frozenset(columns)  # A policy's first mask adds a column.
+        if self._is_traced and trace not in self._traces:
             signature = [
                 {key: _tensor_spec(each, batch.mask.ndim) for key, each in columns.items()},
                 [_tensor_spec(part, 1) for part in batch.states],
                 *(_tensor_spec(each, each.ndim) for each in others),
             ]
-            self._traces[function] = tf.function(function, signature, autograph=False)
+            self._traces[trace] = tf.function(function, signature, autograph=False)
         tensors = tf.nest.map_structure(tf.convert_to_tensor, arguments)
-        return self._traces.get(function, function)(*tensors)
+        return self._traces.get(trace, function)(*tensors)
 
     def _evaluate(self, columns: Tensors, states: list[Any]) -> Tensors:
         inputs = self._model_inputs(columns, states)

@@ -27,6 +27,10 @@ def acting() -> AbstractContextManager[None]:
     return single_threaded()
 
 
+def on_cpu() -> AbstractContextManager[None]:
+    return single_threaded()  # PyTorch leaves the CPU only when it is told to.
+
+
 def build_inference_model(spec: TrialSpec, policy: str) -> TorchInferenceModel:
     return TorchInferenceModel(build_module(spec, policy), spec, policy)
 

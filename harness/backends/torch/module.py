@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 from gymnasium.spaces import Box
 from ray.rllib.core.rl_module.apis import ValueFunctionAPI
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -14,6 +16,7 @@ from harness import usercode
 from harness.algorithms.interfaces import TrialSpec
 from harness.backends.torch.distribution import FlatDistribution
 from harness.backends.torch.network import Network
+from harness.backends.torch.raw_module import RawModule
 from harness.errors import TrialError
 from harness.models.spec import NetworkSpec
 
@@ -24,7 +27,7 @@ def build_module(spec: TrialSpec, policy: str, observation_space: Box | None = N
     """`observation_space` is what the user's connectors give, if there are any."""
     spaces, model = spec.layout.policies[policy], spec.experiment.settings_of(policy).model
     observation_space = observation_space or spaces.flat_space
-    arguments = {
+    arguments: dict[str, Any] = {
         "observation_space": observation_space,
         "action_space": spaces.actions.flat_space,
         "inference_only": False,
@@ -37,7 +40,15 @@ def build_module(spec: TrialSpec, policy: str, observation_space: Box | None = N
             raise TrialError(
                 f"model.custom: {custom_class.__name__} must implement ValueFunctionAPI."
             )
-        module = custom_class(**arguments)
+        if model.is_raw:
+            own = {
+                "observation_space": spaces.observations.space,
+                "action_space": spaces.actions.space,
+                "model_config": asdict(DefaultModelConfig()) | arguments["model_config"],
+            }
+            module = RawModule(custom_class(**arguments | own), spaces, **arguments)
+        else:
+            module = custom_class(**arguments)
     else:
         network = NetworkSpec.of(spaces, model, math.prod(observation_space.shape))
         module = Network(network, spec.initial_weights_rng(policy), **arguments)
@@ -80,10 +91,13 @@ def without_dropout(module: nn.Module, *, update_statistics: bool = False) -> It
             # cuDNN computes an RNN's gradient only in training mode.
             recurrent[layer], layer.dropout = layer.dropout, 0.0
             layer.train()
-    module.train = lambda mode=True: module  # RLlib's forward_train would call it.
+    frozen = [module, *([module.module] if isinstance(module, RawModule) else [])]
+    for each in frozen:
+        each.train = lambda mode=True: module  # RLlib's forward_train would call it.
     try:
         yield
     finally:
-        del module.train
+        for each in frozen:
+            del each.train
         for layer, rate in recurrent.items():
             layer.dropout = rate

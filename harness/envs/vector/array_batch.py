@@ -2,69 +2,87 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from harness.envs.adapters import EnvAdapter
-from harness.envs.array_api import ArrayEnv, ArrayStep
+from harness.envs.adapters import ALL, Agent, EnvAdapter
+from harness.envs.array_api import ArrayStep
 from harness.envs.spec import AgentValidator, EnvLayout
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
+from harness.envs.vector.mask_reader import MaskReader
 from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Actions, TimeSteps
 from harness.errors import EnvError
-from harness.spaces.masks import MASK, MaskShapeError, mask_in, read_masks
+from harness.spaces.actions import ActionCodec
+from harness.spaces.masks import MASK, MaskShapeError, mask_in
+
+
+class _Seating:
+    """The seats that some of the copies have. Others may be in another stage of a curriculum."""
+
+    def __init__(self, adapter: EnvAdapter, layout: EnvLayout, envs: int) -> None:
+        self.seats, validator = list(adapter.env.seats), AgentValidator(layout)
+        admitted = [validator.admit(seat, adapter) for seat in self.seats]
+        names = np.array([name for name, _ in admitted])
+        self.by_policy = {name: names == name for name in layout.all_policies if name in names}
+        first, *others = (layout.all_policies[name] for name in self.by_policy)
+        self.observations, self.actions = first.env_observations, admitted[0][1]
+        if any(other.env_observations.space != self.observations.space for other in others) or any(
+            each.space != self.actions.space for each in {codec for _, codec in admitted}
+        ):
+            raise EnvError("All seats of an array environment must have the same spaces.")
+        self.alive = np.zeros((envs, len(self.seats)), bool)
+        self.pending_rewards = np.zeros(self.alive.shape)
 
 
 class ArrayEnvBatch:
-    """An EnvBatch whose slots are fixed: `slot = env * len(seats) + seat`."""
+    """An EnvBatch whose slots are fixed: `slot = seat * number of environments + env`."""
 
     def __init__(
         self, adapters: Sequence[EnvAdapter], layout: EnvLayout, episode_stats: EpisodeStats
     ) -> None:
-        self._envs: list[ArrayEnv] = [adapter.env for adapter in adapters]
-        self._episode_stats = episode_stats
-        self._seats = list(self._envs[0].seats)
-        if any(list(env.seats) != self._seats for env in self._envs):
-            raise EnvError("Every copy of an array environment must have the same seats.")
-        validator = AgentValidator(layout)
-        seat_policies = np.array([validator.policy_for(seat, adapters[0]) for seat in self._seats])
-        self._policy_seats = {
-            name: seat_policies == name for name in layout.all_policies if name in seat_policies
+        self._adapters, self._layout, self._episode_stats = adapters, layout, episode_stats
+        self._mask_readers = {
+            name: MaskReader(name, each, episode_stats)
+            for name, each in layout.all_policies.items()
         }
-        self._masked = {name for name, policy in layout.all_policies.items() if policy.masked}
-        first, *others = (layout.all_policies[name] for name in self._policy_seats)
-        for other in others:
-            same = other.observations.space == first.observations.space
-            if not same or other.actions.space != first.actions.space:
-                raise EnvError("All seats of an array environment must have the same spaces.")
-        self._observations, self._actions = first.observations, first.actions
-        self._alive = np.zeros((len(adapters), len(self._seats)), bool)
-        self._pending_rewards = np.zeros(self._alive.shape)
+        self._seatings: dict[int, _Seating] = {}
         self._episodes = [Episode() for _ in adapters]
+        self._metrics: list[Mapping[str, float]] = [{} for _ in adapters]
         self._timesteps: dict[str, list[TimeSteps]] = defaultdict(list)
         self._last_observations: dict[int, tuple[Any, int]] = {}
         """For each environment, stacked observations and the row at which its seats begin."""
 
     def reset(self, env: int, seed: int | None) -> None:
-        self._episodes[env] = Episode()
-        self._add_timesteps([env], [self._timed(self._envs[env].reset_arrays, seed)])
+        adapter, self._episodes[env] = self._adapters[env], Episode()
+        step = self._timed(adapter.env.reset_arrays, seed)
+        seats = list(adapter.env.seats)
+        same = next((each for each in self._seatings.values() if each.seats == seats), None)
+        seating = self._seatings[env] = same or _Seating(adapter, self._layout, len(self._adapters))
+        self._add_timesteps(seating, [env], [step])
 
     def step(self, envs: Sequence[int], actions_by_policy: dict[str, Actions]) -> list[int]:
-        actions = np.zeros((self._alive.size, self._actions.width), self._actions.dtype)
+        groups: dict[_Seating, list[int]] = defaultdict(list)
+        for env in envs:
+            groups[self._seatings[env]].append(env)
+        codec, seats = self._seatings[envs[0]].actions, max(len(each.seats) for each in groups)
+        actions = np.zeros((seats * len(self._adapters), codec.width), codec.dtype)
         for slots, rows in actions_by_policy.values():
             actions[slots] = rows
-        by_env = actions.reshape(*self._alive.shape, -1)
-        steps, done_envs = [], []
-        for env in envs:
-            decoded = self._actions.decode_stacked(by_env[env])
-            steps.append(self._timed(self._envs[env].step_arrays, decoded))
-            self._episodes[env].length += 1
-            if steps[-1].all_terminated or steps[-1].all_truncated:
-                self._episode_stats.episodes.append(self._episodes[env])
-                done_envs.append(env)
-        self._add_timesteps(list(envs), steps)
+        by_seat, done_envs = actions.reshape(seats, len(self._adapters), -1), []
+        for seating, members in groups.items():
+            steps = []
+            for env in members:
+                adapter, episode = self._adapters[env], self._episodes[env]
+                decoded = seating.actions.decode_stacked(by_seat[: len(seating.seats), env])
+                steps.append(self._timed(adapter.env.step_arrays, decoded))
+                episode.length += 1
+                if steps[-1].all_terminated or steps[-1].all_truncated:
+                    self._episode_stats.add_episode(episode, is_outdated=adapter.is_outdated)
+                    done_envs.append(env)
+            self._add_timesteps(seating, members, steps)
         return done_envs
 
     def poll(self) -> dict[str, TimeSteps]:
@@ -72,15 +90,24 @@ class ArrayEnvBatch:
         return {name: TimeSteps.join(parts) for name, parts in timesteps.items()}
 
     def agent_in_slot(self, policy: str, slot: int) -> tuple[str, Any]:
-        env, seat = divmod(slot, len(self._seats))
-        observations, first = self._last_observations[env]
-        return self._seats[seat], self._observations.unstacked(observations, first + seat)
+        seat, env = divmod(slot, len(self._adapters))
+        seating, (observations, first) = self._seatings[env], self._last_observations[env]
+        return seating.seats[seat], seating.observations.unstacked(observations, first + seat)
+
+    def action_codec(self, policy: str, slot: int) -> ActionCodec:
+        return self._seatings[slot % len(self._adapters)].actions
+
+    def last_infos(self, env: int) -> Mapping[Agent, Any]:
+        return {ALL: self._metrics[env]}
+
+    def release(self) -> None:
+        """The observations were copied as they were joined."""
 
     def episode_return(self, env: int) -> float:
         return self._episodes[env].total
 
     def agent_count(self, env: int) -> int:
-        return int(self._alive[env].sum())
+        return int(self._seatings[env].alive[env].sum())
 
     def _timed(self, call: Any, argument: Any) -> ArrayStep:
         started = time.perf_counter()
@@ -90,85 +117,90 @@ class ArrayEnvBatch:
             raise EnvError(f"{call.__name__}() returned {step!r:.60}, not an ArrayStep.")
         return step
 
-    def _add_timesteps(self, envs: list[int], steps: list[ArrayStep]) -> None:
+    def _add_timesteps(self, seating: _Seating, envs: list[int], steps: list[ArrayStep]) -> None:
         """Turn the steps of several environments into TimeSteps, all at once."""
-        rewards = self._column(envs, steps, "rewards", 0.0)
-        terminated = self._column(envs, steps, "terminated", False)
-        truncated = self._column(envs, steps, "truncated", False)
+        count, column = len(seating.seats), partial(self._column, envs, steps)
+        rewards = column("rewards", 0.0)
+        terminated, truncated = column("terminated", False), column("truncated", False)
         if not np.isfinite(rewards).all():
             culprits = np.flatnonzero(~np.isfinite(rewards))
             raise EnvError(f"{self._describe_agent(envs, culprits, 0)}: reward is NaN or infinite.")
-        for step in steps:
-            self._episode_stats.add_info(step.metrics)
-        alive = self._alive[envs]
+        for env, step in zip(envs, steps, strict=True):
+            self._metrics[env] = step.metrics
+            if not self._adapters[env].is_outdated:
+                self._episode_stats.add_info(step.metrics)
+        alive = seating.alive[envs]
         self._episode_stats.uncredited_rewards += int(np.count_nonzero(rewards[~alive]))
-        pending = self._pending_rewards[envs] + rewards * alive
+        pending = seating.pending_rewards[envs] + rewards * alive
 
         terminated |= ~truncated & np.array([[step.all_terminated] for step in steps], bool)
         ended = terminated | truncated | np.array([[step.all_truncated] for step in steps], bool)
-        acting = self._column(envs, steps, "acting", True) & ~ended
+        acting = column("acting", True) & ~ended
         step_types = np.select([terminated, ended, alive], [TERMINATED, TRUNCATED, NEXT], FIRST)
         has_timestep = acting | (ended & alive)
         observations = self._stacked(envs, steps)
-        self._last_observations |= {
-            env: (observations, row * len(self._seats)) for row, env in enumerate(envs)
-        }
-        masks = [mask_in(step.observations, {MASK: step.action_mask}) for step in steps]
-        if any(mask is not None for mask in masks):
-            self._episode_stats.masks_seen.update(self._policy_seats)
-        for name, is_policy_seat in self._policy_seats.items():
+        self._last_observations |= {env: (observations, i * count) for i, env in enumerate(envs)}
+        key = self._layout.mask_key
+        masks = [mask_in(step.observations, {key: step.action_mask}, key) for step in steps]
+        has_masks = any(mask is not None for mask in masks)
+        for name, is_policy_seat in seating.by_policy.items():
             for env, total in zip(envs, (rewards @ is_policy_seat).tolist(), strict=True):
                 self._episodes[env].returns[name] += total
-            chosen = has_timestep & is_policy_seat
+            chosen, mask_reader = has_timestep & is_policy_seat, self._mask_readers[name]
+            if has_masks:
+                mask_reader.notice()
             if len(indices := np.flatnonzero(chosen)):
                 who = partial(self._describe_agent, envs, indices)
-                rows = self._observations.encode_stacked(observations, indices, who)
-                env_ids = np.array(envs)[indices // len(self._seats)]
-                slots = env_ids * len(self._seats) + indices % len(self._seats)
+                codec = self._layout.all_policies[name].env_observations
+                rows = codec.encode_stacked(observations, indices, who)
+                env_ids = np.array(envs)[indices // count]
+                slots = indices % count * len(self._adapters) + env_ids
                 step_rewards = pending[chosen].astype(np.float32)
                 extras = {}
-                if name in self._masked:
-                    given = self._stacked_masks(name, masks)[indices]
-                    extras[MASK] = read_masks(given, acting[chosen], self._actions, who)
+                if mask_reader.is_on:
+                    given = partial(_stacked_masks, seating, masks, indices)
+                    extras[MASK] = mask_reader.read(given, acting[chosen], who)
                 self._timesteps[name].append(
                     TimeSteps(slots, env_ids, step_types[chosen], step_rewards, rows, extras)
                 )
-        self._pending_rewards[envs] = pending * ~has_timestep
-        self._alive[envs] = (alive | acting) & ~ended
+        seating.pending_rewards[envs] = pending * ~has_timestep
+        seating.alive[envs] = (alive | acting) & ~ended
 
     def _stacked(self, envs: list[int], steps: list[ArrayStep]) -> Any:
+        seating = self._seatings[envs[0]]
         try:
-            return self._observations.join([step.observations for step in steps], len(self._seats))
+            return seating.observations.join([s.observations for s in steps], len(seating.seats))
         except ValueError as error:
             raise EnvError(f"Step {self._episodes[envs[0]].length}: {error}.") from None
-
-    def _stacked_masks(self, policy: str, masks: list[Any]) -> np.ndarray:
-        shape = len(self._seats), sum(self._actions.discrete_sizes)
-        stacked = np.ones((len(masks), *shape), bool)
-        for row, mask in enumerate(masks):
-            if isinstance(mask, np.ndarray) and (len(mask), mask[0].size) == shape:
-                stacked[row] = mask.reshape(shape)
-            elif mask is not None:
-                error = MaskShapeError(f"action_mask must be an array of shape {shape}.")
-                error.policy = policy
-                raise error
-        return stacked.reshape(-1, shape[1])
 
     def _column(
         self, envs: list[int], steps: list[ArrayStep], name: str, default: float
     ) -> np.ndarray:
-        column = np.full((len(steps), len(self._seats)), default)
+        seats = len(self._seatings[envs[0]].seats)
+        column = np.full((len(steps), seats), default)
         for row, step in enumerate(steps):
             if (given := getattr(step, name)) is None:
                 continue
-            if np.shape(given) != (len(self._seats),):
+            if np.shape(given) != (seats,):
                 raise EnvError(
                     f"Step {self._episodes[envs[row]].length}: {name} has shape "
-                    f"{np.shape(given)}, but there are {len(self._seats)} seats."
+                    f"{np.shape(given)}, but there are {seats} seats."
                 )
             column[row] = given
         return column
 
     def _describe_agent(self, envs: list[int], indices: np.ndarray, row: int) -> str:
-        env, seat = divmod(indices[row], len(self._seats))
-        return f"Agent {self._seats[seat]}, step {self._episodes[envs[env]].length}"
+        seats = self._seatings[envs[0]].seats
+        env, seat = divmod(indices[row], len(seats))
+        return f"Agent {seats[seat]}, step {self._episodes[envs[env]].length}"
+
+
+def _stacked_masks(seating: _Seating, masks: list[Any], rows: np.ndarray) -> np.ndarray:
+    shape = len(seating.seats), sum(seating.actions.discrete_sizes)
+    stacked = np.ones((len(masks), *shape), bool)
+    for row, mask in enumerate(masks):
+        if isinstance(mask, np.ndarray) and (len(mask), mask[0].size) == shape:
+            stacked[row] = mask.reshape(shape)
+        elif mask is not None:
+            raise MaskShapeError(f"action_mask must be an array of shape {shape}.")
+    return stacked.reshape(-1, shape[1])[rows]

@@ -10,18 +10,23 @@ import numpy as np
 from harness.envs.adapters import ALL, Agent, DictStep, EnvAdapter
 from harness.envs.spec import AgentValidator, EnvLayout, PolicySpaces
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
+from harness.envs.vector.mask_reader import MaskReader
 from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Actions, TimeSteps
 from harness.errors import EnvError
-from harness.spaces.masks import MASK, MaskShapeError, mask_in, read_masks
+from harness.spaces.actions import ActionCodec
+from harness.spaces.masks import MASK, mask_in
 
 
 class _AgentState:
     """An agent whose episode is under way, with the reward earned since its last time step."""
 
-    __slots__ = ("agent", "buffer", "env", "observation", "reward", "slot")
+    __slots__ = ("actions", "agent", "buffer", "env", "observation", "reward", "slot")
 
-    def __init__(self, agent: Agent, env: int, buffer: "_PolicyBuffer") -> None:
-        self.agent, self.env, self.buffer = agent, env, buffer
+    def __init__(
+        self, agent: Agent, env: int, buffer: "_PolicyBuffer", actions: ActionCodec
+    ) -> None:
+        self.agent, self.env, self.buffer, self.actions = agent, env, buffer, actions
+        buffer.has_unlike_bounds |= actions is not buffer.layout.actions
         self.slot = buffer.assign_slot(self)
         self.reward = 0.0
         self.observation: Any = None
@@ -30,8 +35,9 @@ class _AgentState:
 class _PolicyBuffer:
     """One policy's active agents by slot, and their time steps since the last poll."""
 
-    def __init__(self, name: str, layout: PolicySpaces) -> None:
-        self.name, self.layout = name, layout
+    def __init__(self, name: str, layout: PolicySpaces, stats: EpisodeStats) -> None:
+        self.name, self.layout, self.has_unlike_bounds = name, layout, False
+        self.mask_reader = MaskReader(name, layout, stats)
         self.active: dict[int, _AgentState] = {}
         self.free_slots: list[int] = []
         self.pending: list[tuple[int, int, int, float, Any, Agent, int]] = []
@@ -53,7 +59,7 @@ class _PolicyBuffer:
             def who(row: int) -> str:
                 return _describe_agent(ids[row], steps[row])
 
-            rows = self.layout.observations.encode(raw, who)
+            rows = self.layout.env_observations.encode(raw, who)
             columns = (
                 np.array(slots),
                 np.array(envs),
@@ -61,13 +67,9 @@ class _PolicyBuffer:
                 np.array(rewards, np.float32),
             )
             extras = {}
-            if self.layout.masked:
+            if self.mask_reader.is_on:
                 given, self.masks = list(map(self.masks.get, range(len(rows)))), {}
-                try:
-                    extras[MASK] = read_masks(given, columns[2] <= NEXT, self.layout.actions, who)
-                except MaskShapeError as error:
-                    error.policy = self.name
-                    raise
+                extras[MASK] = self.mask_reader.read(lambda: given, columns[2] <= NEXT, who)
             self.encoded.append(TimeSteps(*columns, rows, extras))
 
 
@@ -76,11 +78,16 @@ class DictEnvBatch:
         self, adapters: Sequence[EnvAdapter], layout: EnvLayout, episode_stats: EpisodeStats
     ) -> None:
         self._adapters, self._episode_stats = adapters, episode_stats
-        self._validator = AgentValidator(layout)
+        self._layout, self._validator = layout, AgentValidator(layout)
+        policies = layout.all_policies
         self._buffers = {
-            name: _PolicyBuffer(name, each) for name, each in layout.all_policies.items()
+            name: _PolicyBuffer(name, each, episode_stats) for name, each in policies.items()
         }
-        self._any_masked = any(policy.masked for policy in layout.all_policies.values())
+        self._mask_key = key = layout.mask_key
+        self._mask_root = key.partition(".")[0]
+        self._expects_masks = any(each.masked or each.declares(key) for each in policies.values())
+        self._infos: list[Mapping[Agent, Any]] = [{} for _ in adapters]
+        self._validated = list(adapters)
         self._active: list[dict[Agent, _AgentState]] = [{} for _ in adapters]
         self._episodes = [Episode() for _ in adapters]
         self._holds_last_observations = False
@@ -88,6 +95,11 @@ class DictEnvBatch:
     def reset(self, env: int, seed: int | None) -> None:
         if self._holds_last_observations:
             self._encode()  # reset() may write over the arrays that step() returned.
+        if self._adapters[env] is not self._validated[env]:
+            self._validator, self._validated[env] = (
+                AgentValidator(self._layout),
+                self._adapters[env],
+            )
         started = time.perf_counter()
         step = self._adapters[env].reset(seed)
         self._episode_stats.env_seconds += time.perf_counter() - started
@@ -98,7 +110,11 @@ class DictEnvBatch:
         actions: dict[int, dict[Agent, Any]] = {env: {} for env in envs}
         for policy, (slots, rows) in actions_by_policy.items():
             buffer = self._buffers[policy]
-            decoded = buffer.layout.actions.decode(rows)
+            if buffer.has_unlike_bounds:
+                codecs = (buffer.active[slot].actions for slot in slots.tolist())
+                decoded = [c.decode(row[None])[0] for c, row in zip(codecs, rows, strict=True)]
+            else:
+                decoded = buffer.layout.actions.decode(rows)
             for slot, action in zip(slots.tolist(), decoded, strict=True):
                 state = buffer.active[slot]
                 actions[state.env][state.agent] = action
@@ -109,7 +125,8 @@ class DictEnvBatch:
             self._episode_stats.env_seconds += time.perf_counter() - started
             self._episodes[env].length += 1
             if self._add_timesteps(env, step):
-                self._episode_stats.episodes.append(self._episodes[env])
+                is_outdated = self._adapters[env].is_outdated
+                self._episode_stats.add_episode(self._episodes[env], is_outdated=is_outdated)
                 self._holds_last_observations = True
                 done_envs.append(env)
         return done_envs
@@ -126,6 +143,15 @@ class DictEnvBatch:
         state = self._buffers[policy].active[slot]
         return state.agent, state.observation
 
+    def action_codec(self, policy: str, slot: int) -> ActionCodec:
+        return self._buffers[policy].active[slot].actions
+
+    def last_infos(self, env: int) -> Mapping[Agent, Any]:
+        return self._infos[env]
+
+    def release(self) -> None:
+        self._encode()
+
     def episode_return(self, env: int) -> float:
         return self._episodes[env].total
 
@@ -141,11 +167,14 @@ class DictEnvBatch:
         """Queue a time step for each agent in `step`. Return whether the episode is over."""
         active, step_count = self._active[env], self._episodes[env].length
         self._add_rewards(env, step.rewards)
-        has_masks = self._any_masked
-        for info in step.infos.values():
-            if info and isinstance(info, dict):
-                has_masks |= MASK in info
-                if step_count:
+        has_masks, mask_key, self._infos[env] = self._expects_masks, self._mask_key, step.infos
+        is_reported = step_count and not self._adapters[env].is_outdated
+        for name, info in step.infos.items():
+            if not isinstance(info, dict):
+                info = {name: info}  # A number beside the agents' infos.
+            if info:
+                has_masks = has_masks or self._mask_root in info or mask_key in info
+                if is_reported:
                     self._episode_stats.add_info(info)
 
         endings = {agent: TRUNCATED for agent, done in step.truncated.items() if done}
@@ -170,12 +199,12 @@ class DictEnvBatch:
             if state is None:
                 if agent in endings:
                     continue
-                state = active[agent] = _AgentState(agent, env, self._buffer_of(agent, env))
+                policy, actions = self._validator.admit(agent, self._adapters[env])
+                state = active[agent] = _AgentState(agent, env, self._buffers[policy], actions)
                 step_type = FIRST
-            if has_masks and (mask := mask_in(observation, step.infos.get(agent))) is not None:
-                self._episode_stats.masks_seen.add(state.buffer.name)
-                if state.buffer.layout.masked:
-                    state.buffer.masks[len(state.buffer.pending)] = mask
+            mask = mask_in(observation, step.infos.get(agent), mask_key) if has_masks else None
+            if mask is not None and state.buffer.mask_reader.notice():
+                state.buffer.masks[len(state.buffer.pending)] = mask
             state.buffer.pending.append(
                 (state.slot, env, step_type, state.reward, observation, agent, step_count)
             )

@@ -7,15 +7,14 @@ from contextlib import nullcontext
 import numpy as np
 
 from harness.config import Experiment
-from harness.envs import factory
 from harness.envs.adapters import EnvAdapter
 from harness.envs.array_api import ArrayEnv
-from harness.envs.factory import adapter_for
 from harness.envs.spec import EnvLayout, PolicySpaces
 from harness.envs.vector.agent_index import AgentIndex
 from harness.envs.vector.array_batch import ArrayEnvBatch
 from harness.envs.vector.dict_batch import DictEnvBatch
 from harness.envs.vector.episode_stats import EpisodeStats
+from harness.envs.vector.frame_history import FrameHistory
 from harness.envs.vector.global_state import (
     GLOBAL_STATE,
     STATE,
@@ -59,7 +58,12 @@ class MultiAgentVectorEnv:
     ) -> None:
         self.layout, self.size = layout, len(adapters)
         self.episode_stats = episode_stats or EpisodeStats()
-        self._adapters, self._normalizers = adapters, normalizers or {}
+        self.adapters = adapters = list(adapters)
+        """A curriculum replaces them in this list, which the batch and the global state share."""
+        self._normalizers = normalizers or {}
+        self._frames = {
+            name: FrameHistory(each.frames) for name, each in layout.policies.items() if each.frames
+        }
         self._reward_limit = experiment.rllib.environment.clip_rewards
         batch_class = ArrayEnvBatch if isinstance(adapters[0].env, ArrayEnv) else DictEnvBatch
         self.env_batch: EnvBatch = batch_class(adapters, layout, self.episode_stats)
@@ -90,6 +94,11 @@ class MultiAgentVectorEnv:
         """Begin an episode in an environment that is new, or whose episode is over."""
         if seed is not None:
             self._rng = np.random.default_rng([seed, 1])
+        if schedule := (old := self.adapters[env]).schedule:
+            self.env_batch.release()
+            self.adapters[env], seed = schedule.before_episode(old, seed)
+            if self.adapters[env] is not old:
+                schedule.on_rebuilt(self.adapters[env])
         self.env_batch.reset(env, seed)
         if self._global_state:
             self._gather()
@@ -133,7 +142,7 @@ class MultiAgentVectorEnv:
         return {name: TimeSteps.join(parts) for name, parts in ready.items()}
 
     def close(self) -> None:
-        for adapter in self._adapters:
+        for adapter in self.adapters:
             adapter.close()
 
     def _make_global_state(self) -> EnvState | ConcatenatedState | MeanPooledState | None:
@@ -141,7 +150,7 @@ class MultiAgentVectorEnv:
         if not any(policy.critic_inputs for policy in layout.policies.values()):
             return None
         if layout.state:
-            return EnvState(layout, self._adapters, self._normalizers.get(STATE))
+            return EnvState(layout, self.adapters, self._normalizers.get(STATE))
         if layout.is_fixed_team:
             return ConcatenatedState(layout, self.env_batch, self.size, self.episode_stats)
         return MeanPooledState(layout, self.size)
@@ -149,6 +158,8 @@ class MultiAgentVectorEnv:
     def _gather(self) -> None:
         polled = self.env_batch.poll()
         for name, timesteps in polled.items():
+            if stack := self._frames.get(name):
+                timesteps = timesteps._replace(observations=stack(timesteps))
             if normalize := self._normalizers.get(name):
                 timesteps = timesteps._replace(observations=normalize(timesteps.observations))
             is_scripted = name in self._scripted
@@ -188,14 +199,6 @@ class MultiAgentVectorEnv:
     def _clipped(self, rewards: np.ndarray) -> np.ndarray:
         limit = self._reward_limit
         return np.clip(rewards, -limit, limit) if limit else rewards
-
-
-def make_envs(
-    experiment: Experiment, indices: Sequence[int], runner: int = 0, runners: int = 0
-) -> list[EnvAdapter]:
-    """New copies of the environment, each given its runner's index and its own."""
-    configs = [factory.EnvConfig(experiment.env.args, runner, index, runners) for index in indices]
-    return [adapter_for(factory.make(experiment.env, config)) for config in configs]
 
 
 def normalizers_for(

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 MAX_INFO_KEYS = 100
+"""The most numbers that are reported from the top of infos, and as many again from inside them."""
+_MAX_INFO_DEPTH = 4
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
 
@@ -38,17 +40,48 @@ class EpisodeStats:
     """How many agents joined a team that seemed fixed. Its central critic does not see them."""
     masks_seen: set[str] = field(default_factory=set)
     """The policies for which the environment gave an action mask."""
+    misshapen_masks: set[str] = field(default_factory=set)
+    """Those for which a mask that came late did not fit the action space."""
+    outdated_episodes: int = 0
+    """How many ended that had begun in an earlier stage of the curriculum, and are not listed."""
+    drops_info_keys: bool = False
     episodes: list[Episode] = field(default_factory=list)
     info_sums: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     info_counts: Counter[str] = field(default_factory=Counter)
+    _keys_by_nesting: Counter[bool] = field(default_factory=Counter)
 
-    def add_info(self, info: Mapping[Any, Any]) -> None:
-        """Add the finite numbers in an info dict to the running means."""
-        for key, value in info.items():
-            is_number = isinstance(value, _NUMBERS) and _is_finite(value)
-            if is_number and (key in self.info_sums or len(self.info_sums) < MAX_INFO_KEYS):
-                self.info_sums[key] += float(value)
-                self.info_counts[key] += 1
+    def add_episode(self, episode: Episode, *, is_outdated: bool) -> None:
+        if is_outdated:
+            self.outdated_episodes += 1
+        else:
+            self.episodes.append(episode)
+
+    def add_info(self, info: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> None:
+        """Add the finite numbers in an info dict to the running means, nested ones as `a/b`."""
+        for name, value in info.items():
+            if not isinstance(value, _NUMBERS):
+                if isinstance(value, dict) and depth < _MAX_INFO_DEPTH:
+                    self.add_info(value, f"{prefix}{name}/", depth + 1)
+                if not (isinstance(value, np.ndarray) and value.size == 1):
+                    continue
+                if not isinstance(value := value.item(), _NUMBERS):
+                    continue
+            if not _is_finite(value):
+                continue
+            key = f"{prefix}{name}" if depth else name
+            if key not in self.info_sums:
+                if self._keys_by_nesting[bool(depth)] >= MAX_INFO_KEYS:
+                    self.drops_info_keys = True
+                    continue
+                self._keys_by_nesting[bool(depth)] += 1
+            self.info_sums[key] += float(value)
+            self.info_counts[key] += 1
+
+    def mark_outdated(self) -> None:
+        """Forget the returns and infos so far, which are from an earlier stage."""
+        self.outdated_episodes += len(self.episodes)
+        self.episodes, self.info_sums = [], defaultdict(float)
+        self.info_counts, self._keys_by_nesting = Counter(), Counter()
 
     def info_means(self) -> dict[str, float]:
         return {str(key): total / self.info_counts[key] for key, total in self.info_sums.items()}
@@ -59,6 +92,8 @@ class EpisodeStats:
         self.env_seconds += other.env_seconds
         self.uncredited_rewards += other.uncredited_rewards
         self.agents_outside_team += other.agents_outside_team
+        self.outdated_episodes += other.outdated_episodes
+        self.drops_info_keys |= other.drops_info_keys
         self.episodes += other.episodes
         self.info_counts.update(other.info_counts)
         for key, total in other.info_sums.items():

@@ -48,11 +48,12 @@ class ScriptedPolicy:
             action = self._function(
                 observation, **{k: offered[k] for k in self._parameters & {*offered}}
             )
+            codec = self._env_batch.action_codec(self._name, slot)
             try:
-                actions.append(self._actions.encode(action))
+                actions.append(codec.encode(action))
             except (ValueError, TypeError, LookupError):
                 raise EnvError(
                     f"{self._setting} gave {action!r:.60} for agent {agent}, which is not in "
-                    f"{self._actions.space}."
+                    f"{codec.space}."
                 ) from None
         return Actions(due.slots, np.array(actions))

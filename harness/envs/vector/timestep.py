@@ -14,6 +14,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from harness.spaces.actions import ActionCodec
+from harness.spaces.masks import with_same_columns
+
 FIRST, NEXT, TERMINATED, TRUNCATED = range(4)
 
 
@@ -39,7 +42,8 @@ class TimeSteps(NamedTuple):
             return parts[0]
         columns = zip(*(part[:5] for part in parts), strict=True)
         slots, envs, step_types, rewards, observations = map(np.concatenate, columns)
-        extras = {name: np.concatenate([p.extras[name] for p in parts]) for name in parts[0].extras}
+        tables = with_same_columns([p.extras for p in parts], (len(p.slots) for p in parts))
+        extras = {name: np.concatenate([each[name] for each in tables]) for name in tables[0]}
         return TimeSteps(slots, envs, step_types, rewards, observations, extras)
 
 
@@ -62,6 +66,15 @@ class EnvBatch(Protocol):
 
     def agent_in_slot(self, policy: str, slot: int) -> tuple[Hashable, Any]:
         """The active agent in a slot, and its last observation as the environment gave it."""
+
+    def action_codec(self, policy: str, slot: int) -> ActionCodec:
+        """The codec with the bounds of the active agent in a slot."""
+
+    def last_infos(self, env: int) -> Mapping[Hashable, Any]:
+        """The infos of the last step or reset by agent id. What all share is under `__all__`."""
+
+    def release(self) -> None:
+        """Stop relying on the environments' own arrays, as one may be closed or replaced."""
 
     def episode_return(self, env: int) -> float:
         """The sum of all agents' rewards so far, in the running or just finished episode."""

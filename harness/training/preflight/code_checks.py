@@ -1,5 +1,7 @@
 """Checks of the classes that an experiment names."""
 
+from collections.abc import Iterator
+
 from harness import backends, usercode
 from harness.config import Experiment
 from harness.envs.spec import EnvLayout
@@ -22,6 +24,16 @@ _UNCALLED_HOOKS = (
     "on_checkpoint_loaded",
     "on_env_runners_recreated",
 )
+_OTHER_STACKS_HOOKS = {
+    "tensorflow": {"on_environment_created": "on_sub_environment_created"},
+    "torch": {
+        "on_sub_environment_created": "on_environment_created",
+        "on_postprocess_trajectory": "rllib.training.learner_connector",
+        "on_create_policy": "on_algorithm_init",
+    },
+}
+"""For each framework, the hooks that RLlib never calls there, and what to use."""
+_SETTING = "rllib.callbacks.callbacks_class"
 _BUILT_IN_LAYERS = {
     "fcnet_hiddens",
     "fcnet_activation",
@@ -33,25 +45,16 @@ _BUILT_IN_LAYERS = {
 
 
 def sampler_hook(experiment: Experiment) -> str | None:
-    setting, reference = (
-        "rllib.callbacks.callbacks_class",
-        experiment.rllib.callbacks.callbacks_class,
-    )
-    if reference is None:
-        return None
-    ancestors = _ancestors(reference, setting, "RLlibCallback")
-    own = {
-        name for kind in ancestors if not kind.__module__.startswith("ray.") for name in vars(kind)
-    }
+    own = _own_hooks(experiment)
     if uncalled := [hook for hook in _UNCALLED_HOOKS if hook in own]:
-        raise ConfigError(f"{setting}: {uncalled[0]} would never be called. Use on_train_result.")
+        raise ConfigError(f"{_SETTING}: {uncalled[0]} would never be called. Use on_train_result.")
     return next((f"the callback {hook}" for hook in _SAMPLER_HOOKS if hook in own), None)
 
 
 def check_code(experiment: Experiment, layout: EnvLayout) -> list[str]:
     for setting, reference in experiment.rllib.connectors().items():
         usercode.load(reference, setting)
-    notes = []
+    notes = list(_callback_notes(experiment))
     for name in layout.policies:
         model = experiment.settings_of(name).model
         if model.custom:
@@ -62,6 +65,20 @@ def check_code(experiment: Experiment, layout: EnvLayout) -> list[str]:
                 if getattr(model, key) != type(model).model_fields[key].default
             ]
     return notes
+
+
+def _callback_notes(experiment: Experiment) -> Iterator[str]:
+    own = _own_hooks(experiment)
+    for hook, other in _OTHER_STACKS_HOOKS[experiment.framework].items():
+        if hook in own and other not in own:
+            yield f"{_SETTING}: RLlib never calls {hook} on {experiment.framework}. Use {other}."
+
+
+def _own_hooks(experiment: Experiment) -> set[str]:
+    if (reference := experiment.rllib.callbacks.callbacks_class) is None:
+        return set()
+    ancestors = _ancestors(reference, _SETTING, "RLlibCallback")
+    return {name for kind in ancestors if kind.__name__ != "RLlibCallback" for name in vars(kind)}
 
 
 def _ancestors(reference: str, setting: str, base: str) -> tuple[type, ...]:

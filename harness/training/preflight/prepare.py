@@ -11,10 +11,11 @@ from typing import Any
 
 from harness import backends, usercode
 from harness.algorithms.interfaces import TrialSpec
+from harness.algorithms.rollout_worker import MAX_EXTRA_BATCHES
 from harness.cluster import remote
 from harness.config import Experiment, Study, Trial, validation
-from harness.envs.spec import EnvLayout
-from harness.errors import HardwareError
+from harness.envs.spec import EnvLayout, PolicySpaces
+from harness.errors import ConfigError, HardwareError
 from harness.hardware import Inventory, verify
 from harness.models.spec import PointerHeadSpec
 from harness.plan import Footprint, Plan, make_plan, room_for, size_text
@@ -24,7 +25,7 @@ from harness.runs.data_paths import data_paths
 from harness.runs.events import RunListener
 from harness.sampling.probe import probe_env
 from harness.serving.address import check_address
-from harness.training.preflight import code_checks, costs, presets, tracking
+from harness.training.preflight import code_checks, copies, costs, model_check, presets, tracking
 from harness.training.preflight.warm_start import WarmStart
 
 
@@ -55,7 +56,12 @@ class Prepared:
         return TrialSpec(experiment, self.layout_for(experiment, plan.sampler), plan, trial.seed)
 
     def layout_for(self, experiment: Experiment, sampler: str) -> EnvLayout:
-        key = repr(experiment.model_dump(include={"env", "policies", "model"})), sampler
+        probed: Any = dict.fromkeys(("env", "policies", "model", "curriculum"), True)
+        unprobed = {"env": {"one_per_process"}}
+        settings = experiment.model_dump(
+            include=probed | {"evaluation": {"args"}}, exclude=unprobed
+        )
+        key = repr(settings), sampler
         if key not in self._layouts:
             if self.run:  # Optuna or PBT has chosen new settings during the run.
                 experiment = sources.relocated(experiment, self.copied_sources, self.run)
@@ -63,9 +69,13 @@ class Prepared:
                     str(self.run / each) for each in self.copied_sources.values()
                 )
             layout = self._layouts[key] = probe_env(experiment)
-            self.notes += layout.notes + code_checks.check_code(experiment, layout)
+            if layout.refusals and not self.study.document.is_stored:
+                raise ConfigError("\n".join(layout.refusals))
+            self.notes += (
+                layout.refusals + layout.notes + code_checks.check_code(experiment, layout)
+            )
             for name, policy in layout.policies.items():
-                if sampler == "rllib" and policy.masked:
+                if sampler == "rllib" and _is_masked(policy, layout):
                     self.notes.append("RLlib's sampler does not apply the action_mask.")
                     layout.change(name, masked=False)
         return self._layouts[key]
@@ -119,12 +129,12 @@ class Prepared:
                 "patterns": list(layout.mapping.patterns[name]),
                 "agents": list(policy.agents),
                 "trainable": experiment.settings_of(name).trainable,
-                "observation_space": str(policy.observations.space),
+                "observation_space": str(policy.env_observations.space),
                 "action_space": str(policy.actions.space),
                 "inputs": policy.size,
                 "images": [list(image.shape) for image in policy.observations.images],
                 "fixed": name in layout.fixed,
-                "masked": bool(policy.masked),
+                "masked": _is_masked(policy, layout),
                 "critic_inputs": policy.critic_inputs,
                 "neighbour_choices": len(
                     PointerHeadSpec.of(policy, experiment.settings_of(name).model).lists
@@ -140,6 +150,7 @@ class Prepared:
             "framework": experiment.framework,
             "env": experiment.env.source,
             "stop": experiment.stop.model_dump(by_alias=True, exclude_none=True),
+            "curriculum": experiment.curriculum and experiment.curriculum.model_dump(),
             "policies": policies,
             "hardware": asdict(self.inventory),
             "plan": asdict(self.plan),
@@ -158,7 +169,12 @@ class Prepared:
 
 @source_files.accesses.recorded()
 def prepare(
-    study: Study, results: Path, listener: RunListener, fallback_study: Study | None = None
+    study: Study,
+    results: Path,
+    listener: RunListener,
+    fallback_study: Study | None = None,
+    *,
+    will_train: bool = True,
 ) -> Prepared:
     """`fallback_study` is used if this machine lacks the resources that `study` asks for."""
     warm_start = WarmStart()
@@ -192,15 +208,38 @@ def prepare(
     layouts = [prepared.spec_for(trial).layout for trial in study.trials]
     study = prepared.study = presets.fitted(study, layouts)
     prepared.fit_memory()
+    apart = copies.kept_apart(study, list(map(prepared.spec_for, study.trials)), notes)
+    if apart is not study:
+        study = prepared.study = apart
+        prepared.fit_memory()
     specs = [prepared.spec_for(trial) for trial in study.trials]
+    # TensorFlow would keep a part of the GPU's memory in this process, for the whole run.
+    if not (will_train and inventory.gpus and experiment.framework == "tensorflow"):
+        for spec in {id(each.layout): each for each in specs}.values():
+            notes += model_check.check_models(spec)
     warnings += dict.fromkeys(_advice(study, prepared.plan))
     for spec in specs:
         if spec.experiment.rllib.env_runners.sample_timeout_s and not spec.plan.env_runners:
             notes.append("sample_timeout_s has no effect: no runner has a process of its own.")
+        evaluates_here = spec.experiment.evaluation.every and not spec.plan.env_runners
+        if evaluates_here and spec.experiment.env.one_per_process:
+            notes.append(
+                "With env.one_per_process and no runner, each evaluation closes training's copy. "
+                + (
+                    "Its running episode is dropped."
+                    if spec.plan.sampler == "rllib"
+                    else f"Its episode is first played on, for up to {MAX_EXTRA_BATCHES} batches."
+                )
+            )
     prepared.initial = warm_start.snapshot(specs[0].experiment, specs[0].layout)
     prepared.listening = listening
     notes += warm_start.notes
     return prepared
+
+
+def _is_masked(policy: PolicySpaces, layout: EnvLayout) -> bool:
+    """Whether masks are known to come. Any that come later are applied too."""
+    return policy.declares(layout.mask_key) if policy.masked is None else policy.masked
 
 
 def _inventory(study: Study) -> Inventory:

@@ -157,6 +157,7 @@ def _fixed_settings(experiment: Experiment) -> dict[str, Any]:
         "env.normalize": experiment.env.normalize,
         "env.scale_bounds": experiment.env.scales_wide_bounds,
         "env.agent_id": experiment.env.agent_id,
+        "env.frame_stack": experiment.env.frame_stack,
         "env.global_state": experiment.env.global_state,
         "search.searcher": experiment.search.searcher,
         "search.scheduler": experiment.search.scheduler,

@@ -41,6 +41,7 @@ class _SourceCheckpoint:
         if "scores" not in self.snapshot.metadata:
             return found  # A run's own `initial/`, whose settings were checked when it was made.
         found["agent_id"] = any(each.get("agent_ids") for each in policies)
+        found["frame_stack"] = max((each.get("frame_stack", 1) for each in policies), default=1)
         if is_normalized:
             is_scaled = all(encoding_of(each).scales_wide_bounds for each in policies)
             found["scale_bounds"] = "always" if is_scaled else "auto"

@@ -200,7 +200,8 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         state.snapshot_request = request
         search, periods = self._experiment.search, [self._experiment.checkpoint.every]
         periods += [search.every] * (search.scheduler == "pbt")
-        if any(result["iterations"] % period == 0 for period in periods):
+        is_due = any(result["iterations"] % period == 0 for period in periods)
+        if is_due or result.get("curriculum_stage_passed"):
             self._save(state)
 
     def _save(self, state: TrialState) -> None:

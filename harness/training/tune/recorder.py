@@ -25,7 +25,7 @@ from harness.runs.trial_directory import DROPPED, RESULTS, Change, record_checkp
 from harness.runs.utilisation import Resources, Utilisation
 from harness.training.preflight.prepare import Prepared
 from harness.training.preflight.resume import Revision
-from harness.training.tune.results import update_summary
+from harness.training.tune.results import missing_metric, update_summary
 from harness.training.tune.state import TrialState
 
 T = TypeVar("T")
@@ -183,6 +183,14 @@ class RunRecorder:
                 state.announced_symptoms.add(symptom)
                 self.listener.on_message(f"Learning: {name}: {text}")
         state.timings.append({key: result[key] for key in ("seconds", "gpu") if key in result})
+        if result.get("curriculum_stage_passed"):
+            self.listener.on_message(
+                f"Curriculum: {name} has passed stage {result['curriculum_stage']} in iteration "
+                f"{result['iterations']}."
+            )
+        if (missing := missing_metric(result)) and "metric" not in state.announced_symptoms:
+            state.announced_symptoms.add("metric")
+            self.listener.on_message(f"Warning: {name}: {missing}")
         if "fault" in result:
             self.listener.on_message(f"Warning: {name} went on after a fault:\n{result['fault']}")
         self._publish(state, result)

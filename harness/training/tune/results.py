@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import Any
 
+from harness.envs.vector.episode_stats import MAX_INFO_KEYS
+from harness.runs.stopping import is_in_last_stage
 from harness.runs.trial_directory import task_of
 from harness.training.tune.state import TrialState
 
@@ -19,7 +21,8 @@ _OUTSIDE_TEAM = (
 
 def update_summary(state: TrialState, result: dict[str, Any]) -> None:
     entry, incidents = state.summary, state.incidents
-    if (task := task_of(result["iterations"], state.changes)) != entry.task:
+    task, stage = task_of(result["iterations"], state.changes), result.get("curriculum_stage", 0)
+    if (task, stage) != (entry.task, entry.curriculum_stage):
         state.doctor.forget_scores()
     entry.update(result, task)
     state.doctor.add(result)
@@ -41,8 +44,29 @@ def update_summary(state: TrialState, result: dict[str, Any]) -> None:
     entry.warnings = _warnings(result, state.policy_rows) + incidents[-MAX_WARNINGS:]
 
 
+def missing_metric(result: dict[str, Any]) -> str | None:
+    if not (metric := result.get("missing_curriculum_metric")):
+        return None
+    group = metric.rpartition("/")[0].partition("/")[0]
+    others = ", ".join(f"{group}/{key}" for key in list(result.get(group, ()))[:8])
+    return (
+        f"curriculum.metric is {metric}, which no iteration has had, so the stage cannot end."
+        + (f" There are: {others}." if others else "")
+    )
+
+
 def _warnings(result: dict[str, Any], rows: Counter[str]) -> list[str]:
     found = [f"Policy {name} has had no agent to learn from." for name, n in rows.items() if not n]
+    if (count := result.get("empty_iterations")) and not found:
+        found.append(f"The last {count} of the iterations gave no trainable policy a row.")
+    found += filter(None, [missing_metric(result)])
+    if not is_in_last_stage(result):
+        found.append(
+            f"The curriculum has got to stage {result['curriculum_stage']}, and its last is "
+            f"{result['curriculum_stages'] - 1}."
+        )
+    if result.get("dropped_info_keys"):
+        found.append(f"The infos hold more numbers than the {MAX_INFO_KEYS} that are reported.")
     if not result["episodes"]:
         found.append("No episode has ended, so there is no return.")
     if count := result["uncredited_rewards"]:
@@ -52,8 +76,8 @@ def _warnings(result: dict[str, Any], rows: Counter[str]) -> list[str]:
         )
     if names := result.get("unapplied_masks"):
         found.append(
-            f"The action_mask of policy {names} is not applied. If the first one comes late, write "
-            "env.action_mask: true. If a custom module chooses its own actions, apply it there."
+            f"The action_mask of policy {names} is not applied: it does not fit the action space, "
+            "the sampler is RLlib's, or a custom module chooses its own actions and must apply it."
         )
     if names := result.get("unapplied_dropout"):
         found.append(

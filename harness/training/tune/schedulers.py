@@ -6,6 +6,7 @@ from ray.tune.schedulers import ASHAScheduler
 
 from harness.cluster import ray_patches
 from harness.config.search import Search
+from harness.runs.summary import standing
 from harness.training.tune.recorder import RunRecorder
 
 _LONGEST_TRIAL = 10**9
@@ -37,6 +38,6 @@ class _Asha(ASHAScheduler):
         pass
 
     def _decide(self, name: str, result: dict[str, Any]) -> str:
-        if result.get("score") is None:
+        if (score := standing(result)) is None:
             return str(self.CONTINUE)
-        return ray_patches.asha_decision(self, name, result["iterations"], result["score"])
+        return ray_patches.asha_decision(self, name, result["iterations"], score)

@@ -9,6 +9,7 @@ from ray.tune.search import Searcher
 from harness.config import Study
 from harness.config.search import Distribution
 from harness.config.sweep import config_of
+from harness.runs.summary import standing
 from harness.training.tune.recorder import RunRecorder
 from harness.training.tune.state import TrialState
 
@@ -95,7 +96,7 @@ class _Optuna:
         entries = [each.summary for each in sample]
         finished = [each for each in entries if each.status == "finished"]
         current = (e for e in finished if self._recorder.run.trial(e.id).is_current(e.iterations))
-        scores = [each.score for each in current if each.score is not None]
+        scores = [score for each in current if (score := standing(vars(each))) is not None]
         if sample[0].name in self._asked:
             result = {"score": fmean(scores)} if scores else None
             self._search.on_trial_complete(sample[0].name, result, error=not scores)

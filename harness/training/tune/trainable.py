@@ -55,21 +55,20 @@ class Trainable(tune.Trainable):
             with activity.doing(lambda: "building its models and starting its runners"):
                 algorithm = self._algorithm
             started = clock.now()
-            result = {
-                key: v for key, v in algorithm.train().items() if key not in _TUNE_RESULT_KEYS
-            }
+            reported = algorithm.train()
         except (Exception, SystemExit) as error:
             if is_sigterm(error):
                 raise
             logging.getLogger(__name__).exception("The trial failed")
             raise TrialError(failure(error, self._spec)) from None
         self._seconds += clock.now() - started
+        result = {key: value for key, value in reported.items() if key not in _TUNE_RESULT_KEYS}
         result["iterations"] = self.iteration + 1
         result["seconds"]["total"] = self._seconds
         if self._gpu_monitor:
             result["gpu"] = self._gpu_monitor.drain()
         result["progress"] = progress(self._spec.experiment.stop, result)
-        result["done"] = result["progress"] >= 1
+        result["done"] = result["progress"] >= 1 or bool(reported.get("done"))  # By a callback.
         # TensorBoard's horizontal axis.
         result["timesteps_total"] = result["env_steps"]
         return result

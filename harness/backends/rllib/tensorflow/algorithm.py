@@ -1,8 +1,8 @@
 """The Algorithm and its config on the Policy stack."""
 
-from statistics import fmean
 from typing import Any
 
+import numpy as np
 from ray.rllib.policy.policy import PolicySpec
 
 from harness.algorithms.interfaces import TrialSpec
@@ -12,6 +12,7 @@ from harness.backends.rllib.tensorflow.policy import SamplingPolicy
 from harness.backends.rllib.tensorflow.runner import TensorFlowRunner
 from harness.backends.tensorflow.learner import TensorFlowLearner
 from harness.backends.tensorflow.model import model_config
+from harness.errors import TrialError
 
 # Users' callbacks read these from `policy.config`, as when they compute advantages again.
 _POLICY_SETTINGS = (
@@ -34,9 +35,18 @@ class TensorFlowAlgorithm(TrainerAlgorithm):
                 getattr(self.get_policy(name), key).assign(stats[key])
         return result
 
-    def reduce_callback_metrics(self, logged: list[Any]) -> dict[str, Any]:
-        keys = {key for episode in logged for key in episode}
-        return {key: fmean(each[key] for each in logged if key in each) for key in keys}
+    def reduce_callback_metrics(self, logged: list[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        means, custom_metrics = {}, {}
+        for key in dict.fromkeys(key for episode in logged for key in episode):
+            values = np.concatenate([np.ravel(each[key]) for each in logged if key in each])
+            if values.dtype.kind not in "biuf":
+                raise TrialError(f"A callback's metric {key} is {values[0]!r:.60}, not a number.")
+            values = values[~np.isnan(values)]  # As in RLlib.
+            for name in ("mean", "min", "max"):
+                reduced = getattr(np, name)(values) if len(values) else np.nan
+                custom_metrics[f"{key}_{name}"] = float(reduced)
+            means[key] = custom_metrics[f"{key}_mean"]
+        return means, custom_metrics
 
 
 def build(spec: TrialSpec) -> TensorFlowAlgorithm:

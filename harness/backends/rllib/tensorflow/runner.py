@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from harness.algorithms.interfaces import TrialSpec
 from harness.algorithms.rollout_worker import RolloutResult, RolloutWorker
 from harness.backends.rllib import activity_channel
 from harness.backends.rllib.env import TRIAL_SPEC
+from harness.backends.rllib.live_envs import LiveEnvRunner, LiveEnvs, context_of, users_env
 from harness.backends.rllib.sampler import RLlibSampler
 from harness.backends.rllib.tensorflow.policy import BEFORE_CALLBACK, IS_LAST, NEXT
 from harness.backends.tensorflow import backend
 from harness.backends.tensorflow.inference import TensorFlowInferenceModel
+from harness.envs.adapters import EnvAdapter
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.sampling.rollout import (
     ACTIONS,
@@ -32,16 +35,42 @@ _NEXT_OBS = "new_obs"
 _BOOKKEEPING = {"infos", _NEXT_OBS, "seq_lens", "eps_id", "unroll_id", "agent_index", "env_id", "t"}
 
 
-class TensorFlowRunner(evaluation.RolloutWorker):
+class TensorFlowRunner(LiveEnvRunner, evaluation.RolloutWorker):
+    async_env: Any
+    _shows_live_env = False
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._spec: TrialSpec = self.config.env_config[TRIAL_SPEC]
+        if self.sampler:
+            self.async_env = self.sampler._env_runner_obj._base_env = LiveEnvs(self.async_env, self)
+        self._shows_live_env = True
+
+    @property
+    def env(self) -> Any:
+        """The first live environment, as in RLlib."""
+        if not self._shows_live_env:
+            return self._stand_in
+        return next(iter(self.foreach_env(lambda env: env)), None)
+
+    @env.setter
+    def env(self, stand_in: Any) -> None:
+        self._stand_in = stand_in
+
     @cached_property
-    def rollout_worker(self) -> RolloutWorker:
-        spec: TrialSpec = self.config.env_config[TRIAL_SPEC]
+    def rollout_worker(self) -> RolloutWorker:  # type: ignore[override]
+        spec = self._spec
         activity_channel.post_to(spec.channel, self.worker_index)
         models = {
             name: TensorFlowInferenceModel(self.get_policy(name).model, spec, name)
             for name in spec.layout.policies
         }
-        return RolloutWorker(spec, backend, models, self.worker_index, partial(_Sampler, self))
+        return RolloutWorker(
+            spec, backend, models, self.worker_index, partial(_Sampler, self), self._announce
+        )
+
+    def make_env(self) -> None:
+        self.remake_envs()
 
     def sample_rollouts(self, *arguments: Any) -> RolloutResult:
         return self.rollout_worker.sample(*arguments)
@@ -49,13 +78,29 @@ class TensorFlowRunner(evaluation.RolloutWorker):
     def close_envs(self) -> None:
         self.rollout_worker.close()
 
+    def _announce(self, adapters: Sequence[EnvAdapter]) -> None:
+        for each in adapters:
+            self.callbacks.on_sub_environment_created(
+                worker=self, sub_environment=users_env(each), env_context=context_of(each)
+            )
+
 
 class _Sampler(RLlibSampler):
     def __init__(
         self, runner: TensorFlowRunner, envs: Sequence[MultiAgentVectorEnv], seeds: Sequence[int]
     ) -> None:
-        super().__init__(runner.foreach_env(lambda env: env), envs, seeds)
+        stand_ins, loop = runner.async_env.stand_ins, runner.sampler._env_runner_obj
+        super().__init__(stand_ins.envs, envs, seeds)
         self._runner = runner
+        # This stack has no way to give up the episodes of earlier environments.
+        stand_ins._init_env_state()
+        for running in (stand_ins.terminateds, stand_ins.truncateds):
+            running.clear()
+        for running in (loop._active_episodes, loop._batch_builders):
+            running.clear()
+        for policy, env_id in product(runner.policy_map.values(), range(len(envs))):
+            policy.agent_connectors.reset(env_id)
+        runner.sampler._env_runner = loop.run()
 
     def run_rllib(self, steps: int, whole_episodes: bool) -> tuple[dict[str, Rollout], int]:
         """This stack takes the length of a sample and the batch mode from its config."""
@@ -64,7 +109,8 @@ class _Sampler(RLlibSampler):
         return {name: _rollout(batch) for name, batch in batches if len(batch)}, sample.env_steps()
 
     def drain_callback_metrics(self) -> list[Any]:
-        return [each.custom_metrics for each in self._runner.get_metrics() if each.custom_metrics]
+        logged = (each.hist_data | each.custom_metrics for each in self._runner.get_metrics())
+        return list(filter(None, logged))
 
 
 def _rollout(batch: Any) -> Rollout:

@@ -7,6 +7,7 @@ from ray.rllib.core.learner.torch import torch_learner
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.policy.policy import PolicySpec
+from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS
 
 from harness.algorithms.interfaces import TrialSpec
 from harness.backends.rllib.algorithm import TrainerAlgorithm
@@ -16,9 +17,6 @@ from harness.backends.rllib.torch.runner import TorchRunner
 from harness.backends.torch.learner import TorchLearner
 from harness.backends.torch.module import build_module
 
-_RLLIB_METRIC_PREFIXES = ("num_", "episode_", "agent_", "module_", "env_", "rlmodule_", "weights_")
-_RLLIB_TIMERS = ("sample", "time_between_sampling", "timers", "connector_pipeline_timer")
-
 
 class TorchAlgorithm(TrainerAlgorithm):
     def make_learner(self, spec: TrialSpec, policy: str) -> TorchLearner:
@@ -26,13 +24,9 @@ class TorchAlgorithm(TrainerAlgorithm):
         learner: TorchLearner = self.learner_group._learner.policy_learners[policy]
         return learner
 
-    def reduce_callback_metrics(self, logged: list[Any]) -> dict[str, Any]:
-        self.metrics.aggregate(logged, key="runners")
-        return {
-            key: value
-            for key, value in self.metrics.compile()["runners"].items()
-            if not key.startswith(_RLLIB_METRIC_PREFIXES) and key not in _RLLIB_TIMERS
-        }
+    def reduce_callback_metrics(self, logged: list[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        self.metrics.aggregate(logged, key=ENV_RUNNER_RESULTS)
+        return self.metrics.peek(ENV_RUNNER_RESULTS), {}
 
 
 class _Learner(torch_learner.TorchLearner):

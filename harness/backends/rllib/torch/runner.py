@@ -10,24 +10,32 @@ import tree
 from ray.rllib.connectors.learner import AddOneTsToEpisodesAndTruncate
 from ray.rllib.core.columns import Columns
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
+from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 
 from harness.algorithms.interfaces import TrialSpec
 from harness.algorithms.rollout_worker import RolloutResult, RolloutWorker
 from harness.backends.rllib import activity_channel
-from harness.backends.rllib.env import TRIAL_SPEC, WAS_TERMINATED
+from harness.backends.rllib.env import TRIAL_SPEC
+from harness.backends.rllib.live_envs import LiveEnvRunner, LiveEnvs, context_of
 from harness.backends.rllib.sampler import RLlibSampler
+from harness.backends.rllib.torch.callback_metrics import CallbackLogger
 from harness.backends.torch import backend
 from harness.backends.torch.inference import TorchInferenceModel
+from harness.envs.adapters import EnvAdapter
 from harness.envs.vector.env import MultiAgentVectorEnv
+from harness.errors import TrialError
 from harness.sampling.rollout import (
     ACTIONS,
+    ADVANTAGES,
     LOGITS,
     LOGP,
     OBS,
     REWARDS,
+    SET_BY_CALLBACK,
     TERMINATED,
     TRUNCATED,
+    VALUE_TARGETS,
     Rollout,
 )
 
@@ -35,13 +43,29 @@ _BOOKKEEPING = {Columns.SEQ_LENS, Columns.LOSS_MASK, Columns.EMBEDDINGS, "weight
 _NOT_INPUTS = {ACTIONS, LOGP, LOGITS, REWARDS, TERMINATED, TRUNCATED}
 
 
-class TorchRunner(MultiAgentEnvRunner):
+class TorchRunner(LiveEnvRunner, MultiAgentEnvRunner):
+    _is_built = False
+
+    def __init__(self, config: Any, **arguments: Any) -> None:
+        super().__init__(config, **arguments)
+        self._spec: TrialSpec = self.config.env_config[TRIAL_SPEC]
+        self.env: Any = LiveEnvs(self.env, self)
+        self.callback_logger, self._is_built = CallbackLogger(self), True
+
     @cached_property
-    def rollout_worker(self) -> RolloutWorker:
-        spec: TrialSpec = self.config.env_config[TRIAL_SPEC]
+    def rollout_worker(self) -> RolloutWorker:  # type: ignore[override]
+        spec = self._spec
         activity_channel.post_to(spec.channel, self.worker_index)
         models = {n: TorchInferenceModel(self.module[n], spec, n) for n in spec.layout.policies}
-        return RolloutWorker(spec, backend, models, self.worker_index, partial(_Sampler, self))
+        return RolloutWorker(
+            spec, backend, models, self.worker_index, partial(_Sampler, self), self._announce
+        )
+
+    def make_env(self) -> None:
+        if self._is_built:
+            self.remake_envs()
+        else:
+            super().make_env()
 
     def sample_rollouts(self, *arguments: Any) -> RolloutResult:
         return self.rollout_worker.sample(*arguments)
@@ -49,13 +73,28 @@ class TorchRunner(MultiAgentEnvRunner):
     def close_envs(self) -> None:
         self.rollout_worker.close()
 
+    def _new_episode(self, env_index: int, episodes: Any = None) -> None:
+        """RLlib's own would ask a live environment for the spaces."""
+        episodes = self._ongoing_episodes if episodes is None else episodes
+        episodes[env_index] = MultiAgentEpisode(
+            observation_space=self.env.single_observation_spaces,
+            action_space=self.env.single_action_spaces,
+            agent_to_module_mapping_fn=self.config.policy_mapping_fn,
+        )
+        self._make_on_episode_callback("on_episode_created", env_index, episodes)
+
+    def _announce(self, adapters: Sequence[EnvAdapter]) -> None:
+        for callbacks in self._callbacks:
+            context = context_of(adapters[0])
+            callbacks.on_environment_created(env_runner=self, env=self.env, env_context=context)
+
 
 class _Sampler(RLlibSampler):
     def __init__(
         self, runner: TorchRunner, envs: Sequence[MultiAgentVectorEnv], seeds: Sequence[int]
     ) -> None:
-        super().__init__([env.unwrapped for env in runner.env.unwrapped.envs], envs, seeds)
-        self._runner = runner
+        super().__init__([env.unwrapped for env in runner.env.stand_ins.envs], envs, seeds)
+        self._runner, runner._needs_initial_reset = runner, True
         self._last_states: dict[str, Any] = {}
         """For each agent whose episode goes on, its recurrent state where the last sample ended."""
         # RLlib's learner connectors, the user's included, turn episodes into columns.
@@ -81,12 +120,12 @@ class _Sampler(RLlibSampler):
         return {name: _rollout(batch) for name, batch in batches.items()}, taken
 
     def drain_callback_metrics(self) -> list[Any]:
-        return [self._runner.get_metrics()]
+        return self._runner.callback_logger.drain()
 
     def _repair(self, episode: Any) -> None:
         """MultiAgentEpisode loses whether an agent terminated, and its state between samples."""
         if episode.is_done:
-            episode.is_terminated = episode.get_infos(-1)[WAS_TERMINATED]
+            episode.is_terminated = episode.get_infos(-1).is_terminated
             episode.is_truncated = not episode.is_terminated
         if Columns.STATE_OUT not in episode.extra_model_outputs:
             return
@@ -125,6 +164,12 @@ def _rollout(batch: dict[str, Any]) -> Rollout:
     rows[TRUNCATED] = np.roll(is_final, -1) & ~is_final & ~rows[TERMINATED]
 
     columns = {key: values[~is_final] for key, values in rows.items()}
+    if written := columns.keys() & {ADVANTAGES, VALUE_TARGETS}:
+        if len(written) == 1:
+            raise TrialError(
+                f"The learner connector must write {ADVANTAGES} and {VALUE_TARGETS}, or neither."
+            )
+        columns[SET_BY_CALLBACK] = np.ones(len(columns[REWARDS]), bool)
     after_truncation = np.roll(rows[TRUNCATED], 1)
     final_inputs = {key: rows[key][after_truncation] for key in rows.keys() - _NOT_INPUTS}
     if not is_recurrent:

@@ -1,0 +1,10 @@
+# PettingZoo's pistonball from pixels, with SuperSuit's wrappers and no Python of yours.
+preset: standard
+env:
+  source: pettingzoo.butterfly.pistonball_v6
+  wrappers:
+    - {source: "supersuit:color_reduction_v0", args: {mode: B}}
+    - {source: "supersuit:resize_v1", args: {x_size: 42, y_size: 42}}
+  frame_stack: 4
+  normalize: false  # Most pixels never change, and their bounds scale them well.
+stop: {env_steps: 50_000}

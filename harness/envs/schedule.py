@@ -1,0 +1,187 @@
+"""Builds copies of the environment, and changes their arguments between episodes.
+
+An episode's arguments are `env.args`, then the curriculum's stage, then the draws of
+`env.randomize`, and last any that are pinned, as `evaluation.args` are.
+"""
+
+import copy
+import inspect
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.config import Experiment
+from harness.config.document import leaves
+from harness.envs import factory
+from harness.envs.adapters import EnvAdapter, layers_of
+
+Args = dict[str, Any]
+MAX_PROBED_CHOICES = 8
+
+
+@dataclass(frozen=True)
+class EnvVariant:
+    """A stage of the curriculum, with some arguments pinned."""
+
+    stage: int = 0
+    pinned: Args = field(default_factory=dict)
+    setting: str = "env.args"
+    """What a message about it names."""
+
+
+@dataclass
+class _Copy:
+    adapter: EnvAdapter
+    args: Args
+    rng: random.Random
+
+
+class EnvSchedule:
+    """The copies of one worker. Each has the worker's index, and an index of its own."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        variant: EnvVariant | None = None,
+        worker_index: int = 0,
+        runners: int = 0,
+    ) -> None:
+        variant = variant or EnvVariant()
+        self._experiment, self._worker_index, self._runners = experiment, worker_index, runners
+        self.stage, self._pinned = variant.stage, variant.pinned
+        self.base_args = experiment.env.args
+        self.on_rebuilt: Callable[[EnvAdapter], None] = lambda _: None
+        """The vector environment calls it once a new copy has taken an old one's place."""
+        stages = experiment.curriculum.stages if experiment.curriculum else []
+        self._task_keys = {key for stage in stages for key in stage.args}
+        self._task_keys |= {name.partition(".")[0] for name in experiment.env.randomize}
+        self._copies: dict[int, _Copy] = {}
+
+    def make(self, index: int, seed: int = 0) -> EnvAdapter:
+        """A new copy, with the arguments that a reset with that seed draws."""
+        return self._build(index, self.args(rng := random.Random(seed)), rng)
+
+    def args(self, rng: random.Random) -> Args:
+        curriculum = self._experiment.curriculum
+        staged = curriculum.stages[self.stage].args if curriculum else {}
+        return merged(self.base_args, staged, _drawn(self._experiment, rng), self._pinned)
+
+    def begin_stage(self, stage: int) -> None:
+        """The running episodes end as they began."""
+        self.stage = stage
+        for each in self._copies.values():
+            each.adapter.is_outdated = True
+
+    def before_episode(
+        self, adapter: EnvAdapter, seed: int | None
+    ) -> tuple[EnvAdapter, int | None]:
+        """The same copy or a new one, with the next episode's arguments, and a seed for it."""
+        index, adapter.is_outdated = adapter.config.vector_index, False
+        current = self._copies[index]
+        if seed is not None:
+            current.rng = random.Random(seed)
+        args = self.args(current.rng)
+        # set_task cannot take an argument back to the constructor's default.
+        drops_keys = current.args.keys() - args.keys()
+        if args == current.args or (not drops_keys and self._set_task(adapter, args)):
+            current.args = args
+            return adapter, seed
+        adapter.close()
+        seed = current.rng.randrange(2**31) if seed is None else seed
+        return self._build(index, args, current.rng), seed
+
+    def _build(self, index: int, args: Args, rng: random.Random) -> EnvAdapter:
+        config = factory.EnvConfig(args, self._worker_index, index, self._runners)
+        adapter = factory.make(self._experiment.env, config, self._task_keys)
+        if self._experiment.curriculum or self._experiment.env.randomize:
+            adapter.schedule, self._copies[index] = self, _Copy(adapter, args, rng)
+            if self._set_task(adapter, args):  # Its constructor need not have read them.
+                config.unread -= self._task_keys
+        return adapter
+
+    def _set_task(self, adapter: EnvAdapter, args: Args) -> bool:
+        """Tell an environment the arguments that vary. False if it has no way to be told."""
+        task = {key: copy.deepcopy(args[key]) for key in args if key in self._task_keys}
+        layers = (
+            *layers_of(adapter.env),
+            adapter.env,
+            getattr(adapter.env, "unwrapped", adapter.env),
+        )
+        method = next((each.set_task for each in layers if hasattr(each, "set_task")), None)
+        if method is None or not task:
+            return False
+        signature = inspect.signature(method)
+        try:
+            call = signature.bind(**task)
+        except TypeError:
+            # A lone parameter takes them as a dict, unless it is named after one of them.
+            if len(signature.parameters) != 1 or signature.parameters.keys() & args.keys():
+                return False
+            call = signature.bind(task)
+        try:
+            method(*call.args, **call.kwargs)
+        except NotImplementedError:
+            return False
+        return True
+
+
+def make_envs(
+    experiment: Experiment, indices: Sequence[int], variant: EnvVariant | None = None
+) -> list[EnvAdapter]:
+    return list(map(EnvSchedule(experiment, variant).make, indices))
+
+
+def merged(*layers: Mapping[str, Any]) -> Args:
+    """Each layer over those before it, block by block."""
+    result: Args = {}
+    for layer in layers:
+        for key, value in layer.items():
+            are_blocks = isinstance(value, dict) and isinstance(result.get(key), dict)
+            result[key] = merged(result[key], value) if are_blocks else value
+    return result
+
+
+def nested(path: str, value: Any) -> Args:
+    first, dot, rest = path.partition(".")
+    return {first: nested(rest, value) if dot else value}
+
+
+def training_variants(experiment: Experiment) -> list[EnvVariant]:
+    """Each stage, and each end of each random range, with every random argument pinned."""
+    drawn = _drawn(experiment, random.Random(0))
+    variants = [EnvVariant(0, drawn)]
+    if experiment.curriculum:
+        stages = range(experiment.stage_count)
+        variants = [EnvVariant(stage, drawn, f"curriculum.stages.{stage}") for stage in stages]
+    for name, distribution in experiment.env.randomize.items():
+        for value in (distribution.options or distribution.bounds or ())[:MAX_PROBED_CHOICES]:
+            setting = f"env.randomize.{name} at {value!r:.40}"
+            variants.append(EnvVariant(0, merged(drawn, nested(name, value)), setting))
+    return variants
+
+
+def evaluation_variant(
+    experiment: Experiment, stage: int, changes: Args | None = None
+) -> EnvVariant:
+    setting = "evaluation.args" if experiment.evaluation.args and not changes else "env.args"
+    return EnvVariant(stage, merged(experiment.evaluation.args, changes or {}), setting)
+
+
+def without_draws(experiment: Experiment, variant: EnvVariant) -> EnvVariant:
+    """The variant with the same arguments in every episode."""
+    pinned = merged(_drawn(experiment, random.Random(0)), variant.pinned)
+    return EnvVariant(variant.stage, pinned, variant.setting)
+
+
+def fixed_args(experiment: Experiment, variant: EnvVariant) -> dict[str, Any]:
+    """The arguments that are not drawn, by their dotted names."""
+    args = leaves(EnvSchedule(experiment, variant).args(random.Random(0)))
+    drawn = experiment.env.randomize.keys() - dict(leaves(variant.pinned))
+    return {name: value for name, value in args if name not in drawn}
+
+
+def _drawn(experiment: Experiment, rng: random.Random) -> Args:
+    return merged(
+        *(nested(name, each.draw(rng)) for name, each in experiment.env.randomize.items())
+    )

@@ -1,0 +1,112 @@
+"""Warnings about a policy's inputs: missed masks, wide bounds, and rescaling for a custom model."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from harness.config import Experiment
+from harness.envs.adapters import ALL
+from harness.envs.spec import EnvLayout, PolicySpaces
+from harness.envs.vector.timestep import NEXT, EnvBatch, TimeSteps
+from harness.spaces.encoders import WIDE_BOUNDS
+from harness.spaces.structure import leaf_spaces, leaf_values
+
+MAX_BOUNDS_OVER_RANGE = 500
+"""How many times wider than the values that were seen a number's bounds may be."""
+_MASK_LIKE = re.compile(r"mask|avail|legal|valid|allowed|feasible", re.IGNORECASE)
+_AGENTS_A_STEP, _MAX_FIELDS_NAMED = 8, 3
+
+
+class SeenInputs:
+    """What random play has shown of one policy's observations and infos."""
+
+    def __init__(self, name: str, policy: PolicySpaces) -> None:
+        self._name, self._space = name, policy.env_observations.space
+        self._options = sum(policy.actions.discrete_sizes)
+        self.ranges: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        """The lowest and highest values of each field."""
+        self.likely_masks = dict.fromkeys(
+            path
+            for path, space in leaf_spaces(self._space)
+            if self._is_like_a_mask(path, space.shape) and "[]" not in path
+        )
+
+    def add(self, timesteps: TimeSteps, env_batch: EnvBatch) -> None:
+        infos = env_batch.last_infos(0)
+        for slot in timesteps.slots[timesteps.step_types <= NEXT][:_AGENTS_A_STEP].tolist():
+            agent, observation = env_batch.agent_in_slot(self._name, slot)
+            for path, value in leaf_values(self._space, observation):
+                flat = np.array(value, np.float64).ravel()
+                low, high = self.ranges.get(path, (flat, flat))
+                self.ranges[path] = np.minimum(low, flat), np.maximum(high, flat)
+            self._look_for_masks(infos.get(agent), "", 1)
+        self._look_for_masks(infos.get(ALL), "", len(timesteps.slots))
+
+    def _look_for_masks(self, info: Any, prefix: str, agents: int) -> None:
+        for key, value in info.items() if isinstance(info, Mapping) else ():
+            if isinstance(value, Mapping) and prefix.count(".") < 3:
+                self._look_for_masks(value, f"{prefix}{key}.", agents)
+            elif isinstance(value, np.ndarray | list | tuple) and _MASK_LIKE.search(str(key)):
+                count = sum(map(np.size, value)) if isinstance(value, list | tuple) else value.size
+                if count and count in (self._options, self._options * agents):
+                    self.likely_masks[f"{prefix}{key}"] = None
+
+    def _is_like_a_mask(self, path: str, shape: Any) -> bool:
+        return bool(shape and _MASK_LIKE.search(path) and np.prod(shape) == self._options)
+
+
+def mask_hint(keys: list[str]) -> str:
+    verb = "looks like one" if len(keys) == 1 else "look like one"
+    return f"{' and '.join(keys)} {verb}. To apply it, write env.action_mask: {keys[0]}"
+
+
+def wide_bounds(
+    experiment: Experiment, layout: EnvLayout, name: str, seen: SeenInputs
+) -> Iterator[str]:
+    codec, normalize = layout.policies[name].env_observations, experiment.env.normalize
+    for path, space in leaf_spaces(codec.space):
+        if not (isinstance(space, spaces.Box) and path in seen.ranges):
+            continue
+        (lowest, highest), scaled = seen.ranges[path], codec.encoding.scales(space)
+        low, high = (np.where(scaled, bound.ravel(), 0.0) for bound in (space.low, space.high))
+        width = high.astype(np.float64) - low
+        is_lost = (highest > lowest) & (width > MAX_BOUNDS_OVER_RANGE * (highest - lowest))
+        # Standardising undoes the scaling, unless that has rounded the differences away.
+        if len(lost := np.flatnonzero(is_lost & (width > WIDE_BOUNDS * normalize))):
+            at = lost[0]
+            fix = "env.scale_bounds: auto" if normalize else "env.normalize: true"
+            yield (
+                f"Policy {name}: observation{'.' * bool(path)}{path}{f'[{at}]' * (len(low) > 1)} "
+                f"has the bounds {low[at]:g} and {high[at]:g}, but in the first steps it lay "
+                f"between {lowest[at]:g} and {highest[at]:g}. Scaled by such wide bounds, it "
+                f"barely varies. Write {fix}, or narrow the bounds."
+            )
+            return
+
+
+def rescaling(experiment: Experiment, layout: EnvLayout, name: str) -> Iterator[str]:
+    """A custom model may use whole numbers as indices, and take the logarithm of a mask."""
+    model, codec = experiment.settings_of(name).model, layout.policies[name].env_observations
+    if not model.custom or model.is_raw:
+        return
+    changed = []
+    for path, space in leaf_spaces(codec.space):
+        is_mask = _MASK_LIKE.search(path) or f"{path}.".startswith(f"{layout.mask_key}.")
+        if isinstance(space, spaces.Box):
+            is_moved = (space.low.ravel() != -1) | (space.high.ravel() != 1)
+            is_changed = experiment.env.normalize or (codec.encoding.scales(space) & is_moved).any()
+        else:
+            is_changed = experiment.env.normalize and isinstance(space, spaces.MultiBinary)
+        if is_changed and (is_mask or np.dtype(space.dtype).kind in "biu"):
+            changed.append(f"observation{'.' * bool(path)}{path}")
+    if changed:
+        more = " and others" * (len(changed) > _MAX_FIELDS_NAMED)
+        fields = ", ".join(changed[:_MAX_FIELDS_NAMED]) + more
+        yield (
+            f"The custom model of policy {name} gets {fields} "
+            "rescaled, no longer as whole numbers or a mask. If it was written for the "
+            "environment's own values, write model.custom_inputs: raw."
+        )
