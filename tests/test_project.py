@@ -3,7 +3,11 @@
 import re
 
 import pytest
+import yaml
+from jsonschema import Draft202012Validator
 
+from harness import schema
+from harness.config.yaml_io import parse
 from harness.sampling.probe import probe_env
 from scripts import settings_reference
 from tests.support import ROOT, experiment
@@ -29,3 +33,22 @@ def test_the_environments_in_the_docs_run(tmp_path, name):
     (tmp_path / "beacons.py").write_text("\n".join(blocks))
     layout = probe_env(experiment(f"{tmp_path}/beacons.py:{name}"))
     assert layout.policies["shared"].agents == ("ac_0", "ac_1", "bs_0")
+
+
+EXAMPLES = [each.read_text() for each in sorted(ROOT.glob("configs/**/*.yaml"))]
+EXAMPLES += [
+    text for page in PAGES for text in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.S)
+]
+EXAMPLES += ["policies: {few: {agents: [0, 1]}}\nmodel:\nserver: {episode_timeout: 5m}"]
+
+
+@pytest.mark.parametrize("read", [yaml.safe_load, lambda text: parse(text, "")[0]])
+def test_the_schema_takes_every_shipped_config_and_doc_example(read):
+    validator = Draft202012Validator(schema())
+    validator.check_schema(validator.schema)
+    assert [error.message for text in EXAMPLES for error in validator.iter_errors(read(text))] == []
+
+
+@pytest.mark.parametrize("text", ["stop: {time: soon}", "training: {gamma: 2}", "env: {sorce: a}"])
+def test_the_schema_refuses_what_is_wrong(text):
+    assert not Draft202012Validator(schema()).is_valid(yaml.safe_load(text))

@@ -117,7 +117,8 @@ class _Translator:
         moved = [
             f"{source} -> {path}"
             for path, (source, _) in self._values.items()
-            if source and source.rpartition(".")[2] != path.rpartition(".")[2]
+            if source.startswith("evaluation_config")
+            or (source and source.rpartition(".")[2] != path.rpartition(".")[2])
         ]
         notes = [f"Renamed: {', '.join(moved)}."] * bool(moved)
         notes += [f"Dropped {', '.join(names)}.\n  {why}." for why, names in self._dropped.items()]

@@ -158,11 +158,15 @@ def test_the_features_survive_a_checkpoint(build, tmp_path):
     assert stored.policies["_state"]["normalizer"]["mean"] == pytest.approx(100, abs=0.5)
 
 
-def test_a_mask_that_comes_late_is_not_ignored_in_silence(build):
-    config = settings("teamwork.py:LateMask")
-    assert build(config).step()["unapplied_masks"] == "shared"
-    config["env"]["action_mask"] = True
-    assert "unapplied_masks" not in build(config).step()
+@pytest.mark.parametrize("sampler", ["columnar", "rllib"])
+def test_a_mask_that_comes_within_a_batch_is_applied_or_reported(build, sampler):
+    trainer = build(settings("teamwork.py:LateMask"), sampler=sampler)
+    if sampler == "rllib":
+        assert trainer.step()["unapplied_masks"] == "shared"
+        return
+    columns = sample(trainer, 120)["shared"].columns
+    is_masked = ~columns["action_mask"].all(axis=1)
+    assert 0.3 < is_masked.mean() < 0.5 and (columns["actions"][is_masked] == [0, 1]).all()
 
 
 def test_a_module_that_chooses_for_itself_trains_unmasked_and_says_so(build, framework):

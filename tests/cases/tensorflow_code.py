@@ -61,3 +61,40 @@ class Counting(TFModelV2):
 
     def value_function(self):
         return self.values
+
+
+class ForShelf(TFModelV2):
+    """Picks the item's remainder by 3, and turns the dial to where its weight says."""
+
+    def __init__(self, obs_space, action_space, num_outputs, model_config, name):
+        super().__init__(obs_space, action_space, num_outputs, model_config, name)
+        assert obs_space.original_space["weight"].high == 100 and action_space[0].high == 10
+        self.value = tf.keras.layers.Embedding(10, 1, name="value")
+
+    def forward(self, input_dict, state, seq_lens):
+        seen = input_dict["obs"]
+        item = tf.cast(seen["item"][:, 0], tf.int32)
+        self.values = self.value(item)[:, 0]
+        dial = [seen["weight"] / 50, tf.zeros_like(seen["weight"]) - 15]
+        return tf.concat([*dial, tf.math.log(tf.one_hot(item % 3, 3))], axis=1), state
+
+    def value_function(self):
+        return self.values
+
+
+class PassesOn(TFModelV2):
+    """Hands the LSTM round it the observation as it is."""
+
+    def forward(self, input_dict, state, seq_lens):
+        return input_dict["obs_flat"], state
+
+
+class FailsBackwards(ValuesLastReward):
+    def __init__(self, obs_space, action_space, num_outputs, model_config, name, width):
+        TFModelV2.__init__(self, obs_space, action_space, num_outputs, model_config, name)
+        self.head = tf.keras.layers.Dense(num_outputs, name="head")
+
+    def forward(self, input_dict, state, seq_lens):
+        logits = self.head(input_dict["obs_flat"])
+        self.values = tf.sqrt(0 * logits[:, 0])
+        return logits, state

@@ -164,3 +164,38 @@ class DoubleRewards(ConnectorV2):
 
 def double_rewards(observation_space, action_space):
     return DoubleRewards()
+
+
+class OwnAdvantages(ConnectorV2):
+    def __call__(self, *, batch, episodes, **kwargs):
+        for episode in self.single_agent_episode_iterator(episodes, agents_that_stepped_only=False):
+            for step in range(len(episode)):
+                for column in (Columns.ADVANTAGES, Columns.VALUE_TARGETS):
+                    self.add_batch_item(batch, column, np.float32(step), episode)
+        return batch
+
+
+def own_advantages(observation_space, action_space):
+    return OwnAdvantages()
+
+
+class ForShelf(TorchRLModule, ValueFunctionAPI):
+    """Picks the item's remainder by 3, and turns the dial to where its weight says."""
+
+    def setup(self):
+        assert self.observation_space["weight"].high == 100 and self.action_space[0].high == 10
+        self.value = nn.Embedding(10, 1)
+
+    def _forward(self, batch, **kwargs):
+        seen = batch[Columns.OBS]
+        dial = [seen["weight"] / 25 / seen["kind"][..., None], torch.full_like(seen["weight"], -15)]
+        picks = nn.functional.one_hot(seen["item"][..., 0] % 3, 3).float().log()
+        return {Columns.ACTION_DIST_INPUTS: torch.cat([*dial, picks], -1)}
+
+    def compute_values(self, batch, embeddings=None):
+        return self.value(batch[Columns.OBS]["item"])[..., 0, 0]
+
+
+class FailsBackwards(Plain):
+    def compute_values(self, batch, embeddings=None):
+        return self.vf(self.body(batch[Columns.OBS])).sigmoid().add_(1).squeeze(-1)

@@ -1,5 +1,6 @@
 import json
 import re
+from importlib.util import find_spec
 
 import pytest
 import yaml
@@ -123,7 +124,7 @@ def test_one_of_several_experiments_is_chosen_by_name(tmp_path):
     [
         ("env: {source: airnet}", "is neither"),
         ('{"trial": {"id": "trial_000"}}', "from a run of harness"),
-        ("x: {run: PPO, config: {}}", "must name one environment"),
+        ("x: {run: PPO, env: [a, b]}", "must name its environment"),
     ],
 )
 def test_other_files_are_refused(tmp_path, content, expected):
@@ -131,11 +132,89 @@ def test_other_files_are_refused(tmp_path, content, expected):
         import_experiment(write(tmp_path, content))
 
 
+def test_a_grid_of_environments_or_algorithms_becomes_a_search(tmp_path):
+    envs = ["CartPole-v1", "Acrobot-v1"]
+    spec = {"run": {"grid_search": ["PPO", "APPO", "DQN"]}, "env": {"grid_search": envs}}
+    config = {
+        "env_config": {"grid_search": [{"a": 1}]},
+        "framework": {"grid_search": ["tf", "torch"]},
+    }
+    _, notes, study = imported(tmp_path, {"old": spec | {"config": config}})
+    experiments = [trial.experiment for trial in study.trials]
+    assert {(each.algorithm, each.env.source) for each in experiments} == {
+        (algorithm, env) for algorithm in ("PPO", "APPO") for env in envs
+    }
+    assert (experiments[0].env.args, experiments[0].framework) == ({"a": 1}, "tensorflow")
+    assert "Dropped run DQN" in notes and "framework was a grid" in notes
+
+
+def test_a_null_environment_is_left_to_do(tmp_path):
+    ours, notes, _ = imported(tmp_path, '{"env": null, "num_sgd_iter": 3}', "params.json")
+    assert (ours["env"]["source"], ours["training"]) == ("FILE.py:CLASS", {"num_epochs": 3})
+    assert "To do: The file names no environment" in notes
+
+
+def test_yaml_is_read_as_rllib_read_it(tmp_path):
+    config = "{lr: 0.1, lr: 5e-5, env_config: {id: 0x10, mode: 010, limit: 1:30, day: 2020-01-01}}"
+    ours, notes, _ = imported(tmp_path, f"x: {{run: PPO, env: CartPole-v1, config: {config}}}")
+    assert ours["env"]["args"] == {"id": 16, "mode": 8, "limit": 90, "day": "2020-01-01"}
+    assert ours["training"] == {"lr": 5e-5} and "x.config.lr is already set" in notes
+
+
+@pytest.mark.parametrize(("name", "custom"), [("lab.Net", "lab:Net"), ("net", "FILE.py:CLASS")])
+def test_a_custom_model_keeps_its_arguments_and_gets_raw_inputs(tmp_path, name, custom):
+    config = {
+        "model": {"custom_model": name, "custom_model_config": {"width": 3}},
+        "evaluation_config": {"env_config": {"size": 9}, "explore": True},
+    }
+    ours, _, _ = imported(tmp_path, {"x": {"run": "PPO", "env": "a-v0", "config": config}})
+    assert ours["model"] == {
+        "custom": custom,
+        "custom_inputs": "raw",
+        "custom_model_config": {"width": 3},
+    }
+    assert ours["evaluation"] == {"args": {"size": 9}, "explore": True}
+
+
+@pytest.mark.parametrize(
+    ("env", "config", "is_atari"),
+    [
+        ("ale_py:ALE/Pong-v5", {}, True),
+        ({"grid_search": ["BreakoutNoFrameskip-v4", "Qbert-v4"]}, {}, True),
+        ("Seaquest-v0", {}, True),
+        ("Seaquest-v0", {"preprocessor_pref": "rllib"}, False),
+        ("Pong-ram-v4", {}, False),
+        ("Hopper-v4", {}, False),
+    ],
+)
+def test_it_says_when_rllib_would_have_preprocessed_atari(tmp_path, env, config, is_atari):
+    _, notes, _ = imported(tmp_path, {"x": {"run": "PPO", "env": env, "config": config}})
+    assert ("Atari preprocessing" in notes) == is_atari
+
+
+@pytest.mark.parametrize(
+    ("module", "hint"),
+    [
+        ("env.repeat_after_me_env", "envs.classes.repeat_after_me_env"),
+        ("env.no_such_thing", "envs"),
+        ("envs.classes.repeat_after_me", "envs.classes.repeat_after_me_env"),
+    ],
+)
+def test_a_hint_names_a_module_that_exists(tmp_path, module, hint):
+    imported(
+        tmp_path, {"x": {"run": "PPO", "env": f"ray.rllib.examples.{module}.RepeatAfterMeEnv"}}
+    )
+    with pytest.raises(ConfigError, match=rf"Did you mean ray.rllib.examples.{hint}\?"):
+        check(tmp_path / "experiment.yaml", overrides=["resources.gpu=none"])
+    assert find_spec(f"ray.rllib.examples.{hint}")
+
+
 NAMES = st.sampled_from(
     [
         *("lr", "seed", "model", "multiagent", "policies", "policies_to_train", "env_config"),
         *("grid_search", "framework", "conv_filters", "use_lstm", "clip_rewards", "config", "a.b"),
         *("evaluation_interval", "num_samples", "checkpoint_config", "stop", "training_iteration"),
+        *("custom_model", "evaluation_config", "explore", "observation_filter"),
     ]
 )
 JUNK = st.recursive(

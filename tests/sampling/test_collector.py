@@ -199,6 +199,6 @@ def test_memory_stays_flat_while_ever_new_ids_come_and_go(monkeypatch):
         gc.collect()
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert vector_env._adapters[0].env.flights > 1900
+    assert vector_env.adapters[0].env.flights > 1900
     # Keeping a single string for each id would take more.
     assert sizes[1] - sizes[0] < 40_000

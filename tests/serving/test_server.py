@@ -53,10 +53,10 @@ def server():
     """Starts a policy server that collects `steps` steps in a thread."""
     started = []
 
-    def server(steps=10**9, **settings):
+    def server(steps=10**9, agents="a*", **settings):
         port, episode_stats, done = free_port(), EpisodeStats(), threading.Event()
         chosen = experiment(
-            env=SPACES, policies={"p": {"agents": "a*"}}, server={"port": port, **settings}
+            env=SPACES, policies={"p": {"agents": agents}}, server={"port": port, **settings}
         )
         sampler = ExternalSampler(probe_env(chosen), chosen, {"p": Highest()}, episode_stats, {})
 
@@ -301,3 +301,9 @@ def test_a_client_waits_through_a_port_that_hangs_up_until_the_server_is_there(s
         assert started.result() == "e"
     with pytest.raises(ConnectionError, match=r"No server answers at 127\.0\.0\.1"):
         PolicyClient(f"127.0.0.1:{free_port()}", wait=0.3).start_episode()
+
+
+def test_actions_come_back_under_the_ids_that_were_sent(server):
+    client = PolicyClient(server(agents=[0, 1, "a"]).url)
+    actions = client.get_action(client.start_episode(), {i: {"x": [0]} for i in (0, 1, "a")})
+    assert actions == {0: 2, 1: 2, "a": 2} and actions["1"] == 2

@@ -37,17 +37,11 @@ def policy_of(mapping: PolicyMapping, agent: Hashable, *_: Any, **__: Any) -> st
     return agent.policy if isinstance(agent, _Alias) else mapping.policy_of(agent)
 
 
-class Info(dict[Any, Any]):
-    """An agent's info. The RLModule stack marks all last agents terminated if any agent was."""
-
-    is_terminated = False
-
-
 class _AgentStep(NamedTuple):
     row: np.ndarray
     reward: float
     step_type: int
-    info: Info
+    info: dict[Any, Any]
 
 
 class RLlibEnv(MultiAgentEnv):
@@ -79,6 +73,8 @@ class RLlibEnv(MultiAgentEnv):
         self._slots: dict[Hashable, tuple[str, int]] = {}
         self._appearances: Counter[Hashable] = Counter()
         self._held_back: dict[Hashable, _AgentStep] = {}
+        self.last_terminated: dict[Hashable, bool] = {}
+        """Each agent's flag in the last step."""
 
     def get_observation_space(self, agent_id: Any) -> Any:
         return self._policies[policy_of(self._mapping, agent_id)].flat_space
@@ -111,7 +107,7 @@ class RLlibEnv(MultiAgentEnv):
         acted = {agent: step for agent, step in steps.items() if step.step_type != FIRST}
         terminated = {agent: step.step_type == TERMINATED for agent, step in acted.items()}
         truncated = {agent: step.step_type == TRUNCATED for agent, step in acted.items()}
-        is_terminated = is_over and all(terminated.values())
+        is_terminated, self.last_terminated = is_over and all(terminated.values()), terminated
         return (
             {agent: step.row for agent, step in steps.items()},
             {agent: step.reward for agent, step in acted.items()},
@@ -140,10 +136,9 @@ class RLlibEnv(MultiAgentEnv):
                 if step_type == FIRST:
                     self._add_agent(name, slot)
                 own_id, agent = self._ids[name, slot]
-                info = Info()
+                info: dict[Any, Any] = {}
                 for part in (infos.get(ALL), infos.get(own_id)):
                     info.update(part if isinstance(part, Mapping) else {})
-                info.is_terminated = step_type == TERMINATED
                 steps[agent] = _AgentStep(row, float(reward), step_type, info)
                 if step_type > NEXT:
                     del self._ids[name, slot], self._slots[agent]

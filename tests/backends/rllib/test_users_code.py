@@ -77,6 +77,12 @@ def test_advantages_that_a_callback_writes_are_kept(build, framework, algorithm)
     assert targets == pytest.approx([8.125, 14.25, 26.5, 51], abs=1e-3)
 
 
+def test_advantages_that_a_learner_connector_writes_are_kept(build, framework):
+    only_on(framework, "torch")
+    config = steady(training={"learner_connector": case("torch_code.py:own_advantages")})
+    assert first_value_targets(build(config, sampler="rllib")) == [0, 1, 2, 3]
+
+
 def test_a_models_view_requirements_reach_the_bootstrap_value(build, framework):
     only_on(framework, "tensorflow")
     config = steady(model={"custom": case("tensorflow_code.py:ValuesLastReward")})

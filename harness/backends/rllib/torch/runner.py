@@ -83,6 +83,14 @@ class TorchRunner(LiveEnvRunner, MultiAgentEnvRunner):
         )
         self._make_on_episode_callback("on_episode_created", env_index, episodes)
 
+    def _make_on_episode_callback(self, which: str, idx: int, episodes: Any) -> None:
+        """MultiAgentEpisode marks all of its last agents terminated if any agent was."""
+        if which == "on_episode_end":
+            for agent, flag in self.env.stand_ins.envs[idx].unwrapped.last_terminated.items():
+                last = episodes[idx].agent_episodes[agent]
+                last.is_terminated, last.is_truncated = flag, not flag
+        super()._make_on_episode_callback(which, idx, episodes)
+
     def _announce(self, adapters: Sequence[EnvAdapter]) -> None:
         for callbacks in self._callbacks:
             context = context_of(adapters[0])
@@ -123,10 +131,7 @@ class _Sampler(RLlibSampler):
         return self._runner.callback_logger.drain()
 
     def _repair(self, episode: Any) -> None:
-        """MultiAgentEpisode loses whether an agent terminated, and its state between samples."""
-        if episode.is_done:
-            episode.is_terminated = episode.get_infos(-1).is_terminated
-            episode.is_truncated = not episode.is_terminated
+        """MultiAgentEpisode loses an agent's recurrent state between samples."""
         if Columns.STATE_OUT not in episode.extra_model_outputs:
             return
         states = [

@@ -1,0 +1,179 @@
+"""Curricula, random arguments, and evaluation with other arguments."""
+
+import numpy as np
+import pytest
+
+from harness import ConfigError, check, evaluate
+from harness.runs.summary import standing
+from tests.backends.support import sample, settings
+from tests.support import harness, write
+from tests.training.test_resume import rows
+from tests.training.test_runs import summary
+
+
+def stages(*levels, **others):
+    listed = [{"args": {"level": level}, "until": level} for level in levels]
+    del listed[-1]["until"]
+    return {"stages": listed} | others
+
+
+def levels(name="Levels", args=None, **sections):
+    return settings(f"levels.py:{name}", args=args) | sections
+
+
+def randomized(name="Levels", **sections):
+    config = levels(name, **sections)
+    config["env"]["randomize"] = {"level": {"uniform": [2, 3]}}
+    return config
+
+
+@pytest.mark.parametrize("sampler", ["columnar", "rllib"])
+@pytest.mark.parametrize(("name", "is_told"), [("Levels", 0), ("Settable", 1), ("TakesADict", 1)])
+def test_each_stage_begins_between_episodes_and_has_its_own_window(build, sampler, name, is_told):
+    config = levels(name, {"length": 16}, curriculum=stages(4, 2, 1, metric="info/level"))
+    trainer = build(config, sampler=sampler, envs_per_runner=2)
+    results = [trainer.step() for _ in range(4)]
+    assert [each["curriculum_stage"] for each in results] == [0, 1, 2, 2]
+    assert [each["return_mean"] for each in results] == [4, 2, 1, 1]
+    assert [each["info"]["level"] for each in results] == [4, 2, 1, 1]
+    assert results[-1]["episodes"] == 4 * 120 // 16
+    assert (results[-1]["info"]["stats/episodes"] > 10) == is_told
+
+
+@pytest.mark.ray
+def test_appos_batch_from_before_a_stage_does_not_count_for_it(build):
+    trainer = build(levels(algorithm="APPO", curriculum=stages(4, 2, 1)), env_runners=1)
+    seen = [
+        (each["curriculum_stage"], each["score"]) for each in (trainer.step() for _ in range(5))
+    ]
+    assert seen == [(0, 4), (1, None), (1, 2), (2, None), (2, 1)]
+
+
+@pytest.mark.parametrize(
+    ("curriculum", "until", "expected"),
+    [
+        ({"metric": "env_steps"}, 240, [0, 0, 1, 1]),
+        ({"metric": "evaluation/score"}, 4, [0, 0, 0, 1]),
+        ({"min_episodes": 200}, 4, [0, 0, 1, 1]),
+        ({"metric": "info/stats/episodes", "mode": "min"}, 10, [0, 0, 0, 0]),
+        ({"mode": "min"}, 5, [0, 1, 1, 1]),
+        ({}, 5, [0, 0, 0, 0]),
+    ],
+)
+def test_when_a_stage_is_passed(build, curriculum, until, expected):
+    config = levels(curriculum=stages(4, 1, **curriculum), evaluation={"every": 3})
+    config["curriculum"]["stages"][0]["until"] = until
+    trainer = build(config)
+    assert [trainer.step()["curriculum_stage"] for _ in expected] == expected
+
+
+def test_a_metric_that_never_comes_is_named(build):
+    trainer = build(levels(curriculum=stages(4, 1, metric="info/levl")))
+    assert "Did you mean info/level?" in trainer.spec.layout.notes[0]
+    assert trainer.step()["missing_curriculum_metric"] == "info/levl"
+
+
+def test_airnet_grows_while_other_copies_finish_their_episodes(build):
+    sizes = [{"args": {"aircraft": 3}, "until": 0}, {"args": {"aircraft": 9}}]
+    config = levels(
+        curriculum={"stages": sizes}, model={"critic": "central", "encoder": "attention"}
+    )
+    config["env"] = {"source": "airnet", "args": {"max_steps": 7, "stations": 1}, "agent_id": True}
+    config["training"]["train_batch_size"] = 50
+    config["policies"] = {"bs": {"agents": "bs_*"}, "ac": {"agents": "ac_*"}}
+    trainer = build(config, envs_per_runner=3)
+    assert len(trainer.spec.layout.policies["ac"].agent_ids) == 9
+    results = [trainer.step()["policies"] for _ in range(3)]
+    assert [each["bs"]["rows"] for each in results] == [50] * 3
+    assert results[0]["ac"]["rows"] <= 3 * 50 < results[1]["ac"]["rows"]
+    assert 7 * 50 < results[2]["ac"]["rows"] <= 9 * 50
+
+
+@pytest.mark.parametrize("name", ["Levels", "Settable"])
+def test_arguments_are_drawn_for_each_episode_from_the_seed(build, name):
+    def draws(**start):
+        trainer = build(randomized(name), envs_per_runner=2, **start)
+        return sample(trainer, 100)["shared"].columns["rewards"]
+
+    first = draws()
+    assert len(set(first)) == 100 and 2 <= first.min() < 2.1 and 2.9 < first.max() <= 3
+    assert np.array_equal(first, draws())
+    assert set(first).isdisjoint([*draws(seed=1), *draws(first_iteration=5)])
+
+
+def test_evaluation_has_the_same_draws_each_time_unless_its_args_pin_them(build, save):
+    trainer = build(randomized(evaluation={"every": 1}))
+    assert trainer.step()["evaluation"] == trainer.step()["evaluation"]
+    trainer = build(randomized(evaluation={"every": 1, "args": {"level": 7}}))
+    result = trainer.step()
+    assert result["return_mean"] < 3 and result["evaluation"]["return_mean"] == 7
+    scores = evaluate(run := save(trainer), episodes=2)
+    assert (scores["return_mean"], scores["changed_args"]) == (7, {"level": 7})
+    assert evaluate(run, episodes=2, overrides=["env.args.level=9"])["return_mean"] == 9
+    drawn = evaluate(run, episodes=3, overrides=["evaluation.args={}"])
+    assert len(set(drawn["returns"])) == 3 and drawn["returns"] == drawn["random"]["returns"]
+
+
+def test_a_central_critic_does_not_stop_evaluation_with_more_agents(build):
+    config = levels(model={"critic": "central"}, evaluation={"every": 1, "args": {"aircraft": 6}})
+    config["env"] = {"source": "airnet", "args": {"aircraft": 2, "max_steps": 3}, "normalize": True}
+    assert build(config).step()["evaluation"]["episodes"] == 10
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (levels("Growing", curriculum=stages(1, 2)), "stages.1 changes the observation space"),
+        (levels("Growing", evaluation={"args": {"level": 2}}), "evaluation.args changes the obs"),
+        (
+            levels()
+            | {"env": levels("Growing")["env"] | {"randomize": {"level": {"choice": [1, 2]}}}},
+            r"env.randomize.level at \d changes the observation space",
+        ),
+        (levels(curriculum={"stages": [{}, {}]}), "stages.0 needs `until`"),
+        (levels(curriculum={"stages": [{"until": 1}]}), "no stage follows"),
+        (levels(curriculum={"stages": []}), "curriculum.stages is"),
+        (levels(curriculum={"metric": "score"}), "curriculum.stages is missing"),
+        (levels(curriculum=stages(1, 2, metric="succes")), "which is not a metric"),
+        (levels(curriculum=stages(1, 2, metric="evaluation/score")), "set evaluation.every"),
+        (levels(curriculum={"stages": [{"untill": 1}, {}]}), "Did you mean until"),
+        (
+            levels(curriculum={"stages": [{"until": 1}, {"args": {"levl": 2}}]}),
+            "With curriculum.stages.1: .* Did you mean level",
+        ),
+        (randomized(curriculum=stages(1, 2)), "env.randomize draws it"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_training(tmp_path, config, expected):
+    with pytest.raises(ConfigError, match=expected):
+        check(write(tmp_path, config), overrides=["resources.gpu=none"])
+
+
+def test_a_search_prefers_any_score_in_a_later_stage():
+    pairs = [(0, -1e4), (0, 1e4), (0, 1e4 + 1), (1, None), (1, -1e4), (2, 0)]
+    found = [
+        standing({"curriculum_stage": n, "curriculum_stages": 3, "score": s}) for n, s in pairs
+    ]
+    assert found == sorted(set(found))
+    assert standing({"score": 7}) == 7
+
+
+@pytest.mark.ray
+def test_a_curriculum_runs_on_a_remote_runner_and_survives_a_resume(tmp_path):
+    config = levels(curriculum=stages(9, 5, 2), stop={"iterations": 2, "score": 1})
+    config["env"]["randomize"] = {"length": {"choice": [1, 2]}}
+    config |= {"checkpoint": {"keep": 1}, "resources": {"gpu": "none", "env_runners": 1}}
+    trained = harness("train", write(tmp_path, config), "--out", run := tmp_path / "run")
+    assert trained.returncode == 0, trained.stderr
+    assert "has passed stage 0 in iteration 1" in trained.stdout
+    assert "stage 1, iteration 2" in trained.stdout
+    assert "has got to stage 1, and its last is 2" in trained.stdout
+
+    resumed = harness("resume", run, "--set", "stop.iterations=9")
+    assert resumed.returncode == 0, resumed.stderr
+    # stop.score counts only in the last stage.
+    assert [(r["curriculum_stage"], r["score"]) for r in rows(run)] == [(0, 9), (1, 5), (2, 2)]
+    assert all(1 < row["episode_len_mean"] < 2 for row in rows(run))
+    assert summary(run)["trials"][0]["best_checkpoint"].endswith("3")
+    assert [evaluate(run, iteration=n)["return_mean"] for n in (1, 2, None)] == [9, 5, 2]
+    assert "Stage 2" in (run / "report.html").read_text()

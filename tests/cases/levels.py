@@ -1,0 +1,65 @@
+"""Environments whose return is their level."""
+
+import gymnasium as gym
+from gymnasium.spaces import Box, Discrete
+
+
+class Levels(gym.Env):
+    observation_space = action_space = Discrete(2)
+
+    def __init__(self, level=1, length=1):
+        self.level, self.length, self.episodes = level, length, 0
+
+    def reset(self, *, seed=None, options=None):
+        self.t, self.episodes = 0, self.episodes + 1
+        return 0, {}
+
+    def step(self, action):
+        self.t += 1
+        info = {"level": self.level, "stats": {"episodes": self.episodes}}
+        return 0, self.level / self.length, self.t == self.length, False, info
+
+
+class Settable(Levels):
+    def set_task(self, level):
+        self.level = level
+
+
+class TakesADict(Levels):
+    """Only set_task knows the level."""
+
+    def __init__(self, length=1):
+        super().__init__(0, length)
+
+    def set_task(self, task):
+        self.level = task["level"]
+
+
+class Growing(Levels):
+    def __init__(self, level=1):
+        super().__init__(level)
+        self.observation_space = Box(0, 1, (level,))
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.low, super().reset()[1]
+
+    def step(self, action):
+        return self.observation_space.low, *super().step(action)[1:]
+
+
+class Relay:
+    """Each runner hands over to the next, so that all known agents are done thrice an episode."""
+
+    observation_space = action_space = Discrete(2)
+    order = ("first", "second", "first", "last")
+
+    def reset(self, *, seed=None, options=None):
+        self.leg = 0
+        return {"first": 0}, {"first": {"leg": 0}}
+
+    def step(self, actions):
+        (runner,) = actions
+        self.leg += 1
+        seen = dict.fromkeys(self.order[self.leg : self.leg + 1], 0)
+        done = {runner: True, "__all__": not seen}
+        return seen, {runner: 1.0}, done, {"__all__": False}, {runner: {"leg": self.leg}}
