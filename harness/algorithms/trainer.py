@@ -190,7 +190,7 @@ class Trainer:
         window = self.spec.experiment.rllib.reporting.metrics_num_episodes_for_smoothing
         self._metrics.add(sample.episode_stats, window)
         self.curriculum.episodes += len(sample.episode_stats.episodes)
-        result: dict[str, Any] = self._metrics.counters()
+        result: dict[str, Any] = self._metrics.counters() | {"iterations": self.iteration}
         result |= episode_means(self._metrics.recent, self.spec)
         for name in self.learners:
             rows = len(sample.rollouts.get(name, ()))

@@ -53,6 +53,8 @@ def test_appos_batch_from_before_a_stage_does_not_count_for_it(build):
     ("curriculum", "until", "expected"),
     [
         ({"metric": "env_steps"}, 240, [0, 0, 1, 1]),
+        ({"metric": "iterations"}, 3, [0, 0, 0, 1]),
+        ({"metric": "policies/shared/return_mean"}, 4, [0, 1, 1, 1]),
         ({"metric": "evaluation/score"}, 4, [0, 0, 0, 1]),
         ({"min_episodes": 200}, 4, [0, 0, 1, 1]),
         ({"metric": "info/stats/episodes", "mode": "min"}, 10, [0, 0, 0, 0]),

@@ -13,11 +13,16 @@ def actions_of(policy):
     for seed in (0, 1):
         observations, infos = env.reset(seed=seed)
         step = observations, {}, {}, {}, infos
-        while actions := policy.act(*step):
+        while actions := policy.act(*step[:4], _with_mask_twice(step[4])):
             for agent, action in actions.items():
                 taken[agent] += [int(action["friend"]), *action["dial"].astype(float).round(4)]
             step = env.step(actions)
     return taken
+
+
+def _with_mask_twice(infos):
+    """Format 3's run has its mask under the second key."""
+    return {a: info | {"rules": {"legal": info["action_mask"]}} for a, info in infos.items()}
 
 
 def critic_inputs(size):

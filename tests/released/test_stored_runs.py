@@ -84,8 +84,9 @@ def test_a_new_export_of_a_run_gives_its_actions(stored, expected, tmp_path):
     assert actions_of(policy) == close_to(expected["appo"]["actions"])
 
 
-def test_format_2_gives_the_same_actions_loads_whole_and_trains_on(framework):
-    home = ROOT / "tests/stored/format-2" / framework
+@pytest.mark.parametrize(("number", "stage"), [(2, None), (3, 2)])
+def test_a_later_format_gives_the_same_actions_loads_whole_and_trains_on(framework, number, stage):
+    home = ROOT / f"tests/stored/format-{number}" / framework
     expected = close_to(json.loads((home / "actions.json").read_text()))
     for path in (home / "run", home / "export"):
         assert actions_of(harness.load_policy(path)) == expected
@@ -97,7 +98,8 @@ def test_format_2_gives_the_same_actions_loads_whole_and_trains_on(framework):
         snapshot := checkpoint.read(home / "run/tune/trial_000/checkpoint_000003")
     )
     np.testing.assert_equal(trainer.snapshot().policies, snapshot.policies)
-    assert trainer.step()["env_steps"] == 4 * 24
+    result = trainer.step()
+    assert (result["env_steps"], result.get("curriculum_stage")) == (4 * 24, stage)
     usercode.forget_all_but(())
 
 

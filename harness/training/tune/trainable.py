@@ -63,7 +63,7 @@ class Trainable(tune.Trainable):
             raise TrialError(failure(error, self._spec)) from None
         self._seconds += clock.now() - started
         result = {key: value for key, value in reported.items() if key not in _TUNE_RESULT_KEYS}
-        result["iterations"] = self.iteration + 1
+        result["iterations"] = self.iteration + 1  # A callback may have overwritten it.
         result["seconds"]["total"] = self._seconds
         if self._gpu_monitor:
             result["gpu"] = self._gpu_monitor.drain()

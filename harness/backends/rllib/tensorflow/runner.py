@@ -69,6 +69,11 @@ class TensorFlowRunner(LiveEnvRunner, evaluation.RolloutWorker):
             spec, backend, models, self.worker_index, partial(_Sampler, self), self._announce
         )
 
+    def get_spaces(self) -> dict[str, Any]:
+        """RLlib's own would open the live environments while the algorithm is set up."""
+        policies = self.policy_map.items()
+        return {name: (each.observation_space, each.action_space) for name, each in policies}
+
     def make_env(self) -> None:
         self.remake_envs()
 

@@ -1,6 +1,6 @@
-"""Stores a run and an export with what format 2 adds, and the actions that they give.
+"""Stores a run and an export with what format 3 adds, and the actions that they give.
 
-Usage: python -m tests.released.record_format_2, in each framework's environment.
+Usage: python -m tests.released.record_format_3, in each framework's environment.
 """
 
 import json
@@ -26,7 +26,8 @@ EYES = {"conv_filters": [[1, 4, 4]], "attention_size": 2}
 SETTINGS = {
     "name": "layers",
     "preset": "mappo",
-    "env": {"source": f"{HERE}/layers.py:Layers"},
+    "env": {"source": f"{HERE}/unlike_layers.py:UnlikeLayers", "frame_stack": 2, "action_mask": "rules.legal"},
+    "curriculum": {"metric": "iterations", "stages": [{"until": 1}, {"until": 3}, {}]},
     "policies": {
         "fields": {
             "agents": ["all", "shared"],
@@ -43,7 +44,7 @@ SETTINGS = {
 
 
 def main():
-    home = ROOT / "tests/stored/format-2" / installed_framework()
+    home = ROOT / "tests/stored/format-3" / installed_framework()
     with tempfile.TemporaryDirectory() as scratch:
         run = harness.train(write(Path(scratch), SETTINGS), out=Path(scratch, "run")).path
         for file in (file for pattern in NEEDED for file in run.glob(pattern)):
