@@ -102,7 +102,7 @@ class RolloutWorker:
         self._schedule.on_rebuilt = lambda adapter: on_new_envs([adapter])
         self._failures = self._reopenings = 0
         """Both change the seeds of new environments."""
-        self._is_closed = False
+        self._is_closed = self._is_sampling = self._is_remake_due = False
         self._episode_stats = EpisodeStats()
         self._normalizers = normalizers_for(spec.experiment, spec.layout, learning=True)
         # These are made on first use: a local worker beside remote ones only ever evaluates.
@@ -132,11 +132,15 @@ class RolloutWorker:
             if weights.stage != self._schedule.stage:
                 self._schedule.begin_stage(weights.stage)
                 self._episode_stats.mark_outdated()  # RLlib's sampler may be a step ahead.
+            if self._is_remake_due:
+                self._close_envs()
             sampler = self._sampler = self._sampler or self._open_sampler()
+            self._is_sampling = True
             fragments, cuts_episodes = list(self._fragments(sampler, steps)), False
             if is_last:
                 last_fragment, cuts_episodes = sampler.finish_episodes(MAX_EXTRA_BATCHES * steps)
                 fragments.append(last_fragment)
+        self._is_sampling = False
         rollouts, stats = concatenate_by_policy(fragments), self._episode_stats.drain()
         return RolloutResult(
             rollouts,
@@ -148,18 +152,28 @@ class RolloutWorker:
             stage=weights.stage,
         )
 
+    @property
+    def stage(self) -> int:
+        return self._schedule.stage
+
+    def is_outdated(self, index: int) -> bool:
+        """Whether that copy's episode began in an earlier stage of the curriculum."""
+        return self._schedule.stage > 0 and self.live_envs()[index].is_outdated
+
     def live_envs(self) -> list[EnvAdapter]:
         """Training's copies of the environment. A worker beside remote runners has none."""
-        is_sampling = self._index or not self.spec.plan.env_runners
-        if is_sampling and not (self._envs or self._is_closed):
+        has_envs = self._index or not self.spec.plan.env_runners
+        if has_envs and not (self._envs or self._is_closed):
             self._open_envs()
         return [adapter for env in self._envs for adapter in env.adapters]
 
     def remake_envs(self, args: dict[str, Any]) -> None:
         """Give up the running episodes, and build the environments with those `env.args`."""
         self._schedule.base_args = copy.deepcopy(args)
-        self._close_envs()
-        self.live_envs()
+        self._is_remake_due = self._is_sampling  # An episode's hook has to wait for the batch.
+        if not self._is_sampling:
+            self._close_envs()
+            self.live_envs()
 
     def evaluate(self, episodes: int, weights: PolicyWeights) -> EpisodeStats | None:
         """Play whole episodes, from the same seeds each time.
@@ -214,6 +228,7 @@ class RolloutWorker:
     def _close_envs(self) -> None:
         sampler, envs, self._sampler, self._envs = self._sampler, self._envs, None, []
         self._reopenings += bool(envs)
+        self._is_sampling = self._is_remake_due = False
         if sampler:
             sampler.close()
         for env in envs:

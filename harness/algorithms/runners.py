@@ -42,6 +42,7 @@ class Runners:
         for part in parts:
             if part.stage != weights.stage:  # APPO asked for it an iteration ago.
                 part.episode_stats.mark_outdated()
+                part.callback_metrics.clear()
         return RolloutResult.merge(parts)
 
     def evaluate(self, episodes: int, weights: PolicyWeights) -> EpisodeStats | None:

@@ -15,7 +15,7 @@ from harness.algorithms.return_scaling import ReturnScaling
 from harness.algorithms.rollout_worker import PolicyWeights, RolloutResult
 from harness.algorithms.runners import Runners
 from harness.envs.serialization import layout_to_json
-from harness.envs.vector.env import normalizers_for
+from harness.envs.vector.env import MAX_EMPTY_STEPS, normalizers_for
 from harness.envs.vector.episode_stats import Episode
 from harness.envs.vector.normalizer import RunningMeanStd
 from harness.errors import TrialError
@@ -41,6 +41,8 @@ class Trainer:
         self._observation_stats = {name: each.shared for name, each in normalizers.items()}
         self._metrics, self._seconds = TrainingMetrics(), 0.0
         self.curriculum = CurriculumProgress(spec.experiment.curriculum)
+        self.last_env_steps, self.evaluation_episodes = 0, list[Episode]()
+        """Of the last iteration and the last evaluation."""
         self._empty_iterations, self._drops_info_keys = 0, False
         self._unapplied_masks: set[str] = set()
         self._device = _verified_device(spec, learners)
@@ -128,8 +130,12 @@ class Trainer:
 
     def _count_if_empty(self, has_rows: bool) -> None:
         self._empty_iterations = 0 if has_rows else self._empty_iterations + 1
-        if self._empty_iterations >= MAX_EMPTY_ITERATIONS:
-            steps = self._empty_iterations * self.spec.experiment.batch_size
+        experiment = self.spec.experiment
+        steps = self._empty_iterations * experiment.batch_size
+        # Opponents may play on for long after the agents that learn are out.
+        has_opponents = not all(block.learns for block in experiment.blocks.values())
+        may_wait = has_opponents and self._metrics.agent_steps_trained and steps < MAX_EMPTY_STEPS
+        if self._empty_iterations >= MAX_EMPTY_ITERATIONS and not may_wait:
             raise TrialError(
                 f"No trainable policy has had a row to learn from in {self._empty_iterations} "
                 f"iterations, or {steps:,} steps. If every agent is done, the environment must end "
@@ -189,6 +195,7 @@ class Trainer:
     ) -> dict[str, Any]:
         window = self.spec.experiment.rllib.reporting.metrics_num_episodes_for_smoothing
         self._metrics.add(sample.episode_stats, window)
+        self.last_env_steps = sample.episode_stats.env_steps
         self.curriculum.episodes += len(sample.episode_stats.episodes)
         result: dict[str, Any] = self._metrics.counters() | {"iterations": self.iteration}
         result |= episode_means(self._metrics.recent, self.spec)
@@ -216,6 +223,7 @@ class Trainer:
         stats = self.runners.evaluate(episodes, self.policy_weights())
         if stats is None:
             return {"cut_evaluation": True}
+        self.evaluation_episodes = stats.episodes
         details = {"episodes": len(stats.episodes), "info": stats.info_means()}
         return {"evaluation": episode_means(stats.episodes, self.spec) | details}
 

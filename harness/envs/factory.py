@@ -11,6 +11,7 @@ import gymnasium
 
 from harness import invocation, usercode
 from harness.config.settings import Env, Wrapper
+from harness.envs import set_task
 from harness.envs.adapters import (
     SINGLE_AGENT,
     EnvAdapter,
@@ -64,20 +65,20 @@ class EnvConfig(dict[str, Any]):
 def make(settings: Env, config: EnvConfig, task_keys: Collection[str] = ()) -> EnvAdapter:
     """A new instance of the user's environment, in its wrappers.
 
-    A class with `set_task` need not take the `task_keys` in its constructor too.
+    Those of the `task_keys` that a class's `set_task` takes need not fit its constructor too.
     """
     build = _builder(BUILT_IN.get(settings.source, settings.source))
     with usercode.user_code_errors(f"env.source: building {settings.source} failed."):
         args = dict(dict.items(config))
-        if task_keys and hasattr(build, "set_task"):
+        if told := set_task.keys_of_class(build, task_keys):
             parameters = inspect.signature(build).parameters
             if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-                args = {k: v for k, v in args.items() if k in parameters or k not in task_keys}
+                args = {k: v for k, v in args.items() if k in parameters or k not in told}
         if _takes_config(build, args):
             env = build(config)
         else:
             env = build(**args)
-            config.unread.clear()
+            config.unread -= args.keys()
     for number, wrapper in enumerate(settings.wrappers):
         env = _wrapped(env, wrapper, f"env.wrappers.{number}")
     with usercode.user_code_errors("The environment raised an exception."):

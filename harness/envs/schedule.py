@@ -4,8 +4,6 @@ An episode's arguments are `env.args`, then the curriculum's stage, then the dra
 `env.randomize`, and last any that are pinned, as `evaluation.args` are.
 """
 
-import copy
-import inspect
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,8 +11,8 @@ from typing import Any
 
 from harness.config import Experiment
 from harness.config.document import leaves
-from harness.envs import factory
-from harness.envs.adapters import EnvAdapter, layers_of
+from harness.envs import factory, set_task
+from harness.envs.adapters import EnvAdapter
 
 Args = dict[str, Any]
 MAX_PROBED_CHOICES = 8
@@ -82,9 +80,11 @@ class EnvSchedule:
         if seed is not None:
             current.rng = random.Random(seed)
         args = self.args(current.rng)
+        changed = {key for key in args if key not in current.args or current.args[key] != args[key]}
         # set_task cannot take an argument back to the constructor's default.
-        drops_keys = current.args.keys() - args.keys()
-        if args == current.args or (not drops_keys and self._set_task(adapter, args)):
+        if current.args.keys() <= args.keys() and (
+            not changed or changed <= self._tell(adapter, args)
+        ):
             current.args = args
             return adapter, seed
         adapter.close()
@@ -93,37 +93,16 @@ class EnvSchedule:
 
     def _build(self, index: int, args: Args, rng: random.Random) -> EnvAdapter:
         config = factory.EnvConfig(args, self._worker_index, index, self._runners)
-        adapter = factory.make(self._experiment.env, config, self._task_keys)
+        adapter = factory.make(self._experiment.env, config, self._task_keys & args.keys())
         if self._experiment.curriculum or self._experiment.env.randomize:
             adapter.schedule, self._copies[index] = self, _Copy(adapter, args, rng)
-            if self._set_task(adapter, args):  # Its constructor need not have read them.
-                config.unread -= self._task_keys
+            config.unread -= self._tell(adapter, args)  # Its constructor need not read these.
         return adapter
 
-    def _set_task(self, adapter: EnvAdapter, args: Args) -> bool:
-        """Tell an environment the arguments that vary. False if it has no way to be told."""
-        task = {key: copy.deepcopy(args[key]) for key in args if key in self._task_keys}
-        layers = (
-            *layers_of(adapter.env),
-            adapter.env,
-            getattr(adapter.env, "unwrapped", adapter.env),
+    def _tell(self, adapter: EnvAdapter, args: Args) -> set[str]:
+        return set_task.tell(
+            adapter.env, {key: args[key] for key in args if key in self._task_keys}
         )
-        method = next((each.set_task for each in layers if hasattr(each, "set_task")), None)
-        if method is None or not task:
-            return False
-        signature = inspect.signature(method)
-        try:
-            call = signature.bind(**task)
-        except TypeError:
-            # A lone parameter takes them as a dict, unless it is named after one of them.
-            if len(signature.parameters) != 1 or signature.parameters.keys() & args.keys():
-                return False
-            call = signature.bind(task)
-        try:
-            method(*call.args, **call.kwargs)
-        except NotImplementedError:
-            return False
-        return True
 
 
 def make_envs(

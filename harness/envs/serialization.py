@@ -79,6 +79,7 @@ def layout_to_json(layout: EnvLayout) -> dict[str, Any]:
                 "agent_action_spaces": {
                     agent: space_to_json(own.space) for agent, own in policy.agent_actions.items()
                 },
+                "common_scale": policy.has_common_scale,
                 "frame_stack": policy.frames.count if policy.frames else 1,
                 "previous_action": policy.previous_action,
                 "previous_reward": policy.previous_reward,
@@ -109,6 +110,7 @@ def layout_from_json(described: dict[str, Any]) -> EnvLayout:
             masked=policy["masked"],
             critic_inputs=policy["critic_inputs"],
             agent_ids=tuple(policy.get("agent_ids", ())),
+            has_common_scale=policy.get("common_scale", False),
             agent_actions={
                 agent: ActionCodec(space_from_json(space, agent))
                 for agent, space in policy.get("agent_action_spaces", {}).items()

@@ -91,6 +91,8 @@ class PolicySpaces:
     """With `env.frame_stack`, how several of the environment's observations make one."""
     agent_actions: Mapping[str, ActionCodec] = field(default_factory=dict)
     """The known agents whose action bounds are not those of `actions`."""
+    has_common_scale: bool = False
+    """Whether the observation space encloses the unlike bounds of its agents."""
     given_spaces: frozenset[str] = frozenset()
     """`observation` and `action`, if the YAML gives that space in place of the environment's."""
 

@@ -24,6 +24,7 @@ from harness.runs.data_paths import missing_data_named
 from harness.runs.reader import Location, open_checkpoint
 from harness.sampling.actor import Actor, ZeroCriticInput
 from harness.sampling.probe import probe_env
+from harness.spaces.structure import enclosing
 
 
 @dataclass(frozen=True)
@@ -158,5 +159,9 @@ def _match_checkpoint(layout: EnvLayout, snapshot: checkpoint.Snapshot) -> list[
             layout.change(name, critic_inputs=stored["critic_inputs"], masked=masked)
             if set(policy.agent_ids) <= set(ids := stored.get("agent_ids", ())):
                 layout.change(name, agent_ids=tuple(ids))  # A part of the team may play.
+            if stored.get("common_scale"):  # Other agents would give other enclosing bounds.
+                trained = layout_from_json(snapshot.metadata["layout"]).policies[name]
+                if enclosing(trained.observations.space, policy.observations.space) is not None:
+                    layout.change(name, observations=trained.observations, frames=trained.frames)
             notes += check_compatible(stored, name, layout.policies[name])
     return notes

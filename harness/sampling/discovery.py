@@ -106,11 +106,13 @@ def make_layout(experiment: Experiment, variants: Sequence[Discovered]) -> EnvLa
             for kind in KINDS
         )
         codec, own_actions = _action_codecs(name, actions)
-        _add_policy(experiment, layout, name, _common_space(name, observations), codec)
+        common = _common_space(name, observations)
+        _add_policy(experiment, layout, name, common, codec)
         layout.change(
             name,
             agents=tuple(map(str, members[name])),
             agent_actions=own_actions,
+            has_common_scale=common is not next(iter(observations.values())),
             given_spaces=frozenset(kind for kind in KINDS if given[kind] is not None),
         )
         _add_agent_ids(experiment, layout, name, map(str, members[name]))

@@ -11,7 +11,7 @@ from harness.config import Experiment
 from harness.envs.adapters import ALL
 from harness.envs.spec import EnvLayout, PolicySpaces
 from harness.envs.vector.timestep import NEXT, EnvBatch, TimeSteps
-from harness.spaces.encoders import WIDE_BOUNDS
+from harness.spaces.encoders import WIDE_BOUNDS, Encoding
 from harness.spaces.structure import leaf_spaces, leaf_values
 
 MAX_BOUNDS_OVER_RANGE = 500
@@ -25,6 +25,7 @@ class SeenInputs:
 
     def __init__(self, name: str, policy: PolicySpaces) -> None:
         self._name, self._space = name, policy.env_observations.space
+        self._encoding = policy.env_observations.encoding
         self._options = sum(policy.actions.discrete_sizes)
         self.ranges: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         """The lowest and highest values of each field."""
@@ -44,6 +45,14 @@ class SeenInputs:
                 self.ranges[path] = np.minimum(low, flat), np.maximum(high, flat)
             self._look_for_masks(infos.get(agent), "", 1)
         self._look_for_masks(infos.get(ALL), "", len(timesteps.slots))
+
+    def has_constant_within_wide_bounds(self) -> bool:
+        for path, space in leaf_spaces(self._space):
+            if isinstance(space, spaces.Box) and path in self.ranges:
+                is_wide = _scaled_widths(space, self._encoding) >= MAX_BOUNDS_OVER_RANGE
+                if (is_wide & np.equal(*self.ranges[path])).any():
+                    return True
+        return False
 
     def _look_for_masks(self, info: Any, prefix: str, agents: int) -> None:
         for key, value in info.items() if isinstance(info, Mapping) else ():
@@ -70,9 +79,8 @@ def wide_bounds(
     for path, space in leaf_spaces(codec.space):
         if not (isinstance(space, spaces.Box) and path in seen.ranges):
             continue
-        (lowest, highest), scaled = seen.ranges[path], codec.encoding.scales(space)
-        low, high = (np.where(scaled, bound.ravel(), 0.0) for bound in (space.low, space.high))
-        width = high.astype(np.float64) - low
+        (lowest, highest), width = seen.ranges[path], _scaled_widths(space, codec.encoding)
+        low, high = space.low.ravel(), space.high.ravel()
         is_lost = (highest > lowest) & (width > MAX_BOUNDS_OVER_RANGE * (highest - lowest))
         # Standardising undoes the scaling, unless that has rounded the differences away.
         if len(lost := np.flatnonzero(is_lost & (width > WIDE_BOUNDS * normalize))):
@@ -85,6 +93,12 @@ def wide_bounds(
                 f"barely varies. Write {fix}, or narrow the bounds."
             )
             return
+
+
+def _scaled_widths(space: spaces.Box, encoding: Encoding) -> np.ndarray:
+    """For each number, how far apart the bounds that scale it are, or 0."""
+    low, high = (np.where(encoding.scales(space), b.ravel(), 0.0) for b in (space.low, space.high))
+    return high.astype(np.float64) - low
 
 
 def rescaling(experiment: Experiment, layout: EnvLayout, name: str) -> Iterator[str]:

@@ -23,7 +23,7 @@ from harness.envs.schedule import (
     training_variants,
     without_draws,
 )
-from harness.envs.spec import EnvLayout
+from harness.envs.spec import EnvLayout, PolicyMapping
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.timestep import NEXT
 from harness.errors import ConfigError
@@ -31,7 +31,13 @@ from harness.hardware.inventory import Machine
 from harness.plan import MAX_ENVS
 from harness.sampling import input_advice
 from harness.sampling.critic_inputs import CriticInputs
-from harness.sampling.discovery import declared_layout, discover, make_layout, refuse_changed_spaces
+from harness.sampling.discovery import (
+    Discovered,
+    declared_layout,
+    discover,
+    make_layout,
+    refuse_changed_spaces,
+)
 from harness.sampling.input_advice import SeenInputs
 from harness.sampling.random_play import RandomPlay
 from harness.spaces.masks import MaskShapeError
@@ -44,7 +50,7 @@ _LARGE_BATCH, _LONG_SMOKE_TEST = 1 << 28, 5000
 """If a batch would hold more numbers than the first, its rows are counted over the second, a
 longer run of steps."""
 _ALLOCATOR_NOISE = 4 << 20
-_EXAMPLE_ROWS = 4
+_EXAMPLE_ROWS, _MORE_RESETS = 4, 12
 
 
 def probe_env(experiment: Experiment, seed: int = 0, only: EnvVariant | None = None) -> EnvLayout:
@@ -84,19 +90,21 @@ class _Probe:
             evaluation = [
                 without_draws(experiment, evaluation_variant(experiment, n)) for n in stages
             ]
-        found = []
-        for variant in training + evaluation:
-            with self._copy(variant) as adapter:
-                found.append(discover(experiment, adapter, self._seed, variant.setting))
-        refuse_changed_spaces(found)
-        layout = self._layout = make_layout(experiment, found[: len(training)])
+        found = list(map(self._discover, training))
+        refuse_changed_spaces([*found, *map(self._discover, evaluation)])
+        mapping = PolicyMapping.of(experiment, found[0].agents)
+        lacks_policy = set(mapping.patterns) - set(map(mapping.policy_of, found[0].agents))
+        if only and lacks_policy and (experiment.curriculum or experiment.evaluation.args):
+            found[:0] = map(self._discover, training_variants(experiment))
+        layout = self._layout = make_layout(experiment, found)
         self._seen = {name: SeenInputs(name, each) for name, each in layout.policies.items()}
 
         rows: Counter[str] = Counter()
-        critic_inputs = CriticInputs(experiment, layout, found[: len(training)])
+        critic_inputs = CriticInputs(experiment, layout, found)
         for variant in training:
             with self._copy(variant) as adapter:
                 rows |= self._rows_per_step(adapter)
+                self._see_more_episodes(adapter)
                 critic_inputs.look_at(adapter, self._seed)
         for variant in evaluation:
             with self._copy(variant) as adapter:
@@ -132,6 +140,21 @@ class _Probe:
             if variant.setting == "env.args":
                 raise
             raise ConfigError(f"With {variant.setting}: {error}") from error.__cause__
+
+    def _discover(self, variant: EnvVariant) -> Discovered:
+        with self._copy(variant) as adapter:
+            return discover(self._experiment, adapter, self._seed, variant.setting)
+
+    def _see_more_episodes(self, adapter: EnvAdapter) -> None:
+        """A number may be drawn once an episode, and then only more resets show its range."""
+        deadline = time.monotonic() + SMOKE_TEST_SECONDS
+        for seed in range(self._seed + 1, self._seed + 1 + _MORE_RESETS):
+            is_needed = any(each.has_constant_within_wide_bounds() for each in self._seen.values())
+            if not is_needed or time.monotonic() > deadline:
+                return
+            play = RandomPlay(self._experiment, self._layout, adapter, seed)
+            for name, timesteps in next(iter(play)).items():
+                self._seen[name].add(timesteps, play.env.env_batch)
 
     def _rows_per_step(self, adapter: EnvAdapter) -> Counter[str]:
         layout, rows = self._layout, self._smoke_test(adapter, SMOKE_TEST_STEPS)

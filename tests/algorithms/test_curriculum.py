@@ -69,6 +69,29 @@ def test_when_a_stage_is_passed(build, curriculum, until, expected):
     assert [trainer.step()["curriculum_stage"] for _ in expected] == expected
 
 
+@pytest.mark.parametrize(
+    ("args", "expected"),
+    [
+        ([{"wind": 1}, {"wind": 2}], [1, 2]),
+        ([{"wind": 1, "level": 10}, {"wind": 2, "level": 20}], [11, 22]),
+        ([{"level": 10}, {}], [10, 0]),
+    ],
+)
+def test_what_set_task_does_not_take_goes_to_a_new_copy(build, args, expected):
+    trainer = build(
+        levels("Windy", curriculum={"stages": [{"args": args[0], "until": 0}, {"args": args[1]}]})
+    )
+    assert [trainer.step()["return_mean"] for _ in args] == expected
+
+
+def test_a_checkpoint_from_before_a_policys_first_stage_can_be_evaluated(build, save):
+    stages = [{"args": {"has_shop": False}, "until": 9}, {"args": {"has_shop": True}}]
+    config = settings("quirks.py:District") | {"curriculum": {"stages": stages}}
+    trainer = build(config | {"policies": {name: {"agents": name} for name in ("house", "shop")}})
+    assert trainer.step()["policies"]["shop"]["rows"] == 0
+    assert evaluate(save(trainer), episodes=1)["return_mean"] == 1
+
+
 def test_a_metric_that_never_comes_is_named(build):
     trainer = build(levels(curriculum=stages(4, 1, metric="info/levl")))
     assert "Did you mean info/level?" in trainer.spec.layout.notes[0]
@@ -143,6 +166,7 @@ def test_a_central_critic_does_not_stop_evaluation_with_more_agents(build):
             levels(curriculum={"stages": [{"until": 1}, {"args": {"levl": 2}}]}),
             "With curriculum.stages.1: .* Did you mean level",
         ),
+        (levels("Settable", curriculum={"stages": [{"args": {"levl": 2}}]}), "Did you mean level"),
         (randomized(curriculum=stages(1, 2)), "env.randomize draws it"),
     ],
 )

@@ -153,3 +153,16 @@ class Witness(RLlibCallback):
 class Stops(RLlibCallback):
     def on_train_result(self, *, result, **kwargs):
         result["done"] = result["env_runners"]["episode_return_mean"] >= 4
+
+
+class LogsLevel(RLlibCallback):
+    def on_episode_end(self, *, episode, metrics_logger=None, **kwargs):
+        if metrics_logger is None:
+            episode.hist_data |= {"level": [episode.last_info_for()["level"]], "outcome": ["win"]}
+        else:
+            metrics_logger.log_value("level", episode.get_infos(-1)["agent"]["level"])
+
+
+class RemakesMidBatch(RLlibCallback):
+    def on_episode_end(self, *, env_runner=None, worker=None, **kwargs):
+        remake(env_runner or worker)

@@ -63,3 +63,14 @@ class Relay:
         seen = dict.fromkeys(self.order[self.leg : self.leg + 1], 0)
         done = {runner: True, "__all__": not seen}
         return seen, {runner: 1.0}, done, {"__all__": False}, {runner: {"leg": self.leg}}
+
+
+class Windy(Levels):
+    """Its constructor takes the wind, and its set_task the level. The return is their sum."""
+
+    def __init__(self, wind=0):
+        super().__init__(wind)
+        self.wind = wind
+
+    def set_task(self, level):
+        self.level = level + self.wind

@@ -58,15 +58,18 @@ class Orders:
 class District:
     """Each building has its own bounds, and is paid for an action within them."""
 
-    observation_spaces = {"house": Box(0, 1, (1,)), "shop": Box(0, 4, (1,))}
-    action_spaces = {"house": Box(-0.8, 0.8, (1,)), "shop": Box(2, 3, (1,))}
+    def __init__(self, has_shop=True):
+        self.observation_spaces = {"house": Box(0, 1, (1,)), "shop": Box(0, 4, (1,))}
+        self.action_spaces = {"house": Box(-0.8, 0.8, (1,)), "shop": Box(2, 3, (1,))}
+        if not has_shop:
+            del self.observation_spaces["shop"], self.action_spaces["shop"]
 
     def reset(self, *, seed=None, options=None):
         return dict.fromkeys(self.action_spaces, np.ones(1, np.float32)), {}
 
     def step(self, actions):
         pay = {name: float(each in self.action_spaces[name]) for name, each in actions.items()}
-        return {}, pay, OVER, GOES_ON, {}
+        return {}, pay, OVER, GOES_ON, {"house": {"heating": actions["house"]}}
 
 
 class Env:
@@ -155,8 +158,8 @@ class Repeat(gym.Env):
 
     action_space = Discrete(2)
 
-    def __init__(self, high=1e8):
-        self.observation_space = Box(0, high, (1,))
+    def __init__(self, high=1e8, ends=True):
+        self.observation_space, self.ends = Box(0, high, (1,)), ends
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -164,7 +167,7 @@ class Repeat(gym.Env):
         return np.array([self.bit], np.float32), {}
 
     def step(self, action):
-        return np.zeros(1, np.float32), float(action == self.bit), True, False, {}
+        return np.float32([self.bit]), float(action == self.bit), self.ends, False, {}
 
 
 SIMULATOR = {"clock": 0, "open": 0}
@@ -182,6 +185,22 @@ class Junction(gym.Env):
     def step(self, action):
         SIMULATOR["clock"] += 1
         return 0, 1.0, False, SIMULATOR["clock"] >= 20, {}
+
+
+class NoisyJunction(gym.Env):
+    """Shows the shared clock beside unseeded noise, and its episodes outlast the check."""
+
+    observation_space = Box(-np.inf, np.inf, (2,))
+    action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        SIMULATOR["clock"] = 0
+        return np.zeros(2), {}
+
+    def step(self, action):
+        SIMULATOR["clock"] += 1
+        noise = np.random.default_rng().random()
+        return np.array([SIMULATOR["clock"], noise]), noise, False, False, {}
 
 
 class Licensed(Junction):

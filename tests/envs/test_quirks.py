@@ -14,7 +14,7 @@ from harness.runs.reader import StoredRun
 from harness.sampling.probe import probe_env
 from harness.spaces.frames import FrameStack
 from harness.spaces.observations import ObservationCodec
-from tests.backends.support import sample, settings, train_until
+from tests.backends.support import sample, scrambled, settings, train_until
 from tests.support import case, experiment, write
 
 APART = {"policies": {"a": {"agents": "a_*"}, "b": {"agents": "b_*"}}}
@@ -78,6 +78,13 @@ def test_one_policy_acts_within_each_agents_own_bounds(build, save, tmp_path):
     for policy in readers(save, trainer, tmp_path):
         actions = policy.act(dict.fromkeys(("house", "shop"), np.ones(1)))
         assert (actions["shop"] - 2.5) / 0.5 == pytest.approx(actions["house"] / 0.8, abs=1e-5)
+
+
+def test_evaluation_with_fewer_agents_keeps_the_scale_of_training(build, save):
+    run = save(scrambled(build(quirk("District"))))
+    alone = evaluate(run, episodes=1, overrides=["env.args.has_shop=false"])
+    assert alone["info"] == pytest.approx(evaluate(run, episodes=1)["info"])
+    assert alone["warnings"] == []
 
 
 def test_wrappers_apply_in_order_and_are_code_of_the_run(build):
@@ -209,6 +216,10 @@ def test_wide_bounds_are_learned_through_with_normalize_and_warned_of_without(
         assert f"bounds 0 and {high:g}" in warning and fix in warning
 
 
+def test_wide_bounds_round_a_value_that_is_drawn_once_an_episode_are_warned_of(tmp_path):
+    assert "between 0 and 1" in checked(tmp_path, quirk("Repeat", {"ends": False}))["warnings"][0]
+
+
 def test_a_stored_run_with_no_scale_bounds_keeps_its_encoding(build, save):
     run = save(build(quirk("Repeat", normalize=True)))
     assert not StoredRun.open(run).study().experiment.env.scales_wide_bounds
@@ -218,7 +229,12 @@ def test_a_stored_run_with_no_scale_bounds_keeps_its_encoding(build, save):
 
 
 @pytest.mark.parametrize(
-    ("name", "symptom"), [("Junction", "episode lengths"), ("Licensed", "already loaded")]
+    ("name", "symptom"),
+    [
+        ("Junction", "episode lengths"),
+        ("NoisyJunction", "observations"),
+        ("Licensed", "already loaded"),
+    ],
 )
 def test_copies_that_disturb_each_other_get_a_process_each(tmp_path, name, symptom):
     config = quirk(name) | {"training": {"train_batch_size": 800}, "resources": {"env_runners": 0}}

@@ -26,7 +26,11 @@ EYES = {"conv_filters": [[1, 4, 4]], "attention_size": 2}
 SETTINGS = {
     "name": "layers",
     "preset": "mappo",
-    "env": {"source": f"{HERE}/unlike_layers.py:UnlikeLayers", "frame_stack": 2, "action_mask": "rules.legal"},
+    "env": {
+        "source": f"{HERE}/unlike_layers.py:UnlikeLayers",
+        "frame_stack": 2,
+        "action_mask": "rules.legal",
+    },
     "curriculum": {"metric": "iterations", "stages": [{"until": 1}, {"until": 3}, {}]},
     "policies": {
         "fields": {

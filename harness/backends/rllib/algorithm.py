@@ -40,12 +40,20 @@ class TrainerAlgorithm(Algorithm, ABC):
         learners = {name: self.make_learner(spec, name) for name in spec.layout.policies}
         self._runners = RunnerGroup(spec, self.env_runner_group)
         self.trainer = Trainer(spec, learners, self._runners)
+        self._stage = 0
+        self.unreported_metrics: dict[str, None] = {}
+        """What callbacks have logged that is not a number."""
 
     def step(self) -> dict[str, Any]:
         result = self.trainer.step()
+        if (stage := self.trainer.curriculum.stage) != self._stage:
+            self._stage = stage
+            self.metrics.delete(ENV_RUNNER_RESULTS, key_error=False)
         self._custom_metrics: dict[str, Any] = {}
         if logged := self._runners.drain_callback_metrics():
             result["callbacks"], self._custom_metrics = self.reduce_callback_metrics(logged)
+        if self.unreported_metrics:
+            result["unreported_metrics"] = ", ".join(self.unreported_metrics)
         return result
 
     def log_result(self, result: dict[str, Any]) -> None:
@@ -53,7 +61,7 @@ class TrainerAlgorithm(Algorithm, ABC):
         if not self.trainer.spec.experiment.rllib.callbacks.callbacks_class:
             super().log_result(result)
             return
-        with rllib_keys(result, self.trainer.recent_episodes, self._custom_metrics):
+        with rllib_keys(result, self.trainer, self._custom_metrics):
             super().log_result(result)
         logged = self.metrics.compile()
         logged = logged.pop(ENV_RUNNER_RESULTS, {}) | logged

@@ -10,8 +10,9 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from harness.algorithms.interfaces import TrialSpec
 from harness.envs.adapters import ALL, SingleAgentAdapter
 from harness.envs.spec import PolicyMapping
-from harness.envs.vector.env import MultiAgentVectorEnv
+from harness.envs.vector.env import MAX_EMPTY_STEPS, MultiAgentVectorEnv
 from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Actions
+from harness.errors import EnvError
 
 TRIAL_SPEC = "harness/trial_spec"
 """The key in RLlib's `env_config`, which reaches every runner. The others are `env.args`."""
@@ -67,7 +68,7 @@ class RLlibEnv(MultiAgentEnv):
 
     def attach(self, vector_env: MultiAgentVectorEnv, seed: int | None) -> None:
         """Connect a real environment. The copies that RLlib makes to read spaces need none."""
-        self._vector_env, self._seed = vector_env, seed
+        self._vector_env, self._seed, self._steps_unseen = vector_env, seed, 0
         self._ids: dict[tuple[str, int], tuple[Hashable, Hashable]] = {}
         """For each policy and slot, the agent's own id and the one that RLlib knows."""
         self._slots: dict[Hashable, tuple[str, int]] = {}
@@ -124,6 +125,9 @@ class RLlibEnv(MultiAgentEnv):
                 rows = np.array([actions[agent] for agent in acting]).reshape(len(acting), -1)
                 slots = np.array([self._slots[agent][1] for agent in acting])
                 by_policy[name] = Actions(slots, rows.astype(policy.actions.dtype))
+        self._steps_unseen = 0 if by_policy else self._steps_unseen + 1
+        if self._steps_unseen > MAX_EMPTY_STEPS:
+            raise EnvError(f"No agent with a network has acted in {MAX_EMPTY_STEPS:,} steps.")
         is_over = bool(self._vector_env.step([0], by_policy))
         return self._read(), is_over
 

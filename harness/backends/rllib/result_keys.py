@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from harness.algorithms.trainer import Trainer
 from harness.envs.vector.episode_stats import Episode
 
 Tree = dict[str, Any]
@@ -13,13 +14,18 @@ _LEARNER_NAMES = {"kl": "mean_kl_loss", "kl_coeff": "curr_kl_coeff", "lr": "cur_
 
 
 @contextmanager
-def rllib_keys(result: Tree, episodes: list[Episode], custom_metrics: Tree) -> Iterator[None]:
+def rllib_keys(result: Tree, trainer: Trainer, custom_metrics: Tree) -> Iterator[None]:
     """What the block adds or changes stays in the result, and the rest is taken out again.
 
-    `episodes` are the recent ones. `custom_metrics` are the Policy stack's, by RLlib's names.
+    `custom_metrics` are the Policy stack's, by RLlib's names.
     """
-    runners = _runner_results(result, episodes) | {"custom_metrics": custom_metrics}
-    runners = result.get("callbacks", {}) | runners
+    runners = result.get("callbacks", {}) | _runner_results(result, trainer.recent_episodes)
+    runners |= {
+        "custom_metrics": custom_metrics,
+        "num_episodes_lifetime": result["episodes"],
+        "num_env_steps_sampled": trainer.last_env_steps,
+        "num_env_steps_sampled_lifetime": result["env_steps"],
+    }
     learners = {
         name: stats
         | {theirs: stats[ours] for ours, theirs in _LEARNER_NAMES.items() if ours in stats}
@@ -38,7 +44,9 @@ def rllib_keys(result: Tree, episodes: list[Episode], custom_metrics: Tree) -> I
         "num_agent_steps_sampled_lifetime": result["agent_steps"],
     }
     if "evaluation" in result:
-        lent["evaluation"] = {"env_runners": _means(result["evaluation"])}
+        lent["evaluation"] = {
+            "env_runners": _runner_results(result["evaluation"], trainer.evaluation_episodes)
+        }
     added = _lend(lent, result)
     try:
         yield
@@ -46,31 +54,20 @@ def rllib_keys(result: Tree, episodes: list[Episode], custom_metrics: Tree) -> I
         _take_back(added, result)
 
 
-def _runner_results(result: Tree, episodes: list[Episode]) -> Tree:
+def _runner_results(outcome: Tree, episodes: list[Episode]) -> Tree:
+    """As in RLlib, a mean is NaN until an episode has ended."""
     returns, lengths = [each.total for each in episodes], [each.length for each in episodes]
-    found = _means(result) | {
+    policies = {name: each.get("return_mean", np.nan) for name, each in outcome["policies"].items()}
+    found = {
         "num_episodes": len(episodes),
-        "num_episodes_lifetime": result["episodes"],
-        "num_env_steps_sampled_lifetime": result["env_steps"],
         "hist_stats": {"episode_reward": returns, "episode_lengths": lengths},
+        "module_episode_returns_mean": policies,
+        "policy_reward_mean": policies,
     }
     for kind, values in {"return": returns, "reward": returns, "len": lengths}.items():
         for name in ("min", "max", "mean"):
             found[f"episode_{kind}_{name}"] = float(getattr(np, name)(values or np.nan))
     return found
-
-
-def _means(outcome: Tree) -> Tree:
-    """As in RLlib, a mean is NaN until an episode has ended."""
-    mean = float("nan") if outcome["return_mean"] is None else outcome["return_mean"]
-    policies = {n: each.get("return_mean", float("nan")) for n, each in outcome["policies"].items()}
-    return {
-        "episode_return_mean": mean,
-        "episode_reward_mean": mean,
-        "episode_len_mean": outcome.get("episode_len_mean", float("nan")),
-        "module_episode_returns_mean": policies,
-        "policy_reward_mean": policies,
-    }
 
 
 def _lend(lent: Tree, result: Tree) -> Tree:
@@ -84,11 +81,11 @@ def _lend(lent: Tree, result: Tree) -> Tree:
     return added
 
 
-def _take_back(added: Tree, result: Tree, *, is_lent: bool = False) -> None:
+def _take_back(added: Tree, result: Tree) -> None:
     for key, value in added.items():
         if isinstance(value, dict) and isinstance(result.get(key), dict):
-            _take_back(value, result[key], is_lent=True)
-            if not result[key] and (is_lent or key != "info"):
+            _take_back(value, result[key])
+            if not result[key] and key != "info":  # Ours has that, even if it is empty.
                 del result[key]
         elif key in result and result[key] is value:
             del result[key]

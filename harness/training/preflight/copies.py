@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from harness.algorithms.interfaces import TrialSpec
+from harness.algorithms.rollout_worker import MAX_EXTRA_BATCHES
 from harness.config import Study
 from harness.sampling.interference import interference
 
@@ -23,6 +24,20 @@ def kept_apart(study: Study, specs: Sequence[TrialSpec], notes: list[str]) -> St
         notes.append(f"{text} So each process gets one. Write env.one_per_process: true.")
         return study.with_values({"env.one_per_process": True}, "the check of the environment")
     return study
+
+
+def evaluation_notes(spec: TrialSpec) -> list[str]:
+    experiment, plan = spec.experiment, spec.plan
+    if not (experiment.env.one_per_process and experiment.evaluation.every) or plan.env_runners:
+        return []
+    text = "With env.one_per_process and no runner, each evaluation closes training's copy. "
+    if plan.sampler == "rllib":
+        text += "Its running episode is dropped."
+    else:
+        text += f"Its episode is first played on, for up to {MAX_EXTRA_BATCHES} batches."
+    if experiment.rllib.callbacks.callbacks_class:
+        text += " Whatever a callback has set on that copy is lost."
+    return [text]
 
 
 def _shares(spec: TrialSpec) -> bool:

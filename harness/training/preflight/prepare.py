@@ -11,7 +11,6 @@ from typing import Any
 
 from harness import backends, usercode
 from harness.algorithms.interfaces import TrialSpec
-from harness.algorithms.rollout_worker import MAX_EXTRA_BATCHES
 from harness.cluster import remote
 from harness.config import Experiment, Study, Trial, validation
 from harness.envs.spec import EnvLayout, PolicySpaces
@@ -221,16 +220,7 @@ def prepare(
     for spec in specs:
         if spec.experiment.rllib.env_runners.sample_timeout_s and not spec.plan.env_runners:
             notes.append("sample_timeout_s has no effect: no runner has a process of its own.")
-        evaluates_here = spec.experiment.evaluation.every and not spec.plan.env_runners
-        if evaluates_here and spec.experiment.env.one_per_process:
-            notes.append(
-                "With env.one_per_process and no runner, each evaluation closes training's copy. "
-                + (
-                    "Its running episode is dropped."
-                    if spec.plan.sampler == "rllib"
-                    else f"Its episode is first played on, for up to {MAX_EXTRA_BATCHES} batches."
-                )
-            )
+        notes += copies.evaluation_notes(spec)
     prepared.initial = warm_start.snapshot(specs[0].experiment, specs[0].layout)
     prepared.listening = listening
     notes += warm_start.notes

@@ -65,6 +65,8 @@ def _warnings(result: dict[str, Any], rows: Counter[str]) -> list[str]:
             f"The curriculum has got to stage {result['curriculum_stage']}, and its last is "
             f"{result['curriculum_stages'] - 1}."
         )
+    if names := result.get("unreported_metrics"):
+        found.append(f"What callbacks log as {names} is not a number, and is not reported.")
     if result.get("dropped_info_keys"):
         found.append(f"The infos hold more numbers than the {MAX_INFO_KEYS} that are reported.")
     if not result["episodes"]:

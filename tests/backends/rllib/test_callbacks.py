@@ -64,6 +64,22 @@ def test_on_episode_end_sees_each_real_episode_once_before_its_reset(build, fram
     assert (result["episodes"], result["policies"]["shared"]["rows"]) == (30, 120)
 
 
+def test_a_stage_is_not_passed_on_what_callbacks_logged_in_the_one_before(build, framework):
+    stages = [{"args": {"level": level}, "until": 3} for level in (4, 1)] + [{}]
+    config = calling("LogsLevel", length=7)
+    config["curriculum"] = {"metric": "callbacks/level", "stages": stages}
+    algorithm = build(config, sampler="rllib", envs_per_runner=2).algorithm
+    results = [algorithm.train() for _ in range(3)]
+    assert [each["callbacks"]["level"] for each in results] == pytest.approx([4, 1, 1])
+    assert results[-1]["curriculum_stage"] == 1
+    assert results[0].get("unreported_metrics") == {"tensorflow": "outcome"}.get(framework)
+
+
+def test_make_env_from_an_episodes_hook_waits_for_the_end_of_the_batch(build):
+    trainer = build(calling("RemakesMidBatch", length=7), sampler="rllib")
+    assert [trainer.step()["info"]["level"] for _ in range(2)] == [1, 5]
+
+
 def test_a_hook_of_the_other_stack_gets_a_warning(framework, tmp_path):
     config = calling("DoubleRewards") | {"framework": framework}
     notes = check(write(tmp_path, config), overrides=["resources.gpu=none"])["notes"]

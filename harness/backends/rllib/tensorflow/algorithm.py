@@ -12,7 +12,6 @@ from harness.backends.rllib.tensorflow.policy import SamplingPolicy
 from harness.backends.rllib.tensorflow.runner import TensorFlowRunner
 from harness.backends.tensorflow.learner import TensorFlowLearner
 from harness.backends.tensorflow.model import model_config
-from harness.errors import TrialError
 
 # Users' callbacks read these from `policy.config`, as when they compute advantages again.
 _POLICY_SETTINGS = (
@@ -40,7 +39,8 @@ class TensorFlowAlgorithm(TrainerAlgorithm):
         for key in dict.fromkeys(key for episode in logged for key in episode):
             values = np.concatenate([np.ravel(each[key]) for each in logged if key in each])
             if values.dtype.kind not in "biuf":
-                raise TrialError(f"A callback's metric {key} is {values[0]!r:.60}, not a number.")
+                self.unreported_metrics[str(key)] = None
+                continue
             values = values[~np.isnan(values)]  # As in RLlib.
             for name in ("mean", "min", "max"):
                 reduced = getattr(np, name)(values) if len(values) else np.nan

@@ -45,6 +45,7 @@ class TensorFlowRunner(LiveEnvRunner, evaluation.RolloutWorker):
         if self.sampler:
             self.async_env = self.sampler._env_runner_obj._base_env = LiveEnvs(self.async_env, self)
         self._shows_live_env = True
+        self.callbacks.on_episode_end = partial(self._end_episode, self.callbacks.on_episode_end)
 
     @property
     def env(self) -> Any:
@@ -82,6 +83,13 @@ class TensorFlowRunner(LiveEnvRunner, evaluation.RolloutWorker):
 
     def close_envs(self) -> None:
         self.rollout_worker.close()
+
+    def _end_episode(self, hook: Any, *, episode: Any, env_index: int, **others: Any) -> None:
+        """An episode from an earlier stage of the curriculum is not reported."""
+        hook(episode=episode, env_index=env_index, **others)
+        if self.rollout_worker.is_outdated(env_index):
+            episode.custom_metrics.clear()
+            episode.hist_data.clear()
 
     def _announce(self, adapters: Sequence[EnvAdapter]) -> None:
         for each in adapters:

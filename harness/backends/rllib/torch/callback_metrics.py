@@ -26,7 +26,8 @@ class CallbackLogger(MetricsLogger):
 
     def __init__(self, runner: Any) -> None:
         super().__init__(stats_cls_lookup=runner.config.stats_cls_lookup)
-        self._runner = runner
+        self._runner, self._stage = runner, 0
+        self._discarded = MetricsLogger(stats_cls_lookup=runner.config.stats_cls_lookup)
         for callbacks in runner._callbacks:
             for name in (f"on_{each}" for each in (*_HOOKS, "sample_end")):
                 setattr(callbacks, name, partial(self._call, getattr(callbacks, name)))
@@ -37,8 +38,15 @@ class CallbackLogger(MetricsLogger):
 
     def drain(self) -> list[Any]:
         """With what connectors and others have logged to the runner's own `metrics`."""
+        self._discarded.reset()
         others = {k: v for k, v in self._runner.get_metrics().items() if k not in _LOGGED_BY_RLLIB}
         return list(filter(None, [others, self.reduce()]))
 
     def _call(self, hook: Any, **arguments: Any) -> None:
-        hook(**arguments | {"metrics_logger": self})
+        """Each stage of a curriculum has its own running means, as it has its own returns."""
+        worker = self._runner.rollout_worker
+        if worker.stage != self._stage:
+            self._stage = worker.stage
+            self.reset()
+        is_outdated = "env_index" in arguments and worker.is_outdated(arguments["env_index"])
+        hook(**arguments | {"metrics_logger": self._discarded if is_outdated else self})
