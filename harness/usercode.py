@@ -121,10 +121,14 @@ def _similar_module(name: str, missing: str) -> str | None:
     folders = getattr(sys.modules.get(parent), "__path__", [])
     siblings = [each.name for each in pkgutil.iter_modules(folders)]
     close = difflib.get_close_matches(last, siblings, n=1)
+    leaf, moved = name.rpartition(".")[2], []
     for folder in map(Path, folders if missing != name else ()):
-        for moved in sorted(folder.joinpath(*close).rglob(f"{name.rpartition('.')[2]}.py")):
-            return ".".join((parent, *moved.relative_to(folder).with_suffix("").parts))
-    return f"{parent}.{close[0]}" if close else None
+        for file in (*folder.rglob(f"{leaf}.py"), *folder.rglob(f"{leaf}/__init__.py")):
+            parts = (parent, *file.relative_to(folder).with_suffix("").parts)
+            moved.append(".".join(parts).removesuffix(".__init__"))
+    # Of several, the one whose path still has the name of the missing package.
+    moved.sort(key=lambda each: (f".{last}" not in each.removeprefix(parent), each))
+    return next(iter(moved or [f"{parent}.{each}" for each in close]), None)
 
 
 def as_file(reference: str) -> str:

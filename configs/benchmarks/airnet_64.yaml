@@ -3,4 +3,4 @@ extends: ../airnet_curriculum.yaml
 name: airnet-64
 env:
   args: {aircraft: 64, stations: 8}
-curriculum: {stages: [{}]}
+curriculum: null

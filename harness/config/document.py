@@ -190,7 +190,7 @@ def _absolute_reference(reference: str, folder: Path) -> str:
 
 
 def _merged(base: Any, over: Any, at: Key) -> Any:
-    if over is None and isinstance(base, dict) and len(at) == 1:
+    if over is None and isinstance(base, dict) and len(at) == 1 and at != ("curriculum",):
         return base
     is_distribution = at[:2] in (_SPACE, _RANDOMIZE) and len(at) == 3
     if is_distribution or not (isinstance(base, dict) and isinstance(over, dict)):

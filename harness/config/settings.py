@@ -49,7 +49,7 @@ class Env(Section):
     args: Arguments = {}
     """Passed as one config dict or as keyword arguments, whichever the callable takes."""
     randomize: Annotated[dict[Text, Distribution], EmptyIfNull] = {}
-    """Arguments to draw afresh for each episode, by their dotted names in `args`."""
+    """Arguments to draw afresh for each episode, by their dotted names. Any kind but `grid`."""
     wrappers: Annotated[list[Annotated[Wrapper, _Named]], BeforeValidator(lambda v: v or [])] = []
     """Applied to the environment in turn. One with no arguments may be written as its `source`."""
     frame_stack: Annotated[Count, Field(le=MAX_FRAME_STACK)] = 1

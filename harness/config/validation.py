@@ -129,7 +129,9 @@ def _env_conflicts(experiment: Experiment) -> Iterator[Problem]:
 def _curriculum_conflicts(experiment: Experiment) -> Iterator[Problem]:
     if not (curriculum := experiment.curriculum):
         return
-    if not _METRIC.fullmatch(metric := curriculum.metric):
+    metric, names = curriculum.metric, list(experiment.blocks) or ["shared"]
+    policy = re.match(r"(?:evaluation/)?policies/([^/]*)", metric)
+    if not _METRIC.fullmatch(metric):
         yield Problem(
             ("curriculum", "metric"),
             f"is {metric}, which is not a metric. Write score, return_mean, env_steps, "
@@ -137,6 +139,10 @@ def _curriculum_conflicts(experiment: Experiment) -> Iterator[Problem]:
         )
     elif metric.startswith("evaluation/") and not experiment.evaluation.every:
         yield Problem(("curriculum", "metric"), "is never measured: set evaluation.every.")
+    elif metric.startswith("callbacks/") and not experiment.rllib.callbacks.callbacks_class:
+        yield Problem(("curriculum", "metric"), "is never measured: there are no callbacks.")
+    elif policy and experiment.policies != "per_agent" and policy[1] not in names:
+        yield Problem(("curriculum", "metric"), f"names none of the policies {', '.join(names)}.")
     for number, stage in enumerate(curriculum.stages):
         at, is_last = ("curriculum", "stages", str(number)), number == len(curriculum.stages) - 1
         if stage.until is None and not is_last:

@@ -30,6 +30,8 @@ class EnvAdapter:
     """Whether its episode began in an earlier stage of the curriculum, and so is not reported."""
     config: Any = None
     """The EnvConfig that it was built with."""
+    takes_task_dict = False
+    """Whether its `set_task` has been given the arguments as one dict."""
     schedule: Any = None
     """The EnvSchedule that built it, if its arguments change between episodes."""
 

@@ -3,7 +3,7 @@
 import copy
 import difflib
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from harness.envs.adapters import (
     SingleAgentAdapter,
 )
 from harness.envs.array_api import ArrayEnv
+from harness.envs.env_config import EnvConfig
 from harness.envs.gymnasium_team import GymnasiumTeamAdapter, team_keys
 from harness.errors import ConfigError, EnvError
 from harness.seeding import seeded_globally
@@ -27,39 +28,6 @@ from harness.spaces.masks import MASK
 
 BUILT_IN = {"airnet": "harness.envs.airnet:make"}
 _CONFIG_NAMES = {"config", "env_config", "cfg", "conf", "env_context", "env_ctx"}
-
-
-class EnvConfig(dict[str, Any]):
-    """The config dict, with the attributes of RLlib's EnvContext. It tracks which keys are read."""
-
-    def __init__(self, args: dict[str, Any], runner: int = 0, index: int = 0, runners: int = 0):
-        super().__init__(copy.deepcopy(args))
-        self.worker_index, self.vector_index, self.num_workers = runner, index, runners
-        self.remote = self.recreated_worker = False
-        self.unread = set(args)
-
-    def __getitem__(self, key: str) -> Any:
-        self.unread.discard(key)
-        return super().__getitem__(key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
-
-    def pop(self, key: str, *default: Any) -> Any:
-        self.unread.discard(key)
-        return super().pop(key, *default)
-
-    def setdefault(self, key: str, default: Any = None) -> Any:
-        self.unread.discard(key)
-        return super().setdefault(key, default)
-
-    def __iter__(self) -> Iterator[str]:
-        self.unread.clear()
-        return super().__iter__()
-
-    def items(self) -> Any:
-        self.unread.clear()
-        return super().items()
 
 
 def make(settings: Env, config: EnvConfig, task_keys: Collection[str] = ()) -> EnvAdapter:
@@ -93,6 +61,8 @@ def _wrapped(env: Any, wrapper: Wrapper, setting: str) -> Any:
         wrapped = wrap(env, **copy.deepcopy(wrapper.args))
     if not (hasattr(wrapped, "step") or hasattr(wrapped, "step_arrays")):
         raise ConfigError(f"{setting}: {wrapper.source} gave {wrapped!r:.60}, not an environment.")
+    if hasattr(wrapped, "num_envs") and not hasattr(env, "num_envs"):
+        raise ConfigError(f"{setting}: {wrapper.source} makes a vector environment. Remove it.")
     return wrapped
 
 

@@ -13,6 +13,7 @@ from harness.config import Experiment
 from harness.config.document import leaves
 from harness.envs import factory, set_task
 from harness.envs.adapters import EnvAdapter
+from harness.envs.env_config import EnvConfig
 
 Args = dict[str, Any]
 MAX_PROBED_CHOICES = 8
@@ -83,7 +84,7 @@ class EnvSchedule:
         changed = {key for key in args if key not in current.args or current.args[key] != args[key]}
         # set_task cannot take an argument back to the constructor's default.
         if current.args.keys() <= args.keys() and (
-            not changed or changed <= self._tell(adapter, args)
+            not changed or changed <= set_task.tell(adapter, args, self._task_keys)
         ):
             current.args = args
             return adapter, seed
@@ -92,17 +93,12 @@ class EnvSchedule:
         return self._build(index, args, current.rng), seed
 
     def _build(self, index: int, args: Args, rng: random.Random) -> EnvAdapter:
-        config = factory.EnvConfig(args, self._worker_index, index, self._runners)
+        config = EnvConfig(args, self._worker_index, index, self._runners)
         adapter = factory.make(self._experiment.env, config, self._task_keys & args.keys())
         if self._experiment.curriculum or self._experiment.env.randomize:
             adapter.schedule, self._copies[index] = self, _Copy(adapter, args, rng)
-            config.unread -= self._tell(adapter, args)  # Its constructor need not read these.
+            set_task.tell(adapter, args, self._task_keys)  # Its constructor need not read these.
         return adapter
-
-    def _tell(self, adapter: EnvAdapter, args: Args) -> set[str]:
-        return set_task.tell(
-            adapter.env, {key: args[key] for key in args if key in self._task_keys}
-        )
 
 
 def make_envs(
@@ -129,7 +125,7 @@ def nested(path: str, value: Any) -> Args:
 def training_variants(experiment: Experiment) -> list[EnvVariant]:
     """Each stage, and each end of each random range, with every random argument pinned."""
     drawn = _drawn(experiment, random.Random(0))
-    variants = [EnvVariant(0, drawn)]
+    variants = [EnvVariant(0, drawn, "env.randomize" if drawn else "env.args")]
     if experiment.curriculum:
         stages = range(experiment.stage_count)
         variants = [EnvVariant(stage, drawn, f"curriculum.stages.{stage}") for stage in stages]

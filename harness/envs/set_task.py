@@ -1,13 +1,13 @@
 """An environment's `set_task`, which changes its arguments without a new copy."""
 
-import copy
 import inspect
 import re
 from collections.abc import Collection, Sequence
 from inspect import Parameter
 from typing import Any
 
-from harness.envs.adapters import layers_of
+from harness.envs.adapters import EnvAdapter, layers_of
+from harness.envs.env_config import EnvConfig
 
 _TAKES_A_DICT = re.compile(r".*(task|arg|conf|cfg|param|setting|option|stage).*|.")
 """The names of a lone parameter that stands for all the arguments, and not for one of them."""
@@ -20,20 +20,24 @@ def keys_of_class(kind: Any, keys: Collection[str]) -> set[str]:
     return _taken(parameters, keys)[0]
 
 
-def tell(env: Any, task: dict[str, Any]) -> set[str]:
-    """Give `set_task` those of the arguments that it takes, and return their keys."""
+def tell(adapter: EnvAdapter, args: dict[str, Any], varying: Collection[str]) -> set[str]:
+    """Call `set_task` if it takes any of the arguments that vary, and return those that it read."""
+    env = adapter.env
     layers = (*layers_of(env), env, getattr(env, "unwrapped", env))
     method = next((each.set_task for each in layers if hasattr(each, "set_task")), None)
     parameters = list(inspect.signature(method).parameters.values()) if method else []
-    keys, as_dict = _taken(parameters, task)
+    keys, as_dict = _taken(parameters, args.keys() & varying)
     if not (method and keys):
         return set()
-    given = {key: copy.deepcopy(value) for key, value in task.items() if key in keys}
+    task = EnvConfig(args if as_dict else {key: args[key] for key in keys})
+    adapter.takes_task_dict = as_dict
     try:
-        method(given) if as_dict else method(**given)
+        method(task) if as_dict else method(**task)
     except NotImplementedError:
         return set()
-    return keys
+    read, task.unread = keys - task.unread, adapter.config.unread  # It may read more later.
+    task.unread -= read
+    return read
 
 
 def _taken(parameters: Sequence[Parameter], keys: Collection[str]) -> tuple[set[str], bool]:

@@ -33,15 +33,23 @@ def code_reference(name: str, folder: Path) -> str:
     return f"{module}:{last}"
 
 
+def moved(reference: str) -> Iterator[str]:
+    if re.match(r"ray\.rllib\.examples\.(env|models)[.:]", reference):
+        name = reference.rpartition(":")[2]
+        yield f"RLlib has moved its example {name}. `harness check` says where to."
+
+
 def to_do(sources: list[str], config: dict[str, Any]) -> Iterator[str]:
     for source in sources:
         if source.startswith("__main__:") or not re.search(r":|-v\d+$", source):
             yield f"If {source} was registered by your script, write env.source: {PLACEHOLDER}."
+        yield from moved(source)
     is_atari = config.get("is_atari") is True or any(map(_ATARI.fullmatch, sources))
     if is_atari and config.get("preprocessor_pref", "deepmind") == "deepmind":
         yield (
             "RLlib would have added its Atari preprocessing: grey frames of 84 by 84, a stack of "
             "four, clipped rewards, and an episode for each life. For the same, write "
             "env.wrappers: [{source: 'ray.rllib.env.wrappers.atari_wrappers:wrap_deepmind', args: "
-            "{dim: 84}}] and rllib.environment.clip_rewards: 1. Put ale_py: before the id."
+            "{dim: 84}}] and rllib.environment.clip_rewards: 1. That wrapper needs OpenCV, and "
+            "the id needs ale_py: before it."
         )

@@ -235,6 +235,7 @@ class _Translator:
             self.drop(source, keys.REASONS["custom_model"])
             source, reference = "", environments.PLACEHOLDER
         self._put(source, f"{at}model.custom", reference)
+        self._to_do += environments.moved(reference)
         self._put("", f"{at}model.custom_inputs", "raw")
 
     def _evaluation(self, source: str, config: dict[str, Any]) -> None:

@@ -57,7 +57,10 @@ def export(
                 shutil.move(file, out / file.name)
     except OSError as error:
         raise ConfigError(f"Cannot write to {out}: {error.strerror}.") from None
-    return trained.origin | {"out": str(out), "differences": gaps, "warnings": trained.warnings}
+    warnings = list(trained.warnings)
+    if wrappers := ", ".join(each["name"] for each in _wrappers(trained.experiment)):
+        warnings.append(f"The export does not hold env.wrappers. Apply them yourself: {wrappers}.")
+    return trained.origin | {"out": str(out), "differences": gaps, "warnings": warnings}
 
 
 def is_export(location: Location) -> bool:
@@ -128,11 +131,17 @@ def _write(trained: LoadedPolicies, folder: Path) -> dict[str, float]:
         "format": _format_needed(trained.layout),
         "origin": {"name": trained.experiment.name, **origin},
         "encoding": _ENCODING,
+        "wrappers": _wrappers(trained.experiment),
         "clip_rewards": trained.experiment.rllib.environment.clip_rewards,
     }
     (folder / DESCRIPTION).write_bytes(atomic.as_json(header | description))
     shutil.copyfile(run_policy.__file__, folder / "run_policy.py")
     return {name: _difference(trained, name, folder) for name in trained.layout.policies}
+
+
+def _wrappers(experiment: Experiment) -> list[dict[str, Any]]:
+    """A file's folder is left out, as it is a path of this machine."""
+    return [{"name": Path(each.source).name, "args": each.args} for each in experiment.env.wrappers]
 
 
 def _format_needed(layout: EnvLayout) -> int:

@@ -49,6 +49,15 @@ MASK_SEARCH_STEPS = 5000
 _LARGE_BATCH, _LONG_SMOKE_TEST = 1 << 28, 5000
 """If a batch would hold more numbers than the first, its rows are counted over the second, a
 longer run of steps."""
+_TASK_DICT_HINT = (
+    "\n  Its set_task is given the arguments as a dict. For a single value, give that argument the "
+    "name of set_task's parameter."
+)
+_RUNNING_STATISTICS = {
+    "NormalizeObservation": "env.normalize",
+    "NormalizeReward": "training.normalize_rewards",
+}
+"""Gymnasium's wrappers that learn as they run, and the setting that does the same."""
 _ALLOCATOR_NOISE = 4 << 20
 _EXAMPLE_ROWS, _MORE_RESETS = 4, 12
 
@@ -64,6 +73,12 @@ def probe_env(experiment: Experiment, seed: int = 0, only: EnvVariant | None = N
             if (copies := experiment.resources.envs_per_runner) != "auto" and copies > MAX_ENVS:
                 layout = replace(layout, env_bytes=_bytes_per_env(experiment, layout))
     fit_layers(experiment, layout)
+    for wrapper in (each.source.rpartition(":")[2] for each in experiment.env.wrappers):
+        if setting := _RUNNING_STATISTICS.get(wrapper):
+            layout.notes.append(
+                f"env.wrappers: {wrapper} starts afresh in each new copy, evaluation's too, and no "
+                f"checkpoint holds its statistics. Use {setting} instead."
+            )
     for name in layout.policies:
         layout.notes.extend(input_advice.rescaling(experiment, layout, name))
     return layout
@@ -139,7 +154,9 @@ class _Probe:
         except ConfigError as error:
             if variant.setting == "env.args":
                 raise
-            raise ConfigError(f"With {variant.setting}: {error}") from error.__cause__
+            is_told = error.__cause__ and self._open and self._open[1].takes_task_dict
+            hint = _TASK_DICT_HINT if is_told else ""
+            raise ConfigError(f"With {variant.setting}: {error}{hint}") from error.__cause__
 
     def _discover(self, variant: EnvVariant) -> Discovered:
         with self._copy(variant) as adapter:

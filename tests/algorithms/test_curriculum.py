@@ -5,6 +5,7 @@ import pytest
 
 from harness import ConfigError, check, evaluate
 from harness.runs.summary import standing
+from harness.training.tune.results import missing_metric
 from tests.backends.support import sample, settings
 from tests.support import harness, write
 from tests.training.test_resume import rows
@@ -84,6 +85,12 @@ def test_what_set_task_does_not_take_goes_to_a_new_copy(build, args, expected):
     assert [trainer.step()["return_mean"] for _ in args] == expected
 
 
+def test_an_argument_that_set_task_does_not_read_goes_to_a_new_copy(build):
+    listed = [{"args": {"bonus": 0}, "until": 0}, {"args": {"bonus": 100}}]
+    trainer = build(levels("ReadsPart", {"level": 2}, curriculum={"stages": listed}))
+    assert [trainer.step()["return_mean"] for _ in listed] == [2, 102]
+
+
 def test_a_checkpoint_from_before_a_policys_first_stage_can_be_evaluated(build, save):
     stages = [{"args": {"has_shop": False}, "until": 9}, {"args": {"has_shop": True}}]
     config = settings("quirks.py:District") | {"curriculum": {"stages": stages}}
@@ -95,7 +102,7 @@ def test_a_checkpoint_from_before_a_policys_first_stage_can_be_evaluated(build, 
 def test_a_metric_that_never_comes_is_named(build):
     trainer = build(levels(curriculum=stages(4, 1, metric="info/levl")))
     assert "Did you mean info/level?" in trainer.spec.layout.notes[0]
-    assert trainer.step()["missing_curriculum_metric"] == "info/levl"
+    assert missing_metric(trainer.step()).endswith("cannot end. Did you mean info/level?")
 
 
 def test_airnet_grows_while_other_copies_finish_their_episodes(build):
@@ -167,6 +174,15 @@ def test_a_central_critic_does_not_stop_evaluation_with_more_agents(build):
             "With curriculum.stages.1: .* Did you mean level",
         ),
         (levels("Settable", curriculum={"stages": [{"args": {"levl": 2}}]}), "Did you mean level"),
+        (
+            levels("TakesANumber", curriculum=stages(1, 2)),
+            "(?s)TypeError.*given the arguments as a dict",
+        ),
+        (levels(curriculum=stages(1, 2, metric="callbacks/x")), "there are no callbacks"),
+        (
+            levels(curriculum=stages(1, 2, metric="policies/shard/kl")),
+            "none of the policies shared",
+        ),
         (randomized(curriculum=stages(1, 2)), "env.randomize draws it"),
     ],
 )

@@ -74,3 +74,19 @@ class Windy(Levels):
 
     def set_task(self, level):
         self.level = level + self.wind
+
+
+class ReadsPart(Levels):
+    """Its set_task reads the level, and leaves the bonus to the constructor."""
+
+    def __init__(self, level=0, bonus=0):
+        super().__init__()
+        self.bonus = bonus
+
+    def set_task(self, task):
+        self.level = task["level"] + self.bonus
+
+
+class TakesANumber(Levels):
+    def set_task(self, task):
+        self.level = task

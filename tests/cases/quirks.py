@@ -108,6 +108,10 @@ class Scaled(gym.RewardWrapper):
         return self.by * reward + self.plus
 
 
+def as_vector(env):
+    return gym.vector.SyncVectorEnv([lambda: env])
+
+
 class Late:
     """An agent with a mask joins at that step. Only its action 0 is legal."""
 

@@ -93,6 +93,8 @@ def test_shipped_configs_pass_the_check(path):
         with pytest.raises(ConfigError, match="runs/missing is no run"):
             check(path, overrides=["policies.champion.init_from=runs/missing"])
         overrides.append("policies.champion={agents: player_2, trainable: false}")
+    if path.stem == "pistonball":
+        pytest.importorskip("supersuit")  # Python 3.13 goes without it.
     description = check(path, overrides=overrides)
     assert description["notes"] == []
     assert description["listening"] or all(p["agents"] for p in description["policies"].values())

@@ -103,6 +103,7 @@ def test_wrappers_apply_in_order_and_are_code_of_the_run(build):
     [
         ("gymnasium.wrappers:FlatenObservation", "env.wrappers.0: .* FlattenObservation"),
         ({"source": "gymnasium.wrappers:TimeLimit"}, "(?s)env.wrappers.0: .*max_episode_steps"),
+        (case("quirks.py:as_vector"), "makes a vector environment"),
         ("builtins:repr", "not an environment"),
         ({"args": {}}, "env.wrappers.0.source is missing.*supersuit"),
     ],
@@ -110,6 +111,13 @@ def test_wrappers_apply_in_order_and_are_code_of_the_run(build):
 def test_a_faulty_wrapper_is_named(tmp_path, wrapper, expected):
     with pytest.raises(ConfigError, match=expected):
         checked(tmp_path, quirk("Repeat", wrappers=[wrapper]))
+
+
+def test_what_no_checkpoint_holds_of_the_wrappers_is_warned_of(build, save, tmp_path):
+    trainer = build(quirk("Dice", wrappers=["gymnasium.wrappers:NormalizeReward"]))
+    assert "Use training.normalize_rewards" in trainer.spec.layout.notes[0]
+    (warning,) = export(save(trainer), tmp_path / "export")["warnings"]
+    assert warning.endswith("yourself: gymnasium.wrappers:NormalizeReward.")
 
 
 def test_frames_stack_by_field_and_an_image_by_channel():

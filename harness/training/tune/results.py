@@ -1,6 +1,8 @@
 """Takes an iteration's result into the trial's summary, with the warnings that follow from it."""
 
+import difflib
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from harness.envs.vector.episode_stats import MAX_INFO_KEYS
@@ -47,12 +49,19 @@ def update_summary(state: TrialState, result: dict[str, Any]) -> None:
 def missing_metric(result: dict[str, Any]) -> str | None:
     if not (metric := result.get("missing_curriculum_metric")):
         return None
-    group = metric.rpartition("/")[0].partition("/")[0]
-    others = ", ".join(f"{group}/{key}" for key in list(result.get(group, ()))[:8])
+    close = difflib.get_close_matches(metric, list(_metric_names(result)), n=1, cutoff=0.8)
+    hint = f" Did you mean {close[0]}?" if close else ""
     return (
-        f"curriculum.metric is {metric}, which no iteration has had, so the stage cannot end."
-        + (f" There are: {others}." if others else "")
+        f"curriculum.metric is {metric}, which no iteration has had, so the stage cannot end.{hint}"
     )
+
+
+def _metric_names(result: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in result.items():
+        if isinstance(value, dict):
+            yield from _metric_names(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}"
 
 
 def _warnings(result: dict[str, Any], rows: Counter[str]) -> list[str]:
