@@ -8,6 +8,7 @@ import numpy as np
 
 from harness.envs.adapters import ALL, Agent, DictStep, EnvAdapter, checked_step_result
 from harness.errors import EnvError
+from harness.seeding import seeded_globally
 from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import canonical
 from harness.spaces.masks import MASK, mask_in, read_masks
@@ -105,9 +106,9 @@ def team_keys(env: Any, mask_key: str = MASK) -> list[Any]:
     if not keys[0] or set(keys[0]) != set(keys[1]):
         return []
     # A single agent's environment may fail this. If one is broken, its next step shows that.
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(Exception), seeded_globally(0):
         team = GymnasiumTeamAdapter(env, keys[1], mask_key)
-        first = team.reset(None)
+        first = team.reset(0)  # What it leaves behind may shape the first real episode.
         actions = {
             agent: _allowed_action(team, agent, first, mask_key) for agent in first.observations
         }

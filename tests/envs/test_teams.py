@@ -150,3 +150,9 @@ def test_under_pbt_a_critic_whose_team_may_change_gets_the_mean():
     source = case("learning.py:Bit")
     assert probe_env(experiment(source, model=CENTRAL)).is_fixed_team
     assert not probe_env(experiment(source, model=CENTRAL, search=search)).is_fixed_team
+
+
+def test_the_step_that_tells_a_team_apart_is_seeded():
+    settings = experiment("lbforaging:Foraging-8x8-2p-2f-coop-v3")
+    boards = [each.env.unwrapped.field.tobytes() for each in make_envs(settings, range(3))]
+    assert len(set(boards)) == 1
