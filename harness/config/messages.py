@@ -48,7 +48,7 @@ def describe(error: ValidationError) -> Iterator[Problem]:
             example = _EXAMPLES["wrappers" if "wrappers" in key else key[-1]]
             yield Problem(key, f"is missing. Write, for example: {example}")
         elif finding["type"] in ("model_type", "dict_type"):
-            names = _names_at(key)
+            names = ["uniform"] if key[:2] == ("env", "randomize") and key[2:] else _names_at(key)
             example = f", such as {{{names[0]}: ...}}" if names else ""
             yield Problem(key, f"must be a block of settings{example}, not {_shown(value)}.")
         else:

@@ -49,10 +49,6 @@ MASK_SEARCH_STEPS = 5000
 _LARGE_BATCH, _LONG_SMOKE_TEST = 1 << 28, 5000
 """If a batch would hold more numbers than the first, its rows are counted over the second, a
 longer run of steps."""
-_TASK_DICT_HINT = (
-    "\n  Its set_task is given the arguments as a dict. For a single value, give that argument the "
-    "name of set_task's parameter."
-)
 _RUNNING_STATISTICS = {
     "NormalizeObservation": "env.normalize",
     "NormalizeReward": "training.normalize_rewards",
@@ -152,11 +148,22 @@ class _Probe:
                     self._open = variant, EnvSchedule(self._experiment, variant).make(0)
                 yield self._open[1]
         except ConfigError as error:
-            if variant.setting == "env.args":
+            hints = "".join(self._hints()) if error.__cause__ else ""
+            if variant.setting == "env.args" and not hints:
                 raise
-            is_told = error.__cause__ and self._open and self._open[1].takes_task_dict
-            hint = _TASK_DICT_HINT if is_told else ""
-            raise ConfigError(f"With {variant.setting}: {error}{hint}") from error.__cause__
+            where = "" if variant.setting == "env.args" else f"With {variant.setting}: "
+            raise ConfigError(f"{where}{error}{hints}") from error.__cause__
+
+    def _hints(self) -> Iterator[str]:
+        """What may be behind an exception of the environment's."""
+        if self._open and self._open[1].takes_task_dict:
+            yield (
+                "\n  Its set_task is given the arguments as a dict. For a single value, give that "
+                "argument the name of set_task's parameter."
+            )
+        experiment = self._experiment
+        if experiment.env.action_space or any(b.action_space for b in experiment.blocks.values()):
+            yield "\n  Its actions are from the YAML's action_space, in place of any of its own."
 
     def _discover(self, variant: EnvVariant) -> Discovered:
         with self._copy(variant) as adapter:

@@ -57,6 +57,8 @@ def test_a_class_called_env_and_a_wrapped_old_gym_env_train(build, name):
 def test_spaces_can_be_given_in_the_yaml(build):
     with pytest.raises(ConfigError, match=r"no observation space .* observation_space: \{"):
         probe_env(experiment(case("quirks.py:Orders")))
+    with pytest.raises(ConfigError, match="from the YAML's action_space"):
+        probe_env(experiment(env={"source": "airnet", "action_space": {"discrete": 3}}))
     config = quirk("Orders", observation_space={"discrete": 4}, action_space={"discrete": 2})
     config["policies"] = {
         "boss": {"agents": "boss", "action_space": {"discrete": 4}},
@@ -199,6 +201,10 @@ def test_a_likely_mask_gets_a_hint_and_a_missing_one_is_an_error(tmp_path):
     for asked in (True, "available"):
         with pytest.raises(ConfigError, match=f"random play found no a.* {hint}"):
             checked(tmp_path, quirk("Cards", {"is_strict": False}, action_mask=asked))
+    with pytest.raises(ConfigError, match="found no legal"):
+        checked(
+            tmp_path, {"env": {"source": "airnet", "args": {"aircraft": 1}, "action_mask": "legal"}}
+        )
     with pytest.raises(ConfigError, match="no action is discrete"):
         checked(tmp_path, quirk("District", action_mask=True))
     late = quirk("Late", {"joins": 900, "in_info": True}, action_mask=True) | APART

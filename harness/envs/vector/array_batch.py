@@ -141,7 +141,7 @@ class ArrayEnvBatch:
         observations = self._stacked(envs, steps)
         self._last_observations |= {env: (observations, i * count) for i, env in enumerate(envs)}
         key = self._layout.mask_key
-        masks = [mask_in(step.observations, {key: step.action_mask}, key) for step in steps]
+        masks = [mask_in(step.observations, {MASK: step.action_mask}, key) for step in steps]
         has_masks = any(mask is not None for mask in masks)
         for name, is_policy_seat in seating.by_policy.items():
             for env, total in zip(envs, (rewards @ is_policy_seat).tolist(), strict=True):

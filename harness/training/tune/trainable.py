@@ -23,6 +23,9 @@ _GPU_IS_FULL += ["_STATUS_ALLOC_FAILED", "OOM when allocating", "Dst tensor is n
 _GPU_IS_FULL += ["failed to allocate memory"]
 _HOST_IS_FULL = ["by allocator cpu", "by allocator mklcpu", "task:0/device:CPU:0}}"]
 """Signs that the error is about the host's memory, for which TensorFlow uses the same words."""
+_UNTRIED_MODEL = (
+    "\nIf the custom model is at fault, `harness check` tries it, and says what to set."
+)
 
 
 class Trainable(tune.Trainable):
@@ -94,7 +97,7 @@ def failure(error: BaseException, spec: TrialSpec) -> str:
     message = f"{error} {text}"
     is_full = any(sign in message for sign in _GPU_IS_FULL)
     if not (spec.plan.gpus and is_full) or any(sign in message for sign in _HOST_IS_FULL):
-        return text
+        return text + _UNTRIED_MODEL * _has_untried_model(spec)
     experiment = spec.experiment
     trainings = [experiment.settings_of(name).training for name in spec.layout.policies]
     sizes = {each.minibatch_size for each in trainings}
@@ -115,3 +118,10 @@ def failure(error: BaseException, spec: TrialSpec) -> str:
             f"{spec.plan.gpu_memory / 2**30:.1f} GiB"
         )
     return f"The GPU ran out of memory.\n  Fix: {'; or '.join(fixes)}.\n{text[:600]}"
+
+
+def _has_untried_model(spec: TrialSpec) -> bool:
+    """The checks before training leave out a TensorFlow model where there is a GPU."""
+    experiment = spec.experiment
+    has_custom = any(experiment.settings_of(name).model.custom for name in spec.layout.policies)
+    return has_custom and bool(spec.plan.gpus) and experiment.framework == "tensorflow"
