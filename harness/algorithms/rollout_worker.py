@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from harness import activity, usercode
+from harness import activity
 from harness.algorithms.interfaces import Backend, InferenceModel, TrialSpec
+from harness.algorithms.worker_envs import WorkerEnvs
 from harness.envs.adapters import EnvAdapter
-from harness.envs.schedule import EnvSchedule, evaluation_variant
 from harness.envs.spec import EnvLayout
 from harness.envs.vector.env import MultiAgentVectorEnv, normalizers_for
 from harness.envs.vector.episode_stats import EpisodeStats
@@ -97,17 +97,19 @@ class RolloutWorker:
     ) -> None:
         """`index` is 0 in the trainer's process, and from 1 up in remote runners."""
         self.spec, self.models, self._backend, self._index = spec, models, backend, index
-        self._make_rllib_sampler, self._on_new_envs = make_rllib_sampler, on_new_envs
-        self._schedule = EnvSchedule(spec.experiment, None, index, spec.plan.env_runners)
-        self._schedule.on_rebuilt = lambda adapter: on_new_envs([adapter])
-        self._failures = self._reopenings = 0
-        """Both change the seeds of new environments."""
+        self._make_rllib_sampler = make_rllib_sampler
         self._is_closed = self._is_sampling = self._is_remake_due = False
         self._episode_stats = EpisodeStats()
         self._normalizers = normalizers_for(spec.experiment, spec.layout, learning=True)
         # These are made on first use: a local worker beside remote ones only ever evaluates.
-        self._envs: list[MultiAgentVectorEnv] = []
-        self._seeds: list[int] = []
+        self._envs = WorkerEnvs(
+            spec,
+            index,
+            lambda envs: self._vector_env(
+                envs, spec.layout, self._episode_stats, self._normalizers
+            ),
+            on_new_envs,
+        )
         self._sampler: Sampler | None = None
         self._actors: dict[str, Actor] = {}
         # Evaluation has its own generator, so that it does not change what training samples.
@@ -128,9 +130,9 @@ class RolloutWorker:
             self._backend.acting(),
         ):
             self._set_weights(weights, self._normalizers)
-            self._failures = failures
-            if weights.stage != self._schedule.stage:
-                self._schedule.begin_stage(weights.stage)
+            self._envs.failures = failures
+            if weights.stage != self.stage:
+                self._envs.schedule.begin_stage(weights.stage)
                 self._episode_stats.mark_outdated()  # RLlib's sampler may be a step ahead.
             if self._is_remake_due:
                 self._close_envs()
@@ -154,22 +156,21 @@ class RolloutWorker:
 
     @property
     def stage(self) -> int:
-        return self._schedule.stage
+        return self._envs.schedule.stage
 
     def is_outdated(self, index: int) -> bool:
         """Whether that copy's episode began in an earlier stage of the curriculum."""
-        return self._schedule.stage > 0 and self.live_envs()[index].is_outdated
+        return self.stage > 0 and self._envs.adapters[index].is_outdated
 
     def live_envs(self) -> list[EnvAdapter]:
         """Training's copies of the environment. A worker beside remote runners has none."""
-        has_envs = self._index or not self.spec.plan.env_runners
-        if has_envs and not (self._envs or self._is_closed):
+        if (self._index or not self.spec.plan.env_runners) and not self._is_closed:
             self._open_envs()
-        return [adapter for env in self._envs for adapter in env.adapters]
+        return self._envs.adapters
 
     def remake_envs(self, args: dict[str, Any]) -> None:
         """Give up the running episodes, and build the environments with those `env.args`."""
-        self._schedule.base_args = copy.deepcopy(args)
+        self._envs.schedule.base_args = copy.deepcopy(args)
         self._is_remake_due = self._is_sampling  # An episode's hook has to wait for the batch.
         if not self._is_sampling:
             self._close_envs()
@@ -204,7 +205,9 @@ class RolloutWorker:
             activity.doing(progress, is_optional=True),
             self._backend.acting(),
         ):
-            envs = list(map(self._evaluation_schedule(weights.stage).make, range(size), seeds))
+            if spec.experiment.env.one_per_process:
+                self._close_envs()
+            envs = self._envs.for_evaluation(weights.stage, seeds)
             layout = spec.layout.without_critics()
             with closing(self._vector_env(envs, layout, stats, normalizers)) as env:
                 for index, seed in enumerate(seeds):
@@ -219,32 +222,19 @@ class RolloutWorker:
 
     def seed_global_generators(self) -> None:
         """RLlib's seed plus worker index would be shared with other seeds, and with a resume."""
-        seed_everything(draw_seeds(self._fresh_rng(Stream.GLOBAL_GENERATORS), 1)[0], self._backend)
+        (seed,) = draw_seeds(self._envs.fresh_rng(Stream.GLOBAL_GENERATORS), 1)
+        seed_everything(seed, self._backend)
 
     def close(self) -> None:
         self._is_closed = True
         self._close_envs()
 
     def _close_envs(self) -> None:
-        sampler, envs, self._sampler, self._envs = self._sampler, self._envs, None, []
-        self._reopenings += bool(envs)
+        sampler, self._sampler = self._sampler, None
         self._is_sampling = self._is_remake_due = False
         if sampler:
             sampler.close()
-        for env in envs:
-            env.close()
-
-    def _fresh_rng(self, stream: Stream) -> np.random.Generator:
-        again = [self._reopenings] if self._reopenings else []
-        return self.spec.fresh_rng(stream, self._index, *again, failures=self._failures)
-
-    def _evaluation_schedule(self, stage: int) -> EnvSchedule:
-        """Users make ports from a copy's two indices, so no live copy may have the same."""
-        experiment, runners = self.spec.experiment, self.spec.plan.env_runners
-        if experiment.env.one_per_process:
-            self._close_envs()
-        index = runners + 1 if self._envs else 0
-        return EnvSchedule(experiment, evaluation_variant(experiment, stage), index, runners)
+        self._envs.close()
 
     def _set_weights(self, weights: PolicyWeights, normalizers: dict[str, Normalizer]) -> None:
         for name, arrays in weights.weights.items():
@@ -253,20 +243,9 @@ class RolloutWorker:
             normalizers[name].shared = stats
 
     def _open_envs(self) -> None:
-        """They are reset only when sampling starts, so that a callback can set them up first."""
-        spec, count = self.spec, self.spec.plan.envs_per_runner
-        if spec.experiment.env.is_external:
-            return
-        self.seed_global_generators()
-        self._seeds = draw_seeds(self._fresh_rng(Stream.ENV_SEEDS), count)
-        usercode.unblock_signals()
-        envs = list(map(self._schedule.make, range(count), self._seeds))
-        groups = [[env] for env in envs] if spec.plan.sampler == "rllib" else [envs]
-        self._envs = [
-            self._vector_env(group, spec.layout, self._episode_stats, self._normalizers)
-            for group in groups
-        ]
-        self._on_new_envs(envs)
+        if not (self._envs.vector_envs or self.spec.experiment.env.is_external):
+            self.seed_global_generators()
+            self._envs.open()
 
     def _open_sampler(self) -> Sampler:
         spec, stats, normalizers = self.spec, self._episode_stats, self._normalizers
@@ -275,14 +254,13 @@ class RolloutWorker:
             actors = self._training_actors()
             return ExternalSampler(spec.layout, spec.experiment, actors, stats, normalizers)
 
-        if not self._envs:
-            self._open_envs()
+        self._open_envs()
         if spec.plan.sampler == "rllib":
             assert self._make_rllib_sampler, "RLlib's sampler exists only in RLlib's runners"
-            return self._make_rllib_sampler(self._envs, self._seeds)
+            return self._make_rllib_sampler(self._envs.vector_envs, self._envs.seeds)
 
-        (env,) = self._envs
-        for index, seed in enumerate(self._seeds):
+        (env,) = self._envs.vector_envs
+        for index, seed in enumerate(self._envs.seeds):
             env.reset(index, seed)
         return ColumnarSampler(
             Collector(env, self._training_actors(), spec.experiment, record=True)
