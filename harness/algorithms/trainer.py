@@ -44,6 +44,8 @@ class Trainer:
         self.last_env_steps, self.evaluation_episodes = 0, list[Episode]()
         """Of the last iteration and the last evaluation."""
         self._empty_iterations, self._drops_info_keys = 0, False
+        self._awaits_mask = spec.experiment.env.is_external and spec.experiment.env.requires_mask
+        """No check before training can see whether clients send one."""
         self._unapplied_masks: set[str] = set()
         self._device = _verified_device(spec, learners)
         self._layout_json = layout_to_json(spec.layout)
@@ -205,6 +207,9 @@ class Trainer:
         self._unapplied_masks |= sample.unapplied_masks
         if self._unapplied_masks:
             result["unapplied_masks"] = ", ".join(sorted(self._unapplied_masks))
+        self._awaits_mask &= not sample.episode_stats.masks_seen
+        if self._awaits_mask:
+            result["missing_mask"] = self.spec.layout.mask_key
         if with_dropout := [name for name in updates if self.learners[name].has_dropout]:
             result["unapplied_dropout"] = ", ".join(with_dropout)
         if sample.episode_stats.agents_outside_team:

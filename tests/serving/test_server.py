@@ -307,3 +307,22 @@ def test_actions_come_back_under_the_ids_that_were_sent(server):
     client = PolicyClient(server(agents=[0, 1, "a"]).url)
     actions = client.get_action(client.start_episode(), {i: {"x": [0]} for i in (0, 1, "a")})
     assert actions == {0: 2, 1: 2, "a": 2} and actions["1"] == 2
+
+
+def test_a_run_says_so_if_clients_send_none_of_the_masks_that_it_asks_for(build):
+    port = free_port()
+    config = {"env": SPACES | {"action_mask": "legal"}, "server": {"port": port}}
+    trainer = build(config | {"training": {"train_batch_size": 1, "num_epochs": 1}})
+
+    def play(info):
+        client = PolicyClient(f"127.0.0.1:{port}")
+        action = client.get_action(name := client.start_episode(), {"a": {"x": [0]}}, {"a": info})
+        client.end_episode(name)
+        return action["a"]
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(play, {"action_mask": [0, 1, 0]})
+        assert trainer.step()["missing_mask"] == "legal"
+        action = pool.submit(play, {"legal": [0, 0, 1]})
+        assert "missing_mask" not in trainer.step()
+        assert action.result() == 2

@@ -93,6 +93,7 @@ class EpisodeStats:
         self.uncredited_rewards += other.uncredited_rewards
         self.agents_outside_team += other.agents_outside_team
         self.outdated_episodes += other.outdated_episodes
+        self.masks_seen |= other.masks_seen
         self.drops_info_keys |= other.drops_info_keys
         self.episodes += other.episodes
         self.info_counts.update(other.info_counts)

@@ -90,6 +90,8 @@ def _warnings(result: dict[str, Any], rows: Counter[str]) -> list[str]:
             f"The action_mask of policy {names} is not applied: it does not fit the action space, "
             "the sampler is RLlib's, or a custom module chooses its own actions and must apply it."
         )
+    if key := result.get("missing_mask"):
+        found.append(f"env.action_mask asks for masks, but no client has sent any {key}.")
     if names := result.get("unapplied_dropout"):
         found.append(
             f"The dropout in the model of policy {names} is switched off. It would change the "
