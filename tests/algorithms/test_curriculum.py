@@ -191,6 +191,26 @@ def test_what_cannot_work_is_refused_before_training(tmp_path, config, expected)
         check(write(tmp_path, config), overrides=["resources.gpu=none"])
 
 
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [(levels(curriculum=stages(1, 2)), "every stage"), (randomized(), "env.randomize")],
+)
+def test_an_override_that_stages_or_draws_replace_is_warned_of(tmp_path, config, cause):
+    overrides = ["resources.gpu=none", "env.args.level=3", "env.args.length=2"]
+    (note,) = check(write(tmp_path, config), overrides=overrides)["notes"]
+    assert note.startswith(f"--set env.args.level=3 has no effect on env.args.level: {cause}")
+
+
+@pytest.mark.ray
+def test_stages_and_draws_reach_every_runner(build):
+    config = levels(curriculum=stages(4, 2, 1, metric="info/level"))
+    config["env"]["randomize"] = {"length": {"choice": [1, 2]}}
+    trainer = build(config, env_runners=2, envs_per_runner=2)
+    results = [trainer.step() for _ in range(3)]
+    assert [each["return_mean"] for each in results] == [4, 2, 1]
+    assert all(each["live_runners"] == 2 and 1 < each["episode_len_mean"] < 2 for each in results)
+
+
 def test_a_search_prefers_any_score_in_a_later_stage():
     pairs = [(0, -1e4), (0, 1e4), (0, 1e4 + 1), (1, None), (1, -1e4), (2, 0)]
     found = [

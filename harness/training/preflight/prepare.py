@@ -13,6 +13,7 @@ from harness import backends, usercode
 from harness.algorithms.interfaces import TrialSpec
 from harness.cluster import remote
 from harness.config import Experiment, Study, Trial, validation
+from harness.config.document import leaves
 from harness.envs.spec import EnvLayout, PolicySpaces
 from harness.errors import ConfigError, HardwareError
 from harness.hardware import Inventory, verify
@@ -221,6 +222,7 @@ def prepare(
         if spec.experiment.rllib.env_runners.sample_timeout_s and not spec.plan.env_runners:
             notes.append("sample_timeout_s has no effect: no runner has a process of its own.")
         notes += copies.evaluation_notes(spec)
+    notes += _replaced_overrides(study)
     prepared.initial = warm_start.snapshot(specs[0].experiment, specs[0].layout)
     prepared.listening = listening
     notes += warm_start.notes
@@ -257,6 +259,20 @@ def _advice(study: Study, plan: Plan) -> Iterator[str]:
             "PBT's trials take turns in a process, and RLlib's sampler drops their running "
             "episodes at each round. rllib.env_runners.batch_mode: complete_episodes leaves none."
         )
+
+
+def _replaced_overrides(study: Study) -> Iterator[str]:
+    """A file may inherit an argument that it then varies, but a `--set` is meant to take effect."""
+    experiment = study.experiment
+    stages = experiment.curriculum.stages if experiment.curriculum else []
+    for name, _ in leaves(experiment.env.args):
+        origin = study.document.where(("env", "args", *name.split(".")))
+        if not origin.startswith("--set"):
+            continue
+        if name in experiment.env.randomize:
+            yield f"{origin} has no effect on env.args.{name}: env.randomize draws it."
+        elif stages and all(name in dict(leaves(stage.args)) for stage in stages):
+            yield f"{origin} has no effect on env.args.{name}: every stage replaces it."
 
 
 def _versions(experiment: Experiment) -> dict[str, str]:
