@@ -15,7 +15,10 @@ class NetworkSize(NamedTuple):
 
 
 def network_size(spaces: PolicySpaces, model: Model) -> NetworkSize:
-    network = NetworkSpec.of(spaces, model)
+    return size_of(NetworkSpec.of(spaces, model))
+
+
+def size_of(network: NetworkSpec) -> NetworkSize:
     weights = sum(layer.weight_count for layer in network.layers) + network.free_log_stds
     heads = network.policy_head.outputs + network.value_head.outputs
     return NetworkSize(weights, sum(map(_activations, network.towers.values())) + heads)

@@ -124,8 +124,9 @@ def measure(contender: str, settings: dict[str, Any], is_done: Callable[[Lines],
             "PYTHONPATH": str(HERE),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "CUDA_VISIBLE_DEVICES": "",
         }
+        if settings["resources"]["gpu"] == "none":
+            env["CUDA_VISIBLE_DEVICES"] = ""
         command = [python, HERE / "contenders.py", contender, home / "workload.json"]
         started, peak, lines = time.time(), 0.0, Lines()
         child = subprocess.Popen(command, env=env, stdout=output, stderr=output)
@@ -153,12 +154,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", metavar="WORKLOAD|PATH=VALUE")
     parser.add_argument("--rounds", type=int, default=1, help="turns for each; round n has seed n")
+    parser.add_argument("--gpu", action="store_true", help="every contender learns on the GPU")
     arguments = parser.parse_intermixed_args()
     names, extra = ([w for w in arguments.words if ("=" in w) == each] for each in (False, True))
     if unknown := set(names) - set(WORKLOADS):
         parser.error(f"No workload {unknown.pop()}. There are: {', '.join(WORKLOADS)}")
     if arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
+    extra.append(f"resources.gpu={'required' if arguments.gpu else 'none'}")
     print("| Workload | Framework | harness | Baseline | Ratio | Peak MiB | First iteration, s |")
     print("|---|---|---|---|---|---|---|", flush=True)
     for name in names or WORKLOADS:

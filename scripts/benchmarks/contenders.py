@@ -19,6 +19,10 @@ def report(trained: float, return_mean: float | None) -> None:
         print(json.dumps(line), file=log)
 
 
+def gpu_count(workload: dict[str, Any]) -> int:
+    return int(workload["resources"]["gpu"] != "none")
+
+
 def with_harness(path: Path, workload: dict[str, Any]) -> None:
     from harness import config
     from harness.runs.events import RunListener
@@ -65,7 +69,7 @@ def with_rllib(path: Path, workload: dict[str, Any]) -> None:
     import ray
     from ray.tune import register_env
 
-    ray.init(include_dashboard=False, num_gpus=0)
+    ray.init(include_dashboard=False, num_gpus=gpu_count(workload))
     register_env("workload", lambda _: make_env(workload["env"]))
     algorithm = rllib_config(workload).build_algo()
     while True:
@@ -107,7 +111,9 @@ def rllib_config(workload: dict[str, Any]) -> Any:
         config.api_stack(
             enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False
         )
+        config.resources(num_gpus=gpu_count(workload))
         return config.framework("tf2", eager_tracing=True).training(model=model)
+    config.learners(num_gpus_per_learner=gpu_count(workload))
     if is_appo:
         # One pass over each batch, and the learner in the driver, as in the other contenders.
         config.training(circular_buffer_iterations_per_batch=1).learners(num_learners=0)
@@ -153,7 +159,7 @@ def with_sb3(path: Path, workload: dict[str, Any]) -> None:
         batch_size=training["minibatch_size"],
         n_epochs=training["num_epochs"],
         policy_kwargs={"net_arch": workload["model"]["fcnet_hiddens"]},
-        device="cpu",
+        device="cuda" if gpu_count(workload) else "cpu",
     )
     while True:
         model.learn(1, reset_num_timesteps=False)

@@ -1,8 +1,16 @@
 """The experiments whose placement is checked: every kind of layer, action and critic."""
 
+from importlib.util import find_spec
+
+import pytest
+
 from tests.backends.support import LSTM, relay, settings
 from tests.support import case
 
+ONLY_TORCH = [
+    pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch"),
+    pytest.mark.parametrize("framework", ["torch"]),
+]
 ATTENTION = {"encoder": "attention", "attention_size": 8}
 CENTRAL = {"critic": "central", "vf_share_layers": False}
 BUILT_IN = {

@@ -1,6 +1,5 @@
-"""PyTorch's learner on a pretend GPU."""
+"""PyTorch's learner on a pretend GPU, and on a real one where there is one."""
 
-from importlib.util import find_spec
 from unittest import mock
 
 import numpy as np
@@ -8,27 +7,9 @@ import pytest
 
 from harness import TrialError
 from harness.runs import checkpoint
-from tests.placement.models import ALGORITHMS, MODELS, config_of, with_custom
+from tests.placement.models import ALGORITHMS, MODELS, ONLY_TORCH, config_of, with_custom
 
-pytestmark = [
-    pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch"),
-    pytest.mark.parametrize("framework", ["torch"]),
-]
-
-
-@pytest.fixture
-def gpu():
-    import torch
-    from ray.rllib.core.learner.torch import torch_learner
-
-    from tests.placement.pretend_gpu import CPU, GPU, PretendGPU
-
-    with (
-        PretendGPU() as pretend,
-        torch.backends.cudnn.flags(enabled=False),
-        mock.patch.object(torch_learner, "get_device", lambda _, gpus: GPU if gpus else CPU),
-    ):
-        yield pretend
+pytestmark = ONLY_TORCH
 
 
 def devices(trainer):
@@ -68,12 +49,13 @@ def test_other_ways_of_sampling_feed_the_gpu(build, gpu, plan):
 
 def waits_per_step(build, gpu, config):
     counts = []
-    for epochs in (1, 3):
+    for epochs in (4, 6):
         config["training"]["num_epochs"] = epochs
         trainer = build(config, gpus=1)
-        gpu.waits.clear()
-        steps = trainer.step()["policies"]["shared"]["gradient_steps"]
-        counts.append((gpu.waits.total(), steps))
+        trainer.step()
+        with gpu.counting_waits() as waits:
+            steps = trainer.step()["policies"]["shared"]["gradient_steps"]
+        counts.append((len(waits), steps))
     (few, fewer_steps), (many, more_steps) = counts
     return (many - few) / (more_steps - fewer_steps)
 
@@ -92,8 +74,8 @@ def test_a_planted_wait_is_counted(build, gpu):
 @pytest.mark.parametrize(
     ("module", "error"),
     [
-        ("MakesACpuTensor", "two devices"),
-        ("KeepsAPlainTensor", "two devices"),
+        ("MakesACpuTensor", "two devices|same device"),
+        ("KeepsAPlainTensor", "two devices|same device"),
         ("CallsNumpy", "can't convert cuda:0"),
         ("LearnsInEvalMode", "training mode"),
     ],
