@@ -8,10 +8,12 @@ import importlib.machinery
 import importlib.util
 import os
 import pkgutil
+import re
 import signal
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -161,7 +163,21 @@ def files_below(folder: Path) -> set[Path]:
 def is_library(path: Path) -> bool:
     """Whether a path belongs to Python, to an installed package or to harness."""
     is_installed = any(part.endswith("-packages") for part in path.parts)
-    return is_installed or any(path.is_relative_to(each) for each in _LIBRARY_ROOTS)
+    if is_installed or any(path.is_relative_to(each) for each in _LIBRARY_ROOTS):
+        return True
+    return not _installed_on(os.environ.get("PYTHONPATH", "")).isdisjoint((path, *path.parents))
+
+
+@cache
+def _installed_on(python_path: str) -> set[Path]:
+    """The packages and modules that `pip install --target` has put in those folders."""
+    folders = [os.path.abspath(each) for each in python_path.split(os.pathsep) if each]
+    return {
+        Path(folder, name)
+        for folder in folders
+        for record in Path(folder).glob("*.dist-info/RECORD")
+        for name in set(re.findall(r"^\w[\w.-]*", record.read_text("utf-8"), re.MULTILINE))
+    }
 
 
 def forget_all_but(references: Iterable[str]) -> None:

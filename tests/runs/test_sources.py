@@ -158,6 +158,24 @@ def test_modules_from_elsewhere_are_copied_or_warned_of(freeze, tmp_path, monkey
     assert warning.startswith(f"{lab}/rooted_x.py is imported from there")
 
 
+def test_what_pip_installed_on_pythonpath_is_a_package_like_any_other(
+    freeze, tmp_path, monkeypatch
+):
+    for name, text in {
+        "wheel_x/__init__.py": "__file__",
+        "single_x.py": "",
+        "own_x.py": "",
+        "wheel_x-1.dist-info/RECORD": "wheel_x/__init__.py,,\nsingle_x.py,,\n../../bin/x,,\n",
+    }.items():
+        (tmp_path / "lab" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "lab" / name).write_text(text)
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}/absent::{tmp_path}/lab/")
+    monkeypatch.syspath_prepend(tmp_path / "lab")
+    run = freeze({"env.py": HEAD + "import wheel_x, single_x, own_x"})
+    assert files_in(run / "source") == {"env.py", "own_x.py"}
+    assert sources.warnings(run) == []
+
+
 def test_links_serve_what_was_not_foreseen_and_last_as_long_as_any_user(freeze, tmp_path):
     run = freeze({"env.py": HERE + "MAPS = HERE / 'maps'", "maps/a": ""} | OTHERS)
     (tmp_path / "project/maps/added").touch()
