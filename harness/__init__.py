@@ -16,6 +16,7 @@ from harness.api import (
     resume,
     schema,
     serve,
+    tournament,
     train,
 )
 from harness.errors import ConfigError, HardwareError, HarnessError, TrialError
@@ -36,5 +37,6 @@ __all__ = [
     "resume",
     "schema",
     "serve",
+    "tournament",
     "train",
 ]

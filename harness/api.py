@@ -78,20 +78,49 @@ def evaluate(
     overrides: Sequence[str] = (),
     explore: bool = False,
     video: StrPath | None = None,
+    against: StrPath | Sequence[StrPath] = (),
+    sides: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Score a checkpoint beside a random policy: the run's best, or a trial's or an iteration's."""
-    from harness.inference import evaluation
+    """Score a checkpoint beside a random policy: the run's best, or a trial's or an iteration's.
 
+    With `against`, it plays those opponents from both sides instead.
+    """
+    from harness.inference import evaluation
+    from harness.inference.players import Entry
+
+    entry = Entry.of_run(run, trial, iteration)
+    if against:
+        from harness.inference.tournament import Tournament
+
+        games = Tournament(episodes, seed, sides, overrides, explore)
+        opponents = [against] if isinstance(against, str | os.PathLike) else against
+        return games.one_against_others(entry, opponents, None if video is None else Path(video))
+    if sides:
+        raise ConfigError("--side would be ignored: it needs --against.")
     return evaluation.evaluate(
-        run,
+        entry.location,
         episodes=episodes,
         seed=seed,
         trial=trial,
-        iteration=iteration,
+        iteration=entry.iteration,
         overrides=overrides,
         explore=explore,
         video=None if video is None else Path(video),
     )
+
+
+def tournament(
+    *players: StrPath,
+    episodes: int = 50,
+    seed: int = 0,
+    sides: Sequence[str] = (),
+    overrides: Sequence[str] = (),
+    explore: bool = False,
+) -> dict[str, Any]:
+    """Play everyone against everyone, and rate them with the random player at 0."""
+    from harness.inference.tournament import Tournament
+
+    return Tournament(episodes, seed, sides, overrides, explore).round_robin(players)
 
 
 def load_policy(

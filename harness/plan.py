@@ -24,6 +24,8 @@ MIN_OBJECT_STORE, MAX_OBJECT_STORE = 128 << 20, 8 * GIB
 MIN_FRAGMENT_LENGTH = 100
 """The fewest steps per environment and iteration. Shorter fragments rely more on bootstrapping."""
 MAX_RUNNERS, MAX_ENVS, MAX_THREADS = 16, 8, 8
+MAX_ENVS_IN_SELF_PLAY = 32
+"""The games are divided among several networks, each of which needs a batch."""
 
 
 class Footprint(NamedTuple):
@@ -274,6 +276,7 @@ def _columnar_only(experiment: Experiment) -> list[str]:
     used = {
         "env.source: external": experiment.env.is_external,
         f"env.action_mask: {mask}": experiment.env.requires_mask,
+        "self_play": experiment.self_play,
         "model.critic: central": any(model.critic == "central" for model in models),
     }
     return [setting for setting, is_used in used.items() if is_used]
@@ -330,7 +333,8 @@ def _envs(experiment: Experiment, sampler: Sampler, runners: int) -> tuple[int, 
         return max(n for n in fitting[:most] if sampler == "columnar" or batch % n == 0)
 
     if asked == "auto":
-        count = largest_up_to(max(1, min(MAX_ENVS, steps // MIN_FRAGMENT_LENGTH)))
+        most = MAX_ENVS_IN_SELF_PLAY if experiment.self_play else MAX_ENVS
+        count = largest_up_to(max(1, min(most, steps // MIN_FRAGMENT_LENGTH)))
         return count, f"they share each forward pass, and get {steps // count} steps an iteration"
     if (count := largest_up_to(asked)) != asked:
         raise ConfigError(

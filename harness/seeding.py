@@ -30,6 +30,8 @@ class Stream(IntEnum):
     MINIBATCHES = 3
     GLOBAL_GENERATORS = 4
     INITIAL_WEIGHTS = 5
+    OPPONENTS = 6
+    SNAPSHOTS = 7
 
 
 def generator(seed: int, *stream: int) -> np.random.Generator:

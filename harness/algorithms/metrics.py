@@ -12,7 +12,7 @@ from harness.sampling.rollout import OBS, REWARDS, VALUE_TARGETS, VALUES, Rollou
 
 NARROW_RANGE = 0.02
 """An input that varies by less than this uses under 1% of [-1, 1]."""
-_SAMPLED_NUMBERS = 50_000
+_SAMPLED_NUMBERS, _EPISODES_TO_JUDGE = 50_000, 20
 
 
 @dataclass
@@ -64,6 +64,20 @@ def episode_means(episodes: list[Episode], spec: TrialSpec) -> dict[str, Any]:
         "policies": {name: {"return_mean": value} for name, value in returns.items()},
         "score": sum(returns[name] for name in learning),
     }
+
+
+def is_zero_sum(
+    episodes: list[Episode], updates: dict[str, dict[str, float]], spec: TrialSpec
+) -> bool:
+    """Whether the agents that learn are paid, and yet their rewards always add up to 0."""
+    policies = spec.layout.all_policies
+    return (
+        len(episodes) >= _EPISODES_TO_JUDGE
+        and updates.keys() == policies.keys()
+        and sum(len(each.agents) for each in policies.values()) > 1
+        and any(each["rewarded_rows"] for each in updates.values())
+        and all(abs(each.total) < 1e-6 for each in episodes)
+    )
 
 
 def batch_measures(rollout: Rollout) -> dict[str, float]:

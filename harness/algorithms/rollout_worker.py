@@ -7,6 +7,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from harness.errors import TrialError, explain, is_sigterm
 from harness.runs.checkpoint import Arrays
 from harness.sampling.actor import Actor, ZeroCriticInput
 from harness.sampling.collector import Collector, greedy_in_evaluation
+from harness.sampling.opponents import Matchmaking, Opponents, Snapshots
 from harness.sampling.rollout import Rollout, concatenate_by_policy
 from harness.sampling.sampler import ColumnarSampler, Sampler
 from harness.seeding import Stream, draw_seeds, seeded_globally
@@ -48,6 +50,7 @@ class PolicyWeights:
     observation_stats: dict[str, RunningMeanStd]
     stage: int = 0
     """The stage of the curriculum in which new episodes begin."""
+    matchmaking: Matchmaking | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,9 @@ class RolloutWorker:
         )
         self._sampler: Sampler | None = None
         self._actors: dict[str, Actor] = {}
+        self._snapshots = Snapshots(
+            partial(backend.build_inference_model, spec), spec.fresh_rng(Stream.SNAPSHOTS, index)
+        )
         # Evaluation has its own generator, so that it does not change what training samples.
         self._evaluation_rng = np.random.default_rng()
         self._evaluation_actors: dict[str, Actor] = {}
@@ -130,6 +136,8 @@ class RolloutWorker:
             self._backend.acting(),
         ):
             self._set_weights(weights, self._normalizers)
+            if weights.matchmaking:
+                self._snapshots.update(weights.matchmaking)
             self._envs.failures = failures
             if weights.stage != self.stage:
                 self._envs.schedule.begin_stage(weights.stage)
@@ -260,6 +268,9 @@ class RolloutWorker:
             return self._make_rllib_sampler(self._envs.vector_envs, self._envs.seeds)
 
         (env,) = self._envs.vector_envs
+        if spec.experiment.self_play:
+            rng = self._envs.fresh_rng(Stream.OPPONENTS)
+            env.opponents = Opponents(env, spec.experiment, self._snapshots, rng)
         for index, seed in enumerate(self._envs.seeds):
             env.reset(index, seed)
         return ColumnarSampler(

@@ -9,7 +9,8 @@ from harness import activity, clock
 from harness.algorithms.advantages import with_advantages
 from harness.algorithms.curriculum import CurriculumProgress
 from harness.algorithms.interfaces import Coefficients, Learner, TrialSpec, explain_weight_mismatch
-from harness.algorithms.metrics import TrainingMetrics, batch_measures, episode_means
+from harness.algorithms.league import League
+from harness.algorithms.metrics import TrainingMetrics, batch_measures, episode_means, is_zero_sum
 from harness.algorithms.minibatches import TrainBatch
 from harness.algorithms.return_scaling import ReturnScaling
 from harness.algorithms.rollout_worker import PolicyWeights, RolloutResult
@@ -20,6 +21,7 @@ from harness.envs.vector.episode_stats import Episode
 from harness.envs.vector.normalizer import RunningMeanStd
 from harness.errors import TrialError
 from harness.runs.checkpoint import Snapshot
+from harness.sampling.opponents import FrozenWeights
 from harness.sampling.rollout import Rollout
 from harness.seeding import Stream
 
@@ -41,6 +43,7 @@ class Trainer:
         self._observation_stats = {name: each.shared for name, each in normalizers.items()}
         self._metrics, self._seconds = TrainingMetrics(), 0.0
         self.curriculum = CurriculumProgress(spec.experiment.curriculum)
+        self.league = spec.experiment.self_play and League(spec.experiment.self_play)
         self.last_env_steps, self.evaluation_episodes = 0, list[Episode]()
         """Of the last iteration and the last evaluation."""
         self._empty_iterations, self._drops_info_keys = 0, False
@@ -74,6 +77,12 @@ class Trainer:
 
         self.iteration += 1
         result = self._report(sample, updates)
+        if self.league:
+            self.league.add(self.iteration, sample.episode_stats.episodes, self._frozen_weights)
+            result.pop("score_sem", None)
+            result |= self.league.report()
+        elif is_zero_sum(self._metrics.recent, updates, self.spec):
+            result["zero_sum"] = True
         result["seconds"] = {
             "sampling": sampled - started,
             "learning": updated - sampled,
@@ -91,8 +100,8 @@ class Trainer:
         return self._metrics.recent
 
     def policy_weights(self) -> PolicyWeights:
-        weights = {name: learner.get_weights() for name, learner in self.learners.items()}
-        return PolicyWeights(weights, dict(self._observation_stats), self.curriculum.stage)
+        matchmaking = self.league.matchmaking() if self.league else None
+        return PolicyWeights(*self._frozen_weights(), self.curriculum.stage, matchmaking)
 
     def snapshot(self) -> Snapshot:
         states = {
@@ -109,6 +118,10 @@ class Trainer:
         }
         if self.spec.experiment.curriculum:
             metadata["curriculum"] = self.curriculum.to_json()
+        if self.league:
+            metadata |= self.league.metadata()
+            for name in self.learners:
+                states[name] |= self.league.arrays(name)
         return Snapshot(self.spec.experiment.framework, self.iteration, metadata, states)
 
     def load_snapshot(self, snapshot: Snapshot) -> None:
@@ -125,17 +138,23 @@ class Trainer:
             self._kl_coeffs |= snapshot.metadata["kl_coeffs"]
         if "curriculum" in snapshot.metadata:
             self.curriculum.load(snapshot.metadata["curriculum"])
+        if self.league and "league" in snapshot.metadata:
+            self.league.load(snapshot.iteration, snapshot.metadata["league"], snapshot.policies)
         self.iteration, self._seconds = snapshot.iteration, snapshot.metadata.get("seconds", 0.0)
 
     def close(self) -> None:
         self.runners.close()
+
+    def _frozen_weights(self) -> FrozenWeights:
+        weights = {name: learner.get_weights() for name, learner in self.learners.items()}
+        return FrozenWeights(weights, dict(self._observation_stats))
 
     def _count_if_empty(self, has_rows: bool) -> None:
         self._empty_iterations = 0 if has_rows else self._empty_iterations + 1
         experiment = self.spec.experiment
         steps = self._empty_iterations * experiment.batch_size
         # Opponents may play on for long after the agents that learn are out.
-        has_opponents = not all(block.learns for block in experiment.blocks.values())
+        has_opponents = self.league or not all(each.learns for each in experiment.blocks.values())
         may_wait = has_opponents and self._metrics.agent_steps_trained and steps < MAX_EMPTY_STEPS
         if self._empty_iterations >= MAX_EMPTY_ITERATIONS and not may_wait:
             raise TrialError(

@@ -38,6 +38,7 @@ for name, command in {
     "doctor": cluster.doctor,
     "report": results.report,
     "evaluate": results.evaluate,
+    "tournament": results.tournament,
     "export": results.export,
     "serve": results.serve,
     "import": training.import_experiment,

@@ -128,9 +128,14 @@ def _line(trial: TrialSummary, left: float | None, result: dict[str, Any] | None
         f"{trial.env_steps:,} steps",
         f"return {tables.score(trial.return_mean)}",
     ]
+    if trial.self_play:
+        parts[-1] = f"rating {tables.rating(trial.score)}"
+        if result and (high := result["self_play"].get("rating_high")) is not None:
+            parts[-1] += f" ± {high - result['score']:,.0f}"
     if trial.curriculum_stages > 1:
         parts.insert(0, f"stage {trial.curriculum_stage}")
-    if trial.score is not None and tables.score(trial.score) != tables.score(trial.return_mean):
+    is_own = tables.score(trial.score) not in ("-", tables.score(trial.return_mean))
+    if is_own and not trial.self_play:
         parts.append(f"score {tables.score(trial.score)}")
     if trial.evaluation_return_mean is not None:
         parts.append(f"evaluation {tables.score(trial.evaluation_return_mean)}")

@@ -1,5 +1,6 @@
 """The commands that take a run."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +10,7 @@ from typing import Annotated
 import typer
 
 import harness
-from harness.cli import tables
+from harness.cli import match_tables, tables
 from harness.cli.display import ConsoleListener
 from harness.cli.session import AsJson, Overrides, RunName, print_json, session
 from harness.cli.terminal import Terminal
@@ -24,6 +25,15 @@ Iteration = Annotated[
 Explore = Annotated[
     bool, typer.Option("--explore", help="Sample actions, instead of taking the likeliest.")
 ]
+Sides = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--side",
+        metavar="GLOB",
+        help="One side's agents; give it twice. Default: the two agents, or the two policies.",
+    ),
+]
+Seed = Annotated[int, typer.Option(help="The seed of the first episode.")]
 _SERVER = Server()
 
 
@@ -34,6 +44,17 @@ def _on_the_cpu(as_json: bool = False) -> Iterator[Terminal]:
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     with session(as_json) as terminal:
         yield terminal
+
+
+@contextmanager
+def _showing_progress(terminal: Terminal) -> Iterator[None]:
+    logger = logging.getLogger("harness.inference")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler := logging.StreamHandler(terminal.err.file))
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 def report(
@@ -61,8 +82,10 @@ def report(
 
 def evaluate(
     run: RunName,
-    episodes: Annotated[int, typer.Option(help="How many episodes to play.")] = 20,
-    seed: Annotated[int, typer.Option(help="The seed of the first episode.")] = 0,
+    episodes: Annotated[
+        int, typer.Option(help="How many episodes to play. With --against, on each side.")
+    ] = 20,
+    seed: Seed = 0,
     trial: TrialName = None,
     iteration: Iteration = None,
     overrides: Overrides = None,
@@ -75,10 +98,18 @@ def evaluate(
             help="Record the first episode: .gif, or with ffmpeg .mp4.",
         ),
     ] = None,
+    against: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="OPPONENT",
+            help="Play it from both sides: random, file.py:function, RUN or RUN@ITERATION.",
+        ),
+    ] = None,
+    sides: Sides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a checkpoint beside a random policy, with no Ray cluster and no GPU."""
-    with _on_the_cpu(as_json) as terminal:
+    """Score a checkpoint beside a random policy or against opponents, with no Ray and no GPU."""
+    with _on_the_cpu(as_json) as terminal, _showing_progress(terminal):
         scores = harness.evaluate(
             run,
             episodes=episodes,
@@ -88,11 +119,47 @@ def evaluate(
             overrides=overrides or (),
             explore=explore,
             video=video,
+            against=against or (),
+            sides=sides or (),
         )
         if as_json:
             print_json(terminal, {"ok": True, **scores})
+        elif against:
+            match_tables.show_matches(terminal.out, scores)
         else:
             tables.show_evaluation(terminal.out, scores)
+
+
+def tournament(
+    players: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="PLAYER...",
+            help="RUN, RUN@ITERATION, RUN@all, an export or file.py:function. A run alone "
+            "enters all its checkpoints.",
+        ),
+    ],
+    episodes: Annotated[int, typer.Option(help="How many games a pair plays on each side.")] = 50,
+    seed: Seed = 0,
+    sides: Sides = None,
+    overrides: Overrides = None,
+    explore: Explore = False,
+    as_json: AsJson = False,
+) -> None:
+    """Play everyone against everyone, and rate them with the random player at 0."""
+    with _on_the_cpu(as_json) as terminal, _showing_progress(terminal):
+        results = harness.tournament(
+            *players,
+            episodes=episodes,
+            seed=seed,
+            sides=sides or (),
+            overrides=overrides or (),
+            explore=explore,
+        )
+        if as_json:
+            print_json(terminal, {"ok": True, **results})
+        else:
+            match_tables.show_tournament(terminal.out, results)
 
 
 def export(

@@ -36,7 +36,7 @@ def show_plan(console: Console, description: dict[str, Any]) -> None:
     ]
     if len(policies) > _MAX_POLICIES_LISTED:
         rows.append((f"and {len(policies) - _MAX_POLICIES_LISTED} more", "", "", "", ""))
-    _table(console, ("Policy", "Matches", "Agents seen", "Inputs", "Action"), rows)
+    show_table(console, ("Policy", "Matches", "Agents seen", "Inputs", "Action"), rows)
 
     cost = description["cost"]
     rows = [
@@ -51,7 +51,7 @@ def show_plan(console: Console, description: dict[str, Any]) -> None:
         for name, each in list(cost["policies"].items())[:_MAX_POLICIES_LISTED]
     ]
     header = "An iteration", "Rows", "Batch memory", "Gradient steps", "Weights", "Network memory"
-    _table(console, header, rows)
+    show_table(console, header, rows)
 
     plan = description["plan"]
     rows = [
@@ -73,8 +73,13 @@ def show_plan(console: Console, description: dict[str, Any]) -> None:
             mark = f"until {curriculum['metric']} reaches {stage['until']}"
             args = ", ".join(f"{key} {value}" for key, value in stage["args"].items())
             rows.append((f"stage {number}", args, "to the end" if stage["until"] is None else mark))
+    if self_play := description["self_play"]:
+        pool = "a snapshot every {snapshot_every} iterations, in a pool of {pool}"
+        rows.append(("self-play", " against ".join(self_play["sides"]), pool.format(**self_play)))
+        others = f"the pool, {', '.join(self_play['opponents'])}"
+        rows.append(("opponents", f"{self_play['latest']:.0%} itself", f"the others: {others}"))
     rows.append(("stop at", rules, "the first that is met" if len(description["stop"]) > 1 else ""))
-    _table(console, ("Plan", "", "Why"), rows)
+    show_table(console, ("Plan", "", "Why"), rows)
     show_warnings(console, description["warnings"] + description["notes"])
 
 
@@ -87,6 +92,8 @@ def show_summary(console: Console, summary: Summary, run: Path) -> None:
     header = ("Trial", "Status", "Iterations", "Env steps", "Agent steps/s", "Return")
     # Against an opponent, the return of all agents may be zero whoever wins.
     is_scored = any(score(t.score) not in ("-", score(t.return_mean)) for t in summary.trials)
+    is_rated = any(trial.self_play for trial in summary.trials)
+    scored = ["Rating", "Against fixed"] if is_rated else ["Score"] * is_scored
     is_staged = any(trial.curriculum_stages > 1 for trial in summary.trials)
     rows = [
         (
@@ -96,13 +103,17 @@ def show_summary(console: Console, summary: Summary, run: Path) -> None:
             f"{trial.env_steps:,}",
             rate(trial),
             score(trial.return_mean),
-            *[score(trial.score)] * is_scored,
+            *(
+                [rating(trial.score), score(trial.common_score)]
+                if is_rated
+                else [score(trial.score)] * is_scored
+            ),
             *[str(trial.curriculum_stage)] * is_staged,
             trial.learner_device or "-",
         )
         for trial in summary.trials
     ]
-    _table(console, (*header, *["Score"] * is_scored, *["Stage"] * is_staged, "Learner"), rows)
+    show_table(console, (*header, *scored, *["Stage"] * is_staged, "Learner"), rows)
     show_warnings(console, (text for trial in summary.trials for text in trial.warnings))
     _show_diagnoses(console, summary.trials)
     if with_verdict := [trial for trial in summary.trials if trial.verdict]:
@@ -132,49 +143,49 @@ def show_ranking(console: Console, report: dict[str, Any]) -> None:
             str(each["rank"]),
             each["label"],
             score(each["iqm"]),
-            _span(each["interval"]),
+            span(each["interval"]),
             ", ".join(score(seed["score"]) for seed in each["seeds"]),
             "; ".join(each["caveats"]),
         )
         for each in report["ranking"]
     ]
-    _table(console, ("#", "Configuration", "IQM", "95% interval", "Seeds", "Caveats"), rows)
+    show_table(console, ("#", "Configuration", "IQM", "95% interval", "Seeds", "Caveats"), rows)
     show_warnings(console, report["warnings"])
     if report["reproduce"]:
         console.print(f"\nTo reproduce the best trial: {report['reproduce']}", soft_wrap=True)
     console.print(f"Report: {report['page']}", style="bold", soft_wrap=True)
 
 
-def show_evaluation(console: Console, scores: dict[str, Any]) -> None:
-    heading = "{trial}, iteration {iteration}: {episodes} episodes from seed {seed}"
-    heading += ", sampling actions" if scores["explore"] else ", acting greedily"
-    console.print(heading.format(**scores), style="bold")
+def show_conditions(console: Console, heading: str, scores: dict[str, Any]) -> None:
+    manner = "sampling actions" if scores["explore"] else "acting greedily"
+    console.print(f"{heading} from seed {scores['seed']}, {manner}", style="bold")
     if changed := scores["changed_args"]:
         text = ", ".join(f"{key} {value}" for key, value in changed.items())
         console.print(Text(f"With {text}"), soft_wrap=True)
+
+
+def show_evaluation(console: Console, scores: dict[str, Any]) -> None:
+    heading = "{trial}, iteration {iteration}: {episodes} episodes".format(**scores)
+    show_conditions(console, heading, scores)
     pairs = {"All agents": (scores, scores["random"])}
     for name in scores["policies"] if len(scores["policies"]) > 1 else ():
         pairs[name] = scores["policies"][name], scores["random"]["policies"][name]
     rows = [
         [
             name,
-            *(
-                cell
-                for s in pair
-                for cell in (score(s["return_mean"]), _span(s["return_interval"]))
-            ),
+            *(cell for s in pair for cell in (score(s["return_mean"]), span(s["return_interval"]))),
         ]
         for name, pair in pairs.items()
     ]
     for key, value in scores["info"].items():
         rows.append([f"info/{key}", score(value), "", score(scores["random"]["info"].get(key)), ""])
-    _table(console, ("", "Trained", "95% interval", "Random", "95% interval"), rows)
+    show_table(console, ("", "Trained", "95% interval", "Random", "95% interval"), rows)
     show_warnings(console, scores["warnings"])
     if scores["video"]:
         console.print(f"Video: {scores['video']}", soft_wrap=True)
 
 
-def _span(interval: Sequence[float] | None) -> str:
+def span(interval: Sequence[float] | None) -> str:
     return " to ".join(map(score, interval)) if interval else "-"
 
 
@@ -191,6 +202,10 @@ def score(value: float | None) -> str:
     return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
+def rating(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}"
+
+
 def rate(trial: TrialSummary) -> str:
     return f"{trial.agent_steps / trial.seconds:,.0f}" if trial.seconds else "-"
 
@@ -203,7 +218,7 @@ def _abbreviated(agents: Sequence[str]) -> str:
     )
 
 
-def _table(console: Console, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def show_table(console: Console, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(box=None, pad_edge=False, header_style="bold")
     for title in header:
         table.add_column(title, overflow="fold")

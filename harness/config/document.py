@@ -14,9 +14,13 @@ from harness.errors import ConfigError
 _CODE_SETTINGS = re.compile(
     r"env\.source|(policies\.[^.]+\.)?model\.custom|policies\.[^.]+\.fixed"
     r"|rllib\.\w+\.(\w+_connector|callbacks_class)|env\.wrappers\.\d+(\.source)?"
+    r"|self_play\.opponents(\.\d+)?"
 )
 _RUN_SETTINGS = re.compile(r"(policies\.[^.]+\.)?init_from")
-_SPACE, _WRAPPERS, _RANDOMIZE = ("search", "space"), ("env", "wrappers"), ("env", "randomize")
+_SPACE, _RANDOMIZE = ("search", "space"), ("env", "randomize")
+_OPTIONAL = ("curriculum", "self_play")
+"""The blocks that a null switches off."""
+_LISTS_OF_CODE = ("env", "wrappers"), ("self_play", "opponents")
 
 
 @dataclass
@@ -121,7 +125,7 @@ def code_references(tree: Any, at: Key = ()) -> Iterator[tuple[Key, str]]:
     if isinstance(tree, dict):
         for name, value in tree.items():
             yield from code_references(value, (*at, str(name)))
-    elif isinstance(tree, list) and at == _WRAPPERS:
+    elif isinstance(tree, list) and at in _LISTS_OF_CODE:
         yield from code_references(dict(enumerate(tree)), at)
     elif isinstance(tree, str) and _CODE_SETTINGS.fullmatch(".".join(at)):
         yield at, tree
@@ -131,7 +135,7 @@ def map_references(tree: Any, change: Any, at: Key = ()) -> Any:
     """A copy of the tree with `change` applied to each reference to code, searched ones too."""
     if at[:2] == _SPACE and len(at) == 4 and isinstance(tree, list):
         return [map_references(option, change, split(at[2])) for option in tree]
-    if at == _WRAPPERS and isinstance(tree, list):
+    if at in _LISTS_OF_CODE and isinstance(tree, list):
         return list(map_references(dict(enumerate(tree)), change, at).values())
     if isinstance(tree, dict):
         return {name: map_references(v, change, (*at, str(name))) for name, v in tree.items()}
@@ -190,7 +194,7 @@ def _absolute_reference(reference: str, folder: Path) -> str:
 
 
 def _merged(base: Any, over: Any, at: Key) -> Any:
-    if over is None and isinstance(base, dict) and len(at) == 1 and at != ("curriculum",):
+    if over is None and isinstance(base, dict) and len(at) == 1 and at[0] not in _OPTIONAL:
         return base
     is_distribution = at[:2] in (_SPACE, _RANDOMIZE) and len(at) == 3
     if is_distribution or not (isinstance(base, dict) and isinstance(over, dict)):

@@ -24,7 +24,7 @@ from harness.errors import ConfigError
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
 _GATES = {"algorithm", "framework", "source", "use_lstm", "custom", "encoder", "use_kl_loss"}
 _GATES |= {"every", "scheduler", "agents", "space", "init_from", "samples", "seeds"}
-_GATES |= {"preset", "rnn", "num_minibatches", "curriculum"}
+_GATES |= {"preset", "rnn", "num_minibatches", "curriculum", "self_play"}
 """Settings that other checks depend on. If one is invalid, those checks would mislead: stop."""
 
 
@@ -85,6 +85,8 @@ class Study:
         if "one_per_process" not in experiment.env.model_fields_set:
             del tree["env"]["one_per_process"]  # A written `false` overrules the check of copies.
         tree["checkpoint"] = with_defaults["checkpoint"]
+        if experiment.self_play:
+            tree["self_play"] = with_defaults["self_play"]
         tree.setdefault("policies", experiment.policies)
         variants = self.variants()
         for unread in _unread_by_all(variants):

@@ -9,6 +9,7 @@ from harness.config.curriculum import Curriculum
 from harness.config.policy import APPO_DEFAULTS, Model, Policy, Training
 from harness.config.rllib import RLlib
 from harness.config.search import Distribution, Search
+from harness.config.self_play import SelfPlay
 from harness.config.types import (
     Arguments,
     Auto,
@@ -123,7 +124,8 @@ class Stop(Section):
     return_: Number | None = Field(None, alias="return")
     """Stop when the mean return reaches this. It includes the rewards of opponents."""
     score: Number | None = None
-    """Stop when the score reaches this: the trainable policies' part of the return."""
+    """Stop when the score reaches this: the trainable policies' part of the return, or with
+    self-play the rating."""
     time: Seconds | None = None
     """Stop after training this long, not counting suspensions: seconds, or `20m`, `2h`, `1d`."""
 
@@ -147,8 +149,10 @@ class Stop(Section):
 class Checkpoint(Section):
     every: Count = 10
     """Iterations between checkpoints. One is also taken when a trial stops."""
-    keep: Count = 3
-    """How many of the newest checkpoints to keep. The best is kept too."""
+    keep: Annotated[
+        Annotated[Literal["all"], Lower] | Count, either("all or a whole number from 1 up")
+    ] = 3
+    """How many of the newest checkpoints to keep, or `all`. The best is kept too."""
 
 
 class Recovery(Section):
@@ -223,7 +227,7 @@ class Experiment(Section):
 
     name: Text = "experiment"
     """Names the run directory. Default: the file's name."""
-    preset: Annotated[Literal["rllib", "standard", "mappo"], Lower] = "rllib"
+    preset: Annotated[Literal["rllib", "standard", "mappo", "selfplay"], Lower] = "rllib"
     """The settings that this file is merged over. `rllib` is the defaults listed here."""
     algorithm: Annotated[Literal["PPO", "APPO"], Upper] = "PPO"
     """APPO samples the next batch while it learns from this one."""
@@ -238,6 +242,8 @@ class Experiment(Section):
     model: Model = Model()
     training: Training = Training()
     curriculum: Curriculum | None = None
+    self_play: Annotated[SelfPlay | None, _Switch] = None
+    """`true`, or a block, to train against a pool of the run's own snapshots."""
     init_from: Text | None = None
     """Start each policy from the weights of the same name in this run or checkpoint."""
     sampler: Annotated[Literal["auto", "columnar", "rllib"], Lower] = "auto"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from harness.config.document import leaves
 from harness.config.messages import Problem
 from harness.config.policy import Model
+from harness.config.self_play import RANDOM
 from harness.config.settings import Experiment, PolicySettings
 
 ONLY_FOR = dict.fromkeys(["lambda_", "vf_clip_param", "target_kl"], "PPO") | dict.fromkeys(
@@ -37,6 +38,7 @@ def conflicts(experiment: Experiment) -> Iterator[Problem]:
     yield from _external_conflicts(experiment)
     yield from _env_conflicts(experiment)
     yield from _curriculum_conflicts(experiment)
+    yield from _self_play_conflicts(experiment)
     if len(set(experiment.seeds)) < len(experiment.seeds):
         yield Problem(("seeds",), "holds a seed twice.")
     if experiment.resources.gpu == "none" and experiment.resources.gpus_per_trial != "auto":
@@ -158,6 +160,30 @@ def _curriculum_conflicts(experiment: Experiment) -> Iterator[Problem]:
         yield Problem(("search", "space", path), "would be ignored: every stage replaces it.")
 
 
+def _self_play_conflicts(experiment: Experiment) -> Iterator[Problem]:
+    if not (settings := experiment.self_play):
+        return
+    scripts = [each for each in settings.opponents if each.lower() != RANDOM]
+    for each in (each for each in scripts if ":" not in each or "://" in each):
+        yield Problem(("self_play", "opponents"), f"holds {each}, not random or file.py:function.")
+    if len(settings.fixed_opponents) <= len(scripts):
+        yield Problem(("self_play", "opponents"), "holds two of one name. Rename one.")
+    refused: dict[tuple[str, ...], object] = {
+        ("curriculum",): experiment.curriculum and "ratings from two stages cannot be compared",
+        ("env", "team_reward"): experiment.env.team_reward
+        and "it would add up both sides' rewards. Write null, and pay the teams in the environment",
+        ("evaluation", "every"): experiment.evaluation.every
+        and "the policy would meet only itself. The rating takes its place",
+    }
+    for name, block in experiment.blocks.items():
+        if not block.learns:
+            setting = "fixed" if block.fixed else "trainable"
+            refused["policies", name, setting] = "every policy learns. List scripts in self_play.opponents"
+    for key, reason in refused.items():
+        if reason:
+            yield Problem(key, f"cannot be set so with self-play: {reason}.")
+
+
 def _external_conflicts(experiment: Experiment) -> Iterator[Problem]:
     if not experiment.env.is_external:
         return
@@ -174,6 +200,7 @@ def _external_conflicts(experiment: Experiment) -> Iterator[Problem]:
         "env.wrappers": experiment.env.wrappers,
         "env.one_per_process": experiment.env.one_per_process,
         "curriculum": experiment.curriculum,
+        "self_play": experiment.self_play,
         "evaluation.args": experiment.evaluation.args,
         "evaluation.every": experiment.evaluation.every,
         "seeds": len(experiment.seeds) > 1,

@@ -42,16 +42,7 @@ def evaluate(
     explore: bool,
     video: Path | None,
 ) -> dict[str, Any]:
-    if episodes < 1 or not 0 <= seed < 2**31:
-        raise ConfigError("episodes must be 1 or more, and seed from 0 to 2**31 - 1.")
-    for assignment in overrides:
-        path = assignment.partition("=")[0].strip()
-        if not path.startswith(_CHANGEABLE) and not any(e in path for e in _CHANGEABLE_IN_POLICIES):
-            raise ConfigError(
-                f"--set {assignment} would be ignored. An evaluation takes env.args, env.source, "
-                "env.randomize, env.wrappers, model.custom, evaluation.args, evaluation.explore "
-                "and policies.NAME.fixed."
-            )
+    check_options(episodes, seed, overrides)
     recorder = VideoRecorder(video) if video else None
     with ExitStack() as stack:
         stack.callback(usercode.forget_all_but, ())  # The caller's modules may have the same names.
@@ -64,14 +55,23 @@ def evaluate(
         return _evaluate(trained, episodes, seed, explore, recorder)
 
 
+def check_options(episodes: int, seed: int, overrides: Sequence[str]) -> None:
+    if episodes < 1 or not 0 <= seed < 2**31:
+        raise ConfigError("episodes must be 1 or more, and seed from 0 to 2**31 - 1.")
+    for assignment in overrides:
+        path = assignment.partition("=")[0].strip()
+        if not path.startswith(_CHANGEABLE) and not any(e in path for e in _CHANGEABLE_IN_POLICIES):
+            raise ConfigError(
+                f"--set {assignment} would be ignored. An evaluation takes env.args, env.source, "
+                "env.randomize, env.wrappers, model.custom, evaluation.args, evaluation.explore "
+                "and policies.NAME.fixed."
+            )
+
+
 def _evaluate(
     trained: LoadedPolicies, episodes: int, seed: int, explore: bool, recorder: VideoRecorder | None
 ) -> dict[str, Any]:
-    if trained.experiment.env.is_external:
-        raise ConfigError(
-            "The run's environment is external. Score it from a client of `harness serve`, or "
-            "name one in Python: --set env.source=FILE.py:NAME"
-        )
+    trained.require_own_env()
     seeds, rng = range(seed, seed + episodes), np.random.default_rng(seed)
     random_actors = {
         name: RandomActor(policy.actions, rng)

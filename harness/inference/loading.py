@@ -45,6 +45,13 @@ class LoadedPolicies:
     changed_args: dict[str, Any] = field(default_factory=dict)
     """Those of them that a stage of the curriculum or `evaluation.args` has changed."""
 
+    def require_own_env(self) -> None:
+        if self.experiment.env.is_external:
+            raise ConfigError(
+                "The run's environment is external. Score it from a client of `harness serve`, or "
+                "name one in Python: --set env.source=FILE.py:NAME"
+            )
+
     def normalizers(self) -> dict[str, Normalizer]:
         normalizers = {}
         for name, moments in self.moments.items():

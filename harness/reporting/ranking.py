@@ -32,6 +32,8 @@ def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float] | None:
 
 
 def score_of(trial: TrialSummary) -> float | None:
+    if trial.self_play:
+        return trial.common_score
     return trial.return_mean if trial.score is None else trial.score
 
 

@@ -16,6 +16,8 @@ from harness.runs import atomic
 FORMAT = 3
 Arrays = dict[str, np.ndarray]
 METADATA, _ARRAYS = "checkpoint.json", "arrays.npz"
+POOL_PART = "pool_"
+"""How the names of the parts that hold self-play's snapshots begin."""
 
 
 class Damaged(ConfigError):
@@ -44,10 +46,19 @@ class Snapshot:
     def curriculum_stage(self) -> int:
         return int(self.metadata.get("curriculum", {}).get("stage", 0))
 
+    @property
+    def ratings(self) -> list[tuple[int, float]]:
+        """With self-play, the rating of each rated iteration so far, in order."""
+        rated = self.metadata.get("league", {}).get("ratings", {})
+        return sorted((int(name), each[0]) for name, each in rated.items() if name.isdecimal())
+
     def without_episodes(self) -> "Snapshot":
         """A copy without the recent episodes, for a trial whose mean return starts afresh."""
         scores = self.metadata["scores"] | {"recent": []}
-        return replace(self, metadata=self.metadata | {"scores": scores, "score": None})
+        metadata = self.metadata | {"scores": scores, "score": None}
+        if league := metadata.get("league"):
+            metadata["league"] = league | {"records": [], "recent": [], "ratings": {}}
+        return replace(self, metadata=metadata)
 
 
 def write(snapshot: Snapshot, folder: Path) -> None:

@@ -17,7 +17,7 @@ from harness.runs import atomic, checkpoint, rebuild
 from harness.runs.directory import EXPERIMENT, PLAN, SUMMARY, RunDirectory
 from harness.runs.s3 import S3Mirror, is_address
 from harness.runs.summary import Summary
-from harness.runs.trial_directory import CheckpointInfo, best_of
+from harness.runs.trial_directory import CheckpointInfo, best_across_trials
 
 Location = str | os.PathLike[str]
 
@@ -116,7 +116,7 @@ class StoredRun:
         if not matching:
             kept = ", ".join(map(str, sorted({stored.iteration for stored in owners})))
             raise ConfigError(f"No checkpoint of iteration {iteration} is kept. There are: {kept}.")
-        best = best_of(matching)
+        best = best_across_trials([c for c in matching if owners[c] == name] for name in names)
         if not self.directory.trial(owners[best]).is_current(best.iteration):
             self.warnings.append(
                 f"Iteration {best.iteration} of {owners[best]} was trained before a resume changed "

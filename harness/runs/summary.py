@@ -48,6 +48,10 @@ class TrialSummary:
     curriculum_stage: int = 0
     """The stage that its returns are from."""
     curriculum_stages: int = 1
+    self_play: bool = False
+    """Whether `score` is a rating, which holds only within this trial."""
+    common_score: float | None = None
+    """With self-play, the return against the fixed opponents, by which trials are compared."""
 
     def update(self, result: dict[str, Any], task: int) -> None:
         """Take over the figures of an iteration's result. `task` is the task that it ran on."""
@@ -59,6 +63,7 @@ class TrialSummary:
             setattr(self, key, result[key])
         self.return_mean, self.learner_device = result["return_mean"], result["learner_device"]
         self.score = result.get("score", self.return_mean)
+        self.self_play, self.common_score = "self_play" in result, result.get("common_score")
         self.seconds = round(result["seconds"]["total"], 3)
         reports = result["policies"].items()
         self.policy_returns = {
@@ -72,9 +77,10 @@ class TrialSummary:
 def standing(result: dict[str, Any]) -> float | None:
     """The number by which a search compares trials, from a result or a summary's fields.
 
-    It is the score, except that any score in a later stage of a curriculum beats all before.
+    It is the score, or with self-play the common score. Any score in a later stage of a curriculum
+    beats all before.
     """
-    score = result.get("score")
+    score = result.get("common_score" if result.get("self_play") else "score")
     if result.get("curriculum_stages", 1) == 1:
         return score
     within_stage = 0.0 if score is None else 0.5 + math.atan(score) / math.pi

@@ -34,6 +34,10 @@ def describe(experiment: Experiment) -> dict[str, Any]:
         found["env.wrappers"] = [(_code_identity(each.source), each.args) for each in env.wrappers]
     if experiment.curriculum:
         found["curriculum.stages"] = [stage.args for stage in experiment.curriculum.stages]
+    if experiment.self_play:
+        found["self_play.sides"] = experiment.self_play.sides
+        opponents = experiment.self_play.fixed_opponents.values()
+        found["self_play.opponents"] = sorted(map(_code_identity, opponents))
     for name, block in experiment.blocks.items():
         found[f"policies.{name}.agents"] = block.agents
         found[f"policies.{name}.trainable"] = block.learns

@@ -6,11 +6,12 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 from pydantic import BaseModel, StrictFloat, StrictInt
 
 from harness.runs import atomic, checkpoint
@@ -30,6 +31,8 @@ class CheckpointInfo:
     score: float | None
     task: int = 0
     curriculum_stage: int = 0
+    common_score: float | None = None
+    """With self-play, what it can be compared with another trial's checkpoints by."""
 
     @property
     def difficulty(self) -> tuple[int, int]:
@@ -48,6 +51,14 @@ class Change:
     """The policies whose adapted KL weight starts again from the setting."""
 
 
+class _Contents(NamedTuple):
+    iteration: int
+    score: float | None
+    curriculum_stage: int
+    common_score: float | None
+    ratings: list[tuple[int, float]]
+
+
 class VerifiedCheckpoints:
     """Remembers the checkpoints that were found valid, so that a save need not hash them all again.
 
@@ -56,15 +67,22 @@ class VerifiedCheckpoints:
     """
 
     def __init__(self) -> None:
-        self._known: dict[tuple[int, ...], tuple[int, float | None, int]] = {}
+        self._known: dict[tuple[int, ...], _Contents] = {}
 
-    def read(self, folder: Path) -> tuple[int, float | None, int]:
-        """The checkpoint's iteration, score and stage of the curriculum. Raises Damaged."""
+    def read(self, folder: Path) -> _Contents:
+        """Raises Damaged."""
         stamp = checkpoint.stamp(folder)
         if stamp in self._known:
             return self._known[stamp]
         snapshot = checkpoint.read(folder)
-        found = snapshot.iteration, snapshot.score, snapshot.curriculum_stage
+        common_score = snapshot.metadata.get("common_score")
+        found = _Contents(
+            snapshot.iteration,
+            snapshot.score,
+            snapshot.curriculum_stage,
+            common_score,
+            snapshot.ratings,
+        )
         if stamp:
             self._known[stamp] = found
         return found
@@ -83,6 +101,23 @@ def best_of(stored: Sequence[CheckpointInfo]) -> CheckpointInfo:
     return max(
         stored, key=lambda c: (c.difficulty, -math.inf if c.score is None else c.score, c.iteration)
     )
+
+
+def best_across_trials(trials: Iterable[Sequence[CheckpointInfo]]) -> CheckpointInfo:
+    """A rating depends on the trial's own pool, so trials are compared on common opponents."""
+    finalists = [best_of(each) for each in trials if each]
+    if all(each.common_score is None for each in finalists):
+        return best_of(finalists)
+    rescored = [replace(each, score=each.common_score) for each in finalists]
+    return finalists[rescored.index(best_of(rescored))]
+
+
+def _rated_again(stored: CheckpointInfo, ratings: list[tuple[int, float]]) -> CheckpointInfo:
+    """With the rating from the newest fit, as later games move all ratings."""
+    if not ratings or stored.score is None:
+        return stored
+    iterations, values = zip(*ratings, strict=True)
+    return replace(stored, score=float(np.interp(stored.iteration, iterations, values)))
 
 
 def record_checkpoints(entry: TrialSummary, valid: Sequence[CheckpointInfo], run: Path) -> None:
@@ -110,6 +145,13 @@ class _Evaluation(BaseModel):
     return_mean: StrictFloat | None
 
 
+class _SelfPlay(BaseModel):
+    rating: StrictFloat | None = None
+    rating_low: StrictFloat | None = None
+    rating_high: StrictFloat | None = None
+    opponents: dict[str, dict[str, StrictFloat]]
+
+
 class PlottedResult(BaseModel):
     """What a report reads from a line of result.json."""
 
@@ -119,6 +161,7 @@ class PlottedResult(BaseModel):
     seconds: _Phases
     evaluation: _Evaluation | None = None
     curriculum_stage: StrictInt = 0
+    self_play: _SelfPlay | None = None
 
 
 class _Result(PlottedResult):
@@ -189,19 +232,25 @@ class TrialDirectory:
         """The valid checkpoints, oldest first, and what is wrong with each of the others."""
         valid, damaged, changes = [], {}, self.changes()
         verified = verified or VerifiedCheckpoints()
+        ratings: dict[int, list[tuple[int, float]]] = {}
         for folder in sorted(self.path.glob("checkpoint_*")):
             try:
-                iteration, score, stage = verified.read(folder)
+                iteration, score, stage, common_score, rated = verified.read(folder)
                 task = task_of(iteration, changes)
-                valid.append(CheckpointInfo(folder, iteration, score, task, stage))
+                valid.append(CheckpointInfo(folder, iteration, score, task, stage, common_score))
+                ratings[task] = max(ratings.get(task, []), rated, key=lambda each: each[-1:])
             except checkpoint.Damaged as error:
                 # A run that is still going may just have deleted it.
                 if folder.exists():
                     damaged[folder] = str(error)
+        valid = [_rated_again(each, ratings[each.task]) for each in valid]
         return sorted(valid, key=lambda stored: stored.iteration), damaged
 
     def save(
-        self, snapshot: Snapshot, keep: int, verified: VerifiedCheckpoints | None = None
+        self,
+        snapshot: Snapshot,
+        keep: int | Literal["all"],
+        verified: VerifiedCheckpoints | None = None,
     ) -> list[CheckpointInfo]:
         """Add a checkpoint in one step, then keep the newest and each task's and stage's best."""
         verified = verified or VerifiedCheckpoints()
@@ -217,8 +266,10 @@ class TrialDirectory:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         valid, _ = self.checkpoints(verified)
-        best = {best_of([c for c in valid if c.difficulty == each.difficulty]) for each in valid}
-        kept = [each for each in valid if each in valid[-keep:] or each in best]
+        difficulties = {each.difficulty for each in valid}
+        best = {best_of([c for c in valid if c.difficulty == each]) for each in difficulties}
+        newest = set(valid if keep == "all" else valid[-keep:])
+        kept = [each for each in valid if each in newest or each in best]
         for stored in set(valid) - set(kept):
             os.rename(stored.path, draft)
             shutil.rmtree(draft)

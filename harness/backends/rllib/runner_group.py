@@ -4,6 +4,7 @@ RLlib's EnvRunnerGroup makes the runners. Its own way of replacing one is not us
 an environment that always fails for ever. It has no public method to list, add or end a runner.
 """
 
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import ray
@@ -13,6 +14,7 @@ from harness.algorithms.interfaces import TrialSpec
 from harness.algorithms.rollout_worker import PolicyWeights, RolloutResult, SamplingFault
 from harness.algorithms.runners import Runners
 from harness.errors import TrialError
+from harness.sampling.opponents import FrozenWeights
 
 REPLACEMENT_SECONDS = 60
 """How long to wait for a new runner when there is no other. Its node may be gone for good."""
@@ -27,6 +29,17 @@ class _Request(NamedTuple):
     """How many failures there had been when it was made."""
 
 
+@dataclass(frozen=True)
+class _StoredSnapshot:
+    """A snapshot in Ray's object store. Requests carry only the reference."""
+
+    reference: Any
+
+    def __call__(self) -> FrozenWeights:
+        frozen: FrozenWeights = ray.get(self.reference)
+        return frozen
+
+
 class RunnerGroup(Runners):
     def __init__(self, spec: TrialSpec, group: Any) -> None:
         """`group` is RLlib's EnvRunnerGroup."""
@@ -39,6 +52,7 @@ class RunnerGroup(Runners):
         """The runners that have not answered since the last fault, which may have hit them too."""
         self._failures_at_last_fault = 0
         self._callback_metrics: list[Any] = []
+        self._pool: dict[str, _StoredSnapshot] = {}
 
     @property
     def remote_count(self) -> int:
@@ -84,6 +98,12 @@ class RunnerGroup(Runners):
         self._add_started_runners()
         if not self._live:
             return []
+        if matchmaking := weights.matchmaking:
+            self._pool = {
+                name: self._pool.get(name) or _StoredSnapshot(ray.put(fetch()))
+                for name, fetch in matchmaking.pool.items()
+            }
+            weights = replace(weights, matchmaking=replace(matchmaking, pool=self._pool))
         arguments = ray.put(weights), self._failures, self._is_last_batch(ahead)
         shares = self.spec.plan.shares(steps, len(self._live))
         return [

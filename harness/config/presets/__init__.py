@@ -69,6 +69,8 @@ def _is_replaced(document: Document, path: str) -> bool:
     if path == "env.normalize":
         # A custom model may read masks and a list's flags, which standardising would spoil.
         return any(value and "model.custom." in f"{key}." for key, value in leaves(document.data))
+    if path.startswith("self_play."):
+        return document.data.get("self_play", {}) in (None, False)
     if path.startswith("stop."):
         return any(has(f"stop.{rule}") for rule in ("env_steps", "time", "return", "score"))
     return _shapes_the_network(path) and has("model.custom")

@@ -21,5 +21,8 @@ class AgentIndex:
         for row in np.flatnonzero(timesteps.step_types == FIRST).tolist():
             slot = int(timesteps.slots[row])
             agent, _ = self._env_batch.agent_in_slot(self._policy, slot)
-            indices[row] = self._by_slot[slot] = self._index_of(agent)
+            indices[row] = self._by_slot[slot] = self._index(agent, int(timesteps.envs[row]))
         return indices
+
+    def _index(self, agent: Agent, env: int) -> int:
+        return self._index_of(agent)

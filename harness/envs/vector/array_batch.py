@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -39,6 +39,8 @@ class _Seating:
 
 class ArrayEnvBatch:
     """An EnvBatch whose slots are fixed: `slot = seat * number of environments + env`."""
+
+    side_of: Callable[[Agent], int] | None = None
 
     def __init__(
         self, adapters: Sequence[EnvAdapter], layout: EnvLayout, episode_stats: EpisodeStats
@@ -129,6 +131,11 @@ class ArrayEnvBatch:
             self._metrics[env] = step.metrics
             if not self._adapters[env].is_outdated:
                 self._episode_stats.add_info(step.metrics)
+        if self.side_of:
+            on_side = np.eye(2)[list(map(self.side_of, seating.seats))]
+            for env, paid in zip(envs, rewards @ on_side, strict=True):
+                episode = self._episodes[env]
+                episode.side_returns = (paid + episode.side_returns).tolist()
         alive = seating.alive[envs]
         self._episode_stats.uncredited_rewards += int(np.count_nonzero(rewards[~alive]))
         pending = seating.pending_rewards[envs] + rewards * alive

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,8 @@ class _PolicyBuffer:
 
 
 class DictEnvBatch:
+    side_of: Callable[[Agent], int] | None = None
+
     def __init__(
         self, adapters: Sequence[EnvAdapter], layout: EnvLayout, episode_stats: EpisodeStats
     ) -> None:
@@ -217,6 +219,8 @@ class DictEnvBatch:
         for agent, reward in rewards.items():
             if type(reward) is not float or not math.isfinite(reward):
                 reward = checked_reward(reward, _describe_agent(agent, episode.length))
+            if self.side_of and reward and agent != ALL:
+                episode.side_returns[self.side_of(agent)] += reward
             if state := active.get(agent):
                 state.reward += reward
                 returns[state.buffer.name] += reward

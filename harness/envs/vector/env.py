@@ -1,8 +1,9 @@
 """The vector environment: a runner's copies of the environment, stepped together."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from typing import Protocol
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from harness.envs.spec import EnvLayout, PolicySpaces
 from harness.envs.vector.agent_index import AgentIndex
 from harness.envs.vector.array_batch import ArrayEnvBatch
 from harness.envs.vector.dict_batch import DictEnvBatch
-from harness.envs.vector.episode_stats import EpisodeStats
+from harness.envs.vector.episode_stats import Episode, EpisodeStats
 from harness.envs.vector.frame_history import FrameHistory
 from harness.envs.vector.global_state import (
     GLOBAL_STATE,
@@ -23,7 +24,7 @@ from harness.envs.vector.global_state import (
     MeanPooledState,
 )
 from harness.envs.vector.normalizer import Normalizer
-from harness.envs.vector.scripted_policy import ScriptedPolicy
+from harness.envs.vector.scripted_policy import Script, ScriptedPolicy
 from harness.envs.vector.team_reward import TeamReward
 from harness.envs.vector.timestep import (
     FIRST,
@@ -38,6 +39,23 @@ from harness.errors import EnvError
 from harness.spaces.encoders import RepeatedSpan
 
 MAX_EMPTY_STEPS = 100_000
+
+
+class SideTaker(Protocol):
+    """Self-play's opponents, which play some of a policy's agents in some of the environments."""
+
+    def begin_game(self, env: int) -> None: ...
+
+    def end_game(self, env: int, episode: Episode) -> None: ...
+
+    def take_theirs(
+        self, policy: str, timesteps: TimeSteps, unnormalized: np.ndarray
+    ) -> TimeSteps | None:
+        """Keep the opponents' time steps, and return the others, if there are any."""
+
+    def with_their_actions(
+        self, envs: Sequence[int], actions: dict[str, Actions]
+    ) -> dict[str, Actions]: ...
 
 
 class MultiAgentVectorEnv:
@@ -55,7 +73,9 @@ class MultiAgentVectorEnv:
         *,
         episode_stats: EpisodeStats | None = None,
         normalizers: dict[str, Normalizer] | None = None,
+        scripts: Mapping[str, Script] | None = None,
     ) -> None:
+        """`scripts` play the layout's fixed policies, in place of those that the YAML names."""
         self.layout, self.size = layout, len(adapters)
         self.episode_stats = episode_stats or EpisodeStats()
         self.adapters = adapters = list(adapters)
@@ -72,8 +92,12 @@ class MultiAgentVectorEnv:
             for name, policy in layout.policies.items()
             if policy.previous_action
         }
+        scripts = scripts or {
+            name: Script.load(experiment.blocks[name].fixed or "", f"policies.{name}.fixed")
+            for name in layout.fixed
+        }
         self._scripted = {
-            name: ScriptedPolicy(name, experiment.blocks[name].fixed or "", policy, self.env_batch)
+            name: ScriptedPolicy(name, scripts[name], policy, self.env_batch)
             for name, policy in layout.fixed.items()
         }
         self._rng = np.random.default_rng()
@@ -89,6 +113,7 @@ class MultiAgentVectorEnv:
         self.truncation_is_terminal = experiment.env.time_limit == "terminal"
         self._ready: dict[str, list[TimeSteps]] = defaultdict(list)
         self._empty_steps = 0
+        self.opponents: SideTaker | None = None
 
     def reset(self, env: int, seed: int | None = None) -> None:
         """Begin an episode in an environment that is new, or whose episode is over."""
@@ -99,6 +124,8 @@ class MultiAgentVectorEnv:
             self.adapters[env], seed = schedule.before_episode(old, seed)
             if self.adapters[env] is not old:
                 schedule.on_rebuilt(self.adapters[env])
+        if self.opponents:
+            self.opponents.begin_game(env)
         self.env_batch.reset(env, seed)
         if self._global_state:
             self._gather()
@@ -121,6 +148,8 @@ class MultiAgentVectorEnv:
         A step with no actions counts towards MAX_EMPTY_STEPS, unless `is_idle` is false because
         the agents act elsewhere.
         """
+        if self.opponents:
+            actions = self.opponents.with_their_actions(envs, actions)
         self.record_actions(actions)
         for name, policy in self._scripted.items():
             if scripted := policy.act(envs, self._rng):
@@ -131,6 +160,10 @@ class MultiAgentVectorEnv:
             raise EnvError(f"No agent has had an observation for {MAX_EMPTY_STEPS:,} steps.")
         with self._team_reward.counting(envs) if self._team_reward else nullcontext():
             done_envs = self.env_batch.step(envs, actions)
+        if self.opponents and done_envs:
+            episodes = self.episode_stats.episodes[-len(done_envs) :]
+            for env, episode in zip(done_envs, episodes, strict=True):
+                self.opponents.end_game(env, episode)
         if self._global_state:
             self._gather()  # Read the global state now, before a reset replaces it.
         return done_envs
@@ -156,10 +189,11 @@ class MultiAgentVectorEnv:
         return MeanPooledState(layout, self.size)
 
     def _gather(self) -> None:
-        polled = self.env_batch.poll()
+        polled, unnormalized = self.env_batch.poll(), {}
         for name, timesteps in polled.items():
             if stack := self._frames.get(name):
                 timesteps = timesteps._replace(observations=stack(timesteps))
+            unnormalized[name] = timesteps.observations
             if normalize := self._normalizers.get(name):
                 timesteps = timesteps._replace(observations=normalize(timesteps.observations))
             is_scripted = name in self._scripted
@@ -173,7 +207,10 @@ class MultiAgentVectorEnv:
                 timesteps = timesteps._replace(
                     extras={**timesteps.extras, GLOBAL_STATE: states[timesteps.envs]}
                 )
-            self._ready[name].append(timesteps)
+            if not self.opponents:
+                self._ready[name].append(timesteps)
+            elif own := self.opponents.take_theirs(name, timesteps, unnormalized[name]):
+                self._ready[name].append(own)
 
     def _for_learning(self, name: str, timesteps: TimeSteps) -> TimeSteps:
         """Append the network's other inputs, and set the rewards and endings to learn from."""

@@ -23,6 +23,14 @@ class Episode:
     length: int = 0
     returns: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     """For each policy, the sum of its agents' rewards."""
+    side_returns: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    opponent: str | None = None
+    learners_side: int = 0
+    """These three are set in self-play."""
+
+    @property
+    def returns_from_learners_side(self) -> tuple[float, float]:
+        return self.side_returns[self.learners_side], self.side_returns[1 - self.learners_side]
 
     @property
     def total(self) -> float:

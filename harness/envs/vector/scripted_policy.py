@@ -1,7 +1,8 @@
 """Policies with no network: random ones, and the user's functions."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,15 +13,26 @@ from harness.errors import ConfigError, EnvError
 from harness.spaces.masks import MASK
 
 
+class Script(NamedTuple):
+    function: Callable[..., Any] | None
+    """None acts at random."""
+    setting: str
+    """What a message about it names."""
+
+    @classmethod
+    def load(cls, reference: str, setting: str) -> "Script":
+        function = None if reference == "random" else usercode.load(reference, setting)
+        if reference != "random" and not callable(function):
+            raise ConfigError(f"{setting}: {reference} is not a function.")
+        return cls(function, setting)
+
+
 class ScriptedPolicy:
     def __init__(
-        self, name: str, reference: str, layout: PolicySpaces, env_batch: EnvBatch
+        self, name: str, script: Script, layout: PolicySpaces, env_batch: EnvBatch
     ) -> None:
         self._name, self._actions, self._env_batch = name, layout.actions, env_batch
-        self._setting = f"policies.{name}.fixed"
-        self._function = None if reference == "random" else usercode.load(reference, self._setting)
-        if self._function is not None and not callable(self._function):
-            raise ConfigError(f"{self._setting}: {reference} is not a function.")
+        self._function, self._setting = script
         self._parameters = set(
             inspect.signature(self._function).parameters if self._function else ()
         )

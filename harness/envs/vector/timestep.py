@@ -9,7 +9,7 @@ agents. Slots are reused, so one batch may name a slot twice: for an agent episo
 then for one that begins.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -56,6 +56,9 @@ class Actions(NamedTuple):
 
 class EnvBatch(Protocol):
     """Several copies of an environment. Time steps accumulate until `poll` returns them."""
+
+    side_of: Callable[[Hashable], int] | None
+    """If this is set, episodes keep a return for each side."""
 
     def reset(self, env: int, seed: int | None) -> None: ...
 

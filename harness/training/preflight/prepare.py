@@ -25,7 +25,15 @@ from harness.runs.data_paths import data_paths
 from harness.runs.events import RunListener
 from harness.sampling.probe import probe_env
 from harness.serving.address import check_address
-from harness.training.preflight import code_checks, copies, costs, model_check, presets, tracking
+from harness.training.preflight import (
+    code_checks,
+    copies,
+    costs,
+    model_check,
+    presets,
+    self_play,
+    tracking,
+)
 from harness.training.preflight.warm_start import WarmStart
 
 
@@ -151,6 +159,7 @@ class Prepared:
             "env": experiment.env.source,
             "stop": experiment.stop.model_dump(by_alias=True, exclude_none=True),
             "curriculum": experiment.curriculum and experiment.curriculum.model_dump(),
+            "self_play": self_play.describe(first.experiment, layout),
             "policies": policies,
             "hardware": asdict(self.inventory),
             "plan": asdict(self.plan),
@@ -217,6 +226,8 @@ def prepare(
     if not (will_train and inventory.gpus and experiment.framework == "tensorflow"):
         for spec in {id(each.layout): each for each in specs}.values():
             notes += model_check.check_models(spec)
+    for spec in specs:
+        notes += self_play.check(spec.experiment, spec.layout)
     warnings += dict.fromkeys(_advice(study, prepared.plan))
     for spec in specs:
         if spec.experiment.rllib.env_runners.sample_timeout_s and not spec.plan.env_runners:

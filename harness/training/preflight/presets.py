@@ -36,7 +36,9 @@ def fitted(study: Study, layouts: Iterable[EnvLayout]) -> Study:
         default=1.0,
     )
     values: dict[str, float] = {"train_batch_size": _batch_size(study.experiment, rows_per_step)}
-    values |= FOR_MANY_AGENTS if rows_per_step >= MANY_AGENTS else {}
+    # A game may pay only at its end, which a shorter horizon would not see.
+    if rows_per_step >= MANY_AGENTS and study.experiment.preset != "selfplay":
+        values |= FOR_MANY_AGENTS
     ours = {
         f"training.{key}": value
         for key, value in values.items()

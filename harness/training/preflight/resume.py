@@ -154,6 +154,7 @@ def _fixed_settings(experiment: Experiment) -> dict[str, Any]:
         "algorithm": experiment.algorithm,
         "framework": experiment.framework,
         "preset": experiment.preset,
+        "self_play": bool(experiment.self_play),
         "env.normalize": experiment.env.normalize,
         "env.scale_bounds": experiment.env.scales_wide_bounds,
         "env.agent_id": experiment.env.agent_id,

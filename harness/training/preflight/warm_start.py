@@ -158,7 +158,8 @@ class WarmStart:
                     )
             if stored := snapshot.metadata.get("layout"):
                 self.notes += check_compatible(stored["policies"][their_name], name, policy)
-            parts[name] = {part: theirs[part] for part in theirs.keys() - {"optimizer", "target"}}
+            kept = theirs.keys() - {"optimizer", "target"}
+            parts[name] = {p: theirs[p] for p in kept if not p.startswith(checkpoint.POOL_PART)}
             # The normalisers of a central critic's other inputs.
             for other in snapshot.policies.keys() - source.policies:
                 if other == STATE or other in layout.fixed:

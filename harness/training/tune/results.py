@@ -21,6 +21,13 @@ _OUTSIDE_TEAM = (
 )
 
 
+ZERO_SUM = (
+    "The agents' rewards add up to 0 in every episode, so the return cannot show progress, nor "
+    "pick the best checkpoint. Set preset: selfplay, or compare checkpoints with `harness "
+    "tournament`."
+)
+
+
 def update_summary(state: TrialState, result: dict[str, Any]) -> None:
     entry, incidents = state.summary, state.incidents
     task, stage = task_of(result["iterations"], state.changes), result.get("curriculum_stage", 0)
@@ -69,6 +76,10 @@ def _warnings(result: dict[str, Any], rows: Counter[str]) -> list[str]:
     if (count := result.get("empty_iterations")) and not found:
         found.append(f"The last {count} of the iterations gave no trainable policy a row.")
     found += filter(None, [missing_metric(result)])
+    if result.get("zero_sum"):
+        found.append(ZERO_SUM)
+    if "self_play" in result and result["episodes"] and result["score"] is None:
+        found.append("No game against another opponent than itself has ended: it has no rating.")
     if not is_in_last_stage(result):
         found.append(
             f"The curriculum has got to stage {result['curriculum_stage']}, and its last is "

@@ -1,0 +1,123 @@
+"""`evaluate --against`, and `tournament`, in which everyone plays everyone."""
+
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from harness import ratings
+from harness.config.self_play import RANDOM
+from harness.errors import ConfigError
+from harness.inference.evaluation import check_options
+from harness.inference.loading import LoadedPolicies
+from harness.inference.matches import Referee
+from harness.inference.players import Entry, Player, load_players, warnings_about
+from harness.inference.video import VideoRecorder
+
+Named = str | os.PathLike[str]
+_log = logging.getLogger(__name__)
+
+
+class Tournament:
+    """Every player meets the others in the environment of the first that is a run."""
+
+    def __init__(
+        self,
+        episodes: int,
+        seed: int,
+        sides: Sequence[str],
+        overrides: Sequence[str],
+        explore: bool,
+    ) -> None:
+        check_options(episodes, seed, overrides)
+        for assignment in (each for each in overrides if ".fixed" in each.partition("=")[0]):
+            raise ConfigError(f"--set {assignment} would be ignored: the players take every seat.")
+        self._seeds, self._sides, self._overrides = range(seed, seed + episodes), sides, overrides
+        self._explore = explore
+
+    def one_against_others(
+        self, run: Entry, opponents: Sequence[Named], video: Path | None
+    ) -> dict[str, Any]:
+        if not run.is_run:
+            raise ConfigError(f"{run.name} is no run. It can be an opponent, after --against.")
+        recorder, matches = VideoRecorder(video) if video else None, list[dict[str, Any]]()
+        with ExitStack() as stack:
+            host, referee, (player, *others) = self._open([run, *_entries(opponents)], stack)
+            for opponent in others:
+                _log.info("Playing against %s", opponent.name)
+                if not (match := referee.play(player, opponent, None if matches else recorder)):
+                    raise ConfigError(_never_meet(player, opponent))
+                matches.append(match.to_json())
+        results = {"matches": matches, "video": recorder and recorder.save()}
+        return host.origin | self._conditions(host, referee) | results
+
+    def round_robin(self, named: Sequence[Named]) -> dict[str, Any]:
+        if len(named) == 1 and (only := Entry.parse(named[0])).is_run and not only.iteration:
+            entries = replace(only, is_every_checkpoint=True).expanded()
+        else:
+            entries = _entries(named)
+        entries = list({each.name: each for each in [*entries, Entry(RANDOM)]}.values())
+        with ExitStack() as stack:
+            host, referee, players = self._open(entries, stack)
+            pairs, matches = list(combinations(players, 2)), []
+            for number, (player, opponent) in enumerate(pairs, 1):
+                _log.info(
+                    "Match %d of %d: %s and %s", number, len(pairs), player.name, opponent.name
+                )
+                if match := referee.play(player, opponent):
+                    matches.append(match)
+                else:
+                    referee.warnings.append(_never_meet(player, opponent))
+        records = {(each.player, each.opponent): each.record for each in matches}
+        rated = ratings.fit_ratings(records, RANDOM)
+        players.sort(key=lambda each: -rated[each.name].value)
+        return self._conditions(host, referee) | {
+            "ratings": [_standing(each, rated[each.name]) for each in players],
+            "points": ratings.points_table(records, [each.name for each in players]),
+            "cycles": list(map(list, ratings.find_cycles(records))),
+            "matches": [each.to_json() for each in matches],
+        }
+
+    def _open(
+        self, entries: Sequence[Entry], stack: ExitStack
+    ) -> tuple[LoadedPolicies, Referee, list[Player]]:
+        host, players = load_players(entries, self._seeds[0], stack, self._overrides)
+        explore = self._explore or host.experiment.evaluation.explore
+        referee = Referee(host, self._sides, self._seeds, explore=explore)
+        referee.warnings += warnings_about(players, host)
+        for player in players:
+            referee.admit(player)
+        return host, referee, players
+
+    def _conditions(self, host: LoadedPolicies, referee: Referee) -> dict[str, Any]:
+        return {
+            "explore": referee.explore,
+            "episodes": len(self._seeds),
+            "seed": self._seeds[0],
+            "changed_args": host.changed_args,
+            "sides": list(referee.sides.names),
+            "warnings": list(dict.fromkeys(referee.warnings)),
+        }
+
+
+def _entries(named: Sequence[Named]) -> list[Entry]:
+    return [entry for each in named for entry in Entry.parse(each).expanded()]
+
+
+def _never_meet(player: Player, opponent: Player) -> str:
+    return f"{player.name} and {opponent.name} cannot meet: both can take only the same side."
+
+
+def _standing(player: Player, rating: ratings.Rating) -> dict[str, Any]:
+    origin = player.source.origin if isinstance(player.source, LoadedPolicies) else {}
+    return {
+        "player": player.name,
+        "rating": rating.value,
+        "interval": rating.interval,
+        "trial": origin.get("trial"),
+        "iteration": origin.get("iteration"),
+    }
