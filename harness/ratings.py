@@ -2,15 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations, permutations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 ELO_PER_LOGIT = 400 / math.log(10)
 """On Elo's scale, a lead of 400 means odds of ten to one."""
 _Z_95 = 1.959964
+CLEAR_LEAD = 3.0
+"""In standard errors. With fewer, the many pairs of a pool would form cycles by chance."""
 
 
 class Record(NamedTuple):
@@ -71,6 +73,14 @@ class Rating(NamedTuple):
 
 Records = Mapping[tuple[str, str], Record]
 """For each pair that has played, in either order but once, the record of the first."""
+
+
+def added_up(periods: Iterable[Mapping[str, Sequence[Any]]]) -> dict[str, Record]:
+    """One record against each opponent, from those of several periods. They may be JSON lists."""
+    totals: dict[str, Record] = {}
+    for name, fields in (item for period in periods for item in period.items()):
+        totals[name] = Record.total([totals.get(name, Record()), Record(*fields)])
+    return totals
 
 
 def full_margin(records: Iterable[Record]) -> float:
@@ -136,7 +146,7 @@ def _linked_to(anchor: str, records: Records) -> dict[str, int]:
 
 def points_table(records: Records, names: list[str]) -> list[list[float | None]]:
     """Each row's points against each column, or None where they have not met."""
-    scale, both = full_margin(records.values()), _both_ways(records)
+    scale, both = full_margin(records.values()), both_ways(records)
     return [[both[a, b].points(scale) if (a, b) in both else None for b in names] for a in names]
 
 
@@ -146,8 +156,8 @@ def find_cycles(records: Records) -> list[tuple[str, str, str]]:
     # No margin is above the scale, so this bounds the variance of the sum of the margins.
     beats = {
         pair
-        for pair, each in _both_ways(records).items()
-        if each.won_by - each.lost_by > _Z_95 * math.sqrt(scale * (each.won_by + each.lost_by))
+        for pair, each in both_ways(records).items()
+        if each.won_by - each.lost_by > CLEAR_LEAD * math.sqrt(scale * (each.won_by + each.lost_by))
     }
     names = dict.fromkeys(name for pair in records for name in pair)
     return [
@@ -158,5 +168,5 @@ def find_cycles(records: Records) -> list[tuple[str, str, str]]:
     ]
 
 
-def _both_ways(records: Records) -> Records:
+def both_ways(records: Records) -> Records:
     return {**records, **{(b, a): each.swapped() for (a, b), each in records.items()}}

@@ -123,12 +123,11 @@ class League:
             )
         self._records = {(a, b): Record(*rest) for a, b, *rest in stored["records"]}
         self._recent.clear()
-        self._recent += ({k: Record(*v) for k, v in each.items()} for each in stored["recent"])
+        self._recent += (ratings.added_up([each]) for each in stored["recent"])
         self._shrink_pool(self._settings.pool)
 
     def _current(self) -> dict[str, Record]:
-        names = dict.fromkeys(name for each in self._recent for name in each)
-        return {n: Record.total(each[n] for each in self._recent if n in each) for n in names}
+        return ratings.added_up(self._recent)
 
     def _with_current(self) -> dict[tuple[str, str], Record]:
         own = str(self._iteration)

@@ -168,6 +168,10 @@ def _self_play_conflicts(experiment: Experiment) -> Iterator[Problem]:
         yield Problem(("self_play", "opponents"), f"holds {each}, not random or file.py:function.")
     if len(settings.fixed_opponents) <= len(scripts):
         yield Problem(("self_play", "opponents"), "holds two of one name. Rename one.")
+    for path in {"self_play", "self_play.opponents", "self_play.sides"} & {
+        *experiment.search.space
+    }:
+        yield Problem(("search", "space", path), "would leave the trials no common opponents.")
     refused: dict[tuple[str, ...], object] = {
         ("curriculum",): experiment.curriculum and "ratings from two stages cannot be compared",
         ("env", "team_reward"): experiment.env.team_reward
@@ -178,7 +182,9 @@ def _self_play_conflicts(experiment: Experiment) -> Iterator[Problem]:
     for name, block in experiment.blocks.items():
         if not block.learns:
             setting = "fixed" if block.fixed else "trainable"
-            refused["policies", name, setting] = "every policy learns. List scripts in self_play.opponents"
+            refused["policies", name, setting] = (
+                "every policy learns. List scripts in self_play.opponents"
+            )
     for key, reason in refused.items():
         if reason:
             yield Problem(key, f"cannot be set so with self-play: {reason}.")

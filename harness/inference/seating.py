@@ -1,17 +1,16 @@
 """Puts a player on each side of a game, each with its own networks, normalisers and inputs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 from harness.envs.adapters import Agent, EnvAdapter
-from harness.envs.array_api import ArrayEnv
 from harness.envs.sides import Sides
 from harness.envs.spec import EnvLayout, PolicyMapping, PolicySpaces
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.normalizer import Normalizer
 from harness.envs.vector.scripted_policy import Script
-from harness.errors import ConfigError, EnvError
+from harness.errors import EnvError
 from harness.inference.loading import LoadedPolicies
 from harness.inference.players import Player
 from harness.sampling.actor import Actor
@@ -93,28 +92,13 @@ class Seating(PolicyMapping):
         return _name(seat.side, seat.stand_in or layout.mapping.policy_of(agent))
 
     def vector_env(self, env: EnvAdapter) -> MultiAgentVectorEnv:
-        layout = self._layout
-        if isinstance(env.env, ArrayEnv) and layout.policies:
-            layout = self._with_one_encoding()
         return MultiAgentVectorEnv(
             [env],
-            layout,
+            self._layout,
             self._host.experiment,
             normalizers=self._normalizers,
             scripts=self._scripts,
         )
-
-    def _with_one_encoding(self) -> EnvLayout:
-        """An array environment's observations are encoded once, for all seats."""
-        first, *others = (each.env_observations for each in self._layout.policies.values())
-        if any((each.space, each.encoding) != (first.space, first.encoding) for each in others):
-            raise ConfigError(
-                "{} and {} encode observations differently, and so cannot meet in an array "
-                "environment.".format(*(seat.player.name for seat in self._seats.values()))
-            )
-        fixed = self._layout.fixed.items()
-        scripted = {name: replace(each, observations=first, frames=None) for name, each in fixed}
-        return replace(self._layout, fixed=scripted)
 
 
 def _name(side: str, policy: str) -> str:

@@ -13,6 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 Rows = list[dict[str, Any]]
+Lines = Sequence[tuple[str, Sequence[Rows]]]
+Value = Callable[[dict[str, Any]], Any]
 Series = tuple[np.ndarray, np.ndarray]
 
 MAX_POINTS = 300
@@ -38,24 +40,26 @@ def band(seeds: Sequence[Series]) -> tuple[np.ndarray, np.ndarray, np.ndarray, n
 
 
 def chart(
-    lines: Sequence[tuple[str, Sequence[Rows]]],
-    value: Callable[[dict[str, Any]], Any],
+    lines: Lines,
+    value: Value,
     name: str,
     task_changes: Sequence[int] = (),
+    bounds: tuple[Value, Value] | None = None,
 ) -> str | None:
     """An SVG with a line for each label, from its seeds' result rows. None if none has the value.
 
-    `task_changes` are the environment steps after which a resume changed the task.
+    `task_changes` are the environment steps after which a resume changed the task. With `bounds`,
+    the band runs from the seeds' lowest lower bound to their highest upper one.
     """
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(9, 3.4), layout="constrained")
         axes = figure.add_subplot(xlabel="Environment steps", ylabel=name)
         for colour, (label, seeds) in zip(COLOURS, lines, strict=False):
-            points = (
-                [(r["env_steps"], value(r)) for r in rows if value(r) is not None] for rows in seeds
-            )
-            if series := [(np.array(each)[:, 0], np.array(each)[:, 1]) for each in points if each]:
+            if series := _series(seeds, value):
                 steps, mean, low, high = band(series)
+                if bounds:
+                    lower, upper = (band(_series(seeds, each)) for each in bounds)
+                    low, high = lower[2], upper[3]
                 label = "".join(filter(str.isprintable, label))
                 short = label if len(label) <= 48 else f"{label[:47]}…"
                 axes.plot(
@@ -73,6 +77,11 @@ def chart(
         figure.legend(loc="outside right upper", frameon=False)
         figure.savefig(drawn := io.StringIO(), format="svg", metadata=dict.fromkeys(_METADATA))
     return drawn.getvalue()[drawn.getvalue().index("<svg") :]
+
+
+def _series(seeds: Sequence[Rows], value: Value) -> list[Series]:
+    points = ([(r["env_steps"], value(r)) for r in rows if value(r) is not None] for rows in seeds)
+    return [(np.array(each)[:, 0], np.array(each)[:, 1]) for each in points if each]
 
 
 def _mark_stages(axes: Any, seeds: Sequence[Rows], colour: str, *, is_labelled: bool) -> None:

@@ -5,7 +5,8 @@ import io
 import json
 import shlex
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from harness.config.document import leaves
 from harness.errors import ConfigError
 from harness.reporting import curves
 from harness.reporting.ranking import Configuration, rank, score_of, shown
+from harness.reporting.win_matrix import WinMatrix
 from harness.runs import atomic
 from harness.runs.reader import StoredRun
 from harness.runs.trial_directory import PlottedResult, task_of
@@ -54,6 +56,13 @@ def write(runs: Sequence[StoredRun], out: Path | None) -> dict[str, Any]:
         charts=charts,
         most_lines=len(curves.COLOURS),
         usages=[(c, t, Utilisation.of(rows[c.run.path, t.id])) for c in ranking for t in c.trials],
+        matrices=[
+            (c, t, matrix)
+            for c in ranking[: len(curves.COLOURS)]
+            for t in c.trials
+            if (matrix := WinMatrix.of(c.run, t))
+        ],
+        has_self_play=any(t.self_play for c in ranking for t in c.trials),
         differences=_differences(ranking),
         command=command,
     )
@@ -79,22 +88,39 @@ def _charts(ranking: list[Configuration], rows: dict[Any, curves.Rows]) -> list[
     lines = [(f"{c.rank}. {c.label}", [rows[c.run.path, t.id] for t in c.trials]) for c in ranking]
     policies = list(dict.fromkeys(n for c in ranking for t in c.trials for n in t.policy_returns))
     wanted: dict[str, Any] = {
-        "Return": lambda row: row["return_mean"],
+        # In self-play it adds up both sides.
+        "Return": lambda row: None if "self_play" in row else row["return_mean"],
         "Evaluation return": lambda row: row.get("evaluation", {}).get("return_mean"),
     }
     for name in policies[:MAX_POLICIES] if len(policies) > 1 else ():
         wanted[f"Return of policy {name}"] = lambda row, name=name: (
-            row["policies"].get(name, {}).get("return_mean")
+            None if "self_play" in row else row["policies"].get(name, {}).get("return_mean")
         )
     marks = sorted(
         {step for c in ranking[: len(curves.COLOURS)] for step in _task_changes(c, rows)}
     )
-    drawn = [
+    drawn = _self_play_charts(lines, marks) + [
         (title, curves.chart(lines, value, "Return", marks)) for title, value in wanted.items()
     ]
     stages = curves.chart(lines, lambda row: row.get(curves.STAGE), "Stage", marks)
     drawn.append(("Curriculum stage", stages))
     return [(title, svg) for title, svg in drawn if svg]
+
+
+def _self_play_charts(lines: curves.Lines, marks: list[int]) -> list[tuple[str, str | None]]:
+    def at(*keys: str) -> Callable[[dict[str, Any]], Any]:
+        return lambda row: reduce(
+            lambda found, key: (found or {}).get(key), keys, row.get("self_play")
+        )
+
+    bounds = at("rating_low"), at("rating_high")
+    drawn = [("Rating", curves.chart(lines, at("rating"), "Rating", marks, bounds))]
+    last = (rows[-1] for _, seeds in lines for rows in seeds if rows)
+    names = dict.fromkeys(name for row in last for name in at("opponents")(row) or ())
+    for name in (name for name in names if not name.startswith("past_")):
+        value = at("opponents", name, "win_rate")
+        drawn.append((f"Wins against {name}", curves.chart(lines, value, "Win rate", marks)))
+    return drawn
 
 
 def _task_changes(configuration: Configuration, rows: dict[Any, curves.Rows]) -> Iterator[int]:

@@ -99,9 +99,16 @@ def rank(runs: Sequence[StoredRun]) -> list[Configuration]:
     found.sort(key=lambda c: (c.iqm is None, not c.is_complete, c.stages_left, -(c.iqm or 0)))
     for place, configuration in enumerate(found, 1):
         configuration.rank, best = place, found[0].interval
-        if place > 1 and best and configuration.interval and configuration.interval[1] >= best[0]:
+        if _opponents(configuration) != _opponents(found[0]):
+            configuration.caveats.append("it was scored against other opponents than the first")
+        elif place > 1 and best and configuration.interval and configuration.interval[1] >= best[0]:
             configuration.caveats.append("its interval overlaps the first's")
     return found
+
+
+def _opponents(configuration: Configuration) -> object:
+    """The code of self-play's fixed opponents, or None without self-play."""
+    return configuration.run.plan.get("task", {}).get("self_play.opponents")
 
 
 def _names(runs: Sequence[StoredRun]) -> list[str]:

@@ -1,0 +1,82 @@
+"""Whole self-play runs: what is stored and reported, and what trials are compared by."""
+
+import json
+import shutil
+import sqlite3
+from dataclasses import replace
+
+import pytest
+
+import harness
+from harness.runs import checkpoint
+from harness.runs.checkpoint import Snapshot
+from harness.runs.summary import standing
+from harness.runs.trial_directory import TrialDirectory, best_across_trials, best_of
+from tests.games import script
+from tests.support import CASES, write
+from tests.support import harness as run_command
+from tests.training.test_resume import rows
+from tests.training.test_runs import summary
+
+
+@pytest.mark.ray
+def test_a_sweep_is_ranked_on_its_fixed_opponents_and_goes_on_after_a_move(framework, tmp_path):
+    (project := tmp_path / "project").mkdir()
+    shutil.copy(CASES / "games.py", project / "game.py")
+    (project / "bots.py").write_text("def one(observation):\n    return 1\n")
+    settings = {
+        "preset": "selfplay",
+        "framework": framework,
+        "env": {"source": "game.py:Higher", "normalize": True},
+        "model": {"fcnet_hiddens": [8]},
+        "training": {"train_batch_size": 400},
+        "self_play": {"snapshot_every": 2, "pool": 3, "opponents": ["bots.py:one"]},
+        "search": {"space": {"training.lr": {"grid": [1e-9, 0.02]}}},
+        "checkpoint": {"every": 2, "keep": "all"},
+        "tracking": {"mlflow": True},
+        "stop": {"iterations": 8},
+    }
+    result = run_command("train", write(project, settings), "--out", tmp_path / "run")
+    assert result.returncode == 0, result.stderr
+    assert "rating" in result.stdout and "Warning" not in result.stdout
+    run = (tmp_path / "run").rename(tmp_path / "moved")
+    shutil.rmtree(project)
+    assert len(list(run.glob("tune/trial_001/checkpoint_*"))) == 4
+    before = checkpoint.read(run / "tune/trial_001/checkpoint_000008").metadata["league"]
+
+    result = run_command("resume", run, "--set", "stop.iterations=9")
+    assert result.returncode == 0, result.stderr
+    after = checkpoint.read(run / "tune/trial_001/checkpoint_000009").metadata["league"]
+    assert (after["pool"], after["records"]) == (before["pool"], before["records"])
+    assert len(after["pool"]) == 3 and {"2", "4", "6", "8", "9"} < after["ratings"].keys()
+    last = rows(run, "trial_001")[-1]
+    assert last["self_play"]["opponents"]["bots.py:one"]["win_rate"] > 0.8
+
+    still, learned = summary(run)["trials"]
+    assert learned["score"] == last["self_play"]["rating"] > still["score"] + 100
+    assert learned["common_score"] > 0.6 > abs(still["common_score"])
+    ranking = harness.report(run)["ranking"]
+    assert [each["iqm"] for each in ranking] == [learned["common_score"], still["common_score"]]
+    page = (run / "report.html").read_text()
+    assert page.count('<table class="matrix">') == 2 and "Wins against bots.py:one" in page
+    with sqlite3.connect(run / "mlflow.db") as store:
+        assert store.execute("select * from metrics where key like '%one/win_rate'").fetchone()
+    result = run_command("evaluate", run, "--against", script("zero"), "--json")
+    assert json.loads(result.stdout)["trial"] == "trial_001"
+
+
+def rated(iteration, common_score, ratings):
+    league = {"ratings": {"random": [0, 0]} | {str(k): [v, 1] for k, v in ratings.items()}}
+    metadata = {"score": ratings[iteration], "common_score": common_score, "league": league}
+    return Snapshot("torch", iteration, metadata | {"scores": {"recent": []}}, {})
+
+
+def test_the_newest_fit_picks_a_trials_best_and_common_opponents_pick_the_trial(tmp_path):
+    trial = TrialDirectory(tmp_path / "tune/trial_000")
+    trial.save(rated(10, 0.5, {10: 900}), "all")
+    trial.save(rated(15, 0.6, {10: 500, 15: 100}), "all")
+    kept = trial.save(rated(30, 0.4, {10: 300, 20: 700, 30: 400}), "all")
+    assert [each.score for each in kept] == [300, 500, 400] and best_of(kept).iteration == 15
+    other = replace(kept[0], score=50.0, common_score=0.7)
+    assert best_across_trials([kept, [other], []]) == other
+    assert standing({"self_play": {"rating": 900}, "score": 900, "common_score": 0.5}) == 0.5
