@@ -92,7 +92,7 @@ def evaluate(
     if against:
         from harness.inference.tournament import Tournament
 
-        games = Tournament(episodes, seed, sides, overrides, explore)
+        games = Tournament(episodes, seed, sides, overrides, explore or None)
         opponents = [against] if isinstance(against, str | os.PathLike) else against
         return games.one_against_others(entry, opponents, None if video is None else Path(video))
     if sides:
@@ -115,12 +115,12 @@ def tournament(
     seed: int = 0,
     sides: Sequence[str] = (),
     overrides: Sequence[str] = (),
-    explore: bool = False,
+    greedy: bool = False,
 ) -> dict[str, Any]:
     """Play everyone against everyone, and rate them with the random player at 0."""
     from harness.inference.tournament import Tournament
 
-    return Tournament(episodes, seed, sides, overrides, explore).round_robin(players)
+    return Tournament(episodes, seed, sides, overrides, not greedy).round_robin(players)
 
 
 def load_policy(

@@ -7,12 +7,12 @@ those as its own, and gains the games that later weights play against it.
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
 from harness import ratings
-from harness.config.self_play import RANDOM, SelfPlay
+from harness.algorithms.rating_history import RatingHistory
+from harness.config.self_play import SelfPlay
 from harness.envs.vector.episode_stats import Episode
 from harness.envs.vector.normalizer import RunningMeanStd
 from harness.ratings import Rating, Record
@@ -22,8 +22,8 @@ from harness.sampling.opponents import LATEST, FrozenWeights, Matchmaking
 FIXED_SHARE = 0.1
 """The least share of the games not against the current weights that fixed opponents get. It keeps
 the ratings anchored, however weak those opponents have become."""
-MAX_RETIRED = 80
-"""How many snapshots that have left the pool keep their records."""
+COMMON_GAMES = 30
+"""Where games are long, the common score goes back far enough to have this many of each kind."""
 
 
 class League:
@@ -32,11 +32,11 @@ class League:
     def __init__(self, settings: SelfPlay) -> None:
         self._settings, self._fixed = settings, list(settings.fixed_opponents)
         self.pool: dict[str, FrozenWeights] = {}
-        self._records: dict[tuple[str, str], Record] = {}
-        """Of each snapshot against those before it, and against the fixed opponents."""
+        self._history = RatingHistory()
+        self._against_fixed: dict[str, list[tuple[int, Record]]] = defaultdict(list)
         self._recent: deque[dict[str, Record]] = deque(maxlen=settings.snapshot_every)
         """For each of the last iterations, the record against each opponent."""
-        self._iteration = 0
+        self._iteration = self._rated_since = 0
 
     def matchmaking(self) -> Matchmaking:
         """An opponent's weight is the square of the points that it takes, as in AlphaStar."""
@@ -58,11 +58,11 @@ class League:
                 games[episode.opponent].append(episode.returns_from_learners_side)
         self._recent.append({str(name): Record.of(each) for name, each in games.items()})
         self._iteration = iteration
+        self._keep_for_common_score(self._recent[-1])
         if iteration % self._settings.snapshot_every == 0:
-            self._records = self._with_current()
             self._shrink_pool(self._settings.pool - 1)
             self.pool[str(iteration)] = weights()
-            self._thin_records()
+            self._history.add(str(iteration), self._current(), self.pool)
 
     def report(self) -> dict[str, Any]:
         """For an iteration's result. Snapshots go by age, so that the metrics keep their names."""
@@ -88,7 +88,9 @@ class League:
         rated = self._ratings()
         league = {
             "pool": list(self.pool),
-            "records": [[*pair, *each] for pair, each in self._records.items()],
+            "rated_since": self._rated_since,
+            "history": self._history.to_json(),
+            "against_fixed": {name: list(kept) for name, kept in self._against_fixed.items()},
             "recent": list(self._recent),
             "ratings": {name: list(each) for name, each in rated.items()},
         }
@@ -114,34 +116,39 @@ class League:
         def part(key: str) -> dict[str, Arrays]:
             return {policy: parts[key] for policy, parts in policies.items() if key in parts}
 
-        self._iteration, self.pool = iteration, {}
+        self._iteration, self._rated_since, self.pool = iteration, stored["rated_since"], {}
         for name in stored["pool"]:
             stats = part(f"{POOL_PART}{name}_normalizer")
             self.pool[name] = FrozenWeights(
                 part(f"{POOL_PART}{name}_weights"),
                 {policy: RunningMeanStd.from_arrays(each) for policy, each in stats.items()},
             )
-        self._records = {(a, b): Record(*rest) for a, b, *rest in stored["records"]}
+        self._history = RatingHistory.from_json(stored.get("history", {}))
+        self._against_fixed.clear()
+        for name, kept in stored.get("against_fixed", {}).items():
+            self._against_fixed[name] = [(at, Record(*fields)) for at, fields in kept]
         self._recent.clear()
-        self._recent += (ratings.added_up([each]) for each in stored["recent"])
+        self._recent += (ratings.added_up([each]) for each in stored.get("recent", ()))
         self._shrink_pool(self._settings.pool)
 
     def _current(self) -> dict[str, Record]:
         return ratings.added_up(self._recent)
 
-    def _with_current(self) -> dict[tuple[str, str], Record]:
-        own = str(self._iteration)
-        return self._records | {(own, name): each for name, each in self._current().items()}
-
     def _ratings(self) -> dict[str, Rating]:
-        return ratings.fit_ratings(self._with_current(), RANDOM)
+        return self._history.ratings(str(self._iteration), self._current())
 
     def _common_score(self) -> float | None:
         """Half the margin is the return, in a zero-sum game."""
-        current = self._current()
-        if not all(name in current for name in self._fixed):
-            return None
-        return fmean(current[name].mean_margin / 2 for name in self._fixed)
+        totals = [Record.total(each for _, each in self._against_fixed[n]) for n in self._fixed]
+        return fmean(t.mean_margin / 2 for t in totals) if all(t.games for t in totals) else None
+
+    def _keep_for_common_score(self, played: dict[str, Record]) -> None:
+        too_old = self._iteration - self._settings.snapshot_every
+        for name in self._fixed:
+            kept = self._against_fixed[name]
+            kept += [(self._iteration, played[name])] if name in played else []
+            while sum(each.games for _, each in kept[1:]) >= COMMON_GAMES and kept[0][0] <= too_old:
+                del kept[0]
 
     def _expected_points(self) -> dict[str, float]:
         """The current weights' points against each opponent, with two more drawn games."""
@@ -157,16 +164,3 @@ class League:
         points = self._expected_points()
         while len(self.pool) > size:
             del self.pool[max(self.pool, key=points.__getitem__)]
-
-    def _thin_records(self) -> None:
-        """Keep the retired snapshots that have records spread evenly over the run."""
-        retired = sorted({int(name) for name, _ in self._records if name not in self.pool})
-        while len(retired) > MAX_RETIRED:
-            _, closest = min(pairwise(retired), key=lambda pair: pair[1] - pair[0])
-            retired.remove(closest)
-        kept = {*map(str, retired), *self.pool}
-        self._records = {
-            pair: each
-            for pair, each in self._records.items()
-            if all(name in kept or not name.isdecimal() for name in pair)
-        }

@@ -66,17 +66,16 @@ def episode_means(episodes: list[Episode], spec: TrialSpec) -> dict[str, Any]:
     }
 
 
-def is_zero_sum(
-    episodes: list[Episode], updates: dict[str, dict[str, float]], spec: TrialSpec
-) -> bool:
-    """Whether the agents that learn are paid, and yet their rewards always add up to 0."""
-    policies = spec.layout.all_policies
+def is_zero_sum(episodes: list[Episode], rollouts: dict[str, Rollout], spec: TrialSpec) -> bool:
+    """Whether all agents learn, some gain and some lose, and their rewards always add up to 0."""
+    if len(episodes) < _EPISODES_TO_JUDGE or any(abs(each.total) > 1e-6 for each in episodes):
+        return False
+    rewards = [each.columns[REWARDS] for each in rollouts.values()]
     return (
-        len(episodes) >= _EPISODES_TO_JUDGE
-        and updates.keys() == policies.keys()
-        and sum(len(each.agents) for each in policies.values()) > 1
-        and any(each["rewarded_rows"] for each in updates.values())
-        and all(abs(each.total) < 1e-6 for each in episodes)
+        all(block.learns for block in spec.experiment.blocks.values())
+        and sum(len(each.agents) for each in spec.layout.policies.values()) > 1
+        and any((each > 0).any() for each in rewards)
+        and any((each < 0).any() for each in rewards)
     )
 
 

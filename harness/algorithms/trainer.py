@@ -81,7 +81,7 @@ class Trainer:
             self.league.add(self.iteration, sample.episode_stats.episodes, self._frozen_weights)
             result.pop("score_sem", None)
             result |= self.league.report()
-        elif is_zero_sum(self._metrics.recent, updates, self.spec):
+        elif is_zero_sum(self._metrics.recent, sample.rollouts, self.spec):
             result["zero_sum"] = True
         result["seconds"] = {
             "sampling": sampled - started,

@@ -143,7 +143,9 @@ def tournament(
     seed: Seed = 0,
     sides: Sides = None,
     overrides: Overrides = None,
-    explore: Explore = False,
+    greedy: Annotated[
+        bool, typer.Option("--greedy", help="Take the likeliest actions, instead of sampling.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Play everyone against everyone, and rate them with the random player at 0."""
@@ -154,7 +156,7 @@ def tournament(
             seed=seed,
             sides=sides or (),
             overrides=overrides or (),
-            explore=explore,
+            greedy=greedy,
         )
         if as_json:
             print_json(terminal, {"ok": True, **results})

@@ -29,6 +29,10 @@ _CHANGEABLE = (
     *("evaluation.args", "evaluation.explore"),
 )
 _CHANGEABLE_IN_POLICIES = (".model.custom", ".fixed")
+_PLAYS_ITSELF = (
+    "The policy plays every agent here, so in a game between two sides these returns do not show "
+    "its strength. Add --against random, or name another opponent."
+)
 
 
 def evaluate(
@@ -91,6 +95,13 @@ def _evaluate(
         )
         if text := greedy_shortfall(greedy, Estimate.of(trained.training_scores), random):
             warnings = [*warnings, f"{text} Add --explore."]
+    is_game = sum(len(each.agents) for each in trained.layout.policies.values()) > 1
+    adds_to_zero = not any(
+        abs(e.total) > 1e-6 for each in (played, baseline) for e in each.episodes
+    )
+    plays_itself = random_actors.keys() == trained.layout.all_policies.keys()
+    if trained.experiment.self_play or (is_game and plays_itself and adds_to_zero):
+        warnings = [*warnings, _PLAYS_ITSELF]
     return {
         **trained.origin,
         "explore": explore,

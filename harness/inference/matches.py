@@ -151,7 +151,7 @@ def _doubts(match: Match) -> Iterator[str]:
         if len(games) > 1 and len(set(games)) == 1:
             yield (
                 f"{match.player} as {side} played the same game {len(games)} times against "
-                f"{match.opponent}, so the interval says little of its strength."
+                f"{match.opponent}, so the interval says little of its strength. Sampled actions would vary the games."
             )
     totals = [game.own + game.other for game in match.games]
     scale = max(abs(each) for game in match.games for each in (game.own, game.other))

@@ -68,11 +68,15 @@ class Entry:
 
     def expanded(self) -> list["Entry"]:
         """For `RUN@all`, each kept checkpoint of the best trial."""
-        if self.location and not self.is_run and (self.iteration or self.is_every_checkpoint):
+        if (
+            self.location
+            and not self.is_run
+            and (self.iteration is not None or self.is_every_checkpoint)
+        ):
             raise ConfigError(f"{self.location} is an export, which has no other iteration.")
         if not self.is_every_checkpoint:
             return [self]
-        run, trial, _ = open_checkpoint(self.location)
+        run, trial, _ = open_checkpoint(self.location, self.trial)
         kept, _ = run.directory.trial(trial).checkpoints()
         return [Entry(f"{self.name}@{each.iteration}", str(each.path)) for each in kept]
 

@@ -31,8 +31,9 @@ class Tournament:
         seed: int,
         sides: Sequence[str],
         overrides: Sequence[str],
-        explore: bool,
+        explore: bool | None,
     ) -> None:
+        """Without `explore`, the first run's `evaluation.explore` decides."""
         check_options(episodes, seed, overrides)
         for assignment in (each for each in overrides if ".fixed" in each.partition("=")[0]):
             raise ConfigError(f"--set {assignment} would be ignored: the players take every seat.")
@@ -46,17 +47,20 @@ class Tournament:
             raise ConfigError(f"{run.name} is no run. It can be an opponent, after --against.")
         recorder, matches = VideoRecorder(video) if video else None, list[dict[str, Any]]()
         with ExitStack() as stack:
-            host, referee, (player, *others) = self._open([run, *_entries(opponents)], stack)
+            host, referee, (player, *others) = self._open([run, *_entries(opponents, run)], stack)
             for opponent in others:
                 _log.info("Playing against %s", opponent.name)
                 if not (match := referee.play(player, opponent, None if matches else recorder)):
                     raise ConfigError(_never_meet(player, opponent))
-                matches.append(match.to_json())
+                origin = {f"opponent_{key}": value for key, value in _origin(opponent).items()}
+                matches.append(match.to_json() | origin)
         results = {"matches": matches, "video": recorder and recorder.save()}
         return host.origin | self._conditions(host, referee) | results
 
     def round_robin(self, named: Sequence[Named]) -> dict[str, Any]:
-        if len(named) == 1 and (only := Entry.parse(named[0])).is_run and not only.iteration:
+        for assignment in (each for each in self._overrides if "evaluation.explore" in each):
+            raise ConfigError(f"--set {assignment} would be ignored. A tournament has --greedy.")
+        if len(named) == 1 and (only := Entry.parse(named[0])).is_run and only.iteration is None:
             entries = replace(only, is_every_checkpoint=True).expanded()
         else:
             entries = _entries(named)
@@ -86,7 +90,7 @@ class Tournament:
         self, entries: Sequence[Entry], stack: ExitStack
     ) -> tuple[LoadedPolicies, Referee, list[Player]]:
         host, players = load_players(entries, self._seeds[0], stack, self._overrides)
-        explore = self._explore or host.experiment.evaluation.explore
+        explore = host.experiment.evaluation.explore if self._explore is None else self._explore
         referee = Referee(host, self._sides, self._seeds, explore=explore)
         referee.warnings += warnings_about(players, host)
         for player in players:
@@ -104,8 +108,13 @@ class Tournament:
         }
 
 
-def _entries(named: Sequence[Named]) -> list[Entry]:
-    return [entry for each in named for entry in Entry.parse(each).expanded()]
+def _entries(named: Sequence[Named], subject: Entry | None = None) -> list[Entry]:
+    """Other checkpoints of the subject's run are from its `--trial`."""
+    entries = list(map(Entry.parse, named))
+    for index, each in enumerate(entries):
+        if subject and each.location and Path(each.location) == Path(subject.location):
+            entries[index] = replace(each, trial=subject.trial)
+    return [entry for each in entries for entry in each.expanded()]
 
 
 def _never_meet(player: Player, opponent: Player) -> str:
@@ -113,11 +122,10 @@ def _never_meet(player: Player, opponent: Player) -> str:
 
 
 def _standing(player: Player, rating: ratings.Rating) -> dict[str, Any]:
+    figures = {"player": player.name, "rating": rating.value, "interval": rating.interval}
+    return figures | _origin(player)
+
+
+def _origin(player: Player) -> dict[str, Any]:
     origin = player.source.origin if isinstance(player.source, LoadedPolicies) else {}
-    return {
-        "player": player.name,
-        "rating": rating.value,
-        "interval": rating.interval,
-        "trial": origin.get("trial"),
-        "iteration": origin.get("iteration"),
-    }
+    return {key: origin.get(key) for key in ("trial", "iteration")}

@@ -32,8 +32,9 @@ class WinMatrix:
             snapshot = checkpoint.read(valid[-1].path)
         except (IndexError, checkpoint.Damaged):  # A run that is going on may have deleted it.
             return None
-        league = snapshot.metadata["league"]
-        records = {(a, b): Record(*rest) for a, b, *rest in league["records"]}
+        if "ratings" not in (league := snapshot.metadata["league"]):
+            return None
+        records = {(a, b): Record(*rest) for a, b, *rest in league["history"]["records"]}
         for name, each in ratings.added_up(league["recent"]).items():
             records[str(snapshot.iteration), name] = each
         rated = {name: Rating(*each) for name, each in league["ratings"].items()}

@@ -52,12 +52,18 @@ class Snapshot:
         rated = self.metadata.get("league", {}).get("ratings", {})
         return sorted((int(name), each[0]) for name, each in rated.items() if name.isdecimal())
 
+    @property
+    def rated_since(self) -> int:
+        """The iteration after which the ratings began again, if they ever did."""
+        return int(self.metadata.get("league", {}).get("rated_since", 0))
+
     def without_episodes(self) -> "Snapshot":
         """A copy without the recent episodes, for a trial whose mean return starts afresh."""
         scores = self.metadata["scores"] | {"recent": []}
         metadata = self.metadata | {"scores": scores, "score": None}
         if league := metadata.get("league"):
-            metadata["league"] = league | {"records": [], "recent": [], "ratings": {}}
+            metadata["league"] = {"pool": league["pool"], "rated_since": self.iteration}
+            metadata["common_score"] = None
         return replace(self, metadata=metadata)
 
 

@@ -57,6 +57,7 @@ class _Contents(NamedTuple):
     curriculum_stage: int
     common_score: float | None
     ratings: list[tuple[int, float]]
+    rated_since: int
 
 
 class VerifiedCheckpoints:
@@ -82,6 +83,7 @@ class VerifiedCheckpoints:
             snapshot.curriculum_stage,
             common_score,
             snapshot.ratings,
+            snapshot.rated_since,
         )
         if stamp:
             self._known[stamp] = found
@@ -112,11 +114,13 @@ def best_across_trials(trials: Iterable[Sequence[CheckpointInfo]]) -> Checkpoint
     return finalists[rescored.index(best_of(rescored))]
 
 
-def _rated_again(stored: CheckpointInfo, ratings: list[tuple[int, float]]) -> CheckpointInfo:
-    """With the rating from the newest fit, as later games move all ratings."""
-    if not ratings or stored.score is None:
+def _rated_again(stored: CheckpointInfo, newest: _Contents) -> CheckpointInfo:
+    """With the rating from the newest fit on its task, as later games move all ratings."""
+    if newest.rated_since and stored.iteration <= newest.rated_since:
+        return replace(stored, score=None)  # PBT has since replaced these weights, and the pool.
+    if not newest.ratings or stored.score is None:
         return stored
-    iterations, values = zip(*ratings, strict=True)
+    iterations, values = zip(*newest.ratings, strict=True)
     return replace(stored, score=float(np.interp(stored.iteration, iterations, values)))
 
 
@@ -232,18 +236,18 @@ class TrialDirectory:
         """The valid checkpoints, oldest first, and what is wrong with each of the others."""
         valid, damaged, changes = [], {}, self.changes()
         verified = verified or VerifiedCheckpoints()
-        ratings: dict[int, list[tuple[int, float]]] = {}
+        newest: dict[int, _Contents] = {}
         for folder in sorted(self.path.glob("checkpoint_*")):
             try:
-                iteration, score, stage, common_score, rated = verified.read(folder)
+                iteration, score, stage, common_score, *_ = contents = verified.read(folder)
                 task = task_of(iteration, changes)
                 valid.append(CheckpointInfo(folder, iteration, score, task, stage, common_score))
-                ratings[task] = max(ratings.get(task, []), rated, key=lambda each: each[-1:])
+                newest[task] = max(newest.get(task, contents), contents, key=lambda c: c.iteration)
             except checkpoint.Damaged as error:
                 # A run that is still going may just have deleted it.
                 if folder.exists():
                     damaged[folder] = str(error)
-        valid = [_rated_again(each, ratings[each.task]) for each in valid]
+        valid = [_rated_again(each, newest[each.task]) for each in valid]
         return sorted(valid, key=lambda stored: stored.iteration), damaged
 
     def save(

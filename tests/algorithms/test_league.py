@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from harness.algorithms import league as module
+from harness.algorithms import rating_history
 from harness.algorithms.league import League
 from harness.config.self_play import SelfPlay
 from harness.envs.vector.episode_stats import Episode
@@ -54,24 +54,41 @@ def test_the_report_covers_the_last_iterations_and_leaves_out_games_against_itse
     assert opponents["random"] == {"games": 10, "win_rate": 0.6, "draw_rate": 0.3, "loss_rate": 0.1}
     assert opponents.keys() == {"random", "bots.py:greedy", "pool", "past_1"}
     assert opponents["past_1"] == opponents["pool"] | {"iteration": 2}
-    assert report["common_score"] == pytest.approx((0.5 - 0.5) / 2)
+    assert report["common_score"] == pytest.approx(((6 - 51) / 60 + (1 - 3) / 4) / 2)
     assert report["self_play"]["rating_low"] < report["score"] < report["self_play"]["rating_high"]
 
 
-def test_a_long_run_keeps_its_ratings_true_and_its_records_bounded(monkeypatch):
-    monkeypatch.setattr(module, "MAX_RETIRED", 12)
+def test_long_games_against_a_fixed_opponent_count_until_there_are_enough_newer_ones():
+    league = League(SelfPlay(snapshot_every=2))
+    add(league, 1, games("random", losses=1))
+    for iteration in range(2, 9):
+        add(league, iteration)
+    assert league.report()["common_score"] == -1
+    add(league, 9, games("random", 29))
+    assert league.report()["common_score"] == pytest.approx(28 / 30)
+    add(league, 10, games("random", 1))
+    assert league.report()["common_score"] == 1
+
+
+@pytest.mark.parametrize("gain", [1, 30])
+def test_a_long_run_keeps_its_ratings_true_and_its_records_bounded(monkeypatch, gain):
+    monkeypatch.setattr(rating_history, "MAX_RETIRED", 12)
+    monkeypatch.setattr(rating_history, "MAX_SETTLED", 20)
     league, rng = League(SelfPlay(snapshot_every=1, pool=5)), np.random.default_rng(0)
     for iteration in range(1, 101):
         played = []
         for name in ("random", *league.pool):
-            lead = 5 * (iteration - (0 if name == "random" else int(name)))
+            lead = gain * (iteration - (0 if name == "random" else int(name)))
             wins = rng.binomial(200, 1 / (1 + 10 ** (-lead / 400)))
             played.append(games(name, wins, 0, 200 - wins))
         add(league, iteration, *played)
     stored = json.loads(atomic.as_json(league.metadata()))
     rated = stored["league"]["ratings"]
-    assert len(rated) == 1 + 5 + 12 and min(int(n) for n in rated if n != "random") == 1
-    assert abs(rated["100"][0] - 500) < 3 * rated["100"][1] < 100
+    assert len(rated) == 1 + 5 + 12 + 20 and len(stored["league"]["history"]["records"]) < 17 * 6
+    assert rated["100"][0] == pytest.approx(100 * gain, rel=0.1, abs=40) and rated["random"] == [
+        0,
+        0,
+    ]
 
     restored = League(SelfPlay(snapshot_every=1, pool=5))
     restored.load(100, stored["league"], {"p": league.arrays("p")})

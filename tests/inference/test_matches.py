@@ -83,6 +83,11 @@ def test_results_that_mean_less_than_they_seem_come_with_a_warning(player):
     assert "not zero-sum" in warnings[1]
 
 
+def test_an_evaluation_with_no_opponent_says_that_it_shows_nothing(player):
+    for name, config in {"plain": game(), "self-play": game(pool=1)}.items():
+        assert "Add --against random" in harness.evaluate(player(name, config, 1))["warnings"][0]
+
+
 def test_a_game_that_repeats_itself_is_pointed_out(build, save):
     run = save(build(game() | {"env": {"source": "pettingzoo.classic.tictactoe_v3"}}))
     assert "the same game 20 times" in harness.evaluate(run, against=run)["warnings"][0]
@@ -99,7 +104,7 @@ def test_a_tournament_rates_a_runs_checkpoints_in_their_order_of_strength(player
     assert order[0] == f"{run}@1" and order[-1] == f"{run}@2" and len(results["matches"]) == 6
     assert results["ratings"][order.index("random")]["interval"] == [0, 0]
     assert results["points"][0][-1] == 1 and results["points"][-1][0] == 0
-    assert results["cycles"] == []
+    assert results["cycles"] == [] and len(harness.tournament(f"{run}@0")["ratings"]) == 2
 
 
 def test_the_commands_show_a_cycle_and_print_json(player):

@@ -47,7 +47,7 @@ def test_a_sweep_is_ranked_on_its_fixed_opponents_and_goes_on_after_a_move(frame
     result = run_command("resume", run, "--set", "stop.iterations=9")
     assert result.returncode == 0, result.stderr
     after = checkpoint.read(run / "tune/trial_001/checkpoint_000009").metadata["league"]
-    assert (after["pool"], after["records"]) == (before["pool"], before["records"])
+    assert (after["pool"], after["history"]) == (before["pool"], before["history"])
     assert len(after["pool"]) == 3 and {"2", "4", "6", "8", "9"} < after["ratings"].keys()
     last = rows(run, "trial_001")[-1]
     assert last["self_play"]["opponents"]["bots.py:one"]["win_rate"] > 0.8
@@ -65,8 +65,9 @@ def test_a_sweep_is_ranked_on_its_fixed_opponents_and_goes_on_after_a_move(frame
     assert json.loads(result.stdout)["trial"] == "trial_001"
 
 
-def rated(iteration, common_score, ratings):
+def rated(iteration, common_score, ratings, since=0):
     league = {"ratings": {"random": [0, 0]} | {str(k): [v, 1] for k, v in ratings.items()}}
+    league |= {"pool": [], "rated_since": since}
     metadata = {"score": ratings[iteration], "common_score": common_score, "league": league}
     return Snapshot("torch", iteration, metadata | {"scores": {"recent": []}}, {})
 
@@ -80,3 +81,11 @@ def test_the_newest_fit_picks_a_trials_best_and_common_opponents_pick_the_trial(
     other = replace(kept[0], score=50.0, common_score=0.7)
     assert best_across_trials([kept, [other], []]) == other
     assert standing({"self_play": {"rating": 900}, "score": 900, "common_score": 0.5}) == 0.5
+
+
+def test_weights_that_pbt_has_replaced_do_not_get_their_donors_rating(tmp_path):
+    trial = TrialDirectory(tmp_path / "tune/trial_000")
+    trial.save(rated(10, 0.0, {10: 0}), "all")
+    trial.save(rated(20, 0.9, {10: 900, 20: 950}).without_episodes(), "all")
+    kept = trial.save(rated(30, 0.9, {10: 900, 20: 950, 30: 800}, since=20), "all")
+    assert [each.score for each in kept] == [None, None, 800]

@@ -31,9 +31,12 @@ class Capturer:
         self._stream, self._largest = torch.cuda.Stream(), 0
         self._last: torch.cuda.CUDAGraph | None = None
         """The pool lasts only as long as a graph that uses it."""
+        self._before_last: torch.cuda.CUDAGraph | None = None
+        """Deleting a graph can free the stream's cuBLAS workspace, which the last one uses."""
 
     def warm_up(self, work: Work) -> Tensor:
         """Run on the capture's stream, as cuBLAS and cuDNN cannot set up during a capture."""
+        self._before_last = None
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             result = work()
@@ -53,7 +56,7 @@ class Capturer:
                 result = work()
             finally:
                 graph.capture_end()
-        self._last = graph
+        self._before_last, self._last = self._last, graph
 
         def replay() -> Tensor:
             graph.replay()

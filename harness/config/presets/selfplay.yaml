@@ -1,7 +1,5 @@
 # A game between two sides. docs/self-play.md says why each value is as it is.
 extends: standard.yaml
-env:
-  normalize: false
 model:
   fcnet_hiddens: [256, 256]
   fcnet_activation: relu
@@ -11,8 +9,10 @@ training:
   lambda: 0.9
   train_batch_size: 4096
   num_epochs: 3
-  entropy_coeff: 0.05
+  entropy_coeff: 0.15
 self_play:
   snapshot_every: 10
+evaluation:
+  explore: false
 stop:
   iterations: 200

@@ -80,6 +80,11 @@ def _warnings(result: dict[str, Any], rows: Counter[str]) -> list[str]:
         found.append(ZERO_SUM)
     if "self_play" in result and result["episodes"] and result["score"] is None:
         found.append("No game against another opponent than itself has ended: it has no rating.")
+    elif "self_play" in result and result["episodes"] and result["common_score"] is None:
+        found.append(
+            "It has not yet ended a game against each fixed opponent, so it has no common_score to "
+            "be compared with other trials by."
+        )
     if not is_in_last_stage(result):
         found.append(
             f"The curriculum has got to stage {result['curriculum_stage']}, and its last is "
