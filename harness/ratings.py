@@ -11,6 +11,10 @@ import numpy as np
 ELO_PER_LOGIT = 400 / math.log(10)
 """On Elo's scale, a lead of 400 means odds of ten to one."""
 _Z_95 = 1.959964
+GENERAL_SUM = (
+    "The game is not zero-sum, or a player broke its rules. A win means only that a side's rewards "
+    "added up to more than the other's."
+)
 CLEAR_LEAD = 3.0
 """In standard errors. With fewer, the many pairs of a pool would form cycles by chance."""
 
@@ -81,6 +85,12 @@ def added_up(periods: Iterable[Mapping[str, Sequence[Any]]]) -> dict[str, Record
     for name, fields in (item for period in periods for item in period.items()):
         totals[name] = Record.total([totals.get(name, Record()), Record(*fields)])
     return totals
+
+
+def is_constant_sum(returns: Sequence[Sequence[float]]) -> bool:
+    """Whether the two sides' returns add up to the same in each of those games."""
+    pairs = np.array(returns).reshape(-1, 2)
+    return not len(pairs) or bool(np.ptp(pairs.sum(1)) <= 1e-4 * np.abs(pairs).max())
 
 
 def full_margin(records: Iterable[Record]) -> float:

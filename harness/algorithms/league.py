@@ -5,7 +5,7 @@ those as its own, and gains the games that later weights play against it.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -37,6 +37,7 @@ class League:
         self._recent: deque[dict[str, Record]] = deque(maxlen=settings.snapshot_every)
         """For each of the last iterations, the record against each opponent."""
         self._iteration = self._rated_since = 0
+        self._is_general_sum = False
 
     def matchmaking(self) -> Matchmaking:
         """An opponent's weight is the square of the points that it takes, as in AlphaStar."""
@@ -49,10 +50,11 @@ class League:
         return Matchmaking({LATEST: self._settings.latest} | shares, fetchers)
 
     def add(
-        self, iteration: int, episodes: Iterable[Episode], weights: Callable[[], FrozenWeights]
+        self, iteration: int, episodes: Sequence[Episode], weights: Callable[[], FrozenWeights]
     ) -> None:
         """Take in an iteration's games, and take a snapshot if one is due."""
         games = defaultdict(list)
+        self._is_general_sum |= not ratings.is_constant_sum([e.side_returns for e in episodes])
         for episode in episodes:
             if episode.opponent not in (None, LATEST):
                 games[episode.opponent].append(episode.returns_from_learners_side)
@@ -81,7 +83,7 @@ class League:
             low, high = rating.interval
             details |= {"rating": rating.value, "rating_low": low, "rating_high": high}
             result |= {"score": rating.value, "score_sem": rating.error}
-        return result
+        return result | ({"general_sum": True} if self._is_general_sum else {})
 
     def metadata(self) -> dict[str, Any]:
         """For a checkpoint."""

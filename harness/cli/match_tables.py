@@ -23,7 +23,7 @@ def show_matches(console: Console, results: dict[str, Any]) -> None:
     console.print("95% intervals are in brackets.")
     show_warnings(console, results["warnings"])
     if results["video"]:
-        console.print(f"Video: {results['video']}", soft_wrap=True)
+        console.print(f"Video of the first game: {results['video']}", soft_wrap=True)
 
 
 def show_tournament(console: Console, results: dict[str, Any]) -> None:
@@ -34,8 +34,8 @@ def show_tournament(console: Console, results: dict[str, Any]) -> None:
             str(rank),
             each["player"],
             str(each["iteration"] or ""),
-            f"{each['rating']:,.0f}",
-            "{:,.0f} to {:,.0f}".format(*each["interval"]),
+            f"{each['rating']:z,.0f}",
+            "{:z,.0f} to {:z,.0f}".format(*each["interval"]),
         ]
         for rank, each in ranked
     ]

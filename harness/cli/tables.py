@@ -76,8 +76,10 @@ def show_plan(console: Console, description: dict[str, Any]) -> None:
     if self_play := description["self_play"]:
         pool = "a snapshot every {snapshot_every} iterations, in a pool of {pool}"
         rows.append(("self-play", " against ".join(self_play["sides"]), pool.format(**self_play)))
-        others = f"the pool, {', '.join(self_play['opponents'])}"
-        rows.append(("opponents", f"{self_play['latest']:.0%} itself", f"the others: {others}"))
+        others = f"the others: the pool, {', '.join(self_play['opponents'])}"
+        rows.append(
+            ("opponents", f"{self_play['latest']:.0%} itself", others * (self_play["latest"] < 1))
+        )
     rows.append(("stop at", rules, "the first that is met" if len(description["stop"]) > 1 else ""))
     show_table(console, ("Plan", "", "Why"), rows)
     show_warnings(console, description["warnings"] + description["notes"])
@@ -203,7 +205,7 @@ def score(value: float | None) -> str:
 
 
 def rating(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.0f}"
+    return "-" if value is None else f"{value:z,.0f}"
 
 
 def rate(trial: TrialSummary) -> str:

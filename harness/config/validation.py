@@ -172,6 +172,10 @@ def _self_play_conflicts(experiment: Experiment) -> Iterator[Problem]:
         *experiment.search.space
     }:
         yield Problem(("search", "space", path), "would leave the trials no common opponents.")
+    if settings.latest == 1 and experiment.stop.score is not None:
+        yield Problem(
+            ("stop", "score"), "is never met: with self_play.latest: 1 there is no rating."
+        )
     refused: dict[tuple[str, ...], object] = {
         ("curriculum",): experiment.curriculum and "ratings from two stages cannot be compared",
         ("env", "team_reward"): experiment.env.team_reward

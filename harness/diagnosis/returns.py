@@ -59,7 +59,9 @@ class ScoreHistory:
             return
         score = Estimate(result["score"], result["score_sem"])
         self._count, self._progress = self._count + 1, result.get("progress", 0.0)
-        self._first = self._first or score
+        # A rating is anchored to random play, which one iteration's games measure badly.
+        is_rating = "self_play" in result and self._is_untrained_at_first
+        self._first = self._first or (Estimate(0.0, 0.0) if is_rating else score)
         self._recent.append(score)
         if len(self._recent) == WINDOW:
             self._best = max(self._best or self._now(), self._now())
@@ -81,11 +83,12 @@ class ScoreHistory:
         if not (best := self._best) or self._count < MIN_ITERATIONS:
             return
         now, is_late = self._now(), self._progress >= 0.5 or self._count >= LATE_ITERATIONS
+        noun = "rating" if experiment.self_play else "score"
         is_untrained = self._is_untrained_at_first and not is_warm_start
         if has_lost_half(now, best, first) or (is_late and first.exceeds(now)):
             yield (
                 "score_falls",
-                f"The score has fallen from {max(best, first).mean:,.4g} to {now.mean:,.4g}. "
+                f"The {noun} has fallen from {max(best, first).mean:,.4g} to {now.mean:,.4g}. "
                 f"Lower training.lr{_horizon_advice(experiment)}.",
             )
         # A score that is the same in every episode, as in a zero-sum game, measures no skill.
@@ -93,9 +96,9 @@ class ScoreHistory:
             preset = "Set preset: standard, or train" if experiment.preset == "rllib" else "Train"
             yield (
                 "score_as_random",
-                f"The score is {now.mean:,.4g} after {self._count} iterations, not clearly better "
-                f"than the untrained policy's {first.mean:,.4g}. {preset} for longer with "
-                "stop.env_steps. If the agent must remember, set model.rnn.",
+                f"The {noun} is {now.mean:,.4g} after {self._count} iterations, not clearly "
+                f"better than the untrained policy's {first.mean:,.4g}. {preset} for longer "
+                "with stop.env_steps. If the agent must remember, set model.rnn.",
             )
 
     def _now(self) -> Estimate:

@@ -18,7 +18,8 @@ class Sides:
     def __init__(self, layout: EnvLayout, given: Sequence[Sequence[str]], advice: str) -> None:
         """`given` has each side's globs, if the user named any."""
         self._advice = advice
-        self._patterns = {",".join(globs): globs for globs in given} or self._default(layout)
+        named = {",".join(side): _globs(side, layout) for side in given}
+        self._patterns = named or self._default(layout)
         self.names = tuple(self._patterns)
         if len(self.names) != 2 or len(given) > 2:
             raise ConfigError(f"A game needs two different sides. {advice}")
@@ -28,6 +29,12 @@ class Sides:
             self.agents[self.side_of(agent)].append(agent)
         for name in (name for name, agents in self.agents.items() if not agents):
             raise ConfigError(f"The side {name} has none of the agents {_listed(layout)}. {advice}")
+        self.warnings = [
+            f"{glob}, in the side {name}, matches none of the agents {_listed(layout)}."
+            for name, globs in named.items()
+            for glob in globs
+            if not _matching(glob, self.agents[name])
+        ]
 
     @classmethod
     def for_self_play(cls, layout: EnvLayout, settings: SelfPlay | None) -> "Sides":
@@ -38,15 +45,13 @@ class Sides:
 
     @classmethod
     def from_options(cls, layout: EnvLayout, options: Sequence[str]) -> "Sides":
-        """Each option has one side's globs, with commas between them."""
-        given = [[glob.strip() for glob in each.split(",")] for each in options]
-        return cls(layout, given, _AS_OPTIONS)
+        return cls(layout, [[each] for each in options], _AS_OPTIONS)
 
     def side_of(self, agent: Agent) -> str:
         found = [
             side
             for side, globs in self._patterns.items()
-            if str(agent) in globs or any(fnmatchcase(str(agent), each) for each in globs)
+            if any(_matching(each, [str(agent)]) for each in globs)
         ]
         if len(found) != 1:
             where = "both {} and {}" if found else "neither {} nor {}"
@@ -66,6 +71,22 @@ class Sides:
                 f"It is unclear who plays whom among {_listed(layout)}. {self._advice}"
             )
         return {name: layout.mapping.patterns[name] for name in layout.all_policies}
+
+
+def _globs(written: Sequence[str], layout: EnvLayout) -> Sequence[str]:
+    """Text that matches no agent may be a policy's name, or several globs with commas between."""
+    agents, globs = _known_agents(layout), list[str]()
+    for text in written:
+        parts = [text] if _matching(text, agents) else map(str.strip, text.split(","))
+        for part in parts:
+            globs += (
+                [part] if _matching(part, agents) else layout.mapping.patterns.get(part, [part])
+            )
+    return globs
+
+
+def _matching(glob: str, agents: Sequence[str]) -> list[str]:
+    return [agent for agent in agents if agent == glob or fnmatchcase(agent, glob)]
 
 
 def _known_agents(layout: EnvLayout) -> list[str]:

@@ -18,7 +18,7 @@ from harness.inference.loading import LoadedPolicies
 from harness.inference.players import Player
 from harness.inference.seating import Seat, Seating, take_seat
 from harness.inference.video import VideoRecorder
-from harness.ratings import Record, rate_interval
+from harness.ratings import GENERAL_SUM, Record, is_constant_sum, rate_interval
 from harness.sampling.collector import MAX_EPISODE_STEPS, Collector
 from harness.seeding import seeded_globally
 
@@ -64,7 +64,7 @@ class Referee:
         else:
             self.sides = Sides.from_options(host.layout, sides)
         self._seats: dict[int, dict[str, Seat]] = {}
-        self.warnings: list[str] = []
+        self.warnings = list(self.sides.warnings)
 
     def admit(self, player: Player) -> None:
         """Find the sides that a player can take. Raises if there are none."""
@@ -151,12 +151,8 @@ def _doubts(match: Match) -> Iterator[str]:
         if len(games) > 1 and len(set(games)) == 1:
             yield (
                 f"{match.player} as {side} played the same game {len(games)} times against "
-                f"{match.opponent}, so the interval says little of its strength. Sampled actions would vary the games."
+                f"{match.opponent}, so the interval says little of its strength. Sampled "
+                "actions would vary the games."
             )
-    totals = [game.own + game.other for game in match.games]
-    scale = max(abs(each) for game in match.games for each in (game.own, game.other))
-    if max(totals) - min(totals) > 1e-4 * scale:
-        yield (
-            "The game is not zero-sum, or a player broke its rules. A win means only that a "
-            "side's rewards added up to more than the other's."
-        )
+    if not is_constant_sum([(game.own, game.other) for game in match.games]):
+        yield GENERAL_SUM

@@ -109,6 +109,7 @@ def load_players(
                 with_env=stack,
             )
         elif entry.is_run:
+            _require_framework(entry)
             sources[index] = loading.load(entry.location, entry.trial, entry.iteration, own_seed)
         elif entry.location:
             sources[index] = export.read(native_path(entry.location), own_seed)
@@ -116,6 +117,15 @@ def load_players(
             sources[index] = Script.load(str(native_path(entry.name)), f"The player {entry.name}")
     trained.require_own_env()
     return trained, [Player(entry.name, sources[index]) for index, entry in enumerate(entries)]
+
+
+def _require_framework(entry: Entry) -> None:
+    run, _, _ = open_checkpoint(entry.location, entry.trial, entry.iteration)
+    if not usercode.is_installed(framework := run.summary.framework):
+        raise ConfigError(
+            f"{entry.name} was trained with {framework}, which is not installed here. Export it "
+            "where that is, with `harness export`, and name the export instead."
+        )
 
 
 def warnings_about(players: Sequence[Player], host: LoadedPolicies) -> Iterator[str]:

@@ -42,7 +42,7 @@ def take_seat(player: Player, side: str, sides: Sides, game: EnvLayout) -> Seat 
     stand_in = None
     if not (set(own.values()) & set(learners) and set(own.values()) <= policies.keys()):
         if len(learners) != 1:
-            return f"it has no trained policy for each of {', '.join(agents):.100}"
+            return f"its policies, {', '.join(learners):.100}, were trained for other agents"
         own = dict.fromkeys(agents, stand_in := learners[0])
     for agent, name in own.items():
         if misfit := _misfit(policies[name], game.all_policies[game.mapping.policy_of(agent)]):

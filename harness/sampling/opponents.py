@@ -134,7 +134,7 @@ class Opponents:
         sides = Sides.for_self_play(env.layout, experiment.self_play)
         side_of = env.env_batch.side_of = lru_cache(10_000)(sides.index_of)
         self._scripts = {
-            name: Script.load(reference, "self_play.opponents")
+            name: Script.load(reference, f"self_play.opponents: {name}")
             for name, reference in experiment.self_play.fixed_opponents.items()
         }
         self._games = [_Game()] * env.size

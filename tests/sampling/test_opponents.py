@@ -152,6 +152,20 @@ def test_a_zero_sum_game_without_self_play_says_that_its_return_shows_nothing(bu
         assert "zero_sum" not in build(config).step()
 
 
+def test_self_play_on_a_game_that_is_not_zero_sum_says_so(build):
+    assert build(game(args={"pays_both": True}, pool=1)).step()["general_sum"]
+    assert "general_sum" not in build(game(pool=1)).step()
+
+
+def test_a_side_may_name_a_policy_or_have_commas_and_a_stray_glob_is_pointed_out(tmp_path):
+    config = {"env": {"source": script("Higher"), "args": {"team": 2}}} | TWO_POLICIES
+    described = check(
+        write(tmp_path, config | {"self_play": {"sides": ["blue", "red_0, red_1,x*"]}})
+    )
+    (note,) = described["notes"]
+    assert note.startswith("x*, in the side red_0, red_1,x*, matches none of the agents")
+
+
 @pytest.mark.parametrize(
     ("changes", "error"),
     [
@@ -164,6 +178,14 @@ def test_a_zero_sum_game_without_self_play_says_that_its_return_shows_nothing(bu
         ({"self_play": {"opponents": script("twoo")}}, "Did you mean two?"),
         ({"self_play": {"opponents": ["runs/old"]}}, "not random or file.py:function"),
         ({"self_play": {"opponents": ["a/b.py:f", "c/b.py:f"]}}, "two of one name"),
+        (
+            {
+                "env": {"source": "pettingzoo.classic.tictactoe_v3"},
+                "self_play": {"opponents": script("one")},
+            },
+            "games.py:one gave 1 for agent player_2, which its action_mask forbids",
+        ),
+        ({"self_play": {"latest": 1}, "stop": {"score": 9}}, "is never met"),
         ({"sampler": "rllib"}, "self_play needs the columnar sampler"),
         ({"evaluation": {"every": 2}}, "The rating takes its place"),
         ({"preset": "mappo"}, "both sides' rewards"),

@@ -93,7 +93,9 @@ class MultiAgentVectorEnv:
             if policy.previous_action
         }
         scripts = scripts or {
-            name: Script.load(experiment.blocks[name].fixed or "", f"policies.{name}.fixed")
+            name: Script.load(
+                experiment.blocks[name].fixed or "", f"policies.{name}.fixed"
+            )._replace(must_obey_masks=False)
             for name in layout.fixed
         }
         self._scripted = {

@@ -18,6 +18,8 @@ class Script(NamedTuple):
     """None acts at random."""
     setting: str
     """What a message about it names."""
+    must_obey_masks: bool = True
+    """Its forfeits would count as the other side's wins."""
 
     @classmethod
     def load(cls, reference: str, setting: str) -> "Script":
@@ -32,7 +34,7 @@ class ScriptedPolicy:
         self, name: str, script: Script, layout: PolicySpaces, env_batch: EnvBatch
     ) -> None:
         self._name, self._actions, self._env_batch = name, layout.actions, env_batch
-        self._function, self._setting = script
+        self._function, self._setting, self._must_obey_masks = script
         self._parameters = set(
             inspect.signature(self._function).parameters if self._function else ()
         )
@@ -68,4 +70,11 @@ class ScriptedPolicy:
                     f"{self._setting} gave {action!r:.60} for agent {agent}, which is not in "
                     f"{codec.space}."
                 ) from None
+            if self._must_obey_masks and allowed is not None:
+                picks = actions[-1][: len(codec.offsets)].astype(np.int64)
+                if not allowed[row, codec.offsets + picks].all():
+                    raise EnvError(
+                        f"{self._setting} gave {action!r:.60} for agent {agent}, which its "
+                        "action_mask forbids. A parameter called action_mask is given the mask."
+                    )
         return Actions(due.slots, np.array(actions))

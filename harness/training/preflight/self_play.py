@@ -21,13 +21,12 @@ def check(experiment: Experiment, layout: EnvLayout) -> list[str]:
     """Let each script play every agent for a few steps. Returns warnings."""
     if not (settings := experiment.self_play):
         return []
-    Sides.for_self_play(layout, settings)
+    notes = Sides.for_self_play(layout, settings).warnings
     for name, reference in settings.fixed_opponents.items():
         if name != RANDOM:
-            script = Script.load(reference, "self_play.opponents")
+            script = Script.load(reference, f"self_play.opponents: {name}")
             with usercode.user_code_errors(f"self_play.opponents: {name} raised an exception."):
                 _play(experiment, layout, script)
-    notes = []
     if settings.latest == 1:
         notes.append("With self_play.latest: 1 no other opponent is met, so there is no rating.")
     if experiment.stop.return_ is not None:

@@ -25,7 +25,7 @@ from harness.runs.trial_directory import DROPPED, RESULTS, Change, record_checkp
 from harness.runs.utilisation import Resources, Utilisation
 from harness.training.preflight.prepare import Prepared
 from harness.training.preflight.resume import Revision
-from harness.training.tune.results import ZERO_SUM, missing_metric, update_summary
+from harness.training.tune.results import about_the_game, missing_metric, update_summary
 from harness.training.tune.state import TrialState
 
 T = TypeVar("T")
@@ -191,9 +191,9 @@ class RunRecorder:
         if (missing := missing_metric(result)) and "metric" not in state.announced_symptoms:
             state.announced_symptoms.add("metric")
             self.listener.on_message(f"Warning: {name}: {missing}")
-        if result.get("zero_sum") and "zero_sum" not in state.announced_symptoms:
-            state.announced_symptoms.add("zero_sum")
-            self.listener.on_message(f"Warning: {name}: {ZERO_SUM}")
+        for text in set(about_the_game(result)) - state.announced_symptoms:
+            state.announced_symptoms.add(text)
+            self.listener.on_message(f"Warning: {name}: {text}")
         if "fault" in result:
             self.listener.on_message(f"Warning: {name} went on after a fault:\n{result['fault']}")
         self._publish(state, result)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.envs.vector.episode_stats import MAX_INFO_KEYS
+from harness.ratings import GENERAL_SUM
 from harness.runs.stopping import is_in_last_stage
 from harness.runs.trial_directory import task_of
 from harness.training.tune.state import TrialState
@@ -21,7 +22,7 @@ _OUTSIDE_TEAM = (
 )
 
 
-ZERO_SUM = (
+_ZERO_SUM = (
     "The agents' rewards add up to 0 in every episode, so the return cannot show progress, nor "
     "pick the best checkpoint. Set preset: selfplay, or compare checkpoints with `harness "
     "tournament`."
@@ -63,6 +64,12 @@ def missing_metric(result: dict[str, Any]) -> str | None:
     )
 
 
+def about_the_game(result: dict[str, Any]) -> list[str]:
+    """Warnings that the score does not mean what it seems to."""
+    texts = {"zero_sum": _ZERO_SUM, "general_sum": GENERAL_SUM}
+    return [text for key, text in texts.items() if result.get(key)]
+
+
 def _metric_names(result: dict[str, Any], prefix: str = "") -> Iterator[str]:
     for key, value in result.items():
         if isinstance(value, dict):
@@ -76,8 +83,7 @@ def _warnings(result: dict[str, Any], rows: Counter[str]) -> list[str]:
     if (count := result.get("empty_iterations")) and not found:
         found.append(f"The last {count} of the iterations gave no trainable policy a row.")
     found += filter(None, [missing_metric(result)])
-    if result.get("zero_sum"):
-        found.append(ZERO_SUM)
+    found += about_the_game(result)
     if "self_play" in result and result["episodes"] and result["score"] is None:
         found.append("No game against another opponent than itself has ended: it has no rating.")
     elif "self_play" in result and result["episodes"] and result["common_score"] is None:
