@@ -61,7 +61,7 @@ def test_with_no_gpu_the_steps_fail_and_the_report_says_why(tmp_path):
     text = (tmp_path / "to/send.json").read_text()
     report = json.loads(text)
     assert (result.returncode, report["ok"], report["rehearsal"]) == (1, False, False)
-    assert [step["status"] for step in report["steps"]] == ["failed"] * 2 + ["not run"] * 6
+    assert [step["status"] for step in report["steps"]] == ["failed"] * 2 + ["not run"] * 5
     assert "hides every GPU" in report["steps"][1]["detail"] and report["steps"][1]["seconds"] > 0
     assert report["versions"]["ray"].startswith("2.61") and "driver" in report
     assert not any(str(folder) in text for folder in (tmp_path, ROOT, sys.prefix))

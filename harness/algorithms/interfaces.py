@@ -70,10 +70,6 @@ class Learner(Protocol):
         """Whether the model has dropout that the learner keeps switched off."""
 
     @property
-    def graph_failure(self) -> str | None:
-        """Why gradient steps that were meant to run as a CUDA graph do not."""
-
-    @property
     def max_seq_len(self) -> int | None:
         """The longest sequence that a custom model takes. The built-in network takes any."""
 

@@ -231,9 +231,6 @@ class Trainer:
             result["missing_mask"] = self.spec.layout.mask_key
         if with_dropout := [name for name in updates if self.learners[name].has_dropout]:
             result["unapplied_dropout"] = ", ".join(with_dropout)
-        for name, learner in self.learners.items():
-            if learner.graph_failure:
-                result["graph_failure"] = f"policy {name}: {learner.graph_failure}"
         if sample.episode_stats.agents_outside_team:
             result["agents_outside_team"] = sample.episode_stats.agents_outside_team
         self._drops_info_keys |= sample.episode_stats.drops_info_keys

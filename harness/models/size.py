@@ -15,10 +15,7 @@ class NetworkSize(NamedTuple):
 
 
 def network_size(spaces: PolicySpaces, model: Model) -> NetworkSize:
-    return size_of(NetworkSpec.of(spaces, model))
-
-
-def size_of(network: NetworkSpec) -> NetworkSize:
+    network = NetworkSpec.of(spaces, model)
     weights = sum(layer.weight_count for layer in network.layers) + network.free_log_stds
     heads = network.policy_head.outputs + network.value_head.outputs
     return NetworkSize(weights, sum(map(_activations, network.towers.values())) + heads)

@@ -77,11 +77,6 @@ class Check:
     def read(self, name: str, file: str) -> Any:
         return json.loads((self.folder / name / file).read_text())
 
-    def gpu_variables(self) -> dict[str, str]:
-        """They select the GPU that `learns` trained on, if that step has run."""
-        has_run = (self.folder / "learns/plan.json").exists()
-        return self.read("learns", "plan.json")["plan"]["gpu_variables"] if has_run else {}
-
     def timings(self, name: str) -> Figures:
         """The first iteration, which compiles, and the medians of the others."""
         lines = (self.folder / name / "tune/trial_000/result.json").read_text().splitlines()
@@ -126,7 +121,9 @@ def learns(check: Check) -> Outcome:
 def update_equals_the_cpus(check: Check) -> Outcome:
     file, program = check.folder / "updates.pickle", "scripts.gpu_check.update"
     # With 10 bits of mantissa, TF32 would need a tolerance that hides real faults.
-    env = {"NVIDIA_TF32_OVERRIDE": "0"} | check.gpu_variables()
+    env = {"NVIDIA_TF32_OVERRIDE": "0"}
+    if (check.folder / "learns/plan.json").exists():
+        env |= check.read("learns", "plan.json")["plan"]["gpu_variables"]
     hidden = {"CUDA_VISIBLE_DEVICES": ""}
     check.python(program, "record", check.framework, file, **hidden)
     device, env = ("cpu", hidden) if check.is_rehearsal else ("gpu:0", env)
@@ -145,18 +142,6 @@ def judge_updates(distances: dict[str, dict[str, float]]) -> Outcome:
         raise StepFailed(f"These differ from the CPU's: {'; '.join(beyond)}.", distances)
     worst = max(distance for parts in distances.values() for distance in parts.values())
     return f"They differ by {worst:.1e} at most, and {TOLERANCE} is allowed.", distances
-
-
-def cuda_graphs(check: Check) -> Outcome:
-    if check.is_rehearsal or check.framework != "torch":
-        raise StepSkipped("It needs PyTorch on a GPU.")
-    printed = check.python("scripts.gpu_check.graphs", **check.gpu_variables())
-    figures = json.loads(printed.splitlines()[-1])
-    gains = (f"{case} {each['plain_ms'] / each['graph_ms']:.1f}" for case, each in figures.items())
-    return (
-        f"An update is faster than with plain steps, by a factor of: {', '.join(gains)}.",
-        figures,
-    )
 
 
 def appo_with_lstm(check: Check) -> Outcome:
@@ -205,7 +190,6 @@ STEPS: dict[str, Callable[[Check], Outcome]] = {
         doctor,
         learns,
         update_equals_the_cpus,
-        cuda_graphs,
         appo_with_lstm,
         packed_sweep,
         resumes_with_the_gpu_hidden,

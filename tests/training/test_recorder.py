@@ -90,7 +90,6 @@ def test_a_run_whose_folder_is_renamed_is_saved_under_the_new_name(tmp_path, res
     [
         ("unapplied_masks", "The action_mask of policy p is not applied"),
         ("unapplied_dropout", "The dropout in the model of policy p is switched off"),
-        ("graph_failure", "A CUDA graph could not be used for p. "),
     ],
 )
 def test_what_a_trial_could_not_apply_is_a_warning_in_the_summary(resumed, key, warning):

@@ -34,7 +34,6 @@ _APPROX_KL = LOSS_STATS.index("approx_kl")
 class TensorFlowLearner:
     has_dropout = False
     """Keras applies dropout only where the model's own code asks for training mode."""
-    graph_failure = None
 
     def __init__(self, model: Any, spec: TrialSpec, policy: str) -> None:
         self.model, self._spaces = model, spec.layout.policies[policy]

@@ -13,13 +13,11 @@ from torch import Tensor
 from harness.algorithms.interfaces import LOSS_STATS, Coefficients, TrialSpec
 from harness.algorithms.minibatches import Minibatches, TrainBatch
 from harness.backends.torch.adam import Adam
-from harness.backends.torch.cuda_graph import GraphedSteps
 from harness.backends.torch.losses import Losses, PolicyOutputs, appo_loss, ppo_loss
 from harness.backends.torch.module import DropoutWatcher, has_recurrent_dropout, without_dropout
 from harness.backends.torch.network import Network
 from harness.backends.torch.target_network import TargetNetwork
 from harness.backends.torch.tensors import single_threaded, to_arrays, to_device, to_tensors
-from harness.models.size import size_of
 from harness.runs.checkpoint import Arrays
 from harness.sampling.rollout import (
     ACTIONS,
@@ -54,15 +52,6 @@ class TorchLearner:
         self._is_built_in = isinstance(module, Network)
         model = spec.experiment.settings_of(policy).model
         self.max_seq_len = None if self._is_built_in else model.max_seq_len
-        self.graphs: GraphedSteps | None = None
-        # A custom module's Python may do something else at each step, which a graph would miss.
-        if self._is_built_in and self._parameters[0].is_cuda:
-            numbers = spec.layout.policies[policy].size + size_of(module.spec).activations
-            self.graphs = GraphedSteps(self._parameters, numbers * torch.float32.itemsize)
-
-    @property
-    def graph_failure(self) -> str | None:
-        return self.graphs.failure if self.graphs else None
 
     @torch.no_grad()
     def evaluate(self, batch: TrainBatch) -> Columns:
@@ -94,27 +83,23 @@ class TorchLearner:
         tensors, device = self._upload(batch), self._parameters[0].device
         indices, weights = (to_device(array, device) for array in minibatches)
 
-        def minibatch(chosen: Tensor) -> dict[str, Any]:
-            return self._module_inputs({k: v.index_select(0, chosen) for k, v in tensors.items()})
-
-        def step(chosen: Tensor, row_weights: Tensor) -> Tensor:
-            return self._gradient_step(minibatch(chosen), row_weights, coefficients)
+        def each_minibatch() -> Iterator[dict[str, Any]]:
+            for chosen in indices:
+                yield self._module_inputs(
+                    {k: v.index_select(0, chosen) for k, v in tensors.items()}
+                )
 
         self._optimizer.lr = coefficients.lr
-        steps: Iterator[Tensor] = map(step, indices, weights)
-        if self.graphs:
-            steps = self.graphs.run(step, indices, weights, list(self._optimizer.state().values()))
         with self._threads_for(minibatches.weights[0].size):
             with without_dropout(self.module):
                 stats: list[Tensor] = []
-                for losses in steps:
-                    stats.append(losses)
-                    self._steps += 1
+                for inputs, row_weights in zip(each_minibatch(), weights, strict=True):
+                    stats.append(self._gradient_step(inputs, row_weights, coefficients))
                     if self._has_passed_target_kl(stats, len(indices)):
                         break
             if not self._is_built_in and next(self.module.buffers(), None) is not None:
                 with torch.no_grad(), without_dropout(self.module, update_statistics=True):
-                    for inputs in map(minibatch, indices):
+                    for inputs in each_minibatch():
                         self._values(inputs, self.module.forward_train(inputs))
         return dict(zip(LOSS_STATS, torch.stack(stats).mean(0).tolist(), strict=True))
 
@@ -179,6 +164,7 @@ class TorchLearner:
         if self._training.grad_clip:
             torch.nn.utils.clip_grad_norm_(self._parameters, self._training.grad_clip)
         self._optimizer.step()
+        self._steps += 1
         return torch.stack(losses).detach()
 
     def _has_passed_target_kl(self, stats: list[Tensor], steps: int) -> bool:

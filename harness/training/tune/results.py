@@ -119,9 +119,4 @@ def _warnings(result: dict[str, Any], rows: Counter[str]) -> list[str]:
             f"The dropout in the model of policy {names} is switched off. It would change the "
             "probabilities of actions between sampling and learning, which PPO's ratio compares."
         )
-    if cause := result.get("graph_failure"):
-        found.append(
-            f"A CUDA graph could not be used for {cause}. The policy learns the same on the GPU "
-            "without one, but more slowly."
-        )
     return found
