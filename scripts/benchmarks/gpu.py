@@ -1,4 +1,4 @@
-"""Trains each workload on the GPU and then on the CPU, and prints the table of docs/performance.md.
+"""Trains each workload on the GPU and then on the CPU, and prints a table of their speeds.
 
 Usage: gpu.py FOLDER [WORKLOAD...] [PATH=VALUE...], in a framework's environment. The plan has the
 whole machine, as in any run. Runs that FOLDER already has are not repeated.
