@@ -6,5 +6,4 @@ env:
     - {source: "supersuit:color_reduction_v0", args: {mode: B}}
     - {source: "supersuit:resize_v1", args: {x_size: 42, y_size: 42}}
   frame_stack: 4
-  normalize: false  # Most pixels never change, and their bounds scale them well.
 stop: {env_steps: 50_000}

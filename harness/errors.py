@@ -81,3 +81,12 @@ def is_user_code(filename: str) -> bool:
     if ("rllib", "examples") in pairs:  # Users name these as their own models and environments.
         return True
     return not any(a.endswith("-packages") and b in _HIDDEN_PACKAGES for a, b in pairs)
+
+
+class FastPathError(Exception):
+    """A fast path cannot start, or differs from the plain one. The text follows "as"."""
+
+    @classmethod
+    def of(cls, error: Exception) -> "FastPathError":
+        first_line = str(error).strip().partition("\n")[0][:200].rstrip(".")
+        return error if isinstance(error, cls) else cls(f"it failed with: {first_line}")

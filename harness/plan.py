@@ -211,6 +211,11 @@ def _concurrency(study: Study, inventory: Inventory, footprint: Footprint) -> tu
         "memory holds no more": inventory.memory
         // (processes * MEMORY_PER_PROCESS + footprint.host),
     }
+    if resources.act_on == "gpu" and not inventory.gpus:
+        raise HardwareError(
+            f"resources.act_on is gpu, but {inventory.why_no_gpu}.\n"
+            "  Fix: --set resources.act_on=auto"
+        )
     share = resources.gpus_per_trial
     if share != "auto" and not inventory.gpus:
         raise HardwareError(
@@ -277,6 +282,7 @@ def _columnar_only(experiment: Experiment) -> list[str]:
         "env.source: external": experiment.env.is_external,
         f"env.action_mask: {mask}": experiment.env.requires_mask,
         "self_play": experiment.self_play,
+        "A batched environment": experiment.env.batched is True,
         "model.critic: central": any(model.critic == "central" for model in models),
     }
     return [setting for setting, is_used in used.items() if is_used]
@@ -292,6 +298,8 @@ def _runners(experiment: Experiment, cores: int, processes: int) -> tuple[int, s
                 f"resources.env_runners is {asked}, more than the batch's {batch} steps."
             )
         return asked, "as set"
+    if experiment.env.batched is True:
+        return 0, "the environment is batched, so one process has all of its worlds"
     envs = experiment.resources.envs_per_runner
     limits = {
         f"the trial has {cores} cores, and the learner takes one": cores - 1,
@@ -321,6 +329,8 @@ def _envs(experiment: Experiment, sampler: Sampler, runners: int) -> tuple[int, 
         return 1, "the clients have the environments"
     if experiment.env.one_per_process:
         return 1, "env.one_per_process is set"
+    if experiment.env.batched is True:
+        return 1, "one object steps all the worlds"
     steps = batch // max(1, runners)
     fitting = range(1, steps + 1)
     rule = f"a runner has only {steps} steps an iteration"

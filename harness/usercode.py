@@ -188,6 +188,9 @@ def forget_all_but(references: Iterable[str]) -> None:
         sys.path[:] = [entry for entry in sys.path if entry != str(root)]
         for name in _modules_below(root):
             del sys.modules[name]
+            # A folder with no __init__.py stays, and would hand out the old module.
+            parent, _, last = name.rpartition(".")
+            getattr(sys.modules.get(parent), "__dict__", {}).pop(last, None)
     importlib.invalidate_caches()
 
 

@@ -2,19 +2,21 @@ import os
 import urllib.request
 import uuid
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import pytest
 from hypothesis import settings
 
 from harness import backends
-from harness.algorithms.interfaces import TrialSpec
+from harness.algorithms.interfaces import FastPaths, TrialSpec
 from harness.cluster import local
 from harness.config import load
 from harness.plan import Plan, TrialPlan
 from harness.runs.directory import RunDirectory
 from harness.runs.summary import Summary, TrialSummary
 from harness.sampling.probe import probe_env
-from tests.support import FRAMEWORKS, write
+from harness.training.preflight.fast_paths import Chooser
+from tests.support import FRAMEWORKS, WORKSTATION, write
 
 os.environ.update(local.ENVIRONMENT | backends.ENVIRONMENT["tensorflow"])
 # A stray call must fail, not start a stock Ray.
@@ -57,10 +59,14 @@ def build(request, framework, tmp_path):
     """
     with ExitStack() as stack:
 
-        def build(settings, seed=0, first_iteration=0, *, in_rllib=False, **plan):
+        def build(settings, seed=0, first_iteration=0, *, in_rllib=False, paths=None, **plan):
+            """`paths` are FastPaths, or "planned" for those that a run would take."""
             study = load(write(tmp_path, {"framework": framework} | settings))
             experiment, plan = study.experiment, TrialPlan(**plan)
             spec = TrialSpec(experiment, probe_env(experiment), plan, seed, first_iteration)
+            if paths == "planned":
+                paths = Chooser(spec, WORKSTATION, has_imported_framework=True).choose()[0]
+            spec = replace(spec, paths=paths or FastPaths())
             has_callbacks = experiment.rllib.callbacks.callbacks_class
             if in_rllib or has_callbacks or plan.env_runners or plan.sampler == "rllib":
                 assert request.node.get_closest_marker("ray"), "mark this test with `ray`"

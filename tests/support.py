@@ -10,10 +10,12 @@ from pathlib import Path
 import yaml
 
 from harness import config
+from harness.hardware import Gpu, Inventory
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"
 FRAMEWORKS = [name for name in ("tensorflow", "torch") if find_spec(name)]
+WORKSTATION = Inventory(8, 32 << 30, 8 << 30, (Gpu("RTX", 24 << 30, 20 << 30),), "")
 # Taken before the fixtures add Ray's variables, so that a command has to set its own.
 USERS_ENVIRONMENT = dict(os.environ)
 

@@ -1,14 +1,18 @@
 """scripts/gpu-check, on the CPU."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from scripts.gpu_check import steps, update
+from harness.algorithms.gpu_acting import ModelOnGpu
+from harness.algorithms.interfaces import FastPaths
+from scripts.gpu_check import fast_paths, steps, update
 from scripts.gpu_check.report import anonymous
 from tests.support import ROOT, USERS_ENVIRONMENT
 
@@ -31,6 +35,20 @@ def test_an_update_equals_itself_and_a_planted_difference_fails(framework):
             steps.judge_updates({case: distances})
     with pytest.raises(steps.StepFailed):
         steps.judge_updates({case: {"weights": float("nan")}})
+
+
+def test_a_fast_path_that_fails_is_named_and_the_others_are_still_timed(framework, monkeypatch):
+    stacked = fast_paths.cases(framework)["stacked policies"]
+    small = {"env": {"source": "airnet", "args": {"aircraft": 2, "stations": 1}}}
+    small |= {"policies": "per_agent", "training": {"train_batch_size": 16, "num_epochs": 1}}
+    on_gpu = replace(stacked, fast=FastPaths(acting_on_gpu=frozenset({"ac_0"})))
+    cases = {"stacked": replace(stacked, settings=small), "acting": replace(on_gpu, settings=small)}
+    monkeypatch.setattr(fast_paths, "cases", lambda _: cases)
+    monkeypatch.setattr(ModelOnGpu, "on_gpu", property(lambda _: 1 / 0))
+    figures = fast_paths.timings(framework, gpus=0)
+    with pytest.raises(steps.StepFailed, match=r"acting: .*for policy ac_0") as failure:
+        steps.judge_fast_paths(figures)
+    assert re.search(r"path: stacked \d", steps.judge_fast_paths(failure.value.figures)[0])
 
 
 @pytest.mark.parametrize(
@@ -61,7 +79,7 @@ def test_with_no_gpu_the_steps_fail_and_the_report_says_why(tmp_path):
     text = (tmp_path / "to/send.json").read_text()
     report = json.loads(text)
     assert (result.returncode, report["ok"], report["rehearsal"]) == (1, False, False)
-    assert [step["status"] for step in report["steps"]] == ["failed"] * 2 + ["not run"] * 5
+    assert [step["status"] for step in report["steps"]] == ["failed"] * 2 + ["not run"] * 7
     assert "hides every GPU" in report["steps"][1]["detail"] and report["steps"][1]["seconds"] > 0
     assert report["versions"]["ray"].startswith("2.61") and "driver" in report
     assert not any(str(folder) in text for folder in (tmp_path, ROOT, sys.prefix))

@@ -26,9 +26,12 @@ from harness.sampling.rollout import (
     Rollout,
     concatenate_columns,
 )
+from harness.spaces.pixels import PIXELS
 
 _MINIBATCHES_PER_PASS = 4
 """A forward pass keeps no activations, so it has room for several minibatches at once."""
+_IMAGES_PER_PASS = 512
+"""As floats, with their temporaries, they take ten times their size."""
 
 
 def with_advantages(
@@ -152,6 +155,8 @@ def _evaluate(
     if training.num_minibatches:
         size = math.ceil(len(rollout) / training.num_minibatches)
     rows_per_pass = size and _MINIBATCHES_PER_PASS * size
+    if PIXELS in rollout.store:
+        rows_per_pass = min(size or _IMAGES_PER_PASS, _IMAGES_PER_PASS)
     extended, is_final = rollout.with_final_rows()
     batch = TrainBatch.of(_within_max_seq_len(extended, learner, rows_per_pass))
     outputs = concatenate_columns(

@@ -1,8 +1,8 @@
 """What the trainer and the rollout worker need from a framework, and what a trial needs of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -13,16 +13,43 @@ from harness.algorithms.minibatches import Minibatches, TrainBatch
 from harness.config import Experiment
 from harness.envs.spec import EnvLayout
 from harness.errors import ConfigError
+from harness.models.parameters import Parameters
+from harness.models.spec import NetworkSpec
 from harness.plan import TrialPlan
 from harness.runs.checkpoint import Arrays, Snapshot
 from harness.sampling.actor import Actor
 from harness.sampling.rollout import Columns
+from harness.sampling.sampler import Sampler
 
 LOSS_STATS = (
     *("total_loss", "policy_loss", "vf_loss", "entropy", "kl"),
     *("approx_kl", "clip_fraction", "vf_clip_fraction"),
 )
 """What every loss function returns, in order."""
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    """What the plan has chosen for a trial's policies. The defaults are the plain ways."""
+
+    stacks: tuple[tuple[str, ...], ...] = ()
+    """Like policies that learn as one. A stack may hold a single policy."""
+    acting_together: tuple[tuple[str, ...], ...] = ()
+    """The stacks that also act as one."""
+    acting_on_gpu: frozenset[str] = frozenset()
+    keeping_bytes: frozenset[str] = frozenset()
+    """The policies whose images stay bytes until a network reads them."""
+    samples_on_gpu: bool = False
+    """Whether a batched environment's tensors stay on the GPU."""
+    compiles_on_gpu: bool = False
+    """Whether gradient steps on a GPU are CUDA graphs, or compiled by XLA."""
+    needs_rllib: bool = True
+    needs_framework: bool = True
+    """Importing either takes seconds."""
+
+    @property
+    def stacked(self) -> set[str]:
+        return {name for stack in self.stacks for name in stack}
 
 
 @dataclass(frozen=True)
@@ -37,6 +64,9 @@ class TrialSpec:
     """How many iterations the trial had done when this process started it."""
     channel: str | None = None
     """The key under which its processes report their activity to the driver."""
+    paths: FastPaths = field(default_factory=FastPaths)
+    visible_gpus: str | None = None
+    """The learner's CUDA_VISIBLE_DEVICES, for remote runners that act on its GPU."""
 
     def __deepcopy__(self, memo: Any) -> "TrialSpec":
         # RLlib copies its config, with this inside, several times for each policy.
@@ -50,6 +80,28 @@ class TrialSpec:
         is_first_start = not (self.first_iteration or failures)
         return self.rng(*stream, *(() if is_first_start else (self.first_iteration, failures)))
 
+    @property
+    def has_fast_paths(self) -> bool:
+        return self.experiment.resources.fast_paths
+
+    @property
+    def in_framework(self) -> list[str]:
+        """The policies that have a model of the framework's."""
+        stacked = self.paths.stacked
+        return [name for name in self.layout.policies if name not in stacked]
+
+    @property
+    def training_layout(self) -> EnvLayout:
+        return self.layout.keeping_bytes(self.paths.keeping_bytes)
+
+    def network_of(self, policy: str) -> NetworkSpec:
+        return NetworkSpec.of(
+            self.layout.policies[policy], self.experiment.settings_of(policy).model
+        )
+
+    def parameters_of(self, policy: str) -> Parameters:
+        return Parameters(self.network_of(policy), self.experiment.framework)
+
     def initial_weights_rng(self, policy: str) -> np.random.Generator:
         return self.rng(seeding.Stream.INITIAL_WEIGHTS, list(self.layout.policies).index(policy))
 
@@ -62,8 +114,29 @@ class Coefficients(NamedTuple):
     kl: float
 
 
+class Update(NamedTuple):
+    """The arguments of `Learner.update`."""
+
+    batch: TrainBatch
+    minibatches: Minibatches
+    coefficients: Coefficients
+
+
+class JointLearner(Protocol):
+    def update(self, updates: Mapping[str, Update]) -> dict[str, dict[str, float]]:
+        """As `Learner.update`, for several policies at once."""
+
+
 class Learner(Protocol):
     """One policy's network and optimiser, and for APPO its target network."""
+
+    @property
+    def stack(self) -> JointLearner | None:
+        """What it learns in, together with the policies that are like it."""
+
+    @property
+    def fast_path_failure(self) -> str | None:
+        """Which fast path it has given up, and why."""
 
     @property
     def has_dropout(self) -> bool:
@@ -130,15 +203,22 @@ class Backend(Protocol):
     def on_cpu(self) -> AbstractContextManager[Any]:
         """A context in which models are built and run on the CPU, whatever the machine has."""
 
-    def build_inference_model(self, spec: TrialSpec, policy: str) -> InferenceModel:
-        """On the CPU."""
+    def build_inference_model(
+        self, spec: TrialSpec, policy: str, on_gpu: bool = False
+    ) -> InferenceModel: ...
+
+    def tensor_sampler(self, spec: TrialSpec, *arguments: Any) -> Sampler:
+        """Only PyTorch has one: see TensorSampler."""
+
+    def stack_device(self, spec: TrialSpec, step: Any) -> Any:
+        """The StackDevice that runs a StackStep on the GPU."""
 
     def build_policy(self, spec: TrialSpec, policy: str) -> tuple[Learner, InferenceModel]:
         """A learner on the planned device, and a model for a worker in the same process."""
 
 
 class Algorithm(Protocol):
-    """What a Tune trial runs: a Trainer inside RLlib's Algorithm."""
+    """What a Tune trial runs: a Trainer, inside RLlib's Algorithm if it needs that."""
 
     def train(self) -> dict[str, Any]: ...
 

@@ -86,7 +86,8 @@ def batch_measures(rollout: Rollout) -> dict[str, float]:
     targets, values = columns[VALUE_TARGETS], columns[VALUES]
     if variance := float(targets.var()):
         measures["vf_explained_var"] = 1 - float((targets - values).var()) / variance
-    rows = columns[OBS]
+    if not (rows := columns[OBS]).size:  # They are all in the rollout's store.
+        return measures
     # A regular stride could keep to one step of equally long episodes.
     sample = np.random.default_rng(0).integers(
         len(rows), size=_SAMPLED_NUMBERS // rows[0].size + 32

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from harness.config import Training
-from harness.sampling.rollout import Columns, Rollout
+from harness.sampling.rollout import STORE_ROW, Columns, Rollout, Store
+from harness.spaces.pixels import PIXELS
 
 
 class Minibatches(NamedTuple):
@@ -29,16 +30,17 @@ class TrainBatch:
     """Which rows are real. The others pad a sequence."""
     states: list[np.ndarray]
     """The recurrent state going into each sequence."""
+    store: Store = field(default_factory=dict)
 
     @classmethod
     def of(cls, rollout: Rollout) -> "TrainBatch":
         if rollout.seq_lens is None:
-            return cls(rollout.columns, np.ones(len(rollout), bool), [])
+            return cls(rollout.columns, np.ones(len(rollout), bool), [], rollout.store)
         lengths, time = rollout.seq_lens[:, None], np.arange(rollout.seq_lens.max())
         # Padding repeats the last row. The loss ignores it, but BatchNorm would count zeros.
         rows = np.cumsum(lengths, axis=0) - lengths + np.minimum(time, lengths - 1)
         columns = {key: values.take(rows, axis=0) for key, values in rollout.columns.items()}
-        return cls(columns, time < lengths, rollout.states)
+        return cls(columns, time < lengths, rollout.states, rollout.store)
 
     def minibatches(self, training: Training, rng: np.random.Generator) -> Minibatches:
         """An epoch uses each row once. Where they do not divide evenly, repeats fill the gaps."""
@@ -67,7 +69,12 @@ class TrainBatch:
         """Some rows, or the first `steps` rows of some sequences."""
         rows = (chosen, slice(steps)) if self.states else chosen
         columns = {key: values[rows] for key, values in self.columns.items()}
-        return TrainBatch(columns, self.mask[rows], [state[chosen] for state in self.states])
+        store, states = self.store, [state[chosen] for state in self.states]
+        if PIXELS in store:  # Only these rows' images need go to the device.
+            places = columns[STORE_ROW]
+            store = {PIXELS: store[PIXELS].take(places.ravel(), axis=0)}
+            columns[STORE_ROW] = np.arange(places.size).reshape(places.shape)
+        return TrainBatch(columns, self.mask[rows], states, store)
 
     def _part_count(self, max_rows: int | None) -> int:
         rows = int(self.mask.sum())

@@ -15,12 +15,12 @@ import numpy as np
 from harness import activity
 from harness.algorithms.interfaces import Backend, InferenceModel, TrialSpec
 from harness.algorithms.worker_envs import WorkerEnvs
+from harness.algorithms.worker_models import WorkerModels
 from harness.envs.adapters import EnvAdapter
-from harness.envs.spec import EnvLayout
 from harness.envs.vector.env import MultiAgentVectorEnv, normalizers_for
 from harness.envs.vector.episode_stats import EpisodeStats
 from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
-from harness.errors import TrialError, explain, is_sigterm
+from harness.errors import FastPathError, TrialError, explain, is_sigterm
 from harness.runs.checkpoint import Arrays
 from harness.sampling.actor import Actor, ZeroCriticInput
 from harness.sampling.collector import Collector, greedy_in_evaluation
@@ -68,6 +68,7 @@ class RolloutResult:
     parts: int = 1
     """How many workers' results are merged in it."""
     stage: int = 0
+    fast_path_failures: set[str] = field(default_factory=set)
 
     @staticmethod
     def merge(parts: Sequence["RolloutResult"]) -> "RolloutResult":
@@ -85,6 +86,7 @@ class RolloutResult:
             any(part.cuts_episodes for part in parts),
             [entry for part in parts for entry in part.callback_metrics],
             len(parts),
+            fast_path_failures={each for part in parts for each in part.fast_path_failures},
         )
 
 
@@ -98,8 +100,10 @@ class RolloutWorker:
         make_rllib_sampler: SamplerFactory | None = None,
         on_new_envs: Callable[[Sequence[EnvAdapter]], None] = lambda _: None,
     ) -> None:
-        """`index` is 0 in the trainer's process, and from 1 up in remote runners."""
-        self.spec, self.models, self._backend, self._index = spec, models, backend, index
+        """`models` are those of the policies that are not stacked. `index` is 0 in the trainer's
+        process, and from 1 up in remote runners."""
+        self.spec, self._backend, self._index = spec, backend, index
+        self.models = WorkerModels(spec, backend, models)
         self._make_rllib_sampler = make_rllib_sampler
         self._is_closed = self._is_sampling = self._is_remake_due = False
         self._episode_stats = EpisodeStats()
@@ -108,15 +112,21 @@ class RolloutWorker:
         self._envs = WorkerEnvs(
             spec,
             index,
-            lambda envs: self._vector_env(
-                envs, spec.layout, self._episode_stats, self._normalizers
+            partial(
+                MultiAgentVectorEnv,
+                layout=spec.training_layout,
+                experiment=spec.experiment,
+                episode_stats=self._episode_stats,
+                normalizers=self._normalizers,
+                groups=spec.paths.acting_together,
+                all_worlds=True,
             ),
             on_new_envs,
         )
         self._sampler: Sampler | None = None
         self._actors: dict[str, Actor] = {}
         self._snapshots = Snapshots(
-            partial(backend.build_inference_model, spec), spec.fresh_rng(Stream.SNAPSHOTS, index)
+            self.models.build_another, spec.fresh_rng(Stream.SNAPSHOTS, index)
         )
         # Evaluation has its own generator, so that it does not change what training samples.
         self._evaluation_rng = np.random.default_rng()
@@ -142,6 +152,7 @@ class RolloutWorker:
             if weights.stage != self.stage:
                 self._envs.schedule.begin_stage(weights.stage)
                 self._episode_stats.mark_outdated()  # RLlib's sampler may be a step ahead.
+                self._is_remake_due |= bool(self.spec.layout.worlds)  # They never all end at once.
             if self._is_remake_due:
                 self._close_envs()
             sampler = self._sampler = self._sampler or self._open_sampler()
@@ -160,6 +171,7 @@ class RolloutWorker:
             cuts_episodes,
             sampler.drain_callback_metrics(),
             stage=weights.stage,
+            fast_path_failures=set(self.models.failures),
         )
 
     @property
@@ -195,7 +207,7 @@ class RolloutWorker:
         # With other arguments, the global state may not fit the critic.
         actors = self._evaluation_actors = self._evaluation_actors or {
             name: ZeroCriticInput(actor, spec.layout.policies[name].critic_inputs)
-            for name, actor in self._make_actors(rng).items()
+            for name, actor in self.models.actors(rng).items()
         }
         rng.bit_generator.state = spec.rng(Stream.EVALUATION, Stream.ACTIONS).bit_generator.state
         size = min(episodes, spec.plan.envs_per_runner)
@@ -217,7 +229,10 @@ class RolloutWorker:
                 self._close_envs()
             envs = self._envs.for_evaluation(weights.stage, seeds)
             layout = spec.layout.without_critics()
-            with closing(self._vector_env(envs, layout, stats, normalizers)) as env:
+            env = MultiAgentVectorEnv(
+                envs, layout, spec.experiment, episode_stats=stats, normalizers=normalizers
+            )
+            with closing(env):
                 for index, seed in enumerate(seeds):
                     env.reset(index, seed)
                 greedy = greedy_in_evaluation(spec.experiment, actors)
@@ -245,8 +260,7 @@ class RolloutWorker:
         self._envs.close()
 
     def _set_weights(self, weights: PolicyWeights, normalizers: dict[str, Normalizer]) -> None:
-        for name, arrays in weights.weights.items():
-            self.models[name].set_weights(arrays)
+        self.models.set_weights(weights.weights)
         for name, stats in weights.observation_stats.items():
             normalizers[name].shared = stats
 
@@ -267,6 +281,8 @@ class RolloutWorker:
             assert self._make_rllib_sampler, "RLlib's sampler exists only in RLlib's runners"
             return self._make_rllib_sampler(self._envs.vector_envs, self._envs.seeds)
 
+        if spec.paths.samples_on_gpu and (sampler := self._open_tensor_sampler()):
+            return sampler
         (env,) = self._envs.vector_envs
         if spec.experiment.self_play:
             rng = self._envs.fresh_rng(Stream.OPPONENTS)
@@ -277,10 +293,27 @@ class RolloutWorker:
             Collector(env, self._training_actors(), spec.experiment, record=True)
         )
 
+    def _open_tensor_sampler(self) -> Sampler | None:
+        (adapter,), (seed,) = self._envs.adapters, self._envs.seeds
+        try:
+            return self._backend.tensor_sampler(
+                self.spec,
+                adapter,
+                seed,
+                self.models.on_gpu(),
+                self._normalizers,
+                self._episode_stats,
+            )
+        except FastPathError as error:
+            self.models.failures.add(f"sampling on the GPU, as {error}")
+            return None
+
     def _fragments(self, sampler: Sampler, steps: int) -> Iterator[dict[str, Rollout]]:
         """Sample in pieces of at most `rollout_fragment_length` steps of each environment."""
         options = self.spec.experiment.rllib.env_runners
-        longest = (options.rollout_fragment_length or math.inf) * self.spec.plan.envs_per_runner
+        worlds = self.spec.layout.worlds
+        copies = worlds.count if worlds else self.spec.plan.envs_per_runner
+        longest = (options.rollout_fragment_length or math.inf) * copies
         while (missing := steps - self._episode_stats.env_steps) > 0:
             yield sampler.sample(
                 int(min(missing, longest)), whole_episodes=options.batch_mode == "complete_episodes"
@@ -301,24 +334,11 @@ class RolloutWorker:
             }
         return ignoring | stats.misshapen_masks
 
-    def _vector_env(
-        self,
-        envs: list[EnvAdapter],
-        layout: EnvLayout,
-        stats: EpisodeStats,
-        normalizers: dict[str, Normalizer],
-    ) -> MultiAgentVectorEnv:
-        return MultiAgentVectorEnv(
-            envs, layout, self.spec.experiment, episode_stats=stats, normalizers=normalizers
-        )
-
     def _training_actors(self) -> dict[str, Actor]:
         if not self._actors:
-            self._actors = self._make_actors(self.spec.fresh_rng(Stream.ACTIONS, self._index))
+            rng = self.spec.fresh_rng(Stream.ACTIONS, self._index)
+            self._actors = self.models.actors_by_group(rng)
         return self._actors
-
-    def _make_actors(self, rng: np.random.Generator) -> dict[str, Actor]:
-        return {name: model.make_actor(rng) for name, model in self.models.items()}
 
     def _discard_envs(self) -> None:
         with suppress(Exception):

@@ -1,6 +1,7 @@
 """The training loop of PPO and APPO, for both frameworks and every sampler."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,13 @@ import numpy as np
 from harness import activity, clock
 from harness.algorithms.advantages import with_advantages
 from harness.algorithms.curriculum import CurriculumProgress
-from harness.algorithms.interfaces import Coefficients, Learner, TrialSpec, explain_weight_mismatch
+from harness.algorithms.interfaces import (
+    Coefficients,
+    Learner,
+    TrialSpec,
+    Update,
+    explain_weight_mismatch,
+)
 from harness.algorithms.league import League
 from harness.algorithms.metrics import TrainingMetrics, batch_measures, episode_means, is_zero_sum
 from harness.algorithms.minibatches import TrainBatch
@@ -50,6 +57,7 @@ class Trainer:
         self._awaits_mask = spec.experiment.env.is_external and spec.experiment.env.requires_mask
         """No check before training can see whether clients send one."""
         self._unapplied_masks: set[str] = set()
+        self._fast_path_failures: set[str] = set()
         self._device = _verified_device(spec, learners)
         self._layout_json = layout_to_json(spec.layout)
 
@@ -64,14 +72,9 @@ class Trainer:
             self._observation_stats[name] += new_stats
         sampled = clock.now()
 
-        updates = {}
-        for name, rollout in sample.rollouts.items():
-            learner, settings = self.learners[name], self._settings[name]
-            if settings.trainable:
-                rollout = with_advantages(
-                    rollout, learner, experiment.algorithm, settings.training, self._scalings[name]
-                )
-                updates[name] = self._update(name, rollout)
+        updates: dict[str, dict[str, float]] = {}
+        for names in self._learning_together(sample.rollouts):
+            updates |= self._update({name: sample.rollouts[name] for name in names})
         updated = clock.now()
         self._count_if_empty(bool(updates))
 
@@ -164,29 +167,60 @@ class Trainer:
                 "training.train_batch_size."
             )
 
-    def _update(self, name: str, rollout: Rollout) -> dict[str, float]:
-        """Take one policy's gradient steps, then move its target network and KL coefficient."""
-        learner, training = self.learners[name], self._settings[name].training
-        lr = _scheduled(training.lr, self._metrics.env_steps)
-        if training.anneal_lr and not isinstance(training.lr, list):
-            stop = self.spec.experiment.stop
-            lr *= 1 - stop.share_done(self.iteration, self._metrics.env_steps, self._seconds)
-        coefficients = Coefficients(
-            lr=lr,
-            entropy=_scheduled(training.entropy_coeff, self._metrics.env_steps),
-            kl=self._kl_coeffs[name],
-        )
-        batch = TrainBatch.of(rollout)
-        rng = self.spec.rng(Stream.MINIBATCHES, self.iteration, list(self.learners).index(name))
-        minibatches = batch.minibatches(training, rng)
-        steps, before = len(minibatches.indices), learner.gradient_steps()
+    def _learning_together(self, rollouts: dict[str, Rollout]) -> list[list[str]]:
+        groups: dict[object, list[str]] = defaultdict(list)
+        for name in rollouts:
+            if self._settings[name].trainable:
+                groups[self.learners[name].stack or name].append(name)
+        return list(groups.values())
+
+    def _update(self, rollouts: dict[str, Rollout]) -> dict[str, dict[str, float]]:
+        """Take the gradient steps of one policy, or of a stack's."""
+        algorithm, updates = self.spec.experiment.algorithm, {}
+        for name, rollout in rollouts.items():
+            training = self._settings[name].training
+            rollouts[name] = with_advantages(
+                rollout, self.learners[name], algorithm, training, self._scalings[name]
+            )
+            batch, number = TrainBatch.of(rollouts[name]), list(self.learners).index(name)
+            rng = self.spec.rng(Stream.MINIBATCHES, self.iteration, number)
+            updates[name] = Update(
+                batch, batch.minibatches(training, rng), self._coefficients(name)
+            )
+        before = {name: self.learners[name].gradient_steps() for name in updates}
+        first, *others = updates
+        learner, steps = self.learners[first], len(updates[first].minibatches.indices)
 
         def progress() -> str:
-            done = learner.gradient_steps() - before
-            return f"learning policy {name}: gradient step {done:,} of {steps:,}"
+            done, more = learner.gradient_steps() - before[first], f" and {len(others)} more"
+            return (
+                f"learning policy {first}{more * bool(others)}: gradient step {done:,} of {steps:,}"
+            )
 
         with activity.doing(progress):
-            stats = learner.update(batch, minibatches, coefficients)
+            if learner.stack:
+                stats = learner.stack.update(updates)
+            else:
+                stats = {first: learner.update(*updates[first])}
+        for name, own in stats.items():
+            own["gradient_steps"] = self.learners[name].gradient_steps() - before[name]
+            self._after_update(name, rollouts[name], updates[name].coefficients, own)
+        return stats
+
+    def _coefficients(self, name: str) -> Coefficients:
+        training, env_steps = self._settings[name].training, self._metrics.env_steps
+        lr = _scheduled(training.lr, env_steps)
+        if training.anneal_lr and not isinstance(training.lr, list):
+            lr *= 1 - self.spec.experiment.stop.share_done(self.iteration, env_steps, self._seconds)
+        return Coefficients(
+            lr, _scheduled(training.entropy_coeff, env_steps), self._kl_coeffs[name]
+        )
+
+    def _after_update(
+        self, name: str, rollout: Rollout, coefficients: Coefficients, stats: dict[str, float]
+    ) -> None:
+        """Complete the statistics, and move the target network and the KL coefficient."""
+        learner, training = self.learners[name], self._settings[name].training
         if not math.isfinite(stats["total_loss"]):
             raise TrialError(
                 f"The loss of policy {name} is {stats['total_loss']} in iteration "
@@ -195,7 +229,7 @@ class Trainer:
             )
         self._metrics.agent_steps_trained += len(rollout)
         stats |= {"lr": coefficients.lr, "entropy_coeff": coefficients.entropy}
-        stats |= {"gradient_steps": learner.gradient_steps() - before} | batch_measures(rollout)
+        stats |= batch_measures(rollout)
         if self.spec.experiment.algorithm == "APPO" or not training.vf_clip_param:
             del stats["vf_clip_fraction"]
 
@@ -209,7 +243,6 @@ class Trainer:
             )
         else:
             del stats["kl"]
-        return stats
 
     def _report(
         self, sample: RolloutResult, updates: dict[str, dict[str, float]]
@@ -231,6 +264,10 @@ class Trainer:
             result["missing_mask"] = self.spec.layout.mask_key
         if with_dropout := [name for name in updates if self.learners[name].has_dropout]:
             result["unapplied_dropout"] = ", ".join(with_dropout)
+        failures = {self.learners[name].fast_path_failure for name in updates}
+        self._fast_path_failures |= {each for each in failures if each} | sample.fast_path_failures
+        if self._fast_path_failures:
+            result["fast_path_failures"] = "; ".join(sorted(self._fast_path_failures))
         if sample.episode_stats.agents_outside_team:
             result["agents_outside_team"] = sample.episode_stats.agents_outside_team
         self._drops_info_keys |= sample.episode_stats.drops_info_keys

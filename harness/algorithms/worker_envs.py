@@ -28,7 +28,9 @@ class WorkerEnvs:
             vectorize,
             on_new,
         )
-        self.schedule = EnvSchedule(spec.experiment, None, worker_index, spec.plan.env_runners)
+        self.schedule = EnvSchedule(
+            spec.experiment, None, worker_index, spec.plan.env_runners, all_worlds=True
+        )
         self.schedule.on_rebuilt = lambda adapter: on_new([adapter])
         self.vector_envs: list[MultiAgentVectorEnv] = []
         """One for all copies, or for RLlib's sampler, one for each."""

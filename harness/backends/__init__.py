@@ -3,13 +3,18 @@
 import importlib
 import os
 from contextlib import AbstractContextManager
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 from harness import environ, invocation, usercode
 from harness.algorithms.interfaces import Algorithm, Backend, InferenceModel, Learner, TrialSpec
 from harness.algorithms.rollout_worker import RolloutWorker, seed_everything
 from harness.algorithms.runners import Runners
+from harness.algorithms.stack.cpu import CpuDevice
+from harness.algorithms.stack.learner import Stack
+from harness.algorithms.stack.step import StackStep
 from harness.algorithms.trainer import Trainer
+from harness.backends.without_rllib import NoFramework, PlainAlgorithm
 from harness.config.settings import Framework
 from harness.errors import ConfigError
 
@@ -52,9 +57,13 @@ def variables(framework: Framework) -> AbstractContextManager[Any]:
 
 
 def build(spec: TrialSpec) -> Algorithm:
-    """Start a trial in this process, as an RLlib Algorithm with the plan's runners."""
+    """Start a trial in this process, as an RLlib Algorithm if it has runners or RLlib code."""
+    if not spec.paths.needs_rllib:
+        return PlainAlgorithm(build_trainer(spec))
     os.environ.update(ENVIRONMENT[spec.experiment.framework])
     _backend(spec).limit_resources(spec.plan)
+    if spec.paths.acting_on_gpu:
+        spec = replace(spec, visible_gpus=os.environ.get("CUDA_VISIBLE_DEVICES"))
     algorithm: Algorithm = _import(f"rllib.{spec.experiment.framework}.algorithm").build(spec)
     return algorithm
 
@@ -65,12 +74,26 @@ def build_trainer(spec: TrialSpec) -> Trainer:
     if spec.plan.env_runners or spec.plan.sampler == "rllib" or rllib.callbacks.callbacks_class:
         raise ValueError("Remote runners, callbacks and RLlib's sampler need `build`.")
     os.environ.update(ENVIRONMENT[spec.experiment.framework])
-    backend, learners, models = _backend(spec), {}, {}
+    backend = _backend(spec) if spec.paths.needs_framework else cast(Backend, NoFramework())
+    learners, models = {}, {}
     backend.limit_resources(spec.plan)
     seed_everything(spec.seed, backend)  # A custom model draws its weights from the global ones.
-    for name in spec.layout.policies:
+    for name in spec.in_framework:
         learners[name], models[name] = backend.build_policy(spec, name)
-    return Trainer(spec, learners, Runners(spec, RolloutWorker(spec, backend, models)))
+    runners = Runners(spec, RolloutWorker(spec, backend, models))
+    return Trainer(spec, with_stacked_learners(spec, learners), runners)
+
+
+def with_stacked_learners(spec: TrialSpec, others: dict[str, Learner]) -> dict[str, Learner]:
+    def make_device(step: StackStep) -> Any:
+        if spec.plan.gpus:
+            return _backend(spec).stack_device(spec, step)
+        return CpuDevice(step, spec.plan.learner_threads)
+
+    learners = dict(others)
+    for names in spec.paths.stacks:
+        learners |= Stack(spec, names, make_device).learners()
+    return {name: learners[name] for name in spec.layout.policies}
 
 
 def build_inference_model(spec: TrialSpec, policy: str) -> InferenceModel:

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -71,7 +72,9 @@ def variables(values: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def private_ray(plan: Plan, logs: Path | Callable[[], Path]) -> Iterator[str]:
+def private_ray(
+    plan: Plan, logs: Path | Callable[[], Path], while_starting: Callable[[], object] = tuple
+) -> Iterator[str]:
     """Run Ray for the length of the block, then copy its logs to `logs`.
 
     Yields its temporary folder, which is removed even after a kill.
@@ -89,7 +92,7 @@ def private_ray(plan: Plan, logs: Path | Callable[[], Path]) -> Iterator[str]:
         ray_patches.without_signal_handlers(),
     ):
         try:
-            _start(plan, temp)
+            _start(plan, temp, while_starting)
             yield temp
         finally:
             _stop()
@@ -114,7 +117,11 @@ def end_processes(node: Any, stop: Callable[[], None]) -> None:
     for process in workers:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-    psutil.wait_procs(workers, timeout=2)
+    deadline = time.monotonic() + 2
+    for process in workers:  # In a container, nobody may collect them once they have ended.
+        with suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)
 
 
 @contextmanager
@@ -125,9 +132,10 @@ def _with_reaper(temp: str) -> Iterator[None]:
         child.communicate(b"All is well.")
 
 
-def _start(plan: Plan, temp: str) -> None:
+def _start(plan: Plan, temp: str, meanwhile: Callable[[], object]) -> None:
     ray_patches.init_private(
         temp,
+        meanwhile,
         num_cpus=plan.num_cpus,
         num_gpus=plan.num_gpus,
         object_store_memory=plan.object_store_memory,

@@ -11,7 +11,9 @@ import runpy
 import shlex
 import signal
 import subprocess
-from collections.abc import Iterator
+import sys
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -114,6 +116,8 @@ def starting_a_node(*, is_private: bool = False) -> Iterator[None]:
         # Even with the dashboard and usage statistics off, Ray starts the dashboard's process,
         # which asks three clouds' metadata addresses who hosts it. Tune needs nothing from it.
         _replaced(Node, start_api_server=_do_nothing),
+        # It takes half a second to describe the hardware, for usage statistics that are off.
+        _replaced(Node, _record_stats=_do_nothing),
         # Ray quotes its commands for Windows, and then splits them as a POSIX shell would.
         _replaced(subprocess, list2cmdline=shlex.join),
         _replaced(ray_constants, SETUP_WORKER_FILENAME=launcher),
@@ -126,8 +130,12 @@ def starting_a_node(*, is_private: bool = False) -> Iterator[None]:
 def run_worker_launcher() -> None:
     """Run Ray's worker launcher, with the path of the interpreter quoted.
 
-    Ray passes that path to bash unquoted, which fails if it has a space or a quote.
+    Ray passes that path to bash unquoted, which fails if it has a space or a quote. A worker with
+    no runtime environment has nothing to set up, so it is spared the import of Ray here.
     """
+    if not any(each.startswith("--serialized-runtime-env-context") for each in sys.argv):
+        arguments = [each for each in sys.argv[1:] if not each.startswith("--language")]
+        os.execv(sys.executable, [sys.executable, *arguments])
     from ray._private.runtime_env.context import RuntimeEnvContext
 
     stock = RuntimeEnvContext.exec_worker
@@ -141,15 +149,34 @@ def run_worker_launcher() -> None:
         runpy.run_module("ray._private.workers.setup_worker", run_name="__main__")
 
 
-def init_private(temp: str, **options: Any) -> None:
-    """Start a Ray whose files are all in `temp`, so that its processes can be told from others."""
+def init_private(temp: str, meanwhile: Callable[[], object], **options: Any) -> None:
+    """Start a Ray whose files are all in `temp`, so that its processes can be told from others.
+
+    `meanwhile` is called while they start, which takes seconds.
+    """
     import ray
     from ray._private.node import Node
 
+    stock = Node.start_ray_processes
+
+    def start_ray_processes(node: Any) -> None:
+        stock(node)
+        meanwhile()
+        # Ray looks for the node only once a second. If it never comes, Ray reports that.
+        client, deadline = node.get_gcs_client(), time.monotonic() + 10
+        while not client.get_all_node_info() and time.monotonic() < deadline:
+            time.sleep(0.02)
+
     reload_environment()
     # The autoscaler's monitor takes a second of CPU to start, and one machine has nothing to scale.
-    with starting_a_node(is_private=True), _replaced(Node, start_monitor=_do_nothing):
-        ray.init(address="local", include_dashboard=False, _temp_dir=temp, **options)
+    with (
+        starting_a_node(is_private=True),
+        _replaced(Node, start_monitor=_do_nothing, start_ray_processes=start_ray_processes),
+    ):
+        # The log monitor takes as long, and nothing prints until the workers have started.
+        with _replaced(Node, start_log_monitor=_do_nothing):
+            ray.init(address="local", include_dashboard=False, _temp_dir=temp, **options)
+        current_node().start_log_monitor()
 
 
 def init_on_node(address: str, node_address: str, **options: Any) -> None:

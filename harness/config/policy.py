@@ -154,6 +154,8 @@ class Training(Section):
     """Initial weight of the KL penalty."""
     kl_target: Positive = 0.01
     """The KL divergence to aim for when adapting `kl_coeff`."""
+    precision: Annotated[Literal["float32", "bfloat16"], Lower] = "float32"
+    """Of the learner's hidden layers. Weights, outputs and the loss stay in float32."""
     vtrace_clip_rho_threshold: Positive = 1.0
     """Cap on V-trace's importance weights for the value."""
     vtrace_clip_pg_rho_threshold: Positive = 1.0

@@ -57,6 +57,9 @@ class Env(Section):
     """Give the network this many of an agent's latest observations."""
     one_per_process: bool = False
     """Never have two copies alive in one process, as libsumo and its like require."""
+    batched: Annotated[Auto | bool, either("auto, true or false")] = "auto"
+    """Whether one object steps many worlds, as a Gymnasium VectorEnv or `vmas` does. `true` makes
+    a Gymnasium id with `make_vec`."""
     normalize: bool = False
     """Standardise observations by a running mean and standard deviation, saved with the policy."""
     scale_bounds: Annotated[Literal["always", "auto"], Lower] = "auto"
@@ -112,6 +115,12 @@ class Resources(Section):
     """Copies of the environment in each runner."""
     learner_threads: Annotated[Auto | Count, either("auto or a whole number from 1 up")] = "auto"
     """The most CPU threads of a learner. `auto`: `$OMP_NUM_THREADS`, or its free cores up to 8."""
+    act_on: Annotated[Literal["auto", "cpu", "gpu"], Lower] = "auto"
+    """Where networks choose actions. `auto`: the GPU for convolutions, attention or thousands of
+    rows a step, if it has room."""
+    fast_paths: bool = True
+    """`false` has each policy act and learn by itself in its framework, on float32 rows, and gives
+    each trial a new process."""
     address: Text | None = None
     """`host:port` of a Ray cluster that this machine is a node of. Default: start a private one."""
 
@@ -222,6 +231,9 @@ class PolicySettings:
     trainable: bool
 
 
+_NO_OVERRIDES = Policy(agents="*")
+
+
 class Experiment(Section):
     """An experiment, as its YAML gives it."""
 
@@ -275,7 +287,7 @@ class Experiment(Section):
 
     def origin_of(self, policy: str) -> str | None:
         """The run or checkpoint that a policy starts from, if any."""
-        own = self.blocks.get(policy) or Policy(agents="*")
+        own = self.blocks.get(policy) or _NO_OVERRIDES
         return None if own.fixed else own.init_from or self.init_from
 
     def is_frozen(self, policy: str) -> bool:
@@ -284,7 +296,7 @@ class Experiment(Section):
 
     def settings_of(self, policy: str | None) -> PolicySettings:
         """A policy's effective settings. With None, those of a policy that overrides nothing."""
-        own = self.blocks.get(policy or "") or Policy(agents="*")
+        own = self.blocks.get(policy or "") or _NO_OVERRIDES
         defaults = APPO_DEFAULTS if self.algorithm == "APPO" else {}
         model, training = own.model.given(), own.training.given()
         # Where two settings say the same thing, a policy's own replaces both of the experiment's.

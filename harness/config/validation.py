@@ -68,6 +68,16 @@ def conflicts(experiment: Experiment) -> Iterator[Problem]:
             yield Problem(
                 ("policies", policy, "model", setting) if own else ("model", setting), text
             )
+        settings = experiment.settings_of(policy)
+        is_keras = settings.model.custom and experiment.framework == "tensorflow"
+        if is_keras and settings.training.precision != "float32":
+            own = policy and "precision" in experiment.blocks[policy].training.model_fields_set
+            yield Problem(
+                (*(("policies", policy) if own else ()), "training", "precision"),
+                "would not reach a custom Keras model. Give its layers dtype='mixed_bfloat16'.",
+            )
+    if experiment.resources.gpu == "none" and experiment.resources.act_on == "gpu":
+        yield Problem(("resources", "act_on"), "asks for a GPU, but resources.gpu is none.")
     for path in experiment.rllib.connectors():
         key = tuple(path.split("."))
         if experiment.framework != "torch":
@@ -119,6 +129,20 @@ def _env_conflicts(experiment: Experiment) -> Iterator[Problem]:
             ("resources", "envs_per_runner"),
             f"is {copies}, but env.one_per_process allows one. Raise resources.env_runners.",
         )
+    not_with_batched = {
+        "resources.envs_per_runner": copies not in ("auto", 1)
+        and "a runner has one object. Set its number of worlds in env.args",
+        "env.randomize": env.randomize and "one object cannot give each world its own arguments",
+        "self_play": experiment.self_play and "its worlds cannot each have an opponent",
+        "rllib.env_runners.batch_mode": experiment.rllib.env_runners.batch_mode
+        == "complete_episodes"
+        and "its worlds' episodes need not end together",
+    }
+    for path, reason in not_with_batched.items():
+        if reason and env.batched is True:
+            yield Problem(
+                tuple(path.split(".")), f"does not go with a batched environment: {reason}."
+            )
     for name, distribution in env.randomize.items():
         if distribution.grid:
             yield Problem(
@@ -208,6 +232,7 @@ def _external_conflicts(experiment: Experiment) -> Iterator[Problem]:
         "env.args": experiment.env.args,
         "env.randomize": experiment.env.randomize,
         "env.wrappers": experiment.env.wrappers,
+        "env.batched": experiment.env.batched is True,
         "env.one_per_process": experiment.env.one_per_process,
         "curriculum": experiment.curriculum,
         "self_play": experiment.self_play,

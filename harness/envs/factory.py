@@ -20,6 +20,8 @@ from harness.envs.adapters import (
     SingleAgentAdapter,
 )
 from harness.envs.array_api import ArrayEnv
+from harness.envs.batched.adapter import OneWorldAdapter
+from harness.envs.batched.worlds import Worlds, is_batched
 from harness.envs.env_config import EnvConfig
 from harness.envs.gymnasium_team import GymnasiumTeamAdapter, team_keys
 from harness.errors import ConfigError, EnvError
@@ -35,7 +37,7 @@ def make(settings: Env, config: EnvConfig, task_keys: Collection[str] = ()) -> E
 
     Those of the `task_keys` that a class's `set_task` takes need not fit its constructor too.
     """
-    build = _builder(BUILT_IN.get(settings.source, settings.source))
+    build = _builder(BUILT_IN.get(settings.source, settings.source), settings.batched is True)
     with usercode.user_code_errors(f"env.source: building {settings.source} failed."):
         args = dict(dict.items(config))
         if told := set_task.keys_of_class(build, task_keys):
@@ -50,7 +52,13 @@ def make(settings: Env, config: EnvConfig, task_keys: Collection[str] = ()) -> E
     for number, wrapper in enumerate(settings.wrappers):
         env = _wrapped(env, wrapper, f"env.wrappers.{number}")
     with usercode.user_code_errors("The environment raised an exception."):
-        adapter = adapter_for(env, settings.mask_key)
+        if settings.batched is True or (settings.batched and is_batched(env)):
+            worlds = Worlds(env, needs_last_observations=settings.time_limit == "bootstrap")
+            adapter: EnvAdapter = OneWorldAdapter(worlds, settings.mask_key)
+        elif isinstance(env, gymnasium.vector.VectorEnv):
+            raise ConfigError("env.batched is false, but env.source gives a VectorEnv. Write auto.")
+        else:
+            adapter = adapter_for(env, settings.mask_key)
     adapter.config = config
     return adapter
 
@@ -101,13 +109,13 @@ def _observes_by_agent(env: Any) -> bool:
     return not isinstance(fields, Mapping) or first.keys() != fields.keys()
 
 
-def _builder(source: str) -> Callable[..., Any]:
+def _builder(source: str, as_vector: bool) -> Callable[..., Any]:
     location, _, name = source.rpartition(":")
     if source.endswith(".py"):
         raise ConfigError(f"env.source: name the class or function too: {source}:MyEnv")
     if location.endswith(".py") and name and not name.isidentifier():
         usercode.load_module(location, "env.source")  # It registers that Gymnasium id.
-        return partial(_from_registry, name)
+        return partial(_from_registry, name, as_vector)
     if location.endswith(".py") or (location and name.isidentifier()):
         found = usercode.load(source, "env.source")
         if inspect.ismodule(found):
@@ -118,16 +126,22 @@ def _builder(source: str) -> Callable[..., Any]:
     if all(part.isidentifier() for part in source.split(".")) and not _is_registered(source):
         with usercode.user_code_errors(f"env.source: importing {source} failed."):
             return _from_module(usercode.import_module(source, "env.source"))
-    return partial(_from_registry, source)
+    return partial(_from_registry, source, as_vector)
 
 
 def _is_registered(name: str) -> bool:
     return any(spec.name == name for spec in gymnasium.registry.values())
 
 
-def _from_registry(name: str, /, **args: Any) -> Any:
+def _from_registry(name: str, as_vector: bool, /, **args: Any) -> Any:
     try:
+        if as_vector:
+            return gymnasium.make_vec(name, **args)
         return gymnasium.make(name, disable_env_checker=True, **args)
+    except TypeError as error:
+        if as_vector or "'num_envs'" not in str(error):
+            raise
+        raise ConfigError(f"env.args.num_envs needs env.batched: true, for {name}.") from None
     except gymnasium.error.Error as error:
         text = f"env.source: Gymnasium cannot make {name}: {error}"
         if isinstance(error, gymnasium.error.DependencyNotInstalled) and invocation.is_compose():

@@ -45,7 +45,11 @@ class EnvSchedule:
         variant: EnvVariant | None = None,
         worker_index: int = 0,
         runners: int = 0,
+        *,
+        all_worlds: bool = False,
     ) -> None:
+        """Without `all_worlds`, a batched environment is asked for one world, if `num_envs` can."""
+        self._wants_one_world = experiment.env.batched is True and not all_worlds
         variant = variant or EnvVariant()
         self._experiment, self._worker_index, self._runners = experiment, worker_index, runners
         self.stage, self._pinned = variant.stage, variant.pinned
@@ -93,7 +97,8 @@ class EnvSchedule:
         return self._build(index, args, current.rng), seed
 
     def _build(self, index: int, args: Args, rng: random.Random) -> EnvAdapter:
-        config = EnvConfig(args, self._worker_index, index, self._runners)
+        one_world = {"num_envs": 1} if self._wants_one_world and "num_envs" in args else {}
+        config = EnvConfig(args | one_world, self._worker_index, index, self._runners)
         adapter = factory.make(self._experiment.env, config, self._task_keys & args.keys())
         if self._experiment.curriculum or self._experiment.env.randomize:
             adapter.schedule, self._copies[index] = self, _Copy(adapter, args, rng)

@@ -1,9 +1,10 @@
 """Which policy controls which agent, and the shapes of each policy's inputs and actions."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,12 @@ from harness.spaces.canonical import canonical
 from harness.spaces.frames import FrameStack
 from harness.spaces.masks import MASK
 from harness.spaces.observations import ObservationCodec
+from harness.spaces.pixels import PIXELS, PixelCodec, PixelScaler
 from harness.spaces.structure import enclosing, leaf_spaces
 
 SHARED = "shared"
+Encoded = tuple[np.ndarray, dict[str, np.ndarray]]
+"""The observations and the extras of some time steps."""
 
 
 class PolicyMapping:
@@ -95,6 +99,29 @@ class PolicySpaces:
     """Whether the observation space encloses the unlike bounds of its agents."""
     given_spaces: frozenset[str] = frozenset()
     """`observation` and `action`, if the YAML gives that space in place of the environment's."""
+    keeps_bytes: bool = False
+    """Whether its time steps have their images apart, as the extra column PIXELS."""
+
+    @cached_property
+    def pixels(self) -> PixelCodec:
+        return PixelCodec(self.env_observations)
+
+    @cached_property
+    def pixel_scaler(self) -> PixelScaler:
+        columns = self.frames.columns if self.frames else None
+        return PixelScaler(self.pixels, columns, self.size - self.observations.size)
+
+    def encode(self, values: Sequence[Any], who: Callable[[int], str]) -> Encoded:
+        if not self.keeps_bytes:
+            return self.env_observations.encode(values, who), {}
+        floats, pixels = self.pixels.encode(values, who)
+        return floats, {PIXELS: pixels}
+
+    def encode_stacked(self, arrays: Any, rows: np.ndarray, who: Callable[[int], str]) -> Encoded:
+        if not self.keeps_bytes:
+            return self.env_observations.encode_stacked(arrays, rows, who), {}
+        floats, pixels = self.pixels.encode_stacked(arrays, rows, who)
+        return floats, {PIXELS: pixels}
 
     @property
     def env_observations(self) -> ObservationCodec:
@@ -134,6 +161,14 @@ class PolicySpaces:
 
 
 @dataclass(frozen=True)
+class WorldsLayout:
+    """Of a batched environment."""
+
+    count: int
+    is_on_gpu: bool
+
+
+@dataclass(frozen=True)
 class EnvLayout:
     mapping: PolicyMapping
     policies: dict[str, PolicySpaces]
@@ -152,6 +187,9 @@ class EnvLayout:
     """What a new experiment is refused for. A stored run is only warned, so that it still opens."""
     examples: dict[str, TimeSteps] = field(default_factory=dict, compare=False)
     """A few real time steps for each policy with a custom model, to try that on."""
+    worlds: WorldsLayout | None = None
+    with_bytes: set[str] = field(default_factory=set, compare=False)
+    """The policies whose images are declared as bytes, and were seen to be."""
 
     @property
     def all_policies(self) -> dict[str, PolicySpaces]:
@@ -161,6 +199,10 @@ class EnvLayout:
         """For acting alone, which needs no global state."""
         policies = {name: replace(each, critic_inputs=0) for name, each in self.policies.items()}
         return replace(self, policies=policies, state=None)
+
+    def keeping_bytes(self, names: Collection[str]) -> "EnvLayout":
+        changed = {name: replace(self.policies[name], keeps_bytes=True) for name in names}
+        return replace(self, policies=self.policies | changed)
 
     def change(self, policy: str, **changes: Any) -> None:
         holder = self.policies if policy in self.policies else self.fixed

@@ -119,6 +119,19 @@ class Gru:
 Layer = Dense | LayerNorm | Conv | Lstm | Gru
 
 
+def as_in_pytorch(layer: Layer, weights: Weights) -> Weights:
+    """The same weights, as the parameters of PyTorch's layer."""
+    if isinstance(layer, Conv):
+        return weights[0].transpose(3, 2, 0, 1), weights[1]
+    if isinstance(layer, Lstm):  # It has two biases, which it adds.
+        weights = *weights, np.zeros_like(weights[2])
+    if isinstance(layer, Gru):  # It has the reset gate before the update gate.
+        order = np.arange(3 * layer.outputs).reshape(3, -1)[[1, 0, 2]].ravel()
+        kernel, recurrent, biases = (array[:, order] for array in weights)
+        weights = kernel, recurrent, *biases
+    return tuple(array.T for array in weights)
+
+
 def _orthogonal(rows: int, columns: int, rng: np.random.Generator) -> np.ndarray:
     """A random matrix whose rows or columns, whichever are fewer, are orthonormal."""
     q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns)), np.float32))

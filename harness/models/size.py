@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from harness.config import Model
 from harness.envs.spec import PolicySpaces
+from harness.models.layers import Layer
 from harness.models.spec import NetworkSpec, TowerSpec
 
 
@@ -15,10 +16,23 @@ class NetworkSize(NamedTuple):
 
 
 def network_size(spaces: PolicySpaces, model: Model) -> NetworkSize:
-    network = NetworkSpec.of(spaces, model)
+    return size_of(NetworkSpec.of(spaces, model))
+
+
+def size_of(network: NetworkSpec) -> NetworkSize:
     weights = sum(layer.weight_count for layer in network.layers) + network.free_log_stds
     heads = network.policy_head.outputs + network.value_head.outputs
     return NetworkSize(weights, sum(map(_activations, network.towers.values())) + heads)
+
+
+def multiplications(tower: TowerSpec) -> int:
+    """About how many it takes for a row."""
+    uses: dict[Layer, int] = {}
+    for encoder in tower.conv_encoders:
+        uses |= {layer: math.prod(layer.output_sides) for layer in encoder.layers}
+    for each in tower.attention:
+        uses |= dict.fromkeys((each.from_item, each.deeper, each.score), each.items.max_len)
+    return sum(layer.weight_count * uses.get(layer, 1) for layer in tower.layers)
 
 
 def _activations(tower: TowerSpec) -> int:

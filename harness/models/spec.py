@@ -1,4 +1,4 @@
-"""The built-in network as data. TensorFlow, PyTorch and the NumPy actor are all built from it."""
+"""The built-in network as data. The TensorFlow, PyTorch and stacked ones are built from it."""
 
 import math
 from collections.abc import Iterator
@@ -252,8 +252,9 @@ class NetworkSpec:
         return ("h", "c") if isinstance(rnn, Lstm) else ("h",) if rnn else ()
 
     @property
-    def is_mlp(self) -> bool:
-        return not (self.towers[POLICY].has_encoders or self.state_size)
+    def is_stackable(self) -> bool:
+        """Whether it has no convolutions and no attention."""
+        return not self.towers[POLICY].has_encoders
 
     @property
     def layers(self) -> list[Layer]:

@@ -18,6 +18,8 @@ class Resources:
     batch_size: int
     has_gpu: bool
     is_external: bool = False
+    is_batched: bool = False
+    acts_on_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,15 +74,30 @@ class Utilisation:
         if resources.is_external:
             return f"{opening}: serving and waiting for clients takes {self.sampling:.0%}."
         cause = f"sampling takes {self.sampling:.0%}"
-        if self.environment >= self.sampling / 2:
+        if is_environment := self.environment >= self.sampling / 2:
             cause = f"the environment's step() takes {self.environment:.0%}"
-        return f"{opening}: {cause}; {_more_runners(resources)}."
+        return f"{opening}: {cause}; {_faster_sampling(resources, is_environment)}."
 
 
-def _more_runners(resources: Resources) -> str:
+def _faster_sampling(resources: Resources, is_environment: bool) -> str:
+    if resources.is_batched:
+        return "more worlds, with a larger training.train_batch_size, would make each call do more"
+    if advice := _more_runners(resources):
+        return advice
+    if not resources.has_gpu:
+        return "no core is idle, so only more cores or a faster environment would help"
+    if is_environment:
+        return "no core is idle, so the GPU needs more cores beside it, or a batched environment"
+    advice = "raise resources.envs_per_runner, so that each forward pass has more rows"
+    return f"no core is idle: {advice}" + ", and try resources.act_on: gpu" * (
+        not resources.acts_on_gpu
+    )
+
+
+def _more_runners(resources: Resources) -> str | None:
     runners = min(resources.cores - 1, resources.batch_size, 4 * MAX_RUNNERS)
     if runners <= max(1, resources.env_runners):
-        return "no core is idle, so only more cores or a faster environment would help"
+        return None
     advice = (
         f"{runners - resources.env_runners} idle cores could run it: "
         f"set resources.env_runners to {runners}"

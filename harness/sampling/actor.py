@@ -116,9 +116,10 @@ class ActionSampler:
         scores -= scores.max(axis=0)
         cumulative = np.exp(scores).cumsum(axis=0)
         if explore:
-            draws = self._rng.random(scores.shape[1:]) * cumulative[-1]
+            draws = self._rng.random(scores.shape[:0:-1]).T * cumulative[-1]
             picks = (cumulative <= draws).sum(axis=0)
         else:
             picks = scores.argmax(axis=0)
-        logp = np.take_along_axis(scores, picks[None], axis=0)[0] - np.log(cumulative[-1])
+        chosen = scores.take(picks * picks.size + np.arange(picks.size).reshape(picks.shape))
+        logp = chosen - np.log(cumulative[-1])
         return picks.T, logp.sum(axis=0)

@@ -6,7 +6,7 @@ import numpy as np
 
 from harness.config import Experiment
 from harness.envs.vector.env import MultiAgentVectorEnv
-from harness.envs.vector.timestep import Actions, TimeSteps
+from harness.envs.vector.timestep import MEMBER, Actions, TimeSteps
 from harness.errors import EnvError
 from harness.sampling.actor import Actor
 from harness.sampling.batched_policy import BatchedPolicy
@@ -58,10 +58,17 @@ class Collector:
         return self._env.step(np.flatnonzero(is_stepping).tolist(), self.act(is_stepping))
 
     def run(self, steps: int) -> None:
-        """Take exactly so many environment steps, resetting environments as their episodes end."""
-        size = self._env.size
+        """Take so many environment steps, resetting environments as their episodes end.
+
+        A batched environment may take a few more.
+        """
+        size, stats = self._env.size, self._env.episode_stats
+        all_envs, goal = np.ones(size, bool), stats.env_steps + steps
+        if self._env.steps_all_at_once:
+            while stats.env_steps < goal:
+                self._step_and_reset(all_envs)
+            return
         rounds, rest = divmod(steps, size)
-        all_envs = np.ones(size, bool)
         for _ in range(rounds):
             self._step_and_reset(all_envs)
         if rest:
@@ -70,6 +77,8 @@ class Collector:
 
     def finish_episodes(self, max_steps: int | None = None) -> None:
         """Step the running episodes to their ends, or until about `max_steps` have been taken."""
+        if self._env.steps_all_at_once:  # Some world is always in the middle of one.
+            return
         steps = 0
         for _ in range(MAX_EPISODE_STEPS):
             if not self.is_mid_episode or (max_steps is not None and steps >= max_steps):
@@ -85,8 +94,16 @@ class Collector:
     def flush(self) -> dict[str, Rollout]:
         """The experience since the last call, for each policy that has any."""
         self.observe()
-        buffers = {name: each.buffer for name, each in self._policies.items() if each.buffer}
-        return {name: rollout for name, each in buffers.items() if (rollout := each.flush())}
+        self._env.update_normalizers()
+        rollouts: dict[str, Rollout] = {}
+        for name, policy in self._policies.items():
+            if not (rollout := policy.buffer and policy.buffer.flush()):
+                continue
+            if group := self._env.groups.get(name):
+                rollouts |= {group.names[n]: part for n, part in rollout.split(MEMBER).items()}
+            else:
+                rollouts[name] = rollout
+        return rollouts
 
     def _step_and_reset(self, is_stepping: np.ndarray) -> None:
         self._is_mid_episode |= is_stepping

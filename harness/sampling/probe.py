@@ -13,7 +13,8 @@ import numpy as np
 
 from harness import usercode
 from harness.config import Experiment
-from harness.envs.adapters import EnvAdapter
+from harness.envs.adapters import EnvAdapter, layers_of
+from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.model_settings import fit_layers
 from harness.envs.schedule import (
     EnvSchedule,
@@ -23,7 +24,7 @@ from harness.envs.schedule import (
     training_variants,
     without_draws,
 )
-from harness.envs.spec import EnvLayout, PolicyMapping
+from harness.envs.spec import EnvLayout, PolicyMapping, WorldsLayout
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.timestep import NEXT
 from harness.errors import ConfigError
@@ -69,12 +70,6 @@ def probe_env(experiment: Experiment, seed: int = 0, only: EnvVariant | None = N
             if (copies := experiment.resources.envs_per_runner) != "auto" and copies > MAX_ENVS:
                 layout = replace(layout, env_bytes=_bytes_per_env(experiment, layout))
     fit_layers(experiment, layout)
-    for wrapper in (each.source.rpartition(":")[2] for each in experiment.env.wrappers):
-        if setting := _RUNNING_STATISTICS.get(wrapper):
-            layout.notes.append(
-                f"env.wrappers: {wrapper} starts afresh in each new copy, evaluation's too, and no "
-                f"checkpoint holds its statistics. Use {setting} instead."
-            )
     for name in layout.policies:
         layout.notes.extend(input_advice.rescaling(experiment, layout, name))
     return layout
@@ -91,6 +86,7 @@ class _Probe:
         self._with_masks: set[str] = set()
         self._info_keys: set[str] = set()
         self._has_mask_method = False
+        self._worlds: WorldsLayout | None = None
 
     def run(self, only: EnvVariant | None) -> EnvLayout:
         experiment = self._experiment
@@ -110,6 +106,8 @@ class _Probe:
         layout = self._layout = make_layout(experiment, found)
         self._seen = {name: SeenInputs(name, each) for name, each in layout.policies.items()}
 
+        layout.with_bytes.update(name for name, p in layout.policies.items() if p.pixels.size)
+
         rows: Counter[str] = Counter()
         critic_inputs = CriticInputs(experiment, layout, found)
         for variant in training:
@@ -117,6 +115,9 @@ class _Probe:
                 rows |= self._rows_per_step(adapter)
                 self._see_more_episodes(adapter)
                 critic_inputs.look_at(adapter, self._seed)
+                layout.notes.extend(_learning_wrappers(adapter))
+                if isinstance(adapter, OneWorldAdapter):
+                    self._worlds = WorldsLayout(adapter.worlds.count, adapter.worlds.is_on_gpu)
         for variant in evaluation:
             with self._copy(variant) as adapter:
                 self._smoke_test(adapter, SMOKE_TEST_STEPS)
@@ -129,7 +130,7 @@ class _Probe:
         self.close()
         layout.notes.extend(self._unread_args())
         layout.notes.extend(() if only else self._unseen_metric())
-        return critic_inputs.layout()
+        return replace(critic_inputs.layout(), worlds=self._worlds)
 
     def close(self) -> None:
         if self._open:
@@ -145,7 +146,8 @@ class _Probe:
             with usercode.user_code_errors("The environment raised an exception."):
                 if not (self._open and self._open[0] is variant):
                     self.close()
-                    self._open = variant, EnvSchedule(self._experiment, variant).make(0)
+                    schedule = EnvSchedule(self._experiment, variant, all_worlds=True)
+                    self._open = variant, schedule.make(0)
                 yield self._open[1]
         except ConfigError as error:
             hints = "".join(self._hints()) if error.__cause__ else ""
@@ -212,6 +214,10 @@ class _Probe:
                 rows[name] += len(acting)
                 if taken < SMOKE_TEST_STEPS:
                     self._seen[name].add(timesteps, play.env.env_batch)
+                    if name in layout.with_bytes and not (
+                        layout.policies[name].pixel_scaler.holds(timesteps.observations)
+                    ):
+                        layout.with_bytes.remove(name)
                 if len(acting) and self._experiment.settings_of(name).model.custom:
                     layout.examples.setdefault(name, timesteps.take(acting[:_EXAMPLE_ROWS]))
         self._with_masks |= stats.masks_seen
@@ -274,6 +280,15 @@ class _Probe:
         close = difflib.get_close_matches(key, self._info_keys, n=1)
         hint = f"Did you mean info/{close[0]}?" if close else "No stage is passed until one has."
         return [f"curriculum.metric is {metric}, but no info has had {key} so far. {hint}"]
+
+
+def _learning_wrappers(adapter: EnvAdapter) -> Iterator[str]:
+    for wrapper in (type(layer).__name__ for layer in layers_of(adapter.env)):
+        if setting := _RUNNING_STATISTICS.get(wrapper):
+            yield (
+                f"The wrapper {wrapper} starts afresh in each new copy, evaluation's too, and no "
+                f"checkpoint holds its statistics. Use {setting} instead."
+            )
 
 
 def _bytes_per_env(experiment: Experiment, layout: EnvLayout, copies: int = 4) -> int:

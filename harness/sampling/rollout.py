@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +28,12 @@ TARGET_LOGITS = "target_action_dist_inputs"
 SET_BY_CALLBACK = "advantages_set_by_callback"
 """Marks the rows whose advantage and value target a user's callback or connector has written."""
 
+STORE_ROW = "store_row"
+"""Where a row's part of the rollout's `store` is."""
+
 Columns = dict[str, np.ndarray]
+Store = dict[str, Any]
+"""Columns that are never reordered or copied on the host: images as bytes, or a GPU's tensors."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,7 @@ class Rollout:
     """For a recurrent policy, the rows in each sequence. No sequence spans two trajectories."""
     states: list[np.ndarray] = field(default_factory=list)
     """The recurrent state going into each sequence."""
+    store: Store = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.columns[REWARDS])
@@ -65,19 +73,50 @@ class Rollout:
         seq_lens = self.seq_lens
         if seq_lens is not None:
             seq_lens = seq_lens + self.columns[TRUNCATED][np.cumsum(seq_lens) - 1]
-        return Rollout(columns, {}, seq_lens, self.states), is_final
+        return Rollout(columns, {}, seq_lens, self.states, self.store), is_final
+
+    def split(self, key: str) -> dict[int, "Rollout"]:
+        """A rollout for each value of a column that the rows are sorted by."""
+        edges = {}
+        numbers = np.unique(self.columns[key]).tolist()
+        tables = {"rows": self.columns[key], "final": self.final_inputs[key]}
+        if self.seq_lens is not None:
+            tables["sequences"] = self.columns[key][np.cumsum(self.seq_lens) - 1]
+        for name, column in tables.items():
+            starts = [*column.searchsorted(numbers).tolist(), len(column)]
+            edges[name] = [slice(*each) for each in pairwise(starts)]
+        parts = {}
+        for index, number in enumerate(numbers):
+            rows, final, *sequences = (each[index] for each in edges.values())
+            parts[number] = Rollout(
+                {k: values[rows] for k, values in self.columns.items() if k != key},
+                {k: values[final] for k, values in self.final_inputs.items() if k != key},
+                None if self.seq_lens is None else self.seq_lens[sequences[0]],
+                [part[sequences[0]] for part in self.states],
+            )
+        return parts
 
     @staticmethod
     def concatenate(parts: Sequence["Rollout"]) -> "Rollout":
         if len(parts) == 1:
             return parts[0]
+        store = {key: np.concatenate([part.store[key] for part in parts]) for key in parts[0].store}
+        if store:
+            sizes = [len(next(iter(part.store.values()))) for part in parts]
+            parts = list(map(Rollout._further_in_store, parts, accumulate([0, *sizes])))
         seq_lens = [part.seq_lens for part in parts if part.seq_lens is not None]
         return Rollout(
             concatenate_columns([part.columns for part in parts]),
             concatenate_columns([part.final_inputs for part in parts]),
             np.concatenate(seq_lens) if seq_lens else None,
             [np.concatenate(each) for each in zip(*(part.states for part in parts), strict=True)],
+            store,
         )
+
+    def _further_in_store(self, offset: int) -> "Rollout":
+        tables = self.columns, self.final_inputs
+        columns, final = (each | {STORE_ROW: each[STORE_ROW] + offset} for each in tables)
+        return replace(self, columns=columns, final_inputs=final)
 
 
 def concatenate_columns(parts: Sequence[Columns]) -> Columns:

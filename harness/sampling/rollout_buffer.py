@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from harness.envs.vector import timestep
-from harness.envs.vector.timestep import TimeSteps, with_capacity
+from harness.envs.vector.timestep import MEMBER, TimeSteps, with_capacity
 from harness.sampling.actor import ActorOutput
 from harness.sampling.rollout import (
     ACTIONS,
@@ -13,12 +13,14 @@ from harness.sampling.rollout import (
     LOGP,
     OBS,
     REWARDS,
+    STORE_ROW,
     TERMINATED,
     TRUNCATED,
     Columns,
     Rollout,
 )
 from harness.spaces.masks import MASK
+from harness.spaces.pixels import PIXELS
 
 _NONE = -1
 _TRAJECTORY, _HAS_REWARD = "trajectory", "has_reward"
@@ -28,12 +30,13 @@ class RolloutBuffer:
     """A row starts with an observation, then gets the action, and last the reward.
 
     Agents come, go and take turns, so rows are stored in the order of their observations, and
-    sorted into trajectories by `flush`.
+    sorted by `flush`: by policy if it holds a group's, and then into trajectories.
     """
 
     def __init__(self, initial_state: Sequence[np.ndarray], max_seq_len: int) -> None:
         self._max_seq_len = max_seq_len
         self._inputs: Columns = {}
+        self._pixels: np.ndarray | None = None
         self._actions: Columns = {}
         self._outcomes: Columns = {
             REWARDS: np.zeros(0, np.float32),
@@ -104,6 +107,8 @@ class RolloutBuffer:
         for columns in (self._inputs, self._actions, self._outcomes):
             for values in columns.values():
                 values[: len(living)] = values[self._newest[living]]
+        if self._pixels is not None:  # The rollout keeps the old array.
+            self._pixels = self._pixels.take(self._newest[living], axis=0)
         self._size, self._newest[living] = len(living), np.arange(len(living))
         acted = np.flatnonzero(self._has_acted)
         self._steps[:] = self._has_acted
@@ -111,7 +116,8 @@ class RolloutBuffer:
         return rollout
 
     def _sorted_rollout(self) -> Rollout:
-        order = np.argsort(self._outcomes[_TRAJECTORY][: self._size], kind="stable")
+        keys = [self._outcomes[_TRAJECTORY], *(v for k, v in self._inputs.items() if k == MEMBER)]
+        order = np.lexsort([each[: self._size] for each in keys])
         trajectories, has_reward = (self._outcomes[k][order] for k in (_TRAJECTORY, _HAS_REWARD))
         # A row with no reward ends its trajectory, and gives the row before it its final inputs.
         is_final = ~has_reward & np.append(False, trajectories[1:] == trajectories[:-1])
@@ -120,8 +126,12 @@ class RolloutBuffer:
         columns = _take(self._inputs | self._actions | outcomes, rows)
         columns[TRUNCATED] = np.append(is_final[1:], False)[has_reward]
         final_inputs = _take(self._inputs, order[is_final])
+        store = {}
+        if self._pixels is not None:
+            columns[STORE_ROW], final_inputs[STORE_ROW] = rows, order[is_final]
+            store[PIXELS] = _resized(self._pixels, self._size)
         if not self._state_in:
-            return Rollout(columns, final_inputs)
+            return Rollout(columns, final_inputs, store=store)
 
         first_rows, *states = map(np.concatenate, zip(*self._sequence_starts, strict=True))
         sequence_at = np.full(self._size, _NONE)
@@ -129,7 +139,7 @@ class RolloutBuffer:
         starts = np.flatnonzero(sequence_at[rows] != _NONE)
         seq_lens = np.diff(starts, append=len(rows))
         states = [part[sequence_at[rows[starts]]] for part in states]
-        return Rollout(columns, final_inputs, seq_lens, states)
+        return Rollout(columns, final_inputs, seq_lens, states, store)
 
     def _append(self, inputs: Columns, trajectories: np.ndarray) -> np.ndarray:
         start, self._size = self._size, self._size + len(trajectories)
@@ -139,6 +149,12 @@ class RolloutBuffer:
                     {key: with_capacity(values, self._size) for key, values in columns.items()}
                 )
         span = slice(start, self._size)
+        if (pixels := inputs.pop(PIXELS, None)) is not None:
+            if self._pixels is None:
+                self._pixels = np.zeros((0, pixels.shape[1]), np.uint8)
+            if self._size > len(self._pixels):
+                _resized(self._pixels, self._size + self._size // 16)
+            self._pixels[span] = pixels
         self._write(self._inputs, span, inputs)
         self._outcomes[_TRAJECTORY][span], self._outcomes[_HAS_REWARD][span] = trajectories, False
         return np.arange(start, self._size)
@@ -159,6 +175,12 @@ class RolloutBuffer:
                 with_capacity(self._steps, count),
             )
             self._state_in = [with_capacity(part, count) for part in self._state_in]
+
+
+def _resized(array: np.ndarray, rows: int) -> np.ndarray:
+    """In place, so a large array's pages are remapped and not copied. It must have no views."""
+    array.resize((rows, array.shape[1]), refcheck=False)
+    return array
 
 
 def _take(columns: Columns, rows: np.ndarray) -> Columns:

@@ -168,10 +168,7 @@ class ActionCodec:
         start = self.continuous_size
         self.continuous_size += space.low.size
         span = slice(start, self.continuous_size)
-        low, high = space.low.astype(np.float64), space.high.astype(np.float64)
-        bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
-        low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
-        centre, radius = (high + low) / 2, (high - low) / 2
+        centre, radius = box_scale(space)
         self._leaves.append((path, space, centre, radius))
 
         def decode(_: np.ndarray, continuous: np.ndarray) -> np.ndarray:
@@ -179,6 +176,14 @@ class ActionCodec:
             return np.clip(values, space.low, space.high).astype(space.dtype)
 
         return decode
+
+
+def box_scale(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and radius that take [-1, 1] to a Box's bounds, where it has both."""
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
+    low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+    return (high + low) / 2, (high - low) / 2
 
 
 def unstack(arrays: Any) -> list[Any]:

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from harness.errors import EnvError
 from harness.spaces.encoders import Encoding, compile_space
 
-_BAD_VALUE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
+BAD_VALUE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 
 
 class ObservationCodec:
@@ -69,13 +69,13 @@ class ObservationCodec:
             if np.isfinite(out).all():
                 return out
             detail = "it is too large for float32"
-        except _BAD_VALUE_ERRORS as error:
+        except BAD_VALUE_ERRORS as error:
             detail = str(error)
         # Encoding the batch shows only that something is wrong. Check each row to find what.
         for index in range(count):
             try:
                 problem = next(self._root.problems(row(index), "observation"), None)
-            except _BAD_VALUE_ERRORS:
+            except BAD_VALUE_ERRORS:
                 break
             if problem:
                 raise EnvError(f"{who(index)}: {problem}.")

@@ -209,13 +209,19 @@ def _fit(prepared: Prepared, recorder: RunRecorder, signals: Signals) -> None:
         sources.linked(recorder.run.path),
         remote.joined(experiment, recorder.run.path)
         if experiment.resources.address
-        else local.private_ray(prepared.plan, lambda: recorder.run.logs / "ray") as temp,
+        else local.private_ray(
+            prepared.plan, lambda: recorder.run.logs / "ray", _import_tuner
+        ) as temp,
     ):
         if not signals.received:
-            with usercode.importing_quickly():
-                from harness.training.tune import tuner
+            _import_tuner().fit(prepared, recorder, signals, temp)
 
-            tuner.fit(prepared, recorder, signals, temp)
+
+def _import_tuner() -> Any:
+    with usercode.importing_quickly():
+        from harness.training.tune import tuner
+
+    return tuner
 
 
 def _write_report(recorder: RunRecorder) -> None:

@@ -18,12 +18,12 @@ def main() -> int:
         "--rehearse", action="store_true", help="use the CPU, which checks this script and no GPU"
     )
     parser.add_argument("--report", type=Path, help="default: runs/gpu-report-FRAMEWORK.json")
-    parser.add_argument("--minutes", type=float, help="the time limit; default: 8 on a GPU")
+    parser.add_argument("--minutes", type=float, help="the time limit; default: 15 on a GPU")
     parser.add_argument("--only", nargs="+", choices=STEPS, metavar="STEP", help=", ".join(STEPS))
     options = parser.parse_args()
     framework = os.environ.get("FRAMEWORK") or installed_framework()
     path = options.report or Path("runs", f"gpu-report-{framework}.json")
-    minutes = options.minutes or (24 * 60 if options.rehearse else 8)
+    minutes = options.minutes or (24 * 60 if options.rehearse else 15)
 
     with tempfile.TemporaryDirectory() as folder:
         report = Report(path, framework, options.rehearse, list(STEPS), Path(folder))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.hardware.gpu_smoke_runner import COMPILING_SECONDS
+from harness.usercode import is_installed
 
 Figures = dict[str, Any]
 Outcome = tuple[str, Figures]
@@ -21,6 +22,7 @@ PASS_MARK = 1250
 """For the quick-start, which reaches about 1,350 on the CPU. A random policy scores 1,040."""
 TOLERANCE = 0.02
 """For the distance between two updates, as a share of the CPU's update."""
+CONFIGS = Path(__file__).parents[2] / "configs"
 _SECONDS_TO_STOP = 20
 
 
@@ -59,12 +61,15 @@ class Check:
             raise StepFailed(f"{cause} Exit {result.returncode}:\n{output}")
         return result.stdout
 
-    def train(self, name: str, *settings: str, on_gpu: bool = True) -> dict[str, Any]:
-        """Train the quick-start with those changes, and return its first trial's summary."""
+    def train(
+        self, name: str, *settings: str, on_gpu: bool = True, file: str | None = None
+    ) -> dict[str, Any]:
+        """Train a file of configs/, or the quick-start, and return its first trial's summary."""
         gpu = "required" if on_gpu and not self.is_rehearsal else "none"
         settings = (f"framework={self.framework}", f"resources.gpu={gpu}", *settings)
         sets = (part for each in settings for part in ("--set", each))
-        self.python("harness", "train", "--out", self.folder / name, *sets)
+        files = [CONFIGS / file] if file else []
+        self.python("harness", "train", *files, "--out", self.folder / name, *sets)
         return self.trial(name, on_gpu=on_gpu)
 
     def trial(self, name: str, *, on_gpu: bool) -> dict[str, Any]:
@@ -72,15 +77,25 @@ class Check:
         wanted = "gpu:0" if on_gpu and not self.is_rehearsal else "cpu"
         if (devices := {trial["learner_device"] for trial in trials}) != {wanted}:
             raise StepFailed(f"The learners were on {devices}, not {wanted}.")
+        if given_up := [
+            text for each in trials for text in each["warnings"] if "fast path" in text
+        ]:
+            raise StepFailed(given_up[0])
         return trials[0]
 
     def read(self, name: str, file: str) -> Any:
         return json.loads((self.folder / name / file).read_text())
 
+    def gpu_variables(self) -> dict[str, str]:
+        """They select the GPU that `learns` trained on, if that step has run."""
+        has_run = (self.folder / "learns/plan.json").exists()
+        return self.read("learns", "plan.json")["plan"]["gpu_variables"] if has_run else {}
+
     def timings(self, name: str) -> Figures:
         """The first iteration, which compiles, and the medians of the others."""
         lines = (self.folder / name / "tune/trial_000/result.json").read_text().splitlines()
         first, *rows = map(json.loads, lines)
+        rows = rows or [first]
         figures = {"first_iteration_seconds": first["seconds"]["total"]}
         for part in ("sampling", "learning"):
             figures[f"{part}_seconds"] = statistics.median(row["seconds"][part] for row in rows)
@@ -121,9 +136,7 @@ def learns(check: Check) -> Outcome:
 def update_equals_the_cpus(check: Check) -> Outcome:
     file, program = check.folder / "updates.pickle", "scripts.gpu_check.update"
     # With 10 bits of mantissa, TF32 would need a tolerance that hides real faults.
-    env = {"NVIDIA_TF32_OVERRIDE": "0"}
-    if (check.folder / "learns/plan.json").exists():
-        env |= check.read("learns", "plan.json")["plan"]["gpu_variables"]
+    env = {"NVIDIA_TF32_OVERRIDE": "0"} | check.gpu_variables()
     hidden = {"CUDA_VISIBLE_DEVICES": ""}
     check.python(program, "record", check.framework, file, **hidden)
     device, env = ("cpu", hidden) if check.is_rehearsal else ("gpu:0", env)
@@ -184,6 +197,48 @@ def attention_on_gpu_and_cpu(check: Check) -> Outcome:
     return f"{text} {verdicts['gpu']}", figures
 
 
+def fast_paths(check: Check) -> Outcome:
+    env = {"CUDA_VISIBLE_DEVICES": ""} if check.is_rehearsal else check.gpu_variables()
+    gpus = int(not check.is_rehearsal)
+    printed = check.python("scripts.gpu_check.fast_paths", check.framework, gpus, **env)
+    return judge_fast_paths(json.loads(printed.splitlines()[-1]))
+
+
+def judge_fast_paths(figures: Figures) -> Outcome:
+    if errors := [f"{name}: {each['error']}" for name, each in figures.items() if "error" in each]:
+        timed = {name: each for name, each in figures.items() if "error" not in each}
+        raise StepFailed("\n".join(errors), timed)
+    gains = (
+        f"{n} {each['plain_seconds'] / each['fast_seconds']:.1f}" for n, each in figures.items()
+    )
+    return f"Times as fast as the plain path: {'; '.join(gains)}.", figures
+
+
+def utilisation(check: Check) -> Outcome:
+    """A low figure is no failure: it depends on the cores beside the GPU."""
+    vmas = [] if check.is_rehearsal else ["env.args.device=cuda", "env.args.num_envs=4096"]
+    workloads = {
+        "airnet": ("benchmarks/airnet_64.yaml", [], "harness"),
+        "pistonball": ("pistonball.yaml", [], "supersuit"),
+        "vmas": ("vmas_navigation.yaml", vmas, "vmas"),
+    }
+    stop = (
+        "stop={iterations: 2, time: null"
+        if check.is_rehearsal
+        else "stop={iterations: null, time: 15"
+    )
+    figures, lines = {}, []
+    for name, (file, settings, package) in workloads.items():
+        if not is_installed(package) or (name == "vmas" and check.framework != "torch"):
+            lines.append(f"{name} is left out, as it needs {package} and its framework.")
+            continue
+        settings = [*settings, f"{stop}, env_steps: null}}", "evaluation.every=null"]
+        settings += SHORT[1:] if check.is_rehearsal else []
+        lines.append(f"{name}: {check.train(name, *settings, file=file)['verdict']}")
+        figures[name] = check.timings(name)
+    return " ".join(lines), figures
+
+
 STEPS: dict[str, Callable[[Check], Outcome]] = {
     step.__name__: step
     for step in (
@@ -194,5 +249,7 @@ STEPS: dict[str, Callable[[Check], Outcome]] = {
         packed_sweep,
         resumes_with_the_gpu_hidden,
         attention_on_gpu_and_cpu,
+        fast_paths,
+        utilisation,
     )
 }

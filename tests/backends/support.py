@@ -72,3 +72,34 @@ def add_advantages(trainer, name, rollout):
     experiment = trainer.spec.experiment
     training = experiment.settings_of(name).training
     return with_advantages(rollout, trainer.learners[name], experiment.algorithm, training)
+
+
+def assert_learn_alike(ours, theirs, iterations=3, tolerance=0.02):
+    """The same results, and checkpoints with the same arrays that have moved the same way."""
+    before = theirs.snapshot().policies
+    np.testing.assert_equal(ours.snapshot().policies, before)
+    for _ in range(iterations):
+        found, expected = ours.step(), theirs.step()
+        assert "fast_path_failures" not in found
+        assert found["agent_steps"] == expected["agent_steps"]
+        for name, stats in expected["policies"].items():
+            stats.pop("narrow_inputs", None), found["policies"][name].pop("narrow_inputs", None)
+            assert found["policies"][name] == pytest.approx(
+                stats, rel=tolerance, abs=tolerance / 10
+            )
+    found, expected = ours.snapshot().policies, theirs.snapshot().policies
+    for name, parts in expected.items():
+        for part, arrays in parts.items():
+            kinds = [
+                {k: (v.shape, v.dtype) for k, v in e.items()} for e in (found[name][part], arrays)
+            ]
+            assert kinds[0] == kinds[1]
+            counts = [key for key, array in arrays.items() if not array.ndim]
+            assert [found[name][part][key] for key in counts] == [arrays[key] for key in counts]
+            start, own, other = (
+                np.concatenate(
+                    [each[name][part][key].ravel() for key in arrays if key not in counts]
+                )
+                for each in (before, found, expected)
+            )
+            assert np.linalg.norm(own - other) <= tolerance * np.linalg.norm(other - start), part

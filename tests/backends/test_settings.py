@@ -232,17 +232,3 @@ def test_a_loss_that_is_no_number_names_the_policy(build):
     trainer = build(steady("APPO", b={"training": {"vf_loss_coeff": 1e39}}))
     with pytest.raises(TrialError, match=r"loss of policy b is (nan|inf) in iteration 1"):
         trainer.step()
-
-
-def test_the_quick_tanh_has_tanhs_values_and_gradients(framework):
-    if framework != "torch":
-        pytest.skip("PyTorch's alone")
-    import torch
-
-    from harness.backends.torch.layers import Tanh
-
-    inputs = torch.linspace(-30, 30, 30_000, requires_grad=True)
-    outputs = Tanh()(inputs)
-    torch.testing.assert_close(outputs, inputs.tanh(), atol=1e-6, rtol=0)
-    (slopes,) = torch.autograd.grad(outputs.sum(), inputs)
-    torch.testing.assert_close(slopes, 1 - inputs.tanh() ** 2, atol=1e-6, rtol=0)

@@ -150,7 +150,8 @@ def test_an_agent_that_takes_over_a_slot_starts_its_own_stack():
 
     def rows(*steps):
         types, values = map(np.array, zip(*steps, strict=True))
-        return history(TimeSteps(0 * types, 0 * types, types, 0 * types, values[:, None])).tolist()
+        timesteps = TimeSteps(0 * types, 0 * types, types, 0 * types, values[:, None])
+        return history(timesteps).observations.tolist()
 
     assert rows((FIRST, 1.0)) == [[1, 1, 1]]
     assert rows((NEXT, 2.0)) == [[1, 1, 2]]

@@ -34,12 +34,14 @@ def pretend_gpu():
     import torch
     from ray.rllib.core.learner.torch import torch_learner
 
-    from tests.placement.pretend_gpu import CPU, GPU, PretendGPU
+    from harness.backends.torch import cuda_graph
+    from tests.placement.pretend_gpu import CPU, GPU, PretendCapturer, PretendGPU
 
     with (
         PretendGPU() as pretend,
         torch.backends.cudnn.flags(enabled=False),
         mock.patch.object(torch_learner, "get_device", lambda _, gpus: GPU if gpus else CPU),
+        mock.patch.object(cuda_graph, "shared_capturer", PretendCapturer),
     ):
         yield pretend
 

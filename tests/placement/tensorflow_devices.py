@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from harness import backends
-from harness.algorithms.interfaces import TrialSpec
+from harness.algorithms.interfaces import FastPaths, TrialSpec
 from harness.config import load
 from harness.plan import TrialPlan
 from harness.runs import checkpoint
@@ -25,7 +25,7 @@ DEVICE = "CPU:1"
 def misplaced_variables(trainer):
     found = []
     for learner in trainer.learners.values():
-        for variables in learner._variables().values():
+        for variables in {} if learner.stack else learner._variables().values():
             found += [each.name for each in variables if not each.device.endswith(DEVICE)]
     return found
 
@@ -33,7 +33,7 @@ def misplaced_variables(trainer):
 def nodes_of(trainer):
     """Of each traced graph of the learner's, with the bodies of its loops and branches."""
     for learner in trainer.learners.values():
-        for trace in learner._traces.values():
+        for trace in (learner.stack.device if learner.stack else learner)._traces.values():
             graph = trace.get_concrete_function().graph.as_graph_def()
             yield from graph.node
             for function in graph.library.function:
@@ -66,12 +66,18 @@ def has_gpu_kernel(node):
 def examine(file):
     import tensorflow as tf
 
+    from harness.backends.tensorflow.stack_device import TensorFlowDevice
+
     experiment = load(file).experiment
     layout, folder = probe_env(experiment), file.with_suffix("")
     folder.mkdir()
+    stacks = (tuple(layout.policies),) if experiment.policies == "per_agent" else ()
+    paths = FastPaths(stacks, keeping_bytes=frozenset(layout.with_bytes))
+    backends.CpuDevice = lambda step, _: TensorFlowDevice(step, may_compile=False)
     with tf.device(DEVICE):
         trainer, restored = (
-            backends.build_trainer(TrialSpec(experiment, layout, TrialPlan(), s)) for s in (0, 1)
+            backends.build_trainer(TrialSpec(experiment, layout, TrialPlan(), seed, paths=paths))
+            for seed in (0, 1)
         )
         trainer.step()
         checkpoint.write(trainer.snapshot(), folder)

@@ -14,6 +14,7 @@ pytestmark = [
     pytest.mark.skipif(not find_spec("tensorflow"), reason="needs TensorFlow"),
     pytest.mark.parametrize("framework", ["tensorflow"]),
 ]
+STACKED = ["continuous", "masked lstm"]
 PLANTED = ["PinsAVariable", "UsesCpuOps"]
 
 
@@ -22,6 +23,8 @@ def report_of(tmp_path_factory):
     folder = tmp_path_factory.mktemp("placement")
     configs = {f"{m} {a}": config_of(m, a, "tensorflow") for m in MODELS for a in ALGORITHMS}
     configs |= {name: with_custom(f"tensorflow_misplaced.py:{name}") for name in PLANTED}
+    for model in STACKED:
+        configs[f"stacked {model}"] = configs[f"{model} APPO"] | {"policies": "per_agent"}
     for name, config in configs.items():
         write(folder, config | {"framework": "tensorflow"}, f"{name}.yaml")
     program = [sys.executable, "-m", "tests.placement.tensorflow_devices", folder]
@@ -45,6 +48,12 @@ def test_the_whole_update_can_run_on_the_gpu(framework, report_of, model, algori
     # The optimiser's step is within the loop, so this shows that the loop's body was read.
     assert "ResourceApplyAdam" in report["ops"]
     assert (report["variables"], report["pinned"], report["no_gpu_kernel"]) == ([], [], [])
+
+
+@pytest.mark.parametrize("model", STACKED)
+def test_so_can_a_stacks(framework, report_of, model):
+    report = report_of(f"stacked {model}")
+    assert "Sqrt" in report["ops"] and (report["pinned"], report["no_gpu_kernel"]) == ([], [])
 
 
 def test_a_planted_variable_is_found_with_its_optimiser_state(framework, report_of):

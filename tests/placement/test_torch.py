@@ -47,14 +47,14 @@ def test_other_ways_of_sampling_feed_the_gpu(build, gpu, plan):
     assert [trainer.step()["learner_device"] for _ in range(2)] == ["gpu:0"] * 2
 
 
-def waits_per_step(build, gpu, config):
+def waits_per_step(build, gpu, config, paths=None):
     counts = []
     for epochs in (4, 6):
         config["training"]["num_epochs"] = epochs
-        trainer = build(config, gpus=1)
+        trainer = build(config, gpus=1, paths=paths)
         trainer.step()
         with gpu.counting_waits() as waits:
-            steps = trainer.step()["policies"]["shared"]["gradient_steps"]
+            steps = next(iter(trainer.step()["policies"].values()))["gradient_steps"]
         counts.append((len(waits), steps))
     (few, fewer_steps), (many, more_steps) = counts
     return (many - few) / (more_steps - fewer_steps)
@@ -65,6 +65,13 @@ def waits_per_step(build, gpu, config):
 @pytest.mark.parametrize("model", [each for each in MODELS if each != "custom recurrent"])
 def test_a_gradient_step_never_waits_for_the_gpu(build, gpu, model, algorithm):
     assert waits_per_step(build, gpu, config_of(model, algorithm, "torch")) == 0
+
+
+@pytest.mark.parametrize("policies", ["shared", "per_agent"])
+@pytest.mark.parametrize("model", ["dense", "convolution", "masked lstm"])
+def test_nor_does_one_on_the_fast_paths(build, gpu, model, policies):
+    config = config_of(model, "PPO", "torch") | {"policies": policies}
+    assert waits_per_step(build, gpu, config, "planned") == 0
 
 
 def test_a_planted_wait_is_counted(build, gpu):

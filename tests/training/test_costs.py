@@ -86,8 +86,10 @@ def test_what_the_gpu_cannot_hold_is_refused_by_the_policys_own_setting(tmp_path
 
 def test_the_command_shows_the_figures_and_exits_3(tmp_path):
     path = write(tmp_path, PICTURES)
-    # 4,000 steps of four agents, each 84 x 84 x 3 floats, held twice.
-    assert "shared        16,000  2.5 GiB       3,750" in harness("check", path).stdout
+    # 4,000 steps of four agents, each 84 x 84 x 3 bytes, or as many floats held twice.
+    assert "shared        16,000  324 MiB       3,750" in harness("check", path).stdout
+    as_floats = harness("check", path, "--set", "resources.fast_paths=false")
+    assert "shared        16,000  2.5 GiB       3,750" in as_floats.stdout
     result = harness("check", path, "--json", "--set", "training.train_batch_size=100_000_000")
     assert (result.returncode, json.loads(result.stdout)["ok"]) == (3, False)
 

@@ -109,7 +109,7 @@ from harness.cli.app import app
 from harness.cluster import local
 from harness.training.tune import watchdog
 start, watchdog.GRACE_SECONDS = local._start, 2
-local._start = lambda plan, temp: start(dataclasses.replace(plan, num_cpus=0), temp)
+local._start = lambda plan, *others: start(dataclasses.replace(plan, num_cpus=0), *others)
 app()"""
     path = write(tmp_path, SMALL | {"env": {"source": case("tasks.py:Steady")}})
     line = [sys.executable, "-c", program, "train", path, "--out", tmp_path / "run"]

@@ -13,6 +13,7 @@ from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS
 
 from harness.algorithms.interfaces import Learner, TrialSpec
 from harness.algorithms.trainer import Trainer
+from harness.backends import with_stacked_learners
 from harness.backends.rllib.config import TrialConfig
 from harness.backends.rllib.env import TRIAL_SPEC
 from harness.backends.rllib.result_keys import rllib_keys
@@ -37,9 +38,9 @@ class TrainerAlgorithm(Algorithm, ABC):
     def setup(self, config: TrialConfig) -> None:
         super().setup(config)
         spec: TrialSpec = config.env_config[TRIAL_SPEC]
-        learners = {name: self.make_learner(spec, name) for name in spec.layout.policies}
+        learners = {name: self.make_learner(spec, name) for name in spec.in_framework}
         self._runners = RunnerGroup(spec, self.env_runner_group)
-        self.trainer = Trainer(spec, learners, self._runners)
+        self.trainer = Trainer(spec, with_stacked_learners(spec, learners), self._runners)
         self._stage = 0
         self.unreported_metrics: dict[str, None] = {}
         """What callbacks have logged that is not a number."""

@@ -1,6 +1,7 @@
 """The part of the AlgorithmConfig that is the same on both of RLlib's stacks."""
 
 import copy
+import os
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from ray.rllib.env.vector.vector_multi_agent_env import VectorMultiAgentEnv
 from harness import usercode
 from harness.algorithms.interfaces import TrialSpec
 from harness.backends.rllib.env import TRIAL_SPEC, RLlibEnv, policy_of
+from harness.envs.spec import PolicySpaces
 
 
 class TrialConfig(PPOConfig):
@@ -52,6 +54,22 @@ def base_config(spec: TrialSpec, runner_class: type) -> TrialConfig:
     if reference := options.callbacks.callbacks_class:
         config.callbacks(partial(_callbacks, reference))
     return config
+
+
+def hosted_policies(spec: TrialSpec) -> dict[str, PolicySpaces]:
+    """Those that RLlib builds a model for. It needs one, even if all are stacked."""
+    policies = spec.layout.policies
+    return {name: policies[name] for name in spec.in_framework or list(policies)[:1]}
+
+
+def show_learners_gpu(spec: TrialSpec) -> None:
+    """Let a runner act on the GPU, which its trial has reserved whole. Call it before CUDA starts.
+
+    Ray hides every GPU from a process that has no share of one. With a share, RLlib would move the
+    runner's own models there, and leave nothing to fall back on.
+    """
+    if spec.visible_gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = spec.visible_gpus
 
 
 def loaded_when_called(reference: str, setting: str) -> Any:

@@ -13,6 +13,7 @@ from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.errors import TrialError
 from harness.sampling.actor import ActionSampler, ActorOutput, Extras
 from harness.spaces.masks import MASK
+from harness.spaces.pixels import PIXELS
 
 
 class TensorFlowActor:
@@ -33,21 +34,30 @@ class TensorFlowActor:
             )
         self.initial_state = [np.asarray(part, np.float32) for part in model.get_initial_state()]
         self._sample = ActionSampler(spaces.actions, rng)
-        self._forward: Any = self.forward
-        if traced:
-            shapes = [(spaces.size + spaces.critic_inputs,), *(s.shape for s in self.initial_state)]
-            signature = [tf.TensorSpec((None, *shape)) for shape in shapes]
-            function = tf.function(self.forward, autograph=False)
-            self._forward = function.get_concrete_function(*signature)
+        self._is_traced = traced
+        self._traces: dict[bool, Any] = {}
 
     def act(
         self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
     ) -> ActorOutput:
         rows = np.hstack([rows, extras[GLOBAL_STATE]]) if GLOBAL_STATE in extras else rows
+        has_pixels = PIXELS in extras
+        forward = self._forward_with_pixels if has_pixels else self.forward
+        arrays = *([extras[PIXELS]] if has_pixels else []), rows, *state
         with tf.device(self._device) if self._device else nullcontext():
-            outputs = self._forward(*map(tf.convert_to_tensor, (rows, *state)))
+            if self._is_traced and has_pixels not in self._traces:
+                signature = [tf.TensorSpec((None, *each.shape[1:]), each.dtype) for each in arrays]
+                function = tf.function(forward, autograph=False)
+                self._traces[has_pixels] = function.get_concrete_function(*signature)
+            outputs = self._traces.get(has_pixels, forward)(*map(tf.convert_to_tensor, arrays))
         logits, *after = (tensor.numpy() for tensor in outputs)
         return ActorOutput(*self._sample(logits, explore, extras.get(MASK)), after)
+
+    def _forward_with_pixels(self, pixels: Any, floats: Any, *state: Any) -> list[Any]:
+        rows = self._spaces.pixel_scaler(floats, tf.cast(pixels, tf.float32), tf.concat)
+        if size := self._spaces.critic_inputs:
+            rows = tf.concat([rows, floats[:, -size:]], 1)
+        return self.forward(rows, *state)
 
     def forward(self, rows: Any, *state: Any) -> list[Any]:
         """The logits, then the new state. A central critic's global state ends each row."""

@@ -10,9 +10,10 @@ from harness.algorithms.interfaces import TrialSpec
 from harness.backends.tensorflow.actor import TensorFlowActor
 from harness.backends.tensorflow.network import Network
 from harness.backends.tensorflow.variables import assign
-from harness.models.numpy_mlp import NumpyMlp, NumpyMlpActor
+from harness.models.parameters import Parameters
+from harness.models.stacked_actor import StackedModel
 from harness.runs.checkpoint import Arrays
-from harness.sampling.actor import ActionSampler, Actor
+from harness.sampling.actor import Actor
 
 
 class TensorFlowInferenceModel:
@@ -20,18 +21,20 @@ class TensorFlowInferenceModel:
         """Without a `device`, it acts where TensorFlow chooses."""
         self.model, self._spaces, self._device = model, spec.layout.policies[policy], device
         self._traced = spec.experiment.rllib.framework.eager_tracing
-        is_mlp = isinstance(model, Network) and model.spec.is_mlp
-        self._mlp = NumpyMlp(model.spec) if is_mlp else None
+        self._stacked = None
+        is_stackable = isinstance(model, Network) and model.spec.is_stackable
+        if is_stackable and spec.has_fast_paths and device != "GPU":
+            self._stacked = StackedModel(Parameters(model.spec, "tensorflow"), self._spaces.actions)
 
     def set_weights(self, weights: Arrays) -> None:
         assign(self.model.variables(), weights)
-        if self._mlp:
-            self._mlp.set_weights(*self.model.mlp_weights())
+        if self._stacked:
+            self._stacked.set_weights(weights)
 
     def make_actor(self, rng: np.random.Generator) -> Actor:
         spaces = self._spaces
-        if self._mlp:
-            return NumpyMlpActor(self._mlp, ActionSampler(spaces.actions, rng))
+        if self._stacked:
+            return self._stacked.make_actor(rng)
         return TensorFlowActor(self.model, spaces, rng, traced=self._traced, device=self._device)
 
     def to_onnx(self, path: Path) -> None:

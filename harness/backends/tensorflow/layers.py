@@ -10,10 +10,12 @@ import tensorflow as tf
 from harness.models.layers import Conv, Dense, Gru, LayerNorm, Lstm, Weights
 
 
-def dense(spec: Dense, weights: Weights, activation: str = "linear") -> Any:
+def dense(
+    spec: Dense, weights: Weights, activation: str = "linear", dtype: str | None = None
+) -> Any:
     kernel, bias = map(_initializer, weights)
     return tf.keras.layers.Dense(
-        spec.outputs, activation, kernel_initializer=kernel, bias_initializer=bias
+        spec.outputs, activation, kernel_initializer=kernel, bias_initializer=bias, dtype=dtype
     )
 
 

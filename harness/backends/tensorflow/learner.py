@@ -7,10 +7,11 @@ import numpy as np
 import tensorflow as tf
 
 from harness.algorithms.interfaces import LOSS_STATS, Coefficients, TrialSpec
+from harness.algorithms.losses import Losses, PolicyOutputs, appo_loss, ppo_loss
 from harness.algorithms.minibatches import Minibatches, TrainBatch
+from harness.backends.tensorflow import ops
 from harness.backends.tensorflow.custom_model import update_statistics
 from harness.backends.tensorflow.distribution import FlatDistribution
-from harness.backends.tensorflow.losses import Losses, PolicyOutputs, appo_loss, ppo_loss
 from harness.backends.tensorflow.model import build_model, logits_of, values_of
 from harness.backends.tensorflow.variables import assign, to_arrays
 from harness.errors import TrialError
@@ -19,12 +20,14 @@ from harness.sampling.rollout import (
     ACTIONS,
     LOGITS,
     OBS,
+    STORE_ROW,
     TARGET_LOGITS,
     TARGET_LOGP,
     VALUES,
     Columns,
 )
 from harness.spaces.masks import MASK, MASKED_LOGIT
+from harness.spaces.pixels import PIXELS
 
 Tensors = dict[str, Any]
 _IS_REAL = "loss_mask"
@@ -32,6 +35,7 @@ _APPROX_KL = LOSS_STATS.index("approx_kl")
 
 
 class TensorFlowLearner:
+    stack = fast_path_failure = None
     has_dropout = False
     """Keras applies dropout only where the model's own code asks for training mode."""
 
@@ -44,13 +48,14 @@ class TensorFlowLearner:
         if not self._trainable:
             raise TrialError("The model has no trainable variables. Keep its layers as attributes.")
         is_appo = spec.experiment.algorithm == "APPO"
-        self.target = build_model(spec, policy, "target") if is_appo else None
+        self.target = build_model(spec, policy, "target", for_learning=True) if is_appo else None
         self.update_target(1.0)
         # The fused legacy Adam is the faster, and on a GPU it needs no XLA compiler.
         self.optimizer = tf.keras.optimizers.legacy.Adam(epsilon=1e-8)
         # A step on zero gradients changes no weight, and makes the optimiser's variables.
         self.optimizer.apply_gradients((tf.zeros_like(each), each) for each in self._trainable)
         self.optimizer.iterations.assign(0)
+        self._host_store: dict[str, np.ndarray] = {}
         self._is_traced = spec.experiment.rllib.framework.eager_tracing
         self._traces: dict[tuple[Callable[..., Any], frozenset[str]], Any] = {}
 
@@ -74,14 +79,17 @@ class TensorFlowLearner:
         values = tf.reshape(self.model.value_function(), [-1])
         self.model.is_learning = False
         distribution = FlatDistribution(self._spaces.actions, _masked(logits, inputs))
-        kl = tf.zeros_like(values)
+        kl = None
         if self._training.use_kl_loss:
             old_logits = inputs[TARGET_LOGITS if self.target else LOGITS]
             kl = FlatDistribution(self._spaces.actions, old_logits).kl(distribution)
         logp = distribution.logp(inputs[ACTIONS])
         outputs = PolicyOutputs(logp, values, distribution.entropy(), kl)
         loss = appo_loss if self.target else ppo_loss
-        return loss(outputs, inputs, weights, self._training, coefficients)
+        shares = weights / tf.reduce_sum(weights)
+        return loss(
+            ops, outputs, inputs, lambda x: tf.reduce_sum(x * shares), self._training, coefficients
+        )
 
     def gradient_steps(self) -> int:
         return int(self.optimizer.iterations.numpy())
@@ -115,24 +123,32 @@ class TensorFlowLearner:
         return variables | ({"target": self.target.variables()} if self.target else {})
 
     def _call(self, function: Callable[..., Any], batch: TrainBatch, *others: np.ndarray) -> Any:
-        """Run `function(columns, states, *others)` as a graph, which is traced only once."""
+        """Run `function(columns, states, store, *others)` as a graph, which is traced only once."""
         columns = batch.columns
         if batch.states and self.max_seq_len:
             columns = columns | {_IS_REAL: batch.mask.astype(np.float32)}
-        arguments = columns, batch.states, *others
+        # TensorFlow would copy the images even to the CPU, so there the graph asks NumPy for them.
+        is_on_host = self._trainable[0].device.endswith("CPU:0")
+        store = {} if is_on_host else {key: _in_pairs(each) for key, each in batch.store.items()}
+        arguments = columns, batch.states, store, *others
         trace = function, frozenset(columns)  # A policy's first mask adds a column.
         if self._is_traced and trace not in self._traces:
             signature = [
                 {key: _tensor_spec(each, batch.mask.ndim) for key, each in columns.items()},
                 [_tensor_spec(part, 1) for part in batch.states],
+                {key: _tensor_spec(each, 1) for key, each in store.items()},
                 *(_tensor_spec(each, each.ndim) for each in others),
             ]
             self._traces[trace] = tf.function(function, signature, autograph=False)
         tensors = tf.nest.map_structure(tf.convert_to_tensor, arguments)
-        return self._traces.get(trace, function)(*tensors)
+        self._host_store.update(batch.store)
+        try:
+            return self._traces.get(trace, function)(*tensors)
+        finally:
+            self._host_store.clear()
 
-    def _evaluate(self, columns: Tensors, states: list[Any]) -> Tensors:
-        inputs = self._model_inputs(columns, states)
+    def _evaluate(self, columns: Tensors, states: list[Any], store: Tensors) -> Tensors:
+        inputs = self._model_inputs(columns, states, store)
         outputs = {VALUES: tf.reshape(values_of(self.model, inputs), [-1])}
         if self.target:
             logits = outputs[TARGET_LOGITS] = _masked(logits_of(self.target, inputs), inputs)
@@ -141,11 +157,17 @@ class TensorFlowLearner:
             )
         return outputs
 
-    def _states_after(self, columns: Tensors, states: list[Any]) -> list[Any]:
-        return list(self.model(self._model_inputs(columns, states))[1])
+    def _states_after(self, columns: Tensors, states: list[Any], store: Tensors) -> list[Any]:
+        return list(self.model(self._model_inputs(columns, states, store))[1])
 
     def _update(
-        self, columns: Tensors, states: list[Any], indices: Any, weights: Any, coefficients: Any
+        self,
+        columns: Tensors,
+        states: list[Any],
+        store: Tensors,
+        indices: Any,
+        weights: Any,
+        coefficients: Any,
     ) -> Any:
         """Returns the means of LOSS_STATS over the gradient steps."""
         coefficients = Coefficients(*tf.unstack(coefficients, len(Coefficients._fields)))
@@ -153,7 +175,7 @@ class TensorFlowLearner:
         def minibatch(step: Any) -> Tensors:
             chosen = indices[step]
             taken = tf.nest.map_structure(lambda each: tf.gather(each, chosen), (columns, states))
-            return self._model_inputs(*taken)
+            return self._model_inputs(taken[0], taken[1], store)
 
         def gradient_step(step: Any, sums: Any) -> tuple[Any, Any]:
             inputs, row_weights = minibatch(step), weights[step]
@@ -200,8 +222,22 @@ class TensorFlowLearner:
         self.optimizer.apply_gradients((g, variable) for g, variable in pairs if g is not None)
         return tf.stack(losses)
 
-    def _model_inputs(self, columns: Tensors, states: list[Any]) -> Tensors:
+    def _pixels(self, rows: Any, store: Tensors) -> Any:
+        if store:
+            taken = tf.bitcast(tf.gather(store[PIXELS], rows), tf.uint8)
+            width = 2 * store[PIXELS].shape[1]
+        else:
+            on_host = self._host_store
+            taken = tf.numpy_function(lambda chosen: on_host[PIXELS][chosen], [rows], tf.uint8)
+            width = on_host[PIXELS].shape[1]
+        return tf.cast(tf.reshape(taken, (*tf.unstack(tf.shape(rows)), width)), tf.float32)
+
+    def _model_inputs(self, columns: Tensors, states: list[Any], store: Tensors) -> Tensors:
         """A TFModelV2 takes sequences end to end, in the shapes of its spaces."""
+        if STORE_ROW in columns:
+            columns = dict(columns)
+            pixels = self._pixels(columns.pop(STORE_ROW), store)
+            columns[OBS] = self._spaces.pixel_scaler(columns[OBS], pixels, tf.concat)
         inputs = dict(columns)
         if states:
             sequences, length = tf.unstack(tf.shape(columns[OBS])[:2], 2)
@@ -218,6 +254,12 @@ class TensorFlowLearner:
         inputs[OBS] = tf.reshape(inputs[OBS], [-1, *self._spaces.flat_space.shape])
         inputs[ACTIONS] = tf.reshape(inputs[ACTIONS], [-1, *action_shape])
         return inputs
+
+
+def _in_pairs(pixels: np.ndarray) -> np.ndarray:
+    """Two bytes as one float16, as TensorFlow has no GPU kernel that gathers single bytes."""
+    is_odd = pixels.shape[1] % 2
+    return (np.pad(pixels, [(0, 0), (0, 1)]) if is_odd else pixels).view(np.float16)
 
 
 def _tensor_spec(array: np.ndarray, free_axes: int) -> Any:

@@ -1,5 +1,7 @@
 """Builds a policy's model, ours or the user's, and runs it for its logits or its values alone."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -24,11 +26,17 @@ def model_config(model: Model) -> dict[str, Any]:
     return MODEL_DEFAULTS | ours | {"_disable_preprocessor_api": True}
 
 
-def build_model(spec: TrialSpec, policy: str, name: str = "policy") -> Any:
+def build_model(
+    spec: TrialSpec, policy: str, name: str = "policy", *, for_learning: bool = False
+) -> Any:
     spaces, settings = spec.layout.policies[policy], spec.experiment.settings_of(policy).model
     if not settings.custom:
         network, rng = NetworkSpec.of(spaces, settings), spec.initial_weights_rng(policy)
-        return Network(network, rng, spaces, model_config(settings), name)
+        is_mixed = (
+            for_learning and spec.experiment.settings_of(policy).training.precision != "float32"
+        )
+        with _dtype_policy("mixed_bfloat16" if is_mixed else "float32"):
+            return Network(network, rng, spaces, model_config(settings), name)
     model = custom_model(settings.custom, spaces, model_config(settings), name)
     # Keras layers may make their variables on the first call.
     state = [tf.constant(np.asarray(part)[None]) for part in model.get_initial_state()]
@@ -41,6 +49,16 @@ def build_model(spec: TrialSpec, policy: str, name: str = "policy") -> Any:
     model(inputs, state, tf.ones(1, tf.int32))
     model.value_function()
     return model
+
+
+@contextmanager
+def _dtype_policy(name: str) -> Iterator[None]:
+    before = tf.keras.mixed_precision.global_policy()
+    tf.keras.mixed_precision.set_global_policy(name)
+    try:
+        yield
+    finally:
+        tf.keras.mixed_precision.set_global_policy(before)
 
 
 def logits_of(model: Any, inputs: dict[str, Any]) -> Any:

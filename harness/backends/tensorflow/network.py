@@ -56,7 +56,7 @@ class Attention(tf.keras.layers.Layer):
             rows[:, items.start : items.stop], [-1, items.max_len, 1 + items.item_size]
         )
         positions = np.arange(1.0, items.max_len + 1, dtype=np.float32)
-        longest = tf.reduce_max(padded[..., 0] * positions)
+        longest = tf.reduce_max(tf.cast(padded[..., 0], tf.float32) * positions)
         padded = padded[:, : tf.cast(tf.maximum(longest, 1.0), tf.int32)]
         present = padded[..., :1]
         embedded = self._activate(from_item(padded[..., 1:] * present) + from_own(own)[:, None])
@@ -99,10 +99,13 @@ class Tower:
             return hidden, [], embeddings
         if one_step:
             hidden, state = self.rnn.cell(hidden, state)
-            return hidden, list(state), embeddings
+            return hidden, [tf.cast(part, tf.float32) for part in state], embeddings
         # Padding comes after a sequence's real rows, so it needs no mask here.
         sequences = tf.reshape(hidden, [tf.shape(state[0])[0], -1, hidden.shape[-1]])
-        hidden, *state = self.rnn(sequences, initial_state=state)
+        hidden, *state = self.rnn(
+            sequences, initial_state=[tf.cast(s, hidden.dtype) for s in state]
+        )
+        state = [tf.cast(part, tf.float32) for part in state]
         return tf.reshape(hidden, [-1, self.rnn.units]), state, embeddings
 
 
@@ -119,9 +122,9 @@ class Network(TFModelV2):
         super().__init__(spaces.flat_space, actions.flat_space, actions.logits, model_config, name)
         self.spec, initial = spec, spec.initial_weights(rng)
         self.towers = {name: Tower(tower, initial) for name, tower in spec.towers.items()}
-        self.policy_head = dense(spec.policy_head, initial[spec.policy_head])
+        self.policy_head = dense(spec.policy_head, initial[spec.policy_head], dtype="float32")
         self.policy_head.build((None, spec.policy_head.inputs))
-        self.value_head = dense(spec.value_head, initial[spec.value_head])
+        self.value_head = dense(spec.value_head, initial[spec.value_head], dtype="float32")
         self.value_head.build((None, spec.value_head.inputs))
         count = spec.free_log_stds
         self.log_std = tf.Variable(tf.zeros(count), name="log_std") if count else None
@@ -157,12 +160,6 @@ class Network(TFModelV2):
         hidden, _, _ = self._run_tower(self.spec.value_tower, inputs, self._state_in(inputs))
         return self.value_head(hidden)[:, 0]
 
-    def mlp_weights(self) -> tuple[list[Weights], np.ndarray | None]:
-        """The arguments of NumpyMlp.set_weights."""
-        weights = (each.weights for each in (*self.towers[POLICY].hidden, self.policy_head))
-        log_std = None if self.log_std is None else self.log_std.numpy()
-        return [tuple(v.numpy() for v in each) for each in weights if each], log_std
-
     def variables(self, as_dict: bool = False) -> Any:
         # RLlib finds variables by name, and would drop all but one of those that share a name.
         parts = [part for each in self.towers.values() for part in (each.body, each.rnn) if part]
@@ -196,7 +193,7 @@ class Network(TFModelV2):
         parts = [head[:, : pointers.ordinary]]
         queries = tf.split(head[:, pointers.ordinary :], len(pointers.lists), 1)
         for index, query in zip(pointers.lists, queries, strict=True):
-            logits = (embeddings[index] @ query[..., None])[..., 0]
+            logits = (tf.cast(embeddings[index], tf.float32) @ query[..., None])[..., 0]
             missing = attention[index].items.max_len - tf.shape(logits)[1]
             parts.append(tf.pad(logits, [[0, 0], [0, missing]]))
         return tf.gather(tf.concat(parts, 1), np.array(pointers.order), axis=1)

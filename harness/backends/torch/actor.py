@@ -1,6 +1,7 @@
-"""Acts with an RLModule on the CPU."""
+"""Acts with an RLModule. Actions are drawn on the CPU, wherever the module is."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,14 @@ from ray.rllib.utils.numpy import convert_to_numpy
 
 from harness.backends.torch.distribution import FlatDistribution
 from harness.backends.torch.network import Network
+from harness.backends.torch.tensors import to_device
 from harness.envs.spec import PolicySpaces
 from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.sampling.actor import ActionSampler, ActorOutput, Extras
 from harness.spaces.masks import MASK, masked
+from harness.spaces.pixels import PIXELS
+
+_READ = {Columns.ACTION_DIST_INPUTS, Columns.ACTIONS, Columns.ACTION_LOGP, Columns.STATE_OUT}
 
 
 class TorchActor:
@@ -23,6 +28,7 @@ class TorchActor:
 
     def __init__(self, module: Any, spaces: PolicySpaces, rng: np.random.Generator) -> None:
         self._module, self._sample = module.eval(), ActionSampler(spaces.actions, rng)
+        self._spaces, self._device = spaces, next(module.parameters(), torch.zeros(0)).device
         self._state_structure = module.get_initial_state()
         self.initial_state = [convert_to_numpy(s) for s in tree.flatten(self._state_structure)]
         time_axis = (1,) if self.initial_state else ()
@@ -35,10 +41,16 @@ class TorchActor:
         self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
     ) -> ActorOutput:
         count, allowed = len(rows), extras.get(MASK)
-        global_state = torch.from_numpy(extras[GLOBAL_STATE]) if GLOBAL_STATE in extras else None
-        outputs = self.forward(
-            torch.from_numpy(rows), map(torch.from_numpy, state), global_state, explore
-        )
+        upload = partial(to_device, device=self._device)
+        global_state = upload(extras[GLOBAL_STATE]) if GLOBAL_STATE in extras else None
+        inputs = upload(rows)
+        if PIXELS in extras:
+            inputs = self._spaces.pixel_scaler(inputs, upload(extras[PIXELS]).float(), torch.cat)
+        outputs = self.forward(inputs, map(upload, state), global_state, explore)
+        if self._device.type != "cpu":
+            outputs = tree.map_structure(
+                torch.Tensor.cpu, {k: outputs[k] for k in _READ & {*outputs}}
+            )
         after = [part.numpy() for part in tree.flatten(outputs[Columns.STATE_OUT])] if state else []
         logits = outputs.get(Columns.ACTION_DIST_INPUTS, torch.zeros(count, 0))
         logits = logits.reshape(count, -1).numpy()

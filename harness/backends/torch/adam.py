@@ -50,6 +50,10 @@ class Adam:
             for part, tensor in zip(_STATE_KEYS, state, strict=True)
         }
 
+    def by_kind(self) -> list[Sequence[Tensor]]:
+        """The weights, the counts of steps, the first moments and the second."""
+        return [self._parameters, *zip(*(state for _, state in self._states), strict=True)]
+
     def load(self, stored: dict[str, Tensor]) -> None:
         """A parameter that has never had a gradient may be missing, and starts afresh."""
         self._states = [

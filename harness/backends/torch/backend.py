@@ -5,9 +5,12 @@ from contextlib import AbstractContextManager
 import torch
 
 from harness.algorithms.interfaces import TrialSpec
+from harness.algorithms.stack.step import StackStep
 from harness.backends.torch.inference import TorchInferenceModel
 from harness.backends.torch.learner import TorchLearner
 from harness.backends.torch.module import build_module
+from harness.backends.torch.stack_device import TorchDevice
+from harness.backends.torch.tensor_sampler import TensorSampler
 from harness.backends.torch.tensors import single_threaded
 from harness.plan import TrialPlan
 
@@ -31,8 +34,18 @@ def on_cpu() -> AbstractContextManager[None]:
     return single_threaded()  # PyTorch leaves the CPU only when it is told to.
 
 
-def build_inference_model(spec: TrialSpec, policy: str) -> TorchInferenceModel:
-    return TorchInferenceModel(build_module(spec, policy), spec, policy)
+def build_inference_model(
+    spec: TrialSpec, policy: str, on_gpu: bool = False
+) -> TorchInferenceModel:
+    module = build_module(spec, policy)
+    return TorchInferenceModel(module.to("cuda:0") if on_gpu else module, spec, policy)
+
+
+def stack_device(spec: TrialSpec, step: StackStep) -> TorchDevice:
+    return TorchDevice(step, torch.device("cuda:0"), has_graphs=spec.paths.compiles_on_gpu)
+
+
+tensor_sampler = TensorSampler
 
 
 def build_policy(spec: TrialSpec, policy: str) -> tuple[TorchLearner, TorchInferenceModel]:

@@ -1,4 +1,4 @@
-"""A policy's module on the CPU, for acting and for export."""
+"""A policy's module, for acting and for export."""
 
 import warnings
 from pathlib import Path
@@ -14,25 +14,28 @@ from harness.backends.torch.actor import TorchActor
 from harness.backends.torch.network import Network
 from harness.backends.torch.tensors import to_tensors
 from harness.errors import ConfigError
-from harness.models.numpy_mlp import NumpyMlp, NumpyMlpActor
+from harness.models.parameters import Parameters
+from harness.models.stacked_actor import StackedModel
 from harness.runs.checkpoint import Arrays
-from harness.sampling.actor import ActionSampler, Actor
+from harness.sampling.actor import Actor
 
 
 class TorchInferenceModel:
     def __init__(self, module: Any, spec: TrialSpec, policy: str) -> None:
         self.module, self._spaces, self._name = module, spec.layout.policies[policy], policy
-        is_mlp = isinstance(module, Network) and module.spec.is_mlp
-        self._mlp = NumpyMlp(module.spec) if is_mlp else None
+        self._stacked = None
+        is_stackable = isinstance(module, Network) and module.spec.is_stackable
+        if is_stackable and spec.has_fast_paths and next(module.parameters()).is_cpu:
+            self._stacked = StackedModel(Parameters(module.spec, "torch"), self._spaces.actions)
 
     def set_weights(self, weights: Arrays) -> None:
         self.module.load_state_dict(to_tensors(weights))
-        if self._mlp:
-            self._mlp.set_weights(*self.module.mlp_weights())
+        if self._stacked:
+            self._stacked.set_weights(weights)
 
     def make_actor(self, rng: np.random.Generator) -> Actor:
-        if self._mlp:
-            return NumpyMlpActor(self._mlp, ActionSampler(self._spaces.actions, rng))
+        if self._stacked:
+            return self._stacked.make_actor(rng)
         return TorchActor(self.module, self._spaces, rng)
 
     def to_onnx(self, path: Path) -> None:

@@ -1,6 +1,5 @@
 """One policy's gradient steps. The batch goes to the device once for all of them."""
 
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,13 +10,22 @@ from ray.rllib.core.columns import Columns as RLlibColumns
 from torch import Tensor
 
 from harness.algorithms.interfaces import LOSS_STATS, Coefficients, TrialSpec
+from harness.algorithms.losses import Losses, PolicyOutputs, appo_loss, ppo_loss
 from harness.algorithms.minibatches import Minibatches, TrainBatch
+from harness.backends.torch import ops
 from harness.backends.torch.adam import Adam
-from harness.backends.torch.losses import Losses, PolicyOutputs, appo_loss, ppo_loss
+from harness.backends.torch.cuda_graph import GraphedSteps, Step
 from harness.backends.torch.module import DropoutWatcher, has_recurrent_dropout, without_dropout
 from harness.backends.torch.network import Network
 from harness.backends.torch.target_network import TargetNetwork
-from harness.backends.torch.tensors import single_threaded, to_arrays, to_device, to_tensors
+from harness.backends.torch.tensors import (
+    device_name,
+    single_threaded,
+    to_arrays,
+    to_device,
+    to_tensors,
+)
+from harness.models.size import size_of
 from harness.runs.checkpoint import Arrays
 from harness.sampling.rollout import (
     ACTIONS,
@@ -25,6 +33,7 @@ from harness.sampling.rollout import (
     LOGITS,
     OBS,
     REWARDS,
+    STORE_ROW,
     TARGET_LOGITS,
     TARGET_LOGP,
     TERMINATED,
@@ -34,6 +43,7 @@ from harness.sampling.rollout import (
     Columns,
 )
 from harness.spaces.masks import MASK, MASKED_LOGIT
+from harness.spaces.pixels import PIXELS
 
 _UNREAD_BY_BUILT_IN = {REWARDS, TERMINATED, TRUNCATED, VALUES}
 _APPROX_KL = LOSS_STATS.index("approx_kl")
@@ -42,6 +52,8 @@ _SMALL_PASS = 1_000_000
 
 
 class TorchLearner:
+    stack = None
+
     def __init__(self, module: Any, spec: TrialSpec, policy: str) -> None:
         self.module, self.has_dropout = module, has_recurrent_dropout(module)
         self._training = spec.experiment.settings_of(policy).training
@@ -52,15 +64,27 @@ class TorchLearner:
         self._is_built_in = isinstance(module, Network)
         model = spec.experiment.settings_of(policy).model
         self.max_seq_len = None if self._is_built_in else model.max_seq_len
+        self._spaces = spec.layout.policies[policy]
+        self.graphs: GraphedSteps | None = None
+        # A custom module's Python may do something else at each step, which a graph would miss.
+        if spec.paths.compiles_on_gpu and self._is_built_in and self._parameters[0].is_cuda:
+            numbers = self._spaces.size + size_of(module.spec).activations
+            self.graphs = GraphedSteps(numbers * torch.float32.itemsize)
+
+    @property
+    def fast_path_failure(self) -> str | None:
+        return self.graphs.failure if self.graphs else None
 
     @torch.no_grad()
     def evaluate(self, batch: TrainBatch) -> Columns:
-        inputs = self._module_inputs(self._upload(batch))
+        inputs = self._module_inputs(*self._upload(batch))
         with self._threads_for(batch.mask.size), without_dropout(self.module):
             forward = {} if self._is_built_in else self._custom_forward(inputs)
             outputs = {VALUES: self._values(inputs, forward)}
             if self._target:
-                logits = outputs[TARGET_LOGITS] = _masked(self._target.logits(inputs), inputs)
+                with self._autocast():
+                    logits = self._target.logits(inputs).float()
+                logits = outputs[TARGET_LOGITS] = _masked(logits, inputs)
                 distribution = self.module.get_train_action_dist_cls().from_logits(logits)
                 outputs[TARGET_LOGP] = distribution.logp(inputs[ACTIONS])
         return to_arrays(outputs)
@@ -68,11 +92,13 @@ class TorchLearner:
     @torch.no_grad()
     def states_after(self, batch: TrainBatch) -> list[np.ndarray]:
         # One step at a time, as the actor does: forward_train need not return a state.
-        inputs = self._module_inputs(self._upload(batch))
+        inputs = self._module_inputs(*self._upload(batch))
         state = inputs[RLlibColumns.STATE_IN]
         with self._threads_for(len(batch.mask)), without_dropout(self.module):
             for step in range(batch.mask.shape[1]):
-                rows = {key: inputs[key][:, step : step + 1] for key in batch.columns}
+                rows = {
+                    key: inputs[key][:, step : step + 1] for key in inputs.keys() & batch.columns
+                }
                 outputs = self.module.forward_exploration(rows | {RLlibColumns.STATE_IN: state})
                 state = outputs[RLlibColumns.STATE_OUT]
         return [part.cpu().numpy() for part in tree.flatten(state)]
@@ -80,36 +106,46 @@ class TorchLearner:
     def update(
         self, batch: TrainBatch, minibatches: Minibatches, coefficients: Coefficients
     ) -> dict[str, float]:
-        tensors, device = self._upload(batch), self._parameters[0].device
-        indices, weights = (to_device(array, device) for array in minibatches)
+        (tensors, store), before = self._upload(batch), self._steps
+        indices, weights = (to_device(array, self._parameters[0].device) for array in minibatches)
 
-        def each_minibatch() -> Iterator[dict[str, Any]]:
-            for chosen in indices:
-                yield self._module_inputs(
-                    {k: v.index_select(0, chosen) for k, v in tensors.items()}
-                )
+        def minibatch(chosen: Tensor) -> dict[str, Any]:
+            taken = {key: values.index_select(0, chosen) for key, values in tensors.items()}
+            return self._module_inputs(taken, store)
+
+        def step(chosen: Tensor, row_weights: Tensor) -> Tensor:
+            return self._gradient_step(minibatch(chosen), row_weights, coefficients)
+
+        def all_steps(step: Step) -> list[Tensor]:
+            stats: list[Tensor] = []
+            for arguments in zip(indices, weights, strict=True):
+                stats.append(step(*arguments))
+                self._steps = before + len(stats)
+                if self._has_passed_target_kl(stats, len(indices)):
+                    break
+            return stats
 
         self._optimizer.lr = coefficients.lr
         with self._threads_for(minibatches.weights[0].size):
             with without_dropout(self.module):
-                stats: list[Tensor] = []
-                for inputs, row_weights in zip(each_minibatch(), weights, strict=True):
-                    stats.append(self._gradient_step(inputs, row_weights, coefficients))
-                    if self._has_passed_target_kl(stats, len(indices)):
-                        break
+                if self.graphs:
+                    state = self._optimizer.by_kind()
+                    stats = self.graphs.run(all_steps, step, (indices, weights), state)
+                else:
+                    stats = all_steps(step)
             if not self._is_built_in and next(self.module.buffers(), None) is not None:
                 with torch.no_grad(), without_dropout(self.module, update_statistics=True):
-                    for inputs in each_minibatch():
-                        self._values(inputs, self.module.forward_train(inputs))
+                    for inputs in map(minibatch, indices):
+                        self._values(inputs, self._forward(inputs))
         return dict(zip(LOSS_STATS, torch.stack(stats).mean(0).tolist(), strict=True))
 
     def loss(self, inputs: dict[str, Any], weights: Tensor, coefficients: Coefficients) -> Losses:
-        module, forward = self.module, self.module.forward_train(inputs)
+        module, forward = self.module, self._forward(inputs)
         distribution_class = module.get_train_action_dist_cls()
-        distribution = distribution_class.from_logits(_masked(forward[LOGITS], inputs))
+        distribution = distribution_class.from_logits(_masked(forward[LOGITS].float(), inputs))
         logp = distribution.logp(inputs[ACTIONS])
         if not self._training.use_kl_loss:
-            kl = torch.zeros_like(logp)
+            kl = None
         elif self._target:
             kl = distribution_class.from_logits(inputs[TARGET_LOGITS]).kl(distribution)
         else:
@@ -120,7 +156,10 @@ class TorchLearner:
             )
         outputs = PolicyOutputs(logp, self._values(inputs, forward), distribution.entropy(), kl)
         loss = appo_loss if self._target else ppo_loss
-        return loss(outputs, inputs, weights, self._training, coefficients)
+        shares = weights / weights.sum()
+        return loss(
+            ops, outputs, inputs, lambda x: (x * shares).sum(), self._training, coefficients
+        )
 
     def gradient_steps(self) -> int:
         return self._steps
@@ -130,8 +169,7 @@ class TorchLearner:
             self._target.update(tau)
 
     def device(self) -> str:
-        device = self._parameters[0].device
-        return f"gpu:{device.index}" if device.type == "cuda" else "cpu"
+        return device_name(self._parameters[0].device)
 
     def get_weights(self) -> Arrays:
         # A module's own target network is a submodule, which only the learner's copy has.
@@ -164,7 +202,6 @@ class TorchLearner:
         if self._training.grad_clip:
             torch.nn.utils.clip_grad_norm_(self._parameters, self._training.grad_clip)
         self._optimizer.step()
-        self._steps += 1
         return torch.stack(losses).detach()
 
     def _has_passed_target_kl(self, stats: list[Tensor], steps: int) -> bool:
@@ -174,41 +211,64 @@ class TorchLearner:
             return False
         return float(torch.stack(stats[-per_epoch:])[:, _APPROX_KL].mean()) > target
 
+    def _forward(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        with self._autocast():
+            outputs: dict[str, Any] = self.module.forward_train(inputs)
+        return outputs
+
     def _custom_forward(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """The pass before the values, which may depend on what it computes."""
         # forward_train may read these, which are not known yet.
         for key in (VALUES, ADVANTAGES, VALUE_TARGETS):
             inputs[key] = torch.zeros_like(inputs[RLlibColumns.LOSS_MASK], dtype=torch.float32)
         with DropoutWatcher() as watcher:
-            outputs: dict[str, Any] = self.module.forward_train(inputs)
+            outputs = self._forward(inputs)
         self.has_dropout |= watcher.has_seen_dropout
         return outputs
 
     def _values(self, inputs: dict[str, Any], forward: dict[str, Any]) -> Tensor:
-        values = self.module.compute_values(inputs, embeddings=forward.get(RLlibColumns.EMBEDDINGS))
-        return values.reshape(inputs[ACTIONS].shape[: 1 + (RLlibColumns.STATE_IN in inputs)])
+        embeddings = forward.get(RLlibColumns.EMBEDDINGS)
+        with self._autocast():
+            values = self.module.compute_values(inputs, embeddings=embeddings)
+        return values.float().reshape(
+            inputs[ACTIONS].shape[: 1 + (RLlibColumns.STATE_IN in inputs)]
+        )
 
-    def _upload(self, batch: TrainBatch) -> dict[Any, Tensor]:
-        """The columns in the shapes of the module's spaces. Numbers key the parts of the state."""
+    def _upload(self, batch: TrainBatch) -> tuple[dict[Any, Tensor], dict[str, Tensor]]:
+        """The columns, in which numbers key the parts of the state, and the store."""
         unread = _UNREAD_BY_BUILT_IN if self._is_built_in else ()
         arrays: dict[Any, Any] = {k: v for k, v in batch.columns.items() if k not in unread}
-        for key, space in {
-            OBS: self.module.observation_space,
-            ACTIONS: self.module.action_space,
-        }.items():
-            arrays[key] = arrays[key].reshape(*batch.mask.shape, *space.shape)
         arrays |= dict(enumerate(batch.states))
         if not self._is_built_in:
             arrays[RLlibColumns.LOSS_MASK] = batch.mask
             if batch.states:
                 arrays[RLlibColumns.SEQ_LENS] = batch.mask.sum(axis=1, dtype="int32")
-        return {key: to_device(array, self._parameters[0].device) for key, array in arrays.items()}
+        device = self._parameters[0].device
+        columns, store = (
+            {k: to_device(v, device) for k, v in e.items()} for e in (arrays, batch.store)
+        )
+        return columns, store
 
-    def _module_inputs(self, tensors: dict[Any, Any]) -> dict[str, Any]:
+    def _module_inputs(self, tensors: dict[Any, Any], store: dict[str, Tensor]) -> dict[str, Any]:
+        """In the shapes of the module's spaces."""
+        if store:
+            rows = tensors.pop(STORE_ROW)
+            tensors |= {key: values[rows] for key, values in store.items()}
+        if PIXELS in store:
+            pixels = tensors.pop(PIXELS).float()
+            tensors[OBS] = self._spaces.pixel_scaler(tensors[OBS], pixels, torch.cat)
+        module, leading = self.module, tensors[OBS].shape[: 1 + (0 in tensors)]
+        for key, space in {OBS: module.observation_space, ACTIONS: module.action_space}.items():
+            tensors[key] = tensors[key].reshape(*leading, *space.shape)
         if state := [tensors.pop(key) for key in list(tensors) if isinstance(key, int)]:
-            structure = self.module.get_initial_state()
-            tensors[RLlibColumns.STATE_IN] = tree.unflatten_as(structure, state)
+            tensors[RLlibColumns.STATE_IN] = tree.unflatten_as(module.get_initial_state(), state)
         return tensors
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        if self._training.precision == "float32":
+            return nullcontext()
+        # A CUDA graph cannot use the cache of cast weights.
+        return torch.autocast(self._parameters[0].device.type, torch.bfloat16, cache_enabled=False)
 
     def _threads_for(self, rows: int) -> AbstractContextManager[None]:
         return single_threaded() if self._weight_count * rows < _SMALL_PASS else nullcontext()

@@ -14,7 +14,7 @@ from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor, nn
 
-from harness.backends.torch.layers import ACTIVATIONS, conv, dense, gru, layer_norm, lstm
+from harness.backends.torch.layers import ACTIVATIONS, conv, dense, gru, head, layer_norm, lstm
 from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.models.layers import Gru, Layer, Lstm, Weights
 from harness.models.spec import (
@@ -114,8 +114,8 @@ class Network(TorchRLModule, ValueFunctionAPI):
         self.spec, initial = spec, spec.initial_weights(rng)
         self.towers = nn.ModuleDict({n: Tower(each, initial) for n, each in spec.towers.items()})
         self.log_std = nn.Parameter(torch.zeros(spec.free_log_stds)) if spec.free_log_stds else None
-        self.policy_head = dense(spec.policy_head, initial[spec.policy_head])
-        self.value_head = dense(spec.value_head, initial[spec.value_head])
+        self.policy_head = head(spec.policy_head, initial[spec.policy_head])
+        self.value_head = head(spec.value_head, initial[spec.value_head])
         self.register_buffer("_order", torch.tensor(spec.pointers.order), persistent=False)
 
     def get_initial_state(self) -> dict[str, Any]:
@@ -132,12 +132,6 @@ class Network(TorchRLModule, ValueFunctionAPI):
         if embeddings is None:
             embeddings, _, _ = self._run_tower(self.spec.value_tower, batch)
         return self.value_head(embeddings).squeeze(-1)
-
-    def mlp_weights(self) -> tuple[list[Weights], np.ndarray | None]:
-        """The arguments of NumpyMlp.set_weights."""
-        layers = [e for e in (*self.towers[POLICY].body, self.policy_head) if hasattr(e, "weight")]
-        arrays = [(e.weight.detach().numpy().T.copy(), e.bias.detach().numpy()) for e in layers]
-        return list(arrays), None if self.log_std is None else self.log_std.detach().numpy()
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         # Acting needs no value, but a recurrent value tower must keep its state up to date.
@@ -172,9 +166,9 @@ class Network(TorchRLModule, ValueFunctionAPI):
             logits = torch.cat([logits, self.log_std.expand(*logits.shape[:-1], -1)], dim=-1)
         return logits
 
-    def _point(self, head: Tensor, embeddings: list[Tensor]) -> Tensor:
+    def _point(self, outputs: Tensor, embeddings: list[Tensor]) -> Tensor:
         pointers, attention = self.spec.pointers, self.spec.towers[POLICY].attention
-        parts, queries = [head[:, : pointers.ordinary]], head[:, pointers.ordinary :]
+        parts, queries = [outputs[:, : pointers.ordinary]], outputs[:, pointers.ordinary :]
         for index, query in zip(pointers.lists, queries.chunk(len(pointers.lists), 1), strict=True):
             logits = (embeddings[index] * query[:, None]).sum(-1)
             missing = attention[index].items.max_len - int(logits.shape[1])

@@ -18,8 +18,14 @@ def to_tensors(arrays: Arrays) -> dict[str, Tensor]:
     return {key: torch.tensor(array) for key, array in arrays.items()}
 
 
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+def device_name(device: torch.device) -> str:
+    return f"gpu:{device.index}" if device.type == "cuda" else "cpu"
+
+
+def to_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """On the CPU it shares the array's memory, unless that is Ray's, which is read-only."""
+    if isinstance(array, Tensor):
+        return array
     return torch.from_numpy(array if array.flags.writeable else array.copy()).to(device)
 
 

@@ -22,11 +22,16 @@ from harness.spaces.masks import MASK, MaskShapeError, mask_in
 class _Seating:
     """The seats that some of the copies have. Others may be in another stage of a curriculum."""
 
-    def __init__(self, adapter: EnvAdapter, layout: EnvLayout, envs: int) -> None:
+    def __init__(
+        self, adapter: EnvAdapter, layout: EnvLayout, envs: int, batched_as: Mapping[str, str]
+    ) -> None:
         self.seats, validator = list(adapter.env.seats), AgentValidator(layout)
         admitted = [validator.admit(seat, adapter) for seat in self.seats]
         names = np.array([name for name, _ in admitted])
         self.by_policy = {name: names == name for name in layout.all_policies if name in names}
+        groups = np.array([batched_as[name] for name in names])
+        self.by_group = {name: groups == name for name in layout.all_policies if name in groups}
+        self.policy_seats = np.array(list(self.by_policy.values()), np.float64).T
         first, *others = (layout.all_policies[name] for name in self.by_policy)
         self.observations, self.actions = first.env_observations, admitted[0][1]
         if any(other.env_observations.space != self.observations.space for other in others) or any(
@@ -43,8 +48,13 @@ class ArrayEnvBatch:
     side_of: Callable[[Agent], int] | None = None
 
     def __init__(
-        self, adapters: Sequence[EnvAdapter], layout: EnvLayout, episode_stats: EpisodeStats
+        self,
+        adapters: Sequence[EnvAdapter],
+        layout: EnvLayout,
+        episode_stats: EpisodeStats,
+        batched_as: Mapping[str, str],
     ) -> None:
+        self._batched_as = batched_as
         self._adapters, self._layout, self._episode_stats = adapters, layout, episode_stats
         self._mask_readers = {
             name: MaskReader(name, each, episode_stats)
@@ -62,7 +72,9 @@ class ArrayEnvBatch:
         step = self._timed(adapter.env.reset_arrays, seed)
         seats = list(adapter.env.seats)
         same = next((each for each in self._seatings.values() if each.seats == seats), None)
-        seating = self._seatings[env] = same or _Seating(adapter, self._layout, len(self._adapters))
+        seating = self._seatings[env] = same or _Seating(
+            adapter, self._layout, len(self._adapters), self._batched_as
+        )
         self._add_timesteps(seating, [env], [step])
 
     def step(self, envs: Sequence[int], actions_by_policy: dict[str, Actions]) -> list[int]:
@@ -150,20 +162,20 @@ class ArrayEnvBatch:
         key = self._layout.mask_key
         masks = [mask_in(step.observations, {MASK: step.action_mask}, key) for step in steps]
         has_masks = any(mask is not None for mask in masks)
-        for name, is_policy_seat in seating.by_policy.items():
-            for env, total in zip(envs, (rewards @ is_policy_seat).tolist(), strict=True):
+        for env, totals in zip(envs, (rewards @ seating.policy_seats).tolist(), strict=True):
+            for name, total in zip(seating.by_policy, totals, strict=True):
                 self._episodes[env].returns[name] += total
+        for name, is_policy_seat in seating.by_group.items():
             chosen, mask_reader = has_timestep & is_policy_seat, self._mask_readers[name]
             if has_masks:
                 mask_reader.notice()
             if len(indices := np.flatnonzero(chosen)):
                 who = partial(self._describe_agent, envs, indices)
-                codec = self._layout.all_policies[name].env_observations
-                rows = codec.encode_stacked(observations, indices, who)
+                policy = self._layout.all_policies[name]
+                rows, extras = policy.encode_stacked(observations, indices, who)
                 env_ids = np.array(envs)[indices // count]
                 slots = indices % count * len(self._adapters) + env_ids
                 step_rewards = pending[chosen].astype(np.float32)
-                extras = {}
                 if mask_reader.is_on:
                     given = partial(_stacked_masks, seating, masks, indices)
                     extras[MASK] = mask_reader.read(given, acting[chosen], who)

@@ -20,12 +20,13 @@ from harness.spaces.masks import MASK, mask_in
 class _AgentState:
     """An agent whose episode is under way, with the reward earned since its last time step."""
 
-    __slots__ = ("actions", "agent", "buffer", "env", "observation", "reward", "slot")
+    __slots__ = ("actions", "agent", "buffer", "env", "observation", "policy", "reward", "slot")
 
     def __init__(
-        self, agent: Agent, env: int, buffer: "_PolicyBuffer", actions: ActionCodec
+        self, agent: Agent, env: int, policy: str, buffer: "_PolicyBuffer", actions: ActionCodec
     ) -> None:
         self.agent, self.env, self.buffer, self.actions = agent, env, buffer, actions
+        self.policy = policy
         buffer.has_unlike_bounds |= actions is not buffer.layout.actions
         self.slot = buffer.assign_slot(self)
         self.reward = 0.0
@@ -33,7 +34,7 @@ class _AgentState:
 
 
 class _PolicyBuffer:
-    """One policy's active agents by slot, and their time steps since the last poll."""
+    """A policy's or a group's active agents by slot, and their time steps since the last poll."""
 
     def __init__(self, name: str, layout: PolicySpaces, stats: EpisodeStats) -> None:
         self.name, self.layout, self.has_unlike_bounds = name, layout, False
@@ -59,14 +60,13 @@ class _PolicyBuffer:
             def who(row: int) -> str:
                 return _describe_agent(ids[row], steps[row])
 
-            rows = self.layout.env_observations.encode(raw, who)
+            rows, extras = self.layout.encode(raw, who)
             columns = (
                 np.array(slots),
                 np.array(envs),
                 np.array(step_types),
                 np.array(rewards, np.float32),
             )
-            extras = {}
             if self.mask_reader.is_on:
                 given, self.masks = list(map(self.masks.get, range(len(rows)))), {}
                 extras[MASK] = self.mask_reader.read(lambda: given, columns[2] <= NEXT, who)
@@ -77,14 +77,20 @@ class DictEnvBatch:
     side_of: Callable[[Agent], int] | None = None
 
     def __init__(
-        self, adapters: Sequence[EnvAdapter], layout: EnvLayout, episode_stats: EpisodeStats
+        self,
+        adapters: Sequence[EnvAdapter],
+        layout: EnvLayout,
+        episode_stats: EpisodeStats,
+        batched_as: Mapping[str, str],
     ) -> None:
         self._adapters, self._episode_stats = adapters, episode_stats
         self._layout, self._validator = layout, AgentValidator(layout)
         policies = layout.all_policies
         self._buffers = {
-            name: _PolicyBuffer(name, each, episode_stats) for name, each in policies.items()
+            name: _PolicyBuffer(name, policies[name], episode_stats)
+            for name in dict.fromkeys(batched_as.values())
         }
+        self._batched_as = batched_as
         self._mask_key = key = layout.mask_key
         self._mask_root = key.partition(".")[0]
         self._expects_masks = any(each.masked or each.declares(key) for each in policies.values())
@@ -142,7 +148,7 @@ class DictEnvBatch:
         return timesteps
 
     def agent_in_slot(self, policy: str, slot: int) -> tuple[Agent, Any]:
-        state = self._buffers[policy].active[slot]
+        state = self._buffers[self._batched_as[policy]].active[slot]
         return state.agent, state.observation
 
     def action_codec(self, policy: str, slot: int) -> ActionCodec:
@@ -201,8 +207,7 @@ class DictEnvBatch:
             if state is None:
                 if agent in endings:
                     continue
-                policy, actions = self._validator.admit(agent, self._adapters[env])
-                state = active[agent] = _AgentState(agent, env, self._buffers[policy], actions)
+                state = active[agent] = self._admit(agent, env)
                 step_type = FIRST
             mask = mask_in(observation, step.infos.get(agent), mask_key) if has_masks else None
             if mask is not None and state.buffer.mask_reader.notice():
@@ -223,13 +228,17 @@ class DictEnvBatch:
                 episode.side_returns[self.side_of(agent)] += reward
             if state := active.get(agent):
                 state.reward += reward
-                returns[state.buffer.name] += reward
+                returns[state.policy] += reward
             elif reward and agent != ALL:
-                returns[self._buffer_of(agent, env).name] += reward
+                returns[self._validator.policy_for(agent, self._adapters[env])] += reward
                 self._episode_stats.uncredited_rewards += 1
 
-    def _buffer_of(self, agent: Agent, env: int) -> _PolicyBuffer:
-        return self._buffers[self._validator.policy_for(agent, self._adapters[env])]
+    def _admit(self, agent: Agent, env: int) -> _AgentState:
+        policy, actions = self._validator.admit(agent, self._adapters[env])
+        buffer = self._buffers[self._batched_as[policy]]
+        if policy != buffer.name and actions is self._layout.policies[policy].actions:
+            actions = buffer.layout.actions
+        return _AgentState(agent, env, policy, buffer, actions)
 
 
 def _describe_agent(agent: Agent, step: int) -> str:

@@ -1,15 +1,17 @@
 """The vector environment: a runner's copies of the environment, stepped together."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
 
 from harness.config import Experiment
-from harness.envs.adapters import EnvAdapter
+from harness.envs.adapters import Agent, EnvAdapter
 from harness.envs.array_api import ArrayEnv
+from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.spec import EnvLayout, PolicySpaces
 from harness.envs.vector.agent_index import AgentIndex
 from harness.envs.vector.array_batch import ArrayEnvBatch
@@ -23,11 +25,13 @@ from harness.envs.vector.global_state import (
     EnvState,
     MeanPooledState,
 )
-from harness.envs.vector.normalizer import Normalizer
+from harness.envs.vector.groups import Group, Groups, first_of_each
+from harness.envs.vector.normalizer import Normalizer, StackedNormalizer
 from harness.envs.vector.scripted_policy import Script, ScriptedPolicy
 from harness.envs.vector.team_reward import TeamReward
 from harness.envs.vector.timestep import (
     FIRST,
+    MEMBER,
     TERMINATED,
     TRUNCATED,
     Actions,
@@ -35,6 +39,7 @@ from harness.envs.vector.timestep import (
     TimeSteps,
     with_capacity,
 )
+from harness.envs.vector.world_batch import WorldBatch
 from harness.errors import EnvError
 from harness.spaces.encoders import RepeatedSpan
 
@@ -74,19 +79,39 @@ class MultiAgentVectorEnv:
         episode_stats: EpisodeStats | None = None,
         normalizers: dict[str, Normalizer] | None = None,
         scripts: Mapping[str, Script] | None = None,
+        groups: Groups = (),
+        all_worlds: bool = False,
     ) -> None:
-        """`scripts` play the layout's fixed policies, in place of those that the YAML names."""
+        """`scripts` play the layout's fixed policies, in place of those that the YAML names.
+
+        With `all_worlds`, each world of a batched environment counts as a copy.
+        """
         self.layout, self.size = layout, len(adapters)
         self.episode_stats = episode_stats or EpisodeStats()
         self.adapters = adapters = list(adapters)
         """A curriculum replaces them in this list, which the batch and the global state share."""
         self._normalizers = normalizers or {}
         self._frames = {
-            name: FrameHistory(each.frames) for name, each in layout.policies.items() if each.frames
+            name: FrameHistory(each.frames, each.pixels if each.keeps_bytes else None)
+            for name, each in layout.policies.items()
+            if each.frames
         }
         self._reward_limit = experiment.rllib.environment.clip_rewards
-        batch_class = ArrayEnvBatch if isinstance(adapters[0].env, ArrayEnv) else DictEnvBatch
-        self.env_batch: EnvBatch = batch_class(adapters, layout, self.episode_stats)
+        self.env_batch: EnvBatch
+        self.steps_all_at_once = False
+        shared = layout, self.episode_stats, first_of_each(layout, groups)
+        if all_worlds and isinstance(adapters[0], OneWorldAdapter):
+            self.env_batch = WorldBatch(adapters[0], *shared)
+            self.size, self.steps_all_at_once = adapters[0].worlds.count, True
+        elif isinstance(adapters[0].env, ArrayEnv):
+            self.env_batch = ArrayEnvBatch(adapters, *shared)
+        else:
+            self.env_batch = DictEnvBatch(adapters, *shared)
+        self.groups = {names[0]: Group(names, layout, self.env_batch) for names in groups}
+        self._stacked_normalizers = {
+            names[0]: StackedNormalizer([self._normalizers[name] for name in names])
+            for names in (groups if self._normalizers else ())
+        }
         self._last_actions = {
             name: np.zeros((0, policy.actions.features), np.float32)
             for name, policy in layout.policies.items()
@@ -105,7 +130,7 @@ class MultiAgentVectorEnv:
         self._rng = np.random.default_rng()
         self._global_state = self._make_global_state()
         self._agent_ids = {
-            name: AgentIndex(name, self.env_batch, policy.id_index)
+            name: AgentIndex(name, self.env_batch, self._id_index_of(name))
             for name, policy in layout.policies.items()
             if policy.agent_ids
         }
@@ -121,7 +146,7 @@ class MultiAgentVectorEnv:
         """Begin an episode in an environment that is new, or whose episode is over."""
         if seed is not None:
             self._rng = np.random.default_rng([seed, 1])
-        if schedule := (old := self.adapters[env]).schedule:
+        if not self.steps_all_at_once and (schedule := (old := self.adapters[env]).schedule):
             self.env_batch.release()
             self.adapters[env], seed = schedule.before_episode(old, seed)
             if self.adapters[env] is not old:
@@ -176,9 +201,26 @@ class MultiAgentVectorEnv:
         ready, self._ready = self._ready, defaultdict(list)
         return {name: TimeSteps.join(parts) for name, parts in ready.items()}
 
+    def update_normalizers(self) -> None:
+        """Call it before reading or replacing their statistics."""
+        for each in self._stacked_normalizers.values():
+            each.hand_back()
+
     def close(self) -> None:
         for adapter in self.adapters:
             adapter.close()
+
+    def _id_index_of(self, name: str) -> Callable[[Agent], int]:
+        policies, mapping = self.layout.policies, self.layout.mapping
+        if name not in self.groups:
+            return policies[name].id_index
+        return lru_cache(10_000)(lambda agent: policies[mapping.policy_of(agent)].id_index(agent))
+
+    def _by_policy(self, polled: dict[str, TimeSteps]) -> dict[str, TimeSteps]:
+        by_policy = {name: each for name, each in polled.items() if name not in self.groups}
+        for name in self.groups.keys() & polled.keys():
+            by_policy |= self.groups[name].split(polled[name])
+        return by_policy
 
     def _make_global_state(self) -> EnvState | ConcatenatedState | MeanPooledState | None:
         layout = self.layout
@@ -193,14 +235,21 @@ class MultiAgentVectorEnv:
     def _gather(self) -> None:
         polled, unnormalized = self.env_batch.poll(), {}
         for name, timesteps in polled.items():
+            if group := self.groups.get(name):
+                timesteps = group.numbered(timesteps)
             if stack := self._frames.get(name):
-                timesteps = timesteps._replace(observations=stack(timesteps))
+                timesteps = stack(timesteps)
             unnormalized[name] = timesteps.observations
-            if normalize := self._normalizers.get(name):
+            if stacked := self._stacked_normalizers.get(name):
+                rows = stacked(timesteps.observations, timesteps.extras[MEMBER])
+                timesteps = timesteps._replace(observations=rows)
+            elif normalize := self._normalizers.get(name):
                 timesteps = timesteps._replace(observations=normalize(timesteps.observations))
             is_scripted = name in self._scripted
             polled[name] = timesteps if is_scripted else self._for_learning(name, timesteps)
-        states = self._global_state(polled) if self._global_state and polled else None
+        states = None
+        if self._global_state and polled:
+            states = self._global_state(polled if self.layout.state else self._by_policy(polled))
         for name, timesteps in polled.items():
             if name in self._scripted:
                 self._scripted[name].receive(timesteps)

@@ -77,13 +77,22 @@ class EpisodeStats:
             if not _is_finite(value):
                 continue
             key = f"{prefix}{name}" if depth else name
-            if key not in self.info_sums:
-                if self._keys_by_nesting[bool(depth)] >= MAX_INFO_KEYS:
-                    self.drops_info_keys = True
-                    continue
-                self._keys_by_nesting[bool(depth)] += 1
-            self.info_sums[key] += float(value)
-            self.info_counts[key] += 1
+            if key in self.info_sums or self._has_room_for_key(is_nested=bool(depth)):
+                self.info_sums[key] += float(value)
+                self.info_counts[key] += 1
+
+    def add_info_sum(self, key: str, total: float, count: int) -> None:
+        if not (count and math.isfinite(total)):
+            return
+        if key in self.info_sums or self._has_room_for_key(is_nested="/" in key):
+            self.info_sums[key] += total
+            self.info_counts[key] += count
+
+    def _has_room_for_key(self, *, is_nested: bool) -> bool:
+        self._keys_by_nesting[is_nested] += 1
+        has_room = self._keys_by_nesting[is_nested] <= MAX_INFO_KEYS
+        self.drops_info_keys |= not has_room
+        return has_room
 
     def mark_outdated(self) -> None:
         """Forget the returns and infos so far, which are from an earlier stage."""

@@ -84,10 +84,61 @@ class Normalizer:
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         if self._learning:
             self._unsynced += RunningMeanStd.of(rows)
-        return (self.shared + self._unsynced).shared_across(self._lists).standardise(rows)
+        return self.current.shared_across(self._lists).standardise(rows)
+
+    @property
+    def current(self) -> RunningMeanStd:
+        return self.shared + self._unsynced
+
+    def add(self, stats: RunningMeanStd) -> None:
+        self._unsynced += stats
 
     def drain(self) -> RunningMeanStd:
         """The statistics of the observations since the last call, for the trial to merge."""
         unsynced, self._unsynced = self._unsynced, RunningMeanStd.none(len(self._unsynced.mean))
         self.shared += unsynced
         return unsynced
+
+
+class StackedNormalizer:
+    """Stands in for several policies' normalisers, from its first call until `hand_back`."""
+
+    def __init__(self, members: Sequence[Normalizer]) -> None:
+        self._members = members
+        self._origins: np.ndarray | None = None
+
+    def __call__(self, rows: np.ndarray, members: np.ndarray) -> np.ndarray:
+        is_member = (members == np.arange(len(self._members))[:, None]).astype(np.float64)
+        if self._origins is None:
+            self._earlier = [
+                np.stack(each) for each in zip(*map(_fields, self._members), strict=True)
+            ]
+            # Sums of distances from a typical value lose nothing to rounding.
+            self._origins = np.where(self._earlier[0], self._earlier[1], rows[is_member.argmax(1)])
+            self._counts, self._sums, self._squares = (np.zeros(e.shape) for e in self._earlier)
+        distances = rows - self._origins[members]
+        self._counts += is_member.sum(axis=1, keepdims=True)
+        self._sums += is_member @ distances
+        self._squares += is_member @ np.square(distances)
+
+        counts = np.maximum(self._earlier[0] + self._counts, 1)
+        shifts = self._sums / counts
+        variances = np.maximum((self._earlier[2] + self._squares) / counts - np.square(shifts), 0)
+        deviations = np.where(counts < 2, 1, np.sqrt(variances + VARIANCE_EPSILON))
+        scaled = (distances - shifts[members]) / deviations[members]
+        return np.clip(scaled, -CLIP, CLIP).astype(np.float32)
+
+    def hand_back(self) -> None:
+        """Give each policy's normaliser the statistics of its observations."""
+        if self._origins is None:
+            return
+        shifts = self._sums / np.maximum(self._counts, 1)
+        squares = np.maximum(self._squares - shifts * self._sums, 0)
+        counts, means, self._origins = self._counts[:, 0], self._origins + shifts, None
+        for member, count, *moments in zip(self._members, counts, means, squares, strict=True):
+            member.add(RunningMeanStd(int(count), *moments))
+
+
+def _fields(normalizer: Normalizer) -> tuple[np.ndarray, ...]:
+    stats = normalizer.current
+    return np.array([stats.count]), stats.mean, stats.squares

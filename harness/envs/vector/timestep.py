@@ -18,6 +18,8 @@ from harness.spaces.actions import ActionCodec
 from harness.spaces.masks import with_same_columns
 
 FIRST, NEXT, TERMINATED, TRUNCATED = range(4)
+MEMBER = "member"
+"""Where several policies act as one, the extra column that numbers each time step's policy."""
 
 
 class TimeSteps(NamedTuple):
@@ -29,7 +31,7 @@ class TimeSteps(NamedTuple):
     rewards: np.ndarray
     observations: np.ndarray
     extras: Mapping[str, np.ndarray] = {}
-    """Further columns by name: the action mask, and a central critic's global state."""
+    """Further columns by name, such as the action mask and a central critic's global state."""
 
     def take(self, rows: np.ndarray) -> "TimeSteps":
         slots, envs, step_types, rewards, observations = (column[rows] for column in self[:5])

@@ -44,4 +44,4 @@ def _shares(spec: TrialSpec) -> bool:
     env, plan = spec.experiment.env, spec.plan
     evaluates_beside = spec.experiment.evaluation.every and not plan.env_runners
     has_several = bool(plan.envs_per_runner > 1 or evaluates_beside)
-    return has_several and not (env.one_per_process or env.is_external)
+    return has_several and not (env.one_per_process or env.is_external or spec.layout.worlds)

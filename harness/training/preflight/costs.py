@@ -61,7 +61,10 @@ def cost_of(experiment: Experiment, layout: EnvLayout, plan: TrialPlan) -> Cost:
         minibatch = math.ceil(rows / (minibatches or 1)) * settings.trainable
         update = minibatch * (row + _FLOAT * size.activations)
         weights = _FLOAT * size.weights * (_COPIES_IN_THE_LEARNER if settings.trainable else 1)
-        batch = _COPIES_OF_A_ROW * rows * row
+        # Images that stay bytes are held once, and only a minibatch of them is ever float32.
+        pixels = int(policy.pixel_scaler.is_pixel.sum()) if policy.keeps_bytes else 0
+        stored = row - _FLOAT * pixels
+        batch = rows * (_COPIES_OF_A_ROW * stored + pixels)
         steps = minibatches * settings.training.num_epochs * settings.trainable
         policies[name] = PolicyCost(
             rows, steps, None if custom else size.weights, batch, weights + update
@@ -69,7 +72,9 @@ def cost_of(experiment: Experiment, layout: EnvLayout, plan: TrialPlan) -> Cost:
         host += batch + _FLOAT * size.weights * (_COPIES_ON_THE_HOST + plan.env_runners)
         gpu += weights
         # Policies learn one after another, and only a GPU needs another copy of the rows.
-        largest_update = max(largest_update, update + rows * row * bool(plan.gpus and minibatch))
+        largest_update = max(
+            largest_update, update + rows * (stored + pixels) * bool(plan.gpus and minibatch)
+        )
     asked = experiment.resources.envs_per_runner
     copies = (MAX_ENVS if asked == "auto" else asked) * max(1, plan.env_runners)
     host, gpu = host + layout.env_bytes * copies, gpu + largest_update

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import backends, usercode
-from harness.algorithms.interfaces import TrialSpec
+from harness.algorithms.interfaces import FastPaths, TrialSpec
 from harness.cluster import remote
 from harness.config import Experiment, Study, Trial, validation
 from harness.config.document import leaves
@@ -18,7 +19,7 @@ from harness.envs.spec import EnvLayout, PolicySpaces
 from harness.errors import ConfigError, HardwareError
 from harness.hardware import Inventory, verify
 from harness.models.spec import PointerHeadSpec
-from harness.plan import Footprint, Plan, make_plan, room_for, size_text
+from harness.plan import Choice, Footprint, Plan, make_plan, room_for, size_text
 from harness.runs import source_files, sources
 from harness.runs.checkpoint import Snapshot
 from harness.runs.data_paths import data_paths
@@ -26,9 +27,11 @@ from harness.runs.events import RunListener
 from harness.sampling.probe import probe_env
 from harness.serving.address import check_address
 from harness.training.preflight import (
+    batched,
     code_checks,
     copies,
     costs,
+    fast_paths,
     model_check,
     presets,
     self_play,
@@ -61,11 +64,16 @@ class Prepared:
 
     def spec_for(self, trial: Trial) -> TrialSpec:
         experiment, plan = trial.experiment, self.plan.trials[trial.id]
-        return TrialSpec(experiment, self.layout_for(experiment, plan.sampler), plan, trial.seed)
+        spec = TrialSpec(experiment, self.layout_for(experiment, plan.sampler), plan, trial.seed)
+        return replace(spec, paths=self._choose_paths(spec)[0])
+
+    def _choose_paths(self, spec: TrialSpec) -> tuple[FastPaths, list[Choice]]:
+        is_imported = backends.MODULES[spec.experiment.framework][0] in sys.modules
+        return fast_paths.Chooser(spec, self.inventory, is_imported).choose()
 
     def layout_for(self, experiment: Experiment, sampler: str) -> EnvLayout:
         probed: Any = dict.fromkeys(("env", "policies", "model", "curriculum"), True)
-        unprobed = {"env": {"one_per_process"}}
+        unprobed = {"env": {"one_per_process", "batched"}}
         settings = experiment.model_dump(
             include=probed | {"evaluation": {"args"}}, exclude=unprobed
         )
@@ -93,14 +101,14 @@ class Prepared:
         first = self.study.trials[0]
         trials = [*self.study.trials, *(replace(first, experiment=e) for e in self.study.extremes)]
         footprints = [
-            costs.cost_of(spec.experiment, spec.layout, spec.plan).footprint
+            costs.cost_of(spec.experiment, spec.training_layout, spec.plan).footprint
             for spec in map(self.spec_for, trials)
         ]
         self.footprint = Footprint(*map(max, zip(*footprints, strict=True)))
         self.plan = make_plan(self.study, self.inventory, self.hooks, self.footprint)
         for spec in map(self.spec_for, trials):
             room = room_for(spec.plan, self.inventory)
-            costs.refuse_excess(spec.experiment, spec.layout, spec.plan, room)
+            costs.refuse_excess(spec.experiment, spec.training_layout, spec.plan, room)
         if self.footprint.host > self.inventory.memory // 2:
             self.warnings.append(
                 f"A trial needs at least {size_text(self.footprint.host)} of the "
@@ -131,7 +139,11 @@ class Prepared:
     def describe(self) -> dict[str, Any]:
         """The policy mapping, the hardware and the plan, as JSON."""
         experiment, first = self.study.experiment, self.spec_for(self.study.trials[0])
-        layout, cost = first.layout, costs.cost_of(first.experiment, first.layout, first.plan)
+        layout, cost = (
+            first.layout,
+            costs.cost_of(first.experiment, first.training_layout, first.plan),
+        )
+        choices = *self.plan.choices, *batched.choices(first), *self._choose_paths(first)[1]
         policies = {
             name: {
                 "patterns": list(layout.mapping.patterns[name]),
@@ -162,7 +174,7 @@ class Prepared:
             "self_play": self_play.describe(first.experiment, layout),
             "policies": policies,
             "hardware": asdict(self.inventory),
-            "plan": asdict(self.plan),
+            "plan": asdict(replace(self.plan, choices=choices)),
             "cost": asdict(cost) | {"footprint": cost.footprint._asdict()},
             "kl_coeffs": {
                 name: experiment.settings_of(name).training.kl_coeff
@@ -214,8 +226,11 @@ def prepare(
     )
     for variant in study.extremes:
         make_plan(replace(study, trials=(replace(study.trials[0], experiment=variant),)), inventory)
-    layouts = [prepared.spec_for(trial).layout for trial in study.trials]
-    study = prepared.study = presets.fitted(study, layouts)
+    layouts = [
+        prepared.layout_for(t.experiment, prepared.plan.trials[t.id].sampler) for t in study.trials
+    ]
+    study = prepared.study = presets.fitted(batched.settled(study, layouts), layouts)
+    prepared.plan = make_plan(study, inventory, hooks)
     prepared.fit_memory()
     apart = copies.kept_apart(study, list(map(prepared.spec_for, study.trials)), notes)
     if apart is not study:
@@ -232,7 +247,7 @@ def prepare(
     for spec in specs:
         if spec.experiment.rllib.env_runners.sample_timeout_s and not spec.plan.env_runners:
             notes.append("sample_timeout_s has no effect: no runner has a process of its own.")
-        notes += copies.evaluation_notes(spec)
+        notes += copies.evaluation_notes(spec) + batched.notes(spec)
     notes += _replaced_overrides(study)
     prepared.initial = warm_start.snapshot(specs[0].experiment, specs[0].layout)
     prepared.listening = listening

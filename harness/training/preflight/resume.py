@@ -19,7 +19,7 @@ from harness.runs.summary import TrialSummary
 from harness.training.preflight.prepare import Prepared
 from harness.training.preflight.warm_start import FREE_TO_CHANGE
 
-_MACHINE_SETTINGS = ("gpus_per_trial", "env_runners", "learner_threads")
+_MACHINE_SETTINGS = ("act_on", "gpus_per_trial", "env_runners", "learner_threads")
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,8 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
             recorder, remote.nodes, remote.autoscaler_capacity, prepared.listening, _activity_of
         )
         self._last_check = clock.now()
+        self._due: list[TrialState] = []
+        """The trials to save once their next iteration is under way."""
         self._stop: StopRequest | None = None
         self._failure: Exception | None = None
 
@@ -115,6 +117,8 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
             self._end(state)
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
+        while self._due:
+            self._save(self._due.pop())
         for state in snapshots.arrived(self._recorder.trials.values()):
             with self._catching_errors(state):
                 snapshots.latest(state)
@@ -181,6 +185,7 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
             trial = self._prepared.study.with_params(trial, params_in(config, search))
         state.channel = f"harness/{secrets.token_hex(8)}"
         spec = replace(self._prepared.spec_for(trial), channel=state.channel)
+        state.acts_on_gpu = bool(spec.paths.acting_on_gpu)
         # A cluster's workers start in a folder that holds source/.
         home = Path() if self._experiment.resources.address else self._recorder.run.path
         spec = replace(
@@ -201,8 +206,12 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         search, periods = self._experiment.search, [self._experiment.checkpoint.every]
         periods += [search.every] * (search.scheduler == "pbt")
         is_due = any(result["iterations"] % period == 0 for period in periods)
-        if is_due or result.get("curriculum_stage_passed"):
+        if not (is_due or result.get("curriculum_stage_passed")):
+            return
+        if search.scheduler == "pbt":  # It may be about to replace the trial's weights.
             self._save(state)
+        else:
+            self._due.append(state)
 
     def _save(self, state: TrialState) -> None:
         with self._catching_errors(state):

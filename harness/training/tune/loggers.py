@@ -41,6 +41,7 @@ class Loggers(NotPickled, tune.Callback):
             dict[str, _LoggedTrial](),
             _tensorboard_logger(),
         )
+        self._unlogged: list[tuple[Any, Any]] = []
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         if trial.trial_id in self._open:
@@ -59,16 +60,21 @@ class Loggers(NotPickled, tune.Callback):
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any
     ) -> None:
-        logged = self._open[trial.trial_id]
-        with suppress(OSError):
-            self._recorder.run.check_room()
-            if logged.folder == self._recorder.run.trial(
-                name_of(trial)
-            ):  # Not if the run has moved.
-                logged.table.add(result)
-                self._tensorboard.log_trial_result(iteration, logged, result)
+        self._unlogged.append((trial, result))
+
+    def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
+        """By now the trial is at its next iteration, and does not wait for this."""
+        results, self._unlogged = self._unlogged, []
+        for trial, result in results:
+            logged, run = self._open[trial.trial_id], self._recorder.run
+            with suppress(OSError):
+                run.check_room()
+                if logged.folder == run.trial(name_of(trial)):  # Not if the run has moved.
+                    logged.table.add(result)
+                    self._tensorboard.log_trial_result(iteration, logged, result)
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        self.on_step_end(iteration, trials)
         if logged := self._open.pop(trial.trial_id, None):
             with suppress(OSError):
                 self._tensorboard.log_trial_end(logged)

@@ -310,15 +310,24 @@ class RunRecorder:
             folder.write_changes(state.changes)
 
     def _diagnose(self, state: TrialState) -> None:
-        spec = self._prepared.spec_for(self.current_trial(state))
-        state.summary.diagnosis = state.doctor.diagnose(spec.experiment, spec.layout)
+        experiment = self.current_trial(state).experiment
+        layout = self._prepared.layout_for(
+            experiment, self._prepared.plan.trials[state.name].sampler
+        )
+        state.summary.diagnosis = state.doctor.diagnose(experiment, layout)
 
     def _verdict(self, state: TrialState) -> str | None:
         plan, experiment = self._prepared.plan, state.planned.experiment
         own, usage = plan.trials[state.name], Utilisation.of(state.timings)
         cores = plan.num_cpus // plan.concurrent_trials
         resources = Resources(
-            own.env_runners, cores, experiment.batch_size, own.gpus > 0, experiment.env.is_external
+            own.env_runners,
+            cores,
+            experiment.batch_size,
+            own.gpus > 0,
+            experiment.env.is_external,
+            experiment.env.batched is True,
+            state.acts_on_gpu,
         )
         return usage.verdict(resources) if usage else None
 

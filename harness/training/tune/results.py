@@ -119,4 +119,6 @@ def _warnings(result: dict[str, Any], rows: Counter[str]) -> list[str]:
             f"The dropout in the model of policy {names} is switched off. It would change the "
             "probabilities of actions between sampling and learning, which PPO's ratio compares."
         )
+    if causes := result.get("fast_path_failures"):
+        found.append(f"A fast path gave way to the plain one, which learns the same: {causes}.")
     return found

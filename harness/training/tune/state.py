@@ -38,6 +38,7 @@ class TrialState:
     tune_trial: Any = None
     channel: str | None = None
     """Where its processes post what they are doing."""
+    acts_on_gpu: bool = False
     has_reported: bool = False
     """Whether it has given a result since it last started."""
     error: str | None = None

@@ -1,4 +1,4 @@
-"""One trial, as Tune runs it in a process of its own. It writes nothing to the run directory."""
+"""One trial, as Tune runs it in a worker process. It writes nothing to the run directory."""
 
 import logging
 from dataclasses import replace
@@ -16,6 +16,7 @@ from harness.errors import TrialError, explain, is_sigterm
 from harness.hardware.gpu_monitor import GpuMonitor
 from harness.runs.checkpoint import Snapshot
 from harness.runs.stopping import progress
+from harness.training.tune.process_state import ProcessState
 
 _TUNE_RESULT_KEYS = {*AUTO_RESULT_KEYS, "config", "training_iteration", "trial_id"}
 _GPU_IS_FULL = ["CUDA out of memory", "CUDA error: out of memory", "CUDA_ERROR_OUT_OF_MEMORY"]
@@ -29,6 +30,8 @@ _UNTRIED_MODEL = (
 
 
 class Trainable(tune.Trainable):
+    _clean_state: ProcessState | None = None
+
     def configure(self, spec: TrialSpec, start: Snapshot | None, config: dict[str, Any]) -> None:
         """Give the trial its settings and weights, as Tune's config holds only the searched values.
 
@@ -36,6 +39,9 @@ class Trainable(tune.Trainable):
         """
         usercode.unblock_signals()
         self.cleanup()
+        if self._clean_state and spec.experiment.search.scheduler != "pbt":
+            self._clean_state.restore(frees_gpu=bool(spec.plan.gpus))
+        self._clean_state = self._clean_state or ProcessState()
         self._spec, self._start, self.config = spec, start, config
         activity_channel.post_to(spec.channel, 0)
 

@@ -89,7 +89,7 @@ def test_a_network_samples_on_one_thread(build, framework):
     only_on(framework, "torch")
     import torch
 
-    trainer, seen = build(settings("tasks.py:Recall", model=LSTM), learner_threads=2), set()
+    trainer, seen = build(settings("tasks.py:Spot"), learner_threads=2), set()
     module = trainer.runners.local_worker.models["shared"].module
     module.policy_head.register_forward_hook(lambda *_: seen.add(torch.get_num_threads()))
     trainer.step()

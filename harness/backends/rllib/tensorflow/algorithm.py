@@ -7,7 +7,7 @@ from ray.rllib.policy.policy import PolicySpec
 
 from harness.algorithms.interfaces import TrialSpec
 from harness.backends.rllib.algorithm import TrainerAlgorithm
-from harness.backends.rllib.config import TrialConfig, base_config
+from harness.backends.rllib.config import TrialConfig, base_config, hosted_policies
 from harness.backends.rllib.tensorflow.policy import SamplingPolicy
 from harness.backends.rllib.tensorflow.runner import TensorFlowRunner
 from harness.backends.tensorflow.learner import TensorFlowLearner
@@ -29,7 +29,8 @@ class TensorFlowAlgorithm(TrainerAlgorithm):
 
     def step(self) -> dict[str, Any]:
         result = super().step()
-        for name, stats in result["policies"].items():
+        for name in self.trainer.spec.in_framework:
+            stats = result["policies"][name]
             for key in stats.keys() & {"kl_coeff", "entropy_coeff"}:
                 getattr(self.get_policy(name), key).assign(stats[key])
         return result
@@ -66,7 +67,7 @@ def configure(spec: TrialSpec) -> TrialConfig:
     if length := experiment.rllib.env_runners.rollout_fragment_length:
         config.env_runners(rollout_fragment_length=length)
     policies = {}
-    for name, spaces in spec.layout.policies.items():
+    for name, spaces in hosted_policies(spec).items():
         settings = experiment.settings_of(name)
         overrides = {key: getattr(settings.training, key) for key in _POLICY_SETTINGS}
         overrides["model"] = model_config(settings.model)

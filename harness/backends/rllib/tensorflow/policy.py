@@ -64,7 +64,8 @@ class SamplingPolicy(PPOTF2Policy):
         )
 
     def make_model(self) -> Any:
-        return build_model(self._spec, self.config["__policy_id"])
+        is_learners = not self.config["worker_index"]
+        return build_model(self._spec, self.config["__policy_id"], for_learning=is_learners)
 
     def maybe_initialize_optimizer_and_loss(self) -> None:
         """RLlib would run its loss here, to find which columns its sampler must keep."""

@@ -11,12 +11,12 @@ from ray.rllib import evaluation
 from harness.algorithms.interfaces import TrialSpec
 from harness.algorithms.rollout_worker import RolloutResult, RolloutWorker
 from harness.backends.rllib import activity_channel
+from harness.backends.rllib.config import show_learners_gpu
 from harness.backends.rllib.env import TRIAL_SPEC
 from harness.backends.rllib.live_envs import LiveEnvRunner, LiveEnvs, context_of, users_env
 from harness.backends.rllib.sampler import RLlibSampler
 from harness.backends.rllib.tensorflow.policy import BEFORE_CALLBACK, IS_LAST, NEXT
 from harness.backends.tensorflow import backend
-from harness.backends.tensorflow.inference import TensorFlowInferenceModel
 from harness.envs.adapters import EnvAdapter
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.sampling.rollout import (
@@ -40,6 +40,7 @@ class TensorFlowRunner(LiveEnvRunner, evaluation.RolloutWorker):
     _shows_live_env = False
 
     def __init__(self, **arguments: Any) -> None:
+        show_learners_gpu(arguments["config"].env_config[TRIAL_SPEC])
         super().__init__(**arguments)
         self._spec: TrialSpec = self.config.env_config[TRIAL_SPEC]
         if self.sampler:
@@ -63,8 +64,8 @@ class TensorFlowRunner(LiveEnvRunner, evaluation.RolloutWorker):
         spec = self._spec
         activity_channel.post_to(spec.channel, self.worker_index)
         models = {
-            name: TensorFlowInferenceModel(self.get_policy(name).model, spec, name)
-            for name in spec.layout.policies
+            name: backend.for_acting(self.get_policy(name).model, spec, name)
+            for name in spec.in_framework
         }
         return RolloutWorker(
             spec, backend, models, self.worker_index, partial(_Sampler, self), self._announce

@@ -11,7 +11,12 @@ from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS
 
 from harness.algorithms.interfaces import TrialSpec
 from harness.backends.rllib.algorithm import TrainerAlgorithm
-from harness.backends.rllib.config import TrialConfig, base_config, loaded_when_called
+from harness.backends.rllib.config import (
+    TrialConfig,
+    base_config,
+    hosted_policies,
+    loaded_when_called,
+)
 from harness.backends.rllib.env import TRIAL_SPEC
 from harness.backends.rllib.torch.runner import TorchRunner
 from harness.backends.torch.learner import TorchLearner
@@ -73,7 +78,7 @@ def configure(spec: TrialSpec) -> TrialConfig:
         getattr(config, method)(**{argument: loaded_when_called(reference, setting)})
 
     modules, policies = {}, {}
-    for name, spaces in spec.layout.policies.items():
+    for name, spaces in hosted_policies(spec).items():
         # Given None, RLlib works out the space that comes out of the user's connectors.
         observations = None if options.env_runners.env_to_module_connector else spaces.flat_space
         policies[name] = PolicySpec(None, observations, spaces.actions.flat_space)

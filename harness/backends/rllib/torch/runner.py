@@ -16,6 +16,7 @@ from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 from harness.algorithms.interfaces import TrialSpec
 from harness.algorithms.rollout_worker import RolloutResult, RolloutWorker
 from harness.backends.rllib import activity_channel
+from harness.backends.rllib.config import show_learners_gpu
 from harness.backends.rllib.env import TRIAL_SPEC
 from harness.backends.rllib.live_envs import LiveEnvRunner, LiveEnvs, context_of
 from harness.backends.rllib.sampler import RLlibSampler
@@ -47,6 +48,7 @@ class TorchRunner(LiveEnvRunner, MultiAgentEnvRunner):
     _is_built = False
 
     def __init__(self, config: Any, **arguments: Any) -> None:
+        show_learners_gpu(config.env_config[TRIAL_SPEC])
         super().__init__(config, **arguments)
         self._spec: TrialSpec = self.config.env_config[TRIAL_SPEC]
         self.env: Any = LiveEnvs(self.env, self)
@@ -56,7 +58,7 @@ class TorchRunner(LiveEnvRunner, MultiAgentEnvRunner):
     def rollout_worker(self) -> RolloutWorker:  # type: ignore[override]
         spec = self._spec
         activity_channel.post_to(spec.channel, self.worker_index)
-        models = {n: TorchInferenceModel(self.module[n], spec, n) for n in spec.layout.policies}
+        models = {n: TorchInferenceModel(self.module[n], spec, n) for n in spec.in_framework}
         return RolloutWorker(
             spec, backend, models, self.worker_index, partial(_Sampler, self), self._announce
         )

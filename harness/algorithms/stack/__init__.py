@@ -1,0 +1,1 @@
+"""Like policies that learn as one, with their weights stacked."""

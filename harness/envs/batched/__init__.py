@@ -1,0 +1,1 @@
+"""Batched environments, in which one object steps many worlds."""

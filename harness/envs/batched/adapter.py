@@ -1,0 +1,84 @@
+"""A batched environment's first world as an ordinary environment, for checks and evaluation."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from harness.envs.adapters import ALL, Agent, DictStep, EnvAdapter
+from harness.envs.batched.arrays import copied, is_tensor, mapped, on_host
+from harness.envs.batched.worlds import ByAgent, Worlds, WorldsStep
+from harness.errors import EnvError
+from harness.spaces.actions import ActionCodec
+from harness.spaces.canonical import canonical
+from harness.spaces.masks import mask_in, read_masks
+
+
+class OneWorldAdapter(EnvAdapter):
+    """The other worlds act at random. Training steps all of `worlds` itself."""
+
+    def __init__(self, worlds: Worlds, mask_key: str) -> None:
+        super().__init__(worlds.env)
+        self.worlds, self._mask_key = worlds, mask_key
+        self._codecs = {
+            agent: ActionCodec(canonical(worlds.space("action", agent), "action"))
+            for agent in worlds.agents
+        }
+        self._rng = np.random.default_rng(0)
+
+    def declared_agents(self) -> list[Agent]:
+        return list(self.worlds.agents)
+
+    def space(self, kind: str, agent: Agent | None) -> Any:
+        return self.worlds.space(kind, agent) if agent in self._codecs else None
+
+    def reset(self, seed: int | None) -> DictStep:
+        self._last = step = self.worlds.reset(seed)
+        return DictStep(_first_world(step.observations), infos=self._infos(step.infos))
+
+    def step(self, actions: dict[Agent, Any]) -> DictStep:
+        joint = {agent: self._random_actions(agent, self._last) for agent in self._codecs}
+        mapped(lambda rows, row: rows.__setitem__(0, row), joint, actions)
+        self._last = step = self.worlds.step(joint)
+        return DictStep(
+            _first_world(step.last_observations),
+            _first_world(step.rewards),
+            {ALL: bool(step.terminated[0])},
+            {ALL: bool(step.truncated[0])},
+            self._infos(step.step_infos),
+        )
+
+    def state(self) -> None:
+        return None
+
+    def frame(self) -> Any:
+        if "rgb_array" in getattr(self.env, "metadata", {}).get("render.modes", ()):
+            return self.env.render(mode="rgb_array")
+        frames = super().frame()
+        return frames[0] if isinstance(frames, tuple | list) and frames else frames
+
+    def _random_actions(self, agent: Agent, step: WorldsStep) -> Any:
+        codec, count, allowed = self._codecs[agent], self.worlds.count, None
+        masks = mask_in(step.observations[agent], step.infos.get(agent), self._mask_key)
+        if masks is not None:
+            given = on_host(masks)
+            with suppress(EnvError):  # The first world's mask is checked like any other.
+                allowed = read_masks(given, given.reshape(count, -1).any(axis=1), codec, str)
+        return codec.decode_stacked(codec.random(count, self._rng, allowed))
+
+    def _infos(self, info: Mapping[Any, Any]) -> dict[Any, Any]:
+        own: dict[Any, Any] = {}
+        for name, value in info.items():
+            if str(name).startswith("_") or not info.get(f"_{name}", [True])[0]:
+                continue
+            if isinstance(value, Mapping):
+                own |= self._infos(value) if name == "final_info" else {name: self._infos(value)}
+            elif (is_tensor(value) or isinstance(value, np.ndarray)) and value.ndim:
+                own.setdefault(name, on_host(value)[0])
+        return own
+
+
+def _first_world(by_agent: ByAgent) -> ByAgent:
+    first: ByAgent = mapped(lambda rows: copied(on_host(rows[0]))[()], by_agent)
+    return first

@@ -1,0 +1,176 @@
+"""Turns the steps of a batched environment into TimeSteps, with no loop over worlds."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from harness.envs.adapters import Agent
+from harness.envs.batched.adapter import OneWorldAdapter
+from harness.envs.batched.arrays import info_sums, on_host
+from harness.envs.batched.worlds import ByAgent, WorldsStep
+from harness.envs.spec import AgentValidator, EnvLayout
+from harness.envs.vector.episode_stats import Episode, EpisodeStats
+from harness.envs.vector.mask_reader import MaskReader
+from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Actions, TimeSteps
+from harness.errors import EnvError
+from harness.spaces.actions import ActionCodec
+from harness.spaces.masks import MASK, mask_in
+
+
+class WorldEpisodes:
+    """The running episode of each world."""
+
+    def __init__(self, policies: Sequence[str], worlds: int, stats: EpisodeStats) -> None:
+        """`policies` has each agent's."""
+        self._names, self._stats = list(dict.fromkeys(policies)), stats
+        self._is_own = np.array([[own == name for name in self._names] for own in policies], float)
+        self.returns, self.lengths = np.zeros((worlds, len(self._names))), np.zeros(worlds, int)
+
+    def add(self, rewards: np.ndarray, is_stepping: np.ndarray, has_ended: np.ndarray) -> None:
+        """`rewards` are by world and then by agent."""
+        if not np.isfinite(rewards[is_stepping]).all():
+            world = np.flatnonzero(~np.isfinite(rewards).all(axis=1) & is_stepping)[0]
+            raise EnvError(
+                f"World {world}, step {self.lengths[world] + 1}: a reward is not finite."
+            )
+        self.returns[is_stepping] += rewards[is_stepping] @ self._is_own
+        self.lengths += is_stepping
+        ended = zip(self.lengths[has_ended].tolist(), self.returns[has_ended].tolist(), strict=True)
+        for length, returns in ended:
+            episode = Episode(length, dict(zip(self._names, returns, strict=True)))
+            self._stats.add_episode(episode, is_outdated=False)
+
+    def begin(self, worlds: np.ndarray) -> None:
+        self.returns[worlds], self.lengths[worlds] = 0, 0
+
+
+class WorldBatch:
+    """An EnvBatch in which each world is an environment: `slot = agent * worlds + world`.
+
+    All worlds step at once.
+    """
+
+    side_of: Callable[[Agent], int] | None = None
+
+    def __init__(
+        self,
+        adapter: OneWorldAdapter,
+        layout: EnvLayout,
+        episode_stats: EpisodeStats,
+        batched_as: Mapping[str, str],
+    ) -> None:
+        self._worlds, self._layout, self._stats = adapter.worlds, layout, episode_stats
+        self._agents, self._count = adapter.worlds.agents, adapter.worlds.count
+        validator = AgentValidator(layout)
+        policies, self._codecs = zip(
+            *(validator.admit(a, adapter) for a in self._agents), strict=True
+        )
+        self._groups = [batched_as[name] for name in policies]
+        self._episodes = WorldEpisodes(policies, self._count, episode_stats)
+        self._mask_readers = {
+            name: MaskReader(name, layout.all_policies[name], episode_stats)
+            for name in self._groups
+        }
+        self._timesteps: dict[str, list[TimeSteps]] = defaultdict(list)
+        self._has_ended = np.zeros(self._count, bool)
+        self._last: WorldsStep | None = None
+
+    def reset(self, env: int, seed: int | None) -> None:
+        """The first call resets every world, and a later one all those that have just ended."""
+        if self._last is None:
+            self._last = self._timed(self._worlds.reset, seed)
+            self._begin(np.arange(self._count))
+        elif self._has_ended[env]:
+            self._begin(np.flatnonzero(self._has_ended))
+            self._has_ended[:] = False
+
+    def step(self, envs: Sequence[int], actions_by_policy: dict[str, Actions]) -> list[int]:
+        step = self._last = self._timed(self._worlds.step, self._decoded(actions_by_policy))
+        is_stepping, restarted = ~self._has_ended, np.flatnonzero(self._has_ended)
+        self._stats.env_steps -= len(restarted)
+        terminated, truncated = on_host((step.terminated, step.truncated))
+        self._has_ended = (terminated | truncated) & is_stepping
+        rewards = np.stack(list(on_host(step.rewards).values()), axis=1, dtype=np.float64)
+        self._episodes.add(rewards, is_stepping, self._has_ended)
+        for info in step.step_infos.values():
+            for name, total, count in info_sums(info, self._count):
+                self._stats.add_info_sum(name, float(total), int(count))
+        step_types = np.where(terminated, TERMINATED, np.where(truncated, TRUNCATED, NEXT))
+        self._add(np.flatnonzero(is_stepping), step_types, rewards, step.last_observations)
+        if not self._worlds.resets_on_next_step:
+            return list(np.flatnonzero(self._has_ended).tolist())
+        self._begin(restarted)
+        return []
+
+    def poll(self) -> dict[str, TimeSteps]:
+        timesteps, self._timesteps = self._timesteps, defaultdict(list)
+        return {name: TimeSteps.join(parts) for name, parts in timesteps.items()}
+
+    def agent_in_slot(self, policy: str, slot: int) -> tuple[Agent, Any]:
+        number, world = divmod(slot, self._count)
+        agent, codec = self._agents[number], self._layout.all_policies[policy].env_observations
+        return agent, codec.unstacked(self._observations[agent], world)
+
+    def action_codec(self, policy: str, slot: int) -> ActionCodec:
+        codec: ActionCodec = self._codecs[slot // self._count]
+        return codec
+
+    def last_infos(self, env: int) -> Mapping[Agent, Any]:
+        return {}
+
+    def release(self) -> None:
+        """The observations were copied as they were encoded."""
+
+    def episode_return(self, env: int) -> float:
+        return sum(self._episodes.returns[env].tolist())
+
+    def agent_count(self, env: int) -> int:
+        return len(self._agents)
+
+    def _timed(self, call: Callable[[Any], WorldsStep], argument: Any) -> WorldsStep:
+        started = time.perf_counter()
+        step = call(argument)
+        self._stats.env_seconds += time.perf_counter() - started
+        return step
+
+    def _decoded(self, actions_by_policy: dict[str, Actions]) -> ByAgent:
+        decoded = {}
+        for number, (agent, codec) in enumerate(zip(self._agents, self._codecs, strict=True)):
+            rows = np.zeros((self._count, codec.width), codec.dtype)
+            if chosen := actions_by_policy.get(self._groups[number]):
+                is_own = chosen.slots // self._count == number
+                rows[chosen.slots[is_own] % self._count] = chosen.actions[is_own]
+            decoded[agent] = codec.decode_stacked(rows)
+        return decoded
+
+    def _begin(self, worlds: np.ndarray) -> None:
+        assert self._last
+        self._episodes.begin(worlds)
+        rewards = np.zeros((self._count, len(self._agents)))
+        self._add(worlds, np.full(self._count, FIRST), rewards, self._last.observations)
+
+    def _add(
+        self, worlds: np.ndarray, step_types: np.ndarray, rewards: np.ndarray, observations: ByAgent
+    ) -> None:
+        if not len(worlds):
+            return
+        assert self._last
+        self._observations, step_types = on_host(observations), step_types[worlds]
+        for number, (agent, name) in enumerate(zip(self._agents, self._groups, strict=True)):
+            who, own = partial(self._describe, agent, worlds), self._observations[agent]
+            rows, extras = self._layout.all_policies[name].encode_stacked(own, worlds, who)
+            masks = mask_in(own, self._last.infos.get(agent), self._layout.mask_key)
+            if masks is not None and self._mask_readers[name].notice():
+                given = partial(on_host(masks).take, worlds, 0)
+                extras[MASK] = self._mask_readers[name].read(given, step_types <= NEXT, who)
+            elif self._mask_readers[name].is_on:
+                extras[MASK] = np.ones((len(worlds), self._codecs[number].logits), bool)
+            slots, paid = number * self._count + worlds, rewards[worlds, number].astype(np.float32)
+            self._timesteps[name].append(TimeSteps(slots, worlds, step_types, paid, rows, extras))
+
+    def _describe(self, agent: Agent, worlds: np.ndarray, row: int) -> str:
+        return f"Agent {agent}, world {worlds[row]}, step {self._episodes.lengths[worlds[row]]}"

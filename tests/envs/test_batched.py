@@ -1,0 +1,155 @@
+"""Environments in which one object steps many worlds."""
+
+import json
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+
+import harness
+from harness import ConfigError, TrialError
+from tests import support
+from tests.backends.support import only_on, sample, settings, train_until
+from tests.support import ROOT, case, write
+
+MODES = ["NEXT_STEP", "SAME_STEP", "DISABLED"]
+needs_vmas = pytest.mark.skipif(not find_spec("vmas"), reason="needs vmas")
+
+
+def assert_follows_the_counters(rollouts, worlds_and_steps):
+    """World n ends at step n + 2, and is truncated there if n is odd."""
+    for rollout in rollouts.values():
+        columns, (world, step) = rollout.columns, worlds_and_steps(rollout, rollout.columns)
+        is_last = step == world + 1
+        assert (step <= world + 1).all() and set(world) == {0, 1, 2, 3}
+        np.testing.assert_array_equal(columns["terminateds"], is_last & (world % 2 == 0))
+        assert columns["truncateds"][is_last & (world % 2 == 1)].all()
+        goes_on = ~(columns["terminateds"] | columns["truncateds"])
+        assert (np.diff(step)[goes_on[:-1]] == 1).all() and not goes_on[-1]
+        cut = columns["truncateds"]
+        final = worlds_and_steps(rollout, rollout.final_inputs)
+        np.testing.assert_array_equal(final, [world[cut], step[cut] + 1])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_each_autoreset_mode_gives_each_world_its_own_episodes(build, mode):
+    trainer = build(settings("batched.py:counters", args={"mode": mode}), paths="planned")
+    for _ in range(3):
+        result = trainer.runners.local_worker.sample(41, trainer.policy_weights())
+        stats, rollout = result.episode_stats, result.rollouts["shared"]
+        assert 41 <= stats.env_steps == stats.agent_steps == len(rollout) < 45
+        assert_follows_the_counters(result.rollouts, lambda _, table: table["obs"][:, 3:].T)
+        np.testing.assert_array_equal(rollout.columns["rewards"], rollout.columns["obs"][:, 3] + 1)
+        assert {(e.length, e.total) for e in stats.episodes} == {(2, 2), (3, 6), (4, 12), (5, 20)}
+        lasts = [episode.length - 2 for episode in stats.episodes]
+        assert stats.info_means() == {"one": 1, "last": pytest.approx(np.mean(lasts))}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_evaluation_plays_whole_episodes_of_the_first_world(build, save, mode):
+    config = settings("batched.py:counters", args={"mode": mode})
+    trainer = build(config | {"evaluation": {"every": 1, "episodes": 3}})
+    assert trainer.step()["evaluation"]["return_mean"] == 2
+    scores = harness.evaluate(save(trainer), episodes=3)
+    assert scores["returns"] == [2, 2, 2] and scores["info"] == {"one": 1, "last": 0}
+
+
+@pytest.mark.parametrize("mode", [None, "NEXT_STEP", "SAME_STEP"])
+def test_tensors_of_several_agents_with_a_policy_each(build, framework, mode):
+    only_on(framework, "torch")
+    config = settings("batched.py:Tensors", args={"mode": mode}) | {"policies": "per_agent"}
+    trainer = build(config, paths="planned")
+    assert trainer.spec.paths.acting_together == (("agent_0", "agent_1"),)
+    assert_follows_the_counters(sample(trainer), lambda _, table: 8 * table["obs"][:, :2].T)
+    result = train_until(trainer, 5.5)
+    assert result["return_mean"] > 0.9 * 2 * result["episode_len_mean"] - 0.5
+
+
+def test_teams_scripts_memory_and_a_curriculum_work_on_worlds(build, framework):
+    only_on(framework, "torch")
+    config = settings("batched.py:Tensors", model={"critic": "central", "rnn": "gru"})
+    config["env"] |= {"team_reward": "sum", "frame_stack": 2, "normalize": True, "batched": True}
+    config["policies"] = {"a": {"agents": "*0"}, "b": {"agents": "*1", "fixed": "random"}}
+    stages = [{"args": {"num_envs": 4}, "until": 1}, {"args": {"num_envs": 1}}]
+    trainer = build(config | {"curriculum": {"metric": "iterations", "stages": stages}})
+    assert set(sample(trainer)["a"].columns["rewards"]) == {0, 1, 2}
+    assert [trainer.step()["episode_len_mean"] > 2 for _ in range(2)] == [True, False]
+
+
+def test_a_gymnasium_id_is_made_as_a_vector_and_the_preset_fits_its_worlds(tmp_path):
+    config = {"preset": "standard", "env": {"source": "CartPole-v1", "batched": True}}
+    description = harness.check(write(tmp_path, config), overrides=["env.args.num_envs=300"])
+    assert description["training"]["train_batch_size"] == 300 * 16 and not description["notes"]
+    choices = {each["what"]: each["value"] for each in description["plan"]["choices"]}
+    assert (choices["worlds"], choices["env runners"], choices["envs per runner"]) == (
+        "300",
+        "0",
+        "1",
+    )
+    overrides = ["env.args.num_envs=300", "training.train_batch_size=1000"]
+    (note,) = harness.check(write(tmp_path, config), overrides=overrides)["notes"]
+    assert "Raise it to 2,400" in note
+    wrapped = ["env.wrappers=['gymnasium.wrappers.vector:NormalizeReward']"]
+    notes = " ".join(harness.check(write(tmp_path, config), overrides=wrapped)["notes"])
+    assert "Use training.normalize_rewards" in notes and "has one world" in notes
+
+
+@pytest.mark.parametrize(
+    ("override", "error"),
+    [
+        ("env.batched=false", "gives a VectorEnv"),
+        ("resources.envs_per_runner=2", "a runner has one object"),
+        ("env.randomize={num_envs: {choice: [2, 3]}}", "its own arguments"),
+        ("rllib.env_runners.batch_mode=complete_episodes", "need not end together"),
+        ("sampler=rllib", "A batched environment needs the columnar sampler"),
+        ("env={source: airnet, args: null, batched: true}", "has no num_envs"),
+        ("env={source: CartPole-v1, args: {num_envs: 2}}", "needs env.batched: true"),
+        ("env.wrappers=['gymnasium.wrappers.vector:DictInfoToList']", "Remove DictInfoToList"),
+    ],
+)
+def test_what_cannot_work_with_worlds_is_refused(tmp_path, override, error):
+    file = write(tmp_path, {"env": {"source": case("batched.py:counters")}})
+    with pytest.raises(ConfigError, match=error):
+        harness.check(file, overrides=["env.args={mode: NEXT_STEP}", override])
+
+
+def test_a_reward_for_all_worlds_and_a_missing_final_observation_are_errors(build, framework):
+    only_on(framework, "torch")
+    with pytest.raises(ConfigError, match="not one number for each of its 4 worlds"):
+        build(settings("batched.py:Tensors", args={"fault": "rewards"}))
+    config = settings("batched.py:Tensors", args={"fault": "final", "mode": "SAME_STEP"})
+    with pytest.raises(TrialError, match=r"final_obs.*time_limit: terminal"):
+        build(config).step()
+    config["env"]["time_limit"] = "terminal"
+    assert build(config).step()["env_steps"] == 120
+
+
+@needs_vmas
+@pytest.mark.parametrize("args", [{}, {"continuous_actions": False, "dict_spaces": True}], ids=str)
+def test_vmas_is_truncated_at_its_time_limit_and_evaluation_leaves_it_alone(build, args):
+    config = settings("", train_batch_size=24)
+    args = {"scenario": "navigation", "num_envs": 3, "n_agents": 2, "max_steps": 4} | args
+    config["env"] = {"source": "vmas:make_env", "args": args}
+    starts = []
+    for evaluation in ({}, {"every": 1, "episodes": 1}):
+        trainer = build(config | {"evaluation": evaluation})
+        assert trainer.step()["episode_len_mean"] == 4
+        columns = sample(trainer, 24)["shared"].columns
+        assert not columns["terminateds"].any() and columns["truncateds"].sum() == 12
+        starts.append(columns["obs"])
+    np.testing.assert_array_equal(*starts)
+
+
+@needs_vmas
+@pytest.mark.ray
+def test_vmas_navigation_learns_and_is_resumed_and_evaluated(tmp_path):
+    run, file = tmp_path / "run", ROOT / "configs/vmas_navigation.yaml"
+    small = "env.args={scenario: navigation, n_agents: 1, max_steps: 25, num_envs: 64}"
+    for arguments in (
+        ("train", file, "--out", run, "--set", small, "--set", "stop={env_steps: 30000}"),
+        ("resume", run, "--set", "stop.env_steps=32000"),
+    ):
+        result = support.harness(*arguments, env={"HARNESS_GPU": "none"})
+        assert result.returncode == 0, result.stdout + result.stderr
+    scores = json.loads(support.harness("evaluate", run, "--episodes", 10, "--json").stdout)
+    assert scores["return_mean"] > scores["random"]["return_mean"] + 0.2

@@ -1,0 +1,129 @@
+"""Stacks, acting and sampling on a pretend GPU, and on a real one where there is one."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from harness.algorithms.interfaces import FastPaths
+from tests.algorithms import test_stack
+from tests.backends.support import assert_learn_alike, sample, settings, train_until
+from tests.envs.test_batched import assert_follows_the_counters
+from tests.placement.models import MODELS, ONLY_TORCH, config_of, with_custom
+
+pytestmark = ONLY_TORCH
+ACTING = FastPaths(acting_on_gpu=frozenset({"shared"}))
+SAMPLING = replace(ACTING, samples_on_gpu=True)
+
+
+@pytest.mark.parametrize("name", test_stack.CASES)
+def test_a_stack_on_the_gpu_learns_as_separate_policies_on_the_cpu(build, gpu, name):
+    config = test_stack.config_of(name)
+    config["training"] |= {"num_epochs": 4, "lr": 0.003, "minibatch_size": 80}
+    stacked = build(config, gpus=1, paths="planned")
+    assert_learn_alike(stacked, build(test_stack.plain(config)), iterations=2, tolerance=0.05)
+    device = stacked.learners["a"].stack.device
+    assert (
+        device.name == "gpu:0" and device.graphs.replays == stacked.learners["a"].gradient_steps()
+    )
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_acting_on_the_gpu_gives_the_cpus_rows(build, gpu, model):
+    config = config_of(model, "PPO", "torch")
+    paths = (
+        replace(ACTING, keeping_bytes=ACTING.acting_on_gpu) if model == "convolution" else ACTING
+    )
+    expected = sample(build(config, gpus=1))["shared"].columns
+    trainer = build(config, gpus=1, paths=paths)
+    found = sample(trainer)["shared"].columns
+    module = trainer.runners.local_worker.models["shared"].on_gpu.module
+    assert next(module.parameters()).is_cuda and "fast_path_failures" not in trainer.step()
+    rows = slice(1 if "custom recurrent" in model else None)  # It draws its own actions.
+    key = "action_dist_inputs"
+    np.testing.assert_allclose(found[key][rows], expected[key][rows], atol=1e-3)
+
+
+def test_a_model_that_cannot_act_on_the_gpu_says_so_and_acts_on_the_cpu(build, gpu):
+    trainer = build(with_custom("torch_misplaced.py:KeepsAPlainTensor"), paths=ACTING)
+    cause = trainer.step()["fast_path_failures"]
+    assert cause.startswith("acting on the GPU for policy shared, as it failed with:")
+
+
+def test_outputs_that_differ_on_the_gpu_are_not_used(build, gpu, monkeypatch):
+    from harness.backends.torch.network import Network
+
+    def shifted(self, hidden, embeddings, stock=Network._logits):
+        return stock(self, hidden, embeddings) + hidden.is_cuda
+
+    monkeypatch.setattr(Network, "_logits", shifted)
+    trainer = build(config_of("convolution", "PPO", "torch"), paths=ACTING)
+    assert np.abs(sample(trainer)["shared"].columns["action_dist_inputs"]).max() < 0.5
+    assert "its outputs differ from the CPU's" in trainer.step()["fast_path_failures"]
+
+
+def tensors(algorithm="PPO", **args):
+    return settings("batched.py:Tensors", algorithm, {"device": "cuda"} | args)
+
+
+@pytest.mark.parametrize("mode", [None, "NEXT_STEP", "SAME_STEP"])
+def test_sampling_on_the_gpu_gives_each_world_its_own_episodes(build, gpu, mode):
+    def worlds_and_steps(rollout, table):
+        return 8 * rollout.store["obs"].cpu().numpy()[table["store_row"], :2].T
+
+    trainer = build(tensors(mode=mode), gpus=1, paths="planned")
+    assert trainer.spec.paths.samples_on_gpu
+    for _ in range(3):
+        result = trainer.runners.local_worker.sample(41, trainer.policy_weights())
+        stats, rollout = result.episode_stats, result.rollouts["shared"]
+        assert_follows_the_counters(result.rollouts, worlds_and_steps)
+        assert (
+            all(each.is_cuda for each in rollout.store.values()) and not rollout.columns["obs"].size
+        )
+        assert 41 <= stats.env_steps == len(rollout) / 2 < 45 and stats.info_means() == {"one": 1}
+        assert {episode.length for episode in stats.episodes} == {2, 3, 4, 5}
+        rows, store = (
+            rollout.columns["store_row"],
+            {k: v.cpu().numpy() for k, v in rollout.store.items()},
+        )
+        is_right = (store["actions"][rows, 0] == 1) == (store["obs"][rows, 2] > 0)
+        np.testing.assert_array_equal(rollout.columns["rewards"], is_right)
+
+
+def test_the_end_of_a_batch_there_is_no_termination_even_if_a_time_limit_is(build, gpu):
+    config = tensors()
+    config["env"]["time_limit"] = "terminal"
+    columns = sample(build(config, gpus=1, paths=SAMPLING), 12)["shared"].columns
+    # In three steps, worlds 0 and 1 end, and all but world 1 are then under way.
+    assert (columns["terminateds"].sum(), columns["truncateds"].sum()) == (2 * 2, 2 * 3)
+
+
+@pytest.mark.parametrize(("algorithm", "continuous"), [("PPO", True), ("APPO", False)])
+def test_it_learns_there_with_the_environments_settings(build, gpu, algorithm, continuous):
+    config = tensors(algorithm, continuous=continuous, num_envs=12)
+    config["env"] |= {"normalize": True, "agent_id": True, "team_reward": "mean"}
+    trainer = build(config, gpus=1, paths="planned")
+    assert "fast_path_failures" not in train_until(trainer, 5.3)
+    stats = trainer.policy_weights().observation_stats["shared"]
+    np.testing.assert_allclose(stats.mean[[0, 2]] * 8, [1.5, 0], atol=0.15)
+    np.testing.assert_allclose(stats.deviation[[0, 2]] * 8, [1.25**0.5, 1], atol=0.05)
+
+
+def test_a_step_of_sampling_there_copies_nothing_to_the_host(build, gpu):
+    def waits(paths, steps):
+        trainer = build(tensors(mode="SAME_STEP"), gpus=1, paths=paths)
+        sample(trainer)
+        with gpu.counting_waits() as found:
+            sample(trainer, steps)
+        return len(found)
+
+    assert waits(SAMPLING, 80) == waits(SAMPLING, 40) and waits(ACTING, 80) > waits(ACTING, 40)
+
+
+def test_sampling_that_differs_there_goes_back_to_the_host(build, gpu, monkeypatch):
+    from harness.backends.torch.tensor_policy import TensorPolicy
+
+    monkeypatch.setattr(TensorPolicy, "_decoder", lambda *_: lambda rows: rows.reshape(-1))
+    result = build(tensors(), gpus=1, paths=SAMPLING).step()
+    assert result["fast_path_failures"].startswith("sampling on the GPU, as its observations or")
+    assert result["env_steps"] == 120
