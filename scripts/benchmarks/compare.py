@@ -1,6 +1,6 @@
-"""Runs harness and a baseline in turn on each workload, and prints agent steps trained a second.
+"""Runs harness and its baselines in turn on each workload, and prints agent steps trained a second.
 
-First run `scripts/setup tensorflow` and `scripts/setup torch benchmark`.
+First run `scripts/setup tensorflow`, `scripts/setup torch benchmark` and `scripts/setup peers`.
 """
 
 import argparse
@@ -40,24 +40,39 @@ AIRNET = [
     "resources.envs_per_runner=2",
 ]
 CARTPOLE = ROOT / "configs/reference/cartpole_ppo.yaml"
+SHARED = ["policies=shared", "training.minibatch_size=6400"]
+PEERS = ("rl-games", "sample-factory")
+"""They run in .venv-peers."""
+ONE_POLICY = "one shared policy"
+"""As a baseline: harness itself, on the workload `shared`."""
 WORKLOADS = {
-    "swarm": (SWARM, [], "rllib", FRAMEWORKS),
-    "shared": (SWARM, ["policies=shared"], "sb3", FRAMEWORKS),
-    "appo": (SWARM, APPO, "rllib", FRAMEWORKS),
-    "lstm": (SWARM, LSTM, "rllib", FRAMEWORKS),
-    "appo-lstm": (SWARM, APPO + LSTM, "rllib", FRAMEWORKS),
-    "airnet": (SWARM, AIRNET, "rllib", ("tensorflow",)),
+    "shared": (SWARM, SHARED, (*PEERS, "sb3"), FRAMEWORKS),
+    # Sample Factory's minibatches are whole trajectories, and these have 100 rows.
+    "shared-128": (SWARM, [*SHARED, "training.minibatch_size=128"], ("rl-games",), FRAMEWORKS),
+    "shared-lstm": (SWARM, SHARED + LSTM, PEERS, FRAMEWORKS),
+    # Each of the 32 policies takes as many gradient steps as the shared one.
+    "per-agent": (
+        SWARM,
+        ["policies=per_agent", "training.minibatch_size=200"],
+        (ONE_POLICY,),
+        FRAMEWORKS,
+    ),
+    "swarm": (SWARM, [], ("rllib",), FRAMEWORKS),
+    "appo": (SWARM, APPO, ("rllib",), FRAMEWORKS),
+    "lstm": (SWARM, LSTM, ("rllib",), FRAMEWORKS),
+    "appo-lstm": (SWARM, APPO + LSTM, ("rllib",), FRAMEWORKS),
+    "airnet": (SWARM, AIRNET, ("rllib",), ("tensorflow",)),
     "cartpole": (
         CARTPOLE,
         ["resources={env_runners: 0, envs_per_runner: 16}"],
-        "rllib",
+        ("rllib",),
         FRAMEWORKS,
     ),
-    "swarm-320": (SWARM, ["env.args.agents=320"], None, FRAMEWORKS),
+    "swarm-320": (SWARM, ["env.args.agents=320"], (), FRAMEWORKS),
     "churn": (
         SWARM,
         [*AIRNET, "env.args.max_steps=5", "training.train_batch_size=10"],
-        None,
+        (),
         FRAMEWORKS,
     ),
 }
@@ -110,7 +125,13 @@ def memory(pid: int) -> float:
 
 
 def measure(contender: str, settings: dict[str, Any], is_done: Callable[[Lines], bool]) -> Measured:
-    python = ROOT / f".venv-{'torch' if contender == 'sb3' else settings['framework']}/bin/python"
+    venv = (
+        "peers" if contender in PEERS else "torch" if contender == "sb3" else settings["framework"]
+    )
+    python, script = (
+        ROOT / f".venv-{venv}/bin/python",
+        "peers.py" if contender in PEERS else "contenders.py",
+    )
     with tempfile.TemporaryDirectory() as name, tempfile.TemporaryFile("w+") as output:
         home = Path(name)
         (home / "workload.json").write_text(json.dumps(settings))
@@ -127,7 +148,7 @@ def measure(contender: str, settings: dict[str, Any], is_done: Callable[[Lines],
         }
         if settings["resources"]["gpu"] == "none":
             env["CUDA_VISIBLE_DEVICES"] = ""
-        command = [python, HERE / "contenders.py", contender, home / "workload.json"]
+        command = [python, HERE / script, contender, home / "workload.json"]
         started, peak, lines = time.time(), 0.0, Lines()
         child = subprocess.Popen(command, env=env, stdout=output, stderr=output)
         try:
@@ -162,25 +183,52 @@ def main() -> None:
     if arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
     extra.append(f"resources.gpu={'required' if arguments.gpu else 'none'}")
-    print("| Workload | Framework | harness | Baseline | Ratio | Peak MiB | First iteration, s |")
-    print("|---|---|---|---|---|---|---|", flush=True)
+    print("| Workload | Framework | Baseline | harness | Theirs | Ratio | Peak MiB | Start, s |")
+    print("|---" * 8 + "|", flush=True)
     for name in names or WORKLOADS:
-        path, overrides, baseline, frameworks = WORKLOADS[name]
-        for framework in frameworks:
-            study = config.load(
-                path, [f"framework={framework}", *overrides, "stop={time: 1h}", *extra]
-            )
-            if study.experiment.framework != framework:
-                continue
-            settings = study.experiment.model_dump(mode="json", by_alias=True, exclude_unset=True)
-            settings.setdefault("algorithm", "PPO")
-            is_done = FINISH_LINES.get(name, is_timed)
-            runs: dict[str, list[Measured]] = {each: [] for each in ("harness", baseline) if each}
-            for seed in range(arguments.rounds):
-                for contender, own in runs.items():
-                    own.append(measure(contender, {"seeds": [seed]} | settings, is_done))
-            row = [name, framework, *cells(name, list(runs.values()))]
+        for row in compare(name, extra, arguments.rounds):
             print(f"| {' | '.join(row)} |", flush=True)
+
+
+def compare(name: str, extra: list[str], rounds: int) -> Iterator[list[str]]:
+    """A baseline that knows only one framework is run once a round, beside both of ours."""
+    path, overrides, baselines, frameworks = WORKLOADS[name]
+    turns: dict[tuple[str, str], tuple[str, dict[str, Any]]] = {}
+    pairs = []
+    for framework in frameworks:
+        settings = settings_of(path, [f"framework={framework}", *overrides, *extra])
+        if settings["framework"] != framework:
+            continue
+        turns["harness", framework] = "harness", settings
+        for baseline in baselines or [""]:
+            key = baseline, framework if baseline in ("rllib", ONE_POLICY) else ""
+            pairs.append((("harness", framework), key))
+            if baseline == ONE_POLICY:
+                turns[key] = (
+                    "harness",
+                    settings_of(path, [f"framework={framework}", *SHARED, *extra]),
+                )
+            elif baseline:
+                turns[key] = baseline, settings
+    runs: dict[tuple[str, str], list[Measured]] = {key: [] for key in turns}
+    for seed in range(rounds):
+        for key, (contender, settings) in turns.items():
+            is_done = FINISH_LINES.get(name, is_timed)
+            runs[key].append(measure(contender, {"seeds": [seed]} | settings, is_done))
+    for ours, theirs in pairs:
+        yield [
+            name,
+            ours[1],
+            theirs[0],
+            *cells(name, [runs[k] for k in (ours, theirs) if k in runs]),
+        ]
+
+
+def settings_of(path: Path, overrides: list[str]) -> dict[str, Any]:
+    experiment = config.load(path, ["stop={time: 1h}", *overrides]).experiment
+    return {"algorithm": "PPO"} | experiment.model_dump(
+        mode="json", by_alias=True, exclude_unset=True
+    )
 
 
 def cells(name: str, contenders: list[list[Measured]]) -> list[str]:
@@ -197,14 +245,14 @@ def cells(name: str, contenders: list[list[Measured]]) -> list[str]:
     else:
         figures = medians(lambda run: run.rate)
         ratios = [ours.rate / theirs.rate for ours, theirs in pairs]
-    ratio = f"{statistics.median(ratios):.1f}"
+    ratio = f"{statistics.median(ratios):.2f}"
     if len(ratios) > 1:
         ratio += f" ({', '.join(f'{each:.1f}' for each in ratios)})"
     peaks = medians(lambda run: run.peak)
     if name == "churn":
         peaks = [f"{contenders[0][0].lines[n - 1]['memory']:,.0f} at {n}" for n in (100, 300, 500)]
     compared = [figures[1], ratio] if len(contenders) > 1 else ["", ""]
-    starts = medians(lambda run: run.lines[0]["time"])
+    starts = [f"{statistics.median(r.lines[0]['time'] for r in runs):.1f}" for runs in contenders]
     return [figures[0], *compared, ", ".join(peaks), ", ".join(starts)]
 
 
