@@ -1,8 +1,9 @@
-"""Seeds code that uses Python's and NumPy's global random generators, and takes no seed."""
+"""Seeds code that uses the global random generators, and takes no seed."""
 
 import random
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 
 import numpy as np
@@ -10,15 +11,22 @@ import numpy as np
 
 @contextmanager
 def seeded_globally(seed: int) -> Iterator[None]:
-    """Seed both global generators, and restore their states on exit."""
-    states = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
+    """Seed Python's, NumPy's and PyTorch's generators, and restore their states on exit.
+
+    So an environment that seeds them in an evaluation does not rewind training's random numbers.
+    """
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed)
+        if torch := sys.modules.get("torch"):
+            undo.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.default_generator.manual_seed(int(seed))
+            if torch.cuda.is_initialized():
+                undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+                torch.cuda.manual_seed_all(int(seed))
         yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
 
 
 class Stream(IntEnum):
