@@ -36,6 +36,62 @@ def counters(mode, num_envs=4):
     return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode[mode])
 
 
+class Informant(gymnasium.Env):
+    """Its masks are in the info, and forbid action 0 on all steps but the second, which has none.
+
+    Only a reset has a `score` of 0, and only a first step a `rare` that is a number.
+    """
+
+    observation_space, action_space = Box(-9, 9, (1,)), Discrete(3)
+
+    def __init__(self, length):
+        self.length = length
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return np.zeros(1, np.float32), self.info()
+
+    def step(self, action):
+        assert action or self.steps == 1
+        self.steps += 1
+        return np.zeros(1, np.float32), 1.0, self.steps == self.length, False, self.info()
+
+    def info(self):
+        mask = {} if self.steps == 1 else {"action_mask": np.array([0, 1, 1], np.int8)}
+        return mask | {"score": min(self.steps, 1), "rare": 2.0 if self.steps == 1 else np.nan}
+
+
+def informants(mode, num_envs=4):
+    makers = [lambda world=world: Informant(world + 3) for world in range(num_envs)]
+    env = SyncVectorEnv(makers, autoreset_mode=AutoresetMode[mode])
+    return gymnasium.wrappers.vector.RecordEpisodeStatistics(env) if mode == "NEXT_STEP" else env
+
+
+class InPlace:
+    """A reset clears the array in which a step has reported the win. Action 0 is forbidden."""
+
+    observation_space, action_space = Tuple([Box(-9, 9, (1,))]), Tuple([Discrete(3)])
+
+    def __init__(self, num_envs=4, masks_from=("reset", "reset_at")):
+        self.num_envs, self.masks_from = num_envs, masks_from
+        self.steps, self.won = np.zeros((2, num_envs))
+        self.info = {"won": self.won, "action_mask": np.tile([0, 1, 1], (num_envs, 1))}
+
+    def reset(self, seed=None):
+        return self.reset_at(slice(None), "reset")
+
+    def reset_at(self, index, caller="reset_at"):
+        self.steps[index] = self.won[index] = 0
+        observations = [self.steps[:, None]]
+        return (observations, self.info) if caller in self.masks_from else observations
+
+    def step(self, actions):
+        assert actions[0][(self.steps > 0) | (len(self.masks_from) == 2)].all()
+        self.steps += 1
+        self.won[:] = ended = self.steps == np.arange(self.num_envs) + 2
+        return [self.steps[:, None]], [self.steps * 0], ended, ended & False, self.info
+
+
 class Tensors:
     """Two agents, as vmas gives them. Each earns 1 for the sign of its last number."""
 
@@ -50,6 +106,8 @@ class Tensors:
         self.metadata = {"autoreset_mode": AutoresetMode[mode]} if mode else {}
 
     def reset(self, seed=None):
+        if seed is not None:
+            self.torch.manual_seed(seed)
         self.steps, self.is_over = 0 * self.worlds, self.worlds < 0
         self.signs = self.draw()
         return self.observe()
@@ -64,7 +122,7 @@ class Tensors:
         is_reset = self.is_over & (self.mode == "NEXT_STEP")
         self.steps, self.signs = (self.steps + 1) * ~is_reset, self.draw()
         self.is_over, is_odd = self.steps == self.worlds % 4 + 2, self.worlds % 2 == 1
-        info = {"one": self.steps * 0 + 1}
+        info = {"one": 1.0 * ~is_reset}
         if self.mode == "SAME_STEP":
             info |= {} if self.fault == "final" else {"final_obs": self.observe()}
             self.steps = self.steps * ~self.is_over

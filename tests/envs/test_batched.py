@@ -54,6 +54,36 @@ def test_evaluation_plays_whole_episodes_of_the_first_world(build, save, mode):
     assert scores["returns"] == [2, 2, 2] and scores["info"] == {"one": 1, "last": 0}
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_infos_give_each_world_its_mask_and_a_reset_counts_in_no_mean(build, mode):
+    config = settings("batched.py:informants", args={"mode": mode})
+    result = build(config | {"evaluation": {"every": 1, "episodes": 5}}).step()
+    assert (result["info"]["score"], result["info"]["rare"]) == (1, 2)
+    if mode == "NEXT_STEP":
+        assert result["info"]["episode/l"] == pytest.approx(result["episode_len_mean"])
+
+
+@pytest.mark.parametrize("masks_from", [["reset", "reset_at"], []], ids=str)
+def test_reset_at_takes_nothing_from_the_infos_of_the_step_before_it(build, masks_from):
+    trainer = build(settings("batched.py:InPlace", args={"masks_from": masks_from}))
+    assert trainer.step()["info"] == {"won": pytest.approx(len(trainer.recent_episodes) / 120)}
+
+
+def test_reset_at_must_give_masks_if_reset_does(build):
+    with pytest.raises(TrialError, match=r"reset_at\(\) gives none"):
+        build(settings("batched.py:InPlace", args={"masks_from": ["reset"]})).step()
+
+
+def test_an_evaluation_that_seeds_pytorch_does_not_rewind_training(build, framework):
+    only_on(framework, "torch")
+    batches = []
+    for evaluation in ({}, {"every": 1, "episodes": 1}):
+        trainer = build(settings("batched.py:Tensors") | {"evaluation": evaluation})
+        trainer.step()
+        batches.append(sample(trainer)["shared"].columns["obs"])
+    np.testing.assert_array_equal(*batches)
+
+
 @pytest.mark.parametrize("mode", [None, "NEXT_STEP", "SAME_STEP"])
 def test_tensors_of_several_agents_with_a_policy_each(build, framework, mode):
     only_on(framework, "torch")

@@ -120,6 +120,15 @@ def test_a_step_of_sampling_there_copies_nothing_to_the_host(build, gpu):
     assert waits(SAMPLING, 80) == waits(SAMPLING, 40) and waits(ACTING, 80) > waits(ACTING, 40)
 
 
+def test_an_evaluation_that_seeds_the_gpu_does_not_rewind_training(build, real_gpu):
+    batches = []
+    for evaluation in ({}, {"every": 1, "episodes": 1}):
+        trainer = build(tensors() | {"evaluation": evaluation}, gpus=1, paths=SAMPLING)
+        trainer.step()
+        batches.append(sample(trainer)["shared"].store["obs"].cpu().numpy())
+    np.testing.assert_array_equal(*batches)
+
+
 def test_sampling_that_differs_there_goes_back_to_the_host(build, gpu, monkeypatch):
     from harness.backends.torch.tensor_policy import TensorPolicy
 

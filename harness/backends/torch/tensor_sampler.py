@@ -7,6 +7,8 @@ log-probabilities come to the host once for each batch, for the advantages and t
 import math
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,8 @@ from harness.algorithms.gpu_acting import ModelOnGpu
 from harness.algorithms.interfaces import TrialSpec
 from harness.backends.torch.tensor_policy import TensorPolicy
 from harness.envs.batched.adapter import OneWorldAdapter
-from harness.envs.batched.arrays import info_sums, on_host
+from harness.envs.batched.arrays import on_host
+from harness.envs.batched.infos import info_numbers
 from harness.envs.batched.worlds import ByAgent, WorldsStep
 from harness.envs.spec import AgentValidator
 from harness.envs.vector.episode_stats import EpisodeStats
@@ -58,6 +61,8 @@ class TensorSampler(Sampler):
         self._policy_names = [name for name, _ in admitted.values()]
         self._episodes = WorldEpisodes(self._policy_names, adapter.worlds.count, stats)
         self._has_ended = np.zeros(adapter.worlds.count, bool)
+        self._is_resetting: Tensor | None = None
+        """Which worlds will spend the next step on a reset."""
         self._policies = {}
         for name in dict.fromkeys(self._policy_names):
             codecs = {agent: codec for agent, (own, codec) in admitted.items() if own == name}
@@ -93,12 +98,22 @@ class TensorSampler(Sampler):
             blocks.append(self._block(step.observations, are_new=True))
             numbers = step.terminated, step.truncated, *step.rewards.values()
             outcomes.append(torch.stack([each.float() for each in numbers], 1))
-            for info in step.step_infos.values():
-                for name, total, count in info_sums(info, self._worlds.count):
-                    infos[name] = infos[name][0] + total, infos[name][1] + count
+            for name, total, count in self._info_sums(step):
+                infos[name] = infos[name][0] + total, infos[name][1] + count
         for name, (total, count) in infos.items():
             self._stats.add_info_sum(name, float(total), int(count))
         return torch.stack(outcomes).cpu().numpy()
+
+    def _info_sums(self, step: WorldsStep) -> Iterator[tuple[str, Tensor, Tensor]]:
+        ended = step.terminated | step.truncated
+        counted = torch.ones_like(ended) if self._is_resetting is None else ~self._is_resetting
+        if self._worlds.resets_on_next_step:
+            self._is_resetting = ended & counted
+        convert = partial(torch.as_tensor, device=ended.device)
+        for info in step.step_infos.values():
+            for name, numbers, has in info_numbers(info, counted, ended, convert):
+                has = has & numbers.isfinite()
+                yield name, torch.where(has, numbers.float(), 0).sum(), has.sum()
 
     def finish_episodes(self, max_steps: int) -> tuple[dict[str, Rollout], bool]:
         return {}, True

@@ -8,11 +8,12 @@ import numpy as np
 
 from harness.envs.adapters import ALL, Agent, DictStep, EnvAdapter
 from harness.envs.batched.arrays import copied, is_tensor, mapped, on_host
+from harness.envs.batched.infos import masks_in
 from harness.envs.batched.worlds import ByAgent, Worlds, WorldsStep
 from harness.errors import EnvError
 from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import canonical
-from harness.spaces.masks import mask_in, read_masks
+from harness.spaces.masks import read_masks
 
 
 class OneWorldAdapter(EnvAdapter):
@@ -60,11 +61,14 @@ class OneWorldAdapter(EnvAdapter):
 
     def _random_actions(self, agent: Agent, step: WorldsStep) -> Any:
         codec, count, allowed = self._codecs[agent], self.worlds.count, None
-        masks = mask_in(step.observations[agent], step.infos.get(agent), self._mask_key)
-        if masks is not None:
-            given = on_host(masks)
+        for infos in (step.step_infos, step.infos):
+            if not (found := masks_in(step.observations[agent], infos.get(agent), self._mask_key)):
+                continue
+            given, has = found
+            has = has & given.reshape(count, -1).any(axis=1)
             with suppress(EnvError):  # The first world's mask is checked like any other.
-                allowed = read_masks(given, given.reshape(count, -1).any(axis=1), codec, str)
+                newer = read_masks(given, has, codec, str)
+                allowed = newer if allowed is None else np.where(has[:, None], newer, allowed)
         return codec.decode_stacked(codec.random(count, self._rng, allowed))
 
     def _infos(self, info: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -33,24 +33,3 @@ def on_host(nested: Any) -> Any:
 
 def copied(nested: Any) -> Any:
     return mapped(lambda x: x.clone() if is_tensor(x) else np.array(x), nested)
-
-
-def info_sums(info: Any, worlds: int, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """The name, sum and count of each field that has a number for each world.
-
-    Gymnasium marks the worlds that have `name` under `_name`.
-    """
-    for name, value in info.items() if isinstance(info, Mapping) else ():
-        if str(name).startswith("_") or name == "final_obs":
-            continue
-        if isinstance(value, Mapping):
-            inner = prefix if name == "final_info" else f"{prefix}{name}/"
-            yield from info_sums(value, worlds, inner)
-        elif tuple(getattr(value, "shape", ())) in ((worlds,), (worlds, 1)) and (
-            is_tensor(value) or value.dtype.kind in "biuf"
-        ):
-            numbers, has = value.reshape(worlds), info.get(f"_{name}")
-            if has is None:
-                yield f"{prefix}{name}", numbers.sum(), worlds
-            else:
-                yield f"{prefix}{name}", (numbers * has).sum(), has.sum()

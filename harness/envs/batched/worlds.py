@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from harness.envs.adapters import SINGLE_AGENT, Agent, checked_step_result
 from harness.envs.batched.arrays import copied, is_tensor, leaves, mapped, on_host
+from harness.envs.batched.infos import with_arrays_copied
 from harness.errors import EnvError
 
 ByAgent = dict[Agent, Any]
@@ -21,6 +22,7 @@ class WorldsStep(NamedTuple):
     observations: ByAgent
     """What the agents act on next."""
     infos: ByAgent
+    """After a reset of some worlds, they may say nothing of the others."""
     last_observations: ByAgent = {}
     """What followed the actions. It is the same object unless a world has been reset since."""
     rewards: ByAgent = {}
@@ -56,6 +58,11 @@ class Worlds:
     def resets_on_next_step(self) -> bool:
         """Whether a world spends the step after its episode's end on a reset."""
         return self._mode is AutoresetMode.NEXT_STEP
+
+    @property
+    def uses_reset_at(self) -> bool:
+        has_it = hasattr(self.env, "reset_at") and not isinstance(self.env, VectorEnv)
+        return has_it and self._mode is AutoresetMode.DISABLED
 
     @property
     def is_on_gpu(self) -> bool:
@@ -95,7 +102,8 @@ class Worlds:
                 return self._with_final_observations(step, result[-1])
             if self.resets_on_next_step or not (ended := terminated | truncated).any():
                 return step
-            # The environment may write the next observations and flags over these.
+            # The reset may write over these.
+            infos = with_arrays_copied(infos)
             observations, rewards, terminated, truncated = copied(step[2:6])
             first = self._restart(ended)
             return WorldsStep(
@@ -104,7 +112,7 @@ class Worlds:
 
     def _restart(self, ended: Any) -> WorldsStep:
         env = self.env
-        if isinstance(env, VectorEnv) or not hasattr(env, "reset_at"):
+        if not self.uses_reset_at:
             return self._first(env.reset(options={"reset_mask": ended}))
         *others, last = np.flatnonzero(on_host(ended)).tolist()
         if len(others) + 1 == self.count:

@@ -10,7 +10,8 @@ import numpy as np
 
 from harness.envs.adapters import Agent
 from harness.envs.batched.adapter import OneWorldAdapter
-from harness.envs.batched.arrays import info_sums, on_host
+from harness.envs.batched.arrays import on_host
+from harness.envs.batched.infos import info_numbers, masks_in
 from harness.envs.batched.worlds import ByAgent, WorldsStep
 from harness.envs.spec import AgentValidator, EnvLayout
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
@@ -18,7 +19,7 @@ from harness.envs.vector.mask_reader import MaskReader
 from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Actions, TimeSteps
 from harness.errors import EnvError
 from harness.spaces.actions import ActionCodec
-from harness.spaces.masks import MASK, mask_in
+from harness.spaces.masks import MASK
 
 
 class WorldEpisodes:
@@ -78,13 +79,16 @@ class WorldBatch:
         self._timesteps: dict[str, list[TimeSteps]] = defaultdict(list)
         self._has_ended = np.zeros(self._count, bool)
         self._last: WorldsStep | None = None
+        self._masked_at_first: list[Agent] = []
 
     def reset(self, env: int, seed: int | None) -> None:
         """The first call resets every world, and a later one all those that have just ended."""
         if self._last is None:
             self._last = self._timed(self._worlds.reset, seed)
+            self._masked_at_first = [a for a in self._agents if self._has_masks(self._last, a)]
             self._begin(np.arange(self._count))
         elif self._has_ended[env]:
+            self._require_masks_again(self._last)
             self._begin(np.flatnonzero(self._has_ended))
             self._has_ended[:] = False
 
@@ -97,10 +101,12 @@ class WorldBatch:
         rewards = np.stack(list(on_host(step.rewards).values()), axis=1, dtype=np.float64)
         self._episodes.add(rewards, is_stepping, self._has_ended)
         for info in step.step_infos.values():
-            for name, total, count in info_sums(info, self._count):
-                self._stats.add_info_sum(name, float(total), int(count))
+            for name, numbers, has in info_numbers(info, is_stepping, self._has_ended, on_host):
+                counted = numbers[has & np.isfinite(numbers)]
+                self._stats.add_info_sum(name, float(counted.sum()), len(counted))
         step_types = np.where(terminated, TERMINATED, np.where(truncated, TRUNCATED, NEXT))
-        self._add(np.flatnonzero(is_stepping), step_types, rewards, step.last_observations)
+        stepped = np.flatnonzero(is_stepping)
+        self._add(stepped, step_types, rewards, step.last_observations, step.step_infos)
         if not self._worlds.resets_on_next_step:
             return list(np.flatnonzero(self._has_ended).tolist())
         self._begin(restarted)
@@ -151,22 +157,46 @@ class WorldBatch:
         assert self._last
         self._episodes.begin(worlds)
         rewards = np.zeros((self._count, len(self._agents)))
-        self._add(worlds, np.full(self._count, FIRST), rewards, self._last.observations)
+        step_types = np.full(self._count, FIRST)
+        self._add(worlds, step_types, rewards, self._last.observations, self._last.infos)
+
+    def _has_masks(self, step: WorldsStep, agent: Agent) -> bool:
+        return bool(
+            masks_in(step.observations[agent], step.infos.get(agent), self._layout.mask_key)
+        )
+
+    def _require_masks_again(self, step: WorldsStep) -> None:
+        for agent in self._masked_at_first if self._worlds.uses_reset_at else ():
+            reader = self._mask_readers[self._groups[self._agents.index(agent)]]
+            if reader.is_on and not self._has_masks(step, agent):
+                raise EnvError(
+                    f"reset() gives agent {agent} an action_mask in its info, and reset_at() gives "
+                    "none. Return (observations, info) from both, or put the mask in the "
+                    "observation."
+                )
 
     def _add(
-        self, worlds: np.ndarray, step_types: np.ndarray, rewards: np.ndarray, observations: ByAgent
+        self,
+        worlds: np.ndarray,
+        step_types: np.ndarray,
+        rewards: np.ndarray,
+        observations: ByAgent,
+        infos: ByAgent,
     ) -> None:
         if not len(worlds):
             return
-        assert self._last
         self._observations, step_types = on_host(observations), step_types[worlds]
         for number, (agent, name) in enumerate(zip(self._agents, self._groups, strict=True)):
             who, own = partial(self._describe, agent, worlds), self._observations[agent]
             rows, extras = self._layout.all_policies[name].encode_stacked(own, worlds, who)
-            masks = mask_in(own, self._last.infos.get(agent), self._layout.mask_key)
-            if masks is not None and self._mask_readers[name].notice():
-                given = partial(on_host(masks).take, worlds, 0)
-                extras[MASK] = self._mask_readers[name].read(given, step_types <= NEXT, who)
+            found = masks_in(own, infos.get(agent), self._layout.mask_key)
+            if found and self._mask_readers[name].notice():
+                given, has = (
+                    partial(found[0].take, worlds, 0),
+                    np.broadcast_to(found[1], self._count),
+                )
+                is_masked = has[worlds] & (step_types <= NEXT)
+                extras[MASK] = self._mask_readers[name].read(given, is_masked, who)
             elif self._mask_readers[name].is_on:
                 extras[MASK] = np.ones((len(worlds), self._codecs[number].logits), bool)
             slots, paid = number * self._count + worlds, rewards[worlds, number].astype(np.float32)
