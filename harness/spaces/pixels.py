@@ -85,12 +85,15 @@ class PixelScaler:
         ]
 
     def __call__(self, floats: Any, pixels: Any, concat: Callable[[list[Any], int], Any]) -> Any:
-        """`pixels` have been cast to float32."""
+        """`pixels` have been cast to float32. They are scaled in place if the library can."""
         parts, starts = [], [0, 0]
         for size, centre, gain in self._runs:
             start, starts[bool(gain)] = starts[bool(gain)], starts[bool(gain)] + size
             part = (pixels if gain else floats)[..., start : start + size]
-            parts.append((part - centre) * gain if gain else part)
+            if gain:
+                part -= centre
+                part *= gain
+            parts.append(part)
         return concat(parts, -1) if len(parts) > 1 else parts[0]
 
     def holds(self, rows: np.ndarray) -> bool:
