@@ -92,6 +92,23 @@ def test_blocks_and_threads_change_nothing_and_repeat_exactly(build, monkeypatch
         np.testing.assert_allclose(parts[0].learners["b"].get_weights()[key], array, atol=2e-4)
 
 
+def test_wide_policies_learn_one_at_a_time_with_the_same_result(build, monkeypatch):
+    together, apart = (build(config_of("discrete"), paths="planned") for _ in range(2))
+    together.step()
+    stack, widths, stock = apart.learners["b"].stack, set(), cpu.CpuDevice._take
+
+    def take(device, state, *arguments):
+        widths.add(len(state["weights"]))
+        return stock(device, state, *arguments)
+
+    monkeypatch.setattr(cpu, "BLOCK_WEIGHTS", stack.parameters.size)
+    monkeypatch.setattr(cpu.CpuDevice, "_take", take)
+    apart.step()
+    assert widths == {1} and len(stack.names) > 1
+    for key, array in together.learners["b"].get_weights().items():
+        np.testing.assert_allclose(apart.learners["b"].get_weights()[key], array, atol=2e-4)
+
+
 @pytest.mark.parametrize("name", ["continuous", "gru, central critic", "appo, two lstms"])
 def test_a_checkpoint_moves_between_a_stack_and_the_framework(build, save, name):
     stacked = build(config_of(name), paths="planned")

@@ -32,6 +32,8 @@ from harness.sampling.rollout import Columns
 
 BLOCK_ROWS, BLOCK_SEQUENCES = 3200, 128
 """A recurrent layer multiplies one step of each sequence at a time, so it needs many of them."""
+BLOCK_WEIGHTS = 400_000
+"""Adam passes over them a dozen times, so the policies of one block have no more between them."""
 _WORTH_A_THREAD = 5_000_000
 """Below this product of weights and rows, waking a thread costs more than it saves."""
 
@@ -60,7 +62,8 @@ class CpuDevice:
     ) -> Updated:
         """Threads share out the policies if there are enough, and otherwise each minibatch."""
         policies, size = len(state[WEIGHTS]), steps.rows.shape[3]
-        groups = _slices(policies, math.ceil(policies / max(1, self._block_size(steps) // size)))
+        most = min(self._block_size(steps) // size, BLOCK_WEIGHTS // self._step.parameters.size)
+        groups = _slices(policies, math.ceil(policies / max(1, most)))
         with self._threaded() as in_parallel:
             is_by_policy = len(groups) >= self._threads
             within: tuple[Map, int] = (map, 1) if is_by_policy else (in_parallel, self._threads)
