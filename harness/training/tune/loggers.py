@@ -60,7 +60,7 @@ class Loggers(NotPickled, tune.Callback):
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any
     ) -> None:
-        self._unlogged.append((trial, result))
+        self._unlogged.append((trial, dict(result)))  # Tune adds to its own afterwards.
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
         """By now the trial is at its next iteration, and does not wait for this."""
