@@ -25,6 +25,8 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 FRAMEWORKS = ("tensorflow", "torch")
 FEWEST_ITERATIONS, FEWEST_SECONDS, MAX_SECONDS = 3, 10, 900
+MEMORY_EVERY = 5
+"""In seconds. Reading a process's memory stalls it, so most iterations must pass without that."""
 
 Lines = list[dict[str, Any]]
 SWARM = HERE / "swarm.yaml"
@@ -150,6 +152,7 @@ def measure(contender: str, settings: dict[str, Any], is_done: Callable[[Lines],
             env["CUDA_VISIBLE_DEVICES"] = ""
         command = [python, HERE / script, contender, home / "workload.json"]
         started, peak, lines = time.time(), 0.0, Lines()
+        used, last_read = 0.0, started
         child = subprocess.Popen(command, env=env, stdout=output, stderr=output)
         try:
             with (home / "log").open() as log:
@@ -158,7 +161,9 @@ def measure(contender: str, settings: dict[str, Any], is_done: Callable[[Lines],
                         output.seek(0)
                         sys.exit(f"{contender} did not finish:\n{output.read()[-3000:]}")
                     time.sleep(1)
-                    peak = max(peak, used := memory(child.pid))
+                    if time.time() - last_read > MEMORY_EVERY:
+                        used, last_read = memory(child.pid), time.time()
+                        peak = max(peak, used)
                     for line in map(json.loads, log.readlines()):
                         is_new = line["trained"] > (lines[-1]["trained"] if lines else 0)
                         if is_new and not is_done(lines):
