@@ -27,6 +27,33 @@ def test_links_and_paths_in_the_docs_exist(page):
     assert [str(each) for each in links + paths if not each.exists()] == []
 
 
+def anchors(text):
+    """The anchors that GitHub gives a page's headings. A repeated one gets -1, -2 and so on."""
+    headings = re.findall(r"^#+ (.+)", re.sub(r"```.*?```", "", text, flags=re.S), re.M)
+    names = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    return {
+        f"{name}-{repeat}" if repeat else name
+        for name in names
+        for repeat in range(names.count(name))
+    }
+
+
+def test_anchors_drop_punctuation_number_repeats_and_skip_code():
+    text = "# RLlib's `summary.json`\n## Self-play\n```bash\n# a comment\n```\n### Self-play\n"
+    assert anchors(text) == {"rllibs-summaryjson", "self-play", "self-play-1"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_anchors_in_the_docs_point_to_headings(page):
+    links = re.findall(r"\]\((?!http)([^)#]*)#([^)]*)\)", page.read_text())
+    broken = [
+        f"{path}#{anchor}"
+        for path, anchor in links
+        if anchor not in anchors((page.parent / (path or page.name)).read_text())
+    ]
+    assert broken == []
+
+
 @pytest.mark.parametrize("name", ["Beacons", "BeaconArrays"])
 def test_the_environments_in_the_docs_run(tmp_path, name):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/environments.md").read_text(), re.S)
