@@ -1,4 +1,4 @@
-"""Trains the games in configs/games, and prints the table of docs/self-play-results.md.
+"""Trains the games in configs/games, and prints the self-play table of docs/results.md.
 
 Usage: games.py FOLDER [GAME...], after `scripts/setup torch benchmark`. Each run has one core, and
 they go side by side. Runs that FOLDER already has are not repeated.
