@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli import cluster, results, training
+from harness.cli import cluster, reports, results, training
 
 app = typer.Typer(
     help="Train multi-agent RLlib PPO and APPO from YAML.",
@@ -36,7 +36,7 @@ for name, command in {
     "check": training.check,
     "resume": training.resume,
     "doctor": cluster.doctor,
-    "report": results.report,
+    "report": reports.report,
     "evaluate": results.evaluate,
     "tournament": results.tournament,
     "export": results.export,

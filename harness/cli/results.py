@@ -57,29 +57,6 @@ def _showing_progress(terminal: Terminal) -> Iterator[None]:
         logger.removeHandler(handler)
 
 
-def report(
-    runs: Annotated[
-        list[str], typer.Argument(metavar="RUN...", help="Run directories to compare.")
-    ],
-    out: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE",
-            parser=native_path,
-            help="Default: report.html in the run, or here for several.",
-        ),
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Write report.html and report.csv, and print the ranking."""
-    with session(as_json) as terminal:
-        written = harness.report(*runs, out=out)
-        if as_json:
-            print_json(terminal, {"ok": True, **written})
-        else:
-            tables.show_ranking(terminal.out, written)
-
-
 def evaluate(
     run: RunName,
     episodes: Annotated[

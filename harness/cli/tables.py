@@ -139,25 +139,6 @@ def _show_diagnoses(console: Console, trials: Sequence[TrialSummary]) -> None:
         )
 
 
-def show_ranking(console: Console, report: dict[str, Any]) -> None:
-    rows = [
-        (
-            str(each["rank"]),
-            each["label"],
-            score(each["iqm"]),
-            span(each["interval"]),
-            ", ".join(score(seed["score"]) for seed in each["seeds"]),
-            "; ".join(each["caveats"]),
-        )
-        for each in report["ranking"]
-    ]
-    show_table(console, ("#", "Configuration", "IQM", "95% interval", "Seeds", "Caveats"), rows)
-    show_warnings(console, report["warnings"])
-    if report["reproduce"]:
-        console.print(f"\nTo reproduce the best trial: {report['reproduce']}", soft_wrap=True)
-    console.print(f"Report: {report['page']}", style="bold", soft_wrap=True)
-
-
 def show_conditions(console: Console, heading: str, scores: dict[str, Any]) -> None:
     manner = "sampling actions" if scores["explore"] else "acting greedily"
     console.print(f"{heading} from seed {scores['seed']}, {manner}", style="bold")
