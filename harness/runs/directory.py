@@ -8,7 +8,7 @@ import re
 import shlex
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -25,6 +25,13 @@ from harness.runs.trial_directory import TrialDirectory
 EXPERIMENT, PLAN, SUMMARY = "experiment.yaml", "plan.json", "summary.json"
 _LOCK, _RESERVE = ".lock", ".reserve"
 _RESERVED_BYTES = 128 << 10
+
+
+def is_run(names: Container[str]) -> bool:
+    """Whether a folder with these entries is a run, even one that is starting or lacks a file."""
+    files = sum(name in names for name in (EXPERIMENT, PLAN, SUMMARY))
+    has_started = _LOCK in names and "logs" in names and (files > 0 or _RESERVE in names)
+    return files > 1 or has_started
 
 
 def resume_command(run: Path | str) -> str:
@@ -119,10 +126,12 @@ class RunDirectory:
             os.close(lock)
 
     def is_released(self) -> bool:
-        """Whether the last writer is known to have ended. A copy from a bucket has no lock."""
-        with suppress(OSError), (self.path / _LOCK).open("rb") as lock:
-            return _lock(lock.fileno(), fcntl.LOCK_SH)
-        return False
+        """Whether no process is known to write this folder. A copy may lack the lock file."""
+        try:
+            with (self.path / _LOCK).open("rb") as lock:
+                return _lock(lock.fileno(), fcntl.LOCK_SH)
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
 
     def check_room(self) -> None:
         """Raise if the disk is nearly full. On a full one, TensorBoard's writer would hang."""

@@ -50,7 +50,8 @@ class StoredRun:
             atomic.checked(plan, _Plan, PLAN)
         except ConfigError:
             plan = {}  # A run can be used without its plan.
-        was_released = directory.is_released()
+        # A run in a bucket may be training on another machine, and its lock is not mirrored.
+        was_released = not is_address(location) and directory.is_released()
         try:
             summary = Summary.read(path / SUMMARY)
         except atomic.Unreadable as error:
