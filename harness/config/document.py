@@ -18,7 +18,7 @@ _CODE_SETTINGS = re.compile(
 )
 _RUN_SETTINGS = re.compile(r"(policies\.[^.]+\.)?init_from")
 _SPACE, _RANDOMIZE = ("search", "space"), ("env", "randomize")
-_OPTIONAL = ("curriculum", "self_play")
+_OPTIONAL = ("curriculum", "self_play", "score")
 """The blocks that a null switches off."""
 _LISTS_OF_CODE = ("env", "wrappers"), ("self_play", "opponents")
 
@@ -80,6 +80,7 @@ class Document:
             if block.get(name) is None or shorthand:
                 block[name] = {}
                 result.origins[key[: depth + 1]] = origin
+            block[name] = _as_block(block[name], key[: depth + 1])
             if not isinstance(block[name], dict):
                 parent = ".".join(key[: depth + 1])
                 raise ConfigError(f"{origin}: {parent} is not a block. Replace it: {parent}=...")
@@ -193,7 +194,13 @@ def _absolute_reference(reference: str, folder: Path) -> str:
     return reference
 
 
+def _as_block(value: Any, at: Key) -> Any:
+    """`score: NAME` written out, so that a mode can be added to it."""
+    return {"metric": value} if at == ("score",) and isinstance(value, str) else value
+
+
 def _merged(base: Any, over: Any, at: Key) -> Any:
+    base = _as_block(base, at)
     if over is None and isinstance(base, dict) and len(at) == 1 and at[0] not in _OPTIONAL:
         return base
     is_distribution = at[:2] in (_SPACE, _RANDOMIZE) and len(at) == 3

@@ -16,6 +16,7 @@ MAX_PROBLEMS = 50
 """The most problems that one error message lists."""
 _EXAMPLES = dict.fromkeys(("env", "source"), "env: {source: airnet}") | {
     "agents": "agents: 'ac_*'",
+    "metric": "score: {metric: info/collisions, mode: min}",
     "wrappers": "wrappers: [{source: 'supersuit:resize_v1', args: {x_size: 42, y_size: 42}}]",
     "stages": "stages: [{args: {aircraft: 4}, until: 0.9}, {args: {aircraft: 16}}]",
 }

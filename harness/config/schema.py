@@ -38,8 +38,12 @@ def json_schema() -> dict[str, Any]:
         )
     wrappers = blocks["Env"]["properties"]["wrappers"]
     wrappers["items"] = {"anyOf": [wrappers["items"], {"type": "string"}]}
+    settings = schema["properties"]
+    settings["score"]["anyOf"].append({"type": "string"})
+    tags = {key: settings["tags"].pop(key) for key in ("type", "items")}
+    settings["tags"]["anyOf"] = [tags, tags["items"], {"type": "null"}]
     # Any file may leave these to the file that it extends.
-    for block in (schema, blocks["Env"], blocks["Policy"], blocks["Curriculum"]):
+    for block in (schema, *(blocks[name] for name in ("Env", "Policy", "Curriculum", "Score"))):
         del block["required"]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 

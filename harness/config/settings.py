@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from harness.config.curriculum import Curriculum
 from harness.config.policy import APPO_DEFAULTS, Model, Policy, Training
 from harness.config.rllib import RLlib
+from harness.config.score import Mode, Score
 from harness.config.search import Distribution, Search
 from harness.config.self_play import SelfPlay
 from harness.config.types import (
@@ -133,8 +134,7 @@ class Stop(Section):
     return_: Number | None = Field(None, alias="return")
     """Stop when the mean return reaches this. It includes the rewards of opponents."""
     score: Number | None = None
-    """Stop when the score reaches this: the trainable policies' part of the return, or with
-    self-play the rating."""
+    """Stop when the score reaches this, or with `score.mode: min` falls to it."""
     time: Seconds | None = None
     """Stop after training this long, not counting suspensions: seconds, or `20m`, `2h`, `1d`."""
 
@@ -218,6 +218,15 @@ class Server(Section):
     """An episode with no request for this long is truncated."""
 
 
+class Report(Section):
+    play: bool = True
+    """At the end of a run, play a random policy and film the best one, for the report."""
+
+
+def _tags(value: Any) -> Any:
+    return value if isinstance(value, list | tuple | dict) else [] if value is None else [value]
+
+
 def installed_framework() -> Framework:
     return "torch" if is_installed("torch") and not is_installed("tensorflow") else "tensorflow"
 
@@ -239,6 +248,10 @@ class Experiment(Section):
 
     name: Text = "experiment"
     """Names the run directory. Default: the file's name."""
+    tags: Annotated[list[Text], BeforeValidator(_tags)] = []
+    """Labels to find the run by in `harness ls`. One may be written without the brackets."""
+    notes: Annotated[Text | None, BeforeValidator(lambda v: None if v == "" else v)] = None
+    """Free text, kept with the run."""
     preset: Annotated[Literal["rllib", "standard", "mappo", "selfplay"], Lower] = "rllib"
     """The settings that this file is merged over. `rllib` is the defaults listed here."""
     algorithm: Annotated[Literal["PPO", "APPO"], Upper] = "PPO"
@@ -264,11 +277,15 @@ class Experiment(Section):
     seeds: Annotated[list[Annotated[Natural, Field(lt=2**31)]], Field(min_length=1)] = [0]
     """Random seeds. Each gets a trial of its own."""
     search: Search = Search()
+    score: Score | None = None
+    """The metric that picks the best checkpoint and ranks trials: its name, or a block. Default:
+    the trainable policies' part of the return, or with self-play the rating."""
     stop: Stop = Stop.model_validate({})
     checkpoint: Checkpoint = Checkpoint()
     evaluation: Evaluation = Evaluation()
     recovery: Recovery = Recovery()
     tracking: Tracking = Tracking()
+    report: Report = Report()
     server: Server = Server()
     rllib: RLlib = RLlib()
 
@@ -280,6 +297,14 @@ class Experiment(Section):
     @property
     def batch_size(self) -> int:
         return self.settings_of(None).training.train_batch_size
+
+    @property
+    def score_metric(self) -> str | None:
+        return self.score.metric if self.score else None
+
+    @property
+    def score_mode(self) -> Mode:
+        return self.score.mode if self.score else "max"
 
     @property
     def stage_count(self) -> int:

@@ -16,6 +16,7 @@ from harness.config.settings import Experiment
 MAX_TRIALS = 1000
 _SHARED_BY_TRIALS = {"name", "framework", "resources", "seeds", "search", "checkpoint", "extends"}
 _SHARED_BY_TRIALS |= {"init_from", "recovery", "tracking", "server", "preset"}
+_SHARED_BY_TRIALS |= {"score", "tags", "notes", "report"}
 _CHANGEABLE_MIDWAY = re.compile(
     r"env\.args\..+|(policies\.[^.]+\.)?training\."
     r"(?!train_batch_size|use_kl_loss|kl_coeff|normalize_)\w+"

@@ -1,5 +1,6 @@
 """Checks summary.json against the settings, and rebuilds it from the trial folders."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ def rebuild(run: RunDirectory, study: Study, plan: dict[str, Any]) -> Summary:
     trials = [_entry(run, study, plan, trial) for trial in study.trials]
     is_done = all(each.status == "finished" for each in trials)
     status: Status = "finished" if is_done else "interrupted"
-    return Summary(experiment.name, experiment.algorithm, experiment.framework, status, trials)
+    return replace(Summary.of(experiment), status=status, trials=trials)
 
 
 def check_agreement(summary: Summary, study: Study, file: Path) -> None:
@@ -55,6 +56,7 @@ def _entry(run: RunDirectory, study: Study, plan: dict[str, Any], trial: Trial) 
     params = {} if study.experiment.search.searcher == "optuna" else trial.params
     sampler = plan.get("plan", {}).get("trials", {}).get(trial.id, {}).get("sampler", "columnar")
     entry = TrialSummary(trial.id, params, trial.seed, sampler, "interrupted")
+    entry.set_score_metric(study.experiment)
     rows, changes, (valid, _) = folder.checked_rows(), folder.changes(), folder.checkpoints()
     for row in rows:
         entry.update(row, task_of(row["iterations"], changes))

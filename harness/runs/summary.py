@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from harness.config import Experiment
+from harness.config.score import Mode
 from harness.errors import ConfigError
 from harness.runs import atomic
 
@@ -32,7 +34,8 @@ class TrialSummary:
     checkpoint: str | None = None
     """The newest checkpoint's folder, relative to the run."""
     score: float | None = None
-    """The trainable policies' part of the return, by which trials and checkpoints are compared."""
+    """What trials and checkpoints are compared by: the latest value of `score_metric`, or else the
+    trainable policies' part of the return."""
     best_checkpoint: str | None = None
     stopped_early: bool = False
     """Whether the scheduler ended it."""
@@ -52,6 +55,13 @@ class TrialSummary:
     """Whether `score` is a rating, which holds only within this trial."""
     common_score: float | None = None
     """With self-play, the return against the fixed opponents, by which trials are compared."""
+    score_metric: str | None = None
+    """The metric that the `score` setting named when `score` was measured."""
+    score_mode: Mode = "max"
+
+    def set_score_metric(self, experiment: Experiment) -> None:
+        """For a trial that has no result yet. Each result says what its own score is."""
+        self.score_metric, self.score_mode = experiment.score_metric, experiment.score_mode
 
     def update(self, result: dict[str, Any], task: int) -> None:
         """Take over the figures of an iteration's result. `task` is the task that it ran on."""
@@ -95,6 +105,15 @@ class Summary:
     status: Status = "running"
     trials: list[TrialSummary] = field(default_factory=list)
     """The trials that have started, or all of them once the run has ended."""
+    tags: list[str] = field(default_factory=list)
+    notes: str | None = None
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> "Summary":
+        """The summary of a run that has yet to start a trial."""
+        summary = cls(experiment.name, experiment.algorithm, experiment.framework)
+        summary.tags, summary.notes = list(experiment.tags), experiment.notes
+        return summary
 
     def mark_killed(self) -> None:
         """Mark the run as interrupted, which a killed process had no chance to do."""

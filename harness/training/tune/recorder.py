@@ -40,7 +40,7 @@ class RunRecorder:
         bucket: S3Mirror | None = None,
     ) -> None:
         experiment = prepared.study.experiment
-        self.summary = Summary(experiment.name, experiment.algorithm, experiment.framework)
+        self.summary = Summary.of(experiment)
         self.run, self.listener, self._prepared = run, listener, prepared
         self.trials: dict[str, TrialState] = {}
         for trial in prepared.study.trials:
@@ -48,6 +48,7 @@ class RunRecorder:
             params = {} if experiment.search.searcher == "optuna" else trial.params
             sampler = prepared.plan.trials[trial.id].sampler
             entry = TrialSummary(trial.id, params, trial.seed, sampler)
+            entry.set_score_metric(experiment)
             self.trials[trial.id] = TrialState(trial, entry)
         self._mirror = BackgroundMirror(bucket) if bucket else None
         self._rescue: Rescue | None = None
@@ -105,6 +106,7 @@ class RunRecorder:
         fresh = TrialSummary(name, entry.params, entry.seed, entry.sampler, "interrupted")
         for field in fields(entry):
             setattr(entry, field.name, getattr(fresh, field.name))
+        entry.set_score_metric(self._prepared.study.experiment)
         state.policy_rows.clear()
         state.incidents.clear()
         state.doctor = LearningDoctor()
