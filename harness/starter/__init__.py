@@ -1,0 +1,1 @@
+"""The files that `harness init` copies into a new project."""
