@@ -2,20 +2,23 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from rich.console import Console
 
 import harness
-from harness.cli import match_tables, tables
+from harness.cli import grid_table, match_tables, tables
 from harness.cli.display import ConsoleListener
 from harness.cli.session import AsJson, Overrides, RunName, print_json, session
 from harness.cli.terminal import Terminal
 from harness.config.document import native_path
 from harness.config.settings import Server
+from harness.errors import ConfigError
+from harness.inference.score_csv import ScoreCsv
 from harness.signals import Signals
 
 TrialName = Annotated[str | None, typer.Option(help="Such as trial_002, or 2. Default: the best.")]
@@ -83,28 +86,60 @@ def evaluate(
         ),
     ] = None,
     sides: Sides = None,
+    grid: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATH=A,B,C",
+            help="Evaluate at each value, as in env.args.size=8,16. Repeat it to cross settings.",
+        ),
+    ] = None,
+    csv: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", parser=native_path, help="Write the scores, a row for each variant."
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a checkpoint beside a random policy or against opponents, with no Ray and no GPU."""
     with _on_the_cpu(as_json) as terminal, _showing_progress(terminal):
-        scores = harness.evaluate(
-            run,
-            episodes=episodes,
-            seed=seed,
-            trial=trial,
-            iteration=iteration,
-            overrides=overrides or (),
-            explore=explore,
-            video=video,
-            against=against or (),
-            sides=sides or (),
-        )
+        _refuse_together("--grid", grid, {"--against": against, "--side": sides, "--video": video})
+        _refuse_together("--csv", csv, {"--against": against})
+        table = ScoreCsv(csv) if csv else None
+        options: dict[str, Any] = {
+            "episodes": episodes,
+            "seed": seed,
+            "trial": trial,
+            "iteration": iteration,
+            "overrides": overrides or (),
+            "explore": explore,
+        }
+        show: Callable[[Console, dict[str, Any]], None]
+        if grid:
+            from harness.inference.grid import evaluate_grid
+
+            scores, show = evaluate_grid(run, grid, **options), grid_table.show_grid
+        else:
+            scores = harness.evaluate(
+                run, **options, video=video, against=against or (), sides=sides or ()
+            )
+            show = match_tables.show_matches if against else tables.show_evaluation
+        if not as_json:
+            show(terminal.out, scores)
+        if table:
+            scores["csv"] = table.write(scores["variants"] if grid else [scores])
         if as_json:
             print_json(terminal, {"ok": True, **scores})
-        elif against:
-            match_tables.show_matches(terminal.out, scores)
-        else:
-            tables.show_evaluation(terminal.out, scores)
+        elif table:
+            terminal.out.print(f"Table: {scores['csv']}", soft_wrap=True)
+
+
+def _refuse_together(option: str, value: object, others: dict[str, object]) -> None:
+    if value and (given := [name for name, other in others.items() if other]):
+        raise ConfigError(
+            f"{option} cannot be used with {' or '.join(given)}. Run them as separate commands, "
+            "and choose one variant of the environment with --set."
+        )
 
 
 def tournament(

@@ -63,13 +63,17 @@ def check_options(episodes: int, seed: int, overrides: Sequence[str]) -> None:
     if episodes < 1 or not 0 <= seed < 2**31:
         raise ConfigError("episodes must be 1 or more, and seed from 0 to 2**31 - 1.")
     for assignment in overrides:
-        path = assignment.partition("=")[0].strip()
-        if not path.startswith(_CHANGEABLE) and not any(e in path for e in _CHANGEABLE_IN_POLICIES):
-            raise ConfigError(
-                f"--set {assignment} would be ignored. An evaluation takes env.args, env.source, "
-                "env.randomize, env.wrappers, model.custom, evaluation.args, evaluation.explore "
-                "and policies.NAME.fixed."
-            )
+        check_changeable(assignment.partition("=")[0].strip(), f"--set {assignment}")
+
+
+def check_changeable(path: str, option: str) -> None:
+    """Refuse a setting that an evaluation does not read. `option` is what the error names."""
+    if not path.startswith(_CHANGEABLE) and not any(e in path for e in _CHANGEABLE_IN_POLICIES):
+        raise ConfigError(
+            f"{option} would be ignored. An evaluation takes env.args, env.source, "
+            "env.randomize, env.wrappers, model.custom, evaluation.args, evaluation.explore "
+            "and policies.NAME.fixed."
+        )
 
 
 def _evaluate(

@@ -1,0 +1,56 @@
+"""Writes the scores of evaluations as a CSV file, with a row for each."""
+
+import csv
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from harness.errors import ConfigError
+from harness.runs.atomic import as_cell
+
+_CONDITIONS = ("run", "trial", "iteration", "episodes", "seed", "explore")
+
+
+class ScoreCsv:
+    def __init__(self, path: Path) -> None:
+        """Check now that the file can be written, rather than after the episodes are played."""
+        self._path = path
+        if os.path.isdir(path):
+            raise ConfigError(f"--csv {path} is a folder. Name a file: {path / 'scores.csv'}")
+        if not os.path.isdir(path.parent):
+            raise ConfigError(f"--csv {path}: there is no folder {path.parent}.")
+        if not os.access(target := path if os.path.exists(path) else path.parent, os.W_OK):
+            raise ConfigError(f"--csv {path}: cannot write to {target.absolute()}.")
+
+    def write(self, evaluations: Sequence[dict[str, Any]]) -> str:
+        rows = [_row(scores) for scores in evaluations]
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        try:
+            with self._path.open("w", encoding="utf-8", errors="replace", newline="") as file:
+                writer = csv.writer(file)
+                writer.writerow(map(as_cell, columns))
+                writer.writerows([as_cell(row.get(column)) for column in columns] for row in rows)
+        except OSError as error:
+            raise ConfigError(f"Cannot write {self._path}: {error.strerror}.") from None
+        return str(self._path)
+
+
+def _row(scores: dict[str, Any]) -> dict[str, Any]:
+    random = {f"random/{name}": value for name, value in _figures(scores["random"]).items()}
+    conditions = {name: scores[name] for name in _CONDITIONS}
+    return scores.get("values", {}) | _figures(scores) | random | conditions
+
+
+def _figures(scores: dict[str, Any]) -> dict[str, Any]:
+    figures = _returns(scores) | {"episode_len_mean": scores["episode_len_mean"]}
+    figures |= {f"info/{key}": value for key, value in scores["info"].items()}
+    if len(scores["policies"]) > 1:
+        for name, policy in scores["policies"].items():
+            figures |= {f"policies/{name}/{key}": value for key, value in _returns(policy).items()}
+    return figures
+
+
+def _returns(scores: dict[str, Any]) -> dict[str, Any]:
+    low, high = scores["return_interval"] or (None, None)
+    return {"return_mean": scores["return_mean"], "return_low": low, "return_high": high}
