@@ -3,6 +3,7 @@
 from typing import Any
 
 from harness.config.curriculum import Curriculum
+from harness.runs.metric_names import has_new_score, metric_value
 
 
 class CurriculumProgress:
@@ -33,13 +34,17 @@ class CurriculumProgress:
         if (until := settings.stages[self.stage].until) is None:
             return
         result.pop("missing_curriculum_metric", None)
-        if (value := _metric(result, settings.metric)) is None:
+        is_own_score = settings.metric == "score" and "score_metric" in result
+        if is_own_score and not has_new_score(result):
+            return
+        if (value := metric_value(result, settings.metric)) is None:
             is_due = "evaluation" in result or not settings.metric.startswith("evaluation/")
             if is_due and self.episodes and not self._has_seen_metric:
                 result["missing_curriculum_metric"] = settings.metric
             return
         self._has_seen_metric = True
-        is_met = value >= until if settings.mode == "max" else value <= until
+        mode = settings.mode_with(result.get("score_mode", "max"))
+        is_met = value >= until if mode == "max" else value <= until
         if is_met and self.episodes >= settings.min_episodes:
             self._is_passed = result["curriculum_stage_passed"] = True
 
@@ -51,16 +56,3 @@ class CurriculumProgress:
         last = len(self._settings.stages) - 1 if self._settings else 0
         self.stage, self.episodes = min(stored["stage"], last), stored["episodes"]
         self._is_passed = stored["is_passed"] and self.stage < last
-
-
-def _metric(result: Any, name: str) -> float | None:
-    """A key may hold slashes of its own, as that of a nested info does."""
-    if not isinstance(result, dict):
-        return None
-    if name not in result:
-        first, _, rest = name.partition("/")
-        return _metric(result.get(first), rest)
-    try:
-        return float(result[name])
-    except (TypeError, ValueError):
-        return None

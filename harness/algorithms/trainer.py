@@ -22,6 +22,7 @@ from harness.algorithms.minibatches import TrainBatch
 from harness.algorithms.return_scaling import ReturnScaling
 from harness.algorithms.rollout_worker import PolicyWeights, RolloutResult
 from harness.algorithms.runners import Runners
+from harness.algorithms.score import ScoreKeeper
 from harness.envs.serialization import layout_to_json
 from harness.envs.vector.env import MAX_EMPTY_STEPS, normalizers_for
 from harness.envs.vector.episode_stats import Episode
@@ -49,6 +50,7 @@ class Trainer:
         normalizers = normalizers_for(spec.experiment, spec.layout, learning=False)
         self._observation_stats = {name: each.shared for name, each in normalizers.items()}
         self._metrics, self._seconds = TrainingMetrics(), 0.0
+        self._score = ScoreKeeper(spec.experiment.score)
         self.curriculum = CurriculumProgress(spec.experiment.curriculum)
         self.league = spec.experiment.self_play and League(spec.experiment.self_play)
         self.last_env_steps, self.evaluation_episodes = 0, list[Episode]()
@@ -66,6 +68,7 @@ class Trainer:
         experiment, started = self.spec.experiment, clock.now()
         if self.curriculum.advance():
             self._metrics.recent = []
+            self._score.forget()
 
         sample = self.runners.sample(self.policy_weights())
         for name, new_stats in sample.observation_stats.items():
@@ -93,9 +96,14 @@ class Trainer:
         }
         if experiment.evaluation.every and self.iteration % experiment.evaluation.every == 0:
             result |= self._evaluate()
-        self.curriculum.judge(result)
+        self.judge(result)
         self._seconds += clock.now() - started
         return result | self.runners.drain_status()
+
+    def judge(self, result: dict[str, Any]) -> None:
+        """Add the score and the curriculum's outcome. Called again after callbacks add metrics."""
+        self._score.update(result, self.iteration)
+        self.curriculum.judge(result)
 
     @property
     def recent_episodes(self) -> list[Episode]:
@@ -125,6 +133,7 @@ class Trainer:
             metadata |= self.league.metadata()
             for name in self.learners:
                 states[name] |= self.league.arrays(name)
+        metadata |= self._score.metadata(self.iteration)
         return Snapshot(self.spec.experiment.framework, self.iteration, metadata, states)
 
     def load_snapshot(self, snapshot: Snapshot) -> None:
@@ -139,6 +148,7 @@ class Trainer:
         if "scores" in snapshot.metadata:
             self._metrics = TrainingMetrics.from_json(snapshot.metadata["scores"])
             self._kl_coeffs |= snapshot.metadata["kl_coeffs"]
+        self._score.load(snapshot.metadata)
         if "curriculum" in snapshot.metadata:
             self.curriculum.load(snapshot.metadata["curriculum"])
         if self.league and "league" in snapshot.metadata:
@@ -249,6 +259,8 @@ class Trainer:
     ) -> dict[str, Any]:
         window = self.spec.experiment.rllib.reporting.metrics_num_episodes_for_smoothing
         self._metrics.add(sample.episode_stats, window)
+        info_counts = sample.episode_stats.info_counts
+        self._score.observe(self._metrics.recent, info_counts, is_evaluation=False)
         self.last_env_steps = sample.episode_stats.env_steps
         self.curriculum.episodes += len(sample.episode_stats.episodes)
         result: dict[str, Any] = self._metrics.counters() | {"iterations": self.iteration}
@@ -285,6 +297,7 @@ class Trainer:
         if stats is None:
             return {"cut_evaluation": True}
         self.evaluation_episodes = stats.episodes
+        self._score.observe(stats.episodes, stats.info_counts, is_evaluation=True)
         details = {"episodes": len(stats.episodes), "info": stats.info_means()}
         return {"evaluation": episode_means(stats.episodes, self.spec) | details}
 

@@ -1,6 +1,7 @@
 """Live progress: bars on a terminal, and plain lines anywhere else."""
 
 import time
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,9 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 from harness import clock
 from harness.cli import tables
 from harness.cli.terminal import Terminal
+from harness.cli.trend import Trend
+from harness.errors import ConfigError
+from harness.runs.directory import RunDirectory
 from harness.runs.events import RunListener
 from harness.runs.summary import Summary, TrialSummary
 
@@ -43,9 +47,13 @@ class Display(ConsoleListener):
         self._last_line: dict[str, float] = {}
         self._has_reported: set[str] = set()
         self._estimator = TimeEstimator(1, 1)
+        self._run: RunDirectory | None = None
+        self._trends: dict[str, tuple[Trend, int]] = {}
+        """Each trial's trend, and the iteration that it has got to."""
 
     def on_plan(self, description: dict[str, Any], run: Path, trials: int) -> None:
         self._terminal.log_to(run / "logs" / "harness.log")
+        self._run = RunDirectory(run)
         tables.show_plan(self._console, description)
         if not trials:
             self.on_message(
@@ -64,7 +72,7 @@ class Display(ConsoleListener):
     ) -> None:
         is_running = trial.status == "running"
         left = self._estimator.seconds_left(trial.id, progress if is_running else 1.0)
-        line = _line(trial, left, result)
+        line = _line(trial, left, result, str(self._trend(trial, result)))
         if trial.id not in self._tasks:
             self._tasks[trial.id] = self._bars.add_task(line, total=1.0)
         self._bars.update(self._tasks[trial.id], description=line, completed=progress)
@@ -93,6 +101,19 @@ class Display(ConsoleListener):
             self._bars.stop()
         tables.show_summary(self._console, summary, run)
 
+    def _trend(self, trial: TrialSummary, result: dict[str, Any] | None) -> Trend:
+        """After a resume or a restart, it is read again from the trial's results."""
+        trend, iteration = self._trends.get(trial.id, (Trend(), 0))
+        if trial.iterations != iteration + bool(result):
+            trend = Trend()
+            with suppress(OSError, ConfigError):  # The recorder reports a folder that is gone.
+                for row in self._run.trial(trial.id).current_rows() if self._run else ():
+                    trend.add(row)
+        elif result:
+            trend.add(result)
+        self._trends[trial.id] = trend, trial.iterations
+        return trend
+
 
 class TimeEstimator:
     """Estimates the time left in the whole run, from the pace of the trials so far."""
@@ -120,7 +141,9 @@ class TimeEstimator:
         return pace * max(sum(remaining) / self._at_once, *remaining)
 
 
-def _line(trial: TrialSummary, left: float | None, result: dict[str, Any] | None) -> str:
+def _line(
+    trial: TrialSummary, left: float | None, result: dict[str, Any] | None, trend: str
+) -> str:
     if not trial.iterations:
         return f"{tables.label(trial)}: {'starting' if trial.status == 'running' else trial.status}"
     parts = [
@@ -129,14 +152,15 @@ def _line(trial: TrialSummary, left: float | None, result: dict[str, Any] | None
         f"return {tables.score(trial.return_mean)}",
     ]
     if trial.self_play:
-        parts[-1] = f"rating {tables.rating(trial.score)}"
+        parts[-1] = f"rating {tables.rating(tables.default_score(trial))}"
         if result and (high := result["self_play"].get("rating_high")) is not None:
-            parts[-1] += f" ± {high - result['score']:,.0f}"
+            parts[-1] += f" ± {high - result['self_play']['rating']:,.0f}"
     if trial.curriculum_stages > 1:
         parts.insert(0, f"stage {trial.curriculum_stage}")
     is_own = tables.score(trial.score) not in ("-", tables.score(trial.return_mean))
-    if is_own and not trial.self_play:
-        parts.append(f"score {tables.score(trial.score)}")
+    if trial.score_metric or (is_own and not trial.self_play):
+        parts.append(f"{trial.score_metric or 'score'} {tables.score(trial.score)}")
+    parts[-1] += f" {trend}" * bool(trend)
     if trial.evaluation_return_mean is not None:
         parts.append(f"evaluation {tables.score(trial.evaluation_return_mean)}")
     if result:

@@ -80,6 +80,9 @@ def show_plan(console: Console, description: dict[str, Any]) -> None:
         rows.append(
             ("opponents", f"{self_play['latest']:.0%} itself", others * (self_play["latest"] < 1))
         )
+    if named := description["score"]:
+        better = "lower" if named["mode"] == "min" else "higher"
+        rows.append(("score", named["metric"], f"{better} is better"))
     rows.append(("stop at", rules, "the first that is met" if len(description["stop"]) > 1 else ""))
     show_table(console, ("Plan", "", "Why"), rows)
     show_warnings(console, description["warnings"] + description["notes"])
@@ -92,10 +95,7 @@ def show_warnings(console: Console, warnings: Iterable[str]) -> None:
 
 def show_summary(console: Console, summary: Summary, run: Path) -> None:
     header = ("Trial", "Status", "Iterations", "Env steps", "Agent steps/s", "Return")
-    # Against an opponent, the return of all agents may be zero whoever wins.
-    is_scored = any(score(t.score) not in ("-", score(t.return_mean)) for t in summary.trials)
-    is_rated = any(trial.self_play for trial in summary.trials)
-    scored = ["Rating", "Against fixed"] if is_rated else ["Score"] * is_scored
+    scored = _score_columns(summary.trials)
     is_staged = any(trial.curriculum_stages > 1 for trial in summary.trials)
     rows = [
         (
@@ -105,15 +105,11 @@ def show_summary(console: Console, summary: Summary, run: Path) -> None:
             f"{trial.env_steps:,}",
             rate(trial),
             score(trial.return_mean),
-            *(
-                [rating(trial.score), score(trial.common_score)]
-                if is_rated
-                else [score(trial.score)] * is_scored
-            ),
+            *(column[number] for column in scored.values()),
             *[str(trial.curriculum_stage)] * is_staged,
             trial.learner_device or "-",
         )
-        for trial in summary.trials
+        for number, trial in enumerate(summary.trials)
     ]
     show_table(console, (*header, *scored, *["Stage"] * is_staged, "Learner"), rows)
     show_warnings(console, (text for trial in summary.trials for text in trial.warnings))
@@ -126,6 +122,28 @@ def show_summary(console: Console, summary: Summary, run: Path) -> None:
     if (run / "report.html").exists():
         console.print(f"Report: {run / 'report.html'}", soft_wrap=True)
     console.print(f"Run {summary.status}: {run}", style="bold", soft_wrap=True)
+
+
+def _score_columns(trials: Sequence[TrialSummary]) -> dict[str, list[str]]:
+    """After a resume that changed `score`, trials may differ in their metric."""
+    columns, defaults = {}, list(map(default_score, trials))
+    if any(trial.self_play for trial in trials):
+        columns["Rating"] = list(map(rating, defaults))
+        columns["Against fixed"] = [score(trial.common_score) for trial in trials]
+    # Against an opponent, the return of all agents may be zero whoever wins.
+    elif any(
+        not t.score_metric and score(t.score) not in ("-", score(t.return_mean)) for t in trials
+    ):
+        columns["Score"] = list(map(score, defaults))
+    for number, trial in enumerate(trials):
+        if trial.score_metric:
+            title = trial.score_metric + " (min)" * (trial.score_mode == "min")
+            columns.setdefault(title, ["-"] * len(trials))[number] = score(trial.score)
+    return columns
+
+
+def default_score(trial: TrialSummary) -> float | None:
+    return trial.default_score if trial.score_metric else trial.score
 
 
 def _show_diagnoses(console: Console, trials: Sequence[TrialSummary]) -> None:
@@ -204,7 +222,7 @@ def _abbreviated(agents: Sequence[str]) -> str:
 def show_table(console: Console, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(box=None, pad_edge=False, header_style="bold")
     for title in header:
-        table.add_column(title, overflow="fold")
+        table.add_column(Text(title), overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row))
     with console.capture() as capture:

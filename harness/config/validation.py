@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from harness.config.document import leaves
 from harness.config.messages import Problem
+from harness.config.metrics import curriculum_metric_problem, score_problem
 from harness.config.policy import Model
 from harness.config.self_play import RANDOM
 from harness.config.settings import Experiment, PolicySettings
@@ -21,10 +22,6 @@ ONLY_FOR = dict.fromkeys(["lambda_", "vf_clip_param", "target_kl"], "PPO") | dic
 _ADDRESS = re.compile(r"auto|([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}")
 _NO_NETWORK = "the policy is fixed, and has no network"
 _SPACES = ("observation_space", "action_space")
-_OUTCOMES = r"score|return_mean|episode_len_mean|(info|policies)/.+"
-_METRIC = re.compile(
-    rf"(evaluation/)?({_OUTCOMES})|callbacks/.+|iterations|env_steps|agent_steps|episodes"
-)
 POLICY_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
 
 
@@ -37,6 +34,8 @@ def conflicts(experiment: Experiment) -> Iterator[Problem]:
         )
     yield from _external_conflicts(experiment)
     yield from _env_conflicts(experiment)
+    if experiment.score and (text := score_problem(experiment, experiment.score.metric)):
+        yield Problem(("score",), text)
     yield from _curriculum_conflicts(experiment)
     yield from _self_play_conflicts(experiment)
     if len(set(experiment.seeds)) < len(experiment.seeds):
@@ -155,20 +154,8 @@ def _env_conflicts(experiment: Experiment) -> Iterator[Problem]:
 def _curriculum_conflicts(experiment: Experiment) -> Iterator[Problem]:
     if not (curriculum := experiment.curriculum):
         return
-    metric, names = curriculum.metric, list(experiment.blocks) or ["shared"]
-    policy = re.match(r"(?:evaluation/)?policies/([^/]*)", metric)
-    if not _METRIC.fullmatch(metric):
-        yield Problem(
-            ("curriculum", "metric"),
-            f"is {metric}, which is not a metric. Write score, return_mean, env_steps, "
-            "iterations, info/KEY, callbacks/KEY, policies/NAME/KEY or evaluation/score.",
-        )
-    elif metric.startswith("evaluation/") and not experiment.evaluation.every:
-        yield Problem(("curriculum", "metric"), "is never measured: set evaluation.every.")
-    elif metric.startswith("callbacks/") and not experiment.rllib.callbacks.callbacks_class:
-        yield Problem(("curriculum", "metric"), "is never measured: there are no callbacks.")
-    elif policy and experiment.policies != "per_agent" and policy[1] not in names:
-        yield Problem(("curriculum", "metric"), f"names none of the policies {', '.join(names)}.")
+    if text := curriculum_metric_problem(experiment, curriculum.metric):
+        yield Problem(("curriculum", "metric"), text)
     for number, stage in enumerate(curriculum.stages):
         at, is_last = ("curriculum", "stages", str(number)), number == len(curriculum.stages) - 1
         if stage.until is None and not is_last:
@@ -196,7 +183,7 @@ def _self_play_conflicts(experiment: Experiment) -> Iterator[Problem]:
         *experiment.search.space
     }:
         yield Problem(("search", "space", path), "would leave the trials no common opponents.")
-    if settings.latest == 1 and experiment.stop.score is not None:
+    if settings.latest == 1 and experiment.stop.score is not None and not experiment.score:
         yield Problem(
             ("stop", "score"), "is never met: with self_play.latest: 1 there is no rating."
         )

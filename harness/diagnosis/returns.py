@@ -7,6 +7,7 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from harness.config import Experiment
+from harness.runs.metric_names import default_score_key
 
 STANDARD_ERRORS = 3.0
 """How many a difference must exceed to count."""
@@ -55,9 +56,11 @@ class ScoreHistory:
         self._count, self._progress = 0, 0.0
 
     def add(self, result: dict[str, Any]) -> None:
-        if "score_sem" not in result:
+        """Whatever the `score` setting names, the policies learn from their rewards."""
+        key = default_score_key(result)
+        if f"{key}_sem" not in result:
             return
-        score = Estimate(result["score"], result["score_sem"])
+        score = Estimate(result[key], result[f"{key}_sem"])
         self._count, self._progress = self._count + 1, result.get("progress", 0.0)
         # A rating is anchored to random play, which one iteration's games measure badly.
         is_rating = "self_play" in result and self._is_untrained_at_first
@@ -83,7 +86,7 @@ class ScoreHistory:
         if not (best := self._best) or self._count < MIN_ITERATIONS:
             return
         now, is_late = self._now(), self._progress >= 0.5 or self._count >= LATE_ITERATIONS
-        noun = "rating" if experiment.self_play else "score"
+        noun = "rating" if experiment.self_play else "return" if experiment.score else "score"
         is_untrained = self._is_untrained_at_first and not is_warm_start
         if has_lost_half(now, best, first) or (is_late and first.exceeds(now)):
             yield (

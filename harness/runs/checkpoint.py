@@ -43,6 +43,12 @@ class Snapshot:
         return score
 
     @property
+    def latest_score(self) -> float | None:
+        """The score in its iteration's result, which may be from an earlier evaluation."""
+        latest = self.metadata.get("latest_score")
+        return float(latest["value"]) if latest else self.score
+
+    @property
     def curriculum_stage(self) -> int:
         return int(self.metadata.get("curriculum", {}).get("stage", 0))
 
@@ -58,9 +64,10 @@ class Snapshot:
         return int(self.metadata.get("league", {}).get("rated_since", 0))
 
     def without_episodes(self) -> "Snapshot":
-        """A copy without the recent episodes, for a trial whose mean return starts afresh."""
+        """A copy without the recent episodes, for a trial whose return and score start afresh."""
         scores = self.metadata["scores"] | {"recent": []}
         metadata = self.metadata | {"scores": scores, "score": None}
+        metadata.pop("latest_score", None)
         if league := metadata.get("league"):
             metadata["league"] = {"pool": league["pool"], "rated_since": self.iteration}
             metadata["common_score"] = None

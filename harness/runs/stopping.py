@@ -11,9 +11,12 @@ def progress(stop: Stop, result: dict[str, Any]) -> float:
     shares = [
         stop.share_done(result["iterations"], result["env_steps"], result["seconds"]["total"])
     ]
-    for goal, reached in ((stop.return_, result["return_mean"]), (stop.score, result.get("score"))):
+    for goal, reached, mode in (
+        (stop.return_, result["return_mean"], "max"),
+        (stop.score, result.get("score"), result.get("score_mode")),
+    ):
         if goal is not None and reached is not None and is_in_last_stage(result):
-            shares.append(float(reached >= goal))
+            shares.append(float(reached <= goal if mode == "min" else reached >= goal))
     return max(shares)
 
 

@@ -52,12 +52,14 @@ class TrialSummary:
     """The stage that its returns are from."""
     curriculum_stages: int = 1
     self_play: bool = False
-    """Whether `score` is a rating, which holds only within this trial."""
+    """Whether the default score is a rating, which holds only within this trial."""
     common_score: float | None = None
     """With self-play, the return against the fixed opponents, by which trials are compared."""
     score_metric: str | None = None
     """The metric that the `score` setting named when `score` was measured."""
     score_mode: Mode = "max"
+    default_score: float | None = None
+    """With a `score_metric`, what the score would be without it."""
 
     def set_score_metric(self, experiment: Experiment) -> None:
         """For a trial that has no result yet. Each result says what its own score is."""
@@ -73,6 +75,8 @@ class TrialSummary:
             setattr(self, key, result[key])
         self.return_mean, self.learner_device = result["return_mean"], result["learner_device"]
         self.score = result.get("score", self.return_mean)
+        self.score_metric, self.default_score = map(result.get, ("score_metric", "default_score"))
+        self.score_mode = result.get("score_mode", "max")
         self.self_play, self.common_score = "self_play" in result, result.get("common_score")
         self.seconds = round(result["seconds"]["total"], 3)
         reports = result["policies"].items()
@@ -87,10 +91,13 @@ class TrialSummary:
 def standing(result: dict[str, Any]) -> float | None:
     """The number by which a search compares trials, from a result or a summary's fields.
 
-    It is the score, or with self-play the common score. Any score in a later stage of a curriculum
-    beats all before.
+    It is the score, negated if lower is better, or in place of a rating the common score. Any score
+    in a later stage of a curriculum beats all before.
     """
-    score = result.get("common_score" if result.get("self_play") else "score")
+    is_rating = result.get("self_play") and not result.get("score_metric")
+    score: float | None = result.get("common_score" if is_rating else "score")
+    if score is not None and result.get("score_mode") == "min":
+        score = -score
     if result.get("curriculum_stages", 1) == 1:
         return score
     within_stage = 0.0 if score is None else 0.5 + math.atan(score) / math.pi

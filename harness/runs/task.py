@@ -32,6 +32,8 @@ def describe(experiment: Experiment) -> dict[str, Any]:
         found[f"env.randomize.{name}"] = distribution.model_dump(exclude_none=True)
     if env.wrappers:
         found["env.wrappers"] = [(_code_identity(each.source), each.args) for each in env.wrappers]
+    if experiment.score:
+        found["score"] = experiment.score.model_dump()
     if experiment.curriculum:
         found["curriculum.stages"] = [stage.args for stage in experiment.curriculum.stages]
     if experiment.self_play:

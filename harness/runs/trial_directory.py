@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from pydantic import BaseModel, StrictFloat, StrictInt
 
+from harness.config.score import Mode
 from harness.runs import atomic, checkpoint
 from harness.runs.checkpoint import Snapshot
 from harness.runs.summary import TrialSummary
@@ -33,6 +34,16 @@ class CheckpointInfo:
     curriculum_stage: int = 0
     common_score: float | None = None
     """With self-play, what it can be compared with another trial's checkpoints by."""
+    score_metric: str | None = None
+    """The metric that `score` is, if the experiment named one."""
+    score_mode: Mode = "max"
+
+    @property
+    def merit(self) -> float:
+        """The score, turned so that higher is better."""
+        if self.score is None:
+            return -math.inf
+        return -self.score if self.score_mode == "min" else self.score
 
     @property
     def difficulty(self) -> tuple[int, int]:
@@ -56,8 +67,22 @@ class _Contents(NamedTuple):
     score: float | None
     curriculum_stage: int
     common_score: float | None
+    score_metric: str | None
+    score_mode: Mode
     ratings: list[tuple[int, float]]
     rated_since: int
+
+    def info(self, folder: Path, task: int) -> CheckpointInfo:
+        return CheckpointInfo(
+            folder,
+            self.iteration,
+            self.score,
+            task,
+            self.curriculum_stage,
+            self.common_score,
+            self.score_metric,
+            self.score_mode,
+        )
 
 
 class VerifiedCheckpoints:
@@ -82,6 +107,8 @@ class VerifiedCheckpoints:
             snapshot.score,
             snapshot.curriculum_stage,
             common_score,
+            snapshot.metadata.get("score_metric"),
+            snapshot.metadata.get("score_mode", "max"),
             snapshot.ratings,
             snapshot.rated_since,
         )
@@ -99,10 +126,8 @@ def task_of(iteration: int, changes: Sequence[Change]) -> int:
 
 
 def best_of(stored: Sequence[CheckpointInfo]) -> CheckpointInfo:
-    """The checkpoint with the highest score on the latest task and stage. The newest wins a tie."""
-    return max(
-        stored, key=lambda c: (c.difficulty, -math.inf if c.score is None else c.score, c.iteration)
-    )
+    """The checkpoint with the best score on the latest task and stage. The newest wins a tie."""
+    return max(stored, key=lambda c: (c.difficulty, c.merit, c.iteration))
 
 
 def best_across_trials(trials: Iterable[Sequence[CheckpointInfo]]) -> CheckpointInfo:
@@ -110,12 +135,14 @@ def best_across_trials(trials: Iterable[Sequence[CheckpointInfo]]) -> Checkpoint
     finalists = [best_of(each) for each in trials if each]
     if all(each.common_score is None for each in finalists):
         return best_of(finalists)
-    rescored = [replace(each, score=each.common_score) for each in finalists]
+    rescored = [c if c.score_metric else replace(c, score=c.common_score) for c in finalists]
     return finalists[rescored.index(best_of(rescored))]
 
 
 def _rated_again(stored: CheckpointInfo, newest: _Contents) -> CheckpointInfo:
     """With the rating from the newest fit on its task, as later games move all ratings."""
+    if stored.score_metric:
+        return stored
     if newest.rated_since and stored.iteration <= newest.rated_since:
         return replace(stored, score=None)  # PBT has since replaced these weights, and the pool.
     if not newest.ratings or stored.score is None:
@@ -176,6 +203,9 @@ class _Result(PlottedResult):
     episodes: StrictInt
     uncredited_rewards: StrictInt
     score: StrictFloat | None = None
+    score_metric: str | None = None
+    score_mode: Mode = "max"
+    default_score: StrictFloat | None = None
     curriculum_stages: StrictInt = 1
     learner_device: str
     seconds: _Seconds
@@ -239,9 +269,9 @@ class TrialDirectory:
         newest: dict[int, _Contents] = {}
         for folder in sorted(self.path.glob("checkpoint_*")):
             try:
-                iteration, score, stage, common_score, *_ = contents = verified.read(folder)
-                task = task_of(iteration, changes)
-                valid.append(CheckpointInfo(folder, iteration, score, task, stage, common_score))
+                contents = verified.read(folder)
+                task = task_of(contents.iteration, changes)
+                valid.append(contents.info(folder, task))
                 newest[task] = max(newest.get(task, contents), contents, key=lambda c: c.iteration)
             except checkpoint.Damaged as error:
                 # A run that is still going may just have deleted it.

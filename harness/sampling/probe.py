@@ -4,7 +4,7 @@ import difflib
 import time
 import tracemalloc
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -47,6 +47,7 @@ SMOKE_TEST_STEPS = 30
 SMOKE_TEST_SECONDS = 2.0
 MASK_SEARCH_STEPS = 5000
 """How long to play on for a mask that `env.action_mask` insists on."""
+_INFO_SEARCH_EPISODES, _MAX_INFOS_LISTED = 3, 20
 _LARGE_BATCH, _LONG_SMOKE_TEST = 1 << 28, 5000
 """If a batch would hold more numbers than the first, its rows are counted over the second, a
 longer run of steps."""
@@ -127,9 +128,11 @@ class _Probe:
                 input_advice.wide_bounds(experiment, layout, name, self._seen[name])
             )
         self._settle_masks(training[-1])
+        if not only:
+            self._look_for_infos(training[-1])
         self.close()
         layout.notes.extend(self._unread_args())
-        layout.notes.extend(() if only else self._unseen_metric())
+        layout.notes.extend(() if only else self._unseen_metrics())
         return replace(critic_inputs.layout(), worlds=self._worlds)
 
     def close(self) -> None:
@@ -272,14 +275,43 @@ class _Probe:
                 "Is it spelled right?"
             )
 
-    def _unseen_metric(self) -> Sequence[str]:
-        metric = self._experiment.curriculum.metric if self._experiment.curriculum else ""
-        kind, _, key = metric.removeprefix("evaluation/").partition("/")
-        if kind != "info" or key in self._info_keys:
-            return []
-        close = difflib.get_close_matches(key, self._info_keys, n=1)
-        hint = f"Did you mean info/{close[0]}?" if close else "No stage is passed until one has."
-        return [f"curriculum.metric is {metric}, but no info has had {key} so far. {hint}"]
+    def _unseen_infos(self) -> dict[str, tuple[str, str]]:
+        """For each setting that names an info which has not been seen: the metric, and the key."""
+        experiment, unseen = self._experiment, {}
+        for setting, block in (
+            ("score", experiment.score),
+            ("curriculum.metric", experiment.curriculum),
+        ):
+            metric = block.metric if block else ""
+            kind, _, key = metric.removeprefix("evaluation/").partition("/")
+            if kind == "info" and key not in self._info_keys:
+                unseen[setting] = metric, key
+        return unseen
+
+    def _look_for_infos(self, variant: EnvVariant) -> None:
+        """Play on for an info that a setting names, which may come only as an episode ends."""
+        if not self._unseen_infos():
+            return
+        deadline = time.monotonic() + SMOKE_TEST_SECONDS
+        with self._copy(variant) as adapter:
+            play = RandomPlay(self._experiment, self._layout, adapter, self._seed)
+            stats = play.env.episode_stats
+            for _ in islice(play, _LONG_SMOKE_TEST):
+                self._info_keys |= stats.info_means().keys()
+                has_played_enough = len(stats.episodes) >= _INFO_SEARCH_EPISODES
+                if has_played_enough or not self._unseen_infos() or time.monotonic() > deadline:
+                    return
+
+    def _unseen_metrics(self) -> Iterator[str]:
+        for setting, (metric, key) in self._unseen_infos().items():
+            if close := difflib.get_close_matches(key, self._info_keys, n=1):
+                hint = f"Did you mean {metric.removesuffix(key)}{close[0]}?"
+            elif setting == "score":
+                seen = ", ".join(sorted(self._info_keys)[:_MAX_INFOS_LISTED]) or "no number"
+                hint = f"They have had {seen}. The run fails if it does not appear."
+            else:
+                hint = "No stage is passed until one has."
+            yield f"{setting} is {metric}, but no info has had {key} so far. {hint}"
 
 
 def _learning_wrappers(adapter: EnvAdapter) -> Iterator[str]:

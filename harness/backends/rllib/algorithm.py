@@ -68,7 +68,7 @@ class TrainerAlgorithm(Algorithm, ABC):
         logged = logged.pop(ENV_RUNNER_RESULTS, {}) | logged
         if logged := result.pop("callbacks", {}) | logged:
             result["callbacks"] = logged
-        self.trainer.curriculum.judge(result)
+        self.trainer.judge(result)
 
     def snapshot(self) -> Snapshot:
         return self.trainer.snapshot()

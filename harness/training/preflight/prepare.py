@@ -143,6 +143,7 @@ class Prepared:
             first.layout,
             costs.cost_of(first.experiment, first.training_layout, first.plan),
         )
+        curriculum = experiment.curriculum
         choices = *self.plan.choices, *batched.choices(first), *self._choose_paths(first)[1]
         policies = {
             name: {
@@ -170,7 +171,9 @@ class Prepared:
             "framework": experiment.framework,
             "env": experiment.env.source,
             "stop": experiment.stop.model_dump(by_alias=True, exclude_none=True),
-            "curriculum": experiment.curriculum and experiment.curriculum.model_dump(),
+            "score": experiment.score and experiment.score.model_dump(),
+            "curriculum": curriculum
+            and curriculum.model_dump() | {"mode": curriculum.mode_with(experiment.score_mode)},
             "self_play": self_play.describe(first.experiment, layout),
             "policies": policies,
             "hardware": asdict(self.inventory),
@@ -278,7 +281,17 @@ def _advice(study: Study, plan: Plan) -> Iterator[str]:
         if opponents and experiment.stop.return_ is not None:
             yield (
                 f"stop.return counts the rewards of {', '.join(opponents)} too, so in a zero-sum "
-                "game it is never met. stop.score counts only the policies that learn."
+                "game it is never met."
+                + " stop.score counts only the policies that learn."
+                * (not experiment.score)
+            )
+        search, every = experiment.search, experiment.evaluation.every
+        is_evaluated = experiment.score and experiment.score.is_evaluated
+        if search.scheduler == "pbt" and is_evaluated and every and search.every % every:
+            yield (
+                f"PBT's rounds are {search.every} iterations apart and evaluations {every}, so "
+                "some rounds have old scores or none. Make search.every a multiple of "
+                "evaluation.every."
             )
     if any(each.finish_episodes_every and each.sampler == "rllib" for each in plan.trials.values()):
         yield (

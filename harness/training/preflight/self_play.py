@@ -6,6 +6,7 @@ from typing import Any
 
 from harness import usercode
 from harness.config import Experiment
+from harness.config.metrics import is_rating
 from harness.config.self_play import RANDOM
 from harness.envs.schedule import make_envs
 from harness.envs.sides import Sides
@@ -30,7 +31,13 @@ def check(experiment: Experiment, layout: EnvLayout) -> list[str]:
     if settings.latest == 1:
         notes.append("With self_play.latest: 1 no other opponent is met, so there is no rating.")
     if experiment.stop.return_ is not None:
-        notes.append("stop.return adds up both sides' rewards. stop.score is the rating.")
+        score = experiment.score_metric or "the rating"
+        notes.append(f"stop.return adds up both sides' rewards. stop.score is {score}.")
+    if experiment.score and is_rating(experiment.score.metric):
+        notes.append(
+            f"score is {experiment.score.metric}, but a rating holds only within one trial, and "
+            "later games move it. Remove score to have both allowed for."
+        )
     return notes
 
 

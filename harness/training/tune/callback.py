@@ -203,9 +203,13 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         self._recorder.record_result(state, result)
         # The result is written first, so that no checkpoint is ever ahead of result.json.
         state.snapshot_request = request
+        self._failure = self._failure or self._recorder.score_error
         search, periods = self._experiment.search, [self._experiment.checkpoint.every]
         periods += [search.every] * (search.scheduler == "pbt")
         is_due = any(result["iterations"] % period == 0 for period in periods)
+        # Only the weights that an evaluation has played can be the best by its metric.
+        if (score := self._experiment.score) and score.is_evaluated:
+            is_due |= "evaluation" in result
         if not (is_due or result.get("curriculum_stage_passed")):
             return
         if search.scheduler == "pbt":  # It may be about to replace the trial's weights.

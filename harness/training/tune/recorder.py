@@ -9,7 +9,7 @@ import numpy as np
 
 from harness.config import Trial
 from harness.diagnosis import LearningDoctor
-from harness.errors import TrialError
+from harness.errors import ConfigError, TrialError
 from harness.runs import checkpoint
 from harness.runs.background_mirror import BackgroundMirror
 from harness.runs.checkpoint import Snapshot
@@ -25,7 +25,7 @@ from harness.runs.trial_directory import DROPPED, RESULTS, Change, record_checkp
 from harness.runs.utilisation import Resources, Utilisation
 from harness.training.preflight.prepare import Prepared
 from harness.training.preflight.resume import Revision
-from harness.training.tune.results import about_the_game, missing_metric, update_summary
+from harness.training.tune.results import about_the_game, few_values, missing_metric, update_summary
 from harness.training.tune.state import TrialState
 
 T = TypeVar("T")
@@ -55,6 +55,8 @@ class RunRecorder:
         self._is_rescued = False
         self.failure: TrialError | None = None
         """Set when the run has lost its folder or its bucket, and so cannot go on."""
+        self.score_error: ConfigError | None = None
+        """Set when no trial has had the metric that `score` names, and waiting is of no use."""
 
     @property
     def unfinished(self) -> list[TrialState]:
@@ -117,7 +119,7 @@ class RunRecorder:
         if valid:
             snapshot = checkpoint.read(valid[-1].path)
             entry.iterations, entry.seconds = snapshot.iteration, snapshot.metadata["seconds"]
-            entry.return_mean, entry.score = snapshot.return_mean, snapshot.score
+            entry.return_mean, entry.score = snapshot.return_mean, snapshot.latest_score
             for key in ("env_steps", "agent_steps", "agent_steps_trained"):
                 setattr(entry, key, snapshot.metadata["scores"][key])
             if self._prepared.study.experiment.search.scheduler == "pbt":
@@ -190,12 +192,11 @@ class RunRecorder:
                 f"Curriculum: {name} has passed stage {result['curriculum_stage']} in iteration "
                 f"{result['iterations']}."
             )
-        if (missing := missing_metric(result)) and "metric" not in state.announced_symptoms:
-            state.announced_symptoms.add("metric")
-            self.listener.on_message(f"Warning: {name}: {missing}")
-        for text in set(about_the_game(result)) - state.announced_symptoms:
-            state.announced_symptoms.add(text)
-            self.listener.on_message(f"Warning: {name}: {text}")
+        self._warn_once(state, "metric", missing_metric(result))
+        self._warn_once(state, "few values", None if result.get("done") else few_values(result))
+        for text in about_the_game(result):
+            self._warn_once(state, text, text)
+        self._look_for_score(state, result)
         if "fault" in result:
             self.listener.on_message(f"Warning: {name} went on after a fault:\n{result['fault']}")
         self._publish(state, result)
@@ -298,6 +299,24 @@ class RunRecorder:
             if not self.follow_folder():
                 raise
         return write(self.run)
+
+    def _warn_once(self, state: TrialState, subject: str, text: str | None) -> None:
+        if text and subject not in state.announced_symptoms:
+            state.announced_symptoms.add(subject)
+            self.listener.on_message(f"Warning: {state.name}: {text}")
+
+    def _look_for_score(self, state: TrialState, result: dict[str, Any]) -> None:
+        """A trial that lacks the metric while another has it is only left without a score."""
+        if not (problem := state.missing_score.problem(state.planned.experiment, result)):
+            return
+        text, is_final = problem
+        entries = (each.summary for each in self.trials.values())
+        if is_final and all(
+            each.score is None or each.score_metric != result["score_metric"] for each in entries
+        ):
+            self.score_error = ConfigError(f"{text}\n  A resume takes another: --set score=NAME")
+        else:
+            self._warn_once(state, "score", text)
 
     def _has_met_its_stop(self, state: TrialState) -> bool:
         is_current = self.run.trial(state.name).is_current(state.summary.iterations)

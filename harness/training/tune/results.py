@@ -2,20 +2,22 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 from harness.envs.vector.episode_stats import MAX_INFO_KEYS
 from harness.ratings import GENERAL_SUM
+from harness.runs.metric_names import default_score_key, metric_names
 from harness.runs.stopping import is_in_last_stage
 from harness.runs.trial_directory import task_of
 from harness.training.tune.state import TrialState
 
 MAX_WARNINGS = 20
+MIN_INFO_VALUES = 10
 _CUT_EPISODES = (
     "PBT's rounds cut episodes short, as its trials take turns in a process. Raise search.every, "
     "lower resources.envs_per_runner, or use a smaller population."
 )
+_RETURNS = ("score", "default_score", "return_mean")
 _OUTSIDE_TEAM = (
     "Agents joined a team that seemed fixed, and the central critic does not see them. In a new "
     "run, write env.global_state: mean."
@@ -36,6 +38,7 @@ def update_summary(state: TrialState, result: dict[str, Any]) -> None:
         state.doctor.forget_scores()
     entry.update(result, task)
     state.doctor.add(result)
+    state.missing_score.add(result)
     for policy, report in result["policies"].items():
         if "rows" in report:
             state.policy_rows[policy] += report["rows"]
@@ -57,36 +60,48 @@ def update_summary(state: TrialState, result: dict[str, Any]) -> None:
 def missing_metric(result: dict[str, Any]) -> str | None:
     if not (metric := result.get("missing_curriculum_metric")):
         return None
-    close = difflib.get_close_matches(metric, list(_metric_names(result)), n=1, cutoff=0.8)
+    close = difflib.get_close_matches(metric, list(metric_names(result)), n=1, cutoff=0.8)
     hint = f" Did you mean {close[0]}?" if close else ""
     return (
         f"curriculum.metric is {metric}, which no iteration has had, so the stage cannot end.{hint}"
     )
 
 
+def few_values(result: dict[str, Any]) -> str | None:
+    if (count := result.get("score_count", MIN_INFO_VALUES)) >= MIN_INFO_VALUES:
+        return None
+    metric = result["score_metric"]
+    fix = (
+        "Raise evaluation.episodes"
+        if metric.startswith("evaluation/")
+        else f"Raise training.train_batch_size, or use evaluation/{metric}"
+    )
+    return (
+        f"The score, {metric}, is the mean of only {count} value{'s' * (count > 1)}, so luck may "
+        f"pick the best checkpoint. {fix}."
+    )
+
+
 def about_the_game(result: dict[str, Any]) -> list[str]:
     """Warnings that the score does not mean what it seems to."""
     texts = {"zero_sum": _ZERO_SUM, "general_sum": GENERAL_SUM}
+    if result.get("score_metric", "score").removeprefix("evaluation/") not in _RETURNS:
+        del texts["zero_sum"]
     return [text for key, text in texts.items() if result.get(key)]
-
-
-def _metric_names(result: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in result.items():
-        if isinstance(value, dict):
-            yield from _metric_names(value, f"{prefix}{key}/")
-        else:
-            yield f"{prefix}{key}"
 
 
 def _warnings(result: dict[str, Any], rows: Counter[str]) -> list[str]:
     found = [f"Policy {name} has had no agent to learn from." for name, n in rows.items() if not n]
     if (count := result.get("empty_iterations")) and not found:
         found.append(f"The last {count} of the iterations gave no trainable policy a row.")
-    found += filter(None, [missing_metric(result)])
+    found += filter(None, [missing_metric(result), few_values(result)])
     found += about_the_game(result)
-    if "self_play" in result and result["episodes"] and result["score"] is None:
+    metric, has_played = result.get("score_metric"), "self_play" in result and result["episodes"]
+    if metric and result["score"] is None:
+        found.append(f"A trial has no score, as it has no value of {metric} yet.")
+    if has_played and result[default_score_key(result)] is None:
         found.append("No game against another opponent than itself has ended: it has no rating.")
-    elif "self_play" in result and result["episodes"] and result["common_score"] is None:
+    elif has_played and not metric and result["common_score"] is None:
         found.append(
             "It has not yet ended a game against each fixed opponent, so it has no common_score to "
             "be compared with other trials by."

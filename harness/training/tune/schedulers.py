@@ -6,6 +6,7 @@ from ray.tune.schedulers import ASHAScheduler
 
 from harness.cluster import ray_patches
 from harness.config.search import Search
+from harness.runs.metric_names import has_new_score
 from harness.runs.summary import standing
 from harness.training.tune.recorder import RunRecorder
 
@@ -38,6 +39,8 @@ class _Asha(ASHAScheduler):
         pass
 
     def _decide(self, name: str, result: dict[str, Any]) -> str:
-        if (score := standing(result)) is None:
+        # A rung waits for the next measurement, so that none is used for two rungs.
+        is_waiting = "score_metric" in result and not has_new_score(result)
+        if is_waiting or (score := standing(result)) is None:
             return str(self.CONTINUE)
         return ray_patches.asha_decision(self, name, result["iterations"], score)

@@ -9,6 +9,7 @@ from harness.diagnosis import LearningDoctor
 from harness.runs.checkpoint import Snapshot
 from harness.runs.summary import TrialSummary
 from harness.runs.trial_directory import Change, VerifiedCheckpoints
+from harness.training.tune.missing_score import MissingScore
 
 
 @dataclass(eq=False)
@@ -61,6 +62,7 @@ class TrialState:
     policy_rows: Counter[str] = field(default_factory=Counter)
     """How many rows each policy has learned from."""
     doctor: LearningDoctor = field(default_factory=LearningDoctor)
+    missing_score: MissingScore = field(default_factory=MissingScore)
     announced_symptoms: set[str] = field(default_factory=set)
     timings: list[dict[str, Any]] = field(default_factory=list)
     incidents: list[str] = field(default_factory=list)
