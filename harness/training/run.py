@@ -10,9 +10,10 @@ from harness import backends, usercode
 from harness.cluster import local, remote
 from harness.config import Study
 from harness.errors import ConfigError, HardwareError, HarnessError, Interrupted, TrialError
-from harness.runs import checkpoint, sources, task
+from harness.runs import checkpoint, provenance, sources, task
 from harness.runs.data_paths import missing_data_named, texts_in
 from harness.runs.directory import (
+    EXPERIMENT,
     PLAN,
     SUMMARY,
     RunDirectory,
@@ -186,7 +187,7 @@ def _unwritable(run: RunDirectory, error: OSError) -> TrialError:
 def _write_inputs(prepared: Prepared, recorder: RunRecorder) -> None:
     """Write the settings, plan, code and initial weights, so that the run is self-contained."""
     run, study = recorder.run, prepared.study
-    description = prepared.describe()
+    description, is_resumed = prepared.describe(), (run.path / EXPERIMENT).exists()
     recorder.save_summary()
     texts = {text for variant in study.variants() for text in texts_in(variant)}
     prepared.copied_sources = sources.copy(run.path, study.references(), texts)
@@ -200,6 +201,8 @@ def _write_inputs(prepared: Prepared, recorder: RunRecorder) -> None:
         checkpoint.write(prepared.initial, initial)
     run.write_experiment(warm_start.pointing_at_the_copy(study.resolved()), prepared.copied_sources)
     run.write_json(PLAN, description)
+    # This comes last, so that a run that is killed while git is slow can be resumed.
+    description["notes"] += provenance.record(run, study, is_resumed=is_resumed)
     recorder.open(description)
 
 

@@ -1,0 +1,212 @@
+import json
+import os
+import platform
+import shutil
+import sys
+from datetime import UTC, datetime
+from importlib import metadata
+
+import pytest
+
+from harness.runs import git_state, provenance
+from harness.runs.directory import RunDirectory
+from harness.runs.reader import StoredRun
+from harness.runs.s3 import S3Mirror
+from harness.training.preflight.resume import study_of
+from tests.runs.repositories import commit, git, make_project, start
+from tests.support import CASES, FRAMEWORKS, harness, write
+
+
+@pytest.fixture
+def project(tmp_path):
+    return make_project(tmp_path / "my project é")
+
+
+def recorded(project, name="run"):
+    run = project / "runs" / name
+    assert start(project / "experiment.yaml", run) == []
+    (entry,) = provenance.read(run)
+    return run, entry
+
+
+def stored_bytes(run):
+    return b"".join(file.read_bytes() for file in run.rglob("*") if file.is_file())
+
+
+def resume(run, *overrides):
+    study, _ = study_of(StoredRun.open(run), overrides)
+    return provenance.record(RunDirectory(run), study, is_resumed=True)
+
+
+def test_a_clean_project_is_recorded_with_every_package(project):
+    head = commit(project)
+    (project / "__pycache__").mkdir()
+    (project / "__pycache__" / "world.pyc").touch()
+    run, entry = recorded(project)
+    expected = {"commit": head, "branch": "main", "remote": None, "dirty": False, "diff": None}
+    assert entry["git"].items() >= (expected | {"untracked": [], "root": str(project)}).items()
+    assert (entry["python"], entry["cwd"]) == (platform.python_version(), os.getcwd())
+    assert entry["packages"]["hypothesis"] == metadata.version("hypothesis")
+    assert (datetime.now(UTC) - datetime.fromisoformat(entry["time"])).total_seconds() < 600
+    assert json.loads((run / "provenance.json").read_text()) == {"starts": [entry]}
+
+
+def test_the_diff_restores_staged_and_unstaged_changes_whatever_git_is_set_to(project):
+    (project / "latin.txt").write_bytes(b"caf\xe9\n")
+    commit(project)
+    for name, value in {"diff.noprefix": "true", "color.ui": "always"}.items():
+        git(project, "config", name, value)
+    git(project, "config", "diff.external", "false")
+    changes = {"world.py": b"World = 2", "latin.txt": b"th\xe9\r\n", "new.py": b"x = 1\n"}
+    for name, content in changes.items():
+        (project / name).write_bytes(content)
+    git(project, "add", "new.py")
+    (project / os.fsdecode(b"caf\xe9.txt")).write_text("not stored")
+    index = (project / ".git" / "index").read_bytes()
+    run, entry = recorded(project)
+    assert (project / ".git" / "index").read_bytes() == index
+    assert (entry["git"]["dirty"], entry["git"]["untracked"]) == (True, ["caf\udce9.txt"])
+    assert b"not stored" not in stored_bytes(run)
+    git(project, "reset", "--hard")
+    git(project, "apply", run / entry["git"]["diff"])
+    assert {name: (project / name).read_bytes() for name in changes} == changes
+
+
+@pytest.mark.parametrize(
+    "remote",
+    ["https://me:S3CRET@host/a.git", "https://S3CRET@host/a.git", "https://host/a.git?t=S3CRET"],
+)
+def test_no_secret_is_stored(project, monkeypatch, remote):
+    names = (".env", "deploy.pem", "notes.txt")
+    for name in names:
+        (project / name).write_text("")
+    commit(project)
+    git(project, "remote", "add", "origin", remote)
+    for name in names[:2]:
+        (project / name).write_text("S3CRET\n")
+    (project / "notes.txt").write_text("pip install git+https://S3CRET@h/b\nlog in: S3CRET-env\n")
+    monkeypatch.setenv("WANDB_API_KEY", "S3CRET-env")
+    monkeypatch.setenv("HARMLESS", "S3CRET-other")
+    monkeypatch.setattr(sys, "orig_argv", ["python", "go.py", "--token", "S3CRET-option"])
+    run, entry = recorded(project)
+    assert b"S3CRET" not in stored_bytes(run)
+    assert entry["command"] == ["python", "go.py", "--token", "***"]
+    assert entry["git"]["remote"] == "https://host/a.git"
+    assert entry["git"]["diff_left_out"] == [".env", "deploy.pem"]
+    assert entry["git"]["diff_redacted"]
+    assert "+log in: ***\n" in (run / entry["git"]["diff"]).read_text()
+
+
+def test_a_large_change_is_cut_and_does_not_crowd_out_the_code(project):
+    (project / "a.csv").touch()
+    commit(project)
+    (project / "a.csv").write_text("1,2,3\n" * 300_000)
+    (project / "world.py").write_text("SPEED = 2\n")
+    run, entry = recorded(project)
+    diff = (run / entry["git"]["diff"]).read_bytes()
+    assert entry["git"]["diff_cut"]
+    assert 999_000 < len(diff) <= 1_000_000
+    assert b"+SPEED = 2\n" in diff
+
+
+def test_a_repository_with_no_commit_and_a_detached_head(project):
+    git(project, "add", "world.py")
+    run, entry = recorded(project)
+    expected = {"commit": None, "branch": "main", "dirty": True, "untracked": ["experiment.yaml"]}
+    assert entry["git"].items() >= expected.items()
+    assert "+SPEED = 1" in (run / entry["git"]["diff"]).read_text()
+    git(project, "checkout", head := commit(project))
+    assert recorded(project, "second")[1]["git"].items() >= {"commit": head, "branch": None}.items()
+
+
+def test_the_configs_repository_comes_before_the_environments(project, tmp_path):
+    head, configs = commit(project), tmp_path / "configs"
+    configs.mkdir()
+    write(configs, {"env": {"source": f"{project}/world.py:World"}})
+    assert recorded(configs)[1]["git"]["commit"] == head
+    git(configs, "init")
+    assert recorded(configs, "second")[1]["git"]["root"] == str(configs)
+
+
+def test_without_a_repository_the_reason_is_recorded(project, tmp_path):
+    shutil.rmtree(project / ".git")
+    assert recorded(project)[1]["no_git_reason"] == f"{project} is not in a git repository."
+    assert start(None, tmp_path / "quick") == []
+    (entry,) = provenance.read(tmp_path / "quick")
+    assert (entry["git"], entry["no_git_reason"]) == (None, "The experiment uses no file of yours.")
+
+
+@pytest.mark.parametrize("reason", ["not installed", "dubious ownership", "took over"])
+def test_a_git_that_fails_gives_a_warning_and_the_rest_is_recorded(project, monkeypatch, reason):
+    commit(project)
+    if reason == "not installed":
+        monkeypatch.setenv("PATH", str(project))
+    elif reason == "took over":
+        monkeypatch.setattr(git_state, "TIMEOUT_SECONDS", 0)
+    else:
+        monkeypatch.setenv("GIT_TEST_ASSUME_DIFFERENT_OWNER", "1")
+        monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+        monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    (warning,) = start(project / "experiment.yaml", project / "run")
+    (entry,) = provenance.read(project / "run")
+    assert entry["git"] is None
+    assert reason in entry["no_git_reason"]
+    assert entry["no_git_reason"] in warning
+    assert "ray" in entry["packages"]
+
+
+def test_a_resume_records_the_repository_only_if_it_takes_code_from_there(project):
+    first = commit(project)
+    run, _ = recorded(project)
+    (project / "world.py").write_text("World = 2\n")
+    second = commit(project)
+    assert resume(run) + resume(run, f"env.source={project}/world.py:World") == []
+    starts = provenance.read(run)
+    assert [each["git"] and each["git"]["commit"] for each in starts] == [first, None, second]
+    assert [each["resumed"] for each in starts] == [False, True, True]
+    assert starts[1]["no_git_reason"] == f"The settings and code are those stored in {run}."
+
+
+@pytest.mark.parametrize("content", ['{"starts": [', '{"starts": [{"time": 1}]}', "[]"])
+def test_a_damaged_record_is_set_aside(project, content):
+    run, _ = recorded(project)
+    (run / "provenance.json").write_text(content)
+    assert provenance.read(run) == []
+    assert "is damaged" in resume(run)[0]
+    assert (run / "damaged_1_provenance.json").read_text() == content
+    assert len(provenance.read(run)) == 1
+
+
+def test_a_record_that_cannot_be_written_is_only_a_warning(project):
+    run, _ = recorded(project)
+    (run / "provenance.json").unlink()
+    (run / "provenance.json").mkdir()
+    assert "is not recorded" in resume(run)[0]
+
+
+def test_a_real_run_and_its_resume_are_recorded_in_the_bucket(project, tmp_path, s3):
+    shutil.copy(CASES / "tasks.py", project)
+    settings = {
+        "framework": FRAMEWORKS[0],
+        "env": {"source": "tasks.py:Steady"},
+        "training": {"train_batch_size": 40, "minibatch_size": 40, "num_epochs": 1},
+        "resources": {"gpu": "none", "env_runners": 0},
+        "stop": {"iterations": 1},
+    }
+    write(project, settings)
+    head = commit(project)
+    (project / "world.py").write_text("SPEED = 2\n")
+    keys = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+    for arguments in (("train", "experiment.yaml", "--out", s3), ("resume", s3)):
+        result = harness(*arguments, cwd=project, env=keys)
+        assert result.returncode == 0, result.stderr
+    run = S3Mirror(s3).fetch(tmp_path / "fetched")
+    first, second = provenance.read(run)
+    assert first["command"][-4:] == ["train", "experiment.yaml", "--out", s3]
+    assert (first["cwd"], first["git"]["commit"], first["git"]["untracked"]) == (
+        str(project),
+        head,
+        [],
+    )
+    assert "+SPEED = 2" in (run / first["git"]["diff"]).read_text()
+    assert (first["resumed"], second["resumed"], second["git"]) == (False, True, None)
