@@ -9,10 +9,11 @@ from harness.runs.directory import is_run
 _VIRTUAL_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 
 
-def find_runs(folder: Path) -> list[Path]:
+def find_runs(folder: Path, warnings: list[str] | None = None) -> list[Path]:
     """The runs at or below a folder, sorted. Some may be damaged, or too new to be opened yet.
 
     Links are followed, so a run may lie outside the folder. Each run is listed once.
+    A folder that cannot be read is skipped, and noted in `warnings`.
     """
     runs, top = [], os.path.realpath(folder)
     seen = set(map(str, Path(top).parents))
@@ -22,7 +23,13 @@ def find_runs(folder: Path) -> list[Path]:
         if real_path in seen:
             continue
         seen.add(real_path)
-        entries = _entries(path)
+        try:
+            with os.scandir(path) as listed:
+                entries = {entry.name: entry for entry in listed}
+        except OSError as error:
+            if warnings is not None:
+                warnings.append(f"Cannot read {path}: {error.strerror}.")
+            continue
         if is_run(entries):
             runs.append(Path(path))
         elif _VIRTUAL_ENVIRONMENT.isdisjoint(entries):
@@ -34,11 +41,3 @@ def find_runs(folder: Path) -> list[Path]:
                 else:
                     queue.append((entry.path, os.path.join(real_path, name)))
     return sorted(runs)
-
-
-def _entries(folder: str) -> dict[str, os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            return {entry.name: entry for entry in entries}
-    except OSError:
-        return {}

@@ -1,9 +1,11 @@
 import json
+import os
 import shutil
 
 from harness.runs.directory import RunDirectory
 from harness.runs.listing import find_runs
 from harness.runs.reader import StoredRun
+from harness.runs.s3 import S3Mirror
 from tests.support import ROOT
 
 STORED = ROOT / "tests" / "stored"
@@ -37,10 +39,18 @@ def test_links_are_followed_and_each_run_is_found_once(tmp_path):
     assert find_runs(top) == [top / "disk" / "n", run]
 
 
-def test_unreadable_folder_hides_no_other_run(tmp_path):
-    run = folder_with(tmp_path / "b")
-    (tmp_path / "a").mkdir(mode=0)
-    assert find_runs(tmp_path) == [run]
+def test_unreadable_folder_is_reported_and_hides_no_other_run(tmp_path, monkeypatch):
+    locked, run = folder_with(tmp_path / "a"), folder_with(tmp_path / "b")
+    scandir, warnings = os.scandir, []
+
+    def refusing(path):  # A folder's mode does not stop root.
+        if path == str(locked):
+            raise PermissionError(13, "Permission denied")
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+    assert find_runs(tmp_path, warnings) == [run]
+    assert warnings == [f"Cannot read {locked}: Permission denied."]
 
 
 def test_run_that_says_running_is_so_only_while_its_lock_is_held(tmp_path):
@@ -52,3 +62,11 @@ def test_run_that_says_running_is_so_only_while_its_lock_is_held(tmp_path):
     with RunDirectory(run).held():
         assert StoredRun.open(run).summary.status == "running"
     assert StoredRun.open(run).summary.status == "interrupted"
+
+
+def test_run_in_a_bucket_may_be_running_elsewhere(tmp_path, s3):
+    run = shutil.copytree(STORED / "format-3" / "torch" / "run", tmp_path / "run")
+    summary = json.loads((run / "summary.json").read_text())
+    (run / "summary.json").write_text(json.dumps(summary | {"status": "running"}))
+    S3Mirror(s3).mirror(run)
+    assert StoredRun.open(s3).summary.status == "running"
