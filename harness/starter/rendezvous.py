@@ -7,7 +7,7 @@ observations, actions, rewards and infos are dicts by agent id.
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, Space
 
 ByAgent = dict[str, Any]
 
@@ -17,8 +17,8 @@ COLORS = np.array([(0, 114, 178), (230, 159, 0), (0, 158, 115), (204, 121, 167)]
 
 class Rendezvous:
     # The spaces of one robot. It sees the rows and columns to the others' mean position.
-    observation_space = Box(-np.inf, np.inf, (2,))
-    action_space = Discrete(len(MOVES))
+    observation_space: Space[Any] = Box(-np.inf, np.inf, (2,))
+    action_space: Space[Any] = Discrete(len(MOVES))
 
     def __init__(self, robots: int = 3, size: int = 8, max_steps: int = 15) -> None:
         """The arguments come from `env.args` in experiment.yaml."""
