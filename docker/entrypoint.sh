@@ -49,7 +49,8 @@ if [[ $1 =~ ^(train|resume|gpu-check)$ && -e runs && ! -w runs ]]; then
 fi
 
 # A command wins over a program of its name, such as Ray's `serve` or Node.js.
-commands=" train check resume doctor report evaluate tournament export serve import schema node "
+commands=" init train check resume doctor ls diff report watch evaluate tournament export serve"
+commands+=" import schema node "
 if [[ $1 != -* && $commands != *" $1 "* ]] && type -P "$1" >/dev/null; then
   exec "$@"
 fi

@@ -7,6 +7,7 @@ may change.
 from harness.api import (
     Run,
     check,
+    curves,
     doctor,
     evaluate,
     export,
@@ -28,6 +29,7 @@ __all__ = [
     "Run",
     "TrialError",
     "check",
+    "curves",
     "doctor",
     "evaluate",
     "export",

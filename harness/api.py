@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from harness import config as configuration
 from harness.config.document import native_path
@@ -14,6 +14,8 @@ from harness.errors import ConfigError
 from harness.runs.events import LoggingListener, RunListener
 
 if TYPE_CHECKING:
+    import pandas
+
     from harness.inference.policy import Policy
 
 StrPath = str | os.PathLike[str]
@@ -167,18 +169,39 @@ def serve(
     )
 
 
-def report(*runs: StrPath, out: StrPath | None = None) -> dict[str, Any]:
-    """Write report.html and report.csv for one or more runs, and return the ranking."""
-    from harness.runs.reader import StoredRun
-    from harness.runs.s3 import is_address
+def report(
+    *runs: StrPath,
+    out: StrPath | None = None,
+    metric: str | None = None,
+    mode: Literal["min", "max"] | None = None,
+    figures: StrPath | None = None,
+    play: bool = True,
+) -> dict[str, Any]:
+    """Write report.html and report.csv for runs or folders of runs, and return the ranking.
 
+    `metric` and `mode` replace the runs' score. `figures` is a folder for SVG and PDF files. `play`
+    runs the environment, for a random policy's level and a film, unless the run has those stored.
+    """
     if not runs:
         raise ConfigError("A report needs a run.")
-    stored = {each.path: each for each in map(StoredRun.open, runs)}
-    from harness.reporting import page
+    from harness.reporting.report import write
 
-    out = out or ("report.html" if is_address(runs[0]) else None)
-    return page.write(list(stored.values()), None if out is None else Path(out))
+    page, folder = (None if each is None else Path(each) for each in (out, figures))
+    say = LoggingListener().on_message
+    return write(runs, say=say, out=page, metric=metric, mode=mode, figures=folder, play=play)
+
+
+def curves(*runs: StrPath) -> "pandas.DataFrame":
+    """Every metric of runs or folders of runs, with a row for each value.
+
+    The columns are `run`, `trial`, `seed`, `iteration`, `env_steps`, `metric` and `value`, and one
+    for each searched setting.
+    """
+    if not runs:
+        raise ConfigError("curves needs a run.")
+    from harness.reporting import tidy
+
+    return tidy.data_frame(runs)
 
 
 def import_experiment(file: StrPath, *, name: str | None = None) -> tuple[str, list[str]]:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli import cluster, reports, results, training
+from harness.cli import cluster, project, reports, results, runs, training
 
 app = typer.Typer(
     help="Train multi-agent RLlib PPO and APPO from YAML.",
@@ -32,11 +32,15 @@ def _options(
 
 
 for name, command in {
+    "init": project.init,
     "train": training.train,
     "check": training.check,
     "resume": training.resume,
     "doctor": cluster.doctor,
+    "ls": runs.ls,
+    "diff": runs.diff,
     "report": reports.report,
+    "watch": reports.watch,
     "evaluate": results.evaluate,
     "tournament": results.tournament,
     "export": results.export,

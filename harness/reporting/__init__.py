@@ -1,1 +1,1 @@
-"""Ranks the trials of runs, and writes the ranking as an HTML page and a CSV file."""
+"""Ranks and plots runs: as a file, as a live page, and as data."""

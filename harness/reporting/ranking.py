@@ -1,139 +1,224 @@
-"""Groups trials into configurations, and ranks those by their seeds' final scores."""
+"""Ranks configurations by their seeds' final scores, within each environment."""
 
-import json
+import difflib
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations
+from typing import Any, NamedTuple
 
-import numpy as np
-from scipy import stats
-
-from harness.runs.reader import StoredRun
+from harness.config.score import Mode
+from harness.diagnosis.returns import WINDOW, Estimate
+from harness.errors import ConfigError
+from harness.reporting import environments, seeds
+from harness.reporting.configuration import Configuration
+from harness.reporting.history import History
+from harness.reporting.seeds import MIN_SEEDS_FOR_INTERVAL, MIN_SEEDS_TO_TRUST, Interval
+from harness.runs.playback import Playback
 from harness.runs.summary import TrialSummary
 
-MIN_SEEDS_FOR_INTERVAL, MIN_SEEDS_TO_TRUST = 3, 5
-RESAMPLES = 10_000
-interquartile_mean = partial(stats.trim_mean, proportiontocut=0.25)
+MAX_COMPARED = 8
 
 
-def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float] | None:
-    """The 95% percentile interval of the interquartile mean, over resampled seeds."""
-    if len(scores) < MIN_SEEDS_FOR_INTERVAL:
-        return None
-    low, high = stats.bootstrap(
-        (scores,),
-        lambda sample, axis: interquartile_mean(sample, axis=axis),
-        n_resamples=RESAMPLES,
-        method="percentile",
-        rng=np.random.default_rng(0),
-    ).confidence_interval
-    return float(low), float(high)
+class Criterion(NamedTuple):
+    """What is ranked."""
+
+    metric: str | None
+    """None is the default score."""
+    mode: Mode
+
+    @property
+    def sign(self) -> int:
+        return -1 if self.mode == "min" else 1
 
 
-def score_of(trial: TrialSummary) -> float | None:
-    if trial.self_play:
-        return trial.common_score
-    return trial.return_mean if trial.score is None else trial.score
-
-
-def shown(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.3g}"
-    return value if isinstance(value, str) else json.dumps(value, default=str)
+class Comparison(NamedTuple):
+    first: Configuration
+    second: Configuration
+    probability: float
+    """That a seed of the first does better than a seed of the second."""
+    interval: Interval
 
 
 @dataclass
-class Configuration:
-    run: StoredRun
-    label: str
-    trials: list[TrialSummary]
-    rank: int = 0
-    iqm: float | None = None
-    interval: tuple[float, float] | None = None
-    caveats: list[str] = field(default_factory=list)
+class Ranking:
+    """The configurations of one environment, best first."""
+
+    key: str
+    """What tells it from the other rankings."""
+    title: str
+    criterion: Criterion
+    configurations: list[Configuration]
+    playback: Playback | None = None
+    """What the best configuration's environment gave a random policy, and its film."""
 
     @property
-    def is_complete(self) -> bool:
-        has_ended = all(t.status == "finished" and not t.stopped_early for t in self.trials)
-        return has_ended and not self.on_earlier_task()
+    def best(self) -> Configuration:
+        return self.configurations[0]
 
     @property
-    def stages_left(self) -> int:
-        """How many stages of its curriculum the slowest seed has not reached."""
-        return max(t.curriculum_stages - 1 - t.curriculum_stage for t in self.trials)
+    def best_trial(self) -> TrialSummary | None:
+        scored = zip(self.best.scores, self.best.trials, strict=True)
+        known = [(self.criterion.sign * score, t) for score, t in scored if score is not None]
+        return max(known, key=lambda pair: pair[0])[1] if known else None
 
-    def on_earlier_task(self) -> list[TrialSummary]:
-        """The trials that were last scored before a resume changed the run's task."""
-        latest = max(trial.task for trial in self.run.summary.trials)
-        return [trial for trial in self.trials if trial.iterations and trial.task < latest]
+    @property
+    def is_self_play(self) -> bool:
+        return self.best.experiment.self_play is not None
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "rank": self.rank,
-            "label": self.label,
-            "run": str(self.run.path),
-            "params": self.trials[0].params,
-            "iqm": self.iqm,
-            "interval": self.interval,
-            "seeds": [{"trial": t.id, "seed": t.seed, "score": score_of(t)} for t in self.trials],
-            "caveats": self.caveats,
-        }
+    def random_level(self, metric: str | None = None) -> Estimate | None:
+        """What a random policy gets on that metric, by default the one that is ranked."""
+        metric = metric or self.criterion.metric or "score"
+        level = self.playback.random.get(metric) if self.playback else None
+        return Estimate(*level) if level else None
+
+    def has_task_of_best(self, other: Configuration) -> bool:
+        """Whether the random policy's level holds for it too."""
+        tasks = [(each.environment_params, each.stages_left) for each in (other, self.best)]
+        return tasks[0] == tasks[1] and not other.on_earlier_task()
+
+    def add_playback(self, playback: Playback | None) -> None:
+        self.playback, sign = playback, self.criterion.sign
+        if not (level := self.random_level()):
+            return
+        for each in self.configurations:
+            if each.iqm is None or not self.has_task_of_best(each):
+                continue
+            ours = Estimate(sign * each.iqm, _standard_error(each, self.criterion.metric))
+            if not ours.exceeds(Estimate(sign * level.mean, level.error)):
+                each.caveats.insert(0, "not clearly better than a random policy")
+
+    @cached_property
+    def comparisons(self) -> list[Comparison]:
+        """Between the first few configurations whose seeds are enough, and ran to the end."""
+        eligible = [
+            each
+            for each in self.configurations
+            if each.is_complete and not each.stages_left
+            if len(each.known_scores) >= MIN_SEEDS_TO_TRUST
+        ]
+        found = []
+        for pair in combinations(eligible[:MAX_COMPARED], 2):
+            ours, theirs = ([self.criterion.sign * s for s in each.known_scores] for each in pair)
+            found.append(Comparison(*pair, *seeds.probability_of_improvement(ours, theirs)))
+        return found
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "rank": each.rank,
+                "label": each.label,
+                "run": str(each.run.path),
+                "environment": self.title,
+                "params": each.params,
+                "iqm": each.iqm,
+                "interval": each.interval,
+                "seeds": [
+                    {"trial": trial.id, "seed": trial.seed, "score": score}
+                    for trial, score in zip(each.trials, each.scores, strict=True)
+                ],
+                "caveats": each.caveats,
+            }
+            for each in self.configurations
+        ]
 
 
-def rank(runs: Sequence[StoredRun]) -> list[Configuration]:
-    """Rank by IQM. Configurations with an unfinished seed come last, as they had less training.
+def rank(
+    configurations: Sequence[Configuration], metric: str | None = None, mode: Mode | None = None
+) -> list[Ranking]:
+    """A ranking for each environment and score. `metric` and `mode` replace the runs' scores."""
+    metric = None if metric == "score" else metric
+    if metric is not None:
+        _check_reported(metric, [history for each in configurations for history in each.histories])
+        named = (c.experiment for c in configurations if c.experiment.score_metric == metric)
+        mode = mode or next((each.score_mode for each in named), "max")
+    groups: dict[tuple[str, Criterion], tuple[dict[str, Any], list[Configuration]]] = {}
+    for each in configurations:
+        experiment = each.experiment
+        criterion = Criterion(metric or experiment.score_metric, mode or experiment.score_mode)
+        environment = environments.environment_of(each, criterion.metric)
+        key = environments.key_of(environment), criterion
+        groups.setdefault(key, (environment, []))[1].append(each)
+        each.scores = [
+            _last_value(history, metric) if metric else _score(trial, criterion)
+            for trial, history in zip(each.trials, each.histories, strict=True)
+        ]
+        _summarise(each)
+    titles = environments.titles([environment for environment, _ in groups.values()])
+    return [
+        Ranking(f"{key} {criterion}", title, criterion, _in_order(members, criterion))
+        for title, ((key, criterion), (_, members)) in zip(titles, groups.items(), strict=True)
+    ]
+
+
+def _check_reported(metric: str, histories: Sequence[History]) -> None:
+    names = sorted({name for history in histories for name in history.metrics})
+    if metric not in names:
+        close = difflib.get_close_matches(metric, names, 1)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        raise ConfigError(
+            f"--metric {metric}: no run has reported it.{hint} They have: "
+            f"{', '.join(names) or 'no result yet'}."
+        )
+
+
+def _last_value(history: History, metric: str) -> float | None:
+    return next(map(float, history.latest(metric)), None)
+
+
+def _score(trial: TrialSummary, criterion: Criterion) -> float | None:
+    if trial.score_metric != criterion.metric:  # A resume has named another score since.
+        return None
+    if criterion.metric:
+        score = trial.score
+    elif trial.self_play:
+        score = trial.common_score
+    else:
+        score = trial.return_mean if trial.score is None else trial.score
+    return score if score is not None and math.isfinite(score) else None
+
+
+def _standard_error(configuration: Configuration, metric: str | None) -> float:
+    """Of the mean of the seeds' final values, from the chance in their episodes."""
+    errors = []
+    for history in configuration.histories:
+        if metric is None and len(known := history.latest("score_sem")):
+            errors.append(float(known[0]))
+        elif len(recent := history.latest(metric or "score", WINDOW)) > 1:
+            # Differences leave out most of a trend, which is no chance.
+            errors.append(math.sqrt(((recent[1:] - recent[:-1]) ** 2).mean() / 2))
+    return math.hypot(*errors) / max(1, len(errors))
+
+
+def _in_order(found: list[Configuration], criterion: Criterion) -> list[Configuration]:
+    """By IQM. Configurations with an unfinished seed come last, as they had less training.
 
     One that is still in an earlier stage of its curriculum was scored on an easier task.
     """
-    found = []
-    for run, name in zip(runs, _names(runs), strict=True):
-        groups: dict[str, list[TrialSummary]] = {}
-        is_pbt = (run.document().data.get("search") or {}).get("scheduler") == "pbt"
-        for trial in run.summary.trials:
-            groups.setdefault(trial.id if is_pbt else repr(trial.params), []).append(trial)
-        for trials in groups.values():
-            parts = [name] * (len(runs) > 1) + [trials[0].id] * is_pbt
-            parts += [f"{path}={shown(value)}" for path, value in trials[0].params.items()]
-            found.append(_scored(Configuration(run, " ".join(parts) or run.summary.name, trials)))
-    found.sort(key=lambda c: (c.iqm is None, not c.is_complete, c.stages_left, -(c.iqm or 0)))
-    for place, configuration in enumerate(found, 1):
-        configuration.rank, best = place, found[0].interval
-        if _opponents(configuration) != _opponents(found[0]):
-            configuration.caveats.append("it was scored against other opponents than the first")
-        elif place > 1 and best and configuration.interval and configuration.interval[1] >= best[0]:
-            configuration.caveats.append("its interval overlaps the first's")
+    sign = criterion.sign
+    found.sort(
+        key=lambda c: (c.iqm is None, not c.is_complete, c.stages_left, -sign * (c.iqm or 0))
+    )
+    for place, each in enumerate(found, 1):
+        each.rank, best, own = place, found[0].interval, each.interval
+        if place > 1 and best and own and own[1] >= best[0] and own[0] <= best[1]:
+            each.caveats.append("its interval overlaps the first's")
     return found
 
 
-def _opponents(configuration: Configuration) -> object:
-    """The code of self-play's fixed opponents, or None without self-play."""
-    return configuration.run.plan.get("task", {}).get("self_play.opponents")
-
-
-def _names(runs: Sequence[StoredRun]) -> list[str]:
-    """The shortest names that tell the runs apart."""
-    ways = [
-        [r.summary.name for r in runs],
-        [r.path.name for r in runs],
-        [str(r.path) for r in runs],
-    ]
-    return next((names for names in ways if len(set(names)) == len(names)), ways[-1])
-
-
-def _scored(configuration: Configuration) -> Configuration:
-    trials, caveats = configuration.trials, configuration.caveats
-    scores = [score for score in map(score_of, trials) if score is not None]
+def _summarise(configuration: Configuration) -> None:
+    scores, caveats = configuration.known_scores, configuration.caveats
     if scores:
-        configuration.iqm = float(interquartile_mean(scores))
-        configuration.interval = bootstrap_interval(scores)
+        configuration.iqm = seeds.interquartile_mean(scores)
+        configuration.interval = seeds.bootstrap_interval(scores)
     if len(scores) < MIN_SEEDS_FOR_INTERVAL:
         caveats.append(
             f"{len(scores)} scored seed{'s' * (len(scores) != 1)}: too few for an interval"
         )
     elif len(scores) < MIN_SEEDS_TO_TRUST:
         caveats.append(f"only {len(scores)} seeds: the interval is too narrow")
-    for trial in trials:
+    for trial in configuration.trials:
         if trial.stopped_early or trial.status != "finished":
             state = "stopped early" if trial.stopped_early else trial.status
             caveats.append(f"seed {trial.seed} {state} at iteration {trial.iterations}")
@@ -141,4 +226,3 @@ def _scored(configuration: Configuration) -> Configuration:
             caveats.append(f"seed {trial.seed} was scored in stage {trial.curriculum_stage}")
     for trial in configuration.on_earlier_task():
         caveats.append(f"seed {trial.seed} was scored before the task changed")
-    return configuration

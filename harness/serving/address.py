@@ -12,7 +12,7 @@ def token() -> str | None:
     return os.environ.get("HARNESS_TOKEN") or None
 
 
-def listen(settings: Server) -> socket.socket:
+def listen(settings: Server, options: str = "server.host or server.port") -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(
             settings.host, settings.port, type=socket.SOCK_STREAM
@@ -26,7 +26,7 @@ def listen(settings: Server) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise ConfigError(
             f"Cannot listen on {settings.host}:{settings.port}: {error}.\n"
-            "  Fix: choose another server.host or server.port."
+            f"  Fix: choose another {options}."
         ) from None
     # Accepted sockets inherit it. Without it, each answer would wait 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

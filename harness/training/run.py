@@ -230,9 +230,9 @@ def _import_tuner() -> Any:
 def _write_report(recorder: RunRecorder) -> None:
     try:
         with usercode.importing_quickly():
-            from harness.reporting import page
+            from harness.reporting import report
 
-        page.write([StoredRun.open(recorder.run.path)], None)
+        report.write_at_end(recorder.run.path, recorder.listener.on_message)
     except Exception as error:  # The results matter more than their report.
         recorder.listener.on_message(f"Warning: there is no report.html: {error}")
 

@@ -19,7 +19,7 @@ def test_released_names_signatures_flags_settings_and_routes_stay(file):
 
 def test_no_name_becomes_public_by_accident():
     functions = {"train", "check", "schema", "resume", "doctor", "report", "evaluate"}
-    functions |= {"load_policy", "export", "serve", "import_experiment", "tournament"}
+    functions |= {"load_policy", "export", "serve", "import_experiment", "tournament", "curves"}
     classes = {"Run", "HarnessError", "ConfigError", "HardwareError", "TrialError"}
     assert set(harness.__all__) == functions | classes
     # Importing a submodule of the same name would replace the function.

@@ -1,0 +1,71 @@
+"""Tells which configurations were scored on the same environment, and so can be ranked together."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from harness import usercode
+from harness.config.document import leaves
+from harness.envs.schedule import merged
+from harness.reporting.configuration import Configuration, shown
+
+
+def environment_of(configuration: Configuration, metric: str | None) -> dict[str, Any]:
+    """The settings that decide what a policy can score on that metric, keyed by their paths.
+
+    Arguments that the run searches are left out: its user asked for that comparison.
+    """
+    experiment, task = configuration.experiment, configuration.task
+    # A curriculum is judged by where it ends.
+    layers = [experiment.env.args]
+    layers += [experiment.curriculum.stages[-1].args] if experiment.curriculum else []
+    layers += [experiment.evaluation.args] if (metric or "").startswith("evaluation/") else []
+    found = dict(leaves(merged(*layers), ("env", "args")))
+    found |= {k: v for k, v in task.items() if k.startswith("env.randomize.")}
+    searched = tuple(f"{path}." for path in configuration.environment_params)
+    found = {k: v for k, v in found.items() if not f"{k}.".startswith(searched)}
+    found = {k: _portable(v, configuration.run.path) for k, v in found.items() if v != {}}
+    found.pop("env.args.render_mode", None)
+    opponents = sorted(
+        f"{task.get(f'policies.{name}.fixed') or 'frozen'} as {shown(block.agents)}"
+        for name, block in experiment.blocks.items()
+        if not block.learns
+    )
+    return found | {
+        "name": _name(experiment.env.source),
+        "code": task.get("env.source"),
+        "wrappers": task.get("env.wrappers"),
+        "opponents": task.get("self_play.opponents") or opponents or None,
+    }
+
+
+def key_of(environment: dict[str, Any]) -> str:
+    """The file's name is left out, so that a renamed copy of the code is the same environment."""
+    return json.dumps(environment | {"name": None}, sort_keys=True, default=str)
+
+
+def titles(environments: Sequence[dict[str, Any]]) -> list[str]:
+    """Each environment's name, with what sets it apart from the others of that name."""
+    found = []
+    for environment in environments:
+        namesakes = [each for each in environments if each["name"] == environment["name"]]
+        details = [
+            f"code {value[:7]}"
+            if key == "code"
+            else f"{key.removeprefix('env.args.')}={shown(value)}"
+            for key, value in environment.items()
+            if value is not None and any(each.get(key) != value for each in namesakes)
+        ]
+        found.append(environment["name"] + f" ({', '.join(details)})" * bool(details))
+    return found
+
+
+def _name(source: str) -> str:
+    file = usercode.file_of(source)
+    return f"{file.name}:{source.rpartition(':')[2]}" if file else source
+
+
+def _portable(value: Any, run: Path) -> Any:
+    """Each run has its own copy of the code and its data, under the same name."""
+    return value.replace(f"{run}/", "") if isinstance(value, str) else value

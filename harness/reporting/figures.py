@@ -1,0 +1,70 @@
+"""Saves a ranking's plots as SVG and PDF files."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from harness.reporting.plots import Plot, Plots
+
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "pdf.fonttype": 42,  # Many conferences refuse the default, Type 3.
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+_GREY = "#5c6570"
+
+
+def save(environments: Sequence[Plots], folder: Path) -> list[Path]:
+    """With several environments, a file's name begins with its environment's number."""
+    folder.mkdir(parents=True, exist_ok=True)
+    files: list[Path] = []
+    # Matplotlib warns once for each character that its font lacks.
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+        for number, plots in enumerate(environments, 1):
+            for plot in plots.plots:
+                name = f"{number}-" * (len(environments) > 1)
+                name += re.sub(r"\W+", "-", plot.title.lower()).strip("-")[:60]
+                while folder / f"{name}.svg" in files:
+                    name += "_"
+                figure = _draw(plots, plot)
+                for suffix in ("svg", "pdf"):
+                    files.append(folder / f"{name}.{suffix}")
+                    figure.savefig(files[-1])
+    return files
+
+
+def _draw(plots: Plots, plot: Plot) -> Figure:
+    figure = Figure(figsize=(5.5, 3.1 + 0.18 * len(plots.lines)), layout="constrained")
+    label = "Environment steps" if plot.axis == "steps" else "Training time (s)"
+    axes = figure.add_subplot(xlabel=label, ylabel=plot.label)
+    if level := plots.levels.get(plot.metric):
+        axes.axhline(level.value, color=_GREY, linestyle="--", linewidth=1, label=level.name)
+        ends = level.value - level.margin, level.value + level.margin
+        axes.axhspan(*ends, color=_GREY, alpha=0.12, linewidth=0)
+    labelled = set()
+    for line in plots.lines:
+        if not (band := line.bands.get(plot.metric)):
+            continue
+        x, style = line.place(band.steps, plot.axis), "--" if line.is_dashed else "-"
+        axes.plot(x, band.mean, style + "o" * (len(x) < 8), color=line.colour, label=line.label)
+        axes.fill_between(x, band.low, band.high, color=line.colour, alpha=0.16, linewidth=0)
+        for mark in line.marks:
+            at = float(line.place(mark.steps, plot.axis))
+            axes.axvline(at, color=line.colour, linestyle=":", linewidth=1)
+            if mark.text not in labelled:
+                labelled.add(mark.text)
+                look: Any = {"rotation": 90, "ha": "right", "va": "top", "color": line.colour}
+                axes.annotate(mark.text, (at, 1), xycoords=("data", "axes fraction"), **look)
+    axes.grid(color="#e6e6e6")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    figure.legend(loc="outside lower center", frameon=False)
+    return figure

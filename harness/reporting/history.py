@@ -1,0 +1,176 @@
+"""A trial's results as one array for each metric, read fast enough for a long or a live run."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from types import NoneType
+from typing import Any
+
+import numpy as np
+from pydantic_core import from_json
+
+from harness.errors import ConfigError
+from harness.runs import atomic
+from harness.runs.trial_directory import RESULTS, PlottedResult, TrialDirectory
+
+Row = dict[str, Any]
+_BYTES_AT_ONCE = 1 << 20
+_NUMBERS = {int, float}
+_REQUIRED = ("env_steps", "seconds/sampling", "seconds/learning", "seconds/environment")
+_NOT_METRICS = {
+    *("iterations", "env_steps", "score_age", "pid", "timestamp", "timesteps_total"),
+    *("training_iteration", "time_this_iter_s", "time_total_s"),
+    *("time_since_restore", "iterations_since_restore"),
+}
+
+
+class History:
+    """Metrics are named with `/` between levels. One is NaN in the iterations that lack it."""
+
+    def __init__(self, trial: TrialDirectory) -> None:
+        self.trial = trial
+        self._start_over()
+        self.update()
+
+    def _start_over(self) -> None:
+        self.last: Row = {}
+        self.unreadable_lines = 0
+        self._offset, self._last_line, self._count = 0, b"", 0
+        self._parts: dict[str, list[tuple[int, np.ndarray]]] = defaultdict(list)
+        self._configs: list[tuple[int, Any]] = []
+        self._resumes: list[int] = []
+        self._kept = np.zeros(0, int)
+
+    def update(self) -> None:
+        """Read the results that have been added since the last call."""
+        path = self.trial.path / RESULTS
+        try:
+            with path.open("rb") as file:
+                file.seek(self._offset - len(self._last_line))
+                if file.read(len(self._last_line)) != self._last_line:
+                    self._start_over()  # A resume has gone back to a checkpoint.
+                    file.seek(0)
+                while lines := file.readlines(_BYTES_AT_ONCE):
+                    if not self._add_lines(lines):
+                        break
+        except FileNotFoundError:
+            self._start_over()
+        except OSError as error:
+            raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+        # An iteration that was repeated after a fault counts as it went the last time.
+        _, from_end = np.unique(self._in_file_order("iterations")[::-1], return_index=True)
+        self._kept = self._count - 1 - from_end
+
+    @property
+    def metrics(self) -> list[str]:
+        return [name for name in self._parts if name not in _NOT_METRICS]
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._parts
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        values = self._in_file_order(name)[self._kept]
+        if name == "score" and name not in self:  # Format 1 has the return alone.
+            return self["return_mean"]
+        if name == "score":  # It is carried over between evaluations, which is no measurement.
+            values[self["score_age"] > 0] = np.nan
+        return values
+
+    @property
+    def seconds(self) -> np.ndarray:
+        """The training time up to each iteration."""
+        if "seconds/total" in self:
+            return self["seconds/total"]
+        return np.cumsum(self["seconds/sampling"] + self["seconds/learning"])
+
+    @property
+    def tasks(self) -> np.ndarray:
+        """The number of the task that each iteration ran on."""
+        tasks, iterations = np.zeros(len(self)), self["iterations"]
+        for change in self.trial.changes():
+            tasks = np.maximum(tasks, np.where(iterations > change.iteration, change.task, 0))
+        return tasks
+
+    @property
+    def resumed_at(self) -> list[int]:
+        """The environment steps after which a resume took over."""
+        return self._resumes
+
+    def configs(self) -> tuple[list[Any], np.ndarray]:
+        """The trial's configs in Tune, which PBT changes, and each iteration's index into them."""
+        starts = [start for start, _ in self._configs]
+        return [each for _, each in self._configs], np.searchsorted(starts, self._kept, "right") - 1
+
+    def latest(self, name: str, count: int = 1) -> np.ndarray:
+        """The metric's last values, on the last iteration's task and stage."""
+        values, tasks, stages = self[name], self.tasks, np.nan_to_num(self["curriculum_stage"])
+        is_wanted = np.isfinite(values) & (tasks == tasks[-1:]) & (stages == stages[-1:])
+        return values[is_wanted][-count:]
+
+    def _in_file_order(self, name: str) -> np.ndarray:
+        values = np.full(self._count, np.nan)
+        for start, part in self._parts.get(name, ()):
+            values[start : start + len(part)] = part
+        return values
+
+    def _add_lines(self, lines: list[bytes]) -> bool:
+        """Returns False if the last line is only half written, and leaves that for later."""
+        parsed = list(map(_parse, lines))
+        if not (is_whole := parsed[-1] is not None or lines[-1].endswith(b"\n")):
+            del lines[-1], parsed[-1]
+        if rows := [row for row in parsed if row]:
+            self._add_rows(rows)
+        self.unreadable_lines += sum(
+            not (row or line.isspace()) for line, row in zip(lines, parsed, strict=True)
+        )
+        self._offset += sum(map(len, lines))
+        self._last_line = lines[-1] if lines else self._last_line
+        return is_whole
+
+    def _add_rows(self, rows: list[Row]) -> None:
+        configs = [row.pop("config", None) for row in rows]
+        mixed: list[str] = []
+        columns = dict(_columns(rows, mixed))
+        # To validate every row would take longer than all the rest. Where they are alike, one does.
+        are_alike = not mixed and all(
+            name in columns and not np.isnan(columns[name]).any() for name in _REQUIRED
+        )
+        for row in rows[:1] if are_alike else rows:
+            where = f"{self.trial.path / RESULTS}, iteration {row['iterations']}"
+            atomic.checked(row, PlottedResult, where)
+        for name, values in columns.items():
+            self._parts[name].append((self._count, values))
+        for row, config in zip(rows, configs, strict=True):
+            if not self._configs or config != self._configs[-1][1]:
+                self._configs.append((self._count, config))
+            if self.last and row.get("trial_id") != self.last.get("trial_id"):
+                self._resumes.append(self.last["env_steps"])  # Each start gets a new id from Tune.
+            self.last, self._count = row, self._count + 1
+
+
+def _parse(line: bytes) -> Row | None:
+    with suppress(ValueError):
+        row = from_json(line)
+        if isinstance(row, dict) and type(row.get("iterations")) is int:
+            return row
+    return None
+
+
+def _columns(
+    rows: list[Row], mixed: list[str], prefix: str = ""
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Each numeric key's values. Keys whose values are of several kinds are added to `mixed`."""
+    for key in sorted(set().union(*rows)):
+        values = [row.get(key) for row in rows]
+        kinds = set(map(type, values)) - {NoneType}
+        if len(kinds) > 1 and kinds != _NUMBERS:
+            mixed.append(key)
+            values = [each if type(each) in _NUMBERS else None for each in values]
+            kinds &= _NUMBERS
+        if kinds == {dict}:
+            yield from _columns([each or {} for each in values], mixed, f"{prefix}{key}/")
+        elif kinds and kinds <= _NUMBERS:
+            yield prefix + key, np.array(values, float)

@@ -1,0 +1,61 @@
+"""Gets a ranking's playback. Playing runs the user's code, so it has a process of its own."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from harness.reporting.ranking import Ranking
+from harness.runs.playback import Playback
+
+TIME_LIMIT = 90
+_VARIABLES = {"CUDA_VISIBLE_DEVICES": "", "SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
+
+
+def stored_playback(ranking: Ranking) -> Playback | None:
+    """The one in the best configuration's run, if it is of that configuration as it stands."""
+    playback = Playback.read(ranking.best.run.path)
+    current = [(trial.id, trial.iterations) for trial in ranking.best.trials]
+    return playback if playback and (playback.trial, playback.trial_iterations) in current else None
+
+
+def play(ranking: Ranking, say: Callable[[str], None]) -> Playback | None:
+    """None if there is nothing to play, or the run's settings rule it out."""
+    best, trial = ranking.best, ranking.best_trial
+    is_wanted = best.experiment.report.play and not best.experiment.env.is_external
+    if not (
+        is_wanted and trial and any(best.run.directory.trial(trial.id).path.glob("checkpoint_*"))
+    ):
+        return None
+    say(f"Playing {ranking.title} for the report: a random policy, and a film of the best.")
+    with tempfile.TemporaryDirectory(prefix="harness-play-") as name:
+        folder = Path(name)
+        (playback := Playback(trial.id, trial.iterations)).write(folder)
+        failure = _run_player(best.run.path, folder)
+        playback = Playback.read(folder) or playback
+    if failure:
+        playback.notes.append(f"Playing the environment for the report {failure}.")
+        playback.has_failed = True
+    return playback
+
+
+def _run_player(run: Path, folder: Path) -> str | None:
+    """The player stores each part in the folder as it goes. Returns what went wrong."""
+    command = [sys.executable, "-m", "harness.inference.playback", str(run), str(folder)]
+    variables = (
+        os.environ | _VARIABLES | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    )
+    try:
+        code = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env=variables,
+            timeout=TIME_LIMIT,
+        ).returncode
+    except subprocess.TimeoutExpired:
+        return f"was stopped after {TIME_LIMIT} s"
+    return f"crashed, with exit code {code}" if code else None

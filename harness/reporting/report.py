@@ -1,0 +1,123 @@
+"""Writes report.html and report.csv, and the figures if they are asked for."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from harness.config.document import native_path
+from harness.config.score import Mode
+from harness.errors import ConfigError
+from harness.reporting import details, page, playing, table
+from harness.reporting.configuration import configurations_of
+from harness.reporting.plots import Plots
+from harness.reporting.ranking import Ranking, rank
+from harness.reporting.selection import open_runs, runs_inside
+from harness.runs import atomic
+from harness.runs.reader import Location, StoredRun
+from harness.runs.s3 import is_address
+
+MIN_STEPS_TO_PLAY = 10_000
+"""After a shorter run, playing would cost about as much as the training did."""
+
+
+def write_at_end(run: Path, say: Callable[[str], None]) -> None:
+    summary = StoredRun.open(run).summary
+    is_long = sum(trial.env_steps for trial in summary.trials) >= MIN_STEPS_TO_PLAY
+    write([run], say=say, play=is_long and summary.status == "finished")
+
+
+def write(
+    locations: Sequence[Location],
+    *,
+    say: Callable[[str], None],
+    out: Path | None = None,
+    metric: str | None = None,
+    mode: Mode | None = None,
+    figures: Path | None = None,
+    play: bool = True,
+) -> dict[str, Any]:
+    """`out` is the page's file. Default: in the one run or folder, else the working directory."""
+    if mode not in (None, "min", "max"):
+        raise ConfigError(f"--mode is {mode}: it must be min or max.")
+    if out and out.suffix.lower() not in (".html", ".htm"):
+        raise ConfigError(f"--out {out} must end in .html.")
+    results, warnings = open_runs(locations)
+    runs = [each.run for each in results]
+    path = out or _default_folder(locations, runs) / "report.html"
+    if not path.parent.is_dir():
+        raise ConfigError(f"Cannot write {path}: there is no folder {path.parent}.")
+    rankings = rank(configurations_of(results), metric, mode)
+    for ranking in rankings:
+        playback = playing.stored_playback(ranking)
+        if play and (playback is None or playback.has_failed):
+            playback = playing.play(ranking, say)
+            if playback and path.parent.resolve() == ranking.best.run.path:
+                with _writing():
+                    playback.write(path.parent)
+        ranking.add_playback(playback)
+        if playback and playback.has_failed:
+            warnings += playback.notes
+    drawn = [(ranking, Plots(ranking)) for ranking in rankings]
+    title = ", ".join(dict.fromkeys(run.summary.name for run in runs))
+    html = page.render(
+        title if len(title) < 80 else f"{len(runs)} runs", *page.content(runs, drawn, warnings)
+    )
+    with _writing():
+        atomic.replace(path, html)
+        atomic.replace(path.with_suffix(".csv"), table.as_csv(rankings))
+        files = _save_figures([plots for _, plots in drawn], figures) if figures else []
+    environments = list(map(_described, rankings))
+    return {
+        "page": str(path),
+        "csv": str(path.with_suffix(".csv")),
+        "figures": list(map(str, files)),
+        "ranking": [row for ranking in rankings for row in ranking.rows()],
+        "environments": environments,
+        "reproduce": next((each["reproduce"] for each in environments if each["reproduce"]), None),
+        "warnings": warnings,
+    }
+
+
+def _default_folder(locations: Sequence[Location], runs: Sequence[StoredRun]) -> Path:
+    if is_address(first := locations[0]):
+        return Path()
+    if len(locations) == 1 and runs_inside(first):
+        return native_path(str(first))
+    return runs[0].path if len(runs) == 1 else Path()
+
+
+def _save_figures(environments: Sequence[Plots], folder: Path) -> list[Path]:
+    from harness.reporting import figures
+
+    return figures.save(environments, folder)
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        folder = Path(error.filename).parent if error.filename else "the report"
+        raise ConfigError(f"Cannot write to {folder}: {error.strerror}.") from None
+
+
+def _described(ranking: Ranking) -> dict[str, Any]:
+    random = ranking.random_level()
+    return {
+        "environment": ranking.title,
+        "metric": ranking.criterion.metric or "score",
+        "mode": ranking.criterion.mode,
+        "configurations": len(ranking.configurations),
+        "random": random and random.mean,
+        "probability_of_improvement": [
+            {
+                "first": each.first.label,
+                "second": each.second.label,
+                "probability": each.probability,
+                "interval": each.interval,
+            }
+            for each in ranking.comparisons
+        ],
+        "reproduce": details.reproduction(ranking),
+    }
