@@ -85,7 +85,7 @@ def test_a_score_from_one_stage_does_not_count_for_the_next(build):
 def test_a_callbacks_metric_is_the_score_of_its_own_iteration(build, name, metric, expected):
     config = outcomes(metric)
     config["rllib"]["callbacks"] = {"callbacks_class": case(f"callbacks.py:{name}")}
-    algorithm = build(config).algorithm
+    algorithm = build(config, sampler="rllib").algorithm
     results = [algorithm.train() for _ in expected]
     assert [each["score"] for each in results] == expected
     assert "score_age" not in results[1] and results[1]["default_score"] == 2.5

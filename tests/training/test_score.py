@@ -21,7 +21,7 @@ from tests.training.test_recorder import recorder_for
 from tests.training.test_resume import rows
 from tests.training.test_runs import SMALL, summary
 
-OUTCOMES = SMALL | {"env": {"source": case("scored.py:Outcomes")}}
+OUTCOMES = SMALL | {"preset": "rllib", "env": {"source": case("scored.py:Outcomes")}}
 LOW_COST = {"metric": "info/cost", "mode": "min"}
 NAMED = {"score_metric": "info/cost", "score_mode": "min"}
 
