@@ -107,8 +107,9 @@ def _packages() -> dict[str, str]:
     for distribution in metadata.distributions():
         with suppress(OSError, TypeError, ValueError):  # A half-removed package has no metadata.
             fields = distribution.metadata
-            if fields and (name := fields.get("Name")) and (version := fields.get("Version")):
-                found.setdefault(name, version)  # The first on the path is the one imported.
+            if "Name" in fields and "Version" in fields:
+                # The first on the import path is the one in use.
+                found.setdefault(fields["Name"], fields["Version"])
     return dict(sorted(found.items(), key=lambda item: item[0].lower()))
 
 

@@ -16,9 +16,11 @@ _SECRET_FILES = (
 )
 _SECRET_NAME = re.compile(
     r"(token|secret|password|passwd|passphrase|credentials?|(api|access|private|license)[_-]?key)"
-    r"(?![a-z])|(?<![a-z])(auth|authorization)$|[_.-](pass|pwd|pat)$",
+    r"(?![a-z])|(?<![a-z])(auth|authorization)$",
     re.IGNORECASE,
 )
+_SECRET_ENDINGS = ("_KEY", "_PASS", "_PWD", "_PAT")
+"""These mark a secret only in a variable or an option. Ordinary code has `sort_key` too."""
 _URL_USER = re.compile(
     r"(?<=://)(?!git@)(?:[^\s/\"'<>]+|[^\s/:\"'<>]++:(?!\d+/)[^\s@\"'<>]{1,200})@"
 )
@@ -59,7 +61,7 @@ class Redactor:
         values = {
             value
             for name, value in os.environ.items()
-            if _SECRET_NAME.search(name) or name.upper().endswith("_KEY")
+            if _SECRET_NAME.search(name) or name.upper().endswith(_SECRET_ENDINGS)
         }
         self._command = []
         for previous, argument in zip(["", *command], command, strict=False):
@@ -93,7 +95,8 @@ def _secret_spans(previous: str, argument: str) -> list[tuple[int, int]]:
 
 
 def _is_secret_option(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) or name.endswith("-key")
+    has_ending = name.startswith("-") and name.upper().replace("-", "_").endswith(_SECRET_ENDINGS)
+    return has_ending or bool(_SECRET_NAME.search(name))
 
 
 def _assigned_secrets(pattern: re.Pattern[str], text: str) -> list[tuple[int, int]]:

@@ -54,6 +54,7 @@ def test_secret_arguments_are_blanked(given, stored):
             "+-----BEGIN RSA PRIVATE KEY-----***-----END RSA PRIVATE KEY-----",
         ),
         ('+token = tokens[0]\n+key = "observation"\n+flag = true\n+y = a @ b', None),
+        ("+FORWARD_PASS = 10_000_000", None),
         ("+https://host:8080/a.git@v1 ssh://git@host/a", None),
     ],
 )
