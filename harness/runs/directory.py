@@ -13,14 +13,16 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from harness import invocation
 from harness.config.document import map_references
 from harness.config.yaml_io import dump
 from harness.errors import ConfigError
 from harness.runs import atomic
-from harness.runs.trial_directory import TrialDirectory
+
+if TYPE_CHECKING:
+    from harness.runs.trial_directory import TrialDirectory
 
 EXPERIMENT, PLAN, SUMMARY = "experiment.yaml", "plan.json", "summary.json"
 _LOCK, _RESERVE = ".lock", ".reserve"
@@ -100,7 +102,10 @@ class RunDirectory:
     def logs(self) -> Path:
         return self.path / "logs"
 
-    def trial(self, name: str) -> TrialDirectory:
+    def trial(self, name: str) -> "TrialDirectory":
+        # It imports NumPy, which would slow down `harness ls`.
+        from harness.runs.trial_directory import TrialDirectory
+
         return TrialDirectory(self.path / "tune" / name)
 
     @contextmanager
