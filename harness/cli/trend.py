@@ -1,9 +1,9 @@
 """A sparkline of a trial's score, on a scale at which noise looks flat."""
 
 import math
+from itertools import pairwise
+from statistics import fmean, median
 from typing import Any
-
-import numpy as np
 
 from harness.runs.metric_names import has_new_score
 
@@ -37,17 +37,20 @@ class Trend:
     def __str__(self) -> str:
         if len(self._points) < MIN_POINTS:
             return ""
-        scores, errors = np.array(self._points).T
-        known = errors[np.isfinite(errors)]
-        error = float(np.median(known)) if known.size else _noise(scores)
-        means = np.array([part.mean() for part in np.array_split(scores, min(WIDTH, len(scores)))])
+        scores = [score for score, _ in self._points]
+        errors = [error for _, error in self._points if math.isfinite(error)]
+        error, width = median(errors) if errors else _noise(scores), min(WIDTH, len(scores))
+        edges = [len(scores) * number // width for number in range(width + 1)]
+        means = [fmean(scores[start:end]) for start, end in pairwise(edges)]
+        low, high, top = min(means), max(means), len(_BARS) - 1
         # The last term keeps rounding errors in a constant score from filling the height.
-        height = max(np.ptp(means), MIN_RANGE * error, 1e-9 * np.abs(means).max()) or 1.0
-        middle = (means.min() + means.max()) / 2
-        levels = np.rint((means - middle) / height * (len(_BARS) - 1) + len(_BARS) / 2 - 0.51)
-        return "".join(_BARS[int(level)] for level in levels.clip(0, len(_BARS) - 1))
+        height = max(high - low, MIN_RANGE * error, 1e-9 * abs(high)) or 1.0
+        shares = (0.5 + (mean - (low + high) / 2) / height for mean in means)
+        # The middle lies between two bars, and rounds down.
+        return "".join(_BARS[round(share * top - 0.01)] for share in shares)
 
 
-def _noise(scores: np.ndarray) -> float:
+def _noise(scores: list[float]) -> float:
     """One score's standard deviation, from second differences, which a steady rise leaves at 0."""
-    return float(np.median(np.abs(np.diff(scores, 2))) / (0.6745 * math.sqrt(6)))
+    changes = [after - before for before, after in pairwise(scores)]
+    return median(abs(b - a) for a, b in pairwise(changes)) / (0.6745 * math.sqrt(6))

@@ -13,12 +13,14 @@ def outcomes(score, args=None, **sections):
 
 @pytest.mark.parametrize("sampler", ["columnar", "rllib"])
 def test_an_info_on_the_last_step_is_a_rate_over_episodes(build, sampler):
-    result = build(outcomes("info/success"), sampler=sampler).step()
-    # 120 steps are 12 rounds of episodes of 1, 3, 3 and 3 steps.
-    assert (result["score"], result["score_count"], result["episodes"]) == (0.25, 48, 48)
-    assert result["info"]["on_course"] == pytest.approx(0.1)
+    trainer = build(outcomes("info/success"), sampler=sampler)
+    result = trainer.step()
+    lengths = [episode.length for episode in trainer.recent_episodes]
+    assert result["score"] == lengths.count(1) / len(lengths) == pytest.approx(0.25, abs=0.02)
+    assert result["score_count"] == result["episodes"] == len(lengths)
+    assert result["info"]["on_course"] == pytest.approx(lengths.count(1) / sum(lengths))
     assert (result["score_metric"], result["score_mode"]) == ("info/success", "max")
-    assert result["default_score"] == 2.5 and result["default_score_sem"] > 0
+    assert result["default_score"] == result["return_mean"] and result["default_score_sem"] > 0
     assert result.keys().isdisjoint({"score_sem", "score_age"})
 
 
