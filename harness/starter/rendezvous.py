@@ -1,4 +1,4 @@
-"""Robots start anywhere on a grid, and must meet on one square before time runs out.
+"""Robots start anywhere on a grid, and must all be on one square when time runs out.
 
 Change it, or replace it with your own. It follows RLlib's MultiAgentEnv API, in which
 observations, actions, rewards and infos are dicts by agent id.
@@ -41,13 +41,13 @@ class Rendezvous:
         self.steps += 1
 
         distances = np.abs(self.offsets()).sum(axis=1)
-        have_met = not distances.any()
-        is_late = not have_met and self.steps >= self.max_steps
-        rewards = dict(zip(self.ids, have_met - distances / self.size, strict=True))
+        together, is_last = not distances.any(), self.steps >= self.max_steps
+        rewards = dict(zip(self.ids, together - distances / self.size, strict=True))
         # Numbers in infos are averaged. This one is given only on an episode's last step, so
-        # `info/success` is the share of episodes in which the robots met.
-        infos = {robot: {"success": have_met} for robot in self.ids} if have_met or is_late else {}
-        return self.observations(), rewards, {"__all__": have_met}, {"__all__": is_late}, infos
+        # `info/success` is the share of episodes that end with the robots together.
+        infos = {robot: {"success": together} for robot in self.ids} if is_last else {}
+        terminated, truncated = {"__all__": False}, {"__all__": is_last}
+        return self.observations(), rewards, terminated, truncated, infos
 
     def observations(self) -> ByAgent:
         return dict(zip(self.ids, self.offsets().astype(np.float32), strict=True))

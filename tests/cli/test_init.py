@@ -99,7 +99,7 @@ def test_success_is_reported_only_on_the_last_step():
         observations, rewards, _, _, infos = env.step({"robot_0": 4, "robot_1": 3})
         assert (observations["robot_0"].tolist(), rewards["robot_0"], infos) == ([0, 1], -0.25, {})
         _, _, terminated, truncated, infos = env.step({"robot_0": 0, "robot_1": second_move})
-        assert (terminated["__all__"], truncated["__all__"]) == (success, not success)
+        assert (terminated["__all__"], truncated["__all__"]) == (False, True)
         assert infos["robot_1"] == {"success": success}
         colors = np.unique(env.render().reshape(-1, 3), axis=0)
         assert len(colors) == 4  # The floor, its lines and both robots.
