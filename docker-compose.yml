@@ -112,6 +112,15 @@ services:
     ports: ["127.0.0.1:${TENSORBOARD_PORT:-6006}:6006"]
     volumes: [./runs:/workspace/runs:ro]
 
+  watch:
+    <<: *service
+    profiles: [watch]
+    # Other containers can reach this address, so it needs a token. The log gives the link.
+    command: [watch, runs, --host, 0.0.0.0, --port, "${WATCH_PORT:-9800}", --new-token]
+    ports: ["127.0.0.1:${WATCH_PORT:-9800}:${WATCH_PORT:-9800}"]
+    environment: [HARNESS_TOKEN]
+    volumes: [./runs:/workspace/runs:ro]
+
   head:
     <<: *training
     profiles: [cluster]

@@ -76,6 +76,8 @@ def _ratio(samples: np.ndarray) -> Estimate:
     sums, counts = samples.T
     mean = sums.sum() / counts.sum()
     error = np.std(sums - mean * counts, ddof=1) / counts.mean() / np.sqrt(len(sums))
+    if not error and mean in (0, 1):  # By the rule of three, such a rate may be off by 3 / n.
+        error = 1.5 / len(sums)
     return Estimate(float(mean), float(error))
 
 

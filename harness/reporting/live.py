@@ -158,6 +158,7 @@ def _report(opened: Sequence[RunResults | str]) -> tuple[page.Parts, dict[str, A
     warnings += [text for each in results for text in each.warnings]
     rankings = rank(configurations_of(results))
     for ranking in rankings:
-        ranking.add_playback(playing.stored_playback(ranking))
+        playback = playing.stored_playback(ranking.best)
+        ranking.add_playback(playback or playing.borrowed_playback(ranking))
     drawn = [(ranking, Plots(ranking)) for ranking in rankings]
     return page.content([each.run for each in results], drawn, warnings)

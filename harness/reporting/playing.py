@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from harness.reporting.configuration import Configuration
 from harness.reporting.ranking import Ranking
 from harness.runs.playback import Playback
 
@@ -14,11 +15,23 @@ TIME_LIMIT = 90
 _VARIABLES = {"CUDA_VISIBLE_DEVICES": "", "SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
 
 
-def stored_playback(ranking: Ranking) -> Playback | None:
-    """The one in the best configuration's run, if it is of that configuration as it stands."""
-    playback = Playback.read(ranking.best.run.path)
-    current = [(trial.id, trial.iterations) for trial in ranking.best.trials]
+def stored_playback(configuration: Configuration) -> Playback | None:
+    """The one in the configuration's run, if it is of that configuration as it stands."""
+    playback = Playback.read(configuration.run.path)
+    current = [(trial.id, trial.iterations) for trial in configuration.trials]
     return playback if playback and (playback.trial, playback.trial_iterations) in current else None
+
+
+def borrowed_playback(ranking: Ranking) -> Playback | None:
+    """The random policy's level from another run on the same task, without that run's film."""
+    evaluation_args = ranking.best.experiment.evaluation.args
+    for each in filter(ranking.has_task_of_best, ranking.configurations[1:]):
+        found = stored_playback(each)
+        if found and found.random and each.experiment.evaluation.args == evaluation_args:
+            return Playback(
+                found.trial, found.trial_iterations, found.random, found.random_episodes
+            )
+    return None
 
 
 def play(ranking: Ranking, say: Callable[[str], None]) -> Playback | None:

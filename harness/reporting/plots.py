@@ -89,6 +89,11 @@ class Plots:
         self.lines = [self._line(each, in_order.index(_identity(each)), metrics) for each in drawn]
         self.metrics = [name for name in metrics if any(name in each.bands for each in self.lines)]
         self.plots = [each for each in self._wanted() if each.metric in self.metrics]
+        self.not_recorded = [
+            title
+            for title, keys in _OF_POLICIES.items()
+            if f"policies/*/{keys[0]}" not in self.metrics
+        ]
         self.levels = {name: level for name in self.metrics if (level := self._level(name))}
 
     def _is_offered(self, name: str) -> bool:

@@ -49,13 +49,13 @@ def write(
         raise ConfigError(f"Cannot write {path}: there is no folder {path.parent}.")
     rankings = rank(configurations_of(results), metric, mode)
     for ranking in rankings:
-        playback = playing.stored_playback(ranking)
+        playback = playing.stored_playback(ranking.best)
         if play and (playback is None or playback.has_failed):
             playback = playing.play(ranking, say)
             if playback and path.parent.resolve() == ranking.best.run.path:
                 with _writing():
                     playback.write(path.parent)
-        ranking.add_playback(playback)
+        ranking.add_playback(playback or playing.borrowed_playback(ranking))
         if playback and playback.has_failed:
             warnings += playback.notes
     drawn = [(ranking, Plots(ranking)) for ranking in rankings]

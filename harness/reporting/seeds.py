@@ -18,28 +18,26 @@ def bootstrap_interval(scores: Sequence[float]) -> Interval | None:
     if len(scores) < MIN_SEEDS_FOR_INTERVAL:
         return None
     resampled = np.random.default_rng(0).choice(np.array(scores, float), (RESAMPLES, len(scores)))
-    return _middle_95_percent(_interquartile_means(resampled))
+    low, high = np.percentile(_interquartile_means(resampled), [2.5, 97.5])
+    return float(low), float(high)
 
 
 def probability_of_improvement(
     ours: Sequence[float], theirs: Sequence[float]
 ) -> tuple[float, Interval]:
-    """The chance that a seed of ours scores above one of theirs, and its 95% bootstrap interval.
+    """The chance that a seed of ours scores above one of theirs, where a tie counts half.
 
-    A tie counts half.
+    Its 95% interval is method 5 of Newcombe (2006). A bootstrap would claim certainty whenever all
+    our seeds are above all theirs.
     """
     wins = (np.sign(np.subtract.outer(ours, theirs)) + 1) / 2
-    rng = np.random.default_rng(0)
-    left, right = (rng.multinomial(n, [1 / n] * n, RESAMPLES) / n for n in wins.shape)
-    return float(wins.mean()), _middle_95_percent((left @ wins * right).sum(1).round(12))
+    share, seeds, p = float(wins.mean()), sum(wins.shape) / 2, np.linspace(0, 1, 1001)
+    variance = p * (1 - p) * (1 + (seeds - 1) * ((1 - p) / (2 - p) + p / (1 + p))) / wins.size
+    plausible = p[np.abs(share - p) <= 1.96 * np.sqrt(variance)]
+    return share, (float(plausible[0]), float(plausible[-1]))
 
 
-# SciPy has these, but importing its statistics takes longer than the rest of most reports.
+# SciPy has this, but importing its statistics takes longer than the rest of most reports.
 def _interquartile_means(samples: np.ndarray) -> np.ndarray:
     cut = samples.shape[1] // 4
     return np.sort(samples)[:, cut : samples.shape[1] - cut].mean(1)
-
-
-def _middle_95_percent(values: np.ndarray) -> Interval:
-    low, high = np.percentile(values, [2.5, 97.5])
-    return float(low), float(high)

@@ -1,76 +1,23 @@
 import csv
+import json
 import re
-from html.parser import HTMLParser
+import shutil
 
-import numpy as np
 import pytest
+import yaml
 
-from harness import config, report
-from harness.reporting.curves import band
-from harness.reporting.ranking import bootstrap_interval, interquartile_mean
+from harness import ConfigError, curves, report
 from harness.runs.directory import RunDirectory
-from harness.runs.summary import Summary, TrialSummary
+from harness.runs.playback import Playback
 from tests.cli.in_process import run_command
-from tests.support import write
+from tests.reporting.runs import Page, make_run, row, write_rows
+from tests.support import ROOT, write
+
+STORED = sorted(each.parent for each in ROOT.glob("tests/stored/**/summary.json"))
 
 
-def test_the_interquartile_mean_drops_a_quarter_at_each_end():
-    assert interquartile_mean([100, 1, 2, 3, 4, 5, 6, -50]) == (2 + 3 + 4 + 5) / 4
-    assert interquartile_mean([1, 2, 9]) == 4
-
-
-def test_intervals_worked_by_hand():
-    # Of the 27 resamples of three, one is all lowest. That is 3.7%, more than the tail's 2.5%.
-    assert bootstrap_interval([1, 2, 9]) == (1, 9)
-    # Of 256 resamples of 0, 0, 0, 8: 13 hold three 8s or more, which is 5.1%, and give 8.
-    assert bootstrap_interval([0, 0, 0, 8]) == (0, 8)
-    # With one 9 among five, the middle three average 3 if it is drawn twice (20.5%), 6 if three
-    # times (5.1%), and 9 if more often (0.7%).
-    assert bootstrap_interval([0, 0, 0, 0, 9]) == (0, 6)
-    assert bootstrap_interval([1, 2]) is None
-
-
-def test_a_band_spans_the_seeds_that_reach_each_step():
-    seeds = [(np.array([0, 10, 20]), np.array([0, 4, 8])), (np.array([0, 5]), np.array([2, 6]))]
-    expected = [[0, 5, 10, 20], [1, 4, 4, 8], [0, 2, 4, 8], [2, 6, 4, 8]]
-    np.testing.assert_allclose(band(seeds), expected)
-
-
-def make_run(folder, name, scores, status="finished", **settings):
-    """A sweep over `env.args.x`, with a score for each of its values and each of three seeds."""
-    folder.mkdir()
-    settings |= {"env": {"source": "airnet"}, "seeds": [0, 1, 2], "name": name}
-    settings["search"] = {"space": {"env.args.x": {"grid": list(scores)}}}
-    study, run = config.load(write(folder, settings)), RunDirectory.create(name, folder / "run")
-    run.write_experiment(study.resolved(), {})
-    summary = Summary(name, "PPO", "torch", status)
-    for trial in study.trials:
-        score = scores[trial.params["env.args.x"]][trial.seed]
-        entry = TrialSummary(trial.id, trial.params, trial.seed, "columnar", status, 2, score=score)
-        entry.stopped_early, entry.policy_returns = score == 99, {"a": 0, "<i>": 0}
-        entry.verdict = "The GPU worked 6% of the time."
-        summary.trials.append(entry)
-        for n in (1, 2) if score is not None else ():
-            row = {"iterations": n, "env_steps": 10 * n, "return_mean": score * n / 2}
-            row["policies"] = {policy: {"return_mean": n} for policy in entry.policy_returns}
-            row["seconds"] = {"sampling": 9, "learning": 1, "environment": 8}
-            run.trial(trial.id).append(row | {"gpu": {"utilisation": 6, "memory_mib": 1200}})
-    run.write_json("summary.json", summary.to_json())
-    return run.path
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.links, self.text = [], [], ""
-        self.feed(path.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.links += [v for k, v in attributes if k.endswith(("src", "href")) and v[0] != "#"]
-
-    def handle_data(self, data):
-        self.text += data
+def ranked(written):
+    return [(each["environment"], each["rank"], each["iqm"]) for each in written["ranking"]]
 
 
 def test_unfinished_seeds_rank_last_and_names_are_escaped(tmp_path):
@@ -96,8 +43,7 @@ def test_unfinished_seeds_rank_last_and_names_are_escaped(tmp_path):
     assert written["reproduce"].endswith("""--set 'env.args.x="<script>$x$"' --set 'seeds=[2]'""")
 
     page = Page(run / "report.html")
-    assert not {"script", "u", "i"} & set(page.tags) and not page.links
-    assert page.tags.count("svg") == 3
+    assert not {"u", "i"} & set(page.tags) and page.tags.count("script") == 3 and not page.links
     for text in ("<u>x</u>", "1. env.args.x=<script>$x$", "policy <i>", "6%, 1,200 MiB", "80%"):
         assert text in page.text
     with (run / "report.csv").open(encoding="utf-8-sig") as file:
@@ -126,3 +72,125 @@ def test_a_run_whose_writer_has_gone_is_not_shown_as_running(tmp_path):
     with RunDirectory(run).held():
         pass
     assert report(run)["ranking"][0]["caveats"][-1] == "seed 2 interrupted at iteration 2"
+
+
+def test_a_folder_is_ranked_by_environment_and_a_damaged_run_is_left_out(tmp_path):
+    def add(name, score, **settings):
+        return make_run(tmp_path / name, name, {0.9: [score]}, over="training.gamma", **settings)
+
+    add("a", 1)
+    add("b", 2, training={"lr": 0.1})
+    add("c", 3, env={"source": "airnet", "args": {"aircraft": 3}})
+    add("d", 4, env={"source": "CartPole-v1"})
+    (add("e", 5) / "summary.json").write_text('{"format": 99}')
+    written = report(tmp_path)
+    assert ranked(written) == [
+        ("airnet", 1, 2),
+        ("airnet", 2, 1),
+        ("airnet (aircraft=3)", 1, 3),
+        ("CartPole-v1", 1, 4),
+    ]
+    assert written["page"] == str(tmp_path / "report.html")
+    assert (
+        "is left out" in written["warnings"][0]
+        and "format 99" in Page(tmp_path / "report.html").text
+    )
+    with pytest.raises(ConfigError, match="format 99"):
+        report(tmp_path / "e/run")
+
+
+def test_an_environment_is_known_by_its_code(tmp_path):
+    for name, code in (("a", "reward = 1"), ("b", "reward = 1"), ("c", "reward = 2")):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "env.py").write_text(code)
+        make_run(tmp_path / name, name, {1: [1]}, env={"source": "env.py:Env"})
+    first, second, third = (title for title, *_ in ranked(report(tmp_path)))
+    assert first == second != third and third.startswith("env.py:Env (code ")
+
+
+def test_any_metric_ranks_in_either_direction(tmp_path, capfd):
+    run = make_run(tmp_path, "a", {1: [10], 2: [30]})
+    assert ranked(report(run, metric="info/cost")) == [("airnet", 1, 90), ("airnet", 2, 70)]
+    result = run_command(capfd, "report", run, "--metric", "info/cost", "--mode", "min", "--json")
+    assert [iqm for *_, iqm in ranked(json.loads(result.stdout))] == [70, 90]
+    assert "info/cost by steps" in Page(run / "report.html").text
+    with pytest.raises(ConfigError, match=r"Did you mean info/cost\? They have: episode_len_mean"):
+        report(run, metric="info/cots")
+
+
+def test_a_score_to_minimise_ranks_and_compares_that_way(tmp_path):
+    scores = {1: [1, 2, 3, 4, 6], 2: [5, 7, 8, 9, 10], 3: [0, 0, 0, 0, 99]}
+    run = make_run(tmp_path, "a", scores, score={"metric": "info/cost", "mode": "min"})
+    (environment,) = report(run)["environments"]
+    (pair,) = environment["probability_of_improvement"]  # The third was stopped early.
+    assert (pair["first"], pair["second"]) == ("env.args.x=1", "env.args.x=2")
+    assert pair["probability"] == 24 / 25 and 0.5 < pair["interval"][0] < 0.7
+    assert "96%" in Page(run / "report.html").text
+    with (run / "report.csv").open(encoding="utf-8-sig") as file:
+        first = next(csv.DictReader(file))
+    assert (first["score"], first["score_metric"], first["score_mode"]) == ("1", "info/cost", "min")
+
+
+def test_four_seeds_give_no_probability(tmp_path):
+    run = make_run(tmp_path, "a", {1: [1, 2, 3, 4], 2: [5, 6, 7, 8]})
+    assert report(run)["environments"][0]["probability_of_improvement"] == []
+    assert "needs 5 finished seeds" in Page(run / "report.html").text
+
+
+def test_a_rise_within_chance_is_not_taken_for_learning(tmp_path):
+    run = make_run(tmp_path, "a", {0.9: [-200], 0.99: [-1159]}, over="training.gamma")
+    write_rows(run, [row(1, -1198, score_sem=60), row(2, -1159, score_sem=28)], "trial_001")
+    Playback("trial_000", 2, {"score": (-1228, 38)}, 50).write(run)
+    learned, flat = (each["caveats"][0] for each in report(run)["ranking"])
+    assert flat == "not clearly better than a random policy" != learned
+
+
+def test_figures_are_saved_as_svg_and_pdf(tmp_path):
+    run = make_run(tmp_path, "a", {"$<b>": [1, 2]})
+    files = report(run, figures=tmp_path / "new/figures")["figures"]
+    assert sorted(files) == sorted(map(str, (tmp_path / "new/figures").iterdir()))
+    assert "1. env.args.x=$&lt;b&gt;" in (tmp_path / "new/figures/score-by-steps.svg").read_text()
+    pdf = (tmp_path / "new/figures/score-by-time.pdf").read_bytes()
+    assert pdf.startswith(b"%PDF") and b"/Type3" not in pdf
+
+
+def test_curves_are_tidy(tmp_path):
+    make_run(tmp_path / "a", "a", {"p": [2, 4], "q": [6, None]})
+    make_run(tmp_path / "b", "b", {0.9: [8]}, over="training.gamma")
+    table = curves(tmp_path)
+    assert list(table) == [
+        *("run", "trial", "seed", "iteration", "env_steps", "metric", "value"),
+        *("env.args.x", "training.gamma"),
+    ]
+    assert table[table.metric == "score"].astype(object).fillna("-").to_numpy().tolist()[3:7] == [
+        ["a/run", "trial_001", 1, 2, 20, "score", 4, "p", "-"],
+        ["a/run", "trial_002", 0, 1, 10, "score", 3, "q", "-"],
+        ["a/run", "trial_002", 0, 2, 20, "score", 6, "q", "-"],
+        ["b/run", "trial_000", 0, 1, 10, "score", 4, "-", 0.9],
+    ]
+    assert not table.duplicated(["run", "trial", "iteration", "metric"]).any()
+    assert {"info/cost", "policies/<i>/entropy"} < set(table.metric)
+
+
+def test_under_pbt_curves_have_the_settings_of_each_iteration(tmp_path):
+    run = make_run(tmp_path, "a", {0.9: [1], 0.8: [2]}, over="training.gamma")
+    settings = yaml.safe_load((run / "experiment.yaml").read_text())
+    settings["search"] |= {"scheduler": "pbt", "samples": 2}
+    settings["search"]["space"] = {"training.gamma": {"uniform": [0.5, 1]}}
+    write(run, settings)
+    configs = [{"trial": {"training.gamma": gamma}} for gamma in (0.9, 0.9, 0.7)]
+    write_rows(run, [row(n, 0, config=each) for n, each in enumerate(configs, 1)])
+    scores = curves(run).query("metric == 'score' and trial == 'trial_000'")
+    assert scores["training.gamma"].tolist() == [0.9, 0.9, 0.7]
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda run: "-".join(run.parts[-3:]))
+def test_stored_runs_give_a_report_and_curves(tmp_path, stored):
+    run = shutil.copytree(stored, tmp_path / "run")
+    trial = json.loads((run / "summary.json").read_text())["trials"][0]
+    written, table = report(run, play=False), curves(run)
+    assert written["ranking"][0]["iqm"] is not None and not written["warnings"]
+    text = Page(run / "report.html").text
+    assert "by time" in text and "Entropy" in text
+    assert ("No result has: KL" in text) != table.metric.str.contains("[/_]kl$").any()
+    assert table.query("metric == 'return_mean'").value.iloc[-1] == trial["return_mean"]

@@ -99,12 +99,12 @@ function addMarks(line, axis, layout) {
 function plotOf(figure, hasLegend) {
   const { lines, levels, arrays } = environments[figure.parentNode.dataset.environment];
   const { metric, axis, label } = choiceOf(figure);
-  const look = { gridcolor: "#e9ecef", zeroline: false, automargin: true };
+  const look = { gridcolor: "#e9ecef", zeroline: false, automargin: true, ticklabelstandoff: 4 };
   const layout = {
     uirevision: `${metric} ${axis}`,
     font: { family: "system-ui, sans-serif", size: 12, color: "#1c2024" },
     margin: { l: 56, r: 12, t: 24, b: 44 },
-    xaxis: { ...look, title: { text: axis === "steps" ? "Environment steps" : "Training time (s)" } },
+    xaxis: { ...look, rangemode: "tozero", title: { text: axis === "steps" ? "Environment steps" : "Training time (s)" } },
     yaxis: { ...look, title: { text: asText(label) }, exponentformat: "e", separatethousands: true },
     hovermode: "closest",
     hoverdistance: 60,
@@ -130,11 +130,12 @@ function plotOf(figure, hasLegend) {
 }
 
 async function draw(figure) {
+  if (!figure.isConnected) return;
   const plot = figure.querySelector(".plot");
   const isWide = figure.classList.contains("wide");
   const { data, layout } = plotOf(figure, isWide);
   const names = data.filter((trace) => trace.name).map((trace) => trace.name.length);
-  const perRow = Math.max(1, Math.floor(plot.clientWidth / (60 + 7 * Math.max(...names))));
+  const perRow = Math.max(1, Math.floor(plot.clientWidth / (60 + 7 * Math.max(0, ...names))));
   plot.style.height = `${isWide ? 340 + 20 * Math.ceil(names.length / perRow) : 250}px`;
   const isNew = !plot.data;
   await Plotly.react(plot, data, layout, CONFIG);
@@ -147,9 +148,23 @@ async function draw(figure) {
   });
 }
 
+// A figure that is drawn already, and is out of sight, is brought up to date when it comes near.
+const outdated = new IntersectionObserver((entries) => {
+  for (const { target } of entries.filter((each) => each.isIntersecting)) {
+    outdated.unobserve(target);
+    draw(target);
+  }
+}, { rootMargin: "300px" });
+
 async function drawAll() {
+  outdated.disconnect();
   for (const figure of document.querySelectorAll("figure[data-title]")) {
-    if (figure.isConnected) await draw(figure);
+    if (!figure.isConnected) continue;
+    if (figure.querySelector(".plot").data) {
+      outdated.observe(figure);
+      continue;
+    }
+    await draw(figure);
     await new Promise((resolve) => setTimeout(resolve)); // The page stays usable meanwhile.
   }
 }
