@@ -1,5 +1,6 @@
 """Makes the metric that the `score` setting names a trial's score."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -94,6 +95,10 @@ class ScoreKeeper:
                 values = [each.returns.get(policy, 0.0) for each in self._episodes]
             case ["self_play", "rating"]:
                 return finite_value(result, "default_score_sem")
+            case ["self_play", "opponents", *_, "win_rate" | "draw_rate" | "loss_rate"]:
+                rate = finite_value(result, name) or 0.0
+                games = finite_value(result, f"{name.rpartition('/')[0]}/games")
+                return math.sqrt(rate * (1 - rate) / games) if games else None
             case ["score" | "default_score"]:
                 return finite_value(result, f"{name}_sem")
             case _:

@@ -98,6 +98,10 @@ def test_self_play_keeps_its_rating_beside_the_score(build):
     metric = "self_play/opponents/random/win_rate"
     trainer = build(settings("games.py:Higher") | {"self_play": True, "score": metric})
     result = trainer.step()
-    assert result["score"] == result["self_play"]["opponents"]["random"]["win_rate"]
+    record = result["self_play"]["opponents"]["random"]
+    wins = round(record["win_rate"] * record["games"])
+    games = [1] * wins + [0] * (record["games"] - wins)
+    assert result["score"] == record["win_rate"]
+    assert result["score_sem"] == pytest.approx(np.std(games) / len(games) ** 0.5)
     assert result["default_score"] == result["self_play"]["rating"]
     assert trainer.snapshot().score == result["score"]
