@@ -224,7 +224,10 @@ class Report(Section):
 
 
 def _tags(value: Any) -> Any:
-    return value if isinstance(value, list | tuple | dict) else [] if value is None else [value]
+    tags = value if isinstance(value, list | tuple | dict) else [] if value is None else [value]
+    if numbers := [each for each in tags if isinstance(each, float)]:
+        raise ValueError(f"put {numbers[0]} in quotes: as a number, 1.10 would become 1.1")
+    return tags
 
 
 def installed_framework() -> Framework:

@@ -168,22 +168,15 @@ def _last_value(history: History, metric: str) -> float | None:
 
 
 def _score(trial: TrialSummary, criterion: Criterion) -> float | None:
-    if trial.score_metric != criterion.metric:  # A resume has named another score since.
-        return None
-    if criterion.metric:
-        score = trial.score
-    elif trial.self_play:
-        score = trial.common_score
-    else:
-        score = trial.return_mean if trial.score is None else trial.score
-    return score if score is not None and math.isfinite(score) else None
+    """None if a resume has named another score since the trial's last iteration."""
+    return trial.comparable_score if trial.score_metric == criterion.metric else None
 
 
 def _standard_error(configuration: Configuration, metric: str | None) -> float:
     """Of the mean of the seeds' final values, from the chance in their episodes."""
-    errors = []
+    errors, is_score = [], metric == configuration.experiment.score_metric
     for history in configuration.histories:
-        if metric is None and len(known := history.latest("score_sem")):
+        if is_score and len(known := history.latest("score_sem")):
             errors.append(float(known[0]))
         elif len(recent := history.latest(metric or "score", WINDOW)) > 1:
             # Differences leave out most of a trend, which is no chance.

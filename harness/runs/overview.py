@@ -71,7 +71,7 @@ def read(run: Path) -> Overview:
     )
     if trials:
         best = max(trials, key=_merit)
-        overview.best_score = _score(best)
+        overview.best_score = best.comparable_score
         overview.score_metric, overview.score_mode = best.score_metric, best.score_mode
     if summary.status != "running" and not os.path.isfile(run / EXPERIMENT):
         overview.status, overview.problem = "damaged", f"{run} lacks {EXPERIMENT}."
@@ -82,16 +82,9 @@ def _is_starting(directory: RunDirectory) -> bool:
     return os.access(directory.path, os.X_OK) and not directory.is_released()
 
 
-def _score(trial: TrialSummary) -> float | None:
-    score = trial.common_score if trial.self_play else trial.score
-    if score is None and not (trial.self_play or trial.score_metric):
-        score = trial.return_mean  # The first format has no score.
-    return score if score is not None and math.isfinite(score) else None
-
-
 def _merit(trial: TrialSummary) -> tuple[bool, int, int, float]:
     """Any score on a later task or in a later stage beats those before."""
-    score, sign = _score(trial), -1 if trial.score_mode == "min" else 1
+    score, sign = trial.comparable_score, -1 if trial.score_mode == "min" else 1
     return score is not None, trial.task, trial.curriculum_stage, sign * (score or 0)
 
 

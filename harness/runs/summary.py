@@ -61,6 +61,17 @@ class TrialSummary:
     default_score: float | None = None
     """With a `score_metric`, what the score would be without it."""
 
+    @property
+    def comparable_score(self) -> float | None:
+        """The score, or in place of a rating the common score. None unless it is finite."""
+        if self.score_metric:
+            score = self.score
+        elif self.self_play:
+            score = self.common_score
+        else:  # The first format has no score.
+            score = self.return_mean if self.score is None else self.score
+        return score if score is not None and math.isfinite(score) else None
+
     def set_score_metric(self, experiment: Experiment) -> None:
         """For a trial that has no result yet. Each result says what its own score is."""
         self.score_metric, self.score_mode = experiment.score_metric, experiment.score_mode

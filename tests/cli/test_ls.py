@@ -48,6 +48,7 @@ def test_a_run_is_summed_up_in_a_line(tmp_path, capfd):
         ([{"score": 9}, {"score": 1, "curriculum_stage": 1}], 1),
         ([{"score": 9}, {"score": 1, "task": 1}], 1),
         ([{"score": 1500, "self_play": True, "common_score": 0.5}], 0.5),
+        ([{"score": 3, "score_metric": "m", "self_play": True, "common_score": 0.5}], 3),
         ([{"score": float("nan")}, {"score": -2}], -2),
         ([{"return_mean": 4}], 4),
         ([{"return_mean": 4, "score_metric": "evaluation/score"}], None),

@@ -84,3 +84,8 @@ def test_only_the_score_is_a_part_of_the_task(tmp_path):
     assert task.describe(load(tmp_path, tags="a", notes="b", report={"play": False})) == plain
     scored = task.describe(load(tmp_path, score="info/a"))
     assert scored == plain | {"score": {"metric": "info/a", "mode": "max"}}
+
+
+def test_a_tag_that_yaml_reads_as_a_decimal_number_is_not_changed_silently(tmp_path):
+    with pytest.raises(ConfigError, match="in quotes"):
+        load(tmp_path, tags=["a", 1.10])
