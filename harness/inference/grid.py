@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from harness import usercode
+from harness import backends, usercode
 from harness.config.document import leaves
 from harness.envs.schedule import fixed_args, make_envs
 from harness.errors import ConfigError
@@ -45,7 +45,8 @@ def evaluate_grid(
     # The checkpoint is chosen once: a run that is still training may get a better one meanwhile.
     entry = Entry.of_run(location, trial, iteration)
     run, trial, stored = open_checkpoint(entry.location, trial, entry.iteration)
-    run.experiment_of(trial, overrides=overrides)  # A mistake in a --set is no variant's.
+    # A mistake in a --set, or a missing framework, is reported without naming a variant.
+    backends.require(run.experiment_of(trial, overrides=overrides).framework)
     for variant in variants:
         with _naming(variant):
             run.experiment_of(trial, overrides=[*overrides, *variant.assignments])
