@@ -56,5 +56,7 @@ def play_episodes(
                         break
                 else:
                     raise EnvError(f"An episode has not ended in {MAX_EPISODE_STEPS:,} steps.")
+                if recorder and number < recorded_episodes:
+                    recorder.end_episode(vector_env.adapters[0])
                 vector_env.poll()  # Nobody acts on the final observations.
             yield vector_env.episode_stats.drain()

@@ -1,7 +1,7 @@
 """Scores trained policies, beside random ones on the same episodes."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -12,17 +12,14 @@ from scipy import stats
 
 from harness import usercode
 from harness.diagnosis.returns import Estimate, greedy_shortfall
-from harness.envs.schedule import make_envs
-from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.episode_stats import EpisodeStats
-from harness.errors import ConfigError, EnvError
+from harness.errors import ConfigError
 from harness.inference import loading
+from harness.inference.episodes import play_episodes, random_actors
 from harness.inference.loading import LoadedPolicies
 from harness.inference.video import VideoRecorder
 from harness.runs.reader import Location
-from harness.sampling.actor import Actor, RandomActor
-from harness.sampling.collector import MAX_EPISODE_STEPS, Collector, greedy_in_evaluation
-from harness.seeding import seeded_globally
+from harness.sampling.actor import Actor
 
 _CHANGEABLE = (
     *("env.args", "env.source", "env.randomize", "env.wrappers", "model.custom"),
@@ -81,19 +78,15 @@ def _evaluate(
 ) -> dict[str, Any]:
     trained.require_own_env()
     seeds, rng = range(seed, seed + episodes), np.random.default_rng(seed)
-    random_actors = {
-        name: RandomActor(policy.actions, rng)
-        for name, policy in trained.layout.policies.items()
-        if trained.experiment.settings_of(name).trainable
-    }
+    stand_ins = random_actors(trained, rng)
     with usercode.user_code_errors("The environment or the model raised an exception."):
         played = _play(trained, trained.actors, seeds, explore, recorder)
-        baseline = _play(trained, trained.actors | random_actors, seeds, explore, None)
+        baseline = _play(trained, trained.actors | stand_ins, seeds, explore, None)
     warnings = trained.warnings
     if not explore and episodes > 1 and len(trained.training_scores) > 1:
         greedy, random = (
             Estimate.of(
-                [sum(e.returns.get(name, 0.0) for name in random_actors) for e in each.episodes]
+                [sum(e.returns.get(name, 0.0) for name in stand_ins) for e in each.episodes]
             )
             for each in (played, baseline)
         )
@@ -103,7 +96,7 @@ def _evaluate(
     adds_to_zero = not any(
         abs(e.total) > 1e-6 for each in (played, baseline) for e in each.episodes
     )
-    plays_itself = random_actors.keys() == trained.layout.all_policies.keys()
+    plays_itself = stand_ins.keys() == trained.layout.all_policies.keys()
     if trained.experiment.self_play or (is_game and plays_itself and adds_to_zero):
         warnings = [*warnings, _PLAYS_ITSELF]
     return {
@@ -134,30 +127,10 @@ def _play(
     explore: bool,
     recorder: VideoRecorder | None,
 ) -> EpisodeStats:
-    experiment, variant = trained.experiment, trained.variant
-    (env,) = (
-        [recorder.open_env(experiment, variant)]
-        if recorder
-        else make_envs(experiment, [0], variant)
-    )
-    vector_env = MultiAgentVectorEnv(
-        [env], trained.layout, experiment, normalizers=trained.normalizers()
-    )
-    greedy = () if explore else greedy_in_evaluation(experiment, actors)
-    collector = Collector(vector_env, actors, experiment, greedy=greedy)
-    with closing(vector_env):
-        for seed in seeds:
-            with seeded_globally(seed):
-                vector_env.reset(0, seed)
-                for _ in range(MAX_EPISODE_STEPS):
-                    if recorder and seed == seeds[0]:
-                        recorder.add(vector_env.adapters[0])
-                    if collector.step(np.ones(1, bool)):
-                        break
-                else:
-                    raise EnvError(f"An episode has not ended in {MAX_EPISODE_STEPS:,} steps.")
-                vector_env.poll()  # Nobody acts on the final observations.
-    return vector_env.episode_stats
+    total = EpisodeStats()
+    for episode in play_episodes(trained, actors, seeds, explore, recorder):
+        total.add(episode)
+    return total
 
 
 def _scores(episode_stats: EpisodeStats, trained: LoadedPolicies) -> dict[str, Any]:

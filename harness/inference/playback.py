@@ -7,7 +7,7 @@ import io
 import sys
 import time
 from collections import defaultdict
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -97,6 +97,10 @@ class _Film(VideoRecorder):
         self.frames.append(frame)
         if len(self.frames) == MAX_FRAMES:
             raise _FilmIsFull
+
+    def end_episode(self, env: EnvAdapter) -> None:
+        with suppress(Exception):  # An environment need not render once its episode is over.
+            self.add(env)
 
     def gif(self) -> bytes:
         first, *rest = self.frames

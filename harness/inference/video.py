@@ -43,6 +43,9 @@ class VideoRecorder:
         if len(self._frames) < MAX_FRAMES:
             self._frames.append(Image.fromarray(np.array(env.frame(), np.uint8)).convert("RGB"))
 
+    def end_episode(self, env: EnvAdapter) -> None:
+        """A video has one frame for each action, and so none of the final state."""
+
     def save(self) -> str:
         first, *rest = self._frames
         try:

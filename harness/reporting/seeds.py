@@ -1,4 +1,4 @@
-"""Compares configurations over their seeds, as Agarwal et al. (2021) recommend."""
+"""Statistics that compare configurations over their seeds."""
 
 from collections.abc import Sequence
 
