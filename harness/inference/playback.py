@@ -56,8 +56,7 @@ def _random_levels(trained: LoadedPolicies) -> tuple[dict[str, tuple[float, floa
             for episode in stats.episodes:
                 values = {f"policies/{k}/return_mean": v for k, v in episode.returns.items()}
                 values |= {"return_mean": episode.total, "episode_len_mean": episode.length}
-                if not trained.experiment.score:
-                    values["score"] = sum(episode.returns.get(name, 0.0) for name in learners)
+                values["score"] = sum(episode.returns.get(name, 0.0) for name in learners)
                 for name, value in values.items():
                     samples[name].append((value, 1))
             for name, total in stats.info_sums.items():

@@ -33,6 +33,7 @@ def shown(value: Any) -> str:
 class Configuration:
     run: StoredRun
     study: Study
+    settings: dict[str, Any]
     label: str
     trials: list[TrialSummary]
     histories: list[History]
@@ -94,5 +95,5 @@ def configurations_of(runs: Sequence[RunResults]) -> list[Configuration]:
             parts += [f"{path}={shown(value)}" for path, value in trials[0].params.items()]
             histories = [results.histories[trial.id] for trial in trials]
             label = " ".join(parts) or run.summary.name
-            found.append(Configuration(run, study, label, trials, histories))
+            found.append(Configuration(run, study, results.settings, label, trials, histories))
     return found

@@ -5,21 +5,17 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from harness.config.document import leaves
 from harness.reporting.configuration import shown
+from harness.reporting.environments import portable
 from harness.reporting.ranking import Ranking
 
 
 def differences(ranking: Ranking) -> dict[str, list[str]]:
     """Each setting that differs between the configurations, with its value in each."""
-    stored = {each.run.path: each.run for each in ranking.configurations}
-    base = {path: dict(leaves(run.document().data)) for path, run in stored.items()}
-    for path, settings in base.items():
-        # Each run has its own copy of the code, under the same name.
-        base[path] = {
-            k: v.replace(f"{path}/", "") if isinstance(v, str) else v for k, v in settings.items()
-        }
-    each = [base[c.run.path] | c.params for c in ranking.configurations]
+    each = [
+        {key: portable(value, c.run.path) for key, value in (c.settings | c.params).items()}
+        for c in ranking.configurations
+    ]
     keys = dict.fromkeys(key for settings in each for key in settings)
     return {
         key: [shown(settings[key]) if key in settings else "-" for settings in each]

@@ -9,6 +9,9 @@ from harness import usercode
 from harness.config.document import leaves
 from harness.envs.schedule import merged
 from harness.reporting.configuration import Configuration, shown
+from harness.runs import fingerprints
+
+_HASH = "hash of "
 
 
 def environment_of(configuration: Configuration, metric: str | None) -> dict[str, Any]:
@@ -25,16 +28,19 @@ def environment_of(configuration: Configuration, metric: str | None) -> dict[str
     found |= {k: v for k, v in task.items() if k.startswith("env.randomize.")}
     searched = tuple(f"{path}." for path in configuration.environment_params)
     found = {k: v for k, v in found.items() if not f"{k}.".startswith(searched)}
-    found = {k: _portable(v, configuration.run.path) for k, v in found.items() if v != {}}
+    found = {k: portable(v, configuration.run.path) for k, v in found.items() if v != {}}
     found.pop("env.args.render_mode", None)
     opponents = sorted(
         f"{task.get(f'policies.{name}.fixed') or 'frozen'} as {shown(block.agents)}"
         for name, block in experiment.blocks.items()
         if not block.learns
     )
+    run = configuration.run
+    hashes = run.plan.get("fingerprints") or fingerprints.of_copy(experiment, run.path)
+    found |= {_HASH + k: v for k, v in hashes.items() if not f"{k}.".startswith(searched)}
     return found | {
         "name": _name(experiment.env.source),
-        "code": task.get("env.source"),
+        f"{_HASH}code": task.get("env.source"),
         "wrappers": task.get("env.wrappers"),
         "opponents": task.get("self_play.opponents") or opponents or None,
     }
@@ -51,9 +57,7 @@ def titles(environments: Sequence[dict[str, Any]]) -> list[str]:
     for environment in environments:
         namesakes = [each for each in environments if each["name"] == environment["name"]]
         details = [
-            f"code {value[:7]}"
-            if key == "code"
-            else f"{key.removeprefix('env.args.')}={shown(value)}"
+            _detail(key, value)
             for key, value in environment.items()
             if value is not None and any(each.get(key) != value for each in namesakes)
         ]
@@ -61,11 +65,20 @@ def titles(environments: Sequence[dict[str, Any]]) -> list[str]:
     return found
 
 
+def _detail(key: str, value: Any) -> str:
+    name = key.removeprefix(_HASH).removeprefix("env.args.")
+    return f"{name} {value[:7]}" if key.startswith(_HASH) else f"{name}={shown(value)}"
+
+
 def _name(source: str) -> str:
     file = usercode.file_of(source)
     return f"{file.name}:{source.rpartition(':')[2]}" if file else source
 
 
-def _portable(value: Any, run: Path) -> Any:
-    """Each run has its own copy of the code and its data, under the same name."""
+def portable(value: Any, run: Path) -> Any:
+    """Each run has its own copy of the code and its data, under the same name. 2.0 is 2."""
+    if isinstance(value, list):
+        return [portable(each, run) for each in value]
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
     return value.replace(f"{run}/", "") if isinstance(value, str) else value

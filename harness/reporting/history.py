@@ -1,5 +1,6 @@
 """A trial's results as one array for each metric, read fast enough for a long or a live run."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -34,7 +35,7 @@ class History:
 
     def _start_over(self) -> None:
         self.last: Row = {}
-        self.unreadable_lines = 0
+        self.unreadable_lines, self.written_at = 0, 0.0
         self._offset, self._last_line, self._count = 0, b"", 0
         self._parts: dict[str, list[tuple[int, np.ndarray]]] = defaultdict(list)
         self._configs: list[tuple[int, Any]] = []
@@ -43,7 +44,7 @@ class History:
 
     def update(self) -> None:
         """Read the results that have been added since the last call."""
-        path = self.trial.path / RESULTS
+        path, self._changes = self.trial.path / RESULTS, self.trial.changes()
         try:
             with path.open("rb") as file:
                 file.seek(self._offset - len(self._last_line))
@@ -53,6 +54,7 @@ class History:
                 while lines := file.readlines(_BYTES_AT_ONCE):
                     if not self._add_lines(lines):
                         break
+                self.written_at = os.fstat(file.fileno()).st_mtime
         except FileNotFoundError:
             self._start_over()
         except OSError as error:
@@ -72,12 +74,15 @@ class History:
         return name in self._parts
 
     def __getitem__(self, name: str) -> np.ndarray:
-        values = self._in_file_order(name)[self._kept]
-        if name == "score" and name not in self:  # Format 1 has the return alone.
-            return self["return_mean"]
-        if name == "score":  # It is carried over between evaluations, which is no measurement.
-            values[self["score_age"] > 0] = np.nan
-        return values
+        """`score` is what it is in the last iteration, even if a resume has changed that."""
+        if name == "score":
+            name = self.last.get("score_metric") or name
+        if name not in ("score", "default_score"):
+            return self._in_file_order(name)[self._kept]
+        moved = self._in_file_order("default_score")
+        # Format 1 has the return alone.
+        plain = self._in_file_order("score" if "score" in self else "return_mean")
+        return np.where(np.isnan(moved), plain, moved)[self._kept]
 
     @property
     def seconds(self) -> np.ndarray:
@@ -90,7 +95,7 @@ class History:
     def tasks(self) -> np.ndarray:
         """The number of the task that each iteration ran on."""
         tasks, iterations = np.zeros(len(self)), self["iterations"]
-        for change in self.trial.changes():
+        for change in self._changes:
             tasks = np.maximum(tasks, np.where(iterations > change.iteration, change.task, 0))
         return tasks
 

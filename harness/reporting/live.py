@@ -1,5 +1,6 @@
 """The content of the live page: a folder's runs, and the report of those that are chosen."""
 
+import glob
 import hashlib
 import os
 import threading
@@ -53,7 +54,7 @@ class LiveFolder:
             running = [name for name, run in runs.items() if run.status == "running"]
             if names is None:
                 names = list(runs)[: max(CHOSEN_BY_DEFAULT, len(running))]
-            chosen = [name for name in sorted(runs) if name in names]
+            chosen = [name for name in runs if name in names]
             opened = self._open({name: runs[name] for name in {*chosen, *running}})
             rows = [
                 Row(name, run, _progress(opened[name]) if name in running else None, name in chosen)
@@ -91,7 +92,7 @@ class LiveFolder:
         known, self._results = self._results, {}
         for name, found in runs.items():
             run = self.path / name
-            files = [*_files_in(run), *run.glob(f"tune/*/{RESULTS}")]
+            files = [*_files_in(run), *_below(run, f"tune/*/{RESULTS}")]
             stamp = found.status, sorted(map(_stamp, files))
             is_known = run in known and known[run][0] == stamp
             self._results[run] = known[run] if is_known else (stamp, self._read(run, found))
@@ -104,7 +105,8 @@ class LiveFolder:
 
     def _read(self, run: Path, found: Overview) -> RunResults | str:
         name = run.relative_to(self.path)
-        if link := self._link_outside([run / "tune", *run.glob("tune/**/*")]):
+        results = (each for depth in range(4) for each in _below(run, "tune" + "/*" * depth))
+        if link := self._link_outside(results):
             return f"{link} is a link out of the folder, so {name} is not shown."
         if found.status == "running" and not (run / EXPERIMENT).exists():
             return f"{name} is starting."
@@ -112,7 +114,7 @@ class LiveFolder:
             if "extends" in read_file(run / EXPERIMENT)[0]:
                 return f"{name} is not shown: its {EXPERIMENT} extends another file."
             return RunResults.read(run, self._history)
-        except ConfigError as error:
+        except (ConfigError, OSError) as error:
             return f"{name} is not shown. {error}"
 
     def _history(self, trial: TrialDirectory) -> History:
@@ -133,6 +135,11 @@ def _files_in(run: Path, *, only_links: bool = False) -> list[Path]:
             return [Path(each) for each in wanted if each.is_file()]
     except OSError:
         return []
+
+
+def _below(run: Path, pattern: str) -> list[Path]:
+    """Unlike `Path.glob`, this raises nothing if a folder is deleted meanwhile."""
+    return [run / each for each in glob.glob(pattern, root_dir=run)]
 
 
 def _stamp(file: Path) -> tuple[int, ...]:

@@ -156,14 +156,20 @@ class Plots:
     def _level(self, metric: str) -> Level | None:
         if metric == _RATING:
             return Level("Random policy", 0.0, 0.0)
-        if random := self._ranking.random_level(metric):
-            return Level("Random policy", random.mean, 2 * random.error)
-        if metric != "score" or self._ranking.is_self_play:
+        ranking, best = self._ranking, self._ranking.best
+        if random := ranking.random_level(metric):
+            name = "Random policy"
+            if not all(map(ranking.has_task_of_best, ranking.configurations)):
+                name += " on the task of #1"
+            if best.experiment.curriculum:
+                name += f", in stage {best.experiment.stage_count - 1 - best.stages_left}"
+            return Level(name, random.mean, 2 * random.error)
+        if metric != (best.experiment.score_metric or "score") or ranking.is_self_play:
             return None
         # An untrained policy is all but uniform, so its score stands in until one is played.
-        history = self._ranking.best.histories[0]
-        scores, errors = history["score"], history["score_sem"]
-        if not len(known := np.flatnonzero(np.isfinite(errors))) or history.tasks.any():
+        history = best.histories[0]
+        scores, errors = history["score"], np.nan_to_num(history["score_sem"])
+        if not len(known := np.flatnonzero(np.isfinite(scores))) or history.tasks.any():
             return None
         return Level("First score", float(scores[known[0]]), 2 * float(errors[known[0]]))
 

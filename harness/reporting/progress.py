@@ -6,7 +6,6 @@ from statistics import fmean
 from typing import Any
 
 from harness.reporting.selection import RunResults
-from harness.runs.trial_directory import RESULTS
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,7 @@ class Progress:
         pace = sum(t.seconds for t in started) / sum(shares) if sum(shares) else None
         going = [results.histories[t.id] for t in started if t.status == "running"]
         going = [each for each in going if each]
-        silence = min(
-            (time.time() - (each.trial.path / RESULTS).stat().st_mtime for each in going), default=0
-        )
+        silence = min((time.time() - each.written_at for each in going), default=0)
         usual = max((t.seconds / t.iterations for t in started if t.iterations), default=0)
         return cls(
             1 - fmean(left) if stop.has_budget else None,

@@ -70,6 +70,8 @@ class Ranking:
     def random_level(self, metric: str | None = None) -> Estimate | None:
         """What a random policy gets on that metric, by default the one that is ranked."""
         metric = metric or self.criterion.metric or "score"
+        own = {"score": self.best.experiment.score_metric, "default_score": "score"}
+        metric = own.get(metric) or metric
         level = self.playback.random.get(metric) if self.playback else None
         return Estimate(*level) if level else None
 
@@ -80,12 +82,13 @@ class Ranking:
 
     def add_playback(self, playback: Playback | None) -> None:
         self.playback, sign = playback, self.criterion.sign
-        if not (level := self.random_level()):
+        if not (playback and (level := self.random_level())):
             return
         for each in self.configurations:
             if each.iqm is None or not self.has_task_of_best(each):
                 continue
-            ours = Estimate(sign * each.iqm, _standard_error(each, self.criterion.metric))
+            spread = level.error * math.sqrt(playback.random_episodes)
+            ours = Estimate(sign * each.iqm, _standard_error(each, self.criterion.metric, spread))
             if not ours.exceeds(Estimate(sign * level.mean, level.error)):
                 each.caveats.insert(0, "not clearly better than a random policy")
 
@@ -172,8 +175,11 @@ def _score(trial: TrialSummary, criterion: Criterion) -> float | None:
     return trial.comparable_score if trial.score_metric == criterion.metric else None
 
 
-def _standard_error(configuration: Configuration, metric: str | None) -> float:
-    """Of the mean of the seeds' final values, from the chance in their episodes."""
+def _standard_error(configuration: Configuration, metric: str | None, spread: float) -> float:
+    """Of the mean of the seeds' final values, from the chance in their episodes.
+
+    `spread` is the standard deviation over episodes that a single value is taken to have.
+    """
     errors, is_score = [], metric == configuration.experiment.score_metric
     for history in configuration.histories:
         if is_score and len(known := history.latest("score_sem")):
@@ -181,6 +187,11 @@ def _standard_error(configuration: Configuration, metric: str | None) -> float:
         elif len(recent := history.latest(metric or "score", WINDOW)) > 1:
             # Differences leave out most of a trend, which is no chance.
             errors.append(math.sqrt(((recent[1:] - recent[:-1]) ** 2).mean() / 2))
+        else:
+            counter = (
+                "evaluation/episodes" if (metric or "").startswith("evaluation/") else "episodes"
+            )
+            errors.append(spread / math.sqrt(max([1, *history.latest(counter)])))
     return math.hypot(*errors) / max(1, len(errors))
 
 
@@ -195,7 +206,9 @@ def _in_order(found: list[Configuration], criterion: Criterion) -> list[Configur
     )
     for place, each in enumerate(found, 1):
         each.rank, best, own = place, found[0].interval, each.interval
-        if place > 1 and best and own and own[1] >= best[0] and own[0] <= best[1]:
+        if each.environment_params != found[0].environment_params:
+            each.caveats.append("its environment has other settings than the first's")
+        elif place > 1 and best and own and own[1] >= best[0] and own[0] <= best[1]:
             each.caveats.append("its interval overlaps the first's")
     return found
 

@@ -52,12 +52,11 @@ def write(
         playback = playing.stored_playback(ranking.best)
         if play and (playback is None or playback.has_failed):
             playback = playing.play(ranking, say)
-            if playback and path.parent.resolve() == ranking.best.run.path:
+            is_runs_own = not (metric or mode) and path.parent.resolve() == ranking.best.run.path
+            if playback and is_runs_own:
                 with _writing():
                     playback.write(path.parent)
         ranking.add_playback(playback or playing.borrowed_playback(ranking))
-        if playback and playback.has_failed:
-            warnings += playback.notes
     drawn = [(ranking, Plots(ranking)) for ranking in rankings]
     title = ", ".join(dict.fromkeys(run.summary.name for run in runs))
     html = page.render(
@@ -67,6 +66,8 @@ def write(
         atomic.replace(path, html)
         atomic.replace(path.with_suffix(".csv"), table.as_csv(rankings))
         files = _save_figures([plots for _, plots in drawn], figures) if figures else []
+    failed = (each.playback for each in rankings if each.playback and each.playback.has_failed)
+    warnings += [text for each in failed for text in each.notes]
     environments = list(map(_described, rankings))
     return {
         "page": str(path),

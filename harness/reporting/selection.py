@@ -4,9 +4,10 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from harness.config import Study
-from harness.config.document import native_path
+from harness.config.document import leaves, native_path
 from harness.errors import ConfigError
 from harness.reporting.history import History
 from harness.runs.listing import find_runs
@@ -21,6 +22,8 @@ class RunResults:
     study: Study
     histories: dict[str, History]
     """By trial id."""
+    settings: dict[str, Any]
+    """As stored, keyed by their paths."""
 
     @classmethod
     def read(
@@ -29,7 +32,8 @@ class RunResults:
         run = StoredRun.open(location)
         study = run.study()  # It checks the summary against the settings.
         trials = run.summary.trials
-        return cls(run, study, {t.id: history_of(run.directory.trial(t.id)) for t in trials})
+        histories = {t.id: history_of(run.directory.trial(t.id)) for t in trials}
+        return cls(run, study, histories, dict(leaves(run.document().data)))
 
     @property
     def warnings(self) -> list[str]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from harness import ratings
+from harness.errors import ConfigError
 from harness.ratings import Rating, Record
 from harness.runs import checkpoint
 from harness.runs.reader import StoredRun
@@ -27,10 +28,10 @@ class WinMatrix:
 
     @classmethod
     def of(cls, run: StoredRun, trial: TrialSummary) -> "WinMatrix | None":
-        valid = run.directory.trial(trial.id).checkpoints()[0] if trial.self_play else []
         try:
+            valid = run.directory.trial(trial.id).checkpoints()[0] if trial.self_play else []
             snapshot = checkpoint.read(valid[-1].path)
-        except (IndexError, checkpoint.Damaged):  # A run that is going on may have deleted it.
+        except (IndexError, ConfigError):  # A run that is going on may have deleted it.
             return None
         if "ratings" not in (league := snapshot.metadata["league"]):
             return None

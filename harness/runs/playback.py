@@ -15,7 +15,10 @@ class Playback:
     trial_iterations: int
     """How far the trial had come. A resume makes the playback out of date."""
     random: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """A random policy's mean and its standard error, for each metric that episodes give."""
+    """A random policy's mean and its standard error, for each metric that episodes give.
+
+    Its `score` is the default one.
+    """
     random_episodes: int = 0
     film_iteration: int | None = None
     film: bytes = b""

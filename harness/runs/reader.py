@@ -138,6 +138,7 @@ class _Plan:
     plan: _PlannedTrials = field(default_factory=lambda: _PlannedTrials({}))
     data: dict[str, str] = field(default_factory=dict)
     task: dict[str, Any] = field(default_factory=dict)
+    fingerprints: dict[str, str] = field(default_factory=dict)
     kl_coeffs: dict[str, float] = field(default_factory=dict)
 
 

@@ -36,6 +36,18 @@ _ASSIGNED_IN_FILE = re.compile(
     r"|(?=[A-Za-z_+/=-]{0,200}+\d)[\w+/=-]{8,2000}+(?=[ \t\r]*+(?:$|#))))",
     re.MULTILINE,
 )
+_QUOTED = r"[\"'](?P<value>[^\"'\s]{6,2000}+)[\"']"
+_WORD = r"(?P<value>[^\s\"'$(){}<>\[\],;-][^\s\"'(){}\[\],;]{5,2000}+)"
+_ALSO_IN_FILE = [
+    re.compile(rf"(?<![\w.-]){pattern}", re.MULTILINE)
+    for pattern in (
+        rf"(?P<name>\w++): [\w\[\]| ]{{1,40}}= {_QUOTED}",  # With a type annotation.
+        rf"(?P<name>\w++)[\"'], *+{_QUOTED}",  # As in `setdefault`.
+        rf"-?(?P<name>[A-Z0-9_]++)={_WORD}(?!\S)",  # A variable in a script.
+        rf"(?P<name>--[\w-]++)[ =][\"']?{_WORD}",  # An option in a script.
+        rf"(?P<name>[\w.-]++): ++(?=\S{{0,200}}\d){_WORD}[ \t\r]*+(?:$|#)",  # In YAML.
+    )
+]
 _ASSIGNED_IN_ARGUMENT = re.compile(
     _NAME + r"(?=[\"']?(?P<value>(?<=\")[^\"]+|(?<=')[^']+|[^\s,}\"']+))"
 )
@@ -82,7 +94,8 @@ class Redactor:
             text = text.replace(value, REDACTED)
         text = _BEARER.sub(REDACTED, _URL_USER.sub(f"{REDACTED}@", text))
         text = _URL_PARAMETER.sub(_redacted_parameter, text)
-        return _blanked(text, _assigned_secrets(_ASSIGNED_IN_FILE, text))
+        patterns = _ASSIGNED_IN_FILE, *_ALSO_IN_FILE
+        return _blanked(text, sorted(s for each in patterns for s in _assigned_secrets(each, text)))
 
 
 def _secret_spans(previous: str, argument: str) -> list[tuple[int, int]]:

@@ -52,15 +52,20 @@ def changed_data(before: Experiment, after: Experiment, run: Path) -> list[str]:
     old, new = (usercode.file_of(each.env.source) for each in (before, after))
     if not (old and new and old != new and old.is_relative_to(run / SOURCE)):
         return []
-    first = run / SOURCE / old.relative_to(run / SOURCE).parts[0]
-    copy = first if first.name.isdecimal() else run / SOURCE
-    data = (each for each in copy.rglob("*") if each.is_file() and each.suffix not in _CODE)
+    copy, data = data_in_copy(old, run)
     pairs = ((each, new.parent / os.path.relpath(each, old.parent)) for each in data)
     return [
         str(ours.relative_to(copy))
         for ours, theirs in pairs
         if theirs.is_file() and not filecmp.cmp(ours, theirs, shallow=False)
     ]
+
+
+def data_in_copy(code: Path, run: Path) -> tuple[Path, list[Path]]:
+    """The folder of the run's copy that holds that code file, and the data files in it."""
+    first = run / SOURCE / code.relative_to(run / SOURCE).parts[0]
+    copy = first if first.name.isdecimal() else run / SOURCE
+    return copy, [each for each in copy.rglob("*") if each.is_file() and each.suffix not in _CODE]
 
 
 def _code_identity(reference: str) -> str:

@@ -10,7 +10,7 @@ from harness import backends, usercode
 from harness.cluster import local, remote
 from harness.config import Study
 from harness.errors import ConfigError, HardwareError, HarnessError, Interrupted, TrialError
-from harness.runs import checkpoint, provenance, sources, task
+from harness.runs import checkpoint, fingerprints, provenance, sources, task
 from harness.runs.data_paths import missing_data_named, texts_in
 from harness.runs.directory import (
     EXPERIMENT,
@@ -193,9 +193,9 @@ def _write_inputs(prepared: Prepared, recorder: RunRecorder) -> None:
     prepared.copied_sources = sources.copy(run.path, study.references(), texts)
     description["notes"] += sources.warnings(run.path)
     description["notes"] += sources.modules_elsewhere(study.references(), prepared.copied_sources)
-    description["task"] = task.describe(
-        sources.relocated(study.experiment, prepared.copied_sources, run.path)
-    )
+    relocated = sources.relocated(study.experiment, prepared.copied_sources, run.path)
+    description["task"] = task.describe(relocated)
+    description["fingerprints"] = fingerprints.at_start(relocated, run.path)
     if prepared.initial and not (initial := run.path / warm_start.INITIAL).exists():
         initial.mkdir()
         checkpoint.write(prepared.initial, initial)

@@ -91,7 +91,11 @@ def written(tmp_path_factory):
 def test_hover_zoom_hide_and_any_metric(browser, written):
     with opened(browser, written) as page:
         first = page.locator("figure").first
-        names = [f"1. env.args.x={HOSTILE}", "2. env.args.x=plain", "Random policy"]
+        names = [
+            f"1. env.args.x={HOSTILE}",
+            "2. env.args.x=plain",
+            "Random policy on the task of #1",
+        ]
         expect(first.locator(".legendtext")).to_have_text(names)
         marks = ["Resumed", "Stage 1", "Task changed"]
         expect(first.locator(".annotation-text")).to_have_text(marks)
@@ -145,7 +149,7 @@ def test_an_update_keeps_the_zoom_and_the_choice_of_runs(browser, tmp_path):
         assert page.evaluate(f"{FIRST}.layout.xaxis.range") == pytest.approx([30, 60], abs=1)
         page.get_by_label("a/run").uncheck()
         expect(page.locator("figure").first.locator(".legendtext")).to_have_text(
-            ["1. env.args.x=1"]
+            ["1. env.args.x=1", "First score"]
         )
         page.reload()
         expect(page.get_by_label("<b>/run")).to_be_checked()

@@ -29,8 +29,19 @@ def test_metrics_may_come_and_go_and_change_their_kind(tmp_path):
 
 
 def test_a_score_that_is_carried_over_is_no_point(tmp_path):
-    history = History(write_rows(tmp_path, [row(1, 1.0), row(2, 1.0, score_age=1)]))
-    np.testing.assert_equal(history["score"], [1, np.nan])
+    named = {"score_metric": "own", "default_score": 7.0}
+    rows = [row(1, 1.0, own=1.0, **named), row(2, 1.0, score_age=1, **named)]
+    np.testing.assert_equal(History(write_rows(tmp_path, rows))["score"], [1, np.nan])
+
+
+def test_a_score_that_a_resume_changed_is_one_metric_throughout(tmp_path):
+    named = {"score_metric": "info/cost", "default_score": 7.0}
+    assert History(write_rows(tmp_path, [row(1, 1.0, **named), row(2, 8.0)]))["score"].tolist() == [
+        7,
+        8,
+    ]
+    history = History(write_rows(tmp_path, [row(1, 6.0), row(2, 8.0, **named)]))
+    assert (history["score"].tolist(), history["default_score"].tolist()) == ([94, 92], [6, 7])
 
 
 def test_a_growing_file_is_followed_through_half_lines_faults_and_rewinds(tmp_path):

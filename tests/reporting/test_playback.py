@@ -50,12 +50,13 @@ def run(build, save, tmp_path):
         {
             "env": {"source": "guess.py:Guess"},
             "training": {"train_batch_size": 200, "num_epochs": 1},
-            "evaluation": {"args": {"prize": 10}},
+            "evaluation": {"args": {"prize": 10}, "every": 1, "episodes": 2},
+            "score": "return_mean",
         }
     )
     result = trainer.step()
     summary = Summary.read((run := save(trainer)) / "summary.json")
-    summary.trials[0].score = result["score"]
+    summary.trials[0].score, summary.trials[0].score_metric = result["score"], "return_mean"
     atomic.replace(run / "summary.json", atomic.as_json(summary.to_json()))
     return run
 

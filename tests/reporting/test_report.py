@@ -6,7 +6,8 @@ import shutil
 import pytest
 import yaml
 
-from harness import ConfigError, curves, report
+from harness import ConfigError, config, curves, report
+from harness.runs import fingerprints
 from harness.runs.directory import RunDirectory
 from harness.runs.playback import Playback
 from tests.cli.in_process import run_command
@@ -83,11 +84,14 @@ def test_a_folder_is_ranked_by_environment_and_a_damaged_run_is_left_out(tmp_pat
     add("c", 3, env={"source": "airnet", "args": {"aircraft": 3}})
     add("d", 4, env={"source": "CartPole-v1"})
     (add("e", 5) / "summary.json").write_text('{"format": 99}')
+    (add("f", 6) / "tune/trial_000/changes.json").write_text("{")
+    add("g", 2.5, env={"source": "airnet", "args": {"aircraft": 3.0}})
     written = report(tmp_path)
     assert ranked(written) == [
         ("airnet", 1, 2),
         ("airnet", 2, 1),
         ("airnet (aircraft=3)", 1, 3),
+        ("airnet (aircraft=3)", 2, 2.5),
         ("CartPole-v1", 1, 4),
     ]
     assert written["page"] == str(tmp_path / "report.html")
@@ -106,6 +110,43 @@ def test_an_environment_is_known_by_its_code(tmp_path):
         make_run(tmp_path / name, name, {1: [1]}, env={"source": "env.py:Env"})
     first, second, third = (title for title, *_ in ranked(report(tmp_path)))
     assert first == second != third and third.startswith("env.py:Env (code ")
+
+
+@pytest.mark.parametrize("place", ["source/map.json", "../map.json"], ids=["copied", "argument"])
+def test_an_environment_is_known_by_its_data(tmp_path, monkeypatch, place):
+    for name, data in (("a", "1"), ("b", "1"), ("c", "100")):
+        run = make_run(tmp_path / name, name, {1: [1]})
+        (run / "source").mkdir()
+        (run / "source/env.py").touch()
+        (run / place).write_text(data)
+        settings = yaml.safe_load((run / "experiment.yaml").read_text())
+        settings["env"] = {"source": "source/env.py:Env", "args": {"file": "map.json"}}
+        experiment = config.load(write(run, settings)).experiment
+        monkeypatch.chdir(run.parent)
+        hashes = fingerprints.at_start(experiment, run)
+        if name != "b" or "source" not in place:  # An older run has only the copy to go by.
+            RunDirectory(run).write_json("plan.json", {"fingerprints": hashes})
+    first, second, third = (title for title, *_ in ranked(report(tmp_path)))
+    assert first == second != third
+
+
+def test_a_search_over_the_environment_is_marked_wherever_it_is_ranked(tmp_path):
+    run = make_run(tmp_path, "a", {1: [50], 2: [1]})
+    Playback("trial_000", 2, {"score": (20, 1)}, 50).write(run)
+    second = report(run, figures=tmp_path)["ranking"][1]["caveats"]
+    assert "other settings than the first's" in second[-1] and "random" not in str(second)
+    assert "Random policy on the task of #1" in (tmp_path / "score-by-steps.svg").read_text()
+
+
+@pytest.mark.parametrize("metric", ["evaluation/score", "evaluation/info/success"])
+def test_one_lucky_evaluation_does_not_beat_a_random_policy(tmp_path, metric):
+    run = make_run(tmp_path, "a", {1: [0.5]}, score=metric, evaluation={"every": 2})
+    evaluation = {"return_mean": 0.5, "score": 0.5, "info": {"success": 0.5}, "episodes": 4}
+    write_rows(run, [row(2, 0.5, evaluation=evaluation, score_metric=metric)])
+    report(run)
+    assert "First score" in (run / "report.html").read_text()
+    Playback("trial_000", 2, {metric: (0.25, 0.04)}, 100).write(run)
+    assert report(run)["ranking"][0]["caveats"][0] == "not clearly better than a random policy"
 
 
 def test_any_metric_ranks_in_either_direction(tmp_path, capfd):
