@@ -15,7 +15,8 @@ from harness.runs import atomic
 from harness.runs.trial_directory import RESULTS, PlottedResult, TrialDirectory
 
 Row = dict[str, Any]
-_BYTES_AT_ONCE = 1 << 20
+_BYTES_AT_ONCE = 1 << 17
+"""The rows of so few stay in the CPU's cache, which is much faster."""
 _NUMBERS = {int, float}
 _REQUIRED = ("env_steps", "seconds/sampling", "seconds/learning", "seconds/environment")
 _NOT_METRICS = {
@@ -119,6 +120,8 @@ class History:
         values = np.full(self._count, np.nan)
         for start, part in self._parts.get(name, ()):
             values[start : start + len(part)] = part
+        if name in self._parts:
+            self._parts[name] = [(0, values)]
         return values
 
     def _add_lines(self, lines: list[bytes]) -> bool:
@@ -158,7 +161,7 @@ class History:
 
 def _parse(line: bytes) -> Row | None:
     with suppress(ValueError):
-        row = from_json(line)
+        row = from_json(line, cache_strings="keys")
         if isinstance(row, dict) and type(row.get("iterations")) is int:
             return row
     return None

@@ -159,7 +159,7 @@ def _progress(results: RunResults | str) -> Progress | None:
     return None if isinstance(results, str) else Progress.of(results)
 
 
-def _report(opened: Sequence[RunResults | str]) -> tuple[page.Parts, dict[str, Any]]:
+def _report(opened: Sequence[RunResults | str]) -> page.Content:
     results = [each for each in opened if not isinstance(each, str)]
     warnings = [each for each in opened if isinstance(each, str)]
     warnings += [text for each in results for text in each.warnings]

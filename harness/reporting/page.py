@@ -3,7 +3,7 @@
 import base64
 import gzip
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -23,13 +23,14 @@ from harness.runs.utilisation import Utilisation
 
 Parts = list[tuple[str, str]]
 """Pieces of HTML with their ids. A live page replaces only those that have changed."""
+Content = tuple[Parts, dict[str, Any]]
 _FOLDER = Path(__file__).parent / "templates"
 _MAX_MATRICES, _MAX_TIMED_ITERATIONS = 8, 2000
 
 
 def content(
     runs: Sequence[StoredRun], drawn: Sequence[tuple[Ranking, Plots]], warnings: Sequence[str]
-) -> tuple[Parts, dict[str, Any]]:
+) -> Content:
     """The HTML, and for each environment the data that its plots are drawn from."""
     parts = [("runs", macros().runs([(run, _commit(run)) for run in runs], warnings))]
     data = {}
@@ -40,19 +41,25 @@ def content(
     return parts + [("method", macros().method())] * bool(drawn), data
 
 
-def render(title: str, parts: Parts, data: dict[str, Any], *, is_live: bool = False) -> bytes:
-    script = (_FOLDER / "plots.js").read_text() + (_FOLDER / "page.js").read_text()
+def render(
+    title: str, read_content: Callable[[], Content], *, is_live: bool = False
+) -> Iterator[bytes]:
+    """The page in pieces. `read_content` is called once the scripts have been given out."""
+    script = "".join((_FOLDER / name).read_text("utf-8") for name in ("plots.js", "page.js"))
     library, library_hash = _plotly()
-    page = _templates().get_template("page.html")
-    return page.render(
-        title=title,
-        parts=parts,
-        data=data,
-        is_live=is_live,
-        script=script,
-        library=library,
-        hashes=[_hash(script), library_hash],
-    ).encode(errors="replace")
+    pieces = (
+        _templates()
+        .get_template("page.html")
+        .generate(
+            title=title,
+            read_content=read_content,
+            is_live=is_live,
+            script=script,
+            library=library,
+            hashes=[_hash(script), library_hash],
+        )
+    )
+    return (each.encode(errors="replace") for each in pieces)
 
 
 def macros(file: str = "report.html") -> Any:

@@ -59,9 +59,8 @@ def write(
         ranking.add_playback(playback or playing.borrowed_playback(ranking))
     drawn = [(ranking, Plots(ranking)) for ranking in rankings]
     title = ", ".join(dict.fromkeys(run.summary.name for run in runs))
-    html = page.render(
-        title if len(title) < 80 else f"{len(runs)} runs", *page.content(runs, drawn, warnings)
-    )
+    title = title if len(title) < 80 else f"{len(runs)} runs"
+    html = b"".join(page.render(title, lambda: page.content(runs, drawn, warnings)))
     with _writing():
         atomic.replace(path, html)
         atomic.replace(path.with_suffix(".csv"), table.as_csv(rankings))

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import HTMLResponse, PlainTextResponse
+from fastapi.responses import PlainTextResponse, StreamingResponse
 
 from harness.config.settings import Server
 from harness.errors import ConfigError
@@ -42,7 +42,10 @@ def serve(folder: Path, host: str, port: int, new_token: bool, say: Callable[[st
     if made_token:
         os.environ["HARNESS_TOKEN"] = made_token
     listener = address.listen(Server(host=host, port=port), "--host or --port")
-    app = application(LiveFolder(folder), address.token(), host)
+    runs = LiveFolder(folder)
+    # Long runs take seconds to read, which can pass while the user opens the page.
+    threading.Thread(target=runs.content, args=[None], daemon=True).start()
+    app = application(runs, address.token(), host)
     config = uvicorn.Config(
         app,
         lifespan="off",
@@ -94,9 +97,12 @@ def application(folder: LiveFolder, token: str | None, host: str = "localhost") 
 
     @app.get("/")
     def whole_page(request: Request) -> Response:
-        content = folder.content(request.query_params.getlist("run") or None)
-        parts = [("list", content["list"]), *content["parts"]]
-        return HTMLResponse(page.render(folder.path.name, parts, content["data"], is_live=True))
+        def read_content() -> page.Content:
+            content = folder.content(request.query_params.getlist("run") or None)
+            return [("list", content["list"]), *content["parts"]], content["data"]
+
+        pieces = page.render(folder.path.name, read_content, is_live=True)
+        return StreamingResponse(pieces, media_type="text/html")
 
     @app.get("/data")
     def update(request: Request, version: str = "") -> Response:

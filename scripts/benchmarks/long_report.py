@@ -47,7 +47,7 @@ def time_to_write(run: Path) -> float:
 
 
 def time_to_watch(browser: Browser, folder: str) -> float:
-    """The first request to a new server, which has yet to read the run."""
+    """From the moment that a new server prints its address, when it has yet to read the run."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = str(listener.getsockname()[1])
     command = [*HARNESS, "watch", folder, "--port", port]

@@ -1,8 +1,8 @@
 // Starts the page, and keeps a live one up to date.
 
 const POLL_MILLISECONDS = 2000;
-const main = document.querySelector("main");
 const shownParts = new Map();
+let main;
 let version = "";
 let wake = () => {};
 
@@ -87,10 +87,10 @@ function chooseRuns() {
   wake();
 }
 
-main.addEventListener("click", ({ target }) => {
-  if (target.dataset.save) save(target.closest("figure"), target.dataset.save);
+addEventListener("click", ({ target }) => {
+  if (target.dataset?.save) save(target.closest("figure"), target.dataset.save);
 });
-main.addEventListener("change", ({ target }) => {
+addEventListener("change", ({ target }) => {
   target.name === "run" ? chooseRuns() : draw(target.closest("figure"));
 });
 
@@ -100,8 +100,9 @@ main.addEventListener("change", ({ target }) => {
     query.delete("token"); // A cookie stands for it now, and the address can be shown.
     history.replaceState(null, "", `?${query}`);
   }
+  await Promise.all([loadPlotly(), new Promise((resolve) => addEventListener("DOMContentLoaded", resolve))]);
+  main = document.querySelector("main");
   environments = JSON.parse(document.getElementById("data").textContent);
-  await loadPlotly();
   await drawAll();
   document.body.dataset.ready = "";
   if ("live" in main.dataset) follow();
