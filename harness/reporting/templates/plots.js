@@ -88,7 +88,7 @@ function addMarks(line, axis, layout) {
     const x = mark[axis];
     const style = { color: line.colour, width: 1, dash: "dot" };
     layout.shapes.push({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: style });
-    if (layout.annotations.some((each) => each.text === mark.text)) continue;
+    if (!layout.showlegend || layout.annotations.some((each) => each.text === mark.text)) continue;
     layout.annotations.push({
       text: mark.text, x, yref: "paper", y: 1, xanchor: "right", yanchor: "top", textangle: -90,
       showarrow: false, font: { size: 10, color: line.colour },
