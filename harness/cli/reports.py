@@ -101,8 +101,7 @@ def _show_ranking(console: Console, environment: dict[str, Any], ranked: list[An
     heading = "{environment}, by {metric}".format(**environment)
     heading += " (lower is better)" * (environment["mode"] == "min")
     if environment["random"] is not None:
-        heading += f". A random policy gets {score(environment['random'])}"
-        heading += " on the first's task." if len(ranked) > 1 else "."
+        heading += f". A random policy gets {score(environment['random'])}."
     console.print(printable(heading), style="bold", soft_wrap=True)
     rows = [
         (
