@@ -10,7 +10,7 @@ import numpy as np
 
 from harness import backends, usercode
 from harness.algorithms.interfaces import InferenceModel, TrialSpec, explain_weight_mismatch
-from harness.backends import rllib_warnings
+from harness.backends.rllib import log_filter
 from harness.config import Experiment
 from harness.config.document import code_references, leaves
 from harness.envs.schedule import EnvVariant, evaluation_variant, fixed_args, merged, nested
@@ -87,7 +87,7 @@ def load(
     described, warnings = snapshot.metadata.get("layout"), run.warnings
     stage = min(snapshot.curriculum_stage, experiment.stage_count - 1)
     variant = evaluation_variant(experiment, stage, _assigned_args(experiment, overrides))
-    with backends.variables(experiment.framework), rllib_warnings.hidden(), ExitStack() as briefly:
+    with backends.variables(experiment.framework), log_filter.hidden(), ExitStack() as briefly:
         (with_env or briefly).enter_context(sources.in_use(references))
         if described and not with_env:
             layout = layout_from_json(described)
