@@ -46,9 +46,9 @@ class RunResults:
 
 def open_runs(locations: Sequence[Location]) -> tuple[list[RunResults], list[str]]:
     """The runs, and warnings. A damaged run is an error, unless it was found in a folder."""
-    runs, left_out = [], []
+    runs, left_out = [], list[str]()
     for location in locations:
-        if not (inside := runs_inside(location)):
+        if not (inside := runs_inside(location, left_out)):
             runs.append(RunResults.read(location))
         for path in inside:
             try:
@@ -61,12 +61,12 @@ def open_runs(locations: Sequence[Location]) -> tuple[list[RunResults], list[str
     return runs, left_out + [text for each in runs for text in each.warnings]
 
 
-def runs_inside(location: Location) -> list[Path]:
+def runs_inside(location: Location, warnings: list[str] | None = None) -> list[Path]:
     """The runs below a folder that is not a run itself."""
     if is_address(location):
         return []
     folder = native_path(os.fspath(location))
-    return [each for each in find_runs(folder) if each != folder]
+    return [each for each in find_runs(folder, warnings) if each != folder]
 
 
 def short_names(runs: Sequence[StoredRun], *, may_be_experiment: bool = True) -> list[str]:

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import re
 import shutil
 
@@ -101,6 +102,19 @@ def test_a_folder_is_ranked_by_environment_and_a_damaged_run_is_left_out(tmp_pat
     )
     with pytest.raises(ConfigError, match="format 99"):
         report(tmp_path / "e/run")
+
+
+def test_a_folder_that_cannot_be_read_is_named(tmp_path, monkeypatch):
+    make_run(tmp_path / "a", "a", {1: [1]})
+    (tmp_path / "locked").mkdir()
+
+    def refusing(path, scandir=os.scandir):  # Root can read any folder.
+        if str(path).endswith("locked"):
+            raise PermissionError(13, "Permission denied")
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+    assert report(tmp_path)["warnings"] == [f"Cannot read {tmp_path}/locked: Permission denied."]
 
 
 def test_an_environment_is_known_by_its_code(tmp_path):
