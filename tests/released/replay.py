@@ -1,9 +1,13 @@
-"""The inputs that a stored policy is given, both when it is recorded and when it is tested."""
+"""What is asked of a stored run, both when it is recorded and when it is tested."""
 
+import json
 import runpy
 from pathlib import Path
 
 import numpy as np
+
+import harness
+from harness.config import validation
 
 
 def actions_of(policy):
@@ -18,6 +22,47 @@ def actions_of(policy):
                 taken[agent] += [int(action["friend"]), *action["dial"].astype(float).round(4)]
             step = env.step(actions)
     return taken
+
+
+def moves_of(policy):
+    """The moves in the game of cases/games.py, for 20 observations of each side."""
+    seen = np.random.default_rng(0).normal([1, 0.5, 50], 2, (20, 2, 3)).astype(np.float32)
+    moves = [policy.act({"blue_0": blue, "red_0": red}) for blue, red in seen]
+    return {agent: [int(each[agent]) for each in moves] for agent in moves[0]}
+
+
+def play(policy, run):
+    return moves_of(policy) if (run / "source/games.py").exists() else actions_of(policy)
+
+
+def behaviour_of(run):
+    scores = harness.evaluate(run, episodes=2)
+    return {
+        "actions": play(harness.load_policy(run), run),
+        "sampled_actions": play(harness.load_policy(run, explore=True, seed=0), run),
+        "chosen": [scores["trial"], scores["iteration"]],
+        "returns": {name: each["returns"] for name, each in scores["policies"].items()},
+    }
+
+
+def settings_of(study, run):
+    """Each trial's settings, with those of each policy as they take effect."""
+    trials = []
+    for experiment in study.variants():
+        found = experiment.model_dump(exclude={"model", "training", "policies", "resources"})
+        found["env"]["scale_bounds"] = experiment.env.scales_wide_bounds
+        for name in validation.with_networks(experiment):
+            policy = experiment.settings_of(name)
+            found[f"policy {name}"] = used = {
+                key: value
+                for section in ("model", "training")
+                for key, value in getattr(policy, section).model_dump().items()
+                if not validation.why_unused(experiment, policy, section, key)
+            }
+            used["rnn"] = "lstm" if used.pop("use_lstm", False) else used["rnn"]
+            used["anneal_lr"] = used.get("anneal_lr", False)
+        trials.append(found)
+    return json.loads(json.dumps(trials).replace(f"{run}/", ""))
 
 
 def _with_mask_twice(infos):
