@@ -4,16 +4,21 @@ import json
 from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
+from harness.config import presets
 from harness.config.messages import sections
-from harness.config.policy import APPO_DEFAULTS
 from harness.config.types import Section
 from harness.config.validation import ONLY_FOR
+from harness.training.preflight.presets import FOR_MANY_AGENTS
 
 HEADER = """# Settings
 
 Every key of the experiment YAML. [Experiments](experiments.md) covers files and overrides.
+The defaults are those of `preset: standard`. [The other presets](learning.md) change some of them.
+One with a † is [fitted to the environment](learning.md#what-standard-sets) unless you write it.
 This page is generated: `python scripts/settings_reference.py > docs/settings.md`.
 """
+APPO = presets.training_for(presets.DEFAULT, "APPO")
+FITTED = {"env.normalize", *(f"training.{key}" for key in ("train_batch_size", *FOR_MANY_AGENTS))}
 
 
 def rows(prefix: str, section: type[Section]) -> Iterator[str]:
@@ -24,8 +29,10 @@ def rows(prefix: str, section: type[Section]) -> Iterator[str]:
             default = ""
         else:
             default = "required" if field.is_required() else shown(field.default)
-        if prefix == "training." and name in APPO_DEFAULTS:
-            default += f"; APPO {shown(APPO_DEFAULTS[name])}"
+        if default and prefix == "training." and name in APPO:
+            default += f"; APPO {shown(APPO[name])}"
+        if prefix + name in FITTED:
+            default += " †"
         meaning = " ".join(field.description.split())
         if get_origin(field.annotation) is Literal:
             meaning += f" One of {', '.join(map(shown, get_args(field.annotation)))}."

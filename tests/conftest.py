@@ -1,43 +1,58 @@
+import gc
 import os
+import sys
 import urllib.request
 import uuid
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, chdir, closing
 from dataclasses import replace
+from subprocess import CompletedProcess
 
 import pytest
 from hypothesis import settings
 
-from harness import backends
+from harness import backends, environ
 from harness.algorithms.interfaces import FastPaths, TrialSpec
+from harness.cli.app import app
 from harness.cluster import local
 from harness.config import load
-from harness.plan import Plan, TrialPlan
+from harness.hardware.inventory import Machine
+from harness.plan import TrialPlan
 from harness.runs.directory import RunDirectory
 from harness.runs.summary import Summary, TrialSummary
 from harness.sampling.probe import probe_env
 from harness.training.preflight.fast_paths import Chooser
+from tests import shared_ray as cluster
 from tests.support import FRAMEWORKS, WORKSTATION, write
 
 os.environ.update(local.ENVIRONMENT | backends.ENVIRONMENT["tensorflow"])
 # A stray call must fail, not start a stock Ray.
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 
+# Each full collection walks all of a framework's objects.
+gc.set_threshold(50_000, 20, 20)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+PARTS = {
+    "framework": lambda item: "framework" in item.fixturenames,
+    "ray": lambda item: item.get_closest_marker("ray"),
+    "rest": lambda item: not item.get_closest_marker("ray"),
+}
+
 
 def pytest_addoption(parser):
-    parser.addoption("--framework-only", action="store_true", help="skip tests that use none")
+    parser.addoption("--part", choices=PARTS, help="run one part of what scripts/test runs")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--framework-only"):
-        items[:] = [item for item in items if "framework" in item.fixturenames]
     for item in items:
         sampler = getattr(item, "callspec", None) and item.callspec.params.get("sampler")
         if "shared_ray" in item.fixturenames or sampler == "rllib":
             item.add_marker(pytest.mark.ray)
+    if part := config.getoption("--part"):
+        items[:] = filter(PARTS[part], items)
 
 
 @pytest.fixture(params=FRAMEWORKS)
@@ -47,16 +62,37 @@ def framework(request):
 
 @pytest.fixture(scope="session")
 def shared_ray(tmp_path_factory):
-    with local.private_ray(Plan(4, 0, 256 << 20, 1, {}, ()), tmp_path_factory.mktemp("ray")):
+    with cluster.running(tmp_path_factory.mktemp("ray")):
         yield
 
 
 @pytest.fixture
-def build(request, framework, tmp_path):
-    """A Trainer from YAML settings.
+def cli(request, capfd, monkeypatch):
+    """Runs the command in this process. In a test with the `ray` mark, it can train."""
+    if request.node.get_closest_marker("ray"):
+        request.getfixturevalue("shared_ray")
+        monkeypatch.setattr(local, "refuse_second_ray", lambda: None)
+    monkeypatch.setattr(local, "private_ray", cluster.lent)
+
+    def cli(*arguments, cwd=".", env=None, cores=2):
+        monkeypatch.setattr(Machine, "cores", lambda _: cores)
+        monkeypatch.setattr(sys, "argv", ["harness", *map(str, arguments)])
+        capfd.readouterr()
+        with chdir(cwd), environ.updated(env or {}), pytest.raises(SystemExit) as ended:
+            app(prog_name="harness")
+        return CompletedProcess(arguments, ended.value.code, *capfd.readouterr())
+
+    return cli
+
+
+@pytest.fixture
+def build(request, tmp_path):
+    """A Trainer from YAML settings. Only a test that also uses `framework` runs on both.
 
     Where they need RLlib, it is the one inside `trainer.algorithm`, on the shared cluster.
     """
+    is_named = "framework" in request.fixturenames
+    framework = request.getfixturevalue("framework") if is_named else FRAMEWORKS[-1]
     with ExitStack() as stack:
 
         def build(settings, seed=0, first_iteration=0, *, in_rllib=False, paths=None, **plan):

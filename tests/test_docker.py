@@ -135,6 +135,18 @@ def test_setup_finds_another_python_or_says_how_to_get_one(bare_host, tmp_path):
     assert result.returncode == 2 and "sudo apt install python3.12-venv" in result.stderr
 
 
+def test_setup_says_what_it_downloads_and_shows_the_installers_progress(bare_host, tmp_path):
+    shutil.copytree(ROOT / "requirements", tmp_path / "requirements")
+    (tmp_path / "pyproject.toml").touch()
+    (tmp_path / "bin/sha256sum").symlink_to(shutil.which("sha256sum"))
+    (tools := tmp_path / ".venv-torch/bin").mkdir(parents=True)
+    program(tools, "uv", 'echo "Downloading: $*" >&2')
+    first, again = (bare_host("scripts/setup", "torch", "dev") for _ in range(2))
+    assert "up to 3510 MB" in first.stderr and first.stderr.count("Downloading") == 1
+    assert "--quiet" not in first.stderr and (first.returncode, first.stdout) == (0, "")
+    assert (again.returncode, again.stderr) == (0, "")
+
+
 def test_the_doctor_needs_no_python_and_installs_no_framework(bare_host, tmp_path):
     if not (docker := shutil.which("docker")):
         pytest.skip("there is no Docker client")

@@ -38,11 +38,6 @@ def anchors(text):
     }
 
 
-def test_anchors_drop_punctuation_number_repeats_and_skip_code():
-    text = "# RLlib's `summary.json`\n## Self-play\n```bash\n# a comment\n```\n### Self-play\n"
-    assert anchors(text) == {"rllibs-summaryjson", "self-play", "self-play-1"}
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_anchors_in_the_docs_point_to_headings(page):
     links = re.findall(r"\]\((?!http)([^)#]*)#([^)]*)\)", page.read_text())

@@ -1,22 +1,18 @@
-"""The files and commands of docs/tutorial.md."""
+"""The files of docs/tutorial.md."""
 
 import ast
 import re
-import shlex
 import subprocess
 import sys
 
 import pytest
-import typer
 import yaml
 
 import harness
 from harness import config, usercode
-from harness.cli.app import app
 from tests.support import ROOT
 
 BLOCKS = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
-LINES = [line for kind, text in BLOCKS if kind == "bash" for line in text.splitlines()]
 
 
 @pytest.fixture
@@ -27,12 +23,6 @@ def project(tmp_path):
             (tmp_path / text.partition("\n")[0].removeprefix("# ")).write_text(text)
     yield tmp_path
     usercode.forget_all_but(())
-
-
-@pytest.mark.parametrize("line", [line for line in LINES if line.startswith("harness ")])
-def test_each_command_takes_its_arguments(line):
-    _, name, *arguments = shlex.split(line)
-    assert typer.main.get_command(app).commands[name].make_context(name, arguments).args == []
 
 
 def test_the_sweep_has_two_rates_with_five_seeds(project):

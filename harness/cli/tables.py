@@ -65,9 +65,8 @@ def show_plan(console: Console, description: dict[str, Any]) -> None:
         f"time {timedelta(seconds=round(value))}" if key == "time" else f"{key} {value:,}"
         for key, value in description["stop"].items()
     )
-    if description["preset"] != "rllib":
-        chosen = "batches of {train_batch_size:,} steps, {num_epochs} epochs, gamma {gamma}"
-        rows.append(("preset", description["preset"], chosen.format(**description["training"])))
+    chosen = "batches of {train_batch_size:,} steps, {num_epochs} epochs, gamma {gamma}"
+    rows.append(("preset", description["preset"], chosen.format(**description["training"])))
     if curriculum := description["curriculum"]:
         for number, stage in enumerate(curriculum["stages"]):
             mark = f"until {curriculum['metric']} reaches {stage['until']}"

@@ -8,8 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from harness.config.yaml_io import Key, parse, read_file
 from harness.errors import ConfigError
+from harness.runs import migrate
 
 _CODE_SETTINGS = re.compile(
     r"env\.source|(policies\.[^.]+\.)?model\.custom|policies\.[^.]+\.fixed"
@@ -17,6 +20,7 @@ _CODE_SETTINGS = re.compile(
     r"|self_play\.opponents(\.\d+)?"
 )
 _RUN_SETTINGS = re.compile(r"(policies\.[^.]+\.)?init_from")
+_MODEL_BLOCK = re.compile(r"(policies\.[^.]+\.)?model")
 _SPACE, _RANDOMIZE = ("search", "space"), ("env", "randomize")
 _OPTIONAL = ("curriculum", "self_play", "score")
 """The blocks that a null switches off."""
@@ -33,15 +37,23 @@ class Document:
     """The location and the error message for each key that a file sets twice."""
     is_stored: bool = False
     """Whether this is a run's stored file. An override may then make its other settings unused."""
+    stored_file: str | None = None
+    """The file that a run wrote, if this is one, is a copy of one, or extends one."""
 
     @classmethod
-    def read(cls, path: Path, children: tuple[Path, ...] = ()) -> "Document":
+    def read(
+        cls, path: Path, children: tuple[Path, ...] = (), *, in_run: bool = False
+    ) -> "Document":
         """A file, merged over the files that it extends."""
         if path.resolve() in [child.resolve() for child in children]:
             loop = " extends ".join(map(str, (*children, path)))
             raise ConfigError(f"{children[-1]}: `extends` makes a loop: {loop}.")
         duplicates: list[tuple[str, str]] = []
         data, origins = read_file(path, duplicates)
+        origins = {_with_rnn_for_use_lstm(key): where for key, where in origins.items()} | origins
+        if is_from_run := in_run or migrate.is_stored_settings(data, path):
+            migrate.settings(data, path)
+            origins = {split(added): str(path) for added, _ in leaves(data)} | origins
         parent = data.pop("extends", None)
         if parent is None:
             document = cls()
@@ -49,7 +61,9 @@ class Document:
             document = cls.read(path.parent / native_path(parent), (*children, path))
         else:
             raise ConfigError(f"{origins['extends',]}: extends must be the path of one file.")
-        document.source = str(path)
+        document.source, document.is_stored = str(path), in_run
+        if is_from_run:
+            document.stored_file = str(path)
         document.origins.update(origins)
         document.duplicates += duplicates
         document.data = _merged(document.data, _normalized(data, (), path.parent), ())
@@ -73,6 +87,8 @@ class Document:
     def assign(self, path: str, value: Any, origin: str) -> "Document":
         """A copy with the value at a dotted path replaced."""
         key = split(path)
+        if (renamed := _with_rnn_for_use_lstm(key)) != key:
+            key, value = renamed, rnn_for(value)
         result = copy.deepcopy(self)
         block = result.data
         for depth, name in enumerate(key[:-1]):
@@ -152,9 +168,22 @@ def leaves(tree: Any, at: Key = ()) -> Iterator[tuple[str, Any]]:
         yield ".".join(at), tree
 
 
+def rnn_for(use_lstm: Any) -> Any:
+    """What RLlib's `use_lstm` means as `rnn`. A wrong value is passed on, for validation."""
+    try:
+        return "lstm" if TypeAdapter(bool).validate_python(use_lstm) else None
+    except ValidationError:
+        return use_lstm
+
+
 def _canonical_name(key: Key) -> str:
     # RLlib says lambda_ in its builder methods and lambda in its dicts.
     return "lambda_" if key[-2:] == ("training", "lambda") and key[0] != "env" else key[-1]
+
+
+def _with_rnn_for_use_lstm(key: Key) -> Key:
+    is_alias = key[-1:] == ("use_lstm",) and _MODEL_BLOCK.fullmatch(".".join(key[:-1]))
+    return (*key[:-1], "rnn") if is_alias else key
 
 
 def _normalized(tree: Any, at: Key, folder: Path) -> Any:
@@ -166,7 +195,7 @@ def _normalized(tree: Any, at: Key, folder: Path) -> Any:
 
 
 def _with_keys_and_run_paths(tree: Any, at: Key, folder: Path) -> Any:
-    """A copy in which `lambda` is spelled `lambda_`, and each `init_from` path is absolute."""
+    """A copy with `lambda_` for `lambda`, `rnn` for `use_lstm`, and absolute `init_from` paths."""
     if isinstance(tree, str) and _RUN_SETTINGS.fullmatch(".".join(at)) and "://" not in tree:
         return str((folder / native_path(tree)).resolve())
     if not isinstance(tree, dict):
@@ -178,6 +207,11 @@ def _with_keys_and_run_paths(tree: Any, at: Key, folder: Path) -> Any:
         result[name if spelled in tree else spelled] = _with_keys_and_run_paths(
             value, (*at, str(name)), folder
         )
+    if "use_lstm" in result and _MODEL_BLOCK.fullmatch(".".join(at)):
+        rnn, written = rnn_for(result["use_lstm"]), result.get("rnn")
+        if not (rnn and written) or rnn == str(written).lower():  # Else validation reports both.
+            del result["use_lstm"]
+            result["rnn"] = written or rnn
     return result
 
 

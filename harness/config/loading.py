@@ -3,7 +3,7 @@
 import itertools
 import os
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -22,7 +22,7 @@ from harness.config.yaml_io import Key
 from harness.errors import ConfigError
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
-_GATES = {"algorithm", "framework", "source", "use_lstm", "custom", "encoder", "use_kl_loss"}
+_GATES = {"algorithm", "framework", "source", "custom", "encoder", "use_kl_loss"}
 _GATES |= {"every", "scheduler", "agents", "space", "init_from", "samples", "seeds"}
 _GATES |= {"preset", "rnn", "num_minibatches", "curriculum", "self_play"}
 """Settings that other checks depend on. If one is invalid, those checks would mislead: stop."""
@@ -80,18 +80,22 @@ class Study:
         for key in ("name", "preset", "algorithm", "framework", "env", "sampler", "seeds", "stop"):
             tree[key] = with_defaults[key]
         tree["env"]["team_reward"] = experiment.env.team_reward  # A null overrides a preset.
-        if not any(each.env.normalize for each in self.variants()):
-            tree["env"]["scale_bounds"] = "always"  # The same without `normalize`, and not refused.
+        variants = self.variants()
+        if experiment.env.scale_bounds == "auto" or not any(v.env.normalize for v in variants):
+            del tree["env"]["scale_bounds"]
         if "one_per_process" not in experiment.env.model_fields_set:
             del tree["env"]["one_per_process"]  # A written `false` overrules the check of copies.
         tree["checkpoint"] = with_defaults["checkpoint"]
         if experiment.self_play:
             tree["self_play"] = with_defaults["self_play"]
         tree.setdefault("policies", experiment.policies)
-        variants = self.variants()
+        evaluation = experiment.evaluation.model_dump(exclude={"episodes"})
+        tree["evaluation"] = tree.get("evaluation", {}) | evaluation
         for unread in _unread_by_all(variants):
             if presets.is_from_preset(self.document, unread):
                 del reduce(getitem, unread[:-1], tree)[unread[-1]]
+        # Where the preset's annealing did not apply, a resume that adds a stop must not begin it.
+        tree.setdefault("training", {}).setdefault("anneal_lr", False)
         if len({variant.algorithm for variant in variants}) == 1:
             first = variants[0]
             policies = [first.settings_of(name) for name in validation.with_networks(first)]
@@ -118,7 +122,8 @@ def load(config: str | os.PathLike[str] | None = None, overrides: Sequence[str] 
             f"{path} is an experiment in RLlib's own format. Translate it first:\n"
             f"  harness import {shlex.quote(str(path))} > experiment.yaml"
         )
-    document.is_stored = path.with_name("summary.json").is_file() and path.name == "experiment.yaml"
+    is_in_run = path.with_name("summary.json").is_file() and path.name == "experiment.yaml"
+    document.is_stored = is_in_run and document.stored_file == document.source
     document.data.setdefault("name", path.stem)
     return expand(document, overrides)
 
@@ -140,6 +145,7 @@ def expand(document: Document, overrides: Sequence[str] = ()) -> Study:
     collector = _ProblemCollector(document)
     experiment = collector.validated(document)
     document = collector.usable
+    collector.add(document, _typed_encoding(document, experiment))
     if problems := list(sweep.search_problems(experiment)):
         collector.add(document, problems)
         collector.raise_if_any()
@@ -161,6 +167,18 @@ def expand(document: Document, overrides: Sequence[str] = ()) -> Study:
         for index, ((point, variant), seed) in enumerate(crossed)
     )
     return Study(experiment, tuple(trials), document, tuple(variants[len(points) :]))
+
+
+def _typed_encoding(document: Document, experiment: Experiment) -> Iterator[Problem]:
+    """`env.scale_bounds` may come only with a run's settings or weights."""
+    keys: list[Key] = []
+    if "scale_bounds" in experiment.env.model_fields_set:
+        keys.append(("env", "scale_bounds"))
+    if "env.scale_bounds" in experiment.search.space:
+        keys.append(("search", "space", "env.scale_bounds"))
+    for key in keys:
+        if not document.where(key).startswith(("init_from", document.stored_file or "init_from")):
+            yield Problem(key, "is not a setting. Remove it.")
 
 
 def _unread_by_all(variants: Iterable[Experiment]) -> set[Key]:

@@ -43,6 +43,8 @@ def describe(error: ValidationError) -> Iterator[Problem]:
             key = (key[0], *key[2:])
         if key == ("policies",):
             yield Problem(key, f"must be shared, per_agent or a block of policies, not {value!r}.")
+        elif key[-2:] == ("model", "use_lstm"):  # It is left only beside another `rnn`.
+            yield Problem(key, "disagrees with rnn. Remove use_lstm.")
         elif finding["type"] in ("extra_forbidden", "invalid_key"):
             yield Problem(key, f"is not a setting.\n  {_advice(key)}")
         elif finding["type"] == "missing" and not key[-1].isdigit():
@@ -79,7 +81,8 @@ def _section_within(annotation: Any) -> type[Section] | None:
 def _names_at(key: Key) -> list[str]:
     for path, model in sections():
         if len(path) == len(key) and all(a in ("*", b) for a, b in zip(path, key, strict=True)):
-            return [info.alias or name for name, info in model.model_fields.items()]
+            fields = model.model_fields.items()
+            return [info.alias or name for name, info in fields if name != "scale_bounds"]
     return []
 
 

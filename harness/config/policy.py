@@ -1,10 +1,11 @@
 """The settings of policies: their networks, and how they learn."""
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
+from harness.config.presets import default
 from harness.config.types import (
     Activation,
     Arguments,
@@ -20,19 +21,6 @@ from harness.config.types import (
     either,
 )
 
-# Where RLlib's APPO defaults differ from its PPO defaults.
-APPO_DEFAULTS: dict[str, Any] = {
-    "lr": 5e-4,
-    "train_batch_size": 500,
-    "minibatch_size": None,
-    "num_epochs": 1,
-    "clip_param": 0.4,
-    "vf_loss_coeff": 0.5,
-    "entropy_coeff": 0.01,
-    "grad_clip": 40.0,
-    "use_kl_loss": False,
-    "kl_coeff": 1.0,
-}
 NOT_IN_RLLIB = frozenset(
     {
         "custom",
@@ -50,13 +38,13 @@ NOT_IN_RLLIB = frozenset(
 
 
 class Model(Section):
-    fcnet_hiddens: list[Count] = [256, 256]
+    fcnet_hiddens: list[Count] = default("model.fcnet_hiddens")
     """Widths of the dense layers."""
-    fcnet_activation: Activation = "tanh"
+    fcnet_activation: Activation = default("model.fcnet_activation")
     """Activation of the dense layers."""
     layer_norm: bool = False
     """Normalise the outputs of each dense layer, before its activation."""
-    init: Annotated[Literal["normc", "orthogonal"], Lower] = "normc"
+    init: Annotated[Literal["normc", "orthogonal"], Lower] = default("model.init")
     """How the initial weights are drawn. `normc` is RLlib's way."""
     conv_filters: Annotated[list[tuple[Count, Count, Count]], Field(min_length=1)] | None = None
     """`[channels, kernel, stride]` for each convolution. Default: chosen from the image's size.
@@ -65,21 +53,19 @@ class Model(Section):
     """Activation of the convolutional layers."""
     vf_share_layers: bool = False
     """Let the value head share the policy's layers, instead of having separate ones."""
-    free_log_std: bool = False
+    free_log_std: bool = default("model.free_log_std")
     """Learn the log standard deviation of Box actions independently of the observation."""
     rnn: Annotated[Literal["lstm", "gru"] | None, Lower] = None
-    """Put this recurrent layer after the dense layers."""
-    use_lstm: bool = False
-    """The same as `rnn: lstm`."""
-    lstm_cell_size: Count = 256
+    """Put this recurrent layer after the dense layers. `use_lstm: true` is read as `rnn: lstm`."""
+    lstm_cell_size: Count = default("model.lstm_cell_size")
     """Width of the LSTM or GRU."""
-    max_seq_len: Count = 20
+    max_seq_len: Count = default("model.max_seq_len")
     """The longest sequence that a recurrent model backpropagates through."""
     lstm_use_prev_action: bool = False
     """Append the agent's previous action to its observation."""
     lstm_use_prev_reward: bool = False
     """Append the reward for the agent's previous action to its observation."""
-    encoder: Annotated[Literal["flat", "attention", "auto"], Lower] = "flat"
+    encoder: Annotated[Literal["flat", "attention", "auto"], Lower] = default("model.encoder")
     """`attention` reads each `Repeated` list as a set, whatever its order and padding. `auto` is
     `attention` where there is such a list and the built-in network can find it."""
     attention_size: Count = 32
@@ -104,51 +90,48 @@ class Model(Section):
         return bool(self.custom) and self.custom_inputs == "raw"
 
     @property
-    def recurrent_layer(self) -> str | None:
-        return self.rnn or ("lstm" if self.use_lstm else None)
-
-    @property
     def attends(self) -> bool:
         """Whether it reads the observation's lists, if there are any, by attention."""
         return self.encoder != "flat" and not self.custom
 
 
 class Training(Section):
-    lr: Schedule = 5e-5
+    lr: Schedule = default("training.lr")
     """Learning rate, or a schedule: `[[environment step, value], ...]`, linear between points."""
-    anneal_lr: bool = False
+    anneal_lr: bool = default("training.anneal_lr")
     """Lower the learning rate linearly, to reach 0 at `stop`'s iterations, steps or time."""
-    gamma: Fraction = 0.99
+    gamma: Fraction = default("training.gamma")
     """Discount factor, applied at each step in which the agent acts."""
-    lambda_: Fraction = 1.0
+    lambda_: Fraction = default("training.lambda_")
     """GAE's lambda. `lambda` is the same key."""
-    train_batch_size: Count = 4000
+    train_batch_size: Count = default("training.train_batch_size")
     """Environment steps per iteration, however many runners sample them."""
     minibatch_size: Count | None = 128
-    """Agent steps per gradient step of a policy. `null` uses the policy's whole batch."""
-    num_minibatches: Count | None = None
+    """Agent steps per gradient step of a policy, or `null` for its whole batch. Default: not used,
+    but with `num_minibatches: null` it is 128, and for APPO `null`."""
+    num_minibatches: Count | None = default("training.num_minibatches")
     """Gradient steps per epoch, in place of `minibatch_size`, however many agents there are."""
-    num_epochs: Count = 30
+    num_epochs: Count = default("training.num_epochs")
     """Passes over each policy's batch per iteration."""
-    target_kl: Positive | None = None
+    target_kl: Positive | None = default("training.target_kl")
     """Skip an iteration's remaining epochs once an epoch's mean `approx_kl` is above this."""
     shuffle_batch_per_epoch: bool = True
     """Shuffle the batch before each epoch."""
-    clip_param: Positive = 0.3
+    clip_param: Positive = default("training.clip_param")
     """How far the probability ratio may move from 1."""
-    vf_clip_param: Positive | None = 10.0
+    vf_clip_param: Positive | None = default("training.vf_clip_param")
     """Cap on the squared value error of each sample. `null` is no cap."""
-    normalize_values: bool = False
+    normalize_values: bool = default("training.normalize_values")
     """Train the critic on value targets standardised by a running mean and standard deviation."""
     normalize_rewards: bool = False
     """Divide rewards by a running standard deviation of the discounted return, for learning."""
-    vf_loss_coeff: Weight = 1.0
+    vf_loss_coeff: Weight = default("training.vf_loss_coeff")
     """Weight of the value loss."""
-    entropy_coeff: Schedule = 0.0
+    entropy_coeff: Schedule = default("training.entropy_coeff")
     """Weight of the entropy bonus, or a schedule."""
-    grad_clip: Positive | None = None
+    grad_clip: Positive | None = default("training.grad_clip")
     """Cap on the global norm of a policy's gradient."""
-    use_kl_loss: bool = True
+    use_kl_loss: bool = default("training.use_kl_loss")
     """Penalise the KL divergence from the previous policy."""
     kl_coeff: Weight = 0.2
     """Initial weight of the KL penalty."""

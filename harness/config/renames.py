@@ -27,6 +27,7 @@ RENAMES = (
     Rename("policies", "multiagent multi_agent policy_mapping_fn policies_to_train"),
     Rename("model", "rl_module model_config"),
     Rename("model.custom", "custom_model"),
+    Rename("model.rnn", "use_lstm"),
     Rename("training.lr", "lr_schedule", "config"),
     Rename("training.lr", "learning_rate"),
     Rename("training.lambda_", "lambda", "config"),

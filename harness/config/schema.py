@@ -24,6 +24,14 @@ def json_schema() -> dict[str, Any]:
         "type": "string",
         "description": "A file whose settings this one is merged over.",
     }
+    schema["properties"]["format"] = {
+        "type": "integer",
+        "description": "Only in a run's experiment.yaml: the format in which it is stored.",
+    }
+    blocks["Model"]["properties"]["use_lstm"] = {
+        "type": "boolean",
+        "description": "RLlib's name for `rnn: lstm`.",
+    }
     training = blocks["Training"]["properties"]
     training["lambda"] = training["lambda_"]
     for tracker in blocks["Tracking"]["properties"].values():

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
+from harness.config import presets
 from harness.config.curriculum import Curriculum
-from harness.config.policy import APPO_DEFAULTS, Model, Policy, Training
+from harness.config.policy import Model, Policy, Training
 from harness.config.rllib import RLlib
 from harness.config.score import Mode, Score
 from harness.config.search import Distribution, Search
@@ -30,7 +32,6 @@ from harness.usercode import is_installed
 
 Framework = Literal["tensorflow", "torch"]
 
-DEFAULT_ITERATIONS = 10
 MAX_FRAME_STACK = 256
 MASK_KEY = "action_mask"
 
@@ -61,11 +62,10 @@ class Env(Section):
     batched: Annotated[Auto | bool, either("auto, true or false")] = "auto"
     """Whether one object steps many worlds, as a Gymnasium VectorEnv or `vmas` does. `true` makes
     a Gymnasium id with `make_vec`."""
-    normalize: bool = False
+    normalize: bool = presets.default("env.normalize")
     """Standardise observations by a running mean and standard deviation, saved with the policy."""
-    scale_bounds: Annotated[Literal["always", "auto"], Lower] = "auto"
-    """A Box's bounds scale its numbers to [-1, 1]. With `normalize`, `auto` skips that where they
-    are over 1,000 apart, as scaling would round small differences away."""
+    # Not a setting. Stored weights bring `always`, if that is the encoding that they learned on.
+    scale_bounds: SkipJsonSchema[Annotated[Literal["always", "auto"], Lower]] = "auto"
     agent_id: bool = False
     """Append a one-hot of the agent's id to its observation. The ids must be a closed set."""
     team_reward: Annotated[Literal["sum", "mean"] | None, Lower] = None
@@ -102,6 +102,7 @@ class Env(Section):
 
     @property
     def scales_wide_bounds(self) -> bool:
+        """Before standardising, that would only round small differences away."""
         return self.scale_bounds == "always" or not self.normalize
 
 
@@ -128,7 +129,7 @@ class Resources(Section):
 
 class Stop(Section):
     iterations: Count | None = None
-    """Stop after this many iterations. With no rule at all, 10."""
+    """Stop after this many iterations. Default: 100, if no other rule is set."""
     env_steps: Count | None = None
     """Stop after this many environment steps."""
     return_: Number | None = Field(None, alias="return")
@@ -142,7 +143,7 @@ class Stop(Section):
     @classmethod
     def _always_ends(cls, value: Any) -> Any:
         if value is None or (isinstance(value, dict) and all(v is None for v in value.values())):
-            return {**(value or {}), "iterations": DEFAULT_ITERATIONS}
+            return {**(value or {}), "iterations": presets.default("stop.iterations")}
         return value
 
     def share_done(self, iterations: int, env_steps: int, seconds: float) -> float:
@@ -175,7 +176,7 @@ class Evaluation(Section):
     """Iterations between evaluations. Default: never."""
     episodes: Count = 10
     """Episodes in each evaluation."""
-    explore: bool = False
+    explore: bool = presets.default("evaluation.explore")
     """Sample actions as in training, here and in `harness evaluate`. Otherwise act greedily."""
     args: Arguments = {}
     """Merged over training's `env.args`, here and in `harness evaluate`."""
@@ -255,8 +256,8 @@ class Experiment(Section):
     """Labels to find the run by in `harness ls`. One may be written without the brackets."""
     notes: Annotated[Text | None, BeforeValidator(lambda v: None if v == "" else v)] = None
     """Free text, kept with the run."""
-    preset: Annotated[Literal["rllib", "standard", "mappo", "selfplay"], Lower] = "rllib"
-    """The settings that this file is merged over. `rllib` is the defaults listed here."""
+    preset: Annotated[Literal["standard", "mappo", "selfplay", "rllib"], Lower] = "standard"
+    """The settings that this file is merged over."""
     algorithm: Annotated[Literal["PPO", "APPO"], Upper] = "PPO"
     """APPO samples the next batch while it learns from this one."""
     framework: Annotated[Framework, Lower] = Field(default_factory=installed_framework)
@@ -325,13 +326,11 @@ class Experiment(Section):
     def settings_of(self, policy: str | None) -> PolicySettings:
         """A policy's effective settings. With None, those of a policy that overrides nothing."""
         own = self.blocks.get(policy or "") or _NO_OVERRIDES
-        defaults = APPO_DEFAULTS if self.algorithm == "APPO" else {}
+        defaults = presets.training_for(self.preset, self.algorithm)
         model, training = own.model.given(), own.training.given()
         # Where two settings say the same thing, a policy's own replaces both of the experiment's.
         if "minibatch_size" in training:
             training.setdefault("num_minibatches", None)
-        if model.keys() & {"rnn", "use_lstm"}:
-            model = {"rnn": None, "use_lstm": False} | model
         return PolicySettings(
             model=self.model.model_copy(update=model),
             training=Training(**{**defaults, **self.training.given(), **training}),

@@ -91,13 +91,8 @@ def with_networks(experiment: Experiment) -> list[str]:
 
 
 def _model_conflicts(experiment: Experiment, model: Model) -> Iterator[tuple[str, str]]:
-    if model.use_lstm and model.rnn == "gru":
-        yield "rnn", "is gru, but use_lstm is true. Remove use_lstm."
-    if experiment.framework == "torch" and model.custom and model.recurrent_layer:
-        yield (
-            "rnn" if model.rnn else "use_lstm",
-            "cannot wrap a custom RLModule. Give the module its own get_initial_state().",
-        )
+    if experiment.framework == "torch" and model.custom and model.rnn:
+        yield "rnn", "cannot wrap a custom RLModule. Give the module its own get_initial_state()."
     elif model.custom and model.rnn == "gru":
         yield "rnn", "is gru, but RLlib can wrap a custom model only in an LSTM. Write rnn: lstm."
     for setting, value in (("critic", "central"), ("encoder", "attention")):
@@ -109,7 +104,7 @@ def _model_conflicts(experiment: Experiment, model: Model) -> Iterator[tuple[str
         yield "encoder", "is attention, which cannot find the lists in a connector's output."
     if model.is_raw:
         # RLlib's LSTM wrapper takes what is appended, so that the model inside need not.
-        appends = not model.recurrent_layer
+        appends = not model.rnn
         changing = {
             "env.normalize": experiment.env.normalize,
             "env.agent_id": appends and experiment.env.agent_id,
@@ -272,8 +267,6 @@ def _unread_elsewhere(experiment: Experiment) -> Iterator[Problem]:
     if not experiment.env.is_external:
         for name in experiment.server.model_fields_set:
             yield Problem(("server", name), "would be ignored: it needs env.source: external.")
-    if experiment.env.given().get("scale_bounds") == "auto" and not experiment.env.normalize:
-        yield Problem(("env", "scale_bounds"), "would be ignored: it needs env.normalize: true.")
     critics = {experiment.settings_of(name).model.critic for name in with_networks(experiment)}
     if experiment.env.global_state == "mean" and "central" not in critics:
         yield Problem(("env", "global_state"), "would be ignored: it needs model.critic: central.")
@@ -312,12 +305,11 @@ def why_unused(
                 return "it needs stop.iterations, stop.env_steps or stop.time"
         return None
     needs_lstm = key.startswith("lstm_") or key == "max_seq_len"
-    if needs_lstm and getattr(model, key) and not (model.recurrent_layer or model.custom):
-        return "it needs model.use_lstm: true, or model.rnn"
-    if (
-        key in ("layer_norm", "init")
-        and model.custom
-        and getattr(model, key) != getattr(Model(), key)
+    if needs_lstm and getattr(model, key) and not (model.rnn or model.custom):
+        return "it needs model.rnn"
+    if model.custom and (key, getattr(model, key)) in (
+        ("layer_norm", True),
+        ("init", "orthogonal"),
     ):
         return "only the built-in network has it, not model.custom"
     if key in ("attention_size", "neighbour_action") and not model.attends:

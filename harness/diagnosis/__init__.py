@@ -10,6 +10,7 @@ from harness.config import Experiment
 from harness.diagnosis.returns import ScoreHistory
 from harness.diagnosis.updates import UpdateHistory
 from harness.envs.spec import EnvLayout
+from harness.runs import migrate
 
 _MAX_POLICIES_NAMED = 3
 
@@ -22,10 +23,8 @@ class LearningDoctor:
     def add(self, result: dict[str, Any]) -> None:
         """Take in the next iteration's result."""
         self._scores.add(result)
-        if any(
-            "entropy" in each and "approx_kl" not in each for each in result["policies"].values()
-        ):
-            self.forget_scores()  # A result of format 1 lacks the measurements.
+        if migrate.lacks_diagnostics(result):
+            self.forget_scores()
         for name, stats in result["policies"].items():
             if "approx_kl" in stats:
                 self._updates[name].add(stats)

@@ -10,7 +10,6 @@ from harness.spaces.observations import ObservationCodec
 _UNUSED_BECAUSE = {
     "conv_filters": "no observation is an image or a board",
     "conv_activation": "no observation is an image",
-    "free_log_std": "no action is a Box",
     "encoder": "no observation holds a Repeated list",
     "attention_size": "no observation holds a Repeated list",
     "neighbour_action": "no observation holds a Repeated list",
@@ -23,12 +22,9 @@ def fit_layers(experiment: Experiment, layout: EnvLayout) -> None:
     def applies(key: str, name: str) -> bool:
         policy, model = layout.all_policies[name], experiment.settings_of(name).model
         if key == "encoder":
-            return bool(policy.observations.lists) or model.encoder == "auto"
+            return bool(policy.observations.lists) or model.encoder != "attention"
         if key in ("attention_size", "neighbour_action"):
             return bool(policy.observations.lists) or model.encoder != "auto"
-        if key == "free_log_std":  # The presets set it for any action, and `init_from` copies it.
-            is_inherited = experiment.preset != "rllib" or experiment.origin_of(name)
-            return bool(policy.actions.continuous_size or model.custom or is_inherited)
         return bool(policy.observations.images or model.custom)
 
     blocks = [("model", experiment.model, list(layout.policies))]

@@ -12,7 +12,6 @@ from harness.errors import ConfigError
 from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import Repeated
 from harness.spaces.encoders import Encoding
-from harness.spaces.masks import MASK
 from harness.spaces.observations import ObservationCodec
 
 MAX_NUMBERS = 10_000_000
@@ -84,7 +83,7 @@ def layout_to_json(layout: EnvLayout) -> dict[str, Any]:
                 "previous_action": policy.previous_action,
                 "previous_reward": policy.previous_reward,
                 "agent_ids": list(policy.agent_ids),
-                "encoding": _encoding_to_json(policy.observations.encoding),
+                "encoding": asdict(policy.observations.encoding),
                 "masked": policy.masked,
                 "critic_inputs": policy.critic_inputs,
             }
@@ -97,10 +96,10 @@ def layout_from_json(described: dict[str, Any]) -> EnvLayout:
     policies = described["policies"]
     patterns = {name: policy["agents"] for name, policy in policies.items()}
     mapping = PolicyMapping(patterns, is_literal=not described["globs"])
-    layout = EnvLayout(mapping, {}, mask_key=described.get("mask_key", MASK))
+    layout = EnvLayout(mapping, {}, mask_key=described["mask_key"])
     for name, policy in policies.items():
         codec = ObservationCodec(
-            space_from_json(policy["observation_space"], name), encoding_of(policy)
+            space_from_json(policy["observation_space"], name), Encoding(**policy["encoding"])
         )
         (layout.policies if policy["has_network"] else layout.fixed)[name] = PolicySpaces(
             codec,
@@ -109,24 +108,14 @@ def layout_from_json(described: dict[str, Any]) -> EnvLayout:
             previous_reward=policy["previous_reward"],
             masked=policy["masked"],
             critic_inputs=policy["critic_inputs"],
-            agent_ids=tuple(policy.get("agent_ids", ())),
-            has_common_scale=policy.get("common_scale", False),
+            agent_ids=tuple(policy["agent_ids"]),
+            has_common_scale=policy["common_scale"],
             agent_actions={
                 agent: ActionCodec(space_from_json(space, agent))
-                for agent, space in policy.get("agent_action_spaces", {}).items()
+                for agent, space in policy["agent_action_spaces"].items()
             },
-        ).observing(codec, policy.get("frame_stack", 1), layout.mask_key)
+        ).observing(codec, policy["frame_stack"], layout.mask_key)
     return layout
-
-
-def _encoding_to_json(encoding: Encoding) -> dict[str, bool]:
-    """A reader of format 2 refuses the key `is_raw`, so an export has it only if it needs it."""
-    return {key: value for key, value in asdict(encoding).items() if value or key != "is_raw"}
-
-
-def encoding_of(policy: dict[str, Any]) -> Encoding:
-    """Format 1 stores none, and has the defaults."""
-    return Encoding(**policy.get("encoding", {}))
 
 
 def check_compatible(stored: dict[str, Any], name: str, policy: PolicySpaces) -> list[str]:
@@ -158,7 +147,7 @@ def check_compatible(stored: dict[str, Any], name: str, policy: PolicySpaces) ->
             raise ConfigError(f"{text} Its weights would not fit. Check env.source and env.args.")
         if space_to_json(trained_on) != space_to_json(current):
             notes.append(f"{text} The sizes agree, but the numbers may mean something else.")
-    if (ids := tuple(stored.get("agent_ids", ()))) != policy.agent_ids:
+    if (ids := tuple(stored["agent_ids"])) != policy.agent_ids:
         was, now = (f"{', '.join(each):.200}" or "none" for each in (ids, policy.agent_ids))
         raise ConfigError(
             f"Policy {name} was trained with the agent ids {was}, and would now get {now}. Check "

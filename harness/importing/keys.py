@@ -156,7 +156,7 @@ _DROPPED = (
     ),
     (
         "use_attention",
-        "There is no attention over time. Write model.use_lstm, or for a list of neighbours "
+        "There is no attention over time. Write model.rnn, or for a list of neighbours "
         "model.encoder: attention",
     ),
     (

@@ -11,8 +11,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from harness.config import Experiment, sweep, validation
-from harness.config.document import Document, split
+from harness.config import Experiment, presets, sweep, validation
+from harness.config.document import Document, rnn_for, split
 from harness.config.loading import expand, is_rllib_format
 from harness.config.messages import Problem, describe
 from harness.config.yaml_io import Key, dump, read_file
@@ -78,6 +78,7 @@ class _Translator:
         if "run" not in spec:
             self._to_do.append(f"The file names no algorithm. By its keys it is {algorithm}.")
         self._put("name", "name", name)
+        self._put("", "preset", "rllib")  # For the settings that the file leaves out.
         self._put("run", "algorithm", {"grid_search": ours} if ours[1:] else ours[0])
         for other in (each for each in given if each not in ours):
             self.drop(f"run {other}", "Only PPO and APPO are supported")
@@ -182,6 +183,11 @@ class _Translator:
             if key == "lstm_use_prev_action_reward" and value not in _NOT_SET:
                 for part in ("action", "reward"):
                     self._put(source + key, f"{at}model.lstm_use_prev_{part}", value)
+            elif key == "use_lstm" and value not in _NOT_SET:
+                grid = _grid(value)
+                is_grid = isinstance(grid, list)
+                rnn = {"grid_search": list(map(rnn_for, grid))} if is_grid else rnn_for(value)
+                self._put(source + key, f"{at}model.rnn", rnn)
             elif key == "custom_model" and value:
                 self._custom_model(source + key, value, at)
             elif key == "conv_filters" and isinstance(value, list) and value:
@@ -296,6 +302,7 @@ class _Translator:
         return Document(data, source=str(self._path))
 
     def _problems(self, document: Document) -> list[Problem]:
+        document = presets.applied(document)
         try:
             experiment = Experiment.model_validate(document.data)
             if problems := list(sweep.search_problems(experiment)):
@@ -309,6 +316,7 @@ class _Translator:
         except ValidationError as error:
             return list(describe(error))
         unread = set.intersection(*({p.key for p in validation.unread(each)} for each in variants))
+        unread = {key for key in unread if not presets.is_from_preset(document, key)}
         return [
             *validation.conflicts(variants[0]),
             *(p for p in validation.unread(variants[0]) if p.key in unread),

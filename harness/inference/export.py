@@ -12,12 +12,12 @@ import numpy as np
 
 from harness.config import Experiment
 from harness.envs.serialization import layout_from_json, layout_to_json
-from harness.envs.spec import EnvLayout, PolicySpaces
+from harness.envs.spec import PolicySpaces
 from harness.envs.vector.normalizer import CLIP, VARIANCE_EPSILON, RunningMeanStd
 from harness.errors import ConfigError, HarnessError, explain
 from harness.inference import loading, run_policy
 from harness.inference.loading import LoadedPolicies
-from harness.runs import atomic
+from harness.runs import atomic, migrate
 from harness.runs.reader import Location
 from harness.sampling.actor import ActionSampler, ActorOutput, Extras
 from harness.spaces.masks import MASK
@@ -72,7 +72,7 @@ def read(folder: Path, seed: int | None) -> LoadedPolicies:
         described = json.loads((folder / DESCRIPTION).read_text(encoding="utf-8"))
         if described["format"] > run_policy.FORMAT:
             raise ConfigError(f"{folder} is from a newer harness. Upgrade to read it.")
-        layout, rng = layout_from_json(described), np.random.default_rng(seed)
+        layout, rng = layout_from_json(migrate.layout(described)), np.random.default_rng(seed)
         policies = {name: described["policies"][name] for name in layout.policies}
         actors: Any = {
             name: _OnnxActor(folder, policy, layout.policies[name], rng)
@@ -80,7 +80,8 @@ def read(folder: Path, seed: int | None) -> LoadedPolicies:
         }
         moments = {n: _moments(p["normalizer"]) for n, p in policies.items() if p["normalizer"]}
         settings = {"environment": {"clip_rewards": described["clip_rewards"]}}
-        experiment = Experiment.model_validate({"env": {"source": "external"}, "rllib": settings})
+        env = {"source": "external", "normalize": False}  # `moments` has each policy's own.
+        experiment = Experiment.model_validate({"env": env, "rllib": settings})
         return LoadedPolicies(experiment, layout, actors, moments, described["origin"])
     except HarnessError:
         raise
@@ -128,7 +129,7 @@ def _write(trained: LoadedPolicies, folder: Path) -> dict[str, float]:
         }
     origin = {key: trained.origin[key] for key in ("trial", "iteration")}
     header = {
-        "format": _format_needed(trained.layout),
+        "format": run_policy.FORMAT,
         "origin": {"name": trained.experiment.name, **origin},
         "encoding": _ENCODING,
         "wrappers": _wrappers(trained.experiment),
@@ -142,17 +143,6 @@ def _write(trained: LoadedPolicies, folder: Path) -> dict[str, float]:
 def _wrappers(experiment: Experiment) -> list[dict[str, Any]]:
     """A file's folder is left out, as it is a path of this machine."""
     return [{"name": Path(each.source).name, "args": each.args} for each in experiment.env.wrappers]
-
-
-def _format_needed(layout: EnvLayout) -> int:
-    """The oldest that describes it, so that a deployed copy of run_policy.py reads all it can."""
-    policies = layout.policies.values()
-    if layout.mask_key != MASK or any(
-        each.frames or each.agent_actions or each.observations.encoding.is_raw for each in policies
-    ):
-        return 3
-    is_plain = all(p.observations.encoding.scales_wide_bounds and not p.agent_ids for p in policies)
-    return 1 if is_plain else 2
 
 
 def _moments(scale: dict[str, Any]) -> RunningMeanStd:

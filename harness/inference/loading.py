@@ -165,9 +165,9 @@ def _match_checkpoint(layout: EnvLayout, snapshot: checkpoint.Snapshot) -> list[
         if stored := snapshot.metadata.get("layout", {}).get("policies", {}).get(name):
             masked = policy.masked is not False and stored["masked"]
             layout.change(name, critic_inputs=stored["critic_inputs"], masked=masked)
-            if set(policy.agent_ids) <= set(ids := stored.get("agent_ids", ())):
+            if set(policy.agent_ids) <= set(ids := stored["agent_ids"]):
                 layout.change(name, agent_ids=tuple(ids))  # A part of the team may play.
-            if stored.get("common_scale"):  # Other agents would give other enclosing bounds.
+            if stored["common_scale"]:  # Other agents would give other enclosing bounds.
                 trained = layout_from_json(snapshot.metadata["layout"]).policies[name]
                 if enclosing(trained.observations.space, policy.observations.space) is not None:
                     layout.change(name, observations=trained.observations, frames=trained.frames)

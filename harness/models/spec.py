@@ -137,8 +137,8 @@ class TowerSpec:
             hidden.append(HiddenSpec.of(width, outputs, model))
             width = outputs
         rnn = None
-        if model.recurrent_layer:
-            rnn = (Gru if model.recurrent_layer == "gru" else Lstm)(width, model.lstm_cell_size)
+        if model.rnn:
+            rnn = (Gru if model.rnn == "gru" else Lstm)(width, model.lstm_cell_size)
             width = rnn.outputs
         return cls(size, encoders, spans, attention, tuple(hidden), rnn, width)
 

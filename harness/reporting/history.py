@@ -11,7 +11,7 @@ import numpy as np
 from pydantic_core import from_json
 
 from harness.errors import ConfigError
-from harness.runs import atomic
+from harness.runs import atomic, migrate
 from harness.runs.trial_directory import RESULTS, PlottedResult, TrialDirectory
 
 Row = dict[str, Any]
@@ -81,16 +81,12 @@ class History:
         if name not in ("score", "default_score"):
             return self._in_file_order(name)[self._kept]
         moved = self._in_file_order("default_score")
-        # Format 1 has the return alone.
-        plain = self._in_file_order("score" if "score" in self else "return_mean")
-        return np.where(np.isnan(moved), plain, moved)[self._kept]
+        return np.where(np.isnan(moved), self._in_file_order("score"), moved)[self._kept]
 
     @property
     def seconds(self) -> np.ndarray:
         """The training time up to each iteration."""
-        if "seconds/total" in self:
-            return self["seconds/total"]
-        return np.cumsum(self["seconds/sampling"] + self["seconds/learning"])
+        return self["seconds/total"]
 
     @property
     def tasks(self) -> np.ndarray:
@@ -163,7 +159,7 @@ def _parse(line: bytes) -> Row | None:
     with suppress(ValueError):
         row = from_json(line, cache_strings="keys")
         if isinstance(row, dict) and type(row.get("iterations")) is int:
-            return row
+            return migrate.result(row)
     return None
 
 

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from harness.errors import ConfigError
-from harness.runs import atomic
+from harness.runs import atomic, migrate
 
-FORMAT = 3
 Arrays = dict[str, np.ndarray]
 METADATA, _ARRAYS = "checkpoint.json", "arrays.npz"
 POOL_PART = "pool_"
@@ -39,7 +38,7 @@ class Snapshot:
 
     @property
     def score(self) -> float | None:
-        score: float | None = self.metadata.get("score", self.return_mean)
+        score: float | None = self.metadata.get("score")
         return score
 
     @property
@@ -82,8 +81,8 @@ def write(snapshot: Snapshot, folder: Path) -> None:
         for name, array in named.items()
     }
     np.savez(packed := io.BytesIO(), **arrays)
-    header = {"format": FORMAT, "framework": snapshot.framework, "iteration": snapshot.iteration}
-    metadata = json.loads(atomic.as_json(header | snapshot.metadata))
+    header = {"framework": snapshot.framework, "iteration": snapshot.iteration}
+    metadata = json.loads(atomic.as_json({"format": migrate.FORMAT} | header | snapshot.metadata))
     metadata["sha256"] = _digest(metadata, packed.getvalue())
     atomic.write_durably(folder / _ARRAYS, packed.getvalue())
     atomic.write_durably(folder / METADATA, atomic.as_json(metadata, indent=None))
@@ -95,20 +94,17 @@ def read(folder: Path) -> Snapshot:
             json.loads((folder / METADATA).read_text()),
             (folder / _ARRAYS).read_bytes(),
         )
-        if metadata["format"] > FORMAT:
-            raise ConfigError(
-                f"{folder} has format {metadata['format']}, from a newer harness. "
-                "Upgrade to read it."
-            )
         # A checkpoint with no digest is still covered by the zip file's own checksums.
-        if (digest := metadata.pop("sha256", None)) and digest != _digest(metadata, packed):
+        digest = metadata.pop("sha256", None)
+        is_intact = not digest or digest == _digest(metadata, packed)
+        migrate.checkpoint(metadata, folder)  # It refuses a newer format, whose digest may differ.
+        if not is_intact:
             raise ValueError("its checksum is wrong")
         policies: dict[str, dict[str, Arrays]] = {}
         with np.load(io.BytesIO(packed)) as arrays:
             for key in arrays:
                 policy, part, name = key.split("/", 2)
                 policies.setdefault(policy, {}).setdefault(part, {})[name] = arrays[key]
-        del metadata["format"]
         return Snapshot(metadata.pop("framework"), metadata.pop("iteration"), metadata, policies)
     except PermissionError as error:
         raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from None

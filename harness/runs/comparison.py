@@ -86,9 +86,8 @@ class _Side:
         return bool(self.starts) or package in self.versions
 
     def _settings(self) -> dict[str, Any]:
-        stored = Document.read(self.run.path / EXPERIMENT).data
+        stored = Document.read(self.run.path / EXPERIMENT, in_run=True).data
         try:
-            # This writes out the defaults of settings that an older run does not have.
             tree = self.run.study().resolved() | {"resources": stored.get("resources") or {}}
         except ConfigError as error:
             tree = stored

@@ -19,7 +19,7 @@ from harness import invocation
 from harness.config.document import map_references
 from harness.config.yaml_io import dump
 from harness.errors import ConfigError
-from harness.runs import atomic
+from harness.runs import atomic, migrate
 
 if TYPE_CHECKING:
     from harness.runs.trial_directory import TrialDirectory
@@ -157,7 +157,7 @@ class RunDirectory:
             for name in (EXPERIMENT, PLAN):
                 shutil.copyfile(self.path / name, folder / name)
         tree = map_references(tree, lambda reference: moved.get(reference, reference))
-        atomic.replace(self.path / EXPERIMENT, dump(tree).encode())
+        atomic.replace(self.path / EXPERIMENT, dump({"format": migrate.FORMAT} | tree).encode())
 
     def set_aside(self, name: str) -> None:
         """Keep a damaged file under another name, before it is replaced."""

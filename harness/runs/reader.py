@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.config import Experiment, Study, Trial
-from harness.config.document import Document, leaves, native_path
+from harness.config.document import Document, native_path
 from harness.config.loading import expand
 from harness.errors import ConfigError
 from harness.runs import atomic, checkpoint, rebuild
@@ -143,26 +143,12 @@ class _Plan:
 
 
 def _document(run: Path) -> Document:
-    document = Document.read(run / EXPERIMENT)
-    document.is_stored = True
-    resources, env = document.data.get("resources"), document.data.get("env")
+    document = Document.read(run / EXPERIMENT, in_run=True)
+    resources = document.data.get("resources")
     if isinstance(resources, dict):
         resources.pop("address", None)
         if resources.get("gpu") == "required" or os.environ.get("HARNESS_GPU"):
             resources.pop("gpu", None)
-    if isinstance(env, dict) and "action_mask" not in env:
-        # Every version that applies masks writes this key, so this run trained without them.
-        document = document.assign("env.action_mask", False, document.source)
-    if isinstance(env, dict) and "scale_bounds" not in env:
-        document = document.assign("env.scale_bounds", "always", document.source)
-    critics = (value for path, value in leaves(document.data) if "model.critic" in path)
-    if (
-        isinstance(env, dict)
-        and "global_state" not in env
-        and "central" in str(list(critics)).lower()
-    ):
-        # Likewise, this run is from before observations could be side by side.
-        document = document.assign("env.global_state", "mean", document.source)
     return document
 
 

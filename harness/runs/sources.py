@@ -19,7 +19,7 @@ from harness import usercode
 from harness.config import Experiment
 from harness.config.document import map_references
 from harness.errors import ConfigError
-from harness.runs import atomic, imports, source_files
+from harness.runs import atomic, imports, migrate, source_files
 from harness.runs.directory import EXPERIMENT, PLAN
 
 SOURCE, MANIFEST = "source", "source.json"
@@ -254,22 +254,9 @@ def _origins(run: Path) -> dict[str, Origin]:
     if (run / MANIFEST).exists():
         stored = atomic.read_json(run / MANIFEST, dict[str, Origin])
         return {name: origin for name, origin in stored.items() if _is_a_copy(name)}
-    return _origin_in_plans(run)
+    folder = migrate.original_folder(run)
+    return {SOURCE: Origin(folder=str(folder))} if folder else {}
 
 
 def _is_a_copy(name: str) -> bool:
     return name == SOURCE or name.removeprefix(f"{SOURCE}/").isdecimal()
-
-
-def _origin_in_plans(run: Path) -> dict[str, Origin]:
-    """A run with no manifest copied only code. Its first plan.json says where that came from."""
-    for plan in (run / "history" / "1" / PLAN, run / PLAN):
-        with suppress(ConfigError):
-            reference = str(atomic.read_json(plan, dict[str, object]).get("env"))
-            # A module that was named without a file came from the working directory.
-            module = reference.rpartition(":")[0].replace(".", "/")
-            file = usercode.file_of(reference) or Path.cwd() / f"{module}.py"
-            for root in file.parents if file.exists() or usercode.file_of(reference) else ():
-                if (run / SOURCE / file.relative_to(root)).is_file():
-                    return {SOURCE: Origin(folder=str(root))}
-    return {}

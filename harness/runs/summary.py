@@ -8,9 +8,8 @@ from typing import Any, Literal
 from harness.config import Experiment
 from harness.config.score import Mode
 from harness.errors import ConfigError
-from harness.runs import atomic
+from harness.runs import atomic, migrate
 
-FORMAT = 3
 Status = Literal["running", "finished", "failed", "interrupted"]
 
 
@@ -64,12 +63,7 @@ class TrialSummary:
     @property
     def comparable_score(self) -> float | None:
         """The score, or in place of a rating the common score. None unless it is finite."""
-        if self.score_metric:
-            score = self.score
-        elif self.self_play:
-            score = self.common_score
-        else:  # The first format has no score.
-            score = self.return_mean if self.score is None else self.score
+        score = self.common_score if self.self_play and not self.score_metric else self.score
         return score if score is not None and math.isfinite(score) else None
 
     def set_score_metric(self, experiment: Experiment) -> None:
@@ -85,7 +79,7 @@ class TrialSummary:
         for key in ("iterations", "env_steps", "agent_steps", "agent_steps_trained"):
             setattr(self, key, result[key])
         self.return_mean, self.learner_device = result["return_mean"], result["learner_device"]
-        self.score = result.get("score", self.return_mean)
+        self.score = result.get("score")
         self.score_metric, self.default_score = map(result.get, ("score_metric", "default_score"))
         self.score_mode = result.get("score_mode", "max")
         self.self_play, self.common_score = "self_play" in result, result.get("common_score")
@@ -141,16 +135,12 @@ class Summary:
                 trial.status = "interrupted"
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, **asdict(self)}
+        return {"format": migrate.FORMAT, **asdict(self)}
 
     @classmethod
     def read(cls, file: Path) -> "Summary":
         stored = atomic.read_json(file, dict[str, Any])
-        if (number := atomic.checked(stored, _Header, str(file)).format) > FORMAT:
-            raise ConfigError(
-                f"{file.parent} has format {number}, from a newer harness, and this one reads up "
-                f"to {FORMAT}. Upgrade to open it."
-            )
+        migrate.summary(stored, atomic.checked(stored, _Header, str(file)).format, file.parent)
         try:
             summary = atomic.checked(stored, cls, str(file))
         except ConfigError as error:

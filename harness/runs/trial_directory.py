@@ -15,7 +15,7 @@ import numpy as np
 from pydantic import BaseModel, StrictFloat, StrictInt
 
 from harness.config.score import Mode
-from harness.runs import atomic, checkpoint
+from harness.runs import atomic, checkpoint, migrate
 from harness.runs.checkpoint import Snapshot
 from harness.runs.summary import TrialSummary
 
@@ -162,13 +162,10 @@ class _PolicyResult(BaseModel):
     return_mean: StrictFloat | None = None
 
 
-class _Phases(BaseModel):
+class _Seconds(BaseModel):
     sampling: StrictFloat
     learning: StrictFloat
     environment: StrictFloat
-
-
-class _Seconds(_Phases):
     total: StrictFloat
 
 
@@ -189,7 +186,7 @@ class PlottedResult(BaseModel):
     env_steps: StrictInt
     return_mean: StrictFloat | None
     policies: dict[str, _PolicyResult]
-    seconds: _Phases
+    seconds: _Seconds
     evaluation: _Evaluation | None = None
     curriculum_stage: StrictInt = 0
     self_play: _SelfPlay | None = None
@@ -208,7 +205,6 @@ class _Result(PlottedResult):
     default_score: StrictFloat | None = None
     curriculum_stages: StrictInt = 1
     learner_device: str
-    seconds: _Seconds
     config: dict[str, dict[str, Any]] = {}
 
 
@@ -334,7 +330,8 @@ class TrialDirectory:
         for line in file.read_bytes().splitlines() if file.exists() else ():
             try:
                 row = json.loads(line)
-                lines.append((line + b"\n", row if type(row["iterations"]) is int else None))
+                is_result = type(row["iterations"]) is int
+                lines.append((line + b"\n", migrate.result(row) if is_result else None))
             except (ValueError, KeyError, TypeError):
                 lines.append((line + b"\n", None))
         return lines

@@ -240,7 +240,7 @@ def _add_policy(
 ) -> None:
     model, env = experiment.settings_of(name).model, experiment.env
     is_fixed = name in experiment.blocks and experiment.blocks[name].fixed
-    has_memory = bool(model.recurrent_layer or model.custom)
+    has_memory = bool(model.rnn or model.custom)
     encoding = Encoding(env.scales_wide_bounds, is_raw=model.is_raw and not is_fixed)
     codec = ObservationCodec(observations, encoding)
     (layout.fixed if is_fixed else layout.policies)[name] = PolicySpaces(

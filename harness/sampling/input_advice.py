@@ -85,12 +85,12 @@ def wide_bounds(
         # Standardising undoes the scaling, unless that has rounded the differences away.
         if len(lost := np.flatnonzero(is_lost & (width > WIDE_BOUNDS * normalize))):
             at = lost[0]
-            fix = "env.scale_bounds: auto" if normalize else "env.normalize: true"
+            fix = "Train from new weights" if normalize else "Write env.normalize: true"
             yield (
                 f"Policy {name}: observation{'.' * bool(path)}{path}{f'[{at}]' * (len(low) > 1)} "
                 f"has the bounds {low[at]:g} and {high[at]:g}, but in the first steps it lay "
                 f"between {lowest[at]:g} and {highest[at]:g}. Scaled by such wide bounds, it "
-                f"barely varies. Write {fix}, or narrow the bounds."
+                f"barely varies. {fix}, or narrow the bounds."
             )
             return
 

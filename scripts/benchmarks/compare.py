@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import config
+from harness.config import presets
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
@@ -30,7 +31,7 @@ MEMORY_EVERY = 5
 
 Lines = list[dict[str, Any]]
 SWARM = HERE / "swarm.yaml"
-LSTM = ["model.use_lstm=true", "model.lstm_cell_size=64", "model.vf_share_layers=true"]
+LSTM = ["model.rnn=lstm", "model.lstm_cell_size=64", "model.vf_share_layers=true"]
 APPO = [
     "algorithm=APPO",
     "resources.env_runners=1",
@@ -230,7 +231,10 @@ def compare(name: str, extra: list[str], rounds: int) -> Iterator[list[str]]:
 
 
 def settings_of(path: Path, overrides: list[str]) -> dict[str, Any]:
-    experiment = config.load(path, ["stop={time: 1h}", *overrides]).experiment
+    """Only what is written. Each contender takes RLlib's defaults for the rest."""
+    document = config.load(path, ["stop={time: 1h}", *overrides]).document
+    written = document.without(k for k in document.origins if presets.is_from_preset(document, k))
+    experiment = config.Experiment.model_validate(written.data)
     return {"algorithm": "PPO"} | experiment.model_dump(
         mode="json", by_alias=True, exclude_unset=True
     )

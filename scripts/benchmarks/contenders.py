@@ -105,6 +105,7 @@ def rllib_config(workload: dict[str, Any]) -> Any:
     else:
         config.multi_agent(policies=["ac", "bs"], policy_mapping_fn=lambda id, *_, **__: id[:2])
     model = {"vf_share_layers": False} | workload["model"]
+    model["use_lstm"] = model.pop("rnn", None) == "lstm"
     if is_appo:
         config.reporting(min_time_s_per_iteration=1)
     if workload["framework"] == "tensorflow":

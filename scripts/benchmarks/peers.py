@@ -94,7 +94,7 @@ def with_rl_games(folder: str) -> None:
             "initializer": {"name": "default"},
         },
     }
-    if MODEL.get("use_lstm"):
+    if MODEL.get("rnn"):
         network["rnn"] = {"name": "lstm", "units": MODEL["lstm_cell_size"], "layers": 1}
     config = {
         "name": "swarm",
@@ -133,7 +133,7 @@ def with_sample_factory(folder: str) -> None:
     from sample_factory.train import run_rl
 
     register_env("swarm", Swarms)
-    is_recurrent, size = bool(MODEL.get("use_lstm")), TRAINING["minibatch_size"]
+    is_recurrent, size = bool(MODEL.get("rnn")), TRAINING["minibatch_size"]
     options = {
         "env": "swarm",
         "train_dir": folder,

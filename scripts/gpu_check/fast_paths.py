@@ -13,9 +13,9 @@ from typing import Any
 
 from harness import backends, usercode
 from harness.algorithms.interfaces import FastPaths, TrialSpec
-from harness.config import Experiment
 from harness.plan import TrialPlan
 from harness.sampling.probe import probe_env
+from scripts.gpu_check.update import untuned
 
 ITERATIONS, SHARED = 3, frozenset({"shared"})
 PLAIN = FastPaths()
@@ -57,7 +57,7 @@ def cases(framework: str) -> dict[str, Case]:
         return found | {
             "XLA": Case(_AIRNET, "learning", replace(stacked, compiles_on_gpu=True), stacked)
         }
-    graphs, recurrent = FastPaths(compiles_on_gpu=True), {"use_lstm": True, "encoder": "attention"}
+    graphs, recurrent = FastPaths(compiles_on_gpu=True), {"rnn": "lstm", "encoder": "attention"}
     found["CUDA graphs"] = Case(_AIRNET, "learning", graphs)
     found["CUDA graphs, recurrent"] = Case(_AIRNET | {"model": recurrent}, "learning", graphs)
     if usercode.is_installed("vmas"):
@@ -72,7 +72,7 @@ def cases(framework: str) -> dict[str, Case]:
 
 def seconds(settings: dict[str, Any], part: str, paths: FastPaths | None, gpus: int) -> float:
     """The median, without the first iteration. Raises if a fast path gave way to the plain one."""
-    experiment = Experiment.model_validate(settings)
+    experiment = untuned(settings)
     layout = probe_env(experiment)
     plan = TrialPlan(envs_per_runner=1 if layout.worlds else 8, gpus=gpus)
     spec = TrialSpec(experiment, layout, plan, 0, paths=paths or FastPaths(like_policies(layout)))

@@ -158,7 +158,7 @@ def judge_updates(distances: dict[str, dict[str, float]]) -> Outcome:
 
 
 def appo_with_lstm(check: Check) -> Outcome:
-    settings = ["algorithm=APPO", "model.use_lstm=true", "model.critic=central", *SHORT]
+    settings = ["algorithm=APPO", "model.rnn=lstm", "model.critic=central", *SHORT]
     return check.train("appo", *settings)["verdict"], check.timings("appo")
 
 

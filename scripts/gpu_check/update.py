@@ -21,7 +21,9 @@ from harness.algorithms.advantages import with_advantages
 from harness.algorithms.interfaces import Coefficients, TrialSpec
 from harness.algorithms.minibatches import Minibatches, TrainBatch
 from harness.algorithms.trainer import Trainer
-from harness.config import Experiment, Training
+from harness.config import Experiment
+from harness.config.document import Document
+from harness.config.loading import expand
 from harness.plan import TrialPlan
 from harness.runs.checkpoint import Arrays
 from harness.sampling.probe import probe_env
@@ -30,7 +32,7 @@ STEPS, MINIBATCHES, LEARNING_RATE = 100, 4, 1e-3
 ENTROPY, KL = 0.01, 0.2
 _AIRNET = {"source": "airnet", "args": {"aircraft": 6, "stations": 2}}
 _TEAMS = {"stations": {"agents": "bs_*"}, "aircraft": {"agents": "ac_*"}}
-_RECURRENT = {"encoder": "attention", "use_lstm": True, "lstm_cell_size": 32, "critic": "central"}
+_RECURRENT = {"encoder": "attention", "rnn": "lstm", "lstm_cell_size": 32, "critic": "central"}
 CASES: dict[str, dict[str, Any]] = {
     "dense PPO": {"env": _AIRNET, "policies": _TEAMS},
     "recurrent APPO with attention": {
@@ -69,8 +71,13 @@ class Update:
     losses: dict[str, float]
 
 
+def untuned(settings: dict[str, Any]) -> Experiment:
+    """With values that stay the same, so that the reports of two versions can be compared."""
+    return expand(Document({"preset": "rllib"} | settings)).experiment
+
+
 def build(case: str, framework: str, gpus: int = 0) -> Trainer:
-    experiment = Experiment.model_validate({"framework": framework} | CASES[case])
+    experiment = untuned({"framework": framework} | CASES[case])
     spec = TrialSpec(experiment, probe_env(experiment), TrialPlan(gpus=gpus), seed=0)
     return backends.build_trainer(spec)
 
@@ -80,7 +87,8 @@ def record(trainer: Trainer) -> Update:
     name, learner = list(trainer.learners.items())[-1]
     experiment = trainer.spec.experiment
     rollout = trainer.runners.local_worker.sample(STEPS, trainer.policy_weights()).rollouts[name]
-    training = Training(minibatch_size=len(rollout) // MINIBATCHES, num_epochs=1)
+    one_epoch = {"minibatch_size": len(rollout) // MINIBATCHES, "num_epochs": 1}
+    training = experiment.settings_of(name).training.model_copy(update=one_epoch)
     batch = TrainBatch.of(with_advantages(rollout, learner, experiment.algorithm, training))
     minibatches = batch.minibatches(training, np.random.default_rng(0))
     before = learner.get_state()

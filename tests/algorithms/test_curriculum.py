@@ -7,7 +7,7 @@ from harness import ConfigError, check, evaluate
 from harness.runs.summary import standing
 from harness.training.tune.results import missing_metric
 from tests.backends.support import sample, settings
-from tests.support import harness, write
+from tests.support import write
 from tests.training.test_resume import rows
 from tests.training.test_runs import summary
 
@@ -221,17 +221,18 @@ def test_a_search_prefers_any_score_in_a_later_stage():
 
 
 @pytest.mark.ray
-def test_a_curriculum_runs_on_a_remote_runner_and_survives_a_resume(tmp_path):
+def test_a_curriculum_runs_on_a_remote_runner_and_survives_a_resume(cli, tmp_path):
     config = levels(curriculum=stages(9, 5, 2), stop={"iterations": 2, "score": 1})
     config["env"]["randomize"] = {"length": {"choice": [1, 2]}}
     config |= {"checkpoint": {"keep": 1}, "resources": {"gpu": "none", "env_runners": 1}}
-    trained = harness("train", write(tmp_path, config), "--out", run := tmp_path / "run")
+    config["report"] = {"play": False}
+    trained = cli("train", write(tmp_path, config), "--out", run := tmp_path / "run")
     assert trained.returncode == 0, trained.stderr
     assert "has passed stage 0 in iteration 1" in trained.stdout
     assert "stage 1, iteration 2" in trained.stdout
     assert "has got to stage 1, and its last is 2" in trained.stdout
 
-    resumed = harness("resume", run, "--set", "stop.iterations=9")
+    resumed = cli("resume", run, "--set", "stop.iterations=9")
     assert resumed.returncode == 0, resumed.stderr
     # stop.score counts only in the last stage.
     assert [(r["curriculum_stage"], r["score"]) for r in rows(run)] == [(0, 9), (1, 5), (2, 2)]

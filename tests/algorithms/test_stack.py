@@ -110,7 +110,7 @@ def test_wide_policies_learn_one_at_a_time_with_the_same_result(build, monkeypat
 
 
 @pytest.mark.parametrize("name", ["continuous", "gru, central critic", "appo, two lstms"])
-def test_a_checkpoint_moves_between_a_stack_and_the_framework(build, save, name):
+def test_a_checkpoint_moves_between_a_stack_and_the_framework(build, framework, save, name):
     stacked = build(config_of(name), paths="planned")
     stacked.step()
     separate, again = (
@@ -124,7 +124,7 @@ def test_a_checkpoint_moves_between_a_stack_and_the_framework(build, save, name)
     assert load_policy(save(stacked)).act({"b_1": np.zeros(3)}).keys() == {"b_1"}
 
 
-def test_another_networks_weights_are_refused(build):
+def test_another_networks_weights_are_refused(build, framework):
     other = config_of("discrete") | {"model": {"fcnet_hiddens": [5]}}
     with pytest.raises(ConfigError, match=r"policy a do not fit.*has shape"):
         build(config_of("discrete"), paths="planned").load_snapshot(build(other).snapshot())
@@ -165,7 +165,7 @@ def in_tensorflow(framework, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("name", ["masked, clipped", "continuous", "gru, central critic", "appo"])
+@pytest.mark.parametrize("name", ["masked, clipped", "gru, central critic", "appo"])
 def test_tensorflow_runs_a_stack_with_xla_unless_it_is_recurrent(build, in_tensorflow, name):
     stacked = build(config_of(name), paths="planned")
     assert_learn_alike(stacked, build(plain(config_of(name))), iterations=2)

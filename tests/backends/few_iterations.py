@@ -9,7 +9,8 @@ import sys
 
 from harness import backends
 from harness.algorithms.interfaces import LOSS_STATS, TrialSpec
-from harness.config import Experiment
+from harness.config.document import Document
+from harness.config.loading import expand
 from harness.plan import TrialPlan
 from harness.sampling.probe import probe_env
 from tests.backends.support import LSTM, settings
@@ -31,7 +32,7 @@ def train(framework):
     results = {}
     for name, arguments in CASES.items():
         config = settings(*arguments, **TRAINING) | {"framework": framework}
-        experiment = Experiment.model_validate(config)
+        experiment = expand(Document(config)).experiment
         trainer = backends.build_trainer(
             TrialSpec(experiment, probe_env(experiment), TrialPlan(), 5)
         )

@@ -8,7 +8,7 @@ from tests.support import case
 
 QUICK = {"lr": 0.01, "train_batch_size": 120, "minibatch_size": 120, "num_epochs": 2, "gamma": 0.9}
 LSTM = {
-    "use_lstm": True,
+    "rnn": "lstm",
     "lstm_cell_size": 16,
     "lstm_use_prev_action": True,
     "lstm_use_prev_reward": True,
@@ -18,6 +18,7 @@ LSTM = {
 
 def settings(source, algorithm="PPO", args=None, model=None, **training):
     return {
+        "preset": "rllib",  # It turns on nothing that a test does not ask for.
         "algorithm": algorithm,
         "env": {"source": case(source), "args": args},
         "model": {"fcnet_hiddens": [16]} | (model or {}),

@@ -77,8 +77,8 @@ def test_the_actor_does_not_see_the_state(build):
     assert set(rows["critic_view"].ravel()) == {99, 101}
 
 
-@pytest.mark.parametrize("others", [{}, {"use_lstm": True, "lstm_cell_size": 4}], ids=["", "lstm"])
-def test_attention_is_blind_to_padding_and_follows_a_reordering(build, others):
+@pytest.mark.parametrize("others", [{}, {"rnn": "lstm", "lstm_cell_size": 4}], ids=["", "lstm"])
+def test_attention_is_blind_to_padding_and_follows_a_reordering(build, framework, others):
     trainer = scrambled(build(attentive(**others)))
     model = trainer.runners.local_worker.models["shared"]
     model.set_weights(trainer.learners["shared"].get_weights())
@@ -115,13 +115,13 @@ def test_attention_learns_to_point(build, algorithm):
 
 
 @pytest.mark.parametrize("sampler", ["columnar", "rllib"])
-def test_a_learner_trains_against_a_function(build, sampler):
+def test_a_learner_trains_against_a_function(build, framework, sampler):
     config = settings("teamwork.py:Duel")
     config["policies"] = {
         "a": {"agents": "a_*"},
         "b": {"agents": "b_*", "fixed": case("teamwork.py:echo")},
     }
-    trainer = build(config, sampler=sampler, envs_per_runner=2)
+    trainer = build(config, sampler=sampler, envs_per_runner=6)
     result = train_until(trainer, 10.9)
     assert result["policies"]["b"] == {"return_mean": 10}
     assert result["score"] == pytest.approx(result["return_mean"] - 10)
@@ -159,7 +159,7 @@ def test_the_features_survive_a_checkpoint(build, tmp_path):
 
 
 @pytest.mark.parametrize("sampler", ["columnar", "rllib"])
-def test_a_mask_that_comes_within_a_batch_is_applied_or_reported(build, sampler):
+def test_a_mask_that_comes_within_a_batch_is_applied_or_reported(build, framework, sampler):
     trainer = build(settings("teamwork.py:LateMask"), sampler=sampler)
     if sampler == "rllib":
         assert trainer.step()["unapplied_masks"] == "shared"

@@ -23,7 +23,7 @@ def test_one_seed_trains_alike_on_tensorflow_and_pytorch(framework):
     assert few_iterations.train("tensorflow") == expected
 
 
-def test_numpy_acts_as_the_framework_does_with_every_activation(build):
+def test_numpy_acts_as_the_framework_does_with_every_activation(build, framework):
     models = {
         "a_0": {"fcnet_activation": "relu", "free_log_std": True},
         "a_1": {"fcnet_activation": "elu", "vf_share_layers": True},

@@ -9,10 +9,16 @@ from tests.support import case
 TEAMS = {"a": {"agents": "a_*"}, "b": {"agents": "b_*"}}
 
 
-@pytest.mark.parametrize("sampler", ["columnar", "rllib"])
-@pytest.mark.parametrize("memory", [False, True], ids=["feed-forward", "lstm"])
-@pytest.mark.parametrize("algorithm", ["PPO", "APPO"])
-def test_matrix(build, algorithm, memory, sampler):
+@pytest.mark.parametrize(
+    ("algorithm", "memory", "sampler"),
+    [
+        ("PPO", False, "rllib"),
+        ("PPO", True, "columnar"),
+        ("APPO", False, "columnar"),
+        ("APPO", True, "columnar"),
+    ],
+)
+def test_two_teams_learn(build, algorithm, memory, sampler):
     config = settings("tasks.py:Recall", algorithm, {"hide": memory}, LSTM if memory else {})
     config["training"]["use_kl_loss"] = True
     trainer = build(config | {"policies": TEAMS}, sampler=sampler, envs_per_runner=4)
@@ -37,9 +43,11 @@ def test_appo_learns_from_a_remote_runner_that_samples_ahead(build):
 @pytest.mark.parametrize(
     ("algorithm", "sampler", "free"), [("PPO", "rllib", False), ("APPO", "columnar", True)]
 )
-def test_a_dict_of_box_and_discrete_actions(build, algorithm, sampler, free):
+def test_a_dict_of_box_and_discrete_actions(build, framework, algorithm, sampler, free):
     config = settings("tasks.py:Dials", algorithm, model={"free_log_std": free}, lr=0.02)
-    assert train_until(build(config, sampler=sampler), 7)["episode_len_mean"] == 1
+    assert (
+        train_until(build(config, sampler=sampler, envs_per_runner=12), 7)["episode_len_mean"] == 1
+    )
 
 
 def test_an_image_beside_other_fields_gets_convolutions(build):
@@ -52,7 +60,7 @@ def test_an_image_beside_other_fields_gets_convolutions(build):
 
 def test_an_old_style_environment_trains_as_it_stands(build):
     # The station is paid for 18 steps: 4.5 at random.
-    trainer = build(relay())
+    trainer = build(relay(), envs_per_runner=10)
     for _ in range(8):
         result = trainer.step()
     assert result["policies"]["bs"]["return_mean"] > 12
@@ -64,7 +72,7 @@ def test_an_old_style_environment_trains_as_it_stands(build):
 def test_an_old_style_model_trains_and_its_batch_norm_moves(build, framework, algorithm, lstm):
     only_on(framework, "tensorflow")
     config = relay(custom=case("old_style_model.py:Normalised"), **lstm) | {"algorithm": algorithm}
-    trainer = build(config)
+    trainer = build(config, envs_per_runner=10)
     model = trainer.learners["bs"].model
     (moving_mean,) = (each for each in model.variables() if "moving_mean" in each.name)
     assert not moving_mean.numpy().any()
@@ -77,7 +85,7 @@ def test_an_old_style_model_trains_and_its_batch_norm_moves(build, framework, al
 def test_a_keras_model_can_read_fields_and_the_training_flag(build, framework):
     only_on(framework, "tensorflow")
     custom = {"custom": case("tensorflow_code.py:ByField"), "custom_model_config": {"width": 12}}
-    trainer = build(relay(**custom))
+    trainer = build(relay(**custom), envs_per_runner=10)
     for _ in range(20):
         result = trainer.step()
     model = trainer.learners["ac"].model

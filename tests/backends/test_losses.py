@@ -18,7 +18,7 @@ OWN = {
     "PPO": {"vf_clip_param": 1.5, "lambda": 0.7},
     "APPO": {"vtrace_clip_rho_threshold": 1.3, "vtrace_clip_pg_rho_threshold": 0.9},
 }
-RECURRENT = {"use_lstm": True, "lstm_cell_size": 3}
+RECURRENT = {"rnn": "lstm", "lstm_cell_size": 3}
 CASES = {
     "discrete": ({"actions": "discrete"}, {}),
     "discrete, masked, recurrent": ({"actions": "discrete", "masked": True}, RECURRENT),
@@ -93,7 +93,7 @@ def test_value_and_gradient_equal_rllibs(build, framework, algorithm, name):
 
 @pytest.mark.parametrize("algorithm", ["PPO", "APPO"])
 @pytest.mark.parametrize("log_std", [200, -200])
-def test_a_runaway_log_standard_deviation_is_clamped(build, algorithm, log_std):
+def test_a_runaway_log_standard_deviation_is_clamped(build, framework, algorithm, log_std):
     config = settings(
         "tasks.py:Varied", algorithm, {"actions": "box"}, {"free_log_std": True}, lr=0.0
     )
@@ -129,7 +129,7 @@ def test_dropout_and_batch_norm_leave_the_first_ratio_at_one(build, framework, a
     assert stats["policy_loss"] == pytest.approx(-1, abs=1e-5)
 
 
-def test_the_measures_of_an_update_come_from_its_probability_ratios(build):
+def test_the_measures_of_an_update_come_from_its_probability_ratios(build, framework):
     trainer = build(settings("tasks.py:Varied", clip_param=0.2))
     rollout = add_advantages(trainer, "shared", sample(trainer, 30)["shared"])
     ratios = np.resize(np.float32([1, 1.1, 2, 0.5]), len(rollout))

@@ -119,7 +119,7 @@ def test_a_normalised_critic_gives_values_in_the_rewards_units_after_a_checkpoin
     )
 
 
-def test_without_a_cap_the_critic_learns_from_large_errors(build):
+def test_without_a_cap_the_critic_learns_from_large_errors(build, framework):
     capped, free = (
         build(settings("teamwork.py:Paid", args={"wage": 500}, vf_clip_param=cap))
         for cap in (10, None)
@@ -133,7 +133,7 @@ def test_without_a_cap_the_critic_learns_from_large_errors(build):
 
 
 @pytest.mark.parametrize(("target", "epochs"), [(1e-9, 1), (1e9, 6)])
-def test_target_kl_ends_an_iteration_between_epochs(build, target, epochs):
+def test_target_kl_ends_an_iteration_between_epochs(build, framework, target, epochs):
     config = settings("learning.py:Bit", num_epochs=6, num_minibatches=5, target_kl=target)
     del config["training"]["minibatch_size"]
     stats = build(config).step()["policies"]["shared"]

@@ -65,14 +65,14 @@ def test_rllibs_autoregressive_module_learns(build, framework, tmp_path):
         checked(tmp_path, framework, correlated(), "model.custom_inputs=encoded")
     config = correlated()
     config["training"] |= {"lr": 1e-3, "train_batch_size": 400, "num_epochs": 4}
-    trainer = build(config)
+    trainer = build(config, envs_per_runner=40)
     assert trainer.step()["return_mean"] < -0.6
     train_until(trainer, -0.55)
 
 
 def test_an_lstm_round_a_raw_model_gets_the_previous_action_and_reward(build, framework):
     only_on(framework, "tensorflow")
-    lstm = {"use_lstm": True, "lstm_use_prev_action": True, "lstm_use_prev_reward": True}
+    lstm = {"rnn": "lstm", "lstm_use_prev_action": True, "lstm_use_prev_reward": True}
     trainer = build(
         raw("quirks.py:Blink", case("tensorflow_code.py:PassesOn"), lstm_cell_size=8, **lstm)
     )

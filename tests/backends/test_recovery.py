@@ -54,7 +54,7 @@ def test_a_runner_that_dies_is_replaced_and_the_batch_stays_whole(build, flaky):
 
 @pytest.mark.parametrize("gpus", [0, 0.3333, 1])
 @pytest.mark.ray
-def test_rllib_asks_for_what_the_plan_reserves(build, gpus):
+def test_rllib_asks_for_what_the_plan_reserves(build, framework, gpus):
     trainer = build(settings("tasks.py:Steady"), in_rllib=True)
     algorithm_class = type(trainer.algorithm)
     plan = TrialPlan(env_runners=3, learner_cpus=2, gpus=gpus)
@@ -66,7 +66,7 @@ def test_rllib_asks_for_what_the_plan_reserves(build, gpus):
         algorithm_class.check_resources(config, TrialPlan(env_runners=2))
 
 
-def test_weights_on_the_cpu_fail_a_trial_that_was_given_a_gpu(build):
+def test_weights_on_the_cpu_fail_a_trial_that_was_given_a_gpu(build, framework):
     trainer = build(settings("tasks.py:Steady"))
     spec = dataclasses.replace(trainer.spec, plan=TrialPlan(gpus=1))
     with pytest.raises(TrialError, match="weights are on the CPU"):

@@ -13,6 +13,7 @@ from tests.support import case
 
 def steady(algorithm="PPO", a=None, b=None, source="Steady", **more):
     return {
+        "preset": "rllib",
         "algorithm": algorithm,
         "env": {"source": case(f"tasks.py:{source}")},
         "policies": {"a": {"agents": "a_*", **(a or {})}, "b": {"agents": "b_*", **(b or {})}},
@@ -45,7 +46,7 @@ def test_each_policy_values_a_truncated_stream_by_its_own_gamma(build, algorithm
     assert values == pytest.approx({"a": 2, "b": 5}, rel=0.05)
 
 
-def test_models_and_updates_follow_each_policys_block(build):
+def test_models_and_updates_follow_each_policys_block(build, framework):
     a = {"model": {"fcnet_hiddens": [5, 3], "vf_share_layers": True}}
     a["training"] = {"num_epochs": 3, "minibatch_size": 1000, "lr": 1e-3}
     trainer = build(steady(a=a))
@@ -60,7 +61,7 @@ def test_models_and_updates_follow_each_policys_block(build):
     )
 
 
-def test_a_frozen_policy_acts_and_stays_as_it_is(build):
+def test_a_frozen_policy_acts_and_stays_as_it_is(build, framework):
     trainer = build(steady(a={"trainable": False}))
     before = trainer.policy_weights().weights
     result = trainer.step()
@@ -70,7 +71,7 @@ def test_a_frozen_policy_acts_and_stays_as_it_is(build):
 
 
 @pytest.mark.parametrize("algorithm", ["PPO", "APPO"])
-def test_grad_clip_and_the_loss_weights_reach_the_loss(build, algorithm):
+def test_grad_clip_and_the_loss_weights_reach_the_loss(build, framework, algorithm):
     weights = {"vf_loss_coeff": 0.25, "entropy_coeff": 0.5, "use_kl_loss": True, "kl_coeff": 3}
     trainer = build(steady(algorithm, {"training": {"grad_clip": 1e-13}}, {"training": weights}))
     before = trainer.learners["a"].get_weights()
@@ -138,7 +139,7 @@ def test_schedules_follow_environment_steps(build):
     assert distance(before, trainer.learners["a"].get_weights()) == 0
 
 
-def test_the_target_network_moves_by_tau_when_it_is_due(build):
+def test_the_target_network_moves_by_tau_when_it_is_due(build, framework):
     trainer = build(steady("APPO", {"training": {"tau": 0.25, "target_network_update_freq": 2}}))
 
     def flat(part):
@@ -163,7 +164,7 @@ def test_returns_infos_and_evaluation_are_reported(build):
 
 
 @pytest.mark.parametrize("sampler", ["columnar", "rllib"])
-def test_complete_episodes_are_never_cut(build, sampler):
+def test_complete_episodes_are_never_cut(build, framework, sampler):
     config = steady(rllib={"env_runners": {"batch_mode": "complete_episodes"}})
     config["training"]["train_batch_size"] = 10
     trainer = build(config, sampler=sampler)
@@ -171,7 +172,7 @@ def test_complete_episodes_are_never_cut(build, sampler):
 
 
 @pytest.mark.parametrize("sampler", ["columnar", "rllib"])
-def test_rollout_fragment_length_cuts_trajectories(build, sampler):
+def test_rollout_fragment_length_cuts_trajectories(build, framework, sampler):
     config = steady(rllib={"env_runners": {"rollout_fragment_length": 2}})
     ends = sample(build(config, sampler=sampler), 8)["a"].columns["truncateds"]
     assert ends.tolist() == [False, True] * 8
@@ -188,7 +189,7 @@ def test_the_model_runs_eagerly_when_asked(build, framework):
 
 
 @pytest.mark.parametrize("algorithm", ["PPO", "APPO"])
-def test_a_checkpoint_carries_all_that_was_learned(build, tmp_path, algorithm):
+def test_a_checkpoint_carries_all_that_was_learned(build, framework, tmp_path, algorithm):
     config = steady(algorithm, source="Noisy")
     config["env"]["normalize"] = True
     trainer = build(config)
@@ -228,7 +229,7 @@ def test_a_runner_that_hangs_fails_the_trial_at_the_limit_and_is_ended(build):
     assert trainer.algorithm.env_runner_group.num_remote_env_runners() == 0
 
 
-def test_a_loss_that_is_no_number_names_the_policy(build):
+def test_a_loss_that_is_no_number_names_the_policy(build, framework):
     trainer = build(steady("APPO", b={"training": {"vf_loss_coeff": 1e39}}))
     with pytest.raises(TrialError, match=r"loss of policy b is (nan|inf) in iteration 1"):
         trainer.step()

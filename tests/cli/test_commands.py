@@ -17,7 +17,6 @@ from rich.text import Text
 from harness import ConfigError, check
 from harness.cli.display import Display, TimeEstimator
 from harness.runs.summary import Summary, TrialSummary
-from tests.cli.in_process import run_command
 from tests.support import FRAMEWORKS, ROOT, case, harness, write
 
 HIDDEN = {"CUDA_VISIBLE_DEVICES": ""}
@@ -35,24 +34,24 @@ def test_check_prints_one_json_document(tmp_path):
     assert document["plan"]["choices"][0]["value"] == "CPU"
 
 
-def test_a_bad_setting_exits_2_with_json_too(capfd):
-    result = run_command(capfd, "check", "--json", "--set", "training.lrr=1")
+def test_a_bad_setting_exits_2_with_json_too(cli):
+    result = cli("check", "--json", "--set", "training.lrr=1")
     assert result.returncode == 2
     assert json.loads(result.stdout) == {"ok": False, "error": result.stderr.strip()}
 
 
 @pytest.mark.parametrize("setting", ["resources.gpu=required", "resources.env_runners=999"])
-def test_what_the_hardware_lacks_exits_3_and_leaves_nothing(tmp_path, setting):
-    result = harness("train", "--set", setting, cwd=tmp_path, env=HIDDEN)
+def test_what_the_hardware_lacks_exits_3_and_leaves_nothing(cli, tmp_path, setting):
+    result = cli("train", "--set", setting, cwd=tmp_path, env=HIDDEN)
     assert result.returncode == 3
     assert "Fix: " in result.stderr
     assert "Traceback" not in result.stderr
     assert not list(tmp_path.iterdir())
 
 
-def test_a_run_is_never_overwritten(tmp_path):
+def test_a_run_is_never_overwritten(cli, tmp_path):
     (tmp_path / "precious").write_text("results")
-    result = harness("train", "--out", tmp_path)
+    result = cli("train", "--out", tmp_path)
     assert (result.returncode, [file.name for file in tmp_path.iterdir()]) == (2, ["precious"])
     assert "never overwritten" in result.stderr
 
@@ -71,10 +70,8 @@ def test_the_checkouts_script_suggests_a_command_that_can_be_typed(tmp_path):
     assert f"FRAMEWORK={framework} scripts/harness resume run" in result.stderr
 
 
-def test_the_version_names_rays_too(capfd):
-    assert re.fullmatch(
-        r"harness [\d.]+, on Ray 2\.61\.\d+\n", run_command(capfd, "--version").stdout
-    )
+def test_the_version_names_rays_too(cli):
+    assert re.fullmatch(r"harness [\d.]+, on Ray 2\.61\.\d+\n", cli("--version").stdout)
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["schema"], ["train", "--set", "nonsense=1"]])

@@ -13,7 +13,6 @@ from jsonschema import Draft202012Validator
 
 from harness import config, usercode
 from harness.starter.rendezvous import Rendezvous
-from tests.cli.in_process import run_command
 
 FILES = ["experiment.schema.json", "experiment.yaml", "rendezvous.py"]
 COMPOSE = "docker compose run --rm train"
@@ -31,9 +30,9 @@ def names_in(folder):
     return sorted(each.name for each in Path(folder).iterdir())
 
 
-def test_it_writes_an_experiment_with_its_schema_beside_other_files(capfd):
+def test_it_writes_an_experiment_with_its_schema_beside_other_files(cli):
     Path("notes.txt").write_text("mine")
-    assert run_command(capfd, "init").returncode == 0
+    assert cli("init").returncode == 0
     assert names_in(".") == sorted([*FILES, "notes.txt"])
     text = Path("experiment.yaml").read_text()
     assert text.startswith("# yaml-language-server: $schema=experiment.schema.json\n")
@@ -46,38 +45,38 @@ def test_it_writes_an_experiment_with_its_schema_beside_other_files(capfd):
     ("command", "arguments", "folder"),
     [("harness", ["it's new/a"], "it's new/a"), (COMPOSE, [], "user")],
 )
-def test_the_next_command_can_be_typed_as_printed(capfd, monkeypatch, command, arguments, folder):
+def test_the_next_command_can_be_typed_as_printed(cli, monkeypatch, command, arguments, folder):
     monkeypatch.setenv("HARNESS_COMMAND", command)
     Path("runs/first").mkdir(parents=True)
-    result = run_command(capfd, "init", *arguments)
+    result = cli("init", *arguments)
     assert (names_in(folder), result.stderr) == (FILES, "")
     train = [*command.split(), "train", f"{folder}/experiment.yaml", "--out", "runs/first-2"]
     assert shlex.split(result.stdout.splitlines()[-2]) == train
     assert config.load(train[-3]).experiment.name == "rendezvous"
 
 
-def test_in_compose_a_folder_that_is_not_mounted_gets_a_warning(capfd, monkeypatch):
+def test_in_compose_a_folder_that_is_not_mounted_gets_a_warning(cli, monkeypatch):
     monkeypatch.setenv("HARNESS_COMMAND", COMPOSE)
     monkeypatch.setattr("os.path.ismount", lambda path: path == Path("/"))
-    assert "elsewhere is inside the container" in run_command(capfd, "init", "elsewhere").stderr
+    assert "elsewhere is inside the container" in cli("init", "elsewhere").stderr
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_one_file_in_the_way_stops_all_writing(capfd, name):
+def test_one_file_in_the_way_stops_all_writing(cli, name):
     Path(name).write_text("mine")
-    result = run_command(capfd, "init")
+    result = cli("init")
     assert result.returncode == 2 and f"it would overwrite {name}" in result.stderr
     assert (names_in("."), Path(name).read_text()) == ([name], "mine")
 
 
 @pytest.mark.parametrize("folder", ["file", "file/below"])
-def test_a_file_is_no_folder(capfd, folder):
+def test_a_file_is_no_folder(cli, folder):
     Path("file").touch()
-    result = run_command(capfd, "init", folder)
+    result = cli("init", folder)
     assert result.returncode == 2 and result.stderr.startswith("file is not a folder.")
 
 
-def test_a_failed_write_leaves_no_file(capfd, monkeypatch):
+def test_a_failed_write_leaves_no_file(cli, monkeypatch):
     real_open = Path.open
 
     def refusing_the_last(path, mode="r", *arguments, **keywords):
@@ -86,7 +85,7 @@ def test_a_failed_write_leaves_no_file(capfd, monkeypatch):
         return real_open(path, mode, *arguments, **keywords)
 
     monkeypatch.setattr(Path, "open", refusing_the_last)
-    result = run_command(capfd, "init")
+    result = cli("init")
     assert (result.returncode, names_in(".")) == (2, [])
     assert f"Cannot write to {Path.cwd()}: Permission denied." in result.stderr
 
@@ -105,8 +104,8 @@ def test_success_is_reported_only_on_the_last_step():
         assert len(colors) == 4  # The floor, its lines and both robots.
 
 
-def test_the_project_learns_as_it_stands(capfd, build):
-    run_command(capfd, "init", "project")
+def test_the_project_learns_as_it_stands(cli, build):
+    cli("init", "project")
     settings = yaml.safe_load(Path("project/experiment.yaml").read_text())
     settings["env"]["source"] = f"project/{settings['env']['source']}"
     trainer = build(settings, paths="planned", envs_per_runner=8)

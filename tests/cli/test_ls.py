@@ -4,7 +4,6 @@ import pytest
 
 from harness.runs.directory import RunDirectory
 from harness.runs.summary import Summary, TrialSummary
-from tests.cli.in_process import run_command
 from tests.support import ROOT
 
 
@@ -23,20 +22,20 @@ def make_run(path, status="finished", trials=(), env="airnet", name=None, **fiel
     return run
 
 
-def listed(capfd, *arguments):
-    result = run_command(capfd, "ls", *arguments, "--json")
+def listed(cli, *arguments):
+    result = cli("ls", *arguments, "--json")
     document = json.loads(result.stdout, parse_constant=pytest.fail)
     assert (result.returncode, document["ok"]) == (0, True)
     return {run["path"].removeprefix("runs/"): run for run in document["runs"]}
 
 
-def test_a_run_is_summed_up_in_a_line(tmp_path, capfd):
+def test_a_run_is_summed_up_in_a_line(tmp_path, cli):
     trials = [{"env_steps": 1000, "seconds": 1900.0, "score": score} for score in (0.25, 0.5)]
     make_run(tmp_path / "runs/a", "failed", trials, "/p/w.py:W", tags=["x", "y"], notes="try\n2")
     expected = {"name": "a", "environment": "w.py:W", "tags": ["x", "y"], "notes": "try\n2"}
     expected |= {"trials": 2, "env_steps": 2000, "best_score": 0.5, "seconds": 3800}
-    assert listed(capfd)["a"].items() >= expected.items()
-    _, line = run_command(capfd, "ls").stdout.splitlines()
+    assert listed(cli)["a"].items() >= expected.items()
+    _, line = cli("ls").stdout.splitlines()
     assert line.split()[:7] == ["runs/a", "failed", "w.py:W", "2", "2,000", "0.5", "1:03:20"]
     assert line.endswith("x,y   try 2")
 
@@ -54,12 +53,12 @@ def test_a_run_is_summed_up_in_a_line(tmp_path, capfd):
         ([{"return_mean": 4, "score_metric": "evaluation/score"}], None),
     ],
 )
-def test_the_best_score_follows_the_runs_own_measure(tmp_path, capfd, trials, best):
+def test_the_best_score_follows_the_runs_own_measure(tmp_path, cli, trials, best):
     make_run(tmp_path / "runs/a", trials=trials)
-    assert listed(capfd)["a"]["best_score"] == best
+    assert listed(cli)["a"]["best_score"] == best
 
 
-def test_each_run_has_its_true_status(tmp_path, capfd):
+def test_each_run_has_its_true_status(tmp_path, cli):
     runs = tmp_path / "runs"
     live, killed, _ = (make_run(runs / name, "running") for name in ("live", "killed", "copied"))
     with killed.held():
@@ -70,8 +69,8 @@ def test_each_run_has_its_true_status(tmp_path, capfd):
     (make_run(runs / "no-settings").path / "experiment.yaml").unlink()
     (make_run(runs / "bad-plan").path / "plan.json").write_text("[")
     with live.held(), RunDirectory.create("", runs / "starting").held():
-        found = listed(capfd)
-        result = run_command(capfd, "ls")
+        found = listed(cli)
+        result = cli("ls")
     assert {name: run["status"] for name, run in found.items()} == {
         **dict.fromkeys(("live", "starting"), "running"),
         **dict.fromkeys(("killed", "copied"), "interrupted"),
@@ -96,34 +95,34 @@ def test_each_run_has_its_true_status(tmp_path, capfd):
         ("--env home", []),
     ],
 )
-def test_filters(tmp_path, capfd, filters, names):
+def test_filters(tmp_path, cli, filters, names):
     make_run(tmp_path / "runs/base", tags=["a"])
     make_run(tmp_path / "runs/lr-high", "running", env="/home/p.py:Pendulum")
     make_run(tmp_path / "runs/lr-low", "failed", env="/home/p.py:Pendulum", tags=["a", "b"])
-    assert list(listed(capfd, *filters.split())) == names
+    assert list(listed(cli, *filters.split())) == names
 
 
-def test_users_text_cannot_control_the_terminal(tmp_path, capfd):
+def test_users_text_cannot_control_the_terminal(tmp_path, cli):
     text = "[red]\x1b[2J\x9b\u202e\rx"
     make_run(tmp_path / "runs" / f"a\n{text}", env=text, name=f"b{text}", tags=[text], notes=text)
-    _, line = run_command(capfd, "ls").stdout.removesuffix("\n").split("\n")
+    _, line = cli("ls").stdout.removesuffix("\n").split("\n")
     assert line.isprintable()
     assert line.count("[red][2J") == 5
 
 
-def test_stored_runs_of_every_format_are_listed(capfd):
-    runs = listed(capfd, ROOT / "tests" / "stored").values()
+def test_stored_runs_of_every_format_are_listed(cli):
+    runs = listed(cli, ROOT / "tests" / "stored").values()
     assert len(runs) >= 10
     assert all(r["status"] == "finished" and r["best_score"] and r["environment"] for r in runs)
 
 
-def test_a_project_with_no_runs_is_no_error_and_a_wrong_folder_is(capfd):
-    assert listed(capfd) == {}
-    assert "There are no runs" in run_command(capfd, "ls").stderr
+def test_a_project_with_no_runs_is_no_error_and_a_wrong_folder_is(cli):
+    assert listed(cli) == {}
+    assert "There are no runs" in cli("ls").stderr
     for arguments, text in [
         (["rnus"], "Cannot list rnus"),
         (["s3://bucket"], "local folder"),
         (["--status", "done"], "finished"),
     ]:
-        result = run_command(capfd, "ls", *arguments)
+        result = cli("ls", *arguments)
         assert (result.returncode, text in result.stderr) == (2, True)

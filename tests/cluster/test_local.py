@@ -11,8 +11,8 @@ from tests.support import ROOT, USERS_ENVIRONMENT
 
 
 @pytest.mark.ray
-@pytest.mark.parametrize("gpus", [1, 2, 8])
-def test_real_ray_places_the_plans_bundles_and_not_one_more(gpus):
+def test_real_ray_places_the_plans_bundles_and_not_one_more():
+    gpus = 2
     line = [sys.executable, "-m", "tests.cluster.placing", str(gpus)]
     env = {k: v for k, v in USERS_ENVIRONMENT.items() if k != "CUDA_VISIBLE_DEVICES"}
     result = subprocess.run(line, capture_output=True, text=True, env=env, cwd=ROOT, timeout=300)

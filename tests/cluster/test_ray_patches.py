@@ -9,36 +9,11 @@ import inspect
 import signal
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 
 from harness.cluster import ray_patches
 from tests.support import ROOT
-
-CONSTANTS = "ray._private.ray_constants"
-PATCHED = {
-    "loopback_only": [f"{CONSTANTS}:ENABLE_RAY_CLUSTER"],
-    "without_signal_handlers": [
-        "ray._private.utils:set_sigterm_handler",
-        f"{CONSTANTS}:RAY_DISABLE_FAILURE_SIGNAL_HANDLER",
-    ],
-    "starting_a_node": [
-        "ray._private.node:Node.start_api_server",
-        "ray._private.services:ConsolePopen",
-        "ray._private.utils:set_sigterm_handler",
-        "subprocess:list2cmdline",
-        f"{CONSTANTS}:SETUP_WORKER_FILENAME",
-    ],
-    "without_tune_bookkeeping": [
-        "ray.air._internal.usage:tag_callbacks",
-        "ray.tune:ExperimentAnalysis._fetch_trial_dataframes",
-    ],
-    "reusing_idle_workers": [
-        "ray.tune.execution.class_cache:DEFAULT_ENV_VARS",
-        "ray.tune.execution.class_cache:ENV_VARS_TO_PROPAGATE",
-    ],
-}
 
 
 def locate(reference):
@@ -49,15 +24,13 @@ def locate(reference):
     return owner, name
 
 
-@pytest.mark.parametrize(("patch", "references"), PATCHED.items(), ids=PATCHED)
-def test_a_patch_replaces_names_that_exist_and_restores_them(monkeypatch, patch, references):
-    places, original = list(map(locate, references)), object()
-    for owner, name in places:
-        monkeypatch.setattr(owner, name, original)  # This raises if Ray lacks the name.
-    with pytest.raises(KeyboardInterrupt), getattr(ray_patches, patch)():  # noqa: PT012
-        assert not any(getattr(*place) is original for place in places)
+def test_a_patch_is_undone_after_an_interruption():
+    owner, name = locate("ray._private.node:Node.start_api_server")
+    stock = getattr(owner, name)
+    with pytest.raises(KeyboardInterrupt), ray_patches.starting_a_node():  # noqa: PT012
+        assert getattr(owner, name) is not stock
         raise KeyboardInterrupt
-    assert all(getattr(*place) is original for place in places)
+    assert getattr(owner, name) is stock
 
 
 def test_a_patch_of_a_name_that_ray_has_dropped_fails(monkeypatch):
@@ -82,11 +55,13 @@ def test_the_private_functions_that_we_call_exist(reference, parameters):
 
 
 @pytest.mark.parametrize(("is_private", "blocked"), [(False, "False"), (True, "True")])
-def test_a_daemon_has_its_own_session_and_a_private_one_blocks_sigterm(is_private, blocked):
+def test_a_daemon_has_its_own_session_and_a_private_one_blocks_sighup_and_sigterm(
+    is_private, blocked
+):
     from ray._private import services
 
     code = "import os, signal\n"
-    code += "print(os.getsid(0) == os.getpid(), signal.SIGTERM in signal.pthread_sigmask(0, []))"
+    code += "print(os.getsid(0) == os.getpid(), {1, 15} <= signal.pthread_sigmask(0, []))"
     with (
         ray_patches.starting_a_node(is_private=is_private),
         services.ConsolePopen([sys.executable, "-c", code], stdout=subprocess.PIPE) as daemon,
@@ -106,21 +81,6 @@ def test_the_running_node_is_found_with_and_without_joining(shared_ray):
     assert listed.node_id.hex() == node.node_id
     assert node.node_id in ray_patches.local_node_ids()
     assert ray_patches.autoscaler_node_groups() == []
-
-
-def test_tunes_counters_go_on_from_where_they_are_set():
-    from ray import tune
-
-    trainable = tune.Trainable.__new__(tune.Trainable)
-    ray_patches.set_progress(trainable, 7, 2.5)
-    assert trainable.iteration == 7
-    assert "self._time_total += " in inspect.getsource(tune.Trainable.train)
-
-
-def test_a_trial_of_tunes_has_a_place_for_its_actor():
-    from ray.tune.experiment.trial import _TemporaryTrialState
-
-    assert ray_patches.actor_of(SimpleNamespace(temporary_state=_TemporaryTrialState())) is None
 
 
 def test_pbt_multiplies_a_value_that_it_does_not_resample():

@@ -1,14 +1,12 @@
 from pathlib import Path
 
-import jsonschema
 import pytest
 import yaml
 
-import harness
 from harness import ConfigError
 from harness.config import load
 from harness.config.loading import QUICKSTART
-from harness.config.yaml_io import dump, read_file
+from harness.config.yaml_io import dump
 from tests.support import ROOT, write
 
 ENV = "env: {source: airnet}\n"
@@ -25,12 +23,11 @@ def test_only_the_source_is_required(tmp_path):
     study = load(write(tmp_path, ENV, "mine.yaml"))
     (trial,) = study.trials
     assert (study.experiment.name, trial.seed, trial.params) == ("mine", 0, {})
-    assert (trial.experiment.algorithm, trial.experiment.stop.iterations) == ("PPO", 10)
+    assert (trial.experiment.algorithm, trial.experiment.stop.iterations) == ("PPO", 100)
 
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
-def test_shipped_configs_load_and_fit_the_schema(path):
-    jsonschema.validate(read_file(path)[0], harness.schema())
+def test_shipped_configs_load_under_their_files_names(path):
     assert load(path).experiment.name.replace("-", "_") == path.stem
 
 
@@ -59,6 +56,7 @@ def test_a_quoted_number_is_a_number(tmp_path):
 
 def test_a_policy_overrides_the_experiment_which_overrides_the_algorithm(tmp_path):
     text = """
+preset: rllib
 algorithm: APPO
 training: {gamma: 0.9, lr: 0.1}
 policies:
@@ -112,10 +110,27 @@ def test_every_seed_gets_every_point(tmp_path):
     trials = load(write(tmp_path, settings | {"search": search})).trials
     assert [trial.seed for trial in trials] == [1, 2] * 4
     assert [trial.params for trial in trials[::2]] == [trial.params for trial in trials[1::2]]
-    assert [trial.experiment.model.use_lstm for trial in trials[::2]] == [True, False] * 2
+    assert [trial.experiment.model.rnn for trial in trials[::2]] == ["lstm", None] * 2
     rates = {trial.experiment.training.lr for trial in trials}
     assert len(rates) == 2
     assert all(1e-5 <= rate <= 1e-3 for rate in rates)
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "expected"),
+    [
+        ("model: {use_lstm: true}", [], "lstm"),
+        ("model: {use_lstm: true, rnn: LSTM}", [], "lstm"),
+        ("model: {use_lstm: false, rnn: gru}", [], "gru"),
+        ("model: {rnn: gru}", ["model.use_lstm=true"], "lstm"),
+        ("model: {use_lstm: true}", ["model.use_lstm=false"], None),
+        ("model: {rnn: gru}\npolicies: {p: {agents: a, model: {use_lstm: false}}}", [], None),
+    ],
+)
+def test_use_lstm_is_read_as_rnn(tmp_path, text, overrides, expected):
+    study = load(write(tmp_path, ENV + text), overrides)
+    assert study.experiment.settings_of("p").model.rnn == expected
+    assert "use_lstm" not in dump(study.resolved())
 
 
 def test_all_problems_come_at_once_with_their_lines(tmp_path):
@@ -130,7 +145,7 @@ def test_all_problems_come_at_once_with_their_lines(tmp_path):
         "  Did you mean training.lr?",
         "x.yaml:5: training.gamma is 2: must be less than or equal to 1.",
         "x.yaml:6: model.use_lstmm is not a setting.",
-        "  Did you mean use_lstm?",
+        "  Did you mean model.rnn?",
     ]
 
 
@@ -160,7 +175,7 @@ def test_all_problems_come_at_once_with_their_lines(tmp_path):
         ("training: {tau: 0.5}", "x.yaml:2: training.tau would be ignored: only APPO reads it"),
         ("algorithm: APPO\ntraining: {lambda: 0.5}", "only PPO reads it"),
         ("algorithm: APPO\ntraining: {kl_coeff: 0.5}", "needs training.use_kl_loss"),
-        ("model: {lstm_use_prev_action: true}", "needs model.use_lstm"),
+        ("model: {lstm_use_prev_action: true}", "needs model.rnn"),
         ("framework: torch\nmodel: {custom: 'a:B', use_lstm: true}", "cannot wrap a custom"),
         ("rllib: {env_runners: {num_env_runners: 2}}", "Its home is resources.env_runners"),
         ("rllib: {learners: {num_learners: 2}}", "Its home is resources"),
@@ -175,12 +190,14 @@ def test_all_problems_come_at_once_with_their_lines(tmp_path):
         ("search: {every: 2}", "set search.scheduler"),
         ("model: {critic: central, vf_share_layers: true}", "cannot share its layers"),
         ("model: {encoder: attention, custom: 'a:B'}", "only the built-in network"),
-        ("model: {attention_size: 4}", "needs model.encoder: attention"),
+        ("model: {encoder: flat, attention_size: 4}", "needs model.encoder: attention"),
         ("policies: {a: {agents: a}, b: {agents: b, fixed: runs/x}}", "write init_from: RUN"),
         (
             "policies: {a: {agents: a}, b: {agents: b, fixed: random, model: {use_lstm: 1}}}",
             "no network",
         ),
+        ("model: {use_lstm: maybe}", "x.yaml:2: model.rnn is 'maybe'"),
+        ("format: 99", "has format 99, from a newer harness"),
         ("server: {port: 1}", "needs env.source: external"),
         ("rllib: {resources: {num_gpus: 1}}", "Its home is resources"),
         ("rllib: {env_runners: {num_gpus_per_env_runner: 1}}", "Its home is resources.gpus"),

@@ -9,9 +9,10 @@ from harness.config import presets
 from harness.runs.events import RunListener
 from harness.runs.reader import StoredRun
 from harness.training.preflight.prepare import prepare
+from tests.released.replay import settings_of
 from tests.support import ROOT, case, write
 
-CARTPOLE = {"preset": "standard", "env": {"source": "CartPole-v1"}}
+CARTPOLE = {"env": {"source": "CartPole-v1"}}
 STANDARD = presets.values_of("standard")
 
 
@@ -29,7 +30,19 @@ def test_a_file_overrides_its_preset_key_by_key(tmp_path):
 def test_the_preset_can_be_set_and_unset_on_the_command_line(tmp_path):
     mappo = load(tmp_path, "preset=MAPPO").experiment
     assert (mappo.model.critic, mappo.training.lr) == ("central", STANDARD["training.lr"])
-    assert load(tmp_path, "preset=rllib").experiment.training == config.Training()
+    assert load(tmp_path, "preset=standard", preset="mappo").experiment.model.critic == "own"
+
+
+@pytest.mark.parametrize("algorithm", ["PPO", "APPO"])
+def test_the_rllib_preset_has_rllibs_defaults(tmp_path, algorithm):
+    from ray.rllib.algorithms import appo, ppo
+
+    theirs = {"PPO": ppo.PPOConfig, "APPO": appo.APPOConfig}[algorithm]()
+    ours = load(tmp_path, preset="rllib", algorithm=algorithm).resolved()
+    for settings, defaults in ((ours["training"], vars(theirs)), (ours["model"], theirs.model)):
+        shared = settings.keys() & defaults.keys() - {"vf_share_layers", "shuffle_batch_per_epoch"}
+        assert len(shared) > 3
+        assert {key: settings[key] for key in shared} == {key: defaults[key] for key in shared}
 
 
 @pytest.mark.parametrize(
@@ -50,7 +63,7 @@ def test_any_stop_rule_replaces_the_presets(tmp_path):
     assert load(tmp_path, stop={"time": "1h"}).experiment.stop.iterations is None
 
 
-def test_a_custom_model_gets_the_same_model_settings_with_a_preset_as_without(tmp_path):
+def test_a_custom_model_gets_rllibs_model_settings_whatever_the_preset(tmp_path):
     custom = {"custom": "model.py:Net"}
     policies = {"own": {"agents": "a", "model": custom}, "built_in": {"agents": "b"}}
     mixed, alone = (
@@ -75,8 +88,7 @@ def test_a_custom_model_gets_the_same_model_settings_with_a_preset_as_without(tm
 def test_what_a_preset_sets_in_vain_is_no_error_and_the_resolved_file_is_valid(tmp_path, settings):
     study = load(tmp_path, **settings)
     again = config.load(write(tmp_path, yaml.safe_dump(study.resolved()), "again.yaml"))
-    for ours, theirs in zip(study.trials, again.trials, strict=True):
-        assert ours.experiment.settings_of(None) == theirs.experiment.settings_of(None)
+    assert settings_of(again, tmp_path) == settings_of(study, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -84,10 +96,7 @@ def test_what_a_preset_sets_in_vain_is_no_error_and_the_resolved_file_is_valid(t
     [
         ({"preset": "standart"}, "preset"),
         ({"env": {"source": "airnet", "global_state": "mean"}}, "needs model.critic: central"),
-        (
-            {"env": {"source": "airnet", "normalize": False, "scale_bounds": "auto"}},
-            "needs env.normalize",
-        ),
+        ({"env": {"source": "airnet", "scale_bounds": "always"}}, "scale_bounds is not a setting"),
         ({"algorithm": "APPO", "training": {"target_kl": 0.1}}, "only PPO reads it"),
         ({"training": {"minibatch_size": 5, "num_minibatches": 2}}, "takes its place"),
         ({"training": {"anneal_lr": True}, "stop": {"return": 1}}, "needs stop.iterations"),
@@ -106,7 +115,7 @@ def test_a_stored_run_keeps_its_values_when_its_preset_changes(build, save, monk
     trainer = build(CARTPOLE | {"training": {"train_batch_size": 16}})
     trainer.step()
     run = StoredRun.open(save(trainer))
-    changed = {"training.lr": 1.0, "env.team_reward": "sum", "evaluation.every": 1}
+    changed = dict.fromkeys(STANDARD, 1) | {"training.lr": 1.0, "env.team_reward": "sum"}
     monkeypatch.setattr(presets, "values_of", lambda name: changed)
     stored, original = run.study().experiment, trainer.spec.experiment
     assert stored.settings_of(None).training == original.settings_of(None).training
@@ -133,21 +142,19 @@ def test_the_presets_batch_follows_the_number_of_agents(tmp_path, agents, settin
     assert prepared.describe()["cost"]["policies"]["shared"]["rows"] == agents * steps
 
 
-def test_only_a_file_that_names_no_preset_is_told_what_the_defaults_cost(tmp_path):
-    def advice(**settings):
-        found = harness.check(write(tmp_path, {"env": CARTPOLE["env"]} | settings))["warnings"]
-        return [text for text in found if "preset" in text]
+@pytest.mark.parametrize("algorithm", ["PPO", "APPO"])
+def test_a_file_with_no_preset_gets_standard_and_no_warning(tmp_path, algorithm):
+    plain = load(tmp_path, algorithm=algorithm).resolved()
+    assert plain == load(tmp_path, algorithm=algorithm, preset="standard").resolved()
+    assert plain["training"]["lr"] == STANDARD["training.lr"] and plain["env"]["normalize"]
+    found = harness.check(write(tmp_path, CARTPOLE | {"algorithm": algorithm}))
+    assert not [text for text in found["warnings"] + found["notes"] if "preset" in text]
 
-    (text,) = advice()
-    assert "960 gradient steps" in text and "more than 3.16" in text and "preset: standard" in text
-    assert advice(preset="rllib") == advice(preset="standard") == []
 
-
-def test_the_shipped_configs_use_presets():
+def test_only_the_reference_configs_have_rllibs_defaults():
     for file in (ROOT / "configs").rglob("*.yaml"):
-        experiment = config.load(file).experiment
-        assert "preset" in experiment.model_fields_set, file
-        assert (experiment.preset == "rllib") == (file.parent.name == "reference"), file
+        is_untuned = config.load(file).experiment.preset == "rllib"
+        assert is_untuned == (file.parent.name == "reference"), file
 
 
 def test_a_preset_leaves_a_custom_models_masks_and_lists_unnormalised(tmp_path):

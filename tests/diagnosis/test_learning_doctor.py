@@ -6,8 +6,7 @@ import harness
 from harness.diagnosis import LearningDoctor
 from tests.backends.support import train_until
 from tests.support import case, write
-from tests.support import harness as run_command
-from tests.training.test_runs import ENV, summary
+from tests.training.test_runs import summary
 
 
 def config(source, args=None, env=None, preset="standard", **training):
@@ -62,7 +61,7 @@ FAULTS = {
 @pytest.mark.parametrize("symptom", FAULTS)
 def test_a_real_fault_is_named_with_the_setting_to_change(build, symptom):
     settings, fix = FAULTS[symptom]
-    *_, last = diagnoses(build(settings), 24)
+    *_, last = diagnoses(build(settings, paths="planned"), 24)
     assert fix in last.get(symptom, ""), last
 
 
@@ -78,7 +77,7 @@ def test_a_real_fault_is_named_with_the_setting_to_change(build, symptom):
     ],
 )
 def test_a_healthy_trial_never_gets_a_word(build, settings):
-    assert list(diagnoses(build(settings), 24)) == [{}] * 24
+    assert list(diagnoses(build(settings, paths="planned"), 24)) == [{}] * 24
 
 
 def test_evaluate_says_when_acting_greedily_hides_a_good_policy(build, save):
@@ -104,13 +103,17 @@ def test_a_policy_that_format_1_had_trained_is_not_taken_for_an_untrained_one(bu
 
 
 @pytest.mark.ray
-def test_a_diagnosis_is_in_the_terminal_the_summary_and_the_report_and_outlasts_a_resume(tmp_path):
-    path = write(tmp_path, config(BIT, {"pay": 0}) | {"stop": {"iterations": 6}})
+def test_a_diagnosis_is_in_the_terminal_the_summary_and_the_report_and_outlasts_a_resume(
+    cli, tmp_path
+):
+    path = write(
+        tmp_path, config(BIT, {"pay": 0}) | {"stop": {"iterations": 6}, "report": {"play": False}}
+    )
     run = tmp_path / "run"
-    printed = run_command("train", path, "--out", run, env=ENV).stdout
+    printed = cli("train", path, "--out", run).stdout
     assert "Learning: trial_000: Policy shared: it has had no reward in 2,000 steps" in printed
     assert "Learning: Policy shared: it has had no reward in 2,400 steps" in printed
-    run_command("resume", run, "--set", "stop.iterations=7", env=ENV)
+    cli("resume", run, "--set", "stop.iterations=7")
     (trial,) = summary(run)["trials"]
     assert "no reward in 2,800 steps" in trial["diagnosis"]["no_reward"]
     assert "no reward in 2,800 steps" in (run / "report.html").read_text()

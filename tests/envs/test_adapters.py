@@ -133,7 +133,7 @@ def test_a_turn_based_loser_gets_the_reward_for_its_last_move(tmp_path):
 
 
 def test_previous_action_and_reward_follow_the_observation():
-    model = {"use_lstm": True, "lstm_use_prev_action": True, "lstm_use_prev_reward": True}
+    model = {"rnn": "lstm", "lstm_use_prev_action": True, "lstm_use_prev_reward": True}
     rllib = {"environment": {"clip_rewards": 0.25}}
     settings = experiment("CartPole-v1", {"max_episode_steps": 2}, model=model, rllib=rllib)
     seen, episode_stats = play(settings, lambda _, step: step)

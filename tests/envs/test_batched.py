@@ -8,7 +8,6 @@ import pytest
 
 import harness
 from harness import ConfigError, TrialError
-from tests import support
 from tests.backends.support import only_on, sample, settings, train_until
 from tests.support import ROOT, case, write
 
@@ -172,14 +171,15 @@ def test_vmas_is_truncated_at_its_time_limit_and_evaluation_leaves_it_alone(buil
 
 @needs_vmas
 @pytest.mark.ray
-def test_vmas_navigation_learns_and_is_resumed_and_evaluated(tmp_path):
+def test_vmas_navigation_learns_and_is_resumed_and_evaluated(cli, tmp_path):
     run, file = tmp_path / "run", ROOT / "configs/vmas_navigation.yaml"
     small = "env.args={scenario: navigation, n_agents: 1, max_steps: 25, num_envs: 64}"
+    no_film = "--set=report.play=false"
     for arguments in (
-        ("train", file, "--out", run, "--set", small, "--set", "stop={env_steps: 30000}"),
+        ("train", file, "--out", run, "--set", small, "--set=stop={env_steps: 30000}", no_film),
         ("resume", run, "--set", "stop.env_steps=32000"),
     ):
-        result = support.harness(*arguments, env={"HARNESS_GPU": "none"})
+        result = cli(*arguments, env={"HARNESS_GPU": "none"})
         assert result.returncode == 0, result.stdout + result.stderr
-    scores = json.loads(support.harness("evaluate", run, "--episodes", 10, "--json").stdout)
+    scores = json.loads(cli("evaluate", run, "--episodes", 10, "--json").stdout)
     assert scores["return_mean"] > scores["random"]["return_mean"] + 0.2

@@ -10,7 +10,6 @@ from harness.envs.vector.episode_stats import EpisodeStats
 from harness.envs.vector.frame_history import FrameHistory
 from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TimeSteps
 from harness.inference import run_policy
-from harness.runs.reader import StoredRun
 from harness.sampling.probe import probe_env
 from harness.spaces.frames import FrameStack
 from harness.spaces.observations import ObservationCodec
@@ -223,24 +222,17 @@ def test_wide_bounds_are_learned_through_with_normalize_and_warned_of_without(
 ):
     train_until(build(config := quirk("Repeat", {"high": high}, normalize=True)), 0.95)
     assert checked(tmp_path, config)["warnings"] == []
-    for env, fix in (
-        ({}, "env.normalize: true"),
-        ({"normalize": True, "scale_bounds": "always"}, "env.scale_bounds: auto"),
-    ):
-        (warning,) = checked(tmp_path, quirk("Repeat", {"high": high}, **env))["warnings"]
-        assert f"bounds 0 and {high:g}" in warning and fix in warning
+    (warning,) = checked(tmp_path, quirk("Repeat", {"high": high}))["warnings"]
+    assert f"bounds 0 and {high:g}" in warning and "env.normalize: true" in warning
 
 
 def test_wide_bounds_round_a_value_that_is_drawn_once_an_episode_are_warned_of(tmp_path):
     assert "between 0 and 1" in checked(tmp_path, quirk("Repeat", {"ends": False}))["warnings"][0]
 
 
-def test_a_stored_run_with_no_scale_bounds_keeps_its_encoding(build, save):
-    run = save(build(quirk("Repeat", normalize=True)))
-    assert not StoredRun.open(run).study().experiment.env.scales_wide_bounds
-    file = run / "experiment.yaml"
-    file.write_text(file.read_text().replace("  scale_bounds: auto\n", ""))
-    assert StoredRun.open(run).study().experiment.env.scales_wide_bounds
+def test_stored_settings_that_scale_wide_bounds_keep_doing_so_and_are_warned_of(tmp_path):
+    config = {"format": 4} | quirk("Repeat", {"high": 1e8}, normalize=True, scale_bounds="always")
+    assert "Train from new weights" in checked(tmp_path, config)["warnings"][0]
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from harness.hardware.gpu_monitor import GpuMonitor
 from harness.hardware.verify import KernelRun
 from harness.plan import GIB, TrialPlan
 from harness.runs.events import RunListener
-from tests.support import FRAMEWORKS, ROOT, USERS_ENVIRONMENT, experiment, harness
+from tests.support import FRAMEWORKS, ROOT, USERS_ENVIRONMENT, experiment
 
 WSL = {"proc/sys/kernel/osrelease": "6.6-microsoft-standard-WSL2"}
 CONTAINER = {".dockerenv": ""}
@@ -177,8 +177,8 @@ def test_a_container_with_no_gpu_explains_dockers_refusal(machine, monkeypatch):
     assert "something new" in last["detail"] and last["fix"] == UNKNOWN
 
 
-def test_the_command_exits_3_with_one_json_document():
-    result = harness("doctor", "--json", env={"CUDA_VISIBLE_DEVICES": ""})
+def test_the_command_exits_3_with_one_json_document(cli):
+    result = cli("doctor", "--json", env={"CUDA_VISIBLE_DEVICES": ""})
     found = json.loads(result.stdout)
     assert (result.returncode, found["links"][-1]["fix"]) == (3, "Unset CUDA_VISIBLE_DEVICES.")
     assert any("set and empty" in warning for warning in found["warnings"])

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import ConfigError, check, config, import_experiment
-from tests.cli.in_process import run_command
 from tests.support import CASES, write
 
 OLD = CASES / "old_style_experiment.yaml"
@@ -19,14 +18,17 @@ def imported(tmp_path, content, name="old.yaml", **others):
     return yaml.safe_load(text), "\n".join(notes), config.load(write(tmp_path, text))
 
 
-def test_every_key_of_the_old_file_is_translated_or_listed(tmp_path, capfd):
-    result = run_command(capfd, "import", OLD)
+def test_every_key_of_the_old_file_is_translated_or_listed(tmp_path, cli):
+    result = cli("import", OLD)
     (old,) = yaml.safe_load(OLD.read_text()).values()
     for key in {*old, *old["config"]} - {"config", "env_config"}:
         assert re.search(rf"\b{key}\b", result.stdout + result.stderr), key
     trials = config.load(write(tmp_path, result.stdout)).trials
     assert [trial.experiment.training.lr for trial in trials] == [1e-4, 5e-5, 5e-6]
-    assert trials[0].experiment.env.args == {"max_steps": 20}
+    assert (trials[0].experiment.preset, trials[0].experiment.env.args) == (
+        "rllib",
+        {"max_steps": 20},
+    )
 
 
 def test_the_old_file_trains_with_one_epoch_and_minibatch_256(build, framework, tmp_path):
@@ -36,8 +38,8 @@ def test_the_old_file_trains_with_one_epoch_and_minibatch_256(build, framework, 
     assert report["gradient_steps"] == -(-report["rows"] // 256)
 
 
-def test_train_points_to_import(capfd):
-    result = run_command(capfd, "train", OLD)
+def test_train_points_to_import(cli):
+    result = cli("train", OLD)
     assert result.returncode == 2
     assert f"harness import {OLD}" in result.stderr
 
@@ -73,7 +75,7 @@ def test_a_params_json_of_ray_1(tmp_path):
     assert (ours["algorithm"], ours["framework"], ours["seeds"]) == ("APPO", "tensorflow", [4])
     assert ours["training"] == {"gamma": 0.9, "train_batch_size": 500, "lr": [[0, 0.001], [100, 0]]}
     assert ours["policies"] == {
-        "ac": {"agents": "ac*", "training": {"gamma": 0.5}, "model": {"use_lstm": True}},
+        "ac": {"agents": "ac*", "training": {"gamma": 0.5}, "model": {"rnn": "lstm"}},
         "bs_1": {"agents": "bs_1*", "trainable": False},
     }
     env = study.trials[1].experiment.env

@@ -9,7 +9,6 @@ from harness import ConfigError
 from harness.inference import evaluation
 from harness.inference.grid_options import variants_of
 from tests.backends.support import settings
-from tests.cli.in_process import run_command
 
 
 @pytest.fixture
@@ -59,10 +58,10 @@ def test_a_bad_grid_is_refused(options, message):
         variants_of(options, ["env.args.wind.speed=3"])
 
 
-def test_every_combination_is_played_on_the_same_seeds(run, capfd, tmp_path):
+def test_every_combination_is_played_on_the_same_seeds(run, cli, tmp_path):
     grid = "--grid", "env.args.steps=2,3", "--grid", "env.args.tips=[1,2],[5]"
     options = "--set", "env.args.wage=10", "--episodes", 3, "--seed", 4, "--csv", tmp_path / "t.csv"
-    result = run_command(capfd, "evaluate", run, *grid, *options, "--json")
+    result = cli("evaluate", run, *grid, *options, "--json")
     variants = json.loads(result.stdout)["variants"]
     assert [(*each["values"].values(), each["returns"]) for each in variants] == [
         (2, [1, 2], [24, 25, 26]),
@@ -77,23 +76,23 @@ def test_every_combination_is_played_on_the_same_seeds(run, capfd, tmp_path):
     expected |= {"episode_len_mean": 3, "random/return_mean": 35, "env.args.steps": 3, "seed": 4}
     assert {key: float(rows[3][key]) for key in expected} == pytest.approx(expected, abs=1e-3)
 
-    printed = run_command(capfd, "evaluate", run, *grid, *options).stdout
+    printed = cli("evaluate", run, *grid, *options).stdout
     assert "3 [5] 35 32.5 to 37.5 35 3 5" in " ".join(printed.split())
 
 
-def test_text_in_the_csv_is_no_formula(run, capfd, tmp_path):
+def test_text_in_the_csv_is_no_formula(run, cli, tmp_path):
     grid = "--grid", "env.args.label='=1+1',-2"
-    run_command(capfd, "evaluate", run, *grid, "--episodes", 1, "--csv", tmp_path / "t.csv")
+    cli("evaluate", run, *grid, "--episodes", 1, "--csv", tmp_path / "t.csv")
     cells = [(row["env.args.label"], row["return_low"]) for row in rows_of(tmp_path / "t.csv")]
     assert cells == [("'=1+1", ""), ("-2", "")]
 
 
-def test_csv_without_a_grid_has_one_row(run, capfd, tmp_path):
-    run_command(capfd, "evaluate", run, "--episodes", 3, "--csv", tmp_path / "t.csv")
+def test_csv_without_a_grid_has_one_row(run, cli, tmp_path):
+    cli("evaluate", run, "--episodes", 3, "--csv", tmp_path / "t.csv")
     assert [row["return_mean"] for row in rows_of(tmp_path / "t.csv")] == ["3.0"]
 
 
-def test_what_cannot_work_is_refused_before_any_episode(run, capfd, tmp_path, monkeypatch):
+def test_what_cannot_work_is_refused_before_any_episode(run, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(evaluation, "_play", lambda *_: pytest.fail("An episode was played."))
     wages = "--grid", "env.args.wage=1,2"
     refusals = {
@@ -109,5 +108,5 @@ def test_what_cannot_work_is_refused_before_any_episode(run, capfd, tmp_path, mo
         (*wages, "--grid", "evaluation.args.wage=3,4"): "evaluation.args.wage would be ignored",
     }
     for options, message in refusals.items():
-        result = run_command(capfd, "evaluate", run, *options)
+        result = cli("evaluate", run, *options)
         assert result.returncode == 2 and message in result.stderr, result

@@ -20,7 +20,6 @@ from harness.inference.evaluation import interval
 from tests.backends.support import LSTM, scrambled, settings, train_until
 from tests.cases import tasks
 from tests.support import FRAMEWORKS, ROOT, USERS_ENVIRONMENT, case, command, free_port
-from tests.support import harness as run_command
 
 STORED = ROOT / "tests/stored/format-1" / FRAMEWORKS[0]
 AIRNET = {
@@ -91,7 +90,7 @@ def over_http(client):
     return act
 
 
-def test_every_way_of_acting_agrees_with_training(build, save, tmp_path):
+def test_every_way_of_acting_agrees_with_training(build, framework, save, tmp_path):
     trainer = scrambled(build(AIRNET))
     run = save(trainer)
     exported = harness.export(run, tmp_path / "export")
@@ -113,7 +112,9 @@ def test_every_way_of_acting_agrees_with_training(build, save, tmp_path):
 @pytest.mark.parametrize(
     ("task", "model"), [(tasks.Dials, LSTM | {"free_log_std": True}), (tasks.Spot, {})]
 )
-def test_exports_of_mixed_actions_and_images_with_a_normaliser(build, save, tmp_path, task, model):
+def test_exports_of_mixed_actions_and_images_with_a_normaliser(
+    build, framework, save, tmp_path, task, model
+):
     config = settings(f"tasks.py:{task.__name__}", "APPO", model=model)
     config["env"]["normalize"] = True
     trainer = build(config)
@@ -170,8 +171,8 @@ def test_evaluation_takes_other_arguments_and_films(build, save, tmp_path):
         assert (film.n_frames, film.size) == (4, (480, 480))
 
 
-def test_an_export_runs_with_only_numpy_and_onnxruntime(tmp_path):
-    result = run_command("export", STORED, "--out", tmp_path / "export")
+def test_an_export_runs_with_only_numpy_and_onnxruntime(cli, tmp_path):
+    result = cli("export", STORED, "--out", tmp_path / "export")
     assert result.returncode == 0, result.stderr
     (tmp_path / "lib").mkdir()
     for package in (np, __import__("onnxruntime")):
@@ -187,13 +188,11 @@ def test_an_export_runs_with_only_numpy_and_onnxruntime(tmp_path):
         subprocess.run(line, cwd=tmp_path, capture_output=True, text=True).stdout
         == "[0, 1, 0, 1]\n"
     )
-    assert run_command("export", STORED, "--out", tmp_path / "export").returncode == 2
+    assert cli("export", STORED, "--out", tmp_path / "export").returncode == 2
 
 
-def test_evaluate_prints_one_json_document(tmp_path):
-    result = run_command(
-        "evaluate", STORED, "--json", "--episodes", 3, "--trial", 0, "--iteration", 6
-    )
+def test_evaluate_prints_one_json_document(cli, tmp_path):
+    result = cli("evaluate", STORED, "--json", "--episodes", 3, "--trial", 0, "--iteration", 6)
     scores = json.loads(result.stdout)
     assert (scores["return_mean"], scores["policies"]["b"]["returns"]) == (10, [5, 5, 5])
 

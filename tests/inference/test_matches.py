@@ -9,7 +9,6 @@ from harness import ConfigError
 from harness.runs.directory import RunDirectory
 from tests.backends.support import LSTM
 from tests.games import TEAMS, always, game, script
-from tests.support import harness as run_command
 
 
 @pytest.fixture
@@ -107,12 +106,12 @@ def test_a_tournament_rates_a_runs_checkpoints_in_their_order_of_strength(player
     assert results["cycles"] == [] and len(harness.tournament(f"{run}@0")["ratings"]) == 2
 
 
-def test_the_commands_show_a_cycle_and_print_json(player):
+def test_the_commands_show_a_cycle_and_print_json(cli, player):
     run = player("run", game("RockPaperScissors"), 0, 1)
-    shown = run_command("tournament", f"{run}@all", script("two"), "--episodes", 10)
+    shown = cli("tournament", f"{run}@all", script("two"), "--episodes", 10)
     assert f"{run}@0 beats {script('two')}, which beats {run}@1, which beats" in shown.stdout
     assert "Match 6 of 6" in shown.stderr
-    printed = run_command("evaluate", f"{run}@1", "--against", script("zero"), "--json")
+    printed = cli("evaluate", f"{run}@1", "--against", script("zero"), "--json")
     assert rates(json.loads(printed.stdout)["matches"][0]) == [1, 0, 0]
 
 

@@ -7,10 +7,7 @@ import pytest
 from tests.backends.support import LSTM, relay, settings
 from tests.support import case
 
-ONLY_TORCH = [
-    pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch"),
-    pytest.mark.parametrize("framework", ["torch"]),
-]
+ONLY_TORCH = pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")
 ATTENTION = {"encoder": "attention", "attention_size": 8}
 CENTRAL = {"critic": "central", "vf_share_layers": False}
 BUILT_IN = {

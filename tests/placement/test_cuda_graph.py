@@ -13,7 +13,7 @@ def changing(model="dense", algorithm="PPO", **training):
     """Settings in which the constants that a graph holds differ in each iteration."""
     config = config_of(model, algorithm, "torch")
     schedules = {"lr": [[0, 0.01], [120, 0.001]], "entropy_coeff": [[0, 0.2], [120, 0]]}
-    config["training"] |= {"num_epochs": 4, "minibatch_size": 20} | schedules | training
+    config["training"] |= {"num_epochs": 4, "minibatch_size": 80} | schedules | training
     return config
 
 
@@ -40,7 +40,7 @@ def test_replayed_steps_equal_plain_ones(build, gpu, model, algorithm):
 
 
 def test_target_kl_ends_the_replays(build, gpu):
-    config = changing(target_kl=1e-9, num_epochs=8)
+    config = changing(target_kl=1e-9, num_epochs=8, minibatch_size=20)
     learner, results = trained(build, config)
     assert learner.gradient_steps() == 3 * -(-results[0]["policies"]["shared"]["rows"] // 20)
     assert_learns_as_plain_steps_do(build, config, learner, results)
@@ -117,7 +117,7 @@ def test_training_goes_on_after_cuda_refuses_a_capture(build, real_gpu):
     assert trained(build, changing())[0].graphs.replays
 
 
-def test_graphs_of_changing_sizes_take_no_more_memory_as_they_go(real_gpu, framework):
+def test_graphs_of_changing_sizes_take_no_more_memory_as_they_go(real_gpu):
     import torch
 
     from harness.backends.torch.cuda_graph import Capturer

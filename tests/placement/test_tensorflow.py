@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from importlib.util import find_spec
+from itertools import cycle
 
 import pytest
 
@@ -14,6 +15,8 @@ pytestmark = [
     pytest.mark.skipif(not find_spec("tensorflow"), reason="needs TensorFlow"),
     pytest.mark.parametrize("framework", ["tensorflow"]),
 ]
+# The layers' operations and the losses' do not depend on each other.
+CASES = [f"{model} {algorithm}" for model, algorithm in zip(MODELS, cycle(ALGORITHMS))]
 STACKED = ["continuous", "masked lstm"]
 PLANTED = ["PinsAVariable", "UsesCpuOps"]
 
@@ -21,10 +24,11 @@ PLANTED = ["PinsAVariable", "UsesCpuOps"]
 @pytest.fixture(scope="module")
 def report_of(tmp_path_factory):
     folder = tmp_path_factory.mktemp("placement")
-    configs = {f"{m} {a}": config_of(m, a, "tensorflow") for m in MODELS for a in ALGORITHMS}
+    configs = {name: config_of(*name.rsplit(" ", 1), "tensorflow") for name in CASES}
     configs |= {name: with_custom(f"tensorflow_misplaced.py:{name}") for name in PLANTED}
     for model in STACKED:
-        configs[f"stacked {model}"] = configs[f"{model} APPO"] | {"policies": "per_agent"}
+        config = config_of(model, "APPO", "tensorflow")
+        configs[f"stacked {model}"] = config | {"policies": "per_agent"}
     for name, config in configs.items():
         write(folder, config | {"framework": "tensorflow"}, f"{name}.yaml")
     program = [sys.executable, "-m", "tests.placement.tensorflow_devices", folder]
@@ -41,10 +45,9 @@ def report_of(tmp_path_factory):
     return report_of
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.parametrize("model", MODELS)
-def test_the_whole_update_can_run_on_the_gpu(framework, report_of, model, algorithm):
-    report = report_of(f"{model} {algorithm}")
+@pytest.mark.parametrize("name", CASES)
+def test_the_whole_update_can_run_on_the_gpu(framework, report_of, name):
+    report = report_of(name)
     # The optimiser's step is within the loop, so this shows that the loop's body was read.
     assert "ResourceApplyAdam" in report["ops"]
     assert (report["variables"], report["pinned"], report["no_gpu_kernel"]) == ([], [], [])

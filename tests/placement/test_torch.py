@@ -50,7 +50,7 @@ def test_other_ways_of_sampling_feed_the_gpu(build, gpu, plan):
 def waits_per_step(build, gpu, config, paths=None):
     counts = []
     for epochs in (4, 6):
-        config["training"]["num_epochs"] = epochs
+        config["training"] |= {"num_epochs": epochs, "minibatch_size": 90}
         trainer = build(config, gpus=1, paths=paths)
         trainer.step()
         with gpu.counting_waits() as waits:

@@ -2,27 +2,44 @@
 
 import json
 import runpy
+import shutil
 
 import numpy as np
 import pytest
 
 import harness
-from harness import backends, usercode
+from harness import backends, config, usercode
 from harness.algorithms.interfaces import TrialSpec
 from harness.algorithms.minibatches import TrainBatch
 from harness.inference import run_policy
 from harness.plan import TrialPlan
 from harness.runs import checkpoint
+from harness.runs.directory import RunDirectory
 from harness.runs.reader import StoredRun
 from harness.sampling.probe import probe_env
-from tests.released.replay import actions_of, critic_inputs
-from tests.support import ROOT
+from harness.training.preflight import resume as resuming
+from tests.released.replay import actions_of, behaviour_of, critic_inputs, play, settings_of
+from tests.support import ROOT, write
+from tests.training.test_resume import rows
+
+STORED = ROOT / "tests/stored"
+
+
+def settings_for_one_step(run, framework):
+    """TensorFlow would take far longer to trace these networks than to run them."""
+    eager = ["rllib.framework.eager_tracing=false"] if framework == "tensorflow" else []
+    return resuming.study_of(StoredRun.open(run), [*eager, "training.num_epochs=1"])[0].experiment
+
+
+@pytest.fixture(autouse=True)
+def each_run_has_its_own_code():
+    yield
+    usercode.forget_all_but(())
 
 
 @pytest.fixture
 def stored(framework):
-    yield ROOT / f"tests/stored/format-1/layers-{framework}"
-    usercode.forget_all_but(())  # Each run has its own layers.py.
+    return STORED / f"format-1/layers-{framework}"
 
 
 @pytest.fixture
@@ -46,8 +63,8 @@ def test_a_run_gives_the_same_actions_and_scores(stored, expected, run):
 
 
 @pytest.mark.parametrize("run", ["ppo", "appo"])
-def test_a_checkpoint_loads_whole_with_its_critic_and_trains_on(stored, expected, run):
-    experiment = StoredRun.open(stored / run).study().experiment
+def test_a_checkpoint_loads_whole_with_its_critic_and_trains_on(stored, framework, expected, run):
+    experiment = settings_for_one_step(stored / run, framework)
     trainer = backends.build_trainer(TrialSpec(experiment, probe_env(experiment), TrialPlan(), 0))
     snapshot = checkpoint.read(stored / run / "tune/trial_000/checkpoint_000003")
     trainer.load_snapshot(snapshot)
@@ -66,8 +83,6 @@ def test_a_checkpoint_loads_whole_with_its_critic_and_trains_on(stored, expected
         values[name] = outputs["vf_preds"].ravel().tolist()
     assert values == close_to(expected[run]["values"])
 
-    trainer = backends.build_trainer(trainer.spec)  # TensorFlow has traced the columns above.
-    trainer.load_snapshot(snapshot)
     assert (trainer.step()["env_steps"], trainer.iteration) == (4 * 24, 4)
 
 
@@ -86,13 +101,13 @@ def test_a_new_export_of_a_run_gives_its_actions(stored, expected, tmp_path):
 
 @pytest.mark.parametrize(("number", "stage"), [(2, None), (3, 2)])
 def test_a_later_format_gives_the_same_actions_loads_whole_and_trains_on(framework, number, stage):
-    home = ROOT / f"tests/stored/format-{number}" / framework
+    home = STORED / f"format-{number}" / framework
     expected = close_to(json.loads((home / "actions.json").read_text()))
     for path in (home / "run", home / "export"):
         assert actions_of(harness.load_policy(path)) == expected
     assert actions_of(run_policy.Policy(home / "export")) == expected
 
-    experiment = StoredRun.open(home / "run").study().experiment
+    experiment = settings_for_one_step(home / "run", framework)
     trainer = backends.build_trainer(TrialSpec(experiment, probe_env(experiment), TrialPlan(), 0))
     trainer.load_snapshot(
         snapshot := checkpoint.read(home / "run/tune/trial_000/checkpoint_000003")
@@ -100,8 +115,57 @@ def test_a_later_format_gives_the_same_actions_loads_whole_and_trains_on(framewo
     np.testing.assert_equal(trainer.snapshot().policies, snapshot.policies)
     result = trainer.step()
     assert (result["env_steps"], result.get("curriculum_stage")) == (4 * 24, stage)
-    usercode.forget_all_but(())
 
 
-def test_a_run_of_format_1_keeps_the_mean_for_its_central_critic(stored):
-    assert StoredRun.open(stored / "ppo").study().experiment.env.global_state == "mean"
+@pytest.mark.parametrize("name", ["curriculum", "self-play", "sweep"])
+def test_format_3_gives_the_same_actions_and_scores_and_its_export_too(framework, name):
+    home = STORED / f"format-3/{name}-{framework}"
+    then, now = json.loads((home / "expected.json").read_text()), behaviour_of(home / "run")
+    assert now.pop("chosen") == then["chosen"]
+    assert now == {key: close_to(then[key]) for key in now}
+    for reader in (harness.load_policy, run_policy.Policy):
+        assert play(reader(home / "export"), home / "run") == close_to(then["actions"])
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize("name", ["curriculum", "self-play", "sweep"])
+def test_format_3_resumes_with_its_settings_stage_and_pool(cli, framework, tmp_path, name):
+    run = shutil.copytree(STORED / f"format-3/{name}-{framework}/run", tmp_path / "run")
+    before = settings_of(StoredRun.open(run).study(), run)
+    result = cli("resume", run, "--set", "stop.iterations=4")
+    assert result.returncode == 0, result.stderr
+    assert (run / "experiment.yaml").read_text().startswith("format: 4\n")
+    longer = [each | {"stop": each["stop"] | {"iterations": 4}} for each in before]
+    assert settings_of(StoredRun.open(run).study(), run) == longer
+
+    old = checkpoint.read(
+        STORED / f"format-3/{name}-{framework}/run/tune/trial_000/checkpoint_000003"
+    )
+    new = checkpoint.read(run / "tune/trial_000/checkpoint_000004")
+    assert [row["env_steps"] for row in rows(run)] == [24, 48, 72, 96]
+    assert rows(run)[-1].get("curriculum_stage") == {"curriculum": 2}.get(name)
+    if name == "self-play":
+        (kept,) = set(old.metadata["league"]["pool"]) & set(new.metadata["league"]["pool"])
+        part = f"{checkpoint.POOL_PART}{kept}"
+        np.testing.assert_equal(new.policies["shared"][part], old.policies["shared"][part])
+
+
+SETTINGS = json.loads((STORED / "settings.json").read_text())
+"""What each stored run's settings meant to the release of format 3."""
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_runs_settings_mean_the_same_however_they_are_read(tmp_path, name):
+    run = shutil.copytree(STORED / name, tmp_path / "run")
+    study = StoredRun.open(run).study()
+    assert settings_of(study, run) == SETTINGS[name]
+    assert settings_of(config.load(run / "experiment.yaml"), run) == SETTINGS[name]
+    child = write(tmp_path, {"extends": "run/experiment.yaml", "name": study.experiment.name})
+    assert settings_of(config.load(child), run) == SETTINGS[name]
+
+    for file in ("summary.json", "plan.json"):  # As if the file had been copied by itself.
+        (run / file).unlink(missing_ok=True)
+    assert settings_of(config.load(run / "experiment.yaml"), run) == SETTINGS[name]
+    (run / "plan.json").touch()
+    RunDirectory(run).write_experiment(study.resolved(), {})
+    assert settings_of(config.load(run / "experiment.yaml"), run) == SETTINGS[name]

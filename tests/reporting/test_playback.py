@@ -9,7 +9,6 @@ from harness.runs import atomic
 from harness.runs.playback import Playback
 from harness.runs.summary import Summary
 from tests.reporting.runs import Page
-from tests.support import FRAMEWORKS
 
 ENV = """
 import os
@@ -76,7 +75,6 @@ def test_a_report_measures_a_random_policy_and_films_the_best_once(run, monkeypa
     assert report(run) == written
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS[-1:])
 def test_a_report_says_why_it_has_no_film(run, monkeypatch):
     monkeypatch.setenv("RENDER", "crash")
     written = report(run)

@@ -11,7 +11,6 @@ from harness import ConfigError, config, curves, report
 from harness.runs import fingerprints
 from harness.runs.directory import RunDirectory
 from harness.runs.playback import Playback
-from tests.cli.in_process import run_command
 from tests.reporting.runs import Page, make_run, row, write_rows
 from tests.support import ROOT, write
 
@@ -56,12 +55,12 @@ def test_unfinished_seeds_rank_last_and_names_are_escaped(tmp_path):
     ]
 
 
-def test_runs_are_compared_while_one_is_still_going(tmp_path, capfd, monkeypatch):
+def test_runs_are_compared_while_one_is_still_going(tmp_path, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)
     done = make_run(tmp_path / "a", "slow", {1: [-3, -2, -1]}, training={"lr": 0.001})
     going = make_run(tmp_path / "b", "fast", {1: [5, 6, 7]}, "running", training={"lr": 0.5})
     with RunDirectory(going).held():
-        result = run_command(capfd, "report", going, done)
+        result = cli("report", going, done)
     assert re.search(r"1 +slow env.args.x=1 +-2 +-3 to -1 +-3, -2, -1", result.stdout)
     assert "seed 2 running at iteration 2" in result.stdout
     differing = Page(tmp_path / "report.html").text.partition("Settings that differ")[2]
@@ -163,10 +162,10 @@ def test_one_lucky_evaluation_does_not_beat_a_random_policy(tmp_path, metric):
     assert report(run)["ranking"][0]["caveats"][0] == "not clearly better than a random policy"
 
 
-def test_any_metric_ranks_in_either_direction(tmp_path, capfd):
+def test_any_metric_ranks_in_either_direction(tmp_path, cli):
     run = make_run(tmp_path, "a", {1: [10], 2: [30]})
     assert ranked(report(run, metric="info/cost")) == [("airnet", 1, 90), ("airnet", 2, 70)]
-    result = run_command(capfd, "report", run, "--metric", "info/cost", "--mode", "min", "--json")
+    result = cli("report", run, "--metric", "info/cost", "--mode", "min", "--json")
     assert [iqm for *_, iqm in ranked(json.loads(result.stdout))] == [70, 90]
     assert "info/cost by steps" in Page(run / "report.html").text
     with pytest.raises(ConfigError, match=r"Did you mean info/cost\? They have: episode_len_mean"):

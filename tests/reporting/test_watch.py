@@ -10,7 +10,6 @@ import pytest
 from harness.reporting.live import LiveFolder
 from harness.runs.directory import RunDirectory
 from harness.runs.playback import Playback
-from tests.cli.in_process import run_command
 from tests.reporting.runs import make_run
 from tests.reporting.watching import watching
 from tests.support import ROOT
@@ -61,11 +60,11 @@ def test_it_serves_nothing_outside_its_folder_runs_no_code_and_writes_nothing(tm
     assert {each: each.stat().st_mtime_ns for each in tmp_path.rglob("*")} == before
 
 
-def test_another_address_needs_a_token(tmp_path, capfd, monkeypatch):
+def test_another_address_needs_a_token(tmp_path, cli, monkeypatch):
     monkeypatch.delenv("HARNESS_TOKEN", raising=False)
-    result = run_command(capfd, "watch", tmp_path, "--host", "0.0.0.0")
+    result = cli("watch", tmp_path, "--host", "0.0.0.0")
     assert result.returncode == 2 and "needs a token" in result.stderr
-    assert "No such file" in run_command(capfd, "watch", tmp_path / "missing").stderr
+    assert "No such file" in cli("watch", tmp_path / "missing").stderr
     with watching(tmp_path, HARNESS_TOKEN="right") as url:
         assert "right" not in url
         assert {fetch(url, path)[0] for path in ("/", "/data", "/?token=%C3%A9")} == {401}

@@ -14,7 +14,7 @@ from harness.runs.reader import StoredRun
 from harness.runs.s3 import S3Mirror
 from harness.training.preflight.resume import study_of
 from tests.runs.repositories import commit, git, make_project, start
-from tests.support import CASES, FRAMEWORKS, harness, write
+from tests.support import CASES, FRAMEWORKS, write
 
 
 @pytest.fixture
@@ -184,7 +184,8 @@ def test_a_record_that_cannot_be_written_is_only_a_warning(project):
     assert "is not recorded" in resume(run)[0]
 
 
-def test_a_real_run_and_its_resume_are_recorded_in_the_bucket(project, tmp_path, s3):
+@pytest.mark.ray
+def test_a_real_run_and_its_resume_are_recorded_in_the_bucket(cli, project, tmp_path, s3):
     shutil.copy(CASES / "tasks.py", project)
     settings = {
         "framework": FRAMEWORKS[0],
@@ -196,9 +197,8 @@ def test_a_real_run_and_its_resume_are_recorded_in_the_bucket(project, tmp_path,
     write(project, settings)
     head = commit(project)
     (project / "world.py").write_text("SPEED = 2\n")
-    keys = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
     for arguments in (("train", "experiment.yaml", "--out", s3), ("resume", s3)):
-        result = harness(*arguments, cwd=project, env=keys)
+        result = cli(*arguments, cwd=project)
         assert result.returncode == 0, result.stderr
     run = S3Mirror(s3).fetch(tmp_path / "fetched")
     first, second = provenance.read(run)

@@ -252,7 +252,7 @@ def test_appo_learns_from_clients(build):
     env = SPACES | {"observation_space": {"box": {"shape": [4]}}, "action_space": {"discrete": 2}}
     training = {"lr": 3e-3, "num_epochs": 4, "minibatch_size": 250, "vf_loss_coeff": 0.01}
     settings = {"algorithm": "APPO", "env": env, "training": training, "server": {"port": port}}
-    trainer = build(settings | {"model": {"fcnet_hiddens": [32, 32]}})
+    trainer = build(settings | {"preset": "rllib", "model": {"fcnet_hiddens": [32, 32]}})
     with cartpole_clients(f"127.0.0.1:{port}", 3):
         assert any(trainer.step()["return_mean"] >= LEARNED_RETURN for _ in range(40))
 

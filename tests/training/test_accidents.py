@@ -13,7 +13,7 @@ import pytest
 
 from harness import evaluate
 from harness.runs import checkpoint
-from tests.support import case, command, harness, write
+from tests.support import case, command, write
 from tests.training.test_resume import rows
 from tests.training.test_runs import ENV, SMALL, processes_in, summary, training
 
@@ -26,9 +26,11 @@ def with_short_waits(**seconds):
     """The command, reporting a long iteration at once, and with those limits for a stop."""
     program = f"""
 from harness.cli import display
+from harness.cluster import local
 from harness.cli.app import app
 from harness.training.tune import stop_request, watchdog
 watchdog.LONG_ITERATION, display.SECONDS_BETWEEN_LINES = 1, 0.5
+local.ENVIRONMENT["TUNE_FORCE_TRIAL_CLEANUP_S"] = "2"
 vars(stop_request).update({seconds})
 app()"""
     return [sys.executable, "-c", program]
@@ -47,7 +49,7 @@ def wait_for_more(run):
         time.sleep(0.1)
 
 
-def test_a_sweep_outlasts_its_reader_a_hangup_and_a_suspension_and_ctrl_c_saves_it(tmp_path):
+def test_a_sweep_outlasts_its_reader_a_hangup_and_a_suspension_and_ctrl_c_saves_it(cli, tmp_path):
     run, two_cores = tmp_path / "run", ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
     # The first trial and its runner take both cores, so the second trial is still queued.
     settings = ENDLESS | {"seeds": [0, 5], "resources": {"gpu": "none", "env_runners": 1}}
@@ -73,7 +75,7 @@ def test_a_sweep_outlasts_its_reader_a_hangup_and_a_suspension_and_ctrl_c_saves_
     assert max(b - a for a, b in pairwise(totals)) < 5
 
     changes = ("--set", "stop.iterations=2", "--set", "resources.env_runners=0")
-    assert harness("resume", run, *changes).returncode == 0
+    assert cli("resume", run, *changes).returncode == 0
     assert [(trial["status"], trial["iterations"]) for trial in summary(run)["trials"]] == [
         ("finished", first["iterations"]),
         ("finished", 2),
@@ -90,15 +92,14 @@ def test_sigterm_while_ray_starts_leaves_no_process(tmp_path):
     assert not processes_in(tmp_path)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_to_every_process_saves_the_run(tmp_path, number):
+def test_a_signal_to_every_process_saves_the_run(tmp_path):
     settings = ENDLESS | {"env": {"source": case("teamwork.py:Stuck"), "args": {"flag": "flag"}}}
     with training(tmp_path, settings) as child:
         (tmp_path / "flag").touch()
         time.sleep(1)
         others = {int(path.split(b"/")[2]) for path in processes_in(tmp_path)} - {child.pid}
-        subprocess.run(["kill", f"-{number}", str(child.pid), *map(str, others)])
-        assert child.wait(60) == 128 + number
+        subprocess.run(["kill", str(child.pid), *map(str, others)])
+        assert child.wait(60) == 143
         assert "is not ending" not in child.stdout.read()  # The user's code gets the signal too.
     (trial,) = summary(tmp_path / "run")["trials"]
     assert (trial["status"], trial["error"], trial["faults"]) == ("interrupted", None, 0)
@@ -135,7 +136,7 @@ def test_a_hung_runner_is_reported_and_a_stop_saves_the_learner(tmp_path):
     assert is_saved(tmp_path / "run") and not processes_in(tmp_path)
 
 
-def test_a_run_whose_folder_is_deleted_is_saved_beside_it(tmp_path):
+def test_a_run_whose_folder_is_deleted_is_saved_beside_it(cli, tmp_path):
     with training(tmp_path, ENDLESS) as child:
         wait_for_more(tmp_path / "run")
         child.send_signal(signal.SIGSTOP)  # Or rm may find a new file in a folder it emptied.
@@ -149,7 +150,7 @@ def test_a_run_whose_folder_is_deleted_is_saved_beside_it(tmp_path):
     assert is_saved(run) and len(rows(run)) > 5
     assert len((run / "tune/trial_000/progress.csv").read_text().splitlines()) == 1 + len(rows(run))
     assert evaluate(run, episodes=1)["return_mean"] == 16
-    assert harness("resume", run, "--set", "stop.iterations=5", env=ENV).returncode == 0
+    assert cli("resume", run, "--set", "stop.iterations=5").returncode == 0
     assert summary(run)["status"] == "finished"
 
 

@@ -14,9 +14,13 @@ from harness.plan import GIB, Footprint, TrialPlan, make_plan
 from harness.sampling.probe import probe_env
 from harness.training.preflight import costs
 from tests.backends.support import LSTM, add_advantages, attentive, sample, settings
-from tests.support import case, experiment, harness, write
+from tests.support import case, experiment, write
 
-PICTURES = {"env": {"source": case("teamwork.py:Pictures")}, "resources": {"gpu": "none"}}
+PICTURES = {
+    "preset": "rllib",
+    "env": {"source": case("teamwork.py:Pictures")},
+    "resources": {"gpu": "none"},
+}
 
 
 def overrides_in(error):
@@ -41,7 +45,7 @@ def test_the_figures_are_those_of_a_real_iteration(build, config):
     model = spec.experiment.settings_of("shared").model
     weights = sum(each.size for each in trainer.learners["shared"].get_weights().values())
     # PyTorch's LSTM has a second bias.
-    spare = 4 * model.lstm_cell_size * model.use_lstm * (spec.experiment.framework == "torch")
+    spare = 4 * model.lstm_cell_size * bool(model.rnn) * (spec.experiment.framework == "torch")
     assert network_size(spec.layout.policies["shared"], model).weights == weights - spare
     rows = add_advantages(trainer, "shared", sample(trainer, 120)["shared"]).columns
     assert cost.batch_memory == pytest.approx(2 * sum(a.nbytes for a in rows.values()), rel=0.3)
@@ -84,13 +88,13 @@ def test_what_the_gpu_cannot_hold_is_refused_by_the_policys_own_setting(tmp_path
     assert overrides_in(raised.value) == ["policies.p.model.fcnet_hiddens=[10000,10000]"]
 
 
-def test_the_command_shows_the_figures_and_exits_3(tmp_path):
+def test_the_command_shows_the_figures_and_exits_3(cli, tmp_path):
     path = write(tmp_path, PICTURES)
     # 4,000 steps of four agents, each 84 x 84 x 3 bytes, or as many floats held twice.
-    assert "shared        16,000  324 MiB       3,750" in harness("check", path).stdout
-    as_floats = harness("check", path, "--set", "resources.fast_paths=false")
+    assert "shared        16,000  324 MiB       3,750" in cli("check", path).stdout
+    as_floats = cli("check", path, "--set", "resources.fast_paths=false")
     assert "shared        16,000  2.5 GiB       3,750" in as_floats.stdout
-    result = harness("check", path, "--json", "--set", "training.train_batch_size=100_000_000")
+    result = cli("check", path, "--json", "--set", "training.train_batch_size=100_000_000")
     assert (result.returncode, json.loads(result.stdout)["ok"]) == (3, False)
 
 

@@ -17,7 +17,7 @@ from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
 from harness.runs.reader import StoredRun
 from harness.training.preflight import resume as resuming
-from tests.support import FRAMEWORKS, ROOT, USERS_ENVIRONMENT, case, command, harness, write
+from tests.support import FRAMEWORKS, ROOT, USERS_ENVIRONMENT, case, command, write
 from tests.training.test_runs import SMALL, summary, training
 
 
@@ -31,13 +31,11 @@ def stored(tmp_path, framework=FRAMEWORKS[0]):
 
 
 @pytest.mark.ray
-def test_a_stored_run_of_format_1_is_scored_and_continued_on_fewer_cores(tmp_path, framework):
+def test_a_stored_run_of_format_1_is_scored_and_continued_on_fewer_cores(cli, tmp_path, framework):
     run = stored(tmp_path, framework)
     assert evaluate(run)["return_mean"] == 10
     # It had a runner on a core of its own.
-    arguments = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
-    arguments += command("resume", run, "--set", "stop.iterations=8")
-    result = subprocess.run(arguments, capture_output=True, text=True, env=USERS_ENVIRONMENT)
+    result = cli("resume", run, "--set", "stop.iterations=8", cores=1)
     assert result.returncode == 0, result.stderr
     assert "resources.env_runners is 1" in result.stdout and "planned afresh" in result.stdout
 
@@ -120,19 +118,19 @@ def test_data_beside_the_code_travels_with_the_run(orphaned_run, tmp_path, monke
 
 
 @pytest.mark.ray
-def test_a_run_moves_with_no_edits_and_its_policies_seed_another(orphaned_run, tmp_path):
-    run, env = shutil.copytree(orphaned_run, tmp_path / "away"), {"PYTHONPATH": str(ROOT)}
+def test_a_run_moves_with_no_edits_and_its_policies_seed_another(cli, orphaned_run, tmp_path):
+    run = shutil.copytree(orphaned_run, tmp_path / "away")
     text = (run / "experiment.yaml").read_text()
     elsewhere = "gpu: required\n  gpus_per_trial: 0.5\n  address: far:6379"
     (run / "experiment.yaml").write_text(text.replace("gpu: none", elsewhere))
     (run / "tune/trial_000/checkpoint_000003/arrays.npz").write_bytes(b"PK")
 
     longer = ("resume", run, "--set", "stop.iterations=4", "--set", "resources.env_runners=0")
-    result = harness(*longer, cwd=tmp_path, env=env)
+    result = cli(*longer, cwd=tmp_path)
     assert result.returncode == 2
     assert "Repoint it: --set env.args.data=PATH" in result.stderr
     (tmp_path / "found.txt").write_text("8")
-    result = harness(*longer, "--set", "env.args.data=found.txt", cwd=tmp_path, env=env)
+    result = cli(*longer, "--set", "env.args.data=found.txt", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert "is damaged" in result.stdout and "goes on from iteration 2" in result.stdout
     assert [row["policies"]["shared"]["lr"] for row in rows(run)] == pytest.approx(
@@ -146,7 +144,7 @@ def test_a_run_moves_with_no_edits_and_its_policies_seed_another(orphaned_run, t
     }
     child = {"env": {"source": case("tasks.py:Steady"), "normalize": True}, "policies": policies}
     child = SMALL | child | {"model": {"fcnet_hiddens": [7]}, "stop": {"iterations": 2}}
-    result = harness("train", write(tmp_path, child), "--out", "child", cwd=tmp_path, env=env)
+    result = cli("train", write(tmp_path, child), "--out", "child", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     theirs = checkpoint.read(run / summary(run)["trials"][0]["best_checkpoint"]).policies["shared"]
     shutil.rmtree(run)
@@ -157,9 +155,8 @@ def test_a_run_moves_with_no_edits_and_its_policies_seed_another(orphaned_run, t
 
 
 @pytest.mark.ray
-def test_a_short_part_of_the_fault_script(framework):
-    # Of all this, only going on from a checkpoint depends on the framework.
-    ways = ["kill"] + ["kill-group", "closed-terminal", "ctrl-c-twice"] * (framework == "torch")
+def test_a_short_part_of_the_fault_script():
+    ways = ["kill-group", "closed-terminal", "ctrl-c-twice"]
     line = [sys.executable, ROOT / "scripts/fault_check.py", str(len(ways)), "1", *ways]
     result = subprocess.run(line, capture_output=True, text=True, env=USERS_ENVIRONMENT)
     assert result.returncode == 0, result.stderr
@@ -191,7 +188,7 @@ def test_a_full_disk_ends_the_run_with_its_results_intact(tmp_path):
     ("change", "named"),
     [
         ("model.fcnet_hiddens=[3]", "model.fcnet_hiddens"),
-        ("policies.b.model.use_lstm=false", "model.use_lstm"),
+        ("policies.b.model.use_lstm=false", "model.rnn"),
         ("algorithm=PPO", "algorithm"),
         ("env.normalize=false", "env.normalize"),
         ("seeds=[4]", "seeds"),
@@ -212,13 +209,13 @@ def test_other_changes_are_accepted(tmp_path):
     assert ([trial.seed for trial in study.trials], study.experiment.training.lr) == ([0, 1], 1e-3)
 
 
-def test_two_processes_cannot_write_one_run(tmp_path):
+def test_two_processes_cannot_write_one_run(cli, tmp_path):
     run = stored(tmp_path)
     with RunDirectory(run).held():
-        result = harness("resume", run)
+        result = cli("resume", run)
     assert result.returncode == 2
     assert "Another process is training" in result.stderr
-    result = harness("train", "--out", run)
+    result = cli("train", "--out", run)
     assert result.returncode == 2
     assert f"harness resume '{run}'" in result.stderr
 

@@ -30,6 +30,7 @@ SMALL = {
     "model": {"fcnet_hiddens": [4]},
     "training": {"train_batch_size": 40, "num_epochs": 1},
     "resources": {"gpu": "none"},
+    "report": {"play": False},
 }
 ENV = USERS_ENVIRONMENT | {"PYTHONPATH": str(ROOT)}
 
@@ -83,7 +84,7 @@ def test_a_sweep_leaves_a_complete_run_directory_and_a_quiet_terminal(tmp_path, 
     assert run.name.startswith("bold-a-b-20")
 
     found = summary(run)
-    assert (found["format"], found["status"], found["framework"]) == (3, "finished", framework)
+    assert (found["format"], found["status"], found["framework"]) == (4, "finished", framework)
     assert [trial["params"] for trial in found["trials"]] == [
         {"training.gamma": g} for g in (0.5, 0.9)
     ]
@@ -142,10 +143,8 @@ class RefusesEveryKey(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture(scope="module")
-def unlucky_run(tmp_path_factory):
-    """The folder and output of a run whose trial crashes once, and whose W&B key is refused."""
-    home = tmp_path_factory.mktemp("unlucky")
+def test_a_trial_whose_process_dies_goes_on_and_a_refused_wandb_key_stops_nothing(cli, tmp_path):
+    home, run = tmp_path, tmp_path / "run"
     (tickets := home / "tickets").mkdir()
     (tickets / "one").touch()
     args = {"folder": str(tickets), "fault": "exit", "after": 130}
@@ -156,27 +155,19 @@ def unlucky_run(tmp_path_factory):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         env = {"WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}", "HOME": str(home)}
         env |= {"WANDB_API_KEY": "a" * 40, "WANDB_MODE": "online"}
-        result = harness("train", write(home, settings), "--out", home / "run", cwd=ROOT, env=env)
+        result = cli("train", write(home, settings), "--out", run, env=env)
         server.shutdown()
     assert result.returncode == 0, result.stderr
-    return home / "run", result.stdout
-
-
-def test_a_trial_whose_process_dies_goes_on_from_its_checkpoint(unlucky_run):
-    run, output = unlucky_run
+    output = result.stdout
     assert "trial_000 goes on from iteration 2" in output
     assert summary(run)["trials"][0]["faults"] == 1
     with (run / "tune/trial_000/progress.csv").open() as table:
         assert [row["env_steps"] for row in csv.DictReader(table)] == ["40", "80", "120", "160"]
-
-
-def test_a_wandb_key_that_is_refused_warns_once_and_stops_nothing(unlucky_run):
-    run, output = unlucky_run
     (warning,) = (line for line in output.splitlines() if "tracking.wandb failed" in line)
     assert "not logged in" in warning and summary(run)["status"] == "finished"
 
 
-def test_failed_trials_show_their_causes_and_spare_the_others(tmp_path):
+def test_failed_trials_show_their_causes_and_spare_the_others(cli, tmp_path):
     settings = SMALL | {
         "algorithm": "APPO",
         "env": {"source": case("tasks.py:Faulty"), "args": {"fault": "none"}},
@@ -185,7 +176,7 @@ def test_failed_trials_show_their_causes_and_spare_the_others(tmp_path):
         "stop": {"iterations": 3},
         "recovery": {"restarts": 0},
     }
-    result = harness("train", write(tmp_path, settings), "--out", tmp_path / "run")
+    result = cli("train", write(tmp_path, settings), "--out", tmp_path / "run")
     assert result.returncode == 1
     found = summary(tmp_path / "run")
     assert found["status"] == "failed"

@@ -16,7 +16,7 @@ from harness.training.tune.results import few_values
 from harness.training.tune.schedulers import scheduler_for
 from harness.training.tune.searcher import TrialQueue
 from tests.runs.test_trial_directory import iterations, snapshot
-from tests.support import case, experiment, harness, write
+from tests.support import case, experiment, write
 from tests.training.test_recorder import recorder_for
 from tests.training.test_resume import rows
 from tests.training.test_runs import SMALL, summary
@@ -28,12 +28,12 @@ NAMED = {"score_metric": "info/cost", "score_mode": "min"}
 
 @pytest.mark.ray
 def test_an_evaluations_lowest_value_picks_the_checkpoint_until_a_resume_names_another(
-    framework, tmp_path
+    cli, tmp_path
 ):
-    settings = OUTCOMES | {"framework": framework, "tags": [2026], "report": {"play": False}}
+    settings = OUTCOMES | {"tags": [2026]}
     settings |= {"score": {"metric": "evaluation/info/worn", "mode": "min"}}
     settings |= {"evaluation": {"every": 2}, "checkpoint": {"keep": 1}, "stop": {"iterations": 7}}
-    trained = harness("train", write(tmp_path, settings), "--out", run := tmp_path / "run")
+    trained = cli("train", write(tmp_path, settings), "--out", run := tmp_path / "run")
     assert trained.returncode == 0, trained.stderr
     assert "evaluation/info/worn (min)" in trained.stdout and "▁" in trained.stdout
     assert "Warning" not in trained.stdout
@@ -48,7 +48,7 @@ def test_an_evaluations_lowest_value_picks_the_checkpoint_until_a_resume_names_a
 
     (run / "summary.json").write_text("")
     changes = ["score=info/cost", "score.mode=min", "stop={iterations: 20, score: 1.5}", "notes=n"]
-    resumed = harness("resume", run, *(f"--set={each}" for each in changes))
+    resumed = cli("resume", run, *(f"--set={each}" for each in changes))
     assert resumed.returncode == 0, resumed.stderr
     assert "The task changes with score" in resumed.stdout
     (trial,) = (found := summary(run))["trials"]
@@ -58,11 +58,11 @@ def test_an_evaluations_lowest_value_picks_the_checkpoint_until_a_resume_names_a
 
 
 @pytest.mark.ray
-def test_pbt_copies_the_trial_with_the_lowest_score_once_there_is_one(tmp_path):
+def test_pbt_copies_the_trial_with_the_lowest_score_once_there_is_one(cli, tmp_path):
     search = {"space": {"env.args.cost": {"grid": [1, 3]}}, "scheduler": "pbt", "every": 1}
     settings = OUTCOMES | {"search": search, "evaluation": {"every": 2}, "stop": {"iterations": 3}}
-    settings |= {"score": LOW_COST | {"metric": "evaluation/info/cost"}, "report": {"play": False}}
-    result = harness("train", write(tmp_path, settings), "--out", run := tmp_path / "run")
+    settings |= {"score": LOW_COST | {"metric": "evaluation/info/cost"}}
+    result = cli("train", write(tmp_path, settings), "--out", run := tmp_path / "run")
     assert result.returncode == 0, result.stderr
     assert "Make search.every a multiple of evaluation.every" in result.stdout
     # A copy has no score until it is evaluated itself.
@@ -71,10 +71,9 @@ def test_pbt_copies_the_trial_with_the_lowest_score_once_there_is_one(tmp_path):
 
 
 @pytest.mark.ray
-def test_a_metric_that_never_appears_ends_the_run_and_keeps_its_weights(tmp_path):
+def test_a_metric_that_never_appears_ends_the_run_and_keeps_its_weights(cli, tmp_path):
     settings = OUTCOMES | {"score": "info/sucess", "stop": {"score": 0.2}, "seeds": [0, 1]}
-    settings |= {"report": {"play": False}}
-    result = harness("train", write(tmp_path, settings), "--out", run := tmp_path / "run", cores=1)
+    result = cli("train", write(tmp_path, settings), "--out", run := tmp_path / "run", cores=1)
     assert result.returncode == 2, result.stderr
     assert "info/sucess, which has not appeared by iteration 10" in result.stderr
     assert "Did you mean info/success?" in result.stderr

@@ -14,19 +14,18 @@ from harness.runs.summary import standing
 from harness.runs.trial_directory import TrialDirectory, best_across_trials, best_of
 from tests.games import script
 from tests.support import CASES, write
-from tests.support import harness as run_command
 from tests.training.test_resume import rows
 from tests.training.test_runs import summary
 
 
 @pytest.mark.ray
-def test_a_sweep_is_ranked_on_its_fixed_opponents_and_goes_on_after_a_move(framework, tmp_path):
+def test_a_sweep_is_ranked_on_its_fixed_opponents_and_goes_on_after_a_move(cli, tmp_path):
     (project := tmp_path / "project").mkdir()
     shutil.copy(CASES / "games.py", project / "game.py")
     (project / "bots.py").write_text("def one(observation):\n    return 1\n")
     settings = {
         "preset": "selfplay",
-        "framework": framework,
+        "report": {"play": False},
         "env": {"source": "game.py:Higher", "normalize": True},
         "model": {"fcnet_hiddens": [8]},
         "training": {"train_batch_size": 400},
@@ -36,7 +35,7 @@ def test_a_sweep_is_ranked_on_its_fixed_opponents_and_goes_on_after_a_move(frame
         "tracking": {"mlflow": True},
         "stop": {"iterations": 8},
     }
-    result = run_command("train", write(project, settings), "--out", tmp_path / "run")
+    result = cli("train", write(project, settings), "--out", tmp_path / "run")
     assert result.returncode == 0, result.stderr
     assert "rating" in result.stdout and "Warning" not in result.stdout
     run = (tmp_path / "run").rename(tmp_path / "moved")
@@ -44,7 +43,7 @@ def test_a_sweep_is_ranked_on_its_fixed_opponents_and_goes_on_after_a_move(frame
     assert len(list(run.glob("tune/trial_001/checkpoint_*"))) == 4
     before = checkpoint.read(run / "tune/trial_001/checkpoint_000008").metadata["league"]
 
-    result = run_command("resume", run, "--set", "stop.iterations=9")
+    result = cli("resume", run, "--set", "stop.iterations=9")
     assert result.returncode == 0, result.stderr
     after = checkpoint.read(run / "tune/trial_001/checkpoint_000009").metadata["league"]
     assert (after["pool"], after["history"]) == (before["pool"], before["history"])
@@ -61,7 +60,7 @@ def test_a_sweep_is_ranked_on_its_fixed_opponents_and_goes_on_after_a_move(frame
     assert page.count('<table class="matrix">') == 2 and "Wins against bots.py:one" in page
     with sqlite3.connect(run / "mlflow.db") as store:
         assert store.execute("select * from metrics where key like '%one/win_rate'").fetchone()
-    result = run_command("evaluate", run, "--against", script("zero"), "--json")
+    result = cli("evaluate", run, "--against", script("zero"), "--json")
     assert json.loads(result.stdout)["trial"] == "trial_001"
 
 

@@ -1,31 +1,28 @@
 """Searchers, schedulers, trackers and queues, through the command."""
 
 import json
-import os
 import shlex
 import sqlite3
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from harness import config, report
+from harness.hardware.inventory import Machine
 from harness.runs import checkpoint
 from harness.training.tune.schedulers import scheduler_for
 from harness.training.tune.searcher import TrialQueue
-from tests.support import ROOT, USERS_ENVIRONMENT, case, harness, write
+from tests.support import case, write
 from tests.training.test_recorder import recorder_for
 from tests.training.test_resume import rows
 from tests.training.test_runs import SMALL, summary
 
 PAID = SMALL | {"env": {"source": case("teamwork.py:Paid")}}
-ENV = {"PYTHONPATH": str(ROOT)}
 
 
 @pytest.mark.ray
-def test_asha_stops_the_worse_trial_and_both_trackers_get_the_results(tmp_path):
+def test_asha_stops_the_worse_trial_and_both_trackers_get_the_results(cli, tmp_path):
     settings = PAID | {
         "search": {"space": {"env.args.wage": {"grid": [2, 1]}}, "scheduler": "asha", "every": 2},
         "resources": {"gpu": "none", "env_runners": 1},  # So the trials run one at a time.
@@ -34,7 +31,7 @@ def test_asha_stops_the_worse_trial_and_both_trackers_get_the_results(tmp_path):
     }
     run = tmp_path / "run"
     arguments = ("train", write(tmp_path, settings), "--out", run)
-    result = harness(*arguments, env=ENV | {"HOME": str(tmp_path)}, cwd=tmp_path, cores=2)
+    result = cli(*arguments, env={"HOME": str(tmp_path)}, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     trials = summary(run)["trials"]
     assert [(t["status"], t["stopped_early"], t["checkpoint_iteration"]) for t in trials] == [
@@ -50,12 +47,12 @@ def test_asha_stops_the_worse_trial_and_both_trackers_get_the_results(tmp_path):
 
 
 @pytest.mark.ray
-def test_pbt_replaces_the_worst_with_the_best_and_goes_on_after_a_resume(tmp_path):
+def test_pbt_replaces_the_worst_with_the_best_and_goes_on_after_a_resume(cli, tmp_path):
     space = {"env.args.wage": {"grid": [1, 3]}, "training.lr": {"uniform": [1e-3, 1.1e-3]}}
     settings = PAID | {"search": {"space": space, "scheduler": "pbt", "every": 2}}
     settings |= {"stop": {"iterations": 3}, "checkpoint": {"keep": 9}}
     run = tmp_path / "run"
-    result = harness("train", write(tmp_path, settings), "--out", run, env=ENV)
+    result = cli("train", write(tmp_path, settings), "--out", run)
     assert result.returncode == 0, result.stderr
     worst = rows(run, "trial_000")
     # As a copy of the best, it is ranked on its own episodes alone.
@@ -63,7 +60,7 @@ def test_pbt_replaces_the_worst_with_the_best_and_goes_on_after_a_resume(tmp_pat
     assert [row["return_mean"] for row in worst] == pytest.approx([16, 16, 16 * wage])
     assert summary(run)["trials"][0]["params"]["env.args.wage"] == wage
 
-    result = harness("resume", run, "--set", "stop.iterations=5", env=ENV)
+    result = cli("resume", run, "--set", "stop.iterations=5")
     assert result.returncode == 0, result.stderr
     for trial in summary(run)["trials"]:
         assert [row["iterations"] for row in rows(run, trial["id"])] == [1, 2, 3, 4, 5]
@@ -71,13 +68,13 @@ def test_pbt_replaces_the_worst_with_the_best_and_goes_on_after_a_resume(tmp_pat
 
 
 @pytest.mark.ray
-def test_pbt_makes_the_same_choices_from_the_same_seed(tmp_path):
+def test_pbt_makes_the_same_choices_from_the_same_seed(cli, tmp_path):
     space = {"training.lr": {"loguniform": [1e-4, 1e-1]}, "training.gamma": {"uniform": [0, 1]}}
     settings = SMALL | {"env": {"source": case("tasks.py:Recall")}, "stop": {"iterations": 6}}
     settings["search"] = {"space": space, "samples": 3, "scheduler": "pbt", "every": 1}
     histories = []
     for run in (tmp_path / "a", tmp_path / "b"):
-        result = harness("train", write(tmp_path, settings), "--out", run)
+        result = cli("train", write(tmp_path, settings), "--out", run)
         assert result.returncode == 0, result.stderr
         trials = (rows(run, trial["id"]) for trial in summary(run)["trials"])
         histories.append([(row["config"], row["score"]) for each in trials for row in each])
@@ -86,7 +83,7 @@ def test_pbt_makes_the_same_choices_from_the_same_seed(tmp_path):
 
 
 @pytest.mark.ray
-def test_optuna_runs_in_a_queue_and_the_reports_command_gives_the_best_trial_again(tmp_path):
+def test_optuna_runs_in_a_queue_and_the_reports_command_gives_the_best_trial_again(cli, tmp_path):
     for name, wage in (("one", 1), ("two", 2)):
         (tmp_path / name).mkdir()
         (tmp_path / name / "wage.py").write_text(f"WAGE = {wage}")
@@ -100,13 +97,13 @@ def test_optuna_runs_in_a_queue_and_the_reports_command_gives_the_best_trial_aga
         write(tmp_path / "one", settings | {"name": "x", "training": {"vf_loss_coeff": 1e39}}),
         write(tmp_path / "two", settings | {"name": "y", "search": search}),
     ]
-    result = harness("train", *files, "--out", "all", cwd=tmp_path, env=ENV)
+    result = cli("train", *files, "--out", "all", cwd=tmp_path)
     assert (result.returncode, result.stderr.splitlines()[-1]) == (1, "Failed: x")
     assert "The loss of policy shared is" in summary(tmp_path / "all/x")["trials"][0]["error"]
     assert (tmp_path / "all/y/source/wage.py").read_text() == "WAGE = 2"
 
     line = shlex.split(report(tmp_path / "all/y")["reproduce"])
-    assert harness(*line[1:], "--out", tmp_path / "again", env=ENV).returncode == 0
+    assert cli(*line[1:], "--out", tmp_path / "again").returncode == 0
     first, second = (
         checkpoint.read(tmp_path / run / "tune/trial_000/checkpoint_000002")
         for run in ("all/y", "again")
@@ -165,12 +162,12 @@ def test_asha_remembers_the_scores_from_before_a_resume(tmp_path):
 
 
 @pytest.mark.ray
-def test_pbt_goes_on_when_the_trial_that_the_others_wait_for_fails(tmp_path):
+def test_pbt_goes_on_when_the_trial_that_the_others_wait_for_fails(cli, tmp_path):
     space = {"env.args.fault": {"grid": ["none", "raise"]}}
     settings = SMALL | {"env": {"source": case("tasks.py:Faulty")}, "stop": {"iterations": 3}}
     settings |= {"search": {"space": space, "scheduler": "pbt", "every": 2}}
     settings["recovery"] = {"restarts": 0}
-    result = harness("train", write(tmp_path, settings), "--out", tmp_path / "run", cores=1)
+    result = cli("train", write(tmp_path, settings), "--out", tmp_path / "run", cores=1)
     trials = json.loads((tmp_path / "run/summary.json").read_text())["trials"]
     assert result.returncode == 1
     assert [(t["status"], t["iterations"]) for t in trials] == [("finished", 3), ("failed", 1)]
@@ -178,15 +175,13 @@ def test_pbt_goes_on_when_the_trial_that_the_others_wait_for_fails(tmp_path):
 
 @pytest.mark.ray
 @pytest.mark.parametrize("memory", [None, 1.5], ids=["all keep their process", "they take turns"])
-def test_pbt_lets_an_episode_end_that_is_longer_than_a_round(tmp_path, memory):
+def test_pbt_lets_an_episode_end_that_is_longer_than_a_round(cli, monkeypatch, tmp_path, memory):
     space = {"env.args.wage": {"grid": [1, 2]}}
     settings = SMALL | {"env": {"source": case("teamwork.py:Long")}, "stop": {"iterations": 5}}
     settings["search"] = {"space": space, "scheduler": "pbt", "every": 2}
-    program = "from harness.cli.app import app\nfrom harness.hardware.inventory import Machine\n"
-    program += f"Machine.memory = lambda _: int({memory} * 2**30)\n" * bool(memory) + "app()"
-    line = ["taskset", "-c", str(min(os.sched_getaffinity(0))), sys.executable, "-c", program]
-    line += ["train", write(tmp_path, settings), "--out", tmp_path / "run"]
-    result = subprocess.run(line, capture_output=True, text=True, env=USERS_ENVIRONMENT | ENV)
+    if memory:
+        monkeypatch.setattr(Machine, "memory", lambda _: int(memory * 2**30))
+    result = cli("train", write(tmp_path, settings), "--out", tmp_path / "run", cores=1)
     assert result.returncode == 0, result.stderr
     worse, better = (rows(tmp_path / "run", name) for name in ("trial_000", "trial_001"))
     # Four agents earn their wage for 150 steps.
@@ -200,14 +195,14 @@ def test_pbt_lets_an_episode_end_that_is_longer_than_a_round(tmp_path, memory):
 
 
 @pytest.mark.ray
-def test_trials_share_a_process_and_learn_as_they_would_in_their_own(tmp_path, framework):
+def test_trials_share_a_process_and_learn_as_they_would_in_their_own(cli, tmp_path, framework):
     settings = SMALL | {"env": {"source": case("leaky.py:Leaky"), "one_per_process": False}}
     settings |= {"framework": framework, "seeds": [0, 1], "stop": {"iterations": 2}}
     # The first learns in its framework, and the second as a stack.
     settings["search"] = {"space": {"training.precision": {"grid": ["bfloat16", "float32"]}}}
     file, runs = write(tmp_path, settings), [tmp_path / "all", tmp_path / "last"]
     for run, extra in zip(runs, ([], ["--set", "seeds=[1]"]), strict=True):
-        result = harness("train", file, "--out", run, *extra, env=ENV, cores=1)
+        result = cli("train", file, "--out", run, *extra, cores=1)
         assert result.returncode == 0, result.stderr
     every, last = (
         [

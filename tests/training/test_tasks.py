@@ -1,6 +1,5 @@
 """Scores are compared only with scores of the same task."""
 
-import os
 import shutil
 
 import pytest
@@ -13,22 +12,23 @@ from harness.runs.stopping import progress
 from harness.runs.trial_directory import Change, TrialDirectory, best_of
 from harness.training.preflight import resume as resuming
 from tests.runs.test_trial_directory import iterations, snapshot
-from tests.support import case, harness, write
+from tests.support import case, write
 from tests.training.test_resume import rows, stored
 from tests.training.test_runs import SMALL, summary
-from tests.training.test_sweeps import ENV, PAID
+from tests.training.test_sweeps import PAID
 
 
 @pytest.mark.ray
-def test_a_resume_from_a_bucket_with_another_task_resets_returns_best_and_kl_weight(tmp_path, s3):
-    env = ENV | {key: value for key, value in os.environ.items() if key.startswith("AWS_")}
-    settings = PAID | {"stop": {"return": 100, "iterations": 3}}
+def test_a_resume_from_a_bucket_with_another_task_resets_returns_best_and_kl_weight(
+    cli, tmp_path, s3
+):
+    settings = PAID | {"preset": "rllib", "stop": {"return": 100, "iterations": 3}}
     file = write(tmp_path, settings | {"checkpoint": {"every": 1, "keep": 1}})
-    result = harness("train", file, "--set", "env.args.wage=10", "--out", s3, cwd=tmp_path, env=env)
+    result = cli("train", file, "--set", "env.args.wage=10", "--out", s3, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     shutil.rmtree(tmp_path / "runs")
     changes = ("--set", "env.args.wage=1", "--set", "training.kl_coeff=0.7")
-    result = harness("resume", s3, *changes, cwd=tmp_path, env=env)
+    result = cli("resume", s3, *changes, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     run = S3Mirror(s3).fetch(tmp_path / "copy")
     assert sorted(each.name[-1] for each in run.glob("tune/*/checkpoint_*")) == ["1", "3"]

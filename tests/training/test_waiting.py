@@ -1,13 +1,13 @@
 """A long wait is reported, and one that can never end stops the run."""
 
-import subprocess
-import sys
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 import harness
+from harness.cluster import local, remote
 from harness.config import Trial
 from harness.hardware import Node
 from harness.plan import TrialPlan
@@ -15,7 +15,8 @@ from harness.runs.summary import TrialSummary
 from harness.training.preflight import slow_check
 from harness.training.tune.state import TrialState
 from harness.training.tune.watchdog import Watchdog
-from tests.support import USERS_ENVIRONMENT, case, experiment, write
+from tests.shared_ray import lent
+from tests.support import case, experiment, write
 from tests.training.test_runs import SMALL, summary
 
 BIG = {"trial_000": TrialPlan(env_runners=3, gpus=1)}
@@ -101,21 +102,13 @@ def test_the_python_api_logs_a_wait(monkeypatch, caplog, tmp_path):
 
 
 @pytest.mark.ray
-def test_a_real_trial_that_ray_cannot_place_ends_the_run_with_exit_3(tmp_path):
-    # The plan is sound, and Ray is then started with less, as if a node had gone.
-    program = """
-import dataclasses
-from harness.cli.app import app
-from harness.cluster import local
-from harness.training.tune import watchdog
-start, watchdog.GRACE_SECONDS = local._start, 2
-local._start = lambda plan, *others: start(dataclasses.replace(plan, num_cpus=0), *others)
-app()"""
+def test_a_real_trial_that_ray_cannot_place_ends_the_run_with_exit_3(cli, monkeypatch, tmp_path):
+    # The plan is sound, and Ray then has less, as if a node had gone.
+    monkeypatch.setattr(local, "private_ray", lambda plan, *_: lent(replace(plan, num_cpus=0)))
+    monkeypatch.setattr(remote, "nodes", lambda: [Node("gone", 0)])
+    monkeypatch.setattr("harness.training.tune.watchdog.GRACE_SECONDS", 0.5)
     path = write(tmp_path, SMALL | {"env": {"source": case("tasks.py:Steady")}})
-    line = [sys.executable, "-c", program, "train", path, "--out", tmp_path / "run"]
-    result = subprocess.run(
-        line, capture_output=True, text=True, env=USERS_ENVIRONMENT, timeout=300
-    )
+    result = cli("train", path, "--out", tmp_path / "run")
     assert result.returncode == 3
     assert "can never be placed" in result.stderr
     assert "can never be placed" in summary(tmp_path / "run")["trials"][0]["error"]

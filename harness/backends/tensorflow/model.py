@@ -22,7 +22,7 @@ _ALREADY_APPLIED = {"lstm_use_prev_action", "lstm_use_prev_reward"}
 def model_config(model: Model) -> dict[str, Any]:
     """The settings as a TFModelV2 expects them. Its observations are already encoded."""
     ours = model.model_dump(mode="json", exclude=_ALREADY_APPLIED | NOT_IN_RLLIB)
-    ours["use_lstm"] = model.recurrent_layer == "lstm"
+    ours["use_lstm"] = model.rnn == "lstm"
     return MODEL_DEFAULTS | ours | {"_disable_preprocessor_api": True}
 
 

@@ -31,7 +31,9 @@ def build_module(spec: TrialSpec, policy: str, observation_space: Box | None = N
         "observation_space": observation_space,
         "action_space": spaces.actions.flat_space,
         "inference_only": False,
-        "model_config": model.model_dump(mode="json") | model.custom_model_config,
+        "model_config": model.model_dump(mode="json")
+        | {"use_lstm": model.rnn == "lstm"}  # As a module that was written for RLlib expects.
+        | model.custom_model_config,
         "catalog_class": None,
     }
     if model.custom:

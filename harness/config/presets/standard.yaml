@@ -1,7 +1,6 @@
-# Independent PPO or APPO, for any environment. docs/learning.md says why each value is as it is.
+# The default: independent PPO or APPO, for any environment. docs/learning.md explains each value.
 env:
   normalize: true
-  scale_bounds: auto
 model:
   fcnet_hiddens: [64, 64]
   fcnet_activation: tanh
@@ -26,6 +25,9 @@ training:
   entropy_coeff: 0.01
   grad_clip: 10
   use_kl_loss: false
+appo:  # These two are read only with `num_minibatches: null` and with `use_kl_loss`.
+  minibatch_size: null
+  kl_coeff: 1.0
 evaluation:
   explore: true
 stop:

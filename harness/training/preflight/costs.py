@@ -175,7 +175,7 @@ def _halvings(
             "training.num_minibatches": count and count < rows and 2 * count,
             "model.fcnet_hiddens": widest > 1
             and [min(n, widest // 2) for n in model.fcnet_hiddens],
-            "model.lstm_cell_size": model.recurrent_layer and model.lstm_cell_size // 2,
+            "model.lstm_cell_size": model.rnn and model.lstm_cell_size // 2,
             "model.attention_size": model.attends and model.attention_size // 2,
             "model.conv_filters": [[max(1, c // 2), k, s] for c, k, s in model.conv_filters or ()],
         }

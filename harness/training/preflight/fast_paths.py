@@ -248,7 +248,7 @@ class Chooser:
             "the batch comes in pieces": spec.plan.env_runners
             or experiment.rllib.env_runners.rollout_fragment_length,
             "a model is custom, recurrent or has a central critic": any(
-                each.custom or each.recurrent_layer or each.critic == "central" for each in models
+                each.custom or each.rnn or each.critic == "central" for each in models
             ),
             "a policy is scripted or frozen": layout.fixed
             or any(map(experiment.is_frozen, layout.policies)),

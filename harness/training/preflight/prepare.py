@@ -187,7 +187,7 @@ class Prepared:
             "listening": self.listening,
             "data": data_paths(experiment),
             "notes": list(dict.fromkeys(self.notes)),
-            "warnings": self.warnings + presets.advice(self.study, cost),
+            "warnings": self.warnings,
         }
 
 

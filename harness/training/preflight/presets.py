@@ -1,4 +1,4 @@
-"""What a preset needs from the probed environment, and what a file without one is told."""
+"""Fits a preset's values to the probed environment."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from harness.config import Experiment, Study, presets
 from harness.envs.spec import EnvLayout
 from harness.plan import MIN_FRAGMENT_LENGTH
-from harness.training.preflight.costs import Cost
 
 MAX_ROWS = 8192
 """More rows for a policy would make iterations slower and fewer, and each no better."""
@@ -45,10 +44,10 @@ def fitted(study: Study, layouts: Sequence[EnvLayout]) -> Study:
     ours = {
         f"training.{key}": value
         for key, value in values.items()
-        if presets.is_from_preset(study.document, ("training", key))
+        if presets.is_tuned(study.document, ("training", key))
     }
     is_warm_start = any(study.experiment.origin_of(n) for each in layouts for n in each.policies)
-    is_ours = presets.is_from_preset(study.document, ("env", "normalize")) and not is_warm_start
+    is_ours = presets.is_tuned(study.document, ("env", "normalize")) and not is_warm_start
     if is_ours and all(map(_sees_only_bytes, layouts)):
         ours["env.normalize"] = False  # Their bounds scale them, and they can stay bytes.
     return study.with_values(ours, presets.origin(study.experiment.preset)) if ours else study
@@ -71,24 +70,3 @@ def _batch_size(experiment: Experiment, rows_per_step: float, worlds: int) -> in
     if worlds:
         return copies * worlds * max(MIN_STEPS_OF_A_WORLD, math.ceil(steps / copies / worlds))
     return copies * math.ceil(steps / copies)
-
-
-def advice(study: Study, cost: Cost) -> list[str]:
-    """What RLlib's defaults will cost a file that names no preset."""
-    experiment = study.trials[0].experiment
-    if "preset" in experiment.model_fields_set or study.document.is_stored:
-        return []
-    steps = sum(policy.gradient_steps for policy in cost.policies.values())
-    costs = [f"{steps:,} gradient step{'s' * (steps != 1)} an iteration"]
-    trainings = [experiment.settings_of(name).training for name in cost.policies]
-    caps = [each.vf_clip_param for each in trainings if each.vf_clip_param]
-    if not any(each.normalize_values for each in trainings):
-        costs.append(
-            f"a critic that learns nothing where it is off by more than {math.sqrt(min(caps)):.3g}"
-            if caps and experiment.algorithm == "PPO"
-            else "a value loss that depends on the size of the rewards"
-        )
-    return [
-        f"No preset is set, so the defaults are RLlib's: {', and '.join(costs)}. Add "
-        "`preset: standard` to learn without tuning, or `preset: rllib` to keep these."
-    ]

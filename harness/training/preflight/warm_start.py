@@ -7,7 +7,7 @@ from typing import Any
 from harness.algorithms.return_scaling import REWARD_NORMALIZER, VALUE_NORMALIZER
 from harness.config import Experiment, Model, Study, presets, validation
 from harness.config.types import Section
-from harness.envs.serialization import check_compatible, encoding_of
+from harness.envs.serialization import check_compatible
 from harness.envs.spec import SHARED, EnvLayout
 from harness.envs.vector.global_state import STATE
 from harness.errors import ConfigError
@@ -40,13 +40,13 @@ class _SourceCheckpoint:
         found: dict[str, Any] = {"normalize": is_normalized}
         if "scores" not in self.snapshot.metadata:
             return found  # A run's own `initial/`, whose settings were checked when it was made.
-        found["agent_id"] = any(each.get("agent_ids") for each in policies)
-        found["frame_stack"] = max((each.get("frame_stack", 1) for each in policies), default=1)
+        found["agent_id"] = any(each["agent_ids"] for each in policies)
+        found["frame_stack"] = max((each["frame_stack"] for each in policies), default=1)
         if is_normalized:
-            is_scaled = all(encoding_of(each).scales_wide_bounds for each in policies)
+            is_scaled = all(each["encoding"]["scales_wide_bounds"] for each in policies)
             found["scale_bounds"] = "always" if is_scaled else "auto"
         if any(each["critic_inputs"] for each in policies):
-            found["global_state"] = "auto" if layout.get("fixed_team") else "mean"
+            found["global_state"] = "auto" if layout["fixed_team"] else "mean"
         return found
 
     def training_settings(self, policy: str) -> dict[str, bool]:

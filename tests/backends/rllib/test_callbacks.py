@@ -5,7 +5,7 @@ import ray
 
 from harness import check
 from tests.backends.support import settings
-from tests.support import case, harness, write
+from tests.support import case, write
 from tests.training.test_runs import summary
 
 pytestmark = pytest.mark.ray
@@ -19,13 +19,13 @@ def calling(name, env="Settable", **args):
 
 @pytest.mark.parametrize("sampler", ["columnar", "rllib"])
 @pytest.mark.parametrize("name", ["Remake", "SetTask", "SetAttribute"])
-def test_rllibs_recipes_for_a_curriculum_reach_every_copy(build, sampler, name):
+def test_rllibs_recipes_for_a_curriculum_reach_every_copy(build, framework, sampler, name):
     algorithm = build(calling(name, length=7), sampler=sampler, envs_per_runner=3).algorithm
     returns = [algorithm.train()["info"]["level"] for _ in range(3)]
     assert (returns[0], returns[2]) == (1, 5)
 
 
-def test_they_reach_a_remote_runner_and_one_that_replaces_it(build):
+def test_they_reach_a_remote_runner_and_one_that_replaces_it(build, framework):
     trainer = build(calling("Remake"), env_runners=1, envs_per_runner=2)
     assert [trainer.algorithm.train()["return_mean"] for _ in range(2)] == [1, 5]
     ray.kill(trainer.runners._live[1])
@@ -34,12 +34,12 @@ def test_they_reach_a_remote_runner_and_one_that_replaces_it(build):
 
 
 @pytest.mark.parametrize(("name", "sampler"), [("SetsUp", "columnar"), ("OnCreation", "rllib")])
-def test_environments_can_be_set_up_before_their_first_episode(build, name, sampler):
+def test_environments_can_be_set_up_before_their_first_episode(build, framework, name, sampler):
     algorithm = build(calling(name), sampler=sampler, envs_per_runner=2).algorithm
     assert algorithm.train()["info"]["level"] == 3
 
 
-def test_on_train_result_reads_rllibs_keys_and_what_it_logs_is_kept(build):
+def test_on_train_result_reads_rllibs_keys_and_what_it_logs_is_kept(build, framework):
     config = calling("ReadsResults", level=2, length=4) | {"evaluation": {"every": 1}}
     result = build(config).algorithm.train()
     assert result["read"] == [2, 2, 4, 120, 2, 0.01, 2]
@@ -48,7 +48,7 @@ def test_on_train_result_reads_rllibs_keys_and_what_it_logs_is_kept(build):
     assert result["info"].keys() == {"level", "stats/episodes"}
 
 
-def test_no_metric_is_dropped_for_its_name(build):
+def test_no_metric_is_dropped_for_its_name(build, framework):
     algorithm = build(calling("AwkwardNames", level=7, length=5), sampler="rllib").algorithm
     names = "num_collisions", "episode_cost", "agent_distance", "sample", "episode_return_mean"
     for result in (algorithm.train(), algorithm.train()):
@@ -75,7 +75,7 @@ def test_a_stage_is_not_passed_on_what_callbacks_logged_in_the_one_before(build,
     assert results[0].get("unreported_metrics") == {"tensorflow": "outcome"}.get(framework)
 
 
-def test_make_env_from_an_episodes_hook_waits_for_the_end_of_the_batch(build):
+def test_make_env_from_an_episodes_hook_waits_for_the_end_of_the_batch(build, framework):
     trainer = build(calling("RemakesMidBatch", length=7), sampler="rllib")
     assert [trainer.step()["info"]["level"] for _ in range(2)] == [1, 5]
 
@@ -88,9 +88,9 @@ def test_a_hook_of_the_other_stack_gets_a_warning(framework, tmp_path):
     )
 
 
-def test_a_callback_can_end_the_trial(tmp_path):
-    config = calling("Stops", level=4) | {"resources": {"gpu": "none"}}
-    result = harness("train", write(tmp_path, config), "--out", tmp_path / "run")
+def test_a_callback_can_end_the_trial(cli, tmp_path):
+    config = calling("Stops", level=4) | {"resources": {"gpu": "none"}, "report": {"play": False}}
+    result = cli("train", write(tmp_path, config), "--out", tmp_path / "run")
     assert result.returncode == 0, result.stderr
     (trial,) = summary(tmp_path / "run")["trials"]
     assert (trial["status"], trial["iterations"], trial["checkpoint_iteration"]) == (

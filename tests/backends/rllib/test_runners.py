@@ -11,7 +11,7 @@ from tests.backends.support import LSTM, only_on, settings
 
 @pytest.mark.parametrize(("algorithm", "model"), [("PPO", LSTM), ("APPO", {})])
 @pytest.mark.ray
-def test_parts_are_merged_and_normalisers_pooled(build, algorithm, model):
+def test_parts_are_merged_and_normalisers_pooled(build, framework, algorithm, model):
     config = settings("teamwork.py:Own", algorithm, model=model, train_batch_size=40)
     config["env"]["normalize"] = True
     trainer = build(config, env_runners=2)

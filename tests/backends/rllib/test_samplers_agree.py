@@ -9,7 +9,7 @@ from tests.cases.scripted import number_of
 from tests.support import case
 
 LSTM = {
-    "use_lstm": True,
+    "rnn": "lstm",
     "lstm_cell_size": 6,
     "max_seq_len": 3,
     "lstm_use_prev_action": True,
@@ -42,6 +42,7 @@ class Replay:
 
 def config(model, anchored=True, batch=7):
     return {
+        "preset": "rllib",
         "env": {"source": case("scripted.py:Scripted"), "args": {"anchored": anchored}},
         "policies": {
             "a": {"agents": "a_*", "training": {"gamma": 0.9, "lambda": 0.8}},
@@ -69,7 +70,7 @@ def by_number(rollout):
 
 @pytest.mark.parametrize("model", [{}, LSTM], ids=["feed-forward", "lstm"])
 @pytest.mark.ray
-def test_rollouts_are_equal_under_churn_turns_and_cuts(build, model):
+def test_rollouts_are_equal_under_churn_turns_and_cuts(build, framework, model):
     reference = collect(scrambled(build(config(model), sampler="rllib")), 7, 50)
     actions = {
         number_of(row): action
@@ -93,7 +94,7 @@ def test_rollouts_are_equal_under_churn_turns_and_cuts(build, model):
 
 
 @pytest.mark.ray
-def test_no_row_is_lost_when_every_agent_leaves_or_rests_at_once(build):
+def test_no_row_is_lost_when_every_agent_leaves_or_rests_at_once(build, framework):
     def rows(sampler, count):
         samples = collect(build(config({}, anchored=False, batch=100), sampler=sampler), 100, count)
         return {

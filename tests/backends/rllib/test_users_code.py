@@ -23,13 +23,13 @@ def first_value_targets(trainer):
     return rollout.columns["value_targets"][:4].tolist()
 
 
-def test_callbacks_see_results_and_episodes(build):
+def test_callbacks_see_results_and_episodes(build, framework):
     assert build(with_callbacks("PerIteration")).algorithm.train()["doubled"] == 240
     algorithm = build(with_callbacks("PerEpisode"), sampler="rllib").algorithm
     assert algorithm.train()["callbacks"] == {"answer": 42}
 
 
-def test_a_callback_reaches_the_weights_that_are_trained(build):
+def test_a_callback_reaches_the_weights_that_are_trained(build, framework):
     trainer = build(with_callbacks("ZeroWeights"))
     trainer.algorithm.train()
     assert not any(each.any() for each in trainer.learners["shared"].get_weights().values())
@@ -54,7 +54,7 @@ def test_a_policy_shows_the_learners_state_and_can_be_saved(build, framework, tm
     assert (tmp_path / "saved/policies/shared").is_dir()
 
 
-def test_a_resumed_algorithm_counts_on(build):
+def test_a_resumed_algorithm_counts_on(build, framework):
     first, second = (build(steady(), in_rllib=True).algorithm for _ in range(2))
     first.train()
     second.load_snapshot(first.snapshot())

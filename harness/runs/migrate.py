@@ -1,0 +1,135 @@
+"""Turns what earlier releases stored into today's form, as it is read. No file is changed.
+
+People edit these files, so what has the wrong type is left for the reader's validation to name.
+The values here are those of the past, and must not follow today's defaults.
+"""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from harness import usercode
+from harness.errors import ConfigError
+
+Json = dict[str, Any]
+
+FORMAT = 4
+"""Of experiment.yaml, summary.json and checkpoints. Raise it if a release would misread them."""
+
+_TOP_LEVEL = {"name", "algorithm", "framework", "env", "policies", "sampler", "seeds", "stop"}
+_SELDOM_TYPED = {"use_lstm", "conv_activation", "custom_model_config"}
+
+
+def is_stored_settings(data: Json, file: Path) -> bool:
+    """Whether a run wrote this file. Before format 4 it has no number, but has every default."""
+    if type(data.get("format")) is int:
+        return True
+    is_in_run = any(file.with_name(name).is_file() for name in ("summary.json", "plan.json"))
+    has_model_defaults = _block(data, "model").keys() >= _SELDOM_TYPED
+    varies_algorithm = "algorithm" in _block(_block(data, "search"), "space")  # Then it has none.
+    return data.keys() >= _TOP_LEVEL and (is_in_run or has_model_defaults or varies_algorithm)
+
+
+def settings(data: Json, file: Path) -> None:
+    """Take the number out of an experiment.yaml, and write in what its format left unsaid."""
+    number = data.pop("format") if type(data.get("format")) is int else 3
+    if not _is_older(number, file):
+        return
+    data.setdefault("preset", "rllib")
+    env = _block(data, "env")
+    if "frame_stack" not in env:  # Else this file is newer than the setting, and leaves it out.
+        env.setdefault("scale_bounds", "always")
+    if "central" in _critics(data):
+        env.setdefault("global_state", "mean")
+    for name, unsaid in {
+        "env": {"action_mask": False, "agent_id": False, "team_reward": None},
+        "training": {"anneal_lr": False},
+        "evaluation": {"explore": False},
+    }.items():
+        if isinstance(block := data.get(name) or {}, dict):
+            data[name] = unsaid | block
+
+
+def summary(stored: Json, number: int, run: Path) -> None:
+    trials = stored.get("trials")
+    if not (_is_older(number, run) and isinstance(trials, list)):
+        return
+    for trial in (each for each in trials if isinstance(each, dict)):
+        if trial.get("score") is None and not (trial.get("score_metric") or trial.get("self_play")):
+            trial["score"] = trial.get("return_mean")
+
+
+def result(row: Json) -> Json:
+    """A line of result.json. It has no number, as a resumed run's file mixes formats."""
+    if "score" not in row:
+        row["score"] = row.get("return_mean")
+    return row
+
+
+def lacks_diagnostics(row: Json) -> bool:
+    """Whether a result is of format 1, whose trainer measured nothing for the learning doctor."""
+    return any("entropy" in each and "approx_kl" not in each for each in row["policies"].values())
+
+
+def checkpoint(metadata: Json, folder: Path) -> None:
+    """Take the number out of a checkpoint.json, and write in what its format lacks."""
+    if not _is_older(metadata.pop("format"), folder):
+        return
+    if "scores" in metadata:
+        returns = [sum(each["returns"].values()) for each in metadata["scores"]["recent"]]
+        metadata.setdefault("score", fmean(returns) if returns else None)
+    if "layout" in metadata:
+        metadata["layout"] = layout(metadata["layout"])
+
+
+def layout(described: Json) -> Json:
+    """The agents and spaces in a checkpoint, or in an export's policy.json."""
+    unsaid = {"agent_ids": [], "agent_action_spaces": {}, "common_scale": False, "frame_stack": 1}
+    encoding = {"scales_wide_bounds": True, "boards_are_images": False, "is_raw": False}
+    policies = {
+        name: unsaid | policy | {"encoding": encoding | policy.get("encoding", {})}
+        for name, policy in described["policies"].items()
+    }
+    return {"fixed_team": False, "mask_key": "action_mask"} | described | {"policies": policies}
+
+
+def original_folder(run: Path) -> Path | None:
+    """Where the code came from, for a run with no source.json. Its first plan.json names a file."""
+    for plan in (run / "history/1/plan.json", run / "plan.json"):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            reference = str(json.loads(plan.read_bytes())["env"])
+            # A module that was named without a file came from the working directory.
+            module = reference.rpartition(":")[0].replace(".", "/")
+            file = usercode.file_of(reference) or Path.cwd() / f"{module}.py"
+            for root in file.parents if file.exists() or usercode.file_of(reference) else ():
+                if (run / "source" / file.relative_to(root)).is_file():
+                    return root
+    return None
+
+
+def _is_older(number: int, path: Path) -> bool:
+    """Raises if it is newer."""
+    if number > FORMAT:
+        raise ConfigError(
+            f"{path} has format {number}, from a newer harness, and this one reads up to {FORMAT}. "
+            "Upgrade to open it."
+        )
+    return number < FORMAT
+
+
+def _block(parent: Any, name: str) -> Json:
+    found = parent.get(name) if isinstance(parent, dict) else None
+    return found if isinstance(found, dict) else {}
+
+
+def _critics(data: Json) -> list[str]:
+    """Each value that `model.critic` has, for a policy or in a search."""
+    owners = data, *_block(data, "policies").values()
+    critics = [_block(owner, "model").get("critic") for owner in owners]
+    space = _block(_block(data, "search"), "space")
+    for path in (path for path in space if str(path).endswith("model.critic")):
+        for options in _block(space, path).values():
+            critics += options if isinstance(options, list) else []
+    return [str(each).lower() for each in critics]
