@@ -22,7 +22,7 @@ from harness.runs.summary import Summary, TrialSummary
 from harness.sampling.probe import probe_env
 from harness.training.preflight.fast_paths import Chooser
 from tests import shared_ray as cluster
-from tests.support import FRAMEWORKS, WORKSTATION, write
+from tests.support import FRAMEWORKS, WORKSTATION, skip_graph_optimiser, write
 
 os.environ.update(local.ENVIRONMENT | backends.ENVIRONMENT["tensorflow"])
 # A stray call must fail, not start a stock Ray.
@@ -57,6 +57,8 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(params=FRAMEWORKS)
 def framework(request):
+    if request.param == "tensorflow":
+        skip_graph_optimiser()
     return request.param
 
 
@@ -76,7 +78,8 @@ def cli(request, capfd, monkeypatch):
 
     def cli(*arguments, cwd=".", env=None, cores=2):
         monkeypatch.setattr(Machine, "cores", lambda _: cores)
-        monkeypatch.setattr(sys, "argv", ["harness", *map(str, arguments)])
+        for name in ("argv", "orig_argv"):
+            monkeypatch.setattr(sys, name, ["harness", *map(str, arguments)])
         capfd.readouterr()
         with chdir(cwd), environ.updated(env or {}), pytest.raises(SystemExit) as ended:
             app(prog_name="harness")
@@ -95,9 +98,19 @@ def build(request, tmp_path):
     framework = request.getfixturevalue("framework") if is_named else FRAMEWORKS[-1]
     with ExitStack() as stack:
 
-        def build(settings, seed=0, first_iteration=0, *, in_rllib=False, paths=None, **plan):
-            """`paths` are FastPaths, or "planned" for those that a run would take."""
-            study = load(write(tmp_path, {"framework": framework} | settings))
+        def build(
+            settings, seed=0, first_iteration=0, *, in_rllib=False, paths=None, eager=False, **plan
+        ):
+            """`paths` are FastPaths, or "planned" for those that a run would take.
+
+            `eager` spares TensorFlow its tracing, which takes longer than a few small steps.
+            """
+            overrides = (
+                ["rllib.framework.eager_tracing=false"]
+                if eager and framework == "tensorflow"
+                else []
+            )
+            study = load(write(tmp_path, {"framework": framework} | settings), overrides)
             experiment, plan = study.experiment, TrialPlan(**plan)
             spec = TrialSpec(experiment, probe_env(experiment), plan, seed, first_iteration)
             if paths == "planned":

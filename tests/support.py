@@ -10,6 +10,8 @@ from pathlib import Path
 import yaml
 
 from harness import config
+from harness.config import presets
+from harness.config.document import Document
 from harness.hardware import Gpu, Inventory
 
 ROOT = Path(__file__).parent.parent
@@ -32,7 +34,16 @@ def write(folder, settings, name="experiment.yaml"):
 
 
 def experiment(source="airnet", args=None, **settings):
-    return config.Experiment.model_validate({"env": {"source": source, "args": args}} | settings)
+    """Unchecked settings, over the preset that turns nothing on."""
+    written = {"preset": "rllib", "env": {"source": source, "args": args}} | settings
+    return config.Experiment.model_validate(presets.applied(Document(written)).data)
+
+
+def skip_graph_optimiser():
+    """TensorFlow takes longer to optimise a test's graph than to run it. Real commands keep it."""
+    import tensorflow as tf
+
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
 
 
 def awkward_python(folder):

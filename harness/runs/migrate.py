@@ -63,8 +63,8 @@ def summary(stored: Json, number: int, run: Path) -> None:
 
 def result(row: Json) -> Json:
     """A line of result.json. It has no number, as a resumed run's file mixes formats."""
-    if "score" not in row:
-        row["score"] = row.get("return_mean")
+    if "return_mean" in row:
+        row.setdefault("score", row["return_mean"])
     return row
 
 

@@ -163,8 +163,9 @@ def _copy(selection: source_files.Selection, target: Path) -> Origin:
     for folder in selection.whole_folders:
         (target / folder.relative_to(top)).mkdir(parents=True, exist_ok=True)
     places = {file: file for file in selection.code | selection.data}
-    places |= {file: selection.root / name for file, name in selection.borrowed.items()}
-    for file, place in places.items():
+    # A file may be needed in two places, if it is also imported by another name.
+    places |= {selection.root / name: file for file, name in selection.borrowed.items()}
+    for place, file in places.items():
         (copied := target / place.relative_to(top)).parent.mkdir(parents=True, exist_ok=True)
         try:
             shutil.copyfile(file, copied)

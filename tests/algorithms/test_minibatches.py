@@ -15,7 +15,7 @@ def numbered(count, seq_lens=None):
 def test_minibatches_have_one_shape_and_near_equal_numbers_of_real_rows():
     batch = TrainBatch.of(numbered(10))
     indices, weights = batch.minibatches(
-        Training(minibatch_size=4, num_epochs=2), np.random.default_rng(0)
+        Training(num_minibatches=None, minibatch_size=4, num_epochs=2), np.random.default_rng(0)
     )
     assert indices.shape == weights.shape == (6, 4)
     assert weights.sum(axis=1).tolist() == [4, 3, 3] * 2
@@ -23,7 +23,9 @@ def test_minibatches_have_one_shape_and_near_equal_numbers_of_real_rows():
 
 
 def test_without_shuffling_every_epoch_has_the_same_minibatches():
-    training = Training(minibatch_size=4, num_epochs=2, shuffle_batch_per_epoch=False)
+    training = Training(
+        num_minibatches=None, minibatch_size=4, num_epochs=2, shuffle_batch_per_epoch=False
+    )
     indices, _ = TrainBatch.of(numbered(10)).minibatches(training, np.random.default_rng(0))
     assert indices[:3].tolist() == indices[3:].tolist()
 
@@ -38,7 +40,7 @@ def test_a_sequence_is_padded_with_its_last_row():
 def test_each_epoch_and_each_split_has_each_row_once(lengths, is_recurrent, size):
     rows = list(range(sum(lengths)))
     batch = TrainBatch.of(numbered(len(rows), lengths if is_recurrent else None))
-    training = Training(minibatch_size=size, num_epochs=2)
+    training = Training(num_minibatches=None, minibatch_size=size, num_epochs=2)
     indices, weights = batch.minibatches(training, np.random.default_rng(0))
     for epoch, counted in zip(np.split(indices, 2), np.split(weights, 2), strict=True):
         assert sorted(batch.columns[REWARDS][epoch][counted == 1]) == rows

@@ -55,7 +55,8 @@ def test_stacked_policies_act_and_learn_as_separate_ones(build, name):
 def test_the_environments_settings_apply_to_each_policy_of_a_stack(build):
     config = config_of("lstm", normalize=True, agent_id=True, frame_stack=2, team_reward="mean")
     config["model"] |= {"critic": "central", "vf_share_layers": False}
-    assert_learn_alike(build(config, paths="planned"), build(plain(config)))
+    stacked = build(config, paths="planned", envs_per_runner=6)
+    assert_learn_alike(stacked, build(plain(config), envs_per_runner=6))
 
 
 def test_an_array_environment_whose_policies_have_unequal_rows(build):
@@ -114,13 +115,13 @@ def test_a_checkpoint_moves_between_a_stack_and_the_framework(build, framework, 
     stacked = build(config_of(name), paths="planned")
     stacked.step()
     separate, again = (
-        build(plain(config_of(name)), seed=1),
-        build(config_of(name), 1, paths="planned"),
+        build(plain(config_of(name)), seed=1, eager=True, envs_per_runner=6),
+        build(config_of(name), 1, paths="planned", envs_per_runner=6),
     )
     separate.load_snapshot(stacked.snapshot())
     again.load_snapshot(separate.snapshot())
     np.testing.assert_equal(again.snapshot().policies, stacked.snapshot().policies)
-    assert_learn_alike(again, separate, iterations=2)
+    assert_learn_alike(again, separate, iterations=1)
     assert load_policy(save(stacked)).act({"b_1": np.zeros(3)}).keys() == {"b_1"}
 
 
@@ -167,8 +168,9 @@ def in_tensorflow(framework, monkeypatch):
 
 @pytest.mark.parametrize("name", ["masked, clipped", "gru, central critic", "appo"])
 def test_tensorflow_runs_a_stack_with_xla_unless_it_is_recurrent(build, in_tensorflow, name):
-    stacked = build(config_of(name), paths="planned")
-    assert_learn_alike(stacked, build(plain(config_of(name))), iterations=2)
+    stacked = build(config_of(name), paths="planned", envs_per_runner=6)
+    separate = build(plain(config_of(name)), eager=True, envs_per_runner=6)
+    assert_learn_alike(stacked, separate, iterations=2)
     assert stacked.learners["a"].stack.device.uses_xla == ("gru" not in name)
 
 

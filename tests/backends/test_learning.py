@@ -43,7 +43,7 @@ def test_appo_learns_from_a_remote_runner_that_samples_ahead(build):
 @pytest.mark.parametrize(
     ("algorithm", "sampler", "free"), [("PPO", "rllib", False), ("APPO", "columnar", True)]
 )
-def test_a_dict_of_box_and_discrete_actions(build, framework, algorithm, sampler, free):
+def test_a_dict_of_box_and_discrete_actions(build, algorithm, sampler, free):
     config = settings("tasks.py:Dials", algorithm, model={"free_log_std": free}, lr=0.02)
     assert (
         train_until(build(config, sampler=sampler, envs_per_runner=12), 7)["episode_len_mean"] == 1
@@ -66,20 +66,26 @@ def test_an_old_style_environment_trains_as_it_stands(build):
     assert result["policies"]["bs"]["return_mean"] > 12
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "lstm"), [("PPO", {}), ("APPO", LSTM)], ids=["PPO", "APPO-lstm"]
-)
-def test_an_old_style_model_trains_and_its_batch_norm_moves(build, framework, algorithm, lstm):
+def moving_mean_of(trainer):
+    (found,) = (v for v in trainer.learners["bs"].model.variables() if "moving_mean" in v.name)
+    return np.abs(found.numpy()).max()
+
+
+def test_an_old_style_model_trains_and_its_batch_norm_moves(build, framework):
     only_on(framework, "tensorflow")
-    config = relay(custom=case("old_style_model.py:Normalised"), **lstm) | {"algorithm": algorithm}
-    trainer = build(config, envs_per_runner=10)
-    model = trainer.learners["bs"].model
-    (moving_mean,) = (each for each in model.variables() if "moving_mean" in each.name)
-    assert not moving_mean.numpy().any()
+    trainer = build(relay(custom=case("old_style_model.py:Normalised")), envs_per_runner=10)
+    assert moving_mean_of(trainer) == 0
     for _ in range(14):
         result = trainer.step()
-    assert np.abs(moving_mean.numpy()).max() > 0.2
-    assert result["policies"]["bs"]["return_mean"] > 9
+    assert moving_mean_of(trainer) > 0.2 and result["policies"]["bs"]["return_mean"] > 9
+
+
+def test_its_batch_norm_moves_inside_an_lstm_too(build, framework):
+    only_on(framework, "tensorflow")
+    config = relay(custom=case("old_style_model.py:Normalised"), **LSTM) | {"algorithm": "APPO"}
+    config["training"] |= {"train_batch_size": 8, "num_epochs": 1}
+    (trainer := build(config, eager=True)).step()
+    assert moving_mean_of(trainer) > 0
 
 
 def test_a_keras_model_can_read_fields_and_the_training_flag(build, framework):

@@ -50,8 +50,7 @@ def test_value_and_gradient_equal_rllibs(build, framework, algorithm, name):
     config["training"] |= TRAINING | OWN[algorithm]
     # RLlib's V-trace is right only for episodes that terminate, each within one sequence.
     config["rllib"]["env_runners"] = {"batch_mode": "complete_episodes"}
-    config["rllib"] |= {"framework": {"eager_tracing": False}} if framework == "tensorflow" else {}
-    trainer = scrambled(build(config))
+    trainer = scrambled(build(config, eager=True))
     rollout = sample(trainer, 30)["shared"]
     scrambled(trainer, seed=1)
     if algorithm == "APPO":
@@ -97,7 +96,7 @@ def test_a_runaway_log_standard_deviation_is_clamped(build, framework, algorithm
     config = settings(
         "tasks.py:Varied", algorithm, {"actions": "box"}, {"free_log_std": True}, lr=0.0
     )
-    trainer = build(config)
+    trainer = build(config, eager=True, envs_per_runner=10)
     state = trainer.learners["shared"].get_state()
     key = "log_std" if "log_std" in state["weights"] else max(state["weights"])
     trainer.learners["shared"].set_state(

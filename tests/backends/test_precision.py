@@ -15,7 +15,7 @@ def in_bfloat16(config):
 @pytest.mark.parametrize("model", ["continuous", "convolution", [*BUILT_IN][-1]])
 def test_values_are_near_those_of_float32_and_the_weights_stay_float32(build, framework, model):
     config = config_of(model, "APPO", framework)
-    plain, mixed = scrambled(build(config)), scrambled(build(in_bfloat16(config)))
+    plain, mixed = (scrambled(build(each, eager=True)) for each in (config, in_bfloat16(config)))
     rollout = sample(plain)["shared"]
     exact, near = (add_advantages(e, "shared", rollout).columns["vf_preds"] for e in (plain, mixed))
     assert 1e-5 < np.linalg.norm(near - exact) / np.linalg.norm(exact) < 0.05

@@ -27,7 +27,7 @@ def with_preset(source, args=None, preset="standard", **others):
 @pytest.mark.parametrize(("pay", "bound"), [(0.01, 1e8), (10_000, 1)])
 def test_standard_learns_whatever_the_size_of_rewards_and_bounds(build, algorithm, pay, bound):
     config = with_preset("learning.py:Bit", {"pay": pay, "bound": bound}, algorithm=algorithm)
-    result = train_until(build(config), 3.8 * pay, 30)
+    result = train_until(build(config, envs_per_runner=8), 3.8 * pay, 30)
     assert result["policies"]["shared"]["vf_loss"] < 2
 
 
@@ -107,7 +107,7 @@ def test_a_normalised_critic_gives_values_in_the_rewards_units_after_a_checkpoin
     config = settings(
         "teamwork.py:Paid", args={"wage": 500}, normalize_values=True, gamma=0.5, num_epochs=8
     )
-    trainer, restored = build(config), build(config)
+    trainer, restored = build(config, envs_per_runner=10), build(config)
     for _ in range(30):
         trainer.step()
     restored.load_snapshot(trainer.snapshot())
@@ -174,7 +174,7 @@ def test_a_preset_gives_way_to_the_model_and_inputs_of_a_released_run(framework,
     spec = prepared.spec_for(prepared.study.trials[0])
     assert spec.experiment.env.scale_bounds == "always"
     assert not spec.experiment.settings_of("dense").training.normalize_values
-    assert any("not as preset standard does: env.scale_bounds" in note for note in prepared.notes)
+    assert any("not as preset standard does" in note for note in prepared.notes)
     trainer = backends.build_trainer(spec)
     trainer.load_snapshot(prepared.initial)
     stored = prepared.initial.policies["dense"]["weights"]

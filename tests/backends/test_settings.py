@@ -36,7 +36,7 @@ def test_each_policy_values_a_truncated_stream_by_its_own_gamma(build, algorithm
         "minibatch_size": None,
         "num_epochs": 8,
     }
-    trainer = build(config, sampler=sampler)
+    trainer = build(config, sampler=sampler, envs_per_runner=5)
     for _ in range(20):
         trainer.step()
     values = {
@@ -192,7 +192,7 @@ def test_the_model_runs_eagerly_when_asked(build, framework):
 def test_a_checkpoint_carries_all_that_was_learned(build, framework, tmp_path, algorithm):
     config = steady(algorithm, source="Noisy")
     config["env"]["normalize"] = True
-    trainer = build(config)
+    trainer = build(config, eager=True)
     trainer.step()
     trainer.step()
     checkpoint.write(trainer.snapshot(), tmp_path)
@@ -201,7 +201,7 @@ def test_a_checkpoint_carries_all_that_was_learned(build, framework, tmp_path, a
     assert moments["mean"][0] == pytest.approx(100, abs=1)
     assert np.sqrt(moments["squares"][0] / moments["count"]) == pytest.approx(5, abs=0.5)
 
-    other = build(config, seed=1, envs_per_runner=2)
+    other = build(config, seed=1, envs_per_runner=2, eager=True)
     other.load_snapshot(stored)
     np.testing.assert_equal(vars(other.snapshot()), vars(trainer.snapshot()))
     assert np.abs(sample(other)["a"].columns["obs"]).max() < 5

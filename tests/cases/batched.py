@@ -73,12 +73,16 @@ class InPlace:
     observation_space, action_space = Tuple([Box(-9, 9, (1,))]), Tuple([Discrete(3)])
 
     def __init__(self, num_envs=4, masks_from=("reset", "reset_at")):
+        self.metadata = {"render.modes": ["rgb_array"]}  # As vmas has it.
         self.num_envs, self.masks_from = num_envs, masks_from
         self.steps, self.won = np.zeros((2, num_envs))
         self.info = {"won": self.won, "action_mask": np.tile([0, 1, 1], (num_envs, 1))}
 
     def reset(self, seed=None):
         return self.reset_at(slice(None), "reset")
+
+    def render(self, mode):
+        return np.zeros((6, 8, 3), np.uint8) if mode == "rgb_array" else None
 
     def reset_at(self, index, caller="reset_at"):
         self.steps[index] = self.won[index] = 0

@@ -49,7 +49,6 @@ def test_a_run_is_summed_up_in_a_line(tmp_path, cli):
         ([{"score": 1500, "self_play": True, "common_score": 0.5}], 0.5),
         ([{"score": 3, "score_metric": "m", "self_play": True, "common_score": 0.5}], 3),
         ([{"score": float("nan")}, {"score": -2}], -2),
-        ([{"return_mean": 4}], 4),
         ([{"return_mean": 4, "score_metric": "evaluation/score"}], None),
     ],
 )
@@ -113,7 +112,8 @@ def test_users_text_cannot_control_the_terminal(tmp_path, cli):
 def test_stored_runs_of_every_format_are_listed(cli):
     runs = listed(cli, ROOT / "tests" / "stored").values()
     assert len(runs) >= 10
-    assert all(r["status"] == "finished" and r["best_score"] and r["environment"] for r in runs)
+    assert all(r["status"] == "finished" and r["environment"] for r in runs)
+    assert None not in [run["best_score"] for run in runs]
 
 
 def test_a_project_with_no_runs_is_no_error_and_a_wrong_folder_is(cli):

@@ -57,7 +57,7 @@ def test_an_override_may_add_a_mode(tmp_path):
         ("seconds/total", {}, "not a metric that a score can be"),
         ({"mode": "min"}, {}, "score.metric is missing"),
         ("evaluation/score", {}, "set evaluation.every"),
-        ("evaluation/score", {"evaluation": {"every": 11}}, "stop.iterations is 10"),
+        ("evaluation/score", {"evaluation": {"every": 101}}, "stop.iterations is 100"),
         ("evaluation/policies/shared/kl", {"evaluation": {"every": 1}}, "only each policy's"),
         ("callbacks/x", {}, "there are no callbacks"),
         ("policies/other/kl", {}, "names none of the policies shared"),

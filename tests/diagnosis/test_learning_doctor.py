@@ -61,7 +61,7 @@ FAULTS = {
 @pytest.mark.parametrize("symptom", FAULTS)
 def test_a_real_fault_is_named_with_the_setting_to_change(build, symptom):
     settings, fix = FAULTS[symptom]
-    *_, last = diagnoses(build(settings, paths="planned"), 24)
+    *_, last = diagnoses(build(settings, paths="planned", envs_per_runner=5), 24)
     assert fix in last.get(symptom, ""), last
 
 
@@ -72,12 +72,12 @@ def test_a_real_fault_is_named_with_the_setting_to_change(build, symptom):
         config(BIT, lr=0.01),
         config(BIT, {"bound": 1e4, "pay": 1e4, "length": 3}) | {"algorithm": "APPO"},
         config("CartPole-v1", train_batch_size=500)
-        | {"evaluation": {"every": 6, "explore": False}},
+        | {"evaluation": {"every": 12, "episodes": 4, "explore": False}},
         config("learning.py:Alternate", lr=0.02) | {"evaluation": {"every": 8}},
     ],
 )
 def test_a_healthy_trial_never_gets_a_word(build, settings):
-    assert list(diagnoses(build(settings, paths="planned"), 24)) == [{}] * 24
+    assert list(diagnoses(build(settings, paths="planned", envs_per_runner=5), 24)) == [{}] * 24
 
 
 def test_evaluate_says_when_acting_greedily_hides_a_good_policy(build, save):

@@ -333,4 +333,4 @@ def test_a_file_named_like_a_standard_module_leaves_that_module_alone(tmp_path):
 
 def test_layers_that_the_spaces_have_no_use_for_are_refused():
     assert "no observation is an image" in error_from(model={"conv_filters": [[8, 3, 1]]})
-    assert "no action is a Box" in error_from(model={"free_log_std": True})
+    assert "holds a Repeated list" in error_from("CartPole-v1", model={"encoder": "attention"})

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import harness
 from harness import ConfigError, TrialError
@@ -66,6 +67,13 @@ def test_infos_give_each_world_its_mask_and_a_reset_counts_in_no_mean(build, mod
 def test_reset_at_takes_nothing_from_the_infos_of_the_step_before_it(build, masks_from):
     trainer = build(settings("batched.py:InPlace", args={"masks_from": masks_from}))
     assert trainer.step()["info"] == {"won": pytest.approx(len(trainer.recent_episodes) / 120)}
+
+
+def test_worlds_that_are_told_how_to_render_can_be_filmed(build, save, tmp_path):
+    run = save(build(settings("batched.py:InPlace")))
+    harness.evaluate(run, episodes=1, video=tmp_path / "film.gif")
+    with Image.open(tmp_path / "film.gif") as film:
+        assert film.size == (8, 6)
 
 
 def test_reset_at_must_give_masks_if_reset_does(build):

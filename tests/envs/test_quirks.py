@@ -194,6 +194,12 @@ def test_a_mask_is_found_by_its_key_and_binds_the_check_too(build, save, tmp_pat
         assert policy.act(seen, infos={"agent": {"rules": {"legal": legal}}}) == {"agent": 1}
 
 
+@pytest.fixture
+def short_search(monkeypatch):
+    monkeypatch.setattr("harness.sampling.probe.MASK_SEARCH_STEPS", 200)
+
+
+@pytest.mark.usefixtures("short_search")
 def test_a_likely_mask_gets_a_hint_and_a_missing_one_is_an_error(tmp_path):
     hint = "avail_actions and player.action_mask and rules.legal look like one. To apply it, write"
     (warning,) = checked(tmp_path, quirk("Cards", {"is_strict": False}))["warnings"]
@@ -211,6 +217,7 @@ def test_a_likely_mask_gets_a_hint_and_a_missing_one_is_an_error(tmp_path):
     assert checked(tmp_path, late)["policies"]["b"]["masked"]
 
 
+@pytest.mark.usefixtures("short_search")
 def test_a_stored_run_that_asked_for_masks_and_had_none_still_opens(build, save):
     run = save(build(quirk("Env", action_mask=True)))
     assert "found no action_mask" in evaluate(run, episodes=1)["warnings"][0]

@@ -23,6 +23,7 @@ from tests.support import FRAMEWORKS, ROOT, USERS_ENVIRONMENT, case, command, fr
 
 STORED = ROOT / "tests/stored/format-1" / FRAMEWORKS[0]
 AIRNET = {
+    "preset": "rllib",
     "env": {"source": "airnet", "args": {"aircraft": 5, "max_steps": 30}},
     "policies": {
         "bs": {"agents": "bs_*"},
@@ -117,7 +118,7 @@ def test_exports_of_mixed_actions_and_images_with_a_normaliser(
 ):
     config = settings(f"tasks.py:{task.__name__}", "APPO", model=model)
     config["env"]["normalize"] = True
-    trainer = build(config)
+    trainer = build(config, eager=True, envs_per_runner=10)
     trainer.step()
     run = save(scrambled(trainer))
     harness.export(run, tmp_path / "export")
@@ -131,7 +132,8 @@ def test_a_custom_recurrent_model_is_exported(build, save, framework, tmp_path):
         model = {"custom": case("torch_code.py:Remembering"), "custom_model_config": {"width": 4}}
     else:
         model = LSTM | {"custom": case("old_style_model.py:Normalised")}
-    trainer = build(settings("old_style_env.py:Relay", model=model))
+    config = settings("old_style_env.py:Relay", model=model, train_batch_size=8, num_epochs=1)
+    trainer = build(config, eager=True)
     trainer.step()
     written = harness.export(save(trainer), tmp_path / "export")
     description = json.loads((tmp_path / "export/policy.json").read_text())

@@ -25,6 +25,12 @@ FIXED = {"bs": {"agents": "bs_*", "fixed": "random"}}
 SMALL = {"train_batch_size": 40, "minibatch_size": 30, "grad_clip": 1.0, "use_kl_loss": True}
 
 
+def with_algorithms(models):
+    """APPO has a target network for each kind of layer, which leaves PPO only its loss to add."""
+    pairs = [(model, "APPO") for model in models] + [("continuous", "PPO"), ("masked lstm", "PPO")]
+    return pytest.mark.parametrize(("model", "algorithm"), pairs)
+
+
 def config_of(model, algorithm, framework):
     if model in BUILT_IN:
         source, layers = BUILT_IN[model]

@@ -18,6 +18,7 @@ from harness.config import load
 from harness.plan import TrialPlan
 from harness.runs import checkpoint
 from harness.sampling.probe import probe_env
+from tests.support import skip_graph_optimiser
 
 DEVICE = "CPU:1"
 
@@ -100,6 +101,7 @@ def main(folder):
     os.environ.update(backends.ENVIRONMENT["tensorflow"], CUDA_VISIBLE_DEVICES="")
     import tensorflow as tf
 
+    skip_graph_optimiser()
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
     for file in sorted(folder.glob("*.yaml")):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness.algorithms.interfaces import FastPaths
-from tests.placement.models import ALGORITHMS, BUILT_IN, ONLY_TORCH, config_of
+from tests.placement.models import BUILT_IN, ONLY_TORCH, config_of, with_algorithms
 
 pytestmark = ONLY_TORCH
 
@@ -29,8 +29,7 @@ def assert_learns_as_plain_steps_do(build, config, learner, results):
     np.testing.assert_equal(learner.get_state(), plain.get_state())
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.parametrize("model", BUILT_IN)
+@with_algorithms(BUILT_IN)
 def test_replayed_steps_equal_plain_ones(build, gpu, model, algorithm):
     config = changing(model, algorithm)
     learner, results = trained(build, config)

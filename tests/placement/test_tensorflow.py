@@ -15,8 +15,10 @@ pytestmark = [
     pytest.mark.skipif(not find_spec("tensorflow"), reason="needs TensorFlow"),
     pytest.mark.parametrize("framework", ["tensorflow"]),
 ]
+KINDS = [each for each in MODELS if each not in ("dense", "central critic", "attention")]
+"""The layers of those three are in the others too."""
 # The layers' operations and the losses' do not depend on each other.
-CASES = [f"{model} {algorithm}" for model, algorithm in zip(MODELS, cycle(ALGORITHMS))]
+CASES = [f"{model} {algorithm}" for model, algorithm in zip(KINDS, cycle(ALGORITHMS))]
 STACKED = ["continuous", "masked lstm"]
 PLANTED = ["PinsAVariable", "UsesCpuOps"]
 

@@ -7,7 +7,13 @@ import pytest
 
 from harness import TrialError
 from harness.runs import checkpoint
-from tests.placement.models import ALGORITHMS, MODELS, ONLY_TORCH, config_of, with_custom
+from tests.placement.models import (
+    MODELS,
+    ONLY_TORCH,
+    config_of,
+    with_algorithms,
+    with_custom,
+)
 
 pytestmark = ONLY_TORCH
 
@@ -22,8 +28,7 @@ def devices(trainer):
     return found
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.parametrize("model", MODELS)
+@with_algorithms(MODELS)
 @pytest.mark.ray
 def test_training_and_restoring_stay_on_the_gpu(build, gpu, tmp_path, model, algorithm):
     config = config_of(model, algorithm, "torch") | {"evaluation": {"every": 1, "episodes": 1}}
@@ -60,9 +65,8 @@ def waits_per_step(build, gpu, config, paths=None):
     return (many - few) / (more_steps - fewer_steps)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
 # The custom recurrent module brings its own distribution, whose KL does wait.
-@pytest.mark.parametrize("model", [each for each in MODELS if each != "custom recurrent"])
+@with_algorithms(each for each in MODELS if each != "custom recurrent")
 def test_a_gradient_step_never_waits_for_the_gpu(build, gpu, model, algorithm):
     assert waits_per_step(build, gpu, config_of(model, algorithm, "torch")) == 0
 

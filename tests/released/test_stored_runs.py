@@ -146,7 +146,7 @@ def test_format_3_resumes_with_its_settings_stage_and_pool(cli, framework, tmp_p
     assert rows(run)[-1].get("curriculum_stage") == {"curriculum": 2}.get(name)
     if name == "self-play":
         (kept,) = set(old.metadata["league"]["pool"]) & set(new.metadata["league"]["pool"])
-        part = f"{checkpoint.POOL_PART}{kept}"
+        part = f"{checkpoint.POOL_PART}{kept}_weights"
         np.testing.assert_equal(new.policies["shared"][part], old.policies["shared"][part])
 
 

@@ -161,6 +161,7 @@ def test_a_real_run_appears_advances_and_ends(browser, tmp_path):
     (tmp_path / "runs").mkdir()
     settings = {"env": {"source": "CartPole-v1"}, "stop": {"iterations": 10_000}}
     settings |= {"training": {"train_batch_size": 500}, "resources": {"env_runners": 0}}
+    settings["report"] = {"play": False}
     line = command("train", write(tmp_path, settings), "--out", tmp_path / "runs/live")
     with watching(tmp_path / "runs") as url, opened(browser, url) as page:
         expect(page.locator("#list")).to_contain_text("no run here yet")

@@ -31,7 +31,7 @@ class Guess(gymnasium.Env):
 
     def step(self, action):
         self.steps += 1
-        info = {"success": action == 0} if self.steps == 2 else {}
+        info = {"success": action == 0, "ended": True} if self.steps == 2 else {}
         return np.zeros(1, np.float32), self.prize * (action == 0), self.steps == 2, False, info
 
     def render(self):
@@ -67,6 +67,7 @@ def test_a_report_measures_a_random_policy_and_films_the_best_once(run, monkeypa
     for name, value in expected.items():
         mean, error = playback.random[name]
         assert abs(mean - value) <= 3 * error < 0.6 * value, name
+    assert playback.random["info/ended"][0] == 1 and playback.random["info/ended"][1] > 0
     assert written["ranking"][0]["caveats"][0] == "not clearly better than a random policy"
     film = Image.open(io.BytesIO(playback.film))
     assert (film.size, film.n_frames) == ((400, 300), 60)

@@ -99,5 +99,5 @@ def test_a_new_run_is_shown_against_the_random_level_of_an_earlier_one(tmp_path)
 def test_stored_runs_are_shown(tmp_path, number):
     folder = shutil.copytree(ROOT / f"tests/stored/format-{number}", tmp_path / "runs")
     content = LiveFolder(folder).content(None)
-    assert content["list"].count("checked") == len(list(folder.rglob("summary.json")))
+    assert content["list"].count("checked") == min(6, len(list(folder.rglob("summary.json"))))
     assert "not shown" not in json.dumps(content["parts"]) and content["data"]

@@ -69,6 +69,14 @@ def sleep(monkeypatch):
     return lambda: now.insert(0, now[0] + 2 * lease.LEASE_SECONDS)
 
 
+def test_a_holder_renews_its_lease_while_it_writes_nothing(s3, monkeypatch):
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 0.2)
+    with closing(ObjectStore(s3)) as store, lease.Lease(store).held():
+        first, deadline = store.get(".lease"), time.monotonic() + 60
+        while store.get(".lease") == first:
+            assert time.monotonic() < deadline
+
+
 def test_a_holder_that_slept_leaves_its_successors_lease_and_files_alone(tmp_path, s3, sleep):
     (tmp_path / "summary.json").write_text("stale")
     store, sleeper = ObjectStore(s3), S3Mirror(s3)

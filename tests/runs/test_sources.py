@@ -45,6 +45,14 @@ def freeze(tmp_path):
     usercode.forget_all_but(())
 
 
+def test_a_file_that_is_also_imported_from_the_working_directory_is_copied(
+    freeze, tmp_path, monkeypatch
+):
+    monkeypatch.syspath_prepend(tmp_path / "project")
+    run = freeze({"sims/env.py": HEAD + LATER + "import sims.env"}, "sims/env.py:Env")
+    assert files_in(run / "source") == {"env.py", "sims/env.py"}
+
+
 OTHERS = {"notes.txt": "", "other.py": "", "photos/a.png": "", ".env": "KEY=secret"}
 LATER = "def later(n):\n    "
 

@@ -88,7 +88,7 @@ def test_a_line_that_a_kill_cut_short_does_not_spoil_the_next(folder):
 
 def test_a_newer_format_is_no_damage(folder):
     (stored,) = folder.save(snapshot(1), 1)
-    (stored.path / checkpoint.METADATA).write_text(json.dumps({"format": checkpoint.FORMAT + 1}))
+    (stored.path / checkpoint.METADATA).write_text(json.dumps({"format": 99}))
     with pytest.raises(ConfigError, match="from a newer harness"):
         folder.rewind()
     assert stored.path.exists()

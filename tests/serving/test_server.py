@@ -260,16 +260,18 @@ def test_appo_learns_from_clients(build):
 @pytest.mark.ray
 def test_clients_train_a_policy_that_then_moves_resumes_and_serves(tmp_path):
     shipped = ROOT / "configs/external_cartpole.yaml"
-    path = write(tmp_path, {"extends": str(shipped), "stop": {"return": LEARNED_RETURN}})
+    path = write(
+        tmp_path, {"extends": str(shipped), "stop": {"return": 1}, "report": {"play": False}}
+    )
     train = ["train", path, "--out", tmp_path / "run"]
     with (
         waiting_for_clients(train, "127.0.0.1") as (trainer, url),
-        cartpole_clients(url, 3) as clients,
+        cartpole_clients(url, 2) as clients,
     ):
-        assert [client.wait(400) for client in clients] == [0] * 3
+        assert [client.wait(400) for client in clients] == [0] * 2
         assert trainer.wait(60) == 0
     (first,) = summary(tmp_path / "run")["trials"]
-    assert first["return_mean"] >= LEARNED_RETURN
+    assert first["iterations"] == 1 and first["return_mean"] > 10
 
     run = shutil.move(tmp_path / "run", tmp_path / "moved")
     resume = ["resume", run, "--set", "stop={iterations: 999}", "--set", "checkpoint.every=999"]

@@ -26,6 +26,7 @@ def test_a_sweep_is_ranked_on_its_fixed_opponents_and_goes_on_after_a_move(cli, 
     settings = {
         "preset": "selfplay",
         "report": {"play": False},
+        "resources": {"env_runners": 0, "envs_per_runner": 20},
         "env": {"source": "game.py:Higher", "normalize": True},
         "model": {"fcnet_hiddens": [8]},
         "training": {"train_batch_size": 400},

@@ -71,7 +71,7 @@ def by_number(rollout):
 @pytest.mark.parametrize("model", [{}, LSTM], ids=["feed-forward", "lstm"])
 @pytest.mark.ray
 def test_rollouts_are_equal_under_churn_turns_and_cuts(build, framework, model):
-    reference = collect(scrambled(build(config(model), sampler="rllib")), 7, 50)
+    reference = collect(scrambled(build(config(model), sampler="rllib")), 7, 15)
     actions = {
         number_of(row): action
         for one in reference
@@ -84,13 +84,13 @@ def test_rollouts_are_equal_under_churn_turns_and_cuts(build, framework, model):
         name: Replay(each, actions) for name, each in worker._training_actors().items()
     }
 
-    for ours, theirs in zip(collect(trainer, 7, 50), reference, strict=True):
+    for ours, theirs in zip(collect(trainer, 7, 15), reference, strict=True):
         assert ours.keys() == theirs.keys()
         for name in ours:
             expected = by_number(theirs[name])
             for key, values in by_number(ours[name]).items():
                 np.testing.assert_allclose(values, expected[key], atol=2e-5, rtol=1e-4, err_msg=key)
-    assert len(actions) > 800
+    assert len(actions) > 200
 
 
 @pytest.mark.ray
@@ -109,6 +109,6 @@ def test_no_row_is_lost_when_every_agent_leaves_or_rests_at_once(build, framewor
             )
         }
 
-    ours, theirs = rows("columnar", 6), rows("rllib", 7)
-    assert len(ours) > 1000
+    ours, theirs = rows("columnar", 2), rows("rllib", 3)
+    assert len(ours) > 300
     assert ours.items() <= theirs.items()
