@@ -20,6 +20,11 @@ FORMAT = 4
 
 _TOP_LEVEL = {"name", "algorithm", "framework", "env", "policies", "sampler", "seeds", "stop"}
 _SELDOM_TYPED = {"use_lstm", "conv_activation", "custom_model_config"}
+_UNSAID: dict[str, Json] = {
+    "env": {"action_mask": False, "agent_id": False, "team_reward": None},
+    "training": {"anneal_lr": False},
+    "evaluation": {"explore": False},
+}
 
 
 def is_stored_settings(data: Json, file: Path) -> bool:
@@ -43,11 +48,7 @@ def settings(data: Json, file: Path) -> None:
         env.setdefault("scale_bounds", "always")
     if "central" in _critics(data):
         env.setdefault("global_state", "mean")
-    for name, unsaid in {
-        "env": {"action_mask": False, "agent_id": False, "team_reward": None},
-        "training": {"anneal_lr": False},
-        "evaluation": {"explore": False},
-    }.items():
+    for name, unsaid in _UNSAID.items():
         if isinstance(block := data.get(name) or {}, dict):
             data[name] = unsaid | block
 

@@ -50,6 +50,13 @@ def test_a_dict_of_box_and_discrete_actions(build, algorithm, sampler, free):
     )
 
 
+@pytest.mark.ray
+def test_rllibs_sampler_draws_such_actions_with_their_probabilities(build, framework):
+    config = settings("tasks.py:Dials", lr=0.0, train_batch_size=24)
+    stats = build(config, sampler="rllib").step()["policies"]["shared"]
+    assert stats["approx_kl"] == pytest.approx(0, abs=1e-5)
+
+
 def test_an_image_beside_other_fields_gets_convolutions(build):
     # With tanh, some seeds learn only one of the two answers.
     config = settings("tasks.py:Spot", model={"fcnet_activation": "elu"}, lr=0.003)

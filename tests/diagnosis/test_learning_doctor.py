@@ -61,7 +61,8 @@ FAULTS = {
 @pytest.mark.parametrize("symptom", FAULTS)
 def test_a_real_fault_is_named_with_the_setting_to_change(build, symptom):
     settings, fix = FAULTS[symptom]
-    *_, last = diagnoses(build(settings, paths="planned", envs_per_runner=5), 24)
+    copies = 1 if symptom == "score_falls" else 5  # That environment tires with its own steps.
+    *_, last = diagnoses(build(settings, paths="planned", envs_per_runner=copies), 24)
     assert fix in last.get(symptom, ""), last
 
 

@@ -71,7 +71,7 @@ def sleep(monkeypatch):
 
 def test_a_holder_renews_its_lease_while_it_writes_nothing(s3, monkeypatch):
     monkeypatch.setattr(lease, "LEASE_SECONDS", 0.2)
-    with closing(ObjectStore(s3)) as store, lease.Lease(store).held():
+    with lease.Lease(store := ObjectStore(s3)).held():
         first, deadline = store.get(".lease"), time.monotonic() + 60
         while store.get(".lease") == first:
             assert time.monotonic() < deadline

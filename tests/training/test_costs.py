@@ -80,7 +80,10 @@ def test_what_no_ram_holds_is_refused_with_settings_that_fit(tmp_path, overrides
 
 def test_what_the_gpu_cannot_hold_is_refused_by_the_policys_own_setting(tmp_path):
     policies = {"p": {"agents": "*", "model": {"fcnet_hiddens": [20_000, 20_000]}}}
-    path = write(tmp_path, {"env": {"source": case("tasks.py:Steady")}, "policies": policies})
+    path = write(
+        tmp_path,
+        {"preset": "rllib", "env": {"source": case("tasks.py:Steady")}, "policies": policies},
+    )
     chosen, plan, room = load(path).experiment, TrialPlan(gpus=1), Footprint(999 * GIB, 8 * GIB)
     # Two towers of 4e8 weights, each with a gradient and two moments, in 4 bytes.
     with pytest.raises(HardwareError, match=r"12.0 GiB of GPU memory, and can have 8.0") as raised:

@@ -1,6 +1,7 @@
 """What the plan chooses for each policy, and the reasons that it gives."""
 
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
@@ -15,10 +16,18 @@ from tests.support import WORKSTATION, case, experiment
 DENSE, PICTURES = case("tasks.py:Recall"), case("teamwork.py:Pictures")
 
 
+@cache
+def pictures():
+    return probe_env(experiment(PICTURES))
+
+
 def choose(source, plan=None, worlds=None, inventory=WORKSTATION, **settings):
     chosen = experiment(source, **{"framework": "torch"} | settings)
     layout, plan = (
-        replace(probe_env(chosen), worlds=worlds),
+        replace(
+            pictures() if source == PICTURES and "policies" not in settings else probe_env(chosen),
+            worlds=worlds,
+        ),
         TrialPlan(**{"gpus": 1} | (plan or {})),
     )
     paths, choices = Chooser(TrialSpec(chosen, layout, plan, 0), inventory, False).choose()

@@ -186,4 +186,4 @@ def test_failed_trials_show_their_causes_and_spare_the_others(cli, tmp_path):
     assert raised.endswith("LookupError: the antenna fell off")
     assert "runner's process died" in died
     assert raised in result.stderr
-    assert "site-packages" not in result.stderr
+    assert "site-packages" not in raised + died

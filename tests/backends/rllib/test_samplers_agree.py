@@ -109,6 +109,6 @@ def test_no_row_is_lost_when_every_agent_leaves_or_rests_at_once(build, framewor
             )
         }
 
-    ours, theirs = rows("columnar", 2), rows("rllib", 3)
-    assert len(ours) > 300
+    ours, theirs = rows("columnar", 6), rows("rllib", 7)
+    assert len(ours) > 1000
     assert ours.items() <= theirs.items()
