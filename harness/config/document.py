@@ -50,7 +50,7 @@ class Document:
             raise ConfigError(f"{children[-1]}: `extends` makes a loop: {loop}.")
         duplicates: list[tuple[str, str]] = []
         data, origins = read_file(path, duplicates)
-        origins = {_with_rnn_for_use_lstm(key): where for key, where in origins.items()} | origins
+        origins = {_unaliased(key)[0]: where for key, where in origins.items()} | origins
         if is_from_run := in_run or migrate.is_stored_settings(data, path):
             migrate.settings(data, path)
             origins = {split(added): str(path) for added, _ in leaves(data)} | origins
@@ -75,20 +75,25 @@ class Document:
         origin = f"--set {assignment}"
         if not equals or not path.strip():
             raise ConfigError(f"{origin}: write it as path=value, such as training.lr=1e-4.")
-        path, value = path.strip(), parse(text, origin)[0]
+        key, value = _unaliased(split(path.strip()), parse(text, origin)[0])
         search = self.data.get("search")
         space = search.get("space") if isinstance(search, dict) else None
-        if isinstance(space, dict) and isinstance(space.get(path), dict):
-            # The search would overrule a plain value, so narrow the search to this one value.
-            kind = "grid" if "grid" in space[path] else "choice"
-            return self.assign(f"search.space.{path}", {kind: [value]}, origin)
-        return self.assign(path, value, origin)
+        for name, distribution in space.items() if isinstance(space, dict) else ():
+            searched = split(str(name))
+            if searched == key and isinstance(distribution, dict):
+                # The search would overrule a plain value, so narrow the search to this one value.
+                kind = "grid" if "grid" in distribution else "choice"
+                return self.assign(f"search.space.{name}", {kind: [value]}, origin)
+            if searched == key[:-1][: len(searched)]:
+                raise ConfigError(
+                    f"{origin} would be ignored: search.space replaces the whole of {name}. "
+                    f"Write it in the values that are searched, or set {name} as a whole."
+                )
+        return self.assign(".".join(key), value, origin)
 
     def assign(self, path: str, value: Any, origin: str) -> "Document":
         """A copy with the value at a dotted path replaced."""
-        key = split(path)
-        if (renamed := _with_rnn_for_use_lstm(key)) != key:
-            key, value = renamed, rnn_for(value)
+        key, value = _unaliased(split(path), value)
         result = copy.deepcopy(self)
         block = result.data
         for depth, name in enumerate(key[:-1]):
@@ -181,9 +186,19 @@ def _canonical_name(key: Key) -> str:
     return "lambda_" if key[-2:] == ("training", "lambda") and key[0] != "env" else key[-1]
 
 
-def _with_rnn_for_use_lstm(key: Key) -> Key:
-    is_alias = key[-1:] == ("use_lstm",) and _MODEL_BLOCK.fullmatch(".".join(key[:-1]))
-    return (*key[:-1], "rnn") if is_alias else key
+def _unaliased(key: Key, value: Any = None) -> tuple[Key, Any]:
+    """A setting, or a search of one, with `rnn` in the place of `use_lstm`."""
+    is_searched = key[:-1] == _SPACE
+    block, _, name = (key[-1] if is_searched else ".".join(key)).rpartition(".")
+    if name != "use_lstm" or not _MODEL_BLOCK.fullmatch(block):
+        return key, value
+    if not is_searched:
+        return (*key[:-1], "rnn"), rnn_for(value)
+    if isinstance(value, dict):
+        if value.get("randint") == [0, 2]:
+            value = {"choice": [False, True]}  # The same draws.
+        value = {k: list(map(rnn_for, v)) if isinstance(v, list) else v for k, v in value.items()}
+    return (*_SPACE, f"{block}.rnn"), value
 
 
 def _normalized(tree: Any, at: Key, folder: Path) -> Any:
@@ -203,6 +218,8 @@ def _with_keys_and_run_paths(tree: Any, at: Key, folder: Path) -> Any:
     result = {}
     for name, value in tree.items():
         spelled = _canonical_name((*at, name)) if isinstance(name, str) else name
+        if at == _SPACE and isinstance(name, str):
+            (*_, spelled), value = _unaliased((*at, name), value)
         # If both spellings are present, keep both, so that validation reports the extra one.
         result[name if spelled in tree else spelled] = _with_keys_and_run_paths(
             value, (*at, str(name)), folder

@@ -79,6 +79,8 @@ class Study:
         with_defaults = experiment.model_dump(by_alias=True, exclude_none=True)
         for key in ("name", "preset", "algorithm", "framework", "env", "sampler", "seeds", "stop"):
             tree[key] = with_defaults[key]
+        if "iterations" not in (self.document.data.get("stop") or {}):
+            tree["stop"].pop("iterations", None)  # The default, which a searched rule replaces.
         tree["env"]["team_reward"] = experiment.env.team_reward  # A null overrides a preset.
         variants = self.variants()
         if experiment.env.scale_bounds == "auto" or not any(v.env.normalize for v in variants):
@@ -197,7 +199,8 @@ def _with_gpu_default(document: Document) -> Document:
 def _at_point(document: Document, point: dict[str, Any]) -> Document:
     for path, value in point.items():
         document = document.assign(path, value, document.where(("search", "space", path)))
-    return document
+    # A searched block replaces the file's, and the preset fills it as it would after a `--set`.
+    return presets.applied(document, point) if any("." not in path for path in point) else document
 
 
 class _ProblemCollector:

@@ -39,6 +39,8 @@ def search_problems(experiment: Experiment) -> Iterator[Problem]:
         key = ("search", "space", path)
         if split(path)[0] in _SHARED_BY_TRIALS or path.endswith((".init_from", ".init_policy")):
             yield Problem(key, "cannot vary: all trials of a run share it.")
+        elif path.endswith("model.use_lstm"):  # It is left only beside a search of `rnn`.
+            yield Problem(key, "is searched as rnn too. Remove use_lstm.")
         elif search.scheduler == "pbt" and not _CHANGEABLE_MIDWAY.fullmatch(path):
             yield Problem(key, "cannot change while a trial trains, as PBT would have it.")
         elif search.searcher == "optuna" and search.space[path].grid:

@@ -5,7 +5,9 @@ The values here are those of the past, and must not follow today's defaults.
 """
 
 import json
+import re
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,7 +20,12 @@ Json = dict[str, Any]
 FORMAT = 4
 """Of experiment.yaml, summary.json and checkpoints. Raise it if a release would misread them."""
 
+_FIRST_IN_SETTINGS = 4
+"""The first format whose experiment.yaml has its number."""
 _TOP_LEVEL = {"name", "algorithm", "framework", "env", "policies", "sampler", "seeds", "stop"}
+_ALWAYS_WRITTEN = {"env": {"source", "args", "normalize"}, "checkpoint": {"every", "keep"}}
+_PRESET_BLOCKS = {"env", "model", "training", "evaluation", "stop", "self_play"}
+_USE_LSTM = re.compile(r"((?:policies\.[^.]+\.)?model)\.use_lstm")
 _SELDOM_TYPED = {"use_lstm", "conv_activation", "custom_model_config"}
 _UNSAID: dict[str, Json] = {
     "env": {"action_mask": False, "agent_id": False, "team_reward": None},
@@ -29,23 +36,34 @@ _UNSAID: dict[str, Json] = {
 
 def is_stored_settings(data: Json, file: Path) -> bool:
     """Whether a run wrote this file. Before format 4 it has no number, but has every default."""
-    if type(data.get("format")) is int:
+    if _has_number(data):
         return True
+    has_all = data.keys() >= _TOP_LEVEL and all(
+        _block(data, name).keys() >= keys for name, keys in _ALWAYS_WRITTEN.items()
+    )
     is_in_run = any(file.with_name(name).is_file() for name in ("summary.json", "plan.json"))
     has_model_defaults = _block(data, "model").keys() >= _SELDOM_TYPED
-    varies_algorithm = "algorithm" in _block(_block(data, "search"), "space")  # Then it has none.
-    return data.keys() >= _TOP_LEVEL and (is_in_run or has_model_defaults or varies_algorithm)
+    varies_algorithm = "algorithm" in _space(data)  # Then it has none.
+    return has_all and (is_in_run or has_model_defaults or varies_algorithm)
 
 
 def settings(data: Json, file: Path) -> None:
     """Take the number out of an experiment.yaml, and write in what its format left unsaid."""
-    number = data.pop("format") if type(data.get("format")) is int else 3
-    if not _is_older(number, file):
+    if not _is_older(data.pop("format") if _has_number(data) else 3, file):
         return
-    data.setdefault("preset", "rllib")
-    env = _block(data, "env")
+    env, space = _block(data, "env"), _space(data)
+    # A searched block had RLlib's values for what it left out, whatever the preset.
+    if "preset" not in data or space.keys() & _PRESET_BLOCKS:
+        data["preset"] = "rllib"
     if "frame_stack" not in env:  # Else this file is newer than the setting, and leaves it out.
         env.setdefault("scale_bounds", "always")
+    if not (env.get("normalize") or "env.normalize" in space):
+        env.pop("scale_bounds", None)  # It was written, and meant nothing.
+    for path in [path for path in space if _USE_LSTM.fullmatch(str(path))]:
+        # `rnn: lstm` won over `use_lstm: false`.
+        if reduce(_block, path.split(".")[:-1], data).get("rnn") == "lstm":
+            kinds = _block(space, path).items()
+            space[path] = {k: [True] * len(v) if k in ("grid", "choice") else v for k, v in kinds}
     if "central" in _critics(data):
         env.setdefault("global_state", "mean")
     for name, unsaid in _UNSAID.items():
@@ -60,12 +78,14 @@ def summary(stored: Json, number: int, run: Path) -> None:
     for trial in (each for each in trials if isinstance(each, dict)):
         if trial.get("score") is None and not (trial.get("score_metric") or trial.get("self_play")):
             trial["score"] = trial.get("return_mean")
+        _rename_use_lstm(_block(trial, "params"))
 
 
 def result(row: Json) -> Json:
     """A line of result.json. It has no number, as a resumed run's file mixes formats."""
     if "return_mean" in row:
         row.setdefault("score", row["return_mean"])
+    _rename_use_lstm(_block(_block(row, "config"), "trial"), none="None")  # As Tune is given it.
     return row
 
 
@@ -81,6 +101,7 @@ def checkpoint(metadata: Json, folder: Path) -> None:
     if "scores" in metadata:
         returns = [sum(each["returns"].values()) for each in metadata["scores"]["recent"]]
         metadata.setdefault("score", fmean(returns) if returns else None)
+    _rename_use_lstm(_block(metadata, "params"))
     if "layout" in metadata:
         metadata["layout"] = layout(metadata["layout"])
 
@@ -120,6 +141,24 @@ def _is_older(number: int, path: Path) -> bool:
     return number < FORMAT
 
 
+def _has_number(data: Json) -> bool:
+    return type(data.get("format")) is int and data["format"] >= _FIRST_IN_SETTINGS
+
+
+def _rename_use_lstm(params: Json, none: str | None = None) -> None:
+    """A trial's searched values, with `rnn` in the place of `use_lstm`."""
+    for path in list(params):
+        value = params.pop(path)
+        if found := _USE_LSTM.fullmatch(path):
+            is_on = str(value).lower() in ("1", "1.0", "on", "t", "true", "y", "yes")
+            path, value = f"{found[1]}.rnn", "lstm" if is_on else none
+        params[path] = value
+
+
+def _space(data: Json) -> Json:
+    return _block(_block(data, "search"), "space")
+
+
 def _block(parent: Any, name: str) -> Json:
     found = parent.get(name) if isinstance(parent, dict) else None
     return found if isinstance(found, dict) else {}
@@ -129,7 +168,7 @@ def _critics(data: Json) -> list[str]:
     """Each value that `model.critic` has, for a policy or in a search."""
     owners = data, *_block(data, "policies").values()
     critics = [_block(owner, "model").get("critic") for owner in owners]
-    space = _block(_block(data, "search"), "space")
+    space = _space(data)
     for path in (path for path in space if str(path).endswith("model.critic")):
         for options in _block(space, path).values():
             critics += options if isinstance(options, list) else []

@@ -133,6 +133,42 @@ def test_use_lstm_is_read_as_rnn(tmp_path, text, overrides, expected):
     assert "use_lstm" not in dump(study.resolved())
 
 
+@pytest.mark.parametrize(
+    ("searched", "overrides", "expected"),
+    [
+        ("model.use_lstm: {grid: [false, true]}", [], [None, "lstm"]),
+        ("model.use_lstm: {grid: [false, true]}", ["model.rnn=gru"], ["gru"]),
+        ("model.rnn: {grid: [null, gru]}", ["model.use_lstm=true"], ["lstm"]),
+        ("", ["search.space.model.use_lstm={grid: [true]}"], ["lstm"]),
+    ],
+)
+def test_a_search_of_use_lstm_is_one_of_rnn(tmp_path, searched, overrides, expected):
+    trials = load(write(tmp_path, ENV + f"search: {{space: {{{searched}}}}}"), overrides).trials
+    assert [trial.params for trial in trials] == [{"model.rnn": rnn} for rnn in expected]
+    assert [trial.experiment.model.rnn for trial in trials] == expected
+
+
+def test_an_override_narrows_a_search_under_either_spelling(tmp_path):
+    text = ENV + "search: {space: {training.lambda: {grid: [0.1, 0.2]}}}"
+    (trial,) = load(write(tmp_path, text), ["training.lambda_=0.3"]).trials
+    assert trial.experiment.training.lambda_ == 0.3
+
+
+def test_an_override_inside_a_searched_block_is_refused(tmp_path):
+    text = ENV + "search: {space: {model: {grid: [{init: normc}]}}}"
+    assert "replaces the whole of model" in error_from(tmp_path, text, "model.rnn=gru")
+
+
+def test_a_typed_file_with_every_block_is_not_taken_for_a_stored_one(tmp_path):
+    text = ENV + (
+        "name: a\nalgorithm: PPO\nframework: torch\npolicies: shared\nsampler: auto\nseeds: [0]\n"
+        "stop: {iterations: 3}\ncheckpoint: {every: 1, keep: 1}\n"
+        "search: {space: {algorithm: {grid: [PPO, APPO]}}}"
+    )
+    experiment = load(write(tmp_path, text)).experiment
+    assert (experiment.preset, experiment.env.action_mask) == ("standard", "auto")
+
+
 def test_all_problems_come_at_once_with_their_lines(tmp_path):
     text = (
         ENV
@@ -197,6 +233,11 @@ def test_all_problems_come_at_once_with_their_lines(tmp_path):
             "no network",
         ),
         ("model: {use_lstm: maybe}", "x.yaml:2: model.rnn is 'maybe'"),
+        ("format: 1", "format is not a setting"),
+        (
+            "search: {space: {model.rnn: {grid: [gru]}, model.use_lstm: {grid: [true]}}}",
+            "x.yaml:2: search.space.model.use_lstm is searched as rnn too",
+        ),
         ("format: 99", "has format 99, from a newer harness"),
         ("server: {port: 1}", "needs env.source: external"),
         ("rllib: {resources: {num_gpus: 1}}", "Its home is resources"),

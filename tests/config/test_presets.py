@@ -6,6 +6,7 @@ import yaml
 import harness
 from harness import ConfigError, config
 from harness.config import presets
+from harness.runs.directory import RunDirectory
 from harness.runs.events import RunListener
 from harness.runs.reader import StoredRun
 from harness.training.preflight.prepare import prepare
@@ -166,3 +167,31 @@ def test_a_preset_leaves_a_custom_models_masks_and_lists_unnormalised(tmp_path):
 def test_a_null_that_overrides_a_preset_is_stored(tmp_path):
     study = load(tmp_path, "preset=mappo", "env.team_reward=null")
     assert config.load(write(tmp_path, study.resolved())).experiment.env.team_reward is None
+
+
+@pytest.mark.parametrize("preset", ["standard", "mappo", "selfplay", "rllib"])
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("model", {"rnn": "gru"}),
+        ("training", {"minibatch_size": 32}),
+        ("env", {"source": "airnet"}),
+        ("stop", {"env_steps": 10}),
+        ("stop.env_steps", 10),
+    ],
+)
+def test_a_searched_value_means_what_a_set_one_does_and_is_stored_so(tmp_path, preset, path, value):
+    def meaning(study):
+        return [each | {"search": None} for each in settings_of(study, tmp_path)]
+
+    expected = meaning(load(tmp_path, f"{path}={value}", preset=preset))
+    study = load(tmp_path, preset=preset, search={"space": {path: {"grid": [value]}}})
+    assert meaning(study) == expected
+    RunDirectory(tmp_path).write_experiment(study.resolved(), {})
+    assert meaning(config.load(tmp_path / "experiment.yaml")) == expected
+
+
+@pytest.mark.parametrize(("preset", "expected"), [("standard", 100), ("rllib", 10)])
+def test_a_stop_that_is_emptied_is_the_presets(tmp_path, preset, expected):
+    study = load(tmp_path, "stop.iterations=null", preset=preset, stop={"iterations": 3})
+    assert study.experiment.stop.iterations == expected

@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+import yaml
 
 import harness
 from harness import backends, config, usercode
@@ -150,8 +151,48 @@ def test_format_3_resumes_with_its_settings_stage_and_pool(cli, framework, tmp_p
         np.testing.assert_equal(new.policies["shared"][part], old.policies["shared"][part])
 
 
-SETTINGS = json.loads((STORED / "settings.json").read_text())
-"""What each stored run's settings meant to the release of format 3."""
+def test_a_stored_search_of_use_lstm_is_read_as_one_of_rnn():
+    run = StoredRun.open(STORED / "format-3/sweep-torch/run")
+    folder, expected = run.directory.trial("trial_000"), {"algorithm": "PPO", "model.rnn": "lstm"}
+    assert run.summary.trials[0].params == run.study().trials[0].params == expected
+    assert checkpoint.read(folder.path / "checkpoint_000003").metadata["params"] == expected
+    assert folder.checked_rows()[0]["config"]["trial"] == {"id": "trial_000", "seed": 0} | expected
+
+
+def edited(folder, *overrides, **blocks):
+    """The trials of a file of format 3, with these keys added to its blocks."""
+    stored = yaml.safe_load((STORED / "format-3/sweep-torch/run/experiment.yaml").read_text())
+    stored |= {k: stored[k] | v if isinstance(v, dict) else v for k, v in blocks.items()}
+    (folder / "plan.json").touch()
+    return [each.experiment for each in config.load(write(folder, stored), overrides).trials]
+
+
+@pytest.mark.parametrize("preset", ["rllib", "standard"])
+def test_a_stored_search_of_a_whole_block_keeps_rllibs_values(tmp_path, preset):
+    space = {"model": {"grid": [{"rnn": "gru"}]}, "training": {"grid": [{"num_epochs": 1}]}}
+    (trial,) = edited(tmp_path, preset=preset, search={"space": space})
+    model, training = trial.model, trial.settings_of(None).training
+    assert (model.free_log_std, model.init, model.lstm_cell_size) == (False, "normc", 256)
+    assert (training.gamma, training.lr, training.anneal_lr) == (0.99, 5e-5, False)
+
+
+def test_a_stored_lstm_wins_over_a_search_of_use_lstm(tmp_path):
+    space = {"model.use_lstm": {"grid": [False, True]}}
+    trials = edited(tmp_path, model={"rnn": "lstm"}, search={"space": space})
+    assert [trial.model.rnn for trial in trials] == ["lstm", "lstm"]
+
+
+def test_a_stored_file_that_did_not_standardise_passes_on_no_scaling(tmp_path):
+    env = {"normalize": False, "scale_bounds": "always"}
+    assert not edited(tmp_path, "env.normalize=true", env=env)[0].env.scales_wide_bounds
+
+
+SETTINGS = json.loads(
+    (STORED / "settings.json")
+    .read_text()
+    .replace('"model.use_lstm": {"grid": [true]', '"model.rnn": {"grid": ["lstm"]')
+)
+"""What each stored run's settings meant to the release of format 3, in today's spelling."""
 
 
 @pytest.mark.parametrize("name", SETTINGS)

@@ -1,6 +1,7 @@
 """Presets: the YAML files in this folder, which a user's file is merged over."""
 
 import copy
+from collections.abc import Container
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -51,8 +52,9 @@ def is_tuned(document: Document, key: Key) -> bool:
     return is_from_preset(document, key) and document.origins[key] != origin(UNTUNED)
 
 
-def applied(document: Document) -> Document:
-    """The document with its preset's value for each setting that it leaves out."""
+def applied(document: Document, blocks: Container[str] | None = None) -> Document:
+    """The document with its preset's value for each setting that it leaves out, or for those in
+    some of its top-level blocks."""
     name = str(document.data.get("preset", DEFAULT)).lower()
     if document.is_stored and not (where := document.where(("preset",))).startswith(
         document.source
@@ -61,7 +63,8 @@ def applied(document: Document) -> Document:
             f"{where} would be ignored: a run's experiment.yaml has every value written out. "
             "Set the preset in the file that the run was started from."
         )
-    result, values, untuned = copy.deepcopy(document), values_of(name), values_of(UNTUNED)
+    result, untuned = copy.deepcopy(document), values_of(UNTUNED)
+    values = {p: v for p, v in values_of(name).items() if blocks is None or split(p)[0] in blocks}
     for path, value in values.items():
         if _gives_way(document, path):
             _set_default(result, split(path), untuned[path], origin(UNTUNED))
@@ -121,5 +124,5 @@ def _set_default(document: Document, key: Key, value: Any, origin: str) -> None:
             block[name] = {}
         if not isinstance(block := block[name], dict):
             return  # Validation reports it.
-    if key[-1] not in block:
+    if key[-1] not in block or (key[0] == "stop" and block[key[-1]] is None):  # A run must end.
         block[key[-1]], document.origins[key] = value, origin

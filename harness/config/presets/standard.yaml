@@ -1,4 +1,5 @@
 # The default: independent PPO or APPO, for any environment. docs/learning.md explains each value.
+# A stored search of the algorithm, or of a whole block, reads this file: change it with a migration.
 env:
   normalize: true
 model:
@@ -23,7 +24,7 @@ training:
   normalize_values: true
   vf_loss_coeff: 0.5
   entropy_coeff: 0.01
-  grad_clip: 10
+  grad_clip: 10.0
   use_kl_loss: false
 appo:  # These two are read only with `num_minibatches: null` and with `use_kl_loss`.
   minibatch_size: null
