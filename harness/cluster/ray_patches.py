@@ -305,6 +305,15 @@ class WandbActors:
     def __init__(self, callback: Any) -> None:
         self._callback = callback
 
+    def work_in(self, folder: str) -> None:
+        """Ray would start each in Tune's folder for its trial, which a restart deletes."""
+
+        class Actor(self._callback._logger_actor_cls):  # type: ignore[name-defined]
+            def __init__(self, logdir: str, **named: Any) -> None:
+                super().__init__(folder, **named)
+
+        self._callback._logger_actor_cls = Actor
+
     def futures(self) -> list[Any]:
         return list(self._callback._trial_logging_futures.values())
 

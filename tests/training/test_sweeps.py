@@ -43,6 +43,8 @@ def test_asha_stops_the_worse_trial_and_both_trackers_get_the_results(cli, tmp_p
         logged = store.execute("select value, step from metrics where key = 'return_mean'")
         assert sorted(logged) == [(16, 40), (16, 80), (32, 40), (32, 80), (32, 120), (32, 160)]
     logs = [file.read_bytes() for file in run.glob("wandb/offline-run-*/*.wandb")]
+    # W&B's process must not work in Tune's folder for the trial, which a restart deletes.
+    assert not any(b"driver_artifacts" in log for log in logs)
     assert [b"return_mean" in log for log in logs] == [True, True]
 
 

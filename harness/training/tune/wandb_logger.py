@@ -18,6 +18,7 @@ class WandbLogger(WandbLoggerCallback):
     def __init__(self, *arguments: Any, say: Callable[[str], None], **named: Any) -> None:
         super().__init__(*arguments, **named)
         self._say, self._failed = say, set[Any]()
+        WandbActors(self).work_in(named["dir"])
 
     def log_trial_start(self, trial: Any) -> None:
         self._failed.discard(trial)  # PBT starts a trial again, with a new actor.
