@@ -125,7 +125,8 @@ def original_folder(run: Path) -> Path | None:
             # A module that was named without a file came from the working directory.
             module = reference.rpartition(":")[0].replace(".", "/")
             file = usercode.file_of(reference) or Path.cwd() / f"{module}.py"
-            for root in file.parents if file.exists() or usercode.file_of(reference) else ():
+            is_known = file.is_absolute() and (file.exists() or usercode.file_of(reference))
+            for root in file.parents if is_known else ():
                 if (run / "source" / file.relative_to(root)).is_file():
                     return root
     return None

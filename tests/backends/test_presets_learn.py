@@ -14,7 +14,8 @@ from harness.training.preflight.prepare import prepare
 from harness.training.preflight.warm_start import pointing_at_the_copy
 from tests.backends.support import add_advantages, sample, scrambled, settings, train_until
 from tests.cases import learning
-from tests.support import ROOT, case, write
+from tests.released.stored import STORED
+from tests.support import case, write
 
 
 def with_preset(source, args=None, preset="standard", **others):
@@ -161,7 +162,7 @@ def test_annealing_to_a_time_goes_on_from_the_checkpoints_seconds(build):
 
 
 def test_a_preset_gives_way_to_the_model_and_inputs_of_a_released_run(framework, tmp_path):
-    run = ROOT / f"tests/stored/format-1/layers-{framework}/ppo"
+    run = STORED / f"format-1/layers-{framework}/ppo"
     policies = {name: {"agents": name} for name in ("all", "shared", "dense", "custom")}
     config = {
         "preset": "standard",

@@ -3,10 +3,8 @@ import shutil
 
 import pytest
 
+from tests.released.stored import STORED
 from tests.runs.repositories import commit, make_project, start
-from tests.support import ROOT
-
-STORED = ROOT / "tests" / "stored"
 
 
 @pytest.fixture

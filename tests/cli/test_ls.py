@@ -4,7 +4,7 @@ import pytest
 
 from harness.runs.directory import RunDirectory
 from harness.runs.summary import Summary, TrialSummary
-from tests.support import ROOT
+from tests.released.stored import STORED
 
 
 @pytest.fixture(autouse=True)
@@ -110,7 +110,7 @@ def test_users_text_cannot_control_the_terminal(tmp_path, cli):
 
 
 def test_stored_runs_of_every_format_are_listed(cli):
-    runs = listed(cli, ROOT / "tests" / "stored").values()
+    runs = listed(cli, STORED).values()
     assert len(runs) >= 10
     assert all(r["status"] == "finished" and r["environment"] for r in runs)
     assert None not in [run["best_score"] for run in runs]

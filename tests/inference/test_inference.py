@@ -19,9 +19,10 @@ from harness.inference import run_policy
 from harness.inference.evaluation import interval
 from tests.backends.support import LSTM, scrambled, settings, train_until
 from tests.cases import tasks
+from tests.released.stored import STORED
 from tests.support import FRAMEWORKS, ROOT, USERS_ENVIRONMENT, case, command, free_port
 
-STORED = ROOT / "tests/stored/format-1" / FRAMEWORKS[0]
+OLD_RUN = STORED / "format-1" / FRAMEWORKS[0]
 AIRNET = {
     "preset": "rllib",
     "env": {"source": "airnet", "args": {"aircraft": 5, "max_steps": 30}},
@@ -174,7 +175,7 @@ def test_evaluation_takes_other_arguments_and_films(build, save, tmp_path):
 
 
 def test_an_export_runs_with_only_numpy_and_onnxruntime(cli, tmp_path):
-    result = cli("export", STORED, "--out", tmp_path / "export")
+    result = cli("export", OLD_RUN, "--out", tmp_path / "export")
     assert result.returncode == 0, result.stderr
     (tmp_path / "lib").mkdir()
     for package in (np, __import__("onnxruntime")):
@@ -190,11 +191,11 @@ def test_an_export_runs_with_only_numpy_and_onnxruntime(cli, tmp_path):
         subprocess.run(line, cwd=tmp_path, capture_output=True, text=True).stdout
         == "[0, 1, 0, 1]\n"
     )
-    assert cli("export", STORED, "--out", tmp_path / "export").returncode == 2
+    assert cli("export", OLD_RUN, "--out", tmp_path / "export").returncode == 2
 
 
 def test_evaluate_prints_one_json_document(cli, tmp_path):
-    result = cli("evaluate", STORED, "--json", "--episodes", 3, "--trial", 0, "--iteration", 6)
+    result = cli("evaluate", OLD_RUN, "--json", "--episodes", 3, "--trial", 0, "--iteration", 6)
     scores = json.loads(result.stdout)
     assert (scores["return_mean"], scores["policies"]["b"]["returns"]) == (10, [5, 5, 5])
 
@@ -212,7 +213,7 @@ def test_evaluate_prints_one_json_document(cli, tmp_path):
 )
 def test_what_evaluation_cannot_do_is_named(arguments, expected):
     with pytest.raises(ConfigError, match=expected):
-        harness.evaluate(STORED, **arguments)
+        harness.evaluate(OLD_RUN, **arguments)
 
 
 def test_a_policy_loads_without_its_environment(build, save, tmp_path):
@@ -232,7 +233,7 @@ def test_the_interval_is_students():
 
 
 def test_a_stored_export_of_format_1_names_each_coin():
-    folder = STORED.with_name("export")
+    folder = OLD_RUN.with_name("export")
     for policy in (harness.load_policy(folder), run_policy.Policy(folder)):
         for a, b in ((0, 1), (1, 1), (1, 0), (0, 0)):
             assert policy.act({"a_0": [3.0 + a], "b_0": [3.0 + b]}) == {"a_0": a, "b_0": b}

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+from tests.released.stored import STORED
 from tests.support import ROOT, USERS_ENVIRONMENT
 
 PROGRAM = """
@@ -28,7 +29,7 @@ logging.getLogger(__name__).warning("logged by the model")
 
 
 def test_loading_prints_the_users_warnings_and_none_of_rllibs(framework, tmp_path):
-    stored = ROOT / "tests/stored/format-1"
+    stored = STORED / "format-1"
     layers = shutil.copytree(stored / f"layers-{framework}", tmp_path / "layers")
     with next(layers.glob("appo/source/**/custom_*.py")).open("a") as model:
         model.write(WARNS)

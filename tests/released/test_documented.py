@@ -18,6 +18,7 @@ from harness.client import PolicyClient
 from harness.config.messages import sections
 from harness.inference.policy import Policy
 from harness.serving.app import application
+from tests.released.stored import STORED
 from tests.support import ROOT, write
 from tests.test_project import PAGES
 
@@ -72,12 +73,12 @@ def test_each_python_call_fits_its_signature():
 def test_the_examples_that_use_a_run_do_so(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()
-    (tmp_path / "runs/sweep").symlink_to(ROOT / "tests/stored/format-3/sweep-torch/run")
+    (tmp_path / "runs/sweep").symlink_to(STORED / "format-3/sweep-torch/run")
     (curves,) = (each for each in blocks("python") if "harness.curves" in each)
     exec(curves.replace("training.lr", "algorithm"), names := {})
     assert len(names["scores"]) == 2 * 3
 
-    export = ROOT / "tests/stored/format-3/self-play-torch/export"
+    export = STORED / "format-3/self-play-torch/export"
     (tmp_path / "runs/NAME").symlink_to(export)
     env = runpy.run_path(str(ROOT / "tests/cases/games.py"))["Higher"](rounds=3)
     (playing,) = (each for each in blocks("python") if 'load_policy("runs/NAME")' in each)

@@ -20,10 +20,9 @@ from harness.runs.reader import StoredRun
 from harness.sampling.probe import probe_env
 from harness.training.preflight import resume as resuming
 from tests.released.replay import actions_of, behaviour_of, critic_inputs, play, settings_of
-from tests.support import ROOT, write
+from tests.released.stored import STORED
+from tests.support import write
 from tests.training.test_resume import rows
-
-STORED = ROOT / "tests/stored"
 
 
 def settings_for_one_step(run, framework):

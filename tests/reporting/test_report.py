@@ -11,10 +11,11 @@ from harness import ConfigError, config, curves, report
 from harness.runs import fingerprints
 from harness.runs.directory import RunDirectory
 from harness.runs.playback import Playback
+from tests.released.stored import STORED
 from tests.reporting.runs import Page, make_run, row, write_rows
-from tests.support import ROOT, write
+from tests.support import write
 
-STORED = sorted(each.parent for each in ROOT.glob("tests/stored/**/summary.json"))
+STORED_RUNS = sorted(each.parent for each in STORED.glob("**/summary.json"))
 
 
 def ranked(written):
@@ -238,7 +239,7 @@ def test_under_pbt_curves_have_the_settings_of_each_iteration(tmp_path):
     assert scores["training.gamma"].tolist() == [0.9, 0.9, 0.7]
 
 
-@pytest.mark.parametrize("stored", STORED, ids=lambda run: "-".join(run.parts[-3:]))
+@pytest.mark.parametrize("stored", STORED_RUNS, ids=lambda run: "-".join(run.parts[-3:]))
 def test_stored_runs_give_a_report_and_curves(tmp_path, stored):
     run = shutil.copytree(stored, tmp_path / "run")
     trial = json.loads((run / "summary.json").read_text())["trials"][0]

@@ -10,9 +10,9 @@ import pytest
 from harness.reporting.live import LiveFolder
 from harness.runs.directory import RunDirectory
 from harness.runs.playback import Playback
+from tests.released.stored import STORED
 from tests.reporting.runs import make_run
 from tests.reporting.watching import watching
-from tests.support import ROOT
 
 
 def fetch(url, path, method="GET", **headers):
@@ -97,7 +97,7 @@ def test_a_new_run_is_shown_against_the_random_level_of_an_earlier_one(tmp_path)
 
 @pytest.mark.parametrize("number", [1, 2, 3])
 def test_stored_runs_are_shown(tmp_path, number):
-    folder = shutil.copytree(ROOT / f"tests/stored/format-{number}", tmp_path / "runs")
+    folder = shutil.copytree(STORED / f"format-{number}", tmp_path / "runs")
     content = LiveFolder(folder).content(None)
     assert content["list"].count("checked") == min(6, len(list(folder.rglob("summary.json"))))
     assert "not shown" not in json.dumps(content["parts"]) and content["data"]

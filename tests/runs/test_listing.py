@@ -6,9 +6,7 @@ from harness.runs.directory import RunDirectory
 from harness.runs.listing import find_runs
 from harness.runs.reader import StoredRun
 from harness.runs.s3 import S3Mirror
-from tests.support import ROOT
-
-STORED = ROOT / "tests" / "stored"
+from tests.released.stored import STORED
 
 
 def folder_with(path, *names):

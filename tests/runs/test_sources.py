@@ -12,7 +12,8 @@ from harness.config import load
 from harness.runs import source_files, sources
 from harness.runs.data_paths import texts_in
 from harness.runs.directory import RunDirectory
-from tests.support import FRAMEWORKS, ROOT, write
+from tests.released.stored import STORED
+from tests.support import FRAMEWORKS, write
 
 HEAD = "from pathlib import Path\nfrom gymnasium.envs.classic_control import CartPoleEnv as Env\n"
 HERE = f"{HEAD}HERE = Path(__file__).parent\n"
@@ -225,7 +226,7 @@ def test_modules_of_the_working_directory_are_copied(freeze, tmp_path, monkeypat
 
 
 def test_a_run_that_copied_only_code_looks_beside_the_original(tmp_path):
-    run = shutil.copytree(ROOT / "tests/stored/format-1" / FRAMEWORKS[0], tmp_path / "run")
+    run = shutil.copytree(STORED / "format-1" / FRAMEWORKS[0], tmp_path / "run")
     with (run / "source/coin.py").open("a") as code:
         code.write("\nopen(__file__.replace('coin.py', 'odds.txt')).close()\n")
     with pytest.raises(ConfigError, match=f"(?s)odds.txt.*copy or link it into {run}/source"):

@@ -17,6 +17,7 @@ from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
 from harness.runs.reader import StoredRun
 from harness.training.preflight import resume as resuming
+from tests.released.stored import STORED
 from tests.support import FRAMEWORKS, ROOT, USERS_ENVIRONMENT, case, command, write
 from tests.training.test_runs import SMALL, summary, training
 
@@ -27,7 +28,7 @@ def rows(run, trial="trial_000"):
 
 
 def stored(tmp_path, framework=FRAMEWORKS[0]):
-    return shutil.copytree(ROOT / "tests/stored/format-1" / framework, tmp_path / "moved é")
+    return shutil.copytree(STORED / "format-1" / framework, tmp_path / "moved é")
 
 
 @pytest.mark.ray
