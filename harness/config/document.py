@@ -50,7 +50,7 @@ class Document:
             raise ConfigError(f"{children[-1]}: `extends` makes a loop: {loop}.")
         duplicates: list[tuple[str, str]] = []
         data, origins = read_file(path, duplicates)
-        origins = {_unaliased(key)[0]: where for key, where in origins.items()} | origins
+        origins = {unaliased(key)[0]: where for key, where in origins.items()} | origins
         if is_from_run := in_run or migrate.is_stored_settings(data, path):
             migrate.settings(data, path)
             origins = {split(added): str(path) for added, _ in leaves(data)} | origins
@@ -75,7 +75,7 @@ class Document:
         origin = f"--set {assignment}"
         if not equals or not path.strip():
             raise ConfigError(f"{origin}: write it as path=value, such as training.lr=1e-4.")
-        key, value = _unaliased(split(path.strip()), parse(text, origin)[0])
+        key, value = unaliased(split(path.strip()), parse(text, origin)[0])
         search = self.data.get("search")
         space = search.get("space") if isinstance(search, dict) else None
         for name, distribution in space.items() if isinstance(space, dict) else ():
@@ -93,7 +93,7 @@ class Document:
 
     def assign(self, path: str, value: Any, origin: str) -> "Document":
         """A copy with the value at a dotted path replaced."""
-        key, value = _unaliased(split(path), value)
+        key, value = unaliased(split(path), value)
         result = copy.deepcopy(self)
         block = result.data
         for depth, name in enumerate(key[:-1]):
@@ -186,7 +186,7 @@ def _canonical_name(key: Key) -> str:
     return "lambda_" if key[-2:] == ("training", "lambda") and key[0] != "env" else key[-1]
 
 
-def _unaliased(key: Key, value: Any = None) -> tuple[Key, Any]:
+def unaliased(key: Key, value: Any = None) -> tuple[Key, Any]:
     """A setting, or a search of one, with `rnn` in the place of `use_lstm`."""
     is_searched = key[:-1] == _SPACE
     block, _, name = (key[-1] if is_searched else ".".join(key)).rpartition(".")
@@ -219,7 +219,7 @@ def _with_keys_and_run_paths(tree: Any, at: Key, folder: Path) -> Any:
     for name, value in tree.items():
         spelled = _canonical_name((*at, name)) if isinstance(name, str) else name
         if at == _SPACE and isinstance(name, str):
-            (*_, spelled), value = _unaliased((*at, name), value)
+            (*_, spelled), value = unaliased((*at, name), value)
         # If both spellings are present, keep both, so that validation reports the extra one.
         result[name if spelled in tree else spelled] = _with_keys_and_run_paths(
             value, (*at, str(name)), folder

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from harness.config.document import split
+from harness.config.document import split, unaliased
 from harness.config.messages import Problem
 from harness.config.search import Search
 from harness.config.settings import Experiment
@@ -39,7 +39,7 @@ def search_problems(experiment: Experiment) -> Iterator[Problem]:
         key = ("search", "space", path)
         if split(path)[0] in _SHARED_BY_TRIALS or path.endswith((".init_from", ".init_policy")):
             yield Problem(key, "cannot vary: all trials of a run share it.")
-        elif path.endswith("model.use_lstm"):  # It is left only beside a search of `rnn`.
+        elif unaliased(key)[0] != key:  # `use_lstm` is left only beside a search of `rnn`.
             yield Problem(key, "is searched as rnn too. Remove use_lstm.")
         elif search.scheduler == "pbt" and not _CHANGEABLE_MIDWAY.fullmatch(path):
             yield Problem(key, "cannot change while a trial trains, as PBT would have it.")

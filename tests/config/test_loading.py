@@ -148,6 +148,12 @@ def test_a_search_of_use_lstm_is_one_of_rnn(tmp_path, searched, overrides, expec
     assert [trial.experiment.model.rnn for trial in trials] == expected
 
 
+def test_a_search_of_the_users_own_use_lstm_is_left_alone(tmp_path):
+    text = ENV + "search: {space: {env.args.model.use_lstm: {grid: [true]}}}"
+    (trial,) = load(write(tmp_path, text)).trials
+    assert trial.experiment.env.args == {"model": {"use_lstm": True}}
+
+
 def test_an_override_narrows_a_search_under_either_spelling(tmp_path):
     text = ENV + "search: {space: {training.lambda: {grid: [0.1, 0.2]}}}"
     (trial,) = load(write(tmp_path, text), ["training.lambda_=0.3"]).trials
