@@ -7,4 +7,6 @@ env:
 policies:
   stations: {agents: "bs_*"}
   aircraft: {agents: "ac_*"}
+baselines:
+  greedy: harness.envs.airnet:greedy
 stop: {iterations: 60}

@@ -78,37 +78,46 @@ def evaluate(
     trial: str | None = None,
     iteration: int | None = None,
     overrides: Sequence[str] = (),
-    explore: bool = False,
+    explore: bool | None = None,
     video: StrPath | None = None,
     against: StrPath | Sequence[StrPath] = (),
     sides: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Score a checkpoint beside a random policy: the run's best, or a trial's or an iteration's.
+    """Score the best checkpoint, or a trial's or an iteration's, beside random and the baselines.
 
-    With `against`, it plays those opponents from both sides instead.
+    With `against`, it plays those opponents from both sides instead. A run that has had no final
+    evaluation gets one first.
     """
     from harness.inference import evaluation
+    from harness.inference.final.later import judge_if_due
     from harness.inference.players import Entry
+    from harness.inference.tournament import Tournament
+    from harness.inference.video import VideoRecorder
 
     entry = Entry.of_run(run, trial, iteration)
-    if against:
-        from harness.inference.tournament import Tournament
-
-        games = Tournament(episodes, seed, sides, overrides, explore or None)
-        opponents = [against] if isinstance(against, str | os.PathLike) else against
-        return games.one_against_others(entry, opponents, None if video is None else Path(video))
-    if sides:
+    if sides and not against:
         raise ConfigError("--side would be ignored: it needs --against.")
-    return evaluation.evaluate(
-        entry.location,
-        episodes=episodes,
-        seed=seed,
-        trial=trial,
-        iteration=entry.iteration,
-        overrides=overrides,
-        explore=explore,
-        video=None if video is None else Path(video),
+    evaluation.check_options(episodes, seed, overrides)
+    games = Tournament(episodes, seed, sides, overrides, explore) if against else None
+    recorder = None if video is None else VideoRecorder(Path(video))
+    notes = (
+        judge_if_due(entry.location, entry.iteration, overrides, episodes) if entry.is_run else []
     )
+    if games:
+        opponents = [against] if isinstance(against, str | os.PathLike) else against
+        scores = games.one_against_others(entry, opponents, recorder)
+    else:
+        scores = evaluation.evaluate(
+            entry.location,
+            episodes=episodes,
+            seed=seed,
+            trial=trial,
+            iteration=entry.iteration,
+            overrides=overrides,
+            explore=explore,
+            recorder=recorder,
+        )
+    return scores | {"warnings": notes + scores["warnings"]}
 
 
 def tournament(
@@ -117,12 +126,13 @@ def tournament(
     seed: int = 0,
     sides: Sequence[str] = (),
     overrides: Sequence[str] = (),
-    greedy: bool = False,
+    greedy: bool | None = None,
 ) -> dict[str, Any]:
     """Play everyone against everyone, and rate them with the random player at 0."""
     from harness.inference.tournament import Tournament
 
-    return Tournament(episodes, seed, sides, overrides, not greedy).round_robin(players)
+    explore = None if greedy is None else not greedy
+    return Tournament(episodes, seed, sides, overrides, explore).round_robin(players)
 
 
 def load_policy(
@@ -130,17 +140,20 @@ def load_policy(
     *,
     trial: str | None = None,
     iteration: int | None = None,
-    explore: bool = False,
+    explore: bool | None = None,
     seed: int | None = None,
 ) -> "Policy":
-    """A run's or an export's policies, whose `act` turns observations by agent id into actions."""
+    """A run's or an export's policies, whose `act` turns observations by agent id into actions.
+
+    They act as they did when they were scored, unless `explore` is True or False.
+    """
     from harness.inference.policy import Policy
     from harness.inference.server import open_policies
 
-    loaded = open_policies(run, trial, iteration, seed)
+    loaded = open_policies(run, trial, iteration, seed, explore)
     for text in loaded.warnings:
         warnings.warn(text, stacklevel=2)
-    return Policy(loaded, explore=explore)
+    return Policy(loaded)
 
 
 def export(
@@ -159,7 +172,7 @@ def serve(
     port: int = 9900,
     trial: str | None = None,
     iteration: int | None = None,
-    explore: bool = False,
+    explore: bool | None = None,
 ) -> None:
     """Serve a run's or an export's policies over HTTP, until KeyboardInterrupt."""
     from harness.inference import server
@@ -176,19 +189,31 @@ def report(
     mode: Literal["min", "max"] | None = None,
     figures: StrPath | None = None,
     play: bool = True,
+    table: StrPath | None = None,
+    columns: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Write report.html and report.csv for runs or folders of runs, and return the ranking.
 
     `metric` and `mode` replace the runs' score. `figures` is a folder for SVG and PDF files. `play`
     runs the environment, for a random policy's level and a film, unless the run has those stored.
+    `table` names a CSV and a LaTeX file, for the final evaluation's metrics in `columns`.
     """
     if not runs:
         raise ConfigError("A report needs a run.")
     from harness.reporting.report import write
 
-    page, folder = (None if each is None else Path(each) for each in (out, figures))
-    say = LoggingListener().on_message
-    return write(runs, say=say, out=page, metric=metric, mode=mode, figures=folder, play=play)
+    page, folder, paper = (None if each is None else Path(each) for each in (out, figures, table))
+    return write(
+        runs,
+        say=LoggingListener().on_message,
+        out=page,
+        metric=metric,
+        mode=mode,
+        figures=folder,
+        play=play,
+        table=paper,
+        columns=[columns] if isinstance(columns, str) else columns,
+    )
 
 
 def curves(*runs: StrPath) -> "pandas.DataFrame":

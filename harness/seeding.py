@@ -40,6 +40,8 @@ class Stream(IntEnum):
     INITIAL_WEIGHTS = 5
     OPPONENTS = 6
     SNAPSHOTS = 7
+    CONFIRMATION = 8
+    FINAL_EVALUATION = 9
 
 
 def generator(seed: int, *stream: int) -> np.random.Generator:

@@ -83,7 +83,7 @@ class League:
             low, high = rating.interval
             details |= {"rating": rating.value, "rating_low": low, "rating_high": high}
             result |= {"score": rating.value, "score_sem": rating.error}
-        return result | ({"general_sum": True} if self._is_general_sum else {})
+        return result | {"warnings": [ratings.GENERAL_SUM] if self._is_general_sum else []}
 
     def metadata(self) -> dict[str, Any]:
         """For a checkpoint."""

@@ -17,13 +17,14 @@ from harness.algorithms.interfaces import Backend, InferenceModel, TrialSpec
 from harness.algorithms.worker_envs import WorkerEnvs
 from harness.algorithms.worker_models import WorkerModels
 from harness.envs.adapters import EnvAdapter
+from harness.envs.schedule import EnvVariant, evaluation_variant
 from harness.envs.vector.env import MultiAgentVectorEnv, normalizers_for
-from harness.envs.vector.episode_stats import EpisodeStats
+from harness.envs.vector.episode_stats import Episode, EpisodeStats
 from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
 from harness.errors import FastPathError, TrialError, explain, is_sigterm
 from harness.runs.checkpoint import Arrays
 from harness.sampling.actor import Actor, ZeroCriticInput
-from harness.sampling.collector import Collector, greedy_in_evaluation
+from harness.sampling.collector import Collector
 from harness.sampling.opponents import Matchmaking, Opponents, Snapshots
 from harness.sampling.rollout import Rollout, concatenate_by_policy
 from harness.sampling.sampler import ColumnarSampler, Sampler
@@ -51,6 +52,21 @@ class PolicyWeights:
     stage: int = 0
     """The stage of the curriculum in which new episodes begin."""
     matchmaking: Matchmaking | None = None
+    episodes: int = 0
+    """How many the trial has had, for a new copy of the environment to go on from."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A request for whole episodes that are not learned from."""
+
+    episodes: int
+    stream: tuple[int, ...] = (Stream.EVALUATION,)
+    """Which seeds they get."""
+    after: int = 0
+    """How many episodes of the same series have been played."""
+    as_in_training: bool = False
+    """Whether to leave out `evaluation.args` and `evaluation.explore`."""
 
 
 @dataclass(frozen=True)
@@ -148,7 +164,7 @@ class RolloutWorker:
             self._set_weights(weights, self._normalizers)
             if weights.matchmaking:
                 self._snapshots.update(weights.matchmaking)
-            self._envs.failures = failures
+            self._envs.failures, self._envs.episodes = failures, weights.episodes
             if weights.stage != self.stage:
                 self._envs.schedule.begin_stage(weights.stage)
                 self._episode_stats.mark_outdated()  # RLlib's sampler may be a step ahead.
@@ -196,12 +212,10 @@ class RolloutWorker:
             self._close_envs()
             self.live_envs()
 
-    def evaluate(self, episodes: int, weights: PolicyWeights) -> EpisodeStats | None:
-        """Play whole episodes, from the same seeds each time.
-
-        Returns None if the run was stopped before they ended.
-        """
-        spec, stats, rng = self.spec, EpisodeStats(), self._evaluation_rng
+    def evaluate(self, request: Evaluation, weights: PolicyWeights) -> list[Episode] | None:
+        """Returns None if the run was stopped before the episodes ended."""
+        spec, episodes, rng = self.spec, request.episodes, self._evaluation_rng
+        stats = EpisodeStats(infos_by_episode=True)
         normalizers = normalizers_for(spec.experiment, spec.layout, learning=False)
         self._set_weights(weights, normalizers)
         # With other arguments, the global state may not fit the critic.
@@ -209,9 +223,14 @@ class RolloutWorker:
             name: ZeroCriticInput(actor, spec.layout.policies[name].critic_inputs)
             for name, actor in self.models.actors(rng).items()
         }
-        rng.bit_generator.state = spec.rng(Stream.EVALUATION, Stream.ACTIONS).bit_generator.state
-        size = min(episodes, spec.plan.envs_per_runner)
-        *seeds, global_seed = draw_seeds(spec.rng(Stream.EVALUATION), size + 1)
+        rng.bit_generator.state = spec.rng(*request.stream, Stream.ACTIONS).bit_generator.state
+        # Copies that go through a series of scenarios would all play the first ones.
+        size = min(episodes, spec.plan.envs_per_runner) if spec.layout.follows_seed else 1
+        *seeds, global_seed = draw_seeds(spec.rng(*request.stream), size + 1)
+        variant, greedy = EnvVariant(weights.stage), []
+        if not request.as_in_training:
+            variant = evaluation_variant(spec.experiment, weights.stage)
+            greedy = spec.experiment.greedy(actors)
 
         def progress() -> str:
             return (
@@ -227,7 +246,7 @@ class RolloutWorker:
         ):
             if spec.experiment.env.one_per_process:
                 self._close_envs()
-            envs = self._envs.for_evaluation(weights.stage, seeds)
+            envs = self._envs.for_evaluation(variant, seeds, request.after)
             layout = spec.layout.without_critics()
             env = MultiAgentVectorEnv(
                 envs, layout, spec.experiment, episode_stats=stats, normalizers=normalizers
@@ -235,12 +254,11 @@ class RolloutWorker:
             with closing(env):
                 for index, seed in enumerate(seeds):
                     env.reset(index, seed)
-                greedy = greedy_in_evaluation(spec.experiment, actors)
                 collector = Collector(env, actors, spec.experiment, greedy=greedy)
                 for played in range(0, episodes, size):
                     collector.run(min(size, episodes - played))
                     collector.finish_episodes()
-            return stats
+            return stats.episodes
         return None
 
     def seed_global_generators(self) -> None:

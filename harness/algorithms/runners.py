@@ -6,12 +6,13 @@ from typing import Any, TypeVar
 
 from harness.algorithms.interfaces import TrialSpec
 from harness.algorithms.rollout_worker import (
+    Evaluation,
     PolicyWeights,
     RolloutResult,
     RolloutWorker,
     SamplingFault,
 )
-from harness.envs.vector.episode_stats import EpisodeStats
+from harness.envs.vector.episode_stats import Episode
 from harness.errors import TrialError
 
 FAULT_WINDOW = 20
@@ -45,8 +46,8 @@ class Runners:
                 part.callback_metrics.clear()
         return RolloutResult.merge(parts)
 
-    def evaluate(self, episodes: int, weights: PolicyWeights) -> EpisodeStats | None:
-        return self._with_retries(partial(self.local_worker.evaluate, episodes, weights))
+    def evaluate(self, request: Evaluation, weights: PolicyWeights) -> list[Episode] | None:
+        return self._with_retries(partial(self.local_worker.evaluate, request, weights))
 
     def drain_status(self) -> dict[str, Any]:
         """For an iteration's result: the remote workers, and the faults since the last call."""

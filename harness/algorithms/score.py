@@ -1,15 +1,12 @@
 """Makes the metric that the `score` setting names a trial's score."""
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
-
-from harness.config.score import Score
-from harness.envs.vector.episode_stats import Episode
-from harness.runs.metric_names import finite_value
+from harness.algorithms.metrics import Measured
+from harness.config.score import ScoreSetting, episode_metric
+from harness.runs.result import Result
 
 
 @dataclass(frozen=True)
@@ -29,43 +26,31 @@ class ScoreKeeper:
     Without the setting, it leaves results and checkpoints as they are.
     """
 
-    def __init__(self, settings: Score | None) -> None:
+    def __init__(self, settings: ScoreSetting | None) -> None:
         self._settings = settings
         self._latest: _Measurement | None = None
-        self._episodes: Sequence[Episode] = ()
-        self._info_counts: Mapping[Any, int] = {}
 
     def forget(self) -> None:
         self._latest = None
 
-    def observe(
-        self, episodes: Sequence[Episode], info_counts: Mapping[Any, int], *, is_evaluation: bool
-    ) -> None:
-        """Take note of what the iteration's means are over, which says how sure the score is."""
-        if self._settings and self._settings.is_evaluated == is_evaluation:
-            self._episodes, self._info_counts = episodes, info_counts
-
-    def update(self, result: dict[str, Any], iteration: int) -> None:
+    def update(self, result: Result, training: Measured, evaluation: Measured | None) -> None:
         """Put the score into a result. It may be called again, once callbacks have added theirs."""
         if not (settings := self._settings):
             return
-        if "score_metric" not in result:
-            result["default_score"] = result["score"]
-            if "score_sem" in result:
-                result["default_score_sem"] = result["score_sem"]
+        if not result.score_metric:
+            result.default_score, result.default_score_sem = result.score, result.score_sem
         name = "default_score" if settings.metric == "score" else settings.metric
-        if (value := finite_value(result, name)) is not None:
-            self._latest = _Measurement(
-                value, iteration, self._sem(result, name), self._count(name)
-            )
-        for key in ("score_sem", "score_count", "score_age"):
-            result.pop(key, None)
-        result |= {"score": None, "score_metric": settings.metric, "score_mode": settings.mode}
-        if latest := self._latest:
-            age = iteration - latest.iteration or None
-            known = {"score_sem": latest.sem, "score_count": latest.count, "score_age": age}
-            result["score"] = latest.value
-            result |= {key: value for key, value in known.items() if value is not None}
+        measured = evaluation if settings.is_evaluated else training
+        if (value := result.value(name)) is not None and measured:
+            count = measured.info_counts.get(settings.info_key or "")
+            is_of_returns = episode_metric(name) and not settings.info_key and not result.self_play
+            iteration = result.iterations - (measured.age if is_of_returns else 0)
+            self._latest = _Measurement(value, iteration, _sem(result, name, measured), count)
+        latest = self._latest
+        result.score_metric, result.score_mode = settings.metric, settings.mode
+        result.score, result.score_sem = (latest.value, latest.sem) if latest else (None, None)
+        result.score_count = latest.count if latest else None
+        result.score_age = (result.iterations - latest.iteration or None) if latest else None
 
     def metadata(self, iteration: int) -> dict[str, Any]:
         """For a checkpoint. An earlier evaluation says nothing about its weights."""
@@ -85,27 +70,14 @@ class ScoreKeeper:
         stored = metadata.get("latest_score")
         self._latest = _Measurement(**stored) if is_same and stored else None
 
-    def _sem(self, result: dict[str, Any], name: str) -> float | None:
-        match name.removeprefix("evaluation/").split("/"):
-            case ["return_mean"]:
-                values = [each.total for each in self._episodes]
-            case ["episode_len_mean"]:
-                values = [each.length for each in self._episodes]
-            case ["policies", policy, "return_mean"]:
-                values = [each.returns.get(policy, 0.0) for each in self._episodes]
-            case ["self_play", "rating"]:
-                return finite_value(result, "default_score_sem")
-            case ["self_play", "opponents", *_, "win_rate" | "draw_rate" | "loss_rate"]:
-                rate = finite_value(result, name) or 0.0
-                games = finite_value(result, f"{name.rpartition('/')[0]}/games")
-                return math.sqrt(rate * (1 - rate) / games) if games else None
-            case ["score" | "default_score"]:
-                return finite_value(result, f"{name}_sem")
-            case _:
-                return None
-        return float(np.std(values, ddof=1) / len(values) ** 0.5) if values[1:] else None
 
-    def _count(self, name: str) -> int | None:
-        kind, _, key = name.removeprefix("evaluation/").partition("/")
-        counts = {str(each): count for each, count in self._info_counts.items()}
-        return counts.get(key) if kind == "info" else None
+def _sem(result: Result, name: str, measured: Measured) -> float | None:
+    match name.split("/"):
+        case ["self_play", "rating"] | ["default_score"]:
+            return result.default_score_sem
+        case ["self_play", "opponents", *_, "win_rate" | "draw_rate" | "loss_rate"]:
+            rate = result.value(name) or 0.0
+            games = result.value(f"{name.rpartition('/')[0]}/games")
+            return math.sqrt(rate * (1 - rate) / games) if games else None
+    estimate = (metric := episode_metric(name)) and measured.episodes.estimate(metric)
+    return estimate.sem if estimate else None

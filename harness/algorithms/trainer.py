@@ -17,18 +17,23 @@ from harness.algorithms.interfaces import (
     explain_weight_mismatch,
 )
 from harness.algorithms.league import League
-from harness.algorithms.metrics import TrainingMetrics, batch_measures, episode_means, is_zero_sum
+from harness.algorithms.metrics import Measured, TrainingMetrics, batch_measures
 from harness.algorithms.minibatches import TrainBatch
+from harness.algorithms.notices import Notices
 from harness.algorithms.return_scaling import ReturnScaling
-from harness.algorithms.rollout_worker import PolicyWeights, RolloutResult
+from harness.algorithms.rollout_worker import Evaluation, PolicyWeights, RolloutResult
 from harness.algorithms.runners import Runners
 from harness.algorithms.score import ScoreKeeper
+from harness.algorithms.thresholds import Confirmation, Threshold
+from harness.config.score import episode_metric, info_key
 from harness.envs.serialization import layout_to_json
 from harness.envs.vector.env import MAX_EMPTY_STEPS, normalizers_for
-from harness.envs.vector.episode_stats import Episode
+from harness.envs.vector.episode_set import EpisodeSet
+from harness.envs.vector.episode_stats import Episode, EpisodeStats
 from harness.envs.vector.normalizer import RunningMeanStd
 from harness.errors import TrialError
 from harness.runs.checkpoint import Snapshot
+from harness.runs.result import Result
 from harness.sampling.opponents import FrozenWeights
 from harness.sampling.rollout import Rollout
 from harness.seeding import Stream
@@ -51,23 +56,25 @@ class Trainer:
         self._observation_stats = {name: each.shared for name, each in normalizers.items()}
         self._metrics, self._seconds = TrainingMetrics(), 0.0
         self._score = ScoreKeeper(spec.experiment.score)
-        self.curriculum = CurriculumProgress(spec.experiment.curriculum)
+        self.curriculum = CurriculumProgress(spec.experiment)
+        self._confirmation = Confirmation(spec, self._play_fresh_episodes)
         self.league = spec.experiment.self_play and League(spec.experiment.self_play)
-        self.last_env_steps, self.evaluation_episodes = 0, list[Episode]()
-        """Of the last iteration and the last evaluation."""
-        self._empty_iterations, self._drops_info_keys = 0, False
-        self._awaits_mask = spec.experiment.env.is_external and spec.experiment.env.requires_mask
-        """No check before training can see whether clients send one."""
-        self._unapplied_masks: set[str] = set()
-        self._fast_path_failures: set[str] = set()
+        self.last_env_steps = self._empty_iterations = 0
+        self._training = Measured(self._episode_set([]), {})
+        self._evaluation: Measured | None = None
+        """Of this iteration."""
+        self._notices = Notices(spec)
         self._device = _verified_device(spec, learners)
         self._layout_json = layout_to_json(spec.layout)
 
-    def step(self) -> dict[str, Any]:
+    def step(self) -> Result:
+        return self.judge(self.iterate())
+
+    def iterate(self) -> Result:
         """One iteration: sample, compute advantages, update, and report."""
         experiment, started = self.spec.experiment, clock.now()
         if self.curriculum.advance():
-            self._metrics.recent = []
+            self._metrics.recent, self._metrics.newest = [], 0
             self._score.forget()
 
         sample = self.runners.sample(self.policy_weights())
@@ -82,37 +89,59 @@ class Trainer:
         self._count_if_empty(bool(updates))
 
         self.iteration += 1
-        result = self._report(sample, updates)
+        row, warnings = self._report(sample, updates), []
         if self.league:
             self.league.add(self.iteration, sample.episode_stats.episodes, self._frozen_weights)
-            result.pop("score_sem", None)
-            result |= self.league.report()
-        elif is_zero_sum(self._metrics.recent, sample.rollouts, self.spec):
-            result["zero_sum"] = True
-        result["seconds"] = {
+            row |= {"score_sem": None, "score_age": None} | self.league.report()
+            warnings += row.pop("warnings")
+        warnings += self._notices.after(sample, {name: self.learners[name] for name in updates})
+        if count := self._empty_iterations:
+            warnings.append(f"The last {count} of the iterations gave no trainable policy a row.")
+        self._evaluation = None
+        if experiment.evaluation.every and self.iteration % experiment.evaluation.every == 0:
+            row["evaluation"] = self._evaluate(warnings)
+        self._seconds += clock.now() - started
+        row["seconds"] = {
             "sampling": sampled - started,
             "learning": updated - sampled,
             "environment": sample.episode_stats.env_seconds / sample.parts,
+            "total": self._seconds,
         }
-        if experiment.evaluation.every and self.iteration % experiment.evaluation.every == 0:
-            result |= self._evaluate()
-        self.judge(result)
-        self._seconds += clock.now() - started
-        return result | self.runners.drain_status()
+        result = Result(**row, **self.runners.drain_status(), warnings=warnings)
+        self._score.update(result, self._training, self._evaluation)
+        return result
 
-    def judge(self, result: dict[str, Any]) -> None:
-        """Add the score and the curriculum's outcome. Called again after callbacks add metrics."""
-        self._score.update(result, self.iteration)
-        self.curriculum.judge(result)
+    def judge(self, result: Result) -> Result:
+        """Add what the trial has reached. Callbacks may have added the metric that decides it."""
+        experiment, started = self.spec.experiment, clock.now()
+        self._score.update(result, self._training, self._evaluation)
+        if (threshold := self.curriculum.threshold) and self._is_met(threshold, result):
+            self.curriculum.is_passed = result.curriculum_stage_passed = True
+        stop, own_return = experiment.stop, "return_mean" if self.league else "default_score"
+        for rule, metric, goal, mode in (
+            ("score", "score", stop.score, experiment.score_mode),
+            ("return", own_return, stop.return_, "max"),
+        ):
+            if goal is None or result.stages_left or result.reached:
+                continue
+            if self._is_met(Threshold(f"stop.{rule}", metric, goal, mode), result):
+                result.reached = {rule: goal}
+        self._seconds += clock.now() - started
+        return result
 
     @property
     def recent_episodes(self) -> list[Episode]:
         """Those that the reported returns are the mean of."""
         return self._metrics.recent
 
+    @property
+    def evaluation_episodes(self) -> list[Episode]:
+        return list(self._evaluation.episodes.episodes) if self._evaluation else []
+
     def policy_weights(self) -> PolicyWeights:
         matchmaking = self.league.matchmaking() if self.league else None
-        return PolicyWeights(*self._frozen_weights(), self.curriculum.stage, matchmaking)
+        stage, episodes = self.curriculum.stage, self._metrics.episodes
+        return PolicyWeights(*self._frozen_weights(), stage, matchmaking, episodes)
 
     def snapshot(self) -> Snapshot:
         states = {
@@ -123,7 +152,8 @@ class Trainer:
             states.setdefault(name, {})["normalizer"] = stats.to_arrays()
         metadata = {
             "scores": self._metrics.to_json(),
-            "score": episode_means(self._metrics.recent, self.spec)["score"],
+            "score": self._episode_set(self._metrics.recent).means()["score"],
+            "greedy": self.spec.experiment.greedy(self.spec.layout.policies),
             "kl_coeffs": dict(self._kl_coeffs),
             "layout": self._layout_json,
         }
@@ -257,49 +287,76 @@ class Trainer:
     def _report(
         self, sample: RolloutResult, updates: dict[str, dict[str, float]]
     ) -> dict[str, Any]:
-        window = self.spec.experiment.rllib.reporting.metrics_num_episodes_for_smoothing
-        self._metrics.add(sample.episode_stats, window)
-        info_counts = sample.episode_stats.info_counts
-        self._score.observe(self._metrics.recent, info_counts, is_evaluation=False)
-        self.last_env_steps = sample.episode_stats.env_steps
-        self.curriculum.episodes += len(sample.episode_stats.episodes)
-        result: dict[str, Any] = self._metrics.counters() | {"iterations": self.iteration}
-        result |= episode_means(self._metrics.recent, self.spec)
+        experiment, stats, metrics = self.spec.experiment, sample.episode_stats, self._metrics
+        metrics.add(stats, experiment.rllib.reporting.metrics_num_episodes_for_smoothing)
+        self.last_env_steps = stats.env_steps
+        self.curriculum.episodes += len(stats.episodes)
+        outcomes = stats.infos.outcomes(experiment.scored_infos, len(stats.episodes))
+        counts = {key: count for key, (_, count) in stats.infos.counted(outcomes).items()}
+        self._training = Measured(self._episode_set(metrics.recent), counts, metrics.age)
+
+        row: dict[str, Any] = metrics.counters() | {"iterations": self.iteration}
+        row |= self._training.episodes.means()
         for name in self.learners:
             rows = len(sample.rollouts.get(name, ()))
-            result["policies"][name].update(updates.get(name, {}), rows=rows)
-        self._unapplied_masks |= sample.unapplied_masks
-        if self._unapplied_masks:
-            result["unapplied_masks"] = ", ".join(sorted(self._unapplied_masks))
-        self._awaits_mask &= not sample.episode_stats.masks_seen
-        if self._awaits_mask:
-            result["missing_mask"] = self.spec.layout.mask_key
-        if with_dropout := [name for name in updates if self.learners[name].has_dropout]:
-            result["unapplied_dropout"] = ", ".join(with_dropout)
-        failures = {self.learners[name].fast_path_failure for name in updates}
-        self._fast_path_failures |= {each for each in failures if each} | sample.fast_path_failures
-        if self._fast_path_failures:
-            result["fast_path_failures"] = "; ".join(sorted(self._fast_path_failures))
-        if sample.episode_stats.agents_outside_team:
-            result["agents_outside_team"] = sample.episode_stats.agents_outside_team
-        self._drops_info_keys |= sample.episode_stats.drops_info_keys
-        if self._drops_info_keys:
-            result["dropped_info_keys"] = True
-        if self._empty_iterations:
-            result["empty_iterations"] = self._empty_iterations
-        if sample.cuts_episodes and self.spec.plan.finish_episodes_every:
-            result["cut_episodes"] = True
-        return result | {"info": sample.episode_stats.info_means(), "learner_device": self._device}
+            row["policies"][name].update(updates.get(name, {}), rows=rows)
+        if metrics.recent:
+            row["score_age"] = metrics.age or None
+            if (span := self._score_span(row["episode_len_mean"], stats)) > 1:
+                row["score_span"] = span
+        if experiment.curriculum:
+            row["curriculum_stage"] = self.curriculum.stage
+            row["curriculum_stages"] = experiment.stage_count
+        return row | {"info": stats.infos.means(outcomes), "learner_device": self._device}
 
-    def _evaluate(self) -> dict[str, Any]:
-        episodes = self.spec.experiment.evaluation.episodes
-        stats = self.runners.evaluate(episodes, self.policy_weights())
-        if stats is None:
-            return {"cut_evaluation": True}
-        self.evaluation_episodes = stats.episodes
-        self._score.observe(stats.episodes, stats.info_counts, is_evaluation=True)
-        details = {"episodes": len(stats.episodes), "info": stats.info_means()}
-        return {"evaluation": episode_means(stats.episodes, self.spec) | details}
+    def _score_span(self, episode_length: float, stats: EpisodeStats) -> int:
+        """How many iterations' weights had a part in the score. A step's info is of this one's."""
+        spec, metric = self.spec, self.spec.experiment.score_metric or "score"
+        if key := info_key(metric):
+            own = stats.infos.sums.get(key)
+            is_of_episodes = own and self._training.info_counts.get(key) == own.last_count
+        else:
+            is_of_episodes = episode_metric(metric) is not None
+        if not is_of_episodes or metric.startswith("evaluation/") or self.league:
+            return 1
+        worlds, runners = spec.layout.worlds, max(1, spec.plan.env_runners)
+        copies = runners * (worlds.count if worlds else spec.plan.envs_per_runner)
+        return math.ceil(episode_length * copies / max(1, stats.env_steps))
+
+    def _evaluate(self, warnings: list[str]) -> dict[str, Any] | None:
+        request = Evaluation(self.spec.experiment.evaluation.episodes)
+        if (played := self._play(request)) is None:
+            warnings.append(
+                f"Iteration {self.iteration} has no evaluation: the run was stopped before its "
+                "episodes ended."
+            )
+            return None
+        self._evaluation = Measured(played, played.info_counts)
+        return played.means() | {"episodes": len(played), "info": played.info_means}
+
+    def _is_met(self, threshold: Threshold, result: Result) -> bool:
+        metric, value = threshold.metric, result.value(threshold.metric)
+        if metric == "score":
+            metric, value = result.score_metric or metric, value if result.has_new_score else None
+        elif metric == "default_score":
+            value = result.unnamed_score[0]
+        is_of_returns = episode_metric(metric) and not info_key(metric) and not self.league
+        if is_of_returns and self._metrics.age and not metric.startswith("evaluation/"):
+            return False
+        return self._confirmation.confirms(threshold._replace(metric=metric), result, value)
+
+    def _play_fresh_episodes(
+        self, count: int, after: int, as_evaluation: bool
+    ) -> EpisodeSet | None:
+        stream = Stream.CONFIRMATION, self.iteration, after
+        return self._play(Evaluation(count, stream, after, as_in_training=not as_evaluation))
+
+    def _play(self, request: Evaluation) -> EpisodeSet | None:
+        episodes = self.runners.evaluate(request, self.policy_weights())
+        return None if episodes is None else self._episode_set(episodes)
+
+    def _episode_set(self, episodes: list[Episode]) -> EpisodeSet:
+        return EpisodeSet.of(episodes, self.spec.experiment, self.spec.layout.all_policies)
 
 
 def _verified_device(spec: TrialSpec, learners: dict[str, Learner]) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from harness import usercode
 from harness.algorithms.interfaces import TrialSpec
 from harness.envs.adapters import EnvAdapter
-from harness.envs.schedule import EnvSchedule, evaluation_variant
+from harness.envs.schedule import EnvSchedule, EnvVariant
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.seeding import Stream, draw_seeds
 
@@ -29,7 +29,12 @@ class WorkerEnvs:
             on_new,
         )
         self.schedule = EnvSchedule(
-            spec.experiment, None, worker_index, spec.plan.env_runners, all_worlds=True
+            spec.experiment,
+            None,
+            worker_index,
+            spec.plan.env_runners,
+            all_worlds=True,
+            cycle=spec.layout.cycle,
         )
         self.schedule.on_rebuilt = lambda adapter: on_new([adapter])
         self.vector_envs: list[MultiAgentVectorEnv] = []
@@ -37,6 +42,8 @@ class WorkerEnvs:
         self.seeds: list[int] = []
         self.failures = self._reopenings = 0
         """Both change the seeds of new copies."""
+        self.episodes = 0
+        """Of all the trial's copies."""
 
     @property
     def adapters(self) -> list[EnvAdapter]:
@@ -46,7 +53,8 @@ class WorkerEnvs:
         count = self._spec.plan.envs_per_runner
         self.seeds = draw_seeds(self.fresh_rng(Stream.ENV_SEEDS), count)
         usercode.unblock_signals()
-        envs = list(map(self.schedule.make, range(count), self.seeds))
+        after = self.episodes // (count * max(1, self._spec.plan.env_runners))
+        envs = [self.schedule.make(index, seed, after) for index, seed in enumerate(self.seeds)]
         groups = [[env] for env in envs] if self._spec.plan.sampler == "rllib" else [envs]
         self.vector_envs = list(map(self._vectorize, groups))
         self._on_new(envs)
@@ -61,9 +69,11 @@ class WorkerEnvs:
         again = [self._reopenings] if self._reopenings else []
         return self._spec.fresh_rng(stream, self._index, *again, failures=self.failures)
 
-    def for_evaluation(self, stage: int, seeds: Sequence[int]) -> list[EnvAdapter]:
+    def for_evaluation(
+        self, variant: EnvVariant, seeds: Sequence[int], after: int
+    ) -> list[EnvAdapter]:
         """New copies. Users make ports from a copy's two indices, so no live one has the same."""
         experiment, runners = self._spec.experiment, self._spec.plan.env_runners
         index = runners + 1 if self.vector_envs else 0
-        schedule = EnvSchedule(experiment, evaluation_variant(experiment, stage), index, runners)
-        return list(map(schedule.make, range(len(seeds)), seeds))
+        schedule = EnvSchedule(experiment, variant, index, runners, cycle=self._spec.layout.cycle)
+        return [schedule.make(number, seed, after) for number, seed in enumerate(seeds)]

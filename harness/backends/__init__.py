@@ -56,6 +56,11 @@ def variables(framework: Framework) -> AbstractContextManager[Any]:
     return environ.updated(ENVIRONMENT[framework])
 
 
+def preload(framework: str) -> None:
+    """Import a framework now, so that processes which are forked later need not."""
+    _import(f"{framework}.backend")
+
+
 def build(spec: TrialSpec) -> Algorithm:
     """Start a trial in this process, as an RLlib Algorithm if it has runners or RLlib code."""
     if not spec.paths.needs_rllib:

@@ -9,8 +9,11 @@ from harness.plan import TrialPlan
 
 class PlainAlgorithm:
     def __init__(self, trainer: Trainer) -> None:
-        self.train, self.stop = trainer.step, trainer.close
+        self._trainer, self.stop = trainer, trainer.close
         self.snapshot, self.load_snapshot = trainer.snapshot, trainer.load_snapshot
+
+    def train(self) -> dict[str, Any]:
+        return self._trainer.step().row()
 
 
 class NoFramework:

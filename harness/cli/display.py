@@ -1,5 +1,6 @@
 """Live progress: bars on a terminal, and plain lines anywhere else."""
 
+import math
 import time
 from contextlib import suppress
 from datetime import timedelta
@@ -11,19 +12,28 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
 from harness import clock
 from harness.cli import tables
+from harness.cli.final_table import show_final
 from harness.cli.terminal import Terminal
 from harness.cli.trend import Trend
 from harness.errors import ConfigError
 from harness.runs.directory import RunDirectory
 from harness.runs.events import RunListener
+from harness.runs.result import Result
 from harness.runs.summary import Summary, TrialSummary
 
 SECONDS_BETWEEN_LINES = 5.0
+_FINAL = "final evaluation"
 
 
 class ConsoleListener(RunListener):
     def __init__(self, console: Console) -> None:
         self._console = console
+        self._last_line: dict[str, float] = {}
+
+    def on_final_evaluation(self, text: str, progress: float) -> None:
+        if time.monotonic() - self._last_line.get(_FINAL, -math.inf) >= SECONDS_BETWEEN_LINES:
+            self._last_line[_FINAL] = time.monotonic()
+            self.on_message(text)
 
     def on_message(self, message: str) -> None:
         self._console.print(message, soft_wrap=True)
@@ -44,7 +54,6 @@ class Display(ConsoleListener):
             disable=not self._console.is_terminal,
         )
         self._tasks: dict[str, TaskID] = {}
-        self._last_line: dict[str, float] = {}
         self._has_reported: set[str] = set()
         self._estimator = TimeEstimator(1, 1)
         self._run: RunDirectory | None = None
@@ -67,9 +76,7 @@ class Display(ConsoleListener):
         self._estimator = TimeEstimator(trials, description["plan"]["concurrent_trials"])
         self._bars.start()
 
-    def on_trial_update(
-        self, trial: TrialSummary, progress: float, result: dict[str, Any] | None
-    ) -> None:
+    def on_trial_update(self, trial: TrialSummary, progress: float, result: Result | None) -> None:
         is_running = trial.status == "running"
         left = self._estimator.seconds_left(trial.id, progress if is_running else 1.0)
         line = _line(trial, left, result, str(self._trend(trial, result)))
@@ -96,18 +103,29 @@ class Display(ConsoleListener):
             self._last_line[trial.id] = time.monotonic()
             self.on_message(line)
 
+    def on_final_evaluation(self, text: str, progress: float) -> None:
+        if self._bars.disable:
+            super().on_final_evaluation(text, progress)
+            return
+        self._bars.start()
+        if _FINAL not in self._tasks:
+            self._tasks[_FINAL] = self._bars.add_task(text, total=1.0)
+        self._bars.update(self._tasks[_FINAL], description=text, completed=progress)
+
     def on_end(self, summary: Summary, run: Path) -> None:
         if not self._bars.disable:
             self._bars.stop()
-        tables.show_summary(self._console, summary, run)
+        tables.show_training(self._console, summary)
+        show_final(self._console, summary)
+        tables.show_findings(self._console, summary, run)
 
-    def _trend(self, trial: TrialSummary, result: dict[str, Any] | None) -> Trend:
+    def _trend(self, trial: TrialSummary, result: Result | None) -> Trend:
         """After a resume or a restart, it is read again from the trial's results."""
         trend, iteration = self._trends.get(trial.id, (Trend(), 0))
         if trial.iterations != iteration + bool(result):
             trend = Trend()
             with suppress(OSError, ConfigError):  # The recorder reports a folder that is gone.
-                for row in self._run.trial(trial.id).current_rows() if self._run else ():
+                for row in self._run.trial(trial.id).current_results() if self._run else ():
                     trend.add(row)
         elif result:
             trend.add(result)
@@ -141,9 +159,7 @@ class TimeEstimator:
         return pace * max(sum(remaining) / self._at_once, *remaining)
 
 
-def _line(
-    trial: TrialSummary, left: float | None, result: dict[str, Any] | None, trend: str
-) -> str:
+def _line(trial: TrialSummary, left: float | None, result: Result | None, trend: str) -> str:
     if not trial.iterations:
         return f"{tables.label(trial)}: {'starting' if trial.status == 'running' else trial.status}"
     parts = [
@@ -153,8 +169,8 @@ def _line(
     ]
     if trial.self_play:
         parts[-1] = f"rating {tables.rating(tables.default_score(trial))}"
-        if result and (high := result["self_play"].get("rating_high")) is not None:
-            parts[-1] += f" ± {high - result['self_play']['rating']:,.0f}"
+        if result and (high := result.value("self_play/rating_high")) is not None:
+            parts[-1] += f" ± {high - (result.unnamed_score[0] or 0):,.0f}"
     if trial.curriculum_stages > 1:
         parts.insert(0, f"stage {trial.curriculum_stage}")
     is_own = tables.score(trial.score) not in ("-", tables.score(trial.return_mean))
@@ -164,7 +180,7 @@ def _line(
     if trial.evaluation_return_mean is not None:
         parts.append(f"evaluation {tables.score(trial.evaluation_return_mean)}")
     if result:
-        seconds, gpu = result["seconds"], result.get("gpu", {})
+        seconds, gpu = result.seconds, result.gpu
         parts.append(f"sampling {seconds['sampling']:.1f} s, learning {seconds['learning']:.1f} s")
         figures = {"utilisation": "{:.0f}%", "memory_mib": "{:,.0f} MiB"}
         if gpu:

@@ -10,6 +10,7 @@ import typer
 from rich.console import Console
 
 from harness.cli.display import ConsoleListener
+from harness.cli.final_table import sentence
 from harness.cli.plain_text import printable
 from harness.cli.session import AsJson, print_json, session
 from harness.cli.tables import score, show_table, show_warnings, span
@@ -47,6 +48,18 @@ def report(
         bool,
         typer.Option(help="Run the environment for a random policy's level and a film."),
     ] = True,
+    table: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            parser=native_path,
+            help="Write configurations and baselines by their metrics, as FILE.csv and FILE.tex.",
+        ),
+    ] = None,
+    columns: Annotated[
+        list[str] | None,
+        typer.Option("--column", metavar="NAME", help="A metric for --table. Default: all infos."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write report.html and report.csv, and print the ranking."""
@@ -61,6 +74,8 @@ def report(
             mode=None if mode is None else mode.value,
             figures=figures,
             play=play,
+            table=table,
+            columns=columns or (),
         )
         if as_json:
             print_json(terminal, {"ok": True, **written})
@@ -94,12 +109,15 @@ def _show_report(console: Console, report: dict[str, Any]) -> None:
     show_warnings(console, report["warnings"])
     if figures := report["figures"]:
         console.print(f"Figures: {len(figures)} in {Path(figures[0]).parent}", soft_wrap=True)
+    if tables := report["tables"]:
+        console.print(f"Table: {' and '.join(tables)}", soft_wrap=True)
     console.print(f"Report: {report['page']}", style="bold", soft_wrap=True)
 
 
 def _show_ranking(console: Console, environment: dict[str, Any], ranked: list[Any]) -> None:
     heading = "{environment}, by {metric}".format(**environment)
     heading += " (lower is better)" * (environment["mode"] == "min")
+    heading += " in the final evaluation" if ranked[0]["final"] else " in training"
     if environment["random"] is not None:
         heading += f". A random policy gets {score(environment['random'])}."
     console.print(printable(heading), style="bold", soft_wrap=True)
@@ -108,13 +126,22 @@ def _show_ranking(console: Console, environment: dict[str, Any], ranked: list[An
             str(each["rank"]),
             printable(each["label"]),
             score(each["iqm"]),
+            score(each["mean"]),
             span(each["interval"]),
             ", ".join(score(seed["score"]) for seed in each["seeds"]),
             "; ".join(each["caveats"]),
         )
         for each in ranked
     ]
-    show_table(console, ("#", "Configuration", "IQM", "95% interval", "Seeds", "Caveats"), rows)
+    for each in environment["baselines"]:
+        name, mean = printable(f"baseline {each['name']}"), score(each["score"])
+        rows.append(("", name, mean, mean, span(each["interval"]), "", ""))
+    header = "#", "Configuration", "IQM", "Mean", "95% interval", "Seeds", "Caveats"
+    show_table(console, header, rows)
+    for each in environment["baselines"]:
+        if difference := each["differences"].get("1"):
+            text = sentence(ranked[0]["label"], each["name"], **difference)
+            console.print(printable(text), soft_wrap=True)
     pairs = environment["probability_of_improvement"]
     for each in (pair for pair in pairs if pair["first"] == pairs[0]["first"]):
         text = "{first} beats {second} with probability {probability:.0%}".format(**each)

@@ -11,7 +11,7 @@ import typer
 from rich.console import Console
 
 import harness
-from harness.cli import grid_table, match_tables, tables
+from harness.cli import evaluation_table, match_tables, tables
 from harness.cli.display import ConsoleListener
 from harness.cli.session import AsJson, Overrides, RunName, print_json, session
 from harness.cli.terminal import Terminal
@@ -26,7 +26,12 @@ Iteration = Annotated[
     int | None, typer.Option(help="The iteration of a kept checkpoint. Default: the best.")
 ]
 Explore = Annotated[
-    bool, typer.Option("--explore", help="Sample actions, instead of taking the likeliest.")
+    bool | None,
+    typer.Option(
+        "--explore/--greedy",
+        help="Sample actions, or take the likeliest. Default: as the policy was scored.",
+        show_default=False,
+    ),
 ]
 Sides = Annotated[
     list[str] | None,
@@ -69,7 +74,7 @@ def evaluate(
     trial: TrialName = None,
     iteration: Iteration = None,
     overrides: Overrides = None,
-    explore: Explore = False,
+    explore: Explore = None,
     video: Annotated[
         Path | None,
         typer.Option(
@@ -101,7 +106,7 @@ def evaluate(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a checkpoint beside a random policy or against opponents, with no Ray and no GPU."""
+    """Score a checkpoint beside its baselines or against opponents, with no Ray and no GPU."""
     with _on_the_cpu(as_json) as terminal, _showing_progress(terminal):
         _refuse_together("--grid", grid, {"--against": against, "--side": sides, "--video": video})
         _refuse_together("--csv", csv, {"--against": against})
@@ -118,12 +123,12 @@ def evaluate(
         if grid:
             from harness.inference.grid import evaluate_grid
 
-            scores, show = evaluate_grid(run, grid, **options), grid_table.show_grid
+            scores, show = evaluate_grid(run, grid, **options), evaluation_table.show_grid
         else:
             scores = harness.evaluate(
                 run, **options, video=video, against=against or (), sides=sides or ()
             )
-            show = match_tables.show_matches if against else tables.show_evaluation
+            show = match_tables.show_matches if against else evaluation_table.show_evaluation
         if not as_json:
             show(terminal.out, scores)
         if table:
@@ -155,9 +160,7 @@ def tournament(
     seed: Seed = 0,
     sides: Sides = None,
     overrides: Overrides = None,
-    greedy: Annotated[
-        bool, typer.Option("--greedy", help="Take the likeliest actions, instead of sampling.")
-    ] = False,
+    explore: Explore = None,
     as_json: AsJson = False,
 ) -> None:
     """Play everyone against everyone, and rate them with the random player at 0."""
@@ -168,7 +171,7 @@ def tournament(
             seed=seed,
             sides=sides or (),
             overrides=overrides or (),
-            greedy=greedy,
+            greedy=None if explore is None else not explore,
         )
         if as_json:
             print_json(terminal, {"ok": True, **results})
@@ -207,7 +210,7 @@ def serve(
     port: int = _SERVER.port,
     trial: TrialName = None,
     iteration: Iteration = None,
-    explore: Explore = False,
+    explore: Explore = None,
     max_episodes: Annotated[
         int, typer.Option(help="The most episodes that may be open at once.")
     ] = _SERVER.max_episodes,

@@ -82,6 +82,8 @@ def show_plan(console: Console, description: dict[str, Any]) -> None:
     if named := description["score"]:
         better = "lower" if named["mode"] == "min" else "higher"
         rows.append(("score", named["metric"], f"{better} is better"))
+    if names := description["baselines"]:
+        rows.append(("baselines", ", ".join(names), "they play the final evaluation's episodes"))
     rows.append(("stop at", rules, "the first that is met" if len(description["stop"]) > 1 else ""))
     show_table(console, ("Plan", "", "Why"), rows)
     show_warnings(console, description["warnings"] + description["notes"])
@@ -92,7 +94,7 @@ def show_warnings(console: Console, warnings: Iterable[str]) -> None:
         console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
 
 
-def show_summary(console: Console, summary: Summary, run: Path) -> None:
+def show_training(console: Console, summary: Summary) -> None:
     header = ("Trial", "Status", "Iterations", "Env steps", "Agent steps/s", "Return")
     scored = _score_columns(summary.trials)
     is_staged = any(trial.curriculum_stages > 1 for trial in summary.trials)
@@ -111,7 +113,12 @@ def show_summary(console: Console, summary: Summary, run: Path) -> None:
         for number, trial in enumerate(summary.trials)
     ]
     show_table(console, (*header, *scored, *["Stage"] * is_staged, "Learner"), rows)
-    show_warnings(console, (text for trial in summary.trials for text in trial.warnings))
+
+
+def show_findings(console: Console, summary: Summary, run: Path) -> None:
+    show_warnings(
+        console, [*(t for trial in summary.trials for t in trial.warnings), *summary.warnings]
+    )
     _show_diagnoses(console, summary.trials)
     if with_verdict := [trial for trial in summary.trials if trial.verdict]:
         longest = max(with_verdict, key=lambda trial: trial.seconds)
@@ -157,32 +164,16 @@ def _show_diagnoses(console: Console, trials: Sequence[TrialSummary]) -> None:
 
 
 def show_conditions(console: Console, heading: str, scores: dict[str, Any]) -> None:
-    manner = "sampling actions" if scores["explore"] else "acting greedily"
+    manners = {
+        True: "sampling actions",
+        False: "acting greedily",
+        None: "each acting in its own way",
+    }
+    manner = manners[scores["explore"]]
     console.print(f"{heading} from seed {scores['seed']}, {manner}", style="bold")
     if changed := scores["changed_args"]:
         text = ", ".join(f"{key} {value}" for key, value in changed.items())
         console.print(Text(f"With {text}"), soft_wrap=True)
-
-
-def show_evaluation(console: Console, scores: dict[str, Any]) -> None:
-    heading = "{trial}, iteration {iteration}: {episodes} episodes".format(**scores)
-    show_conditions(console, heading, scores)
-    pairs = {"All agents": (scores, scores["random"])}
-    for name in scores["policies"] if len(scores["policies"]) > 1 else ():
-        pairs[name] = scores["policies"][name], scores["random"]["policies"][name]
-    rows = [
-        [
-            name,
-            *(cell for s in pair for cell in (score(s["return_mean"]), span(s["return_interval"]))),
-        ]
-        for name, pair in pairs.items()
-    ]
-    for key, value in scores["info"].items():
-        rows.append([f"info/{key}", score(value), "", score(scores["random"]["info"].get(key)), ""])
-    show_table(console, ("", "Trained", "95% interval", "Random", "95% interval"), rows)
-    show_warnings(console, scores["warnings"])
-    if scores["video"]:
-        console.print(f"Video: {scores['video']}", soft_wrap=True)
 
 
 def span(interval: Sequence[float] | None) -> str:

@@ -3,9 +3,8 @@
 import math
 from itertools import pairwise
 from statistics import fmean, median
-from typing import Any
 
-from harness.runs.metric_names import has_new_score
+from harness.runs.result import Result
 
 WIDTH, MIN_POINTS = 10, 3
 MIN_RANGE = 12
@@ -23,13 +22,13 @@ class Trend:
         self._stride = 1
         """A long run keeps one score in this many."""
 
-    def add(self, result: dict[str, Any]) -> None:
-        if (stage := result.get("curriculum_stage", 0)) != self._stage:
+    def add(self, result: Result) -> None:
+        if (stage := result.curriculum_stage) != self._stage:
             self._points, self._stage, self._count, self._stride = [], stage, 0, 1
-        if not has_new_score(result) or not math.isfinite(result["score"]):
+        if not result.has_new_score or (score := result.value("score")) is None:
             return
         if self._count % self._stride == 0:
-            self._points.append((result["score"], result.get("score_sem", math.nan)))
+            self._points.append((score, math.nan if result.score_sem is None else result.score_sem))
         self._count += 1
         if len(self._points) > _MAX_POINTS:
             self._points, self._stride = self._points[::2], 2 * self._stride

@@ -16,7 +16,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 
@@ -292,11 +291,6 @@ def pbt_explore(
 
     explored, _ = pbt._explore(values, mutations, resample_probability, factors, None)
     return dict(explored)
-
-
-def asha_decision(scheduler: Any, name: str, iteration: int, score: float) -> str:
-    """Give ASHA a score by the trial's name. Its public methods need a live trial of Tune's."""
-    return str(scheduler._brackets[0].on_result(SimpleNamespace(trial_id=name), iteration, score))
 
 
 class WandbActors:

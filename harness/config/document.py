@@ -20,9 +20,10 @@ _CODE_SETTINGS = re.compile(
     r"|self_play\.opponents(\.\d+)?"
 )
 _RUN_SETTINGS = re.compile(r"(policies\.[^.]+\.)?init_from")
+_SCRIPT = re.compile(r".*\.py:[^/\\]*|[\w.]+:[A-Za-z_]\w*|(?i:random)")
 _MODEL_BLOCK = re.compile(r"(policies\.[^.]+\.)?model")
 _SPACE, _RANDOMIZE = ("search", "space"), ("env", "randomize")
-_OPTIONAL = ("curriculum", "self_play", "score")
+_OPTIONAL = ("curriculum", "self_play", "score", "baselines")
 """The blocks that a null switches off."""
 _LISTS_OF_CODE = ("env", "wrappers"), ("self_play", "opponents")
 
@@ -149,8 +150,15 @@ def code_references(tree: Any, at: Key = ()) -> Iterator[tuple[Key, str]]:
             yield from code_references(value, (*at, str(name)))
     elif isinstance(tree, list) and at in _LISTS_OF_CODE:
         yield from code_references(dict(enumerate(tree)), at)
-    elif isinstance(tree, str) and _CODE_SETTINGS.fullmatch(".".join(at)):
+    elif isinstance(tree, str) and (
+        is_script(tree) if at[:1] == ("baselines",) else _CODE_SETTINGS.fullmatch(".".join(at))
+    ):
         yield at, tree
+
+
+def is_script(baseline: str) -> bool:
+    """Whether it is `random` or names code. Any other baseline is a run."""
+    return bool(_SCRIPT.fullmatch(baseline))
 
 
 def map_references(tree: Any, change: Any, at: Key = ()) -> Any:
@@ -210,8 +218,8 @@ def _normalized(tree: Any, at: Key, folder: Path) -> Any:
 
 
 def _with_keys_and_run_paths(tree: Any, at: Key, folder: Path) -> Any:
-    """A copy with `lambda_` for `lambda`, `rnn` for `use_lstm`, and absolute `init_from` paths."""
-    if isinstance(tree, str) and _RUN_SETTINGS.fullmatch(".".join(at)) and "://" not in tree:
+    """A copy with `lambda_` for `lambda`, `rnn` for `use_lstm`, and absolute paths to runs."""
+    if isinstance(tree, str) and _names_a_run(at, tree) and "://" not in tree:
         return str((folder / native_path(tree)).resolve())
     if not isinstance(tree, dict):
         return tree
@@ -230,6 +238,12 @@ def _with_keys_and_run_paths(tree: Any, at: Key, folder: Path) -> Any:
             del result["use_lstm"]
             result["rnn"] = written or rnn
     return result
+
+
+def _names_a_run(at: Key, text: str) -> bool:
+    if at[:1] == ("baselines",):
+        return len(at) > 1 and bool(text) and not is_script(text)
+    return bool(_RUN_SETTINGS.fullmatch(".".join(at)))
 
 
 def _absolute_reference(reference: str, folder: Path) -> str:

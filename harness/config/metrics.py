@@ -7,13 +7,14 @@ from harness.config.settings import Experiment
 
 _OUTCOMES = ["score", "return_mean", "episode_len_mean"]
 _FOR_CURRICULA = [*_OUTCOMES, *(f"evaluation/{name}" for name in _OUTCOMES)]
-_FOR_CURRICULA += ["iterations", "env_steps", "agent_steps", "episodes"]
+_COUNTERS = ["iterations", "env_steps", "agent_steps", "episodes"]
+_FOR_CURRICULA += _COUNTERS
 _FIXED_NAMES = [*_FOR_CURRICULA, "default_score", "agent_steps_trained", "uncredited_rewards"]
 _FIXED_NAMES += ["evaluation/episodes", "seconds/sampling", "seconds/learning"]
 _FIXED_NAMES += ["seconds/environment"]
 _OPEN_NAMES = re.compile(r"(evaluation/)?(info|policies)/.+|callbacks/.+")
 """Only a result shows which of these there are."""
-_ADDED_LATER = re.compile(r"seconds/total|gpu/.+|progress|live_runners|score_(age|count|sem)")
+_ADDED_LATER = re.compile(r"seconds/total|gpu/.+|progress|live_runners|score_(age|count|sem|span)")
 """A result gets these after its score."""
 _RATINGS = ["self_play/rating", "self_play/rating_low", "self_play/rating_high"]
 _OPPONENTS_METRIC = re.compile(r"self_play/opponents/(.+)/(games|(win|draw|loss)_rate)")
@@ -27,6 +28,11 @@ def is_metric(name: str) -> bool:
 def is_built_in(name: str) -> bool:
     """Whether the settings alone show that it will be measured, given time."""
     return name in _FIXED_NAMES or _is_from_self_play(name)
+
+
+def is_counter(name: str) -> bool:
+    """Whether it is exact, so that no luck is in it."""
+    return name in (*_COUNTERS, "agent_steps_trained")
 
 
 def is_rating(name: str) -> bool:

@@ -42,8 +42,8 @@ class FrameworkOptions(Section):
 
 
 class Reporting(Section):
-    metrics_num_episodes_for_smoothing: Count = 100
-    """Average reported returns over at least this many recent episodes, once so many have ended."""
+    metrics_num_episodes_for_smoothing: Count | None = None
+    """Average returns over at least this many episodes, however old. Default: recent ones only."""
 
 
 class Debugging(Section):

@@ -1,5 +1,6 @@
 """The setting that names the metric by which checkpoints and trials are compared."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import model_validator
@@ -7,9 +8,26 @@ from pydantic import model_validator
 from harness.config.types import Lower, Section, Text
 
 Mode = Literal["max", "min"]
+_OF_EPISODES = re.compile(r"score|episode_len_mean|info/.+|(policies/[^/]+/)?return_mean")
 
 
-class Score(Section):
+def sign_of(mode: Mode) -> int:
+    return -1 if mode == "min" else 1
+
+
+def info_key(metric: str) -> str | None:
+    """The key in the infos that a metric is the mean of, if it is one."""
+    kind, _, key = metric.removeprefix("evaluation/").partition("/")
+    return key if kind == "info" else None
+
+
+def episode_metric(name: str) -> str | None:
+    """What a metric is called in an EpisodeSet. None if playing episodes cannot measure it."""
+    name = "score" if name == "default_score" else name.removeprefix("evaluation/")
+    return name if _OF_EPISODES.fullmatch(name) else None
+
+
+class ScoreSetting(Section):
     metric: Text
     """A number in an iteration's result, such as `info/success` or `evaluation/score`."""
     mode: Annotated[Mode, Lower] = "max"
@@ -24,3 +42,7 @@ class Score(Section):
     def is_evaluated(self) -> bool:
         """Whether only an evaluation measures it."""
         return self.metric.startswith("evaluation/")
+
+    @property
+    def info_key(self) -> str | None:
+        return info_key(self.metric)

@@ -1,5 +1,6 @@
 """The experiment YAML. The docstrings of settings become the schema and the reference."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -7,10 +8,11 @@ from pydantic import BeforeValidator, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from harness.config import presets
+from harness.config.baselines import Baselines
 from harness.config.curriculum import Curriculum
 from harness.config.policy import Model, Policy, Training
 from harness.config.rllib import RLlib
-from harness.config.score import Mode, Score
+from harness.config.score import Mode, ScoreSetting, episode_metric, info_key
 from harness.config.search import Distribution, Search
 from harness.config.self_play import SelfPlay
 from harness.config.types import (
@@ -133,11 +135,11 @@ class Stop(Section):
     env_steps: Count | None = None
     """Stop after this many environment steps."""
     return_: Number | None = Field(None, alias="return")
-    """Stop when the mean return reaches this. It includes the rewards of opponents."""
+    """Stop when the trainable policies' mean return is confirmed to have reached this."""
     score: Number | None = None
-    """Stop when the score reaches this, or with `score.mode: min` falls to it."""
+    """Stop once it is confirmed that the score has reached this, in the direction of its mode."""
     time: Seconds | None = None
-    """Stop after training this long, not counting suspensions: seconds, or `20m`, `2h`, `1d`."""
+    """Train for at most this long, not counting suspensions: seconds, or `20m`, `2h`, `1d`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -173,13 +175,18 @@ class Recovery(Section):
 
 class Evaluation(Section):
     every: Count | None = None
-    """Iterations between evaluations. Default: never."""
+    """Iterations between evaluations during training. Default: never."""
     episodes: Count = 10
-    """Episodes in each evaluation."""
-    explore: bool = presets.default("evaluation.explore")
-    """Sample actions as in training, here and in `harness evaluate`. Otherwise act greedily."""
+    """Episodes in each of those."""
+    final_episodes: Annotated[Auto | Natural, either("auto or a whole number from 0 up")] = "auto"
+    """Episodes in each round of the final evaluation, or 0 for none. `auto`: what time allows."""
+    explore: Annotated[Auto | bool, either("auto, true or false")] = presets.default(
+        "evaluation.explore"
+    )
+    """Whether the trained policy samples its actions, or takes the likeliest. `auto` samples,
+    unless the final evaluation finds greedy actions better."""
     args: Arguments = {}
-    """Merged over training's `env.args`, here and in `harness evaluate`."""
+    """Merged over training's `env.args` in every evaluation."""
 
 
 class Wandb(Section):
@@ -281,9 +288,12 @@ class Experiment(Section):
     seeds: Annotated[list[Annotated[Natural, Field(lt=2**31)]], Field(min_length=1)] = [0]
     """Random seeds. Each gets a trial of its own."""
     search: Search = Search()
-    score: Score | None = None
+    score: ScoreSetting | None = None
     """The metric that picks the best checkpoint and ranks trials: its name, or a block. Default:
     the trainable policies' part of the return, or with self-play the rating."""
+    baselines: Baselines = {}
+    """What the policy is compared with, by name: `file.py:function`, a run, or a block with one for
+    each trainable policy."""
     stop: Stop = Stop.model_validate({})
     checkpoint: Checkpoint = Checkpoint()
     evaluation: Evaluation = Evaluation()
@@ -311,8 +321,27 @@ class Experiment(Section):
         return self.score.mode if self.score else "max"
 
     @property
+    def episode_score(self) -> str | None:
+        """What fresh episodes call the metric that `score` names. None if there is none, or they
+        cannot measure it. In self-play they measure the default score alone."""
+        return episode_metric(self.score.metric) if self.score and not self.self_play else None
+
+    @property
+    def scored_infos(self) -> set[str]:
+        """The keys in the infos that `score` and the curriculum name."""
+        named = (each.metric for each in (self.score, self.curriculum) if each)
+        return set(filter(None, map(info_key, named)))
+
+    @property
     def stage_count(self) -> int:
         return len(self.curriculum.stages) if self.curriculum else 1
+
+    def learns(self, policy: str) -> bool:
+        return (self.blocks.get(policy) or _NO_OVERRIDES).learns
+
+    def greedy(self, policies: Iterable[str]) -> list[str]:
+        """Those that `evaluation.explore` makes greedy. A frozen one samples, as in training."""
+        return list(filter(self.learns, policies)) if self.evaluation.explore is False else []
 
     def origin_of(self, policy: str) -> str | None:
         """The run or checkpoint that a policy starts from, if any."""

@@ -16,7 +16,8 @@ from harness.config.settings import Experiment
 MAX_TRIALS = 1000
 _SHARED_BY_TRIALS = {"name", "framework", "resources", "seeds", "search", "checkpoint", "extends"}
 _SHARED_BY_TRIALS |= {"init_from", "recovery", "tracking", "server", "preset"}
-_SHARED_BY_TRIALS |= {"score", "tags", "notes", "report"}
+_SHARED_BY_TRIALS |= {"score", "baselines", "tags", "notes", "report"}
+_SHARED_ENDINGS = (".init_from", ".init_policy", "evaluation.final_episodes")
 _CHANGEABLE_MIDWAY = re.compile(
     r"env\.args\..+|(policies\.[^.]+\.)?training\."
     r"(?!train_batch_size|use_kl_loss|kl_coeff|normalize_)\w+"
@@ -37,7 +38,7 @@ def search_problems(experiment: Experiment) -> Iterator[Problem]:
     search = experiment.search
     for path in search.space:
         key = ("search", "space", path)
-        if split(path)[0] in _SHARED_BY_TRIALS or path.endswith((".init_from", ".init_policy")):
+        if split(path)[0] in _SHARED_BY_TRIALS or path.endswith(_SHARED_ENDINGS):
             yield Problem(key, "cannot vary: all trials of a run share it.")
         elif unaliased(key)[0] != key:  # `use_lstm` is left only beside a search of `rnn`.
             yield Problem(key, "is searched as rnn too. Remove use_lstm.")

@@ -38,6 +38,7 @@ def conflicts(experiment: Experiment) -> Iterator[Problem]:
         yield Problem(("score",), text)
     yield from _curriculum_conflicts(experiment)
     yield from _self_play_conflicts(experiment)
+    yield from _baseline_conflicts(experiment)
     if len(set(experiment.seeds)) < len(experiment.seeds):
         yield Problem(("seeds",), "holds a seed twice.")
     if experiment.resources.gpu == "none" and experiment.resources.gpus_per_trial != "auto":
@@ -83,6 +84,16 @@ def conflicts(experiment: Experiment) -> Iterator[Problem]:
             yield Problem(key, "is read only with framework: torch.")
         if experiment.evaluation.every:
             yield Problem(key, "would be left out of evaluation. Remove evaluation.every.")
+        if "env_runners" in path and (experiment.baselines or _sets_final_episodes(experiment)):
+            yield Problem(
+                key,
+                "would be left out of the final evaluation. Remove baselines and "
+                "evaluation.final_episodes.",
+            )
+
+
+def _sets_final_episodes(experiment: Experiment) -> bool:
+    return experiment.evaluation.final_episodes not in ("auto", 0)
 
 
 def with_networks(experiment: Experiment) -> list[str]:
@@ -166,6 +177,21 @@ def _curriculum_conflicts(experiment: Experiment) -> Iterator[Problem]:
         yield Problem(("search", "space", path), "would be ignored: every stage replaces it.")
 
 
+def _baseline_conflicts(experiment: Experiment) -> Iterator[Problem]:
+    learners = list(filter(experiment.learns, experiment.blocks or ["shared"]))
+    for name, players in experiment.baselines.items():
+        if not isinstance(players, dict):
+            continue
+        if experiment.self_play:
+            yield Problem(("baselines", name), "must be one script or run, to take a whole side.")
+        # Only the environment shows the names of per-agent policies.
+        elif set(players) != set(learners) and experiment.policies != "per_agent":
+            yield Problem(
+                ("baselines", name),
+                f"must name a player for each trainable policy, and no more: {', '.join(learners)}",
+            )
+
+
 def _self_play_conflicts(experiment: Experiment) -> Iterator[Problem]:
     if not (settings := experiment.self_play):
         return
@@ -220,6 +246,8 @@ def _external_conflicts(experiment: Experiment) -> Iterator[Problem]:
         "self_play": experiment.self_play,
         "evaluation.args": experiment.evaluation.args,
         "evaluation.every": experiment.evaluation.every,
+        "evaluation.final_episodes": _sets_final_episodes(experiment),
+        "baselines": experiment.baselines,
         "seeds": len(experiment.seeds) > 1,
         "search.space": experiment.search.space,
         "sampler": experiment.sampler == "rllib",

@@ -11,6 +11,7 @@ from harness.diagnosis.returns import ScoreHistory
 from harness.diagnosis.updates import UpdateHistory
 from harness.envs.spec import EnvLayout
 from harness.runs import migrate
+from harness.runs.result import Result
 
 _MAX_POLICIES_NAMED = 3
 
@@ -20,14 +21,14 @@ class LearningDoctor:
         self._scores = ScoreHistory()
         self._updates: dict[str, UpdateHistory] = defaultdict(UpdateHistory)
 
-    def add(self, result: dict[str, Any]) -> None:
+    def add(self, result: Result) -> None:
         """Take in the next iteration's result."""
         self._scores.add(result)
-        if migrate.lacks_diagnostics(result):
+        if migrate.lacks_diagnostics(result.policies):
             self.forget_scores()
-        for name, stats in result["policies"].items():
+        for name, stats in result.policies.items():
             if "approx_kl" in stats:
-                self._updates[name].add(stats)
+                self._updates[name].add(dict[str, Any](stats))
 
     def forget_scores(self) -> None:
         """For a change of task, after which earlier scores cannot be compared with later ones."""

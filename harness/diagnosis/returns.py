@@ -2,31 +2,18 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
-from statistics import fmean, stdev
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
 
 from harness.config import Experiment
-from harness.runs.metric_names import default_score_key
+from harness.config.score import sign_of
+from harness.estimates import Estimate
+from harness.runs.result import Result
+from harness.runs.summary import TrialSummary
 
-STANDARD_ERRORS = 3.0
-"""How many a difference must exceed to count."""
 WINDOW = 5
 MIN_ITERATIONS, LATE_ITERATIONS = 10, 100
 """A score that has not moved is named from half of the run on, but within these iterations."""
-
-
-class Estimate(NamedTuple):
-    mean: float
-    error: float
-    """The standard error of the mean."""
-
-    @classmethod
-    def of(cls, scores: Sequence[float]) -> "Estimate":
-        return cls(fmean(scores), stdev(scores) / math.sqrt(len(scores)))
-
-    def exceeds(self, other: "Estimate") -> bool:
-        return self.mean - other.mean > STANDARD_ERRORS * math.hypot(self.error, other.error)
 
 
 def has_lost_half(now: Estimate, best: Estimate, baseline: Estimate) -> bool:
@@ -43,6 +30,32 @@ def greedy_shortfall(greedy: Estimate, training: Estimate, random: Estimate) -> 
     )
 
 
+def below_baseline(trial: TrialSummary, read: Callable[[], Sequence[Result]]) -> str | None:
+    """If the final evaluation found it worse than a baseline, and training will not close the gap.
+
+    That is so if the score's gain from the last quarter of the run but one to the last, repeated
+    for as long again as the run has lasted, would fall short, or is no more than noise.
+    """
+    baselines = trial.final.baselines if trial.final and trial.is_judged else {}
+    ahead = {name: each for name, each in baselines.items() if each.verdict == "worse"}
+    if not (trial.final and ahead) or trial.self_play:
+        return None
+    staged = (each for each in read() if each.curriculum_stage == trial.curriculum_stage)
+    scores = [sign_of(trial.score_mode) * (e.score or 0.0) for e in staged if e.has_new_score]
+    if (quarter := len(scores) // 4) < 2:
+        return None
+    name = max(ahead, key=lambda each: abs(ahead[each].difference or 0))
+    gain = Estimate.of(scores[-quarter:]).minus(Estimate.of(scores[-2 * quarter : -quarter]))
+    if gain.mean > gain.error and 4 * gain.mean >= abs(ahead[name].difference or 0):
+        return None
+    return (
+        f"The score has levelled off at {trial.final.score:,.4g}, below the baseline {name}'s "
+        f"{ahead[name].score:,.4g}, so more steps alone are unlikely to pass it. Raise "
+        "training.gamma if rewards come late, or give the policy more to go on with model.rnn or "
+        "model.critic: central."
+    )
+
+
 class ScoreHistory:
     """The first score stands for random play: an untrained policy is all but uniform."""
 
@@ -55,22 +68,24 @@ class ScoreHistory:
         """The last evaluation's score, and training's at that time."""
         self._count, self._progress = 0, 0.0
 
-    def add(self, result: dict[str, Any]) -> None:
+    def add(self, result: Result) -> None:
         """Whatever the `score` setting names, the policies learn from their rewards."""
-        key = default_score_key(result)
-        if f"{key}_sem" not in result:
+        mean, sem = result.unnamed_score
+        if mean is None or sem is None:
             return
-        score = Estimate(result[key], result[f"{key}_sem"])
-        self._count, self._progress = self._count + 1, result.get("progress", 0.0)
+        ended_steps = result.episodes * (result.value("episode_len_mean") or math.inf)
+        if not self._first and 2 * ended_steps < result.env_steps:
+            return  # The short episodes have ended, and the others are still to come.
+        score, self._count, self._progress = Estimate(mean, sem), self._count + 1, result.progress
         # A rating is anchored to random play, which one iteration's games measure badly.
-        is_rating = "self_play" in result and self._is_untrained_at_first
+        is_rating = result.self_play is not None and self._is_untrained_at_first
         self._first = self._first or (Estimate(0.0, 0.0) if is_rating else score)
         self._recent.append(score)
         if len(self._recent) == WINDOW:
             self._best = max(self._best or self._now(), self._now())
-        if evaluation := result.get("evaluation"):
-            error = evaluation.get("score_sem", math.inf)
-            self._evaluation = Estimate(evaluation["score"], error), score
+        if (evaluated := result.value("evaluation/score")) is not None:
+            error = result.value("evaluation/score_sem")
+            self._evaluation = Estimate(evaluated, math.inf if error is None else error), score
 
     def has_improved(self) -> bool:
         """Over an untrained policy's score. If that is unknown, it is taken to have."""
@@ -80,9 +95,9 @@ class ScoreHistory:
     def symptoms(self, experiment: Experiment, is_warm_start: bool) -> Iterator[tuple[str, str]]:
         if not (first := self._first):
             return
-        if self._evaluation and not experiment.evaluation.explore:  # noqa: SIM102
+        if self._evaluation and experiment.evaluation.explore is False:  # noqa: SIM102
             if text := greedy_shortfall(*self._evaluation, first):
-                yield "greedy_below_training", f"{text} Set evaluation.explore: true."
+                yield "greedy_below_training", f"{text} Set evaluation.explore: auto."
         if not (best := self._best) or self._count < MIN_ITERATIONS:
             return
         now, is_late = self._now(), self._progress >= 0.5 or self._count >= LATE_ITERATIONS

@@ -84,6 +84,10 @@ class EnvAdapter:
                 raise EnvError(f"step() returned {name} {part!r:.60}, not a dict by agent id.")
         return DictStep(result[0], result[1], result[2], result[3], result[4] or {})
 
+    def skip_episode(self) -> None:
+        """Begin an episode that will not be played."""
+        self.env.reset_arrays(0) if isinstance(self.env, ArrayEnv) else self.reset(0)
+
     def state(self) -> Any:
         """What `state()` gives, or None if the environment has none."""
         for holder in (self.env, getattr(self.env, "unwrapped", None)):

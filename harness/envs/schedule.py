@@ -34,6 +34,8 @@ class _Copy:
     adapter: EnvAdapter
     args: Args
     rng: random.Random
+    episodes: int
+    """How many it has begun, with those of the copies that it has replaced."""
 
 
 class EnvSchedule:
@@ -47,8 +49,13 @@ class EnvSchedule:
         runners: int = 0,
         *,
         all_worlds: bool = False,
+        cycle: int = 1,
     ) -> None:
-        """Without `all_worlds`, a batched environment is asked for one world, if `num_envs` can."""
+        """Without `all_worlds`, a batched environment is asked for one world, if `num_envs` can.
+
+        `cycle` is the layout's.
+        """
+        self._cycle = cycle
         self._wants_one_world = experiment.env.batched is True and not all_worlds
         variant = variant or EnvVariant()
         self._experiment, self._worker_index, self._runners = experiment, worker_index, runners
@@ -61,9 +68,9 @@ class EnvSchedule:
         self._task_keys |= {name.partition(".")[0] for name in experiment.env.randomize}
         self._copies: dict[int, _Copy] = {}
 
-    def make(self, index: int, seed: int = 0) -> EnvAdapter:
-        """A new copy, with the arguments that a reset with that seed draws."""
-        return self._build(index, self.args(rng := random.Random(seed)), rng)
+    def make(self, index: int, seed: int = 0, after: int = 0) -> EnvAdapter:
+        """A new copy that goes on `after` so many episodes, with the seed's draw of arguments."""
+        return self._build(index, self.args(rng := random.Random(seed)), rng, after)
 
     def args(self, rng: random.Random) -> Args:
         curriculum = self._experiment.curriculum
@@ -90,19 +97,23 @@ class EnvSchedule:
         if current.args.keys() <= args.keys() and (
             not changed or changed <= set_task.tell(adapter, args, self._task_keys)
         ):
-            current.args = args
+            current.args, current.episodes = args, current.episodes + 1
             return adapter, seed
         adapter.close()
         seed = current.rng.randrange(2**31) if seed is None else seed
-        return self._build(index, args, current.rng), seed
+        adapter = self._build(index, args, current.rng, current.episodes)
+        self._copies[index].episodes += 1
+        return adapter, seed
 
-    def _build(self, index: int, args: Args, rng: random.Random) -> EnvAdapter:
+    def _build(self, index: int, args: Args, rng: random.Random, after: int) -> EnvAdapter:
         one_world = {"num_envs": 1} if self._wants_one_world and "num_envs" in args else {}
         config = EnvConfig(args | one_world, self._worker_index, index, self._runners)
         adapter = factory.make(self._experiment.env, config, self._task_keys & args.keys())
         if self._experiment.curriculum or self._experiment.env.randomize:
-            adapter.schedule, self._copies[index] = self, _Copy(adapter, args, rng)
+            adapter.schedule, self._copies[index] = self, _Copy(adapter, args, rng, after)
             set_task.tell(adapter, args, self._task_keys)  # Its constructor need not read these.
+        for _ in range(after % self._cycle):
+            adapter.skip_episode()
         return adapter
 
 

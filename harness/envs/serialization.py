@@ -13,6 +13,7 @@ from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import Repeated
 from harness.spaces.encoders import Encoding
 from harness.spaces.observations import ObservationCodec
+from harness.spaces.structure import enclosing
 
 MAX_NUMBERS = 10_000_000
 _NONE = np.array(None)
@@ -116,6 +117,42 @@ def layout_from_json(described: dict[str, Any]) -> EnvLayout:
             },
         ).observing(codec, policy["frame_stack"], layout.mask_key)
     return layout
+
+
+def keep_trained_scales(
+    layout: EnvLayout, name: str, stored: dict[str, Any], *, of_actions: bool = False
+) -> list[str]:
+    """Where only a policy's bounds have changed, scale by those that it was trained with.
+
+    A deployed policy knows no others. Returns a warning if its actions are now cut off.
+    """
+    policy = layout.policies[name]
+    observed, acted = (
+        space_from_json(stored[f"{k}_space"], name) for k in ("observation", "action")
+    )
+    now = policy.env_observations
+    if enclosing(observed, now.space) is not None and stored["observation_space"] != space_to_json(
+        now.space
+    ):
+        trained = ObservationCodec(observed, Encoding(**stored["encoding"]))
+        policy = policy.observing(
+            trained, policy.frames.count if policy.frames else 1, layout.mask_key
+        )
+        layout.policies[name] = policy
+    # Where agents have unlike bounds, each was trained to act in proportion to its own.
+    is_own_scale = stored["agent_action_spaces"] or policy.agent_actions
+    allowed = policy.actions.space
+    if not of_actions or is_own_scale or stored["action_space"] == space_to_json(allowed):
+        return []
+    if not policy.actions.fits(ActionCodec(acted)):
+        return []
+    given = policy.given_spaces | {"action"}
+    layout.change(name, actions=ActionCodec(acted, within=allowed), given_spaces=given)
+    if enclosing(acted, allowed) == allowed:
+        return []
+    return [
+        f"Policy {name} was trained to act in {acted}, and its actions are cut off at {allowed}."
+    ]
 
 
 def check_compatible(stored: dict[str, Any], name: str, policy: PolicySpaces) -> list[str]:

@@ -190,6 +190,11 @@ class EnvLayout:
     worlds: WorldsLayout | None = None
     with_bytes: set[str] = field(default_factory=set, compare=False)
     """The policies whose images are declared as bytes, and were seen to be."""
+    follows_seed: bool = True
+    """Whether the seed alone decides an episode, so that any copy can play any episode."""
+    cycle: int = 1
+    """A new copy is reset once for each episode that came before it, modulo this number. It is
+    above 1 for an environment that goes through a series of scenarios."""
 
     @property
     def all_policies(self) -> dict[str, PolicySpaces]:

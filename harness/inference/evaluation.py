@@ -1,29 +1,31 @@
-"""Scores trained policies, beside random ones on the same episodes."""
+"""Scores trained policies, beside random ones and the baselines on the same episodes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
-from pathlib import Path
-from statistics import fmean
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
 from harness import usercode
-from harness.diagnosis.returns import Estimate, greedy_shortfall
-from harness.envs.vector.episode_stats import EpisodeStats
+from harness.config import Experiment
+from harness.diagnosis.returns import greedy_shortfall
+from harness.envs.vector.episode_set import EpisodeSet
+from harness.envs.vector.info_sums import without_a_mean
 from harness.errors import ConfigError
+from harness.estimates import Estimate
 from harness.inference import loading
-from harness.inference.episodes import play_episodes, random_actors
+from harness.inference.baselines import Baseline, compared
+from harness.inference.episodes import Lineup, play_episodes
 from harness.inference.loading import LoadedPolicies
+from harness.inference.matches import Referee, as_episode_set, fixed_opponent
+from harness.inference.players import Player
 from harness.inference.video import VideoRecorder
 from harness.runs.reader import Location
-from harness.sampling.actor import Actor
 
 _CHANGEABLE = (
-    *("env.args", "env.source", "env.randomize", "env.wrappers", "model.custom"),
-    *("evaluation.args", "evaluation.explore"),
+    *("env.args", "env.source", "env.randomize", "env.wrappers", "model.custom", "baselines"),
+    *("evaluation.args", "evaluation.explore", "evaluation.final_episodes"),
 )
 _CHANGEABLE_IN_POLICIES = (".model.custom", ".fixed")
 _PLAYS_ITSELF = (
@@ -40,112 +42,142 @@ def evaluate(
     trial: str | None,
     iteration: int | None,
     overrides: Sequence[str],
-    explore: bool,
-    video: Path | None,
+    explore: bool | None,
+    recorder: VideoRecorder | None,
 ) -> dict[str, Any]:
-    check_options(episodes, seed, overrides)
-    recorder = VideoRecorder(video) if video else None
+    paths = _paths(overrides)
     with ExitStack() as stack:
         stack.callback(usercode.forget_all_but, ())  # The caller's modules may have the same names.
         trained = loading.load(
             location, trial, iteration, seed, overrides=overrides, with_env=stack
         )
-        if any(not each.strip().startswith("evaluation.explore") for each in overrides):
+        trained.require_own_env()
+        if any(not each.startswith(("evaluation.explore", "baselines")) for each in paths):
             trained = replace(trained, training_scores=[])  # They are from another task.
-        explore = explore or trained.experiment.evaluation.explore
-        return _evaluate(trained, episodes, seed, explore, recorder)
+        trained = trained.exploring(explore_for(trained.experiment, overrides, explore))
+        seeds = range(seed, seed + episodes)
+        with usercode.user_code_errors("The environment or the model raised an exception."):
+            played = _play(trained, Lineup.of(trained), seeds, recorder)
+            random = _play(trained, Lineup.at_random(trained, np.random.default_rng(seed)), seeds)
+        warnings = trained.warnings + _doubts(trained, played, random)
+        is_asked = any(each.startswith("baselines") for each in paths)
+        baselines = _baselines(trained, played, seeds, None if is_asked else warnings)
+    return {
+        **trained.origin,
+        "explore": trained.explores,
+        "episodes": episodes,
+        "seed": seed,
+        "changed_args": trained.changed_args,
+        "score_metric": trained.experiment.episode_score and trained.experiment.score_metric,
+        **_scores(played, trained.experiment),
+        "random": _scores(random, trained.experiment),
+        "baselines": baselines,
+        "video": recorder and recorder.save(),
+        "warnings": warnings,
+    }
+
+
+def explore_for(
+    experiment: Experiment, overrides: Sequence[str], explore: bool | None
+) -> bool | None:
+    """What the user has asked for. None leaves each policy the way that is stored with it."""
+    setting = experiment.evaluation.explore
+    is_set = "evaluation.explore" in _paths(overrides) and setting != "auto"
+    if is_set and explore not in (None, setting):
+        option = "--explore" if explore else "--greedy"
+        raise ConfigError(f"evaluation.explore would be ignored: {option} overrules it.")
+    return bool(setting) if is_set else explore
 
 
 def check_options(episodes: int, seed: int, overrides: Sequence[str]) -> None:
     if episodes < 1 or not 0 <= seed < 2**31:
         raise ConfigError("episodes must be 1 or more, and seed from 0 to 2**31 - 1.")
-    for assignment in overrides:
-        check_changeable(assignment.partition("=")[0].strip(), f"--set {assignment}")
+    for path, assignment in zip(_paths(overrides), overrides, strict=True):
+        check_changeable(path, f"--set {assignment}")
 
 
 def check_changeable(path: str, option: str) -> None:
     """Refuse a setting that an evaluation does not read. `option` is what the error names."""
     if not path.startswith(_CHANGEABLE) and not any(e in path for e in _CHANGEABLE_IN_POLICIES):
         raise ConfigError(
-            f"{option} would be ignored. An evaluation takes env.args, env.source, "
-            "env.randomize, env.wrappers, model.custom, evaluation.args, evaluation.explore "
-            "and policies.NAME.fixed."
+            f"{option} would be ignored. An evaluation takes {', '.join(_CHANGEABLE)} and "
+            "policies.NAME.fixed."
         )
 
 
-def _evaluate(
-    trained: LoadedPolicies, episodes: int, seed: int, explore: bool, recorder: VideoRecorder | None
-) -> dict[str, Any]:
-    trained.require_own_env()
-    seeds, rng = range(seed, seed + episodes), np.random.default_rng(seed)
-    stand_ins = random_actors(trained, rng)
-    with usercode.user_code_errors("The environment or the model raised an exception."):
-        played = _play(trained, trained.actors, seeds, explore, recorder)
-        baseline = _play(trained, trained.actors | stand_ins, seeds, explore, None)
-    warnings = trained.warnings
-    if not explore and episodes > 1 and len(trained.training_scores) > 1:
-        greedy, random = (
-            Estimate.of(
-                [sum(e.returns.get(name, 0.0) for name in stand_ins) for e in each.episodes]
-            )
-            for each in (played, baseline)
-        )
-        if text := greedy_shortfall(greedy, Estimate.of(trained.training_scores), random):
-            warnings = [*warnings, f"{text} Add --explore."]
-    is_game = sum(len(each.agents) for each in trained.layout.policies.values()) > 1
-    adds_to_zero = not any(
-        abs(e.total) > 1e-6 for each in (played, baseline) for e in each.episodes
-    )
-    plays_itself = stand_ins.keys() == trained.layout.all_policies.keys()
-    if trained.experiment.self_play or (is_game and plays_itself and adds_to_zero):
-        warnings = [*warnings, _PLAYS_ITSELF]
-    return {
-        **trained.origin,
-        "explore": explore,
-        "episodes": episodes,
-        "seed": seed,
-        "changed_args": trained.changed_args,
-        **_scores(played, trained),
-        "random": _scores(baseline, trained),
-        "video": recorder and recorder.save(),
-        "warnings": warnings,
-    }
-
-
-def interval(values: Sequence[float]) -> list[float] | None:
-    """Student's 95% interval for the mean."""
-    if len(values) < 2:
-        return None
-    half = stats.t.ppf(0.975, len(values) - 1) * np.std(values, ddof=1) / np.sqrt(len(values))
-    return [fmean(values) - float(half), fmean(values) + float(half)]
+def _paths(overrides: Sequence[str]) -> list[str]:
+    return [each.partition("=")[0].strip() for each in overrides]
 
 
 def _play(
-    trained: LoadedPolicies,
-    actors: Mapping[str, Actor],
-    seeds: range,
-    explore: bool,
-    recorder: VideoRecorder | None,
-) -> EpisodeStats:
-    total = EpisodeStats()
-    for episode in play_episodes(trained, actors, seeds, explore, recorder):
-        total.add(episode)
-    return total
+    trained: LoadedPolicies, lineup: Lineup, seeds: range, recorder: VideoRecorder | None = None
+) -> EpisodeSet:
+    episodes = list(play_episodes(trained, lineup, seeds, recorder=recorder))
+    return EpisodeSet.of(episodes, trained.experiment, trained.layout.all_policies)
 
 
-def _scores(episode_stats: EpisodeStats, trained: LoadedPolicies) -> dict[str, Any]:
-    def summarise(returns: list[float]) -> dict[str, Any]:
+def _baselines(
+    trained: LoadedPolicies, played: EpisodeSet, seeds: range, warnings: list[str] | None
+) -> dict[str, Any]:
+    """With `warnings`, one that fails is left out. A run that it names may have been deleted."""
+    experiment, found = trained.experiment, {}
+
+    def against_fixed(player: Player) -> EpisodeSet:
+        names = experiment.self_play.fixed_opponents if experiment.self_play else ()
+        opponents = (fixed_opponent(experiment, name) for name in names)
+        return as_episode_set(list(Referee(trained, (), seeds).against_all(player, opponents)))
+
+    if experiment.self_play and experiment.baselines:
+        played = against_fixed(Player("the policy", trained))
+    for name in experiment.baselines:
+        try:
+            baseline = Baseline(experiment, name)
+            with baseline.explaining_errors():
+                if experiment.self_play:
+                    theirs = against_fixed(baseline.player)
+                else:
+                    theirs = _play(trained, baseline.lineup(trained), seeds)
+        except ConfigError as error:
+            if warnings is None:
+                raise
+            warnings.append(f"The baseline {name} is left out. {error}")
+            continue
+        figures = compared(played, theirs, experiment.episode_score or "score", experiment)
+        found[name] = _scores(theirs, experiment) | asdict(figures)
+        del found[name]["metrics"]
+    return found
+
+
+def _doubts(trained: LoadedPolicies, played: EpisodeSet, random: EpisodeSet) -> list[str]:
+    found = without_a_mean(played.info_means)
+    ours, theirs = played.estimate("score"), random.estimate("score")
+    if ours and theirs and not trained.explores and trained.training_scores:  # noqa: SIM102
+        if text := greedy_shortfall(ours, Estimate.of(trained.training_scores), theirs):
+            found.append(f"{text} Add --explore.")
+    is_game = sum(len(each.agents) for each in trained.layout.policies.values()) > 1
+    adds_to_zero = all(abs(e.total) <= 1e-6 for each in (played, random) for e in each.episodes)
+    plays_itself = trained.learners == list(trained.layout.all_policies)
+    if trained.experiment.self_play or (is_game and plays_itself and adds_to_zero):
+        found.append(_PLAYS_ITSELF)
+    return found
+
+
+def _scores(played: EpisodeSet, experiment: Experiment) -> dict[str, Any]:
+    def returns(metric: str) -> dict[str, Any]:
+        estimate = Estimate.of(values := played.values(metric))
+        interval = estimate.interval()
         return {
-            "return_mean": fmean(returns),
-            "return_interval": interval(returns),
-            "returns": returns,
+            "return_mean": estimate.mean,
+            "return_interval": interval and list(interval),
+            "returns": values,
         }
 
-    return summarise([episode.total for episode in episode_stats.episodes]) | {
-        "episode_len_mean": fmean(episode.length for episode in episode_stats.episodes),
-        "policies": {
-            name: summarise([episode.returns.get(name, 0.0) for episode in episode_stats.episodes])
-            for name in trained.layout.all_policies
-        },
-        "info": episode_stats.info_means(),
+    score = played.estimate(experiment.episode_score or "score")
+    interval = score and score.interval()
+    return returns("return_mean") | {
+        "score": score.mean if score else None,
+        "score_interval": interval and list(interval),
+        "episode_len_mean": Estimate.of(played.values("episode_len_mean")).mean,
+        "policies": {name: returns(f"policies/{name}/return_mean") for name in played.policies},
+        "info": played.info_means,
     }

@@ -72,7 +72,8 @@ def read(folder: Path, seed: int | None) -> LoadedPolicies:
         described = json.loads((folder / DESCRIPTION).read_text(encoding="utf-8"))
         if described["format"] > run_policy.FORMAT:
             raise ConfigError(f"{folder} is from a newer harness. Upgrade to read it.")
-        layout, rng = layout_from_json(migrate.layout(described)), np.random.default_rng(seed)
+        described = migrate.export(described)
+        layout, rng = layout_from_json(described), np.random.default_rng(seed)
         policies = {name: described["policies"][name] for name in layout.policies}
         actors: Any = {
             name: _OnnxActor(folder, policy, layout.policies[name], rng)
@@ -82,7 +83,9 @@ def read(folder: Path, seed: int | None) -> LoadedPolicies:
         settings = {"environment": {"clip_rewards": described["clip_rewards"]}}
         env = {"source": "external", "normalize": False}  # `moments` has each policy's own.
         experiment = Experiment.model_validate({"env": env, "rllib": settings})
-        return LoadedPolicies(experiment, layout, actors, moments, described["origin"])
+        greedy = frozenset(name for name, policy in policies.items() if policy["greedy"])
+        rngs, origin = dict.fromkeys(policies, rng), described["origin"]
+        return LoadedPolicies(experiment, layout, lambda: actors, rngs, greedy, moments, origin)
     except HarnessError:
         raise
     except Exception as error:  # onnxruntime's errors have no base of their own.
@@ -105,10 +108,11 @@ class _OnnxActor:
 
 
 def _write(trained: LoadedPolicies, folder: Path) -> dict[str, float]:
+    assert trained.in_framework
     description = layout_to_json(trained.layout)
     for name, layout in trained.layout.policies.items():
         try:
-            trained.networks[name].to_onnx(folder / f"{name}.onnx")
+            trained.in_framework(name).to_onnx(folder / f"{name}.onnx")
         except (HarnessError, OSError):
             raise
         except Exception as error:
@@ -118,6 +122,7 @@ def _write(trained: LoadedPolicies, folder: Path) -> dict[str, float]:
         moments = trained.moments.get(name)
         description["policies"][name] |= {
             "onnx": f"{name}.onnx",
+            "greedy": name in trained.greedy,
             "masked": layout.masked is not False,
             "frame_columns": layout.frames and layout.frames.columns,
             "inputs": layout.size,

@@ -14,6 +14,7 @@ from harness.config.document import leaves
 from harness.envs.schedule import fixed_args, make_envs
 from harness.errors import ConfigError
 from harness.inference import evaluation, loading
+from harness.inference.final.later import STORED_IN_THE_RUN, judge_if_due
 from harness.inference.grid_options import Variant, variants_of
 from harness.inference.loading import LoadedPolicies
 from harness.inference.players import Entry
@@ -35,15 +36,20 @@ def evaluate_grid(
     trial: str | None,
     iteration: int | None,
     overrides: Sequence[str],
-    explore: bool,
+    explore: bool | None,
 ) -> dict[str, Any]:
     """Check every variant, and then evaluate each. `grid` holds `path=a,b,c` options."""
     evaluation.check_options(episodes, seed, overrides)
     variants = variants_of(grid, overrides)
-    if explore and "evaluation.explore" in variants[0].texts:
-        raise ConfigError("--grid evaluation.explore would be ignored: --explore always samples.")
+    if explore is not None and "evaluation.explore" in variants[0].texts:
+        raise ConfigError(
+            "--grid evaluation.explore would be ignored: --explore or --greedy overrules it."
+        )
+    if stored_paths := [path for path in variants[0].texts if path.startswith(STORED_IN_THE_RUN)]:
+        raise ConfigError(f"--grid {stored_paths[0]} cannot vary. Give it with --set.")
     # The checkpoint is chosen once: a run that is still training may get a better one meanwhile.
     entry = Entry.of_run(location, trial, iteration)
+    notes = judge_if_due(entry.location, entry.iteration, overrides, episodes)
     run, trial, stored = open_checkpoint(entry.location, trial, entry.iteration)
     # A mistake in a --set, or a missing framework, is reported without naming a variant.
     backends.require(run.experiment_of(trial, overrides=overrides).framework)
@@ -64,13 +70,13 @@ def evaluate_grid(
                 iteration=stored.iteration,
                 overrides=[*overrides, *variant.assignments],
                 explore=explore,
-                video=None,
+                recorder=None,
             )
         results.append({"values": variant.values, **scores, "run": os.fspath(entry.location)})
     shared = ("run", "trial", "iteration", "checkpoint", "episodes", "seed")
     return {key: results[0][key] for key in shared} | {
         "variants": results,
-        "warnings": list(dict.fromkeys(run.warnings + _warnings(variants, results))),
+        "warnings": list(dict.fromkeys(notes + run.warnings + _warnings(variants, results))),
     }
 
 
@@ -107,7 +113,9 @@ def _check_environments(
         with _naming(variant), ExitStack() as stack:
             stack.callback(usercode.forget_all_but, ())
             changes = [*overrides, *variant.assignments]
-            trained = loading.load(run, trial, iteration, seed, overrides=changes, with_env=stack)
+            trained = loading.load(
+                run, trial, iteration, seed, overrides=changes, with_env=stack, is_lazy=True
+            )
             trained.require_own_env()
             unread = _still_unread(trained, unread, seed)
             conditions.append(_conditions(trained))

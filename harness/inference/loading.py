@@ -1,31 +1,32 @@
 """Trained policies, loaded for acting on the CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from harness import backends, usercode
-from harness.algorithms.interfaces import InferenceModel, TrialSpec, explain_weight_mismatch
-from harness.backends.rllib import log_filter
+from harness.algorithms.interfaces import InferenceModel
 from harness.config import Experiment
-from harness.config.document import code_references, leaves
+from harness.config.document import leaves
 from harness.envs.schedule import EnvVariant, evaluation_variant, fixed_args, merged, nested
-from harness.envs.serialization import check_compatible, layout_from_json
+from harness.envs.serialization import check_compatible, keep_trained_scales, layout_from_json
 from harness.envs.spec import EnvLayout
 from harness.envs.vector.env import attended_lists
+from harness.envs.vector.episode_stats import Episode
 from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
 from harness.errors import ConfigError
-from harness.plan import TrialPlan
+from harness.inference.networks import Networks, references_of
 from harness.runs import checkpoint, sources
+from harness.runs.checkpoint import Snapshot
 from harness.runs.data_paths import missing_data_named
 from harness.runs.reader import Location, open_checkpoint
-from harness.sampling.actor import Actor, ZeroCriticInput
+from harness.sampling.actor import Actor
 from harness.sampling.probe import probe_env
-from harness.spaces.structure import enclosing
 
 
 @dataclass(frozen=True)
@@ -33,18 +34,49 @@ class LoadedPolicies:
     experiment: Experiment
     layout: EnvLayout
     """With no central critic, which acting does not need."""
-    actors: dict[str, Actor]
+    make_actors: Callable[[], dict[str, Actor]]
+    rngs: dict[str, np.random.Generator]
+    """What each actor draws from."""
+    greedy: frozenset[str]
+    """The policies that take their likeliest action."""
     moments: dict[str, RunningMeanStd]
-    origin: dict[str, Any]
+    origin: dict[str, Any] = field(default_factory=dict)
     """Which run, trial and iteration they are from."""
-    networks: dict[str, InferenceModel] = field(default_factory=dict)
+    in_framework: Callable[[str], InferenceModel] | None = None
     warnings: list[str] = field(default_factory=list)
     training_scores: list[float] = field(default_factory=list)
     """The scores of the last training episodes before the checkpoint."""
     variant: EnvVariant = field(default_factory=EnvVariant)
     """The arguments to evaluate with."""
-    changed_args: dict[str, Any] = field(default_factory=dict)
-    """Those of them that a stage of the curriculum or `evaluation.args` has changed."""
+    worker: tuple[int, int] = (0, 0)
+    """The `worker_index` and `num_workers` that the environment is told."""
+
+    @property
+    def actors(self) -> dict[str, Actor]:
+        return self.make_actors()
+
+    @property
+    def learners(self) -> list[str]:
+        return list(filter(self.experiment.learns, self.layout.policies))
+
+    @property
+    def explores(self) -> bool:
+        return self.greedy.isdisjoint(self.learners)
+
+    @property
+    def changed_args(self) -> dict[str, Any]:
+        """The arguments that a stage of the curriculum or `evaluation.args` has changed."""
+        plain, used = (
+            dict(leaves(self.experiment.env.args)),
+            fixed_args(self.experiment, self.variant),
+        )
+        return {k: v for k, v in used.items() if k not in plain or plain[k] != v}
+
+    def exploring(self, explore: bool | None) -> "LoadedPolicies":
+        """For an evaluation, in which a frozen opponent samples as it did in training."""
+        if explore is None:
+            return self
+        return replace(self, greedy=frozenset(() if explore else self.learners))
 
     def require_own_env(self) -> None:
         if self.experiment.env.is_external:
@@ -69,11 +101,13 @@ def load(
     *,
     overrides: Sequence[str] = (),
     with_env: ExitStack | None = None,
+    is_lazy: bool = False,
 ) -> LoadedPolicies:
     """Load a checkpoint's policies.
 
     A caller that will play the environment passes `with_env`, and keeps it open meanwhile.
     Otherwise the environment is not built, and need not exist, if the checkpoint has its spaces.
+    With `is_lazy`, the networks are built only when they are first used.
     """
     run, name, stored = open_checkpoint(location, trial, iteration)
     snapshot = checkpoint.read(stored.path)
@@ -82,66 +116,59 @@ def load(
     for setting in experiment.rllib.connectors():
         if "env_runners" in setting:
             raise ConfigError(f"The run used {setting}, which works only in RLlib's own sampler.")
-    references = [each for _, each in code_references(experiment.model_dump())]
-    usercode.forget_all_but(references)
     described, warnings = snapshot.metadata.get("layout"), run.warnings
+    is_described = described and not with_env
+    if not (is_lazy and is_described):
+        usercode.forget_all_but(references_of(experiment))
     stage = min(snapshot.curriculum_stage, experiment.stage_count - 1)
     variant = evaluation_variant(experiment, stage, _assigned_args(experiment, overrides))
-    with backends.variables(experiment.framework), log_filter.hidden(), ExitStack() as briefly:
-        (with_env or briefly).enter_context(sources.in_use(references))
-        if described and not with_env:
-            layout = layout_from_json(described)
-        else:
+    if described and is_described:
+        layout = layout_from_json(described)
+    else:
+        with backends.variables(experiment.framework), ExitStack() as briefly:
+            (with_env or briefly).enter_context(sources.in_use(references_of(experiment)))
             with missing_data_named(run.plan.get("data", {}), experiment) as missing:
-                layout = probe_env(experiment, only=variant)
-            warnings += (
-                missing
-                + sources.warnings(run.path)
-                + layout.refusals
-                + layout.notes
-                + _match_checkpoint(layout, snapshot)
-            )
-        spec, networks, actors = (
-            TrialSpec(experiment, layout, TrialPlan(), 0),
-            {},
-            dict[str, Actor](),
-        )
-        for number, (policy, spaces) in enumerate(layout.policies.items()):
-            with usercode.user_code_errors("The model raised an exception."):
-                networks[policy] = backends.build_inference_model(spec, policy)
-            with explain_weight_mismatch(policy):
-                networks[policy].set_weights(snapshot.policies[policy]["weights"])
-            rng = np.random.default_rng(None if seed is None else [seed, number])
-            actors[policy] = ZeroCriticInput(networks[policy].make_actor(rng), spaces.critic_inputs)
+                layout = probed(experiment, variant, snapshot, notes := list[str]())
+            warnings += missing + sources.warnings(run.path) + notes
+    loaded = of_snapshot(experiment, layout, snapshot, Networks(experiment, layout, seed))
+    if not is_lazy:
+        loaded.make_actors()
     origin = {"run": str(location), "trial": name, "iteration": snapshot.iteration}
     origin["checkpoint"] = str(Path(stored.path).relative_to(run.path))
-    learning = [policy for policy in layout.policies if experiment.settings_of(policy).trainable]
-    plain = dict(leaves(experiment.env.args))
+    recent = () if experiment.evaluation.args else snapshot.metadata["scores"]["recent"]
+    scores = [Episode(**each).score(loaded.learners) for each in recent]
+    return replace(
+        loaded, origin=origin, warnings=warnings, training_scores=scores, variant=variant
+    )
+
+
+def probed(
+    experiment: Experiment, variant: EnvVariant, snapshot: Snapshot, warnings: list[str]
+) -> EnvLayout:
+    """The environment's layout as it is now, with the encoding that was trained."""
+    layout = probe_env(experiment, only=variant)
+    warnings += layout.refusals + layout.notes + _match_checkpoint(layout, snapshot)
+    return layout
+
+
+def of_snapshot(
+    experiment: Experiment, layout: EnvLayout, snapshot: Snapshot, networks: Networks
+) -> LoadedPolicies:
+    moments = {
+        policy: RunningMeanStd.from_arrays(snapshot.policies[policy]["normalizer"]).shared_across(
+            attended_lists(experiment, policy, spaces)
+        )
+        for policy, spaces in layout.policies.items()
+        if experiment.env.normalize
+    }
     return LoadedPolicies(
         experiment,
         layout.without_critics(),
-        actors,
-        {
-            policy: RunningMeanStd.from_arrays(
-                snapshot.policies[policy]["normalizer"]
-            ).shared_across(attended_lists(experiment, policy, spaces))
-            for policy, spaces in layout.policies.items()
-            if experiment.env.normalize
-        },
-        origin,
-        networks,
-        warnings,
-        [
-            sum(episode["returns"].get(policy, 0.0) for policy in learning)
-            for episode in snapshot.metadata["scores"]["recent"]
-            if not experiment.evaluation.args
-        ],
-        variant,
-        {
-            k: v
-            for k, v in fixed_args(experiment, variant).items()
-            if k not in plain or plain[k] != v
-        },
+        cache(partial(networks.actors, snapshot)),
+        networks.rngs,
+        frozenset(snapshot.greedy),
+        moments,
+        in_framework=partial(networks.in_framework, snapshot),
     )
 
 
@@ -156,7 +183,7 @@ def _assigned_args(experiment: Experiment, overrides: Sequence[str]) -> dict[str
     return merged(*assigned)
 
 
-def _match_checkpoint(layout: EnvLayout, snapshot: checkpoint.Snapshot) -> list[str]:
+def _match_checkpoint(layout: EnvLayout, snapshot: Snapshot) -> list[str]:
     """Check the environment's layout against the one that was trained on."""
     notes = []
     for name, policy in layout.policies.items():
@@ -167,9 +194,6 @@ def _match_checkpoint(layout: EnvLayout, snapshot: checkpoint.Snapshot) -> list[
             layout.change(name, critic_inputs=stored["critic_inputs"], masked=masked)
             if set(policy.agent_ids) <= set(ids := stored["agent_ids"]):
                 layout.change(name, agent_ids=tuple(ids))  # A part of the team may play.
-            if stored["common_scale"]:  # Other agents would give other enclosing bounds.
-                trained = layout_from_json(snapshot.metadata["layout"]).policies[name]
-                if enclosing(trained.observations.space, policy.observations.space) is not None:
-                    layout.change(name, observations=trained.observations, frames=trained.frames)
+            notes += keep_trained_scales(layout, name, stored, of_actions=True)
             notes += check_compatible(stored, name, layout.policies[name])
     return notes

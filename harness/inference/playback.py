@@ -1,83 +1,75 @@
 """Measures a random policy and films the trained one, for a report.
 
-`python -m harness.inference.playback RUN FOLDER` completes the playback.json in the folder.
+`python -m harness.inference.playback RUN FOLDER SECONDS` completes the playback.json in the folder.
 """
 
 import io
 import sys
 import time
-from collections import defaultdict
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from harness import usercode
-from harness.diagnosis.returns import Estimate
 from harness.envs.adapters import EnvAdapter
 from harness.envs.schedule import EnvVariant
+from harness.envs.vector.episode_set import EpisodeSet
 from harness.errors import ConfigError, HarnessError
 from harness.inference import loading
-from harness.inference.episodes import play_episodes, random_actors
+from harness.inference.episodes import Lineup, play_episodes
 from harness.inference.loading import LoadedPolicies
 from harness.inference.video import FRAMES_PER_SECOND, VideoRecorder
 from harness.runs.playback import Playback
 
-MAX_EPISODES, MAX_SECONDS = 100, 15
+MAX_EPISODES = 100
 ENOUGH_EPISODES, ENOUGH_STEPS = 10, 10_000
 MIN_FRAMES, MAX_FRAMES, MAX_PIXELS = 60, 200, 400
 
 
-def complete(playback: Playback, run: Path, folder: Path) -> None:
+def complete(playback: Playback, run: Path, folder: Path, seconds: float) -> None:
     with ExitStack() as stack:
-        trained = loading.load(run, playback.trial, None, 0, with_env=stack)
+        trained = loading.load(run, playback.trial, None, 0, with_env=stack, is_lazy=True)
         experiment = trained.experiment
         with usercode.user_code_errors("The environment or the model raised an exception."):
             if not experiment.self_play:  # There, the random player's rating is 0.
                 in_training = replace(trained, variant=EnvVariant(trained.variant.stage))
-                levels, playback.random_episodes = _random_levels(in_training)
-                evaluated = _random_levels(trained)[0] if experiment.evaluation.args else levels
+                has_args = bool(experiment.evaluation.args)
+                seconds /= 2 if has_args else 1
+                levels, playback.random_episodes = _random_levels(in_training, seconds)
+                evaluated = _random_levels(trained, seconds)[0] if has_args else levels
                 playback.random = levels | {f"evaluation/{k}": v for k, v in evaluated.items()}
                 playback.write(folder)
             _film(trained, playback)
 
 
-def _random_levels(trained: LoadedPolicies) -> tuple[dict[str, tuple[float, float]], int]:
+def _random_levels(
+    trained: LoadedPolicies, seconds: float
+) -> tuple[dict[str, tuple[float, float]], int]:
     """The mean of each metric with its standard error, and the number of episodes."""
-    learners = random_actors(trained, np.random.default_rng(0))
-    # For each metric and episode, the sum of its values and their number.
-    samples: dict[str, list[tuple[float, int]]] = defaultdict(list)
-    episodes, steps, start = 0, 0, time.monotonic()
-    with closing(play_episodes(trained, trained.actors | learners, count(), True)) as played:
-        for stats in played:
-            for episode in stats.episodes:
-                values = {f"policies/{k}/return_mean": v for k, v in episode.returns.items()}
-                values |= {"return_mean": episode.total, "episode_len_mean": episode.length}
-                values["score"] = sum(episode.returns.get(name, 0.0) for name in learners)
-                for name, value in values.items():
-                    samples[name].append((value, 1))
-            for name, total in stats.info_sums.items():
-                samples[f"info/{name}"].append((total, stats.info_counts[name]))
-            episodes, steps = episodes + 1, steps + stats.env_steps
-            is_enough = episodes >= ENOUGH_EPISODES and steps >= ENOUGH_STEPS
-            is_late = episodes > 1 and time.monotonic() - start > MAX_SECONDS
-            if is_enough or is_late or episodes == MAX_EPISODES:
+    lineup, deadline = (
+        Lineup.at_random(trained, np.random.default_rng(0)),
+        time.monotonic() + seconds,
+    )
+    episodes, steps = [], 0
+    with closing(play_episodes(trained, lineup, range(MAX_EPISODES))) as series:
+        for episode in series:
+            episodes.append(episode)
+            steps += episode.length
+            is_enough = len(episodes) >= ENOUGH_EPISODES and steps >= ENOUGH_STEPS
+            if is_enough or (len(episodes) > 1 and time.monotonic() > deadline):
                 break
-    levels = {name: _ratio(np.array(each)) for name, each in samples.items() if len(each) > 1}
-    return {name: each for name, each in levels.items() if np.isfinite(each).all()}, episodes
-
-
-def _ratio(samples: np.ndarray) -> Estimate:
-    """The mean of all values, as training reports it. Only whole episodes are independent."""
-    sums, counts = samples.T
-    mean = sums.sum() / counts.sum()
-    error = np.std(sums - mean * counts, ddof=1) / counts.mean() / np.sqrt(len(sums))
-    if not error and mean in (0, 1):  # By the rule of three, such a rate may be off by 3 / n.
-        error = 1.5 / len(sums)
-    return Estimate(float(mean), float(error))
+    played, levels = EpisodeSet.of(episodes, trained.experiment, trained.layout.all_policies), {}
+    for name in played.metrics:
+        if (level := played.estimate(name)) and level.sem is not None:
+            # By the rule of three, a rate that has never varied may be off by 3 / n.
+            is_rate = not level.error and level.mean in (0, 1)
+            levels[name] = level.mean, 1.5 / level.size if is_rate else level.error
+    return levels, len(episodes)
 
 
 class _FilmIsFull(BaseException):
@@ -110,11 +102,11 @@ class _Film(VideoRecorder):
 
 def _film(trained: LoadedPolicies, playback: Playback) -> None:
     """Whole episodes, until the film is long enough."""
-    film, explore = _Film(), trained.experiment.evaluation.explore
+    film = _Film()
     try:
-        with closing(
-            play_episodes(trained, trained.actors, count(), explore, film, MIN_FRAMES)
-        ) as played:
+        film.open_env(trained.experiment, trained.variant).close()  # Before any network is built.
+        options: Any = {"recorder": film, "recorded_episodes": MIN_FRAMES}
+        with closing(play_episodes(trained, Lineup.of(trained), count(), **options)) as played:
             while len(film.frames) < MIN_FRAMES:
                 next(played)
     except _FilmIsFull:
@@ -127,11 +119,11 @@ def _film(trained: LoadedPolicies, playback: Playback) -> None:
     playback.film, playback.film_iteration = film.gif(), trained.origin["iteration"]
 
 
-def main(run: Path, folder: Path) -> None:
+def main(run: Path, folder: Path, seconds: float) -> None:
     playback = Playback.read(folder)
     assert playback
     try:
-        complete(playback, run, folder)
+        complete(playback, run, folder, seconds)
     except HarnessError as error:
         playback.notes.append(f"Playing the environment for the report failed. {error}")
         playback.has_failed = True
@@ -139,4 +131,4 @@ def main(run: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), float(sys.argv[3]))

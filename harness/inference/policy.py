@@ -14,14 +14,14 @@ ByAgent = Mapping[Any, Any]
 class Policy:
     """All of a run's policies, playing one episode at a time."""
 
-    def __init__(self, loaded: LoadedPolicies, *, explore: bool) -> None:
+    def __init__(self, loaded: LoadedPolicies) -> None:
         self._episodes = ExternalEpisodes(
             loaded.layout,
             loaded.experiment,
             loaded.actors,
             loaded.normalizers(),
             1,
-            explore=explore,
+            greedy=loaded.greedy,
         )
 
     def act(

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-FORMAT = 3
+FORMAT = 4
 WIDE_BOUNDS = 1000.0
 Space = dict[str, Any]
 
@@ -89,16 +89,16 @@ def decode(space: Space, picks: Iterator[int], reals: Iterator[float]) -> Any:
 
 
 class Policy:
-    """Takes the likeliest action, or with `explore` samples one, as `harness.load_policy` does."""
+    """Acts as it was scored. With `explore` it samples if True, and is greedy if False."""
 
     def __init__(
         self,
         folder: str | os.PathLike[str] = Path(__file__).parent,
         *,
-        explore: bool = False,
+        explore: bool | None = None,
         seed: int | None = None,
     ) -> None:
-        self._rng = np.random.default_rng(seed) if explore else None
+        self._rng, self._explore = np.random.default_rng(seed), explore
         self._export = json.loads(Path(folder, "policy.json").read_text(encoding="utf-8"))
         if self._export["format"] > FORMAT:
             raise ValueError("The export is newer than this file. Use the copy that came with it.")
@@ -146,7 +146,8 @@ class Policy:
         )
         logits, *state = run_graph(self._graphs[name], row[None], memory["state"])
         scores, means, log_stds = np.split(logits[0], [sum(choices), sum(choices) + reals])
-        if self._rng:  # The largest score after Gumbel noise is a sample of the softmax.
+        samples = not policy.get("greedy", True) if self._explore is None else self._explore
+        if samples:  # The largest score after Gumbel noise is a sample of the softmax.
             scores = scores + self._rng.gumbel(size=len(scores))
             means = means + np.exp(np.clip(log_stds, -20, 20)) * self._rng.standard_normal(reals)
         masks = (

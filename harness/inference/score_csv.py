@@ -2,7 +2,7 @@
 
 import csv
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ class ScoreCsv:
             raise ConfigError(f"--csv {path}: cannot write to {target.absolute()}.")
 
     def write(self, evaluations: Sequence[dict[str, Any]]) -> str:
-        rows = [_row(scores) for scores in evaluations]
+        rows = [row for scores in evaluations for row in _rows(scores)]
         columns = list(dict.fromkeys(column for row in rows for column in row))
         try:
             with self._path.open("w", encoding="utf-8", errors="replace", newline="") as file:
@@ -36,10 +36,15 @@ class ScoreCsv:
         return str(self._path)
 
 
-def _row(scores: dict[str, Any]) -> dict[str, Any]:
+def _rows(scores: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The policy's, and then one for each baseline."""
     random = {f"random/{name}": value for name, value in _figures(scores["random"]).items()}
-    conditions = {name: scores[name] for name in _CONDITIONS}
-    return scores.get("values", {}) | _figures(scores) | random | conditions
+    conditions, values = {name: scores[name] for name in _CONDITIONS}, scores.get("values", {})
+    named = {"baseline": None, "score": scores["score"]} if scores["baselines"] else {}
+    yield values | named | _figures(scores) | random | conditions
+    for name, each in scores["baselines"].items():
+        compared = {key: each[key] for key in ("score", "difference", "low", "high", "verdict")}
+        yield values | {"baseline": name} | _figures(each) | compared | conditions
 
 
 def _figures(scores: dict[str, Any]) -> dict[str, Any]:

@@ -1,19 +1,19 @@
-"""Puts a player on each side of a game, each with its own networks, normalisers and inputs."""
+"""Puts a player on each side of a game, or in each policy's place, with its own inputs."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from harness.envs.adapters import Agent, EnvAdapter
-from harness.envs.sides import Sides
+from harness.envs.adapters import Agent
 from harness.envs.spec import EnvLayout, PolicyMapping, PolicySpaces
-from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.normalizer import Normalizer
 from harness.envs.vector.scripted_policy import Script
 from harness.errors import EnvError
+from harness.inference.episodes import Lineup
 from harness.inference.loading import LoadedPolicies
 from harness.inference.players import Player
 from harness.sampling.actor import Actor
+from harness.spaces.actions import ActionCodec
 from harness.spaces.structure import enclosing
 
 T = TypeVar("T")
@@ -29,12 +29,11 @@ class Seat:
     """The policy that plays all the side's agents, where the player trained none for them."""
 
 
-def take_seat(player: Player, side: str, sides: Sides, game: EnvLayout) -> Seat | str:
+def take_seat(player: Player, side: str, agents: Sequence[str], game: EnvLayout) -> Seat | str:
     """The seat, or else why the player cannot take that side."""
     if not isinstance(loaded := player.source, LoadedPolicies):
         return Seat(player, side)
-    agents, policies = sides.agents[side], loaded.layout.policies
-    learners = [name for name in policies if loaded.experiment.settings_of(name).trainable]
+    policies, learners = loaded.layout.policies, loaded.learners
     try:
         own = {agent: loaded.layout.mapping.policy_of(agent) for agent in agents}
     except EnvError:
@@ -64,46 +63,57 @@ def _misfit(policy: PolicySpaces, wanted: PolicySpaces) -> str | None:
 class Seating(PolicyMapping):
     """Maps agents to policies that are named for their side, as two players' names may clash."""
 
-    def __init__(self, seats: Mapping[str, Seat], sides: Sides, host: LoadedPolicies) -> None:
+    def __init__(
+        self,
+        seats: Mapping[str, Seat],
+        side_of: Callable[[Agent], str],
+        agents: Mapping[str, Sequence[str]],
+        host: LoadedPolicies,
+    ) -> None:
+        """`agents` are those of each side that are known before play."""
         super().__init__({}, is_literal=False)
-        self._seats, self._sides, self._host = seats, sides, host
-        self.actors: dict[str, Actor] = {}
-        self.side_of_policy: dict[str, str] = {}
-        self._layout = EnvLayout(self, {}, mask_key=host.layout.mask_key)
-        self._scripts: dict[str, Script] = {}
-        self._normalizers: dict[str, Normalizer] = {}
-        for side, seat in seats.items():
-            source = seat.player.source
-            if isinstance(source, LoadedPolicies):
-                self._layout.policies.update(_on(side, source.layout.policies))
-                self.actors |= _on(side, source.actors)
-                self._normalizers |= _on(side, source.normalizers())
-            else:
-                roles = _on(side, host.layout.all_policies)
-                self._layout.fixed.update(roles)
-                self._scripts |= dict.fromkeys(roles, source)
-            for name in self._layout.all_policies:
-                self.side_of_policy.setdefault(name, side)
+        self._seats, self._side_of, self._agents, self._host = seats, side_of, agents, host
 
     def policy_of(self, agent: Agent) -> str:
-        seat = self._seats[self._sides.side_of(agent)]
-        source = seat.player.source
-        layout = source.layout if isinstance(source, LoadedPolicies) else self._host.layout
-        return _name(seat.side, seat.stand_in or layout.mapping.policy_of(agent))
+        seat = self._seats[self._side_of(agent)]
+        return _name(seat.side, seat.stand_in or self._layout_of(seat).mapping.policy_of(agent))
 
-    def vector_env(self, env: EnvAdapter) -> MultiAgentVectorEnv:
-        return MultiAgentVectorEnv(
-            [env],
-            self._layout,
-            self._host.experiment,
-            normalizers=self._normalizers,
-            scripts=self._scripts,
-        )
+    def lineup(self) -> Lineup:
+        """Each side's rewards are reported under its name."""
+        layout = EnvLayout(self, {}, mask_key=self._host.layout.mask_key)
+        actors: dict[str, Actor] = {}
+        normalizers: dict[str, Normalizer] = {}
+        scripts, greedy, rngs, roles = dict[str, Script](), set[str](), [], dict[str, str]()
+        for side, seat in self._seats.items():
+            source, own = seat.player.source, self._layout_of(seat)
+            names = list(own.policies if isinstance(source, LoadedPolicies) else own.all_policies)
+            if own.mapping.is_literal:  # There may be hundreds, and each side needs only its own.
+                used = set(map(self.policy_of, self._agents[side]))
+                names = [name for name in names if _name(side, name) in used]
+            roles |= {_name(side, name): side for name in names}
+            if isinstance(source, LoadedPolicies):
+                layout.policies.update(_on(side, names, own.policies))
+                actors |= _on(side, names, source.actors)
+                normalizers |= _on(side, names, source.normalizers())
+                greedy |= {_name(side, name) for name in source.greedy}
+                rngs += [source.rngs[name] for name in names]
+            else:
+                for name, spaces in _on(side, names, own.all_policies).items():
+                    # A script is not bound to the range that a network was trained to act in.
+                    is_trained = spaces.actions.within is not spaces.actions.space
+                    actions = ActionCodec(spaces.actions.within) if is_trained else spaces.actions
+                    layout.fixed[name] = replace(spaces, actions=actions)
+                scripts |= {_name(side, name): source for name in names}
+        return Lineup(layout, actors, normalizers, greedy, rngs, scripts, roles)
+
+    def _layout_of(self, seat: Seat) -> EnvLayout:
+        source = seat.player.source
+        return source.layout if isinstance(source, LoadedPolicies) else self._host.layout
 
 
 def _name(side: str, policy: str) -> str:
     return f"{policy} on {side}"
 
 
-def _on(side: str, by_policy: Mapping[str, T]) -> dict[str, T]:
-    return {_name(side, policy): value for policy, value in by_policy.items()}
+def _on(side: str, names: Sequence[str], by_policy: Mapping[str, T]) -> dict[str, T]:
+    return {_name(side, name): by_policy[name] for name in names if name in by_policy}

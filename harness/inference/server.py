@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -18,15 +19,23 @@ from harness.serving.address import check_address
 
 
 def open_policies(
-    location: Location, trial: str | None, iteration: int | None, seed: int | None
+    location: Location,
+    trial: str | None,
+    iteration: int | None,
+    seed: int | None,
+    explore: bool | None,
 ) -> LoadedPolicies:
     """Load the policies of a run, of a checkpoint in one, or of an export."""
     folder = native_path(str(location))
     if not export.is_export(folder):
-        return loading.load(location, trial, iteration, seed)
-    if trial is not None or iteration is not None:
+        loaded = loading.load(location, trial, iteration, seed)
+    elif trial is not None or iteration is not None:
         raise ConfigError(f"{location} is an export, which has no other trial or iteration.")
-    return export.read(folder, seed)
+    else:
+        loaded = export.read(folder, seed)
+    if explore is None:
+        return loaded
+    return replace(loaded, greedy=frozenset(() if explore else loaded.layout.policies))
 
 
 def serve(
@@ -34,7 +43,7 @@ def serve(
     options: dict[str, Any],
     trial: str | None,
     iteration: int | None,
-    explore: bool,
+    explore: bool | None,
     say: Callable[[str], None],
 ) -> None:
     """Answer requests until KeyboardInterrupt. `options` are the settings of `server`."""
@@ -46,7 +55,7 @@ def serve(
     except ValidationError as error:
         raise ConfigError("\n".join(map(str, describe(error)))) from None
     url = check_address(settings)
-    loaded = open_policies(location, trial, iteration, None)
+    loaded = open_policies(location, trial, iteration, None, explore)
     for warning in loaded.warnings:
         say(f"Warning: {warning}")
     episodes = ExternalEpisodes(
@@ -55,7 +64,7 @@ def serve(
         loaded.actors,
         loaded.normalizers(),
         settings.max_episodes,
-        explore=explore,
+        greedy=loaded.greedy,
     )
     batcher = RequestBatcher(episodes, settings)
     with closing(ServerThread(batcher, settings)):

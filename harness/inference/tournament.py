@@ -12,7 +12,8 @@ from typing import Any
 from harness import ratings
 from harness.config.self_play import RANDOM
 from harness.errors import ConfigError
-from harness.inference.evaluation import check_options
+from harness.inference.evaluation import check_options, explore_for
+from harness.inference.final.later import STORED_IN_THE_RUN
 from harness.inference.loading import LoadedPolicies
 from harness.inference.matches import Referee
 from harness.inference.players import Entry, Player, load_players, warnings_about
@@ -33,33 +34,44 @@ class Tournament:
         overrides: Sequence[str],
         explore: bool | None,
     ) -> None:
-        """Without `explore`, the first run's `evaluation.explore` decides."""
+        """Without `explore`, each network acts in the way that is stored with it."""
         check_options(episodes, seed, overrides)
-        for assignment in (each for each in overrides if ".fixed" in each.partition("=")[0]):
-            raise ConfigError(f"--set {assignment} would be ignored: the players take every seat.")
+        for assignment in overrides:
+            if ".fixed" in (path := assignment.partition("=")[0].strip()):
+                raise ConfigError(
+                    f"--set {assignment} would be ignored: the players take every seat."
+                )
+            if path.startswith(STORED_IN_THE_RUN):
+                raise ConfigError(
+                    f"--set {assignment} would be ignored: only the players play here."
+                )
         self._seeds, self._sides, self._overrides = range(seed, seed + episodes), sides, overrides
         self._explore = explore
 
     def one_against_others(
-        self, run: Entry, opponents: Sequence[Named], video: Path | None
+        self, run: Entry, opponents: Sequence[Named], recorder: VideoRecorder | None
     ) -> dict[str, Any]:
         if not run.is_run:
             raise ConfigError(f"{run.name} is no run. It can be an opponent, after --against.")
-        recorder, matches = VideoRecorder(video) if video else None, list[dict[str, Any]]()
+        matches: list[dict[str, Any]] = []
         with ExitStack() as stack:
             host, referee, (player, *others) = self._open([run, *_entries(opponents, run)], stack)
             for opponent in others:
                 _log.info("Playing against %s", opponent.name)
-                if not (match := referee.play(player, opponent, None if matches else recorder)):
+                if not (
+                    match := referee.play(player, opponent, recorder=None if matches else recorder)
+                ):
                     raise ConfigError(_never_meet(player, opponent))
                 origin = {f"opponent_{key}": value for key, value in _origin(opponent).items()}
                 matches.append(match.to_json() | origin)
         results = {"matches": matches, "video": recorder and recorder.save()}
-        return host.origin | self._conditions(host, referee) | results
+        return host.origin | self._conditions(host, referee, [player, *others]) | results
 
     def round_robin(self, named: Sequence[Named]) -> dict[str, Any]:
         for assignment in (each for each in self._overrides if "evaluation.explore" in each):
-            raise ConfigError(f"--set {assignment} would be ignored. A tournament has --greedy.")
+            raise ConfigError(
+                f"--set {assignment} would be ignored. A tournament has --greedy and --explore."
+            )
         if len(named) == 1 and (only := Entry.parse(named[0])).is_run and only.iteration is None:
             entries = replace(only, is_every_checkpoint=True).expanded()
         else:
@@ -79,7 +91,7 @@ class Tournament:
         records = {(each.player, each.opponent): each.record for each in matches}
         rated = ratings.fit_ratings(records, RANDOM)
         players.sort(key=lambda each: -rated[each.name].value)
-        return self._conditions(host, referee) | {
+        return self._conditions(host, referee, players) | {
             "ratings": [_standing(each, rated[each.name]) for each in players],
             "points": ratings.points_table(records, [each.name for each in players]),
             "cycles": list(map(list, ratings.find_cycles(records))),
@@ -90,16 +102,25 @@ class Tournament:
         self, entries: Sequence[Entry], stack: ExitStack
     ) -> tuple[LoadedPolicies, Referee, list[Player]]:
         host, players = load_players(entries, self._seeds[0], stack, self._overrides)
-        explore = host.experiment.evaluation.explore if self._explore is None else self._explore
-        referee = Referee(host, self._sides, self._seeds, explore=explore)
+        explore = explore_for(host.experiment, self._overrides, self._explore)
+        players = [
+            replace(each, source=each.source.exploring(explore))
+            if isinstance(each.source, LoadedPolicies)
+            else each
+            for each in players
+        ]
+        referee = Referee(host, self._sides, self._seeds)
         referee.warnings += warnings_about(players, host)
         for player in players:
             referee.admit(player)
         return host, referee, players
 
-    def _conditions(self, host: LoadedPolicies, referee: Referee) -> dict[str, Any]:
+    def _conditions(
+        self, host: LoadedPolicies, referee: Referee, players: Sequence[Player]
+    ) -> dict[str, Any]:
+        ways = {each.source.explores for each in players if isinstance(each.source, LoadedPolicies)}
         return {
-            "explore": referee.explore,
+            "explore": ways.pop() if len(ways) == 1 else None,
             "episodes": len(self._seeds),
             "seed": self._seeds[0],
             "changed_args": host.changed_args,

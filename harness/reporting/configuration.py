@@ -7,11 +7,13 @@ from functools import cached_property
 from typing import Any
 
 from harness.config import Experiment, Study
+from harness.config.document import leaves
+from harness.estimates import Estimate, Interval, Verdict
 from harness.reporting.history import History
-from harness.reporting.seeds import Interval
 from harness.reporting.selection import RunResults, short_names
 from harness.runs import task
 from harness.runs.reader import StoredRun
+from harness.runs.score import Score
 from harness.runs.summary import TrialSummary
 
 _ENVIRONMENT_SETTINGS = (
@@ -37,10 +39,20 @@ class Configuration:
     label: str
     trials: list[TrialSummary]
     histories: list[History]
-    scores: list[float | None] = field(default_factory=list)
-    """Each trial's final value of what is ranked."""
+    estimates: list[Estimate | None] = field(default_factory=list)
+    """Each trial's value of what is ranked. One from training has an error of 0: that is its own
+    luck, and shows in the seeds' spread."""
+    standing: Score = field(default_factory=lambda: Score(None))
+    is_judged: bool = False
+    """Whether those values are from the final evaluation."""
+    is_evaluated: bool = False
+    """Whether they are from any evaluation, and so with `evaluation.args`."""
+    in_order: list[TrialSummary] = field(default_factory=list)
+    """The trials, best first."""
+    versus_first: Verdict | None = None
     rank: int = 0
     iqm: float | None = None
+    mean: float | None = None
     interval: Interval | None = None
     caveats: list[str] = field(default_factory=list)
 
@@ -61,7 +73,14 @@ class Configuration:
     @property
     def environment_params(self) -> dict[str, Any]:
         """The searched settings that may change what a policy can score."""
-        return {k: v for k, v in self.params.items() if k.startswith(_ENVIRONMENT_SETTINGS)}
+        evaluated = self.experiment.evaluation.args if self.is_evaluated else {}
+        pinned = tuple(f"{path}." for path, _ in leaves(evaluated, ("env", "args")))
+        searched = (path for path in self.params if path.startswith(_ENVIRONMENT_SETTINGS))
+        return {path: self.params[path] for path in searched if not f"{path}.".startswith(pinned)}
+
+    @property
+    def scores(self) -> list[float | None]:
+        return [each.mean if each else None for each in self.estimates]
 
     @property
     def known_scores(self) -> list[float]:
@@ -69,7 +88,7 @@ class Configuration:
 
     @property
     def is_complete(self) -> bool:
-        has_ended = all(t.status == "finished" and not t.stopped_early for t in self.trials)
+        has_ended = all(trial.is_complete for trial in self.trials)
         return has_ended and not self.on_earlier_task()
 
     @property
@@ -86,11 +105,9 @@ class Configuration:
 def configurations_of(runs: Sequence[RunResults]) -> list[Configuration]:
     found = []
     for results, name in zip(runs, short_names([each.run for each in runs]), strict=True):
-        run, study, groups = results.run, results.study, dict[str, list[TrialSummary]]()
-        is_pbt = study.experiment.search.scheduler == "pbt"
-        for trial in run.summary.trials:
-            groups.setdefault(trial.id if is_pbt else repr(trial.params), []).append(trial)
-        for trials in groups.values():
+        run, study = results.run, results.study
+        is_pbt = run.summary.is_population
+        for trials in run.summary.configurations():
             parts = [name] * (len(runs) > 1) + [trials[0].id] * is_pbt
             parts += [f"{path}={shown(value)}" for path, value in trials[0].params.items()]
             histories = [results.histories[trial.id] for trial in trials]

@@ -14,8 +14,8 @@ from harness.runs import fingerprints
 _HASH = "hash of "
 
 
-def environment_of(configuration: Configuration, metric: str | None) -> dict[str, Any]:
-    """The settings that decide what a policy can score on that metric, keyed by their paths.
+def environment_of(configuration: Configuration) -> dict[str, Any]:
+    """The settings that decide what a policy can score, keyed by their paths.
 
     Arguments that the run searches are left out: its user asked for that comparison.
     """
@@ -23,7 +23,7 @@ def environment_of(configuration: Configuration, metric: str | None) -> dict[str
     # A curriculum is judged by where it ends.
     layers = [experiment.env.args]
     layers += [experiment.curriculum.stages[-1].args] if experiment.curriculum else []
-    layers += [experiment.evaluation.args] if (metric or "").startswith("evaluation/") else []
+    layers += [experiment.evaluation.args] if configuration.is_evaluated else []
     found = dict(leaves(merged(*layers), ("env", "args")))
     found |= {k: v for k, v in task.items() if k.startswith("env.randomize.")}
     searched = tuple(f"{path}." for path in configuration.environment_params)

@@ -20,7 +20,6 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-_GREY = "#5c6570"
 
 
 def save(environments: Sequence[Plots], folder: Path) -> list[Path]:
@@ -46,10 +45,10 @@ def _draw(plots: Plots, plot: Plot) -> Figure:
     figure = Figure(figsize=(5.5, 3.1 + 0.18 * len(plots.lines)), layout="constrained")
     label = "Environment steps" if plot.axis == "steps" else "Training time (s)"
     axes = figure.add_subplot(xlabel=label, ylabel=plot.label)
-    if level := plots.levels.get(plot.metric):
-        axes.axhline(level.value, color=_GREY, linestyle="--", linewidth=1, label=level.name)
+    for level in plots.levels.get(plot.metric, ()):
+        axes.axhline(level.value, color=level.colour, linestyle="--", linewidth=1, label=level.name)
         ends = level.value - level.margin, level.value + level.margin
-        axes.axhspan(*ends, color=_GREY, alpha=0.12, linewidth=0)
+        axes.axhspan(*ends, color=level.colour, alpha=0.12, linewidth=0)
     labelled = set()
     for line in plots.lines:
         if not (band := line.bands.get(plot.metric)):

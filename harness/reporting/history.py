@@ -12,7 +12,8 @@ from pydantic_core import from_json
 
 from harness.errors import ConfigError
 from harness.runs import atomic, migrate
-from harness.runs.trial_directory import RESULTS, PlottedResult, TrialDirectory
+from harness.runs.result import PlottedResult
+from harness.runs.trial_directory import RESULTS, TrialDirectory
 
 Row = dict[str, Any]
 _BYTES_AT_ONCE = 1 << 17
@@ -20,7 +21,7 @@ _BYTES_AT_ONCE = 1 << 17
 _NUMBERS = {int, float}
 _REQUIRED = ("env_steps", "seconds/sampling", "seconds/learning", "seconds/environment")
 _NOT_METRICS = {
-    *("iterations", "env_steps", "score_age", "pid", "timestamp", "timesteps_total"),
+    *("iterations", "env_steps", "score_age", "score_span", "pid", "timestamp", "timesteps_total"),
     *("training_iteration", "time_this_iter_s", "time_total_s"),
     *("time_since_restore", "iterations_since_restore"),
 }

@@ -77,7 +77,10 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters.update(number=number, duration=_duration, base64=_base64)
     templates.globals.update(
-        zip=zip, max_lines=MAX_LINES, max_policies=MAX_POLICIES, min_seeds=seeds.MIN_SEEDS_TO_TRUST
+        zip=zip,
+        max_lines=MAX_LINES,
+        max_policies=MAX_POLICIES,
+        min_seeds=seeds.MIN_SEEDS_FOR_PROBABILITY,
     )
     return templates
 
@@ -159,7 +162,7 @@ def _plot_data(plots: Plots) -> dict[str, Any]:
         }
         for line in plots.lines
     ]
-    levels = {name: level._asdict() for name, level in plots.levels.items()}
+    levels = {name: [level._asdict() for level in each] for name, each in plots.levels.items()}
     return {"lines": lines, "levels": levels, "arrays": list(map(_base64, arrays))}
 
 

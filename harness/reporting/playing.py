@@ -11,7 +11,7 @@ from harness.reporting.configuration import Configuration
 from harness.reporting.ranking import Ranking
 from harness.runs.playback import Playback
 
-TIME_LIMIT = 90
+TIME_LIMIT, RANDOM_SECONDS = 90, 15
 _VARIABLES = {"CUDA_VISIBLE_DEVICES": "", "SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
 
 
@@ -34,8 +34,8 @@ def borrowed_playback(ranking: Ranking) -> Playback | None:
     return None
 
 
-def play(ranking: Ranking, say: Callable[[str], None]) -> Playback | None:
-    """None if there is nothing to play, or the run's settings rule it out."""
+def play(ranking: Ranking, say: Callable[[str], None], seconds: float) -> Playback | None:
+    """`seconds` are for the random policy. None if nothing can or may be played."""
     best, trial = ranking.best, ranking.best_trial
     is_wanted = best.experiment.report.play and not best.experiment.env.is_external
     if not (
@@ -46,7 +46,7 @@ def play(ranking: Ranking, say: Callable[[str], None]) -> Playback | None:
     with tempfile.TemporaryDirectory(prefix="harness-play-") as name:
         folder = Path(name)
         (playback := Playback(trial.id, trial.iterations)).write(folder)
-        failure = _run_player(best.run.path, folder)
+        failure = _run_player(best.run.path, folder, min(seconds, RANDOM_SECONDS))
         playback = Playback.read(folder) or playback
     if failure:
         playback.notes.append(f"Playing the environment for the report {failure}.")
@@ -54,9 +54,14 @@ def play(ranking: Ranking, say: Callable[[str], None]) -> Playback | None:
     return playback
 
 
-def _run_player(run: Path, folder: Path) -> str | None:
+def _run_player(run: Path, folder: Path, seconds: float) -> str | None:
     """The player stores each part in the folder as it goes. Returns what went wrong."""
-    command = [sys.executable, "-m", "harness.inference.playback", str(run), str(folder)]
+    command = [
+        sys.executable,
+        "-m",
+        "harness.inference.playback",
+        *map(str, (run, folder, seconds)),
+    ]
     variables = (
         os.environ | _VARIABLES | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     )

@@ -19,6 +19,7 @@ from harness.reporting.ranking import Ranking
 MAX_LINES, MAX_POLICIES = 2 * len(COLOURS), 12
 _MAX_LABEL, _POINTS_IN_ALL, _MIN_POINTS = 60, 150_000, 100
 _RATING = "self_play/rating"
+_BASELINE_COLOURS = ("#000000", "#882255", "#332288", "#8c510a", "#117733", "#aa4499") * 2
 _OF_POLICIES = {
     "Entropy": ("entropy",),
     "KL divergence": ("approx_kl", "kl"),
@@ -47,6 +48,7 @@ class Level(NamedTuple):
     value: float
     margin: float
     """Half of its 95% interval."""
+    colour: str = "#5c6570"
 
 
 @dataclass
@@ -94,7 +96,11 @@ class Plots:
             for title, keys in _OF_POLICIES.items()
             if f"policies/*/{keys[0]}" not in self.metrics
         ]
-        self.levels = {name: level for name in self.metrics if (level := self._level(name))}
+        levels = {
+            name: [*filter(None, [self._level(name)]), *self._baselines(name)]
+            for name in self.metrics
+        }
+        self.levels = {name: each for name, each in levels.items() if each}
 
     def _is_offered(self, name: str) -> bool:
         left_out = tuple(f"policies/{policy}/" for policy in self._policies[MAX_POLICIES:])
@@ -152,6 +158,17 @@ class Plots:
             _marks(histories),
             band_of([history.seconds for history in histories]),
         )
+
+    def _baselines(self, metric: str) -> Iterator[Level]:
+        drawn = self._ranking.baselines[: len(_BASELINE_COLOURS)]
+        for baseline, colour in zip(drawn, _BASELINE_COLOURS, strict=False):
+            if level := self._ranking.level_of(baseline, metric):
+                name = "Baseline " + "".join(filter(str.isprintable, baseline.label))[:_MAX_LABEL]
+                if baseline.host.experiment.evaluation.args and not metric.startswith(
+                    "evaluation/"
+                ):
+                    name += ", with evaluation.args"
+                yield Level(name, level.mean, level.margin() if level.size > 1 else 0.0, colour)
 
     def _level(self, metric: str) -> Level | None:
         if metric == _RATING:

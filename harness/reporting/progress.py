@@ -22,8 +22,9 @@ class Progress:
         study, started = results.study, results.run.summary.trials
         stop = study.experiment.stop
         shares = [stop.share_done(t.iterations, t.env_steps, t.seconds) for t in started]
-        left = [
-            (1 - share) * (t.status == "running") for t, share in zip(started, shares, strict=True)
+        left = [  # A resumed run's trials are `interrupted` while they wait for their turn.
+            1 - share if trial.status in ("running", "interrupted") else 0.0
+            for trial, share in zip(started, shares, strict=True)
         ]
         left += [1.0] * (len(study.trials) - len(started))
         at_once = results.run.plan.get("plan", {}).get("concurrent_trials") or 1

@@ -1,22 +1,27 @@
-"""Ranks configurations by their seeds' final scores, within each environment."""
+"""Ranks configurations by their seeds' scores, within each environment."""
 
 import difflib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
+from statistics import fmean
 from typing import Any, NamedTuple
 
-from harness.config.score import Mode
-from harness.diagnosis.returns import WINDOW, Estimate
+from harness import estimates
+from harness.config.score import Mode, episode_metric, sign_of
+from harness.diagnosis.returns import WINDOW
 from harness.errors import ConfigError
+from harness.estimates import Estimate, Interval
 from harness.reporting import environments, seeds
+from harness.reporting.baselines import Baseline, baselines_of
 from harness.reporting.configuration import Configuration
 from harness.reporting.history import History
-from harness.reporting.seeds import MIN_SEEDS_FOR_INTERVAL, MIN_SEEDS_TO_TRUST, Interval
+from harness.reporting.seeds import MIN_SEEDS_FOR_INTERVAL, MIN_SEEDS_FOR_PROBABILITY
 from harness.runs.playback import Playback
-from harness.runs.summary import TrialSummary
+from harness.runs.score import Score, interquartile_mean
+from harness.runs.summary import Summary, TrialSummary
 
 MAX_COMPARED = 8
 
@@ -30,7 +35,7 @@ class Criterion(NamedTuple):
 
     @property
     def sign(self) -> int:
-        return -1 if self.mode == "min" else 1
+        return sign_of(self.mode)
 
 
 class Comparison(NamedTuple):
@@ -59,9 +64,24 @@ class Ranking:
 
     @property
     def best_trial(self) -> TrialSummary | None:
-        scored = zip(self.best.scores, self.best.trials, strict=True)
-        known = [(self.criterion.sign * score, t) for score, t in scored if score is not None]
-        return max(known, key=lambda pair: pair[0])[1] if known else None
+        return (
+            next((t for t in self.best.in_order if t.iterations), None)
+            if self.best.known_scores
+            else None
+        )
+
+    @cached_property
+    def baselines(self) -> list[Baseline]:
+        own = self.best.experiment
+        is_score = self.criterion == (own.score_metric, own.score_mode) and self.best.is_judged
+        return baselines_of(self.configurations, self.criterion.sign if is_score else None)
+
+    def level_of(self, baseline: Baseline, metric: str | None = None) -> Estimate | None:
+        """What a baseline gets on that metric, by default the one that is ranked."""
+        if self.is_self_play:  # Its games were against other opponents than training's.
+            return None if metric or not self.best.is_judged else baseline.figures.estimate()
+        name = episode_metric(self._named(metric))
+        return baseline.figures.estimate(name) if name else None
 
     @property
     def is_self_play(self) -> bool:
@@ -69,11 +89,16 @@ class Ranking:
 
     def random_level(self, metric: str | None = None) -> Estimate | None:
         """What a random policy gets on that metric, by default the one that is ranked."""
-        metric = metric or self.criterion.metric or "score"
-        own = {"score": self.best.experiment.score_metric, "default_score": "score"}
-        metric = own.get(metric) or metric
+        is_final = metric is None and self.best.is_judged
+        metric = self._named(metric)
+        metric = f"evaluation/{episode_metric(metric)}" if is_final else metric
         level = self.playback.random.get(metric) if self.playback else None
         return Estimate(*level) if level else None
+
+    def _named(self, metric: str | None) -> str:
+        metric = metric or self.criterion.metric or "score"
+        own = {"score": self.best.experiment.score_metric, "default_score": "score"}
+        return own.get(metric) or metric
 
     def has_task_of_best(self, other: Configuration) -> bool:
         """Whether the random policy's level holds for it too."""
@@ -99,7 +124,7 @@ class Ranking:
             each
             for each in self.configurations
             if each.is_complete and not each.stages_left
-            if len(each.known_scores) >= MIN_SEEDS_TO_TRUST
+            if len(each.known_scores) >= MIN_SEEDS_FOR_PROBABILITY
         ]
         found = []
         for pair in combinations(eligible[:MAX_COMPARED], 2):
@@ -116,7 +141,10 @@ class Ranking:
                 "environment": self.title,
                 "params": each.params,
                 "iqm": each.iqm,
+                "mean": each.mean,
                 "interval": each.interval,
+                "final": each.is_judged,
+                "versus_first": each.versus_first,
                 "seeds": [
                     {"trial": trial.id, "seed": trial.seed, "score": score}
                     for trial, score in zip(each.trials, each.scores, strict=True)
@@ -137,17 +165,18 @@ def rank(
         named = (c.experiment for c in configurations if c.experiment.score_metric == metric)
         mode = mode or next((each.score_mode for each in named), "max")
     groups: dict[tuple[str, Criterion], tuple[dict[str, Any], list[Configuration]]] = {}
+    runs = {each.run.path: each.run.summary for each in configurations}
+    scores = {
+        path: _RunScores.of(summary, is_alone=len(runs) == 1) for path, summary in runs.items()
+    }
     for each in configurations:
         experiment = each.experiment
         criterion = Criterion(metric or experiment.score_metric, mode or experiment.score_mode)
-        environment = environments.environment_of(each, criterion.metric)
+        _measure(each, criterion, scores[each.run.path])
+        _summarise(each)
+        environment = environments.environment_of(each)
         key = environments.key_of(environment), criterion
         groups.setdefault(key, (environment, []))[1].append(each)
-        each.scores = [
-            _last_value(history, metric) if metric else _score(trial, criterion)
-            for trial, history in zip(each.trials, each.histories, strict=True)
-        ]
-        _summarise(each)
     titles = environments.titles([environment for environment, _ in groups.values()])
     return [
         Ranking(f"{key} {criterion}", title, criterion, _in_order(members, criterion))
@@ -166,13 +195,52 @@ def _check_reported(metric: str, histories: Sequence[History]) -> None:
         )
 
 
-def _last_value(history: History, metric: str) -> float | None:
-    return next(map(float, history.latest(metric)), None)
+class _RunScores(NamedTuple):
+    is_judged: bool
+    ranking: dict[str, Score]
+
+    @classmethod
+    def of(cls, summary: Summary, *, is_alone: bool) -> "_RunScores":
+        """Another run has picked on other episodes, and in self-play has met other opponents."""
+        if not is_alone and any(trial.self_play for trial in summary.trials):
+            return cls(False, {trial.id: trial.training_score for trial in summary.trials})
+        return cls(summary.is_judged, summary.scores(as_picked=is_alone))
 
 
-def _score(trial: TrialSummary, criterion: Criterion) -> float | None:
-    """None if a resume has named another score since the trial's last iteration."""
-    return trial.comparable_score if trial.score_metric == criterion.metric else None
+def _measure(each: Configuration, criterion: Criterion, run: _RunScores) -> None:
+    """Find each seed's value: in the final evaluation if that has it, or else last in training."""
+    metric, finals = criterion.metric, [trial.final for trial in each.trials]
+    is_score = criterion == (each.experiment.score_metric, each.experiment.score_mode)
+    if is_score and any(trial.score_metric == metric for trial in each.trials):
+        each.is_judged = run.is_judged
+        standings = [run.ranking[trial.id] for trial in each.trials]
+        # A resume may have named another score since a trial's last iteration.
+        each.estimates = [
+            None
+            if trial.score_metric != metric or not score.is_known
+            else trial.final.estimate()
+            if run.is_judged and trial.final
+            else Estimate(score.value or 0.0, 0.0)
+            for trial, score in zip(each.trials, standings, strict=True)
+        ]
+    else:
+        name = None if each.experiment.self_play else episode_metric(metric or "score")
+        each.estimates = [final.estimate(name) if final and name else None for final in finals]
+        each.is_judged = any(each.estimates)
+        if not each.is_judged:
+            last = (history.latest(metric or "score") for history in each.histories)
+            each.estimates = [Estimate(float(own[0]), 0.0) if len(own) else None for own in last]
+        standings = [
+            replace(run.ranking[trial.id], value=score, mode=criterion.mode)
+            for trial, score in zip(each.trials, each.scores, strict=True)
+        ]
+    known = [
+        s if e else replace(s, value=None) for s, e in zip(standings, each.estimates, strict=True)
+    ]
+    each.standing = Score.over_seeds(known)
+    in_order = sorted(zip(known, each.trials, strict=True), key=lambda pair: pair[0], reverse=True)
+    each.in_order = [trial for _, trial in in_order]
+    each.is_evaluated = each.is_judged or (metric or "").startswith("evaluation/")
 
 
 def _standard_error(configuration: Configuration, metric: str | None, spread: float) -> float:
@@ -180,12 +248,14 @@ def _standard_error(configuration: Configuration, metric: str | None, spread: fl
 
     `spread` is the standard deviation over episodes that a single value is taken to have.
     """
+    if configuration.is_judged:  # The seeds have played the same episodes.
+        return fmean(each.error for each in configuration.estimates if each)
     errors, is_score = [], metric == configuration.experiment.score_metric
     for history in configuration.histories:
         if is_score and len(known := history.latest("score_sem")):
             errors.append(float(known[0]))
         elif len(recent := history.latest(metric or "score", WINDOW)) > 1:
-            # Differences leave out most of a trend, which is no chance.
+            # Estimate the noise from successive differences, which removes the trend.
             errors.append(math.sqrt(((recent[1:] - recent[:-1]) ** 2).mean() / 2))
         else:
             counter = (
@@ -196,34 +266,34 @@ def _standard_error(configuration: Configuration, metric: str | None, spread: fl
 
 
 def _in_order(found: list[Configuration], criterion: Criterion) -> list[Configuration]:
-    """By IQM. Configurations with an unfinished seed come last, as they had less training.
-
-    One that is still in an earlier stage of its curriculum was scored on an easier task.
-    """
-    sign = criterion.sign
-    found.sort(
-        key=lambda c: (c.iqm is None, not c.is_complete, c.stages_left, -sign * (c.iqm or 0))
-    )
+    """Tasks are numbered within a run, so across runs only being on an earlier one counts."""
+    found.sort(key=lambda c: replace(c.standing, task=-bool(c.on_earlier_task())), reverse=True)
+    # The first was not chosen beforehand, so any pair might have been the one that is compared.
+    level, first = 1 - 0.05 / max(1, math.comb(len(found), 2)), found[0]
     for place, each in enumerate(found, 1):
-        each.rank, best, own = place, found[0].interval, each.interval
-        if each.environment_params != found[0].environment_params:
+        each.rank = place
+        if each.environment_params != first.environment_params:
             each.caveats.append("its environment has other settings than the first's")
-        elif place > 1 and best and own and own[1] >= best[0] and own[0] <= best[1]:
-            each.caveats.append("its interval overlaps the first's")
+        elif place > 1 and each.known_scores:
+            lead = Estimate.of(each.known_scores).minus(Estimate.of(first.known_scores))
+            each.versus_first = estimates.verdict(lead.interval(level), criterion.sign)
+            if each.versus_first == "can't tell":
+                each.caveats.append("can't be told from the first")
+        if not each.is_judged and any(other.is_judged for other in found):
+            each.caveats.append("scored in training, as it has had no final evaluation")
     return found
 
 
 def _summarise(configuration: Configuration) -> None:
     scores, caveats = configuration.known_scores, configuration.caveats
     if scores:
-        configuration.iqm = seeds.interquartile_mean(scores)
-        configuration.interval = seeds.bootstrap_interval(scores)
-    if len(scores) < MIN_SEEDS_FOR_INTERVAL:
-        caveats.append(
-            f"{len(scores)} scored seed{'s' * (len(scores) != 1)}: too few for an interval"
-        )
-    elif len(scores) < MIN_SEEDS_TO_TRUST:
-        caveats.append(f"only {len(scores)} seeds: the interval is too narrow")
+        configuration.iqm, configuration.mean = interquartile_mean(scores), fmean(scores)
+    if len(scores) >= MIN_SEEDS_FOR_INTERVAL:
+        known = [each for each in configuration.estimates if each]
+        configuration.interval = estimates.interval_over_seeds(known)
+    else:
+        noun = "seed" if len(scores) == 1 else "seeds"
+        caveats.append(f"{len(scores)} scored {noun}: too few for an interval")
     for trial in configuration.trials:
         if trial.stopped_early or trial.status != "finished":
             state = "stopped early" if trial.stopped_early else trial.status

@@ -1,4 +1,4 @@
-"""report.csv, which has a row for each trial."""
+"""report.csv, which has a row for each trial and each baseline."""
 
 import csv
 import io
@@ -11,7 +11,7 @@ from harness.runs import atomic
 _OF_CONFIGURATION = ["rank", "name", "run", "iqm", "low", "high"]
 _OF_TRIAL = ["seed", "status", "stopped_early", "iterations", "env_steps", "seconds", "return_mean"]
 _OF_TRIAL += ["evaluation_return_mean", "learner_device"]
-_OF_RANKING = ["environment", "score_metric", "score_mode", "random_score"]
+_OF_RANKING = ["environment", "score_metric", "score_mode", "random_score", "mean"]
 
 
 def as_csv(rankings: Sequence[Ranking]) -> bytes:
@@ -27,8 +27,22 @@ def as_csv(rankings: Sequence[Ranking]) -> bytes:
                 [*shared, *(each.interval or (None, None)), trial.id, score]
                 + [getattr(trial, column) for column in _OF_TRIAL]
                 + [trial.params.get(path) for path in paths]
-                + [ranking.title, *ranking.criterion, random and random.mean]
+                + [ranking.title, *ranking.criterion, random and random.mean, each.mean]
                 for trial, score in zip(each.trials, each.scores, strict=True)
             ]
+        for baseline in ranking.baselines:
+            level = ranking.level_of(baseline)
+            cells: dict[str, Any] = dict(
+                zip(("low", "high"), (level and level.interval()) or (), strict=False)
+            )
+            cells |= dict.fromkeys(("iqm", "mean", "score"), level and level.mean)
+            named = {
+                "name": baseline.label,
+                "run": baseline.host.run.path.name,
+                "status": "baseline",
+            }
+            shared = [ranking.title, *ranking.criterion]
+            row = cells | named | dict(zip(_OF_RANKING, shared, strict=False))
+            table.append([row.get(column) for column in table[0]])
     csv.writer(text := io.StringIO()).writerows([map(atomic.as_cell, row) for row in table])
     return text.getvalue().encode("utf-8-sig", "replace")

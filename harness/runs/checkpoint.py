@@ -48,6 +48,11 @@ class Snapshot:
         return float(latest["value"]) if latest else self.score
 
     @property
+    def greedy(self) -> list[str]:
+        """The policies that take their likeliest action. The others sample."""
+        return list(self.metadata.get("greedy", ()))
+
+    @property
     def curriculum_stage(self) -> int:
         return int(self.metadata.get("curriculum", {}).get("stage", 0))
 
@@ -64,7 +69,7 @@ class Snapshot:
 
     def without_episodes(self) -> "Snapshot":
         """A copy without the recent episodes, for a trial whose return and score start afresh."""
-        scores = self.metadata["scores"] | {"recent": []}
+        scores = self.metadata["scores"] | {"recent": [], "newest": 0}
         metadata = self.metadata | {"scores": scores, "score": None}
         metadata.pop("latest_score", None)
         if league := metadata.get("league"):
@@ -86,6 +91,14 @@ def write(snapshot: Snapshot, folder: Path) -> None:
     metadata["sha256"] = _digest(metadata, packed.getvalue())
     atomic.write_durably(folder / _ARRAYS, packed.getvalue())
     atomic.write_durably(folder / METADATA, atomic.as_json(metadata, indent=None))
+
+
+def amend(folder: Path, changes: dict[str, Any]) -> None:
+    """Change the metadata of a checkpoint that is intact. It keeps its format."""
+    metadata = json.loads((folder / METADATA).read_text()) | changes
+    if metadata.pop("sha256", None):
+        metadata["sha256"] = _digest(metadata, (folder / _ARRAYS).read_bytes())
+    atomic.replace(folder / METADATA, atomic.as_json(metadata, indent=None))
 
 
 def read(folder: Path) -> Snapshot:

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from harness.runs.result import Result
 from harness.runs.summary import Summary, TrialSummary
 
 
@@ -11,13 +12,14 @@ class RunListener:
     def on_plan(self, description: dict[str, Any], run: Path, trials: int) -> None:
         """The checks have passed, the run directory exists, and `trials` trials are to run."""
 
-    def on_trial_update(
-        self, trial: TrialSummary, progress: float, result: dict[str, Any] | None
-    ) -> None:
+    def on_trial_update(self, trial: TrialSummary, progress: float, result: Result | None) -> None:
         """A trial has started, ended or given a result. Progress runs from 0 to 1."""
 
     def on_activity(self, trial: TrialSummary, activity: str) -> None:
         """Called each second of a long iteration, with its progress or what it waits for."""
+
+    def on_final_evaluation(self, text: str, progress: float) -> None:
+        """Called as the final evaluation begins, and about each second while it lasts."""
 
     def on_message(self, message: str) -> None:
         """A line for the user: a warning, a long wait, or a notice that the run is stopping."""
@@ -41,13 +43,14 @@ class LoggingListener(RunListener):
         if trials and (url := description["listening"]):
             self.on_message(f"Waiting for clients. The trial listens at {url} once it has started.")
 
-    def on_trial_update(
-        self, trial: TrialSummary, progress: float, result: dict[str, Any] | None
-    ) -> None:
+    def on_trial_update(self, trial: TrialSummary, progress: float, result: Result | None) -> None:
         if trial.status != "running":
             self._warn(trial.warnings)
         if trial.error:
             self._warn([f"{trial.id} failed: {trial.error}"])
+
+    def on_end(self, summary: Summary, run: Path) -> None:
+        self._warn(summary.warnings)
 
     def on_message(self, message: str) -> None:
         self._logged.add(message)

@@ -79,19 +79,23 @@ def summary(stored: Json, number: int, run: Path) -> None:
         if trial.get("score") is None and not (trial.get("score_metric") or trial.get("self_play")):
             trial["score"] = trial.get("return_mean")
         _rename_use_lstm(_block(trial, "params"))
+        if trial.get("status") == "finished":
+            trial.setdefault("reached", _reached(trial))
 
 
 def result(row: Json) -> Json:
     """A line of result.json. It has no number, as a resumed run's file mixes formats."""
     if "return_mean" in row:
         row.setdefault("score", row["return_mean"])
+    if row.get("done") and "warnings" not in row:
+        row["reached"] = _reached(row)
     _rename_use_lstm(_block(_block(row, "config"), "trial"), none="None")  # As Tune is given it.
     return row
 
 
-def lacks_diagnostics(row: Json) -> bool:
+def lacks_diagnostics(policies: Json) -> bool:
     """Whether a result is of format 1, whose trainer measured nothing for the learning doctor."""
-    return any("entropy" in each and "approx_kl" not in each for each in row["policies"].values())
+    return any("entropy" in each and "approx_kl" not in each for each in policies.values())
 
 
 def checkpoint(metadata: Json, folder: Path) -> None:
@@ -102,6 +106,7 @@ def checkpoint(metadata: Json, folder: Path) -> None:
         returns = [sum(each["returns"].values()) for each in metadata["scores"]["recent"]]
         metadata.setdefault("score", fmean(returns) if returns else None)
     _rename_use_lstm(_block(metadata, "params"))
+    metadata.setdefault("greedy", list(_block(metadata, "kl_coeffs")))  # As they were deployed.
     if "layout" in metadata:
         metadata["layout"] = layout(metadata["layout"])
 
@@ -115,6 +120,12 @@ def layout(described: Json) -> Json:
         for name, policy in described["policies"].items()
     }
     return {"fixed_team": False, "mask_key": "action_mask"} | described | {"policies": policies}
+
+
+def export(described: Json) -> Json:
+    """An export's policy.json."""
+    policies = {name: {"greedy": True} | each for name, each in described["policies"].items()}
+    return layout(described | {"policies": policies})
 
 
 def original_folder(run: Path) -> Path | None:
@@ -140,6 +151,14 @@ def _is_older(number: int, path: Path) -> bool:
             "Upgrade to open it."
         )
     return number < FORMAT
+
+
+def _reached(trial: Json) -> Json:
+    """Stops were not confirmed, so a trial that has ended has met any up to its last values."""
+    if trial.get("curriculum_stage", 0) != trial.get("curriculum_stages", 1) - 1:
+        return {}
+    values = {"score": trial.get("score"), "return": trial.get("return_mean")}
+    return {rule: value for rule, value in values.items() if type(value) in (int, float)}
 
 
 def _has_number(data: Json) -> bool:

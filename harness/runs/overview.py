@@ -14,7 +14,7 @@ import yaml
 from harness.errors import ConfigError
 from harness.runs import atomic
 from harness.runs.directory import EXPERIMENT, PLAN, SUMMARY, RunDirectory
-from harness.runs.summary import Summary, TrialSummary
+from harness.runs.summary import Summary
 
 _ENV_BLOCK = re.compile(rb"^env:.*\n(?: .*\n)*", re.MULTILINE)
 
@@ -33,7 +33,7 @@ class Overview:
     """Summed over the trials, as `seconds` is."""
     seconds: float = 0.0
     best_score: float | None = None
-    """The latest score of the best trial."""
+    """The best trial's: from the final evaluation, or else its latest in training."""
     score_metric: str | None = None
     score_mode: str = "max"
     updated: str | None = None
@@ -70,8 +70,9 @@ def read(run: Path) -> Overview:
         updated=updated.isoformat(timespec="seconds"),
     )
     if trials:
-        best = max(trials, key=_merit)
-        overview.best_score = best.comparable_score
+        best = summary.ranked()[0]
+        score = summary.scores()[best.id]
+        overview.best_score = score.value if score.is_known else None
         overview.score_metric, overview.score_mode = best.score_metric, best.score_mode
     if summary.status != "running" and not os.path.isfile(run / EXPERIMENT):
         overview.status, overview.problem = "damaged", f"{run} lacks {EXPERIMENT}."
@@ -80,12 +81,6 @@ def read(run: Path) -> Overview:
 
 def _is_starting(directory: RunDirectory) -> bool:
     return os.access(directory.path, os.X_OK) and not directory.is_released()
-
-
-def _merit(trial: TrialSummary) -> tuple[bool, int, int, float]:
-    """Any score on a later task or in a later stage beats those before."""
-    score, sign = trial.comparable_score, -1 if trial.score_mode == "min" else 1
-    return score is not None, trial.task, trial.curriculum_stage, sign * (score or 0)
 
 
 def _environment(run: Path) -> str | None:

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from harness.config import Experiment, Study, Trial
-from harness.config.document import Document, native_path
+from harness.config.document import Document, leaves, native_path
 from harness.config.loading import expand
 from harness.errors import ConfigError
 from harness.runs import atomic, checkpoint, rebuild
 from harness.runs.directory import EXPERIMENT, PLAN, SUMMARY, RunDirectory
 from harness.runs.s3 import S3Mirror, is_address
-from harness.runs.summary import Summary
-from harness.runs.trial_directory import CheckpointInfo, best_across_trials
+from harness.runs.summary import Summary, TrialSummary
+from harness.runs.trial_directory import CheckpointInfo, best_of
 
 Location = str | os.PathLike[str]
 
@@ -73,6 +73,7 @@ class StoredRun:
     def study(self) -> Study:
         study = expand(self.document().without([("resources",)]))
         rebuild.check_agreement(self.summary, study, self.path / SUMMARY)
+        self.summary.is_population = study.experiment.search.scheduler == "pbt"
         return study
 
     def trial_at(self, study: Study, name: str, params: dict[str, Any] | None = None) -> Trial:
@@ -99,31 +100,38 @@ class StoredRun:
         self, trial: str | None = None, iteration: int | None = None
     ) -> tuple[str, CheckpointInfo]:
         """The best checkpoint, among those of a trial or an iteration if one is named."""
-        self.study()  # This catches an edited id, which would look like a trial with no checkpoint.
+        study = (
+            self.study()
+        )  # This catches an edited id, which would look like a trial with no checkpoint.
         names = [each.id for each in self.summary.trials]
         if trial is not None:
             wanted = f"trial_{int(trial):03d}" if trial.isdecimal() else trial
             if wanted not in names:
                 raise ConfigError(f"{self.path} has no {trial}. It has: {', '.join(names)}.")
             names = [wanted]
-        owners: dict[CheckpointInfo, str] = {}
-        for name in names:
-            valid, damaged = self.directory.trial(name).checkpoints()
-            owners |= dict.fromkeys(valid, name)
+        elif text := unlike_tasks(study):
+            self.warnings.append(f"{text} Or name a trial.")
+        kept: set[int] = set()
+        for entry in (each for each in self.summary.ranked() if each.id in names):
+            valid, damaged = self.directory.trial(entry.id).checkpoints()
             self.warnings.extend(f"{text} It is passed over." for text in damaged.values())
-        if not owners:
+            kept.update(each.iteration for each in valid)
+            if matching := [each for each in valid if iteration in (None, each.iteration)]:
+                return entry.id, self._best_of(entry, matching)
+        if not kept:
             raise ConfigError(" ".join([f"{self.path} has no whole checkpoint.", *self.warnings]))
-        matching = [stored for stored in owners if iteration in (None, stored.iteration)]
-        if not matching:
-            kept = ", ".join(map(str, sorted({stored.iteration for stored in owners})))
-            raise ConfigError(f"No checkpoint of iteration {iteration} is kept. There are: {kept}.")
-        best = best_across_trials([c for c in matching if owners[c] == name] for name in names)
-        if not self.directory.trial(owners[best]).is_current(best.iteration):
+        listed = ", ".join(map(str, sorted(kept)))
+        raise ConfigError(f"No checkpoint of iteration {iteration} is kept. There are: {listed}.")
+
+    def _best_of(self, entry: TrialSummary, stored: Sequence[CheckpointInfo]) -> CheckpointInfo:
+        named = (each for each in stored if each.path == self.path / (entry.best_checkpoint or ""))
+        best = next(named, None) or best_of(stored)
+        if not self.directory.trial(entry.id).is_current(best.iteration):
             self.warnings.append(
-                f"Iteration {best.iteration} of {owners[best]} was trained before a resume changed "
+                f"Iteration {best.iteration} of {entry.id} was trained before a resume changed "
                 f"the task. The settings of that time are in {self.path / 'history'}."
             )
-        return owners[best], best
+        return best
 
 
 @dataclass
@@ -152,13 +160,37 @@ def _document(run: Path) -> Document:
     return document
 
 
+def unlike_tasks(study: Study) -> str | None:
+    """A warning if the search changes the environment that the trials are scored on."""
+    space = study.experiment.search.space
+    pinned = [f"{path}." for path, _ in leaves(study.experiment.evaluation.args, ("env", "args"))]
+    unpinned = [
+        p for p in space if p.startswith("env.args.") and not f"{p}.".startswith(tuple(pinned))
+    ]
+    if not (unpinned and len(study.trials) > len(study.experiment.seeds)):
+        return None
+    setting = unpinned[0].replace("env.args", "evaluation.args", 1)
+    return (
+        f"Each trial is scored with its own {', '.join(unpinned)}, so the best may only have the "
+        f"easiest task. To judge all on one, train or resume with --set {setting}=VALUE."
+    )
+
+
+def run_of(location: Location) -> tuple[Location, bool]:
+    """The run, and whether the location is one of its checkpoints."""
+    path = native_path(os.fspath(location)).resolve()
+    if not is_address(location) and (path / checkpoint.METADATA).exists() and len(path.parents) > 2:
+        return path.parents[2], True
+    return location, False
+
+
 def open_checkpoint(
     location: Location, trial: str | None = None, iteration: int | None = None
 ) -> tuple[StoredRun, str, CheckpointInfo]:
     """A run's best checkpoint, or the one whose folder within a run is given."""
-    path = native_path(os.fspath(location)).resolve()
-    if not is_address(location) and (path / checkpoint.METADATA).exists() and len(path.parents) > 2:
+    folder, is_checkpoint = run_of(location)
+    if is_checkpoint:
+        path = native_path(os.fspath(location)).resolve()
         trial, iteration = path.parent.name, checkpoint.read(path).iteration
-        location = path.parents[2]
-    run = StoredRun.open(location)
+    run = StoredRun.open(folder)
     return run, *run.choose(trial, iteration)

@@ -57,12 +57,12 @@ def _entry(run: RunDirectory, study: Study, plan: dict[str, Any], trial: Trial) 
     sampler = plan.get("plan", {}).get("trials", {}).get(trial.id, {}).get("sampler", "columnar")
     entry = TrialSummary(trial.id, params, trial.seed, sampler, "interrupted")
     entry.set_score_metric(study.experiment)
-    rows, changes, (valid, _) = folder.checked_rows(), folder.changes(), folder.checkpoints()
+    rows, changes, (valid, _) = folder.results(), folder.changes(), folder.checkpoints()
     for row in rows:
-        entry.update(row, task_of(row["iterations"], changes))
+        entry.update(row, task_of(row.iterations, changes))
     if valid:
         record_checkpoints(entry, valid, run.path)
-    if config := rows and rows[-1].get("config"):
+    if config := rows[-1].config if rows else None:
         entry.seed = config["trial"].get("seed", entry.seed)
         if study.extremes and study.experiment.search.space.keys() <= config["trial"].keys():
             entry.params = params_in(config, study.experiment.search)

@@ -1,7 +1,6 @@
 """summary.json: where a run and each of its trials stand."""
 
-import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,6 +8,9 @@ from harness.config import Experiment
 from harness.config.score import Mode
 from harness.errors import ConfigError
 from harness.runs import atomic, migrate
+from harness.runs.final import Final
+from harness.runs.result import Result
+from harness.runs.score import Score
 
 Status = Literal["running", "finished", "failed", "interrupted"]
 
@@ -33,8 +35,7 @@ class TrialSummary:
     checkpoint: str | None = None
     """The newest checkpoint's folder, relative to the run."""
     score: float | None = None
-    """What trials and checkpoints are compared by: the latest value of `score_metric`, or else the
-    trainable policies' part of the return."""
+    """In training: the latest value of `score_metric`, or else the trainable policies' return."""
     best_checkpoint: str | None = None
     stopped_early: bool = False
     """Whether the scheduler ended it."""
@@ -59,54 +60,52 @@ class TrialSummary:
     score_mode: Mode = "max"
     default_score: float | None = None
     """With a `score_metric`, what the score would be without it."""
+    reached: dict[str, float] = field(default_factory=dict)
+    """The `score`, `return` or `time` of `stop` that it has met, with its value."""
+    final: Final | None = None
 
     @property
-    def comparable_score(self) -> float | None:
-        """The score, or in place of a rating the common score. None unless it is finite."""
-        score = self.common_score if self.self_play and not self.score_metric else self.score
-        return score if score is not None and math.isfinite(score) else None
+    def training_score(self) -> Score:
+        """A rating holds only within one trial, so the common score stands in for it."""
+        value = self.common_score if self.self_play and not self.score_metric else self.score
+        stages_left = self.curriculum_stages - 1 - self.curriculum_stage
+        return Score(value, self.score_mode, self.task, stages_left, self.is_complete)
+
+    @property
+    def is_complete(self) -> bool:
+        return self.status == "finished" and not self.stopped_early
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether the final evaluation has measured its score."""
+        return bool(self.final and self.final.metric == self.score_metric)
 
     def set_score_metric(self, experiment: Experiment) -> None:
         """For a trial that has no result yet. Each result says what its own score is."""
         self.score_metric, self.score_mode = experiment.score_metric, experiment.score_mode
 
-    def update(self, result: dict[str, Any], task: int) -> None:
+    def update(self, result: Result, task: int) -> None:
         """Take over the figures of an iteration's result. `task` is the task that it ran on."""
-        stage = result.get("curriculum_stage", 0)
-        if (task, stage) != (self.task, self.curriculum_stage):
-            self.task, self.curriculum_stage, self.evaluation_return_mean = task, stage, None
-        self.curriculum_stages = result.get("curriculum_stages", 1)
-        for key in ("iterations", "env_steps", "agent_steps", "agent_steps_trained"):
-            setattr(self, key, result[key])
-        self.return_mean, self.learner_device = result["return_mean"], result["learner_device"]
-        self.score = result.get("score")
-        self.score_metric, self.default_score = map(result.get, ("score_metric", "default_score"))
-        self.score_mode = result.get("score_mode", "max")
-        self.self_play, self.common_score = "self_play" in result, result.get("common_score")
-        self.seconds = round(result["seconds"]["total"], 3)
-        reports = result["policies"].items()
-        self.policy_returns = {
-            n: each["return_mean"] for n, each in reports if "return_mean" in each
-        }
-        if "evaluation" in result:
-            self.evaluation_return_mean = result["evaluation"]["return_mean"]
-        self.faults += result.get("faults", 0)
+        if (task, result.curriculum_stage) != (self.task, self.curriculum_stage):
+            self.task, self.evaluation_return_mean = task, None
+        for key in _AS_IN_RESULTS:
+            setattr(self, key, getattr(result, key))
+        self.self_play, self.seconds = (
+            result.self_play is not None,
+            round(result.seconds["total"], 3),
+        )
+        returns = ((name, each.get("return_mean")) for name, each in result.policies.items())
+        self.policy_returns = {name: value for name, value in returns if value is not None}
+        if result.evaluation:
+            self.evaluation_return_mean = result.evaluation.get("return_mean")
+        self.faults += result.faults
 
 
-def standing(result: dict[str, Any]) -> float | None:
-    """The number by which a search compares trials, from a result or a summary's fields.
-
-    It is the score, negated if lower is better, or in place of a rating the common score. Any score
-    in a later stage of a curriculum beats all before.
-    """
-    is_rating = result.get("self_play") and not result.get("score_metric")
-    score: float | None = result.get("common_score" if is_rating else "score")
-    if score is not None and result.get("score_mode") == "min":
-        score = -score
-    if result.get("curriculum_stages", 1) == 1:
-        return score
-    within_stage = 0.0 if score is None else 0.5 + math.atan(score) / math.pi
-    return float(result["curriculum_stage"] + within_stage)
+_AS_IN_RESULTS = (
+    *("iterations", "env_steps", "agent_steps", "agent_steps_trained", "return_mean"),
+    *("learner_device", "curriculum_stage", "curriculum_stages", "reached"),
+    *("score", "score_metric", "score_mode", "default_score", "common_score"),
+)
 
 
 @dataclass
@@ -119,13 +118,62 @@ class Summary:
     """The trials that have started, or all of them once the run has ended."""
     tags: list[str] = field(default_factory=list)
     notes: str | None = None
+    is_population: bool = False
+    """Whether PBT trains it, so that no two trials are seeds of one configuration."""
+    final_seconds: float | None = None
+    """How long the final evaluation took. None if there has been none since the last training."""
+    warnings: list[str] = field(default_factory=list)
+    """The final evaluation's."""
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Summary":
         """The summary of a run that has yet to start a trial."""
         summary = cls(experiment.name, experiment.algorithm, experiment.framework)
         summary.tags, summary.notes = list(experiment.tags), experiment.notes
+        summary.is_population = experiment.search.scheduler == "pbt"
         return summary
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether the trials are compared by the final evaluation, and not by their training."""
+        return any(trial.is_judged for trial in self.trials)
+
+    def configurations(self) -> list[list[TrialSummary]]:
+        """The trials that differ only in their seeds."""
+        groups: dict[str, list[TrialSummary]] = {}
+        for trial in self.trials:
+            groups.setdefault(trial.id if self.is_population else repr(trial.params), []).append(
+                trial
+            )
+        return list(groups.values())
+
+    def scores(self, *, as_picked: bool = False) -> dict[str, Score]:
+        """Each trial's score to report, or `as_picked`, the one that ranks it within the run."""
+        if not self.is_judged:
+            return {trial.id: trial.training_score for trial in self.trials}
+        found = {}
+        for trial in self.trials:
+            value = None
+            if trial.is_judged and (final := trial.final):
+                is_picked = as_picked and final.pick_score is not None
+                value = final.pick_score if is_picked else final.score
+            own, is_complete = trial.training_score, trial.status != "failed"
+            found[trial.id] = replace(
+                own, value=value, is_complete=is_complete, in_training=own.gain
+            )
+        return found
+
+    def ranked(self) -> list[TrialSummary]:
+        """Best first: by configuration, so that one lucky seed wins nothing, and then by seed."""
+        scores = self.scores(as_picked=True)
+        groups = sorted(
+            self.configurations(),
+            key=lambda seeds: Score.over_seeds([scores[each.id] for each in seeds]),
+            reverse=True,
+        )
+        return [
+            t for seeds in groups for t in sorted(seeds, key=lambda t: scores[t.id], reverse=True)
+        ]
 
     def mark_killed(self) -> None:
         """Mark the run as interrupted, which a killed process had no chance to do."""
@@ -135,7 +183,8 @@ class Summary:
                 trial.status = "interrupted"
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": migrate.FORMAT, **asdict(self)}
+        best = next((each.id for each in self.ranked()), None)
+        return {"format": migrate.FORMAT, **asdict(self), "best_trial": best}
 
     @classmethod
     def read(cls, file: Path) -> "Summary":

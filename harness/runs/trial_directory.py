@@ -1,26 +1,28 @@
 """One trial's metrics and checkpoints."""
 
 import json
-import math
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel, StrictFloat, StrictInt
 
-from harness.config.score import Mode
 from harness.runs import atomic, checkpoint, migrate
 from harness.runs.checkpoint import Snapshot
+from harness.runs.result import Result
+from harness.runs.score import Score
+from harness.runs.score_track import ScoreTrack
 from harness.runs.summary import TrialSummary
 
 RESULTS, DROPPED = "result.json", "dropped_results.json"
 _CHANGES, _STOPPED_EARLY = "changes.json", "stopped_early"
+MAX_AWAITED = 10
+"""How many checkpoints are kept beyond `keep` while their episodes have not ended."""
 
 
 @dataclass(frozen=True)
@@ -29,26 +31,17 @@ class CheckpointInfo:
 
     path: Path
     iteration: int
-    score: float | None
-    task: int = 0
-    curriculum_stage: int = 0
-    common_score: float | None = None
-    """With self-play, what it can be compared with another trial's checkpoints by."""
-    score_metric: str | None = None
-    """The metric that `score` is, if the experiment named one."""
-    score_mode: Mode = "max"
+    score: Score
+    """From training. Its `stages_left` is the stage negated, which orders one trial's alike."""
+    is_rated: bool = False
+    """Whether the score is self-play's rating."""
+    was_picked: bool = False
+    """By a final evaluation."""
+    greedy: tuple[str, ...] = ()
 
     @property
-    def merit(self) -> float:
-        """The score, turned so that higher is better."""
-        if self.score is None:
-            return -math.inf
-        return -self.score if self.score_mode == "min" else self.score
-
-    @property
-    def difficulty(self) -> tuple[int, int]:
-        """Scores can be compared only where this is the same."""
-        return self.task, self.curriculum_stage
+    def curriculum_stage(self) -> int:
+        return -self.score.stages_left
 
 
 @dataclass(frozen=True)
@@ -63,26 +56,9 @@ class Change:
 
 
 class _Contents(NamedTuple):
-    iteration: int
-    score: float | None
-    curriculum_stage: int
-    common_score: float | None
-    score_metric: str | None
-    score_mode: Mode
+    info: CheckpointInfo
     ratings: list[tuple[int, float]]
     rated_since: int
-
-    def info(self, folder: Path, task: int) -> CheckpointInfo:
-        return CheckpointInfo(
-            folder,
-            self.iteration,
-            self.score,
-            task,
-            self.curriculum_stage,
-            self.common_score,
-            self.score_metric,
-            self.score_mode,
-        )
 
 
 class VerifiedCheckpoints:
@@ -101,111 +77,56 @@ class VerifiedCheckpoints:
         if stamp in self._known:
             return self._known[stamp]
         snapshot = checkpoint.read(folder)
-        common_score = snapshot.metadata.get("common_score")
-        found = _Contents(
-            snapshot.iteration,
-            snapshot.score,
-            snapshot.curriculum_stage,
-            common_score,
-            snapshot.metadata.get("score_metric"),
-            snapshot.metadata.get("score_mode", "max"),
-            snapshot.ratings,
-            snapshot.rated_since,
-        )
+        metadata, stage = snapshot.metadata, snapshot.curriculum_stage
+        score = Score(snapshot.score, metadata.get("score_mode", "max"), stages_left=-stage)
+        is_rated = "league" in metadata and not metadata.get("score_metric")
+        was_picked, greedy = "picked" in metadata, tuple(snapshot.greedy)
+        info = CheckpointInfo(folder, snapshot.iteration, score, is_rated, was_picked, greedy)
+        found = _Contents(info, snapshot.ratings, snapshot.rated_since)
         if stamp:
             self._known[stamp] = found
         return found
 
     def forget_all_but(self, kept: Sequence[CheckpointInfo]) -> None:
         iterations = {each.iteration for each in kept}
-        self._known = {key: found for key, found in self._known.items() if found[0] in iterations}
+        self._known = {k: v for k, v in self._known.items() if v.info.iteration in iterations}
 
 
 def task_of(iteration: int, changes: Sequence[Change]) -> int:
     return max((each.task for each in changes if each.iteration < iteration), default=0)
 
 
+def of_latest_task(stored: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:
+    """And of its latest stage. Only those can be the best."""
+    latest = max(each.score.difficulty for each in stored)
+    return [each for each in stored if each.score.difficulty == latest]
+
+
+def highest(stored: Sequence[CheckpointInfo]) -> CheckpointInfo:
+    """The newest wins a tie."""
+    return max(of_latest_task(stored), key=lambda each: (each.score, each.iteration))
+
+
 def best_of(stored: Sequence[CheckpointInfo]) -> CheckpointInfo:
-    """The checkpoint with the best score on the latest task and stage. The newest wins a tie."""
-    return max(stored, key=lambda c: (c.difficulty, c.merit, c.iteration))
-
-
-def best_across_trials(trials: Iterable[Sequence[CheckpointInfo]]) -> CheckpointInfo:
-    """A rating depends on the trial's own pool, so trials are compared on common opponents."""
-    finalists = [best_of(each) for each in trials if each]
-    if all(each.common_score is None for each in finalists):
-        return best_of(finalists)
-    rescored = [c if c.score_metric else replace(c, score=c.common_score) for c in finalists]
-    return finalists[rescored.index(best_of(rescored))]
+    """Until a final evaluation says otherwise. Among level ratings, noise would pick one."""
+    return of_latest_task(stored)[-1] if stored[-1].is_rated else highest(stored)
 
 
 def _rated_again(stored: CheckpointInfo, newest: _Contents) -> CheckpointInfo:
     """With the rating from the newest fit on its task, as later games move all ratings."""
-    if stored.score_metric:
-        return stored
-    if newest.rated_since and stored.iteration <= newest.rated_since:
-        return replace(stored, score=None)  # PBT has since replaced these weights, and the pool.
-    if not newest.ratings or stored.score is None:
-        return stored
-    iterations, values = zip(*newest.ratings, strict=True)
-    return replace(stored, score=float(np.interp(stored.iteration, iterations, values)))
+    value = stored.score.value
+    if stored.is_rated and newest.rated_since and stored.iteration <= newest.rated_since:
+        value = None  # PBT has since replaced these weights, and the pool.
+    elif stored.is_rated and newest.ratings and value is not None:
+        iterations, values = zip(*newest.ratings, strict=True)
+        value = float(np.interp(stored.iteration, iterations, values))
+    return replace(stored, score=replace(stored.score, value=value))
 
 
 def record_checkpoints(entry: TrialSummary, valid: Sequence[CheckpointInfo], run: Path) -> None:
     entry.checkpoint_iteration = valid[-1].iteration if valid else None
     entry.checkpoint = str(valid[-1].path.relative_to(run)) if valid else None
     entry.best_checkpoint = str(best_of(valid).path.relative_to(run)) if valid else None
-
-
-class _PolicyResult(BaseModel):
-    rows: StrictInt = 0
-    return_mean: StrictFloat | None = None
-
-
-class _Seconds(BaseModel):
-    sampling: StrictFloat
-    learning: StrictFloat
-    environment: StrictFloat
-    total: StrictFloat
-
-
-class _Evaluation(BaseModel):
-    return_mean: StrictFloat | None
-
-
-class _SelfPlay(BaseModel):
-    rating: StrictFloat | None = None
-    rating_low: StrictFloat | None = None
-    rating_high: StrictFloat | None = None
-    opponents: dict[str, dict[str, StrictFloat]]
-
-
-class PlottedResult(BaseModel):
-    """What a report reads from a line of result.json."""
-
-    env_steps: StrictInt
-    return_mean: StrictFloat | None
-    policies: dict[str, _PolicyResult]
-    seconds: _Seconds
-    evaluation: _Evaluation | None = None
-    curriculum_stage: StrictInt = 0
-    self_play: _SelfPlay | None = None
-
-
-class _Result(PlottedResult):
-    """What a resume reads."""
-
-    agent_steps: StrictInt
-    agent_steps_trained: StrictInt
-    episodes: StrictInt
-    uncredited_rewards: StrictInt
-    score: StrictFloat | None = None
-    score_metric: str | None = None
-    score_mode: Mode = "max"
-    default_score: StrictFloat | None = None
-    curriculum_stages: StrictInt = 1
-    learner_device: str
-    config: dict[str, dict[str, Any]] = {}
 
 
 @dataclass(frozen=True)
@@ -216,16 +137,15 @@ class TrialDirectory:
         """The result of each iteration. A line that a kill cut short is left out."""
         return list({row["iterations"]: row for _, row in self._lines() if row}.values())
 
-    def checked_rows(self, kind: type[PlottedResult] = _Result) -> list[dict[str, Any]]:
-        for row in (rows := self.rows()):
-            atomic.checked(row, kind, f"{self.path / RESULTS}, iteration {row['iterations']}")
-        return rows
+    def results(self) -> list[Result]:
+        file = self.path / RESULTS
+        return [Result.of(row, f"{file}, iteration {row['iterations']}") for row in self.rows()]
 
-    def current_rows(self) -> list[dict[str, Any]]:
-        """The results of the iterations on the latest task."""
+    def current_results(self) -> list[Result]:
+        """Those of the iterations on the latest task."""
         changes = self.changes()
         task = task_of(sys.maxsize, changes)
-        return [row for row in self.rows() if task_of(row["iterations"], changes) == task]
+        return [each for each in self.results() if task_of(each.iterations, changes) == task]
 
     def append(self, result: dict[str, Any]) -> bytes:
         self.create()
@@ -250,30 +170,34 @@ class TrialDirectory:
         changes = self.changes()
         return task_of(iteration, changes) == task_of(sys.maxsize, changes)
 
-    def mark_stopped_early(self) -> None:
-        (self.path / _STOPPED_EARLY).touch()
+    def mark_stopped_early(self, is_stopped: bool = True) -> None:
+        file = self.path / _STOPPED_EARLY
+        file.touch() if is_stopped else file.unlink(missing_ok=True)
 
     def is_stopped_early(self) -> bool:
         return (self.path / _STOPPED_EARLY).exists()
 
     def checkpoints(
-        self, verified: VerifiedCheckpoints | None = None
+        self, verified: VerifiedCheckpoints | None = None, scores: ScoreTrack | None = None
     ) -> tuple[list[CheckpointInfo], dict[Path, str]]:
         """The valid checkpoints, oldest first, and what is wrong with each of the others."""
         valid, damaged, changes = [], {}, self.changes()
         verified = verified or VerifiedCheckpoints()
         newest: dict[int, _Contents] = {}
-        for folder in sorted(self.path.glob("checkpoint_*")):
+        for folder in sorted(self.path.glob("checkpoint_*"), key=lambda f: (len(f.name), f)):
             try:
                 contents = verified.read(folder)
-                task = task_of(contents.iteration, changes)
-                valid.append(contents.info(folder, task))
-                newest[task] = max(newest.get(task, contents), contents, key=lambda c: c.iteration)
+                info = contents.info
+                task = task_of(info.iteration, changes)
+                score = replace(info.score, task=task)
+                score = scores.rescored(info.iteration, score) if scores else score
+                valid.append(replace(info, path=folder, score=score))
+                newest[task] = contents  # The folders' names sort by their iterations.
             except checkpoint.Damaged as error:
                 # A run that is still going may just have deleted it.
                 if folder.exists():
                     damaged[folder] = str(error)
-        valid = [_rated_again(each, newest[each.task]) for each in valid]
+        valid = [_rated_again(each, newest[each.score.task]) for each in valid]
         return sorted(valid, key=lambda stored: stored.iteration), damaged
 
     def save(
@@ -281,8 +205,9 @@ class TrialDirectory:
         snapshot: Snapshot,
         keep: int | Literal["all"],
         verified: VerifiedCheckpoints | None = None,
+        scores: ScoreTrack | None = None,
     ) -> list[CheckpointInfo]:
-        """Add a checkpoint in one step, then keep the newest and each task's and stage's best."""
+        """Add a checkpoint in one step, and delete the older ones that cannot be the best."""
         verified = verified or VerifiedCheckpoints()
         draft, target = self.path / ".draft", self.path / f"checkpoint_{snapshot.iteration:06d}"
         try:
@@ -295,11 +220,13 @@ class TrialDirectory:
             os.rename(draft, target)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-        valid, _ = self.checkpoints(verified)
-        difficulties = {each.difficulty for each in valid}
-        best = {best_of([c for c in valid if c.difficulty == each]) for each in difficulties}
-        newest = set(valid if keep == "all" else valid[-keep:])
-        kept = [each for each in valid if each in newest or each in best]
+        valid, _ = self.checkpoints(verified, scores)
+        wanted = set(valid if keep == "all" else valid[-keep:])
+        for difficulty in {each.score.difficulty for each in valid}:
+            alike = [each for each in valid if each.score.difficulty == difficulty]
+            wanted.update([highest(alike)], [each for each in alike if each.was_picked][-1:])
+        awaited = [each for each in valid if scores and scores.is_awaited(each.iteration)]
+        kept = [each for each in valid if each in wanted or each in awaited[-MAX_AWAITED:]]
         for stored in set(valid) - set(kept):
             os.rename(stored.path, draft)
             shutil.rmtree(draft)

@@ -110,10 +110,3 @@ class Collector:
         for env in self.step(is_stepping):
             self._is_mid_episode[env] = False
             self._env.reset(env)
-
-
-def greedy_in_evaluation(experiment: Experiment, policies: Collection[str]) -> list[str]:
-    """A frozen opponent keeps sampling, so that an evaluation meets the opponent of training."""
-    if experiment.evaluation.explore:
-        return []
-    return [name for name in policies if experiment.settings_of(name).trainable]

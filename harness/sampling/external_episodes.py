@@ -1,6 +1,6 @@
 """Episodes that are stepped from outside: the caller reports a step, and gets the actions."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -43,7 +43,7 @@ class ExternalEpisodes:
         normalizers: dict[str, Normalizer],
         slots: int,
         *,
-        explore: bool,
+        greedy: Collection[str] = (),
         episode_stats: EpisodeStats | None = None,
     ) -> None:
         """Training passes `episode_stats`, and the experience is then kept for `flush`."""
@@ -60,7 +60,7 @@ class ExternalEpisodes:
             self._vector_env,
             actors,
             experiment,
-            greedy=() if explore else actors,
+            greedy=greedy,
             record=self._is_learning,
         )
         self._running: set[int] = set()

@@ -13,6 +13,7 @@ import numpy as np
 
 from harness import usercode
 from harness.config import Experiment
+from harness.config.score import info_key
 from harness.envs.adapters import EnvAdapter, layers_of
 from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.model_settings import fit_layers
@@ -39,6 +40,7 @@ from harness.sampling.discovery import (
     make_layout,
     refuse_changed_spaces,
 )
+from harness.sampling.history import with_history
 from harness.sampling.input_advice import SeenInputs
 from harness.sampling.random_play import RandomPlay
 from harness.spaces.masks import MaskShapeError
@@ -68,6 +70,7 @@ def probe_env(experiment: Experiment, seed: int = 0, only: EnvVariant | None = N
         with usercode.user_code_errors("The environment raised an exception."):
             with closing(_Probe(experiment, seed)) as probe:
                 layout = probe.run(only)
+            layout = with_history(experiment, layout, only or EnvVariant())
             if (copies := experiment.resources.envs_per_runner) != "auto" and copies > MAX_ENVS:
                 layout = replace(layout, env_bytes=_bytes_per_env(experiment, layout))
     fit_layers(experiment, layout)
@@ -224,7 +227,7 @@ class _Probe:
                 if len(acting) and self._experiment.settings_of(name).model.custom:
                     layout.examples.setdefault(name, timesteps.take(acting[:_EXAMPLE_ROWS]))
         self._with_masks |= stats.masks_seen
-        self._info_keys |= stats.info_means().keys()
+        self._info_keys |= stats.infos.sums.keys()
         self._has_mask_method = callable(getattr(adapter.env, "action_masks", None))
         return {name: count / stats.env_steps for name, count in rows.items() if count}
 
@@ -283,8 +286,7 @@ class _Probe:
             ("curriculum.metric", experiment.curriculum),
         ):
             metric = block.metric if block else ""
-            kind, _, key = metric.removeprefix("evaluation/").partition("/")
-            if kind == "info" and key not in self._info_keys:
+            if (key := info_key(metric)) and key not in self._info_keys:
                 unseen[setting] = metric, key
         return unseen
 
@@ -297,7 +299,7 @@ class _Probe:
             play = RandomPlay(self._experiment, self._layout, adapter, self._seed)
             stats = play.env.episode_stats
             for _ in islice(play, _LONG_SMOKE_TEST):
-                self._info_keys |= stats.info_means().keys()
+                self._info_keys |= stats.infos.sums.keys()
                 has_played_enough = len(stats.episodes) >= _INFO_SEARCH_EPISODES
                 if has_played_enough or not self._unseen_infos() or time.monotonic() > deadline:
                     return
@@ -306,11 +308,9 @@ class _Probe:
         for setting, (metric, key) in self._unseen_infos().items():
             if close := difflib.get_close_matches(key, self._info_keys, n=1):
                 hint = f"Did you mean {metric.removesuffix(key)}{close[0]}?"
-            elif setting == "score":
+            else:
                 seen = ", ".join(sorted(self._info_keys)[:_MAX_INFOS_LISTED]) or "no number"
                 hint = f"They have had {seen}. The run fails if it does not appear."
-            else:
-                hint = "No stage is passed until one has."
             yield f"{setting} is {metric}, but no info has had {key} so far. {hint}"
 
 

@@ -30,3 +30,11 @@ class RandomPlay:
         while True:
             yield self._collector.observe()
             self._collector.run(1)
+
+    def one_episode(self) -> Iterator[dict[str, TimeSteps]]:
+        """The same, but only to the end of the first episode, with no reset after it."""
+        self.env.reset(0, self._seed)
+        yield self._collector.observe()
+        while not self.env.episode_stats.episodes:
+            self.env.step([0], self._collector.act(np.ones(1, bool)))
+            yield self._collector.observe()

@@ -34,7 +34,6 @@ class ExternalSampler(Sampler):
             actors,
             normalizers,
             slots,
-            explore=True,
             episode_stats=episode_stats,
         )
         self._batcher = RequestBatcher(self._episodes, experiment.server)

@@ -26,8 +26,10 @@ class ActionPart(NamedTuple):
 
 
 class ActionCodec:
-    def __init__(self, space: spaces.Space[Any]) -> None:
+    def __init__(self, space: spaces.Space[Any], within: Any = None) -> None:
+        """`within` is the same space with other bounds, which actions must also keep to."""
         self.space = space
+        self.within: Any = space if within is None else within
         self.discrete_sizes: list[int] = []
         self.continuous_size = 0
         self._leaves: list[tuple[tuple[Any, ...], Any, Any, Any]] = []
@@ -44,7 +46,7 @@ class ActionCodec:
         """The index of each discrete part's first logit."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ActionCodec, (self.space,)
+        return ActionCodec, (self.space, self.within)
 
     @property
     def flat_space(self) -> spaces.Space[Any]:
@@ -170,10 +172,12 @@ class ActionCodec:
         span = slice(start, self.continuous_size)
         centre, radius = box_scale(space)
         self._leaves.append((path, space, centre, radius))
+        limit = reduce(getitem, path, self.within)
+        low, high = (np.clip(each, limit.low, limit.high) for each in (space.low, space.high))
 
         def decode(_: np.ndarray, continuous: np.ndarray) -> np.ndarray:
             values = centre + radius * continuous[:, span].reshape(-1, *space.shape)
-            return np.clip(values, space.low, space.high).astype(space.dtype)
+            return np.clip(values, low, high).astype(space.dtype)
 
         return decode
 

@@ -10,6 +10,7 @@ from harness import backends, usercode
 from harness.cluster import local, remote
 from harness.config import Study
 from harness.errors import ConfigError, HardwareError, HarnessError, Interrupted, TrialError
+from harness.inference.final import judge
 from harness.runs import checkpoint, fingerprints, provenance, sources, task
 from harness.runs.data_paths import missing_data_named, texts_in
 from harness.runs.directory import (
@@ -26,6 +27,7 @@ from harness.runs.reader import Location, StoredRun
 from harness.runs.s3 import S3Mirror, is_address
 from harness.runs.summary import Summary
 from harness.signals import Signals
+from harness.training import final
 from harness.training.preflight import resume as resuming
 from harness.training.preflight import tracking, warm_start
 from harness.training.preflight.prepare import Prepared, prepare
@@ -140,10 +142,42 @@ def _variables(study: Study) -> dict[str, str]:
 def _run_to_end(
     prepared: Prepared, recorder: RunRecorder, signals: Signals, bucket: S3Mirror | None
 ) -> tuple[Path, Summary]:
-    is_abrupt = False
+    with ExitStack() as stack:
+        failure, is_abrupt = _train_and_judge(prepared, recorder, signals, stack)
+    run = recorder.run
+    if not is_abrupt:
+        _write_report(recorder, prepared, may_play=not signals.received)
+    if not recorder.finish_mirror():
+        incomplete = TrialError(f"The bucket lacks a part of the run. It is in {run.path}")
+        failure, bucket = failure or recorder.failure or incomplete, None
+    recorder.listener.on_end(recorder.summary, run.path)
+
+    resume_hint = f"To continue: {resume_command(bucket.address if bucket else run.path)}"
+    if failure:
+        kind = next(k for k in (HardwareError, ConfigError, TrialError) if isinstance(failure, k))
+        raise kind(f"{failure}\nWhat was saved before is intact. {resume_hint}")
+    if recorder.summary.status == "interrupted":
+        raise Interrupted(signals.received or signal.SIGINT, resume_hint)
+    if (
+        signals.received
+        and judge.is_wanted(prepared.study.experiment)
+        and not recorder.summary.final_seconds
+    ):
+        raise Interrupted(signals.received, f"The final evaluation is missing. {resume_hint}")
+    if recorder.summary.status == "failed":
+        raise TrialError(f"{_failures(recorder.summary)}\nThe full logs are in {run.logs}")
+    return run.path, recorder.summary
+
+
+def _train_and_judge(
+    prepared: Prepared, recorder: RunRecorder, signals: Signals, stack: ExitStack
+) -> tuple[HarnessError | None, bool]:
+    """What has ended the run, if an error did, and whether a second signal did."""
+    is_abrupt, own = False, None
     failure: HarnessError | None = None
     try:
         _write_inputs(prepared, recorder)
+        own = stack.enter_context(final.waiting_judge(prepared, recorder))
         if recorder.unfinished and not signals.received:
             _fit(prepared, recorder, signals)
     except KeyboardInterrupt:
@@ -159,25 +193,14 @@ def _run_to_end(
         recorder.close(
             "interrupted" if signals.received else "failed", str(failure) if failure else None
         )
+        has_finished = any(trial.status == "finished" for trial in recorder.summary.trials)
+        if own and has_finished and not (failure or recorder.failure or signals.received):
+            final.evaluate(own, prepared, recorder, signals)
+    except KeyboardInterrupt:
+        signals.received, is_abrupt = signals.received or signal.SIGINT, True
     except OSError as error:
         failure = failure or _unwritable(recorder.run, error)
-    run = recorder.run
-    if not is_abrupt:
-        _write_report(recorder)
-    if not recorder.finish_mirror():
-        incomplete = TrialError(f"The bucket lacks a part of the run. It is in {run.path}")
-        failure, bucket = failure or recorder.failure or incomplete, None
-    recorder.listener.on_end(recorder.summary, run.path)
-
-    resume_hint = f"To continue: {resume_command(bucket.address if bucket else run.path)}"
-    if failure:
-        kind = next(k for k in (HardwareError, ConfigError, TrialError) if isinstance(failure, k))
-        raise kind(f"{failure}\nWhat was saved before is intact. {resume_hint}")
-    if recorder.summary.status == "interrupted":
-        raise Interrupted(signals.received or signal.SIGINT, resume_hint)
-    if recorder.summary.status == "failed":
-        raise TrialError(f"{_failures(recorder.summary)}\nThe full logs are in {run.logs}")
-    return run.path, recorder.summary
+    return failure, is_abrupt
 
 
 def _unwritable(run: RunDirectory, error: OSError) -> TrialError:
@@ -227,12 +250,15 @@ def _import_tuner() -> Any:
     return tuner
 
 
-def _write_report(recorder: RunRecorder) -> None:
+def _write_report(recorder: RunRecorder, prepared: Prepared, *, may_play: bool) -> None:
+    allowed = judge.time_allowed(recorder.summary, prepared.plan.concurrent_trials)
     try:
         with usercode.importing_quickly():
             from harness.reporting import report
 
-        report.write_at_end(recorder.run.path, recorder.listener.on_message)
+        report.write_in_run(
+            recorder.run.path, recorder.listener.on_message, allowed / 2 if may_play else 0
+        )
     except Exception as error:  # The results matter more than their report.
         recorder.listener.on_message(f"Warning: there is no report.html: {error}")
 

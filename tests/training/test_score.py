@@ -5,13 +5,13 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from harness.training.tune.missing_score import MissingScore
 
 from harness import check, config, evaluate
 from harness.config.settings import Stop
 from harness.runs.stopping import progress
 from harness.runs.summary import standing
 from harness.runs.trial_directory import TrialDirectory, best_across_trials, best_of
-from harness.training.tune.missing_score import MissingScore
 from harness.training.tune.results import few_values
 from harness.training.tune.schedulers import scheduler_for
 from harness.training.tune.searcher import TrialQueue

@@ -21,6 +21,7 @@ from harness.backends.rllib.runner_group import RunnerGroup
 from harness.errors import TrialError
 from harness.plan import TrialPlan
 from harness.runs.checkpoint import Snapshot
+from harness.runs.result import Result
 
 
 class TrainerAlgorithm(Algorithm, ABC):
@@ -46,29 +47,34 @@ class TrainerAlgorithm(Algorithm, ABC):
         """What callbacks have logged that is not a number."""
 
     def step(self) -> dict[str, Any]:
-        result = self.trainer.step()
+        result = self.trainer.iterate().row()
         if (stage := self.trainer.curriculum.stage) != self._stage:
             self._stage = stage
             self.metrics.delete(ENV_RUNNER_RESULTS, key_error=False)
         self._custom_metrics: dict[str, Any] = {}
         if logged := self._runners.drain_callback_metrics():
             result["callbacks"], self._custom_metrics = self.reduce_callback_metrics(logged)
-        if self.unreported_metrics:
-            result["unreported_metrics"] = ", ".join(self.unreported_metrics)
+        if names := ", ".join(self.unreported_metrics):
+            text = f"What callbacks log as {names} is not a number, and is not reported."
+            result["warnings"].append(text)
         return result
 
     def log_result(self, result: dict[str, Any]) -> None:
         """RLlib calls on_train_result here, after it has compiled the iteration's metrics."""
-        if not self.trainer.spec.experiment.rllib.callbacks.callbacks_class:
+        if self.trainer.spec.experiment.rllib.callbacks.callbacks_class:
+            with rllib_keys(result, self.trainer, self._custom_metrics):
+                super().log_result(result)
+            logged = self.metrics.compile()
+            logged = logged.pop(ENV_RUNNER_RESULTS, {}) | logged
+            if logged := result.pop("callbacks", {}) | logged:
+                result["callbacks"] = logged
+        else:
             super().log_result(result)
-            return
-        with rllib_keys(result, self.trainer, self._custom_metrics):
-            super().log_result(result)
-        logged = self.metrics.compile()
-        logged = logged.pop(ENV_RUNNER_RESULTS, {}) | logged
-        if logged := result.pop("callbacks", {}) | logged:
-            result["callbacks"] = logged
-        self.trainer.judge(result)
+        # A callback may have overwritten the count, and RLlib's config is not the trial's.
+        ours = {"iterations": self.trainer.iteration, "config": {}}
+        judged = self.trainer.judge(Result.of(result | ours, "After on_train_result")).row()
+        result.clear()
+        result.update(judged)
 
     def snapshot(self) -> Snapshot:
         return self.trainer.snapshot()

@@ -24,6 +24,7 @@ from harness.envs.batched.infos import info_numbers
 from harness.envs.batched.worlds import ByAgent, WorldsStep
 from harness.envs.spec import AgentValidator
 from harness.envs.vector.episode_stats import EpisodeStats
+from harness.envs.vector.info_sums import InfoSum
 from harness.envs.vector.normalizer import Normalizer
 from harness.envs.vector.world_batch import WorldEpisodes
 from harness.errors import EnvError, FastPathError
@@ -89,7 +90,7 @@ class TensorSampler(Sampler):
 
     def _run(self, blocks: list[Block], steps: int) -> np.ndarray:
         """Returns, by step and by world, the two flags and then each agent's reward."""
-        outcomes, infos = [], defaultdict[str, Any](lambda: (0, 0))
+        outcomes, infos = [], defaultdict[tuple[str, bool], Any](int)
         for _ in range(steps):
             self._places.append((len(blocks) - 1, len(blocks)))
             step = self._act_and_step(blocks[-1])
@@ -98,13 +99,16 @@ class TensorSampler(Sampler):
             blocks.append(self._block(step.observations, are_new=True))
             numbers = step.terminated, step.truncated, *step.rewards.values()
             outcomes.append(torch.stack([each.float() for each in numbers], 1))
-            for name, total, count in self._info_sums(step):
-                infos[name] = infos[name][0] + total, infos[name][1] + count
-        for name, (total, count) in infos.items():
-            self._stats.add_info_sum(name, float(total), int(count))
+            for name, is_bool, sums in self._info_sums(step):
+                infos[name, is_bool] += sums
+        for (name, is_bool), sums in infos.items():
+            total, count, last_total, last_count = sums.tolist()
+            more = InfoSum(is_bool, total, int(count), last_total, int(last_count))
+            self._stats.infos.add_sum(name, more)
         return torch.stack(outcomes).cpu().numpy()
 
-    def _info_sums(self, step: WorldsStep) -> Iterator[tuple[str, Tensor, Tensor]]:
+    def _info_sums(self, step: WorldsStep) -> Iterator[tuple[str, bool, Tensor]]:
+        """For each key, the fields of an InfoSum."""
         ended = step.terminated | step.truncated
         counted = torch.ones_like(ended) if self._is_resetting is None else ~self._is_resetting
         if self._worlds.resets_on_next_step:
@@ -112,8 +116,10 @@ class TensorSampler(Sampler):
         convert = partial(torch.as_tensor, device=ended.device)
         for info in step.step_infos.values():
             for name, numbers, has in info_numbers(info, counted, ended, convert):
-                has = has & numbers.isfinite()
-                yield name, torch.where(has, numbers.float(), 0).sum(), has.sum()
+                values = torch.where(has, numbers.double(), 0)
+                last = torch.where(ended, values, 0), (has & ended).double()
+                sums = torch.stack([values, has.double(), *last]).sum(1)
+                yield name, numbers.dtype == torch.bool, sums
 
     def finish_episodes(self, max_steps: int) -> tuple[dict[str, Rollout], bool]:
         return {}, True

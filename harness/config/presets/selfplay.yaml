@@ -12,7 +12,5 @@ training:
   entropy_coeff: 0.15
 self_play:
   snapshot_every: 10
-evaluation:
-  explore: false
 stop:
   iterations: 200

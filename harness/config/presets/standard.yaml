@@ -30,6 +30,6 @@ appo:  # These two are read only with `num_minibatches: null` and with `use_kl_l
   minibatch_size: null
   kl_coeff: 1.0
 evaluation:
-  explore: true
+  explore: auto
 stop:
   iterations: 100

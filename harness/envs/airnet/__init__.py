@@ -2,11 +2,12 @@
 
 from typing import Literal
 
+from harness.envs.airnet.baselines import greedy
 from harness.envs.airnet.dicts import AirNetDicts
 from harness.envs.airnet.network import AirNet
 from harness.errors import ConfigError
 
-__all__ = ["AirNet", "AirNetDicts", "make"]
+__all__ = ["AirNet", "AirNetDicts", "greedy", "make"]
 
 
 def make(

@@ -68,7 +68,7 @@ class ArrayEnvBatch:
         """For each environment, stacked observations and the row at which its seats begin."""
 
     def reset(self, env: int, seed: int | None) -> None:
-        adapter, self._episodes[env] = self._adapters[env], Episode()
+        adapter, self._episodes[env] = self._adapters[env], self._episode_stats.new_episode()
         step = self._timed(adapter.env.reset_arrays, seed)
         seats = list(adapter.env.seats)
         same = next((each for each in self._seatings.values() if each.seats == seats), None)
@@ -142,7 +142,8 @@ class ArrayEnvBatch:
         for env, step in zip(envs, steps, strict=True):
             self._metrics[env] = step.metrics
             if not self._adapters[env].is_outdated:
-                self._episode_stats.add_info(step.metrics)
+                infos = self._episodes[env].infos or self._episode_stats.infos
+                infos.add(step.metrics, step.all_terminated or step.all_truncated)
         if self.side_of:
             on_side = np.eye(2)[list(map(self.side_of, seating.seats))]
             for env, paid in zip(envs, rewards @ on_side, strict=True):

@@ -111,7 +111,7 @@ class DictEnvBatch:
         started = time.perf_counter()
         step = self._adapters[env].reset(seed)
         self._episode_stats.env_seconds += time.perf_counter() - started
-        self._episodes[env] = Episode()
+        self._episodes[env] = self._episode_stats.new_episode()
         self._add_timesteps(env, step)
 
     def step(self, envs: Sequence[int], actions_by_policy: dict[str, Actions]) -> list[int]:
@@ -175,21 +175,28 @@ class DictEnvBatch:
         """Queue a time step for each agent in `step`. Return whether the episode is over."""
         active, step_count = self._active[env], self._episodes[env].length
         self._add_rewards(env, step.rewards)
+        endings = {agent: TRUNCATED for agent, done in step.truncated.items() if done}
+        endings.update({agent: TERMINATED for agent, done in step.terminated.items() if done})
+        episode_ending = endings.pop(ALL, None)
+        if episode_ending is not None:
+            endings = dict.fromkeys(active, episode_ending) | endings
+        is_over = episode_ending is not None or (
+            bool(endings)
+            and ALL not in (*step.terminated, *step.truncated)
+            and endings.keys() >= {*active, *step.observations}
+        )
+
         has_masks, mask_key, self._infos[env] = self._expects_masks, self._mask_key, step.infos
         is_reported = step_count and not self._adapters[env].is_outdated
+        infos = self._episodes[env].infos or self._episode_stats.infos
         for name, info in step.infos.items():
             if not isinstance(info, dict):
                 info = {name: info}  # A number beside the agents' infos.
             if info:
                 has_masks = has_masks or self._mask_root in info or mask_key in info
                 if is_reported:
-                    self._episode_stats.add_info(info)
+                    infos.add(info, is_over or name in endings)
 
-        endings = {agent: TRUNCATED for agent, done in step.truncated.items() if done}
-        endings.update({agent: TERMINATED for agent, done in step.terminated.items() if done})
-        episode_ending = endings.pop(ALL, None)
-        if episode_ending is not None:
-            endings = dict.fromkeys(active, episode_ending) | endings
         for agent, step_type in endings.items():
             if state := active.pop(agent, None):
                 last = step.observations.get(agent)
@@ -199,7 +206,7 @@ class DictEnvBatch:
                 )
                 del state.buffer.active[state.slot]
                 state.buffer.free_slots.append(state.slot)
-        if episode_ending is not None:
+        if is_over:
             return True
 
         for agent, observation in step.observations.items():
@@ -216,7 +223,7 @@ class DictEnvBatch:
                 (state.slot, env, step_type, state.reward, observation, agent, step_count)
             )
             state.reward, state.observation = 0.0, observation
-        return bool(endings) and not active and ALL not in (*step.terminated, *step.truncated)
+        return False
 
     def _add_rewards(self, env: int, rewards: Mapping[Agent, Any]) -> None:
         active, episode = self._active[env], self._episodes[env]

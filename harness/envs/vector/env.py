@@ -117,12 +117,7 @@ class MultiAgentVectorEnv:
             for name, policy in layout.policies.items()
             if policy.previous_action
         }
-        scripts = scripts or {
-            name: Script.load(
-                experiment.blocks[name].fixed or "", f"policies.{name}.fixed"
-            )._replace(must_obey_masks=False)
-            for name in layout.fixed
-        }
+        scripts = scripts or {name: Script.fixed(experiment, name) for name in layout.fixed}
         self._scripted = {
             name: ScriptedPolicy(name, scripts[name], policy, self.env_batch)
             for name, policy in layout.fixed.items()

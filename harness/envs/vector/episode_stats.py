@@ -1,21 +1,10 @@
 """Statistics since the last report: finished episodes, step counts, and numbers from infos."""
 
-import math
-from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
-import numpy as np
-
-MAX_INFO_KEYS = 100
-"""The most numbers that are reported from the top of infos, and as many again from inside them."""
-_MAX_INFO_DEPTH = 4
-_NUMBERS = (int, float, np.integer, np.floating, np.bool_)
-
-
-def _is_finite(value: Any) -> bool:
-    return abs(value) < 1e300 if isinstance(value, int) else math.isfinite(value)
+from harness.envs.vector.info_sums import InfoSums
 
 
 @dataclass
@@ -27,6 +16,8 @@ class Episode:
     opponent: str | None = None
     learners_side: int = 0
     """These three are set in self-play."""
+    infos: InfoSums | None = None
+    """Its own, in an evaluation. In training they are added up by iteration."""
 
     @property
     def returns_from_learners_side(self) -> tuple[float, float]:
@@ -35,6 +26,10 @@ class Episode:
     @property
     def total(self) -> float:
         return sum(self.returns.values())
+
+    def score(self, policies: Iterable[str]) -> float:
+        """Those policies' part of the return."""
+        return sum(self.returns.get(name, 0.0) for name in policies)
 
 
 @dataclass
@@ -52,11 +47,13 @@ class EpisodeStats:
     """Those for which a mask that came late did not fit the action space."""
     outdated_episodes: int = 0
     """How many ended that had begun in an earlier stage of the curriculum, and are not listed."""
-    drops_info_keys: bool = False
     episodes: list[Episode] = field(default_factory=list)
-    info_sums: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    info_counts: Counter[str] = field(default_factory=Counter)
-    _keys_by_nesting: Counter[bool] = field(default_factory=Counter)
+    infos: InfoSums = field(default_factory=InfoSums)
+    infos_by_episode: bool = False
+    """Whether each episode keeps its own, and `infos` stays empty."""
+
+    def new_episode(self) -> Episode:
+        return Episode(infos=InfoSums() if self.infos_by_episode else None)
 
     def add_episode(self, episode: Episode, *, is_outdated: bool) -> None:
         if is_outdated:
@@ -64,44 +61,10 @@ class EpisodeStats:
         else:
             self.episodes.append(episode)
 
-    def add_info(self, info: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> None:
-        """Add the finite numbers in an info dict to the running means, nested ones as `a/b`."""
-        for name, value in info.items():
-            if not isinstance(value, _NUMBERS):
-                if isinstance(value, dict) and depth < _MAX_INFO_DEPTH:
-                    self.add_info(value, f"{prefix}{name}/", depth + 1)
-                if not (isinstance(value, np.ndarray) and value.size == 1):
-                    continue
-                if not isinstance(value := value.item(), _NUMBERS):
-                    continue
-            if not _is_finite(value):
-                continue
-            key = f"{prefix}{name}" if depth else name
-            if key in self.info_sums or self._has_room_for_key(is_nested=bool(depth)):
-                self.info_sums[key] += float(value)
-                self.info_counts[key] += 1
-
-    def add_info_sum(self, key: str, total: float, count: int) -> None:
-        if not (count and math.isfinite(total)):
-            return
-        if key in self.info_sums or self._has_room_for_key(is_nested="/" in key):
-            self.info_sums[key] += total
-            self.info_counts[key] += count
-
-    def _has_room_for_key(self, *, is_nested: bool) -> bool:
-        self._keys_by_nesting[is_nested] += 1
-        has_room = self._keys_by_nesting[is_nested] <= MAX_INFO_KEYS
-        self.drops_info_keys |= not has_room
-        return has_room
-
     def mark_outdated(self) -> None:
         """Forget the returns and infos so far, which are from an earlier stage."""
         self.outdated_episodes += len(self.episodes)
-        self.episodes, self.info_sums = [], defaultdict(float)
-        self.info_counts, self._keys_by_nesting = Counter(), Counter()
-
-    def info_means(self) -> dict[str, float]:
-        return {str(key): total / self.info_counts[key] for key, total in self.info_sums.items()}
+        self.episodes, self.infos = [], InfoSums()
 
     def add(self, other: "EpisodeStats") -> None:
         self.env_steps += other.env_steps
@@ -111,14 +74,11 @@ class EpisodeStats:
         self.agents_outside_team += other.agents_outside_team
         self.outdated_episodes += other.outdated_episodes
         self.masks_seen |= other.masks_seen
-        self.drops_info_keys |= other.drops_info_keys
         self.episodes += other.episodes
-        self.info_counts.update(other.info_counts)
-        for key, total in other.info_sums.items():
-            self.info_sums[key] += total
+        self.infos.merge(other.infos)
 
     def drain(self) -> "EpisodeStats":
         """Return the statistics so far, and reset them."""
         drained = EpisodeStats(**vars(self))
-        vars(self).update(vars(EpisodeStats()))
+        vars(self).update(vars(EpisodeStats(infos_by_episode=self.infos_by_episode)))
         return drained

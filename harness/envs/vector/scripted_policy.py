@@ -1,4 +1,4 @@
-"""Policies with no network: random ones, and the user's functions."""
+"""Policies with no network: random ones, and the user's functions and classes."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -7,15 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from harness import usercode
+from harness.config import Experiment
 from harness.envs.spec import PolicySpaces
-from harness.envs.vector.timestep import NEXT, Actions, EnvBatch, TimeSteps
+from harness.envs.vector.timestep import FIRST, NEXT, Actions, EnvBatch, TimeSteps
 from harness.errors import ConfigError, EnvError
 from harness.spaces.masks import MASK
+
+_OFFERED = ("agent", "rng", MASK)
 
 
 class Script(NamedTuple):
     function: Callable[..., Any] | None
-    """None acts at random."""
+    """None acts at random. A class has an instance for each agent, new in each episode."""
     setting: str
     """What a message about it names."""
     must_obey_masks: bool = True
@@ -23,10 +26,28 @@ class Script(NamedTuple):
 
     @classmethod
     def load(cls, reference: str, setting: str) -> "Script":
-        function = None if reference == "random" else usercode.load(reference, setting)
-        if reference != "random" and not callable(function):
-            raise ConfigError(f"{setting}: {reference} is not a function.")
+        if reference.lower() == "random":
+            return cls(None, setting)
+        function = usercode.load(reference, setting)
+        if not callable(function):
+            raise ConfigError(f"{setting}: {reference} is not a function or a class.")
+        if inspect.isclass(function) and not _method_name(function):
+            raise ConfigError(f"{setting}: the class {reference} needs __call__() or act().")
         return cls(function, setting)
+
+    @classmethod
+    def fixed(cls, experiment: Experiment, policy: str) -> "Script":
+        script = cls.load(experiment.blocks[policy].fixed or "", f"policies.{policy}.fixed")
+        return script._replace(must_obey_masks=False)
+
+
+def _method_name(kind: type) -> str | None:
+    return next((name for name in ("__call__", "act") if name in dir(kind)), None)
+
+
+def _asked_for(function: Callable[..., Any]) -> list[str]:
+    """Which of the things that a script may be given it has parameters for."""
+    return [name for name in inspect.signature(function).parameters if name in _OFFERED]
 
 
 class ScriptedPolicy:
@@ -35,9 +56,11 @@ class ScriptedPolicy:
     ) -> None:
         self._name, self._actions, self._env_batch = name, layout.actions, env_batch
         self._function, self._setting, self._must_obey_masks = script
-        self._parameters = set(
-            inspect.signature(self._function).parameters if self._function else ()
-        )
+        self._players: dict[int, tuple[Callable[..., Any], list[str]]] = {}
+        """For each slot, what to call and with which keywords."""
+        self._shared = None
+        if self._function and not inspect.isclass(self._function):
+            self._shared = self._function, _asked_for(self._function)
         self._waiting: list[TimeSteps] = []
 
     def receive(self, timesteps: TimeSteps) -> None:
@@ -59,9 +82,10 @@ class ScriptedPolicy:
         for row, slot in enumerate(due.slots.tolist()):
             agent, observation = self._env_batch.agent_in_slot(self._name, slot)
             offered = {"agent": agent, "rng": rng, MASK: None if allowed is None else allowed[row]}
-            action = self._function(
-                observation, **{k: offered[k] for k in self._parameters & {*offered}}
-            )
+            if not self._shared and due.step_types[row] == FIRST:
+                self._players[slot] = self._new_player(offered)
+            choose, keywords = self._shared or self._players[slot]
+            action = choose(observation, **{name: offered[name] for name in keywords})
             codec = self._env_batch.action_codec(self._name, slot)
             try:
                 actions.append(codec.encode(action))
@@ -78,3 +102,11 @@ class ScriptedPolicy:
                         "action_mask forbids. A parameter called action_mask is given the mask."
                     )
         return Actions(due.slots, np.array(actions))
+
+    def _new_player(self, offered: dict[str, Any]) -> tuple[Callable[..., Any], list[str]]:
+        kind: Any = self._function
+        instance = kind(**{name: offered[name] for name in _asked_for(kind)})
+        if callable(reset := getattr(instance, "reset", None)):
+            reset()
+        choose = getattr(instance, _method_name(kind) or "")
+        return choose, _asked_for(choose)

@@ -15,6 +15,7 @@ from harness.envs.batched.infos import info_numbers, masks_in
 from harness.envs.batched.worlds import ByAgent, WorldsStep
 from harness.envs.spec import AgentValidator, EnvLayout
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
+from harness.envs.vector.info_sums import InfoSum
 from harness.envs.vector.mask_reader import MaskReader
 from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Actions, TimeSteps
 from harness.errors import EnvError
@@ -102,8 +103,9 @@ class WorldBatch:
         self._episodes.add(rewards, is_stepping, self._has_ended)
         for info in step.step_infos.values():
             for name, numbers, has in info_numbers(info, is_stepping, self._has_ended, on_host):
-                counted = numbers[has & np.isfinite(numbers)]
-                self._stats.add_info_sum(name, float(counted.sum()), len(counted))
+                counted, last = numbers[has], numbers[has & self._has_ended]
+                sums = float(counted.sum()), len(counted), float(last.sum()), len(last)
+                self._stats.infos.add_sum(name, InfoSum(numbers.dtype == bool, *sums))
         step_types = np.where(terminated, TERMINATED, np.where(truncated, TRUNCATED, NEXT))
         stepped = np.flatnonzero(is_stepping)
         self._add(stepped, step_types, rewards, step.last_observations, step.step_infos)

@@ -1,7 +1,6 @@
 "use strict";
 // Draws the figures with Plotly.
 
-const GREY = "#5c6570";
 const CONFIG = {
   responsive: true,
   displaylogo: false,
@@ -61,14 +60,14 @@ function addLevel(level, data) {
   const xs = data.flatMap((trace) => trace.x);
   const x = [0, xs.reduce((a, b) => Math.max(a, b), 0)];
   const [low, high] = [level.value - level.margin, level.value + level.margin];
-  const shared = { legendgroup: "level", visible: hiddenLines.has("level") ? "legendonly" : true };
+  const shared = { legendgroup: level.name, visible: hiddenLines.has(level.name) ? "legendonly" : true };
   data.unshift({
     ...shared,
     x: [...x, x[1], x[0]],
     y: [low, low, high, high],
     mode: "none",
     fill: "toself",
-    fillcolor: `${GREY}1f`,
+    fillcolor: `${level.colour}1f`,
     hoverinfo: "skip",
     showlegend: false,
   });
@@ -76,10 +75,10 @@ function addLevel(level, data) {
     ...shared,
     x,
     y: [level.value, level.value],
-    name: level.name,
+    name: asText(level.name),
     mode: "lines",
-    line: { color: GREY, width: 1.2, dash: "dash" },
-    hovertemplate: `${level.name}<br><b>%{y:,.4~g}</b><extra></extra>`,
+    line: { color: level.colour, width: 1.2, dash: "dash" },
+    hovertemplate: `${asText(level.name)}<br><b>%{y:,.4~g}</b><extra></extra>`,
   });
 }
 
@@ -120,7 +119,7 @@ function plotOf(figure, hasLegend) {
     data.push(...tracesOf(line, line.curves[metric], arrays, axis));
     if (!hiddenLines.has(line.id)) addMarks(line, axis, layout);
   }
-  if (metric in levels) addLevel(levels[metric], data);
+  for (const level of levels[metric] ?? []) addLevel(level, data);
   // It has no lower bound, and one early value would flatten the rest.
   const ys = data.flatMap((trace) => trace.y);
   if (metric.endsWith("/vf_explained_var") && ys.some((y) => y < -1) && ys.some((y) => y > -1)) {

@@ -42,6 +42,8 @@ def evaluation_notes(spec: TrialSpec) -> list[str]:
 
 def _shares(spec: TrialSpec) -> bool:
     env, plan = spec.experiment.env, spec.plan
-    evaluates_beside = spec.experiment.evaluation.every and not plan.env_runners
+    experiment, stop = spec.experiment, spec.experiment.stop
+    confirms = experiment.curriculum or stop.score is not None or stop.return_ is not None
+    evaluates_beside = (experiment.evaluation.every or confirms) and not plan.env_runners
     has_several = bool(plan.envs_per_runner > 1 or evaluates_beside)
     return has_several and not (env.one_per_process or env.is_external or spec.layout.worlds)

@@ -15,15 +15,18 @@ from harness.algorithms.interfaces import FastPaths, TrialSpec
 from harness.cluster import remote
 from harness.config import Experiment, Study, Trial, validation
 from harness.config.document import leaves
+from harness.envs.schedule import evaluation_variant
 from harness.envs.spec import EnvLayout, PolicySpaces
 from harness.errors import ConfigError, HardwareError
 from harness.hardware import Inventory, verify
+from harness.inference import baselines
 from harness.models.spec import PointerHeadSpec
 from harness.plan import Choice, Footprint, Plan, make_plan, room_for, size_text
 from harness.runs import source_files, sources
 from harness.runs.checkpoint import Snapshot
 from harness.runs.data_paths import data_paths
 from harness.runs.events import RunListener
+from harness.runs.reader import unlike_tasks
 from harness.sampling.probe import probe_env
 from harness.serving.address import check_address
 from harness.training.preflight import (
@@ -172,6 +175,7 @@ class Prepared:
             "env": experiment.env.source,
             "stop": experiment.stop.model_dump(by_alias=True, exclude_none=True),
             "score": experiment.score and experiment.score.model_dump(),
+            "baselines": list(experiment.baselines),
             "curriculum": curriculum
             and curriculum.model_dump() | {"mode": curriculum.mode_with(experiment.score_mode)},
             "self_play": self_play.describe(first.experiment, layout),
@@ -245,7 +249,11 @@ def prepare(
         for spec in {id(each.layout): each for each in specs}.values():
             notes += model_check.check_models(spec)
     for spec in specs:
-        notes += self_play.check(spec.experiment, spec.layout)
+        notes += self_play.check(spec.experiment, spec.layout, is_stored=study.document.is_stored)
+    for spec in {id(each.layout): each for each in specs}.values():
+        last_stage = evaluation_variant(spec.experiment, spec.experiment.stage_count - 1)
+        baselines.check(spec.experiment, spec.layout, last_stage)
+    notes += filter(None, [unlike_tasks(study)])
     warnings += dict.fromkeys(_advice(study, prepared.plan))
     for spec in specs:
         if spec.experiment.rllib.env_runners.sample_timeout_s and not spec.plan.env_runners:
@@ -277,14 +285,6 @@ def _inventory(study: Study) -> Inventory:
 
 def _advice(study: Study, plan: Plan) -> Iterator[str]:
     for experiment in study.variants():
-        opponents = [name for name, block in experiment.blocks.items() if not block.learns]
-        if opponents and experiment.stop.return_ is not None:
-            yield (
-                f"stop.return counts the rewards of {', '.join(opponents)} too, so in a zero-sum "
-                "game it is never met."
-                + " stop.score counts only the policies that learn."
-                * (not experiment.score)
-            )
         search, every = experiment.search, experiment.evaluation.every
         is_evaluated = experiment.score and experiment.score.is_evaluated
         if search.scheduler == "pbt" and is_evaluated and every and search.every % every:

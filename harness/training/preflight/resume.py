@@ -9,7 +9,7 @@ from typing import Any
 from harness import invocation
 from harness.config import Experiment, Model, Study, validation
 from harness.config.loading import expand
-from harness.envs.serialization import check_compatible
+from harness.envs.serialization import check_compatible, keep_trained_scales
 from harness.errors import ConfigError
 from harness.runs import checkpoint, task
 from harness.runs.directory import EXPERIMENT, SUMMARY
@@ -30,6 +30,7 @@ class Revision:
     """The changed settings that make earlier returns incomparable with later ones."""
     kl_coeffs: list[str] = field(default_factory=list)
     """The policies whose KL weight is set. The empty name stands for all."""
+    changes_evaluation: bool = False
 
 
 def study_of(run: StoredRun, overrides: Sequence[str]) -> tuple[Study, Study | None]:
@@ -70,7 +71,10 @@ def revision_of(run: StoredRun, study: Study, overrides: Sequence[str]) -> Revis
         is_given = any(each.partition("=")[0].strip() == path for each in overrides)
         return is_given or old != after.settings_of(policy).training.kl_coeff
 
-    return Revision(changed, list(filter(is_set, validation.with_networks(after))))
+    is_judged_alike = (before.evaluation, before.baselines) == (after.evaluation, after.baselines)
+    return Revision(
+        changed, list(filter(is_set, validation.with_networks(after))), not is_judged_alike
+    )
 
 
 def unfinished(run: StoredRun, study: Study, revision: Revision) -> set[str]:
@@ -91,7 +95,7 @@ def refuse_to_start_over(run: StoredRun, study: Study, revision: Revision) -> No
     every, names = run.study().experiment.checkpoint.every, unfinished(run, study, revision)
     for entry in (each for each in run.summary.trials if each.id in names):
         folder = run.directory.trial(entry.id)
-        rows, (valid, damaged) = folder.checked_rows(), folder.checkpoints()
+        rows, (valid, damaged) = folder.results(), folder.checkpoints()
         # A kill may come between an iteration's result and its checkpoint.
         was_due = len(rows) > every or entry.status == "finished"
         if not valid and (entry.checkpoint_iteration or damaged or was_due):
@@ -124,8 +128,9 @@ def check_checkpoints(run: StoredRun, prepared: Prepared) -> None:
                 f"The checkpoint has the policies {', '.join(stored['policies'])}, but the "
                 f"environment's agents now make {', '.join(layout.all_policies)}."
             )
-        for name, policy in layout.policies.items():
-            prepared.notes += check_compatible(stored["policies"][name], name, policy)
+        for name in layout.policies:
+            keep_trained_scales(layout, name, trained := stored["policies"][name])
+            prepared.notes += check_compatible(trained, name, layout.policies[name])
 
 
 def _breaking_changes(before: Study, after: Study) -> Iterator[str]:

@@ -13,12 +13,13 @@ from harness.envs.sides import Sides
 from harness.envs.spec import EnvLayout
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.scripted_policy import Script
+from harness.errors import ConfigError
 from harness.seeding import seeded_globally
 
 STEPS = 30
 
 
-def check(experiment: Experiment, layout: EnvLayout) -> list[str]:
+def check(experiment: Experiment, layout: EnvLayout, *, is_stored: bool) -> list[str]:
     """Let each script play every agent for a few steps. Returns warnings."""
     if not (settings := experiment.self_play):
         return []
@@ -33,6 +34,8 @@ def check(experiment: Experiment, layout: EnvLayout) -> list[str]:
     if experiment.stop.return_ is not None:
         score = experiment.score_metric or "the rating"
         notes.append(f"stop.return adds up both sides' rewards. stop.score is {score}.")
+        if not is_stored:
+            raise ConfigError(f"{notes[-1]} Write that instead.")
     if experiment.score and is_rating(experiment.score.metric):
         notes.append(
             f"score is {experiment.score.metric}, but a rating holds only within one trial, and "

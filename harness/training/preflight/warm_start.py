@@ -7,7 +7,7 @@ from typing import Any
 from harness.algorithms.return_scaling import REWARD_NORMALIZER, VALUE_NORMALIZER
 from harness.config import Experiment, Model, Study, presets, validation
 from harness.config.types import Section
-from harness.envs.serialization import check_compatible
+from harness.envs.serialization import check_compatible, keep_trained_scales
 from harness.envs.spec import SHARED, EnvLayout
 from harness.envs.vector.global_state import STATE
 from harness.errors import ConfigError
@@ -136,7 +136,8 @@ class WarmStart:
     def snapshot(self, experiment: Experiment, layout: EnvLayout) -> Snapshot | None:
         """The weights and normalisers to start with, under this experiment's names."""
         parts: dict[str, Any] = {}
-        for name, policy in layout.policies.items():
+        trained: dict[str, Any] = {}
+        for name in layout.policies:
             if (source := self._source_of(experiment, name)) is None:
                 continue
             their_name, snapshot = source.policy_for(experiment, name), source.snapshot
@@ -157,7 +158,9 @@ class WarmStart:
                         f"{setting} must be {str(needed).lower()} to start from {source.location}."
                     )
             if stored := snapshot.metadata.get("layout"):
-                self.notes += check_compatible(stored["policies"][their_name], name, policy)
+                trained[name] = stored["policies"][their_name]
+                keep_trained_scales(layout, name, trained[name])
+                self.notes += check_compatible(trained[name], name, layout.policies[name])
             kept = theirs.keys() - {"optimizer", "target"}
             parts[name] = {p: theirs[p] for p in kept if not p.startswith(checkpoint.POOL_PART)}
             # The normalisers of a central critic's other inputs.

@@ -18,6 +18,7 @@ from harness.cluster import ray_patches, remote
 from harness.config.sweep import params_in
 from harness.errors import HardwareError, HarnessError, TrialError
 from harness.runs import sources
+from harness.runs.result import Result
 from harness.signals import Signals
 from harness.training.preflight.prepare import Prepared
 from harness.training.tune import snapshots
@@ -92,7 +93,7 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         self._watchdog.heartbeat(state, result["time_this_iter_s"] if state.has_reported else None)
         state.has_reported = True
         with self._catching_errors(state):
-            self._record(state, result)
+            self._record(state, Result.of(result))
         return bool(self._signals.received or self.failure or state.error is not None)
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
@@ -197,7 +198,7 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         state.has_reported = False
         self._recorder.record_start(state, trial.params)
 
-    def _record(self, state: TrialState, result: dict[str, Any]) -> None:
+    def _record(self, state: TrialState, result: Result) -> None:
         # The trial answers before it starts its next iteration, which need not wait for the driver.
         request = ray_patches.actor_of(state.tune_trial).snapshot.remote()
         self._recorder.record_result(state, result)
@@ -206,11 +207,11 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         self._failure = self._failure or self._recorder.score_error
         search, periods = self._experiment.search, [self._experiment.checkpoint.every]
         periods += [search.every] * (search.scheduler == "pbt")
-        is_due = any(result["iterations"] % period == 0 for period in periods)
+        is_due = any(result.iterations % period == 0 for period in periods)
         # Only the weights that an evaluation has played can be the best by its metric.
         if (score := self._experiment.score) and score.is_evaluated:
-            is_due |= "evaluation" in result
-        if not (is_due or result.get("curriculum_stage_passed")):
+            is_due |= result.evaluation is not None
+        if not (is_due or result.curriculum_stage_passed):
             return
         if search.scheduler == "pbt":  # It may be about to replace the trial's weights.
             self._save(state)

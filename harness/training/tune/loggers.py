@@ -55,7 +55,7 @@ class Loggers(NotPickled, tune.Callback):
             self._recorder.run.check_room()
             logged.table.rewrite()
             for row in logged.folder.rows():
-                self._tensorboard.log_trial_result(iteration, logged, row)
+                self._plot(iteration, logged, row)
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any
@@ -71,7 +71,7 @@ class Loggers(NotPickled, tune.Callback):
                 run.check_room()
                 if logged.folder == run.trial(name_of(trial)):  # Not if the run has moved.
                     logged.table.add(result)
-                    self._tensorboard.log_trial_result(iteration, logged, result)
+                    self._plot(iteration, logged, result)
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         self.on_step_end(iteration, trials)
@@ -84,6 +84,10 @@ class Loggers(NotPickled, tune.Callback):
     def on_experiment_end(self, trials: Any, **info: Any) -> None:
         for trial in trials:
             self.on_trial_complete(0, trials, trial)
+
+    def _plot(self, iteration: int, logged: _LoggedTrial, row: dict[str, Any]) -> None:
+        """TensorBoard's logger would try to make a histogram of the warnings."""
+        self._tensorboard.log_trial_result(iteration, logged, row | {"warnings": []})
 
 
 def _tensorboard_logger() -> Any:

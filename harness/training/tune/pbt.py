@@ -18,7 +18,6 @@ from harness.cluster import ray_patches
 from harness.config.search import Distribution, Search
 from harness.config.sweep import plain
 from harness.plan import Plan
-from harness.runs.summary import standing
 from harness.seeding import seeded_globally
 from harness.training.tune.recorder import RunRecorder
 from harness.training.tune.schedulers import name_of
@@ -106,7 +105,7 @@ class Pbt(NotPickled, FIFOScheduler):
         # A trial that restarted from this round's checkpoint is already in the next round.
         due = [each for each in self._arrived if entries[each].iterations <= self._round_end]
         due.sort(key=name_of)
-        scores = {t: score for t in due if (score := standing(vars(entries[t]))) is not None}
+        scores = {t: score for t in due if (score := entries[t].training_score).is_known}
         ranked = sorted(scores, key=scores.__getitem__)
         count = min(math.ceil(QUANTILE * len(ranked)), len(ranked) // 2)
         for trial in ranked[:count]:

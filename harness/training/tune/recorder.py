@@ -1,5 +1,6 @@
 """The run directory's only writer. It records what the trials report, and tells the listener."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -18,14 +19,16 @@ from harness.runs.events import RunListener
 from harness.runs.lease import LeaseLost
 from harness.runs.progress_table import ProgressTable
 from harness.runs.rescue import Rescue
+from harness.runs.result import Result
 from harness.runs.s3 import S3Mirror
+from harness.runs.score_track import ScoreTrack
 from harness.runs.stopping import is_finished
 from harness.runs.summary import Status, Summary, TrialSummary
 from harness.runs.trial_directory import DROPPED, RESULTS, Change, record_checkpoints
 from harness.runs.utilisation import Resources, Utilisation
 from harness.training.preflight.prepare import Prepared
 from harness.training.preflight.resume import Revision
-from harness.training.tune.results import about_the_game, few_values, missing_metric, update_summary
+from harness.training.tune.results import update_summary
 from harness.training.tune.state import TrialState
 
 T = TypeVar("T")
@@ -56,7 +59,7 @@ class RunRecorder:
         self.failure: TrialError | None = None
         """Set when the run has lost its folder or its bucket, and so cannot go on."""
         self.score_error: ConfigError | None = None
-        """Set when no trial has had the metric that `score` names, and waiting is of no use."""
+        """Set when no trial has had the metric that a setting names, and waiting is of no use."""
 
     @property
     def unfinished(self) -> list[TrialState]:
@@ -84,6 +87,12 @@ class RunRecorder:
             if self._has_met_its_stop(state):
                 state.summary.status = "finished"
                 state.has_ended = state.is_listed = True
+        if not (self.unfinished or revision.task or revision.changes_evaluation):
+            self.summary.final_seconds = earlier.final_seconds
+            self.summary.warnings = earlier.warnings
+            return
+        for state in self.trials.values():  # All must be judged on the same episodes again.
+            state.summary.final = None
 
     def open(self, description: dict[str, Any]) -> None:
         self._rescue = Rescue(self.run)
@@ -111,9 +120,9 @@ class RunRecorder:
         entry.set_score_metric(self._prepared.study.experiment)
         state.policy_rows.clear()
         state.incidents.clear()
-        state.doctor = LearningDoctor()
-        for row in folder.checked_rows():
-            update_summary(state, row)
+        state.doctor, state.scores = LearningDoctor(), ScoreTrack()
+        for result in folder.results():
+            update_summary(state, result)
         if entry.iterations:
             self._diagnose(state)
         if valid:
@@ -124,8 +133,9 @@ class RunRecorder:
                 setattr(entry, key, snapshot.metadata["scores"][key])
             if self._prepared.study.experiment.search.scheduler == "pbt":
                 entry.params = snapshot.metadata["params"]
-            record_checkpoints(entry, valid, self.run.path)
-            entry.task = valid[-1].task
+            rescored, _ = folder.checkpoints(state.verified, state.scores)
+            record_checkpoints(entry, rescored, self.run.path)
+            entry.task = valid[-1].score.task
         for text in damaged:
             self.warn(
                 state,
@@ -174,31 +184,29 @@ class RunRecorder:
         state.summary.status, state.summary.params, state.is_listed = "running", params, True
         self._publish(state)
 
-    def record_result(self, state: TrialState, result: dict[str, Any]) -> None:
+    def record_result(self, state: TrialState, result: Result) -> None:
         name = state.name
         self._write(lambda run: run.check_room())
-        line = self._write(lambda run: run.trial(name).append(result))
+        line = self._write(lambda run: run.trial(name).append(result.row()))
         if self._rescue:
             self._rescue.record_write(self.run, self.run.trial(name).path / RESULTS, line, "ab")
         update_summary(state, result)
         self._diagnose(state)
         for symptom, text in state.summary.diagnosis.items():
-            if symptom not in state.announced_symptoms and not result.get("done"):
+            if symptom not in state.announced_symptoms and not result.done:
                 state.announced_symptoms.add(symptom)
                 self.listener.on_message(f"Learning: {name}: {text}")
-        state.timings.append({key: result[key] for key in ("seconds", "gpu") if key in result})
-        if result.get("curriculum_stage_passed"):
+        state.timings.append({"seconds": result.seconds, "gpu": result.gpu})
+        if result.curriculum_stage_passed:
             self.listener.on_message(
-                f"Curriculum: {name} has passed stage {result['curriculum_stage']} in iteration "
-                f"{result['iterations']}."
+                f"Curriculum: {name} has passed stage {result.curriculum_stage} in iteration "
+                f"{result.iterations}."
             )
-        self._warn_once(state, "metric", missing_metric(result))
-        self._warn_once(state, "few values", None if result.get("done") else few_values(result))
-        for text in about_the_game(result):
-            self._warn_once(state, text, text)
-        self._look_for_score(state, result)
-        if "fault" in result:
-            self.listener.on_message(f"Warning: {name} went on after a fault:\n{result['fault']}")
+        for text in () if result.done else result.warnings:  # The summary is about to show them.
+            self._warn_once(state, re.sub(r"[-+\d.,e]", "", text), text)
+        self._look_for_metrics(state, result)
+        if result.fault:
+            self.listener.on_message(f"Warning: {name} went on after a fault:\n{result.fault}")
         self._publish(state, result)
 
     def save_checkpoint(self, state: TrialState, snapshot: Snapshot) -> None:
@@ -211,7 +219,8 @@ class RunRecorder:
                 )
         snapshot.metadata["params"] = state.summary.params
         keep = self._prepared.study.experiment.checkpoint.keep
-        kept = self._write(lambda run: run.trial(state.name).save(snapshot, keep, state.verified))
+        known = state.verified, state.scores
+        kept = self._write(lambda run: run.trial(state.name).save(snapshot, keep, *known))
         record_checkpoints(state.summary, kept, self.run.path)
         self.save_summary()
         self._start_mirror()
@@ -234,6 +243,13 @@ class RunRecorder:
             self._write(lambda run: run.trial(state.name).mark_stopped_early())
         if self._rescue:
             self._rescue.back_up(self.run, self.run.trial(state.name).path)
+
+    def reopen(self, state: TrialState) -> None:
+        """Take back the scheduler's stop."""
+        state.has_ended = state.summary.stopped_early = False
+        state.summary.status = "interrupted"
+        self._write(lambda run: run.trial(state.name).mark_stopped_early(False))
+        self.listener.on_message(f"{state.name} goes on, as its other seeds have done better.")
 
     def close(self, status: Status, error: str | None = None) -> None:
         """End the run, giving that status to any trial that has not ended."""
@@ -305,18 +321,22 @@ class RunRecorder:
             state.announced_symptoms.add(subject)
             self.listener.on_message(f"Warning: {state.name}: {text}")
 
-    def _look_for_score(self, state: TrialState, result: dict[str, Any]) -> None:
-        """A trial that lacks the metric while another has it is only left without a score."""
-        if not (problem := state.missing_score.problem(state.planned.experiment, result)):
-            return
-        text, is_final = problem
-        entries = (each.summary for each in self.trials.values())
-        if is_final and all(
-            each.score is None or each.score_metric != result["score_metric"] for each in entries
-        ):
-            self.score_error = ConfigError(f"{text}\n  A resume takes another: --set score=NAME")
-        else:
-            self._warn_once(state, "score", text)
+    def _look_for_metrics(self, state: TrialState, result: Result) -> None:
+        """A trial that lacks a metric while another has it only gets a warning."""
+        experiment = state.planned.experiment
+        for index, watch in enumerate(state.missing_metrics):
+            if not (problem := watch.problem(experiment, result)):
+                continue
+            text, is_final = problem
+            others = (each.missing_metrics[index] for each in self.trials.values())
+            entries = (each.summary for each in self.trials.values())
+            metric = watch.metric_in(experiment)
+            is_scored = any(e.score is not None and e.score_metric == metric for e in entries)
+            if is_final and not (is_scored or any(e.has_had(experiment) for e in others)):
+                fix = f"A resume takes another: --set {watch.setting}=NAME"
+                self.score_error = self.score_error or ConfigError(f"{text}\n  {fix}")
+            else:
+                self._warn_once(state, watch.setting, text)
 
     def _has_met_its_stop(self, state: TrialState) -> bool:
         is_current = self.run.trial(state.name).is_current(state.summary.iterations)
@@ -352,7 +372,7 @@ class RunRecorder:
         )
         return usage.verdict(resources) if usage else None
 
-    def _publish(self, state: TrialState, result: dict[str, Any] | None = None) -> None:
+    def _publish(self, state: TrialState, result: Result | None = None) -> None:
         """Write summary.json, and tell the listener that the trial has changed."""
         self.save_summary()
-        self.listener.on_trial_update(state.summary, result["progress"] if result else 0.0, result)
+        self.listener.on_trial_update(state.summary, result.progress if result else 0.0, result)

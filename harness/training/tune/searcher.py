@@ -9,7 +9,6 @@ from ray.tune.search import Searcher
 from harness.config import Study
 from harness.config.search import Distribution
 from harness.config.sweep import config_of
-from harness.runs.summary import standing
 from harness.training.tune.recorder import RunRecorder
 from harness.training.tune.state import TrialState
 
@@ -68,6 +67,7 @@ class _Optuna:
         states, seeds = list(recorder.trials.values()), study.experiment.seeds
         samples = [states[at : at + len(seeds)] for at in range(0, len(states), len(seeds))]
         self._sample_of = {state: sample for sample in samples for state in sample}
+        self._has_stages = any(each.curriculum for each in study.variants())
         self._asked: set[str] = set()
         """The ids under which Optuna has made a draw in this process."""
         drawn = [sample[0] for sample in samples if sample[0].summary.params]
@@ -96,7 +96,8 @@ class _Optuna:
         entries = [each.summary for each in sample]
         finished = [each for each in entries if each.status == "finished"]
         current = (e for e in finished if self._recorder.run.trial(e.id).is_current(e.iterations))
-        scores = [score for each in current if (score := standing(vars(each))) is not None]
+        known = (each.training_score for each in current if each.training_score.is_known)
+        scores = [each.as_number(self._has_stages) for each in known]
         if sample[0].name in self._asked:
             result = {"score": fmean(scores)} if scores else None
             self._search.on_trial_complete(sample[0].name, result, error=not scores)

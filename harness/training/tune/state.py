@@ -7,9 +7,10 @@ from typing import Any
 from harness.config import Trial
 from harness.diagnosis import LearningDoctor
 from harness.runs.checkpoint import Snapshot
+from harness.runs.score_track import ScoreTrack
 from harness.runs.summary import TrialSummary
 from harness.runs.trial_directory import Change, VerifiedCheckpoints
-from harness.training.tune.missing_score import MissingScore
+from harness.training.tune.missing_metric import CURRICULUM, SCORE, MissingMetric
 
 
 @dataclass(eq=False)
@@ -62,7 +63,10 @@ class TrialState:
     policy_rows: Counter[str] = field(default_factory=Counter)
     """How many rows each policy has learned from."""
     doctor: LearningDoctor = field(default_factory=LearningDoctor)
-    missing_score: MissingScore = field(default_factory=MissingScore)
+    scores: ScoreTrack = field(default_factory=ScoreTrack)
+    missing_metrics: list[MissingMetric] = field(
+        default_factory=lambda: [MissingMetric(SCORE), MissingMetric(CURRICULUM)]
+    )
     announced_symptoms: set[str] = field(default_factory=set)
     timings: list[dict[str, Any]] = field(default_factory=list)
     incidents: list[str] = field(default_factory=list)

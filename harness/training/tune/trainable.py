@@ -15,6 +15,7 @@ from harness.cluster import ray_patches
 from harness.errors import TrialError, explain, is_sigterm
 from harness.hardware.gpu_monitor import GpuMonitor
 from harness.runs.checkpoint import Snapshot
+from harness.runs.result import Result
 from harness.runs.stopping import progress
 from harness.training.tune.process_state import ProcessState
 
@@ -51,6 +52,7 @@ class Trainable(tune.Trainable):
         start, self._start = self._start, None
         self._gpu_monitor = GpuMonitor() if self._spec.plan.gpus else None
         self._seconds = start.metadata.get("seconds", 0.0) if start else 0.0
+        self._last_taken = 0.0
         ray_patches.set_progress(self, start.iteration if start else 0, self._seconds)
         algorithm = backends.build(replace(self._spec, first_iteration=self.iteration))
         if start:
@@ -70,17 +72,20 @@ class Trainable(tune.Trainable):
                 raise
             logging.getLogger(__name__).exception("The trial failed")
             raise TrialError(failure(error, self._spec)) from None
-        self._seconds += clock.now() - started
-        result = {key: value for key, value in reported.items() if key not in _TUNE_RESULT_KEYS}
-        result["iterations"] = self.iteration + 1  # A callback may have overwritten it.
-        result["seconds"]["total"] = self._seconds
+        taken = clock.now() - started
+        self._seconds += taken
+        result = Result.of({k: v for k, v in reported.items() if k not in _TUNE_RESULT_KEYS})
+        result.seconds["total"], stop = self._seconds, self._spec.experiment.stop
         if self._gpu_monitor:
-            result["gpu"] = self._gpu_monitor.drain()
-        result["progress"] = progress(self._spec.experiment.stop, result)
-        result["done"] = result["progress"] >= 1 or bool(reported.get("done"))  # By a callback.
-        # TensorBoard's horizontal axis.
-        result["timesteps_total"] = result["env_steps"]
-        return result
+            result.gpu = self._gpu_monitor.drain()
+        # The first iteration's update may include compiling, which the next one's will not.
+        expected = min(taken, self._last_taken or result.seconds["sampling"])
+        self._last_taken = taken
+        if stop.time and self._seconds + expected > stop.time:
+            result.reached = result.reached | {"time": stop.time}
+        result.progress = progress(stop, result)
+        result.done = result.progress >= 1 or bool(reported.get("done"))  # By a callback.
+        return result.row() | {"timesteps_total": result.env_steps}  # TensorBoard's axis.
 
     def snapshot(self) -> Snapshot:
         snapshot = self._algorithm.snapshot()

@@ -13,13 +13,12 @@ from harness.cluster import local, ray_patches
 from harness.runs.sources import SOURCE
 from harness.signals import Signals
 from harness.training.preflight.prepare import Prepared
-from harness.training.tune import schedulers
 from harness.training.tune.callback import TrialCallback
 from harness.training.tune.loggers import Loggers
 from harness.training.tune.pbt import Pbt
 from harness.training.tune.process_state import import_side_effect
 from harness.training.tune.recorder import RunRecorder
-from harness.training.tune.schedulers import name_of
+from harness.training.tune.schedulers import Asha, name_of
 from harness.training.tune.searcher import TrialQueue
 from harness.training.tune.trackers import trackers
 from harness.training.tune.trainable import Trainable
@@ -32,7 +31,7 @@ def fit(prepared: Prepared, recorder: RunRecorder, signals: Signals, temp: str |
     at_once = len(recorder.unfinished) if is_pbt else prepared.plan.concurrent_trials
     queue = TrialQueue(prepared.study, recorder, at_once)
     callback = TrialCallback(prepared, recorder, queue, signals)
-    scheduler = schedulers.scheduler_for(search, recorder)
+    scheduler = Asha(search, recorder, queue) if search.scheduler == "asha" else None
     variables = {
         "TUNE_MAX_PENDING_TRIALS_PG": str(at_once),
         "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",

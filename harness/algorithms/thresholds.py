@@ -1,0 +1,107 @@
+"""Confirms a stop's or a stage's threshold before it fires.
+
+One iteration can meet a threshold by luck, and short episodes end first, so the first to end may
+all be successes. A fixed number of fresh episodes, each played to its end, has neither fault.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from harness.algorithms.interfaces import TrialSpec
+from harness.config.metrics import is_counter
+from harness.config.score import Mode, episode_metric, sign_of
+from harness.envs.vector.episode_set import EpisodeSet
+from harness.estimates import Estimate
+from harness.runs.result import Result
+
+EPISODES = (10, 20, 40, 80, 160)
+"""The fresh episodes are judged when there are this many. At the last, their mean decides."""
+MAX_BATCHES = 40
+"""The mean also decides once the episodes have taken this many batches' worth of steps."""
+MIN_ITERATIONS, MAX_ITERATIONS = 3, 10
+"""The same, where later iterations have to confirm it."""
+LEVEL = 0.98
+
+Play = Callable[[int, int, bool], EpisodeSet | None]
+"""Plays so many episodes, after so many others, perhaps as an evaluation. None after a stop."""
+
+
+class Threshold(NamedTuple):
+    setting: str
+    metric: str
+    value: float
+    mode: Mode = "max"
+
+    def lead(self, value: float) -> float:
+        """How far past the threshold a value is."""
+        return sign_of(self.mode) * (value - self.value)
+
+
+class Confirmation:
+    def __init__(self, spec: TrialSpec, play: Play) -> None:
+        self._spec, self._play = spec, play
+        self._since_met: dict[Threshold, list[float]] = defaultdict(list)
+        self._next_try: dict[Threshold, int] = defaultdict(int)
+        """The environment steps after which episodes may be played for it again."""
+
+    def confirms(self, threshold: Threshold, result: Result, value: float | None) -> bool:
+        """`value` is the metric's, if this iteration has measured it anew."""
+        if value is None:
+            return False
+        if is_counter(threshold.metric):
+            return threshold.lead(value) >= 0
+        if (metric := episode_metric(threshold.metric)) and self._can_play(result):
+            is_due = threshold.lead(value) >= 0 and result.env_steps >= self._next_try[threshold]
+            return is_due and self._holds_in_fresh_episodes(threshold, metric, result, value)
+        return self._holds_in_later_iterations(threshold, value)
+
+    def _can_play(self, result: Result) -> bool:
+        """RLlib code may change the environment or the actions, and would be left out."""
+        experiment, length = self._spec.experiment, result.value("episode_len_mean")
+        has_rllib_code = experiment.rllib.callbacks.callbacks_class or experiment.rllib.connectors()
+        if has_rllib_code or self._spec.plan.sampler == "rllib":
+            return False
+        is_affordable = length is not None and length <= experiment.batch_size
+        return is_affordable and not (experiment.env.is_external or experiment.self_play)
+
+    def _holds_in_fresh_episodes(
+        self, threshold: Threshold, metric: str, result: Result, value: float
+    ) -> bool:
+        played, as_evaluation = EpisodeSet([], [], []), threshold.metric.startswith("evaluation/")
+        for count in EPISODES:
+            if (more := self._play(count - len(played), len(played), as_evaluation)) is None:
+                return False
+            played = replace(more, episodes=[*played.episodes, *more.episodes])
+            estimate, steps = played.estimate(metric), sum(played.values("episode_len_mean"))
+            if estimate and threshold.lead(estimate.mean) < 0:
+                break
+            if estimate and threshold.lead(estimate.mean) >= _margin(estimate):
+                return True
+            if steps >= MAX_BATCHES * self._spec.experiment.batch_size:
+                break
+        if estimate and threshold.lead(estimate.mean) >= 0:
+            return True
+        # The runners wait meanwhile, so training gets at least as much time before the next try.
+        waited = int(steps) * max(1, self._spec.plan.env_runners)
+        self._next_try[threshold] = result.env_steps + waited
+        gave = f"{estimate.mean:,.4g}" if estimate else "no value"
+        result.warnings.append(
+            f"{threshold.setting} was met with {value:,.4g}, but {len(played)} fresh episodes gave "
+            f"{gave}, so training went on."
+        )
+        return False
+
+    def _holds_in_later_iterations(self, threshold: Threshold, value: float) -> bool:
+        values = self._since_met[threshold]
+        values.append(value)
+        if (lead := threshold.lead((estimate := Estimate.of(values)).mean)) < 0:
+            values.clear()
+        is_clear = len(values) >= MIN_ITERATIONS and lead >= estimate.margin(LEVEL)
+        return is_clear or len(values) >= MAX_ITERATIONS
+
+
+def _margin(estimate: Estimate) -> float:
+    """Where all n episodes agree, three in n others may still differ, by as much as the mean."""
+    return estimate.margin(LEVEL) or 3 * (abs(estimate.mean) or 1) / estimate.size

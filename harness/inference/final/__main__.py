@@ -1,0 +1,48 @@
+"""The process that holds the rounds. It runs no user code, and forks the workers that do.
+
+Its arguments are the descriptor of its connection, and a framework to import while it waits.
+"""
+
+import os
+import signal
+import sys
+import threading
+from concurrent.futures import BrokenExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import scipy.special  # noqa: F401  It is imported now, while no time limit is running.
+
+from harness import backends
+from harness.errors import HarnessError
+from harness.inference.final.pool import Pool
+from harness.inference.final.rounds import Outcome, Request, Rounds
+
+
+def main(connection: Connection, framework: str) -> None:
+    import onnxruntime  # noqa: F401
+
+    if framework:
+        backends.preload(framework)
+    request: Request = connection.recv()
+    pool = Pool(request.workers, lambda text, share: connection.send((text, share)))
+    threading.Thread(target=_end_with, args=[connection], daemon=True).start()
+    try:
+        outcome = Rounds(request, pool).play()
+    except BrokenExecutor:
+        cause = "A process died without an exception: a crash in native code, or too little memory."
+        outcome = Outcome(warnings=[f"The final evaluation failed. {cause}"])
+    except HarnessError as error:
+        outcome = Outcome(warnings=[f"The final evaluation failed. {error}"])
+    connection.send(outcome)
+    _end_with(connection)
+
+
+def _end_with(connection: Connection) -> None:
+    """Leave no worker and no simulator behind, even if the command is killed."""
+    connection.poll(None)
+    os.killpg(0, signal.SIGKILL)
+
+
+with suppress(EOFError):
+    main(Connection(int(sys.argv[1])), sys.argv[2])

@@ -1,0 +1,151 @@
+"""Starts the final evaluation's process, waits for it, and stores what it finds."""
+
+import math
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Self
+
+from harness import backends, invocation
+from harness.config import Experiment
+from harness.diagnosis.returns import below_baseline
+from harness.inference.final.rounds import Outcome, Request
+from harness.runs import checkpoint
+from harness.runs.directory import RunDirectory
+from harness.runs.summary import Summary
+
+SHARE_OF_TRAINING, MIN_SECONDS = 0.1, 5.0
+_TIME_TO_STORE = 0.25
+_VARIABLES = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "PYTHONHASHSEED": "0"}
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+def is_wanted(experiment: Experiment) -> bool:
+    """An external environment cannot be played, nor can connectors outside RLlib's sampler."""
+    has_connectors = any("env_runners" in setting for setting in experiment.rllib.connectors())
+    is_possible = not (experiment.env.is_external or has_connectors)
+    return is_possible and experiment.evaluation.final_episodes != 0
+
+
+def time_allowed(summary: Summary, concurrent_trials: int) -> float:
+    seconds = [trial.seconds for trial in summary.trials if math.isfinite(trial.seconds)]
+    training = max([sum(seconds) / max(1, concurrent_trials), *seconds])
+    return max(MIN_SECONDS, SHARE_OF_TRAINING * training)
+
+
+def workers(cores: int, concurrent_trials: int, env_runners: object) -> int:
+    """A user who has set the runners may have a simulator of which only so many can run."""
+    if isinstance(env_runners, int):
+        return max(1, min(cores, concurrent_trials * max(1, env_runners)))
+    return cores
+
+
+class Judge:
+    """Its process can be started long before it is needed, as importing a framework is slow."""
+
+    def __init__(
+        self, experiment: Experiment, run: RunDirectory, *, preloads: bool, sees_gpu: bool = False
+    ) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+        variables = (
+            _VARIABLES | os.environ | _ONE_THREAD | backends.ENVIRONMENT[experiment.framework]
+        )
+        variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        variables |= {} if sees_gpu else {"CUDA_VISIBLE_DEVICES": ""}
+        arguments = str(theirs.fileno()), experiment.framework if preloads else ""
+        with theirs, (run.logs / "harness.log").open("ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __package__, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=variables,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._connection.close()
+
+    def judge(
+        self,
+        request: Request,
+        summary: Summary,
+        show: Callable[[str, float], None],
+        is_stopped: Callable[[], object] = bool,
+    ) -> None:
+        """Put the findings into the checkpoints and the summary, which the caller then writes."""
+        began = time.monotonic()
+        if (outcome := self._wait(request, began, show, is_stopped)) is None:
+            return
+        run = RunDirectory(request.run)
+        for trial in summary.trials:
+            trial.final = outcome.finals.get(trial.id)
+            trial.diagnosis.pop("below_baseline", None)
+            if not trial.final:
+                continue
+            best = outcome.checkpoints[trial.id]
+            for folder, greedy in outcome.greedy[trial.id].items():
+                checkpoint.amend(
+                    folder, {"greedy": greedy} | ({"picked": True} if folder == best else {})
+                )
+            trial.best_checkpoint = str(best.relative_to(run.path))
+            if text := below_baseline(trial, run.trial(trial.id).current_results):
+                trial.diagnosis["below_baseline"] = text
+        summary.warnings = outcome.warnings + _about_time(outcome)
+        summary.final_seconds = round(time.monotonic() - began, 3) if outcome.finals else None
+
+    def _wait(
+        self,
+        request: Request,
+        began: float,
+        show: Callable[[str, float], None],
+        is_stopped: Callable[[], object],
+    ) -> Outcome | None:
+        share, allowed = 0.0, request.deadline - began
+        text = f"on {request.workers} cores" if request.workers > 1 else "on one core"
+        text += "" if request.least or request.episodes else f", for up to {allowed:,.0f} s"
+        request = replace(request, deadline=request.deadline - _TIME_TO_STORE)
+        with suppress(EOFError, OSError):
+            self._connection.send(request)
+            while not is_stopped():
+                taken = 0 if request.episodes else (time.monotonic() - began) / allowed
+                show(f"Final evaluation: {text}", min(1.0, taken or share))
+                if not self._connection.poll(0.2):
+                    if self._process.poll() is not None:
+                        break
+                elif isinstance(message := self._connection.recv(), Outcome):
+                    return message
+                else:
+                    text, share = message
+        if is_stopped():
+            return None
+        log = RunDirectory(request.run).logs / "harness.log"
+        return Outcome(warnings=[f"The final evaluation's process died. See {log}"])
+
+
+def _about_time(outcome: Outcome) -> list[str]:
+    if not outcome.is_undecided:
+        return []
+    what = "no episode, so the scores are training's"
+    if final := next(iter(outcome.finals.values()), None):
+        what = (
+            f"{final.pick_episodes:,} episodes to choose and {final.episodes:,} to score, which "
+            "are too few to tell the closest two apart"
+        )
+    return [
+        f"The final evaluation's time allowed {what}. For more: {invocation.command()} evaluate "
+        "RUN --set evaluation.final_episodes=N"
+    ]

@@ -1,0 +1,127 @@
+"""Gives a stored run its final evaluation, if it has had none or baselines are added to it."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from harness import backends, usercode
+from harness.config import Study
+from harness.config.document import code_references
+from harness.config.loading import expand
+from harness.config.yaml_io import read_file
+from harness.errors import ConfigError
+from harness.hardware.inventory import Machine
+from harness.inference import baselines, loading
+from harness.inference.final import judge
+from harness.inference.final.rounds import Request
+from harness.runs import migrate, source_files, sources
+from harness.runs.directory import EXPERIMENT, SUMMARY
+from harness.runs.reader import Location, StoredRun, run_of
+from harness.runs.s3 import is_address
+
+STORED_IN_THE_RUN = ("baselines", "evaluation.final_episodes")
+_SECONDS_BETWEEN_LINES = 5
+_log = logging.getLogger(__name__)
+
+
+def judge_if_due(
+    location: Location, iteration: int | None, overrides: Sequence[str], episodes: int
+) -> list[str]:
+    """Returns warnings. Each round has at least so many `episodes`, however long they take."""
+    asked = [each for each in overrides if each.strip().startswith(STORED_IN_THE_RUN)]
+    folder, is_checkpoint = run_of(location)
+    if not asked and (is_checkpoint or iteration is not None or is_address(location)):
+        return []
+    run = StoredRun.open(folder)
+    before, document = run.study(), run.document().without([("resources",)])
+    study = expand(document, asked)
+    has_checkpoints = any(run.path.glob("tune/*/checkpoint_*"))
+    is_new = study.experiment.baselines != before.experiment.baselines
+    has_number = any("final_episodes" in each.partition("=")[0] for each in asked)
+    is_due = judge.is_wanted(study.experiment) and (
+        is_new or has_number or not run.summary.final_seconds
+    )
+    if not (has_checkpoints and (is_due or is_new)):
+        return []
+    backends.require(study.experiment.framework)
+    with ExitStack() as stack:
+        try:
+            if is_address(location):
+                raise ConfigError("It is in a bucket, where `harness resume` does that.")
+            stack.enter_context(run.directory.held())
+        except ConfigError as error:
+            if has_number:
+                raise ConfigError(f"The final evaluation cannot be stored. {error}") from None
+            return [f"No final evaluation is stored in the run. {error}"]
+        run = StoredRun.open(folder)  # Read it again, now that we hold the lock.
+        try:
+            if is_new:
+                _add_baselines(run, study, asked)
+            return _judge(run, study, episodes, is_again=has_number) if is_due else []
+        except OSError as error:
+            raise ConfigError(f"Cannot write to {run.path}: {error.strerror}.") from None
+
+
+def _add_baselines(run: StoredRun, study: Study, overrides: Sequence[str]) -> None:
+    """Try them, and store them with a copy of their code."""
+    named = {"baselines": study.experiment.baselines}
+    with ExitStack() as stack, source_files.accesses.recorded():
+        stack.callback(usercode.forget_all_but, ())
+        host = loading.load(
+            run.path, None, None, 0, overrides=overrides, with_env=stack, is_lazy=True
+        )
+        baselines.check(host.experiment, host.layout, host.variant)
+        moved = sources.copy(run.path, {each for _, each in code_references(named)}, ())
+    stored, _ = read_file(file := run.path / EXPERIMENT)
+    migrate.settings(stored, file)
+    run.directory.write_experiment(stored | named, moved)
+
+
+def _judge(run: StoredRun, study: Study, least: int, *, is_again: bool) -> list[str]:
+    experiment, summary, last_line = study.experiment, run.summary, -math.inf
+
+    def show(text: str, _: float) -> None:
+        nonlocal last_line
+        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+            _log.info("%s", text)
+            last_line = time.monotonic()
+
+    finals = [trial.final for trial in summary.trials if trial.checkpoint]
+    earlier = finals[0] if finals and all(finals) and not is_again else None
+    number = experiment.evaluation.final_episodes
+    at_once = run.plan.get("plan", {}).get("concurrent_trials") or 1
+    runners = (run.document().data.get("resources") or {}).get("env_runners")
+    request = Request(
+        run.path,
+        judge.workers(Machine().cores(), at_once, runners),
+        time.monotonic() + judge.time_allowed(summary, at_once),
+        least,
+        earlier.episodes if earlier else None if number == "auto" else number,
+        keeps_picks=earlier is not None,
+    )
+    with sources.linked(run.path), judge.Judge(experiment, run.directory, preloads=False) as own:
+        own.judge(request, summary, show)
+    if summary.final_seconds:
+        _store(run)
+        _log.info("The final evaluation is stored in %s", run.path / SUMMARY)
+    return summary.warnings
+
+
+def _store(run: StoredRun) -> None:
+    """The rest of summary.json stays as it is, in the format that it has."""
+    if run.is_rebuilt:
+        run.directory.set_aside(SUMMARY)
+    now = run.summary.to_json()
+    stored: Any = now if run.is_rebuilt else json.loads((run.path / SUMMARY).read_bytes())
+    stored |= {key: now[key] for key in ("final_seconds", "warnings", "best_trial")}
+    for old, trial in zip(stored["trials"], now["trials"], strict=True):
+        old |= {key: trial[key] for key in ("final", "best_checkpoint", "diagnosis")}
+    run.directory.write_json(SUMMARY, stored)
+    if (run.path / "report.html").exists():
+        from harness.reporting import report
+
+        report.write_in_run(run.path, _log.info)

@@ -1,0 +1,73 @@
+"""A checkpoint's networks, built for acting on the CPU when they are first needed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from harness import backends, usercode
+from harness.algorithms.interfaces import InferenceModel, TrialSpec, explain_weight_mismatch
+from harness.backends.rllib import log_filter
+from harness.config import Experiment
+from harness.config.document import code_references
+from harness.envs.spec import EnvLayout
+from harness.models.stacked_actor import StackedModel
+from harness.plan import TrialPlan
+from harness.runs import sources
+from harness.runs.checkpoint import Snapshot
+from harness.sampling.actor import Actor, ZeroCriticInput
+from harness.sampling.opponents import Network
+
+
+class Networks:
+    """They can be given one checkpoint after another, which spares TensorFlow its tracing."""
+
+    def __init__(self, experiment: Experiment, layout: EnvLayout, seed: int | None) -> None:
+        self._spec = TrialSpec(experiment, layout, TrialPlan(), 0)
+        self.rngs = {
+            name: np.random.default_rng(None if seed is None else [seed, number])
+            for number, name in enumerate(layout.policies)
+        }
+        self._built: dict[str, tuple[Network, Actor]] = {}
+
+    def actors(self, snapshot: Snapshot) -> dict[str, Actor]:
+        for name, spaces in self._spec.layout.policies.items():
+            network, actor = self._built.get(name) or (self._build(name), None)
+            with explain_weight_mismatch(name):
+                network.set_weights(snapshot.policies[name]["weights"])
+            actor = actor or ZeroCriticInput(
+                network.make_actor(self.rngs[name]), spaces.critic_inputs
+            )
+            self._built[name] = network, actor
+        return {name: actor for name, (_, actor) in self._built.items()}
+
+    def in_framework(self, snapshot: Snapshot, policy: str) -> InferenceModel:
+        with self._building():
+            model = backends.build_inference_model(self._spec, policy)
+        with explain_weight_mismatch(policy):
+            model.set_weights(snapshot.policies[policy]["weights"])
+        return model
+
+    def _build(self, policy: str) -> Network:
+        """A built-in dense or recurrent network needs no framework, whose import takes seconds."""
+        spec = self._spec
+        is_built_in = spec.has_fast_paths and not spec.experiment.settings_of(policy).model.custom
+        if is_built_in and spec.network_of(policy).is_stackable:
+            return StackedModel(spec.parameters_of(policy), spec.layout.policies[policy].actions)
+        with self._building():
+            return backends.build_inference_model(spec, policy)
+
+    @contextmanager
+    def _building(self) -> Iterator[None]:
+        experiment = self._spec.experiment
+        with (
+            backends.variables(experiment.framework),
+            log_filter.hidden(),
+            sources.in_use(references_of(experiment)),
+            usercode.user_code_errors("The model raised an exception."),
+        ):
+            yield
+
+
+def references_of(experiment: Experiment) -> list[str]:
+    return [each for _, each in code_references(experiment.model_dump())]

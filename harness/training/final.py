@@ -1,0 +1,57 @@
+"""Ends a run with its final evaluation."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from harness.algorithms.interfaces import TrialSpec
+from harness.hardware.inventory import Machine
+from harness.inference.final import judge
+from harness.inference.final.rounds import Request
+from harness.runs import sources
+from harness.signals import Signals
+from harness.training.preflight.prepare import Prepared
+from harness.training.tune.recorder import RunRecorder
+
+_EPISODES_WITHOUT_TRAINING = 10
+"""A resume that has nothing to train plays at least so many, as it has no head start."""
+_WORKERS_ON_A_GPU = 2
+
+
+@contextmanager
+def waiting_judge(prepared: Prepared, recorder: RunRecorder) -> Iterator[judge.Judge | None]:
+    """Started before training, so that its imports take none of the evaluation's time."""
+    experiment, spec = prepared.study.experiment, prepared.spec_for(prepared.study.trials[0])
+    if recorder.summary.final_seconds or not judge.is_wanted(experiment):
+        yield None
+        return
+    preloads = spec.paths.needs_framework
+    with judge.Judge(experiment, recorder.run, preloads=preloads, sees_gpu=_is_on_gpu(spec)) as own:
+        yield own
+
+
+def evaluate(own: judge.Judge, prepared: Prepared, recorder: RunRecorder, signals: Signals) -> None:
+    summary, plan, experiment = recorder.summary, prepared.plan, prepared.study.experiment
+    deadline = time.monotonic() + judge.time_allowed(summary, plan.concurrent_trials)
+    saved = [state for state in recorder.trials.values() if state.summary.checkpoint]
+    specs = {state.name: prepared.spec_for(recorder.current_trial(state)) for state in saved}
+    cores = min(plan.num_cpus, Machine().cores())  # On a cluster, only this machine's.
+    if any(map(_is_on_gpu, specs.values())):
+        cores = min(cores, _WORKERS_ON_A_GPU)
+    number = experiment.evaluation.final_episodes
+    request = Request(
+        recorder.run.path,
+        judge.workers(cores, plan.concurrent_trials, experiment.resources.env_runners),
+        deadline,
+        0 if any(state.timings for state in saved) else _EPISODES_WITHOUT_TRAINING,
+        None if number == "auto" else number,
+        {name: spec.layout for name, spec in specs.items()},
+    )
+    with sources.linked(recorder.run.path):
+        own.judge(request, summary, recorder.listener.on_final_evaluation, lambda: signals.received)
+    recorder.save_summary()
+
+
+def _is_on_gpu(spec: TrialSpec) -> bool:
+    """Whether the environment itself is."""
+    return bool(spec.layout.worlds and spec.layout.worlds.is_on_gpu)
