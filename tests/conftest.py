@@ -138,7 +138,10 @@ def save(tmp_path):
 
     def save(trainer):
         study, run = trainer.study, RunDirectory.create("run", tmp_path / "run")
-        run.write_experiment(study.resolved(), {})
+        settings = study.resolved()
+        if settings["evaluation"]["final_episodes"] == "auto":  # It depends on the clock.
+            settings["evaluation"]["final_episodes"] = 0
+        run.write_experiment(settings, {})
         run.trial("trial_000").save(trainer.snapshot(), 1)
         trial = TrialSummary("trial_000", {}, 0, "columnar", "finished")
         summary = Summary("run", "PPO", study.experiment.framework, "finished", [trial])

@@ -13,6 +13,7 @@ from harness import config
 from harness.config import presets
 from harness.config.document import Document
 from harness.hardware import Gpu, Inventory
+from harness.runs.result import Result
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"
@@ -37,6 +38,18 @@ def experiment(source="airnet", args=None, **settings):
     """Unchecked settings, over the preset that turns nothing on."""
     written = {"preset": "rllib", "env": {"source": source, "args": args}} | settings
     return config.Experiment.model_validate(presets.applied(Document(written)).data)
+
+
+def made_up_result(iterations=1, **fields):
+    counts = dict.fromkeys(("env_steps", "agent_steps", "agent_steps_trained", "episodes"), 1)
+    seconds = dict.fromkeys(("sampling", "learning", "environment", "total"), 1)
+    others = {"uncredited_rewards": 0, "return_mean": None, "policies": {}, "learner_device": "cpu"}
+    return Result(**counts | others | {"iterations": iterations, "seconds": seconds} | fields)
+
+
+def warned(row, text):
+    """The result's warning that has this text, or an empty one."""
+    return next((each for each in row["warnings"] if text in each), "")
 
 
 def skip_graph_optimiser():

@@ -35,8 +35,9 @@ def test_the_sweep_has_two_rates_with_five_seeds(project):
 def test_the_environment_trains_and_its_export_plays(project, build, save):
     trainer = build(yaml.safe_load((project / "radios.yaml").read_text()), paths="planned")
     for _ in range(3):
-        result = trainer.step()
+        result = trainer.step().row()
     assert "delivered" in result["info"]
-    harness.export(save(trainer), project / "exported")
+    harness.evaluate(run := save(trainer), episodes=1, overrides=["evaluation.final_episodes=10"])
+    harness.export(run, project / "exported")
     printed = subprocess.check_output([sys.executable, "play.py"], cwd=project, text=True)
     assert ast.literal_eval(printed)["delivered"] > 0.5  # At random, it is 1 in 64.

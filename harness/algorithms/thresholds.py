@@ -42,7 +42,8 @@ class Threshold(NamedTuple):
 class Confirmation:
     def __init__(self, spec: TrialSpec, play: Play) -> None:
         self._spec, self._play = spec, play
-        self._since_met: dict[Threshold, list[float]] = defaultdict(list)
+        self._since_met: dict[Threshold, list[tuple[float, int]]] = defaultdict(list)
+        """The values whose mean has met it so far, each with the trial's episodes by then."""
         self._next_try: dict[Threshold, int] = defaultdict(int)
         """The environment steps after which episodes may be played for it again."""
 
@@ -52,10 +53,19 @@ class Confirmation:
             return False
         if is_counter(threshold.metric):
             return threshold.lead(value) >= 0
-        if (metric := episode_metric(threshold.metric)) and self._can_play(result):
-            is_due = threshold.lead(value) >= 0 and result.env_steps >= self._next_try[threshold]
-            return is_due and self._holds_in_fresh_episodes(threshold, metric, result, value)
-        return self._holds_in_later_iterations(threshold, value)
+        since_met = self._since_met[threshold]
+        since_met.append((value, result.episodes))
+        later = Estimate.of([each for each, _ in since_met])
+        if threshold.lead(later.mean) < 0:
+            since_met.clear()
+        if not ((metric := episode_metric(threshold.metric)) and self._can_play(result)):
+            is_clear = threshold.lead(later.mean) >= later.margin(LEVEL)
+            return len(since_met) >= (MIN_ITERATIONS if is_clear else MAX_ITERATIONS)
+        # A copy may change as it lives, as by a curriculum of its own, and a fresh one never agree.
+        if len(since_met) >= MAX_ITERATIONS and result.episodes - since_met[0][1] >= EPISODES[-1]:
+            return True
+        is_due = threshold.lead(value) >= 0 and result.env_steps >= self._next_try[threshold]
+        return is_due and self._holds_in_fresh_episodes(threshold, metric, result, value)
 
     def _can_play(self, result: Result) -> bool:
         """RLlib code may change the environment or the actions, and would be left out."""
@@ -92,14 +102,6 @@ class Confirmation:
             f"{gave}, so training went on."
         )
         return False
-
-    def _holds_in_later_iterations(self, threshold: Threshold, value: float) -> bool:
-        values = self._since_met[threshold]
-        values.append(value)
-        if (lead := threshold.lead((estimate := Estimate.of(values)).mean)) < 0:
-            values.clear()
-        is_clear = len(values) >= MIN_ITERATIONS and lead >= estimate.margin(LEVEL)
-        return is_clear or len(values) >= MAX_ITERATIONS
 
 
 def _margin(estimate: Estimate) -> float:

@@ -51,7 +51,10 @@ def json_schema() -> dict[str, Any]:
     tags = {key: settings["tags"].pop(key) for key in ("type", "items")}
     settings["tags"]["anyOf"] = [tags, tags["items"], {"type": "null"}]
     # Any file may leave these to the file that it extends.
-    for block in (schema, *(blocks[name] for name in ("Env", "Policy", "Curriculum", "Score"))):
+    for block in (
+        schema,
+        *(blocks[name] for name in ("Env", "Policy", "Curriculum", "ScoreSetting")),
+    ):
         del block["required"]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 

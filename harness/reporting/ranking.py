@@ -64,11 +64,7 @@ class Ranking:
 
     @property
     def best_trial(self) -> TrialSummary | None:
-        return (
-            next((t for t in self.best.in_order if t.iterations), None)
-            if self.best.known_scores
-            else None
-        )
+        return self.best.in_order[0] if self.best.known_scores else None
 
     @cached_property
     def baselines(self) -> list[Baseline]:

@@ -41,7 +41,7 @@ class _SelfPlay(TypedDict, total=False):
     rating: StrictFloat
     rating_low: StrictFloat
     rating_high: StrictFloat
-    opponents: dict[str, dict[str, StrictFloat]]
+    opponents: dict[str, dict[str, StrictInt | StrictFloat]]
 
 
 class PlottedResult(BaseModel):

@@ -78,9 +78,9 @@ def seconds(settings: dict[str, Any], part: str, paths: FastPaths | None, gpus: 
     spec = TrialSpec(experiment, layout, plan, 0, paths=paths or FastPaths(like_policies(layout)))
     with closing(backends.build_trainer(spec)) as trainer:
         results = [trainer.step() for _ in range(1 + ITERATIONS)]
-    if failures := results[-1].get("fast_path_failures"):
-        raise RuntimeError(failures)
-    return round(statistics.median(each["seconds"][part] for each in results[1:]), 4)
+    if failures := [text for text in results[-1].warnings if "fast path" in text]:
+        raise RuntimeError(failures[0])
+    return round(statistics.median(each.seconds[part] for each in results[1:]), 4)
 
 
 def like_policies(layout: Any) -> tuple[tuple[str, ...], ...]:

@@ -1,11 +1,12 @@
 """Curricula, random arguments, and evaluation with other arguments."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
 from harness import ConfigError, check, evaluate
-from harness.runs.summary import standing
-from harness.training.tune.results import missing_metric
+from harness.runs.score import Score
 from tests.backends.support import sample, settings
 from tests.support import write
 from tests.training.test_resume import rows
@@ -33,7 +34,7 @@ def randomized(name="Levels", **sections):
 def test_each_stage_begins_between_episodes_and_has_its_own_window(build, sampler, name, is_told):
     config = levels(name, {"length": 16}, curriculum=stages(4, 2, 1, metric="info/level"))
     trainer = build(config, sampler=sampler, envs_per_runner=2)
-    results = [trainer.step() for _ in range(4)]
+    results = [trainer.step().row() for _ in range(4)]
     assert [each["curriculum_stage"] for each in results] == [0, 1, 2, 2]
     assert [each["return_mean"] for each in results] == [4, 2, 1, 1]
     assert [each["info"]["level"] for each in results] == [4, 2, 1, 1]
@@ -45,7 +46,8 @@ def test_each_stage_begins_between_episodes_and_has_its_own_window(build, sample
 def test_appos_batch_from_before_a_stage_does_not_count_for_it(build):
     trainer = build(levels(algorithm="APPO", curriculum=stages(4, 2, 1)), env_runners=1)
     seen = [
-        (each["curriculum_stage"], each["score"]) for each in (trainer.step() for _ in range(5))
+        (each["curriculum_stage"], each["score"])
+        for each in (trainer.step().row() for _ in range(5))
     ]
     assert seen == [(0, 4), (1, None), (1, 2), (2, None), (2, 1)]
 
@@ -67,7 +69,7 @@ def test_when_a_stage_is_passed(build, curriculum, until, expected):
     config = levels(curriculum=stages(4, 1, **curriculum), evaluation={"every": 3})
     config["curriculum"]["stages"][0]["until"] = until
     trainer = build(config)
-    assert [trainer.step()["curriculum_stage"] for _ in expected] == expected
+    assert [trainer.step().row()["curriculum_stage"] for _ in expected] == expected
 
 
 @pytest.mark.parametrize(
@@ -82,27 +84,26 @@ def test_what_set_task_does_not_take_goes_to_a_new_copy(build, args, expected):
     trainer = build(
         levels("Windy", curriculum={"stages": [{"args": args[0], "until": 0}, {"args": args[1]}]})
     )
-    assert [trainer.step()["return_mean"] for _ in args] == expected
+    assert [trainer.step().row()["return_mean"] for _ in args] == expected
 
 
 def test_an_argument_that_set_task_does_not_read_goes_to_a_new_copy(build):
     listed = [{"args": {"bonus": 0}, "until": 0}, {"args": {"bonus": 100}}]
     trainer = build(levels("ReadsPart", {"level": 2}, curriculum={"stages": listed}))
-    assert [trainer.step()["return_mean"] for _ in listed] == [2, 102]
+    assert [trainer.step().row()["return_mean"] for _ in listed] == [2, 102]
 
 
 def test_a_checkpoint_from_before_a_policys_first_stage_can_be_evaluated(build, save):
     stages = [{"args": {"has_shop": False}, "until": 9}, {"args": {"has_shop": True}}]
     config = settings("quirks.py:District") | {"curriculum": {"stages": stages}}
     trainer = build(config | {"policies": {name: {"agents": name} for name in ("house", "shop")}})
-    assert trainer.step()["policies"]["shop"]["rows"] == 0
+    assert trainer.step().row()["policies"]["shop"]["rows"] == 0
     assert evaluate(save(trainer), episodes=1)["return_mean"] == 1
 
 
 def test_a_metric_that_never_comes_is_named(build):
     trainer = build(levels(curriculum=stages(4, 1, metric="info/levl")))
     assert "Did you mean info/level?" in trainer.spec.layout.notes[0]
-    assert missing_metric(trainer.step()).endswith("cannot end. Did you mean info/level?")
 
 
 def test_airnet_grows_while_other_copies_finish_their_episodes(build):
@@ -115,7 +116,7 @@ def test_airnet_grows_while_other_copies_finish_their_episodes(build):
     config["policies"] = {"bs": {"agents": "bs_*"}, "ac": {"agents": "ac_*"}}
     trainer = build(config, envs_per_runner=3)
     assert len(trainer.spec.layout.policies["ac"].agent_ids) == 9
-    results = [trainer.step()["policies"] for _ in range(3)]
+    results = [trainer.step().row()["policies"] for _ in range(3)]
     assert [each["bs"]["rows"] for each in results] == [50] * 3
     assert results[0]["ac"]["rows"] <= 3 * 50 < results[1]["ac"]["rows"]
     assert 7 * 50 < results[2]["ac"]["rows"] <= 9 * 50
@@ -135,9 +136,9 @@ def test_arguments_are_drawn_for_each_episode_from_the_seed(build, name):
 
 def test_evaluation_has_the_same_draws_each_time_unless_its_args_pin_them(build, save):
     trainer = build(randomized(evaluation={"every": 1}))
-    assert trainer.step()["evaluation"] == trainer.step()["evaluation"]
+    assert trainer.step().row()["evaluation"] == trainer.step().row()["evaluation"]
     trainer = build(randomized(evaluation={"every": 1, "args": {"level": 7}}))
-    result = trainer.step()
+    result = trainer.step().row()
     assert result["return_mean"] < 3 and result["evaluation"]["return_mean"] == 7
     scores = evaluate(run := save(trainer), episodes=2)
     assert (scores["return_mean"], scores["changed_args"]) == (7, {"level": 7})
@@ -149,7 +150,7 @@ def test_evaluation_has_the_same_draws_each_time_unless_its_args_pin_them(build,
 def test_a_central_critic_does_not_stop_evaluation_with_more_agents(build):
     config = levels(model={"critic": "central"}, evaluation={"every": 1, "args": {"aircraft": 6}})
     config["env"] = {"source": "airnet", "args": {"aircraft": 2, "max_steps": 3}, "normalize": True}
-    assert build(config).step()["evaluation"]["episodes"] == 10
+    assert build(config).step().row()["evaluation"]["episodes"] == 10
 
 
 @pytest.mark.parametrize(
@@ -206,18 +207,17 @@ def test_stages_and_draws_reach_every_runner(build):
     config = levels(curriculum=stages(4, 2, 1, metric="info/level"))
     config["env"]["randomize"] = {"length": {"choice": [1, 2]}}
     trainer = build(config, env_runners=2, envs_per_runner=2)
-    results = [trainer.step() for _ in range(3)]
+    results = [trainer.step().row() for _ in range(3)]
     assert [each["return_mean"] for each in results] == [4, 2, 1]
     assert all(each["live_runners"] == 2 and 1 < each["episode_len_mean"] < 2 for each in results)
 
 
 def test_a_search_prefers_any_score_in_a_later_stage():
-    pairs = [(0, -1e4), (0, 1e4), (0, 1e4 + 1), (1, None), (1, -1e4), (2, 0)]
-    found = [
-        standing({"curriculum_stage": n, "curriculum_stages": 3, "score": s}) for n, s in pairs
-    ]
-    assert found == sorted(set(found))
-    assert standing({"score": 7}) == 7
+    pairs = [(2, -1e4), (2, 1e4), (2, 1e4 + 1), (1, -1e4), (0, 0)]
+    scores = [Score(value, stages_left=left) for left, value in pairs]
+    numbers = [each.as_number(has_stages=True) for each in scores]
+    assert all(a < b for a, b in pairwise(scores)) and numbers == sorted(set(numbers))
+    assert Score(7, "min").as_number(has_stages=False) == -7
 
 
 @pytest.mark.ray

@@ -9,6 +9,7 @@ from harness import ConfigError, backends, load_policy
 from harness.algorithms.interfaces import FastPaths
 from harness.algorithms.stack import cpu
 from tests.backends.support import LSTM, assert_learn_alike, only_on, settings, train_until
+from tests.support import warned
 
 GRU = {"rnn": "gru", "lstm_cell_size": 8, "layer_norm": True, "max_seq_len": 2}
 CASES = {
@@ -148,7 +149,7 @@ def test_remote_runners_act_with_a_stack_beside_a_policy_that_is_not_in_one(buil
         "frozen": {"agents": "b_1", "trainable": False},
     }
     trainer = build(config, paths="planned", env_runners=2)
-    result = [trainer.step() for _ in range(2)][-1]
+    result = [trainer.step().row() for _ in range(2)][-1]
     assert trainer.spec.in_framework == ["frozen"] and result["evaluation"]["episodes"] == 2
     assert [each["rows"] for each in result["policies"].values()] == [120] * 4
     assert abs(result["policies"]["b_0"]["approx_kl"]) < 0.1
@@ -183,9 +184,11 @@ def test_a_wrong_result_from_xla_is_reported_and_not_used(build, in_tensorflow, 
 
     monkeypatch.setattr(tf, "function", function)
     stacked, separate = (build(config_of("discrete"), paths=each) for each in ("planned", None))
-    result = stacked.step()
-    assert result["fast_path_failures"] == "XLA, as its result differs from a plain step's"
-    assert result["policies"]["a"] == pytest.approx(separate.step()["policies"]["a"], abs=1e-3)
+    result = stacked.step().row()
+    assert warned(result, "XLA, as its result differs from a plain step's")
+    assert result["policies"]["a"] == pytest.approx(
+        separate.step().row()["policies"]["a"], abs=1e-3
+    )
 
 
 def test_policies_that_take_turns_learn_as_one_but_act_alone(build):

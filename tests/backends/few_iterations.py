@@ -44,7 +44,7 @@ def train(framework):
             # PyTorch's LSTM has a second bias, which would double the bias's learning rate.
             lstm = trainer.learners["shared"].module.towers["policy"].lstm
             lstm.bias_hh_l0.register_hook(lambda gradient: 0 * gradient)
-        reports = [trainer.step()["policies"]["shared"] for _ in range(3)]
+        reports = [trainer.step().row()["policies"]["shared"] for _ in range(3)]
         results[name] = [
             each.get(key, 0) for each in reports for key in (*LOSS_STATS, "return_mean")
         ]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness.algorithms.advantages import with_advantages
-from tests.support import case
+from tests.support import case, warned
 
 QUICK = {"lr": 0.01, "train_batch_size": 120, "minibatch_size": 120, "num_epochs": 2, "gamma": 0.9}
 LSTM = {
@@ -29,7 +29,7 @@ def settings(source, algorithm="PPO", args=None, model=None, **training):
 
 def train_until(trainer, mark, iterations=60):
     for _ in range(iterations):
-        result = trainer.step()
+        result = trainer.step().row()
         if result["return_mean"] is not None and result["return_mean"] >= mark:
             return result
     pytest.fail(f"the return is {result['return_mean']} after {iterations} iterations, not {mark}")
@@ -80,8 +80,8 @@ def assert_learn_alike(ours, theirs, iterations=3, tolerance=0.02):
     before = theirs.snapshot().policies
     np.testing.assert_equal(ours.snapshot().policies, before)
     for _ in range(iterations):
-        found, expected = ours.step(), theirs.step()
-        assert "fast_path_failures" not in found
+        found, expected = ours.step().row(), theirs.step().row()
+        assert not warned(found, "fast path")
         assert found["agent_steps"] == expected["agent_steps"]
         for name, stats in expected["policies"].items():
             stats.pop("narrow_inputs", None), found["policies"][name].pop("narrow_inputs", None)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.backends.support import add_advantages, only_on, sample, settings
-from tests.support import case
+from tests.support import case, warned
 
 
 def counting(framework, algorithm="PPO", max_seq_len=2):
@@ -18,7 +18,7 @@ def test_the_bootstrap_value_needs_no_longer_sequence(build, framework, algorith
     assert columns["vf_preds"].tolist() == [0, 1, 2, 3] * 8
     # Four rewards of 1, and then a value of 4.
     assert columns["value_targets"].tolist() == pytest.approx([2.125, 2.25, 2.5, 3] * 8)
-    assert trainer.step()["agent_steps_trained"] == 480
+    assert trainer.step().row()["agent_steps_trained"] == 480
 
 
 def test_a_keras_model_gets_each_sequences_real_length(build, framework):
@@ -34,6 +34,5 @@ def test_a_keras_model_gets_each_sequences_real_length(build, framework):
 def test_dropout_that_is_no_layer_is_reported(build, framework, module, reported):
     only_on(framework, "torch")
     model = {"custom": case(f"torch_code.py:{module}"), "custom_model_config": {"width": 4}}
-    assert (
-        build(settings("tasks.py:Recall", model=model)).step().get("unapplied_dropout") == reported
-    )
+    text = warned(build(settings("tasks.py:Recall", model=model)).step().row(), "is switched off")
+    assert f"of policy {reported} " in text if reported else not text

@@ -6,6 +6,7 @@ import pytest
 from harness import evaluate
 from harness.algorithms.interfaces import Coefficients
 from harness.algorithms.minibatches import TrainBatch
+from harness.algorithms.rollout_worker import Evaluation
 from harness.config import Training
 from harness.runs import checkpoint
 from harness.sampling import rollout as c
@@ -20,7 +21,7 @@ from tests.backends.support import (
     settings,
     train_until,
 )
-from tests.support import case
+from tests.support import case, warned
 
 
 @pytest.mark.parametrize(
@@ -50,7 +51,7 @@ def test_a_custom_model_is_masked_too(build, framework):
     if framework == "torch":
         custom = {"custom": case("torch_code.py:Plain"), "custom_model_config": {"width": 4}}
     trainer = build(settings("teamwork.py:Locked", "APPO", {}, custom, lr=0.0))
-    assert trainer.step()["policies"]["shared"]["entropy"] <= 2 * np.log(3) + 1e-3
+    assert trainer.step().row()["policies"]["shared"]["entropy"] <= 2 * np.log(3) + 1e-3
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,9 @@ def test_a_central_critic_explains_what_only_the_state_shows(build, told, algori
         config = settings("teamwork.py:Weather", algorithm, {"told": told}, model, lr=0.02)
         config["model"]["critic"], config["env"]["normalize"] = critic, True
         trainer = build(config, envs_per_runner=4)
-        return [trainer.step() for _ in range(8)][-1]["policies"]["shared"]["vf_explained_var"]
+        return [trainer.step().row() for _ in range(8)][-1]["policies"]["shared"][
+            "vf_explained_var"
+        ]
 
     assert explained("central") > 0.9
     # One agent in four is told.
@@ -122,7 +125,7 @@ def test_a_learner_trains_against_a_function(build, framework, sampler):
         "b": {"agents": "b_*", "fixed": case("teamwork.py:echo")},
     }
     trainer = build(config, sampler=sampler, envs_per_runner=6)
-    result = train_until(trainer, 10.9) if sampler == "columnar" else trainer.step()
+    result = train_until(trainer, 10.9) if sampler == "columnar" else trainer.step().row()
     assert result["policies"]["b"] == {"return_mean": 10}
     assert result["score"] == pytest.approx(result["return_mean"] - 10)
     assert list(trainer.snapshot().policies) == ["a"]
@@ -154,7 +157,7 @@ def test_the_features_survive_a_checkpoint(build, tmp_path):
         checkpoint.write(trainer.snapshot(), tmp_path)
         other.load_snapshot(stored := checkpoint.read(tmp_path))
         np.testing.assert_equal(vars(other.snapshot()), vars(trainer.snapshot()))
-        assert other.step()["env_steps"] == 240
+        assert other.step().row()["env_steps"] == 240
     assert stored.policies["_state"]["normalizer"]["mean"] == pytest.approx(100, abs=0.5)
 
 
@@ -162,7 +165,7 @@ def test_the_features_survive_a_checkpoint(build, tmp_path):
 def test_a_mask_that_comes_within_a_batch_is_applied_or_reported(build, framework, sampler):
     trainer = build(settings("teamwork.py:LateMask"), sampler=sampler)
     if sampler == "rllib":
-        assert trainer.step()["unapplied_masks"] == "shared"
+        assert warned(trainer.step().row(), "action_mask of policy shared is not applied")
         return
     columns = sample(trainer, 120)["shared"].columns
     is_masked = ~columns["action_mask"].all(axis=1)
@@ -172,8 +175,8 @@ def test_a_mask_that_comes_within_a_batch_is_applied_or_reported(build, framewor
 def test_a_module_that_chooses_for_itself_trains_unmasked_and_says_so(build, framework):
     only_on(framework, "torch")
     model = {"custom": case("torch_code.py:Wilful"), "custom_model_config": {"width": 4}}
-    result = build(settings("teamwork.py:LateMask", args={"after": 0}, model=model)).step()
-    assert result["unapplied_masks"] == "shared"
+    result = build(settings("teamwork.py:LateMask", args={"after": 0}, model=model)).step().row()
+    assert warned(result, "action_mask of policy shared is not applied")
     assert result["policies"]["shared"]["entropy"] == pytest.approx(2 * np.log(2), abs=0.4)
 
 
@@ -184,10 +187,10 @@ def test_a_frozen_opponent_samples_in_evaluation_and_training_is_undisturbed(bui
     # Greedy against greedy would win always or never.
     wins = [
         each.returns["a"]
-        for each in trainer.runners.evaluate(90, trainer.policy_weights()).episodes
+        for each in trainer.runners.evaluate(Evaluation(90), trainer.policy_weights())
     ]
     assert 15 < sum(wins) < 45
-    again = trainer.runners.evaluate(90, trainer.policy_weights()).episodes
+    again = trainer.runners.evaluate(Evaluation(90), trainer.policy_weights())
     assert [each.returns["a"] for each in again] == wins
     np.testing.assert_equal(sample(trainer)["b"].columns, sample(twin)["b"].columns)
     assert 15 < sum(evaluate(save(trainer), episodes=90)["policies"]["a"]["returns"]) < 45

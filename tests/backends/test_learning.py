@@ -29,7 +29,7 @@ def test_two_teams_learn(build, algorithm, memory, sampler):
 
 def test_the_lstm_task_cannot_be_learnt_without_memory(build):
     trainer = build(settings("tasks.py:Recall"), envs_per_runner=4)
-    assert np.mean([trainer.step()["return_mean"] for _ in range(30)][-10:]) < 2.3
+    assert np.mean([trainer.step().row()["return_mean"] for _ in range(30)][-10:]) < 2.3
 
 
 @pytest.mark.ray
@@ -53,7 +53,7 @@ def test_a_dict_of_box_and_discrete_actions(build, algorithm, sampler, free):
 @pytest.mark.ray
 def test_rllibs_sampler_draws_such_actions_with_their_probabilities(build, framework):
     config = settings("tasks.py:Dials", lr=0.0, train_batch_size=24)
-    stats = build(config, sampler="rllib").step()["policies"]["shared"]
+    stats = build(config, sampler="rllib").step().row()["policies"]["shared"]
     assert stats["approx_kl"] == pytest.approx(0, abs=1e-5)
 
 
@@ -69,7 +69,7 @@ def test_an_old_style_environment_trains_as_it_stands(build):
     # The station is paid for 18 steps: 4.5 at random.
     trainer = build(relay(), envs_per_runner=10)
     for _ in range(8):
-        result = trainer.step()
+        result = trainer.step().row()
     assert result["policies"]["bs"]["return_mean"] > 12
 
 
@@ -83,7 +83,7 @@ def test_an_old_style_model_trains_and_its_batch_norm_moves(build, framework):
     trainer = build(relay(custom=case("old_style_model.py:Normalised")), envs_per_runner=10)
     assert moving_mean_of(trainer) == 0
     for _ in range(14):
-        result = trainer.step()
+        result = trainer.step().row()
     assert moving_mean_of(trainer) > 0.2 and result["policies"]["bs"]["return_mean"] > 9
 
 
@@ -91,7 +91,7 @@ def test_its_batch_norm_moves_inside_an_lstm_too(build, framework):
     only_on(framework, "tensorflow")
     config = relay(custom=case("old_style_model.py:Normalised"), **LSTM) | {"algorithm": "APPO"}
     config["training"] |= {"train_batch_size": 8, "num_epochs": 1}
-    (trainer := build(config, eager=True)).step()
+    (trainer := build(config, eager=True)).step().row()
     assert moving_mean_of(trainer) > 0
 
 
@@ -100,7 +100,7 @@ def test_a_keras_model_can_read_fields_and_the_training_flag(build, framework):
     custom = {"custom": case("tensorflow_code.py:ByField"), "custom_model_config": {"width": 12}}
     trainer = build(relay(**custom), envs_per_runner=10)
     for _ in range(20):
-        result = trainer.step()
+        result = trainer.step().row()
     model = trainer.learners["ac"].model
     assert model.hidden.units == 12
     # Lists have 0 to 4 items, so the moving mean is on its way to 2.

@@ -9,7 +9,7 @@ from harness.algorithms.interfaces import Coefficients
 from harness.algorithms.minibatches import TrainBatch
 from tests.backends import rllib_losses
 from tests.backends.support import add_advantages, only_on, sample, scrambled, settings
-from tests.support import case
+from tests.support import case, warned
 
 COEFFICIENTS = Coefficients(lr=0.0, entropy=0.3, kl=0.7)
 TRAINING = {"clip_param": 0.2, "vf_loss_coeff": 0.6, "use_kl_loss": True, "gamma": 0.8}
@@ -103,7 +103,7 @@ def test_a_runaway_log_standard_deviation_is_clamped(build, framework, algorithm
         {"weights": state["weights"] | {key: np.full(2, log_std, "f")}}
     )
     entropy = 2 * (np.sign(log_std) * 20 + 0.5 * np.log(2 * np.pi * np.e))
-    assert trainer.step()["policies"]["shared"]["entropy"] == pytest.approx(entropy, rel=1e-5)
+    assert trainer.step().row()["policies"]["shared"]["entropy"] == pytest.approx(entropy, rel=1e-5)
 
 
 @pytest.mark.parametrize("algorithm", ["PPO", "APPO"])
@@ -117,9 +117,9 @@ def test_dropout_and_batch_norm_leave_the_first_ratio_at_one(build, framework, a
     if algorithm == "APPO":
         config["training"]["target_network_update_freq"] = 1
     trainer = build(config)
-    results = [trainer.step() for _ in range(3)]
+    results = [trainer.step().row() for _ in range(3)]
     assert [abs(each["policies"]["shared"]["kl"]) < 1e-6 for each in results] == [True] * 3
-    assert results[0]["unapplied_dropout"] == "shared"
+    assert warned(results[0], "dropout in the model of policy shared is switched off")
     assert np.abs(trainer.learners["shared"].get_weights()["body.1.running_mean"]).max() > 0.01
 
     # With an advantage of 1 on every row, the policy loss is minus the mean ratio, clipped above.

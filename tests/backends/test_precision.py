@@ -19,7 +19,7 @@ def test_values_are_near_those_of_float32_and_the_weights_stay_float32(build, fr
     rollout = sample(plain)["shared"]
     exact, near = (add_advantages(e, "shared", rollout).columns["vf_preds"] for e in (plain, mixed))
     assert 1e-5 < np.linalg.norm(near - exact) / np.linalg.norm(exact) < 0.05
-    assert np.isfinite(mixed.step()["policies"]["shared"]["total_loss"])
+    assert np.isfinite(mixed.step().row()["policies"]["shared"]["total_loss"])
     assert {each.dtype.name for each in mixed.learners["shared"].get_weights().values()} == {
         "float32"
     }
@@ -35,7 +35,7 @@ def test_it_learns_and_its_policy_loads(build, save):
 def test_a_custom_model_takes_it_on_pytorch_and_is_told_how_on_tensorflow(build, framework):
     config = in_bfloat16(config_of("custom", "PPO", framework))
     if framework == "torch":
-        assert build(config).step()["env_steps"] == 40
+        assert build(config).step().row()["env_steps"] == 40
     else:
         with pytest.raises(ConfigError, match="mixed_bfloat16"):
             build(config)

@@ -125,8 +125,8 @@ def test_without_a_cap_the_critic_learns_from_large_errors(build, framework):
         build(settings("teamwork.py:Paid", args={"wage": 500}, vf_clip_param=cap))
         for cap in (10, None)
     )
-    assert capped.step()["policies"]["shared"]["vf_clip_fraction"] == pytest.approx(1)
-    assert "vf_clip_fraction" not in free.step()["policies"]["shared"]
+    assert capped.step().row()["policies"]["shared"]["vf_clip_fraction"] == pytest.approx(1)
+    assert "vf_clip_fraction" not in free.step().row()["policies"]["shared"]
     values = [
         add_advantages(t, "shared", sample(t)["shared"]).columns["vf_preds"] for t in (capped, free)
     ]
@@ -137,7 +137,7 @@ def test_without_a_cap_the_critic_learns_from_large_errors(build, framework):
 def test_target_kl_ends_an_iteration_between_epochs(build, framework, target, epochs):
     config = settings("learning.py:Bit", num_epochs=6, num_minibatches=5, target_kl=target)
     del config["training"]["minibatch_size"]
-    stats = build(config).step()["policies"]["shared"]
+    stats = build(config).step().row()["policies"]["shared"]
     assert stats["gradient_steps"] == 5 * epochs
     assert 0.1 < stats["entropy"] <= np.log(2)  # A mean over the steps that were taken.
 
@@ -146,10 +146,11 @@ def test_target_kl_ends_an_iteration_between_epochs(build, framework, target, ep
 def test_the_learning_rate_anneals_to_the_nearest_stop_across_a_checkpoint(build, stop):
     config = settings("learning.py:Bit", anneal_lr=True) | {"stop": stop}
     trainer, restored = build(config), build(config)
-    results = [trainer.step(), trainer.step()]
+    results = [trainer.step().row(), trainer.step().row()]
     restored.load_snapshot(trainer.snapshot())
     rates = [
-        each["policies"]["shared"]["lr"] for each in (*results, restored.step(), restored.step())
+        each["policies"]["shared"]["lr"]
+        for each in (*results, restored.step().row(), restored.step().row())
     ]
     assert rates == pytest.approx([0.01, 0.0075, 0.005, 0.0025])
 
@@ -158,7 +159,7 @@ def test_annealing_to_a_time_goes_on_from_the_checkpoints_seconds(build):
     trainer = build(settings("learning.py:Bit", anneal_lr=True) | {"stop": {"time": 1000}})
     (snapshot := trainer.snapshot()).metadata["seconds"] = 750
     trainer.load_snapshot(snapshot)
-    assert trainer.step()["policies"]["shared"]["lr"] == pytest.approx(0.0025)
+    assert trainer.step().row()["policies"]["shared"]["lr"] == pytest.approx(0.0025)
 
 
 def test_a_preset_gives_way_to_the_model_and_inputs_of_a_released_run(framework, tmp_path):

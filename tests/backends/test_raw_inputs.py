@@ -38,7 +38,7 @@ def test_rllibs_own_masking_model_masks_by_itself(build, framework, algorithm, s
     config = raw("quirks.py:Doors", MASKING[framework], algorithm)
     config["env"]["action_mask"] = False
     trainer = build(config, sampler=sampler)
-    assert [trainer.step()["return_mean"] for _ in range(2)] == [1, 1]
+    assert [trainer.step().row()["return_mean"] for _ in range(2)] == [1, 1]
 
 
 def test_check_fails_on_a_model_for_raw_inputs_and_names_the_setting(framework, tmp_path):
@@ -50,7 +50,7 @@ def test_check_fails_on_a_model_for_raw_inputs_and_names_the_setting(framework, 
 
 def test_values_spaces_and_the_order_of_outputs_are_rllibs(build, save, framework, tmp_path):
     trainer = build(raw("quirks.py:Shelf", case(f"{framework}_code.py:ForShelf")))
-    assert trainer.step()["info"] == pytest.approx({"dial": 7.5, "pick": 1}, abs=1e-3)
+    assert trainer.step().row()["info"] == pytest.approx({"dial": 7.5, "pick": 1}, abs=1e-3)
     export(run := save(trainer), out := tmp_path / "export")
     for policy in (load_policy(run), load_policy(out), run_policy.Policy(out)):
         dial, pick = policy.act({"agent": {"item": [5], "kind": 2, "weight": [10]}})["agent"]
@@ -66,7 +66,7 @@ def test_rllibs_autoregressive_module_learns(build, framework, tmp_path):
     config = correlated()
     config["training"] |= {"lr": 1e-3, "train_batch_size": 400, "num_epochs": 4}
     trainer = build(config, envs_per_runner=40)
-    assert trainer.step()["return_mean"] < -0.6
+    assert trainer.step().row()["return_mean"] < -0.6
     train_until(trainer, -0.55)
 
 

@@ -25,7 +25,7 @@ def flaky(tmp_path):
 
 def test_an_environment_that_raises_now_and_then_is_opened_again(build, flaky):
     trainer = build(flaky(3))
-    results = [trainer.step() for _ in range(5)]
+    results = [trainer.step().row() for _ in range(5)]
     assert [result.get("faults") for result in results] == [None, 1, 1, 1, None]
     assert results[1]["fault"].endswith("LookupError: the antenna fell off")
     assert (results[-1]["env_steps"], results[-1]["agent_steps_trained"]) == (200, 800)
@@ -34,18 +34,18 @@ def test_an_environment_that_raises_now_and_then_is_opened_again(build, flaky):
 def test_restarts_are_bounded_and_the_cause_is_kept(build, flaky):
     trainer = build(flaky(9) | {"recovery": {"restarts": 1}})
     with pytest.raises(TrialError, match=r"(?s)after 1 restarts.*teamwork.py.*antenna fell off"):
-        [trainer.step() for _ in range(3)]
+        [trainer.step().row() for _ in range(3)]
 
 
 def test_old_faults_are_forgiven(build, flaky):
     trainer = build(flaky(2, after=850) | {"recovery": {"restarts": 1}})
-    assert sum(trainer.step().get("faults", 0) for _ in range(44)) == 2
+    assert sum(trainer.step().row().get("faults", 0) for _ in range(44)) == 2
 
 
 @pytest.mark.ray
 def test_a_runner_that_dies_is_replaced_and_the_batch_stays_whole(build, flaky):
     trainer = build(flaky(1, "APPO", fault="exit"), env_runners=1)
-    results = [trainer.step() for _ in range(4)]
+    results = [trainer.step().row() for _ in range(4)]
     assert sum(result.get("faults", 0) for result in results) == 1
     assert "runner's process died" in results[1]["fault"]
     assert [result["env_steps"] for result in results] == [40, 80, 120, 160]

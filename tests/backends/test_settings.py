@@ -51,7 +51,7 @@ def test_models_and_updates_follow_each_policys_block(build, framework):
     a["training"] = {"num_epochs": 3, "minibatch_size": 1000, "lr": 1e-3}
     trainer = build(steady(a=a))
     before = {name: learner.get_weights() for name, learner in trainer.learners.items()}
-    reports = trainer.step()["policies"]
+    reports = trainer.step().row()["policies"]
     sizes = {name: sum(array.size for array in each.values()) for name, each in before.items()}
     assert sizes == {"a": (5 + 5) + (15 + 3) + (6 + 2) + (3 + 1), "b": 2 * (8 + 8) + 18 + 9}
     assert [reports[name]["gradient_steps"] for name in "ab"] == [3, 8]
@@ -64,7 +64,7 @@ def test_models_and_updates_follow_each_policys_block(build, framework):
 def test_a_frozen_policy_acts_and_stays_as_it_is(build, framework):
     trainer = build(steady(a={"trainable": False}))
     before = trainer.policy_weights().weights
-    result = trainer.step()
+    result = trainer.step().row()
     after = trainer.policy_weights().weights
     assert distance(before["a"], after["a"]) == 0 < distance(before["b"], after["b"])
     assert (result["agent_steps"], result["agent_steps_trained"]) == (400, 200)
@@ -75,7 +75,7 @@ def test_grad_clip_and_the_loss_weights_reach_the_loss(build, framework, algorit
     weights = {"vf_loss_coeff": 0.25, "entropy_coeff": 0.5, "use_kl_loss": True, "kl_coeff": 3}
     trainer = build(steady(algorithm, {"training": {"grad_clip": 1e-13}}, {"training": weights}))
     before = trainer.learners["a"].get_weights()
-    b = trainer.step()["policies"]["b"]
+    b = trainer.step().row()["policies"]["b"]
     # Far below Adam's epsilon, the step shrinks with the gradient.
     assert distance(before, trainer.learners["a"].get_weights()) < 1e-5
     parts = b["policy_loss"] + 0.25 * b["vf_loss"] - 0.5 * b["entropy"] + 3 * b["kl"]
@@ -88,7 +88,7 @@ def test_appo_takes_minibatches_of_the_size_asked_for_and_counts_each_row_once(b
     config["policies"]["b"]["training"] = {"minibatch_size": None, "num_epochs": 1, "gamma": 0}
     config["training"]["train_batch_size"] = 30
     trainer = scrambled(build(config))
-    assert build(config).step()["policies"]["a"]["gradient_steps"] == 4  # For 60 rows.
+    assert build(config).step().row()["policies"]["a"]["gradient_steps"] == 4  # For 60 rows.
 
     rollout = add_advantages(trainer, "b", sample(trainer, 30)["b"])
     batch, training = TrainBatch.of(rollout), trainer.spec.experiment.settings_of("b").training
@@ -112,7 +112,7 @@ def test_a_truncation_is_bootstrapped_from_the_learners_value_not_the_runners(bu
 
 def test_vf_clip_param_caps_the_value_loss_and_stops_its_gradient(build):
     trainer = build(steady(a={"training": {"vf_clip_param": 0.25}}))
-    reports = [trainer.step()["policies"] for _ in range(3)][-1]
+    reports = [trainer.step().row()["policies"] for _ in range(3)][-1]
     # Every value target is at least 1, and a critic that gets no gradient stays near 0.
     assert reports["a"]["vf_loss"] == pytest.approx(0.25)
     values = {
@@ -124,7 +124,7 @@ def test_vf_clip_param_caps_the_value_loss_and_stops_its_gradient(build):
 def test_the_kl_coefficient_adapts_towards_kl_target(build):
     targets = {"a": 1e-12, "b": 1e3}
     trainer = build(steady(**{n: {"training": {"kl_target": t}} for n, t in targets.items()}))
-    reports = [trainer.step()["policies"] for _ in range(3)]
+    reports = [trainer.step().row()["policies"] for _ in range(3)]
     assert [each["a"]["kl_coeff"] for each in reports] == pytest.approx([0.2, 0.3, 0.45])
     assert [each["b"]["kl_coeff"] for each in reports] == pytest.approx([0.2, 0.1, 0.05])
 
@@ -132,7 +132,7 @@ def test_the_kl_coefficient_adapts_towards_kl_target(build):
 def test_schedules_follow_environment_steps(build):
     training = {"lr": [[0, 0.01], [200, 0]], "entropy_coeff": [[0, 0], [400, 1]]}
     trainer = build(steady(a={"training": training}))
-    reports = [trainer.step()["policies"]["a"] for _ in range(2)]
+    reports = [trainer.step().row()["policies"]["a"] for _ in range(2)]
     assert [(each["lr"], each["entropy_coeff"]) for each in reports] == [(0.01, 0), (0.005, 0.25)]
     before = trainer.learners["a"].get_weights()
     trainer.step()
@@ -154,7 +154,7 @@ def test_the_target_network_moves_by_tau_when_it_is_due(build, framework):
 
 def test_returns_infos_and_evaluation_are_reported(build):
     trainer = build(steady(evaluation={"every": 2, "episodes": 5}), envs_per_runner=3)
-    first, second = trainer.step(), trainer.step()
+    first, second = trainer.step().row(), trainer.step().row()
     assert (first["env_steps"], second["env_steps"]) == (100, 200)
     assert (first["return_mean"], first["policies"]["a"]["return_mean"]) == (16, 8)
     assert first["info"] == {"steps": pytest.approx(2.5, abs=0.05)}
@@ -168,7 +168,7 @@ def test_complete_episodes_are_never_cut(build, framework, sampler):
     config = steady(rllib={"env_runners": {"batch_mode": "complete_episodes"}})
     config["training"]["train_batch_size"] = 10
     trainer = build(config, sampler=sampler)
-    assert [trainer.step()["env_steps"] for _ in range(2)] == [12, 24]
+    assert [trainer.step().row()["env_steps"] for _ in range(2)] == [12, 24]
 
 
 @pytest.mark.parametrize("sampler", ["columnar", "rllib"])
@@ -184,7 +184,7 @@ def test_the_model_runs_eagerly_when_asked(build, framework):
     traced, eager = (
         build(steady(rllib={"framework": {"eager_tracing": t}})) for t in (True, False)
     )
-    losses = [each.step()["policies"]["a"]["total_loss"] for each in (traced, eager)]
+    losses = [each.step().row()["policies"]["a"]["total_loss"] for each in (traced, eager)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
@@ -205,7 +205,7 @@ def test_a_checkpoint_carries_all_that_was_learned(build, framework, tmp_path, a
     other.load_snapshot(stored)
     np.testing.assert_equal(vars(other.snapshot()), vars(trainer.snapshot()))
     assert np.abs(sample(other)["a"].columns["obs"]).max() < 5
-    result = other.step()
+    result = other.step().row()
     assert (other.iteration, result["env_steps"]) == (3, 300)
 
 
@@ -213,7 +213,8 @@ def test_one_seed_gives_one_result(build):
     config = steady(source="Noisy")
     trainers = [build(config, seed=seed) for seed in (3, 3, 4)]
     losses = [
-        [each.step() for _ in range(2)][-1]["policies"]["b"]["total_loss"] for each in trainers
+        [each.step().row() for _ in range(2)][-1]["policies"]["b"]["total_loss"]
+        for each in trainers
     ]
     assert losses[0] == losses[1] != losses[2]
 

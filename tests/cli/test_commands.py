@@ -17,7 +17,7 @@ from rich.text import Text
 from harness import ConfigError, check
 from harness.cli.display import Display, TimeEstimator
 from harness.runs.summary import Summary, TrialSummary
-from tests.support import FRAMEWORKS, ROOT, case, harness, write
+from tests.support import FRAMEWORKS, ROOT, case, harness, made_up_result, write
 
 HIDDEN = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -146,10 +146,8 @@ def test_a_terminal_gets_a_live_bar_with_the_time_left(tmp_path):
     display.on_plan(check(overrides=["resources.gpu=none"]), tmp_path, 1)
     trial = TrialSummary("trial_000", {"x": "[/b]"}, 0, "columnar", return_mean=1234.5)
     trial.score = 7
-    result = {
-        "seconds": {"sampling": 3, "learning": 1},
-        "gpu": {"utilisation": 6, "memory_mib": 900},
-    }
+    result = made_up_result(gpu={"utilisation": 6, "memory_mib": 900})
+    result.seconds["sampling"] = 3
     for trial.iterations in (1, 2):
         display.on_trial_update(trial, trial.iterations / 4, result)
     display.on_end(Summary("name", "PPO", "torch", "interrupted", [trial]), tmp_path)

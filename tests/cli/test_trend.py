@@ -12,12 +12,13 @@ from harness.cli.display import Display
 from harness.cli.trend import Trend
 from harness.runs.directory import RunDirectory
 from harness.runs.summary import TrialSummary
+from tests.support import made_up_result
 
 
 def drawn(scores, **others):
     trend = Trend()
     for score in scores:
-        trend.add({"score": float(score)} | others)
+        trend.add(made_up_result(score=float(score), **others))
     return trend
 
 
@@ -38,12 +39,12 @@ def test_a_constant_is_flat(value):
 
 def test_it_needs_three_new_scores_from_the_latest_stage():
     trend = drawn([1, 2])
-    trend.add({"score": 2.0, "score_age": 1})
-    trend.add({"score": None})
+    trend.add(made_up_result(score=2, score_age=1))
+    trend.add(made_up_result())
     assert not str(trend)
-    trend.add({"score": 3.0})
+    trend.add(made_up_result(score=3))
     assert str(trend) == "▁▄█"
-    trend.add({"score": 0.0, "curriculum_stage": 1})
+    trend.add(made_up_result(score=0, curriculum_stage=1))
     assert not str(trend)
 
 
@@ -53,7 +54,7 @@ def test_the_live_line_names_the_metric_and_draws_what_came_before_a_resume(tmp_
     display = Display(SimpleNamespace(out=screen, err=screen, log_to=lambda path: None))
     display.on_plan(check(overrides=["resources.gpu=none"]), tmp_path, 1)
     for iteration in (1, 2, 3):
-        row = {"iterations": iteration, "score": 4.0 - iteration}
+        row = made_up_result(iteration, score=4 - iteration).row()
         RunDirectory(tmp_path).trial("trial_000").append(row)
     trial = TrialSummary("trial_000", {}, 0, "columnar", iterations=3, return_mean=5, score=1)
     trial.score_metric = "info/cost"

@@ -4,9 +4,10 @@ import pytest
 
 import harness
 from harness.diagnosis import LearningDoctor
+from harness.runs.result import Result
 from tests.backends.support import train_until
 from tests.support import case, write
-from tests.training.test_runs import summary
+from tests.training.test_runs import NO_PLAY, summary
 
 
 def config(source, args=None, env=None, preset="standard", **training):
@@ -22,7 +23,7 @@ def diagnoses(trainer, iterations):
     """What the doctor says after each iteration."""
     doctor, spec = LearningDoctor(), trainer.spec
     for iteration in range(1, iterations + 1):
-        doctor.add(trainer.step() | {"progress": iteration / iterations})
+        doctor.add(trainer.step().model_copy(update={"progress": iteration / iterations}))
         yield doctor.diagnose(spec.experiment, spec.layout)
 
 
@@ -53,7 +54,7 @@ FAULTS = {
     "no_reward": (config(BIT, {"pay": 0}), "no reward in 9,600 steps"),
     "greedy_below_training": (
         config("learning.py:Alternate", lr=0.02) | {"evaluation": {"every": 8, "explore": False}},
-        "evaluation.explore: true",
+        "evaluation.explore: auto",
     ),
 }
 
@@ -97,9 +98,9 @@ def test_a_policy_that_format_1_had_trained_is_not_taken_for_an_untrained_one(bu
     trainer, doctor = build(config(BIT, lr=0.02)), LearningDoctor()
     result = train_until(trainer, 3.9)
     del result["score_sem"], result["policies"]["shared"]["approx_kl"]
-    doctor.add(result)
+    doctor.add(Result.of(result))
     for _ in range(24):
-        doctor.add(trainer.step() | {"progress": 0.9})
+        doctor.add(Result.of(trainer.step().row() | {"progress": 0.9}))
     assert doctor.diagnose(trainer.spec.experiment, trainer.spec.layout) == {}
 
 
@@ -107,9 +108,7 @@ def test_a_policy_that_format_1_had_trained_is_not_taken_for_an_untrained_one(bu
 def test_a_diagnosis_is_in_the_terminal_the_summary_and_the_report_and_outlasts_a_resume(
     cli, tmp_path
 ):
-    path = write(
-        tmp_path, config(BIT, {"pay": 0}) | {"stop": {"iterations": 6}, "report": {"play": False}}
-    )
+    path = write(tmp_path, config(BIT, {"pay": 0}) | {"stop": {"iterations": 6}} | NO_PLAY)
     run = tmp_path / "run"
     printed = cli("train", path, "--out", run).stdout
     assert "Learning: trial_000: Policy shared: it has had no reward in 2,000 steps" in printed

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.envs.airnet import baselines, make
+from harness.envs.airnet import greedy, make
 from harness.envs.airnet.links import connect, hops_from
 from harness.envs.airnet.network import RANGE
 from harness.spaces.canonical import canonical
@@ -78,19 +78,24 @@ def test_the_array_and_dict_apis_play_the_same_episode():
     assert dicts.flights > 20
 
 
+def connected(env, choose):
+    observations, shares = env.reset(seed=0)[0], []
+    for _ in range(15):
+        observations, *_, infos = env.step({a: choose(each) for a, each in observations.items()})
+        shares.append(infos["__common__"]["connected"])
+    return np.mean(shares)
+
+
 @pytest.mark.parametrize(("aircraft", "stations"), [(8, 2), (460, 40)])
 def test_greedy_beats_random_at_any_size(aircraft, stations):
-    env = make(aircraft, stations, max_steps=30)
-    random, greedy = (
-        baselines.score(env, policy, 2) for policy in (baselines.random, baselines.greedy)
-    )
-    assert greedy["connected"] > random["connected"] + 0.3
-    assert baselines.score(env, baselines.random, 2) == random
+    env = make(aircraft, stations, face="dicts")
+    env.action_space.seed(0)
+    assert connected(env, greedy) > connected(env, lambda _: env.action_space.sample()) + 0.3
 
 
 def test_a_frame_shows_each_station_where_it_stands():
-    env = make()
-    env.step_arrays(baselines.greedy(env.reset_arrays(0).observations, None))
+    connected(dicts := make(face="dicts"), greedy)
+    env = dicts.network
     frame = env.render()
     x, y = np.rint(env.positions[0] / env.side * 479).astype(int)
     assert (frame.shape, frame.dtype) == ((480, 480, 3), np.uint8)

@@ -10,7 +10,7 @@ from PIL import Image
 import harness
 from harness import ConfigError, TrialError
 from tests.backends.support import only_on, sample, settings, train_until
-from tests.support import ROOT, case, write
+from tests.support import ROOT, case, warned, write
 
 MODES = ["NEXT_STEP", "SAME_STEP", "DISABLED"]
 needs_vmas = pytest.mark.skipif(not find_spec("vmas"), reason="needs vmas")
@@ -42,14 +42,14 @@ def test_each_autoreset_mode_gives_each_world_its_own_episodes(build, mode):
         np.testing.assert_array_equal(rollout.columns["rewards"], rollout.columns["obs"][:, 3] + 1)
         assert {(e.length, e.total) for e in stats.episodes} == {(2, 2), (3, 6), (4, 12), (5, 20)}
         lasts = [episode.length - 2 for episode in stats.episodes]
-        assert stats.info_means() == {"one": 1, "last": pytest.approx(np.mean(lasts))}
+        assert stats.infos.means() == {"one": 1, "last": pytest.approx(np.mean(lasts))}
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_evaluation_plays_whole_episodes_of_the_first_world(build, save, mode):
     config = settings("batched.py:counters", args={"mode": mode})
     trainer = build(config | {"evaluation": {"every": 1, "episodes": 3}})
-    assert trainer.step()["evaluation"]["return_mean"] == 2
+    assert trainer.step().row()["evaluation"]["return_mean"] == 2
     scores = harness.evaluate(save(trainer), episodes=3)
     assert scores["returns"] == [2, 2, 2] and scores["info"] == {"one": 1, "last": 0}
 
@@ -57,8 +57,9 @@ def test_evaluation_plays_whole_episodes_of_the_first_world(build, save, mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_infos_give_each_world_its_mask_and_a_reset_counts_in_no_mean(build, mode):
     config = settings("batched.py:informants", args={"mode": mode})
-    result = build(config | {"evaluation": {"every": 1, "episodes": 5}}).step()
-    assert (result["info"]["score"], result["info"]["rare"]) == (1, 2)
+    result = build(config | {"evaluation": {"every": 1, "episodes": 5}}).step().row()
+    assert (result["info"]["score"], result["info"]["rare"]) == (1, None)
+    assert warned(result, "info/rare has no mean where a step gave NaN")
     if mode == "NEXT_STEP":
         assert result["info"]["episode/l"] == pytest.approx(result["episode_len_mean"])
 
@@ -66,7 +67,9 @@ def test_infos_give_each_world_its_mask_and_a_reset_counts_in_no_mean(build, mod
 @pytest.mark.parametrize("masks_from", [["reset", "reset_at"], []], ids=str)
 def test_reset_at_takes_nothing_from_the_infos_of_the_step_before_it(build, masks_from):
     trainer = build(settings("batched.py:InPlace", args={"masks_from": masks_from}))
-    assert trainer.step()["info"] == {"won": pytest.approx(len(trainer.recent_episodes) / 120)}
+    assert trainer.step().row()["info"] == {
+        "won": pytest.approx(len(trainer.recent_episodes) / 120)
+    }
 
 
 def test_worlds_that_are_told_how_to_render_can_be_filmed(build, save, tmp_path):
@@ -78,7 +81,7 @@ def test_worlds_that_are_told_how_to_render_can_be_filmed(build, save, tmp_path)
 
 def test_reset_at_must_give_masks_if_reset_does(build):
     with pytest.raises(TrialError, match=r"reset_at\(\) gives none"):
-        build(settings("batched.py:InPlace", args={"masks_from": ["reset"]})).step()
+        build(settings("batched.py:InPlace", args={"masks_from": ["reset"]})).step().row()
 
 
 def test_an_evaluation_that_seeds_pytorch_does_not_rewind_training(build, framework):
@@ -110,7 +113,7 @@ def test_teams_scripts_memory_and_a_curriculum_work_on_worlds(build, framework):
     stages = [{"args": {"num_envs": 4}, "until": 1}, {"args": {"num_envs": 1}}]
     trainer = build(config | {"curriculum": {"metric": "iterations", "stages": stages}})
     assert set(sample(trainer)["a"].columns["rewards"]) == {0, 1, 2}
-    assert [trainer.step()["episode_len_mean"] > 2 for _ in range(2)] == [True, False]
+    assert [trainer.step().row()["episode_len_mean"] > 2 for _ in range(2)] == [True, False]
 
 
 def test_a_gymnasium_id_is_made_as_a_vector_and_the_preset_fits_its_worlds(tmp_path):
@@ -158,7 +161,7 @@ def test_a_reward_for_all_worlds_and_a_missing_final_observation_are_errors(buil
     with pytest.raises(TrialError, match=r"final_obs.*time_limit: terminal"):
         build(config).step()
     config["env"]["time_limit"] = "terminal"
-    assert build(config).step()["env_steps"] == 120
+    assert build(config).step().row()["env_steps"] == 120
 
 
 @needs_vmas
@@ -170,7 +173,7 @@ def test_vmas_is_truncated_at_its_time_limit_and_evaluation_leaves_it_alone(buil
     starts = []
     for evaluation in ({}, {"every": 1, "episodes": 1}):
         trainer = build(config | {"evaluation": evaluation})
-        assert trainer.step()["episode_len_mean"] == 4
+        assert trainer.step().row()["episode_len_mean"] == 4
         columns = sample(trainer, 24)["shared"].columns
         assert not columns["terminateds"].any() and columns["truncateds"].sum() == 12
         starts.append(columns["obs"])

@@ -14,7 +14,7 @@ from harness.sampling.probe import probe_env
 from harness.spaces.frames import FrameStack
 from harness.spaces.observations import ObservationCodec
 from tests.backends.support import sample, scrambled, settings, train_until
-from tests.support import case, experiment, write
+from tests.support import case, experiment, warned, write
 
 APART = {"policies": {"a": {"agents": "a_*"}, "b": {"agents": "b_*"}}}
 
@@ -37,20 +37,21 @@ def readers(save, trainer, tmp_path):
 
 @pytest.mark.parametrize(("leaves", "total"), [(5, 10), (2, 7)])
 def test_an_episode_ends_when_every_agent_is_flagged_done(build, leaves, total):
-    result = build(quirk("Chase", {"prisoner_leaves": leaves})).step()
+    result = build(quirk("Chase", {"prisoner_leaves": leaves})).step().row()
     assert (result["episode_len_mean"], result["return_mean"]) == (5, total)
 
 
 def test_a_run_that_keeps_collecting_no_rows_fails(build):
     trainer = build(quirk("NeverOver"))
-    assert [trainer.step().get("empty_iterations") for _ in range(5)] == [None, 1, 2, 3, 4]
+    said = [warned(trainer.step().row(), "gave no trainable policy a row")[:10] for _ in range(5)]
+    assert said == ["", *(f"The last {n}" for n in range(1, 5))]
     with pytest.raises(TrialError, match=r"No trainable policy has had a row .* 600 steps"):
         trainer.step()
 
 
 @pytest.mark.parametrize("name", ["Env", "wrapped_old_gym"])
 def test_a_class_called_env_and_a_wrapped_old_gym_env_train(build, name):
-    assert build(quirk(name)).step()["return_mean"] == 2
+    assert build(quirk(name)).step().row()["return_mean"] == 2
 
 
 def test_spaces_can_be_given_in_the_yaml(build):
@@ -64,7 +65,7 @@ def test_spaces_can_be_given_in_the_yaml(build):
         "worker": {"agents": "worker_*"},
     }
     trainer = build(config)
-    assert trainer.step()["return_mean"] == 2
+    assert trainer.step().row()["return_mean"] == 2
     assert {n: p.actions.logits for n, p in trainer.spec.layout.policies.items()} == {
         "boss": 4,
         "worker": 2,
@@ -73,7 +74,7 @@ def test_spaces_can_be_given_in_the_yaml(build):
 
 def test_one_policy_acts_within_each_agents_own_bounds(build, save, tmp_path):
     trainer = build(quirk("District"))
-    assert trainer.step()["return_mean"] == 2
+    assert trainer.step().row()["return_mean"] == 2
     # Both see a 1, which the enclosing bounds of 0 and 4 scale alike.
     assert np.unique(sample(trainer)["shared"].columns["obs"]) == [-0.5]
     for policy in readers(save, trainer, tmp_path):
@@ -94,7 +95,7 @@ def test_wrappers_apply_in_order_and_are_code_of_the_run(build):
     config = settings("levels.py:Levels")
     config["env"]["wrappers"] = [*wrappers, "gymnasium.wrappers:FlattenObservation"]
     trainer = build(config)
-    assert trainer.step()["return_mean"] == (1 + 1) * 3
+    assert trainer.step().row()["return_mean"] == (1 + 1) * 3
     assert trainer.spec.layout.policies["shared"].observations.space.shape == (2,)
     assert scaled in trainer.study.references()
 
@@ -172,22 +173,22 @@ def test_a_frame_stack_remembers_in_training_and_in_every_reader(build, save, tm
 @pytest.mark.parametrize("in_info", [False, True])
 def test_a_mask_is_applied_however_late_it_comes(build, in_info):
     trainer = build(quirk("Late", {"joins": 150, "in_info": in_info}) | APART)
-    assert trainer.step()["info"] == {}
-    result = trainer.step()
+    assert trainer.step().row()["info"] == {}
+    result = trainer.step().row()
     assert result["info"] == {"illegal": 0}
     assert result["policies"]["b"]["entropy"] == 0
-    assert "unapplied_masks" not in result
+    assert not warned(result, "is not applied")
 
 
 def test_a_late_mask_of_the_wrong_shape_is_reported(build):
     config = quirk("Late", {"in_info": True, "mask": [1, 0]}) | APART
-    assert build(config).step()["unapplied_masks"] == "b"
+    assert warned(build(config).step().row(), "action_mask of policy b is not applied")
 
 
 @pytest.mark.parametrize("key", ["avail_actions", "player.action_mask", "rules.legal"])
 def test_a_mask_is_found_by_its_key_and_binds_the_check_too(build, save, tmp_path, key):
     trainer = build(quirk("Cards", action_mask=key))
-    assert trainer.step()["return_mean"] == 1
+    assert trainer.step().row()["return_mean"] == 1
     legal = [0, 1, 0, 0]
     seen = {"agent": {"avail_actions": legal, "player": {"action_mask": legal}}}
     for policy in readers(save, trainer, tmp_path):
@@ -269,19 +270,23 @@ def test_evaluation_takes_turns_with_a_simulator_that_cannot_share(build):
     config = quirk("Licensed", one_per_process=True) | {"evaluation": {"every": 2, "episodes": 2}}
     config["training"]["train_batch_size"] = 50
     trainer = build(config)
-    results = [trainer.step() for _ in range(4)]
+    results = [trainer.step().row() for _ in range(4)]
     assert [each["episodes"] for each in results] == [2, 5, 7, 10]
     assert results[3]["return_mean"] == results[3]["evaluation"]["return_mean"] == 20
 
 
 def test_no_two_live_copies_have_the_same_indices(build):
-    result = build(quirk("Listening") | {"evaluation": {"every": 1}}, envs_per_runner=4).step()
+    result = (
+        build(quirk("Listening") | {"evaluation": {"every": 1}}, envs_per_runner=4).step().row()
+    )
     assert result["evaluation"]["return_mean"] == 1 and "faults" not in result
 
 
 def test_nested_numbers_are_reported_and_do_not_crowd_out_the_others():
     stats = EpisodeStats()
-    stats.add_info({"by_agent": {f"a{n}": {"x": n} for n in range(101)}, "hits": np.array([2])})
-    means = stats.info_means()
+    stats.infos.add(
+        {"by_agent": {f"a{n}": {"x": n} for n in range(101)}, "hits": np.array([2])}, False
+    )
+    means = stats.infos.means()
     assert (means["by_agent/a7/x"], means["hits"], len(means)) == (7, 2, 101)
-    assert stats.drops_info_keys
+    assert stats.infos.drops_keys

@@ -114,7 +114,7 @@ def test_gymnasium_dicts_by_agent_are_agents_and_their_one_info_counts_once():
     rollouts, stats = play("Cells", 10, policies="per_agent")
     assert [each.returns for each in stats.episodes] == [{"0": 5, "1": 5}] * 2
     assert rollouts["1"]["truncateds"].tolist() == [0, 0, 0, 0, 1] * 2
-    assert stats.info_means() == {"load": 3}
+    assert stats.infos.means() == {"load": 3}
 
 
 def test_gymnasium_tuples_by_agent_have_their_own_spaces_flags_and_masks():

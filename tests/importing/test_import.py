@@ -34,7 +34,7 @@ def test_every_key_of_the_old_file_is_translated_or_listed(tmp_path, cli):
 def test_the_old_file_trains_with_one_epoch_and_minibatch_256(build, framework, tmp_path):
     ours = yaml.safe_load(import_experiment(OLD)[0]) | {"framework": framework}
     assert check(write(tmp_path, ours), overrides=["resources.gpu=none"])["notes"] == []
-    report = build(ours, envs_per_runner=10).step()["policies"]["shared"]
+    report = build(ours, envs_per_runner=10).step().row()["policies"]["shared"]
     assert report["gradient_steps"] == -(-report["rows"] // 256)
 
 

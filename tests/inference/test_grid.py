@@ -104,7 +104,11 @@ def test_what_cannot_work_is_refused_before_any_episode(run, cli, tmp_path, monk
         ("--grid", "env.args.width=1,2"): "With --grid env.args.width=2: ",
         ("--grid", "evaluation.explore=true,3"): "With --grid evaluation.explore=3: ",
         ("--grid", "env.args.wgae=1,2"): "has not read wgae",
-        ("--grid", "evaluation.explore=true,false", "--explore"): "--explore always samples",
+        (
+            "--grid",
+            "evaluation.explore=true,false",
+            "--explore",
+        ): "--explore or --greedy overrules it",
         (*wages, "--grid", "evaluation.args.wage=3,4"): "evaluation.args.wage would be ignored",
     }
     for options, message in refusals.items():

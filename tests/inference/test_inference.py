@@ -13,10 +13,10 @@ from PIL import Image
 
 import harness
 from harness import ConfigError
+from harness.algorithms.rollout_worker import Evaluation
 from harness.client import PolicyClient
 from harness.envs import airnet
 from harness.inference import run_policy
-from harness.inference.evaluation import interval
 from tests.backends.support import LSTM, scrambled, settings, train_until
 from tests.cases import tasks
 from tests.released.stored import STORED
@@ -105,7 +105,7 @@ def test_every_way_of_acting_agrees_with_training(build, framework, save, tmp_pa
 
     # Training's own evaluation draws its first seed so.
     seed = int(trainer.spec.rng(2).integers(2**31, size=1)[0])
-    (episode,) = trainer.runners.evaluate(1, trainer.policy_weights()).episodes
+    (episode,) = trainer.runners.evaluate(Evaluation(1), trainer.policy_weights())
     assert harness.evaluate(run, episodes=1, seed=seed)["return_mean"] == pytest.approx(
         episode.total
     )
@@ -224,12 +224,6 @@ def test_a_policy_loads_without_its_environment(build, save, tmp_path):
         harness.evaluate(run, overrides=["env.source=CartPole-v1"])
     checkpoint = run / "tune/trial_000/checkpoint_000000"
     assert harness.load_policy(checkpoint).act({"anyone": [1.0]})["anyone"] in (0, 1)
-
-
-def test_the_interval_is_students():
-    # The mean is 2 and its standard error 1 / sqrt(3). Student's table has 4.303 for 2 degrees.
-    assert interval([1, 2, 3]) == pytest.approx([2 - 2.484, 2 + 2.484], abs=1e-3)
-    assert interval([1]) is None
 
 
 def test_a_stored_export_of_format_1_names_each_coin():

@@ -5,6 +5,7 @@ import pytest
 
 from harness.algorithms.interfaces import FastPaths
 from tests.placement.models import BUILT_IN, ONLY_TORCH, config_of, with_algorithms
+from tests.support import warned
 
 pytestmark = ONLY_TORCH
 
@@ -19,7 +20,7 @@ def changing(model="dense", algorithm="PPO", **training):
 
 def trained(build, config, *, with_graphs=True):
     trainer = build(config, gpus=1, paths=FastPaths(compiles_on_gpu=with_graphs))
-    return trainer.learners["shared"], [trainer.step() for _ in range(3)]
+    return trainer.learners["shared"], [trainer.step().row() for _ in range(3)]
 
 
 def assert_learns_as_plain_steps_do(build, config, learner, results):
@@ -33,7 +34,7 @@ def assert_learns_as_plain_steps_do(build, config, learner, results):
 def test_replayed_steps_equal_plain_ones(build, gpu, model, algorithm):
     config = changing(model, algorithm)
     learner, results = trained(build, config)
-    assert "fast_path_failures" not in results[-1]
+    assert not warned(results[-1], "fast path")
     assert learner.graphs.replays == learner.gradient_steps()
     assert_learns_as_plain_steps_do(build, config, learner, results)
 
@@ -52,7 +53,7 @@ def test_a_custom_module_and_a_large_or_short_update_take_plain_steps(build, gpu
     assert trained(build, changing(num_epochs=3, minibatch_size=None))[0].graphs.replays == 0
     monkeypatch.setattr(cuda_graph, "MAX_BYTES", 100)
     learner, results = trained(build, changing())
-    assert learner.graphs.replays == 0 and "fast_path_failures" not in results[-1]
+    assert learner.graphs.replays == 0 and not warned(results[-1], "fast path")
 
 
 @pytest.mark.parametrize("repeats", [0, 2, float("nan")])
@@ -68,9 +69,7 @@ def test_a_graph_with_a_wrong_result_is_reported_and_not_used(build, gpu, monkey
 
     monkeypatch.setattr(type(cuda_graph.shared_capturer()), "capture", capture)
     learner, results = trained(build, changing())
-    assert (
-        results[0]["fast_path_failures"] == "CUDA graphs, as its result differs from a plain step's"
-    )
+    assert warned(results[0], "CUDA graphs, as its result differs from a plain step's")
     assert_learns_as_plain_steps_do(build, changing(), learner, results)
 
 
@@ -81,7 +80,7 @@ def test_a_later_graph_that_goes_wrong_is_caught_too(build, pretend_gpu, monkeyp
     wrong = lambda _, work, size: (lambda: [work(), work()][0]) if next(faults) else work  # noqa: E731
     monkeypatch.setattr(PretendCapturer, "capture", wrong)
     learner, results = trained(build, changing())
-    assert ["fast_path_failures" in each for each in results] == [False, True, True]
+    assert [bool(warned(each, "fast path")) for each in results] == [False, True, True]
     assert_learns_as_plain_steps_do(build, changing(), learner, results)
 
 
@@ -101,8 +100,8 @@ def test_a_capture_that_fails_halfway_is_reported_and_leaves_no_gradient(
         raise torch.OutOfMemoryError("CUDA out of memory.\nAdvice")
 
     monkeypatch.setattr(PretendCapturer, "capture", capture)
-    results = [trainer.step() for _ in range(3)]
-    assert results[-1]["fast_path_failures"] == "CUDA graphs, as it failed with: CUDA out of memory"
+    results = [trainer.step().row() for _ in range(3)]
+    assert warned(results[-1], "CUDA graphs, as it failed with: CUDA out of memory")
     assert_learns_as_plain_steps_do(build, changing(), learner, results)
 
 
@@ -110,8 +109,8 @@ def test_training_goes_on_after_cuda_refuses_a_capture(build, real_gpu):
     trainer = build(changing(), gpus=1, paths=FastPaths(compiles_on_gpu=True))
     learner = trainer.learners["shared"]
     learner.module.value_head.register_forward_hook(lambda *call: call[2].sum().item() and None)
-    results = [trainer.step() for _ in range(3)]
-    assert "captur" in results[-1]["fast_path_failures"]
+    results = [trainer.step().row() for _ in range(3)]
+    assert "captur" in warned(results[-1], "fast path")
     assert_learns_as_plain_steps_do(build, changing(), learner, results)
     assert trained(build, changing())[0].graphs.replays
 

@@ -10,6 +10,7 @@ from tests.algorithms import test_stack
 from tests.backends.support import assert_learn_alike, sample, settings, train_until
 from tests.envs.test_batched import assert_follows_the_counters
 from tests.placement.models import MODELS, ONLY_TORCH, config_of, with_custom
+from tests.support import warned
 
 pytestmark = ONLY_TORCH
 ACTING = FastPaths(acting_on_gpu=frozenset({"shared"}))
@@ -38,7 +39,7 @@ def test_acting_on_the_gpu_gives_the_cpus_rows(build, gpu, model):
     trainer = build(config, gpus=1, paths=paths)
     found = sample(trainer)["shared"].columns
     module = trainer.runners.local_worker.models["shared"].on_gpu.module
-    assert next(module.parameters()).is_cuda and "fast_path_failures" not in trainer.step()
+    assert next(module.parameters()).is_cuda and not warned(trainer.step().row(), "fast path")
     rows = slice(1 if "custom recurrent" in model else None)  # It draws its own actions.
     key = "action_dist_inputs"
     np.testing.assert_allclose(found[key][rows], expected[key][rows], atol=1e-3)
@@ -46,7 +47,7 @@ def test_acting_on_the_gpu_gives_the_cpus_rows(build, gpu, model):
 
 def test_a_model_that_cannot_act_on_the_gpu_says_so_and_acts_on_the_cpu(build, gpu):
     trainer = build(with_custom("torch_misplaced.py:KeepsAPlainTensor"), paths=ACTING)
-    cause = trainer.step()["fast_path_failures"]
+    cause = warned(trainer.step().row(), "fast path")
     assert cause.startswith("acting on the GPU for policy shared, as it failed with:")
 
 
@@ -59,7 +60,7 @@ def test_outputs_that_differ_on_the_gpu_are_not_used(build, gpu, monkeypatch):
     monkeypatch.setattr(Network, "_logits", shifted)
     trainer = build(config_of("convolution", "PPO", "torch"), paths=ACTING)
     assert np.abs(sample(trainer)["shared"].columns["action_dist_inputs"]).max() < 0.5
-    assert "its outputs differ from the CPU's" in trainer.step()["fast_path_failures"]
+    assert "its outputs differ from the CPU's" in warned(trainer.step().row(), "fast path")
 
 
 def tensors(algorithm="PPO", **args):
@@ -80,7 +81,7 @@ def test_sampling_on_the_gpu_gives_each_world_its_own_episodes(build, gpu, mode)
         assert (
             all(each.is_cuda for each in rollout.store.values()) and not rollout.columns["obs"].size
         )
-        assert 41 <= stats.env_steps == len(rollout) / 2 < 45 and stats.info_means() == {"one": 1}
+        assert 41 <= stats.env_steps == len(rollout) / 2 < 45 and stats.infos.means() == {"one": 1}
         assert {episode.length for episode in stats.episodes} == {2, 3, 4, 5}
         rows, store = (
             rollout.columns["store_row"],
@@ -103,7 +104,7 @@ def test_it_learns_there_with_the_environments_settings(build, gpu, algorithm, c
     config = tensors(algorithm, continuous=continuous, num_envs=12)
     config["env"] |= {"normalize": True, "agent_id": True, "team_reward": "mean"}
     trainer = build(config, gpus=1, paths="planned")
-    assert "fast_path_failures" not in train_until(trainer, 5.3)
+    assert not warned(train_until(trainer, 5.3), "fast path")
     stats = trainer.policy_weights().observation_stats["shared"]
     np.testing.assert_allclose(stats.mean[[0, 2]] * 8, [1.5, 0], atol=0.15)
     np.testing.assert_allclose(stats.deviation[[0, 2]] * 8, [1.25**0.5, 1], atol=0.05)
@@ -133,6 +134,6 @@ def test_sampling_that_differs_there_goes_back_to_the_host(build, gpu, monkeypat
     from harness.backends.torch.tensor_policy import TensorPolicy
 
     monkeypatch.setattr(TensorPolicy, "_decoder", lambda *_: lambda rows: rows.reshape(-1))
-    result = build(tensors(), gpus=1, paths=SAMPLING).step()
-    assert result["fast_path_failures"].startswith("sampling on the GPU, as its observations or")
+    result = build(tensors(), gpus=1, paths=SAMPLING).step().row()
+    assert warned(result, "sampling on the GPU, as its observations or")
     assert result["env_steps"] == 120

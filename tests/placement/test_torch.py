@@ -33,7 +33,7 @@ def devices(trainer):
 def test_training_and_restoring_stay_on_the_gpu(build, gpu, tmp_path, model, algorithm):
     config = config_of(model, algorithm, "torch") | {"evaluation": {"every": 1, "episodes": 1}}
     trainer = build(config, gpus=1, in_rllib=True)
-    assert trainer.step()["learner_device"] == "gpu:0"
+    assert trainer.step().row()["learner_device"] == "gpu:0"
     assert devices(trainer) == {"cuda:0"}
 
     checkpoint.write(trainer.snapshot(), tmp_path)
@@ -41,7 +41,7 @@ def test_training_and_restoring_stay_on_the_gpu(build, gpu, tmp_path, model, alg
         restored = build(config, seed=1, gpus=gpus)
         restored.load_snapshot(checkpoint.read(tmp_path))
         np.testing.assert_equal(restored.snapshot().policies, trainer.snapshot().policies)
-        assert restored.step()["env_steps"] == 80
+        assert restored.step().row()["env_steps"] == 80
         assert devices(restored) == {device}
 
 
@@ -49,7 +49,7 @@ def test_training_and_restoring_stay_on_the_gpu(build, gpu, tmp_path, model, alg
 @pytest.mark.ray
 def test_other_ways_of_sampling_feed_the_gpu(build, gpu, plan):
     trainer = build(config_of("custom recurrent", "APPO", "torch"), gpus=1, **plan)
-    assert [trainer.step()["learner_device"] for _ in range(2)] == ["gpu:0"] * 2
+    assert [trainer.step().row()["learner_device"] for _ in range(2)] == ["gpu:0"] * 2
 
 
 def waits_per_step(build, gpu, config, paths=None):
@@ -59,7 +59,7 @@ def waits_per_step(build, gpu, config, paths=None):
         trainer = build(config, gpus=1, paths=paths)
         trainer.step()
         with gpu.counting_waits() as waits:
-            steps = next(iter(trainer.step()["policies"].values()))["gradient_steps"]
+            steps = next(iter(trainer.step().row()["policies"].values()))["gradient_steps"]
         counts.append((len(waits), steps))
     (few, fewer_steps), (many, more_steps) = counts
     return (many - few) / (more_steps - fewer_steps)
@@ -93,9 +93,9 @@ def test_a_planted_wait_is_counted(build, gpu):
 )
 def test_a_planted_fault_fails_on_the_gpu_alone(build, gpu, module, error):
     config = with_custom(f"torch_misplaced.py:{module}")
-    assert build(config).step()["learner_device"] == "cpu"
+    assert build(config).step().row()["learner_device"] == "cpu"
     with pytest.raises((RuntimeError, TypeError), match=error):
-        build(config, gpus=1).step()
+        build(config, gpus=1).step().row()
 
 
 def test_an_optimiser_state_that_is_planted_on_the_cpu_is_found(build, gpu):

@@ -35,8 +35,8 @@ def play(policy, run):
     return moves_of(policy) if (run / "source/games.py").exists() else actions_of(policy)
 
 
-def behaviour_of(run):
-    scores = harness.evaluate(run, episodes=2)
+def behaviour_of(run, **options):
+    scores = harness.evaluate(run, episodes=2, **options)
     return {
         "actions": play(harness.load_policy(run), run),
         "sampled_actions": play(harness.load_policy(run, explore=True, seed=0), run),
@@ -50,6 +50,10 @@ def settings_of(study, run):
     trials = []
     for experiment in study.variants():
         found = experiment.model_dump(exclude={"model", "training", "policies", "resources"})
+        # Later releases have these settings, and count a smoothing window only if it is written.
+        assert found.pop("baselines", {}) == {}
+        assert found["evaluation"].pop("final_episodes", "auto") == "auto"
+        found["rllib"]["reporting"] = {k: v or 100 for k, v in found["rllib"]["reporting"].items()}
         found["env"]["scale_bounds"] = experiment.env.scales_wide_bounds
         for name in validation.with_networks(experiment):
             policy = experiment.settings_of(name)

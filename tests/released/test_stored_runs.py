@@ -24,6 +24,9 @@ from tests.released.stored import STORED
 from tests.support import write
 from tests.training.test_resume import rows
 
+AS_IT_IS = ["evaluation.final_episodes=0"]
+"""Other tests share the stored run, so it must not get a final evaluation."""
+
 
 def settings_for_one_step(run, framework):
     """TensorFlow would take far longer to trace these networks than to run them."""
@@ -57,7 +60,7 @@ def test_a_run_gives_the_same_actions_and_scores(stored, expected, run):
     assert actions_of(harness.load_policy(path)) == close_to(then["actions"])
     sampling = harness.load_policy(path, explore=True, seed=0)
     assert actions_of(sampling) == close_to(then["sampled_actions"])
-    scores = harness.evaluate(path, episodes=2)
+    scores = harness.evaluate(path, episodes=2, overrides=AS_IT_IS)
     assert scores["return_mean"] == pytest.approx(then["evaluation"]["return_mean"], abs=1e-3)
     assert scores["random"]["returns"] == pytest.approx(then["evaluation"]["random"]["returns"])
 
@@ -83,7 +86,7 @@ def test_a_checkpoint_loads_whole_with_its_critic_and_trains_on(stored, framewor
         values[name] = outputs["vf_preds"].ravel().tolist()
     assert values == close_to(expected[run]["values"])
 
-    assert (trainer.step()["env_steps"], trainer.iteration) == (4 * 24, 4)
+    assert (trainer.step().row()["env_steps"], trainer.iteration) == (4 * 24, 4)
 
 
 def test_an_export_gives_the_same_actions_to_every_reader(stored, expected):
@@ -113,18 +116,32 @@ def test_a_later_format_gives_the_same_actions_loads_whole_and_trains_on(framewo
         snapshot := checkpoint.read(home / "run/tune/trial_000/checkpoint_000003")
     )
     np.testing.assert_equal(trainer.snapshot().policies, snapshot.policies)
-    result = trainer.step()
+    result = trainer.step().row()
     assert (result["env_steps"], result.get("curriculum_stage")) == (4 * 24, stage)
 
 
 @pytest.mark.parametrize("name", ["curriculum", "self-play", "sweep"])
 def test_format_3_gives_the_same_actions_and_scores_and_its_export_too(framework, name):
     home = STORED / f"format-3/{name}-{framework}"
-    then, now = json.loads((home / "expected.json").read_text()), behaviour_of(home / "run")
+    then = json.loads((home / "expected.json").read_text())
+    now = behaviour_of(home / "run", overrides=AS_IT_IS, explore=name == "curriculum")
     assert now.pop("chosen") == then["chosen"]
     assert now == {key: close_to(then[key]) for key in now}
     for reader in (harness.load_policy, run_policy.Policy):
         assert play(reader(home / "export"), home / "run") == close_to(then["actions"])
+
+
+@pytest.mark.parametrize("name", ["curriculum", "self-play", "sweep"])
+def test_evaluate_gives_format_3_its_final_evaluation_and_deploys_what_it_scored(tmp_path, name):
+    home = STORED / f"format-3/{name}-torch"
+    run = shutil.copytree(home / "run", tmp_path / "run")
+    then = json.loads((home / "expected.json").read_text())
+    scores = harness.evaluate(run, episodes=2, overrides=["evaluation.final_episodes=2"])
+    summary, samples = json.loads((run / "summary.json").read_text()), name == "curriculum"
+    assert summary["format"] == 3 and all(t["final"]["episodes"] == 2 for t in summary["trials"])
+    assert scores["explore"] == samples == any("now samples" in w for w in scores["warnings"])
+    policy = harness.load_policy(run, seed=0, trial=then["chosen"][0], iteration=then["chosen"][1])
+    assert play(policy, run) == close_to(then["sampled_actions" if samples else "actions"])
 
 
 @pytest.mark.ray
@@ -155,7 +172,7 @@ def test_a_stored_search_of_use_lstm_is_read_as_one_of_rnn():
     folder, expected = run.directory.trial("trial_000"), {"algorithm": "PPO", "model.rnn": "lstm"}
     assert run.summary.trials[0].params == run.study().trials[0].params == expected
     assert checkpoint.read(folder.path / "checkpoint_000003").metadata["params"] == expected
-    assert folder.checked_rows()[0]["config"]["trial"] == {"id": "trial_000", "seed": 0} | expected
+    assert folder.results()[0].config["trial"] == {"id": "trial_000", "seed": 0} | expected
 
 
 def edited(folder, *overrides, **blocks):

@@ -53,7 +53,7 @@ def run(build, save, tmp_path):
             "score": "return_mean",
         }
     )
-    result = trainer.step()
+    result = trainer.step().row()
     summary = Summary.read((run := save(trainer)) / "summary.json")
     summary.trials[0].score, summary.trials[0].score_metric = result["score"], "return_mean"
     atomic.replace(run / "summary.json", atomic.as_json(summary.to_json()))

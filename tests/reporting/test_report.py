@@ -38,10 +38,7 @@ def test_unfinished_seeds_rank_last_and_names_are_escaped(tmp_path):
         ("cut", pytest.approx(199 / 3)),
         ("none", None),
     ]
-    assert written["ranking"][2]["caveats"][:2] == [
-        "only 3 seeds: the interval is too narrow",
-        "seed 0 stopped early at iteration 2",
-    ]
+    assert written["ranking"][2]["caveats"][0] == "seed 0 stopped early at iteration 2"
     assert written["reproduce"].endswith("""--set 'env.args.x="<script>$x$"' --set 'seeds=[2]'""")
 
     page = Page(run / "report.html")
@@ -62,7 +59,7 @@ def test_runs_are_compared_while_one_is_still_going(tmp_path, cli, monkeypatch):
     going = make_run(tmp_path / "b", "fast", {1: [5, 6, 7]}, "running", training={"lr": 0.5})
     with RunDirectory(going).held():
         result = cli("report", going, done)
-    assert re.search(r"1 +slow env.args.x=1 +-2 +-3 to -1 +-3, -2, -1", result.stdout)
+    assert re.search(r"1 +slow env.args.x=1 +-2 +-2 +-4\.48 to 0\.484 +-3, -2, -1", result.stdout)
     assert "seed 2 running at iteration 2" in result.stdout
     differing = Page(tmp_path / "report.html").text.partition("Settings that differ")[2]
     assert differing.split()[:2] == ["Setting#1#2", "training.lr0.0010.5"]

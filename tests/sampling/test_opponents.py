@@ -10,7 +10,7 @@ from harness.runs import checkpoint
 from harness.sampling.opponents import Matchmaking
 from tests.backends.support import LSTM, scrambled
 from tests.games import TEAMS, always, game, script
-from tests.support import write
+from tests.support import warned, write
 
 TWO_POLICIES = {"policies": {"blue": {"agents": "blue_*"}, "red": {"agents": "red_*"}}}
 
@@ -97,7 +97,7 @@ def test_each_snapshot_is_fetched_once_and_few_networks_play_a_large_pool(build)
 @pytest.mark.parametrize("algorithm", ["PPO", "APPO"])
 def test_sides_with_unlike_spaces_both_learn_and_the_rating_rises(build, algorithm):
     trainer = build(game("Unlike", algorithm, snapshot_every=3) | TWO_POLICIES, envs_per_runner=8)
-    results = [trainer.step() for _ in range(24)]
+    results = [trainer.step().row() for _ in range(24)]
     assert results[-1]["self_play"]["rating_low"] > max(50, results[0]["score"])
     actions = {name: each.columns["actions"] for name, each in sampled(trainer).rollouts.items()}
     assert np.mean(actions["blue"] == 2) > 0.7 and np.mean(actions["red"] == 3) > 0.7
@@ -117,19 +117,19 @@ def test_turns_and_masks_hold_for_every_opponent(build):
 def test_a_central_critic_learns_beside_opponents(build):
     config = game(args={"rounds": 2}, model={"critic": "central"}, snapshot_every=1)
     trainer = build(config, envs_per_runner=4)
-    assert [trainer.step() for _ in range(3)][-1]["self_play"]["opponents"]["pool"]["games"]
+    assert [trainer.step().row() for _ in range(3)][-1]["self_play"]["opponents"]["pool"]["games"]
 
 
 def test_the_pool_and_the_ratings_come_back_from_a_checkpoint(build, tmp_path):
     config = game(snapshot_every=2, pool=2)
     config["env"]["normalize"] = True
     trainer, restored = build(config), build(config, seed=1, first_iteration=7)
-    last = [trainer.step() for _ in range(7)][-1]
+    last = [trainer.step().row() for _ in range(7)][-1]
     checkpoint.write(trainer.snapshot(), tmp_path)
     restored.load_snapshot(stored := checkpoint.read(tmp_path))
     assert stored.score == last["score"] == restored.league.report()["score"]
     np.testing.assert_equal(restored.snapshot().policies, trainer.snapshot().policies)
-    assert restored.step()["self_play"]["pool_size"] == 2
+    assert restored.step().row()["self_play"]["pool_size"] == 2
     restored.load_snapshot(stored.without_episodes())
     assert restored.league.report()["score"] is None and len(restored.league.pool) == 2
 
@@ -139,22 +139,22 @@ def test_remote_runners_play_the_pool_from_one_copy_of_each_snapshot(build):
     trainer = build(game(algorithm="APPO", snapshot_every=2), env_runners=2, envs_per_runner=4)
     references = []
     for _ in range(7):
-        result = trainer.step()
+        result = trainer.step().row()
         references += [each.reference for each in trainer.runners._pool.values()]
     assert result["self_play"]["opponents"]["pool"]["games"] > 10 and result["live_runners"] == 2
     assert len(set(references)) == 3 < len(references)
 
 
 def test_a_zero_sum_game_without_self_play_says_that_its_return_shows_nothing(build):
-    assert build(game()).step()["zero_sum"]
+    assert warned(build(game()).step().row(), "add up to 0")
     fixed = {"policies": {"a": {"agents": "blue_0"}, "b": {"agents": "red_0", "fixed": "random"}}}
     for config in (game(args={"pays_both": True}), game(pool=1), game() | fixed):
-        assert "zero_sum" not in build(config).step()
+        assert not warned(build(config).step().row(), "add up to 0")
 
 
 def test_self_play_on_a_game_that_is_not_zero_sum_says_so(build):
-    assert build(game(args={"pays_both": True}, pool=1)).step()["general_sum"]
-    assert "general_sum" not in build(game(pool=1)).step()
+    assert warned(build(game(args={"pays_both": True}, pool=1)).step().row(), "not zero-sum")
+    assert not warned(build(game(pool=1)).step().row(), "not zero-sum")
 
 
 def test_a_side_may_name_a_policy_or_have_commas_and_a_stray_glob_is_pointed_out(tmp_path):

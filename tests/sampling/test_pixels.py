@@ -53,10 +53,10 @@ def test_a_row_is_held_once_as_bytes(build):
 
 def test_an_image_that_is_not_of_bytes_stays_float_or_names_the_fix(build):
     trainer = build(settings("batched.py:Camera", args={"floats_from": 3}), paths="planned")
-    assert not trainer.spec.paths.keeping_bytes and trainer.step()["env_steps"] == 120
+    assert not trainer.spec.paths.keeping_bytes and trainer.step().row()["env_steps"] == 120
     late = settings("batched.py:Camera", args={"floats_from": 100}) | {"recovery": {"restarts": 0}}
     with pytest.raises(TrialError, match=r"no longer whole numbers.*fast_paths: false"):
-        build(late, paths="planned").step()
+        build(late, paths="planned").step().row()
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ from harness.serving.address import check_address
 from harness.serving.sampler import ExternalSampler
 from harness.spaces.masks import MASK, masked
 from tests.inference.test_inference import serving
-from tests.support import ROOT, USERS_ENVIRONMENT, command, experiment, free_port, write
+from tests.support import ROOT, USERS_ENVIRONMENT, command, experiment, free_port, warned, write
 from tests.training.test_runs import summary
 
 SPACES = {
@@ -111,7 +111,7 @@ def test_rewards_terminations_and_truncations_reach_the_right_rows(server):
     np.testing.assert_allclose(table, expected, atol=1e-6)
     np.testing.assert_allclose(rollout.final_inputs[c.OBS], [[0.5], [0.6]], atol=1e-6)
     assert [each.total for each in running.episode_stats.episodes] == [218]
-    assert running.episode_stats.info_means() == {"speed": 7}
+    assert running.episode_stats.infos.means() == {"speed": 7}
 
 
 def test_a_vanished_client_stalls_nobody_and_its_episode_is_truncated(server):
@@ -254,7 +254,7 @@ def test_appo_learns_from_clients(build):
     settings = {"algorithm": "APPO", "env": env, "training": training, "server": {"port": port}}
     trainer = build(settings | {"preset": "rllib", "model": {"fcnet_hiddens": [32, 32]}})
     with cartpole_clients(f"127.0.0.1:{port}", 3):
-        assert any(trainer.step()["return_mean"] >= LEARNED_RETURN for _ in range(40))
+        assert any(trainer.step().row()["return_mean"] >= LEARNED_RETURN for _ in range(40))
 
 
 @pytest.mark.ray
@@ -324,7 +324,7 @@ def test_a_run_says_so_if_clients_send_none_of_the_masks_that_it_asks_for(build)
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(play, {"action_mask": [0, 1, 0]})
-        assert trainer.step()["missing_mask"] == "legal"
+        assert warned(trainer.step().row(), "no client has sent any legal")
         action = pool.submit(play, {"legal": [0, 0, 1]})
-        assert "missing_mask" not in trainer.step()
+        assert not warned(trainer.step().row(), "no client has sent")
         assert action.result() == 2

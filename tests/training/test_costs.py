@@ -38,7 +38,7 @@ def overrides_in(error):
 )
 def test_the_figures_are_those_of_a_real_iteration(build, config):
     trainer = build(config)
-    spec, result = trainer.spec, trainer.step()["policies"]["shared"]
+    spec, result = trainer.spec, trainer.step().row()["policies"]["shared"]
     cost = costs.cost_of(spec.experiment, spec.layout, spec.plan).policies["shared"]
     assert (cost.rows, cost.gradient_steps) == (result["rows"], result["gradient_steps"])
     assert trainer.learners["shared"].gradient_steps() == cost.gradient_steps

@@ -15,6 +15,7 @@ from harness.runs.events import RunListener
 from harness.runs.lease import LeaseLost
 from harness.runs.object_store import ObjectStore
 from harness.runs.reader import StoredRun
+from harness.runs.result import Result
 from harness.runs.s3 import S3Mirror
 from harness.training.preflight.prepare import prepare
 from harness.training.preflight.resume import Revision
@@ -57,7 +58,7 @@ def resumed(tmp_path):
 
         def train(**reported):
             iteration = state.summary.iterations + 1
-            recorder.record_result(state, result | reported | {"iterations": iteration})
+            recorder.record_result(state, Result.of(result | reported | {"iterations": iteration}))
             recorder.save_checkpoint(state, replace(snapshot, iteration=iteration))
 
         return SimpleNamespace(recorder=recorder, train=train, messages=recorder.listener.all)
@@ -85,17 +86,14 @@ def test_a_run_whose_folder_is_renamed_is_saved_under_the_new_name(tmp_path, res
     assert evaluate(new, episodes=1, iteration=7)["return_mean"] == 10
 
 
-@pytest.mark.parametrize(
-    ("key", "warning"),
-    [
-        ("unapplied_masks", "The action_mask of policy p is not applied"),
-        ("unapplied_dropout", "The dropout in the model of policy p is switched off"),
-    ],
-)
-def test_what_a_trial_could_not_apply_is_a_warning_in_the_summary(resumed, key, warning):
+def test_a_results_warning_is_said_once_and_is_in_the_summary(resumed):
     run = resumed()
-    run.train(**{key: "p"})
-    assert summary(run.recorder.run.path)["trials"][0]["warnings"][0].startswith(warning)
+    for count in (1, 2):
+        run.train(warnings=[f"{count} masks are not applied."], done=False)
+    assert summary(run.recorder.run.path)["trials"][0]["warnings"] == ["2 masks are not applied."]
+    assert [each for each in run.messages if "masks" in each] == [
+        "Warning: trial_000: 1 masks are not applied."
+    ]
 
 
 def test_a_save_does_not_read_the_earlier_checkpoints_again(resumed, monkeypatch):

@@ -26,11 +26,11 @@ from tests.support import (
 
 pytestmark = pytest.mark.ray
 
-SMALL = {
+NO_PLAY = {"report": {"play": False}, "evaluation": {"final_episodes": 0}}
+SMALL = NO_PLAY | {
     "model": {"fcnet_hiddens": [4]},
     "training": {"train_batch_size": 40, "num_epochs": 1},
     "resources": {"gpu": "none"},
-    "report": {"play": False},
 }
 ENV = USERS_ENVIRONMENT | {"PYTHONPATH": str(ROOT)}
 

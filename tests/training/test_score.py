@@ -2,24 +2,22 @@
 
 import csv
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
-from harness.training.tune.missing_score import MissingScore
 
 from harness import check, config, evaluate
 from harness.config.settings import Stop
-from harness.runs.stopping import progress
-from harness.runs.summary import standing
-from harness.runs.trial_directory import TrialDirectory, best_across_trials, best_of
-from harness.training.tune.results import few_values
-from harness.training.tune.schedulers import scheduler_for
+from harness.runs.stopping import is_finished
+from harness.runs.summary import TrialSummary
+from harness.runs.trial_directory import TrialDirectory, best_of
+from harness.training.tune.missing_metric import MissingMetric
 from harness.training.tune.searcher import TrialQueue
 from tests.runs.test_trial_directory import iterations, snapshot
-from tests.support import case, experiment, write
+from tests.support import case, experiment, made_up_result, write
 from tests.training.test_recorder import recorder_for
 from tests.training.test_resume import rows
 from tests.training.test_runs import SMALL, summary
+from tests.training.test_sweeps import WAGES, asha_for
 
 OUTCOMES = SMALL | {"preset": "rllib", "env": {"source": case("scored.py:Outcomes")}}
 LOW_COST = {"metric": "info/cost", "mode": "min"}
@@ -32,7 +30,8 @@ def test_an_evaluations_lowest_value_picks_the_checkpoint_until_a_resume_names_a
 ):
     settings = OUTCOMES | {"tags": [2026]}
     settings |= {"score": {"metric": "evaluation/info/worn", "mode": "min"}}
-    settings |= {"evaluation": {"every": 2}, "checkpoint": {"keep": 1}, "stop": {"iterations": 7}}
+    settings["evaluation"] = {"every": 2, "final_episodes": 0}
+    settings |= {"checkpoint": {"keep": 1}, "stop": {"iterations": 7}}
     trained = cli("train", write(tmp_path, settings), "--out", run := tmp_path / "run")
     assert trained.returncode == 0, trained.stderr
     assert "evaluation/info/worn (min)" in trained.stdout and "▁" in trained.stdout
@@ -60,7 +59,8 @@ def test_an_evaluations_lowest_value_picks_the_checkpoint_until_a_resume_names_a
 @pytest.mark.ray
 def test_pbt_copies_the_trial_with_the_lowest_score_once_there_is_one(cli, tmp_path):
     search = {"space": {"env.args.cost": {"grid": [1, 3]}}, "scheduler": "pbt", "every": 1}
-    settings = OUTCOMES | {"search": search, "evaluation": {"every": 2}, "stop": {"iterations": 3}}
+    settings = OUTCOMES | {"search": search, "stop": {"iterations": 3}}
+    settings["evaluation"] = {"every": 2, "final_episodes": 0}
     settings |= {"score": LOW_COST | {"metric": "evaluation/info/cost"}}
     result = cli("train", write(tmp_path, settings), "--out", run := tmp_path / "run")
     assert result.returncode == 0, result.stderr
@@ -85,15 +85,24 @@ def test_a_metric_that_never_appears_ends_the_run_and_keeps_its_weights(cli, tmp
     ]
 
 
-def outcomes_of(settings, results):
+def outcomes_of(settings, results, setting="score"):
     """For each result: None, or whether the wait for the metric is over."""
-    watch, loaded, found = MissingScore(), experiment(**settings), []
+    watch, loaded, found = MissingMetric(setting), experiment(**settings), []
     for number, own in enumerate(results, 1):
-        result = {"iterations": number, "episodes": 1, "score": None}
-        watch.add(result := result | {"score_metric": loaded.score.metric} | own)
+        watch.add(loaded, result := made_up_result(number, score_metric=loaded.score_metric, **own))
         problem = watch.problem(loaded, result)
         found.append(problem and problem[1])
     return found
+
+
+@pytest.mark.ray
+def test_a_misspelt_curriculum_metric_ends_the_run(cli, tmp_path):
+    stages = {"metric": "info/sucess", "stages": [{"until": 0.2}, {"args": {"cost": 2}}]}
+    settings = OUTCOMES | {"curriculum": stages, "stop": {"iterations": 50}}
+    result = cli("train", write(tmp_path, settings), "--out", run := tmp_path / "run")
+    assert result.returncode == 2 and summary(run)["trials"][0]["iterations"] == 10
+    assert "curriculum.metric is info/sucess, which has not appeared" in result.stderr
+    assert "Did you mean info/success?" in result.stderr
 
 
 def test_how_long_a_missing_metric_is_waited_for():
@@ -115,15 +124,11 @@ def test_check_plays_to_an_episodes_end_before_it_warns_of_an_info(tmp_path):
     assert "no info has had zzz so far. They have had cost, on_course, success, worn" in note
 
 
-def test_a_mean_of_fewer_than_ten_infos_gets_a_warning():
-    assert few_values(NAMED | {"score_count": 10}) is few_values({"score": 1}) is None
-    assert "only 9 values" in few_values(NAMED | {"score_count": 9})
-
-
-def test_stop_score_is_a_ceiling_when_lower_is_better():
-    result = NAMED | {"iterations": 1, "env_steps": 1, "seconds": {"total": 1}, "return_mean": 0}
-    found = [progress(Stop(score=0.5), result | {"score": s}) for s in (None, 0.6, 0.5, 0.4)]
-    assert found == [0, 0, 1, 1]
+def test_stop_score_is_a_ceiling_when_lower_is_better_and_only_a_confirmed_one_counts():
+    trial = TrialSummary("trial_000", {}, 0, "columnar", iterations=1, score=0.1, **NAMED)
+    assert not is_finished(trial, Stop(score=0.5))
+    trial.reached = {"score": 0.5}
+    assert [is_finished(trial, Stop(score=s)) for s in (0.6, 0.5, 0.4)] == [True, True, False]
 
 
 def test_a_named_score_takes_the_place_of_ratings_and_the_common_score(tmp_path):
@@ -136,22 +141,15 @@ def test_a_named_score_takes_the_place_of_ratings_and_the_common_score(tmp_path)
             folder.save(replace(plain, metadata=metadata), keep=1)
     kept = [folder.checkpoints()[0] for folder in folders]
     assert list(map(iterations, kept)) == [[2, 3], [3]]
-    assert best_across_trials(kept) == best_of(kept[0]) and best_of(kept[0]).score == 1
-    assert standing(NAMED | {"self_play": True, "score": 2, "common_score": 9}) == -2
+    assert best_of(kept[0]).score.value == 1
+    assert made_up_result(**NAMED, self_play={}, score=2, common_score=9).standing.gain == -2
 
 
 def test_asha_stops_the_higher_cost_and_waits_for_a_new_score(tmp_path):
-    search = {"space": {"env.args.cost": {"grid": [1, 2, 0.5]}}, "scheduler": "asha", "every": 1}
-    recorder = recorder_for(tmp_path, OUTCOMES | {"score": LOW_COST, "search": search})
-    asha = scheduler_for(config.load(tmp_path / "experiment.yaml").experiment.search, recorder)
-
-    def decide(name, **result):
-        trial = SimpleNamespace(config={"trial": {"id": name}})
-        return asha.on_trial_result(None, trial, NAMED | {"iterations": 2} | result)
-
-    assert decide("a", score=1) == decide("b", score=None) == "CONTINUE"
-    assert decide("b", score=2, score_age=1) == "CONTINUE"
-    assert (decide("b", score=2), decide("c", score=0.5)) == ("STOP", "CONTINUE")
+    *_, decide = asha_for(tmp_path, WAGES)
+    assert decide(0, score=1, **NAMED) == decide(1, **NAMED) == "CONTINUE"
+    assert decide(1, score=2, score_age=1, **NAMED) == "CONTINUE"
+    assert (decide(1, score=2, **NAMED), decide(2, score=0.5, **NAMED)) == ("STOP", "CONTINUE")
 
 
 def test_optuna_moves_towards_the_lowest_score_and_skips_trials_without_one(tmp_path):

@@ -3,15 +3,13 @@
 import json
 import shutil
 import sqlite3
-from dataclasses import replace
 
 import pytest
 
 import harness
 from harness.runs import checkpoint
 from harness.runs.checkpoint import Snapshot
-from harness.runs.summary import standing
-from harness.runs.trial_directory import TrialDirectory, best_across_trials, best_of
+from harness.runs.trial_directory import TrialDirectory, best_of, highest
 from tests.games import script
 from tests.support import CASES, write
 from tests.training.test_resume import rows
@@ -26,6 +24,7 @@ def test_a_sweep_is_ranked_on_its_fixed_opponents_and_goes_on_after_a_move(cli, 
     settings = {
         "preset": "selfplay",
         "report": {"play": False},
+        "evaluation": {"final_episodes": 20},
         "resources": {"env_runners": 0, "envs_per_runner": 20},
         "env": {"source": "game.py:Higher", "normalize": True},
         "model": {"fcnet_hiddens": [8]},
@@ -56,7 +55,8 @@ def test_a_sweep_is_ranked_on_its_fixed_opponents_and_goes_on_after_a_move(cli, 
     assert learned["score"] == last["self_play"]["rating"] > still["score"] + 100
     assert learned["common_score"] > 0.6 > abs(still["common_score"])
     ranking = harness.report(run)["ranking"]
-    assert [each["iqm"] for each in ranking] == [learned["common_score"], still["common_score"]]
+    assert [each["iqm"] for each in ranking] == [learned["final"]["score"], still["final"]["score"]]
+    assert learned["final"]["score"] > 0.3 > still["final"]["score"]
     page = (run / "report.html").read_text()
     assert page.count('<table class="matrix">') == 2 and "Wins against bots.py:one" in page
     with sqlite3.connect(run / "mlflow.db") as store:
@@ -72,15 +72,13 @@ def rated(iteration, common_score, ratings, since=0):
     return Snapshot("torch", iteration, metadata | {"scores": {"recent": []}}, {})
 
 
-def test_the_newest_fit_picks_a_trials_best_and_common_opponents_pick_the_trial(tmp_path):
+def test_the_newest_fit_rates_a_trials_checkpoints_and_the_newest_is_its_best(tmp_path):
     trial = TrialDirectory(tmp_path / "tune/trial_000")
     trial.save(rated(10, 0.5, {10: 900}), "all")
     trial.save(rated(15, 0.6, {10: 500, 15: 100}), "all")
     kept = trial.save(rated(30, 0.4, {10: 300, 20: 700, 30: 400}), "all")
-    assert [each.score for each in kept] == [300, 500, 400] and best_of(kept).iteration == 15
-    other = replace(kept[0], score=50.0, common_score=0.7)
-    assert best_across_trials([kept, [other], []]) == other
-    assert standing({"self_play": {"rating": 900}, "score": 900, "common_score": 0.5}) == 0.5
+    assert [each.score.value for each in kept] == [300, 500, 400]
+    assert (highest(kept).iteration, best_of(kept).iteration) == (15, 30)
 
 
 def test_weights_that_pbt_has_replaced_do_not_get_their_donors_rating(tmp_path):
@@ -88,4 +86,4 @@ def test_weights_that_pbt_has_replaced_do_not_get_their_donors_rating(tmp_path):
     trial.save(rated(10, 0.0, {10: 0}), "all")
     trial.save(rated(20, 0.9, {10: 900, 20: 950}).without_episodes(), "all")
     kept = trial.save(rated(30, 0.9, {10: 900, 20: 950, 30: 800}, since=20), "all")
-    assert [each.score for each in kept] == [None, None, 800]
+    assert [each.score.value for each in kept] == [None, None, 800]

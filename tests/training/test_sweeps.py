@@ -11,9 +11,9 @@ import pytest
 from harness import config, report
 from harness.hardware.inventory import Machine
 from harness.runs import checkpoint
-from harness.training.tune.schedulers import scheduler_for
+from harness.training.tune.schedulers import Asha
 from harness.training.tune.searcher import TrialQueue
-from tests.support import case, write
+from tests.support import case, made_up_result, write
 from tests.training.test_recorder import recorder_for
 from tests.training.test_resume import rows
 from tests.training.test_runs import SMALL, summary
@@ -151,16 +151,65 @@ def test_a_trial_that_restarts_goes_ahead_of_those_that_have_not_started(tmp_pat
     assert queue.suggest("") == TrialQueue.FINISHED
 
 
+def asha_for(folder, space, earlier=(), **settings):
+    """The recorder and the queue, and a function that gives ASHA a trial's result."""
+    search = {"space": space, "scheduler": "asha", "every": 2}
+    recorder = recorder_for(folder, {"search": search} | settings)
+    for number, result in earlier:
+        recorder.run.trial(f"trial_{number:03}").append(result.row())
+    study = config.load(folder / "experiment.yaml")
+    queue = TrialQueue(study, recorder, 1)
+    asha = Asha(study.experiment.search, recorder, queue)
+
+    def decide(number, iteration=2, **fields):
+        trial = SimpleNamespace(config={"trial": {"id": f"trial_{number:03}"}})
+        return asha.on_trial_result(None, trial, made_up_result(iteration, **fields).row())
+
+    return recorder, queue, decide
+
+
+WAGES = {"env.args.wage": {"grid": [1, 2, 3]}}
+
+
 def test_asha_remembers_the_scores_from_before_a_resume(tmp_path):
-    recorder = recorder_for(
-        tmp_path, {"search": {"scheduler": "asha", "every": 2}, "seeds": [0, 1]}
+    *_, decide = asha_for(tmp_path, {}, [(0, made_up_result(2, score=5))], seeds=[0, 1])
+    assert [decide(1, n, score=1) for n in (1, 2)] == ["CONTINUE", "STOP"]
+
+
+def test_asha_does_not_rank_a_trial_that_has_no_score_in_its_stage(tmp_path):
+    *_, decide = asha_for(tmp_path, WAGES)
+    assert decide(0, score=5, curriculum_stages=2) == "CONTINUE"
+    assert decide(1, curriculum_stages=2) == "CONTINUE"
+    assert decide(1, 3, score=-9, curriculum_stages=2, curriculum_stage=1) == "CONTINUE"
+    assert decide(2, score=99, curriculum_stages=2) == "STOP"
+
+
+def test_asha_compares_a_curriculum_with_none_only_on_the_same_task(tmp_path):
+    staged = {"metric": "iterations", "stages": [{"until": 1}, {}]}
+    *_, decide = asha_for(tmp_path, {"curriculum": {"grid": [None, staged]}} | WAGES)
+    assert decide(0, score=2.5) == "CONTINUE"
+    assert decide(3, score=1, curriculum_stages=2) == "CONTINUE"
+    assert decide(4, score=3.4, curriculum_stages=2, curriculum_stage=1) == "CONTINUE"
+    assert decide(1, score=2.6) == "STOP"
+
+
+@pytest.mark.ray
+def test_asha_takes_back_the_stop_of_a_seed_whose_configuration_is_better(cli, tmp_path):
+    (tmp_path / "luck.py").write_text(
+        "import itertools, pathlib\nfrom tests.cases.teamwork import Paid\n"
+        "def make(wage):\n"
+        "    stopped = pathlib.Path('run/tune/trial_002/checkpoint_000002').exists()\n"
+        "    return Paid(wage=wage if wage == 2 or stopped else 1)\n"
     )
-    study = config.load(tmp_path / "experiment.yaml")
-    recorder.run.trial("trial_000").append({"iterations": 2, "score": 5})
-    asha = scheduler_for(study.experiment.search, recorder)
-    trial = SimpleNamespace(config={"trial": {"id": "trial_001"}})
-    results = ({"iterations": n, "score": 1} for n in (1, 2))
-    assert [asha.on_trial_result(None, trial, each) for each in results] == ["CONTINUE", "STOP"]
+    search = {"space": {"env.args.wage": {"grid": [2, 9]}}, "scheduler": "asha", "every": 2}
+    settings = SMALL | {"env": {"source": "luck.py:make"}, "search": search, "seeds": [0, 1]}
+    file = write(tmp_path, settings | {"stop": {"iterations": 3}})
+    result = cli("train", file, "--out", "run", cwd=tmp_path, cores=1)
+    assert result.returncode == 0, result.stderr
+    assert "trial_002 goes on, as its other seeds have done better" in result.stdout
+    trials = summary(tmp_path / "run")["trials"]
+    assert [(t["iterations"], t["stopped_early"]) for t in trials] == [(3, False)] * 4
+    assert [row["score"] for row in rows(tmp_path / "run", "trial_002")] == [16, 16, 144]
 
 
 @pytest.mark.ray

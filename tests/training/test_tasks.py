@@ -4,17 +4,15 @@ import shutil
 
 import pytest
 
-from harness import check, evaluate, report
-from harness.config.settings import Stop
+from harness import evaluate, report
 from harness.runs.reader import StoredRun
 from harness.runs.s3 import S3Mirror
-from harness.runs.stopping import progress
 from harness.runs.trial_directory import Change, TrialDirectory, best_of
 from harness.training.preflight import resume as resuming
 from tests.runs.test_trial_directory import iterations, snapshot
-from tests.support import case, write
+from tests.support import write
 from tests.training.test_resume import rows, stored
-from tests.training.test_runs import SMALL, summary
+from tests.training.test_runs import summary
 from tests.training.test_sweeps import PAID
 
 
@@ -94,13 +92,3 @@ def test_each_task_keeps_its_best_and_a_rewind_moves_the_change_back(tmp_path):
         (each.path / "arrays.npz").unlink()
     folder.rewind()
     assert (folder.is_current(1), folder.is_current(2)) == (False, True)
-
-
-def test_stop_score_leaves_opponents_out_and_a_warning_suggests_it(tmp_path):
-    result = {"iterations": 1, "env_steps": 1, "seconds": {"total": 1}, "return_mean": 0}
-    assert [progress(Stop(score=0.5), result | {"score": s}) for s in (None, 0.4, 0.5)] == [0, 0, 1]
-    policies = {"a": {"agents": "a_*"}, "b": {"agents": "b_*", "fixed": "random"}}
-    settings = SMALL | {"env": {"source": case("teamwork.py:Duel")}, "policies": policies}
-    for rule in ("return", "score"):
-        warnings = check(write(tmp_path, settings | {"stop": {rule: 0.5}}))["warnings"]
-        assert any("stop.score" in each for each in warnings) == (rule == "return")

@@ -108,7 +108,7 @@ def _judge(run: StoredRun, study: Study, least: int, *, is_again: bool) -> list[
     if summary.final_seconds:
         _store(run)
         _log.info("The final evaluation is stored in %s", run.path / SUMMARY)
-    return summary.warnings
+    return run.warnings + summary.warnings
 
 
 def _store(run: StoredRun) -> None:

@@ -360,6 +360,13 @@ class Rounds:
         usual, kept = experiment.greedy(layout.policies), self._kept[pick.trial.id]
         changed = {each.path: usual for each in kept if list(each.greedy) != usual}
         learners = list(filter(experiment.learns, layout.policies))
+        was_greedy = all(each.greedy and not each.was_picked for each in kept)
+        text = (
+            "The policy used to act greedily when deployed, and now samples its actions, as it is "
+            "scored. explore=False or --greedy keeps it greedy."
+        )
+        if was_greedy and not pick.is_greedy and text not in self._outcome.warnings:
+            self._outcome.warnings.append(text)
         return changed | {pick.checkpoint: learners if pick.is_greedy else []}
 
     def _tells_apart(self, sets: dict[str, EpisodeSet]) -> bool:

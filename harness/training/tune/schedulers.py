@@ -92,7 +92,8 @@ class Asha(NotPickled, FIFOScheduler):
         return any(rung <= reached for rung in self._beaten[self._configuration(name)])
 
     def _configuration(self, name: str) -> str:
-        return repr(self._recorder.trials[name].summary.params)
+        """With nothing searched, the seeds compete with each other."""
+        return repr(self._recorder.trials[name].summary.params or name)
 
     def _revive(self, name: str) -> None:
         self._stopped.remove(name)

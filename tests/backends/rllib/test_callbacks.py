@@ -5,7 +5,7 @@ import ray
 
 from harness import check
 from tests.backends.support import settings
-from tests.support import case, write
+from tests.support import case, warned, write
 from tests.training.test_runs import summary
 
 pytestmark = pytest.mark.ray
@@ -58,7 +58,7 @@ def test_no_metric_is_dropped_for_its_name(build, framework):
 
 def test_on_episode_end_sees_each_real_episode_once_before_its_reset(build, framework):
     trainer = build(calling("Witness", "Relay"), sampler="rllib")
-    result, runner = trainer.step(), trainer.algorithm.env_runner_group.local_env_runner
+    result, runner = trainer.step().row(), trainer.algorithm.env_runner_group.local_env_runner
     callbacks = runner._callbacks[0] if framework == "torch" else runner.callbacks
     assert callbacks.ends == [(True, {"leg": 4}, 4)] * 30
     assert (result["episodes"], result["policies"]["shared"]["rows"]) == (30, 120)
@@ -69,15 +69,15 @@ def test_a_stage_is_not_passed_on_what_callbacks_logged_in_the_one_before(build,
     config = calling("LogsLevel", length=7)
     config["curriculum"] = {"metric": "callbacks/level", "stages": stages}
     algorithm = build(config, sampler="rllib", envs_per_runner=2).algorithm
-    results = [algorithm.train() for _ in range(3)]
-    assert [each["callbacks"]["level"] for each in results] == pytest.approx([4, 1, 1])
+    results = [algorithm.train() for _ in range(7)]  # Three iterations confirm a threshold.
+    assert [each["callbacks"]["level"] for each in results] == pytest.approx([4] * 3 + [1] * 4)
     assert results[-1]["curriculum_stage"] == 1
-    assert results[0].get("unreported_metrics") == {"tensorflow": "outcome"}.get(framework)
+    assert bool(warned(results[0], "log as outcome is not")) == (framework == "tensorflow")
 
 
 def test_make_env_from_an_episodes_hook_waits_for_the_end_of_the_batch(build, framework):
     trainer = build(calling("RemakesMidBatch", length=7), sampler="rllib")
-    assert [trainer.step()["info"]["level"] for _ in range(2)] == [1, 5]
+    assert [trainer.step().row()["info"]["level"] for _ in range(2)] == [1, 5]
 
 
 def test_a_hook_of_the_other_stack_gets_a_warning(framework, tmp_path):

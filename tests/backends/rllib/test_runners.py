@@ -7,6 +7,7 @@ import ray
 from harness import TrialError
 from harness.sampling import rollout as c
 from tests.backends.support import LSTM, only_on, settings
+from tests.support import warned
 
 
 @pytest.mark.parametrize(("algorithm", "model"), [("PPO", LSTM), ("APPO", {})])
@@ -15,7 +16,7 @@ def test_parts_are_merged_and_normalisers_pooled(build, framework, algorithm, mo
     config = settings("teamwork.py:Own", algorithm, model=model, train_batch_size=40)
     config["env"]["normalize"] = True
     trainer = build(config, env_runners=2)
-    result = trainer.step()
+    result = trainer.step().row()
     # Each runner plays five episodes of four agents and four steps, at a wage of 1 or 2.
     assert (result["env_steps"], result["episodes"], result["return_mean"]) == (40, 10, 24)
     assert (result["policies"]["shared"]["rows"], result["live_runners"]) == (160, 2)
@@ -41,13 +42,13 @@ def test_runners_that_are_lost_together_are_one_fault(build, algorithm):
     trainer.step()
     for runner in list(trainer.runners._live.values())[1:]:
         ray.kill(runner)
-    results = [trainer.step() for _ in range(3)]
+    results = [trainer.step().row() for _ in range(3)]
     assert sum(result.get("faults", 0) for result in results) == 1
     assert [result["env_steps"] for result in results] == [96, 144, 192]
 
     ray.kill(trainer.runners._live[1])
     with pytest.raises(TrialError, match="Gave up after 1 restarts"):
-        [trainer.step() for _ in range(3)]
+        [trainer.step().row() for _ in range(3)]
 
 
 def draws(trainer):
@@ -72,7 +73,7 @@ def test_no_two_runners_seeds_or_starts_share_a_global_stream(build):
 def test_a_batch_before_the_process_is_given_up_ends_its_episodes(build):
     config = settings("teamwork.py:Long", args={"length": 100}, train_batch_size=40)
     trainer = build(config, finish_episodes_every=2)
-    results = [trainer.step() for _ in range(2)]
+    results = [trainer.step().row() for _ in range(2)]
     assert [(each["env_steps"], each["return_mean"]) for each in results] == [
         (40, None),
         (100, 400),
@@ -81,8 +82,8 @@ def test_a_batch_before_the_process_is_given_up_ends_its_episodes(build):
 
 def test_episodes_that_do_not_end_are_cut_and_reported(build):
     config = settings("teamwork.py:Endless", train_batch_size=40)
-    result = build(config, finish_episodes_every=1).step()
-    assert (result["env_steps"], result["cut_episodes"]) == (200, True)
+    result = build(config, finish_episodes_every=1).step().row()
+    assert result["env_steps"] == 200 and warned(result, "rounds cut episodes short")
 
 
 def test_a_network_samples_on_one_thread(build, framework):

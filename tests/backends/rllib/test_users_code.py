@@ -88,14 +88,14 @@ def test_a_models_view_requirements_reach_the_bootstrap_value(build, framework):
     config = steady(model={"custom": case("tensorflow_code.py:ValuesLastReward")})
     trainer = build(config, sampler="rllib")
     assert first_value_targets(trainer) == pytest.approx([2.5, 3, 4, 6])
-    assert trainer.step()["agent_steps_trained"] == 480
+    assert trainer.step().row()["agent_steps_trained"] == 480
 
 
 def test_a_connector_changes_what_the_policy_sees(build, framework):
     only_on(framework, "torch")
     connector = {"env_to_module_connector": case("torch_code.py:append_seven")}
     trainer = build(steady(env_runners=connector), sampler="rllib")
-    assert trainer.step()["agent_steps_trained"] == 480
+    assert trainer.step().row()["agent_steps_trained"] == 480
     rollout = sample(trainer, 8)["shared"]
     assert rollout.columns["obs"].tolist() == [[1, 7]] * 32
     assert rollout.final_inputs["obs"].tolist() == [[1, 7]] * 8
