@@ -222,10 +222,12 @@ class TrialDirectory:
             shutil.rmtree(draft, ignore_errors=True)
         valid, _ = self.checkpoints(verified, scores)
         wanted = set(valid if keep == "all" else valid[-keep:])
+        awaited = [each for each in valid if scores and scores.is_awaited(each.iteration)]
         for difficulty in {each.score.difficulty for each in valid}:
             alike = [each for each in valid if each.score.difficulty == difficulty]
-            wanted.update([highest(alike)], [each for each in alike if each.was_picked][-1:])
-        awaited = [each for each in valid if scores and scores.is_awaited(each.iteration)]
+            # An awaited checkpoint's score is from older weights, so it displaces no other.
+            scored = [each for each in alike if each not in awaited] or alike
+            wanted.update([highest(scored)], [each for each in alike if each.was_picked][-1:])
         kept = [each for each in valid if each in wanted or each in awaited[-MAX_AWAITED:]]
         for stored in set(valid) - set(kept):
             os.rename(stored.path, draft)

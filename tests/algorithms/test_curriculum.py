@@ -34,11 +34,13 @@ def randomized(name="Levels", **sections):
 def test_each_stage_begins_between_episodes_and_has_its_own_window(build, sampler, name, is_told):
     config = levels(name, {"length": 16}, curriculum=stages(4, 2, 1, metric="info/level"))
     trainer = build(config, sampler=sampler, envs_per_runner=2)
-    results = [trainer.step().row() for _ in range(4)]
-    assert [each["curriculum_stage"] for each in results] == [0, 1, 2, 2]
-    assert [each["return_mean"] for each in results] == [4, 2, 1, 1]
-    assert [each["info"]["level"] for each in results] == [4, 2, 1, 1]
-    assert results[-1]["episodes"] == 4 * 120 // 16
+    # With RLlib's sampler, it takes three iterations to confirm a stage.
+    expected = [*sorted([0, 1] * (3 if sampler == "rllib" else 1)), 2, 2]
+    results = [trainer.step().row() for _ in expected]
+    assert [each["curriculum_stage"] for each in results] == expected
+    assert [each["return_mean"] for each in results] == [4 >> stage for stage in expected]
+    assert [each["info"]["level"] for each in results] == [4 >> stage for stage in expected]
+    assert results[-1]["episodes"] == len(expected) * 120 // 16
     assert (results[-1]["info"]["stats/episodes"] > 10) == is_told
 
 

@@ -13,12 +13,12 @@ def outcomes(score, args=None, **sections):
 
 @pytest.mark.parametrize("sampler", ["columnar", "rllib"])
 def test_an_info_on_the_last_step_is_a_rate_over_episodes(build, sampler):
-    trainer = build(outcomes("info/success"), sampler=sampler)
+    trainer = build(outcomes("info/success", {"length": 2}), sampler=sampler)
     result = trainer.step().row()
     lengths = [episode.length for episode in trainer.recent_episodes]
-    assert result["score"] == lengths.count(1) / len(lengths) == pytest.approx(0.25, abs=0.02)
+    assert result["score"] == lengths.count(2) / len(lengths) == pytest.approx(0.25, abs=0.02)
     assert result["score_count"] == result["episodes"] == len(lengths)
-    assert result["info"]["on_course"] == pytest.approx(lengths.count(1) / sum(lengths))
+    assert result["info"]["on_course"] == pytest.approx(2 * lengths.count(2) / sum(lengths))
     assert (result["score_metric"], result["score_mode"]) == ("info/success", "max")
     assert result["default_score"] == result["return_mean"] and result["default_score_sem"] > 0
     assert result.keys().isdisjoint({"score_sem", "score_age"})

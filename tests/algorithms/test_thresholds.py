@@ -10,7 +10,7 @@ from tests.runs.test_trial_directory import iterations, snapshot
 from tests.support import case, made_up_result, warned, write
 
 
-def judged(name, args=None, **sections):
+def judged(name, args=None, /, **sections):
     return settings(f"judged.py:{name}", args=args) | sections
 
 

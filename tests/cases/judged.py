@@ -1,6 +1,7 @@
 """Environments whose true scores are known, and scripts that play them."""
 
 import os
+import sys
 import time
 
 import numpy as np
@@ -36,9 +37,7 @@ class Lever(Env):
     def __init__(self, length=4, noise=0.0, bonus=0.0, pause=0.0, crashes_alone=False):
         self.length, self.noise, self.bonus, self.pause = length, noise, bonus, pause
         # Training and `evaluate` go on: only a process of the final evaluation has that name.
-        self.crashes = (
-            crashes_alone and "harness.inference.final" in open("/proc/self/cmdline").read()
-        )
+        self.crashes = crashes_alone and "harness.inference.final" in sys.orig_argv
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

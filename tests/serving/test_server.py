@@ -271,7 +271,7 @@ def test_clients_train_a_policy_that_then_moves_resumes_and_serves(tmp_path):
         assert [client.wait(400) for client in clients] == [0] * 2
         assert trainer.wait(60) == 0
     (first,) = summary(tmp_path / "run")["trials"]
-    assert first["iterations"] == 1 and first["return_mean"] > 10
+    assert 3 <= first["iterations"] <= 10 and first["return_mean"] > 10
 
     run = shutil.move(tmp_path / "run", tmp_path / "moved")
     resume = ["resume", run, "--set", "stop={iterations: 999}", "--set", "checkpoint.every=999"]

@@ -162,8 +162,9 @@ def asha_for(folder, space, earlier=(), **settings):
     asha = Asha(study.experiment.search, recorder, queue)
 
     def decide(number, iteration=2, **fields):
-        trial = SimpleNamespace(config={"trial": {"id": f"trial_{number:03}"}})
-        return asha.on_trial_result(None, trial, made_up_result(iteration, **fields).row())
+        name = f"trial_{number:03}"
+        recorder.trials[name].latest = made_up_result(iteration, **fields)
+        return asha.on_trial_result(None, SimpleNamespace(config={"trial": {"id": name}}), {})
 
     return recorder, queue, decide
 

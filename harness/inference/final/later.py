@@ -42,9 +42,8 @@ def judge_if_due(
     has_checkpoints = any(run.path.glob("tune/*/checkpoint_*"))
     is_new = study.experiment.baselines != before.experiment.baselines
     has_number = any("final_episodes" in each.partition("=")[0] for each in asked)
-    is_due = judge.is_wanted(study.experiment) and (
-        is_new or has_number or not run.summary.final_seconds
-    )
+    is_wanted, has_had_one = judge.is_wanted(study.experiment), bool(run.summary.final_seconds)
+    is_due = (is_new or (is_wanted and has_number)) if has_had_one else is_wanted
     if not (has_checkpoints and (is_due or is_new)):
         return []
     backends.require(study.experiment.framework)

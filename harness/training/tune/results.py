@@ -16,6 +16,7 @@ def update_summary(state: TrialState, result: Result) -> None:
     if (task, result.curriculum_stage) != (entry.task, entry.curriculum_stage):
         state.doctor.forget_scores()
     entry.update(result, task)
+    state.latest = result
     state.doctor.add(result)
     state.scores.add(result, task)
     for each in state.missing_metrics:

@@ -45,7 +45,8 @@ class Asha(NotPickled, FIFOScheduler):
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         name = name_of(trial)
-        self._judge(name, Result.of(result))
+        if latest := self._recorder.trials[name].latest:  # Tune's `result` has been flattened.
+            self._judge(name, latest)
         for other in sorted(self._stopped, reverse=True):
             if self._recorder.trials[other].has_ended and not self._is_out(other):
                 self._revive(other)

@@ -7,6 +7,7 @@ from typing import Any
 from harness.config import Trial
 from harness.diagnosis import LearningDoctor
 from harness.runs.checkpoint import Snapshot
+from harness.runs.result import Result
 from harness.runs.score_track import ScoreTrack
 from harness.runs.summary import TrialSummary
 from harness.runs.trial_directory import Change, VerifiedCheckpoints
@@ -60,6 +61,7 @@ class TrialState:
     """When the message about its current long iteration may be repeated."""
 
     # What the recorder has gathered from its results and its folder.
+    latest: Result | None = None
     policy_rows: Counter[str] = field(default_factory=Counter)
     """How many rows each policy has learned from."""
     doctor: LearningDoctor = field(default_factory=LearningDoctor)
