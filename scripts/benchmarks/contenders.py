@@ -34,7 +34,7 @@ def with_harness(path: Path, workload: dict[str, Any]) -> None:
                 report(trial.agent_steps_trained, trial.return_mean)
 
     with tempfile.TemporaryDirectory() as folder:
-        run.train(config.load(path), Path(folder), Reporter())
+        run.train(config.load(path, ["evaluation.final_episodes=0"]), Path(folder), Reporter())
 
 
 def make_env(env: dict[str, Any]) -> Any:

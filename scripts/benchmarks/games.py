@@ -52,7 +52,7 @@ def measure(game: str, checkpoint: Path, *, explore: bool) -> str:
         checkpoint,
         against=f"{CONFIGS}/bots.py:{script}",
         episodes=GAMES_ON_EACH_SIDE,
-        overrides=[f"evaluation.explore={explore}"],
+        explore=explore,
     )
     return f"{scores['matches'][0][key]:.1%}"
 
@@ -62,15 +62,15 @@ def row(game: str, runs: list[Path]) -> list[str]:
     for run in (run for run, trial in trials.items() if trial["status"] != "finished"):
         sys.exit(f"{run} did not finish: see {run}.log. Delete the folder to train it again.")
 
-    def each_seed(checkpoint: str, *, explore: bool = False) -> str:
+    def each_seed(*, explore: bool) -> str:
         return ", ".join(
-            measure(game, r / t[checkpoint], explore=explore) for r, t in trials.items()
+            measure(game, r / t["best_checkpoint"], explore=explore) for r, t in trials.items()
         )
 
     return [
-        each_seed("best_checkpoint"),
-        each_seed("checkpoint"),
-        each_seed("best_checkpoint", explore=True) if game in SCRIPTS else "",
+        each_seed(explore=True),
+        each_seed(explore=False) if game in SCRIPTS else "",
+        ", ".join("sampling" if t["final"]["explore"] else "greedy" for t in trials.values()),
         f"{trials[runs[0]]['env_steps']:,}",
     ]
 
@@ -87,9 +87,7 @@ def main(arguments: list[str]) -> None:
         for seed in SEEDS[game]
     }
     train_all(runs)
-    print(
-        "| Game | Preset | Best checkpoint | Last | Best, sampling | Steps |\n" + "|---" * 6 + "|"
-    )
+    print("| Game | Preset | Sampling | Greedy | Deployed | Steps |\n" + "|---" * 6 + "|")
     for game in games:
         for preset in PRESETS:
             own = [out for out, run in runs.items() if run[:2] == (game, preset)]

@@ -59,7 +59,8 @@ class Benchmark:
         if (out := self._run(task, contender, seed)).exists():
             return
         out.parent.mkdir(parents=True, exist_ok=True)
-        framework, overrides = contender, [f"seeds=[{seed}]"]
+        framework, overrides = contender, [f"seeds=[{seed}]", "evaluation.final_episodes=0"]
+        overrides.append("rllib.reporting.metrics_num_episodes_for_smoothing=100")
         if contender == "rllib":
             framework = "torch"
             overrides += ["preset=rllib", f"stop={{time: {self.seconds(task)}}}"]

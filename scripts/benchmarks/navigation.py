@@ -25,7 +25,7 @@ def with_harness(seed: int, folder: str) -> tuple[list[float], float]:
     training |= {"lr": LEARNING_RATE, "gamma": 0.99, "lambda": 0.9, "clip_param": 0.2}
     training |= {"grad_clip": 5, "use_kl_loss": False, "vf_clip_param": None}
     overrides = [
-        *("preset=rllib", "resources.gpu=none", f"seeds=[{seed}]"),
+        *("preset=rllib", "resources.gpu=none", f"seeds=[{seed}]", "evaluation.final_episodes=0"),
         *(f"training={json.dumps(training)}", f"model.fcnet_hiddens={HIDDEN}"),
         f"stop={{iterations: {ITERATIONS}, env_steps: null}}",
     ]

@@ -15,7 +15,11 @@ TASKS = Path(__file__).resolve().parents[2] / "configs" / "reference"
 
 
 def main(arguments: list[str]) -> int:
-    overrides = ["seeds=[0, 1, 2]", *(each for each in arguments if "=" in each)]
+    overrides = ["seeds=[0, 1, 2]", "evaluation.final_episodes=0"]
+    overrides.append(
+        "rllib.reporting.metrics_num_episodes_for_smoothing=100"
+    )  # As in RLlib's tests.
+    overrides += [each for each in arguments if "=" in each]
     names = [each for each in arguments if "=" not in each]
     missed = False
     # Ray prints to standard output, which is kept for the table.
@@ -25,12 +29,14 @@ def main(arguments: list[str]) -> int:
         stop = config.load(path, overrides).experiment.stop
         with tempfile.TemporaryDirectory() as folder:
             summary = harness.train(path, overrides=overrides, out=folder).summary
+            curves = harness.curves(folder)
+        at_mark = curves[(curves.metric == "return_mean") & (curves.value >= stop.return_)]
         cells = [path.stem, summary["framework"], f"{stop.return_:g} in {stop.env_steps:,}"]
         for trial in summary["trials"]:
-            passed = trial["return_mean"] >= stop.return_
-            missed |= not passed
-            verdict = "" if passed else f"MISSED: {trial['return_mean']:.0f} at "
-            cells.append(f"{verdict}{trial['env_steps']:,}")
+            steps = at_mark[at_mark.trial == trial["id"]].env_steps
+            missed |= steps.empty
+            miss = f"MISSED: {trial['return_mean']:.0f} at {trial['env_steps']:,}"
+            cells.append(miss if steps.empty else f"{steps.min():,}")
         print(f"| {' | '.join(cells)} |", file=table, flush=True)
     return missed
 

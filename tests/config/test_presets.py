@@ -120,7 +120,7 @@ def test_a_stored_run_keeps_its_values_when_its_preset_changes(build, save, monk
     monkeypatch.setattr(presets, "values_of", lambda name: changed)
     stored, original = run.study().experiment, trainer.spec.experiment
     assert stored.settings_of(None).training == original.settings_of(None).training
-    assert (stored.env, stored.evaluation) == (original.env, original.evaluation)
+    assert (stored.env, stored.evaluation.explore) == (original.env, "auto")
     with pytest.raises(ConfigError, match="preset=mappo would be ignored"):
         config.load(run.path / "experiment.yaml", ["preset=mappo"])
 

@@ -65,9 +65,9 @@ def flat(action):
 
 
 @contextmanager
-def serving(source, **env):
+def serving(source, *options, **env):
     port = free_port()
-    line = command("serve", source, "--port", port)
+    line = command("serve", source, "--port", port, *options)
     with subprocess.Popen(
         line, stdout=subprocess.PIPE, text=True, env=USERS_ENVIRONMENT | env
     ) as child:

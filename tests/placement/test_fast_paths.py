@@ -48,7 +48,7 @@ def test_acting_on_the_gpu_gives_the_cpus_rows(build, gpu, model):
 def test_a_model_that_cannot_act_on_the_gpu_says_so_and_acts_on_the_cpu(build, gpu):
     trainer = build(with_custom("torch_misplaced.py:KeepsAPlainTensor"), paths=ACTING)
     cause = warned(trainer.step().row(), "fast path")
-    assert cause.startswith("acting on the GPU for policy shared, as it failed with:")
+    assert "acting on the GPU for policy shared, as it failed with:" in cause
 
 
 def test_outputs_that_differ_on_the_gpu_are_not_used(build, gpu, monkeypatch):

@@ -284,8 +284,9 @@ def test_clients_train_a_policy_that_then_moves_resumes_and_serves(tmp_path):
     (second,) = summary(run)["trials"]
     assert second["checkpoint_iteration"] == second["iterations"] > first["iterations"]
 
-    policy, observations = load_policy(run), np.random.default_rng(0).normal(0, 0.1, (30, 4))
-    with serving(run) as address:
+    policy = load_policy(run, explore=False)
+    observations = np.random.default_rng(0).normal(0, 0.1, (30, 4))
+    with serving(run, "--greedy") as address:
         client = PolicyClient(address)
         episode = client.start_episode()
         served = [client.get_action(episode, each) for each in observations]

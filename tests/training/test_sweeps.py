@@ -210,7 +210,7 @@ def test_asha_takes_back_the_stop_of_a_seed_whose_configuration_is_better(cli, t
     assert "trial_002 goes on, as its other seeds have done better" in result.stdout
     trials = summary(tmp_path / "run")["trials"]
     assert [(t["iterations"], t["stopped_early"]) for t in trials] == [(3, False)] * 4
-    assert [row["score"] for row in rows(tmp_path / "run", "trial_002")] == [16, 16, 144]
+    assert [row["score"] for row in rows(tmp_path / "run", "trial_002")] == [16, 16, 80]
 
 
 @pytest.mark.ray

@@ -29,7 +29,7 @@ def test_a_resume_from_a_bucket_with_another_task_resets_returns_best_and_kl_wei
     result = cli("resume", s3, *changes, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     run = S3Mirror(s3).fetch(tmp_path / "copy")
-    assert sorted(each.name[-1] for each in run.glob("tune/*/checkpoint_*")) == ["1", "3"]
+    assert sorted(each.name[-1] for each in run.glob("tune/*/checkpoint_*")) == ["1", "2", "3"]
     assert (run / "report.html").exists()
     assert "The task changes with env.args.wage" in result.stdout
     assert [row["return_mean"] for row in rows(run)] == [160, 16, 16]

@@ -89,7 +89,7 @@ def _judge(run: StoredRun, study: Study, least: int, *, is_again: bool) -> list[
             _log.info("%s", text)
             last_line = time.monotonic()
 
-    finals = [trial.final for trial in summary.trials if trial.checkpoint]
+    finals = [trial.final for trial in summary.trials if trial.checkpoint or trial.final]
     earlier = finals[0] if finals and all(finals) and not is_again else None
     number = experiment.evaluation.final_episodes
     at_once = run.plan.get("plan", {}).get("concurrent_trials") or 1
