@@ -100,9 +100,7 @@ def evaluate(
     evaluation.check_options(episodes, seed, overrides)
     games = Tournament(episodes, seed, sides, overrides, explore) if against else None
     recorder = None if video is None else VideoRecorder(Path(video))
-    notes = (
-        judge_if_due(entry.location, entry.iteration, overrides, episodes) if entry.is_run else []
-    )
+    notes = judge_if_due(entry.location, entry.iteration, overrides) if entry.is_run else []
     if games:
         opponents = [against] if isinstance(against, str | os.PathLike) else against
         scores = games.one_against_others(entry, opponents, recorder)

@@ -11,7 +11,7 @@ Verdict = Literal["better", "worse", "can't tell"]
 STANDARD_ERRORS = 3.0
 """How many a difference must exceed in a test that is repeated at every iteration."""
 MIN_IDENTICAL = 6
-"""Fewer episodes than this can all give the same difference by chance, so it proves nothing."""
+"""Fewer episodes than this can all give the same value by chance, so they get no interval."""
 
 
 class Estimate(NamedTuple):
@@ -40,7 +40,8 @@ class Estimate(NamedTuple):
         return float(stdtrit(self.size - 1, (1 + level) / 2)) * self.error
 
     def interval(self, level: float = 0.95) -> Interval | None:
-        return around(self.mean, self.margin(level))
+        is_chance = not self.error and self.size < MIN_IDENTICAL
+        return None if is_chance else around(self.mean, self.margin(level))
 
     def exceeds(self, other: "Estimate") -> bool:
         return self.mean - other.mean > STANDARD_ERRORS * math.hypot(self.error, other.error)
@@ -55,8 +56,7 @@ class Estimate(NamedTuple):
 
     def verdict(self, sign: int = 1, level: float = 0.95) -> Verdict:
         """On a paired difference. `sign` is -1 where lower is better."""
-        is_proof = self.error > 0 or self.size >= MIN_IDENTICAL
-        return verdict(self.interval(level) if is_proof else None, sign)
+        return verdict(self.interval(level), sign)
 
 
 def around(mean: float, margin: float) -> Interval | None:

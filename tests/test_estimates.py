@@ -19,7 +19,7 @@ def test_the_interquartile_mean_drops_a_quarter_at_each_end():
 @given(SCORES, SCORES)
 def test_intervals_are_students_and_welchs(ours, theirs):
     if min(len(set(ours)), len(set(theirs))) < 2:
-        assert (Estimate.of(ours).interval() is None) == (len(ours) < 2)
+        assert (Estimate.of(ours).interval() is None) == (len(set(ours)) < 2 and len(ours) < 6)
         return
     assert Estimate.of(ours).interval() == pytest.approx(
         stats.ttest_1samp(ours, 0).confidence_interval()

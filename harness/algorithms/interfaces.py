@@ -72,6 +72,12 @@ class TrialSpec:
         # RLlib copies its config, with this inside, several times for each policy.
         return self
 
+    @property
+    def copies(self) -> int:
+        """How many episodes run at once."""
+        each = self.layout.worlds.count if self.layout.worlds else self.plan.envs_per_runner
+        return max(1, self.plan.env_runners) * each
+
     def rng(self, *stream: int) -> np.random.Generator:
         return seeding.generator(self.seed, *stream)
 

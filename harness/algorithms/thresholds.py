@@ -7,12 +7,14 @@ all be successes. A fixed number of fresh episodes, each played to its end, has 
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from statistics import fmean
 from typing import NamedTuple
 
 from harness.algorithms.interfaces import TrialSpec
 from harness.config.metrics import is_counter
 from harness.config.score import Mode, episode_metric, sign_of
 from harness.envs.vector.episode_set import EpisodeSet
+from harness.envs.vector.episode_stats import EpisodeStats
 from harness.estimates import Estimate
 from harness.runs.result import Result
 
@@ -22,6 +24,8 @@ MAX_BATCHES = 40
 """The mean also decides once the episodes have taken this many batches' worth of steps."""
 MIN_ITERATIONS, MAX_ITERATIONS = 3, 10
 """The same, where later iterations have to confirm it."""
+EPISODES_FOR_EACH_COPY = 20
+"""After so many, the episodes that are still running can hardly change the mean."""
 LEVEL = 0.98
 
 Play = Callable[[int, int, bool], EpisodeSet | None]
@@ -39,33 +43,51 @@ class Threshold(NamedTuple):
         return sign_of(self.mode) * (value - self.value)
 
 
+class _Measurement(NamedTuple):
+    value: float
+    episodes: int
+    """How many ended in its iteration."""
+    env_steps: int
+    """The trial's, by then."""
+
+
 class Confirmation:
     def __init__(self, spec: TrialSpec, play: Play) -> None:
         self._spec, self._play = spec, play
-        self._since_met: dict[Threshold, list[tuple[float, int]]] = defaultdict(list)
-        """The values whose mean has met it so far, each with the trial's episodes by then."""
+        self._since_met: dict[Threshold, list[_Measurement]] = defaultdict(list)
+        """The iterations whose mean has met it so far."""
         self._next_try: dict[Threshold, int] = defaultdict(int)
         """The environment steps after which episodes may be played for it again."""
 
-    def confirms(self, threshold: Threshold, result: Result, value: float | None) -> bool:
+    def confirms(
+        self, threshold: Threshold, result: Result, value: float | None, stats: EpisodeStats
+    ) -> bool:
         """`value` is the metric's, if this iteration has measured it anew."""
         if value is None:
             return False
         if is_counter(threshold.metric):
             return threshold.lead(value) >= 0
+        ended = 0 if threshold.metric.startswith("evaluation/") else len(stats.episodes)
         since_met = self._since_met[threshold]
-        since_met.append((value, result.episodes))
-        later = Estimate.of([each for each, _ in since_met])
-        if threshold.lead(later.mean) < 0:
+        since_met.append(_Measurement(value, ended, result.env_steps))
+        values, counts, _ = zip(*since_met, strict=True)
+        if (lead := threshold.lead(fmean(values, [max(1, each) for each in counts]))) < 0:
             since_met.clear()
+        iterations = len(since_met) if since_met and self._is_unbiased(since_met, stats) else 0
         if not ((metric := episode_metric(threshold.metric)) and self._can_play(result)):
-            is_clear = threshold.lead(later.mean) >= later.margin(LEVEL)
-            return len(since_met) >= (MIN_ITERATIONS if is_clear else MAX_ITERATIONS)
+            is_clear = lead >= Estimate.of(values).margin(LEVEL)
+            return iterations >= (MIN_ITERATIONS if is_clear else MAX_ITERATIONS)
         # A copy may change as it lives, as by a curriculum of its own, and a fresh one never agree.
-        if len(since_met) >= MAX_ITERATIONS and result.episodes - since_met[0][1] >= EPISODES[-1]:
+        if iterations >= MAX_ITERATIONS and sum(counts) >= EPISODES[-1]:
             return True
         is_due = threshold.lead(value) >= 0 and result.env_steps >= self._next_try[threshold]
         return is_due and self._holds_in_fresh_episodes(threshold, metric, result, value)
+
+    def _is_unbiased(self, since_met: list[_Measurement], stats: EpisodeStats) -> bool:
+        """Whether all the episodes that were running when it was first met have ended."""
+        steps = (since_met[-1].env_steps - since_met[0].env_steps) / self._spec.copies
+        episodes = sum(each.episodes for each in since_met) / self._spec.copies
+        return steps >= stats.longest or not 0 < episodes < EPISODES_FOR_EACH_COPY
 
     def _can_play(self, result: Result) -> bool:
         """RLlib code may change the environment or the actions, and would be left out."""

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,9 @@ class Trainer:
         self.curriculum = CurriculumProgress(spec.experiment)
         self._confirmation = Confirmation(spec, self._play_fresh_episodes)
         self.league = spec.experiment.self_play and League(spec.experiment.self_play)
-        self.last_env_steps = self._empty_iterations = 0
+        self._empty_iterations, self._stepwise_infos = 0, set[str]()
+        self.sampled = EpisodeStats()
+        """In the latest iteration."""
         self._training = Measured(self._episode_set([]), {})
         self._evaluation: Measured | None = None
         """Of this iteration."""
@@ -289,9 +292,12 @@ class Trainer:
     ) -> dict[str, Any]:
         experiment, stats, metrics = self.spec.experiment, sample.episode_stats, self._metrics
         metrics.add(stats, experiment.rllib.reporting.metrics_num_episodes_for_smoothing)
-        self.last_env_steps = stats.env_steps
+        self.sampled = stats
+        self._stepwise_infos |= stats.infos.stepwise()
         self.curriculum.episodes += len(stats.episodes)
-        outcomes = stats.infos.outcomes(experiment.scored_infos, len(stats.episodes))
+        outcomes = stats.infos.outcomes(
+            experiment.scored_infos, len(stats.episodes), self._stepwise_infos
+        )
         counts = {key: count for key, (_, count) in stats.infos.counted(outcomes).items()}
         self._training = Measured(self._episode_set(metrics.recent), counts, metrics.age)
 
@@ -319,9 +325,7 @@ class Trainer:
             is_of_episodes = episode_metric(metric) is not None
         if not is_of_episodes or metric.startswith("evaluation/") or self.league:
             return 1
-        worlds, runners = spec.layout.worlds, max(1, spec.plan.env_runners)
-        copies = runners * (worlds.count if worlds else spec.plan.envs_per_runner)
-        return math.ceil(episode_length * copies / max(1, stats.env_steps))
+        return math.ceil(episode_length * spec.copies / max(1, stats.env_steps))
 
     def _evaluate(self, warnings: list[str]) -> dict[str, Any] | None:
         request = Evaluation(self.spec.experiment.evaluation.episodes)
@@ -343,7 +347,9 @@ class Trainer:
         is_of_returns = episode_metric(metric) and not info_key(metric) and not self.league
         if is_of_returns and self._metrics.age and not metric.startswith("evaluation/"):
             return False
-        return self._confirmation.confirms(threshold._replace(metric=metric), result, value)
+        return self._confirmation.confirms(
+            threshold._replace(metric=metric), result, value, self.sampled
+        )
 
     def _play_fresh_episodes(
         self, count: int, after: int, as_evaluation: bool
@@ -356,7 +362,8 @@ class Trainer:
         return None if episodes is None else self._episode_set(episodes)
 
     def _episode_set(self, episodes: list[Episode]) -> EpisodeSet:
-        return EpisodeSet.of(episodes, self.spec.experiment, self.spec.layout.all_policies)
+        found = EpisodeSet.of(episodes, self.spec.experiment, self.spec.layout.all_policies)
+        return replace(found, stepwise_infos=frozenset(self._stepwise_infos))
 
 
 def _verified_device(spec: TrialSpec, learners: dict[str, Learner]) -> str:

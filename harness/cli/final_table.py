@@ -33,7 +33,7 @@ def show_final(console: Console, summary: Summary) -> None:
     subject = "The best configuration" if summary.trials != seeds else "The policy"
     subject += f", over {len(seeds)} seeds," if seeds[1:] else ""
     for name in final.baselines:
-        sign = sign_of(best.score_mode) if final.metric else 1
+        sign = sign_of(final.mode)
         if difference := Difference.over_seeds([t.final for t in seeds if t.final], name, sign):
             console.print(sentence(subject, name, *difference), style="bold", soft_wrap=True)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from harness import usercode
 from harness.config import Experiment
 from harness.diagnosis.returns import greedy_shortfall
-from harness.envs.vector.episode_set import EpisodeSet
+from harness.envs.vector.episode_set import EpisodeSet, stepwise_infos
 from harness.envs.vector.info_sums import without_a_mean
 from harness.errors import ConfigError
 from harness.estimates import Estimate
@@ -61,7 +62,14 @@ def evaluate(
             random = _play(trained, Lineup.at_random(trained, np.random.default_rng(seed)), seeds)
         warnings = trained.warnings + _doubts(trained, played, random)
         is_asked = any(each.startswith("baselines") for each in paths)
-        baselines = _baselines(trained, played, seeds, None if is_asked else warnings)
+        pairs = _baselines(trained, played, seeds, None if is_asked else warnings)
+    everyone = played, random, *(theirs for _, theirs in pairs.values())
+    stepwise = stepwise_infos(episode for each in everyone for episode in each.episodes)
+    alike = partial(replace, stepwise_infos=stepwise)
+    baselines = {
+        name: _beside(alike(ours), alike(theirs), trained.experiment)
+        for name, (ours, theirs) in pairs.items()
+    }
     return {
         **trained.origin,
         "explore": trained.explores,
@@ -69,8 +77,8 @@ def evaluate(
         "seed": seed,
         "changed_args": trained.changed_args,
         "score_metric": trained.experiment.episode_score and trained.experiment.score_metric,
-        **_scores(played, trained.experiment),
-        "random": _scores(random, trained.experiment),
+        **_scores(alike(played), trained.experiment),
+        "random": _scores(alike(random), trained.experiment),
         "baselines": baselines,
         "video": recorder and recorder.save(),
         "warnings": warnings,
@@ -118,8 +126,11 @@ def _play(
 
 def _baselines(
     trained: LoadedPolicies, played: EpisodeSet, seeds: range, warnings: list[str] | None
-) -> dict[str, Any]:
-    """With `warnings`, one that fails is left out. A run that it names may have been deleted."""
+) -> dict[str, tuple[EpisodeSet, EpisodeSet]]:
+    """The policy's episodes and each baseline's.
+
+    With `warnings`, one that fails is left out. A run that it names may have been deleted.
+    """
     experiment, found = trained.experiment, {}
 
     def against_fixed(player: Player) -> EpisodeSet:
@@ -142,10 +153,14 @@ def _baselines(
                 raise
             warnings.append(f"The baseline {name} is left out. {error}")
             continue
-        figures = compared(played, theirs, experiment.episode_score or "score", experiment)
-        found[name] = _scores(theirs, experiment) | asdict(figures)
-        del found[name]["metrics"]
+        found[name] = played, theirs
     return found
+
+
+def _beside(ours: EpisodeSet, theirs: EpisodeSet, experiment: Experiment) -> dict[str, Any]:
+    figures = asdict(compared(ours, theirs, experiment.episode_score or "score", experiment))
+    del figures["metrics"]
+    return _scores(theirs, experiment) | figures
 
 
 def _doubts(trained: LoadedPolicies, played: EpisodeSet, random: EpisodeSet) -> list[str]:

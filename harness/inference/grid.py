@@ -49,7 +49,7 @@ def evaluate_grid(
         raise ConfigError(f"--grid {stored_paths[0]} cannot vary. Give it with --set.")
     # The checkpoint is chosen once: a run that is still training may get a better one meanwhile.
     entry = Entry.of_run(location, trial, iteration)
-    notes = judge_if_due(entry.location, entry.iteration, overrides, episodes)
+    notes = judge_if_due(entry.location, entry.iteration, overrides)
     run, trial, stored = open_checkpoint(entry.location, trial, entry.iteration)
     # A mistake in a --set, or a missing framework, is reported without naming a variant.
     backends.require(run.experiment_of(trial, overrides=overrides).framework)

@@ -96,6 +96,18 @@ class Configuration:
         """How many stages of its curriculum the slowest seed has not reached."""
         return max(t.curriculum_stages - 1 - t.curriculum_stage for t in self.trials)
 
+    def irregularities(self) -> list[str]:
+        """How its seeds fall short of a whole run on the last task."""
+        found = []
+        for trial in self.trials:
+            if not trial.is_complete:
+                state = "stopped early" if trial.stopped_early else trial.status
+                found.append(f"seed {trial.seed} {state} at iteration {trial.iterations}")
+            if trial.curriculum_stage + 1 < trial.curriculum_stages:
+                found.append(f"seed {trial.seed} was scored in stage {trial.curriculum_stage}")
+        earlier = self.on_earlier_task()
+        return found + [f"seed {each.seed} was scored before the task changed" for each in earlier]
+
     def on_earlier_task(self) -> list[TrialSummary]:
         """The trials that were last scored before a resume changed the run's task."""
         latest = max(trial.task for trial in self.run.summary.trials)

@@ -33,6 +33,7 @@ class _Row(NamedTuple):
     name: str
     is_baseline: bool
     seeds: Sequence[Figures]
+    notes: str = ""
 
     def cell(self, metric: str) -> tuple[float | None, float | None]:
         """The mean over the seeds, and half the width of its 95% interval."""
@@ -73,7 +74,10 @@ def _rows(rankings: Sequence[Ranking]) -> Iterator[_Row]:
     for ranking in rankings:
         for each in ranking.configurations:
             if finals := [trial.final for trial in each.trials if trial.final]:
-                yield _Row(ranking.title, each.label, False, finals)
+                notes = each.irregularities()
+                if each.environment_params != ranking.best.environment_params:
+                    notes.append("its environment has other settings than the first's")
+                yield _Row(ranking.title, each.label, False, finals, "; ".join(notes))
         for baseline in ranking.baselines:
             yield _Row(ranking.title, baseline.label, True, [baseline.figures])
 
@@ -81,7 +85,7 @@ def _rows(rankings: Sequence[Ranking]) -> Iterator[_Row]:
 def _as_csv(rows: Sequence[_Row], columns: Sequence[str]) -> str:
     header = ["name", "kind", "environment", "seeds", "episodes"]
     table: list[list[object]] = [
-        [*header, *(m + end for m in columns for end in ("", "_low", "_high"))]
+        [*header, *(m + end for m in columns for end in ("", "_low", "_high")), "notes"]
     ]
     for row in rows:
         kind, seeds = ("baseline", None) if row.is_baseline else ("configuration", len(row.seeds))
@@ -91,6 +95,7 @@ def _as_csv(rows: Sequence[_Row], columns: Sequence[str]) -> str:
                 (None, None) if mean is None or margin is None else (mean - margin, mean + margin)
             )
             table[-1] += [mean, *ends]
+        table[-1].append(row.notes)
     csv.writer(text := io.StringIO()).writerows([map(atomic.as_cell, row) for row in table])
     return text.getvalue()
 
@@ -108,6 +113,7 @@ def _as_latex(rows: Sequence[_Row], columns: Sequence[str]) -> str:
         len({row.environment for row in rows}) > 1,
         [list(map(row.cell, columns)) for row in rows],
     )
+    notes = list(dict.fromkeys(row.notes for row in rows if row.notes))
     decimals = [_decimals(column) for column in zip(*cells, strict=True)]
     for before, row, own in zip([None, *rows], rows, cells, strict=False):
         is_new = not before or before.environment != row.environment
@@ -117,8 +123,13 @@ def _as_latex(rows: Sequence[_Row], columns: Sequence[str]) -> str:
             lines.append(rf"\multicolumn{{{len(header)}}}{{l}}{{{_escaped(row.environment)}}} \\")
         numbers = (_number(*cell, places) for cell, places in zip(own, decimals, strict=True))
         seeds = "" if row.is_baseline else str(len(row.seeds))
-        lines.append(" & ".join([_escaped(row.name), seeds, *numbers]) + r" \\")
-    return "\n".join([*lines, r"\hline", r"\end{tabular}", ""])
+        mark = f"$^{{{notes.index(row.notes) + 1}}}$" if row.notes else ""
+        lines.append(" & ".join([_escaped(row.name) + mark, seeds, *numbers]) + r" \\")
+    lines.append(r"\hline")
+    for number, text in enumerate(notes, 1):
+        note = rf"\footnotesize $^{{{number}}}$ {_escaped(text)}"
+        lines.append(rf"\multicolumn{{{len(header)}}}{{l}}{{{note}}} \\")
+    return "\n".join([*lines, r"\end{tabular}", ""])
 
 
 def _decimals(column: Sequence[tuple[float | None, float | None]]) -> int:

@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
+from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from harness import estimates
 from harness.config.score import Mode, episode_metric, sign_of
@@ -161,18 +164,22 @@ def rank(
         named = (c.experiment for c in configurations if c.experiment.score_metric == metric)
         mode = mode or next((each.score_mode for each in named), "max")
     groups: dict[tuple[str, Criterion], tuple[dict[str, Any], list[Configuration]]] = {}
-    runs = {each.run.path: each.run.summary for each in configurations}
-    scores = {
-        path: _RunScores.of(summary, is_alone=len(runs) == 1) for path, summary in runs.items()
-    }
+    summaries = {each.run.path: each.run.summary for each in configurations}
+    scores = {path: _RunScores.of(summary) for path, summary in summaries.items()}
     for each in configurations:
         experiment = each.experiment
         criterion = Criterion(metric or experiment.score_metric, mode or experiment.score_mode)
         _measure(each, criterion, scores[each.run.path])
-        _summarise(each)
         environment = environments.environment_of(each)
         key = environments.key_of(environment), criterion
         groups.setdefault(key, (environment, []))[1].append(each)
+    for (_, criterion), (_, members) in groups.items():
+        own = {each.run.path: each.run.summary for each in members}
+        shared = _RunScores.of_several(own) if len(own) > 1 else {}
+        for each in members:
+            if shared:
+                _measure(each, criterion, shared[each.run.path])
+            _summarise(each)
     titles = environments.titles([environment for environment, _ in groups.values()])
     return [
         Ranking(f"{key} {criterion}", title, criterion, _in_order(members, criterion))
@@ -196,24 +203,33 @@ class _RunScores(NamedTuple):
     ranking: dict[str, Score]
 
     @classmethod
-    def of(cls, summary: Summary, *, is_alone: bool) -> "_RunScores":
-        """Another run has picked on other episodes, and in self-play has met other opponents."""
-        if not is_alone and any(trial.self_play for trial in summary.trials):
-            return cls(False, {trial.id: trial.training_score for trial in summary.trials})
-        return cls(summary.is_judged, summary.scores(as_picked=is_alone))
+    def of(cls, summary: Summary, *, as_picked: bool = True) -> "_RunScores":
+        return cls(summary.is_judged, summary.scores(as_picked=as_picked))
+
+    @classmethod
+    def of_several(cls, runs: dict[Path, Summary]) -> dict[Path, "_RunScores"]:
+        """All runs pick on the same episodes, but in self-play each has met other opponents."""
+        trials = [trial for summary in runs.values() for trial in summary.trials]
+        if any(trial.self_play for trial in trials):
+            return {
+                path: cls(False, {trial.id: trial.training_score for trial in summary.trials})
+                for path, summary in runs.items()
+            }
+        have_picked = all(t.final.pick_score is not None for t in trials if t.final)
+        return {path: cls.of(summary, as_picked=have_picked) for path, summary in runs.items()}
 
 
 def _measure(each: Configuration, criterion: Criterion, run: _RunScores) -> None:
     """Find each seed's value: in the final evaluation if that has it, or else last in training."""
     metric, finals = criterion.metric, [trial.final for trial in each.trials]
     is_score = criterion == (each.experiment.score_metric, each.experiment.score_mode)
-    if is_score and any(trial.score_metric == metric for trial in each.trials):
+    if is_score and (run.is_judged or any(t.score_metric == metric for t in each.trials)):
         each.is_judged = run.is_judged
         standings = [run.ranking[trial.id] for trial in each.trials]
         # A resume may have named another score since a trial's last iteration.
         each.estimates = [
             None
-            if trial.score_metric != metric or not score.is_known
+            if not (score.is_known and (run.is_judged or trial.score_metric == metric))
             else trial.final.estimate()
             if run.is_judged and trial.final
             else Estimate(score.value or 0.0, 0.0)
@@ -272,12 +288,25 @@ def _in_order(found: list[Configuration], criterion: Criterion) -> list[Configur
             each.caveats.append("its environment has other settings than the first's")
         elif place > 1 and each.known_scores:
             lead = Estimate.of(each.known_scores).minus(Estimate.of(first.known_scores))
-            each.versus_first = estimates.verdict(lead.interval(level), criterion.sign)
+            margin = math.hypot(lead.margin(level), _luck(each, first, criterion, level))
+            difference = estimates.around(lead.mean, margin)
+            each.versus_first = estimates.verdict(difference, criterion.sign)
             if each.versus_first == "can't tell":
                 each.caveats.append("can't be told from the first")
         if not each.is_judged and any(other.is_judged for other in found):
             each.caveats.append("scored in training, as it has had no final evaluation")
     return found
+
+
+def _luck(one: Configuration, other: Configuration, criterion: Criterion, level: float) -> float:
+    """The margin of their difference that is due to the episodes, which all seeds have shared."""
+    finals = [[t.final for t in each.trials if t.final] for each in (one, other)]
+    kinds = {(e.metric, e.episodes, len(e.blocks)) for own in finals for e in own}
+    if one.is_judged and other.is_judged and [k[0] for k in kinds] == [criterion.metric]:
+        ours, theirs = (np.mean([each.blocks for each in own], axis=0) for own in finals)
+        return Estimate.of((ours - theirs).tolist()).margin(level) if ours.size else math.inf
+    margins = ([e.margin(level) for e in each.estimates if e] for each in (one, other))
+    return math.hypot(*(fmean(each) for each in margins if each))
 
 
 def _summarise(configuration: Configuration) -> None:
@@ -290,11 +319,4 @@ def _summarise(configuration: Configuration) -> None:
     else:
         noun = "seed" if len(scores) == 1 else "seeds"
         caveats.append(f"{len(scores)} scored {noun}: too few for an interval")
-    for trial in configuration.trials:
-        if trial.stopped_early or trial.status != "finished":
-            state = "stopped early" if trial.stopped_early else trial.status
-            caveats.append(f"seed {trial.seed} {state} at iteration {trial.iterations}")
-        if trial.curriculum_stage + 1 < trial.curriculum_stages:
-            caveats.append(f"seed {trial.seed} was scored in stage {trial.curriculum_stage}")
-    for trial in configuration.on_earlier_task():
-        caveats.append(f"seed {trial.seed} was scored before the task changed")
+    caveats += configuration.irregularities()

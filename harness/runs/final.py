@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
 
+from harness.config.score import Mode
 from harness.estimates import Estimate, Interval, Verdict, interval_over_seeds, verdict
 
 
@@ -51,6 +52,11 @@ class Final(Figures):
     """Whether it samples its actions."""
     metric: str | None = None
     """What `score` is. None is the default, also in place of one that episodes cannot measure."""
+    mode: Mode = "max"
+    is_score: bool = True
+    """Whether that is the run's score."""
+    blocks: list[float] = field(default_factory=list)
+    """Its means over successive blocks of the episodes, by which two trials are paired."""
     pick_score: float | None = None
     """Its score on the earlier episodes that chose it. The run's trials are ranked by that."""
     pick_episodes: int = 0

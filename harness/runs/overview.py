@@ -73,7 +73,9 @@ def read(run: Path) -> Overview:
         best = summary.ranked()[0]
         score = summary.scores()[best.id]
         overview.best_score = score.value if score.is_known else None
-        overview.score_metric, overview.score_mode = best.score_metric, best.score_mode
+        overview.score_metric, overview.score_mode = best.score_metric, score.mode
+        if best.final and best.is_judged:  # A resume may have named another score.
+            overview.score_metric = best.final.metric
     if summary.status != "running" and not os.path.isfile(run / EXPERIMENT):
         overview.status, overview.problem = "damaged", f"{run} lacks {EXPERIMENT}."
     return overview

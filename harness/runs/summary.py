@@ -78,7 +78,7 @@ class TrialSummary:
     @property
     def is_judged(self) -> bool:
         """Whether the final evaluation has measured its score."""
-        return bool(self.final and self.final.metric == self.score_metric)
+        return bool(self.final and self.final.is_score)
 
     def set_score_metric(self, experiment: Experiment) -> None:
         """For a trial that has no result yet. Each result says what its own score is."""
@@ -151,15 +151,17 @@ class Summary:
         """Each trial's score to report, or `as_picked`, the one that ranks it within the run."""
         if not self.is_judged:
             return {trial.id: trial.training_score for trial in self.trials}
-        found = {}
+        finals = {t.id: t.final for t in self.trials if t.final and t.is_judged}
+        as_picked &= all(each.pick_score is not None for each in finals.values())
+        mode, found = next(iter(finals.values())).mode, {}
         for trial in self.trials:
-            value = None
-            if trial.is_judged and (final := trial.final):
-                is_picked = as_picked and final.pick_score is not None
-                value = final.pick_score if is_picked else final.score
-            own, is_complete = trial.training_score, trial.status != "failed"
+            final, own = finals.get(trial.id), trial.training_score
             found[trial.id] = replace(
-                own, value=value, is_complete=is_complete, in_training=own.gain
+                own,
+                value=(final.pick_score if as_picked else final.score) if final else None,
+                mode=mode,
+                is_complete=trial.status != "failed",
+                in_training=own.gain,
             )
         return found
 

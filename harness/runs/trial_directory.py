@@ -80,7 +80,7 @@ class VerifiedCheckpoints:
         metadata, stage = snapshot.metadata, snapshot.curriculum_stage
         score = Score(snapshot.score, metadata.get("score_mode", "max"), stages_left=-stage)
         is_rated = "league" in metadata and not metadata.get("score_metric")
-        was_picked, greedy = "picked" in metadata, tuple(snapshot.greedy)
+        was_picked, greedy = bool(metadata.get("picked")), tuple(snapshot.greedy)
         info = CheckpointInfo(folder, snapshot.iteration, score, is_rated, was_picked, greedy)
         found = _Contents(info, snapshot.ratings, snapshot.rated_since)
         if stamp:

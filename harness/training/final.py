@@ -1,20 +1,17 @@
 """Ends a run with its final evaluation."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from harness.algorithms.interfaces import TrialSpec
 from harness.hardware.inventory import Machine
 from harness.inference.final import judge
-from harness.inference.final.rounds import Request
 from harness.runs import sources
 from harness.signals import Signals
 from harness.training.preflight.prepare import Prepared
 from harness.training.tune.recorder import RunRecorder
 
-_EPISODES_WITHOUT_TRAINING = 10
-"""A resume that has nothing to train plays at least so many, as it has no head start."""
 _WORKERS_ON_A_GPU = 2
 
 
@@ -32,21 +29,16 @@ def waiting_judge(prepared: Prepared, recorder: RunRecorder) -> Iterator[judge.J
 
 def evaluate(own: judge.Judge, prepared: Prepared, recorder: RunRecorder, signals: Signals) -> None:
     summary, plan, experiment = recorder.summary, prepared.plan, prepared.study.experiment
-    deadline = time.monotonic() + judge.time_allowed(summary, plan.concurrent_trials)
     saved = [state for state in recorder.trials.values() if state.summary.checkpoint]
     specs = {state.name: prepared.spec_for(recorder.current_trial(state)) for state in saved}
     cores = min(plan.num_cpus, Machine().cores())  # On a cluster, only this machine's.
     if any(map(_is_on_gpu, specs.values())):
         cores = min(cores, _WORKERS_ON_A_GPU)
-    number = experiment.evaluation.final_episodes
-    request = Request(
-        recorder.run.path,
-        judge.workers(cores, plan.concurrent_trials, experiment.resources.env_runners),
-        deadline,
-        0 if any(state.timings for state in saved) else _EPISODES_WITHOUT_TRAINING,
-        None if number == "auto" else number,
-        {name: spec.layout for name, spec in specs.items()},
+    is_cold = not any(state.timings for state in saved)
+    request = judge.request_for(
+        recorder.run.path, summary, experiment, cores, plan.concurrent_trials, is_cold=is_cold
     )
+    request = replace(request, layouts={name: spec.layout for name, spec in specs.items()})
     with sources.linked(recorder.run.path):
         own.judge(request, summary, recorder.listener.on_final_evaluation, lambda: signals.received)
     recorder.save_summary()

@@ -3,6 +3,7 @@
 import pytest
 
 from harness import ConfigError, check, evaluate
+from harness.runs.score import Score
 from harness.runs.score_track import ScoreTrack
 from harness.runs.trial_directory import TrialDirectory, best_of
 from tests.backends.support import settings
@@ -33,6 +34,16 @@ def test_the_first_episodes_to_end_stop_nothing(build, rule):
     results = [trainer.step() for _ in range(12)]
     assert results[0].return_mean == 1 and not any(each.reached for each in results)
     assert warned(results[0].row(), f"stop.{rule} was met with 1, but 10 fresh episodes gave")
+
+
+@pytest.mark.parametrize("sampler", ["columnar", "rllib"])
+def test_nor_do_they_in_many_iterations_while_the_long_ones_run(build, sampler):
+    config = judged("Lucky", {"length": 100, "within": 40}, stop={"score": 0.7})
+    config["training"]["train_batch_size"] = 120
+    trainer = build(config, sampler=sampler, envs_per_runner=40)
+    results = [trainer.step() for _ in range(40)]
+    assert [each.return_mean for each in results].count(1) > 10
+    assert not any(each.reached for each in results)
 
 
 def test_the_first_episodes_to_end_pass_no_stage(build):
@@ -120,3 +131,10 @@ def test_a_checkpoint_is_kept_for_the_episodes_that_its_own_weights_played(tmp_p
         if iteration % 2 == 0:
             kept = folder.save(snapshot(iteration, score), 1, scores=track)
     assert (iterations(kept), best_of(kept).iteration) == ([4, 12], 4)
+
+
+def test_a_checkpoint_is_not_scored_by_the_weights_that_replaced_it():
+    track = ScoreTrack()
+    for iteration, (score, lr) in enumerate([(1, 0.1), (2, 0.1), (9, 0.2), (8, 0.2)], 1):
+        track.add(made_up_result(iteration, score=score, config={"trial": {"lr": lr}}), 0)
+    assert [track.rescored(n, Score(-n)).value for n in (1, 2, 3)] == [2, -2, 8]

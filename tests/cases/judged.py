@@ -12,21 +12,73 @@ BLANK = np.zeros(1, np.float32)
 
 
 class Lucky(Env):
-    """Whatever the policy does, a share of the episodes succeed at once. The rest time out."""
+    """Whatever the policy does, a share of the episodes succeed early. The rest time out."""
 
     observation_space, action_space = Box(0, 1, (1,)), Discrete(2)
 
-    def __init__(self, chance=0.25, length=40, level=0):
-        self.chance, self.length = chance, length
+    def __init__(self, chance=0.25, length=40, level=0, within=1):
+        self.chance, self.length, self.within = chance, length, within
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.steps, self.wins = 0, self.np_random.random() < self.chance
+        self.steps, wins = 0, self.np_random.random() < self.chance
+        self.wins_at = self.np_random.integers(self.within) + 1 if wins else None
         return BLANK, {}
 
     def step(self, action):
         self.steps += 1
-        return BLANK, float(self.wins), self.wins, self.steps == self.length, {}
+        wins = bool(self.steps == self.wins_at)
+        return BLANK, float(wins), wins, self.steps == self.length, {}
+
+
+class Delivers(Env):
+    """Action 1 delivers, and the last step does so whatever the action."""
+
+    observation_space, action_space = Box(0, 1, (1,)), Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return BLANK, {}
+
+    def step(self, action):
+        self.steps += 1
+        is_last = self.steps == 10
+        return BLANK, 0, is_last, False, {"delivered": float(action or is_last)}
+
+
+class Troubled(Env):
+    """Action 1 pays 1 and ends the episode, but in a share of the episodes there is `trouble`."""
+
+    observation_space, action_space = Box(0, 1, (1,)), Discrete(2)
+
+    def __init__(self, trouble="raises", share=0.1):
+        self.trouble, self.share = trouble, share
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        is_played = is_final() and (seed or 0) > 1000  # The checks have small seeds.
+        self.is_troubled = is_played and self.np_random.random() < self.share
+        return BLANK, {}
+
+    def step(self, action):
+        if self.is_troubled and self.trouble == "raises":
+            raise RuntimeError("lost the licence")
+        # In a loop, only the other action ends the episode.
+        return BLANK, float(action), not (self.is_troubled and action), False, {}
+
+
+def is_final():
+    """Whether this is a process of the final evaluation."""
+    return "harness.inference.final" in sys.orig_argv
+
+
+def crashing(observation):
+    return os._exit(1) if is_final() else 0
+
+
+def dawdling(observation):
+    time.sleep(0.2 if is_final() else 0)
+    return 0
 
 
 class Lever(Env):
@@ -36,8 +88,7 @@ class Lever(Env):
 
     def __init__(self, length=4, noise=0.0, bonus=0.0, pause=0.0, crashes_alone=False):
         self.length, self.noise, self.bonus, self.pause = length, noise, bonus, pause
-        # Training and `evaluate` go on: only a process of the final evaluation has that name.
-        self.crashes = crashes_alone and "harness.inference.final" in sys.orig_argv
+        self.crashes = crashes_alone and is_final()
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

@@ -11,6 +11,7 @@ import pytest
 import harness
 from harness.inference import run_policy
 from harness.inference.final import judge
+from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
 from harness.runs.summary import Summary, TrialSummary
 from tests.algorithms.test_thresholds import judged
@@ -244,6 +245,57 @@ def test_a_crash_leaves_the_run_as_it_was_and_a_run_in_training_is_not_written_t
     assert "chance" not in (run / "experiment.yaml").read_text()
 
 
+def test_all_who_are_compared_count_an_info_by_one_rule(run_of):
+    baselines = {"lazy": case("judged.py:never"), "eager": case("judged.py:always")}
+    run = run_of(judged("Delivers", score="info/delivered", baselines=baselines), [30, 0])
+    for found in judged_by(run, 6):
+        scores = {name: each["score"] for name, each in found["baselines"].items()}
+        assert (found["score"], scores) == (0.1, {"lazy": 0.1, "eager": 1})
+
+
+def test_an_episode_that_fails_is_left_out_for_all(run_of):
+    run = run_of(judged("Troubled", baselines={"rule": case("judged.py:never")}), [9, 0], [0, 9])
+    scores, final = judged_by(run, 50)
+    assert 35 < final["episodes"] == final["baselines"]["rule"]["episodes"] < 50
+    assert (final["score"], final["baselines"]["rule"]["difference"]) == (1, 1)
+    assert "leaves out" in scores["warnings"][0] and "lost the licence" in scores["warnings"][0]
+
+
+@pytest.mark.parametrize(("share", "episodes"), [(0.5, 20), (0.05, 8)], ids=["choosing", "scoring"])
+def test_greedy_play_that_gets_stuck_is_not_deployed(run_of, share, episodes):
+    run = run_of(judged("Troubled", {"trouble": "loops", "share": share}, evaluation=AUTO), [0, 1])
+    scores, final = judged_by(run, episodes)
+    assert final["explore"] and final["episodes"] == episodes
+    assert "greedy play. An episode has not ended in 1,000 steps" in scores["warnings"][0]
+
+
+def test_a_baseline_that_crashes_costs_the_policy_nothing(run_of):
+    baselines = {"bad": case("judged.py:crashing"), "good": case("judged.py:never")}
+    scores, final = judged_by(run_of(judged("Lever", baselines=baselines), [0, 30]), 8)
+    assert final["score"] == 4 and list(final["baselines"]) == ["good"]
+    assert "the baseline bad. A process died" in scores["warnings"][0]
+
+
+@pytest.mark.ray
+def test_a_slow_baseline_costs_the_policy_nothing(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(judge, "MIN_SECONDS", 12)
+    config = judged("Lever", {"length": 100}, baselines={"slow": case("judged.py:dawdling")})
+    config |= {"stop": {"iterations": 1}, "report": {"play": False}}
+    config["evaluation"] = {"explore": True}
+    trained = cli("train", write(tmp_path, config), "--out", run := tmp_path / "run")
+    assert "had no time for the baseline slow" in trained.stdout
+    final = summary(run)["trials"][0]["final"]
+    assert final["episodes"] > 0 and not final["baselines"]
+
+
+def test_only_the_latest_pick_is_marked_to_be_kept(run_of):
+    run = run_of(judged("Lever"), [0, 9], [9, 0], [0, 0])
+    folder = RunDirectory(run).trial("trial_000")
+    checkpoint.amend(folder.checkpoints()[0][1].path, {"picked": True})
+    judged_by(run, 10)
+    assert [each.was_picked for each in folder.checkpoints()[0]] == [True, False, False]
+
+
 def test_it_may_take_a_tenth_of_the_training_time_or_five_seconds():
     def allowed(*seconds, at_once):
         trials = [TrialSummary("", {}, 0, "", seconds=each) for each in seconds]
@@ -308,6 +360,13 @@ def test_a_sweep_is_ranked_on_common_arguments_beside_its_baseline(cli, tmp_path
     )
     with pytest.raises(harness.ConfigError, match="Did you mean info/pulls"):
         harness.report(run, table=tmp_path / "paper", columns=["info/puls %_"])
+
+    lowest = ("score={metric: return_mean, mode: min}", "evaluation.args={}")
+    assert cli("resume", run, *(f"--set={each}" for each in lowest)).returncode == 0
+    trials = {each["id"]: each["final"] for each in summary(run)["trials"]}
+    best, (first, _) = summary(run)["best_trial"], harness.report(run)["ranking"]
+    own = [trials[each["trial"]]["pick_score"] for each in first["seeds"]]
+    assert trials[best]["mode"] == "min" and trials[best]["pick_score"] == min(own)
 
 
 def test_one_lucky_seed_does_not_make_its_configuration_the_best():

@@ -87,6 +87,15 @@ def test_the_list_has_progress_time_left_gpu_use_and_the_true_status(tmp_path):
     assert "run interrupted 40" in text_of(killed["list"]) and "parts" in killed
 
 
+def test_a_resumed_sweeps_waiting_trials_are_not_done(tmp_path):
+    run = make_run(tmp_path, "a", {1: [5], 2: [7]}, "interrupted", stop={"iterations": 8})
+    summary = json.loads((run / "summary.json").read_text())
+    summary["status"] = summary["trials"][0]["status"] = "running"
+    (run / "summary.json").write_text(json.dumps(summary))
+    with RunDirectory(run).held():
+        assert "run running 25%" in text_of(LiveFolder(tmp_path).content(None)["list"])
+
+
 def test_a_new_run_is_shown_against_the_random_level_of_an_earlier_one(tmp_path):
     earlier = make_run(tmp_path / "a", "a", {1: [5]})
     Playback("trial_000", 2, {"score": (-3, 1)}, 100, 2, b"GIF89a").write(earlier)

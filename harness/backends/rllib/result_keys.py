@@ -23,7 +23,7 @@ def rllib_keys(result: Tree, trainer: Trainer, custom_metrics: Tree) -> Iterator
     runners |= {
         "custom_metrics": custom_metrics,
         "num_episodes_lifetime": result["episodes"],
-        "num_env_steps_sampled": trainer.last_env_steps,
+        "num_env_steps_sampled": trainer.sampled.env_steps,
         "num_env_steps_sampled_lifetime": result["env_steps"],
     }
     learners = {

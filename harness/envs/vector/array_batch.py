@@ -92,7 +92,7 @@ class ArrayEnvBatch:
                 adapter, episode = self._adapters[env], self._episodes[env]
                 decoded = seating.actions.decode_stacked(by_seat[: len(seating.seats), env])
                 steps.append(self._timed(adapter.env.step_arrays, decoded))
-                episode.length += 1
+                self._episode_stats.count_step(episode)
                 if steps[-1].all_terminated or steps[-1].all_truncated:
                     self._episode_stats.add_episode(episode, is_outdated=adapter.is_outdated)
                     done_envs.append(env)

@@ -131,7 +131,7 @@ class DictEnvBatch:
             started = time.perf_counter()
             step = self._adapters[env].step(actions[env])
             self._episode_stats.env_seconds += time.perf_counter() - started
-            self._episodes[env].length += 1
+            self._episode_stats.count_step(self._episodes[env])
             if self._add_timesteps(env, step):
                 is_outdated = self._adapters[env].is_outdated
                 self._episode_stats.add_episode(self._episodes[env], is_outdated=is_outdated)

@@ -1,7 +1,7 @@
 """What some whole episodes say of a metric, alone or beside another player's on the same ones."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,8 @@ from harness.envs.vector.episode_stats import Episode
 from harness.envs.vector.info_sums import InfoSums
 from harness.estimates import Estimate
 
+BLOCKS = 20
+
 
 @dataclass(frozen=True)
 class EpisodeSet:
@@ -22,6 +24,8 @@ class EpisodeSet:
     policies: Sequence[str]
     learners: Collection[str]
     scored_infos: Collection[str] = ()
+    stepwise_infos: Collection[str] = ()
+    """Those of the episodes that these are compared with. See `InfoSums.outcomes`."""
 
     @classmethod
     def of(
@@ -73,6 +77,13 @@ class EpisodeSet:
             0.0 if is_rounding else difference, ours[1] - theirs[1], min(ours[2], theirs[2])
         )
 
+    def block_means(self, metric: str) -> list[float]:
+        """Of up to BLOCKS runs of successive episodes. They say less, but are short to store."""
+        if not (found := self._mean_and_deviations(metric)):
+            return []
+        blocks = np.array_split(found[0] + found[1], min(BLOCKS, len(self)))
+        return [float(each.mean()) for each in blocks]
+
     def means(self) -> dict[str, Any]:
         """The returns, length and score, as a result has them."""
         if not (score := self.estimate("score")):
@@ -97,7 +108,7 @@ class EpisodeSet:
 
     @cached_property
     def _outcomes(self) -> set[str]:
-        return self._infos.outcomes(self.scored_infos, len(self))
+        return self._infos.outcomes(self.scored_infos, len(self), self.stepwise_infos)
 
     @cached_property
     def _counted(self) -> list[dict[str, tuple[float, int]]]:
@@ -120,6 +131,10 @@ class EpisodeSet:
         deviations = (totals - mean * counts) / counts.mean()
         deviations[np.abs(deviations) <= 1e-12 * abs(mean)] = 0  # Rounding is no chance.
         return mean, deviations, int(np.count_nonzero(counts))
+
+
+def stepwise_infos(episodes: Iterable[Episode]) -> set[str]:
+    return {key for each in episodes if each.infos for key in each.infos.stepwise()}
 
 
 def _estimate(mean: float, deviations: np.ndarray, size: int) -> Estimate:

@@ -48,12 +48,19 @@ class EpisodeStats:
     outdated_episodes: int = 0
     """How many ended that had begun in an earlier stage of the curriculum, and are not listed."""
     episodes: list[Episode] = field(default_factory=list)
+    longest: int = 0
+    """The most steps that any episode has had, whether or not it has ended."""
     infos: InfoSums = field(default_factory=InfoSums)
     infos_by_episode: bool = False
     """Whether each episode keeps its own, and `infos` stays empty."""
 
     def new_episode(self) -> Episode:
         return Episode(infos=InfoSums() if self.infos_by_episode else None)
+
+    def count_step(self, episode: Episode) -> None:
+        episode.length += 1
+        if episode.length > self.longest:
+            self.longest = episode.length
 
     def add_episode(self, episode: Episode, *, is_outdated: bool) -> None:
         if is_outdated:
@@ -75,6 +82,7 @@ class EpisodeStats:
         self.outdated_episodes += other.outdated_episodes
         self.masks_seen |= other.masks_seen
         self.episodes += other.episodes
+        self.longest = max(self.longest, other.longest)
         self.infos.merge(other.infos)
 
     def drain(self) -> "EpisodeStats":

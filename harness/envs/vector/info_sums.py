@@ -64,19 +64,27 @@ class InfoSums:
         for key, more in other.sums.items():
             self.add_sum(key, more)
 
-    def outcomes(self, scored: Collection[str], episodes: int) -> set[str]:
+    def stepwise(self) -> set[str]:
+        """The keys that have been other than 0 before an episode's end."""
+        return {key for key, own in self.sums.items() if own.total != own.last_total}
+
+    def outcomes(
+        self, scored: Collection[str], episodes: int, stepwise: Collection[str]
+    ) -> set[str]:
         """The keys that count only at an episode's end. A mean over steps favours short episodes.
 
         Those are a success flag, a `scored` key that is true or false, and a key of either sort
-        that is 0 until the end. One that some of the `episodes` ended without is no outcome.
+        that is 0 until the end: here, and in the other episodes that gave `stepwise`, as all who
+        are compared need the same rule. One that some of the `episodes` ended without is none.
         """
+        stepwise = {*stepwise, *self.stepwise()}
         return {
             key
             for key, own in self.sums.items()
             if own.last_count >= episodes
             if key.rpartition("/")[2] in SUCCESS_KEYS
             or (key in scored and own.is_bool)
-            or ((key in scored or own.is_bool) and own.total == own.last_total != 0)
+            or ((key in scored or own.is_bool) and key not in stepwise and own.total)
         }
 
     def counted(self, outcomes: Collection[str] = ()) -> dict[str, tuple[float, int]]:

@@ -41,6 +41,7 @@ class WorldEpisodes:
             )
         self.returns[is_stepping] += rewards[is_stepping] @ self._is_own
         self.lengths += is_stepping
+        self._stats.longest = max(self._stats.longest, int(self.lengths.max()))
         ended = zip(self.lengths[has_ended].tolist(), self.returns[has_ended].tolist(), strict=True)
         for length, returns in ended:
             episode = Episode(length, dict(zip(self._names, returns, strict=True)))

@@ -15,7 +15,7 @@ import scipy.special  # noqa: F401  It is imported now, while no time limit is r
 
 from harness import backends
 from harness.errors import HarnessError
-from harness.inference.final.pool import Pool
+from harness.inference.final.pool import DIED, Pool
 from harness.inference.final.rounds import Outcome, Request, Rounds
 
 
@@ -30,8 +30,7 @@ def main(connection: Connection, framework: str) -> None:
     try:
         outcome = Rounds(request, pool).play()
     except BrokenExecutor:
-        cause = "A process died without an exception: a crash in native code, or too little memory."
-        outcome = Outcome(warnings=[f"The final evaluation failed. {cause}"])
+        outcome = Outcome(warnings=[f"The final evaluation failed. {DIED}"])
     except HarnessError as error:
         outcome = Outcome(warnings=[f"The final evaluation failed. {error}"])
     connection.send(outcome)

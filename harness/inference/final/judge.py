@@ -10,18 +10,20 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Self
 
 from harness import backends, invocation
 from harness.config import Experiment
 from harness.diagnosis.returns import below_baseline
+from harness.estimates import MIN_IDENTICAL
 from harness.inference.final.rounds import Outcome, Request
 from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
 from harness.runs.summary import Summary
 
 SHARE_OF_TRAINING, MIN_SECONDS = 0.1, 5.0
-_TIME_TO_STORE = 0.25
+_TIME_TO_START, _TIME_TO_STORE = 5.0, 0.25
 _VARIABLES = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "PYTHONHASHSEED": "0"}
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -39,11 +41,17 @@ def time_allowed(summary: Summary, concurrent_trials: int) -> float:
     return max(MIN_SECONDS, SHARE_OF_TRAINING * training)
 
 
-def workers(cores: int, concurrent_trials: int, env_runners: object) -> int:
-    """A user who has set the runners may have a simulator of which only so many can run."""
-    if isinstance(env_runners, int):
-        return max(1, min(cores, concurrent_trials * max(1, env_runners)))
-    return cores
+def request_for(
+    run: Path, summary: Summary, experiment: Experiment, cores: int, at_once: int, *, is_cold: bool
+) -> Request:
+    """`is_cold` where no training has given the process a head start."""
+    # A user who has set the runners may have a simulator of which only so many can run.
+    if isinstance(runners := experiment.resources.env_runners, int):
+        cores = max(1, min(cores, at_once * max(1, runners)))
+    seconds = time_allowed(summary, at_once) + (_TIME_TO_START if is_cold else 0)
+    number = experiment.evaluation.final_episodes
+    least, episodes = MIN_IDENTICAL if is_cold else 0, None if number == "auto" else number
+    return Request(run, cores, time.monotonic() + seconds, least, episodes)
 
 
 class Judge:
@@ -91,20 +99,18 @@ class Judge:
         if (outcome := self._wait(request, began, show, is_stopped)) is None:
             return
         run = RunDirectory(request.run)
+        summary.warnings = outcome.warnings + _about_time(outcome)
+        if summary.final_seconds and not outcome.finals:  # The earlier one stands.
+            return
+        for folder, changes in outcome.changes.items():
+            checkpoint.amend(folder, changes)
         for trial in summary.trials:
             trial.final = outcome.finals.get(trial.id)
+            if best := outcome.checkpoints.get(trial.id):
+                trial.best_checkpoint = str(best.relative_to(run.path))
             trial.diagnosis.pop("below_baseline", None)
-            if not trial.final:
-                continue
-            best = outcome.checkpoints[trial.id]
-            for folder, greedy in outcome.greedy[trial.id].items():
-                checkpoint.amend(
-                    folder, {"greedy": greedy} | ({"picked": True} if folder == best else {})
-                )
-            trial.best_checkpoint = str(best.relative_to(run.path))
             if text := below_baseline(trial, run.trial(trial.id).current_results):
                 trial.diagnosis["below_baseline"] = text
-        summary.warnings = outcome.warnings + _about_time(outcome)
         summary.final_seconds = round(time.monotonic() - began, 3) if outcome.finals else None
 
     def _wait(
@@ -137,6 +143,10 @@ class Judge:
 
 
 def _about_time(outcome: Outcome) -> list[str]:
+    more = f"{invocation.command()} evaluate RUN --set evaluation.final_episodes=N"
+    if outcome.late and outcome.finals:
+        names = ", ".join(sorted(outcome.late))
+        return [f"The final evaluation had no time for {names}. To wait for it: {more}"]
     if not outcome.is_undecided:
         return []
     what = "no episode, so the scores are training's"
@@ -145,7 +155,4 @@ def _about_time(outcome: Outcome) -> list[str]:
             f"{final.pick_episodes:,} episodes to choose and {final.episodes:,} to score, which "
             "are too few to tell the closest two apart"
         )
-    return [
-        f"The final evaluation's time allowed {what}. For more: {invocation.command()} evaluate "
-        "RUN --set evaluation.final_episodes=N"
-    ]
+    return [f"The final evaluation's time allowed {what}. For more: {more}"]

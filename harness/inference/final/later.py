@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from harness import backends, usercode
@@ -17,7 +18,6 @@ from harness.errors import ConfigError
 from harness.hardware.inventory import Machine
 from harness.inference import baselines, loading
 from harness.inference.final import judge
-from harness.inference.final.rounds import Request
 from harness.runs import migrate, source_files, sources
 from harness.runs.directory import EXPERIMENT, SUMMARY
 from harness.runs.reader import Location, StoredRun, run_of
@@ -28,10 +28,8 @@ _SECONDS_BETWEEN_LINES = 5
 _log = logging.getLogger(__name__)
 
 
-def judge_if_due(
-    location: Location, iteration: int | None, overrides: Sequence[str], episodes: int
-) -> list[str]:
-    """Returns warnings. Each round has at least so many `episodes`, however long they take."""
+def judge_if_due(location: Location, iteration: int | None, overrides: Sequence[str]) -> list[str]:
+    """Returns warnings."""
     asked = [each for each in overrides if each.strip().startswith(STORED_IN_THE_RUN)]
     folder, is_checkpoint = run_of(location)
     if not asked and (is_checkpoint or iteration is not None or is_address(location)):
@@ -60,7 +58,7 @@ def judge_if_due(
         try:
             if is_new:
                 _add_baselines(run, study, asked)
-            return _judge(run, study, episodes, is_again=has_number) if is_due else []
+            return _judge(run, study, is_again=has_number) if is_due else []
         except OSError as error:
             raise ConfigError(f"Cannot write to {run.path}: {error.strerror}.") from None
 
@@ -80,7 +78,7 @@ def _add_baselines(run: StoredRun, study: Study, overrides: Sequence[str]) -> No
     run.directory.write_experiment(stored | named, moved)
 
 
-def _judge(run: StoredRun, study: Study, least: int, *, is_again: bool) -> list[str]:
+def _judge(run: StoredRun, study: Study, *, is_again: bool) -> list[str]:
     experiment, summary, last_line = study.experiment, run.summary, -math.inf
 
     def show(text: str, _: float) -> None:
@@ -91,17 +89,14 @@ def _judge(run: StoredRun, study: Study, least: int, *, is_again: bool) -> list[
 
     finals = [trial.final for trial in summary.trials if trial.checkpoint or trial.final]
     earlier = finals[0] if finals and all(finals) and not is_again else None
-    number = experiment.evaluation.final_episodes
     at_once = run.plan.get("plan", {}).get("concurrent_trials") or 1
-    runners = (run.document().data.get("resources") or {}).get("env_runners")
-    request = Request(
-        run.path,
-        judge.workers(Machine().cores(), at_once, runners),
-        time.monotonic() + judge.time_allowed(summary, at_once),
-        least,
-        earlier.episodes if earlier else None if number == "auto" else number,
-        keeps_picks=earlier is not None,
-    )
+    runners = (run.document().data.get("resources") or {}).get("env_runners", "auto")
+    resources = experiment.resources.model_copy(update={"env_runners": runners})
+    experiment = experiment.model_copy(update={"resources": resources})
+    cores = Machine().cores()
+    request = judge.request_for(run.path, summary, experiment, cores, at_once, is_cold=True)
+    if earlier:
+        request = replace(request, episodes=earlier.episodes, keeps_picks=True)
     with sources.linked(run.path), judge.Judge(experiment, run.directory, preloads=False) as own:
         own.judge(request, summary, show)
     if summary.final_seconds:

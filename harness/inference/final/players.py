@@ -1,5 +1,6 @@
 """Plays a part of a round, in one of the final evaluation's worker processes."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +22,8 @@ from harness.inference.networks import Networks
 from harness.runs import checkpoint
 
 _MAX_NETWORKS = 4
+ENDLESS_FACTOR, ENDLESS_STEPS = 10, 1000
+"""Greedy play is stuck once an episode is that much longer than training's longest, and so long."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,9 +63,17 @@ class Player(NamedTuple):
     opponents: tuple["Player | str", ...] = ()
     """In self-play, an episode is a game on each side against each. A name is a fixed opponent."""
 
+    @property
+    def name(self) -> str:
+        return f"the baseline {self.baseline}" if self.baseline else self.trial.id
+
 
 class _OutOfTime(BaseException):
     """It is no Exception, which would be blamed on the user's code."""
+
+
+class _Stuck(BaseException):
+    pass
 
 
 class Worker:
@@ -80,21 +91,34 @@ class Worker:
 
     def play(
         self, player: Player, seeds: Sequence[int], after: int, deadline: float
-    ) -> list[Episode] | str | None:
-        """The episodes, or what went wrong, or None if the time ran out."""
+    ) -> list[Episode | str] | str | None:
+        """Each episode or why it failed. Or why the player is out, or None if time ran out."""
+        found: list[Episode | str] = []
+        steps, limit = 0, _step_limit(player)
 
-        def check_time(*_: Any) -> None:
+        def check(*_: Any) -> None:
+            nonlocal steps
+            if (steps := steps + 1) > limit:
+                raise _Stuck
             if time.monotonic() > deadline:
                 raise _OutOfTime
 
-        try:
-            check_time()
-            with usercode.user_code_errors("The environment or a player raised an exception."):
-                return list(self._episodes(player, seeds, after=after, on_step=check_time))
-        except _OutOfTime:
-            return None
-        except HarnessError as error:
-            return str(error)
+        while len(found) < len(seeds):  # After a fault, a new copy plays the rest.
+            try:
+                check()
+                with usercode.user_code_errors("The environment or a player raised an exception."):
+                    rest, before = seeds[len(found) :], after + len(found)
+                    for episode in self._episodes(player, rest, after=before, on_step=check):
+                        found.append(episode)
+                        steps = 0
+            except _OutOfTime:
+                return None
+            except _Stuck:
+                return f"An episode has not ended in {limit:,} steps."
+            except HarnessError as error:
+                found.append(str(error))
+                steps = 0
+        return found
 
     def _episodes(self, player: Player, seeds: Sequence[int], **options: Any) -> Iterator[Episode]:
         host, name = self._load(player, is_opponent=False), player.baseline
@@ -122,3 +146,13 @@ class Worker:
         loaded = loading.of_snapshot(trial.experiment, trial.layout, snapshot, networks)
         loaded = loaded.exploring(not player.is_greedy)
         return replace(loaded, variant=trial.variant, worker=self._place)
+
+
+def _step_limit(player: Player) -> float:
+    """Greedy play may go round in a loop that sampling would leave."""
+    is_on_trial = player.is_greedy and player.trial.experiment.evaluation.explore == "auto"
+    if not is_on_trial or player.opponents:
+        return math.inf
+    recent = checkpoint.read(player.checkpoint).metadata["scores"]["recent"]
+    longest: float = max((each["length"] for each in recent), default=math.inf)
+    return max(ENDLESS_STEPS, ENDLESS_FACTOR * longest)

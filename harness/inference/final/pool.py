@@ -3,22 +3,29 @@
 import math
 import multiprocessing
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent import futures
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.envs.spec import EnvLayout
+from harness.envs.vector.episode_set import stepwise_infos
 from harness.envs.vector.episode_stats import Episode
 from harness.inference.final.players import Player, Trial, Worker
 
 Played = dict[Player, list[Episode]]
+_Tried = dict[Player, list[Episode | str]]
+"""With the cause in place of an episode that failed."""
 
 _GROWTH = 4
 """The most by which one block multiplies a round's episodes."""
 _SHARE_OF_TIME_LEFT = 0.75
 """What a block is planned to take. One that does not end in time is lost."""
+MIN_FAULTS = 3
+"""A player is out once so many of its episodes have failed, if that is most of them."""
+DIED = "A process died without an exception: a crash in native code, or too little memory."
 _worker: Worker
 
 
@@ -29,22 +36,39 @@ class Round:
     """Of all the episodes that it would play, given time."""
     deadline: float
     least: int = 0
-    """So many are played whatever the time."""
+    """So many are played whatever the time, by those who have joined."""
     after: int = 0
     """How many episodes the earlier rounds had."""
 
 
+class _Job(NamedTuple):
+    """The arguments of `Worker.play`."""
+
+    player: Player
+    seeds: Sequence[int]
+    after: int
+    deadline: float
+
+
 class Pool:
     def __init__(self, workers: int, show: Callable[[str, float], None]) -> None:
-        context, self._workers, self._show = multiprocessing.get_context("fork"), workers, show
-        self._executor = futures.ProcessPoolExecutor(
-            workers, context, _start_worker, (context.Value("i", 0), workers)
-        )
-        self._executor.submit(int)  # This forks all the workers, before any thread is started.
+        self._workers, self._show = workers, show
+        self._executor = self._start()
         self.failures: dict[Player, str] = {}
+        self.left_out = Counter[str]()
+        """How many episodes count for nobody, by the fault that some player had in them."""
+        self.stepwise_infos: set[str] = set()
+
+    def _start(self) -> futures.Executor:
+        context = multiprocessing.get_context("fork")
+        executor = futures.ProcessPoolExecutor(
+            self._workers, context, _start_worker, (context.Value("i", 0), self._workers)
+        )
+        executor.submit(int)  # This forks all the workers.
+        return executor
 
     def probe(self, trials: Sequence[tuple[Trial, Path]]) -> list[EnvLayout | str]:
-        running = [self._executor.submit(_call, "probe", *each) for each in trials]
+        running = {self._executor.submit(_call, "probe", *each): each[0].id for each in trials}
         self._wait(running, math.inf, "trying the environment", 0.0)
         return [each.result() for each in running]
 
@@ -60,7 +84,7 @@ class Pool:
         `optional` players join, in their order, only while time is ample. After each block of
         episodes, `goes_on` says who is still in. If that is nobody, the round ends.
         """
-        played: Played = {player: [] for player in players}
+        played: _Tried = {player: [] for player in players}
         done, pace = 0, math.inf
         while played and done < len(plan.seeds):
             began = time.monotonic()
@@ -83,12 +107,19 @@ class Pool:
             if block is None:
                 break
             played = {player: played[player][:start] + more for player, more in block.items()}
+            for player, own in list(played.items()):
+                causes = [each for each in own if isinstance(each, str)]
+                if len(causes) >= min(MIN_FAULTS, len(plan.seeds)) and 2 * len(causes) > end:
+                    self.failures[player] = causes[0]
+                    del played[player]
             done, pace = end, (time.monotonic() - began) / (end - start)
-            if not (still_in := goes_on(played) if goes_on else played):
+            if not (still_in := goes_on(_without_faults(played)) if goes_on else played):
                 break
             pace *= len(still_in) / len(played)
             played = {player: played[player] for player in still_in}
-        return played
+        for episode in zip(*played.values(), strict=True):
+            self.left_out.update([each for each in episode if isinstance(each, str)][:1])
+        return _without_faults(played)
 
     def _block(
         self,
@@ -97,47 +128,75 @@ class Pool:
         numbers: range,
         can_split: bool,
         optional: Collection[Player],
-    ) -> Played | None:
+    ) -> _Tried | None:
         """None if a player that is not optional ran out of time."""
         deadline = math.inf if numbers.stop <= plan.least else plan.deadline
-        joining_ends = (
-            deadline - (deadline - time.monotonic()) / 2 if deadline < math.inf else deadline
-        )
+        joining_ends = (plan.deadline + time.monotonic()) / 2
         parts = self._workers // math.gcd(self._workers, len(players)) if can_split else 1
         size = math.ceil(len(numbers) / parts)
-        running = {
-            player: [
-                self._executor.submit(
-                    _call,
-                    "play",
-                    player,
-                    plan.seeds[first : min(first + size, numbers.stop)],
-                    plan.after + first,
-                    joining_ends if player in optional else deadline,
-                )
-                for first in numbers[::size]
-            ]
+        jobs = [
+            _Job(
+                player,
+                plan.seeds[first : min(first + size, numbers.stop)],
+                plan.after + first,
+                joining_ends if player in optional else deadline,
+            )
             for player in players
-        }
-        tasks = [task for each in running.values() for task in each]
-        text = f"{plan.title}, episode {numbers.stop:,}"
-        self._wait(tasks, deadline, text, numbers.stop / len(plan.seeds))
-        block: Played = {}
-        for player, own in running.items():
-            results = [task.result() if task.done() else None for task in own]
-            if failure := next((each for each in results if isinstance(each, str)), None):
+            for first in numbers[::size]
+        ]
+        text, share = f"{plan.title}, episode {numbers.stop:,}", numbers.stop / len(plan.seeds)
+        results: dict[Player, list[Any]] = {player: [] for player in players}
+        for job, result in zip(jobs, self._run(jobs, text, share), strict=True):
+            results[job.player].append(result)
+        block: _Tried = {}
+        for player, own in results.items():
+            if failure := next((each for each in own if isinstance(each, str)), None):
                 self.failures[player] = failure
-            elif None not in results:
-                block[player] = [episode for each in results for episode in each or ()]
-            elif player not in optional:
-                return None
-        return block
+            elif None not in own:
+                block[player] = [episode for each in own for episode in each]
+                self.stepwise_infos |= stepwise_infos(
+                    _without_faults({player: block[player]})[player]
+                )
+        is_late = any(None in own and p not in optional for p, own in results.items())
+        return None if is_late else block
 
-    def _wait(self, tasks: Sequence[Any], deadline: float, text: str, share: float) -> None:
+    def _run(self, jobs: Sequence[_Job], text: str, share: float) -> list[Any]:
+        """What `Worker.play` gives for each. After a crash they run alone, to find its cause."""
+        tasks = {self._executor.submit(_call, "play", *job): job.player.name for job in jobs}
+        self._wait(tasks, max(job.deadline for job in jobs), text, share)
+        lost = [t for t in tasks if t.done() and isinstance(t.exception(), futures.BrokenExecutor)]
+        if lost:
+            self._executor = self._start()
+        if lost and len(jobs) == 1:
+            return [[DIED] * len(jobs[0].seeds)]
+        return [
+            self._run([job], text, share)[0]
+            if task in lost
+            else task.result()
+            if task.done()
+            else None
+            for job, task in zip(jobs, tasks, strict=True)
+        ]
+
+    def _wait(self, tasks: Mapping[Any, str], deadline: float, text: str, share: float) -> None:
         """A worker gives up at the deadline by itself, unless one step is taking long."""
-        while not all(task.done() for task in tasks) and (left := deadline - time.monotonic()) > 0:
-            self._show(text, share)
-            futures.wait(tasks, timeout=min(1.0, left))
+        began = time.monotonic()
+        while (names := [name for task, name in tasks.items() if not task.done()]) and (
+            now := time.monotonic()
+        ) < deadline:
+            minutes = int(now - began) // 60
+            self._show(f"{text}, {minutes} min so far for {names[0]}" if minutes else text, share)
+            futures.wait(tasks, timeout=min(1.0, deadline - now))
+
+
+def _without_faults(tried: _Tried) -> Played:
+    """An episode in which any player failed counts for none, so that all have the same ones."""
+    sound = [
+        episode
+        for episode in zip(*tried.values(), strict=True)
+        if all(isinstance(each, Episode) for each in episode)
+    ]
+    return {player: [episode[number] for episode in sound] for number, player in enumerate(tried)}
 
 
 def _start_worker(started: Any, count: int) -> None:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from harness import seeding
 from harness.config.score import sign_of
@@ -57,8 +58,10 @@ class Request:
 class Outcome:
     finals: dict[str, Final] = field(default_factory=dict)
     checkpoints: dict[str, Path] = field(default_factory=dict)
-    greedy: dict[str, dict[Path, list[str]]] = field(default_factory=dict)
-    """The greedy policies of each trial's picked checkpoint, and of any that must change."""
+    changes: dict[Path, dict[str, Any]] = field(default_factory=dict)
+    """To the checkpoints' metadata."""
+    late: set[str] = field(default_factory=set)
+    """The baselines that were too slow to play."""
     warnings: list[str] = field(default_factory=list)
     is_undecided: bool = False
     """Whether the time ran out before two trials, checkpoints or a baseline could be told apart."""
@@ -88,10 +91,15 @@ class Rounds:
         self._score(self._with_opponents(picks))
         failed: dict[str, dict[str, None]] = {}
         for player, cause in self._pool.failures.items():
-            name = f"the baseline {player.baseline}" if player.baseline else player.trial.id
-            failed.setdefault(cause, {})[name] = None
+            way = "'s greedy play" if player.is_greedy else ""
+            failed.setdefault(cause, {})[player.name + way] = None
         for cause, names in failed.items():
             self._warn_of(names, cause)
+        for cause, _ in self._pool.left_out.most_common(1):
+            count = self._pool.left_out.total()
+            self._outcome.warnings.append(
+                f"The final evaluation leaves out {count} of its episodes, which failed. {cause}"
+            )
         return self._outcome
 
     def _find_trials(self) -> None:
@@ -133,9 +141,11 @@ class Rounds:
     def _round(self, number: int, title: str, most: int, share: float) -> Round:
         """It ends when that share of the time has passed. Each number has episodes of its own."""
         request, rng = self._request, seeding.generator(0, seeding.Stream.FINAL_EVALUATION, number)
-        seeds = seeding.draw_seeds(rng, request.episodes or max(most, request.least))
+        seeds = seeding.draw_seeds(rng, request.episodes or most)
         deadline = self._began + share * (request.deadline - self._began)
-        return Round(title, seeds, deadline, request.episodes or request.least)
+        if request.episodes:
+            return Round(title, seeds, math.inf, request.episodes)
+        return Round(title, seeds, deadline, request.least)
 
     def _pick(self) -> list[Player]:
         candidates = {trial: self._candidates(trial) for trial in self._stored}
@@ -162,7 +172,8 @@ class Rounds:
         optional = {player for player, rank in ranks.items() if rank}
         played = self._pool.play(plan, sorted(ranks, key=ranks.__getitem__), optional, goes_on)
         played = {player: episodes for player, episodes in played.items() if player in joined}
-        picks = [self._best(own, played) for own in candidates.values()]
+        sound = ([p for p in own if p not in self._pool.failures] for own in candidates.values())
+        picks = [self._best(own, played) for own in sound if own]
         self._note_pick_scores(picks, played)
         is_open = any(len(self._not_beaten(own, played)) > 1 for own in candidates.values())
         is_few = self._pick_episodes < min(MIN_TO_DROP, len(plan.seeds))
@@ -324,15 +335,26 @@ class Rounds:
             for task, pick in hosts.items()
         }
         plan = replace(self._round(1, "scoring", SCORING_EPISODES, 1.0), after=self._pick_episodes)
-        played = self._pool.play(plan, [*picks, *(p for each in baselines.values() for p in each)])
+        others = [player for each in baselines.values() for player in each]
+
+        def goes_on(so_far: Played) -> Collection[Player]:
+            return () if any(map(self._must_sample, picks)) else so_far
+
+        played = self._pool.play(plan, [*picks, *others], () if plan.least else others, goes_on)
+        if stuck := list(filter(self._must_sample, picks)):
+            self._pick_scores |= dict.fromkeys(each.trial for each in stuck)
+            return self._score([p._replace(is_greedy=False) if p in stuck else p for p in picks])
+        for each in (p for p in others if p not in played and p not in self._pool.failures):
+            self._outcome.late.add(each.name)
         sets = {player: self._set(player, each) for player, each in played.items() if each}
         is_measured = any(sets[each].estimate(self._metric) for each in picks if each in sets)
         metric = self._metric if is_measured else "score"
         is_named = is_measured and self._experiment.episode_score
+        for pick in picks if self._pick_episodes else filter(sets.__contains__, picks):
+            self._outcome.checkpoints[pick.trial.id] = pick.checkpoint
+            self._outcome.changes |= self._changes_to_checkpoints(pick)
         for pick in filter(sets.__contains__, picks):
             trial = pick.trial
-            self._outcome.checkpoints[trial.id] = pick.checkpoint
-            self._outcome.greedy[trial.id] = self._ways_of_acting(pick)
             self._outcome.finals[trial.id] = Final(
                 **vars(figures_of(sets[pick], metric)),
                 iteration=next(
@@ -340,6 +362,9 @@ class Rounds:
                 ),
                 explore=not pick.is_greedy,
                 metric=self._experiment.score_metric if is_named else None,
+                mode=self._experiment.score_mode if is_named else "max",
+                is_score=bool(is_named or not self._experiment.score),
+                blocks=sets[pick].block_means(metric),
                 pick_score=self._pick_scores.get(trial),
                 pick_episodes=self._pick_episodes,
                 baselines={
@@ -353,12 +378,20 @@ class Rounds:
                 {p.trial.id: sets[p] for p in picks if p in sets}
             )
 
-    def _ways_of_acting(self, pick: Player) -> dict[Path, list[str]]:
+    def _must_sample(self, pick: Player) -> bool:
+        is_free = pick.trial.experiment.evaluation.explore == "auto"
+        return is_free and pick.is_greedy and pick in self._pool.failures
+
+    def _changes_to_checkpoints(self, pick: Player) -> dict[Path, dict[str, Any]]:
         """The other checkpoints follow `evaluation.explore`, which a resume may have changed."""
         experiment, layout = pick.trial.experiment, pick.trial.layout
         assert layout
         usual, kept = experiment.greedy(layout.policies), self._kept[pick.trial.id]
-        changed = {each.path: usual for each in kept if list(each.greedy) != usual}
+        changes: dict[Path, dict[str, Any]] = {
+            each.path: {"greedy": usual, "picked": False}
+            for each in of_latest_task(kept)
+            if each.was_picked or list(each.greedy) != usual
+        }
         learners = list(filter(experiment.learns, layout.policies))
         was_greedy = all(each.greedy and not each.was_picked for each in kept)
         text = (
@@ -367,7 +400,8 @@ class Rounds:
         )
         if was_greedy and not pick.is_greedy and text not in self._outcome.warnings:
             self._outcome.warnings.append(text)
-        return changed | {pick.checkpoint: learners if pick.is_greedy else []}
+        own = {"greedy": learners if pick.is_greedy else [], "picked": True}
+        return changes | {pick.checkpoint: own}
 
     def _tells_apart(self, sets: dict[str, EpisodeSet]) -> bool:
         """Whether the winner can be told from each baseline and from the next configuration."""
@@ -387,7 +421,8 @@ class Rounds:
         if player.opponents:
             return as_episode_set(episodes)
         assert player.trial.layout
-        return EpisodeSet.of(episodes, player.trial.experiment, player.trial.layout.all_policies)
+        found = EpisodeSet.of(episodes, player.trial.experiment, player.trial.layout.all_policies)
+        return replace(found, stepwise_infos=frozenset(self._pool.stepwise_infos))
 
     def _warn_of(self, names: Collection[str], cause: str) -> None:
         self._outcome.warnings.append(

@@ -80,6 +80,7 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         state = self._state_of(trial)
         if snapshot := snapshots.latest(self._state_of(donor)):
             state.donor = snapshot.without_episodes()
+            state.scores.note_replacement(state.summary.iterations)
         if state.is_running:
             with self._catching_errors(state):
                 self._start(state)

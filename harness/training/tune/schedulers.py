@@ -1,4 +1,4 @@
-"""Asynchronous successive halving (ASHA), which judges a configuration by the mean of its seeds.
+"""Asynchronous successive halving (ASHA), which judges a configuration over all its seeds.
 
 Tune's own judges each trial alone, and by a number that knows nothing of stages. On a resume this
 one is given the scores in the run directory.
@@ -6,7 +6,6 @@ one is given the scores in the run directory.
 
 import shutil
 from collections import defaultdict
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -82,7 +81,7 @@ class Asha(NotPickled, FIFOScheduler):
         ]
         stages = {score.stages_left for each in comparable for score in at_rung[each].values()}
         means = {
-            each: fmean(score.as_number(len(stages) > 1) for score in at_rung[each].values())
+            each: Score.over_seeds(list(at_rung[each].values())).as_number(len(stages) > 1)
             for each in comparable
         }
         own, share = means.pop(ours), 1 - 1 / self._search.reduction_factor

@@ -1,7 +1,6 @@
 """Hands Tune the trials that are still to run, as resources become free."""
 
 from collections import deque
-from statistics import fmean
 from typing import Any
 
 from ray.tune.search import Searcher
@@ -9,6 +8,7 @@ from ray.tune.search import Searcher
 from harness.config import Study
 from harness.config.search import Distribution
 from harness.config.sweep import config_of
+from harness.runs.score import Score
 from harness.training.tune.recorder import RunRecorder
 from harness.training.tune.state import TrialState
 
@@ -96,15 +96,15 @@ class _Optuna:
         entries = [each.summary for each in sample]
         finished = [each for each in entries if each.status == "finished"]
         current = (e for e in finished if self._recorder.run.trial(e.id).is_current(e.iterations))
-        known = (each.training_score for each in current if each.training_score.is_known)
-        scores = [each.as_number(self._has_stages) for each in known]
+        scores = [each.training_score for each in current if each.training_score.is_known]
+        score = Score.over_seeds(scores).as_number(self._has_stages) if scores else None
         if sample[0].name in self._asked:
-            result = {"score": fmean(scores)} if scores else None
+            result = {"score": score} if scores else None
             self._search.on_trial_complete(sample[0].name, result, error=not scores)
         elif scores:
             values = ((entries[0].params[path], each.options) for path, each in self._space.items())
             point = {str(n): o.index(v) if o else v for n, (v, o) in enumerate(values)}
-            self._search.add_evaluated_point(point, fmean(scores))
+            self._search.add_evaluated_point(point, score)
 
 
 def _distribution(distribution: Distribution) -> Any:
