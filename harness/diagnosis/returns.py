@@ -31,7 +31,7 @@ def greedy_shortfall(greedy: Estimate, training: Estimate, random: Estimate) -> 
 
 
 def below_baseline(trial: TrialSummary, read: Callable[[], Sequence[Result]]) -> str | None:
-    """If the final evaluation found it worse than a baseline, and training will not close the gap.
+    """If the final evaluation found it worse than a baseline, and its score has levelled off.
 
     That is so if the score's gain from the last quarter of the run but one to the last, repeated
     for as long again as the run has lasted, would fall short, or is no more than noise.
@@ -50,9 +50,9 @@ def below_baseline(trial: TrialSummary, read: Callable[[], Sequence[Result]]) ->
         return None
     return (
         f"The score has levelled off at {trial.final.score:,.4g}, below the baseline {name}'s "
-        f"{ahead[name].score:,.4g}, so more steps alone are unlikely to pass it. Raise "
-        "training.gamma if rewards come late, or give the policy more to go on with model.rnn or "
-        "model.critic: central."
+        f"{ahead[name].score:,.4g}. A later stop may help, as the presets anneal the learning rate "
+        "to 0 by then. Or raise training.gamma if rewards come late, or give the policy more to "
+        "go on with model.rnn or model.critic: central."
     )
 
 

@@ -152,7 +152,7 @@ def _about_time(outcome: Outcome) -> list[str]:
     what = "no episode, so the scores are training's"
     if final := next(iter(outcome.finals.values()), None):
         what = (
-            f"{final.pick_episodes:,} episodes to choose and {final.episodes:,} to score, which "
-            "are too few to tell the closest two apart"
+            f"too few episodes to tell the closest two apart: {final.pick_episodes:,} to choose "
+            f"and {final.episodes:,} to score"
         )
     return [f"The final evaluation's time allowed {what}. For more: {more}"]

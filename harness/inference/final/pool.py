@@ -131,7 +131,7 @@ class Pool:
     ) -> _Tried | None:
         """None if a player that is not optional ran out of time."""
         deadline = math.inf if numbers.stop <= plan.least else plan.deadline
-        joining_ends = (plan.deadline + time.monotonic()) / 2
+        joining_ends = (plan.deadline + 2 * time.monotonic()) / 3
         parts = self._workers // math.gcd(self._workers, len(players)) if can_split else 1
         size = math.ceil(len(numbers) / parts)
         jobs = [

@@ -32,8 +32,8 @@ MAX_CHECKPOINTS, NEWEST_CHECKPOINTS = 8, 3
 """Of a trial's, so many are tried: the newest, and those with the best scores in training."""
 PICKING_LEVEL, HEAD_TO_HEAD_LEVEL = 0.8, 0.99
 """A challenger is taken if the interval of this level for its lead is above 0."""
-MIN_TO_DROP, MIN_UNBEATEN = 5, 30
-"""The episodes before a candidate can be dropped, or greedy play be taken as safe."""
+MIN_FOR_GREEDY, MIN_TO_DROP, MIN_UNBEATEN = 3, 5, 30
+"""The episodes before greedy play is chosen, a candidate dropped, or greedy self-play safe."""
 MAX_RIVALS = 8
 """In self-play, the most trials that every trial plays."""
 
@@ -122,7 +122,7 @@ class Rounds:
     def _likeliest_first(
         self, entry: TrialSummary, stored: list[CheckpointInfo]
     ) -> list[CheckpointInfo]:
-        """The newest, and then the best in training. Only that, if episodes cannot be the judge."""
+        """The best in training is first, and is the only one if episodes cannot be the judge."""
         named = [
             each for each in stored if each.path == self._run.path / (entry.best_checkpoint or "")
         ]
@@ -130,7 +130,7 @@ class Rounds:
             return named or stored[-1:]
         by_score = sorted(stored, key=lambda each: (each.score, each.iteration), reverse=True)
         newest = stored[::-1][:NEWEST_CHECKPOINTS]
-        return list(dict.fromkeys([newest[0], *named, *newest, *by_score]))[:MAX_CHECKPOINTS]
+        return list(dict.fromkeys([*named, *newest, *by_score]))[:MAX_CHECKPOINTS]
 
     def _earlier_pick(self, trial: Trial) -> Player:
         final = self._entries[trial.id].final
@@ -181,11 +181,11 @@ class Rounds:
         return picks
 
     def _candidates(self, trial: Trial) -> list[Player]:
-        """Both ways for each of the two likeliest checkpoints come before the other checkpoints."""
+        """In the order in which they join, while time allows."""
         explore = trial.experiment.evaluation.explore
         ways = (False, True) if explore == "auto" else (not explore,)
         paths = [each.path for each in self._stored[trial]]
-        pairs = [(path, way) for path in paths[:2] for way in ways]
+        pairs = [(path, way) for way in ways for path in paths[:2]]
         pairs += [(path, way) for way in ways for path in paths[2:]]
         return [Player(trial, path, is_greedy) for path, is_greedy in pairs]
 
@@ -211,7 +211,7 @@ class Rounds:
 
     def _best(self, candidates: Sequence[Player], played: Played) -> Player:
         """The newest, unless another leads it by more than noise. With no episodes, training's."""
-        in_training = self._run.path / (self._entries[candidates[0].trial.id].best_checkpoint or "")
+        in_training = candidates[0].checkpoint
         by_checkpoint: dict[Path, Player] = {}
         for each in filter(played.get, candidates):
             if self._set(each, played[each]).estimate(self._metric):
@@ -219,8 +219,9 @@ class Rounds:
                 if each != sampling and self._is_no_worse(each, sampling, played):
                     by_checkpoint[each.checkpoint] = each
         if not by_checkpoint:
-            return next((p for p in candidates if p.checkpoint == in_training), candidates[0])
-        newest, *others = by_checkpoint.values()
+            return candidates[0]
+        iterations = {each.path: each.iteration for each in self._stored[candidates[0].trial]}
+        *others, newest = sorted(by_checkpoint.values(), key=lambda p: iterations[p.checkpoint])
         gains = {newest: 0.0}
         for each in others:
             if lead := self._lead(each, newest, played):
@@ -235,7 +236,9 @@ class Rounds:
         assert greedy.trial.layout
         agents = sum(len(each.agents) for each in greedy.trial.layout.policies.values())
         lead = self._lead(greedy, sampling, played)
-        return bool(lead and (lead.mean > 0 or (lead.mean == 0 and agents == 1)))
+        if not lead or lead.size < MIN_FOR_GREEDY:
+            return False
+        return lead.mean > 0 or (lead.mean == 0 and agents == 1)
 
     def _note_pick_scores(self, picks: Sequence[Player], played: Played) -> None:
         for pick in filter(played.get, picks):
@@ -253,7 +256,8 @@ class Rounds:
 
     def _newest_unless_beaten(self) -> list[Player]:
         picks, challengers = {}, []
-        for trial, (newest, *older) in self._stored.items():
+        for trial, stored in self._stored.items():
+            *older, newest = sorted(stored, key=lambda each: each.iteration)
             pick = picks[trial] = Player(
                 trial, newest.path, trial.experiment.evaluation.explore is False
             )
