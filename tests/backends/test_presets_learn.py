@@ -50,7 +50,7 @@ def test_standard_learns_from_images_lists_memory_and_boards(build, source, mode
 
 
 def test_mappo_learns_roles_from_the_agents_ids_and_its_export_has_them(build, save, tmp_path):
-    trainer = build(with_preset("learning.py:Roles", preset="mappo"))
+    trainer = build(with_preset("learning.py:Roles", preset="mappo", evaluation={"explore": False}))
     train_until(trainer, 3.8)
     harness.export(run := save(trainer), tmp_path / "export")
     observations, _ = learning.Roles().reset(seed=0)
