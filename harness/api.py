@@ -159,8 +159,10 @@ def export(
 ) -> dict[str, Any]:
     """Write the policies as ONNX, with all that is needed to use them."""
     from harness.inference import export as exporting
+    from harness.inference.final.later import unless_judged
 
-    return exporting.export(run, Path(out), trial, iteration)
+    written = exporting.export(run, Path(out), trial, iteration)
+    return written | {"warnings": unless_judged(run, iteration) + written["warnings"]}
 
 
 def serve(

@@ -47,9 +47,11 @@ class Estimate(NamedTuple):
         return self.mean - other.mean > STANDARD_ERRORS * math.hypot(self.error, other.error)
 
     def minus(self, other: "Estimate") -> "Estimate":
-        """The difference of two independent means, with Welch's degrees of freedom."""
+        """The difference of two independent means: Student's for equal sizes, or else Welch's."""
         error, size = math.hypot(self.error, other.error), min(self.size, other.size)
-        if 0 < error < math.inf:
+        if self.size == other.size:
+            size = 2 * size - 1
+        elif 0 < error < math.inf:
             shares = (((each.error / error) ** 4, each.size - 1) for each in (self, other))
             size = 1 + 1 / sum(share / freedom for share, freedom in shares)
         return Estimate(self.mean - other.mean, error, size)

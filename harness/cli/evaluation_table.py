@@ -36,7 +36,8 @@ def show_evaluation(console: Console, scores: dict[str, Any]) -> None:
     subject = f"By {scores['score_metric']}, the policy" if scores["score_metric"] else "The policy"
     for name, each in scores["baselines"].items():
         if each["difference"] is not None:
-            text = sentence(subject, name, each["difference"], _limits(each), each["verdict"])
+            own = subject if each["policies"] else "Against the fixed opponents, the policy"
+            text = sentence(own, name, each["difference"], _limits(each), each["verdict"])
             console.print(text, style="bold", soft_wrap=True)
     show_warnings(console, scores["warnings"])
     if scores["video"]:

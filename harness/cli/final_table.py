@@ -8,7 +8,7 @@ from harness import estimates
 from harness.cli.tables import label, score, show_table, span
 from harness.config.score import sign_of
 from harness.runs.final import Difference, Figures
-from harness.runs.summary import Summary
+from harness.runs.summary import Summary, TrialSummary
 
 _MAX_LISTED = 12
 _WORDS = {"better": "is better than", "worse": "is worse than", "can't tell": "can't be told from"}
@@ -20,12 +20,20 @@ def show_final(console: Console, summary: Summary) -> None:
         return
     best, final = ranked[0]
     rows = [
-        [label(trial), str(own.iteration), "sampled" if own.explore else "greedy", *_cells(own)]
+        [
+            label(trial) + _stage(trial),
+            str(own.iteration),
+            "sampled" if own.explore else "greedy",
+            *_cells(own),
+        ]
         for trial, own in ranked[:_MAX_LISTED]
     ]
     if more := len(ranked) - len(rows):
         rows.append([f"and {more} more"])
-    rows += [[f"baseline {name}", "", "", *_cells(each)] for name, each in final.baselines.items()]
+    rows += [
+        [f"baseline {name}{_stage(best)}", "", "", *_cells(each)]
+        for name, each in final.baselines.items()
+    ]
     title = f"Final evaluation, {final.episodes:,} fresh episodes"
     metric = final.metric or "Score"
     show_table(console, (title, "Iteration", "Actions", metric, "95% interval"), rows)
@@ -45,6 +53,10 @@ def sentence(
     return (
         f"{subject} {_WORDS[verdict]} the baseline {name}: the difference is {score(mean)}{limits}."
     )
+
+
+def _stage(trial: TrialSummary) -> str:
+    return f", stage {trial.curriculum_stage}" if trial.curriculum_stages > 1 else ""
 
 
 def _cells(figures: Figures) -> list[str]:

@@ -13,6 +13,7 @@ from rich.console import Console
 import harness
 from harness.cli import evaluation_table, match_tables, tables
 from harness.cli.display import ConsoleListener
+from harness.cli.final_table import show_final
 from harness.cli.session import AsJson, Overrides, RunName, print_json, session
 from harness.cli.terminal import Terminal
 from harness.config.document import native_path
@@ -59,6 +60,13 @@ def _showing_progress(terminal: Terminal) -> Iterator[None]:
     logger = logging.getLogger("harness.inference")
     logger.setLevel(logging.INFO)
     logger.addHandler(handler := logging.StreamHandler(terminal.err.file))
+
+    def with_final_table(record: logging.LogRecord) -> bool:
+        if summary := getattr(record, "summary", None):
+            show_final(terminal.err, summary)
+        return True
+
+    handler.addFilter(with_final_table)
     try:
         yield
     finally:

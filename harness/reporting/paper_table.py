@@ -79,7 +79,8 @@ def _rows(rankings: Sequence[Ranking]) -> Iterator[_Row]:
                     notes.append("its environment has other settings than the first's")
                 yield _Row(ranking.title, each.label, False, finals, "; ".join(notes))
         for baseline in ranking.baselines:
-            yield _Row(ranking.title, baseline.label, True, [baseline.figures])
+            note = "" if baseline.label == baseline.name else f"beside {baseline.host.label}"
+            yield _Row(ranking.title, baseline.name, True, [baseline.figures], note)
 
 
 def _as_csv(rows: Sequence[_Row], columns: Sequence[str]) -> str:

@@ -27,6 +27,8 @@ from harness.runs.score import Score, interquartile_mean
 from harness.runs.summary import Summary, TrialSummary
 
 MAX_COMPARED = 8
+FALSE_CLAIMS = 0.02
+"""The share of sweeps in which like configurations may be told apart. Researchers run many."""
 
 
 class Criterion(NamedTuple):
@@ -281,7 +283,7 @@ def _in_order(found: list[Configuration], criterion: Criterion) -> list[Configur
     """Tasks are numbered within a run, so across runs only being on an earlier one counts."""
     found.sort(key=lambda c: replace(c.standing, task=-bool(c.on_earlier_task())), reverse=True)
     # The first was not chosen beforehand, so any pair might have been the one that is compared.
-    level, first = 1 - 0.05 / max(1, math.comb(len(found), 2)), found[0]
+    level, first = 1 - FALSE_CLAIMS / max(1, math.comb(len(found), 2)), found[0]
     for place, each in enumerate(found, 1):
         each.rank = place
         if each.environment_params != first.environment_params:

@@ -6,7 +6,7 @@ import numpy as np
 
 from harness.estimates import Interval
 
-MIN_SEEDS_FOR_INTERVAL, MIN_SEEDS_FOR_PROBABILITY = 3, 5
+MIN_SEEDS_FOR_INTERVAL, MIN_SEEDS_FOR_PROBABILITY = 2, 5
 
 
 def probability_of_improvement(

@@ -69,6 +69,9 @@ def settings(data: Json, file: Path) -> None:
     for name, unsaid in _UNSAID.items():
         if isinstance(block := data.get(name) or {}, dict):
             data[name] = unsaid | block
+    # The presets wrote that, and it did not say how the policy was deployed, which was greedily.
+    if _block(data, "evaluation").get("explore") is True:
+        data["evaluation"]["explore"] = "auto"
 
 
 def summary(stored: Json, number: int, run: Path) -> None:

@@ -102,7 +102,10 @@ class ActionCodec:
         return out
 
     def encode(self, action: Any) -> np.ndarray:
-        """The row that `decode` turns into this action. Raises ValueError if there is none."""
+        """The row that `decode` turns into this action. Raises ValueError if there is none.
+
+        A continuous one is in float64: through float32, a script's 3 might come back as 2.9999998.
+        """
         discrete, continuous = [np.zeros(0)], []
         for path, space, offset, scale in self._leaves:
             value = np.reshape(reduce(getitem, path, action), space.shape).astype(np.float64)
@@ -115,7 +118,7 @@ class ActionCodec:
         picks = np.concatenate(discrete)
         if not ((picks == np.floor(picks)) & (picks >= 0) & (picks < self.discrete_sizes)).all():
             raise ValueError("no such option")
-        return np.concatenate([picks, *continuous]).astype(self.dtype)
+        return np.concatenate([picks, *continuous]) if continuous else picks.astype(self.dtype)
 
     def random(
         self, count: int, rng: np.random.Generator, allowed: np.ndarray | None = None
@@ -174,9 +177,12 @@ class ActionCodec:
         self._leaves.append((path, space, centre, radius))
         limit = reduce(getitem, path, self.within)
         low, high = (np.clip(each, limit.low, limit.high) for each in (space.low, space.high))
+        grain = np.ldexp(1.0, np.frexp(np.abs(centre) + radius)[1] - 49)
 
         def decode(_: np.ndarray, continuous: np.ndarray) -> np.ndarray:
             values = centre + radius * continuous[:, span].reshape(-1, *space.shape)
+            if continuous.dtype == np.float64:  # Take off what `encode` has added in rounding.
+                values = np.round(values / grain) * grain
             return np.clip(values, low, high).astype(space.dtype)
 
         return decode

@@ -38,7 +38,11 @@ def evaluate(own: judge.Judge, prepared: Prepared, recorder: RunRecorder, signal
     request = judge.request_for(
         recorder.run.path, summary, experiment, cores, plan.concurrent_trials, is_cold=is_cold
     )
-    request = replace(request, layouts={name: spec.layout for name, spec in specs.items()})
+    request = replace(
+        request,
+        layouts={name: spec.layout for name, spec in specs.items()},
+        warms_up=any(spec.paths.needs_framework for spec in specs.values()),
+    )
     with sources.linked(recorder.run.path):
         own.judge(request, summary, recorder.listener.on_final_evaluation, lambda: signals.received)
     recorder.save_summary()

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import yaml
 
 import harness
 from harness.inference import run_policy
@@ -286,6 +287,22 @@ def test_a_slow_baseline_costs_the_policy_nothing(cli, tmp_path, monkeypatch):
     assert "had no time for the baseline slow" in trained.stdout
     final = summary(run)["trials"][0]["final"]
     assert final["episodes"] > 0 and not final["baselines"]
+
+
+def test_a_stored_final_evaluation_refuses_settings_that_it_would_ignore(run_of):
+    with pytest.raises(harness.ConfigError, match=r"would ignore --set evaluation\.explore"):
+        judged_by(run_of(judged("Lever"), [0, 0]), 5, "evaluation.explore=true")
+
+
+def test_a_released_run_that_is_better_greedy_stays_greedy(run_of, cli, tmp_path):
+    run = run_of(judged("Lever", evaluation={"explore": True}), [0, 0.5])
+    stored = yaml.safe_load((run / "experiment.yaml").read_text())
+    del stored["format"], stored["evaluation"]["final_episodes"]
+    write(run, stored)
+    assert "no final evaluation" in harness.export(run, tmp_path / "early")["warnings"][0]
+    assert "greedy" in cli("evaluate", run).stderr.partition("fresh episodes")[2]
+    assert summary(run)["trials"][0]["final"]["score"] == 4
+    assert not harness.export(run, tmp_path / "late")["warnings"]
 
 
 def test_only_the_latest_pick_is_marked_to_be_kept(run_of):

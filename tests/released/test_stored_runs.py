@@ -207,6 +207,7 @@ SETTINGS = json.loads(
     (STORED / "settings.json")
     .read_text()
     .replace('"model.use_lstm": {"grid": [true]', '"model.rnn": {"grid": ["lstm"]')
+    .replace('"explore": true', '"explore": "auto"')
 )
 """What each stored run's settings meant to the release of format 3, in today's spelling."""
 

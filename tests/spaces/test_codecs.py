@@ -195,3 +195,11 @@ def test_old_gym_spaces_become_gymnasiums():
 def test_an_unsupported_space_names_its_field():
     with pytest.raises(EnvError, match=r"observation\.name has the space Text"):
         canonical(Dict(name=Text(4)), "observation")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("low", "high"), [(0, 10), (-10, 1e6), (-0.3, 77.7), (-np.inf, np.inf)])
+def test_a_scripts_whole_numbers_reach_the_environment_whole(dtype, low, high):
+    codec = ActionCodec(Box(low, high, (11,), dtype))
+    (action,) = codec.decode(codec.encode(given := np.arange(11))[None])
+    assert action.tolist() == given.tolist()

@@ -82,7 +82,8 @@ class ArrayEnvBatch:
         for env in envs:
             groups[self._seatings[env]].append(env)
         codec, seats = self._seatings[envs[0]].actions, max(len(each.seats) for each in groups)
-        actions = np.zeros((seats * len(self._adapters), codec.width), codec.dtype)
+        dtype = np.result_type(codec.dtype, *(each.actions for each in actions_by_policy.values()))
+        actions = np.zeros((seats * len(self._adapters), codec.width), dtype)
         for slots, rows in actions_by_policy.values():
             actions[slots] = rows
         by_seat, done_envs = actions.reshape(seats, len(self._adapters), -1), []

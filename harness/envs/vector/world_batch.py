@@ -149,8 +149,10 @@ class WorldBatch:
     def _decoded(self, actions_by_policy: dict[str, Actions]) -> ByAgent:
         decoded = {}
         for number, (agent, codec) in enumerate(zip(self._agents, self._codecs, strict=True)):
-            rows = np.zeros((self._count, codec.width), codec.dtype)
-            if chosen := actions_by_policy.get(self._groups[number]):
+            chosen = actions_by_policy.get(self._groups[number])
+            dtype = chosen.actions.dtype if chosen else codec.dtype
+            rows = np.zeros((self._count, codec.width), dtype)
+            if chosen:
                 is_own = chosen.slots // self._count == number
                 rows[chosen.slots[is_own] % self._count] = chosen.actions[is_own]
             decoded[agent] = codec.decode_stacked(rows)

@@ -40,6 +40,11 @@ def judge_if_due(location: Location, iteration: int | None, overrides: Sequence[
     has_checkpoints = any(run.path.glob("tune/*/checkpoint_*"))
     is_new = study.experiment.baselines != before.experiment.baselines
     has_number = any("final_episodes" in each.partition("=")[0] for each in asked)
+    if has_number and (others := [each for each in overrides if each not in asked]):
+        raise ConfigError(
+            f"The final evaluation would ignore --set {others[0]}, as it has the run's settings. "
+            "`harness resume RUN --set evaluation.KEY=VALUE` changes those, and plays it again."
+        )
     is_wanted, has_had_one = judge.is_wanted(study.experiment), bool(run.summary.final_seconds)
     is_due = (is_new or (is_wanted and has_number)) if has_had_one else is_wanted
     if not (has_checkpoints and (is_due or is_new)):
@@ -61,6 +66,20 @@ def judge_if_due(location: Location, iteration: int | None, overrides: Sequence[
             return _judge(run, study, is_again=has_number) if is_due else []
         except OSError as error:
             raise ConfigError(f"Cannot write to {run.path}: {error.strerror}.") from None
+
+
+def unless_judged(location: Location, iteration: int | None) -> list[str]:
+    """A warning if the best checkpoint is wanted of a run that has yet to choose it."""
+    folder, is_checkpoint = run_of(location)
+    if is_checkpoint or iteration is not None or is_address(location):
+        return []
+    run = StoredRun.open(folder)
+    if run.summary.final_seconds or not judge.is_wanted(run.study().experiment):
+        return []
+    return [
+        "The run has had no final evaluation, so training's scores chose this checkpoint. "
+        "`harness evaluate RUN` gives it one."
+    ]
 
 
 def _add_baselines(run: StoredRun, study: Study, overrides: Sequence[str]) -> None:
@@ -101,7 +120,8 @@ def _judge(run: StoredRun, study: Study, *, is_again: bool) -> list[str]:
         own.judge(request, summary, show)
     if summary.final_seconds:
         _store(run)
-        _log.info("The final evaluation is stored in %s", run.path / SUMMARY)
+        stored = run.path / SUMMARY
+        _log.info("The final evaluation is stored in %s", stored, extra={"summary": summary})
     return run.warnings + summary.warnings
 
 

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -88,6 +89,15 @@ class Worker:
             return loading.probed(trial.experiment, trial.variant, checkpoint.read(stored), [])
         except HarnessError as error:
             return str(error)
+
+    def warm_up(self, player: Player) -> None:
+        """Act once, which imports the framework and traces the networks."""
+
+        def stop(*_: Any) -> None:
+            raise _OutOfTime
+
+        with suppress(_OutOfTime, Exception):  # The round will meet any fault again.
+            next(self._episodes(player, [0], after=0, on_step=stop))
 
     def play(
         self, player: Player, seeds: Sequence[int], after: int, deadline: float

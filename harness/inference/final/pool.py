@@ -67,10 +67,21 @@ class Pool:
         executor.submit(int)  # This forks all the workers.
         return executor
 
+    def _submit(self, method: str, *arguments: Any) -> futures.Future[Any]:
+        try:
+            return self._executor.submit(_call, method, *arguments)
+        except futures.BrokenExecutor as error:  # An earlier task has crashed already.
+            (task := futures.Future[Any]()).set_exception(error)
+            return task
+
     def probe(self, trials: Sequence[tuple[Trial, Path]]) -> list[EnvLayout | str]:
-        running = {self._executor.submit(_call, "probe", *each): each[0].id for each in trials}
+        running = {self._submit("probe", *each): each[0].id for each in trials}
         self._wait(running, math.inf, "trying the environment", 0.0)
         return [each.result() for each in running]
+
+    def warm_up(self, player: Player, deadline: float) -> None:
+        tasks = (self._submit("warm_up", player) for _ in range(self._workers))
+        self._wait(dict.fromkeys(tasks, player.name), deadline, "building the networks", 0.0)
 
     def play(
         self,
@@ -162,7 +173,7 @@ class Pool:
 
     def _run(self, jobs: Sequence[_Job], text: str, share: float) -> list[Any]:
         """What `Worker.play` gives for each. After a crash they run alone, to find its cause."""
-        tasks = {self._executor.submit(_call, "play", *job): job.player.name for job in jobs}
+        tasks = {self._submit("play", *job): job.player.name for job in jobs}
         self._wait(tasks, max(job.deadline for job in jobs), text, share)
         lost = [t for t in tasks if t.done() and isinstance(t.exception(), futures.BrokenExecutor)]
         if lost:

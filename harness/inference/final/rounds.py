@@ -50,6 +50,8 @@ class Request:
     """Of each round, if the user gave a number. Then time is no limit."""
     layouts: dict[str, EnvLayout] = field(default_factory=dict)
     """Of the trials for which they are known."""
+    warms_up: bool = True
+    """Whether the networks may need a framework."""
     keeps_picks: bool = False
     """Whether to play only the scoring round again, for baselines that have been added."""
 
@@ -84,6 +86,10 @@ class Rounds:
 
     def play(self) -> Outcome:
         self._find_trials()
+        if self._request.warms_up and self._stored:  # Else that would pass for an episode's cost.
+            trial, (first, *_) = next(iter(self._stored.items()))
+            self._pool.warm_up(Player(trial, first.path), self._request.deadline)
+            self._began = time.monotonic()
         if self._request.keeps_picks:
             picks = list(map(self._earlier_pick, self._stored))
         else:
@@ -169,7 +175,9 @@ class Rounds:
             return left if len(left) > 1 else []
 
         plan = self._round(0, "choosing", PICKING_EPISODES, 0.6 if len(candidates) > 1 else 0.45)
-        optional = {player for player, rank in ranks.items() if rank}
+        # Where some episodes are played whatever the time, they try both ways of acting.
+        first = {own[0].checkpoint for own in candidates.values()} if plan.least else ()
+        optional = {p for p, rank in ranks.items() if rank and p.checkpoint not in first}
         played = self._pool.play(plan, sorted(ranks, key=ranks.__getitem__), optional, goes_on)
         played = {player: episodes for player, episodes in played.items() if player in joined}
         sound = ([p for p in own if p not in self._pool.failures] for own in candidates.values())
@@ -186,6 +194,8 @@ class Rounds:
         ways = (False, True) if explore == "auto" else (not explore,)
         paths = [each.path for each in self._stored[trial]]
         pairs = [(path, way) for way in ways for path in paths[:2]]
+        if self._request.least:
+            pairs.sort(key=lambda pair: pair[0] != paths[0])
         pairs += [(path, way) for way in ways for path in paths[2:]]
         return [Player(trial, path, is_greedy) for path, is_greedy in pairs]
 
@@ -400,7 +410,7 @@ class Rounds:
         was_greedy = all(each.greedy and not each.was_picked for each in kept)
         text = (
             "The policy used to act greedily when deployed, and now samples its actions, as it is "
-            "scored. explore=False or --greedy keeps it greedy."
+            "scored. `resume --set evaluation.explore=false` makes it greedy again."
         )
         if was_greedy and not pick.is_greedy and text not in self._outcome.warnings:
             self._outcome.warnings.append(text)
