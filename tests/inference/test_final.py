@@ -279,7 +279,7 @@ def test_a_baseline_that_crashes_costs_the_policy_nothing(run_of):
 
 @pytest.mark.ray
 def test_a_slow_baseline_costs_the_policy_nothing(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(judge, "MIN_SECONDS", 12)
+    monkeypatch.setattr(judge, "MIN_SECONDS", 24)
     config = judged("Lever", {"length": 100}, baselines={"slow": case("judged.py:dawdling")})
     config |= {"stop": {"iterations": 1}, "report": {"play": False}}
     config["evaluation"] = {"explore": True}

@@ -15,6 +15,7 @@ import scipy.special  # noqa: F401  It is imported now, while no time limit is r
 
 from harness import backends
 from harness.errors import HarnessError
+from harness.inference.final import picking, scoring, self_play
 from harness.inference.final.pool import DIED, Pool
 from harness.inference.final.rounds import Outcome, Request, Rounds
 
@@ -28,13 +29,23 @@ def main(connection: Connection, framework: str) -> None:
     pool = Pool(request.workers, lambda text, share: connection.send((text, share)))
     threading.Thread(target=_end_with, args=[connection], daemon=True).start()
     try:
-        outcome = Rounds(request, pool).play()
+        outcome = _play(Rounds(request, pool))
     except BrokenExecutor:
         outcome = Outcome(warnings=[f"The final evaluation failed. {DIED}"])
     except HarnessError as error:
         outcome = Outcome(warnings=[f"The final evaluation failed. {error}"])
     connection.send(outcome)
     _end_with(connection)
+
+
+def _play(rounds: Rounds) -> Outcome:
+    rounds.prepare()
+    if rounds.request.keeps_picks:
+        picks = list(map(rounds.earlier_pick, rounds.stored))
+    else:
+        picks = self_play.pick(rounds) if rounds.experiment.self_play else picking.pick(rounds)
+    scoring.score(rounds, self_play.with_opponents(rounds, picks))
+    return rounds.finish()
 
 
 def _end_with(connection: Connection) -> None:
