@@ -64,6 +64,8 @@ class Env(Section):
     batched: Annotated[Auto | bool, either("auto, true or false")] = "auto"
     """Whether one object steps many worlds, as a Gymnasium VectorEnv or `vmas` does. `true` makes
     a Gymnasium id with `make_vec`."""
+    autoreset: Annotated[Literal["auto", "next_step", "same_step", "disabled"], Lower] = "auto"
+    """When a batched environment begins a world's next episode. `auto` finds out by stepping."""
     normalize: bool = presets.default("env.normalize")
     """Standardise observations by a running mean and standard deviation, saved with the policy."""
     # Not a setting. Stored weights bring `always`, if that is the encoding that they learned on.
@@ -71,19 +73,30 @@ class Env(Section):
     agent_id: bool = False
     """Append a one-hot of the agent's id to its observation. The ids must be a closed set."""
     team_reward: Annotated[Literal["sum", "mean"] | None, Lower] = None
-    """Every agent learns from this of all agents' rewards. Reported returns do not change."""
+    """Every agent learns from the sum or the mean of the trainable policies' rewards. Reported
+    returns do not change."""
     time_limit: Annotated[Literal["bootstrap", "terminal"], Lower] = "bootstrap"
     """What follows a truncation: the critic's estimate of the rest, or no more reward."""
-    global_state: Annotated[Literal["auto", "mean"], Lower] = "auto"
-    """What a central critic gets if there is no `state()`. `auto`: a fixed team's observations side
-    by side. `mean`, and `auto` for other teams: the mean observation of each policy's agents."""
+    global_state: Annotated[Literal["auto", "observations", "mean"], Lower] = "auto"
+    """What a central critic gets. `auto`: `state()`, or else as `observations`: a fixed team's side
+    by side, or the mean of each policy's agents'. `mean`: that mean, unless an environment that is
+    not batched has `state()`."""
     action_mask: Annotated[
         Auto | bool | Text,
         Field(union_mode="left_to_right"),
         either("auto, true, false or the mask's key"),
     ] = "auto"
-    """`auto` applies any `action_mask` in an observation or info, `true` insists on finding one,
-    and `false` applies none. A dotted key names a mask that is elsewhere."""
+    """`auto` applies any mask that it finds under a usual name, `true` insists on finding one, and
+    `false` applies none. A dotted key names a mask that is elsewhere."""
+    action_scale: Annotated[
+        Annotated[Literal["auto", "bounds"], Lower] | Positive,
+        either("auto, bounds or a number above 0"),
+    ] = "auto"
+    """The size of a typical action in a `Box` with no limits, or with limits of 1e9 and more around
+    0. `bounds` takes such limits as real. `auto` finds out by stepping."""
+    # Not a setting. A stored run brings it, if it was trained without the refusals and the scaling
+    # that this switches off.
+    is_lenient: SkipJsonSchema[bool] = Field(False, exclude_if=lambda value: not value)
     observation_space: Arguments | None = None
     """In place of the environment's own, if it has none. Such as `{box: {shape: [4]}}`."""
     action_space: Arguments | None = None
@@ -161,6 +174,8 @@ class Stop(Section):
 class Checkpoint(Section):
     every: Count = 10
     """Iterations between checkpoints. One is also taken when a trial stops."""
+    every_time: Seconds | None = 300
+    """Also take one when this long has passed since a trial's last: seconds, `5m` or `null`."""
     keep: Annotated[
         Annotated[Literal["all"], Lower] | Count, either("all or a whole number from 1 up")
     ] = 3
@@ -270,6 +285,11 @@ class Experiment(Section):
     framework: Annotated[Framework, Lower] = Field(default_factory=installed_framework)
     """Default: the one that is installed, else `tensorflow`."""
     env: Env
+    include: Annotated[
+        list[Text], BeforeValidator(lambda v: [v] if isinstance(v, str) else v or [])
+    ] = []
+    """Files, folders or globs to keep with the run, which it cannot see being read. Relative to
+    this file."""
     policies: (
         Annotated[Literal["shared", "per_agent"], Lower]
         | Annotated[dict[Text, Policy], Field(min_length=1)]

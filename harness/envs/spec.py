@@ -166,6 +166,8 @@ class WorldsLayout:
 
     count: int
     is_on_gpu: bool
+    autoreset: str = "auto"
+    """The mode that stepping showed, as `env.autoreset` names it."""
 
 
 @dataclass(frozen=True)
@@ -188,6 +190,8 @@ class EnvLayout:
     examples: dict[str, TimeSteps] = field(default_factory=dict, compare=False)
     """A few real time steps for each policy with a custom model, to try that on."""
     worlds: WorldsLayout | None = None
+    is_single_agent: bool = False
+    """Whether the environment has Gymnasium's API, with one agent."""
     with_bytes: set[str] = field(default_factory=set, compare=False)
     """The policies whose images are declared as bytes, and were seen to be."""
     follows_seed: bool = True

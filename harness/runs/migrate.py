@@ -26,9 +26,10 @@ _TOP_LEVEL = {"name", "algorithm", "framework", "env", "policies", "sampler", "s
 _ALWAYS_WRITTEN = {"env": {"source", "args", "normalize"}, "checkpoint": {"every", "keep"}}
 _PRESET_BLOCKS = {"env", "model", "training", "evaluation", "stop", "self_play"}
 _USE_LSTM = re.compile(r"((?:policies\.[^.]+\.)?model)\.use_lstm")
+_VARIABLE = re.compile(r"\$\{(?=[A-Za-z_]\w*(:-[^{}]*)?\})")
 _SELDOM_TYPED = {"use_lstm", "conv_activation", "custom_model_config"}
 _UNSAID: dict[str, Json] = {
-    "env": {"action_mask": False, "agent_id": False, "team_reward": None},
+    "env": {"action_mask": False, "agent_id": False, "team_reward": None, "is_lenient": True},
     "training": {"anneal_lr": False},
     "evaluation": {"explore": False},
 }
@@ -51,6 +52,7 @@ def settings(data: Json, file: Path) -> None:
     """Take the number out of an experiment.yaml, and write in what its format left unsaid."""
     if not _is_older(data.pop("format") if _has_number(data) else 3, file):
         return
+    data.update(_without_variables(data))
     env, space = _block(data, "env"), _space(data)
     # A searched block had RLlib's values for what it left out, whatever the preset.
     if "preset" not in data or space.keys() & _PRESET_BLOCKS:
@@ -66,6 +68,8 @@ def settings(data: Json, file: Path) -> None:
             space[path] = {k: [True] * len(v) if k in ("grid", "choice") else v for k, v in kinds}
     if "central" in _critics(data):
         env.setdefault("global_state", "mean")
+    if env.get("batched") is True and env.get("global_state", "auto") == "auto":
+        env["global_state"] = "observations"  # A batched `state()` was not read.
     for name, unsaid in _UNSAID.items():
         if isinstance(block := data.get(name) or {}, dict):
             data[name] = unsaid | block
@@ -154,6 +158,15 @@ def _is_older(number: int, path: Path) -> bool:
             "Upgrade to open it."
         )
     return number < FORMAT
+
+
+def _without_variables(value: Any) -> Any:
+    """`${NAME}` was plain text, which is now written `$${NAME}`."""
+    if isinstance(value, dict):
+        return {key: _without_variables(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_variables, value))
+    return _VARIABLE.sub("$${", value) if isinstance(value, str) else value
 
 
 def _reached(trial: Json) -> Json:

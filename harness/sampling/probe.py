@@ -14,7 +14,7 @@ import numpy as np
 from harness import usercode
 from harness.config import Experiment
 from harness.config.score import info_key
-from harness.envs.adapters import EnvAdapter, layers_of
+from harness.envs.adapters import EnvAdapter, SingleAgentAdapter, layers_of
 from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.model_settings import fit_layers
 from harness.envs.schedule import (
@@ -91,6 +91,7 @@ class _Probe:
         self._info_keys: set[str] = set()
         self._has_mask_method = False
         self._worlds: WorldsLayout | None = None
+        self._is_single_agent = False
 
     def run(self, only: EnvVariant | None) -> EnvLayout:
         experiment = self._experiment
@@ -120,6 +121,7 @@ class _Probe:
                 self._see_more_episodes(adapter)
                 critic_inputs.look_at(adapter, self._seed)
                 layout.notes.extend(_learning_wrappers(adapter))
+                self._is_single_agent = isinstance(adapter, SingleAgentAdapter)
                 if isinstance(adapter, OneWorldAdapter):
                     self._worlds = WorldsLayout(adapter.worlds.count, adapter.worlds.is_on_gpu)
         for variant in evaluation:
@@ -136,7 +138,9 @@ class _Probe:
         self.close()
         layout.notes.extend(self._unread_args())
         layout.notes.extend(() if only else self._unseen_metrics())
-        return replace(critic_inputs.layout(), worlds=self._worlds)
+        return replace(
+            critic_inputs.layout(), worlds=self._worlds, is_single_agent=self._is_single_agent
+        )
 
     def close(self) -> None:
         if self._open:

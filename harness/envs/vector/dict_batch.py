@@ -94,7 +94,8 @@ class DictEnvBatch:
         self._mask_key = key = layout.mask_key
         self._mask_root = key.partition(".")[0]
         self._expects_masks = any(each.masked or each.declares(key) for each in policies.values())
-        self._infos: list[Mapping[Agent, Any]] = [{} for _ in adapters]
+        self.last_steps = [DictStep({}) for _ in adapters]
+        """Each environment's last step or reset, as its adapter gave it."""
         self._validated = list(adapters)
         self._active: list[dict[Agent, _AgentState]] = [{} for _ in adapters]
         self._episodes = [Episode() for _ in adapters]
@@ -155,7 +156,7 @@ class DictEnvBatch:
         return self._buffers[policy].active[slot].actions
 
     def last_infos(self, env: int) -> Mapping[Agent, Any]:
-        return self._infos[env]
+        return self.last_steps[env].infos
 
     def release(self) -> None:
         self._encode()
@@ -186,7 +187,7 @@ class DictEnvBatch:
             and endings.keys() >= {*active, *step.observations}
         )
 
-        has_masks, mask_key, self._infos[env] = self._expects_masks, self._mask_key, step.infos
+        has_masks, mask_key, self.last_steps[env] = self._expects_masks, self._mask_key, step
         is_reported = step_count and not self._adapters[env].is_outdated
         infos = self._episodes[env].infos or self._episode_stats.infos
         for name, info in step.infos.items():
