@@ -13,7 +13,7 @@ from harness.envs.vector.scripted_policy import Script
 from harness.errors import ConfigError
 from harness.inference import export, loading
 from harness.inference.loading import LoadedPolicies
-from harness.runs.reader import open_checkpoint
+from harness.runs.reader import StoredRun, open_checkpoint, run_of
 from harness.runs.s3 import is_address
 
 
@@ -120,7 +120,7 @@ def load_players(
 
 
 def _require_framework(entry: Entry) -> None:
-    run, _, _ = open_checkpoint(entry.location, entry.trial, entry.iteration)
+    run = StoredRun.open(run_of(entry.location)[0])
     if not usercode.is_installed(framework := run.summary.framework):
         raise ConfigError(
             f"{entry.name} was trained with {framework}, which is not installed here. Export it "

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic_core import from_json
 
 from harness.errors import ConfigError
-from harness.runs import atomic, migrate
+from harness.runs import atomic, bucket_copy, migrate
 from harness.runs.result import PlottedResult
 from harness.runs.trial_directory import RESULTS, TrialDirectory
 
@@ -47,7 +47,9 @@ class History:
     def update(self) -> None:
         """Read the results that have been added since the last call."""
         path, self._changes = self.trial.path / RESULTS, self.trial.changes()
+        bucket_copy.fetch(path)
         try:
+            atomic.check_regular(path)
             with path.open("rb") as file:
                 file.seek(self._offset - len(self._last_line))
                 if file.read(len(self._last_line)) != self._last_line:
@@ -68,6 +70,10 @@ class History:
     @property
     def metrics(self) -> list[str]:
         return [name for name in self._parts if name not in _NOT_METRICS]
+
+    def count_of(self, name: str) -> int:
+        """How many results have the metric."""
+        return sum(int(np.isfinite(part).sum()) for _, part in self._parts.get(name, ()))
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -115,9 +121,9 @@ class History:
 
     def _in_file_order(self, name: str) -> np.ndarray:
         values = np.full(self._count, np.nan)
-        for start, part in self._parts.get(name, ()):
+        for start, part in (parts := self._parts.get(name, [])):
             values[start : start + len(part)] = part
-        if name in self._parts:
+        if 2 * sum(len(part) for _, part in parts) > self._count:  # A rare metric stays small.
             self._parts[name] = [(0, values)]
         return values
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from harness.reporting.configuration import Configuration
 from harness.reporting.ranking import Ranking
+from harness.runs import bucket_copy
 from harness.runs.playback import Playback
 
 TIME_LIMIT, RANDOM_SECONDS = 90, 15
@@ -35,13 +36,14 @@ def borrowed_playback(ranking: Ranking) -> Playback | None:
 
 
 def play(ranking: Ranking, say: Callable[[str], None], seconds: float) -> Playback | None:
-    """`seconds` are for the random policy. None if nothing can or may be played."""
+    """`seconds` are for the random policy. None if nothing can be played."""
     best, trial = ranking.best, ranking.best_trial
-    is_wanted = best.experiment.report.play and not best.experiment.env.is_external
-    if not (
-        is_wanted and trial and any(best.run.directory.trial(trial.id).path.glob("checkpoint_*"))
-    ):
+    if best.experiment.env.is_external or not trial:
         return None
+    if not any(best.run.directory.trial(trial.id).path.glob("checkpoint_*")):
+        return None
+    for each in best.run.directory.trial(trial.id).path.glob("checkpoint_*"):
+        bucket_copy.fetch(each)  # The player's process knows only the folder.
     say(f"Playing {ranking.title} for the report: a random policy, and a film of the best.")
     with tempfile.TemporaryDirectory(prefix="harness-play-") as name:
         folder = Path(name)

@@ -1,7 +1,9 @@
 """Writes that a kill or a power cut cannot leave half done, and reads that check what they find."""
 
+import errno
 import json
 import os
+import stat
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -34,12 +36,23 @@ def replace(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def check_regular(path: Path) -> None:
+    """A run from elsewhere may hold a link to a device or a pipe, which has no end."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise OSError(errno.EINVAL, "Not a regular file", str(path))
+
+
+def read_bytes(path: Path) -> bytes:
+    check_regular(path)
+    return path.read_bytes()
+
+
 def read_json(path: Path, kind: type[T]) -> T:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(read_bytes(path))
     except PermissionError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise Unreadable(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
     return checked(content, kind, str(path))
 

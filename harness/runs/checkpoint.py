@@ -3,6 +3,8 @@
 import hashlib
 import io
 import json
+import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -11,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from harness.errors import ConfigError
-from harness.runs import atomic, migrate
+from harness.runs import atomic, bucket_copy, migrate
 
 Arrays = dict[str, np.ndarray]
 METADATA, _ARRAYS = "checkpoint.json", "arrays.npz"
+_MAX_COMPRESSION, _SMALL_BYTES = 10, 64 << 20
 POOL_PART = "pool_"
 """How the names of the parts that hold self-play's snapshots begin."""
 
@@ -102,11 +105,10 @@ def amend(folder: Path, changes: dict[str, Any]) -> None:
 
 
 def read(folder: Path) -> Snapshot:
+    bucket_copy.fetch(folder)
     try:
-        metadata, packed = (
-            json.loads((folder / METADATA).read_text()),
-            (folder / _ARRAYS).read_bytes(),
-        )
+        metadata = json.loads(atomic.read_bytes(folder / METADATA))
+        packed = atomic.read_bytes(folder / _ARRAYS)
         # A checkpoint with no digest is still covered by the zip file's own checksums.
         digest = metadata.pop("sha256", None)
         is_intact = not digest or digest == _digest(metadata, packed)
@@ -114,10 +116,9 @@ def read(folder: Path) -> Snapshot:
         if not is_intact:
             raise ValueError("its checksum is wrong")
         policies: dict[str, dict[str, Arrays]] = {}
-        with np.load(io.BytesIO(packed)) as arrays:
-            for key in arrays:
-                policy, part, name = key.split("/", 2)
-                policies.setdefault(policy, {}).setdefault(part, {})[name] = arrays[key]
+        for key, array in _unpacked(packed):
+            policy, part, name = key.split("/", 2)
+            policies.setdefault(policy, {}).setdefault(part, {})[name] = array
         return Snapshot(metadata.pop("framework"), metadata.pop("iteration"), metadata, policies)
     except PermissionError as error:
         raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from None
@@ -134,6 +135,22 @@ def stamp(folder: Path) -> tuple[int, ...]:
     except OSError:
         return ()
     return tuple(n for f in files for n in (f.st_ino, f.st_size, f.st_mtime_ns, f.st_ctime_ns))
+
+
+def _unpacked(packed: bytes) -> Iterator[tuple[str, np.ndarray]]:
+    """We do not compress, and weights hardly can be. Zeros can, a thousand times over."""
+    with np.load(io.BytesIO(packed)) as arrays:
+        entries = arrays.zip.infolist()
+        size = sum(each.file_size for each in entries)
+        if size > max(_SMALL_BYTES, _MAX_COMPRESSION * len(packed)):
+            raise ValueError(f"its {len(packed):,} bytes would unpack to {size:,}")
+        # Python unpacks the other kinds with no regard for the size that they state.
+        if {each.compress_type for each in entries} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
+            raise ValueError("NumPy did not compress it")
+        for key in arrays:
+            if (array := arrays[key]).dtype.kind not in "biuf":
+                raise ValueError(f"{key} does not hold numbers")
+            yield key, array
 
 
 def _digest(metadata: dict[str, Any], packed: bytes) -> str:

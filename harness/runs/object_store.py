@@ -39,11 +39,15 @@ class ObjectStore:
             raise ConfigError(f"Cannot use {self.address}: {error}") from None
 
     def names(self) -> list[str]:
+        return sorted(self.versions())
+
+    def versions(self) -> dict[str, str]:
+        """Each object's version, by its name."""
         prefix, paginator = f"{self._prefix}/", self._client.get_paginator("list_objects_v2")
         with _as_os_errors():
             pages = paginator.paginate(Bucket=self._bucket, Prefix=prefix)
-            keys = [entry["Key"] for page in pages for entry in page.get("Contents", ())]
-        return sorted(key.removeprefix(prefix) for key in keys if not key.endswith("/"))
+            found = {e["Key"]: e["ETag"] for page in pages for e in page.get("Contents", ())}
+        return {key.removeprefix(prefix): v for key, v in found.items() if not key.endswith("/")}
 
     def get(self, name: str) -> tuple[bytes, str]:
         """The content and its version."""

@@ -42,7 +42,7 @@ class Playback:
         try:
             playback = atomic.read_json(folder / _RESULTS, cls)
             if playback.film_iteration is not None:
-                playback.film = (folder / _FILM).read_bytes()
+                playback.film = atomic.read_bytes(folder / _FILM)
         except (ConfigError, OSError):
             return None
         return playback

@@ -1,19 +1,30 @@
 """A run at an s3:// address. It is trained in a local folder, of which the bucket is a mirror."""
 
+import json
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from harness.errors import ConfigError
-from harness.runs.directory import SUMMARY, resume_command
+from harness.runs import atomic
+from harness.runs.directory import SUMMARY, RunDirectory, resume_command
 from harness.runs.lease import LEASE, Lease
 from harness.runs.object_store import ObjectStore
 
 MAX_OPEN_FILES = 200
+_MIRRORED_TO, _PROVENANCE = ".bucket", "provenance.json"
+_CHECKPOINT = re.compile(r"tune/([^/]+)/checkpoint_(\d+)/checkpoint\.json")
 Stamp = tuple[int, int]
 """A file's modification time and size."""
+
+
+class _Start(NamedTuple):
+    time: str
+    cwd: str
+    command: list[str]
 
 
 def is_address(location: object) -> bool:
@@ -29,10 +40,7 @@ class FolderView:
 
     def __init__(self, folder: Path, sent: Mapping[str, Stamp]) -> None:
         self.folder = folder
-        self.stamps: dict[str, Stamp] = {}
-        for name in _files_in(folder):
-            with suppress(FileNotFoundError):
-                self.stamps[name] = _stamp(folder / name)
+        self.stamps = dict(_files_in(folder))
         if SUMMARY not in self.stamps:
             raise OSError(f"{folder} is gone.")
         unsent = [n for n, s in self.stamps.items() if n.startswith("tune/") and s != sent.get(n)]
@@ -61,22 +69,57 @@ class S3Mirror:
 
     def check_unused(self) -> None:
         with self._as_config_errors():
-            if self._names():
+            if self._versions():
                 raise ConfigError(
                     f"{self.address} is in use, and a run is never overwritten. Choose another "
                     f"--out, or continue it: {resume_command(self.address)}"
                 )
 
-    def fetch(self, folder: Path) -> Path:
+    def versions(self) -> dict[str, str]:
+        """The version of each of the run's files, by its name."""
         with self._as_config_errors():
-            if not (names := self._names()):
+            if not (versions := self._versions()):
                 raise ConfigError(f"There is no run at {self.address}.")
-            for name in names:
-                if (folder / name).resolve().is_relative_to(folder.resolve()):
-                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    (folder / name).write_bytes(self._store.get(name)[0])
-                    self._sent[name] = _stamp(folder / name)
+        return versions
+
+    def download(self, name: str, folder: Path) -> bool:
+        """Returns False if the bucket no longer has the file."""
+        with self._as_config_errors():
+            try:
+                content, _ = self._store.get(name)
+            except FileNotFoundError:
+                return False
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+        return True
+
+    def fetch(self, folder: Path) -> Path:
+        for name in self.versions():
+            if self.download(name, folder):
+                self._sent[name] = _stamp(folder / name)
         return folder
+
+    def folder_to_resume(self) -> Path:
+        """The local folder that the bucket mirrors, unless that is behind. Or else a new copy."""
+        names = self.versions()
+        with self._as_config_errors():
+            starts = _starts(self._store.get(_PROVENANCE)[0]) if _PROVENANCE in names else []
+        saved = _saved_iterations(names)
+        own = [
+            (_saved_iterations(dict(_files_in(folder))), folder, local)
+            for folder, local in self._local_folders(starts)
+        ]
+        for iterations, folder, local in sorted(own, key=lambda each: each[0], reverse=True):
+            if iterations >= saved and local[: len(starts)] == starts:
+                self._sent = dict.fromkeys(names, (0, 0))
+                return folder
+            if iterations > saved:
+                raise ConfigError(
+                    f"{folder} is ahead of {self.address}, but that has since been resumed "
+                    f"elsewhere.\n  Fix: go on from the folder with `{resume_command(folder)}`, or "
+                    "move it out of runs/ to go on from the bucket."
+                )
+        return self.fetch(RunDirectory.create(self.address.rpartition("/")[2], None).path)
 
     def mirror(self, folder: Path, *, delete: bool = True) -> None:
         """Make the bucket match the folder. Raises OSError or LeaseLost."""
@@ -85,7 +128,11 @@ class S3Mirror:
 
     def view(self, folder: Path) -> FolderView:
         """Note what `upload` must send. This uses no network, and may overlap an upload."""
-        return FolderView(folder, self._sent)
+        view, mark = FolderView(folder, self._sent), folder / _MIRRORED_TO
+        with suppress(OSError):  # A full disk must not keep the run from the bucket.
+            if not mark.exists():
+                atomic.replace(mark, self.address.encode())
+        return view
 
     def upload(self, view: FolderView, *, delete: bool = True) -> None:
         """Send what has changed, and only then delete what is gone. Raises OSError or LeaseLost."""
@@ -126,8 +173,22 @@ class S3Mirror:
         if self._lease:
             self._lease.confirm()
 
-    def _names(self) -> list[str]:
-        return [name for name in self._store.names() if name != LEASE]
+    def _versions(self) -> dict[str, str]:
+        """Without the lease, or a name that would lead out of a run's folder."""
+        listed = self._store.versions().items()
+        return {n: v for n, v in listed if n != LEASE and not {"", ".."} & set(n.split("/"))}
+
+    def _local_folders(self, starts: list[_Start]) -> Iterator[tuple[Path, list[_Start]]]:
+        """The folders under runs/ that have been mirrored here, each with its own starts."""
+        places = {Path.cwd(), *(Path(each.cwd) for each in starts)}
+        for file in sorted(f for each in places for f in each.glob(f"runs/*/{_PROVENANCE}")):
+            with suppress(OSError):
+                local, mark = _starts(file.read_bytes()), file.with_name(_MIRRORED_TO)
+                if local and local[:1] == starts[:1]:
+                    words = [word for each in local for word in each.command]
+                    named = [mark.read_text()] if mark.exists() else words
+                    if self.address in (each.removeprefix("--out=").rstrip("/") for each in named):
+                        yield file.parent, local
 
     @contextmanager
     def _as_config_errors(self) -> Iterator[None]:
@@ -140,13 +201,33 @@ class S3Mirror:
             ) from None
 
 
-def _files_in(folder: Path) -> list[str]:
+def _starts(provenance: bytes) -> list[_Start]:
+    try:
+        starts = json.loads(provenance)["starts"]
+        return [_Start(each["time"], each["cwd"], each["command"]) for each in starts]
+    except (ValueError, LookupError, TypeError):
+        return []
+
+
+def _saved_iterations(names: Iterable[str]) -> int:
+    """How many iterations the newest checkpoints among a run's files hold, over all its trials."""
+    found = sorted((each[1], int(each[2])) for each in map(_CHECKPOINT.fullmatch, names) if each)
+    return sum(dict(found).values())
+
+
+def _files_in(folder: Path | str, prefix: str = "") -> Iterator[tuple[str, Stamp]]:
     """The files to mirror. Links, which lead outside the run, locks and drafts are left out."""
-    files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    found = (str(file.relative_to(folder)) for file in files if not file.is_symlink())
-    return [name for name in found if "/." not in f"/{name}" and "__pycache__" not in name]
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name == "__pycache__" or entry.is_symlink():
+                continue
+            if entry.is_dir():
+                yield from _files_in(entry.path, f"{prefix}{entry.name}/")
+                continue
+            with suppress(FileNotFoundError):
+                yield prefix + entry.name, _stamp(entry)
 
 
-def _stamp(file: Path) -> Stamp:
+def _stamp(file: Path | os.DirEntry[str]) -> Stamp:
     status = file.stat()
     return status.st_mtime_ns, status.st_size

@@ -5,14 +5,14 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from harness.runs import atomic, checkpoint, migrate
+from harness.runs import atomic, bucket_copy, checkpoint, migrate
 from harness.runs.checkpoint import Snapshot
 from harness.runs.result import Result
 from harness.runs.score import Score
@@ -20,7 +20,7 @@ from harness.runs.score_track import ScoreTrack
 from harness.runs.summary import TrialSummary
 
 RESULTS, DROPPED = "result.json", "dropped_results.json"
-_CHANGES, _STOPPED_EARLY = "changes.json", "stopped_early"
+_CHANGES, _STOPPED_EARLY, _PINNED = "changes.json", "stopped_early", "pinned.json"
 MAX_AWAITED = 10
 """How many checkpoints are kept beyond `keep` while their episodes have not ended."""
 
@@ -177,6 +177,16 @@ class TrialDirectory:
     def is_stopped_early(self) -> bool:
         return (self.path / _STOPPED_EARLY).exists()
 
+    def pinned(self) -> list[str]:
+        """The names of the checkpoints that no save deletes."""
+        file = self.path / _PINNED
+        return atomic.read_json(file, list[str]) if file.exists() else []
+
+    def pin(self, checkpoints: Iterable[str]) -> None:
+        names = {*self.pinned(), *(Path(each).name for each in checkpoints)}
+        self.create()
+        atomic.replace(self.path / _PINNED, atomic.as_json(sorted(names)))
+
     def checkpoints(
         self, verified: VerifiedCheckpoints | None = None, scores: ScoreTrack | None = None
     ) -> tuple[list[CheckpointInfo], dict[Path, str]]:
@@ -200,6 +210,15 @@ class TrialDirectory:
         valid = [_rated_again(each, newest[each.score.task]) for each in valid]
         return sorted(valid, key=lambda stored: stored.iteration), damaged
 
+    def checkpoint_at(self, iteration: int) -> CheckpointInfo | None:
+        """The one whose folder is named for that iteration, if it is valid. No other is read."""
+        try:
+            info = VerifiedCheckpoints().read(self._folder_of(iteration)).info
+        except checkpoint.Damaged:
+            return None
+        score = replace(info.score, task=task_of(iteration, self.changes()))
+        return replace(info, score=score) if info.iteration == iteration else None
+
     def save(
         self,
         snapshot: Snapshot,
@@ -209,7 +228,7 @@ class TrialDirectory:
     ) -> list[CheckpointInfo]:
         """Add a checkpoint in one step, and delete the older ones that cannot be the best."""
         verified = verified or VerifiedCheckpoints()
-        draft, target = self.path / ".draft", self.path / f"checkpoint_{snapshot.iteration:06d}"
+        draft, target = self.path / ".draft", self._folder_of(snapshot.iteration)
         try:
             self.create()
             draft.mkdir(exist_ok=True)
@@ -221,7 +240,8 @@ class TrialDirectory:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         valid, _ = self.checkpoints(verified, scores)
-        wanted = set(valid if keep == "all" else valid[-keep:])
+        wanted, pinned = set(valid if keep == "all" else valid[-keep:]), self.pinned()
+        wanted.update(each for each in valid if each.path.name in pinned)
         awaited = [each for each in valid if scores and scores.is_awaited(each.iteration)]
         for difficulty in {each.score.difficulty for each in valid}:
             alike = [each for each in valid if each.score.difficulty == difficulty]
@@ -253,15 +273,19 @@ class TrialDirectory:
             )
         return valid, list(damaged.values())
 
+    def _folder_of(self, iteration: int) -> Path:
+        return self.path / f"checkpoint_{iteration:06d}"
+
     def _lines(self) -> list[tuple[bytes, dict[str, Any] | None]]:
         """Each line of result.json, and its result if the line is complete."""
         file, lines = self.path / RESULTS, []
-        for line in file.read_bytes().splitlines() if file.exists() else ():
+        bucket_copy.fetch(file)
+        for line in file.read_bytes().splitlines() if file.is_file() else ():
             try:
                 row = json.loads(line)
                 is_result = type(row["iterations"]) is int
                 lines.append((line + b"\n", migrate.result(row) if is_result else None))
-            except (ValueError, KeyError, TypeError):
+            except (ValueError, KeyError, TypeError, RecursionError):
                 lines.append((line + b"\n", None))
         return lines
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness import ConfigError
-from harness.runs import atomic, lease
+from harness.runs import atomic, bucket_copy, lease
 from harness.runs.background_mirror import BackgroundMirror
 from harness.runs.directory import RunDirectory
 from harness.runs.object_store import ObjectStore
@@ -233,3 +233,69 @@ def test_nothing_is_uploaded_after_the_lease_is_released(s3, run):
     with closing(view), pytest.raises(lease.LeaseLost):
         bucket.upload(view)
     assert ObjectStore(s3).names() == []
+
+
+def start(folder, time):
+    """Add a start to the run's provenance."""
+    file = folder / "provenance.json"
+    earlier = json.loads(file.read_text())["starts"] if file.exists() else []
+    ours = {"time": time, "cwd": str(Path.cwd()), "command": ["python", "train.py"]}
+    file.write_text(json.dumps({"starts": [*earlier, ours]}))
+
+
+@pytest.fixture
+def mirrored(tmp_path, s3, run, monkeypatch):
+    """A run under runs/ that the bucket has up to iteration 2."""
+    monkeypatch.chdir(tmp_path)
+    start(run.path, "1")
+    run.save(2)
+    S3Mirror(s3).mirror(run.path)
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs/first").symlink_to(run.path)
+    return run
+
+
+def test_a_resume_goes_on_from_a_local_folder_that_is_ahead_of_the_bucket(tmp_path, s3, mirrored):
+    mirrored.save(5)
+    start(mirrored.path, "2")
+    folder = (bucket := S3Mirror(s3)).folder_to_resume()
+    assert folder == tmp_path / "runs/first"
+    bucket.mirror(folder)
+    assert RunDirectory(S3Mirror(s3).fetch(tmp_path / "copy")).trial("trial_000").checkpoint_at(5)
+    assert not [name for name in ObjectStore(s3).names() if "checkpoint_000002" in name]
+
+
+def test_a_resume_takes_neither_of_two_that_have_both_gone_on(tmp_path, s3, mirrored):
+    other = (bucket := S3Mirror(s3)).fetch(tmp_path / "another machine")
+    start(other, "2")
+    RunDirectory(other).trial("trial_000").save(snapshot(3), keep=1)
+    bucket.mirror(other)
+    fetched = S3Mirror(s3).folder_to_resume()
+    assert RunDirectory(fetched).trial("trial_000").checkpoint_at(3)
+    mirrored.save(9)
+    with pytest.raises(ConfigError, match="runs/first is ahead of s3://"):
+        S3Mirror(s3).folder_to_resume()
+
+
+def test_a_resume_leaves_alone_the_folder_of_a_copy_at_another_address(tmp_path, s3, mirrored):
+    S3Mirror(f"{s3}-2").mirror(S3Mirror(s3).fetch(tmp_path / "copy"))
+    mirrored.save(5)
+    assert S3Mirror(f"{s3}-2").folder_to_resume() != tmp_path / "runs/first"
+
+
+def test_reading_a_run_downloads_only_what_is_read_and_that_once(s3, run, monkeypatch):
+    for iteration in (1, 2, 3):
+        RunDirectory(run.path).trial("trial_000").save(snapshot(iteration), keep="all")
+    (run.path / "logs/harness.log").touch()
+    (run.path / "summary.json").write_text("3")
+    (bucket := S3Mirror(s3)).mirror(run.path)
+    get, names = ObjectStore.get, []
+    monkeypatch.setattr(ObjectStore, "get", lambda s, name: names.append(name) or get(s, name))
+    for _ in range(2):
+        assert RunDirectory(bucket_copy.of(s3)).trial("trial_000").checkpoint_at(2).iteration == 2
+    assert [Path(each).parent.name for each in names] == ["", *["checkpoint_000002"] * 2]
+    run.save(4)
+    bucket.mirror(run.path)
+    trial = RunDirectory(bucket_copy.of(s3)).trial("trial_000")
+    valid, damaged = trial.checkpoints()
+    assert (iterations(valid), damaged, trial.rows()[0]["iterations"]) == ([4], {}, 4)

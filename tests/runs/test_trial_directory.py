@@ -1,6 +1,7 @@
 import json
 import os
 import time
+import zipfile
 
 import numpy as np
 import pytest
@@ -104,3 +105,28 @@ def test_a_checkpoint_damaged_after_it_was_verified_does_not_count(folder, name,
     file.write_bytes(change(file.read_bytes()))
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))  # As `cp -p` would.
     assert iterations(folder.save(snapshot(3), 1, verified)) == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("method", "size", "cause"),
+    [(zipfile.ZIP_DEFLATED, 70 << 20, "would unpack to"), (zipfile.ZIP_BZIP2, 8, "not compress")],
+)
+def test_a_small_checkpoint_that_would_unpack_to_a_large_one_is_refused(
+    tmp_path, method, size, cause
+):
+    (tmp_path / "checkpoint.json").write_text('{"format": 4, "framework": "torch", "iteration": 1}')
+    with (
+        zipfile.ZipFile(tmp_path / "arrays.npz", "w", method) as packed,
+        packed.open("a/weights/w.npy", "w") as file,
+    ):
+        np.save(file, np.zeros(size, np.uint8))
+    with pytest.raises(checkpoint.Damaged, match=cause):
+        checkpoint.read(tmp_path)
+
+
+def test_a_link_to_an_endless_file_is_not_read(folder):
+    (stored,) = folder.save(snapshot(1), 1)
+    (stored.path / "arrays.npz").unlink()
+    for file in (stored.path / "arrays.npz", folder.path / "result.json"):
+        file.symlink_to("/dev/zero")
+    assert folder.rows() == [] and "Not a regular file" in folder.checkpoints()[1][stored.path]
