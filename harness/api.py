@@ -188,14 +188,14 @@ def report(
     metric: str | None = None,
     mode: Literal["min", "max"] | None = None,
     figures: StrPath | None = None,
-    play: bool = True,
+    play: bool = False,
     table: StrPath | None = None,
     columns: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Write report.html and report.csv for runs or folders of runs, and return the ranking.
 
     `metric` and `mode` replace the runs' score. `figures` is a folder for SVG and PDF files. `play`
-    runs the environment, for a random policy's level and a film, unless the run has those stored.
+    runs the runs' code, for a random policy's level and a film, unless the run has those stored.
     `table` names a CSV and a LaTeX file, for the final evaluation's metrics in `columns`.
     """
     if not runs:

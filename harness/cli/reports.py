@@ -46,8 +46,8 @@ def report(
     ] = None,
     play: Annotated[
         bool,
-        typer.Option(help="Run the environment for a random policy's level and a film."),
-    ] = True,
+        typer.Option(help="Run the runs' code, for a random policy's level and a film."),
+    ] = False,
     table: Annotated[
         Path | None,
         typer.Option(
@@ -111,6 +111,8 @@ def _show_report(console: Console, report: dict[str, Any]) -> None:
         console.print(f"Figures: {len(figures)} in {Path(figures[0]).parent}", soft_wrap=True)
     if tables := report["tables"]:
         console.print(f"Table: {' and '.join(tables)}", soft_wrap=True)
+    if Path(report["csv"]) != Path(report["page"]).with_suffix(".csv"):
+        console.print(f"CSV: {report['csv']}, as another file has its usual name", soft_wrap=True)
     console.print(f"Report: {report['page']}", style="bold", soft_wrap=True)
 
 

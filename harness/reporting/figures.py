@@ -10,8 +10,10 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from harness.reporting.own_files import place_for
 from harness.reporting.plots import Plot, Plots
 
+_CREATOR = "harness report, with Matplotlib"
 _STYLE: Any = {
     "svg.fonttype": "none",
     "pdf.fonttype": 42,  # Many conferences refuse the default, Type 3.
@@ -25,19 +27,20 @@ _STYLE: Any = {
 def save(environments: Sequence[Plots], folder: Path) -> list[Path]:
     """With several environments, a file's name begins with its environment's number."""
     folder.mkdir(parents=True, exist_ok=True)
-    files: list[Path] = []
+    files, names = list[Path](), set[str]()
     # Matplotlib warns once for each character that its font lacks.
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
         for number, plots in enumerate(environments, 1):
             for plot in plots.plots:
                 name = f"{number}-" * (len(environments) > 1)
                 name += re.sub(r"\W+", "-", plot.title.lower()).strip("-")[:60]
-                while folder / f"{name}.svg" in files:
+                while name in names:
                     name += "_"
+                names.add(name)
                 figure = _draw(plots, plot)
                 for suffix in ("svg", "pdf"):
-                    files.append(folder / f"{name}.{suffix}")
-                    figure.savefig(files[-1])
+                    files.append(place_for(folder / f"{name}.{suffix}", _CREATOR.encode()))
+                    figure.savefig(files[-1], metadata={"Creator": _CREATOR})
     return files
 
 

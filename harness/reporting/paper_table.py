@@ -13,10 +13,14 @@ from typing import NamedTuple
 from harness.config.score import episode_metric
 from harness.errors import ConfigError
 from harness.estimates import interval_over_seeds
+from harness.reporting.own_files import place_for
 from harness.reporting.ranking import Ranking
 from harness.runs import atomic
 from harness.runs.final import Figures
 
+_HEADER = ("name", "kind", "environment", "seeds", "episodes")
+_COMMENT = "% Means over seeds on held-out episodes, plus or minus half of the 95% interval."
+_SIGNATURES = {".csv": ",".join(_HEADER).encode("utf-8-sig"), ".tex": _COMMENT.encode()}
 _ESCAPES = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _ESCAPES |= {
     "<": r"\textless{}",
@@ -64,10 +68,19 @@ def write(rankings: Sequence[Ranking], path: Path, columns: Sequence[str]) -> li
     is_named = any(episode_metric(each.criterion.metric or "") in infos for each in rankings)
     columns = list(dict.fromkeys(columns or ["return_mean" if is_named else "score", *infos]))
     stem = path.with_suffix("") if path.suffix.lower() in (".csv", ".tex") else path
-    files = [stem.with_name(stem.name + suffix) for suffix in (".csv", ".tex")]
+    files = [
+        path if path.suffix.lower() == suffix else place_for(Path(f"{stem}{suffix}"), signature)
+        for suffix, signature in _SIGNATURES.items()
+    ]
     atomic.replace(files[0], _as_csv(rows, columns).encode("utf-8-sig", "replace"))
     atomic.replace(files[1], _as_latex(rows, columns).encode("utf-8", "replace"))
     return files
+
+
+def remove(stem: Path) -> None:
+    """Delete a table that is out of date."""
+    for suffix, signature in _SIGNATURES.items():
+        place_for(Path(f"{stem}{suffix}"), signature).unlink(missing_ok=True)
 
 
 def _rows(rankings: Sequence[Ranking]) -> Iterator[_Row]:
@@ -84,9 +97,8 @@ def _rows(rankings: Sequence[Ranking]) -> Iterator[_Row]:
 
 
 def _as_csv(rows: Sequence[_Row], columns: Sequence[str]) -> str:
-    header = ["name", "kind", "environment", "seeds", "episodes"]
     table: list[list[object]] = [
-        [*header, *(m + end for m in columns for end in ("", "_low", "_high")), "notes"]
+        [*_HEADER, *(m + end for m in columns for end in ("", "_low", "_high")), "notes"]
     ]
     for row in rows:
         kind, seeds = ("baseline", None) if row.is_baseline else ("configuration", len(row.seeds))
@@ -105,7 +117,7 @@ def _as_latex(rows: Sequence[_Row], columns: Sequence[str]) -> str:
     """It needs no package."""
     header = ["", "Seeds", *(_escaped(each.removeprefix("info/")) for each in columns)]
     lines = [
-        "% Means over seeds on held-out episodes, plus or minus half of the 95% interval.",
+        _COMMENT,
         rf"\begin{{tabular}}{{l{'r' * (len(columns) + 1)}}}",
         r"\hline",
         " & ".join(header) + r" \\",

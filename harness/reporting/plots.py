@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median_low
@@ -18,6 +18,7 @@ from harness.reporting.ranking import Ranking
 
 MAX_LINES, MAX_POLICIES = 2 * len(COLOURS), 12
 _MAX_LABEL, _POINTS_IN_ALL, _MIN_POINTS = 60, 150_000, 100
+_MAX_OWN_METRICS = 400
 _RATING = "self_play/rating"
 _BASELINE_COLOURS = ("#000000", "#882255", "#332288", "#8c510a", "#117733", "#aa4499") * 2
 _OF_POLICIES = {
@@ -75,7 +76,7 @@ class Plots:
     def __init__(self, ranking: Ranking) -> None:
         self._ranking = ranking
         drawn = ranking.configurations[:MAX_LINES]
-        names = sorted({name for c in drawn for history in c.histories for name in history.metrics})
+        names = _metrics_of([history for each in drawn for history in each.histories])
         self._policies = list(
             dict.fromkeys(p for c in drawn for h in c.histories for p in h.last.get("policies", ()))
         )
@@ -189,6 +190,18 @@ class Plots:
         if not len(known := np.flatnonzero(np.isfinite(scores))) or history.tasks.any():
             return None
         return Level("First score", float(scores[known[0]]), 2 * float(errors[known[0]]))
+
+
+def _metrics_of(histories: list[History]) -> list[str]:
+    """Of the user's own, the most frequent. Those whose keys hold an id have no end."""
+    counts: Counter[str] = Counter()
+    names = {name for history in histories for name in history.metrics}
+    own = {name for name in names if name.startswith(("info/", "evaluation/info/", "callbacks/"))}
+    if len(own) <= _MAX_OWN_METRICS:
+        return sorted(names)
+    for history in histories:
+        counts.update({name: history.count_of(name) for name in history.metrics if name in own})
+    return sorted([*names - own, *dict(counts.most_common(_MAX_OWN_METRICS))])
 
 
 def _identity(configuration: Configuration) -> tuple[str, str]:

@@ -10,26 +10,29 @@ from harness.config.score import Mode
 from harness.errors import ConfigError
 from harness.reporting import details, page, paper_table, playing
 from harness.reporting.configuration import configurations_of
+from harness.reporting.own_files import place_for
 from harness.reporting.plots import Plots
 from harness.reporting.ranking import Ranking, rank
 from harness.reporting.selection import open_runs, runs_inside
-from harness.reporting.table import as_csv
+from harness.reporting.table import CSV_SIGNATURE, as_csv
 from harness.runs import atomic
 from harness.runs.reader import Location, StoredRun
 from harness.runs.s3 import is_address
 
 MIN_STEPS_TO_PLAY = 10_000
 """After a shorter run, playing would cost about as much as the training did."""
+_PAGE_SIGNATURE = b'<script type="application/octet-stream" id="plotly">'
 
 
 def write_in_run(run: Path, say: Callable[[str], None], seconds: float = 0) -> None:
     """The run's own report and table. `seconds` are for playing a random policy."""
-    summary = StoredRun.open(run).summary
+    stored = StoredRun.open(run)
+    summary = stored.summary
     is_long = sum(trial.env_steps for trial in summary.trials) >= MIN_STEPS_TO_PLAY
     play = bool(seconds) and is_long and summary.status == "finished"
+    play = play and stored.study().experiment.report.play
     if not (has_final := any(trial.final for trial in summary.trials)):
-        for name in ("table.csv", "table.tex"):
-            (run / name).unlink(missing_ok=True)
+        paper_table.remove(run / "table")
     write([run], say=say, play=play, seconds=seconds, table=run / "table" if has_final else None)
 
 
@@ -41,7 +44,7 @@ def write(
     metric: str | None = None,
     mode: Mode | None = None,
     figures: Path | None = None,
-    play: bool = True,
+    play: bool = False,
     seconds: float = playing.RANDOM_SECONDS,
     table: Path | None = None,
     columns: Sequence[str] = (),
@@ -55,7 +58,7 @@ def write(
         raise ConfigError("--column would be ignored: it needs --table FILE.")
     results, warnings = open_runs(locations)
     runs = [each.run for each in results]
-    path = out or _default_folder(locations, runs) / "report.html"
+    path = out or place_for(_default_folder(locations, runs) / "report.html", _PAGE_SIGNATURE)
     if not path.parent.is_dir():
         raise ConfigError(f"Cannot write {path}: there is no folder {path.parent}.")
     rankings = rank(configurations_of(results), metric, mode)
@@ -85,14 +88,15 @@ def write(
     html = b"".join(page.render(title, lambda: page.content(runs, drawn, warnings)))
     with _writing():
         atomic.replace(path, html)
-        atomic.replace(path.with_suffix(".csv"), as_csv(rankings))
+        csv = place_for(path.with_suffix(".csv"), CSV_SIGNATURE)
+        atomic.replace(csv, as_csv(rankings))
         files = _save_figures([plots for _, plots in drawn], figures) if figures else []
     failed = (each.playback for each in rankings if each.playback and each.playback.has_failed)
     warnings += [text for each in failed for text in each.notes]
     environments = list(map(_described, rankings))
     return {
         "page": str(path),
-        "csv": str(path.with_suffix(".csv")),
+        "csv": str(csv),
         "figures": list(map(str, files)),
         "tables": list(map(str, tables)),
         "ranking": [row for ranking in rankings for row in ranking.rows()],

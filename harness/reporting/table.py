@@ -12,6 +12,7 @@ _OF_CONFIGURATION = ["rank", "name", "run", "iqm", "low", "high"]
 _OF_TRIAL = ["seed", "status", "stopped_early", "iterations", "env_steps", "seconds", "return_mean"]
 _OF_TRIAL += ["evaluation_return_mean", "learner_device"]
 _OF_RANKING = ["environment", "score_metric", "score_mode", "random_score", "mean"]
+CSV_SIGNATURE = ",".join([*_OF_CONFIGURATION, "trial", "score"]).encode("utf-8-sig")
 
 
 def as_csv(rankings: Sequence[Ranking]) -> bytes:

@@ -36,8 +36,12 @@ def data_frame(locations: Sequence[Location]) -> pd.DataFrame:
 def _of_trial(name: str, results: RunResults, trial: TrialSummary) -> pd.DataFrame:
     history = results.histories[trial.id]
     metrics = list(dict.fromkeys(["score", *history.metrics]))
-    values = np.array([history[metric] for metric in metrics])
-    of_metric, of_iteration = np.nonzero(~np.isnan(values))
+    places, values = [], []
+    for each in (history[metric] for metric in metrics):
+        places.append(np.flatnonzero(~np.isnan(each)))
+        values.append(each[places[-1]])
+    of_metric = np.repeat(np.arange(len(metrics)), list(map(len, places)))
+    of_iteration = np.concatenate(places)
     columns = {
         "run": name,
         "trial": trial.id,
@@ -45,7 +49,7 @@ def _of_trial(name: str, results: RunResults, trial: TrialSummary) -> pd.DataFra
         "iteration": history["iterations"].astype(int)[of_iteration],
         "env_steps": history["env_steps"].astype(int)[of_iteration],
         "metric": pd.Series(metrics).array.take(of_metric),
-        "value": values[of_metric, of_iteration],
+        "value": np.concatenate(values),
     }
     settings = dict(_settings(results, trial, history))
     return pd.DataFrame(

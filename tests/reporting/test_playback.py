@@ -61,8 +61,8 @@ def run(build, save, tmp_path):
 
 
 def test_a_report_measures_a_random_policy_and_films_the_best_once(run, monkeypatch):
-    assert report(run, play=False)["environments"][0]["random"] is None
-    written, playback = report(run), Playback.read(run)
+    assert report(run)["environments"][0]["random"] is None
+    written, playback = report(run, play=True), Playback.read(run)
     expected = {"score": 0.5, "info/success": 0.25, "evaluation/score": 5, "episode_len_mean": 2}
     for name, value in expected.items():
         mean, error = playback.random[name]
@@ -73,18 +73,18 @@ def test_a_report_measures_a_random_policy_and_films_the_best_once(run, monkeypa
     assert (film.size, film.n_frames) == ((400, 300), 60)
     assert "img" in Page(run / "report.html").tags
     monkeypatch.setenv("RENDER", "crash")
-    assert report(run) == written
+    assert report(run, play=True) == written
 
 
 def test_a_report_says_why_it_has_no_film(run, monkeypatch):
     monkeypatch.setenv("RENDER", "crash")
-    written = report(run)
+    written = report(run, play=True)
     assert "crashed, with exit code 7" in written["warnings"][0]
     assert written["environments"][0]["random"] is not None
     with monkeypatch.context() as patch:
         patch.setenv("RENDER", "hang")
         patch.setattr(playing, "TIME_LIMIT", 1)
-        assert "was stopped after 1 s" in report(run)["warnings"][0]
+        assert "was stopped after 1 s" in report(run, play=True)["warnings"][0]
     monkeypatch.setenv("RENDER", "nothing")
-    assert not report(run)["warnings"]
+    assert not report(run, play=True)["warnings"]
     assert "render() gives no RGB array" in Page(run / "report.html").text

@@ -3,6 +3,7 @@ import json
 import os
 import re
 import shutil
+import tracemalloc
 
 import pytest
 import yaml
@@ -246,3 +247,28 @@ def test_stored_runs_give_a_report_and_curves(tmp_path, stored):
     assert "by time" in text and "Entropy" in text
     assert ("No result has: KL" in text) != table.metric.str.contains("[/_]kl$").any()
     assert table.query("metric == 'return_mean'").value.iloc[-1] == trial["return_mean"]
+
+
+def test_a_report_replaces_only_what_is_named_or_its_own(tmp_path):
+    run, out = make_run(tmp_path, "a", {1: [5]}), tmp_path / "scores.html"
+    theirs = [out.with_suffix(".csv"), tmp_path / "score-by-steps.pdf", run / "report.html"]
+    for file in [out, *theirs]:
+        file.write_text("mine")
+    first, second = (report(run, out=out, figures=tmp_path) for _ in range(2))
+    assert first == second and first["csv"] == str(tmp_path / "scores-2.csv")
+    assert [report(run)["page"] for _ in range(2)] == [str(run / "report-2.html")] * 2
+    assert [file.read_text() for file in theirs] == ["mine"] * 3 and out.read_text() != "mine"
+
+
+def test_a_stored_run_with_ever_new_keys_is_read_in_little_memory(tmp_path):
+    run = make_run(tmp_path, "a", {1: [5]}, iterations=1500)
+    infos = ({f"map_{n}_{k}": 1 for k in range(5)} | {"zeal": n} for n in range(1500))
+    write_rows(run, (row(n, 1.0, info=info) for n, info in enumerate(infos, 1)))
+    report(run)
+    assert 'value="info/zeal"' in (page := (run / "report.html").read_text())
+    assert page.count('value="info/map_') < 500
+    tracemalloc.start()
+    table = curves(run)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert table.metric.str.startswith("info/map_").sum() == 7500 and peak < 50e6
