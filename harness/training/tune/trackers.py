@@ -1,7 +1,7 @@
-"""Sends the results to MLflow and Weights & Biases, through Ray's own integrations."""
+"""Sends the results to MLflow and Weights & Biases."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 from ray.tune.logger import LoggerCallback
@@ -11,18 +11,20 @@ from harness.runs.directory import RunDirectory
 from harness.training.preflight import tracking
 from harness.training.tune.searcher import NotPickled
 
+SECONDS_BEFORE_NOTICE = 10
+UPLOAD_SECONDS = 120
+
 
 def trackers(experiment: Experiment, run: RunDirectory, say: Callable[[str], None]) -> list[Any]:
     found = []
     if mlflow := experiment.tracking.mlflow:
-        from ray.air.integrations.mlflow import MLflowLoggerCallback
+        from harness.training.tune.mlflow_logger import MlflowLogger
 
-        logger = MLflowLoggerCallback(
+        logger: Any = MlflowLogger(
             tracking.mlflow_uri(mlflow) or f"sqlite:///{run.path}/mlflow.db",
-            experiment_name=mlflow.experiment or experiment.name,
-            tags={"run": run.path.name},
-            # MLflow refuses a parameter that changes, as PBT's do.
-            log_params_on_trial_end=experiment.search.scheduler == "pbt",
+            mlflow.experiment or experiment.name,
+            {"run": run.path.name},
+            has_fixed_params=experiment.search.scheduler != "pbt",
         )
         found.append(TolerantTracker(logger, "mlflow", say))
     if wandb := experiment.tracking.wandb:
@@ -31,7 +33,6 @@ def trackers(experiment: Experiment, run: RunDirectory, say: Callable[[str], Non
         logger = WandbLogger(
             wandb.project or experiment.name,
             run.path.name,
-            say=say,
             entity=wandb.entity,
             mode=tracking.wandb_mode(wandb),
             dir=str(run.path),
@@ -64,8 +65,11 @@ class TolerantTracker(NotPickled, LoggerCallback):
             self._logger.log_trial_end(trial, failed)
 
     def on_experiment_end(self, trials: list[Any], **info: Any) -> None:
-        with self._warning_on_error():
-            self._logger.on_experiment_end(trials, **info)
+        with self._warning_on_error(), closing(self._logger):
+            if not self._logger.wait(SECONDS_BEFORE_NOTICE):
+                self._say(f"Waiting up to {UPLOAD_SECONDS} s for tracking.{self._name}.")
+                if not self._logger.wait(UPLOAD_SECONDS):
+                    raise TimeoutError(f"its upload did not end in {UPLOAD_SECONDS} s")
 
     @contextmanager
     def _warning_on_error(self) -> Iterator[None]:

@@ -1,6 +1,5 @@
 """Ray's Weights & Biases callback, made to raise what goes wrong in its logging actors."""
 
-from collections.abc import Callable
 from typing import Any
 
 import ray
@@ -8,16 +7,13 @@ from ray.air.integrations.wandb import WandbLoggerCallback
 
 from harness.cluster.ray_patches import WandbActors
 
-SECONDS_BEFORE_NOTICE = 10
-UPLOAD_SECONDS = 120
-
 
 class WandbLogger(WandbLoggerCallback):
     """Ray waits for each actor to end and never reads its result, so a bad key goes unnoticed."""
 
-    def __init__(self, *arguments: Any, say: Callable[[str], None], **named: Any) -> None:
+    def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
-        self._say, self._failed = say, set[Any]()
+        self._failed = set[Any]()
         WandbActors(self).work_in(named["dir"])
 
     def log_trial_start(self, trial: Any) -> None:
@@ -27,23 +23,17 @@ class WandbLogger(WandbLoggerCallback):
     def log_trial_result(self, iteration: int, trial: Any, result: dict[str, Any]) -> None:
         if trial not in self._failed:
             super().log_trial_result(iteration, trial, result)
-        self._collect(0)
+        self.wait(0)
 
     def log_trial_end(self, trial: Any, failed: bool = False) -> None:
         if trial not in self._failed:
             WandbActors(self).ask_to_finish(trial)
-        self._collect(0)
+        self.wait(0)
 
-    def on_experiment_end(self, trials: list[Any], **info: Any) -> None:
-        try:
-            if not self._collect(SECONDS_BEFORE_NOTICE):
-                self._say(f"Waiting up to {UPLOAD_SECONDS} s for Weights & Biases.")
-                if not self._collect(UPLOAD_SECONDS):
-                    raise TimeoutError(f"its upload did not end in {UPLOAD_SECONDS} s")
-        finally:
-            WandbActors(self).kill_all()
+    def close(self) -> None:
+        WandbActors(self).kill_all()
 
-    def _collect(self, seconds: float) -> bool:
+    def wait(self, seconds: float) -> bool:
         """Wait for the actors, raise the first one's error, and return whether all have ended."""
         actors = WandbActors(self)
         futures, errors = actors.futures(), []
