@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from harness.algorithms.interfaces import Learner, TrialSpec
 from harness.algorithms.rollout_worker import RolloutResult
 from harness.envs.vector.episode_stats import Episode
-from harness.envs.vector.info_sums import MAX_INFO_KEYS, without_a_mean
+from harness.envs.vector.info_sums import without_a_mean
 from harness.sampling.rollout import REWARDS, Rollout
 
 _EPISODES_TO_JUDGE = 20
@@ -72,8 +72,6 @@ class Notices:
                 "Agents joined a team that seemed fixed, and the central critic does not see them. "
                 "In a new run, write env.global_state: mean.",
             )
-        if stats.infos.drops_keys:
-            yield "keys", f"The infos hold more numbers than the {MAX_INFO_KEYS} that are reported."
         for text in without_a_mean(stats.infos.means()):
             yield "not finite", text
         if sample.cuts_episodes and self._spec.plan.finish_episodes_every:

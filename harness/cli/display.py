@@ -138,25 +138,33 @@ class TimeEstimator:
 
     def __init__(self, trials: int, at_once: int) -> None:
         self._trials, self._at_once = trials, at_once
-        self._first: dict[str, tuple[float, float]] = {}
         self._latest: dict[str, tuple[float, float]] = {}
+        """When each trial last reported, and its progress then."""
+        self._under_way: dict[str, float] = {}
+        """The progress of those that have not ended."""
+        self._seconds = self._progress = 0.0
+        """What all trials have taken and gained since their first reports."""
 
     def has_unfinished_trials(self) -> bool:
-        return sum(progress >= 1 for _, progress in self._latest.values()) < self._trials
+        return len(self._latest) - len(self._under_way) < self._trials
 
     def seconds_left(self, trial: str, progress: float, now: float | None = None) -> float | None:
         if progress:
+            now = clock.now() if now is None else now
             # Timing starts after the first iteration, which includes starting up.
-            self._latest[trial] = clock.now() if now is None else now, progress
-            self._first.setdefault(trial, self._latest[trial])
-        spans = [(self._latest[name], first) for name, first in self._first.items()]
-        done = sum(latest[1] - first[1] for latest, first in spans)
-        if not done:
+            then, before = self._latest.get(trial, (now, progress))
+            self._seconds += now - then
+            self._progress += progress - before
+            self._latest[trial], self._under_way[trial] = (now, progress), progress
+            if progress >= 1:
+                del self._under_way[trial]
+        if self._progress <= 0:
             return None
-        pace = sum(latest[0] - first[0] for latest, first in spans) / done
-        remaining = [1 - share for _, share in self._latest.values()]
-        remaining += [1.0] * (self._trials - len(remaining))
-        return pace * max(sum(remaining) / self._at_once, *remaining)
+        remaining = [1 - share for share in self._under_way.values()]
+        waiting = self._trials - len(self._latest)
+        longest = 1.0 if waiting > 0 else max(remaining, default=0.0)
+        rounds = (sum(remaining) + waiting) / self._at_once
+        return self._seconds / self._progress * max(rounds, longest)
 
 
 def _line(trial: TrialSummary, left: float | None, result: Result | None, trend: str) -> str:

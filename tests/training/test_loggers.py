@@ -2,6 +2,8 @@ import csv
 from types import SimpleNamespace
 
 from harness.runs.directory import RunDirectory
+from harness.runs.progress_table import ProgressTable
+from harness.runs.trial_directory import TrialDirectory
 from harness.training.tune.loggers import Loggers
 
 
@@ -24,3 +26,18 @@ def test_progress_csv_is_appended_to_although_tune_adds_to_a_result_later(tmp_pa
     for file in files:  # A file that had been replaced would lack the later rows.
         with file:
             assert [row["iterations"] for row in csv.DictReader(file)] == ["1", "2", "3"]
+
+
+def test_ever_new_columns_rewrite_progress_csv_seldom_and_are_all_there_in_the_end(
+    tmp_path, monkeypatch
+):
+    rows, read, folder = [], [], TrialDirectory(tmp_path)
+    monkeypatch.setattr(TrialDirectory, "rows", lambda _: read.append(len(rows)) or rows)
+    table = ProgressTable(folder)
+    for iteration in range(400):
+        rows.append({"info": {f"map_{iteration}": iteration}})
+        table.add(rows[-1])
+    table.complete()
+    with (tmp_path / "progress.csv").open() as file:
+        cells = [row[f"info/map_{n}"] for n, row in enumerate(csv.DictReader(file))]
+    assert cells == list(map(str, range(400))) and sum(read) < 10 * 400

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-MAX_INFO_KEYS = 100
+MAX_INFO_KEYS = 200
 """The most numbers that are reported from the top of infos, and as many again from inside them."""
+_MAX_SUMMED = 1000
+"""Likewise. More are summed than are reported, so that the most frequent can be found."""
 SUCCESS_KEYS = ("success", "is_success")
 """Gymnasium-Robotics, Meta-World and highway-env give these at every step, some as floats."""
 _MAX_DEPTH = 4
@@ -27,9 +29,10 @@ class InfoSum:
 
 
 class InfoSums:
-    def __init__(self) -> None:
+    def __init__(self, named: Collection[str] = ()) -> None:
+        """The `named` keys are summed however many others there are."""
+        self.named = named
         self.sums: dict[str, InfoSum] = {}
-        self.drops_keys = False
         self._keys_by_nesting: Counter[bool] = Counter()
 
     def add(self, info: Mapping[Any, Any], is_last: bool, prefix: str = "", depth: int = 0) -> None:
@@ -60,7 +63,7 @@ class InfoSums:
             own.last_count += more.last_count
 
     def merge(self, other: "InfoSums") -> None:
-        self.drops_keys |= other.drops_keys
+        self.named = self.named or other.named
         for key, more in other.sums.items():
             self.add_sum(key, more)
 
@@ -77,14 +80,17 @@ class InfoSums:
         that is 0 until the end: here, and in the other episodes that gave `stepwise`, as all who
         are compared need the same rule. One that some of the `episodes` ended without is none.
         """
-        stepwise = {*stepwise, *self.stepwise()}
         return {
             key
             for key, own in self.sums.items()
             if own.last_count >= episodes
             if key.rpartition("/")[2] in SUCCESS_KEYS
             or (key in scored and own.is_bool)
-            or ((key in scored or own.is_bool) and key not in stepwise and own.total)
+            or (
+                (key in scored or own.is_bool)
+                and key not in stepwise
+                and own.total == own.last_total != 0
+            )
         }
 
     def counted(self, outcomes: Collection[str] = ()) -> dict[str, tuple[float, int]]:
@@ -96,16 +102,24 @@ class InfoSums:
         return {key: pair for key, pair in pairs if pair[1]}
 
     def means(self, outcomes: Collection[str] = ()) -> dict[str, float | None]:
-        """None where a value was NaN or infinite: a mean of the others could flatter a policy."""
-        return {
-            key: total / count if math.isfinite(total) else None
-            for key, (total, count) in self.counted(outcomes).items()
-        }
+        """None where a value was NaN or infinite: a mean of the others could flatter a policy.
+
+        If there are too many to report, the named keys come first, and then the most frequent.
+        """
+        pairs = list(self.counted(outcomes).items())
+        if len(pairs) > MAX_INFO_KEYS:
+            pairs.sort(key=lambda pair: (pair[0] not in self.named, -self.sums[pair[0]].count))
+        return {key: total / n if math.isfinite(total) else None for key, (total, n) in pairs}
+
+    def reported_means(self, outcomes: Collection[str] = ()) -> dict[str, float | None]:
+        means = self.means(outcomes)
+        by_nesting = ([key for key in means if ("/" in key) == each] for each in (False, True))
+        kept = {key for keys in by_nesting for key in keys[:MAX_INFO_KEYS]}
+        return {key: mean for key, mean in means.items() if key in kept}
 
     def _new(self, key: str, is_bool: bool) -> InfoSum | None:
         self._keys_by_nesting["/" in key] += 1
-        if self._keys_by_nesting["/" in key] > MAX_INFO_KEYS:
-            self.drops_keys = True
+        if self._keys_by_nesting["/" in key] > _MAX_SUMMED and key not in self.named:
             return None
         return self.sums.setdefault(key, InfoSum(is_bool))
 

@@ -78,6 +78,7 @@ class Loggers(NotPickled, tune.Callback):
         if logged := self._open.pop(trial.trial_id, None):
             with suppress(OSError):
                 self._tensorboard.log_trial_end(logged)
+                logged.table.complete()
 
     on_trial_error = on_trial_complete
 
