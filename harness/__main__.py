@@ -1,3 +1,3 @@
 from harness.cli.app import app
 
-app(prog_name="harness")
+app()

@@ -1,11 +1,14 @@
 """The failures that we expect. Each says where, what and how to fix it, and has an exit code."""
 
+import os
 import sys
 import traceback
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 _HARNESS_FOLDER = Path(__file__).parent
 _HIDDEN_PACKAGES = {"ray", "tensorflow", "tf_keras", "keras", "torch", "tree"}
+_LAST_BYTES, _LAST_LINES, _LONGEST_LINE = 1 << 17, 8, 500
 
 
 class HarnessError(Exception):
@@ -58,9 +61,39 @@ def explain(error: BaseException) -> str:
             return str(cause)
         frames = [f for f in traceback.extract_tb(cause.__traceback__) if is_user_code(f.filename)]
         if frames:
-            lines = ["Traceback (your frames):\n", *traceback.format_list(frames)]
-            return "".join(lines + traceback.format_exception_only(cause)).rstrip()
+            text = f"{user_frames(frames)}\n{''.join(traceback.format_exception_only(cause))}"
+            if isinstance(cause, SystemExit):  # Code that exits has printed why.
+                text += last_output(own_output())
+            return text.rstrip()
     return "".join(traceback.format_exception_only(chain[-1])).rstrip()
+
+
+def user_frames(frames: Sequence[traceback.FrameSummary]) -> str:
+    lines = traceback.format_list(frames)
+    return "".join(["Traceback (your frames):\n", *lines]).rstrip() if lines else ""
+
+
+def last_output(outputs: Iterable[str]) -> str:
+    """The last lines of each of a process's output streams, under a heading."""
+    shown = []
+    for text in outputs:
+        # Ray marks its workers' logs with lines such as ":job_id:01000000".
+        lines = [each for each in text.splitlines() if each.strip() and not each.startswith(":")]
+        shown += [each[:_LONGEST_LINE] for each in lines[-_LAST_LINES:]]
+    return "\n  ".join(["Its last output:", *dict.fromkeys(shown)]) if shown else ""
+
+
+def own_output() -> list[str]:
+    return [end_of(f"/proc/self/fd/{stream}") for stream in (1, 2)]
+
+
+def end_of(path: str | Path, start: int = 0) -> str:
+    """The last part of a file, from `start` at the earliest. A terminal or a pipe has none."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return ""
+    with open(path, "rb") as file:
+        file.seek(max(start, os.path.getsize(path) - _LAST_BYTES))
+        return file.read(_LAST_BYTES).decode(errors="replace")
 
 
 def location_of(thread: int) -> str | None:
@@ -70,10 +103,14 @@ def location_of(thread: int) -> str | None:
     return frame and f"{frame.name}() at {frame.filename}:{frame.lineno}"
 
 
+def is_our_code(filename: str) -> bool:
+    return Path(filename).is_relative_to(_HARNESS_FOLDER)
+
+
 def is_user_code(filename: str) -> bool:
     """Whether a file is user code: not ours, Python's, Ray's or a framework's."""
     path = Path(filename)
-    if not path.is_absolute() or path.is_relative_to(_HARNESS_FOLDER):
+    if not path.is_absolute() or is_our_code(filename):
         return False
     if path.is_relative_to(Path(traceback.__file__).parent) and "site-packages" not in path.parts:
         return False

@@ -3,6 +3,7 @@
 Left to itself, Tune would exit with 0 on Ctrl-C, and die without a checkpoint on the others.
 """
 
+import os
 import signal
 import threading
 import time
@@ -18,7 +19,7 @@ class Signals:
     def __init__(self) -> None:
         self.received: int | None = None
         self.defer_first = False
-        self._received_at = 0.0
+        self._received_at, self._owner = 0.0, os.getpid()
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -32,6 +33,9 @@ class Signals:
         self._install(self._previous)
 
     def _handle(self, number: int, _: Any) -> None:
+        if os.getpid() != self._owner:  # A simulator that was forked has inherited this handler.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
         if self.received is None:
             self.received, self._received_at = number, time.monotonic()
             if self.defer_first:

@@ -1,12 +1,21 @@
 """The `harness` command."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from harness.cli import cluster, project, reports, results, runs, training
+from harness.cli import cluster, project, reports, results, runs, supervisor, training
 
-app = typer.Typer(
+
+class _Program(typer.Typer):
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        """Called with nothing, as the console script does, it takes over the process."""
+        if arguments or options:
+            return super().__call__(*arguments, **options)
+        supervisor.run(lambda: self(prog_name="harness"))
+
+
+app = _Program(
     help="Train multi-agent RLlib PPO and APPO from YAML.",
     add_completion=False,
     no_args_is_help=True,

@@ -7,11 +7,17 @@ from rich.cells import cell_len
 
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 """What could move the cursor or reorder a line. Tabs cannot."""
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 def printable(text: str) -> str:
     """One line without control characters."""
     return _CONTROL.sub("", text.replace("\n", " "))
+
+
+def without_controls(text: str) -> str:
+    """As `printable`, for several lines. Nothing is left of a colour's code."""
+    return "\n".join(map(printable, _COLOUR.sub("", text).split("\n")))
 
 
 def table(rows: Sequence[Sequence[str]], right_aligned: Container[int] = ()) -> list[str]:

@@ -4,12 +4,16 @@ import errno
 import io
 import os
 import sys
-import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Self
 
 from rich.console import Console
+from rich.segment import Segment
+
+from harness.cli import supervisor
+from harness.cli.plain_text import without_controls
 
 _STREAMS = (1, 2)
 
@@ -34,27 +38,25 @@ class Terminal:
 
     def __enter__(self) -> Self:
         _flush()
-        # If a standard stream is closed, as by `>&-`, open /dev/null in its place.
-        while (spare := os.open(os.devnull, os.O_RDWR)) <= max(_STREAMS):
-            os.set_inheritable(spare, True)
-        os.close(spare)
         self._outputs = [_Output(os.dup(stream), "w") for stream in _STREAMS]
         self._originals = [
             io.TextIOWrapper(io.BufferedWriter(each), "utf-8", "replace", line_buffering=True)
             for each in self._outputs
         ]
         self.out, self.err = (console(file) for file in self._originals)
-        # Capture output in temporary files until there is a run directory to hold the log.
-        self._captured: list[IO[bytes]] = [tempfile.TemporaryFile() for _ in _STREAMS]  # noqa: SIM115
+        # Capture output in memory until there is a run directory to hold the log.
+        self._captured: list[IO[bytes]] = [open(os.memfd_create("output"), "a+b") for _ in _STREAMS]  # noqa: SIM115
         for stream, file in zip(_STREAMS, self._captured, strict=True):
             os.dup2(file.fileno(), stream)
+        supervisor.note_output()
         return self
 
     def __exit__(self, *_: object) -> None:
         _flush()
         if self._captured:
             # With no log, show stdout, which has the user's print(). Libraries' noise is on stderr.
-            self._originals[1].write(_drained(self._captured[0]).decode(errors="replace"))
+            printed = _drained(self._captured[0]).decode(errors="replace")
+            self._originals[1].write(without_controls(printed))
             self._captured[1].close()
         for stream, original in zip(_STREAMS, self._originals, strict=True):
             os.dup2(original.fileno(), stream)
@@ -71,12 +73,22 @@ class Terminal:
                 if self._captured:
                     with suppress(OSError):  # A full disk is reported by what writes the results.
                         log.write(_drained(self._captured.pop(0)))
+        supervisor.note_output()
+
+
+class _Console(Console):
+    """Names, paths and exceptions come from anywhere, and must not drive the terminal."""
+
+    def render(self, *arguments: Any, **named: Any) -> Iterable[Segment]:
+        for segment in super().render(*arguments, **named):
+            is_text = not (segment.control or segment.text.isprintable())
+            yield segment._replace(text=without_controls(segment.text)) if is_text else segment
 
 
 def console(file: IO[str]) -> Console:
     """A console that prints text without markup, and does not wrap lines that go to a file."""
     width = os.get_terminal_size(file.fileno()).columns or 80 if file.isatty() else 500
-    return Console(file=file, markup=False, highlight=False, emoji=False, width=width)
+    return _Console(file=file, markup=False, highlight=False, emoji=False, width=width)
 
 
 def _flush() -> None:
