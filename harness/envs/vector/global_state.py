@@ -103,9 +103,16 @@ class _Pool:
             self._slot_envs = with_capacity(self._slot_envs, slots.max() + 1, -1)
             self._rows[slots] = timesteps.observations[:, : self._rows.shape[1]]
             self._slot_envs[slots] = timesteps.envs
-        members = (self._slot_envs == np.arange(envs)[:, None]).astype(np.float32)
-        counts = members.sum(axis=1, keepdims=True)
+        active = np.flatnonzero(self._slot_envs >= 0)
+        active = active[np.argsort(self._slot_envs[active], kind="stable")]
+        counts = np.bincount(self._slot_envs[active], minlength=envs)
+        pooled = np.zeros((envs, self._rows.shape[1] + 1), np.float32)
+        if len(active):
+            filled = np.flatnonzero(counts)
+            sums = np.add.reduceat(self._rows[active], (counts.cumsum() - counts)[filled])
+            pooled[filled, :-1] = sums / counts[filled, None]
+            pooled[:, -1] = np.log1p(counts)
         if timesteps is not None:
             # An agent's last observation counts in this mean, and in no later one.
             self._slot_envs[slots] = np.where(timesteps.step_types <= NEXT, timesteps.envs, -1)
-        return np.hstack([members @ self._rows / np.maximum(counts, 1), np.log1p(counts)])
+        return pooled
