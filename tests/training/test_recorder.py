@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness import config, evaluate
+from harness.config.loading import expand
 from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
 from harness.runs.events import RunListener
@@ -19,6 +20,7 @@ from harness.runs.result import Result
 from harness.runs.s3 import S3Mirror
 from harness.training.preflight.prepare import prepare
 from harness.training.preflight.resume import Revision
+from harness.training.tune import recorder as recording
 from harness.training.tune.recorder import RunRecorder
 from tests.support import case, write
 from tests.training.test_resume import rows, stored
@@ -49,8 +51,8 @@ def resumed(tmp_path):
     result = rows(run.path)[-1]
     snapshot = checkpoint.read(run.path / run.summary.trials[0].checkpoint)
 
-    def resumed(bucket=None):
-        prepared = prepare(run.study(), run.path, RunListener())
+    def resumed(bucket=None, overrides=()):
+        prepared = prepare(expand(run.document(), overrides), run.path, RunListener())
         recorder = RunRecorder(prepared, run.directory, Messages(), bucket)
         recorder.take_over(run.summary, Revision())
         recorder.open(prepared.describe())
@@ -135,3 +137,38 @@ def test_an_error_of_the_background_mirror_is_reported(resumed, s3, monkeypatch,
         assert run.messages[0].startswith("Warning: the bucket is behind")
         assert run.recorder.failure is None
     assert not run.recorder.finish_mirror()
+
+
+def test_a_checkpoint_is_due_five_minutes_of_training_after_the_last(resumed):
+    run = resumed()
+    state = run.recorder.trials["trial_000"]
+    run.recorder.rewind(state)
+    saved, row = state.summary.seconds, state.latest.row() | {"iterations": 7}
+
+    def is_due(seconds):
+        result = Result.of(row | {"seconds": row["seconds"] | {"total": saved + seconds}})
+        return run.recorder.is_checkpoint_due(state, result)
+
+    assert (is_due(299), is_due(301)) == (False, True)
+
+
+def test_extending_a_run_keeps_the_checkpoint_that_it_ended_with(resumed):
+    run = resumed(overrides=["stop.iterations=20", "checkpoint.keep=1"])
+    for _ in range(3):
+        run.train()
+    valid, _ = run.recorder.run.trial("trial_000").checkpoints()
+    assert {6, 9} <= {each.iteration for each in valid} and len(valid) <= 3
+
+
+def test_a_large_sweeps_summary_is_not_written_for_every_trial(tmp_path, monkeypatch):
+    recorder, written, now = recorder_for(tmp_path, {"seeds": list(range(300))}), [], [0.0]
+    monkeypatch.setattr(RunDirectory, "write_json", lambda _, n, s: written.append(s["trials"]))
+    monkeypatch.setattr(recording, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    for state in recorder.trials.values():
+        recorder.record_start(state, {})
+        recorder.record_end(state, "It failed.")
+        now[0] += 0.1
+    assert sum(map(len, written)) < 15 * 300
+    now[0] += 3
+    recorder.catch_up()
+    assert [each["status"] for each in written[-1]] == ["failed"] * 300

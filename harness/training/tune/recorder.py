@@ -1,6 +1,7 @@
 """The run directory's only writer. It records what the trials report, and tells the listener."""
 
 import re
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -32,6 +33,9 @@ from harness.training.tune.results import update_summary
 from harness.training.tune.state import TrialState
 
 T = TypeVar("T")
+_FEW_TRIALS, _SECONDS_FOR_EACH_TRIAL = 20, 0.01
+"""Writing summary.json and mirroring take time for every trial. With more than a few, they wait
+that long for each between two writes, which keeps their share of the run's time constant."""
 
 
 class RunRecorder:
@@ -55,7 +59,10 @@ class RunRecorder:
             self.trials[trial.id] = TrialState(trial, entry)
         self._mirror = BackgroundMirror(bucket) if bucket else None
         self._rescue: Rescue | None = None
-        self._is_rescued = False
+        self._is_rescued = self._is_summary_behind = self._is_mirror_behind = False
+        self._next_write = 0.0
+        self._under_way: set[str] = set()
+        """The trials that this process has started, and that have not ended."""
         self.failure: TrialError | None = None
         """Set when the run has lost its folder or its bucket, and so cannot go on."""
         self.score_error: ConfigError | None = None
@@ -82,8 +89,7 @@ class RunRecorder:
         for state in self.trials.values():
             self._record_change(state, task, revision.kl_coeffs)
             if not (state.summary.status == "finished" and self._has_met_its_stop(state)):
-                state.summary.sampler = self._prepared.plan.trials[state.name].sampler
-                self.rewind(state)
+                self._go_on_with(state)
             if self._has_met_its_stop(state):
                 state.summary.status = "finished"
                 state.has_ended = state.is_listed = True
@@ -112,6 +118,7 @@ class RunRecorder:
         newest = entry.checkpoint_iteration or 0
         valid, damaged = folder.rewind()
         state.changes = folder.changes()
+        state.saved_seconds = 0.0
         if self._rescue and (results := folder.path / RESULTS).exists():
             self._rescue.record_write(self.run, results, results.read_bytes(), "wb")
         fresh = TrialSummary(name, entry.params, entry.seed, entry.sampler, "interrupted")
@@ -129,10 +136,13 @@ class RunRecorder:
             snapshot = checkpoint.read(valid[-1].path)
             entry.iterations, entry.seconds = snapshot.iteration, snapshot.metadata["seconds"]
             entry.return_mean, entry.score = snapshot.return_mean, snapshot.latest_score
+            state.saved_seconds = entry.seconds
             for key in ("env_steps", "agent_steps", "agent_steps_trained"):
                 setattr(entry, key, snapshot.metadata["scores"][key])
             if self._prepared.study.experiment.search.scheduler == "pbt":
                 entry.params = snapshot.metadata["params"]
+            elif not entry.params:  # Optuna's, if a kill came before the summary had them.
+                entry.params = snapshot.metadata.get("params", {})
             rescored, _ = folder.checkpoints(state.verified, state.scores)
             record_checkpoints(entry, rescored, self.run.path)
             entry.task = valid[-1].score.task
@@ -150,6 +160,8 @@ class RunRecorder:
 
     def starting_point(self, state: TrialState) -> Snapshot | None:
         """The newest checkpoint, less the returns and KL weights that a resume has since reset."""
+        self._under_way.add(state.name)
+        self.follow_folder()
         if not (newest := state.summary.checkpoint):
             return self._prepared.initial
         snapshot = checkpoint.read(self.run.path / newest)
@@ -162,7 +174,7 @@ class RunRecorder:
 
     def follow_folder(self) -> bool:
         """If the run's folder was renamed or deleted, switch to the new one, and return True."""
-        started, lost = [state.name for state in self.unfinished if state.is_listed], self.run
+        started, lost = self._under_way, self.run
         if self._rescue is None or self._rescue.is_at(lost.path, started):
             return False
         if renamed := self._rescue.renamed(started):
@@ -182,6 +194,7 @@ class RunRecorder:
 
     def record_start(self, state: TrialState, params: dict[str, Any]) -> None:
         state.summary.status, state.summary.params, state.is_listed = "running", params, True
+        self._under_way.add(state.name)
         self._publish(state)
 
     def record_result(self, state: TrialState, result: Result) -> None:
@@ -209,6 +222,19 @@ class RunRecorder:
             self.listener.on_message(f"Warning: {name} went on after a fault:\n{result.fault}")
         self._publish(state, result)
 
+    def is_checkpoint_due(self, state: TrialState, result: Result) -> bool:
+        experiment = self._prepared.study.experiment
+        settings, search, score = experiment.checkpoint, experiment.search, experiment.score
+        unsaved_seconds = result.seconds["total"] - state.saved_seconds
+        return (
+            result.iterations % settings.every == 0
+            or (settings.every_time is not None and unsaved_seconds >= settings.every_time)
+            or (search.scheduler == "pbt" and result.iterations % search.every == 0)
+            or result.curriculum_stage_passed
+            # Only the weights that an evaluation has played can be the best by its metric.
+            or bool(score and score.is_evaluated and result.evaluation is not None)
+        )
+
     def save_checkpoint(self, state: TrialState, snapshot: Snapshot) -> None:
         for policy, parts in snapshot.policies.items():
             if not all(np.isfinite(array).all() for array in parts.get("weights", {}).values()):
@@ -222,8 +248,9 @@ class RunRecorder:
         known = state.verified, state.scores
         kept = self._write(lambda run: run.trial(state.name).save(snapshot, keep, *known))
         record_checkpoints(state.summary, kept, self.run.path)
-        self.save_summary()
-        self._start_mirror()
+        state.saved_seconds = snapshot.metadata["seconds"]
+        self._is_summary_behind = self._is_mirror_behind = True
+        self._write_if_due()
 
     def warn(self, state: TrialState, text: str) -> None:
         state.incidents.append(text)
@@ -238,9 +265,10 @@ class RunRecorder:
         is_done = self._has_met_its_stop(state)
         entry.status = "failed" if error else "finished" if is_done else "interrupted"
         state.has_ended = True
-        self._publish(state)
         if early:
             self._write(lambda run: run.trial(state.name).mark_stopped_early())
+        self._publish(state)
+        self._under_way.discard(state.name)
         if self._rescue:
             self._rescue.back_up(self.run, self.run.trial(state.name).path)
 
@@ -277,6 +305,15 @@ class RunRecorder:
     def save_summary(self) -> None:
         self.summary.trials = [state.summary for state in self.trials.values() if state.is_listed]
         self._write(lambda run: run.write_json(SUMMARY, self.summary.to_json()))
+        self._is_summary_behind = False
+        if (count := len(self.summary.trials)) > _FEW_TRIALS:
+            self._next_write = time.monotonic() + count * _SECONDS_FOR_EACH_TRIAL
+
+    def catch_up(self) -> None:
+        """Call about once a second: for what has waited, and what went wrong in the background."""
+        self.follow_folder()
+        self._write_if_due()
+        self.report_mirror_errors()
 
     def finish_mirror(self) -> bool:
         """Mirror the run and wait for that. Returns False if the bucket lacks a part of it."""
@@ -293,7 +330,14 @@ class RunRecorder:
         for error in self._mirror.take_errors() if self._mirror else ():
             self._report_mirror_error(error)
 
+    def _write_if_due(self) -> None:
+        if self._is_summary_behind and time.monotonic() >= self._next_write:
+            self.save_summary()
+        if self._is_mirror_behind and not self._is_summary_behind:
+            self._start_mirror()
+
     def _start_mirror(self) -> None:
+        self._is_mirror_behind = False
         if self._mirror:
             self._mirror.start(self.run.path, delete=not self._is_rescued)
             self.report_mirror_errors()
@@ -331,12 +375,20 @@ class RunRecorder:
             others = (each.missing_metrics[index] for each in self.trials.values())
             entries = (each.summary for each in self.trials.values())
             metric = watch.metric_in(experiment)
-            is_scored = any(e.score is not None and e.score_metric == metric for e in entries)
-            if is_final and not (is_scored or any(e.has_had(experiment) for e in others)):
+            scored = (e.score is not None and e.score_metric == metric for e in entries)
+            if is_final and not (any(scored) or any(e.has_had(experiment) for e in others)):
                 fix = f"A resume takes another: --set {watch.setting}=NAME"
                 self.score_error = self.score_error or ConfigError(f"{text}\n  {fix}")
             else:
                 self._warn_once(state, watch.setting, text)
+
+    def _go_on_with(self, state: TrialState) -> None:
+        entry, folder = state.summary, self.run.trial(state.name)
+        if entry.status == "finished":  # What it ended with may be in a paper by now.
+            folder.pin(filter(None, (entry.checkpoint, entry.best_checkpoint)))
+        entry.sampler = self._prepared.plan.trials[state.name].sampler
+        self.rewind(state)
+        entry.stopped_early = folder.is_stopped_early()  # A killed run's summary may lack it.
 
     def _has_met_its_stop(self, state: TrialState) -> bool:
         is_current = self.run.trial(state.name).is_current(state.summary.iterations)
@@ -373,6 +425,7 @@ class RunRecorder:
         return usage.verdict(resources) if usage else None
 
     def _publish(self, state: TrialState, result: Result | None = None) -> None:
-        """Write summary.json, and tell the listener that the trial has changed."""
-        self.save_summary()
+        """Have summary.json written, and tell the listener that the trial has changed."""
+        self._is_summary_behind = True
+        self._write_if_due()
         self.listener.on_trial_update(state.summary, result.progress if result else 0.0, result)

@@ -75,6 +75,8 @@ class TrialState:
     """The warnings about past events. The other warnings are derived from the latest result."""
     changes: list[Change] = field(default_factory=list)
     verified: VerifiedCheckpoints = field(default_factory=VerifiedCheckpoints)
+    saved_seconds: float = 0.0
+    """Its training time at its newest checkpoint."""
 
     @property
     def name(self) -> str:
