@@ -84,10 +84,11 @@ class Notices:
     def _is_zero_sum(self, episodes: Sequence[Episode], rollouts: Mapping[str, Rollout]) -> bool:
         """Whether the score is a return that is always 0, as some learners lose what others win."""
         experiment, policies = self._spec.experiment, self._spec.layout.policies
-        is_zero = all(abs(each.total) <= 1e-6 for each in episodes)
+        rewards = [each.columns[REWARDS] for each in rollouts.values()]
+        largest = max((float(abs(each).max(initial=0)) for each in rewards), default=0.0)
+        is_zero = all(abs(each.total) <= 1e-6 * largest for each in episodes)
         self._zero_sum_episodes = self._zero_sum_episodes + len(episodes) if is_zero else 0
         metric = (experiment.score_metric or "score").removeprefix("evaluation/")
-        rewards = [each.columns[REWARDS] for each in rollouts.values()]
         return (
             self._zero_sum_episodes >= _EPISODES_TO_JUDGE
             and metric in _RETURNS
