@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -28,9 +28,9 @@ class WorldEpisodes:
 
     def __init__(self, policies: Sequence[str], worlds: int, stats: EpisodeStats) -> None:
         """`policies` has each agent's."""
-        self._names, self._stats = list(dict.fromkeys(policies)), stats
-        self._is_own = np.array([[own == name for name in self._names] for own in policies], float)
-        self.returns, self.lengths = np.zeros((worlds, len(self._names))), np.zeros(worlds, int)
+        self.names, self._stats = list(dict.fromkeys(policies)), stats
+        self._is_own = np.array([[own == name for name in self.names] for own in policies], float)
+        self.returns, self.lengths = np.zeros((worlds, len(self.names))), np.zeros(worlds, int)
 
     def add(self, rewards: np.ndarray, is_stepping: np.ndarray, has_ended: np.ndarray) -> None:
         """`rewards` are by world and then by agent."""
@@ -44,7 +44,7 @@ class WorldEpisodes:
         self._stats.longest = max(self._stats.longest, int(self.lengths.max()))
         ended = zip(self.lengths[has_ended].tolist(), self.returns[has_ended].tolist(), strict=True)
         for length, returns in ended:
-            episode = Episode(length, dict(zip(self._names, returns, strict=True)))
+            episode = Episode(length, dict(zip(self.names, returns, strict=True)))
             self._stats.add_episode(episode, is_outdated=False)
 
     def begin(self, worlds: np.ndarray) -> None:
@@ -72,6 +72,7 @@ class WorldBatch:
         policies, self._codecs = zip(
             *(validator.admit(a, adapter) for a in self._agents), strict=True
         )
+        self._policies = policies
         self._groups = [batched_as[name] for name in policies]
         self._episodes = WorldEpisodes(policies, self._count, episode_stats)
         self._mask_readers = {
@@ -134,11 +135,12 @@ class WorldBatch:
     def release(self) -> None:
         """The observations were copied as they were encoded."""
 
-    def episode_return(self, env: int) -> float:
-        return sum(self._episodes.returns[env].tolist())
+    def episode_return(self, env: int, policies: Collection[str] | None = None) -> float:
+        returns = zip(self._episodes.names, self._episodes.returns[env].tolist(), strict=True)
+        return sum(value for name, value in returns if policies is None or name in policies)
 
-    def agent_count(self, env: int) -> int:
-        return len(self._agents)
+    def agent_count(self, env: int, policies: Collection[str] | None = None) -> int:
+        return sum(policies is None or name in policies for name in self._policies)
 
     def _timed(self, call: Callable[[Any], WorldsStep], argument: Any) -> WorldsStep:
         started = time.perf_counter()
