@@ -5,6 +5,7 @@ import pytest
 from harness import ConfigError, check, export, load_policy
 from harness.inference import run_policy
 from harness.sampling.probe import probe_env
+from harness.training.preflight import code_checks
 from tests.backends.support import only_on, settings, train_until
 from tests.support import case, experiment, write
 
@@ -89,14 +90,16 @@ def test_check_runs_a_backward_pass(framework, tmp_path):
         checked(tmp_path, framework, settings("tasks.py:Recall", model=model))
 
 
-def test_rescaled_whole_numbers_and_masks_are_warned_of():
-    def notes(name, inputs="encoded"):
-        model = {"custom": "any.py:Model", "custom_inputs": inputs}
-        return probe_env(experiment(case(f"quirks.py:{name}"), model=model)).notes
+def test_whole_numbers_are_not_rescaled_for_a_custom_model_unless_it_says_so():
+    def refusals(name, **inputs):
+        made = experiment(case(f"quirks.py:{name}"), model={"custom": "any.py:Model", **inputs})
+        return code_checks.refusals(made, probe_env(made))
 
-    assert "gets observation.item rescaled" in notes("Shelf")[0]
-    assert "gets observation.action_mask rescaled" in notes("Doors")[0]
-    assert notes("Shelf", "raw") == notes("Blink") == []
+    assert "would get observation.item rescaled" in refusals("Shelf")[0]
+    assert (
+        refusals("Shelf", custom_inputs="raw") == refusals("Shelf", custom_inputs="encoded") == []
+    )
+    assert refusals("Blink") == []
 
 
 @pytest.mark.parametrize(
