@@ -76,10 +76,6 @@ class _Actor:
         self.initial_state = model.plain.make_actor(rng).initial_state
         self._actor: Actor | None = None
 
-    @property
-    def ignores_masks(self) -> bool:
-        return getattr(self._actor, "ignores_masks", False)
-
     def act(
         self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
     ) -> ActorOutput:

@@ -19,7 +19,6 @@ class Notices:
         self._spec, self._given = spec, dict[str, str]()
         self._awaits_mask = spec.experiment.env.is_external and spec.experiment.env.requires_mask
         """No check before training can see whether clients send one."""
-        self._unapplied_masks: set[str] = set()
         self._fast_path_failures: set[str] = set()
         self._zero_sum_episodes = 0
 
@@ -44,14 +43,6 @@ class Notices:
     ) -> Iterator[tuple[str, str]]:
         """Each warning with its subject. A later one on the same subject replaces it."""
         stats = sample.episode_stats
-        self._unapplied_masks |= sample.unapplied_masks
-        if names := ", ".join(sorted(self._unapplied_masks)):
-            yield (
-                "masks",
-                f"The action_mask of policy {names} is not applied: it does not fit the action "
-                "space, the sampler is RLlib's, or a custom module chooses its own actions and "
-                "must apply it.",
-            )
         if names := ", ".join(name for name, each in updated.items() if each.has_dropout):
             yield (
                 "dropout",

@@ -30,7 +30,6 @@ from harness.sampling.rollout import Rollout, concatenate_by_policy
 from harness.sampling.sampler import ColumnarSampler, Sampler
 from harness.seeding import Stream, draw_seeds, seeded_globally
 from harness.serving.sampler import ExternalSampler
-from harness.spaces.masks import MASK
 
 MAX_EXTRA_BATCHES = 4
 """How many batches' worth of steps a last batch may add to end its episodes. Some never end."""
@@ -77,8 +76,6 @@ class RolloutResult:
     episode_stats: EpisodeStats
     observation_stats: dict[str, RunningMeanStd]
     """Of the observations in this result alone."""
-    unapplied_masks: set[str] = field(default_factory=set)
-    """The policies that were given an action mask and could not apply it."""
     cuts_episodes: bool = False
     callback_metrics: list[Any] = field(default_factory=list)
     parts: int = 1
@@ -98,7 +95,6 @@ class RolloutResult:
                 name: sum((part.observation_stats[name] for part in parts[1:]), first)
                 for name, first in parts[0].observation_stats.items()
             },
-            {name for part in parts for name in part.unapplied_masks},
             any(part.cuts_episodes for part in parts),
             [entry for part in parts for entry in part.callback_metrics],
             len(parts),
@@ -183,7 +179,6 @@ class RolloutWorker:
             rollouts,
             stats,
             {name: normalizer.drain() for name, normalizer in self._normalizers.items()},
-            self._drop_unapplied_masks(rollouts, stats),
             cuts_episodes,
             sampler.drain_callback_metrics(),
             stage=weights.stage,
@@ -336,21 +331,6 @@ class RolloutWorker:
             yield sampler.sample(
                 int(min(missing, longest)), whole_episodes=options.batch_mode == "complete_episodes"
             )
-
-    def _drop_unapplied_masks(self, rollouts: dict[str, Rollout], stats: EpisodeStats) -> set[str]:
-        """Returns the policies whose actions a mask did not bind. Nor may it bind their loss."""
-        ignoring = {
-            n for n, actor in self._actors.items() if getattr(actor, "ignores_masks", False)
-        }
-        for name in ignoring & rollouts.keys():
-            for columns in (rollouts[name].columns, rollouts[name].final_inputs):
-                columns.pop(MASK, None)
-        policies = self.spec.layout.policies
-        if self.spec.plan.sampler == "rllib":
-            ignoring |= {
-                n for n in stats.masks_seen & policies.keys() if policies[n].masked is None
-            }
-        return ignoring | stats.misshapen_masks
 
     def _training_actors(self) -> dict[str, Actor]:
         if not self._actors:

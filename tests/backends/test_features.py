@@ -8,6 +8,7 @@ from harness.algorithms.interfaces import Coefficients
 from harness.algorithms.minibatches import TrainBatch
 from harness.algorithms.rollout_worker import Evaluation
 from harness.config import Training
+from harness.errors import TrialError
 from harness.runs import checkpoint
 from harness.sampling import rollout as c
 from harness.spaces.masks import MASK
@@ -21,7 +22,7 @@ from tests.backends.support import (
     settings,
     train_until,
 )
-from tests.support import case, warned
+from tests.support import case
 
 
 @pytest.mark.parametrize(
@@ -162,22 +163,22 @@ def test_the_features_survive_a_checkpoint(build, tmp_path):
 
 
 @pytest.mark.parametrize("sampler", ["columnar", "rllib"])
-def test_a_mask_that_comes_within_a_batch_is_applied_or_reported(build, framework, sampler):
+def test_a_mask_that_comes_within_a_batch_is_applied(build, framework, sampler):
     trainer = build(settings("teamwork.py:LateMask"), sampler=sampler)
-    if sampler == "rllib":
-        assert warned(trainer.step().row(), "action_mask of policy shared is not applied")
-        return
     columns = sample(trainer, 120)["shared"].columns
     is_masked = ~columns["action_mask"].all(axis=1)
     assert 0.3 < is_masked.mean() < 0.5 and (columns["actions"][is_masked] == [0, 1]).all()
 
 
-def test_a_module_that_chooses_for_itself_trains_unmasked_and_says_so(build, framework):
+@pytest.mark.parametrize("sampler", ["columnar", "rllib"])
+def test_a_module_that_chooses_a_masked_action_is_refused(build, framework, sampler):
     only_on(framework, "torch")
     model = {"custom": case("torch_code.py:Wilful"), "custom_model_config": {"width": 4}}
-    result = build(settings("teamwork.py:LateMask", args={"after": 0}, model=model)).step().row()
-    assert warned(result, "action_mask of policy shared is not applied")
-    assert result["policies"]["shared"]["entropy"] == pytest.approx(2 * np.log(2), abs=0.4)
+    trainer = build(
+        settings("teamwork.py:LateMask", args={"after": 0}, model=model), sampler=sampler
+    )
+    with pytest.raises(TrialError, match="chose an action that the action mask forbids"):
+        trainer.step()
 
 
 def test_a_frozen_opponent_samples_in_evaluation_and_training_is_undisturbed(build, save):

@@ -110,7 +110,7 @@ class ReadsResults(RLlibCallback):
             runners["episode_len_mean"],
             result["num_env_steps_sampled_lifetime"],
             result["evaluation"]["env_runners"]["episode_return_mean"],
-            result["info"]["learner"]["shared"]["learner_stats"]["cur_lr"],
+            result["info"]["learner"]["default_policy"]["learner_stats"]["cur_lr"],
             algorithm.config.env_config["level"],
         ]
         result["custom_metrics"]["added"] = 8
@@ -125,7 +125,7 @@ class AwkwardNames(RLlibCallback):
             episode.custom_metrics |= dict.fromkeys(self.NAMES, episode.last_info_for()["level"])
         else:
             for name in self.NAMES:
-                metrics_logger.log_value(name, episode.get_infos(-1)["agent"]["level"])
+                metrics_logger.log_value(name, episode.get_infos(-1)["level"])
 
     def on_train_result(self, *, result, **kwargs):
         runners = result["env_runners"]
@@ -160,7 +160,7 @@ class LogsLevel(RLlibCallback):
         if metrics_logger is None:
             episode.hist_data |= {"level": [episode.last_info_for()["level"]], "outcome": ["win"]}
         else:
-            metrics_logger.log_value("level", episode.get_infos(-1)["agent"]["level"])
+            metrics_logger.log_value("level", episode.get_infos(-1)["level"])
 
 
 class RemakesMidBatch(RLlibCallback):

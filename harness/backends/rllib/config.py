@@ -11,12 +11,18 @@ from ray.rllib.env.vector.vector_multi_agent_env import VectorMultiAgentEnv
 
 from harness import usercode
 from harness.algorithms.interfaces import TrialSpec
-from harness.backends.rllib.env import TRIAL_SPEC, RLlibEnv, policy_of
+from harness.backends.rllib.env import TRIAL_SPEC, RLlibEnv
+from harness.backends.rllib.names import rllib_id_of
 from harness.envs.spec import PolicySpaces
 
 
 class TrialConfig(PPOConfig):
     """RLlib only samples and calls back, which it does alike for PPO and APPO."""
+
+    @property
+    def is_multi_agent(self) -> bool:
+        """RLlib samples from a MultiAgentEnv, even if the only policy has its default id."""
+        return True
 
     def validate(self) -> None:
         # PPO's own checks are about its update. They refuse, for one, a minibatch with more rows
@@ -46,7 +52,7 @@ def base_config(spec: TrialSpec, runner_class: type) -> TrialConfig:
     )
     config.training(train_batch_size=experiment.batch_size)
     config.multi_agent(
-        policy_mapping_fn=partial(policy_of, spec.layout.mapping),
+        policy_mapping_fn=partial(rllib_id_of, spec.layout),
         policy_map_capacity=len(spec.layout.policies),
     )
     config.fault_tolerance(restart_failed_env_runners=False)

@@ -1,18 +1,25 @@
 """Presents our vector environment to RLlib's own samplers, as a MultiAgentEnv."""
 
-from collections import Counter
+import copy
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from harness.algorithms.interfaces import TrialSpec
-from harness.envs.adapters import ALL, SingleAgentAdapter
-from harness.envs.spec import PolicyMapping
+from harness.backends.rllib.history import AgentStep, History
+from harness.backends.rllib.names import alias, policy_of
+from harness.envs.adapters import ALL
+from harness.envs.vector.dict_batch import DictEnvBatch, checked_reward
 from harness.envs.vector.env import MAX_EMPTY_STEPS, MultiAgentVectorEnv
-from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Actions
+from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Actions, TimeSteps
 from harness.errors import EnvError
+from harness.spaces.actions import ActionCodec
+from harness.spaces.masks import MASK
+from harness.spaces.structure import Space, children
 
 TRIAL_SPEC = "harness/trial_spec"
 """The key in RLlib's `env_config`, which reaches every runner. The others are `env.args`."""
@@ -20,29 +27,7 @@ _COMMON = "__common__"
 _POLICY_STACKS_AGENT = "agent0"
 """The id for which `episode.last_info_for()` and its like look when they are given none."""
 ById = dict[Hashable, Any]
-
-
-class _Alias(str):
-    """An id that is not the environment's, and so carries its policy."""
-
-    policy: str
-
-
-def _alias(text: str, policy: str) -> _Alias:
-    alias = _Alias(text)
-    alias.policy = policy
-    return alias
-
-
-def policy_of(mapping: PolicyMapping, agent: Hashable, *_: Any, **__: Any) -> str:
-    return agent.policy if isinstance(agent, _Alias) else mapping.policy_of(agent)
-
-
-class _AgentStep(NamedTuple):
-    row: np.ndarray
-    reward: float
-    step_type: int
-    info: dict[Any, Any]
+Steps = dict[Hashable, AgentStep]
 
 
 class RLlibEnv(MultiAgentEnv):
@@ -54,10 +39,14 @@ class RLlibEnv(MultiAgentEnv):
     def __init__(self, config: Any) -> None:
         super().__init__()
         spec: TrialSpec = config[TRIAL_SPEC]
-        self._policies, self._mapping = spec.layout.policies, spec.layout.mapping
+        self._layout, self._policies = spec.layout, spec.layout.policies
         self._is_policy_stack = spec.experiment.framework == "tensorflow"
+        self._has_hooks = bool(spec.experiment.rllib.callbacks.callbacks_class)
+        # Of RLlib's stacks, only the Policy stack clips rewards before hooks see them.
+        limit = self._is_policy_stack and spec.experiment.rllib.environment.clip_rewards
+        self._shown_limit = limit or np.inf
         known = {
-            _alias(agent, name): policy
+            alias(agent, name): policy
             for name, policy in self._policies.items()
             for agent in policy.agents or [f"{name}#"]
         }
@@ -72,26 +61,26 @@ class RLlibEnv(MultiAgentEnv):
         self._ids: dict[tuple[str, int], tuple[Hashable, Hashable]] = {}
         """For each policy and slot, the agent's own id and the one that RLlib knows."""
         self._slots: dict[Hashable, tuple[str, int]] = {}
-        self._appearances: Counter[Hashable] = Counter()
-        self._held_back: dict[Hashable, _AgentStep] = {}
+        self._held_back: Steps = {}
         self.last_terminated: dict[Hashable, bool] = {}
         """Each agent's flag in the last step."""
 
     def get_observation_space(self, agent_id: Any) -> Any:
-        return self._policies[policy_of(self._mapping, agent_id)].flat_space
+        return self._policies[policy_of(self._layout, agent_id)].flat_space
 
     def get_action_space(self, agent_id: Any) -> Any:
-        return self._policies[policy_of(self._mapping, agent_id)].actions.flat_space
+        return self._policies[policy_of(self._layout, agent_id)].actions.flat_space
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         """The real reset comes only now, so that on_episode_end finds the episode's last state."""
-        steps: dict[Hashable, _AgentStep] = {}
+        steps: Steps = {}
         while not steps:  # An episode may end before any agent with a network has acted.
-            self._appearances.clear()
+            self._begin_episode()
             self._vector_env.reset(0, self._seed)
             steps, is_over, self._seed = self._read(), False, None
             while not (steps or is_over):
                 steps, is_over = self._advance({})
+        self._record(steps)
         return {agent: step.row for agent, step in steps.items()}, self._infos(steps)
 
     def step(self, action_dict: Any) -> tuple[Any, Any, Any, Any, Any]:
@@ -105,19 +94,35 @@ class RLlibEnv(MultiAgentEnv):
             # The RLModule stack would end the episode, as every agent that it knows is done.
             last = next(agent for agent, step in steps.items() if step.step_type > NEXT)
             self._held_back[last] = steps.pop(last)
+        self._record(steps)
         acted = {agent: step for agent, step in steps.items() if step.step_type != FIRST}
         terminated = {agent: step.step_type == TERMINATED for agent, step in acted.items()}
         truncated = {agent: step.step_type == TRUNCATED for agent, step in acted.items()}
         is_terminated, self.last_terminated = is_over and all(terminated.values()), terminated
         return (
             {agent: step.row for agent, step in steps.items()},
-            {agent: step.reward for agent, step in acted.items()},
+            {agent: step.own_reward for agent, step in acted.items()},
             terminated | {ALL: is_terminated},
             truncated | {ALL: is_over and not is_terminated},
             self._infos(steps),
         )
 
-    def _advance(self, actions: ById) -> tuple[dict[Hashable, _AgentStep], bool]:
+    def _begin_episode(self) -> None:
+        self.history = History()
+        self._appearances: Counter[Hashable] = Counter()
+        # By its own id, what the environment has given an agent since its last time step.
+        self._observations: ById = {}
+        self._earned: dict[Hashable, float] = defaultdict(float)
+        self._last_infos: ById = {}
+
+    def _record(self, steps: Steps) -> None:
+        for agent, step in steps.items():
+            self.history.agents[agent].append(step)
+        infos = self._vector_env.env_batch.last_infos(0)
+        unclaimed = {key: infos[key] for key in self._last_infos if key in infos and key != ALL}
+        self.history.infos.append(unclaimed | self._infos(steps))
+
+    def _advance(self, actions: ById) -> tuple[Steps, bool]:
         """Take a real step. Also returns whether the episode is over."""
         by_policy = {}
         for name, policy in self._policies.items():
@@ -125,39 +130,84 @@ class RLlibEnv(MultiAgentEnv):
                 rows = np.array([actions[agent] for agent in acting]).reshape(len(acting), -1)
                 slots = np.array([self._slots[agent][1] for agent in acting])
                 by_policy[name] = Actions(slots, rows.astype(policy.actions.dtype))
+                if self._has_hooks:
+                    nested = (_as_in_rllib(policy.actions, row) for row in rows)
+                    self.history.waiting_actions.update(zip(acting, nested, strict=True))
         self._steps_unseen = 0 if by_policy else self._steps_unseen + 1
         if self._steps_unseen > MAX_EMPTY_STEPS:
             raise EnvError(f"No agent with a network has acted in {MAX_EMPTY_STEPS:,} steps.")
         is_over = bool(self._vector_env.step([0], by_policy))
         return self._read(), is_over
 
-    def _read(self) -> dict[Hashable, _AgentStep]:
-        steps, infos = {}, self._vector_env.env_batch.last_infos(0)
+    def _read(self) -> Steps:
+        batch, steps = self._vector_env.env_batch, {}
+        if self._has_hooks and isinstance(batch, DictEnvBatch):
+            given = batch.last_steps[0]
+            seen = {agent: each for agent, each in given.observations.items() if each is not None}
+            self._observations |= copy.deepcopy(seen)  # The environment may write over its arrays.
+            for agent, reward in given.rewards.items():
+                self._earned[agent] += checked_reward(reward, f"Agent {agent}")
+        self._last_infos.update(batch.last_infos(0))
         for name, timesteps in self._vector_env.poll().items():
-            rows = timesteps.observations.reshape(-1, *self._shapes[name])
-            fields = (each.tolist() for each in (timesteps.slots, timesteps.step_types))
-            for slot, step_type, reward, row in zip(*fields, timesteps.rewards, rows, strict=True):
-                if step_type == FIRST:
+            for index, slot in enumerate(timesteps.slots.tolist()):
+                if timesteps.step_types[index] == FIRST:
                     self._add_agent(name, slot)
-                own_id, agent = self._ids[name, slot]
-                info: dict[Any, Any] = {}
-                for part in (infos.get(ALL), infos.get(own_id)):
-                    info.update(part if isinstance(part, Mapping) else {})
-                steps[agent] = _AgentStep(row, float(reward), step_type, info)
-                if step_type > NEXT:
+                agent = self._ids[name, slot][1]
+                steps[agent] = self._agent_step(name, timesteps, index)
+                if steps[agent].step_type > NEXT:
                     del self._ids[name, slot], self._slots[agent]
         return steps
+
+    def _agent_step(self, policy: str, timesteps: TimeSteps, index: int) -> AgentStep:
+        batch, slot = self._vector_env.env_batch, int(timesteps.slots[index])
+        step_type, reward = int(timesteps.step_types[index]), float(timesteps.rewards[index])
+        own_id, agent = self._ids[policy, slot]
+        own_reward, observation = reward, None
+        if self._has_hooks and isinstance(batch, DictEnvBatch):
+            earned, limit = self._earned.pop(own_id, 0.0), self._shown_limit
+            own_reward, observation = min(max(earned, -limit), limit), self._observations[own_id]
+        elif self._has_hooks:
+            observation = copy.deepcopy(batch.agent_in_slot(policy, slot)[1])
+        # An agent's last time step may come later than the info that it ended with.
+        infos, last = batch.last_infos(0), self._last_infos.pop(own_id, None)
+        info: dict[Any, Any] = {}
+        for part in (infos.get(ALL), last if step_type > NEXT else infos.get(own_id)):
+            info.update(part if isinstance(part, Mapping) else {})
+        return AgentStep(
+            row=timesteps.observations[index].reshape(self._shapes[policy]),
+            mask=timesteps.extras[MASK][index] if MASK in timesteps.extras else None,
+            step_type=step_type,
+            reward=reward,
+            own_reward=own_reward,
+            observation=observation,
+            action=self.history.waiting_actions.pop(agent, None),
+            info=info,
+        )
 
     def _add_agent(self, policy: str, slot: int) -> None:
         agent = own_id = self._vector_env.env_batch.agent_in_slot(policy, slot)[0]
         self._appearances[own_id] += 1
         if (count := self._appearances[own_id]) > 1:
-            agent = _alias(f"{own_id}#{count}", policy)
-        elif self._is_policy_stack and isinstance(self._vector_env.adapters[0], SingleAgentAdapter):
-            agent = _alias(_POLICY_STACKS_AGENT, policy)
+            agent = alias(f"{own_id}#{count}", policy)
+        elif self._is_policy_stack and self._layout.is_single_agent:
+            agent = alias(_POLICY_STACKS_AGENT, policy)
         self._ids[policy, slot], self._slots[agent] = (own_id, agent), (policy, slot)
 
-    def _infos(self, steps: dict[Hashable, _AgentStep]) -> ById:
+    def _infos(self, steps: Steps) -> ById:
         infos: ById = {agent: step.info for agent, step in steps.items()}
         common = self._vector_env.env_batch.last_infos(0).get(_COMMON)
         return infos if common is None else infos | {_COMMON: common}
+
+
+def _as_in_rllib(codec: ActionCodec, row: np.ndarray) -> Any:
+    """A flat action as RLlib records it: nested as the space is, and not yet scaled or clipped."""
+    parts = iter(codec.parts())
+
+    def nested(space: Space) -> Any:
+        if fields := {key: nested(child) for key, child in children(space).items()}:
+            return fields if isinstance(space, spaces.Dict) else tuple(fields.values())
+        part = next(parts)
+        values = row[part.columns].astype(np.int64 if part.is_discrete else np.float32)
+        return values.reshape(part.shape)[()]
+
+    return nested(codec.space)

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from harness.algorithms.trainer import Trainer
+from harness.backends.rllib.names import rllib_id
+from harness.envs.spec import EnvLayout
 from harness.envs.vector.episode_stats import Episode
 
 Tree = dict[str, Any]
@@ -19,7 +21,8 @@ def rllib_keys(result: Tree, trainer: Trainer, custom_metrics: Tree) -> Iterator
 
     `custom_metrics` are the Policy stack's, by RLlib's names.
     """
-    runners = result.get("callbacks", {}) | _runner_results(result, trainer.recent_episodes)
+    layout = trainer.spec.layout
+    runners = result.get("callbacks", {}) | _runner_results(result, trainer.recent_episodes, layout)
     runners |= {
         "custom_metrics": custom_metrics,
         "num_episodes_lifetime": result["episodes"],
@@ -31,6 +34,7 @@ def rllib_keys(result: Tree, trainer: Trainer, custom_metrics: Tree) -> Iterator
         | {theirs: stats[ours] for ours, theirs in _LEARNER_NAMES.items() if ours in stats}
         for name, stats in result["policies"].items()
     }
+    learners = _with_rllib_ids(learners, layout)
     lent = {
         "env_runners": runners,
         "sampler_results": runners,
@@ -45,7 +49,9 @@ def rllib_keys(result: Tree, trainer: Trainer, custom_metrics: Tree) -> Iterator
     }
     if "evaluation" in result:
         lent["evaluation"] = {
-            "env_runners": _runner_results(result["evaluation"], trainer.evaluation_episodes)
+            "env_runners": _runner_results(
+                result["evaluation"], trainer.evaluation_episodes, layout
+            )
         }
     added = _lend(lent, result)
     try:
@@ -54,10 +60,15 @@ def rllib_keys(result: Tree, trainer: Trainer, custom_metrics: Tree) -> Iterator
         _take_back(added, result)
 
 
-def _runner_results(outcome: Tree, episodes: list[Episode]) -> Tree:
+def _with_rllib_ids(by_policy: Tree, layout: EnvLayout) -> Tree:
+    return by_policy | {rllib_id(layout, name): each for name, each in by_policy.items()}
+
+
+def _runner_results(outcome: Tree, episodes: list[Episode], layout: EnvLayout) -> Tree:
     """As in RLlib, a mean is NaN until an episode has ended."""
     returns, lengths = [each.total for each in episodes], [each.length for each in episodes]
     policies = {name: each.get("return_mean", np.nan) for name, each in outcome["policies"].items()}
+    policies = _with_rllib_ids(policies, layout)
     found = {
         "num_episodes": len(episodes),
         "hist_stats": {"episode_reward": returns, "episode_lengths": lengths},

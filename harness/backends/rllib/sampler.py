@@ -4,9 +4,11 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 from harness.backends.rllib.env import RLlibEnv
+from harness.backends.rllib.names import own_name
 from harness.envs.vector.env import MultiAgentVectorEnv
-from harness.sampling.rollout import Rollout
+from harness.sampling.rollout import LOGITS, Rollout
 from harness.sampling.sampler import Sampler
+from harness.spaces.masks import MASK, MASKED_LOGIT
 
 
 class RLlibSampler(Sampler):
@@ -16,19 +18,28 @@ class RLlibSampler(Sampler):
         envs: Sequence[MultiAgentVectorEnv],
         seeds: Sequence[int],
     ) -> None:
-        self._episode_stats = envs[0].episode_stats
+        self._episode_stats, self._layout = envs[0].episode_stats, envs[0].layout
         for rllib_env, env, seed in zip(rllib_envs, envs, seeds, strict=True):
             rllib_env.attach(env, seed)
 
     def sample(self, steps: int, *, whole_episodes: bool) -> dict[str, Rollout]:
         stats = self._episode_stats
         env_steps, agent_steps = stats.env_steps, stats.agent_steps
-        rollouts, taken = self.run_rllib(steps, whole_episodes)
+        by_id, taken = self.run_rllib(steps, whole_episodes)
+        rollouts = {own_name(self._layout, key): each for key, each in by_id.items()}
         # RLlib may have stepped the environments once more than it has handed over.
         stats.env_steps = env_steps + taken
         stats.agent_steps = agent_steps + sum(map(len, rollouts.values()))
-        return rollouts
+        return {name: self._with_masks(name, each) for name, each in rollouts.items()}
 
     @abstractmethod
     def run_rllib(self, steps: int, whole_episodes: bool) -> tuple[dict[str, Rollout], int]:
-        """Sample about so many environment steps. Also returns how many they were."""
+        """Sample about so many environment steps. Gives rollouts by RLlib's ids, and the count."""
+
+    def _with_masks(self, name: str, rollout: Rollout) -> Rollout:
+        """The masks that the actions were drawn under, which the logits still show."""
+        logits = rollout.columns.get(LOGITS)
+        if logits is None or logits.shape[1] != self._layout.policies[name].actions.logits:
+            return rollout
+        allowed = logits != MASKED_LOGIT
+        return rollout if allowed.all() else rollout.with_columns({MASK: allowed})

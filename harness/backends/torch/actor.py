@@ -15,7 +15,9 @@ from harness.backends.torch.network import Network
 from harness.backends.torch.tensors import to_device
 from harness.envs.spec import PolicySpaces
 from harness.envs.vector.global_state import GLOBAL_STATE
+from harness.errors import TrialError
 from harness.sampling.actor import ActionSampler, ActorOutput, Extras
+from harness.spaces.actions import ActionCodec
 from harness.spaces.masks import MASK, masked
 from harness.spaces.pixels import PIXELS
 
@@ -23,9 +25,6 @@ _READ = {Columns.ACTION_DIST_INPUTS, Columns.ACTIONS, Columns.ACTION_LOGP, Colum
 
 
 class TorchActor:
-    ignores_masks = False
-    """Whether the module has been seen to choose actions in a way that no mask can restrict."""
-
     def __init__(self, module: Any, spaces: PolicySpaces, rng: np.random.Generator) -> None:
         self._module, self._sample = module.eval(), ActionSampler(spaces.actions, rng)
         self._spaces, self._device = spaces, next(module.parameters(), torch.zeros(0)).device
@@ -56,10 +55,11 @@ class TorchActor:
         logits = logits.reshape(count, -1).numpy()
         if not self._has_own_distribution and Columns.ACTIONS not in outputs:
             return ActorOutput(*self._sample(logits, explore, allowed), after)
-        if allowed is not None and (Columns.ACTIONS in outputs or allowed.shape != logits.shape):
-            allowed, self.ignores_masks = None, True
-        logits = masked(logits, allowed)
+        if allowed is not None and allowed.shape == logits.shape:
+            logits = masked(logits, allowed)
         actions, logp = self._sample_as_rllib(outputs, torch.from_numpy(logits), explore)
+        if allowed is not None:
+            refuse_masked_actions(actions, allowed, self._spaces.actions)
         return ActorOutput(actions, logp, logits, after)
 
     def forward(
@@ -90,3 +90,14 @@ class TorchActor:
             distribution = self._module.get_exploration_action_dist_cls().from_logits(logits)
             logp = distribution.logp(actions.reshape(count, *self._module.action_space.shape))
         return actions.reshape(count, -1).numpy(), logp.reshape(count).numpy()
+
+
+def refuse_masked_actions(actions: np.ndarray, allowed: np.ndarray, codec: ActionCodec) -> None:
+    """A mask cannot restrict a module that chooses in its own way, so its choice is checked."""
+    picks = actions.reshape(len(allowed), -1)[:, : len(codec.discrete_sizes)].astype(np.int64)
+    if not np.take_along_axis(allowed, picks + codec.offsets, axis=1).all():
+        raise TrialError(
+            "model.custom chose an action that the action mask forbids. Return only "
+            "action_dist_inputs, with a logit for each option, or apply the mask in the module. "
+            "To ignore masks, write env.action_mask: false."
+        )

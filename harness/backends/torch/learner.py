@@ -275,4 +275,6 @@ class TorchLearner:
 
 
 def _masked(logits: Tensor, inputs: dict[str, Any]) -> Tensor:
-    return logits.where(inputs[MASK], MASKED_LOGIT) if MASK in inputs else logits
+    """A module's own distribution may take other inputs than a logit for each option."""
+    fits = MASK in inputs and inputs[MASK].shape[-1] == logits.shape[-1]
+    return logits.where(inputs[MASK], MASKED_LOGIT) if fits else logits

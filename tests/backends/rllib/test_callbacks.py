@@ -3,7 +3,9 @@
 import pytest
 import ray
 
-from harness import check
+from harness.config import load
+from harness.sampling.probe import probe_env
+from harness.training.preflight import code_checks
 from tests.backends.support import settings
 from tests.support import case, warned, write
 from tests.training.test_runs import summary
@@ -80,12 +82,12 @@ def test_make_env_from_an_episodes_hook_waits_for_the_end_of_the_batch(build, fr
     assert [trainer.step().row()["info"]["level"] for _ in range(2)] == [1, 5]
 
 
-def test_a_hook_of_the_other_stack_gets_a_warning(framework, tmp_path):
+def test_a_hook_of_the_other_stack_is_refused(framework, tmp_path):
     config = calling("DoubleRewards") | {"framework": framework}
-    notes = check(write(tmp_path, config), overrides=["resources.gpu=none"])["notes"]
-    assert ["never calls on_postprocess" in each for each in notes] == [True] * (
-        framework == "torch"
-    )
+    experiment = load(write(tmp_path, config)).experiment
+    refusals = code_checks.refusals(experiment, probe_env(experiment))
+    expected = [True] if framework == "torch" else []
+    assert ["never calls on_postprocess_trajectory" in each for each in refusals] == expected
 
 
 def test_a_callback_can_end_the_trial(cli, tmp_path):

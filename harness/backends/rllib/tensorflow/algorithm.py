@@ -8,6 +8,7 @@ from ray.rllib.policy.policy import PolicySpec
 from harness.algorithms.interfaces import TrialSpec
 from harness.backends.rllib.algorithm import TrainerAlgorithm
 from harness.backends.rllib.config import TrialConfig, base_config, hosted_policies
+from harness.backends.rllib.names import rllib_id
 from harness.backends.rllib.tensorflow.policy import SamplingPolicy
 from harness.backends.rllib.tensorflow.runner import TensorFlowRunner
 from harness.backends.tensorflow.learner import TensorFlowLearner
@@ -71,7 +72,7 @@ def configure(spec: TrialSpec) -> TrialConfig:
         settings = experiment.settings_of(name)
         overrides = {key: getattr(settings.training, key) for key in _POLICY_SETTINGS}
         overrides["model"] = model_config(settings.model)
-        policies[name] = PolicySpec(
+        policies[rllib_id(spec.layout, name)] = PolicySpec(
             SamplingPolicy, spaces.flat_space, spaces.actions.flat_space, overrides
         )
     config.multi_agent(policies=policies)

@@ -3,7 +3,7 @@
 Users' callbacks read and copy its state, so it shows the learner's as RLlib's own policies do.
 """
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,15 @@ from ray.rllib.policy.view_requirement import ViewRequirement
 
 from harness.algorithms.interfaces import TrialSpec
 from harness.backends.rllib.env import TRIAL_SPEC
+from harness.backends.rllib.names import own_name
+from harness.backends.rllib.tensorflow.batches import show
 from harness.backends.tensorflow.distribution import FlatDistribution
 from harness.backends.tensorflow.learner import TensorFlowLearner
 from harness.backends.tensorflow.model import build_model
 from harness.sampling.rollout import ADVANTAGES, LOGITS, LOGP, OBS, VALUE_TARGETS, VALUES
 from harness.spaces.actions import ActionCodec
+from harness.spaces.encoders import Encoding
+from harness.spaces.observations import ObservationCodec
 
 # Columns that pass from postprocess_trajectory to the runner.
 IS_LAST = "harness/is_last"
@@ -39,13 +43,19 @@ class SamplingPolicy(PPOTF2Policy):
     def target_model(self) -> Any:
         return self.learner and self.learner.target
 
+    @cached_property
+    def unscaled_observations(self) -> ObservationCodec:
+        """Flattens the environment's observations as RLlib's preprocessors do."""
+        space = self._spec.layout.policies[self._name].env_observations.space
+        return ObservationCodec(space, Encoding(is_raw=True))
+
     def attach(self, learner: TensorFlowLearner) -> None:
         self.learner, self._optimizer = learner, learner.optimizer
         self._optimizers = [self._optimizer]
 
     def update_target(self, tau: float | None = None) -> None:
         if self.learner:
-            training = self._spec.experiment.settings_of(self.config["__policy_id"]).training
+            training = self._spec.experiment.settings_of(self._name).training
             self.learner.update_target(tau or training.tau)
 
     def set_weights(self, weights: Any) -> None:
@@ -57,15 +67,17 @@ class SamplingPolicy(PPOTF2Policy):
         spec: TrialSpec = self.config["env_config"][TRIAL_SPEC]
         return spec
 
+    @property
+    def _name(self) -> str:
+        return own_name(self._spec.layout, self.config["__policy_id"])
+
     def _init_dist_class(self) -> Any:
         # RLlib has no distribution for a row that mixes discrete and continuous actions.
-        return partial(
-            _Distribution, self._spec.layout.policies[self.config["__policy_id"]].actions
-        )
+        return partial(_Distribution, self._spec.layout.policies[self._name].actions)
 
     def make_model(self) -> Any:
         is_learners = not self.config["worker_index"]
-        return build_model(self._spec, self.config["__policy_id"], for_learning=is_learners)
+        return build_model(self._spec, self._name, for_learning=is_learners)
 
     def maybe_initialize_optimizer_and_loss(self) -> None:
         """RLlib would run its loss here, to find which columns its sampler must keep."""
@@ -77,14 +89,23 @@ class SamplingPolicy(PPOTF2Policy):
                 self.view_requirements.pop(column, None)
 
     def postprocess_trajectory(self, batch: Any, others: Any = None, episode: Any = None) -> Any:
+        if episode is None:  # A callback's own call.
+            return super().postprocess_trajectory(batch, others)
+        agent = list(episode._agent_to_index)[batch["agent_index"][0]]
+        history = episode.worker.history_of(episode.env_id).agents
         if self._spec.experiment.rllib.callbacks.callbacks_class:
+            for each, (_, policy, trajectory) in {
+                agent: (None, self, batch),
+                **(others or {}),
+            }.items():
+                show(trajectory, history[each], policy.unscaled_observations)
             # on_postprocess_trajectory expects to find RLlib's advantages, and may change them.
             batch = super().postprocess_trajectory(batch, others, episode)
             for key in (ADVANTAGES, VALUE_TARGETS):
                 batch[BEFORE_CALLBACK + key] = batch[key].copy()
-        if episode is not None and batch.is_terminated_or_truncated():
+        del history[agent][:-1]
+        if batch.is_terminated_or_truncated():
             # RLlib would hand over a departed agent's rows again with each later fragment.
-            agent = list(episode._agent_to_index)[batch["agent_index"][0]]
             episode._agent_collectors[agent].agent_steps = 0
         batch[IS_LAST] = np.arange(len(batch)) == len(batch) - 1
         views = self.model.view_requirements.items()

@@ -7,21 +7,28 @@ from typing import Any
 
 import numpy as np
 from ray.rllib import evaluation
+from ray.rllib.policy.sample_batch import DEFAULT_POLICY_ID
 
 from harness.algorithms.interfaces import TrialSpec
 from harness.algorithms.rollout_worker import RolloutResult, RolloutWorker
 from harness.backends.rllib import activity_channel
 from harness.backends.rllib.config import show_learners_gpu
 from harness.backends.rllib.env import TRIAL_SPEC
+from harness.backends.rllib.history import History, masks_of
 from harness.backends.rllib.live_envs import LiveEnvRunner, LiveEnvs, context_of, users_env
+from harness.backends.rllib.names import either_id, own_name
 from harness.backends.rllib.sampler import RLlibSampler
+from harness.backends.rllib.tensorflow.batches import NEXT_OBS, restore
 from harness.backends.rllib.tensorflow.policy import BEFORE_CALLBACK, IS_LAST, NEXT
 from harness.backends.tensorflow import backend
 from harness.envs.adapters import EnvAdapter
 from harness.envs.vector.env import MultiAgentVectorEnv
+from harness.sampling.actor import ActionSampler
 from harness.sampling.rollout import (
     ACTIONS,
     ADVANTAGES,
+    LOGITS,
+    LOGP,
     OBS,
     REWARDS,
     SET_BY_CALLBACK,
@@ -30,13 +37,15 @@ from harness.sampling.rollout import (
     VALUE_TARGETS,
     Rollout,
 )
+from harness.seeding import Stream
 
-_NEXT_OBS = "new_obs"
-_BOOKKEEPING = {"infos", _NEXT_OBS, "seq_lens", "eps_id", "unroll_id", "agent_index", "env_id", "t"}
+_BOOKKEEPING = {"infos", NEXT_OBS, "seq_lens", "eps_id", "unroll_id", "agent_index", "env_id", "t"}
 
 
 class TensorFlowRunner(LiveEnvRunner, evaluation.RolloutWorker):
     async_env: Any
+    rng: np.random.Generator
+    """For masked actions. RLlib's sampler seeds it."""
     _shows_live_env = False
 
     def __init__(self, **arguments: Any) -> None:
@@ -44,8 +53,13 @@ class TensorFlowRunner(LiveEnvRunner, evaluation.RolloutWorker):
         super().__init__(**arguments)
         self._spec: TrialSpec = self.config.env_config[TRIAL_SPEC]
         if self.sampler:
-            self.async_env = self.sampler._env_runner_obj._base_env = LiveEnvs(self.async_env, self)
+            loop = self.sampler._env_runner_obj
+            self.async_env = loop._base_env = LiveEnvs(self.async_env, self)
+            loop._do_policy_eval = partial(self._act, loop._do_policy_eval)
         self._shows_live_env = True
+        for name in ("on_episode_start", "on_episode_step"):
+            hook = getattr(self.callbacks, name)
+            setattr(self.callbacks, name, partial(self._with_all_infos, hook))
         self.callbacks.on_episode_end = partial(self._end_episode, self.callbacks.on_episode_end)
 
     @property
@@ -71,6 +85,9 @@ class TensorFlowRunner(LiveEnvRunner, evaluation.RolloutWorker):
             spec, backend, models, self.worker_index, partial(_Sampler, self), self._announce
         )
 
+    def get_policy(self, policy_id: str = DEFAULT_POLICY_ID) -> Any:
+        return super().get_policy(either_id(self.config.env_config[TRIAL_SPEC].layout, policy_id))
+
     def get_spaces(self) -> dict[str, Any]:
         """RLlib's own would open the live environments while the algorithm is set up."""
         policies = self.policy_map.items()
@@ -84,6 +101,32 @@ class TensorFlowRunner(LiveEnvRunner, evaluation.RolloutWorker):
 
     def close_envs(self) -> None:
         self.rollout_worker.close()
+
+    def history_of(self, env: int) -> History:
+        history: History = self.async_env.stand_ins.envs[env].history
+        return history
+
+    def _act(self, unmasked: Any, to_eval: dict[str, list[Any]]) -> dict[str, Any]:
+        """A Policy cannot be given masks, so where there are any, its actions are drawn again."""
+        results, layout = unmasked(to_eval), self._spec.layout
+        for key, agents in to_eval.items():
+            allowed = masks_of([self.history_of(a.env_id).agents[a.agent_id][-1] for a in agents])
+            if allowed is None:
+                continue
+            actions, state, outputs = results[key]
+            codec = layout.policies[own_name(layout, key)].actions
+            rows, logp, logits = ActionSampler(codec, self.rng)(outputs[LOGITS], True, allowed)
+            drawn = {LOGP: logp, "action_prob": np.exp(logp), LOGITS: logits}
+            results[key] = rows.reshape(actions.shape).astype(actions.dtype), state, outputs | drawn
+        return results
+
+    def _with_all_infos(self, hook: Any, *, episode: Any, env_index: int, **others: Any) -> None:
+        """RLlib keeps only the infos of agents that have acted and observe again."""
+        infos = self.history_of(env_index).infos
+        del infos[:-1]
+        for agent, info in infos[-1].items():
+            episode.set_last_info(agent, info)
+        hook(episode=episode, env_index=env_index, **others)
 
     def _end_episode(self, hook: Any, *, episode: Any, env_index: int, **others: Any) -> None:
         """An episode from an earlier stage of the curriculum is not reported."""
@@ -105,7 +148,7 @@ class _Sampler(RLlibSampler):
     ) -> None:
         stand_ins, loop = runner.async_env.stand_ins, runner.sampler._env_runner_obj
         super().__init__(stand_ins.envs, envs, seeds)
-        self._runner = runner
+        self._runner, runner.rng = runner, np.random.default_rng([*seeds, Stream.ACTIONS])
         # This stack has no way to give up the episodes of earlier environments.
         stand_ins._init_env_state()
         for running in (stand_ins.terminateds, stand_ins.truncateds):
@@ -128,6 +171,7 @@ class _Sampler(RLlibSampler):
 
 
 def _rollout(batch: Any) -> Rollout:
+    restore(batch)
     columns = {
         key: np.asarray(values)
         for key, values in batch.items()
@@ -143,7 +187,7 @@ def _rollout(batch: Any) -> Rollout:
         columns[SET_BY_CALLBACK] = np.logical_or(*changes)
 
     final_inputs = {key: batch[NEXT + key][truncated] for key in columns if NEXT + key in batch}
-    final_inputs[OBS] = batch[_NEXT_OBS].reshape(len(batch), -1)[truncated]
+    final_inputs[OBS] = batch[NEXT_OBS].reshape(len(batch), -1)[truncated]
     count = sum(key.startswith("state_in_") for key in batch)
     states = [batch[f"state_in_{index}"] for index in range(count)]
     return Rollout(columns, final_inputs, np.asarray(batch["seq_lens"]) if states else None, states)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.torch import torch_learner
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
@@ -18,6 +19,7 @@ from harness.backends.rllib.config import (
     loaded_when_called,
 )
 from harness.backends.rllib.env import TRIAL_SPEC
+from harness.backends.rllib.names import either_id, own_name, rllib_id
 from harness.backends.rllib.torch.runner import TorchRunner
 from harness.backends.torch.learner import TorchLearner
 from harness.backends.torch.module import build_module
@@ -28,6 +30,9 @@ class TorchAlgorithm(TrainerAlgorithm):
         # The public foreach_learner would return a copy from a remote learner. Ours is local.
         learner: TorchLearner = self.learner_group._learner.policy_learners[policy]
         return learner
+
+    def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> Any:
+        return super().get_module(either_id(self.config.env_config[TRIAL_SPEC].layout, module_id))
 
     def reduce_callback_metrics(self, logged: list[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         self.metrics.aggregate(logged, key=ENV_RUNNER_RESULTS)
@@ -43,7 +48,8 @@ class _Learner(torch_learner.TorchLearner):
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         spec = self.config.env_config[TRIAL_SPEC]
-        self.policy_learners[module_id] = TorchLearner(self.module[module_id], spec, module_id)
+        name = own_name(spec.layout, module_id)
+        self.policy_learners[name] = TorchLearner(self.module[module_id], spec, name)
 
     def compute_loss_for_module(self, **arguments: Any) -> Any:
         raise NotImplementedError("The Trainer makes every update. A callback cannot add one.")
@@ -81,8 +87,9 @@ def configure(spec: TrialSpec) -> TrialConfig:
     for name, spaces in hosted_policies(spec).items():
         # Given None, RLlib works out the space that comes out of the user's connectors.
         observations = None if options.env_runners.env_to_module_connector else spaces.flat_space
-        policies[name] = PolicySpec(None, observations, spaces.actions.flat_space)
-        modules[name] = _ModuleSpec(
+        key = rllib_id(spec.layout, name)
+        policies[key] = PolicySpec(None, observations, spaces.actions.flat_space)
+        modules[key] = _ModuleSpec(
             None, observations, spaces.actions.flat_space, trial_spec=spec, policy=name
         )
     config.multi_agent(policies=policies)

@@ -19,8 +19,11 @@ from harness.backends.rllib import activity_channel
 from harness.backends.rllib.config import show_learners_gpu
 from harness.backends.rllib.env import TRIAL_SPEC
 from harness.backends.rllib.live_envs import LiveEnvRunner, LiveEnvs, context_of
+from harness.backends.rllib.names import rllib_id
 from harness.backends.rllib.sampler import RLlibSampler
 from harness.backends.rllib.torch.callback_metrics import CallbackLogger
+from harness.backends.rllib.torch.episodes import EpisodeViews
+from harness.backends.rllib.torch.masked_actions import GetMaskedActions
 from harness.backends.torch import backend
 from harness.backends.torch.inference import TorchInferenceModel
 from harness.envs.adapters import EnvAdapter
@@ -45,20 +48,27 @@ _NOT_INPUTS = {ACTIONS, LOGP, LOGITS, REWARDS, TERMINATED, TRUNCATED}
 
 
 class TorchRunner(LiveEnvRunner, MultiAgentEnvRunner):
+    env: Any
     _is_built = False
 
     def __init__(self, config: Any, **arguments: Any) -> None:
         show_learners_gpu(config.env_config[TRIAL_SPEC])
         super().__init__(config, **arguments)
         self._spec: TrialSpec = self.config.env_config[TRIAL_SPEC]
-        self.env: Any = LiveEnvs(self.env, self)
+        self.stand_ins = [env.unwrapped for env in self.env.envs] if self.env else []
+        self.env = LiveEnvs(self.env, self)
+        self._module_to_env.prepend(GetMaskedActions(self.stand_ins, self._spec.layout))
+        self.episode_views = EpisodeViews(self._spec.layout, self._callbacks)
         self.callback_logger, self._is_built = CallbackLogger(self), True
 
     @cached_property
     def rollout_worker(self) -> RolloutWorker:  # type: ignore[override]
         spec = self._spec
         activity_channel.post_to(spec.channel, self.worker_index)
-        models = {n: TorchInferenceModel(self.module[n], spec, n) for n in spec.in_framework}
+        models = {
+            name: TorchInferenceModel(self.module[rllib_id(spec.layout, name)], spec, name)
+            for name in spec.in_framework
+        }
         return RolloutWorker(
             spec, backend, models, self.worker_index, partial(_Sampler, self), self._announce
         )
@@ -87,8 +97,10 @@ class TorchRunner(LiveEnvRunner, MultiAgentEnvRunner):
 
     def _make_on_episode_callback(self, which: str, idx: int, episodes: Any) -> None:
         """MultiAgentEpisode marks all of its last agents terminated if any agent was."""
+        if which == "on_episode_start":
+            self.episode_views.histories[episodes[idx].id_] = self.stand_ins[idx].history
         if which == "on_episode_end":
-            for agent, flag in self.env.stand_ins.envs[idx].unwrapped.last_terminated.items():
+            for agent, flag in self.stand_ins[idx].last_terminated.items():
                 last = episodes[idx].agent_episodes[agent]
                 last.is_terminated, last.is_truncated = flag, not flag
         super()._make_on_episode_callback(which, idx, episodes)
@@ -103,8 +115,9 @@ class _Sampler(RLlibSampler):
     def __init__(
         self, runner: TorchRunner, envs: Sequence[MultiAgentVectorEnv], seeds: Sequence[int]
     ) -> None:
-        super().__init__([env.unwrapped for env in runner.env.stand_ins.envs], envs, seeds)
+        super().__init__(runner.stand_ins, envs, seeds)
         self._runner, runner._needs_initial_reset = runner, True
+        runner.episode_views.histories.clear()
         self._last_states: dict[str, Any] = {}
         """For each agent whose episode goes on, its recurrent state where the last sample ended."""
         # RLlib's learner connectors, the user's included, turn episodes into columns.
@@ -118,7 +131,7 @@ class _Sampler(RLlibSampler):
         while whole_episodes and sum(map(len, episodes)) < steps:
             episodes += runner.sample(num_episodes=1)
         taken = sum(episode.env_steps() for episode in episodes)
-        episodes = [episode for episode in episodes if episode.agent_episodes]
+        episodes = runner.episode_views.for_learning(episodes)
         if not episodes:
             return {}, taken
         for episode in episodes:
