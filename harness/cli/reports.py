@@ -94,12 +94,16 @@ def watch(
     new_token: Annotated[
         bool, typer.Option("--new-token", help="Without $HARNESS_TOKEN, make a token and print it.")
     ] = False,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Serve TensorBoard in place of the page.")
+    ] = False,
 ) -> None:
     """Serve a live, read-only page of the runs below a folder, until stopped."""
     with session() as terminal, Signals(), suppress(KeyboardInterrupt):
         from harness.reporting.watch import serve
 
-        serve(folder, host, port, new_token, ConsoleListener(terminal.out).on_message)
+        say = ConsoleListener(terminal.out).on_message
+        serve(folder, host, port, say, new_token=new_token, as_tensorboard=tensorboard)
 
 
 def _show_report(console: Console, report: dict[str, Any]) -> None:

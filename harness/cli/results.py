@@ -220,22 +220,24 @@ def serve(
     iteration: Iteration = None,
     explore: Explore = None,
     max_episodes: Annotated[
-        int, typer.Option(help="The most episodes that may be open at once.")
-    ] = _SERVER.max_episodes,
+        int | None, typer.Option(help="The most episodes open at once. Default: the run's.")
+    ] = None,
     episode_timeout: Annotated[
-        float, typer.Option(help="End an episode after this many seconds with no request.")
-    ] = _SERVER.episode_timeout,
+        float | None,
+        typer.Option(help="Seconds with no request that end an episode. Default: the run's."),
+    ] = None,
 ) -> None:
     """Serve a run's policies over HTTP, until stopped."""
     with _on_the_cpu() as terminal, Signals(), suppress(KeyboardInterrupt):
         from harness.inference import server
 
-        options = {
+        given = {
             "host": host,
             "port": port,
             "max_episodes": max_episodes,
             "episode_timeout": episode_timeout,
         }
+        options = {name: value for name, value in given.items() if value is not None}
         server.serve(
             run, options, trial, iteration, explore, ConsoleListener(terminal.out).on_message
         )

@@ -46,8 +46,11 @@ def serve(
     explore: bool | None,
     say: Callable[[str], None],
 ) -> None:
-    """Answer requests until KeyboardInterrupt. `options` are the settings of `server`."""
-    from harness.serving.app import ServerThread
+    """Answer requests until KeyboardInterrupt.
+
+    `options` are the settings of `server`. Limits that are not among them are the run's.
+    """
+    from harness.serving.app import start_server
     from harness.serving.sessions import RequestBatcher
 
     try:
@@ -56,6 +59,8 @@ def serve(
         raise ConfigError("\n".join(map(str, describe(error)))) from None
     url = check_address(settings)
     loaded = open_policies(location, trial, iteration, None, explore)
+    stored = loaded.experiment.server.model_dump(include={"max_episodes", "episode_timeout"})
+    settings = Server.model_validate(stored | options)
     for warning in loaded.warnings:
         say(f"Warning: {warning}")
     episodes = ExternalEpisodes(
@@ -67,7 +72,7 @@ def serve(
         greedy=loaded.greedy,
     )
     batcher = RequestBatcher(episodes, settings)
-    with closing(ServerThread(batcher, settings)):
+    with closing(start_server(batcher, settings)):
         say("Serving {trial}, iteration {iteration}, at {url}".format(**loaded.origin, url=url))
         while True:
             batcher.process_requests(settings.max_episodes)

@@ -24,7 +24,7 @@ class ExternalSampler(Sampler):
         normalizers: dict[str, Normalizer],
     ) -> None:
         # Every runner imports this file, and few need a web framework.
-        from harness.serving.app import ServerThread
+        from harness.serving.app import start_server
         from harness.serving.sessions import RequestBatcher
 
         slots, self._episode_stats = experiment.server.max_episodes, episode_stats
@@ -37,7 +37,7 @@ class ExternalSampler(Sampler):
             episode_stats=episode_stats,
         )
         self._batcher = RequestBatcher(self._episodes, experiment.server)
-        self._server = ServerThread(self._batcher, experiment.server)
+        self._server = start_server(self._batcher, experiment.server)
 
     def sample(self, steps: int, *, whole_episodes: bool) -> dict[str, Rollout]:
         goal = self._episode_stats.env_steps + steps

@@ -1,24 +1,25 @@
 """The request and response bodies, and the validation of a step against the spaces."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Annotated, Any
 
 import numpy as np
 from gymnasium import spaces
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
 from harness.envs.adapters import ALL, DictStep
 from harness.errors import EnvError
 from harness.sampling.external_episodes import ExternalEpisodes
 from harness.spaces.canonical import Repeated
-from harness.spaces.masks import MASK
+from harness.spaces.masks import MASK, mask_in
 
-MAX_AGENTS = 10_000
-MAX_MAGNITUDE = 1e12
+MAX_AGENTS, MAX_DEPTH, MAX_KEY_LENGTH = 10_000, 32, 200
+MAX_MAGNITUDE = 1e15
 """The largest number accepted. Its square fits in float32, so it cannot make a loss infinite."""
-AgentId = Annotated[str, StringConstraints(min_length=1, max_length=200)]
+AgentId = Annotated[str, StringConstraints(min_length=1, max_length=MAX_KEY_LENGTH)]
 Reward = Annotated[float, Field(ge=-MAX_MAGNITUDE, le=MAX_MAGNITUDE)]
-Bounded = Field(max_length=MAX_AGENTS)
 
 
 class RequestError(Exception):
@@ -31,6 +32,20 @@ class Message(BaseModel):
     model_config = ConfigDict(
         extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_a_bounded_form(cls, body: Any) -> Any:
+        """Later steps recurse, join nested keys, and describe each wrong entry."""
+        for depth, values in enumerate(_levels(body)):
+            objects = [each for each in values if type(each) is dict]
+            if depth > MAX_DEPTH:
+                raise ValueError(f"it may be nested {MAX_DEPTH} deep")
+            if depth < 2 and max(map(len, objects), default=0) > MAX_AGENTS:
+                raise ValueError(f"it may have {MAX_AGENTS:,} agents")
+            if max(map(len, chain.from_iterable(objects)), default=0) > MAX_KEY_LENGTH:
+                raise ValueError(f"a key may have {MAX_KEY_LENGTH} characters")
+        return body
 
 
 class Start(Message):
@@ -45,19 +60,19 @@ class Started(Message):
 class Step(Message):
     """What has happened since the last actions."""
 
-    observations: Annotated[dict[AgentId, Any], Bounded]
+    observations: dict[AgentId, Any]
     """By agent id. Each of these agents gets an action, unless it is done."""
-    rewards: Annotated[dict[AgentId, Reward], Bounded] = {}
-    terminated: Annotated[dict[AgentId, bool], Bounded] = {}
+    rewards: dict[AgentId, Reward] = {}
+    terminated: dict[AgentId, bool] = {}
     """Agents whose episode has terminated."""
-    truncated: Annotated[dict[AgentId, bool], Bounded] = {}
+    truncated: dict[AgentId, bool] = {}
     """Agents whose episode was cut short. Their last value is bootstrapped."""
-    infos: Annotated[dict[AgentId, dict[str, Any]], Bounded] = {}
+    infos: dict[AgentId, dict[str, Any]] = {}
     """Numbers become metrics, and an `action_mask` is honoured."""
 
 
 class End(Step):
-    observations: Annotated[dict[AgentId, Any], Bounded] = {}
+    observations: dict[AgentId, Any] = {}
     """The final observations. They matter only to an episode that is cut short."""
     cut_short: bool = False
     """Whether a time limit ended it, rather than its own rules."""
@@ -91,20 +106,7 @@ def checked(message: Step, episodes: ExternalEpisodes) -> DictStep:
         terminated={**step.terminated, ALL: is_end and not is_cut},
         truncated={**step.truncated, ALL: is_cut},
     )
-    for name in ("rewards", "observations"):
-        for agent, value in getattr(message, name).items():
-            field = f"{name}.{agent}"
-            try:
-                policy = episodes.layout.policies[episodes.policy_of(agent)]
-                if name == "observations":
-                    is_done = is_end or step.terminated.get(agent) or step.truncated.get(agent)
-                    episodes.check(DictStep({agent: value}, {}, {agent: is_done}, {}, step.infos))
-                    for text in _out_of_bounds(policy.env_observations.space, value, "observation"):
-                        raise EnvError(f"Agent {agent}: {text}.")
-            except EnvError as error:
-                if MASK in str(error) and MASK in message.infos.get(agent, ()):
-                    field = f"infos.{agent}.{MASK}"
-                raise RequestError(422, field, str(error)) from None
+    _check(step, [*{**message.rewards, **message.observations}], episodes)
     return step
 
 
@@ -114,20 +116,71 @@ def plain(action: Any) -> Any:
     return list(map(plain, action)) if isinstance(action, tuple) else action.tolist()
 
 
-def _out_of_bounds(space: spaces.Space[Any], value: Any, field: str) -> Iterator[str]:
-    """A message for each part that is out of bounds. The value must have the space's shape."""
+def _check(step: DictStep, agents: list[str], episodes: ExternalEpisodes) -> None:
+    """All of the agents at once, which is quick, and then by halves to find the one at fault."""
+    try:
+        _check_together(step, agents, episodes)
+    except EnvError as error:
+        if half := len(agents) // 2:
+            for part in (agents[:half], agents[half:]):
+                _check(step, part, episodes)
+        agent = agents[0]
+        field = f"{'observations' if agent in step.observations else 'rewards'}.{agent}"
+        if MASK in str(error) and MASK in step.infos.get(agent, ()):
+            field = f"infos.{agent}.{MASK}"
+        raise RequestError(422, field, str(error)) from None
+
+
+def _check_together(step: DictStep, agents: list[str], episodes: ExternalEpisodes) -> None:
+    """An error names the first agent, so it is right only for one."""
+    layout, by_policy = episodes.layout, defaultdict[str, list[Any]](list)
+    observations: dict[Any, Any] = {}
+    masks = []
+    for agent in agents:
+        policy = episodes.policy_of(agent)
+        if agent in step.observations:
+            observations[agent] = observation = step.observations[agent]
+            by_policy[policy].append(observation)
+            if layout.policies[policy].masked is not False:
+                masks.append(mask_in(observation, step.infos.get(agent), layout.mask_key))
+    # NumPy would give every number as much room as the longest text among them.
+    for name, values in (("observation", observations), (layout.mask_key, masks)):
+        if any(str in set(map(type, level)) for level in _levels(values)):
+            raise EnvError(f"Agent {agents[0]}: {name} holds text, and must hold only numbers.")
+    is_over = step.terminated[ALL] or step.truncated[ALL]
+    done = {a: is_over or step.terminated.get(a) or step.truncated.get(a) for a in observations}
+    episodes.check(DictStep(observations, {}, done, {}, step.infos))
+    for policy, values in by_policy.items():
+        space = layout.policies[policy].env_observations.space
+        for text in _out_of_bounds(space, values, "observation"):
+            raise EnvError(f"Agent {agents[0]}: {text}.")
+
+
+def _levels(value: Any) -> Iterator[list[Any]]:
+    """The values at each depth of parsed JSON."""
+    level = [value]
+    while level:
+        yield level
+        if not {list, dict} & set(map(type, level)):
+            return
+        inner = (v.values() if type(v) is dict else v for v in level if type(v) in (list, dict))
+        level = list(chain.from_iterable(inner))
+
+
+def _out_of_bounds(space: spaces.Space[Any], values: Sequence[Any], field: str) -> Iterator[str]:
+    """A message for each part that is out of bounds. The values must have the space's shape."""
     if isinstance(space, Repeated):
-        for place, item in enumerate(value):
-            yield from _out_of_bounds(space.child_space, item, f"{field}[{place}]")
+        items = list(chain.from_iterable(values))
+        yield from _out_of_bounds(space.child_space, items, f"{field}[]")
     elif isinstance(space, spaces.Dict):
         for key, child in space.spaces.items():
-            yield from _out_of_bounds(child, value[key], f"{field}.{key}")
+            yield from _out_of_bounds(child, [each[key] for each in values], f"{field}.{key}")
     elif isinstance(space, spaces.Tuple):
-        for place, child in enumerate(space.spaces):
-            yield from _out_of_bounds(child, value[place], f"{field}[{place}]")
-    elif isinstance(space, spaces.Box | spaces.MultiBinary):
+        for at, child in enumerate(space.spaces):
+            yield from _out_of_bounds(child, [each[at] for each in values], f"{field}[{at}]")
+    elif isinstance(space, spaces.Box | spaces.MultiBinary) and values:
         low, high = (space.low, space.high) if isinstance(space, spaces.Box) else (0, 1)
-        numbers = np.reshape(np.asarray(value, np.float64), space.shape)
+        numbers = np.array([np.ravel(each) for each in values], float).reshape(-1, *space.shape)
         # A float32 bound and the client's float64 may differ in the last digits.
         slack = 1e-6 * np.abs(numbers)
         if (outside := (numbers + slack < low) | (numbers - slack > high)).any():

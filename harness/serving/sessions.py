@@ -10,11 +10,17 @@ from typing import Any, NamedTuple
 
 from harness.config.settings import Server
 from harness.envs.adapters import DictStep
+from harness.errors import EnvError
 from harness.sampling.external_episodes import ExternalEpisodes
 from harness.serving import schemas
 from harness.serving.schemas import End, RequestError, Start, Step
 
 _SECONDS_BETWEEN_EXPIRY_CHECKS = 0.25
+_NUMBERS_AT_ONCE, _NUMBERS_OPEN = 16_000_000, 100_000_000
+"""How many inputs the agents of an episode or a batch, and of all open episodes, may have. A short
+request can stand for many, as a list is padded to its greatest length."""
+_NUMBERS_FOR_AN_AGENT = 1000
+"""Stands for the rest that is kept of each."""
 
 
 class Request(NamedTuple):
@@ -27,7 +33,9 @@ class Request(NamedTuple):
 class _Episode:
     slot: int
     last_request_time: float = field(default_factory=time.monotonic)
-    agents: set[str] = field(default_factory=set)
+    agents: dict[str, int] = field(default_factory=dict)
+    """How many numbers each takes."""
+    numbers: int = 0
 
 
 class RequestBatcher:
@@ -37,7 +45,7 @@ class RequestBatcher:
         self.episodes: dict[str, _Episode] = {}
         self._deferred: deque[Request] = deque()
         self._free_slots = list(reversed(range(settings.max_episodes)))
-        self._next_expiry_check = 0.0
+        self._next_expiry_check, self._open_numbers = 0.0, 0
 
     def process_requests(self, max_steps: int) -> None:
         """Answer the queued requests, with one forward pass per policy. Waits briefly if none."""
@@ -50,8 +58,9 @@ class RequestBatcher:
         except queue.Empty:
             pass
         batch: dict[str, tuple[Request, DictStep]] = {}
+        numbers = 0
         for request in waiting:
-            if request.episode in batch or len(batch) >= max_steps:
+            if request.episode in batch or len(batch) >= max_steps or numbers >= _NUMBERS_AT_ONCE:
                 self._deferred.append(request)
                 continue
             try:
@@ -60,6 +69,7 @@ class RequestBatcher:
                 else:
                     assert request.episode is not None
                     batch[request.episode] = request, self._accept(request.episode, request.message)
+                    numbers += self.episodes[request.episode].numbers
             except RequestError as error:
                 request.reply(error)
         if batch:
@@ -86,18 +96,32 @@ class RequestBatcher:
                 f"No episode {name:.100} is open. One expires after "
                 f"{self._settings.episode_timeout:g} s of silence, and none outlasts the server.",
             )
-        step = schemas.checked(message, self.external_episodes)
+        new = {a: self._numbers_of(a) for a in message.observations.keys() - episode.agents.keys()}
         gone = {a for flags in (message.terminated, message.truncated) for a in flags if flags[a]}
-        agents = (episode.agents | message.observations.keys()) - gone
-        if len(agents) > schemas.MAX_AGENTS:
+        agents = {a: size for a, size in (episode.agents | new).items() if a not in gone}
+        added = sum(agents.values()) - episode.numbers
+        encoded = episode.numbers + sum(new.values())
+        if len(agents) > schemas.MAX_AGENTS or encoded > _NUMBERS_AT_ONCE:
             raise RequestError(
                 422,
                 "observations",
-                f"An episode may have {schemas.MAX_AGENTS:,} agents at once. Name those that "
-                "leave in terminated.",
+                f"An episode may have {schemas.MAX_AGENTS:,} agents at once, and fewer if their "
+                "observations are large. Name those that leave in terminated.",
             )
+        if self._open_numbers + added > _NUMBERS_OPEN and not isinstance(message, End):
+            raise RequestError(429, "observations", "The open episodes have too many agents.")
+        step = schemas.checked(message, self.external_episodes)
         episode.agents, episode.last_request_time = agents, time.monotonic()
+        episode.numbers += added
+        self._open_numbers += added
         return step
+
+    def _numbers_of(self, agent: str) -> int:
+        episodes = self.external_episodes
+        try:
+            return episodes.layout.policies[episodes.policy_of(agent)].size + _NUMBERS_FOR_AN_AGENT
+        except EnvError:  # `schemas.checked` says what is wrong.
+            return 0
 
     def _answer(self, batch: dict[str, tuple[Request, DictStep]]) -> None:
         answers = self.external_episodes.step(
@@ -106,8 +130,13 @@ class RequestBatcher:
         for name, (request, _) in batch.items():
             actions = answers[self.episodes[name].slot]
             if isinstance(request.message, End):
-                self._free_slots.append(self.episodes.pop(name).slot)
+                self._close(name)
             request.reply({"actions": {agent: schemas.plain(a) for agent, a in actions.items()}})
+
+    def _close(self, name: str) -> None:
+        episode = self.episodes.pop(name)
+        self._free_slots.append(episode.slot)
+        self._open_numbers -= episode.numbers
 
     def _expire(self) -> None:
         """Truncate the episodes that have timed out.
@@ -122,4 +151,4 @@ class RequestBatcher:
         for name, episode in list(self.episodes.items()):
             if now - episode.last_request_time > self._settings.episode_timeout:
                 self.external_episodes.abandon(episode.slot)
-                self._free_slots.append(self.episodes.pop(name).slot)
+                self._close(name)

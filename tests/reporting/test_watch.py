@@ -3,7 +3,7 @@ import json
 import os
 import re
 import shutil
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import pytest
 
@@ -71,6 +71,16 @@ def test_another_address_needs_a_token(tmp_path, cli, monkeypatch):
         assert fetch(url, "/data", Authorization="Bearer right")[0] == 200
         cookie = fetch(url, "/?token=right")[2]["Set-Cookie"].partition(";")[0]
         assert "right" not in cookie and "no run here yet" in fetch(url, "/data", Cookie=cookie)[1]
+
+
+def test_tensorboard_has_the_same_guard_and_a_token_can_be_pasted_as_it_is(tmp_path):
+    token = "a+b/c%41&d="
+    with watching(tmp_path, "--tensorboard", HARNESS_TOKEN=token) as url:
+        assert fetch(url, "/data/environment")[0] == fetch(url, "/?token=a+b")[0] == 401
+        assert fetch(url, f"/?token={quote(token)}")[0] == 200
+        cookie = fetch(url, f"/?token={token}")[2]["Set-Cookie"].partition(";")[0]
+        assert str(tmp_path) in fetch(url, "/data/environment", Cookie=cookie)[1]
+        assert fetch(url, "/data/runs", Cookie=cookie, Origin="http://127.0.0.1:1")[0] == 403
 
 
 def test_the_list_has_progress_time_left_gpu_use_and_the_true_status(tmp_path):

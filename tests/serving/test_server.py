@@ -24,6 +24,7 @@ from harness.envs.vector.episode_stats import EpisodeStats
 from harness.sampling import rollout as c
 from harness.sampling.actor import ActorOutput
 from harness.sampling.probe import probe_env
+from harness.serving import sessions
 from harness.serving.address import check_address
 from harness.serving.sampler import ExternalSampler
 from harness.spaces.masks import MASK, masked
@@ -136,6 +137,8 @@ def test_a_vanished_client_stalls_nobody_and_its_episode_is_truncated(server):
     assert len(running.episode_stats.episodes) == 2
 
 
+PADDED_TEXT = ["x" * 100_000] + [0] * 100_000
+"""NumPy would ask for 40 GB."""
 BAD = [
     ('{"observations": ', 400, "body"),
     ("[" * 100_000, 400, "body"),
@@ -159,6 +162,17 @@ BAD = [
     ({"observations": seen(a=0), "infos": {"a": {MASK: [0, 0, 0]}}}, 422, "infos.a.action_mask"),
     ({"observations": seen(a=0), "infos": {"a": {MASK: [1, [1], {}]}}}, 422, "infos.a.action_mask"),
     ({"observations": seen(a=0), "infos": {"a": {MASK: "yes"}}}, 422, "infos.a.action_mask"),
+    ({"observations": {"a": {"x": PADDED_TEXT}}}, 422, "observations.a"),
+    ({"observations": seen(a=0), "infos": {"a": {MASK: PADDED_TEXT}}}, 422, "infos.a.action_mask"),
+    ('{"observations": {"a": ' + "[" * 900 + "]" * 900 + "}}", 422, "body"),
+    ({"observations": seen(a=0), "infos": {"a": {"k" * 201: {"x": 1}}}}, 422, "body"),
+    ({"observations": {f"a{n}": 0 for n in range(10_001)}}, 422, "body"),
+    (
+        {"observations": seen(**{f"a{n}": n == 77 and 2 for n in range(99)})},
+        422,
+        "observations.a77",
+    ),
+    ("[" + "[]," * 2**20 + "0]", 413, "body"),
 ]
 
 
@@ -175,6 +189,35 @@ def test_a_bad_request_gets_a_4xx_that_names_the_field_and_changes_nothing(serve
     last = {"rewards": {"a": 3}, "infos": {"a": {"large": 10**400}}}
     assert send(running, "/v1/episodes/e/end", last)[0] == 200
     assert running.batch().columns[c.REWARDS].tolist() == [3]
+
+
+def test_without_a_token_only_this_machines_name_and_no_other_site_is_answered(server):
+    running = server()
+    for header, value, status in [
+        ("Host", "other.example", 403),
+        ("Host", f"localhost:{running.port}", 200),
+        ("Origin", "http://other.example", 403),
+        ("Origin", "http://127.0.0.1:1", 403),
+        ("Origin", "null", 403),
+        ("Origin", f"http://{running.url}", 200),
+    ]:
+        assert send(running, "/v1/episodes", headers={header: value})[0] == status, value
+
+
+def test_short_requests_cannot_stand_for_more_numbers_than_the_limits(server, monkeypatch):
+    wide = {"repeated": {"max_len": 1000, "item": {"box": {"shape": [100]}}}}
+    monkeypatch.setitem(SPACES, "observation_space", wide)
+    monkeypatch.setattr(sessions, "_NUMBERS_OPEN", 350_000)
+    client = PolicyClient(server().url)
+    first, second = client.start_episode(), client.start_episode()
+    pair = {"a1": [], "a2": []}
+    assert client.get_action(first, pair) == {"a1": 2, "a2": 2}
+    for agents, status in (({f"a{n}": [] for n in range(9000)}, 422), (pair, 429)):
+        with pytest.raises(ServerError) as refusal:
+            client.get_action(second, agents)
+        assert refusal.value.status == status
+    client.end_episode(first)
+    assert client.get_action(second, pair) == {"a1": 2, "a2": 2}
 
 
 def test_a_token_guards_all_but_health(server, monkeypatch):

@@ -154,10 +154,10 @@ def test_a_checkpoint_is_due_five_minutes_of_training_after_the_last(resumed):
 
 def test_extending_a_run_keeps_the_checkpoint_that_it_ended_with(resumed):
     run = resumed(overrides=["stop.iterations=20", "checkpoint.keep=1"])
-    for _ in range(3):
-        run.train()
+    for score in (100.0, 200.0, 300.0, 400.0):
+        run.train(score=score)
     valid, _ = run.recorder.run.trial("trial_000").checkpoints()
-    assert {6, 9} <= {each.iteration for each in valid} and len(valid) <= 3
+    assert [each.iteration for each in valid] == [6, 9, 10]
 
 
 def test_a_large_sweeps_summary_is_not_written_for_every_trial(tmp_path, monkeypatch):

@@ -1,0 +1,105 @@
+"""Who may ask any of our servers, and how much they may send."""
+
+import hashlib
+import ipaddress
+import secrets
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote, unquote_plus, urlsplit
+
+from fastapi import Request
+from fastapi.responses import JSONResponse
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+
+MAX_BODY_BYTES = 8 << 20
+_MAX_CONTAINERS = 1 << 20
+"""Lists and objects in a body. Each takes 2 bytes there, and 30 times as many once it is parsed."""
+_TOO_LARGE = f"A body may have {MAX_BODY_BYTES >> 20} MiB, and a million lists and objects."
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+}
+
+
+def error_response(status: int, field: str | None, text: str) -> JSONResponse:
+    # A lone surrogate from the request would stop the answer from being encoded.
+    error, field = (each and each.encode(errors="replace").decode() for each in (text, field))
+    return JSONResponse({"error": error, "field": field}, status)
+
+
+class Guard:
+    """Wraps an ASGI application that listens on `host`.
+
+    With a token, a request must carry that, or the cookie that an address with it has set. Without
+    one, it must name this machine: a web site could point its own name at loopback.
+    """
+
+    def __init__(self, app: Any, token: str | None, host: str) -> None:
+        self._app, self._token, self._host = app, token, host.lower()
+        # Other servers on the same host receive the cookie too, so it is not the token itself.
+        self._cookie = hashlib.sha256(f"watch {token}".encode(errors="replace")).hexdigest()
+        self._cookie_name = f"harness-{hashlib.sha256(self._cookie.encode()).hexdigest()[:8]}"
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        request, size, containers = Request(scope), 0, 0
+        is_in_address = self._is_token(*_tokens_in(scope["query_string"].decode("latin-1")))
+
+        async def counted() -> Any:
+            nonlocal size, containers
+            body = (event := await receive()).get("body", b"")
+            size += len(body)
+            containers += body.count(b"[") + body.count(b"{")
+            if size > MAX_BODY_BYTES or containers > _MAX_CONTAINERS:
+                raise HTTPException(413, _TOO_LARGE)
+            return event
+
+        async def with_headers(event: Any) -> None:
+            if event["type"] == "http.response.start":
+                (headers := MutableHeaders(scope=event)).update(_HEADERS)
+                if is_in_address:
+                    cookie = f"{self._cookie_name}={self._cookie}"
+                    headers.append("Set-Cookie", f"{cookie}; HttpOnly; Path=/; SameSite=strict")
+            await send(event)
+
+        await (self._refusal(request, is_in_address) or self._app)(scope, counted, with_headers)
+
+    def _refusal(self, request: Request, is_in_address: bool) -> JSONResponse | None:
+        headers = request.headers
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        if not (is_in_address or (scheme == "Bearer" and self._is_token(given))):
+            host = headers.get("host", "localhost")  # Every browser sends one.
+            has_cookie = _is_same(request.cookies.get(self._cookie_name, ""), self._cookie)
+            if self._token and not has_cookie and request.scope["path"] != "/health":
+                text = "Add ?token=TOKEN to the address, or send Authorization: Bearer TOKEN."
+                return error_response(401, "Authorization", text)
+            if not (self._token or self._is_local(host)):
+                return error_response(403, "Host", "Use localhost in the address, or set a token.")
+            if headers.get("origin", host).rpartition("://")[2] != host:
+                return error_response(403, "Origin", "Another site's page may not send requests.")
+        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            return error_response(413, "body", _TOO_LARGE)
+        return None
+
+    def _is_token(self, *given: str) -> bool:
+        return any(_is_same(each, self._token) for each in given) if self._token else False
+
+    def _is_local(self, host: str) -> bool:
+        with suppress(ValueError):
+            name = urlsplit(f"//{host}").hostname or ""
+            return name in ("localhost", self._host) or ipaddress.ip_address(name).is_loopback
+        return False
+
+
+def _tokens_in(query: str) -> list[str]:
+    """What `token=` may mean. People paste a token with `+`, `&` or `%` in it as it is."""
+    if not (rest := f"&{query}".partition("&token=")[2]):
+        return []
+    value = rest.partition("&")[0]
+    return [rest, unquote(rest), value, unquote(value), unquote_plus(value)]
+
+
+def _is_same(given: str, expected: str) -> bool:
+    return secrets.compare_digest(*(each.encode(errors="replace") for each in (given, expected)))
