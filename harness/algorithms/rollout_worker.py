@@ -263,7 +263,10 @@ class RolloutWorker:
 
     def close(self) -> None:
         self._is_closed = True
-        self._close_envs()
+        try:
+            self._close_envs()
+        except SystemExit as error:  # Ray would end the process without a word.
+            raise TrialError(explain(error)) from None
 
     def _close_envs(self) -> None:
         sampler, self._sampler = self._sampler, None

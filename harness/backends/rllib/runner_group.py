@@ -13,7 +13,9 @@ from harness import activity, clock
 from harness.algorithms.interfaces import TrialSpec
 from harness.algorithms.rollout_worker import PolicyWeights, RolloutResult, SamplingFault
 from harness.algorithms.runners import Runners
+from harness.backends.rllib import deaths
 from harness.errors import TrialError
+from harness.processes import last_words
 from harness.sampling.opponents import FrozenWeights
 
 REPLACEMENT_SECONDS = 60
@@ -71,9 +73,18 @@ class RunnerGroup(Runners):
     def close(self) -> None:
         """Close the environments and end the runners. RLlib would wait for one that hangs."""
         super().close()
-        if closing := [runner.close_envs.remote() for runner in self._live.values()]:
-            ray.wait(closing, num_returns=len(closing), timeout=5)
-        self._group._worker_manager.clear()
+        closing = {runner.close_envs.remote(): runner for runner in self._live.values()}
+        try:
+            for call in ray.wait(list(closing), num_returns=len(closing), timeout=4)[0]:
+                try:
+                    ray.get(call)
+                except ray.exceptions.RayTaskError as error:
+                    raise error.cause from None
+                except _DEATHS as error:
+                    if last_words.blames_code(cause := _died(closing[call], error)):
+                        raise TrialError(cause) from None
+        finally:
+            self._group._worker_manager.clear()
 
     def _sample_parts(self, weights: PolicyWeights) -> list[RolloutResult]:
         """For APPO, the runners go on to the next batch while this one is learned from."""
@@ -125,7 +136,7 @@ class RunnerGroup(Runners):
                 raise TrialError(str(error.cause)) from None
             cause, is_usable = str(error.cause), self.spec.plan.sampler == "columnar"
         except _DEATHS as error:
-            cause, is_usable = _died(error), False
+            cause, is_usable = _died(request.runner, error), False
         # A request for the next batch fails too when its runner is lost, which is already counted.
         if self._live.get(request.worker_index) is request.runner:
             self._count_failure(cause, request.runner)
@@ -188,7 +199,7 @@ class RunnerGroup(Runners):
                 ray.get(ping)
                 self._live[index] = runner
             except _DEATHS as error:
-                self._count_failure(_died(error), runner)
+                self._count_failure(_died(runner, error), runner)
                 self._replace(index, runner)
 
 
@@ -199,8 +210,5 @@ _DEATHS = (
 )
 
 
-def _died(error: Exception) -> str:
-    return (
-        "An environment runner's process died without an exception: a crash in native code, "
-        f"os._exit(), too little memory, or a lost machine. Ray says: {error}"
-    )
+def _died(runner: Any, error: Exception) -> str:
+    return f"An environment runner's process {deaths.explain(runner, error)}"
