@@ -142,7 +142,7 @@ def make_plan(
         choices.append(Choice("PBT's episodes", "outlast a round", "every trial keeps its process"))
     elif is_pbt:
         choices.append(
-            Choice("PBT's episodes", "end with a round", "trials take turns in a process")
+            Choice("PBT's episodes", "end with a round", "trials take turns, in new processes")
         )
     store, why_store = object_store(inventory)
     if inventory.nodes:
@@ -277,10 +277,8 @@ def _sampler(experiment: Experiment, hook: str | None) -> tuple[Sampler, str]:
 
 def _columnar_only(experiment: Experiment) -> list[str]:
     models = [experiment.settings_of(name).model for name in list(experiment.blocks) or [""]]
-    mask = "true" if experiment.env.action_mask is True else experiment.env.action_mask
     used = {
         "env.source: external": experiment.env.is_external,
-        f"env.action_mask: {mask}": experiment.env.requires_mask,
         "self_play": experiment.self_play,
         "A batched environment": experiment.env.batched is True,
         "model.critic: central": any(model.critic == "central" for model in models),

@@ -2,12 +2,9 @@
 
 import json
 import os
-import subprocess
-import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
-from unittest import mock
 
 from harness import backends, environ
 from harness.cluster import local
@@ -19,29 +16,22 @@ CPUS = 4
 
 @contextmanager
 def running(logs):
-    from ray._private import services
-
-    def start_raylet(*arguments, stock=services.start_raylet, **options):
-        program = str(Path(__file__).with_name("fork_server.py"))
-        is_worker = lambda each: str(each).endswith("default_worker.py")  # noqa: E731
-        return stock(*(program if is_worker(each) else each for each in arguments), **options)
-
+    framework = FRAMEWORKS[-1]
+    preload = ["harness.training.tune.trainable", f"harness.backends.rllib.{framework}.algorithm"]
     with (
-        tempfile.TemporaryDirectory(dir="/tmp") as folder,  # A socket's path must be short.
+        tempfile.TemporaryDirectory() as folder,
         environ.updated(
-            backends.ENVIRONMENT[FRAMEWORKS[-1]]
-            | {"FORK_SERVER": f"{folder}/socket", "PYTHONPATH": str(ROOT)}
+            backends.ENVIRONMENT[framework]
+            | {"TESTS_PID": str(os.getpid()), "TESTS_VARIABLES": f"{folder}/variables.json"}
+            | {"PYTHONPATH": str(ROOT)}
             # A worker that started ahead would be in an earlier test's working directory.
             | {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
         ),
-        subprocess.Popen([sys.executable, "-Pm", "tests.fork_server", FRAMEWORKS[-1]]) as server,
-        mock.patch.object(services, "start_raylet", start_raylet),
+        local.private_ray(
+            Plan(CPUS, 0, 256 << 20, 1, {}, ()), logs, preload=[*preload, "tests.fork_hook"]
+        ),
     ):
-        try:
-            with local.private_ray(Plan(CPUS, 0, 256 << 20, 1, {}, ()), logs):
-                yield
-        finally:
-            server.kill()
+        yield
 
 
 @contextmanager
@@ -51,7 +41,7 @@ def lent(plan, *_):
 
     assert plan.num_cpus < CPUS
     spare = placement_group([{"CPU": CPUS - plan.num_cpus}])
-    variables = Path(f"{os.environ['FORK_SERVER']}.json")
+    variables = Path(os.environ["TESTS_VARIABLES"])
     variables.write_text(json.dumps(dict(os.environ)))
     try:
         assert spare.wait(60)

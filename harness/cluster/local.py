@@ -1,23 +1,25 @@
 """Runs a private Ray cluster: on loopback only, with a token, and with no outside requests."""
 
-import importlib
 import os
 import secrets
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from harness import environ
-from harness.cluster import ray_patches, reaper
+from harness.cluster import ray_patches, reaper, start_worker
 from harness.errors import HardwareError
 from harness.hardware.gpu_smoke_runner import GPU_ORDER
 from harness.plan import Plan
+from harness.processes import keeper
 
 # Despite its name, this is what keeps every listener on loopback under Linux too.
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -50,11 +52,14 @@ ENVIRONMENT = {
     # Once a trial has reserved the cores, Ray ends every worker that has been idle for this long.
     # At its default of a second, it often ends the ones that the trial is about to use.
     "RAY_idle_worker_killing_time_threshold_ms": "20000",
+    # The first workers wait for the fork server's imports, which take minutes on a slow disk.
+    "RAY_worker_register_timeout_seconds": "600",
 }
 """Set these early: Ray reads some when it is imported, and the user's code may import it."""
 
-_LONGEST_TEMP_PATH = 30
-"""A socket's path may have 107 characters, and Ray adds 70 to that of its temporary folder."""
+MIN_TEMP_ROOM = 1 << 20
+_LONGEST_SOCKET_FOLDER = 30
+"""A socket's path has 107 characters at most. A long TMPDIR may also be on a drive with none."""
 
 
 @contextmanager
@@ -73,32 +78,58 @@ def variables(values: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def private_ray(
-    plan: Plan, logs: Path | Callable[[], Path], while_starting: Callable[[], object] = tuple
+    plan: Plan,
+    logs: Path | Callable[[], Path],
+    while_starting: Callable[[], object] = tuple,
+    preload: Sequence[str] = (),
 ) -> Iterator[str]:
     """Run Ray for the length of the block, then copy its logs to `logs`.
 
-    Yields its temporary folder, which is removed even after a kill.
+    Its workers have the modules in `preload` imported. Yields its temporary folder, which is
+    removed even after a kill.
     """
     refuse_second_ray()
+    check_temp_room()
     ours = ENVIRONMENT | plan.gpu_variables | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    is_short_enough = len(tempfile.gettempdir()) + len("/harness-12345678") <= _LONGEST_TEMP_PATH
+    new_folder = partial(tempfile.TemporaryDirectory, prefix="harness-", ignore_cleanup_errors=True)
+    is_short_enough = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
     with (
         variables(ours),
-        tempfile.TemporaryDirectory(
-            prefix="harness-", dir=None if is_short_enough else "/tmp", ignore_cleanup_errors=True
-        ) as temp,
-        _with_reaper(temp),
+        new_folder() as temp,
+        new_folder(dir=None if is_short_enough else "/tmp") as sockets,
+        _with_reaper(temp, sockets),
+        _with_fork_server(f"{sockets}/fork_server", preload),
         ray_patches.loopback_only(),
         ray_patches.without_signal_handlers(),
     ):
         try:
-            _start(plan, temp, while_starting)
+            with naming_a_full_temp():
+                _start(plan, temp, sockets, while_starting)
             yield temp
         finally:
             _stop()
             reaper.end_leftovers(temp)
             with suppress(OSError):  # The disk may be full.
                 _copy_logs(Path(temp, "session_latest", "logs"), logs() if callable(logs) else logs)
+
+
+def check_temp_room() -> None:
+    room = os.statvfs(folder := tempfile.gettempdir())
+    if room.f_bavail * room.f_frsize < MIN_TEMP_ROOM or (room.f_files and not room.f_favail):
+        raise HardwareError(
+            f"The temporary folder {folder} is full, and Ray keeps there all that the trials "
+            "print. Free some space, or set TMPDIR to a folder with more."
+        ) from None
+
+
+@contextmanager
+def naming_a_full_temp() -> Iterator[None]:
+    """Ray and Tune fail in many ways when it is full, and none says so."""
+    try:
+        yield
+    except Exception:
+        check_temp_room()
+        raise
 
 
 def refuse_second_ray() -> None:
@@ -108,33 +139,50 @@ def refuse_second_ray() -> None:
 
 def end_processes(node: Any, stop: Callable[[], None]) -> None:
     """Call `stop`, then kill the node's workers, for which Ray's own shutdown does not wait."""
-    psutil = importlib.import_module("psutil")  # Ray brings its own copy.
-    workers = []
-    for _, daemon in node.live_processes() if node else []:
-        with suppress(psutil.NoSuchProcess):
-            workers += psutil.Process(daemon.pid).children(recursive=True)
+    workers = keeper.descendants(
+        [daemon.pid for _, daemon in node.live_processes()] if node else []
+    )
     stop()
-    for process in workers:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    deadline = time.monotonic() + 2
-    for process in workers:  # In a container, nobody may collect them once they have ended.
-        with suppress(psutil.NoSuchProcess):
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.01)
+    for pid in workers:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    keeper.wait_for(workers)
 
 
 @contextmanager
-def _with_reaper(temp: str) -> Iterator[None]:
-    program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")), temp]
-    with subprocess.Popen(program, stdin=subprocess.PIPE, cwd="/", start_new_session=True) as child:
+def _with_reaper(*folders: str) -> Iterator[None]:
+    program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")), *folders]
+    with ray_patches.PrivateDaemon(program, stdin=subprocess.PIPE, cwd="/") as child:
         yield  # An exception closes the reaper's input with nothing written, as a kill does.
         child.communicate(b"All is well.")
 
 
-def _start(plan: Plan, temp: str, meanwhile: Callable[[], object]) -> None:
+@contextmanager
+def _with_fork_server(address: str, preload: Sequence[str]) -> Iterator[None]:
+    with socket.create_server(address, family=socket.AF_UNIX, backlog=4096) as listener:
+        arguments = str(listener.fileno()), str(os.getpid()), *preload
+        server = ray_patches.PrivateDaemon(
+            [sys.executable, "-P", "-m", "harness.cluster.fork_server", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[listener.fileno()],
+        )
+    try:
+        with environ.updated({start_worker.FORK_SERVER: address}):
+            yield
+    finally:
+        # Without their parent, the workers' keepers end all that is below them.
+        below = keeper.descendants([server.pid])
+        server.kill()
+        server.wait()
+        keeper.wait_for(below)
+
+
+def _start(plan: Plan, temp: str, sockets: str, meanwhile: Callable[[], object]) -> None:
     ray_patches.init_private(
         temp,
+        sockets,
         meanwhile,
         num_cpus=plan.num_cpus,
         num_gpus=plan.num_gpus,

@@ -2,7 +2,7 @@
 
 Check this file when the pinned version of Ray changes. It imports Ray only inside its functions,
 because Ray reads its environment variables when it is imported. It imports nothing from harness,
-because setup_worker.py loads it by its path.
+because the workers' programs load it by its path.
 """
 
 import importlib
@@ -17,6 +17,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+
+WORKER_PROGRAM = "ray._private.workers.default_worker"
+WORKER_HOOK = "harness.processes.last_words.leave"
+"""What each worker calls once it has joined Ray."""
 
 
 @contextmanager
@@ -86,7 +90,7 @@ class _Daemon(subprocess.Popen[bytes]):
         super().__init__(command, start_new_session=True, **options)
 
 
-class _PrivateDaemon(_Daemon):
+class PrivateDaemon(_Daemon):
     """A daemon that also has SIGTERM and SIGHUP blocked.
 
     systemd and Slurm signal every process, and Ray ends a driver whose raylet has gone. Workers
@@ -111,6 +115,12 @@ def starting_a_node(*, is_private: bool = False) -> Iterator[None]:
     from ray._private.node import Node
 
     launcher = str(Path(__file__).with_name("setup_worker.py"))
+    program, stock = str(Path(__file__).with_name("start_worker.py")), services.start_raylet
+
+    def start_raylet(*arguments: Any, **named: Any) -> Any:
+        ours = (program if str(each).endswith("default_worker.py") else each for each in arguments)
+        return stock(*ours, **named)
+
     with (
         # Even with the dashboard and usage statistics off, Ray starts the dashboard's process,
         # which asks three clouds' metadata addresses who hosts it. Tune needs nothing from it.
@@ -120,7 +130,8 @@ def starting_a_node(*, is_private: bool = False) -> Iterator[None]:
         # Ray quotes its commands for Windows, and then splits them as a POSIX shell would.
         _replaced(subprocess, list2cmdline=shlex.join),
         _replaced(ray_constants, SETUP_WORKER_FILENAME=launcher),
-        _replaced(services, ConsolePopen=_PrivateDaemon if is_private else _Daemon),
+        _replaced(services, start_raylet=start_raylet),
+        _replaced(services, ConsolePopen=PrivateDaemon if is_private else _Daemon),
         without_signal_handlers(),
     ):
         yield
@@ -129,12 +140,8 @@ def starting_a_node(*, is_private: bool = False) -> Iterator[None]:
 def run_worker_launcher() -> None:
     """Run Ray's worker launcher, with the path of the interpreter quoted.
 
-    Ray passes that path to bash unquoted, which fails if it has a space or a quote. A worker with
-    no runtime environment has nothing to set up, so it is spared the import of Ray here.
+    Ray passes that path to bash unquoted, which fails if it has a space or a quote.
     """
-    if not any(each.startswith("--serialized-runtime-env-context") for each in sys.argv):
-        arguments = [each for each in sys.argv[1:] if not each.startswith("--language")]
-        os.execv(sys.executable, [sys.executable, *arguments])
     from ray._private.runtime_env.context import RuntimeEnvContext
 
     stock = RuntimeEnvContext.exec_worker
@@ -148,9 +155,20 @@ def run_worker_launcher() -> None:
         runpy.run_module("ray._private.workers.setup_worker", run_name="__main__")
 
 
-def init_private(temp: str, meanwhile: Callable[[], object], **options: Any) -> None:
+def run_worker(arguments: list[str]) -> None:
+    """Be a worker. Its hook has no runtime environment, for which Ray would start a process."""
+    from ray._private import ray_constants
+
+    os.environ.setdefault(ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR, WORKER_HOOK)
+    sys.argv = arguments
+    sys.modules.pop(WORKER_PROGRAM, None)
+    runpy.run_module(WORKER_PROGRAM, run_name="__main__")
+
+
+def init_private(temp: str, sockets: str, meanwhile: Callable[[], object], **options: Any) -> None:
     """Start a Ray whose files are all in `temp`, so that its processes can be told from others.
 
+    Only its sockets are apart, as their paths must be short.
     `meanwhile` is called while they start, which takes seconds.
     """
     import ray
@@ -166,11 +184,15 @@ def init_private(temp: str, meanwhile: Callable[[], object], **options: Any) -> 
         while not client.get_all_node_info() and time.monotonic() < deadline:
             time.sleep(0.02)
 
+    def socket_path(node: Any, given: str | None, default_prefix: str) -> str:
+        return os.path.join(sockets, default_prefix)
+
     reload_environment()
     # The autoscaler's monitor takes a second of CPU to start, and one machine has nothing to scale.
     with (
         starting_a_node(is_private=True),
         _replaced(Node, start_monitor=_do_nothing, start_ray_processes=start_ray_processes),
+        _replaced(Node, _prepare_socket_file=socket_path),
     ):
         # The log monitor takes as long, and nothing prints until the workers have started.
         with _replaced(Node, start_log_monitor=_do_nothing):
@@ -250,10 +272,10 @@ def without_tune_bookkeeping() -> Iterator[None]:
 
 
 @contextmanager
-def reusing_idle_workers() -> Iterator[None]:
-    """Let trials and runners use the workers that a private Ray has already started.
+def with_forked_workers() -> Iterator[None]:
+    """Let trials and runners use the workers that a private Ray forks.
 
-    Tune gives each actor environment variables, for which Ray must start a new process. A private
+    Tune gives each actor environment variables, for which Ray would start Python afresh. A private
     Ray's workers have inherited all that they need.
     """
     from ray.tune.execution import class_cache

@@ -1,9 +1,9 @@
 """A program that cleans up a private Ray after its driver has been killed.
 
-Usage: reaper.py TEMP_FOLDER. If its input closes with nothing written, it kills that Ray's
-processes and deletes the folder. Ray's daemons die with the driver, but its agents would go on
-calling them for minutes. The processes are recognised by the folder, which no other Ray uses: each
-has it in its arguments or among its open files.
+Usage: reaper.py TEMP_FOLDER SOCKET_FOLDER. If its input closes with nothing written, it kills that
+Ray's processes and deletes the folders. Ray's daemons die with the driver, but its agents would go
+on calling them for minutes. The processes are recognised by the first folder, which no other Ray
+uses: each has it in its arguments or among its open files.
 """
 
 import os
@@ -32,6 +32,7 @@ def end_leftovers(folder: str) -> None:
 
 if __name__ == "__main__" and not sys.stdin.read():
     for _ in range(3):
-        time.sleep(0.5)
         end_leftovers(sys.argv[1])
-    shutil.rmtree(sys.argv[1], ignore_errors=True)
+        for own in sys.argv[1:]:
+            shutil.rmtree(own, ignore_errors=True)
+        time.sleep(0.2)

@@ -34,6 +34,8 @@ def joined(experiment: Experiment, run: Path | None = None) -> Iterator[None]:
     loopback = ray_patches.loopback_only() if own.startswith("127.") else nullcontext()
     with tempfile.TemporaryDirectory() as folder, loopback, ray_patches.without_signal_handlers():
         runtime: dict[str, Any] = {"env_vars": variables}
+        if run:
+            runtime["worker_process_setup_hook"] = ray_patches.WORKER_HOOK
         if run and (run / "source").exists():
             shutil.copytree(run / "source", Path(folder, "source"), ignore=_symlinks)
             runtime["working_dir"] = folder

@@ -1,4 +1,4 @@
-"""The program that starts each Ray worker, in place of Ray's own of the same name.
+"""Starts a worker that has a runtime environment, in place of Ray's program of the same name.
 
 Ray recognises its launcher by this file name. The program loads ray_patches.py by its path, as
 importing the harness package would slow down the start of every worker.
@@ -15,4 +15,5 @@ if __name__ == "__main__":
     assert spec and spec.loader
     ray_patches = util.module_from_spec(spec)
     spec.loader.exec_module(ray_patches)
+    os.environ.pop("HARNESS_FORK_SERVER", None)  # A fork would not be in that environment.
     ray_patches.run_worker_launcher()

@@ -46,6 +46,7 @@ def evaluate(own: judge.Judge, prepared: Prepared, recorder: RunRecorder, signal
     with sources.linked(recorder.run.path):
         own.judge(request, summary, recorder.listener.on_final_evaluation, lambda: signals.received)
     recorder.save_summary()
+    judge.raise_if_crashed(summary)
 
 
 def _is_on_gpu(spec: TrialSpec) -> bool:

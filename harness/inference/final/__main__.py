@@ -4,10 +4,8 @@ Its arguments are the descriptor of its connection, and a framework to import wh
 """
 
 import os
-import signal
 import sys
 import threading
-from concurrent.futures import BrokenExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
@@ -16,7 +14,7 @@ import scipy.special  # noqa: F401  It is imported now, while no time limit is r
 from harness import backends
 from harness.errors import HarnessError
 from harness.inference.final import picking, scoring, self_play
-from harness.inference.final.pool import DIED, Pool
+from harness.inference.final.pool import Pool
 from harness.inference.final.rounds import Outcome, Request, Rounds
 
 
@@ -26,12 +24,10 @@ def main(connection: Connection, framework: str) -> None:
     if framework:
         backends.preload(framework)
     request: Request = connection.recv()
-    pool = Pool(request.workers, lambda text, share: connection.send((text, share)))
+    pool = Pool(request.workers, request.patience, lambda *shown: connection.send(shown))
     threading.Thread(target=_end_with, args=[connection], daemon=True).start()
     try:
         outcome = _play(Rounds(request, pool))
-    except BrokenExecutor:
-        outcome = Outcome(warnings=[f"The final evaluation failed. {DIED}"])
     except HarnessError as error:
         outcome = Outcome(warnings=[f"The final evaluation failed. {error}"])
     connection.send(outcome)
@@ -49,9 +45,9 @@ def _play(rounds: Rounds) -> Outcome:
 
 
 def _end_with(connection: Connection) -> None:
-    """Leave no worker and no simulator behind, even if the command is killed."""
+    """End with the command, even if that is killed. The workers' keepers then end the rest."""
     connection.poll(None)
-    os.killpg(0, signal.SIGKILL)
+    os._exit(0)
 
 
 with suppress(EOFError):

@@ -3,7 +3,6 @@
 import math
 import multiprocessing
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -16,13 +15,19 @@ from typing import Self
 from harness import backends, invocation
 from harness.config import Experiment
 from harness.diagnosis.returns import below_baseline
+from harness.errors import TrialError
 from harness.estimates import MIN_IDENTICAL
 from harness.inference.final.rounds import Outcome, Request
+from harness.inference.final.workers import HUNG
+from harness.processes import keeper, last_words
 from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
 from harness.runs.summary import Summary
 
 SHARE_OF_TRAINING, MIN_SECONDS = 0.1, 5.0
+MIN_PATIENCE, MAX_PATIENCE = 60.0, 1800.0
+"""Between these, one step may take twice as long as a whole trial did."""
+_FAILED = "The final evaluation failed"
 _TIME_TO_START, _TIME_TO_STORE = 5.0, 0.25
 _VARIABLES = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "PYTHONHASHSEED": "0"}
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -51,7 +56,18 @@ def request_for(
     seconds = time_allowed(summary, at_once) + (_TIME_TO_START if is_cold else 0)
     number = experiment.evaluation.final_episodes
     least, episodes = MIN_IDENTICAL if is_cold else 0, None if number == "auto" else number
-    return Request(run, cores, time.monotonic() + seconds, least, episodes)
+    longest = max((trial.seconds for trial in summary.trials), default=0.0)
+    patience = max(MIN_PATIENCE, min(MAX_PATIENCE, 2 * longest))
+    patience = experiment.rllib.env_runners.sample_timeout_s or patience
+    return Request(run, cores, time.monotonic() + seconds, least, episodes, patience)
+
+
+def raise_if_crashed(summary: Summary) -> None:
+    """Call it once the findings are stored. Raises if an exit, a crash or a hang cost a player."""
+    signs = last_words.DIED, "\nSystemExit", HUNG
+    for text in summary.warnings:
+        if text.startswith(_FAILED) and any(sign in text for sign in signs):
+            raise TrialError(text)
 
 
 class Judge:
@@ -82,9 +98,10 @@ class Judge:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        below = keeper.descendants([self._process.pid])
+        self._process.kill()
         self._process.wait()
+        keeper.wait_for(below)
         self._connection.close()
 
     def judge(
@@ -139,7 +156,7 @@ class Judge:
         if is_stopped():
             return None
         log = RunDirectory(request.run).logs / "harness.log"
-        return Outcome(warnings=[f"The final evaluation's process died. See {log}"])
+        return Outcome(warnings=[f"{_FAILED}. Its process {last_words.DIED}. See {log}"])
 
 
 def _about_time(outcome: Outcome) -> list[str]:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -78,8 +78,8 @@ class _Stuck(BaseException):
 
 
 class Worker:
-    def __init__(self, index: int, count: int) -> None:
-        self._place = index, count
+    def __init__(self, index: int, count: int, on_step: Callable[[], None]) -> None:
+        self._place, self._on_step = (index, count), on_step
         self._networks: dict[tuple[str, bool], Networks] = {}
         self._baselines: dict[str, Baseline] = {}
 
@@ -108,6 +108,7 @@ class Worker:
 
         def check(*_: Any) -> None:
             nonlocal steps
+            self._on_step()
             if (steps := steps + 1) > limit:
                 raise _Stuck
             if time.monotonic() > deadline:

@@ -1,11 +1,9 @@
 """Has all players play the same episodes on the worker processes, for as long as there is time."""
 
 import math
-import multiprocessing
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent import futures
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +11,9 @@ from typing import Any, NamedTuple
 from harness.envs.spec import EnvLayout
 from harness.envs.vector.episode_set import stepwise_infos
 from harness.envs.vector.episode_stats import Episode
+from harness.errors import TrialError
 from harness.inference.final.players import Player, Trial, Worker
+from harness.inference.final.workers import Task, Workers
 
 Played = dict[Player, list[Episode]]
 _Tried = dict[Player, list[Episode | str]]
@@ -25,8 +25,6 @@ _SHARE_OF_TIME_LEFT = 0.75
 """What a block is planned to take. One that does not end in time is lost."""
 MIN_FAULTS = 3
 """A player is out once so many of its episodes have failed, if that is most of them."""
-DIED = "A process died without an exception: a crash in native code, or too little memory."
-_worker: Worker
 
 
 @dataclass(frozen=True)
@@ -51,37 +49,25 @@ class _Job(NamedTuple):
 
 
 class Pool:
-    def __init__(self, workers: int, show: Callable[[str, float], None]) -> None:
+    def __init__(self, workers: int, patience: float, show: Callable[[str, float], None]) -> None:
         self._workers, self._show = workers, show
-        self._executor = self._start()
+        self._processes = Workers(workers, patience)
         self.failures: dict[Player, str] = {}
         self.left_out = Counter[str]()
         """How many episodes count for nobody, by the fault that some player had in them."""
         self.stepwise_infos: set[str] = set()
 
-    def _start(self) -> futures.Executor:
-        context = multiprocessing.get_context("fork")
-        executor = futures.ProcessPoolExecutor(
-            self._workers, context, _start_worker, (context.Value("i", 0), self._workers)
-        )
-        executor.submit(int)  # This forks all the workers.
-        return executor
-
-    def _submit(self, method: str, *arguments: Any) -> futures.Future[Any]:
-        try:
-            return self._executor.submit(_call, method, *arguments)
-        except futures.BrokenExecutor as error:  # An earlier task has crashed already.
-            (task := futures.Future[Any]()).set_exception(error)
-            return task
-
     def probe(self, trials: Sequence[tuple[Trial, Path]]) -> list[EnvLayout | str]:
-        running = {self._submit("probe", *each): each[0].id for each in trials}
-        self._wait(running, math.inf, "trying the environment", 0.0)
-        return [each.result() for each in running]
+        tasks = [Task(each[0], each[0].id, Worker.probe, each) for each in trials]
+        self._wait(tasks, math.inf, "trying the environment", 0.0)
+        _raise_if_hung(tasks)
+        return [task.death or task.result for task in tasks]
 
     def warm_up(self, player: Player, deadline: float) -> None:
-        tasks = (self._submit("warm_up", player) for _ in range(self._workers))
-        self._wait(dict.fromkeys(tasks, player.name), deadline, "building the networks", 0.0)
+        count = self._workers
+        tasks = [Task(player.trial, player.name, Worker.warm_up, (player,)) for _ in range(count)]
+        self._wait(tasks, deadline, "building the networks", 0.0)
+        _raise_if_hung(tasks)
 
     def play(
         self,
@@ -172,32 +158,35 @@ class Pool:
         return None if is_late else block
 
     def _run(self, jobs: Sequence[_Job], text: str, share: float) -> list[Any]:
-        """What `Worker.play` gives for each. After a crash they run alone, to find its cause."""
-        tasks = {self._submit("play", *job): job.player.name for job in jobs}
-        self._wait(tasks, max(job.deadline for job in jobs), text, share)
-        lost = [t for t in tasks if t.done() and isinstance(t.exception(), futures.BrokenExecutor)]
-        if lost:
-            self._executor = self._start()
-        if lost and len(jobs) == 1:
-            return [[DIED] * len(jobs[0].seeds)]
+        """What `Worker.play` gives for each. A baseline that hangs is out."""
+        tasks = {Task(job.player.trial, job.player.name, Worker.play, job): job for job in jobs}
+        deadline, hung = max(job.deadline for job in jobs), dict[Player, str | None]()
+        while left := [t for t, job in tasks.items() if not (t.is_done or job.player in hung)]:
+            self._wait(left, deadline, text, share)
+            _raise_if_hung([task for task in left if not tasks[task].player.baseline])
+            if not any(task.has_hung for task in left):
+                break
+            hung |= {tasks[task].player: task.death for task in left if task.has_hung}
         return [
-            self._run([job], text, share)[0]
-            if task in lost
-            else task.result()
-            if task.done()
-            else None
-            for job, task in zip(jobs, tasks, strict=True)
+            hung.get(job.player) or ([task.death] * len(job.seeds) if task.death else task.result)
+            for task, job in tasks.items()
         ]
 
-    def _wait(self, tasks: Mapping[Any, str], deadline: float, text: str, share: float) -> None:
-        """A worker gives up at the deadline by itself, unless one step is taking long."""
+    def _wait(self, tasks: Sequence[Task], deadline: float, text: str, share: float) -> None:
         began = time.monotonic()
-        while (names := [name for task, name in tasks.items() if not task.done()]) and (
-            now := time.monotonic()
-        ) < deadline:
-            minutes = int(now - began) // 60
-            self._show(f"{text}, {minutes} min so far for {names[0]}" if minutes else text, share)
-            futures.wait(tasks, timeout=min(1.0, deadline - now))
+
+        def show(task: Task) -> None:
+            minutes = int(time.monotonic() - began) // 60
+            self._show(f"{text}, {minutes} min so far for {task.name}" if minutes else text, share)
+
+        self._processes.run(tasks, deadline, show)
+
+
+def _raise_if_hung(tasks: Sequence[Task]) -> None:
+    """An environment that has hung would for the other trials too, so the evaluation ends."""
+    for task in tasks:
+        if task.has_hung:
+            raise TrialError(f"{task.name}: {task.death}")
 
 
 def _without_faults(tried: _Tried) -> Played:
@@ -208,14 +197,3 @@ def _without_faults(tried: _Tried) -> Played:
         if all(isinstance(each, Episode) for each in episode)
     ]
     return {player: [episode[number] for episode in sound] for number, player in enumerate(tried)}
-
-
-def _start_worker(started: Any, count: int) -> None:
-    """Users make ports from a copy's worker_index, so each worker has its own."""
-    global _worker
-    with started.get_lock():
-        _worker, started.value = Worker(started.value, count - 1), started.value + 1
-
-
-def _call(method: str, *arguments: Any) -> Any:
-    return getattr(_worker, method)(*arguments)

@@ -43,6 +43,8 @@ class Request:
     """The episodes of each round that are played whatever the time."""
     episodes: int | None = None
     """Of each round, if the user gave a number. Then time is no limit."""
+    patience: float = math.inf
+    """The seconds without a step after which a worker counts as hung."""
     layouts: dict[str, EnvLayout] = field(default_factory=dict)
     """Of the trials for which they are known."""
     warms_up: bool = True

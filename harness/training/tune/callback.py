@@ -13,10 +13,11 @@ import ray
 from ray import tune
 
 from harness import clock
-from harness.backends.rllib import activity_channel
-from harness.cluster import ray_patches, remote
+from harness.backends.rllib import activity_channel, deaths
+from harness.cluster import local, ray_patches, remote
 from harness.config.sweep import params_in
 from harness.errors import HardwareError, HarnessError, TrialError
+from harness.processes import last_words
 from harness.runs import sources
 from harness.runs.result import Result
 from harness.signals import Signals
@@ -29,10 +30,7 @@ from harness.training.tune.state import TrialState
 from harness.training.tune.stop_request import StopRequest
 from harness.training.tune.watchdog import Watchdog
 
-_DIED = (
-    "The trial's process died without an exception: a crash in native code, os._exit(), a "
-    "signal, too little memory, or a lost machine."
-)
+_DIED = f"The trial's process {last_words.DIED}"
 
 
 class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
@@ -47,13 +45,18 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         self._last_check = clock.now()
         self._due: list[TrialState] = []
         """The trials to save once their next iteration is under way."""
+        self._actors: dict[TrialState, Any] = {}
+        """Tune forgets a trial's actor before it says that the trial has failed."""
+        self._closing: dict[Any, tuple[TrialState, Any]] = {}
+        """The trials that have ended and their actors, by the call that closes each one."""
         self._stop: StopRequest | None = None
         self._failure: Exception | None = None
 
     @property
     def failure(self) -> Exception | None:
         """The error that ends the whole run, if there is one."""
-        return self._failure or (self._recorder.failure if self._recorder.unfinished else None)
+        lost = self._recorder.failure
+        return self._failure or (lost if lost and self._recorder.unfinished else None)
 
     def resources_for(self, name: str) -> Any:
         state = self._recorder.trials[name]
@@ -63,14 +66,14 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         state = self._state_of(trial)
-        state.tune_trial = trial
+        state.tune_trial, self._actors[state] = trial, ray_patches.actor_of(trial)
         self.set_waiting(trial, False)
         with self._catching_errors(state):
             self._start(state)
 
     def set_waiting(self, trial: Any, is_waiting: bool) -> None:
         state = self._state_of(trial)
-        if is_waiting:  # Fetch its weights now, as its process may be given to another trial.
+        if is_waiting:  # Fetch its weights now, as its process may be ended.
             with self._catching_errors(state):
                 snapshots.latest(state)
         state.is_waiting = is_waiting
@@ -81,9 +84,6 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         if snapshot := snapshots.latest(self._state_of(donor)):
             state.donor = snapshot.without_episodes()
             state.scores.note_replacement(state.summary.iterations)
-        if state.is_running:
-            with self._catching_errors(state):
-                self._start(state)
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         """Record a result, and return whether the trial must stop.
@@ -105,34 +105,58 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         if self._failure or (self.failure and not is_done):
             return
         if state.error is None and state.summary.checkpoint_iteration != state.summary.iterations:
-            state.error = _DIED
+            state.error = f"{_DIED}."
+        elif state.error is None and state.is_running and not self._signals.received:
+            actor = self._actors[state]
+            self._closing[actor.cleanup.remote()] = state, actor
         is_stopped_by_scheduler = not (is_done or self._signals.received)
         with self._catching_errors(state):
             self._end(state, early=is_stopped_by_scheduler and state.error is None)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        state, cause = self._state_of(trial), _cause(trial)
-        # A signal that went to every process has ended the trial's too, which is no failure.
-        if state.error is None and not (self._signals.received and cause == _DIED):
-            state.error = cause
+        state = self._state_of(trial)
+        self._check_temp_room()
+        if state.error is None and not self._failure:
+            state.error = self._cause(state, trial)
         with self._catching_errors(state):
             self._end(state)
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
         while self._due:
             self._save(self._due.pop())
-        for state in snapshots.arrived(self._recorder.trials.values()):
+        for state in snapshots.arrived(self._trial_queue.with_tune):
             with self._catching_errors(state):
                 snapshots.latest(state)
         if clock.now() - self._last_check < 1:
             return
         self._last_check, plans = clock.now(), self._prepared.plan.trials
         with self._catching_errors():
-            self._recorder.follow_folder()
-        self._recorder.report_mirror_errors()
+            self._recorder.catch_up()
+        self._check_temp_room()
+        self.check_closings(timeout=0)
         pending = {name_of(t): plans[name_of(t)] for t in trials if t.status == t.PENDING}
         if reason := self._watchdog.check(self._training(), pending):
             self._failure = HardwareError(reason)
+
+    def check_closings(self, timeout: float) -> None:
+        """Fail a trial whose simulator exits or crashes as it is closed. Tune would ignore that."""
+        calls = list(self._closing)
+        for call in ray.wait(calls, num_returns=len(calls), timeout=timeout)[0]:
+            state, actor = self._closing.pop(call)
+            try:
+                ray.get(call)
+                continue
+            except ray.exceptions.RayTaskError as error:
+                cause, is_fatal = str(error.cause), isinstance(error.cause, TrialError)
+            except ray.exceptions.RayError as error:
+                cause = f"The trial's process {deaths.explain(actor, error)}"
+                is_fatal = last_words.blames_code(cause)  # Tune ends one that takes too long.
+            text = f"{state.name} is saved, but its environment did not close. {cause}"
+            with self._catching_errors():
+                if is_fatal and state.has_ended:
+                    self._recorder.record_end(state, text, early=state.summary.stopped_early)
+                else:
+                    self._recorder.warn(state, text)
 
     def stop_all(self) -> bool:
         """After a signal, each trial is saved at once, and again if its iteration ends in time."""
@@ -171,7 +195,28 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         return self._recorder.trials[name_of(trial)]
 
     def _training(self) -> list[TrialState]:
-        return [s for s in self._recorder.trials.values() if s.is_running and not s.is_waiting]
+        return [s for s in self._trial_queue.with_tune if s.is_running and not s.is_waiting]
+
+    def _check_temp_room(self) -> None:
+        try:
+            local.check_temp_room()
+        except HardwareError as error:
+            self._failure = self._failure or error
+
+    def _cause(self, state: TrialState, trial: Any) -> str | None:
+        # Tune's own getters look in the run directory, to which these files are not copied yet.
+        if not trial.pickled_error_file:
+            return Path(trial.error_file).read_text()
+        error = pickle.loads(Path(trial.pickled_error_file).read_bytes())
+        if isinstance(cause := getattr(error, "cause", None), TrialError):
+            return str(cause)
+        if not isinstance(error, ray.exceptions.RayActorError | ray.exceptions.OutOfMemoryError):
+            return str(error)
+        if self._signals.received:  # It may have gone to every process, which is no failure.
+            return None
+        if state.tune_trial is not trial:
+            return f"{_DIED}, before the trial had started."
+        return f"The trial's process {deaths.explain(self._actors[state], error)}"
 
     def _report_unended_iteration(self, state: TrialState) -> None:
         done, doing = state.summary.iterations, _activity_of(state)
@@ -206,15 +251,9 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         # The result is written first, so that no checkpoint is ever ahead of result.json.
         state.snapshot_request = request
         self._failure = self._failure or self._recorder.score_error
-        search, periods = self._experiment.search, [self._experiment.checkpoint.every]
-        periods += [search.every] * (search.scheduler == "pbt")
-        is_due = any(result.iterations % period == 0 for period in periods)
-        # Only the weights that an evaluation has played can be the best by its metric.
-        if (score := self._experiment.score) and score.is_evaluated:
-            is_due |= result.evaluation is not None
-        if not (is_due or result.curriculum_stage_passed):
+        if not self._recorder.is_checkpoint_due(state, result):
             return
-        if search.scheduler == "pbt":  # It may be about to replace the trial's weights.
+        if self._experiment.search.scheduler == "pbt":  # It may be about to replace the weights.
             self._save(state)
         else:
             self._due.append(state)
@@ -227,10 +266,10 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
                 self._recorder.save_checkpoint(state, snapshot)
 
     def _end(self, state: TrialState, *, early: bool = False) -> None:
-        error = state.error
-        restart = error == _DIED and state.deaths < self._experiment.recovery.restarts
-        if not restart or self._signals.received:
-            self._save(state)
+        error, has_died = state.error, (state.error or "").startswith(_DIED)
+        restart = has_died and state.deaths < self._experiment.recovery.restarts
+        self._save(state)
+        self._actors.pop(state, None)
         state.clear_start()
         if restart:
             state.deaths += 1
@@ -238,9 +277,8 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
             if state.tune_trial:  # If its folder stayed, Tune would give the restart another name.
                 shutil.rmtree(state.tune_trial.local_path, ignore_errors=True)
             state.summary.faults += state.deaths
-            self._recorder.warn(
-                state, f"{_DIED} {state.name} goes on from iteration {state.summary.iterations}."
-            )
+            done = state.summary.iterations
+            self._recorder.warn(state, f"{state.name} goes on from iteration {done}. {error}")
         else:
             self._recorder.record_end(state, error, early=early)
         self._trial_queue.take_back(state, restart=restart and not self._signals.received)
@@ -262,15 +300,3 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
 
 def _activity_of(state: TrialState) -> str:
     return activity_channel.read(state.channel) if state.channel else ""
-
-
-def _cause(trial: Any) -> str:
-    # Tune's own getters look in the run directory, to which these files are not copied yet.
-    if not trial.pickled_error_file:
-        return Path(trial.error_file).read_text()
-    error = pickle.loads(Path(trial.pickled_error_file).read_bytes())
-    cause = getattr(error, "cause", None)
-    if isinstance(cause, TrialError):
-        return str(cause)
-    is_death = isinstance(error, ray.exceptions.RayActorError | ray.exceptions.OutOfMemoryError)
-    return _DIED if is_death else str(error)

@@ -1,7 +1,8 @@
 """Synchronous population-based training: all trials finish a round before any is replaced.
 
 Tune's own scheduler would end every trial's process, and so its running episodes, at each round.
-This one leaves a waiting trial as it is, if the machine can hold the whole population.
+This one leaves a waiting trial as it is, if the machine can hold the whole population. A trial that
+is replaced gets a new process, which has seen nothing of its old settings.
 """
 
 import math
@@ -35,7 +36,7 @@ class TrialControl(Protocol):
     def set_waiting(self, trial: Any, is_waiting: bool) -> None: ...
 
     def clone(self, trial: Any, donor: Any) -> None:
-        """Restart a waiting trial from the donor's weights, with its own current config."""
+        """Have a waiting trial's next start take the donor's weights."""
 
 
 class Pbt(NotPickled, FIFOScheduler):
@@ -70,7 +71,7 @@ class Pbt(NotPickled, FIFOScheduler):
         self._arrived = {trial for trial in self._arrived if not trial.is_finished()}
         arrived = set(map(name_of, self._arrived))
         if arrived and all(state.name in arrived for state in self._recorder.unfinished):
-            self._end_round()
+            self._end_round(tune_controller)
         while self._ready and len(self._training(tune_controller)) < self._plan.concurrent_trials:
             trial = self._ready.popleft()
             if trial.status == trial.PAUSED:
@@ -100,7 +101,7 @@ class Pbt(NotPickled, FIFOScheduler):
         started = (each for each in live if each.status != each.PENDING or each.last_result)
         return [each for each in started if each not in self._arrived and each not in self._ready]
 
-    def _end_round(self) -> None:
+    def _end_round(self, tune_controller: Any) -> None:
         entries = {each: self._recorder.trials[name_of(each)].summary for each in self._arrived}
         # A trial that restarted from this round's checkpoint is already in the next round.
         due = [each for each in self._arrived if entries[each].iterations <= self._round_end]
@@ -118,6 +119,7 @@ class Pbt(NotPickled, FIFOScheduler):
                 if scores[donor] > scores[trial]:
                     trial.set_config(self._perturbed(donor.config, ours))
                     self._trials.clone(trial, donor)
+                    tune_controller.pause_trial(trial, should_checkpoint=False)
         self._arrived -= set(due)
         self._ready += due
         self._round_end += self._search.every

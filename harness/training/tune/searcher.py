@@ -25,22 +25,22 @@ class TrialQueue(NotPickled, Searcher):
         super().__init__()
         self._recorder, self._at_once = recorder, at_once
         self._queue = deque(recorder.unfinished)
+        self.with_tune: list[TrialState] = []
+        """The trials that Tune has been handed, and has not ended yet."""
         is_optuna = study.experiment.search.searcher == "optuna"
         self._optuna = _Optuna(study, recorder) if is_optuna else None
 
     def suggest(self, trial_id: str) -> Any:
-        with_tune = sum(state.is_with_tune for state in self._recorder.trials.values())
-        if not self._queue or with_tune >= self._at_once:
-            return None if with_tune else Searcher.FINISHED
-        state = self._queue.popleft()
-        state.is_with_tune = True
+        if not self._queue or len(self.with_tune) >= self._at_once:
+            return None if self.with_tune else Searcher.FINISHED
+        self.with_tune.append(state := self._queue.popleft())
         if self._optuna:
             self._optuna.draw_for(state)
         return config_of(self._recorder.current_trial(state))
 
     def take_back(self, state: TrialState, *, restart: bool = False) -> None:
         """Free the place of a trial that Tune has ended. A restart goes to the queue's front."""
-        state.is_with_tune = False
+        self.with_tune = [each for each in self.with_tune if each is not state]
         if restart:
             self._queue.appendleft(state)
         elif self._optuna:

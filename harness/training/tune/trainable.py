@@ -10,6 +10,7 @@ from ray.tune.result import AUTO_RESULT_KEYS
 
 from harness import activity, backends, clock, usercode
 from harness.algorithms.interfaces import Algorithm, TrialSpec
+from harness.algorithms.metric_limit import MetricLimit
 from harness.backends.rllib import activity_channel
 from harness.cluster import ray_patches
 from harness.errors import TrialError, explain, is_sigterm
@@ -17,7 +18,6 @@ from harness.hardware.gpu_monitor import GpuMonitor
 from harness.runs.checkpoint import Snapshot
 from harness.runs.result import Result
 from harness.runs.stopping import progress
-from harness.training.tune.process_state import ProcessState
 
 _TUNE_RESULT_KEYS = {*AUTO_RESULT_KEYS, "config", "training_iteration", "trial_id"}
 _GPU_IS_FULL = ["CUDA out of memory", "CUDA error: out of memory", "CUDA_ERROR_OUT_OF_MEMORY"]
@@ -31,18 +31,12 @@ _UNTRIED_MODEL = (
 
 
 class Trainable(tune.Trainable):
-    _clean_state: ProcessState | None = None
-
     def configure(self, spec: TrialSpec, start: Snapshot | None, config: dict[str, Any]) -> None:
         """Give the trial its settings and weights, as Tune's config holds only the searched values.
 
-        The driver calls this before the first step, and again when PBT replaces the trial.
+        The driver calls this once, before the first step.
         """
         usercode.unblock_signals()
-        self.cleanup()
-        if self._clean_state and spec.experiment.search.scheduler != "pbt":
-            self._clean_state.restore(frees_gpu=bool(spec.plan.gpus))
-        self._clean_state = self._clean_state or ProcessState()
         self._spec, self._start, self.config = spec, start, config
         activity_channel.post_to(spec.channel, 0)
 
@@ -52,7 +46,7 @@ class Trainable(tune.Trainable):
         start, self._start = self._start, None
         self._gpu_monitor = GpuMonitor() if self._spec.plan.gpus else None
         self._seconds = start.metadata.get("seconds", 0.0) if start else 0.0
-        self._last_taken = 0.0
+        self._last_taken, self._metric_limit = 0.0, MetricLimit(self._spec.experiment)
         ray_patches.set_progress(self, start.iteration if start else 0, self._seconds)
         algorithm = backends.build(replace(self._spec, first_iteration=self.iteration))
         if start:
@@ -75,6 +69,7 @@ class Trainable(tune.Trainable):
         taken = clock.now() - started
         self._seconds += taken
         result = Result.of({k: v for k, v in reported.items() if k not in _TUNE_RESULT_KEYS})
+        self._metric_limit.apply(result)
         result.seconds["total"], stop = self._seconds, self._spec.experiment.stop
         if self._gpu_monitor:
             result.gpu = self._gpu_monitor.drain()
@@ -91,10 +86,6 @@ class Trainable(tune.Trainable):
         snapshot = self._algorithm.snapshot()
         snapshot.metadata["seconds"] = self._seconds
         return snapshot
-
-    def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self.cleanup()
-        return True
 
     def cleanup(self) -> None:
         if algorithm := self.__dict__.pop("_algorithm", None):

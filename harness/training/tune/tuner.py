@@ -10,13 +10,11 @@ from typing import Any
 from ray import tune
 
 from harness.cluster import local, ray_patches
-from harness.runs.sources import SOURCE
 from harness.signals import Signals
 from harness.training.preflight.prepare import Prepared
 from harness.training.tune.callback import TrialCallback
 from harness.training.tune.loggers import Loggers
 from harness.training.tune.pbt import Pbt
-from harness.training.tune.process_state import import_side_effect
 from harness.training.tune.recorder import RunRecorder
 from harness.training.tune.schedulers import Asha, name_of
 from harness.training.tune.searcher import TrialQueue
@@ -35,6 +33,8 @@ def fit(prepared: Prepared, recorder: RunRecorder, signals: Signals, temp: str |
     variables = {
         "TUNE_MAX_PENDING_TRIALS_PG": str(at_once),
         "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+        # Nothing reads Tune's own state, which it would write for all trials every ten seconds.
+        "TUNE_GLOBAL_CHECKPOINT_S": "1e9",
         # The newer output prints a banner, with an endless number of trials, at any verbosity.
         "RAY_AIR_NEW_OUTPUT": "0",
     }
@@ -49,9 +49,7 @@ def fit(prepared: Prepared, recorder: RunRecorder, signals: Signals, temp: str |
                 search_alg=queue,
                 scheduler=Pbt(search, prepared.plan, recorder, callback) if is_pbt else scheduler,
                 num_samples=-1,
-                reuse_actors=not prepared.plan.holds_population
-                if is_pbt
-                else _may_share_processes(prepared, recorder),
+                reuse_actors=False,
                 trial_name_creator=name_of,
                 trial_dirname_creator=name_of,
             ),
@@ -71,33 +69,20 @@ def fit(prepared: Prepared, recorder: RunRecorder, signals: Signals, temp: str |
         try:
             with (
                 local.variables(variables),
+                local.naming_a_full_temp(),
                 ray_patches.without_tune_bookkeeping(),
                 nullcontext()
                 if experiment.resources.address
-                else ray_patches.reusing_idle_workers(),
+                else ray_patches.with_forked_workers(),
             ):
                 tuner.fit()
+            callback.check_closings(timeout=1)
         finally:
             callback.save_all()
         with suppress(OSError):
             shutil.copytree(Path(storage, "tune"), recorder.run.path / "tune", dirs_exist_ok=True)
     if callback.failure:
         raise callback.failure
-
-
-def _may_share_processes(prepared: Prepared, recorder: RunRecorder) -> bool:
-    """A simulator with global state may keep some, and TensorFlow keeps its number of threads."""
-    experiment, plans = prepared.study.experiment, prepared.plan.trials.values()
-    resources, has_one_size = experiment.resources, len({p.learner_threads for p in plans}) == 1
-    if not (resources.fast_paths and has_one_size) or experiment.env.one_per_process:
-        return False
-    if resources.address or len(recorder.unfinished) <= prepared.plan.concurrent_trials:
-        return False
-    if place := import_side_effect(recorder.run.path / SOURCE):
-        recorder.listener.on_message(
-            f"Each trial starts a new process, as {place} may change a library when it is imported."
-        )
-    return not place
 
 
 class _Resources:
