@@ -108,8 +108,10 @@ services:
   tensorboard:
     <<: *service
     profiles: [tensorboard]
-    command: [tensorboard, --logdir, runs, --host, 0.0.0.0, --load_fast, "false"]
-    ports: ["127.0.0.1:${TENSORBOARD_PORT:-6006}:6006"]
+    command:
+      [watch, runs, --tensorboard, --host, 0.0.0.0, --port, "${TENSORBOARD_PORT:-6006}", --new-token]
+    ports: ["127.0.0.1:${TENSORBOARD_PORT:-6006}:${TENSORBOARD_PORT:-6006}"]
+    environment: [HARNESS_TOKEN]
     volumes: [./runs:/workspace/runs:ro]
 
   watch:

@@ -75,7 +75,7 @@ class Study:
     def resolved(self) -> dict[str, Any]:
         """The settings with defaults written out, so that a later default cannot change them."""
         experiment = self.experiment
-        tree = experiment.model_dump(by_alias=True, exclude_unset=True, exclude={"server"})
+        tree = experiment.model_dump(by_alias=True, exclude_unset=True)
         with_defaults = experiment.model_dump(by_alias=True, exclude_none=True)
         for key in ("name", "preset", "algorithm", "framework", "env", "sampler", "seeds", "stop"):
             tree[key] = with_defaults[key]

@@ -1,9 +1,6 @@
 """Reads a run directory, wherever it was made and whether or not it is still being written."""
 
-import atexit
 import os
-import shutil
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,9 +10,9 @@ from harness.config import Experiment, Study, Trial
 from harness.config.document import Document, leaves, native_path
 from harness.config.loading import expand
 from harness.errors import ConfigError
-from harness.runs import atomic, checkpoint, rebuild
+from harness.runs import atomic, bucket_copy, checkpoint, rebuild
 from harness.runs.directory import EXPERIMENT, PLAN, SUMMARY, RunDirectory
-from harness.runs.s3 import S3Mirror, is_address
+from harness.runs.s3 import is_address
 from harness.runs.summary import Summary, TrialSummary
 from harness.runs.trial_directory import CheckpointInfo, best_of
 
@@ -34,11 +31,8 @@ class StoredRun:
 
     @classmethod
     def open(cls, location: Location) -> "StoredRun":
-        path = native_path(os.fspath(location))
-        if is_address(location):
-            path = Path(tempfile.mkdtemp(prefix="harness-run-"))
-            atexit.register(shutil.rmtree, path, ignore_errors=True)
-            S3Mirror(str(location)).fetch(path)
+        text = os.fspath(location)
+        path = bucket_copy.of(text) if is_address(text) else native_path(text)
         has_results = os.path.isfile(path / SUMMARY) or os.path.isfile(path / PLAN)
         if not (os.path.isfile(path / EXPERIMENT) and has_results):
             inside = sorted(each.parent for each in path.glob(f"*/{SUMMARY}"))
@@ -113,6 +107,8 @@ class StoredRun:
             self.warnings.append(f"{text} Or name a trial.")
         kept: set[int] = set()
         for entry in (each for each in self.summary.ranked() if each.id in names):
+            if found := self._without_reading_others(entry, iteration):
+                return entry.id, self._best_of(entry, [found])
             valid, damaged = self.directory.trial(entry.id).checkpoints()
             self.warnings.extend(f"{text} It is passed over." for text in damaged.values())
             kept.update(each.iteration for each in valid)
@@ -122,6 +118,16 @@ class StoredRun:
             raise ConfigError(" ".join([f"{self.path} has no whole checkpoint.", *self.warnings]))
         listed = ", ".join(map(str, sorted(kept)))
         raise ConfigError(f"No checkpoint of iteration {iteration} is kept. There are: {listed}.")
+
+    def _without_reading_others(
+        self, entry: TrialSummary, iteration: int | None
+    ) -> CheckpointInfo | None:
+        """The iteration's checkpoint. In a bucket, where each is a download, also the best."""
+        best = (entry.best_checkpoint or "").rpartition("_")[2]
+        if iteration is None and best.isdecimal() and bucket_copy.holds(self.path):
+            iteration = int(best)
+        folder = self.directory.trial(entry.id)
+        return None if iteration is None else folder.checkpoint_at(iteration)
 
     def _best_of(self, entry: TrialSummary, stored: Sequence[CheckpointInfo]) -> CheckpointInfo:
         named = (each for each in stored if each.path == self.path / (entry.best_checkpoint or ""))

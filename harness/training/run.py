@@ -1,5 +1,6 @@
 """The main path: inspect, plan, start, fit, summarise."""
 
+import shutil
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -61,6 +62,7 @@ def train(study: Study, out: Location | None, listener: RunListener) -> tuple[Pa
         local.refuse_second_ray()
         signals.defer_first = True
         run = RunDirectory.create(study.experiment.name, folder)
+        held.enter_context(_removed_unless_stored(run))
         held.enter_context(run.held())
         return _run_to_end(prepared, RunRecorder(prepared, run, listener, bucket), signals, bucket)
 
@@ -84,9 +86,7 @@ def resume(
         bucket = S3Mirror(str(location)) if is_address(location) else None
         if bucket:
             locks.enter_context(bucket.held())
-            location = bucket.fetch(
-                RunDirectory.create(bucket.address.rpartition("/")[2], None).path
-            )
+            location = bucket.folder_to_resume()
         locks.enter_context(StoredRun.open(location).directory.held())
         stored = StoredRun.open(location)  # Read it again, now that we hold the lock.
         study, fallback_study = resuming.study_of(stored, overrides)
@@ -121,6 +121,16 @@ def resume(
 
 
 @contextmanager
+def _removed_unless_stored(run: RunDirectory) -> Iterator[None]:
+    """A new run without its settings cannot be resumed, and would only block its `--out`."""
+    try:
+        yield
+    finally:
+        if not any((run.path / name).exists() for name in (EXPERIMENT, "tune")):
+            shutil.rmtree(run.path, ignore_errors=True)
+
+
+@contextmanager
 def _session(study: Study) -> Iterator[tuple[Signals, ExitStack]]:
     with local.variables(_variables(study)), Signals() as signals, ExitStack() as held:
         try:
@@ -145,6 +155,8 @@ def _run_to_end(
     with ExitStack() as stack:
         failure, is_abrupt = _train_and_judge(prepared, recorder, signals, stack)
     run = recorder.run
+    if failure and not (run.path / EXPERIMENT).exists():
+        raise failure
     if not is_abrupt:
         _write_report(recorder, prepared, may_play=not signals.received)
     if not recorder.finish_mirror():
