@@ -67,6 +67,8 @@ class TrialSpec:
     paths: FastPaths = field(default_factory=FastPaths)
     visible_gpus: str | None = None
     """The learner's CUDA_VISIBLE_DEVICES, for remote runners that act on its GPU."""
+    inputs: object = field(default=None, repr=False, compare=False)
+    """Gives each process that receives this the run's files and variables: `sources.Inputs`."""
 
     def __deepcopy__(self, memo: Any) -> "TrialSpec":
         # RLlib copies its config, with this inside, several times for each policy.

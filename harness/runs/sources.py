@@ -12,14 +12,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
 from harness import usercode
-from harness.config import Experiment
+from harness.config import Experiment, variables
 from harness.config.document import map_references
 from harness.errors import ConfigError
 from harness.runs import atomic, imports, migrate, source_files
+from harness.runs.data_paths import data_paths as data_paths
 from harness.runs.directory import EXPERIMENT, PLAN
 
 SOURCE, MANIFEST = "source", "source.json"
@@ -68,6 +70,26 @@ def relocated(experiment: Experiment, moved: Mapping[str, str], run: Path) -> Ex
     return Experiment.model_validate(
         map_references(tree, lambda each: str(run / moved[each]) if each in moved else each)
     )
+
+
+def arguments(tree: Any) -> Any:
+    """Arguments as the user's code gets them: a copy with the variables filled in."""
+    return variables.revealed(tree)
+
+
+def inputs(experiment: Experiment, run: Path, home: Path | None = None) -> object:
+    """For a process that trains or judges the run."""
+    return variables.values_in(experiment.model_dump(exclude={"tracking", "search"}))
+
+
+def ship(run: Path, folder: Path) -> None:
+    """Put in the folder what a cluster's workers need. The user's own links are left out."""
+
+    def links(parent: str, names: list[str]) -> list[str]:
+        return [name for name in names if Path(parent, name).is_symlink()]
+
+    if (run / SOURCE).exists():
+        shutil.copytree(run / SOURCE, folder / SOURCE, ignore=links)
 
 
 def runs_of(references: Iterable[str]) -> set[Path]:

@@ -12,7 +12,7 @@ from harness.cluster import local, remote
 from harness.config import Study
 from harness.errors import ConfigError, HardwareError, HarnessError, Interrupted, TrialError
 from harness.inference.final import judge
-from harness.runs import checkpoint, fingerprints, provenance, sources, task
+from harness.runs import checkpoint, fingerprints, provenance, source_files, sources, task
 from harness.runs.data_paths import missing_data_named, texts_in
 from harness.runs.directory import (
     EXPERIMENT,
@@ -57,7 +57,7 @@ def train(study: Study, out: Location | None, listener: RunListener) -> tuple[Pa
         elif folder:
             check_unused(folder)
         held.enter_context(sources.in_use(study.references()))
-        with report_if_slow(listener):
+        with report_if_slow(listener), source_files.accesses.recorded():
             prepared = prepare(study, folder or Path("runs"), listener)
         local.refuse_second_ray()
         signals.defer_first = True
