@@ -1,4 +1,4 @@
-"""Warnings about a policy's inputs: missed masks, wide bounds, and rescaling for a custom model."""
+"""Warnings about a policy's inputs: missed masks and wide bounds."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ from harness.spaces.structure import leaf_spaces, leaf_values
 MAX_BOUNDS_OVER_RANGE = 500
 """How many times wider than the values that were seen a number's bounds may be."""
 _MASK_LIKE = re.compile(r"mask|avail|legal|valid|allowed|feasible", re.IGNORECASE)
-_AGENTS_A_STEP, _MAX_FIELDS_NAMED = 8, 3
+_AGENTS_A_STEP = 8
 
 
 class SeenInputs:
@@ -99,28 +99,3 @@ def _scaled_widths(space: spaces.Box, encoding: Encoding) -> np.ndarray:
     """For each number, how far apart the bounds that scale it are, or 0."""
     low, high = (np.where(encoding.scales(space), b.ravel(), 0.0) for b in (space.low, space.high))
     return high.astype(np.float64) - low
-
-
-def rescaling(experiment: Experiment, layout: EnvLayout, name: str) -> Iterator[str]:
-    """A custom model may use whole numbers as indices, and take the logarithm of a mask."""
-    model, codec = experiment.settings_of(name).model, layout.policies[name].env_observations
-    if not model.custom or model.is_raw:
-        return
-    changed = []
-    for path, space in leaf_spaces(codec.space):
-        is_mask = _MASK_LIKE.search(path) or f"{path}.".startswith(f"{layout.mask_key}.")
-        if isinstance(space, spaces.Box):
-            is_moved = (space.low.ravel() != -1) | (space.high.ravel() != 1)
-            is_changed = experiment.env.normalize or (codec.encoding.scales(space) & is_moved).any()
-        else:
-            is_changed = experiment.env.normalize and isinstance(space, spaces.MultiBinary)
-        if is_changed and (is_mask or np.dtype(space.dtype).kind in "biu"):
-            changed.append(f"observation{'.' * bool(path)}{path}")
-    if changed:
-        more = " and others" * (len(changed) > _MAX_FIELDS_NAMED)
-        fields = ", ".join(changed[:_MAX_FIELDS_NAMED]) + more
-        yield (
-            f"The custom model of policy {name} gets {fields} "
-            "rescaled, no longer as whole numbers or a mask. If it was written for the "
-            "environment's own values, write model.custom_inputs: raw."
-        )

@@ -74,8 +74,6 @@ def probe_env(experiment: Experiment, seed: int = 0, only: EnvVariant | None = N
             if (copies := experiment.resources.envs_per_runner) != "auto" and copies > MAX_ENVS:
                 layout = replace(layout, env_bytes=_bytes_per_env(experiment, layout))
     fit_layers(experiment, layout)
-    for name in layout.policies:
-        layout.notes.extend(input_advice.rescaling(experiment, layout, name))
     return layout
 
 

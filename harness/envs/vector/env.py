@@ -88,6 +88,7 @@ class MultiAgentVectorEnv:
         """
         self.layout, self.size = layout, len(adapters)
         self.episode_stats = episode_stats or EpisodeStats()
+        self.episode_stats.infos.named = experiment.scored_infos
         self.adapters = adapters = list(adapters)
         """A curriculum replaces them in this list, which the batch and the global state share."""
         self._normalizers = normalizers or {}

@@ -45,7 +45,7 @@ class EpisodeSet:
 
     @cached_property
     def info_means(self) -> dict[str, float | None]:
-        return self._infos.means(self._outcomes)
+        return self._infos.reported_means(self._outcomes)
 
     @property
     def info_counts(self) -> dict[str, int]:

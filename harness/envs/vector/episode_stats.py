@@ -55,7 +55,7 @@ class EpisodeStats:
     """Whether each episode keeps its own, and `infos` stays empty."""
 
     def new_episode(self) -> Episode:
-        return Episode(infos=InfoSums() if self.infos_by_episode else None)
+        return Episode(infos=InfoSums(self.infos.named) if self.infos_by_episode else None)
 
     def count_step(self, episode: Episode) -> None:
         episode.length += 1
@@ -71,7 +71,7 @@ class EpisodeStats:
     def mark_outdated(self) -> None:
         """Forget the returns and infos so far, which are from an earlier stage."""
         self.outdated_episodes += len(self.episodes)
-        self.episodes, self.infos = [], InfoSums()
+        self.episodes, self.infos = [], InfoSums(self.infos.named)
 
     def add(self, other: "EpisodeStats") -> None:
         self.env_steps += other.env_steps
@@ -89,4 +89,5 @@ class EpisodeStats:
         """Return the statistics so far, and reset them."""
         drained = EpisodeStats(**vars(self))
         vars(self).update(vars(EpisodeStats(infos_by_episode=self.infos_by_episode)))
+        self.infos.named = drained.infos.named
         return drained

@@ -22,9 +22,8 @@ from harness.hardware import Inventory, verify
 from harness.inference import baselines
 from harness.models.spec import PointerHeadSpec
 from harness.plan import Choice, Footprint, Plan, make_plan, room_for, size_text
-from harness.runs import source_files, sources
+from harness.runs import sources
 from harness.runs.checkpoint import Snapshot
-from harness.runs.data_paths import data_paths
 from harness.runs.events import RunListener
 from harness.runs.reader import unlike_tasks
 from harness.sampling.probe import probe_env
@@ -63,24 +62,24 @@ class Prepared:
     """The run's folder, once it holds the code."""
     copied_sources: dict[str, str] = field(default_factory=dict)
     """For each reference to the user's code, the reference to its copy in the run."""
-    _layouts: dict[tuple[str, str], EnvLayout] = field(default_factory=dict)
+    _layouts: dict[str, EnvLayout] = field(default_factory=dict)
 
     def spec_for(self, trial: Trial) -> TrialSpec:
         experiment, plan = trial.experiment, self.plan.trials[trial.id]
-        spec = TrialSpec(experiment, self.layout_for(experiment, plan.sampler), plan, trial.seed)
+        spec = TrialSpec(experiment, self.layout_for(experiment), plan, trial.seed)
         return replace(spec, paths=self._choose_paths(spec)[0])
 
     def _choose_paths(self, spec: TrialSpec) -> tuple[FastPaths, list[Choice]]:
         is_imported = backends.MODULES[spec.experiment.framework][0] in sys.modules
         return fast_paths.Chooser(spec, self.inventory, is_imported).choose()
 
-    def layout_for(self, experiment: Experiment, sampler: str) -> EnvLayout:
-        probed: Any = dict.fromkeys(("env", "policies", "model", "curriculum"), True)
+    def layout_for(self, experiment: Experiment) -> EnvLayout:
+        probed: Any = dict.fromkeys(("env", "policies", "model", "curriculum", "rllib"), True)
         unprobed = {"env": {"one_per_process", "batched"}}
         settings = experiment.model_dump(
             include=probed | {"evaluation": {"args"}}, exclude=unprobed
         )
-        key = repr(settings), sampler
+        key = repr(settings)
         if key not in self._layouts:
             if self.run:  # Optuna or PBT has chosen new settings during the run.
                 experiment = sources.relocated(experiment, self.copied_sources, self.run)
@@ -88,15 +87,12 @@ class Prepared:
                     str(self.run / each) for each in self.copied_sources.values()
                 )
             layout = self._layouts[key] = probe_env(experiment)
+            layout.refusals.extend(code_checks.refusals(experiment, layout))
             if layout.refusals and not self.study.document.is_stored:
                 raise ConfigError("\n".join(layout.refusals))
             self.notes += (
                 layout.refusals + layout.notes + code_checks.check_code(experiment, layout)
             )
-            for name, policy in layout.policies.items():
-                if sampler == "rllib" and _is_masked(policy, layout):
-                    self.notes.append("RLlib's sampler does not apply the action_mask.")
-                    layout.change(name, masked=False)
         return self._layouts[key]
 
     def fit_memory(self) -> None:
@@ -189,13 +185,12 @@ class Prepared:
             },
             "versions": _versions(experiment),
             "listening": self.listening,
-            "data": data_paths(experiment),
+            "data": sources.data_paths(experiment),
             "notes": list(dict.fromkeys(self.notes)),
             "warnings": self.warnings,
         }
 
 
-@source_files.accesses.recorded()
 def prepare(
     study: Study,
     results: Path,
@@ -233,9 +228,7 @@ def prepare(
     )
     for variant in study.extremes:
         make_plan(replace(study, trials=(replace(study.trials[0], experiment=variant),)), inventory)
-    layouts = [
-        prepared.layout_for(t.experiment, prepared.plan.trials[t.id].sampler) for t in study.trials
-    ]
+    layouts = [prepared.layout_for(trial.experiment) for trial in study.trials]
     study = prepared.study = presets.fitted(batched.settled(study, layouts), layouts)
     prepared.plan = make_plan(study, inventory, hooks)
     prepared.fit_memory()
