@@ -73,7 +73,7 @@ class Prepared:
         is_imported = backends.MODULES[spec.experiment.framework][0] in sys.modules
         return fast_paths.Chooser(spec, self.inventory, is_imported).choose()
 
-    def layout_for(self, experiment: Experiment) -> EnvLayout:
+    def layout_for(self, experiment: Experiment, _: str = "") -> EnvLayout:
         probed: Any = dict.fromkeys(("env", "policies", "model", "curriculum", "rllib"), True)
         unprobed = {"env": {"one_per_process", "batched"}}
         settings = experiment.model_dump(
