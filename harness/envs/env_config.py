@@ -1,15 +1,16 @@
 """The dict in which an environment gets its arguments."""
 
-import copy
 from collections.abc import Iterator
 from typing import Any
+
+from harness.runs import sources
 
 
 class EnvConfig(dict[str, Any]):
     """The config dict, with the attributes of RLlib's EnvContext. It tracks which keys are read."""
 
     def __init__(self, args: dict[str, Any], runner: int = 0, index: int = 0, runners: int = 0):
-        super().__init__(copy.deepcopy(args))
+        super().__init__(sources.arguments(args))
         self.worker_index, self.vector_index, self.num_workers = runner, index, runners
         self.remote = self.recreated_worker = False
         self.unread = set(args)

@@ -1,6 +1,5 @@
 """Builds the environment that `env.source` names, and chooses its adapter."""
 
-import copy
 import difflib
 import inspect
 from collections.abc import Callable, Collection, Mapping
@@ -25,6 +24,7 @@ from harness.envs.batched.worlds import Worlds, is_batched
 from harness.envs.env_config import EnvConfig
 from harness.envs.gymnasium_team import GymnasiumTeamAdapter, team_keys
 from harness.errors import ConfigError, EnvError
+from harness.runs import sources
 from harness.seeding import seeded_globally
 from harness.spaces.masks import MASK
 
@@ -66,7 +66,7 @@ def make(settings: Env, config: EnvConfig, task_keys: Collection[str] = ()) -> E
 def _wrapped(env: Any, wrapper: Wrapper, setting: str) -> Any:
     wrap = usercode.load(wrapper.source, setting)
     with usercode.user_code_errors(f"{setting}: applying {wrapper.source} failed."):
-        wrapped = wrap(env, **copy.deepcopy(wrapper.args))
+        wrapped = wrap(env, **sources.arguments(wrapper.args))
     if not (hasattr(wrapped, "step") or hasattr(wrapped, "step_arrays")):
         raise ConfigError(f"{setting}: {wrapper.source} gave {wrapped!r:.60}, not an environment.")
     if hasattr(wrapped, "num_envs") and not hasattr(env, "num_envs"):
