@@ -39,13 +39,17 @@ def moved(reference: str) -> Iterator[str]:
         yield f"RLlib has moved its example {name}. `harness check` says where to."
 
 
+def is_atari(sources: list[str], config: dict[str, Any]) -> bool:
+    is_marked = config.get("is_atari") is True or config.get("_is_atari") is True
+    return is_marked or any(map(_ATARI.fullmatch, sources))
+
+
 def to_do(sources: list[str], config: dict[str, Any]) -> Iterator[str]:
     for source in sources:
         if source.startswith("__main__:") or not re.search(r":|-v\d+$", source):
             yield f"If {source} was registered by your script, write env.source: {PLACEHOLDER}."
         yield from moved(source)
-    is_atari = config.get("is_atari") is True or any(map(_ATARI.fullmatch, sources))
-    if is_atari and config.get("preprocessor_pref", "deepmind") == "deepmind":
+    if is_atari(sources, config) and config.get("preprocessor_pref", "deepmind") == "deepmind":
         yield (
             "RLlib would have added its Atari preprocessing: grey frames of 84 by 84, a stack of "
             "four, clipped rewards, and an episode for each life. For the same, write "

@@ -1,12 +1,16 @@
 """The setting that each of RLlib's keys becomes, from Ray 1.x on, or why it is dropped."""
 
-from harness.config import Model, Training
+from harness.config import Model
 from harness.config.policy import NOT_IN_RLLIB
 from harness.config.renames import imported_from
 
+_TRAINING = (
+    "lr gamma lambda_ train_batch_size minibatch_size num_epochs shuffle_batch_per_epoch "
+    "clip_param vf_clip_param vf_loss_coeff entropy_coeff grad_clip use_kl_loss kl_coeff kl_target "
+    "vtrace_clip_rho_threshold vtrace_clip_pg_rho_threshold tau"
+)
 _SAME_NAME = (
-    # RLlib counts target_network_update_freq in another unit, so its value is not copied.
-    *(f"training.{name}" for name in Training.model_fields if name != "target_network_update_freq"),
+    *(f"training.{name}" for name in _TRAINING.split()),
     "model.vf_share_layers",
     "rllib.env_runners.batch_mode",
     "rllib.env_runners.rollout_fragment_length",
@@ -18,11 +22,12 @@ _SAME_NAME = (
 
 CONFIG = {path.rpartition(".")[2]: path for path in _SAME_NAME} | imported_from("config")
 MODEL = {name: f"model.{name}" for name in Model.model_fields.keys() - NOT_IN_RLLIB}
+MODEL |= {"custom_options": "model.custom_model_config", "fcnet_use_layernorm": "model.layer_norm"}
 EXPERIMENT = imported_from("experiment")
-STOP = imported_from("stop")
 
-OVERRULING = {"lr_schedule", "entropy_coeff_schedule", "train_batch_size_per_learner"}
-OVERRULING |= {"_train_batch_size_per_learner"}
+OVERRULING = {"lr_schedule", "entropy_coeff_schedule", "vf_share_layers"}
+OVERRULING |= {"train_batch_size_per_learner", "_train_batch_size_per_learner"}
+OVERRULING |= {"mini_batch_size_per_learner"}
 """Keys that take precedence over another key for the same setting."""
 
 _DROPPED = (
@@ -161,7 +166,37 @@ _DROPPED = (
     ),
     (
         "post_fcnet_hiddens post_fcnet_activation head_fcnet_hiddens head_fcnet_activation",
-        "Add these layers to model.fcnet_hiddens",
+        "All dense layers are in model.fcnet_hiddens, with one activation",
+    ),
+    (
+        "no_final_linear",
+        "A linear layer always gives the outputs",
+    ),
+    (
+        "grad_clip_by",
+        "training.grad_clip limits the global norm",
+    ),
+    (
+        "rl_module_spec _rl_module_spec",
+        "Name your module's class in model.custom, with model.custom_inputs: raw",
+    ),
+    (
+        "env_to_module_connector _env_to_module_connector module_to_env_connector "
+        "_module_to_env_connector learner_connector _learner_connector",
+        "Name the function that builds it under rllib.env_runners or rllib.training. Observations "
+        "are flattened already, and env.normalize standardises them",
+    ),
+    (
+        "max_failures",
+        "There is always a limit: write recovery.restarts",
+    ),
+    (
+        "checkpoint_freq checkpoint_frequency",
+        "Checkpoints are always taken during training too: see checkpoint.every",
+    ),
+    (
+        "evaluation_duration",
+        "Evaluation counts episodes: write evaluation.episodes",
     ),
     (
         "input input_ output",
@@ -178,4 +213,6 @@ _DROPPED = (
     ),
 )
 REASONS = {name: reason for names, reason in _DROPPED for name in names.split()}
-UNKNOWN = "It has no counterpart here, and nothing need be written unless you relied on it"
+UNKNOWN = "It has no counterpart here, so what it did is not done"
+NO_RULE = "No rule of `stop` has that metric"
+OWN_POLICY = "A Policy class cannot be used. For a script, write policies.NAME.fixed"

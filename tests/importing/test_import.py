@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import ConfigError, check, config, import_experiment
+from harness.runs import sources
 from tests.support import CASES, write
 
 OLD = CASES / "old_style_experiment.yaml"
@@ -73,7 +74,12 @@ def test_a_params_json_of_ray_1(tmp_path):
     }
     ours, notes, study = imported(tmp_path, json.dumps(params), "params.json")
     assert (ours["algorithm"], ours["framework"], ours["seeds"]) == ("APPO", "tensorflow", [4])
-    assert ours["training"] == {"gamma": 0.9, "train_batch_size": 500, "lr": [[0, 0.001], [100, 0]]}
+    assert ours["training"] == {
+        "gamma": 0.9,
+        "train_batch_size": 500,
+        "grad_clip": None,
+        "lr": [[0, 0.001], [100, 0]],
+    }
     assert ours["policies"] == {
         "ac": {"agents": "ac*", "training": {"gamma": 0.5}, "model": {"rnn": "lstm"}},
         "bs_1": {"agents": "bs_1*", "trainable": False},
@@ -88,7 +94,6 @@ def test_a_params_json_of_ray_1(tmp_path):
         r"Dropped model.fcnet_activation.\n.*'gelu'",
         r"Dropped evaluation_num_episodes.\n.*evaluation.every",
         r"Dropped lerning_rate",
-        r"Dropped grad_clip",
         r"To do: policies.ac.agents is a guess",
     ):
         assert re.search(expected, notes), expected
@@ -107,6 +112,104 @@ def test_a_whole_config_of_todays_rllib(tmp_path, framework, algorithm):
     mentioned = set(re.findall(r"\w+", notes + json.dumps(ours)))
     assert {key for key, value in params.items() if value != {}} - mentioned == set()
     assert check(tmp_path / "experiment.yaml", overrides=[f"framework={framework}"])["notes"] == []
+
+
+def old_file(config, **others):
+    return {"x": {"run": "PPO", "env": "CartPole-v1", "config": config, **others}}
+
+
+NEW_STACK = {"enable_rl_module_and_learner": True, "model": {"fcnet_hiddens": [9]}}
+INF = float("inf")
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"model": {"fcnet_hiddens": []}}, {"fcnet_hiddens": []}),
+        ({"model": {"fcnet_activation": None}}, {"fcnet_activation": "linear"}),
+        ({"vf_clip_param": INF, "clip_param": INF}, {"vf_clip_param": None, "clip_param": 1e30}),
+        ({"vf_clip_param": {"grid_search": [INF, 1]}}, {"vf_clip_param": None}),
+        ({"minibatch_size": None, "kl_coeff": 0}, {"minibatch_size": None, "kl_coeff": 0}),
+        ({"sgd_minibatch_size": 32, "mini_batch_size_per_learner": None}, {"minibatch_size": 32}),
+        ({"lr": 0.1, "lr_schedule": [[0, 0.5]]}, {"lr": 0.5}),
+        ({"lambda": 0.5, "use_gae": False}, {"lambda_": 1}),
+        ({"anneal_lr": True, "target_kl": 0.1}, {"anneal_lr": False, "target_kl": None}),
+        (
+            {"num_learners": 4, "train_batch_size_per_learner": 1000},
+            {"train_batch_size": 4000, "minibatch_size": 512},
+        ),
+        (
+            {"num_learners": 2, "train_batch_size": 600, "minibatch_size": 50},
+            {"train_batch_size": 600, "minibatch_size": 100},
+        ),
+        (
+            {"model": {"custom_model": "net", "custom_options": {"width": 8}}},
+            {"custom_model_config": {"width": 8}},
+        ),
+        ({"model": {"fcnet_hiddens": [8], "post_fcnet_hiddens": [4]}}, {"fcnet_hiddens": [8, 4]}),
+        (
+            {"model": {"conv_filters": [[4, [3, 3], 2]], "post_fcnet_hiddens": [4]}},
+            {"conv_filters": [(4, 3, 2)], "fcnet_hiddens": [4], "fcnet_activation": "relu"},
+        ),
+        (NEW_STACK | {"_model_config": {}}, {"fcnet_hiddens": [256, 256]}),
+        (
+            NEW_STACK
+            | {"_model_config": "DefaultModelConfig(fcnet_hiddens=[3], fcnet_use_layernorm=True)"},
+            {"fcnet_hiddens": [3], "layer_norm": True},
+        ),
+        ({"gamma": 0.9, "policies": {"one": [None, None, None, {"gamma": 0}]}}, {"gamma": 0}),
+    ],
+)
+def test_a_value_keeps_its_meaning(tmp_path, config, expected):
+    own = imported(tmp_path, old_file(config))[2].trials[0].experiment.settings_of(None)
+    found = own.model.model_dump() | own.training.model_dump()
+    assert {key: found[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize(("config", "shares"), [({}, True), ({"num_learners": 1}, False)])
+def test_rllibs_defaults_are_written_where_ours_differ(tmp_path, config, shares):
+    experiment = imported(tmp_path, old_file(config, run="APPO", checkpoint_freq=5))[2].experiment
+    assert (experiment.evaluation.explore, experiment.checkpoint.keep) == (True, "all")
+    assert experiment.rllib.env_runners.rollout_fragment_length == 50
+    assert experiment.model.vf_share_layers == shares
+
+
+FROZEN = {"policies": ["a", "b"], "policies_to_train": ["a"]}
+
+
+@pytest.mark.parametrize(
+    ("metric", "config", "rule", "score"),
+    [
+        ("sampler_results/episode_reward_mean", {}, "return", None),
+        ("episode_reward_mean", FROZEN, "score", "return_mean"),
+        ("policy_reward_mean/a", FROZEN, "score", "policies/a/return_mean"),
+        (
+            "evaluation/env_runners/episode_return_mean",
+            {"evaluation_interval": 1},
+            "score",
+            "evaluation/return_mean",
+        ),
+        ("evaluation/env_runners/episode_return_mean", {}, None, None),
+        ("evaluation/num_env_steps_sampled_lifetime", {}, None, None),
+        ("custom_metrics/training_iteration", {}, None, None),
+    ],
+)
+def test_a_stop_is_matched_by_its_whole_path(tmp_path, metric, config, rule, score):
+    ours, notes, _ = imported(tmp_path, old_file(config, stop={metric: 7}))
+    assert (ours.get("stop"), ours.get("score")) == (rule and {rule: 7}, score)
+    assert (f"Dropped stop.{metric}" in notes) == (rule is None)
+
+
+def test_what_no_setting_can_keep_gets_a_note(tmp_path):
+    config = {"normalize_actions": False, "grad_clip_by": "value", "use_critic": True}
+    notes = imported(tmp_path, old_file(config))[1]
+    assert re.findall(r"Differs: (\w+) was", notes) == ["normalize_actions", "grad_clip_by"]
+
+
+def test_arguments_reach_the_environment_as_they_were(tmp_path):
+    args = {"path": "${HOME}/a", "limit": INF, "none": None, "empty": [], "off": False, "n": -1}
+    experiment = imported(tmp_path, old_file({"env_config": args}))[2].experiment
+    assert sources.arguments(experiment.env.args) == args
 
 
 def test_one_of_several_experiments_is_chosen_by_name(tmp_path):
@@ -219,10 +322,12 @@ NAMES = st.sampled_from(
         *("grid_search", "framework", "conv_filters", "use_lstm", "clip_rewards", "config", "a.b"),
         *("evaluation_interval", "num_samples", "checkpoint_config", "stop", "training_iteration"),
         *("custom_model", "evaluation_config", "explore", "observation_filter"),
+        *("fcnet_hiddens", "post_fcnet_hiddens", "num_learners", "minibatch_size", "vf_clip_param"),
+        *("algorithm_config_overrides_per_module", "episode_reward_mean", "callbacks"),
     ]
 )
 JUNK = st.recursive(
-    st.sampled_from([None, True, -1, 0, 3, 0.5, "x", ""]),
+    st.sampled_from([None, True, -1, 0, 3, 0.5, INF, "x", ""]),
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(NAMES, inner, max_size=3),
     max_leaves=8,
 )
@@ -235,5 +340,9 @@ JUNK = st.recursive(
 def test_any_file_gives_an_experiment_that_loads(tmp_path_factory, outer, inner):
     folder = tmp_path_factory.getbasetemp()
     old = {"x": outer | {"run": "PPO", "env": "CartPole-v1", "config": inner}}
-    text, _ = import_experiment(write(folder, old))
+    try:
+        text, _ = import_experiment(write(folder, old))
+    except ConfigError as error:
+        assert "has no trainable policy" in str(error)
+        return
     assert config.load(write(folder, text)).experiment.env.source == "CartPole-v1"
