@@ -1,6 +1,5 @@
 """The part of the AlgorithmConfig that is the same on both of RLlib's stacks."""
 
-import copy
 import os
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ from harness.algorithms.interfaces import TrialSpec
 from harness.backends.rllib.env import TRIAL_SPEC, RLlibEnv
 from harness.backends.rllib.names import rllib_id_of
 from harness.envs.spec import PolicySpaces
+from harness.runs import sources
 
 
 class TrialConfig(PPOConfig):
@@ -35,7 +35,7 @@ def base_config(spec: TrialSpec, runner_class: type) -> TrialConfig:
     options, config = experiment.rllib, TrialConfig()
     config.environment(
         RLlibEnv,
-        env_config=copy.deepcopy(experiment.env.args) | {TRIAL_SPEC: spec},
+        env_config=sources.arguments(experiment.env.args) | {TRIAL_SPEC: spec},
         # The action codec scales and clips, for both samplers.
         normalize_actions=False,
         clip_actions=False,

@@ -8,6 +8,7 @@ from ray.rllib.env.env_context import EnvContext
 
 from harness.algorithms.rollout_worker import RolloutWorker
 from harness.backends.rllib.env import TRIAL_SPEC
+from harness.config import variables
 from harness.envs.adapters import EnvAdapter, layers_of
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class LiveEnvRunner:
     def remake_envs(self) -> None:
         """What `make_env()` does: new environments from the runner's `config.env_config`."""
         args = {key: value for key, value in self.config.env_config.items() if key != TRIAL_SPEC}
-        self.rollout_worker.remake_envs(args)
+        self.rollout_worker.remake_envs(variables.as_written(args))
 
 
 class LiveEnvs:
