@@ -37,8 +37,9 @@ def check_models(spec: TrialSpec) -> list[str]:
                 _learn_once(spec, name, learner, model, example or _sampled(policy))
         except Exception as error:
             text = f"{headline} {step}.\n{_cause(error)}{inputs_advice(experiment, name)}"
-            # RLlib's sampler may add columns that the model needs.
-            is_sure = example is not None and spec.plan.sampler == "columnar"
+            has_views = spec.plan.sampler == "rllib" and experiment.framework == "tensorflow"
+            may_add_columns = has_views or experiment.rllib.connectors()
+            is_sure = example is not None and not may_add_columns
             if is_sure or step == "cannot be built":
                 raise ConfigError(text) from error
             if "view_requirements" not in text:
