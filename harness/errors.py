@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from harness import redaction
+
 _HARNESS_FOLDER = Path(__file__).parent
 _HIDDEN_PACKAGES = {"ray", "tensorflow", "tf_keras", "keras", "torch", "tree"}
 _LAST_BYTES, _LAST_LINES, _LONGEST_LINE = 1 << 17, 8, 500
@@ -15,6 +17,9 @@ class HarnessError(Exception):
     """Base of every expected failure. Its text is fit to print without a traceback."""
 
     exit_code = 1
+
+    def __str__(self) -> str:
+        return redaction.blanked(super().__str__())
 
 
 class TrialError(HarnessError):
@@ -64,8 +69,8 @@ def explain(error: BaseException) -> str:
             text = f"{user_frames(frames)}\n{''.join(traceback.format_exception_only(cause))}"
             if isinstance(cause, SystemExit):  # Code that exits has printed why.
                 text += last_output(own_output())
-            return text.rstrip()
-    return "".join(traceback.format_exception_only(chain[-1])).rstrip()
+            return redaction.blanked(text.rstrip())
+    return redaction.blanked("".join(traceback.format_exception_only(chain[-1])).rstrip())
 
 
 def user_frames(frames: Sequence[traceback.FrameSummary]) -> str:
@@ -78,7 +83,11 @@ def last_output(outputs: Iterable[str]) -> str:
     shown = []
     for text in outputs:
         # Ray marks its workers' logs with lines such as ":job_id:01000000".
-        lines = [each for each in text.splitlines() if each.strip() and not each.startswith(":")]
+        lines = [
+            each
+            for each in redaction.blanked(text).splitlines()
+            if each.strip() and not each.startswith(":")
+        ]
         shown += [each[:_LONGEST_LINE] for each in lines[-_LAST_LINES:]]
     return "\n  ".join(["Its last output:", *dict.fromkeys(shown)]) if shown else ""
 

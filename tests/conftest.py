@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+import tempfile
 import urllib.request
 import uuid
 from contextlib import ExitStack, chdir, closing
@@ -22,9 +23,12 @@ from harness.runs.summary import Summary, TrialSummary
 from harness.sampling.probe import probe_env
 from harness.training.preflight.fast_paths import Chooser
 from tests import shared_ray as cluster
-from tests.support import FRAMEWORKS, WORKSTATION, skip_graph_optimiser, write
+from tests.support import FRAMEWORKS, USERS_ENVIRONMENT, WORKSTATION, skip_graph_optimiser, write
 
 os.environ.update(local.ENVIRONMENT | backends.ENVIRONMENT["tensorflow"])
+# Runs keep their secrets there.
+_STATE = tempfile.TemporaryDirectory(prefix="tests-state-")
+os.environ["XDG_STATE_HOME"] = USERS_ENVIRONMENT["XDG_STATE_HOME"] = _STATE.name
 # A stray call must fail, not start a stock Ray.
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 

@@ -17,7 +17,7 @@ CPUS = 4
 @contextmanager
 def running(logs):
     framework = FRAMEWORKS[-1]
-    preload = ["harness.training.tune.trainable", f"harness.backends.rllib.{framework}.algorithm"]
+    preload = ["harness.training.tune.tuner", f"harness.backends.rllib.{framework}.algorithm"]
     with (
         tempfile.TemporaryDirectory() as folder,
         environ.updated(

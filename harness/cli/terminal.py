@@ -12,6 +12,7 @@ from typing import IO, Any, Self
 from rich.console import Console
 from rich.segment import Segment
 
+from harness import redaction
 from harness.cli import supervisor
 from harness.cli.plain_text import without_controls
 
@@ -56,7 +57,7 @@ class Terminal:
         if self._captured:
             # With no log, show stdout, which has the user's print(). Libraries' noise is on stderr.
             printed = _drained(self._captured[0]).decode(errors="replace")
-            self._originals[1].write(without_controls(printed))
+            self._originals[1].write(without_controls(redaction.blanked(printed)))
             self._captured[1].close()
         for stream, original in zip(_STREAMS, self._originals, strict=True):
             os.dup2(original.fileno(), stream)

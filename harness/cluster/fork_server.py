@@ -7,6 +7,7 @@ starts CUDA, so every worker is as new. start_worker.py asks for one at the list
 import atexit
 import gc
 import importlib
+import inspect
 import json
 import os
 import signal
@@ -48,9 +49,10 @@ def _preload(modules: Sequence[str]) -> None:
     threads = os.environ.get("OMP_NUM_THREADS")
     os.environ["OMP_NUM_THREADS"] = threads or "1"
     gc.disable()
-    for module in (ray_patches.WORKER_PROGRAM, *modules):
+    for module in (*ray_patches.WORKER_IMPORTS, *modules):
         with suppress(Exception):  # A trial will meet the error again, and report it.
             importlib.import_module(module)
+    inspect.stack()  # Each of RLlib's connectors calls this, which first indexes all modules.
     gc.freeze()  # Or a collection in a worker would copy every page.
     gc.enable()
     if not threads:

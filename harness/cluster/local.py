@@ -162,7 +162,7 @@ def _with_fork_server(address: str, preload: Sequence[str]) -> Iterator[None]:
     with socket.create_server(address, family=socket.AF_UNIX, backlog=4096) as listener:
         arguments = str(listener.fileno()), str(os.getpid()), *preload
         server = ray_patches.PrivateDaemon(
-            [sys.executable, "-P", "-m", "harness.cluster.fork_server", *arguments],
+            [sys.executable, "-P", str(Path(__file__).with_name("fork_server.py")), *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

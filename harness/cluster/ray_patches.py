@@ -11,14 +11,15 @@ import runpy
 import shlex
 import signal
 import subprocess
-import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-WORKER_PROGRAM = "ray._private.workers.default_worker"
+WORKER_IMPORTS = "ray._private.workers.default_worker", "pydantic.v1", "starlette.datastructures"
+"""What each worker imports, the last two for their serialisers."""
 WORKER_HOOK = "harness.processes.last_words.leave"
 """What each worker calls once it has joined Ray."""
 
@@ -157,12 +158,16 @@ def run_worker_launcher() -> None:
 
 def run_worker(arguments: list[str]) -> None:
     """Be a worker. Its hook has no runtime environment, for which Ray would start a process."""
+    import ray
     from ray._private import ray_constants
+    from ray._private.workers import default_worker
 
     os.environ.setdefault(ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR, WORKER_HOOK)
-    sys.argv = arguments
-    sys.modules.pop(WORKER_PROGRAM, None)
-    runpy.run_module(WORKER_PROGRAM, run_name="__main__")
+    mode, worker = default_worker.initialize_default_worker(arguments)
+    if mode == ray.WORKER_MODE:
+        worker.main_loop()
+    else:
+        threading.Event().wait()  # It spills objects, in threads of Ray's own.
 
 
 def init_private(temp: str, sockets: str, meanwhile: Callable[[], object], **options: Any) -> None:

@@ -1,6 +1,5 @@
 """Joins a Ray cluster that is already running, and finds out what its nodes have."""
 
-import shutil
 import socket
 import tempfile
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from harness.hardware import Gpu, Inventory, Node, verify
 from harness.hardware.gpu_smoke_runner import COMPILING_SECONDS, KERNEL_SECONDS
 from harness.hardware.inventory import Machine
 from harness.plan import MEMORY_PER_PROCESS, make_plan
+from harness.runs import sources
 
 _MAX_NEW_NODES = 1000
 
@@ -36,8 +36,7 @@ def joined(experiment: Experiment, run: Path | None = None) -> Iterator[None]:
         runtime: dict[str, Any] = {"env_vars": variables}
         if run:
             runtime["worker_process_setup_hook"] = ray_patches.WORKER_HOOK
-        if run and (run / "source").exists():
-            shutil.copytree(run / "source", Path(folder, "source"), ignore=_symlinks)
+            sources.ship(run, Path(folder))
             runtime["working_dir"] = folder
         try:
             ray_patches.init_on_node(address, own, runtime_env=runtime)
@@ -47,11 +46,6 @@ def joined(experiment: Experiment, run: Path | None = None) -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
-
-
-def _symlinks(folder: str, names: list[str]) -> list[str]:
-    """The symbolic links, which are not shipped: they lead to local files outside the run."""
-    return [name for name in names if Path(folder, name).is_symlink()]
 
 
 def nodes() -> list[Node]:

@@ -20,13 +20,13 @@ def main() -> None:
     with socket.socket(socket.AF_UNIX) as server:
         if FORK_SERVER in os.environ and not server.connect_ex(os.environ[FORK_SERVER]):
             socket.send_fds(server, [b"+"], [1, 2])
-            server.sendall(json.dumps([sys.argv, dict(os.environ)]).encode())
+            server.sendall(json.dumps([sys.argv[1:], dict(os.environ)]).encode())
             return
     keeper = runpy.run_path(os.path.join(folder, "../processes/keeper.py"))
     if (code := keeper["keep"](os.getppid())) is not None:
         sys.exit(code)
     os.setsid()  # Ray kills a worker's whole process group.
-    runpy.run_path(os.path.join(folder, "ray_patches.py"))["run_worker"](sys.argv)
+    runpy.run_path(os.path.join(folder, "ray_patches.py"))["run_worker"](sys.argv[1:])
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ from dataclasses import replace
 from harness.algorithms.interfaces import TrialSpec
 from harness.hardware.inventory import Machine
 from harness.inference.final import judge
-from harness.runs import sources
 from harness.signals import Signals
 from harness.training.preflight.prepare import Prepared
 from harness.training.tune.recorder import RunRecorder
@@ -43,8 +42,7 @@ def evaluate(own: judge.Judge, prepared: Prepared, recorder: RunRecorder, signal
         layouts={name: spec.layout for name, spec in specs.items()},
         warms_up=any(spec.paths.needs_framework for spec in specs.values()),
     )
-    with sources.linked(recorder.run.path):
-        own.judge(request, summary, recorder.listener.on_final_evaluation, lambda: signals.received)
+    own.judge(request, summary, recorder.listener.on_final_evaluation, lambda: signals.received)
     recorder.save_summary()
     judge.raise_if_crashed(summary)
 

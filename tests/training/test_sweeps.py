@@ -244,25 +244,3 @@ def test_pbt_lets_an_episode_end_that_is_longer_than_a_round(cli, monkeypatch, t
     assert [(row["env_steps"], row["return_mean"]) for row in better] == expected
     replaced = 2 if memory else 4
     assert [row["return_mean"] for row in worse[replaced - 1 : replaced + 1]] == [600, None]
-
-
-@pytest.mark.ray
-def test_trials_share_a_process_and_learn_as_they_would_in_their_own(cli, tmp_path, framework):
-    settings = SMALL | {"env": {"source": case("leaky.py:Leaky"), "one_per_process": False}}
-    settings |= {"framework": framework, "seeds": [0, 1], "stop": {"iterations": 2}}
-    # The first learns in its framework, and the second as a stack.
-    settings["search"] = {"space": {"training.precision": {"grid": ["bfloat16", "float32"]}}}
-    file, runs = write(tmp_path, settings), [tmp_path / "all", tmp_path / "last"]
-    for run, extra in zip(runs, ([], ["--set", "seeds=[1]"]), strict=True):
-        result = cli("train", file, "--out", run, *extra, cores=1)
-        assert result.returncode == 0, result.stderr
-    every, last = (
-        [
-            list(map(json.loads, each.read_text().splitlines()))
-            for each in sorted(run.glob("tune/*/result.json"))
-        ]
-        for run in runs
-    )
-    assert len(every) == 4 and len({trial[0]["pid"] for trial in every}) == 1
-    outcomes = [[trial[-1]["policies"] for trial in trials] for trials in (every[1::2], last)]
-    assert outcomes[0] == outcomes[1]

@@ -20,7 +20,7 @@ from harness.estimates import MIN_IDENTICAL
 from harness.inference.final.rounds import Outcome, Request
 from harness.inference.final.workers import HUNG
 from harness.processes import keeper, last_words
-from harness.runs import checkpoint
+from harness.runs import checkpoint, sources
 from harness.runs.directory import RunDirectory
 from harness.runs.summary import Summary
 
@@ -59,7 +59,8 @@ def request_for(
     longest = max((trial.seconds for trial in summary.trials), default=0.0)
     patience = max(MIN_PATIENCE, min(MAX_PATIENCE, 2 * longest))
     patience = experiment.rllib.env_runners.sample_timeout_s or patience
-    return Request(run, cores, time.monotonic() + seconds, least, episodes, patience)
+    deadline, inputs = time.monotonic() + seconds, sources.inputs(experiment, run)
+    return Request(run, cores, deadline, least, episodes, patience, inputs=inputs)
 
 
 def raise_if_crashed(summary: Summary) -> None:

@@ -51,6 +51,8 @@ class Request:
     """Whether the networks may need a framework."""
     keeps_picks: bool = False
     """Whether to play only the scoring round again, for baselines that have been added."""
+    inputs: object = field(default=None, repr=False)
+    """Sets up the run's files and secrets in the process that unpickles it."""
 
 
 @dataclass

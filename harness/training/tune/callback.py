@@ -236,7 +236,9 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         # A cluster's workers start in a folder that holds source/.
         home = Path() if self._experiment.resources.address else self._recorder.run.path
         spec = replace(
-            spec, experiment=sources.relocated(spec.experiment, self._prepared.copied_sources, home)
+            spec,
+            experiment=sources.relocated(spec.experiment, self._prepared.copied_sources, home),
+            inputs=sources.inputs(spec.experiment, self._recorder.run.path, home),
         )
         donor, state.donor = state.donor, None
         start = donor or snapshots.latest(state) or self._recorder.starting_point(state)

@@ -7,7 +7,7 @@ def modules_for(prepared: Prepared) -> list[str]:
     framework = prepared.study.experiment.framework
     paths = [prepared.spec_for(trial).paths for trial in prepared.study.trials]
     wanted = {
-        "harness.training.tune.trainable": True,
+        "harness.training.tune.tuner": True,
         "onnxruntime": any(each.stacks for each in paths),
         f"harness.backends.{framework}.backend": any(each.needs_framework for each in paths),
         f"harness.backends.rllib.{framework}.algorithm": any(each.needs_rllib for each in paths),
