@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from harness import config as configuration
+from harness import processes
 from harness.config.document import native_path
 from harness.config.schema import json_schema
 from harness.errors import ConfigError
@@ -33,6 +34,7 @@ class Run:
         return str(self.path)
 
 
+@processes.children_end_at_exit()
 def train(
     config: StrPath | None = None, *, overrides: Sequence[str] = (), out: StrPath | None = None
 ) -> Run:
@@ -47,6 +49,7 @@ def train(
     return Run(path, summary.to_json())
 
 
+@processes.children_end_at_exit()
 def resume(run: StrPath, *, overrides: Sequence[str] = ()) -> Run:
     """Continue a run's unfinished trials, replanned for this machine. Raises as `train` does."""
     from harness.training import run as running
@@ -55,6 +58,7 @@ def resume(run: StrPath, *, overrides: Sequence[str] = ()) -> Run:
     return Run(path, summary.to_json())
 
 
+@processes.children_end_at_exit()
 def check(config: StrPath | None = None, *, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Validate an experiment, step its environment, and return the policy mapping and the plan."""
     study = configuration.load(config, overrides)
@@ -70,6 +74,7 @@ def doctor(*, framework: str | None = None, native: bool = False) -> dict[str, A
     return Doctor(framework, native=native).examine(RunListener())
 
 
+@processes.children_end_at_exit()
 def evaluate(
     run: StrPath,
     *,
@@ -118,6 +123,7 @@ def evaluate(
     return scores | {"warnings": notes + scores["warnings"]}
 
 
+@processes.children_end_at_exit()
 def tournament(
     *players: StrPath,
     episodes: int = 50,
@@ -154,6 +160,7 @@ def load_policy(
     return Policy(loaded)
 
 
+@processes.children_end_at_exit()
 def export(
     run: StrPath, out: StrPath, *, trial: str | None = None, iteration: int | None = None
 ) -> dict[str, Any]:
@@ -182,6 +189,7 @@ def serve(
     )
 
 
+@processes.children_end_at_exit()
 def report(
     *runs: StrPath,
     out: StrPath | None = None,

@@ -15,6 +15,7 @@ from harness.cli.plain_text import printable
 from harness.cli.session import AsJson, print_json, session
 from harness.cli.tables import score, show_table, show_warnings, span
 from harness.config.document import native_path
+from harness.errors import TrialError
 from harness.signals import Signals
 
 
@@ -77,6 +78,8 @@ def report(
             table=table,
             columns=columns or (),
         )
+        if play and (failures := written["play_failures"]):
+            raise TrialError("\n".join([*failures, f"The rest is in {written['page']}"]))
         if as_json:
             print_json(terminal, {"ok": True, **written})
         else:

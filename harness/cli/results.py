@@ -59,14 +59,14 @@ def _on_the_cpu(as_json: bool = False) -> Iterator[Terminal]:
 def _showing_progress(terminal: Terminal) -> Iterator[None]:
     logger = logging.getLogger("harness.inference")
     logger.setLevel(logging.INFO)
-    logger.addHandler(handler := logging.StreamHandler(terminal.err.file))
 
-    def with_final_table(record: logging.LogRecord) -> bool:
-        if summary := getattr(record, "summary", None):
-            show_final(terminal.err, summary)
-        return True
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if summary := getattr(record, "summary", None):
+                show_final(terminal.err, summary)
+            terminal.err.print(record.getMessage(), soft_wrap=True)
 
-    handler.addFilter(with_final_table)
+    logger.addHandler(handler := Handler())
     try:
         yield
     finally:

@@ -4,6 +4,7 @@
 """
 
 import io
+import os
 import sys
 import time
 from contextlib import ExitStack, closing, suppress
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from harness import usercode
+from harness import redaction, usercode
 from harness.envs.adapters import EnvAdapter
 from harness.envs.schedule import EnvVariant
 from harness.envs.vector.episode_set import EpisodeSet
@@ -24,7 +25,8 @@ from harness.inference import loading
 from harness.inference.episodes import Lineup, play_episodes
 from harness.inference.loading import LoadedPolicies
 from harness.inference.video import FRAMES_PER_SECOND, VideoRecorder
-from harness.runs.playback import Playback
+from harness.processes import keeper, last_words
+from harness.runs.playback import DONE, Playback
 
 MAX_EPISODES = 100
 ENOUGH_EPISODES, ENOUGH_STEPS = 10, 10_000
@@ -125,10 +127,16 @@ def main(run: Path, folder: Path, seconds: float) -> None:
     try:
         complete(playback, run, folder, seconds)
     except HarnessError as error:
-        playback.notes.append(f"Playing the environment for the report failed. {error}")
+        note = f"Playing the environment for the report failed. {error}"
+        playback.notes.append(redaction.blanked(note))
         playback.has_failed = True
     playback.write(folder)
+    (folder / DONE).touch()
 
 
 if __name__ == "__main__":
+    if (code := keeper.keep(os.getppid())) is not None:
+        os._exit(code)
+    last_words.leave()
     main(Path(sys.argv[1]), Path(sys.argv[2]), float(sys.argv[3]))
+    last_words.exit_quietly(0)

@@ -18,6 +18,7 @@ from harness.runs.trial_directory import RESULTS, TrialDirectory
 Row = dict[str, Any]
 _BYTES_AT_ONCE = 1 << 17
 """The rows of so few stay in the CPU's cache, which is much faster."""
+_MAX_NAME = 1000
 _NUMBERS = {int, float}
 _REQUIRED = ("env_steps", "seconds/sampling", "seconds/learning", "seconds/environment")
 _NOT_METRICS = {
@@ -175,6 +176,8 @@ def _columns(
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Each numeric key's values. Keys whose values are of several kinds are added to `mixed`."""
     for key in sorted(set().union(*rows)):
+        if len(prefix) + len(key) > _MAX_NAME:  # Every name below it would repeat it.
+            continue
         values = [row.get(key) for row in rows]
         kinds = set(map(type, values)) - {NoneType}
         if len(kinds) > 1 and kinds != _NUMBERS:
@@ -184,4 +187,5 @@ def _columns(
         if kinds == {dict}:
             yield from _columns([each or {} for each in values], mixed, f"{prefix}{key}/")
         elif kinds and kinds <= _NUMBERS:
-            yield prefix + key, np.array(values, float)
+            with suppress(OverflowError):
+                yield prefix + key, np.array(values, float)

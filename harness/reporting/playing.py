@@ -7,10 +7,13 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from harness import redaction
+from harness.errors import end_of
+from harness.processes import keeper, last_words
 from harness.reporting.configuration import Configuration
 from harness.reporting.ranking import Ranking
 from harness.runs import bucket_copy
-from harness.runs.playback import Playback
+from harness.runs.playback import DONE, Playback
 
 TIME_LIMIT, RANDOM_SECONDS = 90, 15
 _VARIABLES = {"CUDA_VISIBLE_DEVICES": "", "SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
@@ -51,7 +54,8 @@ def play(ranking: Ranking, say: Callable[[str], None], seconds: float) -> Playba
         failure = _run_player(best.run.path, folder, min(seconds, RANDOM_SECONDS))
         playback = Playback.read(folder) or playback
     if failure:
-        playback.notes.append(f"Playing the environment for the report {failure}.")
+        note = f"Playing the environment for the report {failure}"
+        playback.notes.append(redaction.blanked(note))
         playback.has_failed = True
     return playback
 
@@ -67,15 +71,18 @@ def _run_player(run: Path, folder: Path, seconds: float) -> str | None:
     variables = (
         os.environ | _VARIABLES | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     )
+    with (folder / "output").open("ab") as output:
+        player = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=variables
+        )
     try:
-        code = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            env=variables,
-            timeout=TIME_LIMIT,
-        ).returncode
+        code = player.wait(TIME_LIMIT)
     except subprocess.TimeoutExpired:
-        return f"was stopped after {TIME_LIMIT} s"
-    return f"crashed, with exit code {code}" if code else None
+        return f"was stopped after {TIME_LIMIT} s."
+    finally:
+        if player.poll() is None:
+            keeper.end(player.pid)
+            player.wait()
+    if (folder / DONE).exists():
+        return None
+    return f"failed: its process {last_words.explain([end_of(folder / 'output')], code)}"

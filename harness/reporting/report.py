@@ -92,7 +92,7 @@ def write(
         atomic.replace(csv, as_csv(rankings))
         files = _save_figures([plots for _, plots in drawn], figures) if figures else []
     failed = (each.playback for each in rankings if each.playback and each.playback.has_failed)
-    warnings += [text for each in failed for text in each.notes]
+    failures = [text for each in failed for text in each.notes]
     environments = list(map(_described, rankings))
     return {
         "page": str(path),
@@ -102,7 +102,8 @@ def write(
         "ranking": [row for ranking in rankings for row in ranking.rows()],
         "environments": environments,
         "reproduce": next((each["reproduce"] for each in environments if each["reproduce"]), None),
-        "warnings": warnings,
+        "warnings": warnings + failures,
+        "play_failures": failures,
     }
 
 

@@ -7,6 +7,8 @@ from harness.errors import ConfigError
 from harness.runs import atomic
 
 _RESULTS, _FILM = "playback.json", "playback.gif"
+DONE = "done"
+"""The file by which a player shows that it did not exit halfway."""
 
 
 @dataclass

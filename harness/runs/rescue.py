@@ -46,8 +46,11 @@ class Rescue:
         name = file.relative_to(run.path)
         if name.name == "result.json" or name == Path(EXPERIMENT):
             self._expected.add(name)
+        permissions = 0o600
+        with suppress(OSError):
+            permissions = file.stat().st_mode
         with suppress(OSError):  # Training matters more than its backup.
-            pickle.dump((name, content, mode), self._backup)
+            pickle.dump((name, content, mode, permissions), self._backup)
 
     def is_at(self, path: Path, trials: Iterable[str]) -> bool:
         """Whether the run is still there, with the results of those trials."""
@@ -73,9 +76,10 @@ class Rescue:
         self._backup.seek(0)
         with suppress(EOFError, pickle.UnpicklingError):
             while True:
-                name, content, mode = pickle.load(self._backup)
+                name, content, mode, permissions = pickle.load(self._backup)
                 (run.path / name).parent.mkdir(parents=True, exist_ok=True)
                 with (run.path / name).open(mode) as file:
+                    os.fchmod(file.fileno(), permissions & 0o777 | 0o600)
                     file.write(content)
         self._backup.seek(0, os.SEEK_END)
         os.close(self._folder)

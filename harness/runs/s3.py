@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from harness import redaction
 from harness.errors import ConfigError
 from harness.runs import atomic
 from harness.runs.directory import SUMMARY, RunDirectory, resume_command
@@ -16,6 +17,7 @@ from harness.runs.object_store import ObjectStore
 
 MAX_OPEN_FILES = 200
 _MIRRORED_TO, _PROVENANCE = ".bucket", "provenance.json"
+_PRINTED = re.compile(r"logs/|wandb/.*\.log$|tune/[^/]+/error\.")
 _CHECKPOINT = re.compile(r"tune/([^/]+)/checkpoint_(\d+)/checkpoint\.json")
 Stamp = tuple[int, int]
 """A file's modification time and size."""
@@ -147,7 +149,8 @@ class S3Mirror:
                 delete = delete and "checkpoint_" not in name
                 continue
             self._confirm_lease()
-            self._store.put(name, content)
+            is_printed = _PRINTED.match(name)
+            self._store.put(name, redaction.blanked_bytes(content) if is_printed else content)
             self._sent[name] = view.stamps[name]
         # A folder that is being deleted must not take the bucket's copy with it.
         with_checkpoints = {Path(name).parts[:2] for name in view.stamps if "checkpoint_" in name}

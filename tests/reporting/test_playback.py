@@ -76,10 +76,12 @@ def test_a_report_measures_a_random_policy_and_films_the_best_once(run, monkeypa
     assert report(run, play=True) == written
 
 
-def test_a_report_says_why_it_has_no_film(run, monkeypatch):
+def test_a_report_says_why_it_has_no_film(run, cli, monkeypatch):
     monkeypatch.setenv("RENDER", "crash")
     written = report(run, play=True)
-    assert "crashed, with exit code 7" in written["warnings"][0]
+    assert "exited, with code 7" in written["warnings"][0]
+    result = cli("report", run, "--play")
+    assert result.returncode == 1 and "in render" in result.stderr
     assert written["environments"][0]["random"] is not None
     with monkeypatch.context() as patch:
         patch.setenv("RENDER", "hang")

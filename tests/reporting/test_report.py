@@ -272,3 +272,9 @@ def test_a_stored_run_with_ever_new_keys_is_read_in_little_memory(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert table.metric.str.startswith("info/map_").sum() == 7500 and peak < 50e6
+
+
+def test_an_endless_name_or_number_in_the_results_is_passed_over(tmp_path):
+    run = make_run(tmp_path, "a", {1: [5]}, iterations=1)
+    write_rows(run, [row(1, 5.0, info={"x" * 2000: {"a": 1}, "vast": 10**400, "cost": 2})])
+    assert [name for name in curves(run).metric if name.startswith("info/")] == ["info/cost"]

@@ -404,9 +404,7 @@ class RunRecorder:
 
     def _diagnose(self, state: TrialState) -> None:
         experiment = self.current_trial(state).experiment
-        layout = self._prepared.layout_for(
-            experiment, self._prepared.plan.trials[state.name].sampler
-        )
+        layout = self._prepared.layout_for(experiment)
         state.summary.diagnosis = state.doctor.diagnose(experiment, layout)
 
     def _verdict(self, state: TrialState) -> str | None:

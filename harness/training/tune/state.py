@@ -28,8 +28,6 @@ class TrialState:
     # How far the trial has come.
     is_listed: bool = False
     """Whether summary.json lists it, which it does once the trial has started."""
-    is_with_tune: bool = False
-    """Whether the queue has handed it to Tune, and Tune has not ended it yet."""
     is_waiting: bool = False
     """Whether PBT is holding it between two iterations."""
     has_ended: bool = False

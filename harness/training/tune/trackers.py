@@ -6,6 +6,7 @@ from typing import Any
 
 from ray.tune.logger import LoggerCallback
 
+from harness import redaction
 from harness.config import Experiment
 from harness.runs.directory import RunDirectory
 from harness.training.preflight import tracking
@@ -36,6 +37,8 @@ def trackers(experiment: Experiment, run: RunDirectory, say: Callable[[str], Non
             entity=wandb.entity,
             mode=tracking.wandb_mode(wandb),
             dir=str(run.path),
+            # The command line, the output and the working tree may hold secrets.
+            settings={"console": "off", "x_disable_meta": True, "disable_git": True},
         )
         found.append(TolerantTracker(logger, "wandb", say))
     return found
@@ -77,7 +80,6 @@ class TolerantTracker(NotPickled, LoggerCallback):
             yield
         except Exception as error:
             if not self._has_warned:
-                self._say(
-                    f"Warning: tracking.{self._name} failed, and will lack results: {error!s:.400}"
-                )
+                cause = redaction.blanked(str(error))[:400]
+                self._say(f"Warning: tracking.{self._name} failed, and will lack results: {cause}")
             self._has_warned = True
