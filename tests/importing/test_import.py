@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from harness import ConfigError, check, config, import_experiment
@@ -343,6 +343,6 @@ def test_any_file_gives_an_experiment_that_loads(tmp_path_factory, outer, inner)
     try:
         text, _ = import_experiment(write(folder, old))
     except ConfigError as error:
-        assert "has no trainable policy" in str(error)
-        return
+        assume("has no trainable policy" not in str(error))
+        raise
     assert config.load(write(folder, text)).experiment.env.source == "CartPole-v1"

@@ -10,6 +10,7 @@ import ray
 from ray._private import state, worker
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from harness import redaction
 from harness.errors import end_of
 from harness.processes import last_words
 
@@ -26,7 +27,7 @@ def explain(actor: Any, error: Exception) -> str:
     there = NodeAffinitySchedulingStrategy(entry["Address"]["NodeID"], soft=False)
     task: Any = ray.remote(_from_logs).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
     try:
-        return str(ray.get(task.remote(entry["Pid"]), timeout=_SECONDS))
+        return redaction.blanked(ray.get(task.remote(entry["Pid"]), timeout=_SECONDS))
     except ray.exceptions.RayError:
         return f"{last_words.DIED}: its machine is lost, or does not answer."
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module  # noqa: F401  RLlib would import it in every trial.
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.torch import torch_learner
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
@@ -23,6 +24,7 @@ from harness.backends.rllib.names import either_id, own_name, rllib_id
 from harness.backends.rllib.torch.runner import TorchRunner
 from harness.backends.torch.learner import TorchLearner
 from harness.backends.torch.module import build_module
+from harness.errors import TrialError, explain
 
 
 class TorchAlgorithm(TrainerAlgorithm):
@@ -70,7 +72,15 @@ class _ModuleSpec(RLModuleSpec):
 def build(spec: TrialSpec) -> TorchAlgorithm:
     config = configure(spec)
     TorchAlgorithm.check_resources(config, spec.plan)
-    return TorchAlgorithm(config)
+    try:
+        return TorchAlgorithm(config)
+    except (AttributeError, TypeError) as error:
+        if not (spec.layout.is_single_agent and spec.experiment.rllib.connectors()):
+            raise
+        raise TrialError(
+            f"{explain(error)}\nConnectors get flat observations by agent id, even of a single "
+            "agent. Give RLlib's own multi_agent=True, and leave out FlattenObservations."
+        ) from error
 
 
 def configure(spec: TrialSpec) -> TrialConfig:
