@@ -1,6 +1,7 @@
 """Loads the classes and functions that an experiment names, as `file.py:name` or `module:name`."""
 
 import difflib
+import filecmp
 import gc
 import hashlib
 import importlib
@@ -16,13 +17,13 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness import invocation
 from harness.errors import ConfigError, HarnessError, explain
 
 _FRAMEWORKS = ("tensorflow", "torch")
-_LIBRARY_ROOTS = Path(os.__file__).parent, Path(__file__).parent
+_LIBRARY_ROOTS = f"{Path(os.__file__).parent}/", f"{Path(__file__).parent}/"
 _added_roots: set[Path] = set()
 
 
@@ -37,18 +38,102 @@ def unblock_signals() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGHUP})
 
 
+class Copy(NamedTuple):
+    """A folder of a run's copy of the code."""
+
+    folder: Path
+    original: Path
+    is_in_place: bool
+    """Whether its modules may take their `__file__` from the original."""
+
+
+_copies: list[Copy] = []
+_kept_path: list[str] = []
+"""The import path with which the copies were made."""
+_found_by_copies: dict[str, Path] = {}
+
+
+def use_copies(copies: list[Copy], import_path: list[str]) -> tuple[list[Copy], list[str]]:
+    """Import from the copies what they have, and the rest from the originals. Returns the last."""
+    earlier = list(_copies), list(_kept_path)
+    _copies[:], _kept_path[:] = copies, import_path
+    if copies:
+        _install_finder()
+    return earlier
+
+
+def users_import_path() -> list[Path]:
+    """The folders in which the user's modules are looked for."""
+    folders = (each for entry in sys.path + _kept_path for each in _with_twins(entry))
+    return [Path(os.path.abspath(e)) for e in folders if not is_library(os.path.abspath(e))]
+
+
+def _with_twins(entry: str) -> list[str]:
+    """A folder of the import path, with its copy before it or its original after it."""
+    folder = Path(os.path.abspath(entry))
+    if copy := _copy_with(folder):
+        return [entry, str(copy.original / folder.relative_to(copy.folder))]
+    if folder in _added_roots or is_library(folder):  # The settings name code there.
+        return [entry]
+    holders = (each for each in _copies if folder.is_relative_to(each.original))
+    twins = (each.folder / folder.relative_to(each.original) for each in holders)
+    return [*map(str, filter(os.path.isdir, twins)), entry]
+
+
+def _copy_with(path: Path) -> Copy | None:
+    return next((each for each in _copies if path.is_relative_to(each.folder)), None)
+
+
+def _original_in_place(file: str) -> str:
+    """The path that a module has as its `__file__`."""
+    copy = _copy_with(Path(file))
+    original = copy and copy.is_in_place and copy.original / Path(file).relative_to(copy.folder)
+    return str(original) if original and original.exists() else file
+
+
+class _CopyLoader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        module.__file__ = _original_in_place(self.path)
+        super().exec_module(module)
+
+    def set_data(self, *_: Any, **__: Any) -> None:
+        """A run holds no bytecode."""
+
+
+def _from_copy(spec: Any) -> Any:
+    """The spec, changed if its module is in a copy."""
+    if not (spec and spec.origin and _copy_with(Path(spec.origin))):
+        return spec
+    if spec.origin.endswith(".py"):
+        spec.loader = _CopyLoader(spec.name, spec.origin)
+    elif filecmp.cmp(original := _original_in_place(spec.origin), spec.origin, shallow=False):
+        spec.origin = original  # A compiled module may be linked to libraries beside it.
+    return spec
+
+
 class _PathFinder(importlib.machinery.PathFinder):
     @classmethod
     def find_spec(cls, fullname: str, path: Any = None, target: Any = None) -> Any:
+        if _copies:
+            entries = sys.path + _kept_path if path is None else path
+            path = [each for entry in entries for each in _with_twins(os.fspath(entry))]
         spec = super().find_spec(fullname, path, target)
-        return None if fullname in _FRAMEWORKS and spec and spec.origin is None else spec
+        if _copies and spec and spec.origin and not is_library(spec.origin):
+            _found_by_copies[fullname] = _copies[-1].folder
+        return (
+            None if fullname in _FRAMEWORKS and spec and spec.origin is None else _from_copy(spec)
+        )
 
 
 def hide_shadowing_folders() -> None:
     """Keep a folder called `torch` from passing for the framework, in libraries that try both."""
-    stock = importlib.machinery.PathFinder
-    specs = filter(None, map(stock.find_spec, _FRAMEWORKS))
-    if stock in sys.meta_path and any(spec.origin is None for spec in specs):
+    specs = filter(None, map(importlib.machinery.PathFinder.find_spec, _FRAMEWORKS))
+    if any(spec.origin is None for spec in specs):
+        _install_finder()
+
+
+def _install_finder() -> None:
+    if (stock := importlib.machinery.PathFinder) in sys.meta_path:
         sys.meta_path[sys.meta_path.index(stock)] = _PathFinder
 
 
@@ -149,35 +234,33 @@ def as_file(reference: str) -> str:
     return reference if loses_package else f"{file}:{name}"
 
 
-def files_below(folder: Path) -> set[Path]:
-    """The user's modules that have been imported from there."""
-    modules = (
-        m for name, m in list(sys.modules.items()) if name not in ("__main__", "__mp_main__")
-    )
-    files = (str(getattr(module, "__dict__", {}).get("__file__")) for module in modules)
-    paths = (Path(os.path.normpath(each)) for each in files if each.endswith((".py", ".so")))
-    below = (each for each in paths if each.is_relative_to(folder) and not is_library(each))
-    return {each for each in below if each.is_file()}
+def file_of_module(reference: str) -> Path | None:
+    """The file of a loaded `module:name`, if that is the user's own."""
+    file = _origin(sys.modules.get(reference.partition(":")[0]))
+    return Path(file) if file and os.path.isfile(file) and not is_library(file) else None
 
 
-def is_library(path: Path) -> bool:
+def _origin(module: Any) -> str | None:
+    return getattr(getattr(module, "__dict__", {}).get("__spec__"), "origin", None)
+
+
+def is_library(path: Path | str) -> bool:
     """Whether a path belongs to Python, to an installed package or to harness."""
-    is_installed = any(part.endswith("-packages") for part in path.parts)
-    if is_installed or any(path.is_relative_to(each) for each in _LIBRARY_ROOTS):
-        return True
-    return not _installed_on(os.environ.get("PYTHONPATH", "")).isdisjoint((path, *path.parents))
+    name = f"{path}/"
+    installed = _installed_on(os.environ.get("PYTHONPATH", ""))
+    return "-packages/" in name or name.startswith(_LIBRARY_ROOTS) or name.startswith(installed)
 
 
 @cache
-def _installed_on(python_path: str) -> set[Path]:
+def _installed_on(python_path: str) -> tuple[str, ...]:
     """The packages and modules that `pip install --target` has put in those folders."""
     folders = [os.path.abspath(each) for each in python_path.split(os.pathsep) if each]
-    return {
-        Path(folder, name)
+    return tuple(
+        f"{folder}/{name}/"
         for folder in folders
         for record in Path(folder).glob("*.dist-info/RECORD")
         for name in set(re.findall(r"^\w[\w.-]*", record.read_text("utf-8"), re.MULTILINE))
-    }
+    )
 
 
 def forget_all_but(references: Iterable[str]) -> None:
@@ -187,20 +270,29 @@ def forget_all_but(references: Iterable[str]) -> None:
         _added_roots.remove(root)
         sys.path[:] = [entry for entry in sys.path if entry != str(root)]
         for name in _modules_below(root):
-            del sys.modules[name]
-            # A folder with no __init__.py stays, and would hand out the old module.
-            parent, _, last = name.rpartition(".")
-            getattr(sys.modules.get(parent), "__dict__", {}).pop(last, None)
+            _forget(name)
+    for name, copy in list(_found_by_copies.items()):
+        if not any(root.is_relative_to(copy) for root in kept):
+            _forget(name)
     importlib.invalidate_caches()
+
+
+def _forget(name: str) -> None:
+    _found_by_copies.pop(name, None)
+    if not str(_origin(sys.modules.get(name))).endswith(".so"):  # That cannot be loaded twice.
+        sys.modules.pop(name, None)
+        # A folder with no __init__.py stays, and would hand out the old module.
+        parent, _, last = name.rpartition(".")
+        getattr(sys.modules.get(parent), "__dict__", {}).pop(last, None)
 
 
 def _modules_below(root: Path) -> dict[str, Path]:
     found = {}
     for name, module in list(sys.modules.items()):
-        origin = getattr(module, "__dict__", {}).get("__file__")
+        origin = _origin(module)
         stem = os.path.join(root, *name.split("."))
         if origin in (f"{stem}.py", f"{stem}/__init__.py") and name.split(".")[0] != "harness":
-            found[name] = Path(origin)
+            found[name] = Path(str(origin))
     return found
 
 
@@ -250,7 +342,7 @@ def _import_file(file: Path, setting: str) -> ModuleType:
         # The file is called something like random.py, and must not replace that module.
         name = "user_" + hashlib.sha256(bytes(file)).hexdigest()[:12]
     if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, file)
+        spec = _from_copy(importlib.util.spec_from_file_location(name, file))
         assert spec is not None and spec.loader is not None
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
@@ -263,6 +355,6 @@ def _import_file(file: Path, setting: str) -> ModuleType:
 
 def _imports_as(name: str, file: Path) -> bool:
     if name in sys.modules:
-        return getattr(sys.modules[name], "__file__", None) == str(file)
+        return _origin(sys.modules[name]) == str(file)
     spec = importlib.util.find_spec(name)
     return spec is None or spec.origin == str(file)

@@ -165,7 +165,7 @@ def _comparison_lines(a: str, b: str, comparison: "Comparison") -> Iterator[tupl
         elif file.only_in:
             yield f"{file.path} is only in {file.only_in}.", ""
         else:
-            yield f"{file.path} differs, and is binary or too large to show.", ""
+            yield f"{file.path} differs, and is binary, large or has a secret.", ""
 
 
 def _section(title: str, differences: "list[Difference] | None") -> Iterator[tuple[str, str]]:

@@ -1,16 +1,19 @@
 """Merges files and overrides into one tree of settings, and records where each was written."""
 
 import copy
+import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from harness.config.yaml_io import Key, parse, read_file
+from harness import redaction
+from harness.config import variables
+from harness.config.yaml_io import MAX_DEPTH, MAX_VALUES, Key, parse, read_file
 from harness.errors import ConfigError
 from harness.runs import migrate
 
@@ -20,7 +23,7 @@ _CODE_SETTINGS = re.compile(
     r"|self_play\.opponents(\.\d+)?"
 )
 _RUN_SETTINGS = re.compile(r"(policies\.[^.]+\.)?init_from")
-_SCRIPT = re.compile(r".*\.py:[^/\\]*|[\w.]+:[A-Za-z_]\w*|(?i:random)")
+_SCRIPT = re.compile(r"(?>.*\.py:)[^/\\]*|[\w.]+:[A-Za-z_]\w*|(?i:random)")
 _MODEL_BLOCK = re.compile(r"(policies\.[^.]+\.)?model")
 _SPACE, _RANDOMIZE = ("search", "space"), ("env", "randomize")
 _OPTIONAL = ("curriculum", "self_play", "score", "baselines")
@@ -49,12 +52,16 @@ class Document:
         if path.resolve() in [child.resolve() for child in children]:
             loop = " extends ".join(map(str, (*children, path)))
             raise ConfigError(f"{children[-1]}: `extends` makes a loop: {loop}.")
+        if len(children) > MAX_DEPTH:
+            raise ConfigError(f"{children[0]}: `extends` goes through over {MAX_DEPTH} files.")
         duplicates: list[tuple[str, str]] = []
-        data, origins = read_file(path, duplicates)
+        is_in_run = in_run or path.with_name("summary.json").is_file()
+        data, origins = read_file(path, duplicates, in_run=is_in_run)
         origins = {unaliased(key)[0]: where for key, where in origins.items()} | origins
         if is_from_run := in_run or migrate.is_stored_settings(data, path):
             migrate.settings(data, path)
             origins = {split(added): str(path) for added, _ in leaves(data)} | origins
+        data = variables.taken_in(data, (), cls(origins=origins, source=str(path)).where)
         parent = data.pop("extends", None)
         if parent is None:
             document = cls()
@@ -66,6 +73,8 @@ class Document:
         if is_from_run:
             document.stored_file = str(path)
         document.origins.update(origins)
+        if parent and len(document.origins) > 2 * MAX_VALUES:
+            raise ConfigError(f"{path}: with what it extends, it has over {MAX_VALUES:,} values.")
         document.duplicates += duplicates
         document.data = _merged(document.data, _normalized(data, (), path.parent), ())
         return document
@@ -73,10 +82,12 @@ class Document:
     def override(self, assignment: str) -> "Document":
         """Apply one `path=value`, whose value is YAML."""
         path, equals, text = assignment.partition("=")
-        origin = f"--set {assignment}"
+        origin = f"--set {redaction.blanked_command([assignment])[0]:.200}"
         if not equals or not path.strip():
             raise ConfigError(f"{origin}: write it as path=value, such as training.lr=1e-4.")
-        key, value = unaliased(split(path.strip()), parse(text, origin)[0])
+        key = split(path.strip())
+        value = variables.taken_in(parse(text, origin)[0], key, lambda _: origin)
+        (key, value), origin = unaliased(key, value), redaction.blanked(origin)
         search = self.data.get("search")
         space = search.get("space") if isinstance(search, dict) else None
         for name, distribution in space.items() if isinstance(space, dict) else ():
@@ -94,27 +105,40 @@ class Document:
 
     def assign(self, path: str, value: Any, origin: str) -> "Document":
         """A copy with the value at a dotted path replaced."""
-        key, value = unaliased(split(path), value)
-        result = copy.deepcopy(self)
-        block = result.data
-        for depth, name in enumerate(key[:-1]):
-            shorthand = (depth, name) == (0, "policies") and isinstance(block.get(name), str)
-            if block.get(name) is None or shorthand:
-                block[name] = {}
-                result.origins[key[: depth + 1]] = origin
-            block[name] = _as_block(block[name], key[: depth + 1])
-            if not isinstance(block[name], dict):
-                parent = ".".join(key[: depth + 1])
-                raise ConfigError(f"{origin}: {parent} is not a block. Replace it: {parent}=...")
-            block = block[name]
-        block[key[-1]] = _normalized(value, key, Path.cwd())
-        result.origins = {k: v for k, v in result.origins.items() if k[: len(key)] != key}
-        result.origins[key] = origin
-        return result
+        return self.assign_all({path: (value, origin)})
+
+    def assign_all(self, values: Mapping[str, tuple[Any, str]]) -> "Document":
+        """Each value comes with its origin. The copy shares the blocks that do not change."""
+        data, origins, replaced = dict(self.data), dict[Key, str](), set[Key]()
+        copied = set[Key]()
+        for path, (given, origin) in values.items():
+            if path.count(".") >= MAX_DEPTH:
+                raise ConfigError(f"{origin:.80}: its path has over {MAX_DEPTH} levels.")
+            (key, value), block = unaliased(split(path), given), data
+            for at in (key[:depth] for depth in range(1, len(key))):
+                inner = _as_block(block.get(at[-1]), at)
+                if inner is None or (at == ("policies",) and isinstance(inner, str)):
+                    inner, origins[at] = {}, origin
+                if not isinstance(inner, dict):
+                    name = ".".join(at)
+                    raise ConfigError(f"{origin}: {name} is not a block. Replace it: {name}=...")
+                block[at[-1]] = inner if at in copied else dict(inner)
+                copied.add(at)
+                block = block[at[-1]]
+            if isinstance(block.get(key[-1]), dict | list):
+                replaced.add(key)
+            block[key[-1]], origins[key] = _normalized(value, key, Path.cwd()), origin
+        kept = self.origins
+        for depth in set(map(len, replaced)):
+            kept = {key: origin for key, origin in kept.items() if key[:depth] not in replaced}
+        return replace(self, data=data, origins=kept | origins)
+
+    def copy(self) -> "Document":
+        return replace(self, data=copy.deepcopy(self.data), origins=dict(self.origins))
 
     def without(self, keys: Iterable[Key]) -> "Document":
         """A copy without those settings. A key inside a list removes the whole list."""
-        result = copy.deepcopy(self)
+        result = self.copy()
         for key in keys:
             block = result.data
             while len(key) > 1 and isinstance(block.get(key[0]), dict):
@@ -172,6 +196,13 @@ def map_references(tree: Any, change: Any, at: Key = ()) -> Any:
     return change(tree) if any(code_references(tree, at)) else copy.deepcopy(tree)
 
 
+def size_of(tree: Any) -> int:
+    """The number of values, in which a long text counts as several."""
+    if isinstance(tree, dict | list):
+        return 1 + sum(map(size_of, tree.values() if isinstance(tree, dict) else tree))
+    return 1 + (len(tree) // 20 if isinstance(tree, str) else 0)
+
+
 def leaves(tree: Any, at: Key = ()) -> Iterator[tuple[str, Any]]:
     """The dotted path and the value of each leaf of the tree."""
     if isinstance(tree, dict):
@@ -218,7 +249,15 @@ def _normalized(tree: Any, at: Key, folder: Path) -> Any:
 
 
 def _with_keys_and_run_paths(tree: Any, at: Key, folder: Path) -> Any:
-    """A copy with `lambda_` for `lambda`, `rnn` for `use_lstm`, and absolute paths to runs."""
+    """A copy with `lambda_` for `lambda`, `rnn` for `use_lstm`, and absolute paths."""
+    if at == ("include",) and isinstance(tree, str | list):
+        patterns = [tree] if isinstance(tree, str) else tree
+        return [
+            os.path.normpath(glob.escape(str(folder.resolve())) / native_path(each))
+            if each and isinstance(each, str)
+            else each
+            for each in patterns
+        ]
     if isinstance(tree, str) and _names_a_run(at, tree) and "://" not in tree:
         return str((folder / native_path(tree)).resolve())
     if not isinstance(tree, dict):

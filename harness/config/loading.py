@@ -14,8 +14,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from harness import invocation
-from harness.config import presets, sweep, validation
-from harness.config.document import Document, code_references, native_path
+from harness.config import presets, sweep, validation, variables
+from harness.config.document import Document, code_references, native_path, size_of
 from harness.config.messages import MAX_PROBLEMS, Problem, describe
 from harness.config.settings import Experiment
 from harness.config.yaml_io import Key
@@ -43,7 +43,8 @@ class Study:
 
     def references(self) -> set[str]:
         """Every reference to user code, as `file.py:name` or `module:name`, in any trial."""
-        trees = (variant.model_dump(exclude_unset=True) for variant in self.variants())
+        distinct = {id(variant): variant for variant in self.variants()}.values()
+        trees = (each.model_dump(exclude_unset=True, exclude={"search"}) for each in distinct)
         return {reference for tree in trees for _, reference in code_references(tree)}
 
     def with_params(self, trial: sweep.Trial, params: dict[str, Any]) -> sweep.Trial:
@@ -67,10 +68,7 @@ class Study:
         return found
 
     def with_values(self, values: Mapping[str, Any], origin: str) -> "Study":
-        document = self.document
-        for path, value in values.items():
-            document = document.assign(path, value, origin)
-        return expand(document)
+        return expand(self.document.assign_all({k: (v, origin) for k, v in values.items()}))
 
     def resolved(self) -> dict[str, Any]:
         """The settings with defaults written out, so that a later default cannot change them."""
@@ -87,7 +85,7 @@ class Study:
             del tree["env"]["scale_bounds"]
         if "one_per_process" not in experiment.env.model_fields_set:
             del tree["env"]["one_per_process"]  # A written `false` overrules the check of copies.
-        tree["checkpoint"] = with_defaults["checkpoint"]
+        tree["checkpoint"] = experiment.checkpoint.model_dump()
         if experiment.self_play:
             tree["self_play"] = with_defaults["self_play"]
         tree.setdefault("policies", experiment.policies)
@@ -108,7 +106,8 @@ class Study:
                     for key, value in getattr(common, section).model_dump().items()
                     if not all(validation.why_unused(first, p, section, key) for p in policies)
                 }
-        return {key: tree[key] for key in Experiment.model_fields if key in tree}
+        stored: dict[str, Any] = variables.as_written(tree)
+        return {key: stored[key] for key in Experiment.model_fields if key in stored}
 
 
 def load(config: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()) -> Study:
@@ -148,7 +147,8 @@ def expand(document: Document, overrides: Sequence[str] = ()) -> Study:
     experiment = collector.validated(document)
     document = collector.usable
     collector.add(document, _typed_encoding(document, experiment))
-    if problems := list(sweep.search_problems(experiment)):
+    size = 0 if document.is_stored else size_of(document.data)
+    if problems := list(sweep.search_problems(experiment, size)):
         collector.add(document, problems)
         collector.raise_if_any()
 
@@ -197,8 +197,9 @@ def _with_gpu_default(document: Document) -> Document:
 
 
 def _at_point(document: Document, point: dict[str, Any]) -> Document:
-    for path, value in point.items():
-        document = document.assign(path, value, document.where(("search", "space", path)))
+    document = document.assign_all(
+        {path: (value, document.where(("search", "space", path))) for path, value in point.items()}
+    )
     # A searched block replaces the file's, and the preset fills it as it would after a `--set`.
     return presets.applied(document, point) if any("." not in path for path in point) else document
 
@@ -238,5 +239,5 @@ class _ProblemCollector:
             return source, int(number) if number.isdigit() else 0, line[1]
 
         lines = [": ".join(line) for line in sorted(self._lines, key=in_file_order)]
-        more = ["There are more problems than these."] * (len(lines) > MAX_PROBLEMS)
+        more = ["There are more problems than these."] if len(lines) > MAX_PROBLEMS else []
         return ConfigError("\n".join(lines[:MAX_PROBLEMS] + more))

@@ -14,6 +14,7 @@ from harness.config.yaml_io import Key
 
 MAX_PROBLEMS = 50
 """The most problems that one error message lists."""
+_INTERNAL = ("scale_bounds", "is_lenient")
 _EXAMPLES = dict.fromkeys(("env", "source"), "env: {source: airnet}") | {
     "agents": "agents: 'ac_*'",
     "metric": "score: {metric: info/collisions, mode: min}",
@@ -82,7 +83,7 @@ def _names_at(key: Key) -> list[str]:
     for path, model in sections():
         if len(path) == len(key) and all(a in ("*", b) for a, b in zip(path, key, strict=True)):
             fields = model.model_fields.items()
-            return [info.alias or name for name, info in fields if name != "scale_bounds"]
+            return [info.alias or name for name, info in fields if name not in _INTERNAL]
     return []
 
 

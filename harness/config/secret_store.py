@@ -49,11 +49,18 @@ def hold(values: dict[str, str]) -> None:
     _names.update({value: name for name, value in values.items()})
 
 
-def save(names: Iterable[str]) -> None:
-    """Write those that are not yet written. Raises OSError."""
-    for name in names:
-        if name.startswith(PREFIX) and name in _values and not (folder() / name).exists():
+def save(names: Iterable[str]) -> list[str]:
+    """Write those of the variables that are secrets of ours. Returns warnings."""
+    try:
+        for name in (each for each in names if each.startswith(PREFIX) and each in _values):
             folder().mkdir(0o700, parents=True, exist_ok=True)
-            descriptor = os.open(folder() / name, os.O_WRONLY | os.O_CREAT, 0o600)
-            with open(descriptor, "wb") as file:
-                file.write(os.fsencode(_values[name]))
+            with suppress(FileExistsError):
+                descriptor = os.open(folder() / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+                with open(descriptor, "wb") as file:
+                    file.write(os.fsencode(_values[name]))
+    except OSError as error:
+        return [
+            f"Cannot keep the settings' secrets in {folder()}: {error.strerror}. Later commands "
+            "will ask for them again. XDG_STATE_HOME names another place."
+        ]
+    return []

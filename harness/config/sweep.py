@@ -14,9 +14,10 @@ from harness.config.search import Search
 from harness.config.settings import Experiment
 
 MAX_TRIALS = 1000
+MAX_VALUES_OF_ALL_TRIALS = 5_000_000
 _SHARED_BY_TRIALS = {"name", "framework", "resources", "seeds", "search", "checkpoint", "extends"}
 _SHARED_BY_TRIALS |= {"init_from", "recovery", "tracking", "server", "preset"}
-_SHARED_BY_TRIALS |= {"score", "baselines", "tags", "notes", "report"}
+_SHARED_BY_TRIALS |= {"score", "baselines", "tags", "notes", "report", "include"}
 _SHARED_ENDINGS = (".init_from", ".init_policy", "evaluation.final_episodes")
 _CHANGEABLE_MIDWAY = re.compile(
     r"env\.args\..+|(policies\.[^.]+\.)?training\."
@@ -34,7 +35,8 @@ class Trial:
     experiment: Experiment
 
 
-def search_problems(experiment: Experiment) -> Iterator[Problem]:
+def search_problems(experiment: Experiment, size: int = 0) -> Iterator[Problem]:
+    """`size` is the number of values in the settings, which each trial has to check."""
     search = experiment.search
     for path in search.space:
         key = ("search", "space", path)
@@ -48,8 +50,18 @@ def search_problems(experiment: Experiment) -> Iterator[Problem]:
             yield Problem(key, "is a grid, and Optuna draws its values. Write choice for grid.")
     grids = math.prod(len(d.grid) for d in search.space.values() if d.grid)
     count = grids * search.samples * len(experiment.seeds)
+    variants = count
+    if _has_extremes(search):
+        variants += sum(len(each.options or each.bounds or ()) for each in search.space.values())
     if count > MAX_TRIALS:
-        yield Problem(("search",), f"makes {count:,} trials, and a run may have {MAX_TRIALS:,}.")
+        number = f"{count:,}" if count < 10**15 else "countless"
+        yield Problem(("search",), f"makes {number} trials, and a run may have {MAX_TRIALS:,}.")
+    elif variants * size > MAX_VALUES_OF_ALL_TRIALS:
+        yield Problem(
+            ("search",),
+            f"makes {variants:,} sets of {size:,} values, and a run may have "
+            f"{MAX_VALUES_OF_ALL_TRIALS:,} in all. Move long lists into a file, and name that.",
+        )
     if search.scheduler and count < 2:
         yield Problem(("search", "scheduler"), "has only one trial to compare. Add samples.")
     if search.scheduler == "pbt" and search.searcher == "optuna":
@@ -73,13 +85,17 @@ def points(experiment: Experiment) -> list[dict[str, Any]]:
 def extremes(experiment: Experiment, point: dict[str, Any]) -> list[dict[str, Any]]:
     """Copies of `point` with one value at an end of its range, as Optuna or PBT may choose it."""
     search = experiment.search
-    if search.searcher != "optuna" and search.scheduler != "pbt":
+    if not _has_extremes(search):
         return []
     return [
         point | {path: value}
         for path, distribution in search.space.items()
         for value in distribution.options or distribution.bounds or ()
     ]
+
+
+def _has_extremes(search: Search) -> bool:
+    return search.searcher == "optuna" or search.scheduler == "pbt"
 
 
 def config_of(trial: Trial) -> dict[str, Any]:

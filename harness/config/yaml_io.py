@@ -14,6 +14,10 @@ Key = tuple[str, ...]
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+_MAX_CHARACTERS = 10_000_000
+"""Of all values with their paths, once aliases are written out."""
+_GROWTH_IN_A_RUN = 20
+"""A run's file has its defaults, aliases and indents written out, and so may be larger."""
 _LONG_TEXT = 100_000
 """Longer text is parsed by libyaml, which is 20 times as fast but stricter about `{key:[1]}`."""
 
@@ -32,7 +36,7 @@ _Loader.yaml_implicit_resolvers = {
 _Loader.add_implicit_resolver(_INT, re.compile(r"[-+]?\d+(_\d+)*$"), list("-+0123456789"))
 _Loader.add_implicit_resolver(
     _FLOAT,
-    re.compile(r"[-+]?((\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?|\.(inf|Inf|INF|nan|NaN|NAN))$"),
+    re.compile(r"[-+]?((\d++(_\d++)*\.?\d*+|\.\d+)([eE][-+]?\d+)?|\.(inf|Inf|INF|nan|NaN|NAN))$"),
     list("-+0123456789."),
 )
 _Loader.add_constructor(_INT, lambda _, node: int(node.value))
@@ -53,7 +57,7 @@ class _RLlibLoader(yaml.SafeLoader):
 
 
 _RLlibLoader.add_implicit_resolver(
-    _FLOAT, re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
+    _FLOAT, re.compile(r"[-+]?(\d[\d_]*+\.?\d*+|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
 )
 
 
@@ -75,17 +79,22 @@ def dump(tree: Any, **style: Any) -> str:
 
 
 def read_file(
-    path: Path, duplicates: list[tuple[str, str]] | None = None, *, as_rllib: bool = False
+    path: Path,
+    duplicates: list[tuple[str, str]] | None = None,
+    *,
+    as_rllib: bool = False,
+    in_run: bool = False,
 ) -> tuple[dict[str, Any], dict[Key, str]]:
     """The file's settings, and `file:line` for each key."""
+    room = _GROWTH_IN_A_RUN if in_run else 1
     try:
         with path.open("rb") as stream:
-            content = stream.read(MAX_BYTES + 1)
+            content = stream.read(room * MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"{path}: cannot read it: {error.strerror}.") from None
-    if len(content) > MAX_BYTES:
+    if len(content) > room * MAX_BYTES:
         raise ConfigError(f"{path}: an experiment may be {MAX_BYTES:,} bytes at most.")
-    data, lines = parse(content, str(path), duplicates, as_rllib=as_rllib)
+    data, lines = parse(content, str(path), duplicates, as_rllib=as_rllib, room=room)
     if not isinstance(data, dict | None):
         raise ConfigError(f"{path}: expected settings, such as `env: {{source: airnet}}`.")
     return data or {}, {key: f"{path}:{line}" for key, line in lines.items()}
@@ -97,22 +106,28 @@ def parse(
     duplicates: list[tuple[str, str]] | None = None,
     *,
     as_rllib: bool = False,
+    room: int = 1,
 ) -> tuple[Any, dict[Key, int]]:
     """One YAML document and the line of each key in it. `source` is what errors name.
 
     A key that is set twice raises, unless `duplicates` is given to collect its place and message.
+    The limits on its size are multiplied by `room`.
     """
     found = [] if duplicates is None else duplicates
     try:
         loader: Any = (
-            _fast_loader(content, source) if len(content) > _LONG_TEXT else _Loader(content)
+            _fast_loader(content, source, room) if len(content) > _LONG_TEXT else _Loader(content)
         )
         loader = _RLlibLoader(content) if as_rllib else loader
         node = loader.get_single_node()
         lines: dict[Key, int] = {}
-        for count, (key, line) in enumerate(_walk(node, (), source, found)):
-            if count > MAX_VALUES:
+        characters = 0
+        for count, (key, line, value) in enumerate(_walk(node, (), source, found)):
+            characters += sum(map(len, key)) + (len(value) if isinstance(value, str) else 0)
+            if count > room * MAX_VALUES:
                 raise _too_many_values(source)
+            if characters > room * _MAX_CHARACTERS:
+                raise ConfigError(f"{source}: it expands to over {_MAX_CHARACTERS:,} characters.")
             lines[key] = line
         if found and duplicates is None:
             raise ConfigError("\n".join(map(": ".join, found)))
@@ -124,6 +139,8 @@ def parse(
             problem = "it has a tab, and YAML needs spaces"
         elif _has_no_break_space(content):
             problem += ". It has a no-break space, as text from a web page may: retype it"
+        elif re.search(r"[{\[,].*(?<![\"'$])\$\{", _line_at(error.problem_mark)):
+            problem += '. Within brackets, a variable needs quotes: "${NAME}"'
         raise ConfigError(f"{where}: this is not valid YAML: {problem}.") from None
     except yaml.YAMLError:
         raise ConfigError(
@@ -135,7 +152,7 @@ def parse(
         raise ConfigError(f"{source}: this is not valid YAML: {error}.") from None
 
 
-def _fast_loader(content: bytes | str, source: str) -> _FastLoader:
+def _fast_loader(content: bytes | str, source: str, room: int) -> _FastLoader:
     """Check the size limits first, because building the nodes of an oversized file is slow."""
     depth = nodes = 0
     for event in yaml.parse(content, _FastLoader):
@@ -144,13 +161,19 @@ def _fast_loader(content: bytes | str, source: str) -> _FastLoader:
         nodes += isinstance(event, yaml.NodeEvent)
         if depth > MAX_DEPTH + 1:
             raise RecursionError
-        if nodes > 2 * MAX_VALUES + 1:  # A key is a node too.
+        if nodes > 2 * room * MAX_VALUES + 1:  # A key is a node too.
             raise _too_many_values(source)
     return _FastLoader(content)
 
 
 def _too_many_values(source: str) -> ConfigError:
     return ConfigError(f"{source}: it expands to over {MAX_VALUES:,} values.")
+
+
+def _line_at(mark: Any) -> str:
+    """The line up to just after the mark. libyaml keeps none."""
+    text = getattr(mark, "buffer", None) or ""
+    return text[max(0, mark.pointer - 200) : mark.pointer + 1].rpartition("\n")[2] if text else ""
 
 
 def _has_no_break_space(content: bytes | str) -> bool:
@@ -161,20 +184,25 @@ def _has_no_break_space(content: bytes | str) -> bool:
 
 def _walk(
     node: Any, at: Key, source: str, duplicates: list[tuple[str, str]], depth: int = 0
-) -> Iterator[tuple[Key, int]]:
+) -> Iterator[tuple[Key, int, Any]]:
+    """The key, the line and the unconverted value of each entry."""
     if depth > MAX_DEPTH:
         raise RecursionError
     if isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):
-            yield (*at, str(index)), item.start_mark.line + 1
+            yield (*at, str(index)), item.start_mark.line + 1, item.value
             yield from _walk(item, (*at, str(index)), source, duplicates, depth + 1)
     elif isinstance(node, yaml.MappingNode):
         seen: dict[str, int] = {}
         for key, value in node.value:
-            name, line = str(key.value), key.start_mark.line + 1
+            name, line = key.value, key.start_mark.line + 1
+            if not isinstance(name, str):
+                raise ConfigError(f"{source}:{line}: a name must be text, not a list or a block.")
+            if name.count(".") > MAX_DEPTH:
+                raise RecursionError
             if key.tag == _MERGE:
                 for merged in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    yield at, line
+                    yield at, line, None
                     yield from _walk(merged, at, source, duplicates, depth + 1)
                 continue
             if name in seen:
@@ -183,5 +211,5 @@ def _walk(
                     (f"{source}:{line}", f"{path} is already set on line {seen[name]}.")
                 )
             seen[name] = line
-            yield (*at, name), line
+            yield (*at, name), line, value.value
             yield from _walk(value, (*at, name), source, duplicates, depth + 1)

@@ -26,7 +26,7 @@ from harness.runs.reader import Location
 
 _CHANGEABLE = (
     *("env.args", "env.source", "env.randomize", "env.wrappers", "model.custom", "baselines"),
-    *("evaluation.args", "evaluation.explore", "evaluation.final_episodes"),
+    *("evaluation.args", "evaluation.explore", "evaluation.final_episodes", "include"),
 )
 _CHANGEABLE_IN_POLICIES = (".model.custom", ".fixed")
 _PLAYS_ITSELF = (
@@ -170,7 +170,10 @@ def _doubts(trained: LoadedPolicies, played: EpisodeSet, random: EpisodeSet) -> 
         if text := greedy_shortfall(ours, Estimate.of(trained.training_scores), theirs):
             found.append(f"{text} Add --explore.")
     is_game = sum(len(each.agents) for each in trained.layout.policies.values()) > 1
-    adds_to_zero = all(abs(e.total) <= 1e-6 for each in (played, random) for e in each.episodes)
+    episodes = [*played.episodes, *random.episodes]
+    sizes = (abs(value) for each in episodes for value in each.returns.values())
+    tolerance = 1e-6 * max(sizes, default=0.0)
+    adds_to_zero = all(abs(each.total) <= tolerance for each in episodes)
     plays_itself = trained.learners == list(trained.layout.all_policies)
     if trained.experiment.self_play or (is_game and plays_itself and adds_to_zero):
         found.append(_PLAYS_ITSELF)

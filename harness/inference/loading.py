@@ -11,7 +11,7 @@ import numpy as np
 
 from harness import backends, usercode
 from harness.algorithms.interfaces import InferenceModel
-from harness.config import Experiment
+from harness.config import Experiment, variables
 from harness.config.document import leaves
 from harness.envs.schedule import EnvVariant, evaluation_variant, fixed_args, merged, nested
 from harness.envs.serialization import check_compatible, keep_trained_scales, layout_from_json
@@ -23,7 +23,6 @@ from harness.errors import ConfigError
 from harness.inference.networks import Networks, references_of
 from harness.runs import checkpoint, sources
 from harness.runs.checkpoint import Snapshot
-from harness.runs.data_paths import missing_data_named
 from harness.runs.reader import Location, open_checkpoint
 from harness.sampling.actor import Actor
 from harness.sampling.probe import probe_env
@@ -111,7 +110,9 @@ def load(
     """
     run, name, stored = open_checkpoint(location, trial, iteration)
     snapshot = checkpoint.read(stored.path)
-    experiment = run.experiment_of(name, snapshot.metadata.get("params"), overrides)
+    experiment = run.experiment_of(
+        name, variables.hidden(snapshot.metadata.get("params") or {}), overrides
+    )
     backends.require(experiment.framework)
     for setting in experiment.rllib.connectors():
         if "env_runners" in setting:
@@ -126,10 +127,9 @@ def load(
         layout = layout_from_json(described)
     else:
         with backends.variables(experiment.framework), ExitStack() as briefly:
-            (with_env or briefly).enter_context(sources.in_use(references_of(experiment)))
-            with missing_data_named(run.plan.get("data", {}), experiment) as missing:
-                layout = probed(experiment, variant, snapshot, notes := list[str]())
-            warnings += missing + sources.warnings(run.path) + notes
+            files = sources.in_use(experiment, run.path, overrides)
+            warnings += (with_env or briefly).enter_context(files)
+            layout = probed(experiment, variant, snapshot, warnings)
     loaded = of_snapshot(experiment, layout, snapshot, Networks(experiment, layout, seed))
     if not is_lazy:
         loaded.make_actors()

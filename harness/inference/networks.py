@@ -11,12 +11,15 @@ from harness.backends.rllib import log_filter
 from harness.config import Experiment
 from harness.config.document import code_references
 from harness.envs.spec import EnvLayout
+from harness.models.size import size_of
 from harness.models.stacked_actor import StackedModel
 from harness.plan import TrialPlan
 from harness.runs import sources
 from harness.runs.checkpoint import Snapshot
 from harness.sampling.actor import Actor, ZeroCriticInput
 from harness.sampling.opponents import Network
+
+_SMALL_NETWORK = 10_000_000
 
 
 class Networks:
@@ -32,7 +35,7 @@ class Networks:
 
     def actors(self, snapshot: Snapshot) -> dict[str, Actor]:
         for name, spaces in self._spec.layout.policies.items():
-            network, actor = self._built.get(name) or (self._build(name), None)
+            network, actor = self._built.get(name) or (self._build(name, snapshot), None)
             with explain_weight_mismatch(name):
                 network.set_weights(snapshot.policies[name]["weights"])
             actor = actor or ZeroCriticInput(
@@ -42,20 +45,32 @@ class Networks:
         return {name: actor for name, (_, actor) in self._built.items()}
 
     def in_framework(self, snapshot: Snapshot, policy: str) -> InferenceModel:
+        self._check_size(policy, snapshot)
         with self._building():
             model = backends.build_inference_model(self._spec, policy)
         with explain_weight_mismatch(policy):
             model.set_weights(snapshot.policies[policy]["weights"])
         return model
 
-    def _build(self, policy: str) -> Network:
+    def _build(self, policy: str, snapshot: Snapshot) -> Network:
         """A built-in dense or recurrent network needs no framework, whose import takes seconds."""
         spec = self._spec
+        self._check_size(policy, snapshot)
         is_built_in = spec.has_fast_paths and not spec.experiment.settings_of(policy).model.custom
         if is_built_in and spec.network_of(policy).is_stackable:
             return StackedModel(spec.parameters_of(policy), spec.layout.policies[policy].actions)
         with self._building():
             return backends.build_inference_model(spec, policy)
+
+    def _check_size(self, policy: str, snapshot: Snapshot) -> None:
+        """A few edited settings could ask for gigabytes, only to find that nothing fits."""
+        if self._spec.experiment.settings_of(policy).model.custom:
+            return
+        wanted = size_of(self._spec.network_of(policy)).weights
+        with explain_weight_mismatch(policy):
+            stored = sum(each.size for each in snapshot.policies[policy]["weights"].values())
+            if wanted > stored + _SMALL_NETWORK:
+                raise ValueError(f"it has {wanted:,} weights, and the checkpoint {stored:,}")
 
     @contextmanager
     def _building(self) -> Iterator[None]:
@@ -63,7 +78,7 @@ class Networks:
         with (
             backends.variables(experiment.framework),
             log_filter.hidden(),
-            sources.in_use(references_of(experiment)),
+            sources.for_models(references_of(experiment)),
             usercode.user_code_errors("The model raised an exception."),
         ):
             yield

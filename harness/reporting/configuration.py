@@ -64,7 +64,7 @@ class Configuration:
     def task(self) -> dict[str, Any]:
         """What `task.describe` gave when the run started, which later edits cannot change."""
         is_searched = any(path.startswith(("env.source", "env.wrappers")) for path in self.params)
-        return (not is_searched and self.run.plan.get("task")) or task.describe(self.experiment)
+        return task.at_start(self.run.path, {} if is_searched else self.run.plan, self.experiment)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -120,7 +120,8 @@ def configurations_of(runs: Sequence[RunResults]) -> list[Configuration]:
         run, study = results.run, results.study
         is_pbt = run.summary.is_population
         for trials in run.summary.configurations():
-            parts = [name] * (len(runs) > 1) + [trials[0].id] * is_pbt
+            parts = [name] if len(runs) > 1 else []
+            parts += [trials[0].id] if is_pbt else []
             parts += [f"{path}={shown(value)}" for path, value in trials[0].params.items()]
             histories = [results.histories[trial.id] for trial in trials]
             label = " ".join(parts) or run.summary.name

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from harness import usercode
+from harness.config import variables
 from harness.config.document import leaves
 from harness.envs.schedule import merged
 from harness.reporting.configuration import Configuration, shown
-from harness.runs import fingerprints
+from harness.runs import task as tasks
 
 _HASH = "hash of "
 
@@ -24,7 +25,9 @@ def environment_of(configuration: Configuration) -> dict[str, Any]:
     layers = [experiment.env.args]
     layers += [experiment.curriculum.stages[-1].args] if experiment.curriculum else []
     layers += [experiment.evaluation.args] if configuration.is_evaluated else []
-    found = dict(leaves(merged(*layers), ("env", "args")))
+    found = dict(leaves(variables.comparable(merged(*layers)), ("env", "args")))
+    # The task has the number that a variable stood for.
+    found |= {k: task[k] for k, v in found.items() if k in task and str(v).startswith("${")}
     found |= {k: v for k, v in task.items() if k.startswith("env.randomize.")}
     searched = tuple(f"{path}." for path in configuration.environment_params)
     found = {k: v for k, v in found.items() if not f"{k}.".startswith(searched)}
@@ -36,7 +39,8 @@ def environment_of(configuration: Configuration) -> dict[str, Any]:
         if not block.learns
     )
     run = configuration.run
-    hashes = run.plan.get("fingerprints") or fingerprints.of_copy(experiment, run.path)
+    if (hashes := run.plan.get("fingerprints")) is None:
+        hashes = tasks.fingerprints(experiment, run.path)
     found |= {_HASH + k: v for k, v in hashes.items() if not f"{k}.".startswith(searched)}
     return found | {
         "name": _name(experiment.env.source),
@@ -61,7 +65,7 @@ def titles(environments: Sequence[dict[str, Any]]) -> list[str]:
             for key, value in environment.items()
             if value is not None and any(each.get(key) != value for each in namesakes)
         ]
-        found.append(environment["name"] + f" ({', '.join(details)})" * bool(details))
+        found.append(environment["name"] + (f" ({', '.join(details)})" if details else ""))
     return found
 
 

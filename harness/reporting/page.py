@@ -98,7 +98,7 @@ def _commit(run: StoredRun) -> str | None:
     git = next((each["git"] for each in provenance.read(run.path) if each["git"]), None)
     if not (git and git["commit"]):
         return None
-    return f"commit {git['commit'][:10]}" + " with uncommitted changes" * git["dirty"]
+    return f"commit {git['commit'][:10]}" + (" with uncommitted changes" if git["dirty"] else "")
 
 
 def _sections(name: str, ranking: Ranking, plots: Plots) -> Iterator[tuple[str, str]]:

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.config import Experiment
+from harness.config import Experiment, variables
 from harness.config.document import Document, leaves
 from harness.errors import ConfigError
 from harness.runs import provenance
 from harness.runs.directory import EXPERIMENT
+from harness.runs.kept_files import SOURCE, KeptFiles, may_hold_secrets
 from harness.runs.reader import Location, StoredRun
-from harness.runs.sources import SOURCE
 
 MAX_TEXT_BYTES = 200_000
 """Larger files are not compared line by line, which can take difflib minutes."""
@@ -38,7 +38,7 @@ class ChangedFile:
     only_in: str | None
     """`a` or `b`, if the other run lacks the file."""
     diff: str | None
-    """A unified diff, unless the file is binary or large."""
+    """A unified diff, unless the file is binary or large, or has secrets."""
 
 
 @dataclass
@@ -61,6 +61,7 @@ def compare(first: Location, second: Location) -> Comparison:
     versions = [each for each in versions if a.knows(each.name) and b.knows(each.name)]
     try:
         files = _changed_files(a.run.path / SOURCE, b.run.path / SOURCE)
+        files += _changed_hashes(a.run.path, b.run.path)
     except OSError as error:
         raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from None
     return Comparison(
@@ -92,7 +93,9 @@ class _Side:
         except ConfigError as error:
             tree = stored
             self.warnings.append(f"The settings of {self.name} are compared as written: {error}")
-        settings = {path: self._portable(value) for path, value in leaves(tree)}
+        settings = {
+            path: self._portable(value) for path, value in leaves(variables.comparable(tree))
+        }
         # Every run's `init_from` names its own copy, so only the weights tell two apart.
         for file in self.run.path.glob("initial/arrays.npz"):
             settings["init_from (SHA-256)"] = _digest(file)
@@ -124,10 +127,7 @@ class _Side:
             reason = self.starts[0]["no_git_reason"] or ""
             self.warnings.append(f"{self.name} has no git commit recorded. {reason}".rstrip())
             return {}
-        facts = {key: git[key] for key in ("commit", "branch", "remote", "dirty", "untracked")}
-        if git["diff"]:
-            facts["uncommitted changes (SHA-256)"] = _digest(self.run.path / Path(git["diff"]).name)
-        return facts
+        return {key: git[key] for key in ("commit", "branch", "remote", "dirty")}
 
     def _versions(self) -> dict[str, Any]:
         recorded = [{"python": start["python"]} | start["packages"] for start in self.starts]
@@ -163,8 +163,18 @@ def _changed_files(first: Path, second: Path) -> list[ChangedFile]:
     return changed
 
 
+def _changed_hashes(first: Path, second: Path) -> list[ChangedFile]:
+    """The files of which the runs have only a hash."""
+    a, b = (
+        {e.place: e.sha256 for e in KeptFiles(run).entries.values() if e.sha256 and not e.is_copied}
+        for run in (first, second)
+    )
+    names = (name for name in a if name in b and a[name] != b[name])
+    return [ChangedFile(name.removeprefix(f"{SOURCE}/"), None, None) for name in names]
+
+
 def _files_in(folder: Path) -> dict[str, Path]:
-    """The copied files. Links to the originals and bytecode are there only while it is in use."""
+    """The copied files, without links and bytecode."""
     files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
     found = {str(f.relative_to(folder)): f for f in files if f.is_file() and not f.is_symlink()}
     return {name: file for name, file in found.items() if "__pycache__" not in name}
@@ -182,8 +192,8 @@ def _unified(name: str, a: Path | None, b: Path | None) -> str | None:
 
 
 def _lines(file: Path | None) -> list[str] | None:
-    """None for a binary or large file."""
-    if file and file.stat().st_size > MAX_TEXT_BYTES:
+    """None for a binary or large file, and for one with secrets."""
+    if file and (file.stat().st_size > MAX_TEXT_BYTES or may_hold_secrets(file)):
         return None
     text = file.read_bytes().decode(errors="backslashreplace") if file else ""
     return None if "\0" in text else re.findall(r".*\n|.+", text)

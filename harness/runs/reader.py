@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.config import Experiment, Study, Trial
+from harness import redaction
+from harness.config import Experiment, Study, Trial, variables
 from harness.config.document import Document, leaves, native_path
 from harness.config.loading import expand
 from harness.errors import ConfigError
@@ -54,6 +56,7 @@ class StoredRun:
             warnings.append(f"{error} It is rebuilt from the trial folders.")
         if summary.status == "running" and was_released and directory.is_released():
             summary.mark_killed()
+        _hide_secrets(directory.path, summary)
         return cls(directory, summary, plan, warnings, is_rebuilt=bool(warnings))
 
     @property
@@ -164,6 +167,18 @@ def _document(run: Path) -> Document:
         if resources.get("gpu") == "required" or os.environ.get("HARNESS_GPU"):
             resources.pop("gpu", None)
     return document
+
+
+def _hide_secrets(run: Path, summary: Summary) -> None:
+    """An older run has them in its searched values, and may have them in its messages."""
+    if any(trial.error or trial.warnings for trial in summary.trials) or summary.warnings:
+        with suppress(ConfigError):
+            _document(run)  # Reading the settings makes their secrets known.
+        summary.warnings = list(map(redaction.blanked, summary.warnings))
+    for trial in summary.trials:
+        trial.params = variables.hidden(trial.params)
+        trial.error = trial.error and redaction.blanked(trial.error)
+        trial.warnings = list(map(redaction.blanked, trial.warnings))
 
 
 def unlike_tasks(study: Study) -> str | None:

@@ -1,66 +1,181 @@
-"""A run's own copy of the user's code and of the data beside it, from which everything loads.
+"""A run's own copy of the user's code and data.
 
-What was not copied stays reachable: while the copy is in use, it has links to the originals.
+It keeps the modules that are imported, the files that Python opens for reading, those that the
+settings name, and those of `include`. Code is imported from the copy, but sees the original's path
+as its `__file__` for as long as that folder exists. So it finds there what the run does not hold.
 """
 
-import fcntl
+import glob
 import itertools
 import os
 import shutil
-import sys
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
-from harness import usercode
-from harness.config import Experiment, variables
-from harness.config.document import map_references
+from harness import redaction, usercode
+from harness.config import Experiment, Study, secret_store, variables
+from harness.config.document import code_references, map_references
+from harness.config.yaml_io import Key
 from harness.errors import ConfigError
-from harness.runs import atomic, imports, migrate, source_files
-from harness.runs.data_paths import data_paths as data_paths
+from harness.runs import file_watch, imports, kept_files
 from harness.runs.directory import EXPERIMENT, PLAN
+from harness.runs.file_watch import Watch
+from harness.runs.kept_files import ORIGINS, RECORD, SOURCE, KeptFiles, Kind, Origin
 
-SOURCE, MANIFEST = "source", "source.json"
-
-
-class Origin(BaseModel):
-    """Where one folder of the copy came from. The other paths are relative to both."""
-
-    folder: str
-    whole_folders: list[str] = []
-    not_copied: dict[str, tuple[int, int] | None] = {}
-    """What the code reads from the original folder. A file has its size and modification time."""
-    not_frozen: list[str] = []
-    """The absolute paths of the user's modules that are imported from their original place."""
+_MAX_LEVELS_UP = 3
 
 
-def copy(run: Path, references: Iterable[str], texts: Iterable[str]) -> dict[str, str]:
-    """Copy what the loaded references need, and return what each is called within the run."""
-    as_files = {given: usercode.as_file(given) for given in sorted(references)}
-    places = {file: file for each in as_files.values() if (file := usercode.file_of(each))}
-    by_root = defaultdict(list)
-    for file in places:
-        if not file.is_relative_to(run / SOURCE):
-            by_root[usercode.import_root(file)].append(file)
-    origins, room, texts = _origins(run), source_files.MAX_DATA_BYTES, list(texts)
-    for root, named in by_root.items():
-        selection = source_files.select(root, named, texts, room)
-        room -= sum(file.stat().st_size for file in selection.data)
-        folders = (run / SOURCE / str(number or "") for number in itertools.count())
-        target = next(folder for folder in folders if not folder.exists())
-        origins[str(target.relative_to(run))] = _copy(selection, target)
-        places |= {file: target / file.relative_to(selection.top) for file in named}
-    if by_root:
-        stored = {name: origin.model_dump() for name, origin in origins.items()}
-        atomic.replace(run / MANIFEST, atomic.as_json(stored))
+@contextmanager
+def in_use(
+    experiment: Experiment, run: Path | None = None, overrides: Sequence[str] = ()
+) -> Iterator[list[str]]:
+    """Watch the files that the block uses, and give it those that the run was trained on.
+
+    A file that one of the `overrides` names is taken as it is now. Yields what to tell the user.
+    """
+    variables.values_in(tree := _settings(experiment))
+    references = [each for _, each in code_references(tree)]
+    run = run or run_of(references)
+    kept = KeptFiles(run) if run else None
+    watch = Watch(_project(experiment, kept), time.time_ns(), kept)
+    watch.has_new_code = any(usercode.file_of(each) and not run_of([each]) for each in references)
+    for entry in renewed(experiment, watch, overrides):
+        assert kept
+        del kept.entries[entry.path]
+    notes = list(_differences(watch))
+    with _watching(watch, uses_code=bool(run_of(references)) or not watch.has_new_code):
+        try:
+            yield notes
+        except ConfigError as error:
+            advice = _advice(experiment, watch, str(error))
+            raise type(error)("\n".join([str(error), *advice])) from error.__cause__
+
+
+@contextmanager
+def for_training(study: Study) -> Iterator[list[str]]:
+    """As `in_use`. A run's own settings bring its files, also to a new run."""
+    document, origin = study.document, study.document.where(("include",))
+    run = Path(document.source).parent.resolve() if document.is_stored else None
+    overrides = {each[6:] for each in document.origins.values() if each.startswith("--set ")}
+    if not origin.startswith(document.stored_file or "\0"):
+        for pattern in (each for each in study.experiment.include if not _matches(each)):
+            raise ConfigError(f"{origin}: include has {pattern}, and there is no such file.")
+    with in_use(study.trials[0].experiment, run, sorted(overrides)) as notes:
+        yield notes
+
+
+@contextmanager
+def for_models(references: Iterable[str]) -> Iterator[None]:
+    """As `in_use`, for a run whose environment is not needed. It may be in use already."""
+    run, outer = run_of(references), file_watch.current()
+    if not run or (outer and outer.kept and outer.kept.run == run):
+        yield
+        return
+    with _watching(_watch_of(KeptFiles(run), time.time_ns())):
+        yield
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Gives another process the run's files and variables.
+
+    It does so as it is unpickled, because RLlib loads users' code before any of ours is called.
+    """
+
+    run: Path
+    home: Path
+    """Where that process finds the copy. A cluster's workers start in a folder that holds it."""
+    since_ns: int
+    values: dict[str, str] = field(repr=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        secret_store.hold(self.values)
+        if (outer := file_watch.current()) and outer.since_ns == self.since_ns:
+            return
+        watch = _watch_of(kept := KeptFiles(self.home.absolute()), self.since_ns)
+        watch.writes_to = [kept] if kept.run == self.run else [kept, KeptFiles(self.run)]
+        usercode.use_copies(_copies(watch), _import_path(kept))
+        file_watch.start(watch)
+
+
+def inputs(experiment: Experiment, run: Path, home: Path | None = None) -> Inputs:
+    """For a process that trains or judges the run."""
+    since_ns = watch.since_ns if (watch := file_watch.current()) else time.time_ns()
+    return Inputs(run, home or run, since_ns, variables.values_in(_settings(experiment)))
+
+
+def arguments(tree: Any) -> Any:
+    """Arguments as the user's code gets them: a copy with the variables filled in, and with the
+    run's copy in place of a file that has changed or is missing."""
+    watch = file_watch.current()
+
+    def replaced(text: str) -> str:
+        # A plain word may only happen to be the name of a folder.
+        if not (watch and watch.kept and len(text) < 4096 and ("/" in text or "." in text)):
+            return text
+        entry = watch.entry_for(path := _path(text))
+        if not entry or entry.kind == "output" or entry.matches(path):
+            return text
+        return text if (other := watch.stand_in(path)) == path else str(other) + _slash(text)
+
+    return variables.revealed(tree, then=replaced)
+
+
+def ship(run: Path, folder: Path) -> None:
+    """Put in the folder what a cluster's workers need. The user's own links are left out."""
+
+    def links(parent: str, names: list[str]) -> list[str]:
+        return [name for name in names if Path(parent, name).is_symlink()]
+
+    if (run / SOURCE).exists():
+        shutil.copytree(run / SOURCE, folder / SOURCE, ignore=links)
+    for name in (name for name in (ORIGINS, RECORD) if (run / name).exists()):
+        shutil.copyfile(run / name, folder / name)
+
+
+def copy(run: Path, study: Study) -> dict[str, str]:
+    """Keep what has been used so far, and from now on each file as it is first used.
+
+    Returns what each reference to code is called within the run.
+    """
+    watch = file_watch.current() or Watch(_project(study.experiment, None), time.time_ns())
+    before, references = watch.kept, {r: usercode.as_file(r) for r in sorted(study.references())}
+    files = {given: file for given, each in references.items() if (file := usercode.file_of(each))}
+    new = {given: file for given, file in files.items() if not file.is_relative_to(run / SOURCE)}
+    wanted = _wanted(watch, study, references.values(), new.values())
+    kept = KeptFiles(run)
+    kept.entries = dict(before.entries) if before and before.run == run else {}
+    if new or not kept.origins:
+        names = (os.path.join(SOURCE, str(number)) for number in itertools.count(1))
+        name = next(n for n in names if not (run / n).exists()) if kept.origins else SOURCE
+        top = _top(watch, [_original(watch, file) for file in new.values()], wanted)
+        path = (str(_original(watch, each)) for each in usercode.users_import_path())
+        kept.origins[name] = Origin(str(top), str(watch.cwd), list(dict.fromkeys(path)))
+        if before and before.run != run and before.origins:
+            kept.origins[name].cwd = before.origins[SOURCE].cwd
+    for original, (kind, content) in wanted.items():
+        entry = kept.entries.get(str(original))
+        is_new_code = new and kind in ("code", "module") and content == original
+        if entry and not is_new_code and (entry.kind == "output" or entry.matches(content)):
+            continue
+        with suppress(PermissionError, FileNotFoundError):  # Then the code cannot read it either.
+            kept.add(kept.keep(original, kind, content))
+    kept.write()
+    watch.kept, watch.writes_to, watch.has_new_code = kept, [kept], True
+    if file_watch.current():
+        usercode.use_copies(_copies(watch), _import_path(kept))
+    files |= {
+        given: kept.place_of(_original(replace(watch, kept=before), f)) for given, f in new.items()
+    }
     return {
-        given: f"{places[file].relative_to(run)}:{reference.rpartition(':')[2]}"
-        for given, reference in as_files.items()
-        if (file := usercode.file_of(reference))
+        given: f"{file.relative_to(run)}:{references[given].rpartition(':')[2]}"
+        for given, file in files.items()
+        if file.exists()
     }
 
 
@@ -72,214 +187,220 @@ def relocated(experiment: Experiment, moved: Mapping[str, str], run: Path) -> Ex
     )
 
 
-def arguments(tree: Any) -> Any:
-    """Arguments as the user's code gets them: a copy with the variables filled in."""
-    return variables.revealed(tree)
+def run_of(references: Iterable[str]) -> Path | None:
+    """The first run in whose copy one of those references lies."""
+    files = filter(None, map(usercode.file_of, references))
+    runs = (each.parent for file in files for each in file.parents if each.name == SOURCE)
+    return next((r for r in runs if (r / EXPERIMENT).is_file() and (r / PLAN).is_file()), None)
 
 
-def inputs(experiment: Experiment, run: Path, home: Path | None = None) -> object:
-    """For a process that trains or judges the run."""
-    return variables.values_in(experiment.model_dump(exclude={"tracking", "search"}))
+def data_paths(experiment: Experiment) -> dict[str, str]:
+    """The arguments that name a file or folder that exists on this machine, as they are written."""
+    return {".".join(key): text for key, text, path in named(experiment) if os.path.exists(path)}
 
 
-def ship(run: Path, folder: Path) -> None:
-    """Put in the folder what a cluster's workers need. The user's own links are left out."""
-
-    def links(parent: str, names: list[str]) -> list[str]:
-        return [name for name in names if Path(parent, name).is_symlink()]
-
-    if (run / SOURCE).exists():
-        shutil.copytree(run / SOURCE, folder / SOURCE, ignore=links)
-
-
-def runs_of(references: Iterable[str]) -> set[Path]:
-    """The runs in whose copies those references lie."""
-    found = (
-        each for file in filter(None, map(usercode.file_of, references)) for each in file.parents
-    )
-    return {each.parent for each in found if each.name == SOURCE and _is_run(each.parent)}
+def named(experiment: Experiment) -> Iterator[tuple[Key, str, Path]]:
+    """Each argument that may be a path: its key, its text, and that path."""
+    for key, text in variables.arguments_in(_settings(experiment)):
+        with suppress(ConfigError):  # A report needs no variable to be set.
+            value = variables.revealed(text, key)
+            if isinstance(value, str) and value.strip("./") and "\0" not in value:
+                yield key, text, _path(value)
 
 
-def warnings(run: Path) -> list[str]:
-    """A warning for each file that the run reads from outside its folder."""
-    found: list[str] = []
-    for name, origin in _origins(run).items():
-        found += map(_not_frozen, origin.not_frozen)
-        for entry, stamp in origin.not_copied.items():
-            original, ours = Path(origin.folder, entry), run / name / entry
-            if ours.exists() and not _leads_to(ours, original):
-                continue
-            if not original.exists():
-                found.append(
-                    f"{original} is missing, and the run has no copy. Copy or link it to {ours}"
-                )
-            elif stamp != _stamp(original):
-                found.append(f"{original} has changed since the run started, and is read as it is.")
-            else:
-                found.append(
-                    f"{original} is read from there, and does not travel with the run: it is "
-                    f"hidden, or over the {source_files.MAX_DATA_BYTES >> 20} MiB or "
-                    f"{source_files.MAX_FILES_IN_A_FOLDER:,} files that are copied."
-                )
-    return found
-
-
-def modules_elsewhere(references: Iterable[str], moved: Mapping[str, str]) -> list[str]:
-    """A warning for each `module:name` of the user's that the run has no copy of."""
-    modules = (sys.modules.get(each.partition(":")[0]) for each in references if each not in moved)
-    found = (getattr(module, "__file__", None) for module in modules)
-    return [_not_frozen(file) for file in found if file and not usercode.is_library(Path(file))]
-
-
-def _not_frozen(path: str) -> str:
-    return (
-        f"{path} is imported from there, as a package would be. Editing it changes this run, and "
-        "it does not travel with it."
-    )
+def renewed(
+    experiment: Experiment, watch: Watch, overrides: Sequence[str]
+) -> list[kept_files.Entry]:
+    """The kept files that the overrides name again. New code for the environment names them all."""
+    entries = list(watch.kept.entries.values()) if watch.kept else []
+    assigned = tuple(f"{each.partition('=')[0].strip()}." for each in overrides)
+    is_named = "env.source.".startswith(assigned) or usercode.file_of(experiment.env.source)
+    if is_named and not run_of([experiment.env.source]):
+        return entries
+    paths = [path for key, _, path in named(experiment) if f"{'.'.join(key)}.".startswith(assigned)]
+    for pattern in experiment.include if "include." in assigned else ():
+        paths += map(Path, [pattern, *glob.glob(pattern, recursive=True)])
+    names = {entry.path if (entry := watch.entry_for(path)) else str(path) for path in paths}
+    folders = tuple(f"{name}/" for name in names)
+    return [each for each in entries if each.kind != "code" and f"{each.path}/".startswith(folders)]
 
 
 @contextmanager
-def in_use(references: Iterable[str]) -> Iterator[None]:
-    """Link the original files into each run's copy that the references point into.
-
-    A ConfigError in the block gets advice about any original that is missing.
-    """
-    runs = runs_of(references)
-    with ExitStack() as stack:
-        for run in runs:
-            stack.enter_context(linked(run))
-        try:
-            yield
-        except ConfigError as error:
-            advice = [text for run in runs for text in warnings(run) if " is missing, " in text]
-            if runs and not advice and "FileNotFoundError" in str(error):
-                advice = [
-                    f"  Fix: if the file lay beside the code, copy or link it into {run / SOURCE}, "
-                    "or name the original: --set env.source=FILE.py:NAME"
-                    for run in runs
-                ]
-            raise type(error)("\n".join([str(error), *advice])) from error.__cause__
-
-
-@contextmanager
-def linked(run: Path) -> Iterator[None]:
-    """Link the original files into the run's copy for the block.
-
-    The last process to leave removes the links, so that any tool can copy a run that is not in use.
-    """
-    origins = _origins(run)
-    with ExitStack() as stack:
-        with suppress(OSError):  # A run may have no code of its own, or be read-only.
-            lock = os.open(run / SOURCE, os.O_RDONLY)
-            stack.callback(os.close, lock)
-            with suppress(OSError):  # Some network file systems lock no folders.
-                fcntl.flock(lock, fcntl.LOCK_SH)
-            stack.callback(_unlink_if_last_user, lock, origins)
-            for name, origin in origins.items():
-                _link(run / name, origin)
-        yield
-
-
-def _copy(selection: source_files.Selection, target: Path) -> Origin:
-    top = selection.top
-    for folder in selection.whole_folders:
-        (target / folder.relative_to(top)).mkdir(parents=True, exist_ok=True)
-    places = {file: file for file in selection.code | selection.data}
-    # A file may be needed in two places, if it is also imported by another name.
-    places |= {selection.root / name: file for file, name in selection.borrowed.items()}
-    for place, file in places.items():
-        (copied := target / place.relative_to(top)).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            shutil.copyfile(file, copied)
-        except PermissionError as error:
-            if error.filename == str(file):
-                continue  # Then the code cannot read it either.
-            raise
-        if os.access(file, os.X_OK):
-            with suppress(PermissionError):
-                copied.chmod(0o755)
-    return Origin(
-        folder=str(_original_folder(selection)),
-        not_frozen=sorted(map(str, selection.not_frozen)),
-        whole_folders=sorted(str(each.relative_to(top)) for each in selection.whole_folders),
-        not_copied={
-            str(each.relative_to(top)): _stamp(each) for each in sorted(selection.left_out)
-        },
-    )
-
-
-def _original_folder(selection: source_files.Selection) -> Path:
-    """The folder in which the files that were not copied can be found later.
-
-    If the code came from another run's copy, that is the other run's original folder, because the
-    copy has links to them only while it is in use.
-    """
-    for run in runs_of([f"{selection.top}/any.py:"]):
-        for name, origin in reversed(_origins(run).items()):
-            if selection.top.is_relative_to(run / name):
-                original = Path(origin.folder, selection.top.relative_to(run / name))
-                left_out = (each.relative_to(selection.top) for each in selection.left_out)
-                if all((original / each).exists() for each in left_out):
-                    return original
-    return selection.top
-
-
-def _link(copy: Path, origin: Origin) -> None:
-    code = (each for each in copy.rglob("*") if each.suffix in (".py", ".so") and each.is_file())
-    if not imports.finds_its_folder(code):
-        return
-    for entry in origin.not_copied:
-        (copy / entry).parent.mkdir(parents=True, exist_ok=True)
-    for parent, folders, _ in os.walk(copy):
-        inner = Path(parent).relative_to(copy)
-        folders[:] = [name for name in folders if str(inner / name) not in origin.whole_folders]
-        theirs = Path(origin.folder, inner)
-        for original in theirs.iterdir() if os.access(theirs, os.R_OK) and theirs.is_dir() else ():
-            # A link to a folder that holds the run would make a loop for whoever walks it.
-            is_loop = copy.is_relative_to(original)
-            is_needed = str(inner / original.name) in origin.not_copied
-            if is_needed or not (is_loop or original.name == "__pycache__"):
-                with suppress(FileExistsError):
-                    Path(parent, original.name).symlink_to(original)
-
-
-def _unlink_if_last_user(lock: int, origins: dict[str, Origin]) -> None:
+def _watching(watch: Watch, *, uses_code: bool = True) -> Iterator[None]:
+    copies = _copies(watch) if uses_code else []
+    earlier = usercode.use_copies(copies, _import_path(watch.kept) if copies else [])
+    file_watch.start(watch)
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+        yield
+    finally:
+        file_watch.stop()
+        usercode.use_copies(*earlier)
+
+
+def _settings(experiment: Experiment) -> dict[str, Any]:
+    """Those that reach the user's code. A search's values are in its trials' settings."""
+    return experiment.model_dump(exclude={"tracking", "search"})
+
+
+def _watch_of(kept: KeptFiles, since_ns: int) -> Watch:
+    folders = [Path(each.folder) for each in kept.origins.values()]
+    return Watch(folders[-1] if folders else Path.cwd(), since_ns, kept)
+
+
+def _project(experiment: Experiment, kept: KeptFiles | None) -> Path:
+    file = usercode.file_of(experiment.env.source)
+    folder = usercode.import_root(file) if file else Path.cwd()
+    return kept.original_of(folder) if kept else folder
+
+
+def _copies(watch: Watch) -> list[usercode.Copy]:
+    """Code sees the copy's own path if native code would not find the same files by the other."""
+    if not (kept := watch.kept):
+        return []
+    unlike = [
+        copy
+        for entry in kept.entries.values()
+        if entry.kind in ("listed", "named", "unseen") and not entry.matches(Path(entry.path))
+        if (copy := kept.copy_of(entry))
+        and not (entry.kind == "named" and os.path.exists(entry.path))
+    ]
+    return [
+        usercode.Copy(copy, original, not any(each.is_relative_to(copy) for each in unlike))
+        for copy, original in kept.folders().items()
+    ]
+
+
+def _import_path(kept: KeptFiles | None) -> list[str]:
+    return [each for origin in kept.origins.values() for each in origin.import_path] if kept else []
+
+
+def _differences(watch: Watch) -> Iterator[str]:
+    """Raises for a changed file that the run cannot replace with its copy."""
+    if not (kept := watch.kept):
         return
-    except OSError:
-        pass
-    run = Path(f"/proc/self/fd/{lock}").resolve().parent  # It may have been renamed.
-    for name, origin in origins.items():
-        for parent, folders, names in os.walk(run / name):
-            for path in (Path(parent, each) for each in folders + names):
-                if path.name == "__pycache__":
-                    shutil.rmtree(path, ignore_errors=True)
-                elif _leads_to(path, Path(origin.folder, path.relative_to(run / name))):
-                    with suppress(OSError):
-                        path.unlink()
+    changed, outputs = [], {each.path for each in kept.entries.values() if each.kind == "output"}
+    for entry in kept.entries.values():
+        copy, path = kept.copy_of(entry), Path(entry.path)
+        if not path.exists():  # The project may have moved too.
+            here = watch.cwd / os.path.relpath(path, kept.origins[SOURCE].cwd or watch.cwd)
+            path = copy if copy and not entry.is_copied else here
+        is_output = entry.kind == "unseen" and str(path.parent) in outputs
+        if not (entry.sha256 and path.is_file()) or is_output or entry.matches(path):
+            continue
+        if entry.kind == "unseen" or not (entry.is_copied and copy):
+            raise file_watch.refusal(kept, entry, path)
+        changed += [] if entry.kind == "code" else [entry.path]
+    if changed:
+        others = f", as have {len(changed) - 1} more" if changed[1:] else ""
+        yield (
+            f"{changed[0]} has changed{others}. The run reads the copy that it was trained on. To "
+            f"take the new one: --set include={changed[0]}"
+        )
 
 
-def _leads_to(link: Path, original: Path) -> bool:
-    return link.is_symlink() and link.readlink() == original
+def _advice(experiment: Experiment, watch: Watch, error: str) -> list[str]:
+    """What is missing of all that the run has no copy of."""
+    if not (kept := watch.kept):
+        return []
+    advice = [
+        f"{entry.path} is missing, and the run has no copy. Copy or link it to "
+        f"{kept.run / entry.place}"
+        for entry in kept.entries.values()
+        if entry.place and not (kept.copy_of(entry) or os.path.exists(entry.path))
+    ][:10]
+    advice += [
+        f"{entry.path} is missing. If it is read by that name, put it back from {copy}"
+        for entry in kept.entries.values()
+        if entry.kind == "unseen" and not os.path.exists(entry.path)
+        if (copy := kept.copy_of(entry)) and copy.name in error
+    ][:10]
+    advice += [
+        f"{setting} is {text}, which is not on this machine. Repoint it: --set {setting}=PATH"
+        for key, text, path in named(experiment)
+        if (os.path.isabs(text) or text in error) and not watch.stand_in(path).exists()
+        if ("/" in text or "." in text) and (setting := ".".join(key))
+    ]
+    if not advice and ("NotFoundError" in error or str(kept.run / SOURCE) in error):
+        advice.append(
+            f"  Fix: if the file lay beside the code, copy or link it into {kept.run / SOURCE}, or "
+            "name the original: --set env.source=FILE.py:NAME. `include` keeps it with a new run."
+        )
+    return advice
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
-    return (path.stat().st_size, int(path.stat().st_mtime)) if path.is_file() else None
+def _wanted(
+    watch: Watch, study: Study, references: Iterable[str], new: Iterable[Path]
+) -> dict[Path, tuple[Kind, Path]]:
+    """Each original's kind, and where its content is. They are in the order of their need."""
+    wanted: dict[Path, tuple[Kind, Path]] = {}
+    path, new = usercode.users_import_path(), set(new)
+    for reference in sorted(references, key=lambda each: usercode.file_of(each) not in new):
+        if file := usercode.file_of(reference) or usercode.file_of_module(reference):
+            root = usercode.import_root(file)
+            for each in sorted(imports.follow(file, [root, *path])):
+                kind: Kind = "code" if each.is_relative_to(root) else "module"
+                wanted.setdefault(_original(watch, each), (kind, each))
+
+    def add(paths: Iterable[Path], kind: Kind) -> None:
+        for each in paths:
+            entry, content = watch.entry_for(each), watch.stand_in(each)
+            if watch.is_input(content) and not (entry and entry.kind == "output"):
+                wanted.setdefault(
+                    Path(entry.path) if entry else _original(watch, each), (kind, content)
+                )
+
+    distinct = {id(each): each for each in study.variants()}.values()
+    settings = {(key[-1], text, path) for each in distinct for key, text, path in named(each)}
+    add(
+        sorted(p for k, _, p in settings if redaction.has_secret_name(k) and os.path.isfile(p)),
+        "private",
+    )
+    for each, kind in watch.seen.items():
+        add([each] if kind in ("module", "unseen") and not each.is_dir() else [], kind)
+    add(
+        sorted(filter(os.path.isfile, (p for _, t, p in settings if "." in t or "/" in t))), "named"
+    )
+    add((each for each, kind in watch.seen.items() if kind == "read" and not each.is_dir()), "read")
+    for pattern in study.experiment.include:
+        add((each for match in _matches(pattern) for each in kept_files.contents(match)), "unseen")
+    # The code may join a name to its own folder.
+    places = {each for _, text, path in settings for each in (path, _path(text, watch.project))}
+    for each in sorted(places):
+        is_used = any(used.is_relative_to(each) for used in watch.seen)
+        add(watch.whole(each), "listed" if is_used else "unseen")
+    for each, kind in watch.seen.items():
+        if kind == "listed" and watch.is_in_project(each):
+            add(watch.whole(each), "listed")
+    for entry in (
+        watch.kept.entries.values() if watch.kept and not (new and watch.has_new_code) else ()
+    ):
+        add([Path(entry.path)], entry.kind)
+    return wanted
 
 
-def _is_run(folder: Path) -> bool:
-    return (folder / EXPERIMENT).is_file() and (folder / PLAN).is_file()
+def _matches(pattern: str) -> list[Path]:
+    found = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
+    return sorted(map(Path, found))
 
 
-def _origins(run: Path) -> dict[str, Origin]:
-    if (run / MANIFEST).exists():
-        stored = atomic.read_json(run / MANIFEST, dict[str, Origin])
-        return {name: origin for name, origin in stored.items() if _is_a_copy(name)}
-    folder = migrate.original_folder(run)
-    return {SOURCE: Origin(folder=str(folder))} if folder else {}
+def _top(watch: Watch, code: list[Path], wanted: dict[Path, tuple[Kind, Path]]) -> Path:
+    """The folder that holds the code, and the files near it. The copy has the same layout."""
+    contents = (wanted[file][1] for file in code if file in wanted)
+    roots = [_original(watch, usercode.import_root(file)) for file in contents] or [watch.project]
+    top = Path(os.path.commonpath(roots))
+    limit = [top, *top.parents[:-1]][: _MAX_LEVELS_UP + 1][-1]
+    near = (p for p, (kind, _) in wanted.items() if kind != "named" and p.is_relative_to(limit))
+    return Path(os.path.commonpath([top, *near]))
 
 
-def _is_a_copy(name: str) -> bool:
-    return name == SOURCE or name.removeprefix(f"{SOURCE}/").isdecimal()
+def _original(watch: Watch, path: Path) -> Path:
+    return watch.kept.original_of(path) if watch.kept else path
+
+
+def _path(text: str, folder: Path | str = "") -> Path:
+    return Path(os.path.abspath(os.path.join(folder, os.path.expanduser(text))))
+
+
+def _slash(text: str) -> str:
+    """The code may append a name to a folder's path."""
+    return "/" if text.endswith("/") else ""

@@ -1,21 +1,24 @@
 """The settings that make up a task. Returns can be compared only while these stay the same."""
 
-import filecmp
 import hashlib
 import json
 import os
-import sys
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from harness import usercode
-from harness.config import Experiment
+from harness.config import Experiment, variables
 from harness.config.document import leaves
 from harness.config.settings import MASK_KEY
-from harness.runs import atomic, imports
-from harness.runs.sources import SOURCE
+from harness.errors import ConfigError
+from harness.runs import atomic, imports, sources
+from harness.runs.file_watch import Watch
+from harness.runs.kept_files import RECORD, Entry, KeptFiles
 
-_CODE = (".py", ".pyc", ".so")
+_WITH_CODE = ("env.source", "env.wrappers", "self_play.opponents", ".fixed")
 
 
 def describe(experiment: Experiment) -> dict[str, Any]:
@@ -44,28 +47,67 @@ def describe(experiment: Experiment) -> dict[str, Any]:
         found[f"policies.{name}.agents"] = block.agents
         found[f"policies.{name}.trainable"] = block.learns
         found[f"policies.{name}.fixed"] = block.fixed and _code_identity(block.fixed)
-    return json.loads(atomic.as_json(found))
+    return json.loads(atomic.as_json(variables.comparable(found | _numbers(found))))
 
 
-def changed_data(before: Experiment, after: Experiment, run: Path) -> list[str]:
-    """The run's data files that differ from those beside a newly named environment file."""
+def at_start(run: Path, plan: dict[str, Any], experiment: Experiment) -> dict[str, Any]:
+    """What `describe` gave when the run last started, which later edits cannot change."""
+    stored = variables.comparable(variables.hidden(plan.get("task") or {}))
+    if stored and (run / RECORD).exists():
+        return dict(stored)
+    # The code of a run with no record of its files was hashed together with its whole package.
+    now = describe(experiment)
+    return (stored or now) | {key: now[key] for key in now if key.endswith(_WITH_CODE)}
+
+
+def fingerprints(experiment: Experiment, run: Path) -> dict[str, str]:
+    """Hashes of the environment's data, to tell two versions of it apart."""
+    watch, found = Watch(run, 0, kept := KeptFiles(run)), {}
+    data = {entry.path: entry for entry in _data(kept)}
+    for key, _, path in sources.named(experiment):
+        entry = watch.entry_for(path)
+        if entry and data.pop(entry.path, None) and key[0] == "env":
+            found[".".join(key)] = _hash([entry])
+    return found | ({"data": _hash(data.values())} if data else {})
+
+
+def changed_data(
+    run: Path, before: Experiment, after: Experiment, overrides: Sequence[str]
+) -> list[str]:
+    """The files that a resume will find otherwise than they were: those that its overrides name
+    again, and copies that have been edited."""
+    watch = Watch(run, time.time_ns(), kept := KeptFiles(run))
+    renewed = {entry.path for entry in sources.renewed(after, watch, overrides)}
     old, new = (usercode.file_of(each.env.source) for each in (before, after))
-    if not (old and new and old != new and old.is_relative_to(run / SOURCE)):
-        return []
-    copy, data = data_in_copy(old, run)
-    pairs = ((each, new.parent / os.path.relpath(each, old.parent)) for each in data)
-    return [
-        str(ours.relative_to(copy))
-        for ours, theirs in pairs
-        if theirs.is_file() and not filecmp.cmp(ours, theirs, shallow=False)
-    ]
+    changed = []
+    for entry in _data(kept):
+        path = Path(entry.path) if entry.path in renewed else kept.copy_of(entry)
+        if path and old and new and old != new:
+            beside = new.parent / os.path.relpath(entry.path, kept.original_of(old.parent))
+            path = beside if beside.is_file() else path
+        if path and path.is_file() and not entry.matches(path):
+            changed.append(os.path.relpath(entry.path, next(iter(kept.origins.values())).folder))
+    return changed
 
 
-def data_in_copy(code: Path, run: Path) -> tuple[Path, list[Path]]:
-    """The folder of the run's copy that holds that code file, and the data files in it."""
-    first = run / SOURCE / code.relative_to(run / SOURCE).parts[0]
-    copy = first if first.name.isdecimal() else run / SOURCE
-    return copy, [each for each in copy.rglob("*") if each.is_file() and each.suffix not in _CODE]
+def _data(kept: KeptFiles) -> Iterable[Entry]:
+    entries = (each for each in kept.entries.values() if each.sha256 and each.kind != "code")
+    return (each for each in entries if not (kept.run / each.place).is_dir())
+
+
+def _hash(entries: Iterable[Entry]) -> str:
+    hashes = sorted(f"{each.size}:{each.sha256}" for each in entries)
+    return hashlib.sha256("".join(hashes).encode()).hexdigest()[:16]
+
+
+def _numbers(task: dict[str, Any]) -> dict[str, Any]:
+    """The variables that are numbers or flags. Any other may be a secret, and is not recorded."""
+    found = {}
+    for path, text in task.items():
+        if isinstance(text, str) and variables.comparable(text) == text and "${" in text:
+            with suppress(ConfigError):
+                found[path] = variables.revealed(text, (path,))
+    return {path: value for path, value in found.items() if not isinstance(value, str)}
 
 
 def _code_identity(reference: str) -> str:
@@ -73,11 +115,7 @@ def _code_identity(reference: str) -> str:
     file = usercode.file_of(reference := usercode.as_file(reference))
     if not (file and file.is_file()):
         return reference
-    code = imports.follow([file], [usercode.import_root(file)])
-    borrowed, _ = imports.from_other_folders(code.other_imports, sys.path)
+    code = imports.follow(file, [usercode.import_root(file)])
     # Git may change the line endings.
-    contents = sorted(
-        b"\n".join(each.read_bytes().splitlines())
-        for each in imports.with_packages(code.files) | borrowed.keys()
-    )
+    contents = sorted(b"\n".join(each.read_bytes().splitlines()) for each in code)
     return f"{hashlib.sha256(b''.join(contents)).hexdigest()[:16]}:{reference.rpartition(':')[2]}"

@@ -9,11 +9,10 @@ from typing import Any
 
 from harness import backends, usercode
 from harness.cluster import local, remote
-from harness.config import Study
+from harness.config import Study, secret_store, variables
 from harness.errors import ConfigError, HardwareError, HarnessError, Interrupted, TrialError
 from harness.inference.final import judge
-from harness.runs import checkpoint, fingerprints, provenance, source_files, sources, task
-from harness.runs.data_paths import missing_data_named, texts_in
+from harness.runs import checkpoint, log_blanking, provenance, sources, task
 from harness.runs.directory import (
     EXPERIMENT,
     PLAN,
@@ -33,6 +32,7 @@ from harness.training.preflight import resume as resuming
 from harness.training.preflight import tracking, warm_start
 from harness.training.preflight.prepare import Prepared, prepare
 from harness.training.preflight.slow_check import report_if_slow
+from harness.training.tune.preload import modules_for
 from harness.training.tune.recorder import RunRecorder
 
 
@@ -40,10 +40,10 @@ def check(study: Study, listener: RunListener) -> dict[str, Any]:
     with (
         local.variables(_variables(study)),
         report_if_slow(listener),
-        sources.in_use(study.references()),
+        sources.for_training(study) as notes,
     ):
         description = prepare(study, Path("runs"), listener, will_train=False).describe()
-    return description | {"warnings": description["warnings"] + description["notes"]}
+    return description | {"warnings": description["warnings"] + description["notes"] + notes}
 
 
 def train(study: Study, out: Location | None, listener: RunListener) -> tuple[Path, Summary]:
@@ -56,9 +56,10 @@ def train(study: Study, out: Location | None, listener: RunListener) -> tuple[Pa
             bucket.check_unused()  # Check again, now that we hold the lease.
         elif folder:
             check_unused(folder)
-        held.enter_context(sources.in_use(study.references()))
-        with report_if_slow(listener), source_files.accesses.recorded():
+        notes = held.enter_context(sources.for_training(study))
+        with report_if_slow(listener):
             prepared = prepare(study, folder or Path("runs"), listener)
+        prepared.notes += notes
         local.refuse_second_ray()
         signals.defer_first = True
         run = RunDirectory.create(study.experiment.name, folder)
@@ -93,15 +94,11 @@ def resume(
         revision = resuming.revision_of(stored, study, overrides)
         resuming.refuse_to_start_over(stored, study, revision)
         with _session(study) as (signals, held):
-            held.enter_context(sources.in_use(study.references()))
-            recorded = stored.plan.get("data", {})
-            with (
-                report_if_slow(listener),
-                missing_data_named(recorded, study.experiment) as missing,
-            ):
+            notes = held.enter_context(sources.for_training(study))
+            with report_if_slow(listener):
                 prepared = prepare(study, stored.path, listener, fallback_study)
                 resuming.check_checkpoints(stored, prepared)
-            prepared.notes += stored.warnings + missing
+            prepared.notes += stored.warnings + notes
             if revision.task:
                 prepared.notes.append(
                     f"The task changes with {', '.join(revision.task)}, so the recent returns and "
@@ -152,7 +149,7 @@ def _variables(study: Study) -> dict[str, str]:
 def _run_to_end(
     prepared: Prepared, recorder: RunRecorder, signals: Signals, bucket: S3Mirror | None
 ) -> tuple[Path, Summary]:
-    with ExitStack() as stack:
+    with log_blanking.running(lambda: recorder.run), ExitStack() as stack:
         failure, is_abrupt = _train_and_judge(prepared, recorder, signals, stack)
     run = recorder.run
     if failure and not (run.path / EXPERIMENT).exists():
@@ -210,6 +207,8 @@ def _train_and_judge(
             final.evaluate(own, prepared, recorder, signals)
     except KeyboardInterrupt:
         signals.received, is_abrupt = signals.received or signal.SIGINT, True
+    except HarnessError as error:
+        failure = error
     except OSError as error:
         failure = failure or _unwritable(recorder.run, error)
     return failure, is_abrupt
@@ -224,17 +223,16 @@ def _write_inputs(prepared: Prepared, recorder: RunRecorder) -> None:
     run, study = recorder.run, prepared.study
     description, is_resumed = prepared.describe(), (run.path / EXPERIMENT).exists()
     recorder.save_summary()
-    texts = {text for variant in study.variants() for text in texts_in(variant)}
-    prepared.copied_sources = sources.copy(run.path, study.references(), texts)
-    description["notes"] += sources.warnings(run.path)
-    description["notes"] += sources.modules_elsewhere(study.references(), prepared.copied_sources)
+    prepared.copied_sources = sources.copy(run.path, study)
     relocated = sources.relocated(study.experiment, prepared.copied_sources, run.path)
     description["task"] = task.describe(relocated)
-    description["fingerprints"] = fingerprints.at_start(relocated, run.path)
+    description["fingerprints"] = task.fingerprints(relocated, run.path)
     if prepared.initial and not (initial := run.path / warm_start.INITIAL).exists():
         initial.mkdir()
         checkpoint.write(prepared.initial, initial)
-    run.write_experiment(warm_start.pointing_at_the_copy(study.resolved()), prepared.copied_sources)
+    settings = warm_start.pointing_at_the_copy(study.resolved())
+    description["notes"] += secret_store.save(variables.values_in(settings))
+    run.write_experiment(settings, prepared.copied_sources)
     run.write_json(PLAN, description)
     # This comes last, so that a run that is killed while git is slow can be resumed.
     description["notes"] += provenance.record(run, study, is_resumed=is_resumed)
@@ -244,11 +242,10 @@ def _write_inputs(prepared: Prepared, recorder: RunRecorder) -> None:
 def _fit(prepared: Prepared, recorder: RunRecorder, signals: Signals) -> None:
     experiment, prepared.run = prepared.study.experiment, recorder.run.path
     with (
-        sources.linked(recorder.run.path),
         remote.joined(experiment, recorder.run.path)
         if experiment.resources.address
         else local.private_ray(
-            prepared.plan, lambda: recorder.run.logs / "ray", _import_tuner
+            prepared.plan, lambda: recorder.run.logs / "ray", _import_tuner, modules_for(prepared)
         ) as temp,
     ):
         if not signals.received:

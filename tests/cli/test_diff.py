@@ -56,8 +56,8 @@ def test_a_run_does_not_differ_from_its_copy(project, tmp_path, cli):
     assert [found[key] for key in ("settings", "git", "versions", "files")] == [[]] * 4
 
 
-def test_uncommitted_changes_data_and_initial_weights_count(project, tmp_path, cli):
-    (project / "notes.txt").touch()
+def test_a_dirty_tree_data_and_initial_weights_count(project, tmp_path, cli):
+    (project / "notes.txt").write_text("a")
     commit(project)
     for name in "ab":
         (project / "notes.txt").write_text(name)
@@ -67,7 +67,7 @@ def test_uncommitted_changes_data_and_initial_weights_count(project, tmp_path, c
         (tmp_path / name / "initial/arrays.npz").write_text(name)
     (tmp_path / "b/source/__init__.py").touch()
     text = cli("diff", "a", "b").stdout
-    assert "uncommitted changes (SHA-256)" in text
+    assert "dirty" in text
     assert "init_from (SHA-256)" in text
     assert "__init__.py is only in b.\nmap.npy differs, and is binary" in text
 

@@ -32,7 +32,7 @@ def make_project(folder):
 def start(experiment, out, *overrides):
     """Write what a run has before it trains. Returns the warnings."""
     study, run = config.load(experiment, overrides), RunDirectory.create("", out)
-    run.write_experiment(study.resolved(), sources.copy(run.path, study.references(), ()))
+    run.write_experiment(study.resolved(), sources.copy(run.path, study))
     run.write_json("plan.json", {})
     run.write_json("summary.json", Summary.of(study.experiment).to_json())
     return provenance.record(run, study, is_resumed=False)

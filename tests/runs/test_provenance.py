@@ -40,36 +40,27 @@ def resume(run, *overrides):
 
 def test_a_clean_project_is_recorded_with_every_package(project):
     head = commit(project)
-    (project / "__pycache__").mkdir()
-    (project / "__pycache__" / "world.pyc").touch()
+    (project / "untracked.txt").touch()
     run, entry = recorded(project)
-    expected = {"commit": head, "branch": "main", "remote": None, "dirty": False, "diff": None}
-    assert entry["git"].items() >= (expected | {"untracked": [], "root": str(project)}).items()
+    expected = {"commit": head, "branch": "main", "remote": None, "dirty": False}
+    assert entry["git"].items() >= (expected | {"root": str(project)}).items()
     assert (entry["python"], entry["cwd"]) == (platform.python_version(), os.getcwd())
     assert entry["packages"]["hypothesis"] == metadata.version("hypothesis")
     assert (datetime.now(UTC) - datetime.fromisoformat(entry["time"])).total_seconds() < 600
     assert json.loads((run / "provenance.json").read_text()) == {"starts": [entry]}
 
 
-def test_the_diff_restores_staged_and_unstaged_changes_whatever_git_is_set_to(project):
-    (project / "latin.txt").write_bytes(b"caf\xe9\n")
+def test_a_dirty_tree_is_noted_and_only_the_code_that_ran_is_stored(project):
+    (project / "diary.md").touch()
     commit(project)
-    for name, value in {"diff.noprefix": "true", "color.ui": "always"}.items():
-        git(project, "config", name, value)
-    git(project, "config", "diff.external", "false")
-    changes = {"world.py": b"World = 2", "latin.txt": b"th\xe9\r\n", "new.py": b"x = 1\n"}
-    for name, content in changes.items():
-        (project / name).write_bytes(content)
-    git(project, "add", "new.py")
-    (project / os.fsdecode(b"caf\xe9.txt")).write_text("not stored")
+    (project / "diary.md").write_text("not stored")
+    (project / "world.py").write_text("World = 2")
     index = (project / ".git" / "index").read_bytes()
     run, entry = recorded(project)
     assert (project / ".git" / "index").read_bytes() == index
-    assert (entry["git"]["dirty"], entry["git"]["untracked"]) == (True, ["caf\udce9.txt"])
+    assert entry["git"]["dirty"]
     assert b"not stored" not in stored_bytes(run)
-    git(project, "reset", "--hard")
-    git(project, "apply", run / entry["git"]["diff"])
-    assert {name: (project / name).read_bytes() for name in changes} == changes
+    assert (run / "source/world.py").read_text() == "World = 2"
 
 
 @pytest.mark.parametrize(
@@ -77,44 +68,20 @@ def test_the_diff_restores_staged_and_unstaged_changes_whatever_git_is_set_to(pr
     ["https://me:S3CRET@host/a.git", "https://S3CRET@host/a.git", "https://host/a.git?t=S3CRET"],
 )
 def test_no_secret_is_stored(project, monkeypatch, remote):
-    names = (".env", "deploy.pem", "notes.txt")
-    for name in names:
-        (project / name).write_text("")
     commit(project)
     git(project, "remote", "add", "origin", remote)
-    for name in names[:2]:
-        (project / name).write_text("S3CRET\n")
-    (project / "notes.txt").write_text("pip install git+https://S3CRET@h/b\nlog in: S3CRET-env\n")
-    monkeypatch.setenv("WANDB_API_KEY", "S3CRET-env")
-    monkeypatch.setenv("HARMLESS", "S3CRET-other")
     monkeypatch.setattr(sys, "orig_argv", ["python", "go.py", "--token", "S3CRET-option"])
     run, entry = recorded(project)
     assert b"S3CRET" not in stored_bytes(run)
     assert entry["command"] == ["python", "go.py", "--token", "***"]
     assert entry["git"]["remote"] == "https://host/a.git"
-    assert entry["git"]["diff_left_out"] == [".env", "deploy.pem"]
-    assert entry["git"]["diff_redacted"]
-    assert "+log in: ***\n" in (run / entry["git"]["diff"]).read_text()
-
-
-def test_a_large_change_is_cut_and_does_not_crowd_out_the_code(project):
-    (project / "a.csv").touch()
-    commit(project)
-    (project / "a.csv").write_text("1,2,3\n" * 300_000)
-    (project / "world.py").write_text("SPEED = 2\n")
-    run, entry = recorded(project)
-    diff = (run / entry["git"]["diff"]).read_bytes()
-    assert entry["git"]["diff_cut"]
-    assert 999_000 < len(diff) <= 1_000_000
-    assert b"+SPEED = 2\n" in diff
 
 
 def test_a_repository_with_no_commit_and_a_detached_head(project):
     git(project, "add", "world.py")
-    run, entry = recorded(project)
-    expected = {"commit": None, "branch": "main", "dirty": True, "untracked": ["experiment.yaml"]}
+    _, entry = recorded(project)
+    expected = {"commit": None, "branch": "main", "dirty": True}
     assert entry["git"].items() >= expected.items()
-    assert "+SPEED = 1" in (run / entry["git"]["diff"]).read_text()
     git(project, "checkout", head := commit(project))
     assert recorded(project, "second")[1]["git"].items() >= {"commit": head, "branch": None}.items()
 
@@ -203,10 +170,6 @@ def test_a_real_run_and_its_resume_are_recorded_in_the_bucket(cli, project, tmp_
     run = S3Mirror(s3).fetch(tmp_path / "fetched")
     first, second = provenance.read(run)
     assert first["command"][-4:] == ["train", "experiment.yaml", "--out", s3]
-    assert (first["cwd"], first["git"]["commit"], first["git"]["untracked"]) == (
-        str(project),
-        head,
-        [],
-    )
-    assert "+SPEED = 2" in (run / first["git"]["diff"]).read_text()
+    assert (first["cwd"], first["git"]["commit"]) == (str(project), head)
+    assert first["git"]["dirty"]
     assert (first["resumed"], second["resumed"], second["git"]) == (False, True, None)

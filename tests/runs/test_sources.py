@@ -1,212 +1,318 @@
-"""What a run copies of the user's files, and how it reaches the rest."""
+"""What a run keeps of the user's files, and what it does when they change."""
 
 import json
+import os
+import pickle
 import shutil
+import subprocess
 import sys
-from pathlib import Path
+from contextlib import closing
 
 import pytest
 
 from harness import ConfigError, check, evaluate, usercode
 from harness.config import load
-from harness.runs import source_files, sources
-from harness.runs.data_paths import texts_in
+from harness.envs.schedule import EnvSchedule
+from harness.runs import kept_files, sources, task
 from harness.runs.directory import RunDirectory
 from tests.released.stored import STORED
 from tests.support import FRAMEWORKS, write
 
-HEAD = "from pathlib import Path\nfrom gymnasium.envs.classic_control import CartPoleEnv as Env\n"
-HERE = f"{HEAD}HERE = Path(__file__).parent\n"
+ENV = """
+import glob, io, os, subprocess
+from pathlib import Path
+import numpy as np
+from gymnasium import Env as Base, spaces
+HERE = Path(__file__).parent
+
+def natively(path):
+    return subprocess.check_output(f"cat '{{path}}'", shell=True)
+
+class Env(Base):
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+    def __init__(self, **args):
+        self.args = args
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {{}}
+    def step(self, action):
+        return np.zeros(1, np.float32), float(self.pay(**self.args)), True, False, {{}}
+    def pay(self, file=None, **others):
+        {}
+"""
+OTHERS = {"notes.txt": "", "other.py": "", "photos/a.png": "", ".env": "KEY=secret"}
 
 
 def files_in(folder):
     return {str(each.relative_to(folder)) for each in folder.rglob("*") if not each.is_dir()}
 
 
+def pay_of(experiment):
+    with (
+        usercode.user_code_errors("It raised."),
+        closing(EnvSchedule(experiment).make(0, 0)) as adapter,
+    ):
+        return adapter.env.step(0)[1]
+
+
+def pay(run, *overrides):
+    """The reward that a later command gets, and what it says."""
+    usercode.forget_all_but(())
+    study = load(run / "experiment.yaml", overrides)
+    with sources.in_use(study.experiment, run, overrides) as notes:
+        return pay_of(study.experiment), notes
+
+
 @pytest.fixture
-def freeze(tmp_path):
-    """Check a project with those files, and copy it into a run."""
+def project(tmp_path, monkeypatch):
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield tmp_path / "project"
+    usercode.forget_all_but(())
 
-    def freeze(files, source="env.py:Env", args=None):
-        project = tmp_path / "project"
-        for name, text in files.items():
-            (project / name).parent.mkdir(parents=True, exist_ok=True)
-            (project / name).write_text(text)
-        path = write(project, {"env": {"source": source, "args": args}})
-        check(path)
-        study, run = load(path), RunDirectory.create("run", project / "runs/one")
-        with run.held():
-            moved = sources.copy(run.path, study.references(), texts_in(study.experiment))
+
+def put(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def start(study, out, *, is_late=False):
+    """Step the environment before the run is made, as the checks do, or after, as a trial does."""
+    usercode.forget_all_but(())
+    with sources.for_training(study):
+        if not is_late:
+            pay_of(study.experiment)
+        run = RunDirectory.create("run", out)
+        moved = sources.copy(run.path, study)
         run.write_experiment(study.resolved(), moved)
-        run.write_json("plan.json", {})
+        for name in ("plan.json", "summary.json"):
+            run.write_json(name, {})
         usercode.forget_all_but(())
-        return run.path
+        if is_late:
+            pay_of(sources.relocated(study.experiment, moved, run.path))
+    return run.path
 
-    yield freeze
-    usercode.forget_all_but(())
+
+@pytest.fixture
+def freeze(project):
+    def freeze(code, files, *, args=None, at="env.py", is_late=False, **settings):
+        put(project, files | {at: ENV.format(code)})
+        path = write(project, {"env": {"source": f"{at}:Env", "args": args}} | settings)
+        return start(load(path), project.parent / "run", is_late=is_late)
+
+    return freeze
 
 
-def test_a_file_that_is_also_imported_from_the_working_directory_is_copied(
-    freeze, tmp_path, monkeypatch
+READERS = {
+    "relative": ("return open('price').read()", "price"),
+    "beside the code": ("return (HERE / 'price').read_text()", "price"),
+    "if it exists": ("return open('price').read() if os.path.exists('price') else 0", "price"),
+    "loadtxt": ("return np.loadtxt('data/price')", "data/price"),
+    "listed": ("return sum(int(open(e).read()) for e in glob.glob('data/*'))", "data/price"),
+    "argument": ("return open(file).read()", "price.txt"),
+    "native argument": ("return natively(file)", "price.txt"),
+    "above the code": ("return (HERE.parent / 'price').read_text()", "../price"),
+    "import": ("from lib_x import price; return price.P", "lib_x/price.py"),
+    "import by name": ("return __import__('pri' + 'ce_x').P", "price_x.py"),
+    "import by path": (
+        "import importlib.util as u; s = u.spec_from_file_location('p', HERE / 'p.py'); "
+        "s.loader.exec_module(m := u.module_from_spec(s)); return m.P",
+        "p.py",
+    ),
+}
+
+
+@pytest.mark.parametrize("is_late", [False, True], ids=["checked", "late"])
+@pytest.mark.parametrize(("code", "name"), READERS.values(), ids=READERS)
+def test_a_run_gets_what_it_trained_on_after_an_edit_and_after_a_move(
+    freeze, project, monkeypatch, code, name, is_late
 ):
-    monkeypatch.syspath_prepend(tmp_path / "project")
-    run = freeze({"sims/env.py": HEAD + LATER + "import sims.env"}, "sims/env.py:Env")
-    assert files_in(run / "source") == {"env.py", "sims/env.py"}
+    form, args = (
+        "P = {}" if name.endswith(".py") else "{}",
+        {"file": name} if "." in name[2:] else {},
+    )
+    run = freeze(code, {name: form.format(2)} | OTHERS, args=args, is_late=is_late)
+    assert {os.path.basename(each) for each in files_in(run / "source")} == {
+        "env.py",
+        os.path.basename(name),
+    }
+    put(project, {name: form.format(100), "env.py": "broken"})
+    assert pay(run)[0] == 2
+
+    (project / name).unlink()
+    (elsewhere := project.parent / "a/b").mkdir(parents=True)
+    monkeypatch.chdir(elsewhere)
+    shutil.rmtree(project)
+    assert pay(shutil.move(run, elsewhere / "moved")) == (2, [])
 
 
-OTHERS = {"notes.txt": "", "other.py": "", "photos/a.png": "", ".env": "KEY=secret"}
-LATER = "def later(n):\n    "
+def test_a_changed_file_is_named_and_taken_when_it_is_named_again(freeze, project):
+    run = freeze(
+        "return int(open('a').read()) + int(open(file).read())",
+        {"a": "1", "b.txt": "2"},
+        args={"file": "b.txt"},
+    )
+    put(project, {"a": "10", "b.txt": "20"})
+    reward, (note,) = pay(run)
+    assert reward == 3 and f"{project}/" in note and "has changed" in note
+    before = load(run / "experiment.yaml").experiment
+    for assignment, reward, changed in [
+        ("include=a", 12, ["a"]),
+        ("env.args.file=b.txt", 21, ["b.txt"]),
+        ("env.source=env.py:Env", 30, ["a", "b.txt"]),
+    ]:
+        assert pay(run, assignment)[0] == reward
+        after = load(run / "experiment.yaml", [assignment]).experiment
+        assert sorted(task.changed_data(run, before, after, [assignment])) == changed
+
+
+def test_a_file_that_is_added_to_a_listed_folder_is_not_seen(freeze, project):
+    run = freeze(
+        "return len(os.listdir('maps')) + len(list((HERE / 'maps').glob('*')))", {"maps/a": ""}
+    )
+    put(project, {"maps/b": ""})
+    assert pay(run)[0] == 2
 
 
 @pytest.mark.parametrize(
-    ("code", "needed"),
+    ("code", "name", "settings"),
     [
-        (HEAD, {}),
-        (HEAD + LATER + "import helper", {"helper.py": "from lib import a", "lib/a.py": ""}),
-        (HERE + "(HERE / ('ma' + 'p')).read_text()", {"map": ""}),
-        (HERE + LATER + "return HERE / 'my map.csv'", {"my map.csv": ""}),
-        (HERE + LATER + "return HERE / f'level_{n}.npy'", {"level_1.npy": "", "level_2.npy": ""}),
-        (HERE + LATER + "return HERE.glob('*.csv')", {"a.csv": ""}),
-        (HERE + LATER + "return HERE / 'maps' / n", {"maps/a": "", "maps/deep/b": ""}),
-        (HERE + "SCENE = HERE / 'a.xml'", {"a.xml": '<m file="meshes/x"/>', "meshes/x": ""}),
-        (HERE + "(HERE / 'log.dat').open('a').close()", {}),
-        (HERE + "STORE = HERE / 'store'", {"store/.zarray": "", "store/0.0": ""}),
-        (HEAD + LATER + "import fast", {"fast.abi3.so": ""}),
-        (HEAD + "import pack_x", {"pack_x/__init__.py": "", "pack_x/plugin.py": ""}),
+        ("return natively('net.xml')", "net.xml", {"include": ["*.xml"]}),
+        ("return natively(HERE / file)", "../project/net", {"args": {"file": "net"}}),
+        ("return subprocess.check_output(['cat', 'net'])", "net", {}),
+        ("return io.FileIO('net').read()", "net", {}),
+        ("return open('.net').read()", ".net", {}),
+        ("return open('large').read()", "large", {}),
     ],
-    ids=[
-        "plain",
-        "late import",
-        "opened",
-        "named",
-        "format",
-        "glob",
-        "folder",
-        "scene",
-        "output",
-        "hidden",
-        "compiled",
-        "package",
-    ],
+    ids=["include", "plain name", "program", "raw", "hidden", "large"],
 )
-def test_a_run_copies_what_its_code_may_read_and_nothing_else(freeze, code, needed):
-    run = freeze({"env.py": code} | needed | OTHERS)
-    assert files_in(run / "source") == {"env.py", *needed}
-    assert sources.warnings(run) == []
-
-
-@pytest.mark.parametrize(
-    ("code", "needed"),
-    [
-        ("assert (HERE.parent / 'data/wage').read_text() == '2'", "data/wage"),
-        ("(HERE.parent / ('da' + 'ta') / 'wage').read_text()", "data/wage"),
-        ("import sys\nsys.path.append(str(HERE.parent))\nimport common_x", "common_x.py"),
-    ],
-    ids=["named", "opened", "code"],
-)
-def test_what_lies_above_the_code_keeps_its_place(freeze, tmp_path, monkeypatch, code, needed):
-    monkeypatch.setattr("sys.path", list(sys.path))
-    run = freeze({"envs/env.py": HERE + code, needed: "2"} | OTHERS, "envs/env.py:Env")
-    assert files_in(run / "source") == {"envs/env.py", needed}
-    moved = shutil.move(run, tmp_path / "moved")
-    shutil.rmtree(tmp_path / "project")
-    assert check(Path(moved, "experiment.yaml"))["env"].endswith("moved/source/envs/env.py:Env")
-
-
-def test_a_large_file_is_read_from_the_original_and_named_when_it_is_gone(
-    freeze, tmp_path, monkeypatch
+def test_a_changed_file_that_the_run_cannot_replace_is_refused(
+    freeze, project, monkeypatch, code, name, settings
 ):
-    monkeypatch.setattr(source_files, "MAX_DATA_BYTES", 100)
-    code = HERE + "assert (HERE / 'big').read_text() and (HERE / 'small').read_text()"
-    run, big = freeze({"env.py": code, "big": "x" * 101, "small": "x"}), tmp_path / "project/big"
-    assert list(json.loads((run / "source.json").read_text())["source"]["not_copied"]) == ["big"]
-    assert "is read from there, and does not travel" in sources.warnings(run)[0]
-    check(run / "experiment.yaml")
-    assert files_in(run / "source") == {"env.py", "small"}
-
-    big.write_text("y" * 200)
-    assert sources.warnings(run) == [
-        f"{big} has changed since the run started, and is read as it is."
-    ]
-    big.rename(tmp_path / "elsewhere")
-    usercode.forget_all_but(())
-    with pytest.raises(ConfigError, match=f"{big} is missing.*link it to {run}/source/big"):
-        check(run / "experiment.yaml")
-    (run / "source/big").symlink_to(tmp_path / "elsewhere")
-    check(run / "experiment.yaml")
-    assert (sources.warnings(run), (run / "source/big").is_symlink()) == ([], True)
+    monkeypatch.setattr(kept_files, "MAX_BYTES", 0 if name == "large" else 10_000)
+    run, path = freeze(code, {name: "2"}, **settings), (project / name).resolve()
+    path.write_text("2")
+    assert pay(run) == (2, [])
+    path.write_text("3")
+    with pytest.raises(ConfigError, match=f"{path} has changed.*--set include={path}"):
+        pay(run)
+    assert pay(run, f"include={path}")[0] == 3
 
 
-def test_a_hidden_file_is_never_copied(freeze):
-    run = freeze({"env.py": HERE + "(HERE / '.env').read_text()"} | OTHERS)
+def test_an_included_file_travels_and_one_that_does_not_exist_is_refused(freeze, project):
+    run = freeze("return natively(HERE / 'a/net.xml')", {"a/net.xml": "2"}, include="a")
+    with pytest.raises(ConfigError, match=f"include has {project}/b/\\*.xml, and there is no such"):
+        check(project / "experiment.yaml", overrides=["include=b/*.xml"])
+    shutil.rmtree(project / "a")
+    assert pay(run)[0] == 2
+
+
+def test_native_code_finds_what_the_run_has_not_seen(freeze):
+    run = freeze("return natively(HERE / 'net')", {"net": "2"})
+    assert (files_in(run / "source"), pay(run)) == ({"env.py"}, (2, []))
+
+
+@pytest.mark.parametrize("is_late", [False, True], ids=["checked", "late"])
+@pytest.mark.parametrize(
+    "writing",
+    [
+        "open(file, 'w').write(str(n))",
+        "open('draft', 'w').write(str(n)); os.replace('draft', file)",
+        "os.system(f'echo {n} > {file}')",
+    ],
+    ids=["open", "replace", "native"],
+)
+def test_a_file_that_the_simulator_writes_is_no_input(freeze, writing, is_late):
+    is_late = is_late and "system" not in writing  # Only the checks can tell native writes.
+    code = f"n = int(open(file).read()) + 1; {writing}; return n"
+    run = freeze(code, {"count.txt": "0"}, args={"file": "count.txt"}, is_late=is_late)
+    assert [pay(run), pay(run)] == [(2, []), (3, [])]
+
+
+def test_a_large_file_is_named_when_it_is_gone(freeze, project, monkeypatch):
+    monkeypatch.setattr(kept_files, "MAX_BYTES", 2000)
+    run = freeze("return len((HERE / 'big').read_text())", {"big": "x" * 2001})
     assert files_in(run / "source") == {"env.py"}
-    check(run / "experiment.yaml")
+    moved = (project / "big").rename(project.parent / "moved")
+    with pytest.raises(ConfigError, match=f"{project}/big is missing.*link it to {run}/source/big"):
+        pay(run)
+    (run / "source/big").symlink_to(moved)
+    assert pay(run) == (2001, [])
+    moved.write_text("y")
+    with pytest.raises(ConfigError, match="big has changed"):
+        pay(run)
 
 
-def test_a_run_from_another_runs_settings_refers_to_the_first_original(freeze, tmp_path):
-    first = freeze({"env.py": HERE + "(HERE / '.env').read_text()"} | OTHERS)
-    study, second = load(first / "experiment.yaml"), tmp_path / "second"
-    second.mkdir()
-    with sources.in_use(study.references()):
-        sources.copy(second, study.references(), [])
-    assert sources.warnings(second) == sources.warnings(first) != []
+def test_no_credentials_are_copied_and_a_copy_keeps_its_mode(freeze, project):
+    private = {".env": "MADEUP", "credentials.json": "MADEUP", "conf/id_rsa": "MADEUP"}
+    private |= {"login": "MADEUP", "db.ini": "password = MADEUP\n"}
+    put(project, {"conf/size": "2", "conf/.netrc": "MADEUP", "conf/keys.txt": "key: red door"})
+    (project / "conf/size").chmod(0o600)
+    code = f"[(HERE / e).read_text() for e in {list(private)}]; return open('conf/size').read()"
+    run = freeze(code, private, args={"token_file": "login"}, include=["conf"])
+    assert files_in(run / "source") == {"env.py", "conf/size", "conf/keys.txt"}
+    assert (run / "source/conf/size").stat().st_mode & 0o777 == 0o600
+    put(project, {".env": "NEW", "credentials.json": "NEW", "login": "NEW"})
+    assert pay(run) == (2, [])
 
 
-def test_modules_from_elsewhere_are_copied_or_warned_of(freeze, tmp_path, monkeypatch):
-    (lab := tmp_path / "lab").mkdir()
-    for name, code in {
-        "plain_x": "import deeper_x",
-        "deeper_x": "",
-        "rooted_x": "__file__",
-    }.items():
-        (lab / f"{name}.py").write_text(code)
-    monkeypatch.syspath_prepend(lab)
-    run = freeze({"env.py": HEAD + "import plain_x, rooted_x"})
-    assert files_in(run / "source") == {"env.py", "plain_x.py", "deeper_x.py"}
-    (warning,) = sources.warnings(run)
-    assert warning.startswith(f"{lab}/rooted_x.py is imported from there")
+def test_a_run_from_another_runs_settings_has_its_files(freeze, project):
+    first = freeze("(HERE / '.env').read_text(); return open('a').read()", {"a": "2"} | OTHERS)
+    put(project, {"a": "100", "env.py": "broken"})
+    second = start(load(first / "experiment.yaml"), project.parent / "second")
+    shutil.rmtree(first)
+    assert (files_in(second / "source"), pay(second)[0]) == ({"env.py", "a"}, 2)
 
 
-def test_what_pip_installed_on_pythonpath_is_a_package_like_any_other(
-    freeze, tmp_path, monkeypatch
-):
-    for name, text in {
-        "wheel_x/__init__.py": "__file__",
-        "single_x.py": "",
-        "own_x.py": "",
-        "wheel_x-1.dist-info/RECORD": "wheel_x/__init__.py,,\nsingle_x.py,,\n../../bin/x,,\n",
-    }.items():
-        (tmp_path / "lab" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "lab" / name).write_text(text)
+def test_modules_from_elsewhere_are_kept_and_installed_ones_are_not(freeze, tmp_path, monkeypatch):
+    put(
+        tmp_path / "lab",
+        {
+            "wheel_x/__init__.py": "",
+            "wheel_x-1.dist-info/RECORD": "wheel_x/__init__.py,,\n../../bin/x,,\n",
+            "own_x.py": "P = int(open(__file__[:-3] + '.txt').read())",
+            "own_x.txt": "2",
+        },
+    )
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}/absent::{tmp_path}/lab/")
     monkeypatch.syspath_prepend(tmp_path / "lab")
-    run = freeze({"env.py": HEAD + "import wheel_x, single_x, own_x"})
-    assert files_in(run / "source") == {"env.py", "own_x.py"}
-    assert sources.warnings(run) == []
+    run = freeze("import own_x; return own_x.P", {"unused.py": "import wheel_x"}, at="sims/env.py")
+    assert files_in(run / "source") == {"project/sims/env.py", "lab/own_x.py", "lab/own_x.txt"}
+    del sys.modules["own_x"]
+    put(tmp_path / "lab", {"own_x.py": "P = 100"})
+    assert pay(run)[0] == 2
+    sys.path.remove(str(tmp_path / "lab"))
+    shutil.rmtree(tmp_path / "lab")
+    assert pay(run)[0] == 2
 
 
-def test_links_serve_what_was_not_foreseen_and_last_as_long_as_any_user(freeze, tmp_path):
-    run = freeze({"env.py": HERE + "MAPS = HERE / 'maps'", "maps/a": ""} | OTHERS)
-    (tmp_path / "project/maps/added").touch()
-    with sources.linked(run):
-        with sources.linked(run):
-            pass
-        assert (run / "source/photos/a.png").exists()
-        assert not (run / "source/maps/added").exists() and not (run / "source/runs").exists()
-    assert files_in(run / "source") == {"env.py", "maps/a"}
-
-
-def test_the_copy_wins_over_originals_in_the_working_directory(freeze, tmp_path, monkeypatch):
-    run = freeze({"env.py": HEAD + "from wage_x import WAGE", "wage_x.py": "WAGE = 1"})
-    (tmp_path / "project/wage_x.py").write_text("WAGE = 1000")
-    monkeypatch.syspath_prepend(tmp_path / "project")
-    assert usercode.load(f"{run}/source/env.py:WAGE", "env.source") == 1
+def test_a_worker_of_a_cluster_needs_only_what_is_shipped(freeze, project, monkeypatch):
+    run = freeze("return open('price').read()", {"price": "2"}, args={"password": "MADEUP"})
+    (shipped := project.parent / "shipped").mkdir()
+    sources.ship(run, shipped)
+    experiment = load(run / "experiment.yaml").experiment
+    inputs = pickle.dumps(sources.inputs(experiment, project / "absent", shipped))
+    shutil.rmtree(project)
+    script = (
+        "import pickle, sys; pickle.load(sys.stdin.buffer)\n"
+        "from harness import usercode; from harness.runs import sources\n"
+        f"print(sources.arguments({experiment.env.args}), open('price').read())"
+    )
+    put(project.parent, {"worker.py": script})
+    done = subprocess.run(
+        [sys.executable, project.parent / "worker.py"],
+        input=inputs,
+        cwd=shipped,
+        capture_output=True,
+    )
+    assert done.stdout == b"{'password': 'MADEUP'} 2\n", done.stderr
 
 
 @pytest.mark.parametrize(
     ("source", "code"),
     [
-        ("mine_a", HEAD + "parallel_env = Env"),
+        ("mine_a", "from gymnasium.envs.classic_control import CartPoleEnv as parallel_env"),
         (
             "mine_b:MineB-v0",
             "import gymnasium\n"
@@ -215,14 +321,15 @@ def test_the_copy_wins_over_originals_in_the_working_directory(freeze, tmp_path,
     ],
     ids=["PettingZoo module", "Gymnasium id"],
 )
-def test_modules_of_the_working_directory_are_copied(freeze, tmp_path, monkeypatch, source, code):
-    (project := tmp_path / "project").mkdir()
-    monkeypatch.chdir(project)
+def test_modules_of_the_working_directory_are_copied(project, monkeypatch, source, code):
     monkeypatch.syspath_prepend(project)
-    name = f"{source.partition(':')[0]}.py"
-    run = freeze({name: code}, source)
+    put(project, {(name := f"{source.partition(':')[0]}.py"): code})
+    study, run = load(write(project, {"env": {"source": source}})), RunDirectory.create("", None)
+    with sources.for_training(study):
+        EnvSchedule(study.experiment).make(0, 0).close()
+        run.write_experiment(study.resolved(), sources.copy(run.path, study))
     (project / name).unlink()
-    assert check(run / "experiment.yaml")["env"].startswith(f"{run}/source/{name}:")
+    assert check(run.path / "experiment.yaml")["env"].startswith(f"{run.path}/source/{name}:")
 
 
 def test_a_run_that_copied_only_code_looks_beside_the_original(tmp_path):
@@ -231,8 +338,7 @@ def test_a_run_that_copied_only_code_looks_beside_the_original(tmp_path):
         code.write("\nopen(__file__.replace('coin.py', 'odds.txt')).close()\n")
     with pytest.raises(ConfigError, match=f"(?s)odds.txt.*copy or link it into {run}/source"):
         evaluate(run, episodes=1)
-    (home := tmp_path / "home").mkdir()
-    (home / "odds.txt").touch()
+    put(home := tmp_path / "home", {"odds.txt": ""})
     plan = json.loads((run / "plan.json").read_text())
     (run / "plan.json").write_text(json.dumps(plan | {"env": f"{home}/coin.py:Coin"}))
     assert evaluate(run, episodes=1)["return_mean"] == 10

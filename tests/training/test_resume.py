@@ -112,7 +112,7 @@ def test_the_table_has_a_column_for_the_evaluation(orphaned_run):
 @pytest.mark.ray
 def test_data_beside_the_code_travels_with_the_run(orphaned_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "wage.txt").write_text("8")
+    (tmp_path / "wage.txt").write_text("800")
     run = shutil.copytree(orphaned_run, tmp_path / "away")
     assert evaluate(run, episodes=1)["return_mean"] == RETURN
     assert resume(run).summary["status"] == "finished"
@@ -128,10 +128,6 @@ def test_a_run_moves_with_no_edits_and_its_policies_seed_another(cli, orphaned_r
 
     longer = ("resume", run, "--set", "stop.iterations=4", "--set", "resources.env_runners=0")
     result = cli(*longer, cwd=tmp_path)
-    assert result.returncode == 2
-    assert "Repoint it: --set env.args.data=PATH" in result.stderr
-    (tmp_path / "found.txt").write_text("8")
-    result = cli(*longer, "--set", "env.args.data=found.txt", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert "is damaged" in result.stdout and "goes on from iteration 2" in result.stdout
     assert [row["policies"]["shared"]["lr"] for row in rows(run)] == pytest.approx(

@@ -14,6 +14,7 @@ from harness.backends.tensorflow.network import Network
 from harness.config import Model
 from harness.config.policy import NOT_IN_RLLIB
 from harness.models.spec import NetworkSpec
+from harness.runs import sources
 
 # RLlib's LSTM wrapper would append these, and the vector environment already has.
 _ALREADY_APPLIED = {"lstm_use_prev_action", "lstm_use_prev_reward"}
@@ -22,6 +23,7 @@ _ALREADY_APPLIED = {"lstm_use_prev_action", "lstm_use_prev_reward"}
 def model_config(model: Model) -> dict[str, Any]:
     """The settings as a TFModelV2 expects them. Its observations are already encoded."""
     ours = model.model_dump(mode="json", exclude=_ALREADY_APPLIED | NOT_IN_RLLIB)
+    ours["custom_model_config"] = sources.arguments(ours["custom_model_config"])
     ours["use_lstm"] = model.rnn == "lstm"
     return MODEL_DEFAULTS | ours | {"_disable_preprocessor_api": True}
 

@@ -19,6 +19,7 @@ from harness.backends.torch.network import Network
 from harness.backends.torch.raw_module import RawModule
 from harness.errors import TrialError
 from harness.models.spec import NetworkSpec
+from harness.runs import sources
 
 _DROPOUT = nn.modules.dropout._DropoutNd
 
@@ -27,13 +28,15 @@ def build_module(spec: TrialSpec, policy: str, observation_space: Box | None = N
     """`observation_space` is what the user's connectors give, if there are any."""
     spaces, model = spec.layout.policies[policy], spec.experiment.settings_of(policy).model
     observation_space = observation_space or spaces.flat_space
+    settings = model.model_dump(mode="json")
+    settings["custom_model_config"] = sources.arguments(model.custom_model_config)
     arguments: dict[str, Any] = {
         "observation_space": observation_space,
         "action_space": spaces.actions.flat_space,
         "inference_only": False,
-        "model_config": model.model_dump(mode="json")
+        "model_config": settings
         | {"use_lstm": model.rnn == "lstm"}  # As a module that was written for RLlib expects.
-        | model.custom_model_config,
+        | settings["custom_model_config"],
         "catalog_class": None,
     }
     if model.custom:

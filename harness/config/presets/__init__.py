@@ -63,7 +63,7 @@ def applied(document: Document, blocks: Container[str] | None = None) -> Documen
             f"{where} would be ignored: a run's experiment.yaml has every value written out. "
             "Set the preset in the file that the run was started from."
         )
-    result, untuned = copy.deepcopy(document), values_of(UNTUNED)
+    result, untuned = document.copy(), values_of(UNTUNED)
     values = {p: v for p, v in values_of(name).items() if blocks is None or split(p)[0] in blocks}
     for path, value in values.items():
         if _gives_way(document, path):

@@ -11,14 +11,13 @@ from typing import Any
 
 from harness import backends, usercode
 from harness.config import Study
-from harness.config.document import code_references
 from harness.config.loading import expand
 from harness.config.yaml_io import read_file
 from harness.errors import ConfigError
 from harness.hardware.inventory import Machine
 from harness.inference import baselines, loading
 from harness.inference.final import judge
-from harness.runs import migrate, source_files, sources
+from harness.runs import log_blanking, migrate, sources
 from harness.runs.directory import EXPERIMENT, SUMMARY
 from harness.runs.reader import Location, StoredRun, run_of
 from harness.runs.s3 import is_address
@@ -85,14 +84,14 @@ def unless_judged(location: Location, iteration: int | None) -> list[str]:
 def _add_baselines(run: StoredRun, study: Study, overrides: Sequence[str]) -> None:
     """Try them, and store them with a copy of their code."""
     named = {"baselines": study.experiment.baselines}
-    with ExitStack() as stack, source_files.accesses.recorded():
+    with ExitStack() as stack:
         stack.callback(usercode.forget_all_but, ())
         host = loading.load(
             run.path, None, None, 0, overrides=overrides, with_env=stack, is_lazy=True
         )
         baselines.check(host.experiment, host.layout, host.variant)
-        moved = sources.copy(run.path, {each for _, each in code_references(named)}, ())
-    stored, _ = read_file(file := run.path / EXPERIMENT)
+        moved = sources.copy(run.path, study)
+    stored, _ = read_file(file := run.path / EXPERIMENT, in_run=True)
     migrate.settings(stored, file)
     run.directory.write_experiment(stored | named, moved)
 
@@ -113,15 +112,20 @@ def _judge(run: StoredRun, study: Study, *, is_again: bool) -> list[str]:
     resources = experiment.resources.model_copy(update={"env_runners": runners})
     experiment = experiment.model_copy(update={"resources": resources})
     cores = Machine().cores()
-    request = judge.request_for(run.path, summary, experiment, cores, at_once, is_cold=True)
-    if earlier:
-        request = replace(request, episodes=earlier.episodes, keeps_picks=True)
-    with sources.linked(run.path), judge.Judge(experiment, run.directory, preloads=False) as own:
+    with (
+        sources.in_use(study.trials[0].experiment, run.path),
+        log_blanking.running(lambda: run.directory),
+        judge.Judge(experiment, run.directory, preloads=False) as own,
+    ):
+        request = judge.request_for(run.path, summary, experiment, cores, at_once, is_cold=True)
+        if earlier:
+            request = replace(request, episodes=earlier.episodes, keeps_picks=True)
         own.judge(request, summary, show)
     if summary.final_seconds:
         _store(run)
         stored = run.path / SUMMARY
         _log.info("The final evaluation is stored in %s", stored, extra={"summary": summary})
+    judge.raise_if_crashed(summary)
     return run.warnings + summary.warnings
 
 

@@ -56,10 +56,10 @@ def study_of(run: StoredRun, overrides: Sequence[str]) -> tuple[Study, Study | N
 def revision_of(run: StoredRun, study: Study, overrides: Sequence[str]) -> Revision:
     before, after = run.study().experiment, study.experiment
     # Comparing with the stored plan also detects an edit to the run's own files.
-    was, now = run.plan.get("task") or task.describe(before), task.describe(after)
+    was, now = task.at_start(run.path, run.plan, before), task.describe(after)
     repointed = {key for key, path in run.plan.get("data", {}).items() if not os.path.exists(path)}
     changed = sorted(k for k in (was.keys() | now.keys()) - repointed if was.get(k) != now.get(k))
-    changed += task.changed_data(before, after, run.path)
+    changed += task.changed_data(run.path, before, after, overrides)
 
     def is_set(policy: str) -> bool:
         block = after.blocks.get(policy)

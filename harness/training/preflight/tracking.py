@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from harness import invocation, usercode
-from harness.config import Experiment
+from harness.config import Experiment, variables
 from harness.config.settings import Mlflow, Wandb
 from harness.errors import ConfigError
 
@@ -29,6 +29,8 @@ def check(experiment: Experiment) -> None:
                 f"tracking.{name} needs its package. {invocation.how_to_install(package)} "
                 f"To do without: --set tracking.{name}=false"
             )
+    if tracking.mlflow:
+        mlflow_uri(tracking.mlflow)  # Its variables must be set.
     if tracking.wandb and wandb_mode(tracking.wandb) == "online":
         login = Path(os.environ.get("NETRC", "~/.netrc")).expanduser()
         is_logged_in = login.exists() and "wandb" in login.read_text(errors="replace")
@@ -44,4 +46,5 @@ def wandb_mode(wandb: Wandb) -> str:
 
 
 def mlflow_uri(mlflow: Mlflow) -> str | None:
-    return mlflow.uri or os.environ.get("MLFLOW_TRACKING_URI")
+    uri: str | None = variables.revealed(mlflow.uri, ("tracking", "mlflow", "uri"))
+    return uri or os.environ.get("MLFLOW_TRACKING_URI")
