@@ -1,90 +1,158 @@
-"""Tests whether two copies of an environment in one process disturb each other."""
+"""Tests whether copies of an environment can share a process.
+
+One copy plays the same actions from the same seed: twice alone, and then beside a second copy with
+each of the experiment's sets of arguments. Random generators are fixed meanwhile, so that noise
+repeats too. The test also sees whether the second copy writes state that the first can reach.
+"""
 
 import time
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from functools import partial
-from itertools import islice
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from itertools import islice, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from harness.config import Experiment
 from harness.envs.adapters import EnvAdapter
-from harness.envs.schedule import EnvSchedule, training_variants
+from harness.envs.schedule import (
+    EnvSchedule,
+    EnvVariant,
+    evaluation_variant,
+    training_variants,
+    without_draws,
+)
 from harness.envs.spec import EnvLayout
+from harness.envs.vector.timestep import TimeSteps
 from harness.errors import explain
 from harness.sampling.random_play import RandomPlay
-from harness.seeding import seeded_globally
+from harness.sampling.shared_state import ReachableState, Write
+from harness.sampling.traces import LENGTHS, Trace, are_equal, fixed_chance, tables_of
 
-MAX_STEPS, MIN_STEPS, SECONDS = 45, 4, 0.5
-_LENGTHS = "episode lengths"
-_Trace = dict[str, np.ndarray]
-"""For each aspect, a table with a row for each time step."""
+MAX_STEPS, MIN_STEPS, SECONDS = 45, 5, 0.5
 
 
-def interference(experiment: Experiment, layout: EnvLayout) -> str | None:
-    """What goes wrong with a second copy, if anything can be seen to.
+class Doubt(NamedTuple):
+    """Why copies are not shown to be independent."""
 
-    One copy plays the same actions from the same seed: twice alone, then twice while another is
-    stepped. Only the numbers that repeat both times count, so unseeded noise is not blamed.
-    """
-    schedule = EnvSchedule(experiment, training_variants(experiment)[0])
-    # An environment that fails by itself is reported by the trial, which may recover from it.
-    with suppress(Exception), ExitStack() as copies:
-        copies.callback((first := schedule.make(0)).close)
-        play = partial(_trace, experiment, layout, first)
-        alone, steps = play(None, MAX_STEPS, time.monotonic() + SECONDS)
-        alone_again, _ = play(None, steps)
-        try:
-            copies.callback((second := schedule.make(1)).close)
-        except Exception as error:
-            return f"a second cannot be built ({explain(error).splitlines()[-1]:.200})"
-        if not np.array_equal(alone[_LENGTHS], alone_again[_LENGTHS]):
+    reason: str
+    is_disturbance: bool = False
+    """Whether one was seen to change what another does."""
+    shares_state: bool = False
+
+
+def doubt_about_sharing(experiment: Experiment, layout: EnvLayout, *, closes: bool) -> Doubt | None:
+    """`closes` says whether a copy may be closed while another plays on."""
+    variants = training_variants(experiment)
+    if experiment.evaluation.args:
+        variants.append(without_draws(experiment, evaluation_variant(experiment, 0)))
+    try:
+        with closing(_Test(experiment, layout.without_critics(), variants[0], closes)) as test:
+            return test.run(variants)
+    except Exception as error:  # The trial reports it, and may recover from it.
+        return Doubt(f"the test of that failed ({_last_line(error)})")
+
+
+class _Test:
+    def __init__(
+        self, experiment: Experiment, layout: EnvLayout, variant: EnvVariant, closes: bool
+    ) -> None:
+        self._experiment, self._layout, self._closes = experiment, layout, closes
+        self._schedule, self._rebuilds = EnvSchedule(experiment, variant), False
+        self._first, self._writes = self._schedule.make(0), list[Write]()
+
+    def run(self, variants: Sequence[EnvVariant]) -> Doubt | None:
+        list(islice(self._play(self._first, 0), 2))  # Some of its state is made on first use.
+        self._state = state = ReachableState(self._first.env)
+        alone = self._alone()
+        if not (state.is_complete or are_equal(*alone)):
+            self._rebuilds = True  # Its episodes may follow from its earlier ones.
+            alone = self._alone()
+        is_unchanged = are_equal(*alone)
+        for variant in variants:
+            try:
+                beside = self._trace(len(alone[0]) - 1, beside=variant)
+                if are_equal(alone[0], beside):
+                    continue
+                is_unchanged = False
+                if any(_changes(*alone, beside, beside)):
+                    again = self._trace(len(beside) - 1, beside=variant)
+                    if aspect := next(_changes(*alone, beside, again), None):
+                        return Doubt(f"a second copy changes the first one's {aspect}", True)
+            except Exception as error:
+                return Doubt(f"with a second copy, it fails ({_last_line(error)})", True)
+        if write := next((each for each in self._writes if not each.only_adds), None):
+            return Doubt(f"they write to {write.where}, which they share", shares_state=True)
+        if is_unchanged or (state.is_complete and not self._writes):
             return None
-        beside, _ = play(second, steps)
-        if not any(_changes(alone, alone_again, beside, beside)):
-            return None
-        if aspect := next(_changes(alone, alone_again, beside, play(second, steps)[0]), None):
-            return f"stepping one changes another's {aspect}"
-    return None
+        hidden = self._writes[0].where if self._writes else "state outside Python"
+        return Doubt(f"its episodes do not repeat from a seed, and copies may share {hidden}")
+
+    def close(self) -> None:
+        self._first.close()
+
+    def _alone(self) -> tuple[Trace, Trace]:
+        first = self._trace(MAX_STEPS, seconds=SECONDS)
+        return first, self._trace(len(first) - 1)
+
+    def _trace(
+        self, steps: int, beside: EnvVariant | None = None, seconds: float = float("inf")
+    ) -> Trace:
+        """So many steps, and last a new episode's beginning."""
+        with ExitStack() as stack, ExitStack() as second:
+            stack.enter_context(fixed_chance(0, self._state.generators))
+            if self._rebuilds:
+                self._first.close()
+                self._first = self._schedule.make(0)
+            others: Iterator[object] = iter(())
+            if beside:
+                with fixed_chance(1, self._state.generators):
+                    others = self._play(self._second(beside, second), 1)
+            trace, deadline = [], time.monotonic() + seconds
+            for step, polled in enumerate(islice(self._play(self._first, 0), steps), 1):
+                trace.append(polled)
+                if step >= MIN_STEPS and time.monotonic() > deadline:
+                    break
+                with fixed_chance(1 + step, self._state.generators) if beside else ExitStack():
+                    if self._closes and step >= steps - 2:
+                        second.close()
+                    else:
+                        next(others, None)
+            return [*trace, next(self._play(self._first, 0))]
+
+    def _second(self, variant: EnvVariant, stack: ExitStack) -> EnvAdapter:
+        """Build another copy, and see what it writes as it is built, reset, stepped and reset."""
+        seen = [self._state.contents()]
+        adapter = stack.enter_context(closing(EnvSchedule(self._experiment, variant).make(1)))
+        seen.append(self._state.contents())
+        play = self._play(adapter, 2)
+        for part in (islice(play, 1), islice(play, 3), islice(self._play(adapter, 3), 1)):
+            list(part)
+            seen.append(self._state.contents())
+        for before, after in pairwise(seen):
+            self._writes += self._state.writes(before, after)
+        return adapter
+
+    def _play(self, adapter: EnvAdapter, seed: int) -> Iterator[dict[str, TimeSteps]]:
+        return iter(RandomPlay(self._experiment, self._layout, adapter, seed))
 
 
-def _changes(
-    alone: _Trace, alone_again: _Trace, beside: _Trace, beside_again: _Trace
-) -> Iterator[str]:
-    if not np.array_equal(beside[_LENGTHS], beside_again[_LENGTHS]):
+def _changes(*traces: Trace) -> Iterator[str]:
+    """What repeats alone, and repeats beside another copy, but differs between the two."""
+    alone, alone_again, beside, beside_again = tables = list(map(tables_of, traces))
+    lengths = [each[LENGTHS] for each in tables]
+    if not (np.array_equal(lengths[0], lengths[1]) and np.array_equal(lengths[2], lengths[3])):
         return
-    if not np.array_equal(alone[_LENGTHS], beside[_LENGTHS]):
-        yield _LENGTHS
+    if not np.array_equal(lengths[0], lengths[2]):
+        yield LENGTHS
         return
     for aspect in alone:
-        repeats = (alone[aspect] == alone_again[aspect]) & (beside[aspect] == beside_again[aspect])
-        if (repeats.all(axis=0) & (alone[aspect] != beside[aspect]).any(axis=0)).any():
-            yield aspect
+        if len({np.shape(each.get(aspect, ())) for each in tables}) == 1:
+            repeats = alone[aspect] == alone_again[aspect]
+            repeats &= beside[aspect] == beside_again[aspect]
+            if (repeats.all(axis=0) & (alone[aspect] != beside[aspect]).any(axis=0)).any():
+                yield aspect
 
 
-def _trace(
-    experiment: Experiment,
-    layout: EnvLayout,
-    adapter: EnvAdapter,
-    other: EnvAdapter | None,
-    steps: int,
-    deadline: float = float("inf"),
-) -> tuple[_Trace, int]:
-    """Also returns how many steps it took. An exception beside another copy ends it short."""
-    rows: dict[str, list[Any]] = defaultdict(list, {_LENGTHS: [np.zeros((0, 3))]})
-    others: Iterator[object] = iter(RandomPlay(experiment, layout, other, 1) if other else ())
-    names, step = list(layout.policies), 0
-    with seeded_globally(0), suppress(*[Exception] * bool(other)):
-        for step, polled in enumerate(islice(RandomPlay(experiment, layout, adapter, 0), steps), 1):
-            for name, each in polled.items():
-                rows[_LENGTHS].append([(step, names.index(name), kind) for kind in each.step_types])
-                rows[f"rewards for policy {name}"].append(each.rewards[:, None])
-                rows[f"observations for policy {name}"].append(each.observations)
-            with seeded_globally(step):  # Copies may share the global random generators.
-                next(others, None)
-            if step >= MIN_STEPS and time.monotonic() > deadline:
-                break
-    return {aspect: np.concatenate(parts) for aspect, parts in rows.items()}, step
+def _last_line(error: Exception) -> str:
+    return f"{explain(error).splitlines()[-1]:.200}"

@@ -1,49 +1,89 @@
-"""Keeps the plan from putting two copies of an environment in a process that can hold only one."""
+"""Lets the plan put two copies of an environment in a process only if that is shown to be safe."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from harness.algorithms.interfaces import TrialSpec
 from harness.algorithms.rollout_worker import MAX_EXTRA_BATCHES
-from harness.config import Study
-from harness.sampling.interference import interference
+from harness.config import Experiment, Study
+from harness.config.document import leaves
+from harness.errors import ConfigError
+from harness.sampling.interference import Doubt, doubt_about_sharing
 
 
 def kept_apart(study: Study, specs: Sequence[TrialSpec], notes: list[str]) -> Study:
-    """The study, with `env.one_per_process` if copies are seen to disturb each other."""
-    sharing = {spec.experiment.env.source: spec for spec in reversed(specs) if _shares(spec)}
-    found = (interference(spec.experiment, spec.layout) for spec in sharing.values())
-    if not (symptom := next(filter(None, found), None)):
-        return study
-    text = f"Copies of the environment in one process are not independent: {symptom}."
+    """The study, with `env.one_per_process` unless copies are shown to be independent."""
     is_chosen = "one_per_process" in study.experiment.env.model_fields_set
-    if study.experiment.resources.envs_per_runner not in ("auto", 1):
-        notes.append(f"{text} Remove resources.envs_per_runner, and set env.one_per_process: true.")
-    elif is_chosen:
-        notes.append(f"{text} Set env.one_per_process: true.")
-    else:
-        notes.append(f"{text} So each process gets one. Write env.one_per_process: true.")
-        return study.with_values({"env.one_per_process": True}, "the check of the environment")
+    for doubt in _doubts(specs):
+        text = "are not independent" if doubt.is_disturbance else "may not be independent"
+        text = f"Copies of the environment in one process {text}: {doubt.reason}."
+        overrule = "" if doubt.is_disturbance else " If they are, write env.one_per_process: false."
+        is_asked = any(
+            each.resources.envs_per_runner not in ("auto", 1) for each in study.variants()
+        )
+        if not (is_asked or is_chosen):
+            notes.append(f"{text} So each process gets one.{overrule}")
+            return study.with_values({"env.one_per_process": True}, "the check of the environment")
+        if doubt.is_disturbance or (doubt.shares_state and not is_chosen):
+            fix = "Remove resources.envs_per_runner, and write" if is_asked else "Write"
+            _refuse(
+                study.document.is_stored,
+                f"{text} {fix} env.one_per_process: true.{overrule}",
+                notes,
+            )
     return study
 
 
 def evaluation_notes(spec: TrialSpec) -> list[str]:
-    experiment, plan = spec.experiment, spec.plan
-    if not (experiment.env.one_per_process and experiment.evaluation.every) or plan.env_runners:
-        return []
-    text = "With env.one_per_process and no runner, each evaluation closes training's copy. "
-    if plan.sampler == "rllib":
-        text += "Its running episode is dropped."
-    else:
-        text += f"Its episode is first played on, for up to {MAX_EXTRA_BATCHES} batches."
+    experiment, plan, notes = spec.experiment, spec.plan, list[str]()
+    if not (experiment.env.one_per_process and _evaluates(experiment)) or plan.env_runners:
+        return notes
+    text = "With env.one_per_process and no runner, each evaluation closes training's copy."
     if experiment.rllib.callbacks.callbacks_class:
-        text += " Whatever a callback has set on that copy is lost."
-    return [text]
+        fix = "Write resources.env_runners: 1."
+        _refuse(
+            experiment.env.is_lenient,
+            f"{text} That would lose what a callback has set on it. {fix}",
+            notes,
+        )
+    elif experiment.evaluation.every and (plan.sampler == "rllib" or spec.layout.worlds):
+        notes.append(f"{text} Its running episodes end there, and count in no return.")
+    elif experiment.evaluation.every:
+        notes.append(
+            f"{text} Its episode is first played on, for up to {MAX_EXTRA_BATCHES} batches."
+        )
+    return notes
+
+
+def _refuse(is_stored: bool, text: str, notes: list[str]) -> None:
+    if not is_stored:
+        raise ConfigError(text)
+    notes.append(text)
+
+
+def _doubts(specs: Sequence[TrialSpec]) -> Iterator[Doubt]:
+    """Each value of a searched setting is tested once, as it may choose another simulator."""
+    tested: set[str] = set()
+    for spec in filter(_shares, specs):
+        experiment = spec.experiment
+        settings: Any = {"env": True, "curriculum": {"stages"}, "evaluation": {"args"}}
+        values = set(map(repr, leaves(experiment.model_dump(include=settings))))
+        closes = bool(_evaluates(experiment) or experiment.env.randomize)
+        values.add(repr(closes))
+        if not values <= tested:
+            tested |= values
+            if doubt := doubt_about_sharing(experiment, spec.layout, closes=closes):
+                yield doubt
+
+
+def _evaluates(experiment: Experiment) -> bool:
+    """Whether episodes are played beside training's: to evaluate, or to confirm a threshold."""
+    stop = experiment.stop
+    confirms = experiment.curriculum or stop.score is not None or stop.return_ is not None
+    return bool(experiment.evaluation.every or confirms)
 
 
 def _shares(spec: TrialSpec) -> bool:
     env, plan = spec.experiment.env, spec.plan
-    experiment, stop = spec.experiment, spec.experiment.stop
-    confirms = experiment.curriculum or stop.score is not None or stop.return_ is not None
-    evaluates_beside = (experiment.evaluation.every or confirms) and not plan.env_runners
-    has_several = bool(plan.envs_per_runner > 1 or evaluates_beside)
-    return has_several and not (env.one_per_process or env.is_external or spec.layout.worlds)
+    has_several = plan.envs_per_runner > 1 or (_evaluates(spec.experiment) and not plan.env_runners)
+    return has_several and not (env.one_per_process or env.is_external)

@@ -1,0 +1,82 @@
+"""Copies of an environment share a process only where that is shown to be safe."""
+
+import pytest
+
+from harness import ConfigError, check
+from tests.cases.copies import CHANCES
+from tests.support import case, write
+
+EVALUATED = {"evaluation": {"every": 1}}
+
+
+@pytest.fixture
+def checked(tmp_path):
+    def checked(name, args=None, *overrides, **sections):
+        """Whether a process has several copies, and the notes."""
+        config = {"env": {"source": case(f"copies.py:{name}"), "args": args}} | sections
+        config["resources"] = {"gpu": "none", "env_runners": 0}
+        description = check(write(tmp_path, config), overrides=overrides)
+        copies = [each["envs_per_runner"] for each in description["plan"]["trials"].values()]
+        return max(copies) > 1, " ".join(description["notes"])
+
+    return checked
+
+
+@pytest.mark.parametrize("chance", CHANCES)
+def test_noise_alone_never_keeps_copies_apart(checked, chance):
+    assert checked("Traffic", {"chance": chance}, **EVALUATED) == (True, "")
+
+
+@pytest.mark.parametrize(
+    ("home", "chance"),
+    [*(("global", each) for each in CHANCES), ("default", "system"), ("class", "system")],
+)
+def test_a_shared_simulator_gets_a_process_for_each_copy_whatever_its_chance(checked, home, chance):
+    args = {"home": home, "chance": chance}
+    shares, notes = checked("Traffic", args)
+    assert not shares and ("are not independent" in notes) == (chance != "system")
+    with pytest.raises(ConfigError, match=r"Remove resources\.envs_per_runner"):
+        checked("Traffic", args, "resources.envs_per_runner=2")
+
+
+@pytest.mark.parametrize(
+    ("name", "args"), [("Counted", {"chance": "new"}), ("NativeDays", None), ("Configured", None)]
+)
+def test_what_is_shared_and_harmless_keeps_the_speed(checked, name, args):
+    assert checked(name, args, **EVALUATED) == (True, "")
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "reason"),
+    [
+        ("Native", None, "state outside Python"),
+        ("Counted", {"chance": "system"}, "Counted.built"),
+        ("HiddenGoal", None, "write to the global SIMULATOR"),
+    ],
+)
+def test_what_cannot_be_decided_gets_one_copy_unless_the_user_knows(checked, name, args, reason):
+    shares, notes = checked(name, args)
+    assert not shares and reason in notes
+    assert checked(name, args, "env.one_per_process=false") == (True, "")
+
+
+def test_a_disturbance_that_was_seen_cannot_be_overruled(checked):
+    with pytest.raises(ConfigError, match=r"not independent.*Write env.one_per_process: true"):
+        checked("Traffic", {"home": "global"}, "env.one_per_process=false")
+
+
+@pytest.mark.parametrize(
+    ("name", "override"),
+    [
+        ("Configured", "evaluation={every: 1, args: {price: 2}}"),
+        ("Configured", "curriculum.stages=[{args: {price: 1}, until: 9}, {args: {price: 2}}]"),
+        ("Configured", "env.randomize={price: {uniform: [1, 2]}}"),
+        ("ShutsDown", "stop.score=9"),
+        ("Fleet", "evaluation.every=1"),
+        ("Traffic", "search.space={env.args.home: {grid: [own, global]}}"),
+    ],
+)
+def test_every_place_where_two_copies_meet_counts(checked, name, override):
+    assert "independent" not in checked(name)[1]
+    shares, notes = checked(name, None, override)
+    assert not shares and "So each process gets one" in notes
