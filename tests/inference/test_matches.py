@@ -6,6 +6,7 @@ import pytest
 
 import harness
 from harness import ConfigError
+from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
 from tests.backends.support import LSTM
 from tests.games import TEAMS, always, game, script
@@ -104,6 +105,13 @@ def test_a_tournament_rates_a_runs_checkpoints_in_their_order_of_strength(player
     assert results["ratings"][order.index("random")]["interval"] == [0, 0]
     assert results["points"][0][-1] == 1 and results["points"][-1][0] == 0
     assert results["cycles"] == [] and len(harness.tournament(f"{run}@0")["ratings"]) == 2
+
+
+def test_a_tournament_reads_each_checkpoint_a_few_times_however_many_there_are(player, monkeypatch):
+    run, read, folders = player("run", game(), *[0, 1, 2] * 3), checkpoint.read, []
+    monkeypatch.setattr(checkpoint, "read", lambda path: folders.append(path) or read(path))
+    harness.tournament(run, episodes=1)
+    assert len(set(folders)) == 9 and len(folders) <= 5 * 9
 
 
 def test_the_commands_show_a_cycle_and_print_json(cli, player):

@@ -21,6 +21,7 @@ from harness import ConfigError, load_policy
 from harness.client import PolicyClient, ServerError
 from harness.config.settings import Server
 from harness.envs.vector.episode_stats import EpisodeStats
+from harness.runs.reader import StoredRun
 from harness.sampling import rollout as c
 from harness.sampling.actor import ActorOutput
 from harness.sampling.probe import probe_env
@@ -372,3 +373,13 @@ def test_a_run_says_so_if_clients_send_none_of_the_masks_that_it_asks_for(build)
         action = pool.submit(play, {"legal": [0, 0, 1]})
         assert not warned(trainer.step().row(), "no client has sent")
         assert action.result() == 2
+
+
+def test_a_run_stores_its_server_block_and_is_served_with_its_limits(build, save):
+    block = {"port": free_port(), "max_episodes": 1}
+    run = save(build({"env": SPACES, "server": block}))
+    assert StoredRun.open(run).study().experiment.server == Server(**block)
+    with serving(run) as address:
+        PolicyClient(address).start_episode()
+        with pytest.raises(ServerError, match="1 episodes are open"):
+            PolicyClient(address).start_episode()
