@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from harness import ConfigError, config, curves, report
-from harness.runs import fingerprints
+from harness.runs import sources, task
 from harness.runs.directory import RunDirectory
 from harness.runs.playback import Playback
 from tests.released.stored import STORED
@@ -133,10 +133,11 @@ def test_an_environment_is_known_by_its_data(tmp_path, monkeypatch, place):
         (run / place).write_text(data)
         settings = yaml.safe_load((run / "experiment.yaml").read_text())
         settings["env"] = {"source": "source/env.py:Env", "args": {"file": "map.json"}}
-        experiment = config.load(write(run, settings)).experiment
+        study = config.load(write(run, settings))
         monkeypatch.chdir(run.parent)
-        hashes = fingerprints.at_start(experiment, run)
-        if name != "b" or "source" not in place:  # An older run has only the copy to go by.
+        if "source" not in place:  # An older run has only the copy to go by.
+            sources.copy(run, study)
+            hashes = task.fingerprints(study.experiment, run)
             RunDirectory(run).write_json("plan.json", {"fingerprints": hashes})
     first, second, third = (title for title, *_ in ranked(report(tmp_path)))
     assert first == second != third
