@@ -79,7 +79,7 @@ def make():
 def test_an_isolated_call_changes_nothing_here_and_its_exit_is_an_error():
     seen = []
     assert processes.isolated(lambda: seen.append(1) or len(seen)) == 1 and not seen
-    assert not living([processes.isolated(lambda: os.spawnlp(os.P_NOWAIT, "sleep", "", "600"))])
+    assert not living([processes.isolated(lambda: os.spawnlp(os.P_NOWAIT, "sleep", "sleep", "600"))])
     with pytest.raises(ConfigError, match=r"(?s)exited, with code 7.*test_processes\.py"):
         processes.isolated(lambda: ctypes.CDLL(None).exit(7))
 

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from gymnasium import Env
 from gymnasium.spaces import Box, Discrete
 
 ENDS = {
@@ -28,7 +29,7 @@ def role():
     return "ray" if program.startswith("ray::") else "final" if ".final" in program else "command"
 
 
-class Plain:
+class Plain(Env):
     observation_space, action_space = Box(0, 1, (1,)), Discrete(2)
     pay = 1.0
 
@@ -36,7 +37,7 @@ class Plain:
         return np.zeros(1, np.float32), {}
 
     def step(self, action):
-        return np.zeros(1, np.float32), self.pay, True, False, {"pid": os.getpid()}
+        return np.zeros(1, np.float32), self.pay, True, False, {}
 
 
 class Global(Plain):
