@@ -66,9 +66,8 @@ def note_output() -> None:
 
 def _pass_on_signals(pid: int) -> int:
     while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-        # A library's thread may have taken the SIGCHLD.
-        sent = signal.sigtimedwait({*_PASSED_ON, signal.SIGCHLD}, 0.2)
-        if not sent or sent.si_signo == signal.SIGCHLD:
+        sent = signal.sigwaitinfo({*_PASSED_ON, signal.SIGCHLD})
+        if sent.si_signo == signal.SIGCHLD:
             continue
         # The terminal sends Ctrl-C to the command too, but a hangup only to a session's leader.
         if sent.si_code != _SENT_BY_KERNEL or sent.si_signo == signal.SIGHUP:

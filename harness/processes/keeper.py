@@ -16,6 +16,7 @@ from pathlib import Path
 GRACE_SECONDS = 2.0
 """Between the SIGTERM and the SIGKILL that a leftover process gets."""
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+_TICK = 0.2
 _END = signal.SIGRTMIN + 7
 
 
@@ -52,11 +53,13 @@ def keep(parent: int, must_end: Callable[[int], object] = lambda child: False) -
         return None
     with suppress(PermissionError):  # A session's leader has a group of its own already.
         os.setpgid(0, 0)  # To survive a SIGKILL of the child's group.
+    # Python's sigtimedwait may return a signal that never came, after a suspension.
+    signal.setitimer(signal.ITIMER_REAL, _TICK, _TICK)
     while (code := _collect().get(child)) is None:
         if os.getppid() != parent or must_end(child):
             os.kill(child, signal.SIGKILL)
-        sent = signal.sigtimedwait(signals, 0.2)
-        if sent and sent.si_pid == parent and sent.si_signo != signal.SIGCHLD:
+        sent = signal.sigwaitinfo(signals)
+        if sent.si_pid == parent and sent.si_signo != signal.SIGCHLD:
             os.kill(child, signal.SIGKILL if sent.si_signo == _END else sent.si_signo)
     _end_descendants()
     return code if code >= 0 else 128 - code

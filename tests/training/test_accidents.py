@@ -140,6 +140,7 @@ def test_a_run_whose_folder_is_deleted_is_saved_beside_it(cli, tmp_path):
     with training(tmp_path, ENDLESS) as child:
         wait_for_more(tmp_path / "run")
         child.send_signal(signal.SIGSTOP)  # Or rm may find a new file in a folder it emptied.
+        time.sleep(0.5)
         subprocess.run(["rm", "-rf", tmp_path / "run"], check=True)
         child.send_signal(signal.SIGCONT)
         assert child.wait(60) == 1
