@@ -28,14 +28,21 @@ x-training: &training
   shm_size: ${SHM_SIZE:-8gb}
   # Time for the iteration to end and its checkpoint to be written.
   stop_grace_period: 2m
+  # For ${VARIABLE} in an experiment.
+  env_file: [{path: .env, required: false}]
   volumes:
     - ./configs:/workspace/configs:ro
     - ./user:/workspace/user
     - ./runs:/workspace/runs
     - kernels:/var/cache/harness
 
+# The secrets in a run's settings are kept here, as a container's home is lost.
+x-state: &state
+  XDG_STATE_HOME: /var/cache/harness/${HOST_UID:-1000}/state
+
 # With no value, each stays unset unless the host sets it.
 x-passed-on: &passed-on
+  <<: *state
   CONFIG:
   RESUME:
   HARNESS_TOKEN:
@@ -129,7 +136,10 @@ services:
     # HARNESS_GPU is for the node alone: a run that is started here must see the workers' GPUs.
     command: [env, HARNESS_GPU=none, harness, node, --host, head, --cpus, "0"]
     networks: [cluster]
-    environment: [RAY_AUTH_TOKEN, HARNESS_COMMAND=docker compose exec head harness]
+    environment:
+      <<: *state
+      RAY_AUTH_TOKEN:
+      HARNESS_COMMAND: docker compose exec head harness
 
   worker:
     <<: [*worker, *gpu]

@@ -11,7 +11,7 @@ import numpy as np
 
 from harness import backends, usercode
 from harness.algorithms.interfaces import InferenceModel
-from harness.config import Experiment, variables
+from harness.config import Experiment
 from harness.config.document import leaves
 from harness.envs.schedule import EnvVariant, evaluation_variant, fixed_args, merged, nested
 from harness.envs.serialization import check_compatible, keep_trained_scales, layout_from_json
@@ -110,9 +110,7 @@ def load(
     """
     run, name, stored = open_checkpoint(location, trial, iteration)
     snapshot = checkpoint.read(stored.path)
-    experiment = run.experiment_of(
-        name, variables.hidden(snapshot.metadata.get("params") or {}), overrides
-    )
+    experiment = run.experiment_of(name, snapshot.metadata.get("params"), overrides)
     backends.require(experiment.framework)
     for setting in experiment.rllib.connectors():
         if "env_runners" in setting:
@@ -130,6 +128,9 @@ def load(
             files = sources.in_use(experiment, run.path, overrides)
             warnings += (with_env or briefly).enter_context(files)
             layout = probed(experiment, variant, snapshot, warnings)
+            # The run's own settings were accepted, and a later refusal does not apply to them.
+            if layout.refusals and overrides and not experiment.env.is_lenient:
+                raise ConfigError("\n".join(layout.refusals))
     loaded = of_snapshot(experiment, layout, snapshot, Networks(experiment, layout, seed))
     if not is_lazy:
         loaded.make_actors()

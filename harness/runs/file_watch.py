@@ -78,6 +78,8 @@ class Watch:
             # A folder's copy lacks its hidden files.
             return path if copy.is_dir() and entry.matches(path) else copy
         original = Path(entry.path) if entry and entry.place else self.kept.original_of(path)
+        if self.cwd == self.kept.run and not entry:  # A cluster's worker starts in another folder.
+            original = Path(next(filter(os.path.exists, self._names_of(path)), path))
         return original if not path.exists() and original.exists() else path
 
     def note(self, path: Path, kind: Kind) -> None:
@@ -88,7 +90,7 @@ class Watch:
         if entry and self.kept and entry.sha256 and path.exists():
             is_own = entry.is_copied and self.kept.original_of(path) != path
             if not (is_own or (kind == "module" and self.has_new_code) or entry.matches(path)):
-                raise refusal(self.kept, entry, path)
+                raise refusal(self.kept.run, entry, path)
         if not self.writes_to:
             if self.seen.get(original) in (None, "listed") and path.exists():
                 self.seen[original] = kind
@@ -144,11 +146,11 @@ class Watch:
                     kept.append(output)
 
 
-def refusal(kept: KeptFiles, entry: Entry, path: Path) -> ConfigError:
-    copy = entry.is_copied and kept.copy_of(entry)
+def refusal(run: Path, entry: Entry, path: Path) -> ConfigError:
     why = (
-        f"the run cannot give its copy to the code that reads it. Put it back from {copy}"
-        if copy
+        f"the run cannot give its copy to the code that reads it. Put it back from "
+        f"{run / entry.place}"
+        if entry.is_copied
         else "the run has only its hash, as it is large, hidden or holds a secret. Put it back"
     )
     return ConfigError(

@@ -31,11 +31,14 @@ _ASSIGNMENT = re.compile(
     r"(?<![\w.-])([\w.-]{2,60}+)[\"']?[ \t]*+[=:][ \t]*+([\"']?)([^\s\"',]{6,}+)"
 )
 
-Kind = Literal["code", "module", "read", "listed", "named", "unseen", "private", "output"]
+Kind = Literal[
+    "code", "module", "read", "listed", "named", "unseen", "included", "private", "output"
+]
 """`code` is what the settings name and what that imports, and a `module` any other Python file.
 Python has opened what is `read`, and a `listed` file lies in a folder that it has used. Native code
-may read what is `named` by an argument, which the run can replace, or `unseen`, where it cannot.
-An `output` was written by the user's code. A `private` file holds credentials."""
+may read what is `named` by an argument, which the run can replace, or what is `unseen` or
+`included`, which it cannot. An `output` was written by the user's code. A `private` file holds
+credentials."""
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,7 @@ class StoredRun:
     def trial_at(self, study: Study, name: str, params: dict[str, Any] | None = None) -> Trial:
         """A trial of the study, with the values that Optuna or PBT gave it."""
         trial = next(each for each in study.trials if each.id == name)
+        params = variables.hidden(params or {})
         params = params or next((t.params for t in self.summary.trials if t.id == name), {})
         return (
             study.with_params(trial, study.with_local_paths(params))

@@ -65,7 +65,10 @@ def for_training(study: Study) -> Iterator[list[str]]:
         for pattern in (each for each in study.experiment.include if not _matches(each)):
             raise ConfigError(f"{origin}: include has {pattern}, and there is no such file.")
     with in_use(study.trials[0].experiment, run, sorted(overrides)) as notes:
-        yield notes
+        try:
+            yield notes
+        finally:
+            _note_native_outputs()
 
 
 @contextmanager
@@ -104,8 +107,10 @@ class Inputs:
 
 
 def inputs(experiment: Experiment, run: Path, home: Path | None = None) -> Inputs:
-    """For a process that trains or judges the run."""
+    """For a process that trains or judges the run. Raises if an included file has changed."""
     since_ns = watch.since_ns if (watch := file_watch.current()) else time.time_ns()
+    for entry in _changed(watch, "included"):
+        raise file_watch.refusal(run, entry, Path(entry.path))
     return Inputs(run, home or run, since_ns, variables.values_in(_settings(experiment)))
 
 
@@ -136,6 +141,8 @@ def ship(run: Path, folder: Path) -> None:
         shutil.copytree(run / SOURCE, folder / SOURCE, ignore=links)
     for name in (name for name in (ORIGINS, RECORD) if (run / name).exists()):
         shutil.copyfile(run / name, folder / name)
+    # Ray would give two starts with the same files one folder, with what the first has added to it.
+    (folder / "start").write_text(str(time.time_ns()))
 
 
 def copy(run: Path, study: Study) -> dict[str, str]:
@@ -237,6 +244,19 @@ def _watching(watch: Watch, *, uses_code: bool = True) -> Iterator[None]:
         usercode.use_copies(*earlier)
 
 
+def _changed(watch: Watch | None, kind: Kind) -> list[kept_files.Entry]:
+    entries = watch.kept.entries.values() if watch and watch.kept else ()
+    files = (each for each in entries if each.kind == kind and os.path.isfile(each.path))
+    return [each for each in files if not each.matches(Path(each.path))]
+
+
+def _note_native_outputs() -> None:
+    """A file that no Python has read, and that has changed during training, is taken for one."""
+    if (watch := file_watch.current()) and watch.writes_to:
+        for entry in _changed(watch, "unseen"):
+            watch.note(Path(entry.path), "output")
+
+
 def _settings(experiment: Experiment) -> dict[str, Any]:
     """Those that reach the user's code. A search's values are in its trials' settings."""
     return experiment.model_dump(exclude={"tracking", "search"})
@@ -260,7 +280,8 @@ def _copies(watch: Watch) -> list[usercode.Copy]:
     unlike = [
         copy
         for entry in kept.entries.values()
-        if entry.kind in ("listed", "named", "unseen") and not entry.matches(Path(entry.path))
+        if entry.kind in ("listed", "named", "unseen", "included")
+        and not entry.matches(Path(entry.path))
         if (copy := kept.copy_of(entry))
         and not (entry.kind == "named" and os.path.exists(entry.path))
     ]
@@ -287,8 +308,8 @@ def _differences(watch: Watch) -> Iterator[str]:
         is_output = entry.kind == "unseen" and str(path.parent) in outputs
         if not (entry.sha256 and path.is_file()) or is_output or entry.matches(path):
             continue
-        if entry.kind == "unseen" or not (entry.is_copied and copy):
-            raise file_watch.refusal(kept, entry, path)
+        if entry.kind in ("unseen", "included") or not (entry.is_copied and copy):
+            raise file_watch.refusal(kept.run, entry, path)
         changed += [] if entry.kind == "code" else [entry.path]
     if changed:
         others = f", as have {len(changed) - 1} more" if changed[1:] else ""
@@ -311,7 +332,7 @@ def _advice(experiment: Experiment, watch: Watch, error: str) -> list[str]:
     advice += [
         f"{entry.path} is missing. If it is read by that name, put it back from {copy}"
         for entry in kept.entries.values()
-        if entry.kind == "unseen" and not os.path.exists(entry.path)
+        if entry.kind in ("unseen", "included") and not os.path.exists(entry.path)
         if (copy := kept.copy_of(entry)) and copy.name in error
     ][:10]
     advice += [
@@ -355,14 +376,16 @@ def _wanted(
         sorted(p for k, _, p in settings if redaction.has_secret_name(k) and os.path.isfile(p)),
         "private",
     )
-    for each, kind in watch.seen.items():
-        add([each] if kind in ("module", "unseen") and not each.is_dir() else [], kind)
+    add((each for each, kind in watch.seen.items() if kind == "module"), "module")
+    add((each for each, kind in watch.seen.items() if kind == "unseen"), "unseen")
     add(
         sorted(filter(os.path.isfile, (p for _, t, p in settings if "." in t or "/" in t))), "named"
     )
     add((each for each, kind in watch.seen.items() if kind == "read" and not each.is_dir()), "read")
     for pattern in study.experiment.include:
-        add((each for match in _matches(pattern) for each in kept_files.contents(match)), "unseen")
+        add(
+            (each for match in _matches(pattern) for each in kept_files.contents(match)), "included"
+        )
     # The code may join a name to its own folder.
     places = {each for _, text, path in settings for each in (path, _path(text, watch.project))}
     for each in sorted(places):

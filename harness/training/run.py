@@ -27,7 +27,7 @@ from harness.runs.reader import Location, StoredRun
 from harness.runs.s3 import S3Mirror, is_address
 from harness.runs.summary import Summary
 from harness.signals import Signals
-from harness.training import final
+from harness.training import final, late_files
 from harness.training.preflight import resume as resuming
 from harness.training.preflight import tracking, warm_start
 from harness.training.preflight.prepare import Prepared, prepare
@@ -250,6 +250,8 @@ def _fit(prepared: Prepared, recorder: RunRecorder, signals: Signals) -> None:
     ):
         if not signals.received:
             _import_tuner().fit(prepared, recorder, signals, temp)
+            if experiment.resources.address:
+                late_files.collect(recorder.run.path)
 
 
 def _import_tuner() -> Any:

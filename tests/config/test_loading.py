@@ -348,3 +348,37 @@ def test_a_long_file_reads_numbers_as_a_short_one_does(tmp_path):
     for padding in ("", "# comment\n" * 20_000):
         args = load(write(tmp_path, text + padding)).experiment.env.args
         assert args == {"a": 5e-5, "b": 10, "c": "1:30", "d": "2026-01-01"}
+
+
+SAMPLES = "search: {samples: 1000, space: {training.lr: {uniform: [0.1, 0.2]}}}"
+
+
+@pytest.mark.parametrize(
+    ("args", "more", "error"),
+    [
+        (f"s: &s {'x' * 50_000}, l: [{'*s,' * 5000}]", "", "10,000,000 characters"),
+        (f"? {'x' * 50_000} : [{'1,' * 5000}]", "", "10,000,000 characters"),
+        ("a: &a [1, 2], ? [*a, *a] : 1", "", "a name must be text"),
+        (f"m: {[1] * 10_000}", SAMPLES, "1,000 sets of 10,0.* Move long lists"),
+        ("", f"search: {{space: {{env.args{'.a' * 400}: {{grid: [1]}}}}}}", "32 levels"),
+    ],
+    ids=["long text", "long name", "list as a name", "samples", "long path"],
+)
+def test_a_small_file_that_stands_for_a_huge_one_is_refused(tmp_path, args, more, error):
+    with pytest.raises(ConfigError, match=error):
+        load(write(tmp_path, f"env: {{source: airnet, args: {{{args}}}}}\n{more}"))
+
+
+def test_long_paths_and_long_chains_are_refused_in_a_short_line(tmp_path):
+    with pytest.raises(ConfigError, match=r"^.{,120}over 32 levels\.$"):
+        load(None, ["env.args" + ".a" * 2000 + "=1"])
+    for number in range(40):
+        write(tmp_path, {"extends": f"{number + 1}.yaml"}, f"{number}.yaml")
+    with pytest.raises(ConfigError, match="over 32 files"):
+        load(tmp_path / "0.yaml")
+
+
+def test_trials_share_the_settings_that_they_do_not_vary(tmp_path):
+    study = load(write(tmp_path, f"env: {{source: airnet, args: {{m: [1, 2]}}}}\n{SAMPLES}"))
+    assert len({id(trial.experiment.env.args["m"]) for trial in study.trials}) == 1
+    assert len({trial.experiment.training.lr for trial in study.trials}) == 1000

@@ -343,3 +343,19 @@ def test_a_run_that_copied_only_code_looks_beside_the_original(tmp_path):
     (run / "plan.json").write_text(json.dumps(plan | {"env": f"{home}/coin.py:Coin"}))
     assert evaluate(run, episodes=1)["return_mean"] == 10
     assert files_in(run / "source") == {"coin.py"}
+
+
+def test_an_included_file_that_changes_during_training_stops_the_next_trial(project):
+    put(project, {"env.py": ENV.format("return 0"), "net": "2", "out/result": "old"})
+    settings = {"env": {"source": "env.py:Env", "args": {"folder": "out"}}, "include": "net"}
+    study, run = load(write(project, settings)), RunDirectory.create("", None)
+    with sources.for_training(study):
+        run.write_experiment(study.resolved(), sources.copy(run.path, study))
+        run.write_json("plan.json", {})
+        os.system("echo new > out/result")
+        sources.inputs(study.experiment, run.path)
+        os.system("echo 3 > net")
+        with pytest.raises(ConfigError, match="net has changed"):
+            sources.inputs(study.experiment, run.path)
+    put(project, {"net": "2"})
+    assert pay(run.path) == (0, [])
