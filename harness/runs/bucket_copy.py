@@ -14,7 +14,7 @@ from harness.runs.s3 import S3Mirror
 
 _ON_DEMAND = re.compile(r"tune/[^/]+/(checkpoint_[^/]+(?=/)|result\.json$)")
 _NEVER_READ = re.compile(
-    r"(logs|wandb)/|mlflow\.db$|report\.html$|tune/[^/]+/(events\.|progress\.csv$|damaged_|dropped_)"
+    r"(logs|wandb)/|mlflow\.db$|report\.html$|tune/(?![^/]+/(changes\.json|stopped_early)$)"
 )
 
 
