@@ -48,15 +48,17 @@ def make(settings: Env, config: EnvConfig, task_keys: Collection[str] = ()) -> E
             env = build(config)
         else:
             env = build(**args)
-            config.unread -= args.keys()
+            config.unread -= args.keys() & inspect.signature(build).parameters
+            config.note_copied(args)
     for number, wrapper in enumerate(settings.wrappers):
         env = _wrapped(env, wrapper, f"env.wrappers.{number}")
     with usercode.user_code_errors("The environment raised an exception."):
         if settings.batched is True or (settings.batched and is_batched(env)):
-            worlds = Worlds(env, needs_last_observations=settings.time_limit == "bootstrap")
-            adapter: EnvAdapter = OneWorldAdapter(worlds, settings.mask_key)
-        elif isinstance(env, gymnasium.vector.VectorEnv):
+            adapter: EnvAdapter = OneWorldAdapter(Worlds(env, settings), settings.mask_key)
+        elif isinstance(env, gymnasium.vector.VectorEnv) or hasattr(type(env), "step_wait"):
             raise ConfigError("env.batched is false, but env.source gives a VectorEnv. Write auto.")
+        elif settings.autoreset != "auto":
+            raise ConfigError("env.autoreset is only for a batched environment. Remove it.")
         else:
             adapter = adapter_for(env, settings.mask_key)
     adapter.config = config

@@ -8,9 +8,10 @@ from gymnasium import spaces
 
 from harness.config import Experiment
 from harness.envs.adapters import EnvAdapter
+from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.spec import EnvLayout
 from harness.envs.vector.env import MultiAgentVectorEnv
-from harness.envs.vector.global_state import global_state_size
+from harness.envs.vector.global_state import describe_state, global_state_size
 from harness.envs.vector.timestep import FIRST
 from harness.errors import ConfigError
 from harness.sampling.actor import RandomActor
@@ -39,7 +40,7 @@ class CriticInputs:
         search = experiment.search  # PBT may copy a critic to a trial that has other agents.
         may_change = search.scheduler == "pbt" and any(p.startswith("env.") for p in search.space)
         self._is_fixed_team = (
-            experiment.env.global_state == "auto"
+            experiment.env.global_state != "mean"
             and len({frozenset(each.agents) for each in variants}) == 1
             and global_state_size(replace(layout, is_fixed_team=True)) <= MAX_TEAM_INPUTS
             and not may_change
@@ -48,12 +49,21 @@ class CriticInputs:
     def look_at(self, adapter: EnvAdapter, seed: int) -> None:
         if not self._central:
             return
-        if (state := adapter.state()) is None:
+        setting, is_batched = (
+            self._experiment.env.global_state,
+            isinstance(adapter, OneWorldAdapter),
+        )
+        reads_state = setting == "auto" or (setting == "mean" and not is_batched)
+        if not reads_state or (state := adapter.state()) is None:
             self._is_fixed_team = self._is_fixed_team and not _do_agents_join(
                 self._experiment, adapter, self._layout, seed
             )
             return
         declared = getattr(adapter.env, "state_space", None)
+        if isinstance(adapter, OneWorldAdapter):
+            adapter.worlds.reads_state = True
+            is_for_all = getattr(declared, "shape", None) not in (None, np.shape(state))
+            declared = getattr(adapter.env, "single_state_space", None if is_for_all else declared)
         if declared is None:
             declared = spaces.Box(-np.inf, np.inf, np.shape(state))
         space = canonical(declared, "state")
@@ -63,7 +73,7 @@ class CriticInputs:
                 "critic reads one. Pad the state, or write model.critic: own."
             )
         self._state = ObservationCodec(space, Encoding(self._experiment.env.scales_wide_bounds))
-        self._state.encode([state], lambda _: "The environment's state()")
+        self._state.encode([state], describe_state)
 
     def layout(self) -> EnvLayout:
         is_fixed_team = bool(self._central) and self._is_fixed_team and not self._state

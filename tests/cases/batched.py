@@ -1,9 +1,11 @@
 """Batched environments, and pictures in several forms."""
 
+import copy
+
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 
 class Counter(gymnasium.Env):
@@ -61,10 +63,149 @@ class Informant(gymnasium.Env):
         return mask | {"score": min(self.steps, 1), "rare": 2.0 if self.steps == 1 else np.nan}
 
 
-def informants(mode, num_envs=4):
-    makers = [lambda world=world: Informant(world + 3) for world in range(num_envs)]
+class Maskable(Informant):
+    def action_masks(self):
+        return [False, False, True]
+
+
+def informants(mode, num_envs=4, has_method=False):
+    kind = Maskable if has_method else Informant
+    makers = [lambda world=world: kind(world + 3) for world in range(num_envs)]
     env = SyncVectorEnv(makers, autoreset_mode=AutoresetMode[mode])
     return gymnasium.wrappers.vector.RecordEpisodeStatistics(env) if mode == "NEXT_STEP" else env
+
+
+class Laps:
+    """Worlds that end as Counter's do, in any convention. All of its arrays are reused in place.
+
+    Only the action (world + step) % 3 is allowed. Step n pays 10 ** -n, or only the last pays 1.
+    """
+
+    def __init__(self, num_envs=4, mode="SAME_STEP", declared=None, **forms):
+        self.single_observation_space = Box(-np.inf, np.inf, (2,))
+        self.single_action_space = Discrete(3)
+        self.num_envs, self.mode, self.forms = num_envs, mode, forms
+        self.metadata = {"autoreset_mode": AutoresetMode[declared]} if declared else {}
+        self.seen, self.masks = np.zeros((num_envs, 2), np.float32), np.zeros((num_envs, 3), bool)
+        self.seen[:, 0] = np.arange(num_envs) % 4
+        self.world, self.steps = self.seen.T
+        self.rewards, self.ended = np.zeros(num_envs), np.zeros(num_envs, bool)
+        if forms.get("masks") == "method":
+            self.action_masks = self.allowed
+
+    def allowed(self):
+        self.masks[:] = np.arange(3) == (self.world + self.steps)[:, None] % 3
+        return self.masks
+
+    def state(self):
+        return self.seen[:, [0, 1, 1]] + 100
+
+    def reset(self, *, seed=None, options=None):
+        self.steps[options["reset_mask"] if options else slice(None)] = self.ended[:] = 0
+        return self.seen, self.info({})
+
+    def step(self, actions):
+        is_live = ~self.ended if self.mode == "NEXT_STEP" else np.ones(self.num_envs, bool)
+        assert self.allowed()[np.arange(self.num_envs), actions][is_live].all()
+        self.ended[:] = is_live & (self.steps == self.world + 1)
+        self.rewards[:] = self.ended if self.forms.get("is_sparse") else is_live * 10.0**-self.steps
+        self.steps[:] = (self.steps + 1) * is_live
+        truncated = self.ended & (self.world % 2 == 1)
+        fields, finals = {"won": self.ended * 1.0, "TimeLimit.truncated": truncated}, {}
+        if self.mode == "SAME_STEP" and self.ended.any():
+            finals[self.forms.get("final", "final_obs")] = self.seen * self.ended[:, None]
+            if self.forms.get("final_state"):
+                finals["final_state"] = self.state()
+            self.restart()
+        flags = (
+            [self.ended] if self.forms.get("values") == 4 else [self.ended & ~truncated, truncated]
+        )
+        return self.seen, self.rewards, *flags, self.info(fields, finals)
+
+    def restart(self):
+        self.steps[self.ended] = 0
+
+    def info(self, fields, finals=()):
+        form, masks, finals = self.forms.get("infos"), self.forms.get("masks", "info"), dict(finals)
+        if form == "final_info" and finals:
+            last = [{k: v[n] for k, v in fields.items()} for n in range(self.num_envs)]
+            fields = {"won": 0 * fields["won"], "final_info": np.where(self.ended, last, None)}
+        if masks != "method":
+            fields["action_mask"] = self.allowed().tolist() if masks == "lists" else self.allowed()
+        if form == "list":
+            return [
+                {k: v[n] for k, v in (fields | finals if self.ended[n] else fields).items()}
+                for n in range(self.num_envs)
+            ]
+        for name, rows in finals.items():
+            if form == "ended rows":
+                finals[name] = rows[self.ended]
+            elif form in ("objects", "final_info"):
+                finals[name] = np.where(self.ended, np.fromiter(rows, object), None)
+        return fields | finals
+
+
+class LapsVectorEnv(Laps, VectorEnv):
+    pass
+
+
+class LapsVecEnv:
+    """Stable-Baselines3's API, in which a step's infos are from before its resets."""
+
+    def __init__(self, **forms):
+        self.laps, self.num_envs = Laps(**forms), 4
+        self.observation_space = Dict(seen=self.laps.single_observation_space)
+        self.action_space = self.laps.single_action_space
+        self.laps.restart = lambda: None
+
+    def reset(self):
+        seen, self.reset_infos = self.laps.reset()
+        return {"seen": seen}
+
+    def step(self, actions):
+        self.actions = actions
+        return self.step_wait()
+
+    def step_wait(self):
+        seen, rewards, ended, infos = self.laps.step(self.actions)
+        for world in np.flatnonzero(ended):
+            infos[world]["terminal_observation"] = {"seen": infos[world]["terminal_observation"]}
+        infos = copy.deepcopy(infos)
+        self.laps.steps[ended] = 0
+        self.reset_infos = self.laps.info({})
+        return {"seen": seen}, rewards, ended, infos
+
+    def env_method(self, name):
+        return list(getattr(self.laps, name)())
+
+
+class Foggy(VectorEnv):
+    """It gives no final observation, and only what it `shows` tells its mode."""
+
+    single_observation_space, single_action_space = Box(0, 99, (1,)), Discrete(2)
+    num_envs = 8
+
+    def __init__(self, mode, declared=None, shows=None):
+        self.mode, self.shows = mode, shows
+        self.metadata = {"autoreset_mode": AutoresetMode[declared]} if declared else {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps, self.ended = np.zeros(8), np.zeros(8, bool)
+        return self.observe(), {}
+
+    def step(self, actions):
+        is_live = ~self.ended | (self.mode != "NEXT_STEP")
+        self.steps = (self.steps + 1) * is_live
+        is_due = (self.shows == "lengths") | (self.np_random.random(8) < 0.3)
+        self.ended = is_due & (self.steps >= 3)
+        if self.mode == "SAME_STEP":
+            self.steps[self.ended] = 0
+        rewards = 1.0 * is_live * (self.shows == "rewards")
+        return self.observe(), rewards, self.ended, np.zeros(8, bool), {}
+
+    def observe(self):
+        return self.steps[:, None] * (self.shows == "observations")
 
 
 class InPlace:

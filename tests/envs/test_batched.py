@@ -5,12 +5,17 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, given
+from hypothesis import settings as examples
+from hypothesis import strategies as st
 from PIL import Image
 
 import harness
 from harness import ConfigError, TrialError
+from harness.envs.vector.global_state import GLOBAL_STATE
+from harness.sampling.probe import probe_env
 from tests.backends.support import only_on, sample, settings, train_until
-from tests.support import ROOT, case, warned, write
+from tests.support import ROOT, case, experiment, warned, write
 
 MODES = ["NEXT_STEP", "SAME_STEP", "DISABLED"]
 needs_vmas = pytest.mark.skipif(not find_spec("vmas"), reason="needs vmas")
@@ -43,6 +48,98 @@ def test_each_autoreset_mode_gives_each_world_its_own_episodes(build, mode):
         assert {(e.length, e.total) for e in stats.episodes} == {(2, 2), (3, 6), (4, 12), (5, 20)}
         lasts = [episode.length - 2 for episode in stats.episodes]
         assert stats.infos.means() == {"one": 1, "last": pytest.approx(np.mean(lasts))}
+
+
+@st.composite
+def conventions(draw):
+    def one_of(*options):
+        return draw(st.sampled_from(options))
+
+    args = {"masks": one_of("info", "method", "lists"), "is_sparse": draw(st.booleans())}
+    if one_of("VecEnv", "VectorEnv", "VectorEnv") == "VecEnv":
+        args |= {"final": "terminal_observation", "infos": "list", "values": 4}
+        return "LapsVecEnv", args
+    args |= {"mode": one_of("SAME_STEP", "NEXT_STEP"), "values": one_of(4, 5)}
+    args |= {"declared": one_of(None, "SAME_STEP", "NEXT_STEP"), "num_envs": one_of(4, 8)}
+    args["final"] = one_of("final_obs", "final_observation", "terminal_observation")
+    args["infos"] = one_of("list", "arrays", "objects", "ended rows", "final_info")
+    return one_of("Laps", "LapsVectorEnv"), args
+
+
+@examples(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(conventions())
+def test_every_convention_credits_each_reward_once_and_obeys_its_masks(build, convention):
+    name, args = convention
+    trainer = build(settings(f"batched.py:{name}", args=args), paths="planned")
+    assert not trainer.spec.layout.refusals
+    result = trainer.runners.local_worker.sample(80, trainer.policy_weights())
+    assert_follows_the_counters(result.rollouts, lambda _, table: table["obs"].T)
+    columns, stats = result.rollouts["shared"].columns, result.episode_stats
+    world, step = columns["obs"].T
+    paid = (step == world + 1) if args["is_sparse"] else 10**-step
+    np.testing.assert_allclose(columns["rewards"], paid, rtol=1e-6)
+    assert (columns["actions"].ravel() == (world + step) % 3).all()
+    assert {each.length for each in stats.episodes} == {2, 3, 4, 5}
+    assert stats.infos.means()["won"] == pytest.approx(len(stats.episodes) / len(step))
+
+
+@pytest.mark.parametrize("declared", [None, "SAME_STEP", "NEXT_STEP"])
+@pytest.mark.parametrize("mode", ["SAME_STEP", "NEXT_STEP"])
+@pytest.mark.parametrize("shows", ["observations", "rewards", "lengths"])
+def test_one_sign_is_enough_to_find_the_mode(mode, declared, shows):
+    args = {"mode": mode, "declared": declared, "shows": shows}
+    layout = probe_env(experiment(case("batched.py:Foggy"), args))
+    if (mode, declared, shows) == ("SAME_STEP", "NEXT_STEP", "rewards"):
+        assert "pays rewards in that step. Write env.autoreset" in layout.refusals[0]
+    else:
+        assert (layout.worlds.autoreset, layout.refusals) == (mode.lower(), [])
+
+
+@pytest.mark.parametrize(
+    ("args", "error"),
+    [
+        ({"mode": "SAME_STEP"}, "stepping it does not show.*env.autoreset"),
+        ({"mode": "DISABLED", "shows": "lengths"}, "does not begin another.*env.autoreset"),
+        ({"mode": "DISABLED", "declared": "NEXT_STEP", "shows": "lengths"}, "not begin another"),
+        ({"mode": "DISABLED", "declared": "DISABLED", "shows": "observations"}, "only the marked"),
+    ],
+)
+def test_a_mode_that_cannot_be_found_or_does_not_work_is_refused(tmp_path, args, error):
+    file = write(tmp_path, {"env": {"source": case("batched.py:Foggy"), "args": args}})
+    with pytest.raises(ConfigError, match=error):
+        harness.check(file)
+    if args["mode"] == "SAME_STEP":
+        assert not harness.check(file, overrides=["env.autoreset=same_step"])["notes"]
+
+
+def test_a_declared_mode_that_the_check_could_not_try_is_watched_in_training(build, monkeypatch):
+    monkeypatch.setattr("harness.sampling.autoreset.BRIEFLY", (1, 1))
+    args = {"mode": "SAME_STEP", "declared": "NEXT_STEP", "shows": "rewards"}
+    with pytest.raises(TrialError, match=r"rewarded in the step after.*env.autoreset"):
+        build(settings("batched.py:Foggy", args=args)).step()
+    trainer = build(settings("batched.py:Laps", args={"declared": "NEXT_STEP"}))
+    assert_follows_the_counters(sample(trainer), lambda _, table: table["obs"].T)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_central_critic_gets_each_worlds_state_and_its_last_one(build, mode):
+    args = {"mode": mode, "declared": mode, "final_state": True}
+    config = settings("batched.py:LapsVectorEnv", args=args, model={"critic": "central"})
+    rollout = sample(build(config))["shared"]
+    for table in (rollout.columns, rollout.final_inputs):
+        np.testing.assert_array_equal(table[GLOBAL_STATE], table["obs"][:, [0, 1, 1]] + 100)
+    args["final_state"] = False
+    config["env"]["args"] = args
+    assert ("final_state" in str(build(config).spec.layout.refusals)) == (mode == "SAME_STEP")
+    config["env"]["global_state"] = "observations"
+    layout = build(config).spec.layout
+    assert (layout.policies["shared"].critic_inputs, layout.refusals) == (2, [])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_action_masks_method_of_each_world_is_obeyed(build, mode):
+    trainer = build(settings("batched.py:informants", args={"mode": mode, "has_method": True}))
+    assert sample(trainer)["shared"].columns["actions"].min() == 2
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -129,9 +226,7 @@ def test_a_gymnasium_id_is_made_as_a_vector_and_the_preset_fits_its_worlds(tmp_p
     overrides = ["env.args.num_envs=300", "training.train_batch_size=1000"]
     (note,) = harness.check(write(tmp_path, config), overrides=overrides)["notes"]
     assert "Raise it to 2,400" in note
-    wrapped = ["env.wrappers=['gymnasium.wrappers.vector:NormalizeReward']"]
-    notes = " ".join(harness.check(write(tmp_path, config), overrides=wrapped)["notes"])
-    assert "Use training.normalize_rewards" in notes and "has one world" in notes
+    assert "has one world" in harness.check(write(tmp_path, config))["notes"][0]
 
 
 @pytest.mark.parametrize(
@@ -144,7 +239,8 @@ def test_a_gymnasium_id_is_made_as_a_vector_and_the_preset_fits_its_worlds(tmp_p
         ("sampler=rllib", "A batched environment needs the columnar sampler"),
         ("env={source: airnet, args: null, batched: true}", "has no num_envs"),
         ("env={source: CartPole-v1, args: {num_envs: 2}}", "needs env.batched: true"),
-        ("env.wrappers=['gymnasium.wrappers.vector:DictInfoToList']", "Remove DictInfoToList"),
+        ("env.autoreset=same_step", "the environment does next_step"),
+        ("env={source: airnet, args: null, autoreset: same_step}", "only for a batched"),
     ],
 )
 def test_what_cannot_work_with_worlds_is_refused(tmp_path, override, error):
@@ -158,8 +254,10 @@ def test_a_reward_for_all_worlds_and_a_missing_final_observation_are_errors(buil
     with pytest.raises(ConfigError, match="not one number for each of its 4 worlds"):
         build(settings("batched.py:Tensors", args={"fault": "rewards"}))
     config = settings("batched.py:Tensors", args={"fault": "final", "mode": "SAME_STEP"})
+    trainer = build(config)
+    assert "final_obs" in trainer.spec.layout.refusals[0]
     with pytest.raises(TrialError, match=r"final_obs.*time_limit: terminal"):
-        build(config).step()
+        trainer.step()
     config["env"]["time_limit"] = "terminal"
     assert build(config).step().row()["env_steps"] == 120
 

@@ -1,14 +1,13 @@
 """A batched environment's first world as an ordinary environment, for checks and evaluation."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from harness.envs.adapters import ALL, Agent, DictStep, EnvAdapter
-from harness.envs.batched.arrays import copied, is_tensor, mapped, on_host
-from harness.envs.batched.infos import masks_in
+from harness.envs.batched.arrays import copied, mapped, on_host
+from harness.envs.batched.infos import masks_in, of_world
 from harness.envs.batched.worlds import ByAgent, Worlds, WorldsStep
 from harness.errors import EnvError
 from harness.spaces.actions import ActionCodec
@@ -21,7 +20,7 @@ class OneWorldAdapter(EnvAdapter):
 
     def __init__(self, worlds: Worlds, mask_key: str) -> None:
         super().__init__(worlds.env)
-        self.worlds, self._mask_key = worlds, mask_key
+        self.worlds, self.mask_key = worlds, mask_key
         self._codecs = {
             agent: ActionCodec(canonical(worlds.space("action", agent), "action"))
             for agent in worlds.agents
@@ -35,23 +34,31 @@ class OneWorldAdapter(EnvAdapter):
         return self.worlds.space(kind, agent) if agent in self._codecs else None
 
     def reset(self, seed: int | None) -> DictStep:
-        self._last = step = self.worlds.reset(seed)
-        return DictStep(_first_world(step.observations), infos=self._infos(step.infos))
+        self.last = step = self.worlds.reset(seed)
+        self._rng = self._rng if seed is None else np.random.default_rng(seed)
+        return DictStep(_first_world(step.observations), infos=of_world(step.infos, 0))
 
     def step(self, actions: dict[Agent, Any]) -> DictStep:
-        joint = {agent: self._random_actions(agent, self._last) for agent in self._codecs}
-        mapped(lambda rows, row: rows.__setitem__(0, row), joint, actions)
-        self._last = step = self.worlds.step(joint)
+        step = self.step_all(actions)
         return DictStep(
             _first_world(step.last_observations),
             _first_world(step.rewards),
             {ALL: bool(step.terminated[0])},
             {ALL: bool(step.truncated[0])},
-            self._infos(step.step_infos),
+            of_world(step.step_infos, 0),
         )
 
-    def state(self) -> None:
-        return None
+    def step_all(self, first_worlds: dict[Agent, Any] | None = None) -> WorldsStep:
+        """With random actions, except for any of the first world."""
+        joint = {agent: self._random_actions(agent, self.last) for agent in self._codecs}
+        if first_worlds:
+            mapped(lambda rows, row: rows.__setitem__(0, row), joint, first_worlds)
+        self.last = self.worlds.step(joint)
+        return self.last
+
+    def state(self) -> Any:
+        states = self.worlds.states()
+        return None if states is None else _first_world(states)
 
     def frame(self) -> Any:
         if "rgb_array" in getattr(self.env, "metadata", {}).get("render.modes", ()):
@@ -62,25 +69,16 @@ class OneWorldAdapter(EnvAdapter):
     def _random_actions(self, agent: Agent, step: WorldsStep) -> Any:
         codec, count, allowed = self._codecs[agent], self.worlds.count, None
         for infos in (step.step_infos, step.infos):
-            if not (found := masks_in(step.observations[agent], infos.get(agent), self._mask_key)):
+            found = masks_in(step.observations[agent], infos.get(agent), self.mask_key, count)
+            if not found:
                 continue
             given, has = found
-            has = has & given.reshape(count, -1).any(axis=1)
+            if given.dtype != object:
+                has = has & given.reshape(count, -1).any(axis=1)
             with suppress(EnvError):  # The first world's mask is checked like any other.
                 newer = read_masks(given, has, codec, str)
                 allowed = newer if allowed is None else np.where(has[:, None], newer, allowed)
         return codec.decode_stacked(codec.random(count, self._rng, allowed))
-
-    def _infos(self, info: Mapping[Any, Any]) -> dict[Any, Any]:
-        own: dict[Any, Any] = {}
-        for name, value in info.items():
-            if str(name).startswith("_") or not info.get(f"_{name}", [True])[0]:
-                continue
-            if isinstance(value, Mapping):
-                own |= self._infos(value) if name == "final_info" else {name: self._infos(value)}
-            elif (is_tensor(value) or isinstance(value, np.ndarray)) and value.ndim:
-                own.setdefault(name, on_host(value)[0])
-        return own
 
 
 def _first_world(by_agent: ByAgent) -> ByAgent:

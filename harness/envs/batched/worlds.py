@@ -1,19 +1,33 @@
-"""One interface to Gymnasium's VectorEnv in each autoreset mode, and to `vmas` and its like."""
+"""One interface to Gymnasium's VectorEnv, Stable-Baselines3's VecEnv, and `vmas` and its like."""
 
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from harness.envs.adapters import SINGLE_AGENT, Agent, checked_step_result
-from harness.envs.batched.arrays import copied, is_tensor, leaves, mapped, on_host
-from harness.envs.batched.infos import with_arrays_copied
+from harness.config.settings import Env
+from harness.envs.adapters import SINGLE_AGENT, Agent, EnvAdapter, checked_step_result
+from harness.envs.batched.arrays import copied, is_tensor, leaves, mapped, on_host, with_rows
+from harness.envs.batched.infos import (
+    FINAL_OBSERVATIONS,
+    FINAL_STATE,
+    as_columns,
+    timed_out,
+    with_arrays_copied,
+)
 from harness.errors import EnvError
+from harness.spaces.masks import MASK
 
+NEXT_STEP, SAME_STEP, DISABLED = "next_step", "same_step", "disabled"
+WRITE_AUTORESET = (
+    "Write env.autoreset: same_step if the step that ends an episode returns the next one's first "
+    "observation, next_step if the following step does, or disabled if reset() must be called."
+)
 ByAgent = dict[Agent, Any]
 """Each agent's arrays have a first axis of worlds."""
 
@@ -30,22 +44,31 @@ class WorldsStep(NamedTuple):
     truncated: Any = None
     step_infos: ByAgent = {}
     """The infos before that reset."""
+    last_states: Any = None
+    """With `reads_state`, the states before that reset, if there was one."""
 
 
 def is_batched(env: Any) -> bool:
     """A wrapper that only passes attributes on may be making an ordinary environment of it."""
-    has_methods = all(hasattr(type(env), name) for name in ("step", "reset_at"))
-    has_worlds = has_methods and isinstance(getattr(env, "num_envs", None), Integral)
-    return has_worlds or isinstance(env, VectorEnv)
+    has_methods = any(hasattr(type(env), name) for name in ("reset_at", "step_wait"))
+    has_methods |= "single_action_space" in (*getattr(env, "__dict__", ()), *dir(type(env)))
+    has_worlds = hasattr(type(env), "step") and isinstance(getattr(env, "num_envs", None), Integral)
+    return (has_methods and has_worlds) or isinstance(env, VectorEnv)
 
 
 class Worlds:
-    def __init__(self, env: Any, needs_last_observations: bool = True) -> None:
+    def __init__(self, env: Any, settings: Env) -> None:
         if not isinstance(getattr(env, "num_envs", None), Integral):
             raise EnvError(f"env.batched is true, but {env!r:.60} has no num_envs. Write auto.")
-        self.env, self.count, self._mode = env, int(env.num_envs), _autoreset_mode(env)
-        self._needs_last_observations = needs_last_observations
-        self._is_single = hasattr(env, "single_action_space")
+        self.env, self.count, self._settings = env, int(env.num_envs), settings
+        self.declared_mode = _declared_mode(env)
+        self.mode = self.declared_mode or NEXT_STEP
+        """When a world begins its next episode, as `env.autoreset` names it."""
+        if settings.autoreset != "auto":
+            self.mode = settings.autoreset
+        self.reads_state = self._is_training = self._doubts_mode = False
+        self._ended: Any = None
+        self._is_single = _has_one_agent(env)
         self.agents: list[Agent] = [SINGLE_AGENT] if self._is_single else _agents(env)
         self._is_by_name = self._is_single or isinstance(_spaces(env, "action"), Mapping)
         if getattr(env, "terminated_truncated", None) is False:
@@ -54,15 +77,21 @@ class Worlds:
         self._tensor: Any = None
         """One of its observations, if they are tensors."""
 
+    def begin_training(self, found_mode: str, *, reads_state: bool) -> None:
+        """From now on, a truncation needs its last observation. `auto`: no mode was found."""
+        self._is_training, self.reads_state = True, reads_state
+        self._doubts_mode = found_mode == "auto" and not self._settings.is_lenient
+        self.mode = self.mode if found_mode == "auto" else found_mode
+
     @property
     def resets_on_next_step(self) -> bool:
         """Whether a world spends the step after its episode's end on a reset."""
-        return self._mode is AutoresetMode.NEXT_STEP
+        return self.mode == NEXT_STEP
 
     @property
     def uses_reset_at(self) -> bool:
         has_it = hasattr(self.env, "reset_at") and not isinstance(self.env, VectorEnv)
-        return has_it and self._mode is AutoresetMode.DISABLED
+        return has_it and self.mode == DISABLED
 
     @property
     def is_on_gpu(self) -> bool:
@@ -71,13 +100,15 @@ class Worlds:
 
     def space(self, kind: str, agent: Agent) -> Any:
         if self._is_single:
-            return getattr(self.env, f"single_{kind}_space")
+            name = f"{kind}_space"
+            return getattr(self.env, f"single_{name}", getattr(self.env, name, None))
         spaces = _spaces(self.env, kind)
         return spaces[agent if isinstance(spaces, Mapping) else self.agents.index(agent)]
 
     def reset(self, seed: int | None) -> WorldsStep:
+        self._ended = None
         with self._own_random_state():
-            step = self._first(self.env.reset() if seed is None else self.env.reset(seed=seed))
+            step = self._first(EnvAdapter(self.env)._reset(seed))
         example = next(leaves(step.observations))
         self._tensor = example if is_tensor(example) else None
         return step
@@ -87,28 +118,118 @@ class Worlds:
         given = {agent: mapped(self._as_its_own, actions[agent]) for agent in self.agents}
         joint = given[SINGLE_AGENT] if self._is_single else given
         with self._own_random_state():
-            result = checked_step_result(
-                self.env.step(joint if self._is_by_name else [*given.values()])
-            )
-            flags = [self._per_world(each, "terminated or truncated") != 0 for each in result[2:-1]]
-            terminated, truncated = flags if len(flags) == 2 else (flags[0], flags[0] & False)
-            observations, infos = self._observations(result[0]), self._infos(result[-1])
-            rewards = self._by_agent(result[1], "rewards")
-            rewards = {agent: self._per_world(each, "rewards") for agent, each in rewards.items()}
-            step = WorldsStep(
-                observations, infos, observations, rewards, terminated, truncated, infos
-            )
-            if self._mode is AutoresetMode.SAME_STEP:
-                return self._with_final_observations(step, result[-1])
-            if self.resets_on_next_step or not (ended := terminated | truncated).any():
+            result = self.env.step(joint if self._is_by_name else [*given.values()])
+            step = self._stepped(checked_step_result(result))
+            ended = step.terminated | step.truncated
+            if self._doubts_mode and self.resets_on_next_step:
+                self._refuse_paid_resets(step, ended)
+            final = self._final(step.infos, *FINAL_OBSERVATIONS)
+            if (self.resets_on_next_step and final is None) or not ended.any():
+                return step
+            if final is not None or self.mode == SAME_STEP:
+                step = self._after_own_reset(step, final, np.flatnonzero(on_host(ended)))
+            if self.mode != DISABLED:
                 return step
             # The reset may write over these.
-            infos = with_arrays_copied(infos)
-            observations, rewards, terminated, truncated = copied(step[2:6])
+            infos = with_arrays_copied(step.step_infos)
+            last, rewards, terminated, truncated = copied(step[2:6])
+            states = copied(self.states()) if self.reads_state else None
             first = self._restart(ended)
             return WorldsStep(
-                first.observations, first.infos, observations, rewards, terminated, truncated, infos
+                first.observations, first.infos, last, rewards, terminated, truncated, infos, states
             )
+
+    def states(self) -> Any:
+        """What `state()` gives for all worlds, or None if the environment has none."""
+        with suppress(NotImplementedError):
+            states = self._state() if self._state else None
+            if isinstance(states, list):
+                states = mapped(lambda *rows: np.stack(on_host(rows)), *states)
+            if states is None or all(
+                np.shape(each)[:1] == (self.count,) for each in leaves(states)
+            ):
+                return states
+            raise EnvError(
+                f"state() returned {states!r:.60}, not a row for each of the {self.count} worlds. "
+                "To leave it out, write env.global_state: observations."
+            )
+        return None
+
+    def missing_finals(self, step: WorldsStep) -> str | None:
+        """What a world that was truncated and reset in that step lacks, to bootstrap its value."""
+        if self._settings.time_limit == "terminal":
+            return None
+        if self._final(step.step_infos, *FINAL_OBSERVATIONS) is None:
+            key, other = FINAL_OBSERVATIONS[0], ""
+        elif self.reads_state and self._final(step.step_infos, FINAL_STATE) is None:
+            key, other = FINAL_STATE, ", or env.global_state: observations"
+        else:
+            return None
+        if not (step.truncated & ~step.terminated).any():
+            return None
+        return (
+            f"A world was truncated and reset in one step, with no info['{key}'] to bootstrap its "
+            f"value from. Give it, or write env.time_limit: terminal{other}."
+        )
+
+    @cached_property
+    def _masks(self) -> Callable[[], Any] | None:
+        is_wanted = self._settings.action_mask and self._settings.mask_key == MASK
+        return _method_of_worlds(self.env, "action_masks") if is_wanted else None
+
+    @cached_property
+    def _state(self) -> Callable[[], Any] | None:
+        return _method_of_worlds(self.env, "state")
+
+    def _stepped(self, result: tuple[Any, ...]) -> WorldsStep:
+        observations, infos = self._observations(result[0]), self._infos(result[-1])
+        rewards = self._by_agent(result[1], "rewards")
+        rewards = {agent: self._per_world(each, "rewards") for agent, each in rewards.items()}
+        flags = [self._per_world(each, "terminated or truncated") != 0 for each in result[2:-1]]
+        if len(flags) == 1:
+            truncated = timed_out(next(iter(infos.values()), {}), flags[0])
+            flags = [flags[0] & ~truncated, truncated]
+        return WorldsStep(observations, infos, observations, rewards, flags[0], flags[1], infos)
+
+    def _refuse_paid_resets(self, step: WorldsStep, ended: Any) -> None:
+        before, self._ended = self._ended, ended
+        if before is not None and any(each[before].any() for each in step.rewards.values()):
+            raise EnvError(
+                "A world was rewarded in the step after its episode's end, which the environment "
+                f"declares to be a reset. {WRITE_AUTORESET}"
+            )
+
+    def _final(self, infos: ByAgent, *names: str) -> Any:
+        info = next(iter(infos.values()), None)
+        found = (info.get(name) for name in names) if isinstance(info, Mapping) else ()
+        return next((each for each in found if each is not None), None)
+
+    def _after_own_reset(self, step: WorldsStep, final: Any, ended: np.ndarray) -> WorldsStep:
+        """A step in which the environment may have reset those worlds."""
+        last = dict(step.observations)
+        if final is not None:
+            for agent, own in self._finals_by_agent(step.infos, final).items():
+                last[agent] = with_rows(last[agent], own, ended, self.count)
+            if self.mode != SAME_STEP and _differ(last, step.observations):
+                self.mode = SAME_STEP  # Whatever it declares, it has reset them.
+        if self.mode != SAME_STEP:
+            return step
+        if self._is_training and (missing := self.missing_finals(step)):
+            raise EnvError(missing)
+        step = step._replace(last_observations=last)
+        if self.reads_state and (states := self._final(step.infos, FINAL_STATE)) is not None:
+            step = step._replace(last_states=with_rows(self.states(), states, ended, self.count))
+        if hasattr(self.env, "reset_infos"):  # A VecEnv's infos are from before the reset.
+            new: list[Any] = [
+                each if n in ended else {} for n, each in enumerate(self.env.reset_infos)
+            ]
+            step = step._replace(infos=self._infos(new))
+        return step
+
+    def _finals_by_agent(self, infos: ByAgent, final: Any) -> ByAgent:
+        if not self._has_infos_by_agent:
+            return self._by_agent(final, "final observations")
+        return {a: self._final({a: info}, *FINAL_OBSERVATIONS) for a, info in infos.items()}
 
     def _restart(self, ended: Any) -> WorldsStep:
         env = self.env
@@ -122,27 +243,11 @@ class Worlds:
             env.reset_at(world, **({"return_observations": False} if can_skip else {}))
         return self._first(env.reset_at(last))
 
-    def _with_final_observations(self, step: WorldsStep, info: Any) -> WorldsStep:
-        final = info.get("final_obs") if isinstance(info, Mapping) else None
-        if final is None:
-            if self._needs_last_observations and (step.truncated & ~step.terminated).any():
-                raise EnvError(
-                    "A world was truncated and reset in one step, with no info['final_obs'] to "
-                    "bootstrap its value from. Give it, or write env.time_limit: terminal."
-                )
-            return step._replace(last_observations=dict(step.observations))
-        if not (isinstance(final, np.ndarray) and final.dtype == object):
-            return step._replace(last_observations=self._observations(final))
-        # Gymnasium's own vector environments give each ended world's observation by itself.
-        last = copied(step.observations)
-        for world in np.flatnonzero(on_host(step.terminated | step.truncated)).tolist():
-            mapped(lambda rows, row: rows.__setitem__(world, row), last[SINGLE_AGENT], final[world])  # noqa: B023
-        return step._replace(last_observations=last)
-
     def _first(self, result: Any) -> WorldsStep:
-        is_pair = isinstance(result, tuple) and len(result) == 2
-        has_info = is_pair and (isinstance(self.env, VectorEnv) or isinstance(result[1], Mapping))
-        observations, info = result if has_info else (result, {})
+        env, is_pair = self.env, isinstance(result, tuple) and len(result) == 2
+        kinds = Mapping | list if self._is_single else Mapping
+        has_info = is_pair and (isinstance(env, VectorEnv) or isinstance(result[1], kinds))
+        observations, info = result if has_info else (result, getattr(env, "reset_infos", {}))
         return WorldsStep(self._observations(observations), self._infos(info))
 
     def _observations(self, given: Any) -> ByAgent:
@@ -156,13 +261,27 @@ class Worlds:
         return observations
 
     def _infos(self, given: Any) -> ByAgent:
-        if isinstance(given, Mapping) and (self._is_single or not given.keys() & set(self.agents)):
-            return dict.fromkeys(self.agents, given)
+        """Each agent's, with what `action_masks()` gives as its mask."""
         if isinstance(given, Mapping):
-            return {agent: given[agent] for agent in self.agents if agent in given}
-        if given and self._is_single:
-            raise EnvError("A VectorEnv's info must be a dict of arrays. Remove DictInfoToList.")
-        return self._by_agent(given, "infos") if given else {}
+            is_by_agent = not self._is_single and bool(given.keys() & set(self.agents))
+        else:
+            given = list(() if given is None else given) or {}
+            has_rows = (getattr(x, "shape", ())[:1] == (self.count,) for x in leaves(tuple(given)))
+            is_by_agent = not self._is_single and bool(given)
+            is_by_agent &= len(given) != self.count or (
+                len(given) == len(self.agents) and all(has_rows)
+            )
+        self._has_infos_by_agent = is_by_agent
+        if not is_by_agent:
+            infos = dict.fromkeys(self.agents, as_columns(given, self.count))
+        else:
+            own = given if isinstance(given, Mapping) else self._by_agent(given, "infos")
+            infos = {a: as_columns(own[a], self.count) for a in self.agents if a in own}
+        if self._masks:
+            for agent, masks in self._by_agent(self._masks(), "action_masks()").items():
+                others = {k: v for k, v in (infos.get(agent) or {}).items() if k != f"_{MASK}"}
+                infos[agent] = others | as_columns({MASK: masks}, self.count)
+        return infos
 
     def _by_agent(self, values: Any, name: str) -> ByAgent:
         if self._is_single:
@@ -221,14 +340,57 @@ def _agents(env: Any) -> list[Agent]:
     )
 
 
-def _autoreset_mode(env: Any) -> AutoresetMode:
-    if (declared := getattr(env, "metadata", {}).get("autoreset_mode")) is not None:
-        return AutoresetMode(declared)
+def _has_one_agent(env: Any) -> bool:
+    if hasattr(env, "single_action_space") or hasattr(env, "step_wait"):
+        return True
+    joint = getattr(env, "action_space", None)
+    return not (joint is None or getattr(env, "action_spaces", None) or _has_parts(joint))
+
+
+def _has_parts(space: Any) -> bool:
+    return isinstance(getattr(space, "spaces", space), Mapping | list | tuple)
+
+
+def is_gymnasiums_own(env: Any) -> bool:
+    return type(getattr(env, "unwrapped", env)) in (SyncVectorEnv, AsyncVectorEnv)
+
+
+def _declared_mode(env: Any) -> str | None:
+    declared = (getattr(env, "metadata", None) or {}).get("autoreset_mode")
+    if is_gymnasiums_own(env):  # They write their mode into metadata that a whole class shares.
+        declared = env.unwrapped.autoreset_mode
+    if declared is not None:
+        return AutoresetMode(declared).name.lower()
     if isinstance(env, VectorEnv):
-        return AutoresetMode.NEXT_STEP
+        return None
     if hasattr(env, "reset_at"):
-        return AutoresetMode.DISABLED
-    raise EnvError(
-        "A batched environment must say how a world begins its next episode: give it "
-        "reset_at(index), or metadata['autoreset_mode'], as Gymnasium's VectorEnv has."
-    )
+        return DISABLED
+    return SAME_STEP if hasattr(env, "step_wait") else None  # As `gym` and VecEnv have it.
+
+
+def _method_of_worlds(env: Any, name: str) -> Callable[[], Any] | None:
+    """The environment's method, or else one that calls each of its worlds'."""
+    inner = getattr(env, "unwrapped", env)
+    for holder in (env, inner):
+        if callable(method := getattr(holder, name, None)):
+            return method
+    if is_gymnasiums_own(env):
+        has_it = all(inner.call("has_wrapper_attr", name))
+        if has_it and callable(inner.call("get_wrapper_attr", name)[0]):
+            return lambda: list(inner.call(name))
+    elif hasattr(env, "env_method") and name != "state" and _has_method(env, name):
+        return partial(env.env_method, name)
+    return None
+
+
+def _has_method(vec_env: Any, name: str) -> bool:
+    with suppress(AttributeError, NotImplementedError):
+        if hasattr(vec_env, "remotes"):  # A call that fails would end their processes.
+            return bool(vec_env.has_attr(name))
+        return vec_env.env_method(name) is not None
+    return False
+
+
+def _differ(first: Any, second: Any) -> bool:
+    pairs = zip(leaves(on_host(first)), leaves(on_host(second)), strict=True)
+    return not all(np.array_equal(*pair) for pair in pairs)

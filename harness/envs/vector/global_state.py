@@ -11,6 +11,7 @@ from harness.envs.vector.agent_index import AgentIndex
 from harness.envs.vector.episode_stats import EpisodeStats
 from harness.envs.vector.normalizer import Normalizer
 from harness.envs.vector.timestep import NEXT, EnvBatch, TimeSteps, with_capacity
+from harness.envs.vector.world_batch import WorldBatch
 
 GLOBAL_STATE = "critic_view"
 """The global state's key in `TimeSteps.extras` and in a rollout."""
@@ -26,21 +27,33 @@ def global_state_size(layout: EnvLayout) -> int:
     return sum(policy.observations.size + 1 for policy in layout.all_policies.values())
 
 
+def describe_state(_row: int) -> str:
+    return "The environment's state()"
+
+
 class EnvState:
     """The environment's `state()`."""
 
     def __init__(
-        self, layout: EnvLayout, adapters: Sequence[EnvAdapter], normalize: Normalizer | None
+        self,
+        layout: EnvLayout,
+        adapters: Sequence[EnvAdapter],
+        normalize: Normalizer | None,
+        env_batch: EnvBatch | None = None,
     ) -> None:
         assert layout.state
         self._codec, self._adapters, self._normalize = layout.state, adapters, normalize
+        self._worlds = env_batch if isinstance(env_batch, WorldBatch) else None
 
     def __call__(self, timesteps: dict[str, TimeSteps]) -> np.ndarray:
         """A row for each environment. Only those of environments in `timesteps` are filled in."""
         envs = np.unique(np.concatenate([each.envs for each in timesteps.values()]))
-        states = [self._adapters[env].state() for env in envs]
-        rows = self._codec.encode(states, lambda _: "The environment's state()")
-        states_by_env = np.zeros((len(self._adapters), self._codec.size), np.float32)
+        if self._worlds:
+            rows = self._codec.encode_stacked(self._worlds.states(), envs, describe_state)
+        else:
+            states = [self._adapters[env].state() for env in envs]
+            rows = self._codec.encode(states, describe_state)
+        states_by_env = np.zeros((envs[-1] + 1, self._codec.size), np.float32)
         states_by_env[envs] = self._normalize(rows) if self._normalize else rows
         return states_by_env
 

@@ -68,6 +68,8 @@ class WorldBatch:
     ) -> None:
         self._worlds, self._layout, self._stats = adapter.worlds, layout, episode_stats
         self._agents, self._count = adapter.worlds.agents, adapter.worlds.count
+        assert layout.worlds
+        self._worlds.begin_training(layout.worlds.autoreset, reads_state=bool(layout.state))
         validator = AgentValidator(layout)
         policies, self._codecs = zip(
             *(validator.admit(a, adapter) for a in self._agents), strict=True
@@ -82,6 +84,7 @@ class WorldBatch:
         self._timesteps: dict[str, list[TimeSteps]] = defaultdict(list)
         self._has_ended = np.zeros(self._count, bool)
         self._last: WorldsStep | None = None
+        self._last_states: Any = None
         self._masked_at_first: list[Agent] = []
 
     def reset(self, env: int, seed: int | None) -> None:
@@ -91,12 +94,14 @@ class WorldBatch:
             self._masked_at_first = [a for a in self._agents if self._has_masks(self._last, a)]
             self._begin(np.arange(self._count))
         elif self._has_ended[env]:
+            self._last_states = None
             self._require_masks_again(self._last)
             self._begin(np.flatnonzero(self._has_ended))
             self._has_ended[:] = False
 
     def step(self, envs: Sequence[int], actions_by_policy: dict[str, Actions]) -> list[int]:
         step = self._last = self._timed(self._worlds.step, self._decoded(actions_by_policy))
+        self._last_states = step.last_states
         is_stepping, restarted = ~self._has_ended, np.flatnonzero(self._has_ended)
         self._stats.env_steps -= len(restarted)
         terminated, truncated = on_host((step.terminated, step.truncated))
@@ -119,6 +124,10 @@ class WorldBatch:
     def poll(self) -> dict[str, TimeSteps]:
         timesteps, self._timesteps = self._timesteps, defaultdict(list)
         return {name: TimeSteps.join(parts) for name, parts in timesteps.items()}
+
+    def states(self) -> Any:
+        """Each world's state, as of its latest time step."""
+        return on_host(self._worlds.states() if self._last_states is None else self._last_states)
 
     def agent_in_slot(self, policy: str, slot: int) -> tuple[Agent, Any]:
         number, world = divmod(slot, self._count)
@@ -168,9 +177,8 @@ class WorldBatch:
         self._add(worlds, step_types, rewards, self._last.observations, self._last.infos)
 
     def _has_masks(self, step: WorldsStep, agent: Agent) -> bool:
-        return bool(
-            masks_in(step.observations[agent], step.infos.get(agent), self._layout.mask_key)
-        )
+        observations, info = step.observations[agent], step.infos.get(agent)
+        return bool(masks_in(observations, info, self._layout.mask_key, self._count))
 
     def _require_masks_again(self, step: WorldsStep) -> None:
         for agent in self._masked_at_first if self._worlds.uses_reset_at else ():
@@ -196,13 +204,10 @@ class WorldBatch:
         for number, (agent, name) in enumerate(zip(self._agents, self._groups, strict=True)):
             who, own = partial(self._describe, agent, worlds), self._observations[agent]
             rows, extras = self._layout.all_policies[name].encode_stacked(own, worlds, who)
-            found = masks_in(own, infos.get(agent), self._layout.mask_key)
+            found = masks_in(own, infos.get(agent), self._layout.mask_key, self._count)
             if found and self._mask_readers[name].notice():
-                given, has = (
-                    partial(found[0].take, worlds, 0),
-                    np.broadcast_to(found[1], self._count),
-                )
-                is_masked = has[worlds] & (step_types <= NEXT)
+                given = partial(found[0].take, worlds, 0)
+                is_masked = found[1][worlds] & (step_types <= NEXT)
                 extras[MASK] = self._mask_readers[name].read(given, is_masked, who)
             elif self._mask_readers[name].is_on:
                 extras[MASK] = np.ones((len(worlds), self._codecs[number].logits), bool)
