@@ -1,6 +1,6 @@
 """The dict in which an environment gets its arguments."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from harness.runs import sources
@@ -14,26 +14,45 @@ class EnvConfig(dict[str, Any]):
         self.worker_index, self.vector_index, self.num_workers = runner, index, runners
         self.remote = self.recreated_worker = False
         self.unread = set(args)
+        self.copied: set[str] = set()
+        """The keys that were taken with all the others, so that their use cannot be seen."""
+        self.has_given_values = False
+
+    def note_copied(self, keys: Iterable[str]) -> None:
+        self.copied |= self.unread.intersection(keys)
+        self.unread -= self.copied
 
     def __getitem__(self, key: str) -> Any:
+        value = super().__getitem__(key)
         self.unread.discard(key)
-        return super().__getitem__(key)
+        self.has_given_values = True
+        return value
+
+    def __contains__(self, key: Any) -> bool:
+        self.unread.discard(key)
+        return super().__contains__(key)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
 
     def pop(self, key: str, *default: Any) -> Any:
-        self.unread.discard(key)
+        self.get(key)
         return super().pop(key, *default)
 
     def setdefault(self, key: str, default: Any = None) -> Any:
-        self.unread.discard(key)
+        self.get(key)
         return super().setdefault(key, default)
 
+    # With its own __iter__, Python copies a dict through keys() and __getitem__.
     def __iter__(self) -> Iterator[str]:
-        self.unread.clear()
-        return super().__iter__()
+        return iter(self.keys())
+
+    def keys(self) -> Any:
+        self.note_copied(self.unread)
+        return super().keys()
+
+    def values(self) -> Any:
+        return dict(self).values()
 
     def items(self) -> Any:
-        self.unread.clear()
-        return super().items()
+        return dict(self).items()

@@ -11,9 +11,10 @@ from typing import Any
 
 from harness.config import Experiment
 from harness.config.document import leaves
-from harness.envs import factory, set_task
+from harness.envs import factory
 from harness.envs.adapters import EnvAdapter
 from harness.envs.env_config import EnvConfig
+from harness.envs.set_task import SetTask
 
 Args = dict[str, Any]
 MAX_PROBED_CHOICES = 8
@@ -95,7 +96,7 @@ class EnvSchedule:
         changed = {key for key in args if key not in current.args or current.args[key] != args[key]}
         # set_task cannot take an argument back to the constructor's default.
         if current.args.keys() <= args.keys() and (
-            not changed or changed <= set_task.tell(adapter, args, self._task_keys)
+            not changed or changed <= SetTask(adapter, args, self._task_keys).call()
         ):
             current.args, current.episodes = args, current.episodes + 1
             return adapter, seed
@@ -105,13 +106,22 @@ class EnvSchedule:
         self._copies[index].episodes += 1
         return adapter, seed
 
+    def advice(self, adapter: EnvAdapter) -> str:
+        """On its `set_task`, for an argument that the copy has not read."""
+        args = self._copies[adapter.config.vector_index].args
+        return SetTask(adapter, args, self._task_keys).advice()
+
     def _build(self, index: int, args: Args, rng: random.Random, after: int) -> EnvAdapter:
         one_world = {"num_envs": 1} if self._wants_one_world and "num_envs" in args else {}
         config = EnvConfig(args | one_world, self._worker_index, index, self._runners)
         adapter = factory.make(self._experiment.env, config, self._task_keys & args.keys())
         if self._experiment.curriculum or self._experiment.env.randomize:
+            set_task = SetTask(adapter, args, self._task_keys)
+            if set_task.try_out():
+                adapter.close()
+                return self._build(index, args, rng, after)
             adapter.schedule, self._copies[index] = self, _Copy(adapter, args, rng, after)
-            set_task.tell(adapter, args, self._task_keys)  # Its constructor need not read these.
+            set_task.call()  # Its constructor need not read these.
         for _ in range(after % self._cycle):
             adapter.skip_episode()
         return adapter

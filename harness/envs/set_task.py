@@ -1,54 +1,168 @@
-"""An environment's `set_task`, which changes its arguments without a new copy."""
+"""An environment's `set_task`, which changes its arguments without a new copy.
+
+Parameters that are named as arguments get them as keywords. Any other lone parameter may stand for
+a dict of the arguments, for one of them, or for something else, which is found out by trying.
+"""
 
 import inspect
-import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from inspect import Parameter
-from typing import Any
+from numbers import Number
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
-from harness.envs.adapters import EnvAdapter, layers_of
+import numpy as np
+
+from harness.envs.adapters import ALL, EnvAdapter, layers_of
+from harness.envs.array_api import ArrayEnv
 from harness.envs.env_config import EnvConfig
+from harness.seeding import seeded_globally
 
-_TAKES_A_DICT = re.compile(r".*(task|arg|conf|cfg|param|setting|option|stage).*|.")
-"""The names of a lone parameter that stands for all the arguments, and not for one of them."""
+TRIAL_STEPS = 200
+_Form = Literal["dict", "value", "other"]
+_forms: WeakKeyDictionary[type, dict[frozenset[str], _Form]] = WeakKeyDictionary()
+"""What a class's lone parameter stands for, by the arguments that vary."""
 
 
 def keys_of_class(kind: Any, keys: Collection[str]) -> set[str]:
-    """Those of the arguments that a class's `set_task` takes."""
+    """Those of the arguments that a class's `set_task` may take."""
     method = getattr(kind, "set_task", None)
     parameters = list(inspect.signature(method).parameters.values())[1:] if method else []
-    return _taken(parameters, keys)[0]
+    return _keywords(parameters, keys) or set(keys if _lone(parameters) else ())
 
 
-def tell(adapter: EnvAdapter, args: dict[str, Any], varying: Collection[str]) -> set[str]:
-    """Call `set_task` if it takes any of the arguments that vary, and return those that it read."""
-    env = adapter.env
-    layers = (*layers_of(env), env, getattr(env, "unwrapped", env))
-    method = next((each.set_task for each in layers if hasattr(each, "set_task")), None)
-    parameters = list(inspect.signature(method).parameters.values()) if method else []
-    keys, as_dict = _taken(parameters, args.keys() & varying)
-    if not (method and keys):
+class SetTask:
+    """One copy's `set_task`, if it has one."""
+
+    def __init__(self, adapter: EnvAdapter, args: dict[str, Any], varying: Collection[str]) -> None:
+        env = adapter.env
+        layers = (*layers_of(env), env, getattr(env, "unwrapped", env))
+        self._owner = next((each for each in layers if hasattr(each, "set_task")), None)
+        self._adapter, self._args, self._varying = adapter, args, frozenset(varying)
+        self._keys = args.keys() & varying
+        parameters = []
+        if self._owner is not None and self._keys:
+            parameters = list(inspect.signature(self._method).parameters.values())
+        self._keywords = _keywords(parameters, self._keys)
+        self._lone = None if self._keywords else _lone(parameters)
+
+    def try_out(self) -> bool:
+        """Find out what a lone parameter stands for. Returns whether that has spoiled the copy."""
+        if not self._lone or self._form:
+            return False
+        form, is_spoiled = (
+            self._tried_as_value() if self._has_plain_task() else self._tried_as_dict()
+        )
+        _forms.setdefault(self._class, {})[self._varying] = form
+        return is_spoiled
+
+    def call(self) -> set[str]:
+        """Returns the arguments that vary and that it has read."""
+        if not self._keywords and self._form in (None, "other"):
+            return set()
+        keys = self._keywords or self._keys
+        task = EnvConfig(self._args if self._form == "dict" else {k: self._args[k] for k in keys})
+        try:
+            if self._keywords:
+                self._method(**{key: task[key] for key in keys})
+            else:
+                self._method(task if self._form == "dict" else task[min(keys)])
+        except NotImplementedError:
+            return set()
+        read, config = dict.keys(task) - task.unread, self._adapter.config
+        config.note_copied(task.copied)
+        config.unread -= read
+        config.copied -= read - task.copied
+        task.unread, task.copied = config.unread, config.copied  # It may read more later.
+        return keys & read
+
+    def advice(self) -> str:
+        """For an argument that has reached neither the constructor nor `set_task`."""
+        if self._form != "other":
+            return ""
+        return (
+            f" Its set_task({self._lone}) does not read a dict of the arguments. To give it one "
+            f"value, name that argument {self._lone}."
+        )
+
+    @property
+    def _method(self) -> Callable[..., Any]:
+        return self._owner.set_task  # type: ignore[union-attr]
+
+    @property
+    def _class(self) -> type:
+        """A wrapper may only pass the method on."""
+        return type(getattr(self._method, "__self__", self._owner))
+
+    @property
+    def _form(self) -> _Form | None:
+        return _forms.get(self._class, {}).get(self._varying) if self._lone else None
+
+    def _task(self) -> Any:
+        with suppress(Exception):  # It may have no get_task, or no task yet.
+            return self._owner.get_task()  # type: ignore[union-attr]
+        return None
+
+    def _has_plain_task(self) -> bool:
+        """Whether `get_task` gives a name, a number or an array, which no dict can replace."""
+        return isinstance(self._task(), str | Number | list | tuple | np.ndarray)
+
+    def _tried_as_value(self) -> tuple[_Form, bool]:
+        """An argument that the constructor reads may be no task, and a new copy is always right."""
+        config, key = self._adapter.config, min(self._keys)
+        if len(self._varying) > 1 or key not in config.unread:
+            return self._tried_as_dict()
+        with suppress(Exception):
+            value, before = dict.__getitem__(config, key), self._task()
+            if isinstance(value, str) == isinstance(before, str):
+                self._method(value)
+                if np.array_equal(self._task(), value):
+                    return "value", False
+        return self._tried_as_dict()[0], True
+
+    def _tried_as_dict(self) -> tuple[_Form, bool]:
+        task = EnvConfig(self._args)
+        with suppress(Exception), seeded_globally(0):
+            self._method(task)
+            if task.has_given_values:
+                return "dict", False
+            for _ in _random_steps(self._adapter):
+                if task.has_given_values:
+                    return "dict", True
+        return "dict" if task.has_given_values and not task.copied else "other", True
+
+
+def _random_steps(adapter: EnvAdapter) -> Iterator[None]:
+    """Through one episode, or its beginning."""
+    if isinstance(adapter.env, ArrayEnv):
+        adapter.skip_episode()
+        return
+    step = adapter.reset(0)
+    for _ in range(TRIAL_STEPS):
+        yield
+        done = {a for flags in (step.terminated, step.truncated) for a in flags if flags[a]}
+        if ALL in done:
+            return
+        acting = (agent for agent in step.observations if agent not in done)
+        step = adapter.step({agent: adapter.space("action", agent).sample() for agent in acting})
+
+
+def _named(parameters: Sequence[Parameter]) -> list[Parameter]:
+    return [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+
+
+def _keywords(parameters: Sequence[Parameter], keys: Collection[str]) -> set[str]:
+    """The keys that such a method takes as keywords."""
+    named = _named(parameters)
+    if not all(each.name in keys for each in named if each.default is each.empty):
         return set()
-    task = EnvConfig(args if as_dict else {key: args[key] for key in keys})
-    adapter.takes_task_dict = as_dict
-    try:
-        method(task) if as_dict else method(**task)
-    except NotImplementedError:
-        return set()
-    read, task.unread = keys - task.unread, adapter.config.unread  # It may read more later.
-    task.unread -= read
-    return read
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    return {key for key in keys if takes_any or key in (each.name for each in named)}
 
 
-def _taken(parameters: Sequence[Parameter], keys: Collection[str]) -> tuple[set[str], bool]:
-    """The keys that such a method takes, and whether as one dict."""
-    named = [
-        each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-    ]
-    if all(each.name in keys for each in named if each.default is each.empty):
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        if taken := {key for key in keys if takes_any or key in (each.name for each in named)}:
-            return taken, False
-    if len(named) == 1 and _TAKES_A_DICT.fullmatch(named[0].name):
-        return set(keys), True
-    return set(), False
+def _lone(parameters: Sequence[Parameter]) -> str | None:
+    """The first parameter's name, if a call needs no other."""
+    named = _named(parameters)
+    is_lone = named and all(each.default is not each.empty for each in named[1:])
+    return named[0].name if is_lone else None

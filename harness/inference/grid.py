@@ -5,7 +5,6 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +19,9 @@ from harness.inference.loading import LoadedPolicies
 from harness.inference.players import Entry
 from harness.runs.reader import Location, open_checkpoint
 from harness.sampling.random_play import RandomPlay
+from harness.sampling.unread_args import play_until_read
 
 _ARGUMENTS = ("env.args.", "evaluation.args.", "env.randomize.")
-_EPISODES_TO_READ, _STEPS_TO_READ = 3, 10_000
-"""How long an environment is played at random before an argument counts as never read."""
 _log = logging.getLogger(__name__)
 
 
@@ -141,11 +139,7 @@ def _still_unread(trained: LoadedPolicies, keys: set[str], seed: int) -> set[str
         (adapter,) = make_envs(trained.experiment, [0], trained.variant)
         play = RandomPlay(trained.experiment, trained.layout, adapter, seed)
         with closing(play.env):
-            for _ in islice(play, _STEPS_TO_READ):
-                keys = keys & play.env.adapters[0].config.unread
-                if not keys or len(play.env.episode_stats.episodes) >= _EPISODES_TO_READ:
-                    break
-    return keys
+            return play_until_read(play, keys)
 
 
 def _conditions(trained: LoadedPolicies) -> str:

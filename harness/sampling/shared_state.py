@@ -55,6 +55,8 @@ class _Global(NamedTuple):
 class ReachableState:
     def __init__(self, env: Any) -> None:
         self.generators: list[Any] = []
+        self.modules: set[str] = set()
+        """Those whose code was followed."""
         self.is_complete = True
         """Whether no native code, file or connection may hold more."""
         self._holders: list[tuple[str, Any]] = []
@@ -129,7 +131,10 @@ class ReachableState:
         file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
         is_native = not is_general and str(file).endswith(tuple(EXTENSION_SUFFIXES))
         self.is_complete &= not (is_native or package in _WAYS_OUT)
-        return not (is_general or is_native)
+        if is_general or is_native:
+            return False
+        self.modules.add(module)
+        return True
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -95,6 +95,25 @@ def test_an_argument_that_set_task_does_not_read_goes_to_a_new_copy(build):
     assert [trainer.step().row()["return_mean"] for _ in listed] == [2, 102]
 
 
+@pytest.mark.parametrize(
+    ("name", "is_rebuilt"),
+    [
+        ("TakesANumber", True),
+        ("TaskSettable", True),
+        ("HasAnotherTask", True),
+        ("ToldWithGetTask", False),
+        ("TakesASpec", False),
+        ("KeepsTheDict", True),
+    ],
+)
+def test_what_set_tasks_parameter_stands_for_is_found_out(build, name, is_rebuilt):
+    trainer = build(levels(name, curriculum=stages(4, 2, metric="info/level")))
+    assert not trainer.spec.layout.refusals + trainer.spec.layout.notes
+    results = [trainer.step().row() for _ in range(2)]
+    assert [each["return_mean"] for each in results] == [4, 2]
+    assert (results[1]["info"]["stats/episodes"] < 120) == is_rebuilt
+
+
 def test_a_checkpoint_from_before_a_policys_first_stage_can_be_evaluated(build, save):
     stages = [{"args": {"has_shop": False}, "until": 9}, {"args": {"has_shop": True}}]
     config = settings("quirks.py:District") | {"curriculum": {"stages": stages}}
@@ -177,10 +196,7 @@ def test_a_central_critic_does_not_stop_evaluation_with_more_agents(build):
             "With curriculum.stages.1: .* Did you mean level",
         ),
         (levels("Settable", curriculum={"stages": [{"args": {"levl": 2}}]}), "Did you mean level"),
-        (
-            levels("TakesANumber", curriculum=stages(1, 2)),
-            "(?s)TypeError.*given the arguments as a dict",
-        ),
+        (levels("OnlyTold", curriculum=stages(1, 2)), "name that argument task"),
         (levels(curriculum=stages(1, 2, metric="callbacks/x")), "there are no callbacks"),
         (
             levels(curriculum=stages(1, 2, metric="policies/shard/kl")),

@@ -90,3 +90,47 @@ class ReadsPart(Levels):
 class TakesANumber(Levels):
     def set_task(self, task):
         self.level = task
+
+
+class TaskSettable(TakesANumber):
+    def get_task(self):
+        return self.level
+
+
+class HasAnotherTask(Levels):
+    """Its task is a bonus, which no argument gives."""
+
+    bonus = 0
+
+    def get_task(self):
+        return self.bonus
+
+    def set_task(self, task):
+        self.bonus = task
+
+    def step(self, action):
+        _, reward, *others = super().step(action)
+        return 0, reward + self.bonus, *others
+
+
+class OnlyTold(TakesANumber):
+    def __init__(self):
+        super().__init__()
+
+
+class ToldWithGetTask(OnlyTold, TaskSettable):
+    pass
+
+
+class TakesASpec(OnlyTold):
+    def set_task(self, spec, verbose=False):
+        self.level = dict(spec)["level"]
+
+
+class KeepsTheDict(OnlyTold):
+    def set_task(self, goal):
+        self.goal = goal
+
+    def step(self, action):
+        self.level = self.goal["level"]
+        return super().step(action)

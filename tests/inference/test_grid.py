@@ -103,7 +103,7 @@ def test_what_cannot_work_is_refused_before_any_episode(run, cli, tmp_path, monk
         (*wages, "--csv", tmp_path): "is a folder",
         ("--grid", "env.args.width=1,2"): "With --grid env.args.width=2: ",
         ("--grid", "evaluation.explore=true,3"): "With --grid evaluation.explore=3: ",
-        ("--grid", "env.args.wgae=1,2"): "has not read wgae",
+        ("--grid", "env.args.wgae=1,2"): "does not read it. Did you mean wage?",
         (
             "--grid",
             "evaluation.explore=true,false",
