@@ -51,19 +51,28 @@ def test_a_run_joins_plans_from_the_nodes_and_ships_its_code(head, tmp_path):
         "from tasks import Steady\n"
         "class Mine(Steady):\n"
         "    def step(self, actions):\n"
-        "        info = {'shipped': 'runtime_resources' in __file__}\n"
+        "        info = {'shipped': 'runtime_resources' in __spec__.origin}\n"
+        "        if 'runtime_resources' in __spec__.origin: open('late.txt').close()\n"
         "        return *super().step(actions)[:4], {'a_0': info}\n"
     )
     shutil.copy(case("tasks.py"), tmp_path)
+    (tmp_path / "late.txt").write_text("1")
     settings = SMALL | {"env": {"source": "mine.py:Mine"}, "stop": {"iterations": 2}}
     settings["resources"] = {"address": head, "env_runners": 2}
     result = harness(
-        "train", write(tmp_path, settings), "--out", tmp_path / "run", env=ENV, cores=1
+        "train",
+        write(tmp_path, settings),
+        "--out",
+        tmp_path / "run",
+        env=ENV,
+        cores=1,
+        cwd=tmp_path,
     )
     assert result.returncode == 0, result.stderr
     assert "127.0.0.1: 3 CPUs, 0 GPUs" in result.stdout
     row = json.loads((tmp_path / "run/tune/trial_000/result.json").read_text().splitlines()[-1])
     assert (row["info"], row["live_runners"], row["return_mean"]) == ({"shipped": 1}, 2, 16)
+    assert (tmp_path / "run/source/late.txt").read_text() == "1"
 
 
 def test_what_the_cluster_lacks_is_refused_unless_it_can_grow(head):
