@@ -28,16 +28,17 @@ x-training: &training
   shm_size: ${SHM_SIZE:-8gb}
   # Time for the iteration to end and its checkpoint to be written.
   stop_grace_period: 2m
-  # For ${VARIABLE} in an experiment.
-  env_file: [{path: .env, required: false}]
   volumes:
     - ./configs:/workspace/configs:ro
     - ./user:/workspace/user
     - ./runs:/workspace/runs
     - kernels:/var/cache/harness
+    # For its .env, which `env_file` would require to exist before Compose 2.24.
+    - .:/checkout:ro
 
-# The secrets in a run's settings are kept here, as a container's home is lost.
+# Where an experiment's variables are read, and its secrets kept, as a container's home is lost.
 x-state: &state
+  HARNESS_ENV_FILE: /checkout/.env
   XDG_STATE_HOME: /var/cache/harness/${HOST_UID:-1000}/state
 
 # With no value, each stays unset unless the host sets it.

@@ -30,7 +30,7 @@ def test_every_service_builds_its_image_and_training_keeps_kernels_and_credentia
         assert wanted <= set(SERVICES[name]["environment"])
         assert "kernels:/var/cache/harness" in SERVICES[name]["volumes"]
         assert SERVICES[name]["environment"]["XDG_STATE_HOME"].startswith("/var/cache/harness/")
-        assert SERVICES[name]["env_file"] == [{"path": ".env", "required": False}]
+        assert ".:/checkout:ro" in SERVICES[name]["volumes"]
         assert SERVICES[name]["build"]["target"] == ("torch" if "torch" in name else "tensorflow")
 
 

@@ -197,9 +197,11 @@ def map_references(tree: Any, change: Any, at: Key = ()) -> Any:
 
 
 def size_of(tree: Any) -> int:
-    """The number of values, in which a long text counts as several."""
-    if isinstance(tree, dict | list):
-        return 1 + sum(map(size_of, tree.values() if isinstance(tree, dict) else tree))
+    """The number of values, in which a block or a long text counts as several."""
+    if isinstance(tree, dict):
+        return 10 + sum(map(size_of, tree.values()))
+    if isinstance(tree, list):
+        return 1 + sum(map(size_of, tree))
     return 1 + (len(tree) // 20 if isinstance(tree, str) else 0)
 
 

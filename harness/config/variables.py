@@ -8,6 +8,8 @@ import copy
 import os
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from harness import invocation, redaction
@@ -22,6 +24,7 @@ _ARGUMENTS = re.compile(
     r"|(policies\.[^.]+\.)?model\.custom_model_config|tracking\.mlflow(?=\.uri$))\."
 )
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(?P<real>(\.\d+)?([eE][-+]?\d{1,2})?)")
+_ENV_LINE = re.compile(r"""(?m)^ *(?:export +)?(\w+) *= *(["']?)(.*?)\2(?: +#.*| *)$""")
 _NUMERIC = "NUMBER_"
 
 
@@ -163,7 +166,16 @@ def _without_secrets(names: list[str], value: Any) -> Any:
 
 
 def _value_of(name: str) -> str | None:
-    return secret_store.value_of(name) or os.environ.get(name, secret_store.value_of(name))
+    for value in (secret_store.value_of(name), os.environ.get(name)):
+        if value is not None:
+            return value
+    # Compose passes on only the variables that its file names, so it says where the others are.
+    with suppress(OSError):
+        text = Path(os.environ.get("HARNESS_ENV_FILE", os.devnull)).read_text(
+            "utf-8-sig", "replace"
+        )
+        return {found[1]: found[3] for found in _ENV_LINE.finditer(text)}.get(name)
+    return None
 
 
 def _filled(text: str, setting: str) -> str:

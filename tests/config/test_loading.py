@@ -359,7 +359,7 @@ SAMPLES = "search: {samples: 1000, space: {training.lr: {uniform: [0.1, 0.2]}}}"
         (f"s: &s {'x' * 50_000}, l: [{'*s,' * 5000}]", "", "10,000,000 characters"),
         (f"? {'x' * 50_000} : [{'1,' * 5000}]", "", "10,000,000 characters"),
         ("a: &a [1, 2], ? [*a, *a] : 1", "", "a name must be text"),
-        (f"m: {[1] * 10_000}", SAMPLES, "1,000 sets of 10,0.* Move long lists"),
+        (f"m: {[1] * 10_000}", SAMPLES, "1,000 sets of 10,.* Move long lists"),
         ("", f"search: {{space: {{env.args{'.a' * 400}: {{grid: [1]}}}}}}", "32 levels"),
     ],
     ids=["long text", "long name", "list as a name", "samples", "long path"],

@@ -107,6 +107,13 @@ def test_a_variable_that_cannot_be_read_is_named(tmp_path, cli, settings, error)
     assert result.returncode == 2 and error in result.stderr
 
 
+def test_composes_env_file_has_the_variables_that_are_not_set(tmp_path, monkeypatch):
+    (tmp_path / ".env").write_text("# A=0\r\nA=a#1 # Why\r\nexport B='b #2'\nC=file\nD=\n")
+    monkeypatch.setenv("HARNESS_ENV_FILE", str(tmp_path / ".env"))
+    monkeypatch.setenv("C", "shell")
+    assert variables.revealed("${A}|${B}|${C}|${D}") == "a#1|b #2|shell|"
+
+
 def test_a_command_and_a_remote_lose_their_secrets():
     command = ["--token", "abcdef", "a.password=b", "a={api_key: 'c', n: 1}", "--set", "key=red"]
     expected = ["--token", "***", "a.password=***", "a={api_key: ***, n: 1}", "--set", "key=red"]
