@@ -2,11 +2,13 @@
 
 import logging
 import os
+import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from harness import backends, usercode
 from harness.config.document import leaves
@@ -17,11 +19,13 @@ from harness.inference.final.later import STORED_IN_THE_RUN, judge_if_due
 from harness.inference.grid_options import Variant, variants_of
 from harness.inference.loading import LoadedPolicies
 from harness.inference.players import Entry
+from harness.processes import isolated
 from harness.runs.reader import Location, open_checkpoint
 from harness.sampling.random_play import RandomPlay
 from harness.sampling.unread_args import play_until_read
 
 _ARGUMENTS = ("env.args.", "evaluation.args.", "env.randomize.")
+T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 
@@ -47,7 +51,7 @@ def evaluate_grid(
         raise ConfigError(f"--grid {stored_paths[0]} cannot vary. Give it with --set.")
     # The checkpoint is chosen once: a run that is still training may get a better one meanwhile.
     entry = Entry.of_run(location, trial, iteration)
-    notes = judge_if_due(entry.location, entry.iteration, overrides)
+    notes = _apart(partial(judge_if_due, entry.location, entry.iteration, overrides))
     run, trial, stored = open_checkpoint(entry.location, trial, entry.iteration)
     # A mistake in a --set, or a missing framework, is reported without naming a variant.
     backends.require(run.experiment_of(trial, overrides=overrides).framework)
@@ -60,7 +64,8 @@ def evaluate_grid(
     for number, variant in enumerate(variants, 1):
         _log.info("Variant %d of %d: %s", number, len(variants), variant)
         with _naming(variant):
-            scores = evaluation.evaluate(
+            play = partial(
+                evaluation.evaluate,
                 run.path,
                 episodes=episodes,
                 seed=seed,
@@ -70,12 +75,22 @@ def evaluate_grid(
                 explore=explore,
                 recorder=None,
             )
+            scores = _apart(play)
         results.append({"values": variant.values, **scores, "run": os.fspath(entry.location)})
     shared = ("run", "trial", "iteration", "checkpoint", "episodes", "seed")
     return {key: results[0][key] for key in shared} | {
         "variants": results,
         "warnings": list(dict.fromkeys(notes + run.warnings + _warnings(variants, results))),
     }
+
+
+def _apart(work: Callable[[], T]) -> T:
+    """In a fork, so that a simulator's globals do not carry one variant into the next.
+
+    A program that has imported a framework cannot fork: the child would wait for its threads.
+    """
+    is_imported = any(modules[0] in sys.modules for modules in backends.MODULES.values())
+    return work() if is_imported else isolated(work)
 
 
 @contextmanager
@@ -107,16 +122,21 @@ def _check_environments(
         if path.startswith(prefix)
     }
     unread, conditions = set(arguments.values()), []
-    for variant in variants:
-        with _naming(variant), ExitStack() as stack:
+
+    def check(variant: Variant) -> tuple[set[str], str]:
+        with ExitStack() as stack:
             stack.callback(usercode.forget_all_but, ())
             changes = [*overrides, *variant.assignments]
             trained = loading.load(
                 run, trial, iteration, seed, overrides=changes, with_env=stack, is_lazy=True
             )
             trained.require_own_env()
-            unread = _still_unread(trained, unread, seed)
-            conditions.append(_conditions(trained))
+            return _still_unread(trained, unread, seed), _conditions(trained)
+
+    for variant in variants:
+        with _naming(variant):
+            unread, condition = _apart(partial(check, variant))
+        conditions.append(condition)
     for path in paths:
         if arguments.get(path) in unread:
             raise ConfigError(

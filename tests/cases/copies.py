@@ -109,6 +109,17 @@ class ShutsDown(Configured):
         SIMULATOR.pop("price", None)
 
 
+class KeepsItsFirstPrice(Traffic):
+    """As one that registers itself once does."""
+
+    def __init__(self, price=1):
+        super().__init__()
+        SIMULATOR.setdefault("first price", price)
+
+    def step(self, action):
+        return np.zeros(1), SIMULATOR["first price"], True, False, {}
+
+
 class Fleet(gym.vector.VectorEnv):
     """Its worlds' clocks are those of every object."""
 

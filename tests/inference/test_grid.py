@@ -9,6 +9,7 @@ from harness import ConfigError
 from harness.inference import evaluation
 from harness.inference.grid_options import variants_of
 from tests.backends.support import settings
+from tests.support import harness
 
 
 @pytest.fixture
@@ -114,3 +115,9 @@ def test_what_cannot_work_is_refused_before_any_episode(run, cli, tmp_path, monk
     for options, message in refusals.items():
         result = cli("evaluate", run, *options)
         assert result.returncode == 2 and message in result.stderr, result
+
+
+def test_no_variant_inherits_the_globals_of_another(build, save):
+    run = save(build(settings("copies.py:KeepsItsFirstPrice")))
+    result = harness("evaluate", run, "--grid=env.args.price=2,3", "--episodes=1", "--json")
+    assert [each["return_mean"] for each in json.loads(result.stdout)["variants"]] == [2, 3]
