@@ -1,6 +1,5 @@
 """Presents our vector environment to RLlib's own samplers, as a MultiAgentEnv."""
 
-import copy
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -17,7 +16,7 @@ from harness.envs.vector.dict_batch import DictEnvBatch, checked_reward
 from harness.envs.vector.env import MAX_EMPTY_STEPS, MultiAgentVectorEnv
 from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Actions, TimeSteps
 from harness.errors import EnvError
-from harness.spaces.actions import ActionCodec
+from harness.spaces.actions import ActionCodec, unstack
 from harness.spaces.masks import MASK
 from harness.spaces.structure import Space, children
 
@@ -131,7 +130,7 @@ class RLlibEnv(MultiAgentEnv):
                 slots = np.array([self._slots[agent][1] for agent in acting])
                 by_policy[name] = Actions(slots, rows.astype(policy.actions.dtype))
                 if self._has_hooks:
-                    nested = (_as_in_rllib(policy.actions, row) for row in rows)
+                    nested = _as_in_rllib(policy.actions, rows)
                     self.history.waiting_actions.update(zip(acting, nested, strict=True))
         self._steps_unseen = 0 if by_policy else self._steps_unseen + 1
         if self._steps_unseen > MAX_EMPTY_STEPS:
@@ -144,7 +143,7 @@ class RLlibEnv(MultiAgentEnv):
         if self._has_hooks and isinstance(batch, DictEnvBatch):
             given = batch.last_steps[0]
             seen = {agent: each for agent, each in given.observations.items() if each is not None}
-            self._observations |= copy.deepcopy(seen)  # The environment may write over its arrays.
+            self._observations |= _copied(seen)
             for agent, reward in given.rewards.items():
                 self._earned[agent] += checked_reward(reward, f"Agent {agent}")
         self._last_infos.update(batch.last_infos(0))
@@ -167,7 +166,7 @@ class RLlibEnv(MultiAgentEnv):
             earned, limit = self._earned.pop(own_id, 0.0), self._shown_limit
             own_reward, observation = min(max(earned, -limit), limit), self._observations[own_id]
         elif self._has_hooks:
-            observation = copy.deepcopy(batch.agent_in_slot(policy, slot)[1])
+            observation = _copied(batch.agent_in_slot(policy, slot)[1])
         # An agent's last time step may come later than the info that it ended with.
         infos, last = batch.last_infos(0), self._last_infos.pop(own_id, None)
         info: dict[Any, Any] = {}
@@ -199,15 +198,24 @@ class RLlibEnv(MultiAgentEnv):
         return infos if common is None else infos | {_COMMON: common}
 
 
-def _as_in_rllib(codec: ActionCodec, row: np.ndarray) -> Any:
-    """A flat action as RLlib records it: nested as the space is, and not yet scaled or clipped."""
+def _copied(value: Any) -> Any:
+    """An environment may write over its arrays. This takes a third of deepcopy's time."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, dict):
+        return {key: _copied(each) for key, each in value.items()}
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
+
+
+def _as_in_rllib(codec: ActionCodec, rows: np.ndarray) -> list[Any]:
+    """Flat actions as RLlib records them: nested as the space is, and not yet scaled or clipped."""
     parts = iter(codec.parts())
 
     def nested(space: Space) -> Any:
         if fields := {key: nested(child) for key, child in children(space).items()}:
             return fields if isinstance(space, spaces.Dict) else tuple(fields.values())
         part = next(parts)
-        values = row[part.columns].astype(np.int64 if part.is_discrete else np.float32)
-        return values.reshape(part.shape)[()]
+        values = rows[:, part.columns].astype(np.int64 if part.is_discrete else np.float32)
+        return values.reshape(len(rows), *part.shape)
 
-    return nested(codec.space)
+    return unstack(nested(codec.space))

@@ -19,6 +19,8 @@ class RLlibSampler(Sampler):
         seeds: Sequence[int],
     ) -> None:
         self._episode_stats, self._layout = envs[0].episode_stats, envs[0].layout
+        self._masked: set[str] = set()
+        """The policies that have had a mask. Their batches keep that column."""
         for rllib_env, env, seed in zip(rllib_envs, envs, seeds, strict=True):
             rllib_env.attach(env, seed)
 
@@ -42,4 +44,6 @@ class RLlibSampler(Sampler):
         if logits is None or logits.shape[1] != self._layout.policies[name].actions.logits:
             return rollout
         allowed = logits != MASKED_LOGIT
-        return rollout if allowed.all() else rollout.with_columns({MASK: allowed})
+        if not allowed.all():
+            self._masked.add(name)
+        return rollout.with_columns({MASK: allowed}) if name in self._masked else rollout

@@ -30,7 +30,8 @@ def show(batch: Any, history: list[AgentStep], unscaled: ObservationCodec) -> No
 
     seen = [step.observation for step in steps]
     if isinstance(unscaled.space, spaces.Box):
-        observations = np.array(seen, unscaled.space.dtype)
+        shape, dtype = unscaled.space.shape, unscaled.space.dtype
+        observations = np.array([np.reshape(each, shape) for each in seen], dtype)
     else:
         observations = unscaled.encode(seen, str)
     actions = np.array([flatten_to_single_ndarray(step.action) for step in steps[1:]])
