@@ -296,6 +296,10 @@ def _runners(experiment: Experiment, cores: int, processes: int) -> tuple[int, s
                 f"resources.env_runners is {asked}, more than the batch's {batch} steps."
             )
         return asked, "as set"
+    needs_a_runner = cores > 1 and experiment.env.one_per_process and evaluates(experiment)
+    for_evaluation = "env.one_per_process leaves the learner's process to evaluation"
+    if experiment.env.batched is True and needs_a_runner:
+        return 1, for_evaluation
     if experiment.env.batched is True:
         return 0, "the environment is batched, so one process has all of its worlds"
     envs = experiment.resources.envs_per_runner
@@ -310,15 +314,18 @@ def _runners(experiment: Experiment, cores: int, processes: int) -> tuple[int, s
     reason = min(limits, key=limits.__getitem__)
     if limits[reason] <= 1 < cores and experiment.rllib.env_runners.sample_timeout_s:
         return 1, "sample_timeout_s can only stop a runner in a process of its own"
-    if (
-        limits[reason] <= 1 < cores
-        and experiment.env.one_per_process
-        and experiment.evaluation.every
-    ):
-        return 1, "env.one_per_process leaves the learner's process to evaluation"
+    if limits[reason] <= 1 and needs_a_runner:
+        return 1, for_evaluation
     if limits[reason] == 1 and experiment.algorithm == "PPO":
         return 0, "the learner's process samples, as PPO would only wait for a single runner"
     return limits[reason], reason
+
+
+def evaluates(experiment: Experiment) -> bool:
+    """Whether episodes are played beside training's: to evaluate, or to confirm a threshold."""
+    stop = experiment.stop
+    confirms = experiment.curriculum or stop.score is not None or stop.return_ is not None
+    return bool(experiment.evaluation.every or confirms)
 
 
 def _envs(experiment: Experiment, sampler: Sampler, runners: int) -> tuple[int, str]:

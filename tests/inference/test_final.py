@@ -233,11 +233,9 @@ def test_a_baseline_that_cannot_play_is_not_stored(run_of):
 
 def test_a_crash_leaves_the_run_as_it_was_and_a_run_in_training_is_not_written_to(run_of):
     run = run_of(judged("Lever", {"crashes_alone": True}), [0, 0])
-    scores, final = (
-        harness.evaluate(run, overrides=["evaluation.final_episodes=2"]),
-        summary(run)["trials"][0]["final"],
-    )
-    assert final is None and "died without an exception" in scores["warnings"][0]
+    with pytest.raises(harness.TrialError, match=r"(?s)died without an exception.*os\._exit\(3\)"):
+        judged_by(run, 2)
+    assert summary(run)["trials"][0]["final"] is None
     with RunDirectory(run).held():
         scores = harness.evaluate(run, overrides=["baselines.chance=random"])
     assert (
@@ -272,9 +270,11 @@ def test_greedy_play_that_gets_stuck_is_not_deployed(run_of, share, episodes):
 
 def test_a_baseline_that_crashes_costs_the_policy_nothing(run_of):
     baselines = {"bad": case("judged.py:crashing"), "good": case("judged.py:never")}
-    scores, final = judged_by(run_of(judged("Lever", baselines=baselines), [0, 30]), 8)
+    run = run_of(judged("Lever", baselines=baselines), [0, 30])
+    with pytest.raises(harness.TrialError, match=r"the baseline bad\. A process died"):
+        judged_by(run, 8)
+    final = summary(run)["trials"][0]["final"]
     assert final["score"] == 4 and list(final["baselines"]) == ["good"]
-    assert "the baseline bad. A process died" in scores["warnings"][0]
 
 
 @pytest.mark.ray

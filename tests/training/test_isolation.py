@@ -92,7 +92,7 @@ def test_a_kill_leaves_no_child_of_a_trials_simulator_and_no_temporary_file(tmp_
 def test_a_full_temporary_folder_is_named(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(local, "MIN_TEMP_ROOM", 1 << 60)
     result = train(cli, tmp_path, SMALL | simulator("Plain") | {"stop": {"time": "5m"}})
-    cause, hint = result.stderr.splitlines()
+    *_, cause, hint = result.stderr.splitlines()
     assert result.returncode == 3 and "is full" in cause and "TMPDIR" in cause
     assert "To continue: harness resume" in hint
 
