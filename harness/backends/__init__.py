@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, cast
@@ -122,3 +123,8 @@ def _backend(spec: TrialSpec) -> Backend:
 def _import(module: str) -> Any:
     with usercode.importing_quickly():
         return importlib.import_module(f"{__name__}.{module}")
+
+
+def can_fork() -> bool:
+    """Not once a framework is imported: the child could wait for threads that it does not have."""
+    return not any(name in sys.modules for name in MODULES)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -85,12 +84,8 @@ def evaluate_grid(
 
 
 def _apart(work: Callable[[], T]) -> T:
-    """In a fork, so that a simulator's globals do not carry one variant into the next.
-
-    A program that has imported a framework cannot fork: the child would wait for its threads.
-    """
-    is_imported = any(modules[0] in sys.modules for modules in backends.MODULES.values())
-    return work() if is_imported else isolated(work)
+    """In a fork, so that a simulator's globals do not carry one variant into the next."""
+    return isolated(work) if backends.can_fork() else work()
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import pytest
 
 from harness import ConfigError, check
 from tests.cases.copies import CHANCES
-from tests.support import case, write
+from tests.support import case, harness, write
 
 EVALUATED = {"evaluation": {"every": 1}}
 
@@ -80,3 +80,9 @@ def test_every_place_where_two_copies_meet_counts(checked, name, override):
     assert "independent" not in checked(name)[1]
     shares, notes = checked(name, None, override)
     assert not shares and "So each process gets one" in notes
+
+
+def test_a_simulator_that_keeps_its_first_arguments_cannot_be_given_others(tmp_path):
+    config = {"env": {"source": case("copies.py:KeepsItsFirstPrice")}, "resources": {"gpu": "none"}}
+    result = harness("check", write(tmp_path, config | {"evaluation": {"args": {"price": 2}}}))
+    assert result.returncode == 2 and "arguments of the first one" in result.stderr

@@ -3,12 +3,25 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from harness import backends
 from harness.algorithms.interfaces import TrialSpec
 from harness.algorithms.rollout_worker import MAX_EXTRA_BATCHES
 from harness.config import Experiment, Study
 from harness.config.document import leaves
 from harness.errors import ConfigError
+from harness.sampling.first_args import keeps_first_args
 from harness.sampling.interference import Doubt, doubt_about_sharing
+
+
+def refuse_kept_args(study: Study, notes: list[str]) -> None:
+    """Call it before this process builds the environment."""
+    if backends.can_fork() and keeps_first_args(study.experiment):
+        text = (
+            "A new copy of the environment plays with the arguments of the first one in its "
+            "process, so stages, env.randomize and evaluation.args would be ignored. Have each new "
+            "copy apply its arguments to the simulator, or add a method set_task that does."
+        )
+        _refuse(study.document.is_stored, text, notes)
 
 
 def kept_apart(study: Study, specs: Sequence[TrialSpec], notes: list[str]) -> Study:
