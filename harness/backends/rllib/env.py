@@ -166,7 +166,7 @@ class RLlibEnv(MultiAgentEnv):
             earned, limit = self._earned.pop(own_id, 0.0), self._shown_limit
             own_reward, observation = min(max(earned, -limit), limit), self._observations[own_id]
         elif self._has_hooks:
-            observation = _copied(batch.agent_in_slot(policy, slot)[1])
+            observation = batch.agent_in_slot(policy, slot)[1]
         # An agent's last time step may come later than the info that it ended with.
         infos, last = batch.last_infos(0), self._last_infos.pop(own_id, None)
         info: dict[Any, Any] = {}
