@@ -88,7 +88,7 @@ class Watch:
         if kind == "output":
             return self._note_output(path, original, entry)
         if entry and self.kept and entry.sha256 and path.exists():
-            is_own = entry.is_copied and self.kept.original_of(path) != path
+            is_own = entry.is_copied and self.kept.original_of(path) != path and path.is_file()
             if not (is_own or (kind == "module" and self.has_new_code) or entry.matches(path)):
                 raise refusal(self.kept.run, entry, path)
         if not self.writes_to:

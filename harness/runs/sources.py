@@ -58,12 +58,10 @@ def in_use(
 @contextmanager
 def for_training(study: Study) -> Iterator[list[str]]:
     """As `in_use`. A run's own settings bring its files, also to a new run."""
-    document, origin = study.document, study.document.where(("include",))
+    document = study.document
     run = Path(document.source).parent.resolve() if document.is_stored else None
     overrides = {each[6:] for each in document.origins.values() if each.startswith("--set ")}
-    if not origin.startswith(document.stored_file or "\0"):
-        for pattern in (each for each in study.experiment.include if not _matches(each)):
-            raise ConfigError(f"{origin}: include has {pattern}, and there is no such file.")
+    _included(study)
     with in_use(study.trials[0].experiment, run, sorted(overrides)) as notes:
         try:
             yield notes
@@ -172,6 +170,14 @@ def copy(run: Path, study: Study) -> dict[str, str]:
             continue
         with suppress(PermissionError, FileNotFoundError):  # Then the code cannot read it either.
             kept.add(kept.keep(original, kind, content))
+    env = files.get(study.experiment.env.source)
+    if new and env and env not in new.values():
+        # Whichever of the two copies is imported first, the environment gets its own modules.
+        for file in imports.follow(env, [usercode.import_root(env)]):
+            original = kept.original_of(file)
+            if original not in new.values() and kept.place_of(original).exists():
+                shutil.copyfile(file, kept.place_of(original))
+                kept.add(kept.keep(original, "code", file))
     kept.write()
     watch.kept, watch.writes_to, watch.has_new_code = kept, [kept], True
     if file_watch.current():
@@ -382,18 +388,15 @@ def _wanted(
         sorted(filter(os.path.isfile, (p for _, t, p in settings if "." in t or "/" in t))), "named"
     )
     add((each for each, kind in watch.seen.items() if kind == "read" and not each.is_dir()), "read")
-    for pattern in study.experiment.include:
-        add(
-            (each for match in _matches(pattern) for each in kept_files.contents(match)), "included"
-        )
+    add((each for match in _included(study) for each in kept_files.contents(match)), "included")
     # The code may join a name to its own folder.
     places = {each for _, text, path in settings for each in (path, _path(text, watch.project))}
     for each in sorted(places):
         is_used = any(used.is_relative_to(each) for used in watch.seen)
-        add(watch.whole(each), "listed" if is_used else "unseen")
+        add(watch.whole(watch.stand_in(each)), "listed" if is_used else "unseen")
     for each, kind in watch.seen.items():
         if kind == "listed" and watch.is_in_project(each):
-            add(watch.whole(each), "listed")
+            add(watch.whole(watch.stand_in(each)), "listed")
     for entry in (
         watch.kept.entries.values() if watch.kept and not (new and watch.has_new_code) else ()
     ):
@@ -401,9 +404,16 @@ def _wanted(
     return wanted
 
 
-def _matches(pattern: str) -> list[Path]:
-    found = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
-    return sorted(map(Path, found))
+def _included(study: Study) -> list[Path]:
+    """What `include` matches, unless it is from a run's own settings. That run has those files."""
+    origin, found = study.document.where(("include",)), []
+    is_stored = origin.startswith(study.document.stored_file or "\0")
+    for pattern in () if is_stored else study.experiment.include:
+        matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
+        if not matches:
+            raise ConfigError(f"{origin}: include has {pattern}, and there is no such file.")
+        found += sorted(map(Path, matches))
+    return found
 
 
 def _top(watch: Watch, code: list[Path], wanted: dict[Path, tuple[Kind, Path]]) -> Path:

@@ -167,12 +167,30 @@ def test_a_changed_file_is_named_and_taken_when_it_is_named_again(freeze, projec
         assert sorted(task.changed_data(run, before, after, [assignment])) == changed
 
 
-def test_a_file_that_is_added_to_a_listed_folder_is_not_seen(freeze, project):
-    run = freeze(
-        "return len(os.listdir('maps')) + len(list((HERE / 'maps').glob('*')))", {"maps/a": ""}
-    )
+@pytest.mark.parametrize("is_late", [False, True], ids=["checked", "late"])
+def test_a_file_that_is_added_to_a_listed_folder_is_not_seen(freeze, project, is_late):
+    code = "return len(os.listdir('maps')) + len(list((HERE / 'maps').glob('*')))"
+    run = freeze(code, {"maps/a": ""}, is_late=is_late)
+    study = load(run / "experiment.yaml")
     put(project, {"maps/b": ""})
+    with sources.for_training(study):
+        assert pay_of(study.experiment) == 2
+        sources.copy(run, study)
+        os.system("touch maps/c")
+        assert pay_of(study.experiment) == 2
     assert pay(run)[0] == 2
+
+
+def test_a_baseline_that_is_added_later_does_not_change_the_environment(freeze, project):
+    run = freeze("import price_y; return price_y.P", {"price_y.py": "P = 2"})
+    put(project, {"price_y.py": "P = 100", "rule.py": "import price_y\nrule = print"})
+    study = load(run / "experiment.yaml", ["baselines.rule=rule.py:rule"])
+    with sources.for_training(study):
+        run_folder = RunDirectory(run)
+        run_folder.write_experiment(study.resolved(), moved := sources.copy(run, study))
+    with sources.in_use(experiment := load(run / "experiment.yaml").experiment):
+        usercode.load(str(run / moved[f"{project}/rule.py:rule"]), "baselines.rule")
+        assert pay_of(experiment) == 2
 
 
 @pytest.mark.parametrize(
