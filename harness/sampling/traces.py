@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 
@@ -27,8 +26,12 @@ def fixed_chance(seed: int, generators: Sequence[Any]) -> Iterator[None]:
 
     with ExitStack() as undo:
         undo.enter_context(seeded_globally(seed))
-        undo.enter_context(patch("numpy.random.bit_generator.randbits", entropy.getrandbits))
-        undo.enter_context(patch("random.Random.seed", seed_or_draw))
+        for owner, name, fixed in (
+            (np.random.bit_generator, "randbits", entropy.getrandbits),
+            (random.Random, "seed", seed_or_draw),
+        ):
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, fixed)
         for each in generators:
             if isinstance(each, random.Random):
                 undo.callback(each.setstate, each.getstate())

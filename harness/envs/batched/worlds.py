@@ -219,12 +219,14 @@ class Worlds:
         step = step._replace(last_observations=last)
         if self.reads_state and (states := self._final(step.infos, FINAL_STATE)) is not None:
             step = step._replace(last_states=with_rows(self.states(), states, ended, self.count))
-        if hasattr(self.env, "reset_infos"):  # A VecEnv's infos are from before the reset.
-            new: list[Any] = [
-                each if n in ended else {} for n, each in enumerate(self.env.reset_infos)
-            ]
+        if reset_infos := self._reset_infos():  # A VecEnv's step infos are from before the reset.
+            new: list[Any] = [each if n in ended else {} for n, each in enumerate(reset_infos)]
             step = step._replace(infos=self._infos(new))
         return step
+
+    def _reset_infos(self) -> Any:
+        """A VecEnv's wrappers have their own, which stay empty."""
+        return getattr(getattr(self.env, "unwrapped", self.env), "reset_infos", {})
 
     def _finals_by_agent(self, infos: ByAgent, final: Any) -> ByAgent:
         if not self._has_infos_by_agent:
@@ -247,7 +249,7 @@ class Worlds:
         env, is_pair = self.env, isinstance(result, tuple) and len(result) == 2
         kinds = Mapping | list if self._is_single else Mapping
         has_info = is_pair and (isinstance(env, VectorEnv) or isinstance(result[1], kinds))
-        observations, info = result if has_info else (result, getattr(env, "reset_infos", {}))
+        observations, info = result if has_info else (result, self._reset_infos())
         return WorldsStep(self._observations(observations), self._infos(info))
 
     def _observations(self, given: Any) -> ByAgent:

@@ -6,9 +6,10 @@ from typing import Any
 from harness import backends
 from harness.algorithms.interfaces import TrialSpec
 from harness.algorithms.rollout_worker import MAX_EXTRA_BATCHES
-from harness.config import Experiment, Study
+from harness.config import Study
 from harness.config.document import leaves
 from harness.errors import ConfigError
+from harness.plan import evaluates
 from harness.sampling.first_args import keeps_first_args
 from harness.sampling.interference import Doubt, doubt_about_sharing
 
@@ -49,7 +50,7 @@ def kept_apart(study: Study, specs: Sequence[TrialSpec], notes: list[str]) -> St
 
 def evaluation_notes(spec: TrialSpec) -> list[str]:
     experiment, plan, notes = spec.experiment, spec.plan, list[str]()
-    if not (experiment.env.one_per_process and _evaluates(experiment)) or plan.env_runners:
+    if not (experiment.env.one_per_process and evaluates(experiment)) or plan.env_runners:
         return notes
     text = "With env.one_per_process and no runner, each evaluation closes training's copy."
     if experiment.rllib.callbacks.callbacks_class:
@@ -81,7 +82,7 @@ def _doubts(specs: Sequence[TrialSpec]) -> Iterator[Doubt]:
         experiment = spec.experiment
         settings: Any = {"env": True, "curriculum": {"stages"}, "evaluation": {"args"}}
         values = set(map(repr, leaves(experiment.model_dump(include=settings))))
-        closes = bool(_evaluates(experiment) or experiment.env.randomize)
+        closes = bool(evaluates(experiment) or experiment.env.randomize)
         values.add(repr(closes))
         if not values <= tested:
             tested |= values
@@ -89,14 +90,7 @@ def _doubts(specs: Sequence[TrialSpec]) -> Iterator[Doubt]:
                 yield doubt
 
 
-def _evaluates(experiment: Experiment) -> bool:
-    """Whether episodes are played beside training's: to evaluate, or to confirm a threshold."""
-    stop = experiment.stop
-    confirms = experiment.curriculum or stop.score is not None or stop.return_ is not None
-    return bool(experiment.evaluation.every or confirms)
-
-
 def _shares(spec: TrialSpec) -> bool:
     env, plan = spec.experiment.env, spec.plan
-    has_several = plan.envs_per_runner > 1 or (_evaluates(spec.experiment) and not plan.env_runners)
+    has_several = plan.envs_per_runner > 1 or (evaluates(spec.experiment) and not plan.env_runners)
     return has_several and not (env.one_per_process or env.is_external)
