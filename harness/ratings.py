@@ -33,7 +33,9 @@ class Record(NamedTuple):
     @classmethod
     def of(cls, returns: Iterable[tuple[float, float]]) -> "Record":
         """From each game's two returns. Sums of the same rewards can differ by their order."""
-        margins = [a - b if abs(a - b) > 1e-6 * max(1, abs(a)) else 0.0 for a, b in returns]
+        returns = list(returns)
+        size = max((abs(each) for pair in returns for each in pair), default=0.0)
+        margins = [a - b if abs(a - b) > 1e-6 * size else 0.0 for a, b in returns]
         won, lost = [m for m in margins if m > 0], [-m for m in margins if m < 0]
         draws = len(margins) - len(won) - len(lost)
         return cls(len(won), draws, len(lost), sum(won), sum(lost), max(won + lost, default=0.0))

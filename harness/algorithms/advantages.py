@@ -71,9 +71,9 @@ def with_advantages(
             )
         advantages = np.where(columns[SET_BY_CALLBACK], columns[ADVANTAGES], advantages)
         targets = np.where(columns[SET_BY_CALLBACK], columns[VALUE_TARGETS], targets)
-    if algorithm == "PPO" or training.normalize_values:
-        advantages = (advantages - advantages.mean()) / max(1e-4, advantages.std())
     scaling.add_value_targets(targets)
+    if algorithm == "PPO" or training.normalize_values:
+        advantages = (advantages - advantages.mean()) / max(1e-4 * scaling.unit, advantages.std())
     return rollout.with_columns(
         {
             ADVANTAGES: advantages.astype(np.float32),

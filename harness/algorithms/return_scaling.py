@@ -33,8 +33,15 @@ class ReturnScaling:
     def values_from(self, critic_outputs: np.ndarray) -> np.ndarray:
         if (stats := self._stats.get(VALUE_NORMALIZER)) is None:
             return critic_outputs
-        # An untrained critic's outputs would swamp small rewards.
-        return critic_outputs * stats.deviation * bool(stats.count) + stats.mean
+        if stats.count < 2:  # An untrained critic's outputs would swamp small rewards.
+            return np.zeros_like(critic_outputs) + stats.mean
+        return critic_outputs * np.sqrt(stats.variance + stats.epsilon) + stats.mean
+
+    @property
+    def unit(self) -> float:
+        """The size of a typical difference between two values, as far as it is known."""
+        stats = self._stats.get(VALUE_NORMALIZER)
+        return stats.deviation.item() if stats and stats.count > 1 else 1.0
 
     def add_value_targets(self, targets: np.ndarray) -> None:
         if VALUE_NORMALIZER in self._stats:

@@ -55,6 +55,9 @@ class Trainer:
         }
         normalizers = normalizers_for(spec.experiment, spec.layout, learning=False)
         self._observation_stats = {name: each.shared for name, each in normalizers.items()}
+        self._attended = {name: each.lists for name, each in normalizers.items()}
+        self._info_masks: set[tuple[bool, bool]] = set()
+        """As in EpisodeStats, for the whole trial."""
         self._metrics, self._seconds = TrainingMetrics(), 0.0
         self._score = ScoreKeeper(spec.experiment.score)
         self.curriculum = CurriculumProgress(spec.experiment)
@@ -158,7 +161,8 @@ class Trainer:
             "score": self._episode_set(self._metrics.recent).means()["score"],
             "greedy": self.spec.experiment.greedy(self.spec.layout.policies),
             "kl_coeffs": dict(self._kl_coeffs),
-            "layout": self._layout_json,
+            "layout": self._layout_json | {"masks_in_infos": self._masks_in_infos()},
+            "info_masks": sorted(self._info_masks),
         }
         if self.spec.experiment.curriculum:
             metadata["curriculum"] = self.curriculum.to_json()
@@ -177,7 +181,9 @@ class Trainer:
                     self.learners[name].set_state(state)
                 self._scalings[name].set_state(state)
             if name in self._observation_stats:
-                self._observation_stats[name] = RunningMeanStd.from_arrays(state["normalizer"])
+                stats = RunningMeanStd.from_arrays(state["normalizer"])
+                self._observation_stats[name] = stats.shared_across(self._attended[name])
+        self._info_masks = set(map(tuple, snapshot.metadata.get("info_masks", ())))
         if "scores" in snapshot.metadata:
             self._metrics = TrainingMetrics.from_json(snapshot.metadata["scores"])
             self._kl_coeffs |= snapshot.metadata["kl_coeffs"]
@@ -190,6 +196,23 @@ class Trainer:
 
     def close(self) -> None:
         self.runners.close()
+
+    def _count_masks(self, stats: EpisodeStats) -> None:
+        layout, kinds = self.spec.layout, stats.info_masks
+        given = [layout.policies[name] for name in stats.masks_seen & layout.policies.keys()]
+        given = [p for p in given if p.masked is not False and not p.declares(layout.mask_key)]
+        if given and not kinds:  # A batched environment does not say at which steps.
+            kinds = {(False, True), (False, False)}
+        if any(policy.masked is None for policy in given):  # There were rows before the first mask.
+            kinds = kinds | {(True, False), (False, False)}
+        self._info_masks |= kinds
+
+    def _masks_in_infos(self) -> dict[str, str]:
+        return {
+            step: "sometimes" if (is_first, False) in self._info_masks else "always"
+            for step, is_first in (("first", True), ("later", False))
+            if (is_first, True) in self._info_masks
+        }
 
     def _frozen_weights(self) -> FrozenWeights:
         weights = {name: learner.get_weights() for name, learner in self.learners.items()}
@@ -293,6 +316,7 @@ class Trainer:
         experiment, stats, metrics = self.spec.experiment, sample.episode_stats, self._metrics
         metrics.add(stats, experiment.rllib.reporting.metrics_num_episodes_for_smoothing)
         self.sampled = stats
+        self._count_masks(stats)
         self._stepwise_infos |= stats.infos.stepwise()
         self.curriculum.episodes += len(stats.episodes)
         outcomes = stats.infos.outcomes(

@@ -2,9 +2,11 @@
 
 import contextlib
 import inspect
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from harness.envs.array_api import ArrayEnv
 from harness.errors import EnvError
@@ -12,6 +14,7 @@ from harness.errors import EnvError
 Agent = Hashable
 ALL = "__all__"
 SINGLE_AGENT = "agent"
+MASK_METHODS = ("action_masks", "action_mask", "get_action_mask", "valid_action_mask")
 _IDS = (str, Integral, tuple)
 
 
@@ -30,10 +33,9 @@ class EnvAdapter:
     """Whether its episode began in an earlier stage of the curriculum, and so is not reported."""
     config: Any = None
     """The EnvConfig that it was built with."""
-    takes_task_dict = False
-    """Whether its `set_task` has been given the arguments as one dict."""
     schedule: Any = None
     """The EnvSchedule that built it, if its arguments change between episodes."""
+    _mask_call: tuple[Any, bool] | None = None
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -96,6 +98,34 @@ class EnvAdapter:
                     return state()
         return None
 
+    def mask_method(self) -> str | None:
+        """The name of its method for masks, such as sb3-contrib's MaskablePPO calls."""
+        return next(filter(self._method, MASK_METHODS), None)
+
+    def masks_from(self, method: str, agents: Sequence[Agent]) -> Mapping[Agent, Any]:
+        """The masks of the agents that are to act. The method may take an agent, or give a dict."""
+        if self._mask_call is None:
+            call = self._method(method)
+            parameters = inspect.signature(call).parameters.values()
+            named = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+            is_single = isinstance(self, SingleAgentAdapter)
+            self._mask_call = call, bool(named) and not is_single
+        call, takes_agent = self._mask_call
+        if takes_agent or not agents:
+            return {agent: call(agent) for agent in agents}
+        masks = call()
+        if isinstance(masks, Mapping) and agents[0] in masks:
+            return masks
+        declared = self.declared_agents()
+        if len(declared) > 1 and _has_a_part_for_each(masks, declared):
+            return dict(zip(declared, masks, strict=True))
+        if len(agents) > 1:
+            raise EnvError(
+                f"{method}() gives {masks!r:.60}, and {len(agents)} agents are to act. Return a "
+                "dict by agent id, or write env.action_mask: false."
+            )
+        return {agents[0]: masks}
+
     def frame(self) -> Any:
         """What `render()` gives, or None if the environment does not render."""
         with contextlib.suppress(NotImplementedError):
@@ -106,14 +136,28 @@ class EnvAdapter:
         if callable(close := getattr(self.env, "close", None)):
             close()
 
+    def _method(self, name: str) -> Any:
+        """Of the outermost layer that has it. Some wrappers warn if they have to pass a name on."""
+        owners = (each for each in layers_of(self.env) if name in dir(each))
+        return next(filter(callable, (getattr(each, name) for each in owners)), None)
+
     def _reset(self, seed: int | None) -> Any:
-        if seed is None:
-            return self.env.reset()
-        if _takes_seed(self.env):
-            return self.env.reset(seed=seed)
-        if callable(set_seed := getattr(self.env, "seed", None)):
-            set_seed(seed)
-        return self.env.reset()
+        return reset_env(self.env, seed)
+
+
+def reset_env(env: Any, seed: int | None) -> Any:
+    if seed is None:
+        return env.reset()
+    if _takes_seed(env):
+        return env.reset(seed=seed)
+    if callable(set_seed := getattr(env, "seed", None)):
+        set_seed(seed)
+    return env.reset()
+
+
+def _has_a_part_for_each(masks: Any, agents: Sequence[Agent]) -> bool:
+    is_listed = isinstance(masks, Collection) and not isinstance(masks, Mapping)
+    return is_listed and len(masks) == len(agents) and not any(map(np.isscalar, masks))
 
 
 def layers_of(env: Any) -> Iterator[Any]:
@@ -153,28 +197,71 @@ class PettingZooParallelAdapter(EnvAdapter):
 
 
 class PettingZooAECAdapter(EnvAdapter):
+    """An agent's reward is what `last()` shows, which the game keeps in `_cumulative_rewards`."""
+
     def reset(self, seed: int | None) -> DictStep:
         self._reset(seed)
+        self._paid: dict[Agent, float] = {}
+        """For a game that does not clear an agent's sum as it moves: how much of it is old."""
+        self._playing = dict.fromkeys(self.env.agents)
+        self._has_rewards = self._has_sums = False
         return self._next_turn()
 
     def step(self, actions: dict[Agent, Any]) -> DictStep:
-        self.env.step(actions[self.env.agent_selection])
+        agent = self.env.agent_selection
+        before = self._sums().get(agent, 0)
+        self.env.step(actions[agent])
+        sums, rewards = self._sums(), getattr(self.env, "rewards", {})
+        after, reward = sums.get(agent, 0), rewards.get(agent, 0)
+        if before:
+            is_cleared = after == reward or after not in (before, before + reward)
+            self._paid[agent] = 0 if is_cleared or not after else before
+        if not self._has_sums:
+            self._has_sums = any(sums.values())
+            self._has_rewards = self._has_rewards or any(rewards.values())
         return self._next_turn()
+
+    def _sums(self) -> Mapping[Agent, Any]:
+        return getattr(self.env, "_cumulative_rewards", {})
 
     def _next_turn(self) -> DictStep:
         """Step past the agents that are done, and stop at the next one that must act."""
         parts: list[dict[Agent, Any]] = [{} for _ in DictStep._fields]
+        _, rewards, terminated, truncated, _ = parts
+        self._playing.update(dict.fromkeys(self.env.agents))
         while self.env.agents:
             agent = self.env.agent_selection
             if agent in parts[0]:
                 raise EnvError(f"Agent {agent} is done, but step(None) leaves it in env.agents.")
             for part, value in zip(parts, self.env.last(), strict=True):
                 part[agent] = value
-            if not (parts[2][agent] or parts[3][agent]):
+            if not (terminated[agent] or truncated[agent]):
                 break
+            self._playing.pop(agent, None)
             self.env.step(None)
-        parts[3][ALL] = not self.env.agents
+        if len(self._playing) > len(self.env.agents):
+            self._add_those_removed(parts)
+        self._has_sums = self._has_sums or any(rewards.values())
+        for agent in rewards.keys() & self._paid.keys():
+            rewards[agent] = rewards[agent] - self._paid[agent]
+        truncated[ALL] = not self.env.agents
+        if truncated[ALL] and self._has_rewards and not self._has_sums:
+            raise EnvError(
+                "The game sets self.rewards, and last() has shown none of them in a whole episode. "
+                "Call self._accumulate_rewards() at the end of step()."
+            )
         return DictStep(*parts)
+
+    def _add_those_removed(self, parts: list[dict[Agent, Any]]) -> None:
+        """A game may take agents out of `agents` without giving them a last turn."""
+        _, rewards, terminated, truncated, infos = parts
+        for agent in self._playing.keys() - self.env.agents:
+            del self._playing[agent]
+            if agent in self._sums():
+                rewards[agent] = self._sums()[agent]
+            truncated[agent] = bool(self.env.truncations.get(agent))
+            terminated[agent] = self.env.terminations.get(agent) or not truncated[agent]
+            infos[agent] = self.env.infos.get(agent, {})
 
 
 class SingleAgentAdapter(EnvAdapter):

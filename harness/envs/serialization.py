@@ -1,7 +1,8 @@
 """Spaces and layouts as plain data: how YAML declares them, and how checkpoints store them."""
 
 import math
-from dataclasses import asdict
+from collections.abc import Iterable
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,14 @@ from gymnasium import spaces
 
 from harness.envs.spec import EnvLayout, PolicyMapping, PolicySpaces
 from harness.errors import ConfigError
-from harness.spaces.actions import ActionCodec
-from harness.spaces.canonical import Repeated
+from harness.spaces.actions import ActionCodec, ActionEncoding
+from harness.spaces.canonical import Repeated, SortedDict
 from harness.spaces.encoders import Encoding
 from harness.spaces.observations import ObservationCodec
 from harness.spaces.structure import enclosing
 
 MAX_NUMBERS = 10_000_000
+_MAX_IN_A_LAYOUT = 2 * MAX_NUMBERS
 _NONE = np.array(None)
 _EXAMPLES = {
     "box": "{box: {shape: [4], low: -1, high: 1}}",
@@ -70,6 +72,7 @@ def layout_to_json(layout: EnvLayout) -> dict[str, Any]:
         "globs": not layout.mapping.is_literal,
         "fixed_team": layout.is_fixed_team,
         "mask_key": layout.mask_key,
+        "masks_in_infos": layout.masks_in_infos,
         "policies": {
             name: {
                 "agents": list(layout.mapping.patterns[name]),
@@ -79,10 +82,13 @@ def layout_to_json(layout: EnvLayout) -> dict[str, Any]:
                 "agent_action_spaces": {
                     agent: space_to_json(own.space) for agent, own in policy.agent_actions.items()
                 },
+                "known_agents": list(policy.agents) if policy.agent_actions else [],
+                "action_encoding": asdict(policy.actions.encoding),
                 "common_scale": policy.has_common_scale,
                 "frame_stack": policy.frames.count if policy.frames else 1,
                 "previous_action": policy.previous_action,
                 "previous_reward": policy.previous_reward,
+                "reward_unit": policy.reward_unit,
                 "agent_ids": list(policy.agent_ids),
                 "encoding": asdict(policy.observations.encoding),
                 "masked": policy.masked,
@@ -97,14 +103,26 @@ def layout_from_json(described: dict[str, Any]) -> EnvLayout:
     policies = described["policies"]
     patterns = {name: policy["agents"] for name, policy in policies.items()}
     mapping = PolicyMapping(patterns, is_literal=not described["globs"])
-    layout = EnvLayout(mapping, {}, mask_key=described["mask_key"])
+    masks = {key: described[key] for key in ("mask_key", "masks_in_infos")}
+    layout, numbers = EnvLayout(mapping, {}, **masks), 0
+
+    def space_of(spec: Any, name: str, frames: int = 1) -> spaces.Space[Any]:
+        nonlocal numbers
+        space = space_from_json(spec, name)
+        if (numbers := numbers + max(1, frames) * _numbers_in(space)) > _MAX_IN_A_LAYOUT:
+            raise ConfigError(f"The stored spaces hold over {_MAX_IN_A_LAYOUT:,} numbers.")
+        return space
+
     for name, policy in policies.items():
-        codec = ObservationCodec(
-            space_from_json(policy["observation_space"], name), Encoding(**policy["encoding"])
-        )
+        observed = space_of(policy["observation_space"], name, policy["frame_stack"])
+        codec = ObservationCodec(observed, Encoding(**policy["encoding"]))
+        encoding = ActionEncoding(**policy["action_encoding"])
+        actions = ActionCodec(space_of(policy["action_space"], name), encoding=encoding)
         (layout.policies if policy["has_network"] else layout.fixed)[name] = PolicySpaces(
             codec,
-            ActionCodec(space_from_json(policy["action_space"], name)),
+            actions,
+            agents=tuple(policy["known_agents"]),
+            reward_unit=policy["reward_unit"],
             previous_action=policy["previous_action"],
             previous_reward=policy["previous_reward"],
             masked=policy["masked"],
@@ -112,7 +130,7 @@ def layout_from_json(described: dict[str, Any]) -> EnvLayout:
             agent_ids=tuple(policy["agent_ids"]),
             has_common_scale=policy["common_scale"],
             agent_actions={
-                agent: ActionCodec(space_from_json(space, agent))
+                agent: actions.for_bounds(space_of(space, agent))
                 for agent, space in policy["agent_action_spaces"].items()
             },
         ).observing(codec, policy["frame_stack"], layout.mask_key)
@@ -122,23 +140,24 @@ def layout_from_json(described: dict[str, Any]) -> EnvLayout:
 def keep_trained_scales(
     layout: EnvLayout, name: str, stored: dict[str, Any], *, of_actions: bool = False
 ) -> list[str]:
-    """Where only a policy's bounds have changed, scale by those that it was trained with.
+    """Scale a policy's inputs and actions as it was trained to, though its bounds have changed.
 
-    A deployed policy knows no others. Returns a warning if its actions are now cut off.
+    A deployed policy knows no other bounds. Returns a warning if its actions are now cut off.
     """
-    policy = layout.policies[name]
+    policy = replace(layout.policies[name], reward_unit=stored["reward_unit"])
+    if (scale := stored["action_encoding"]["scale"]) != policy.actions.encoding.scale:
+        policy = policy.with_actions_encoded(scale=scale)
     observed, acted = (
         space_from_json(stored[f"{k}_space"], name) for k in ("observation", "action")
     )
     now = policy.env_observations
-    if enclosing(observed, now.space) is not None and stored["observation_space"] != space_to_json(
-        now.space
-    ):
-        trained = ObservationCodec(observed, Encoding(**stored["encoding"]))
-        policy = policy.observing(
-            trained, policy.frames.count if policy.frames else 1, layout.mask_key
-        )
-        layout.policies[name] = policy
+    encoding = Encoding(**stored["encoding"])
+    is_changed = stored["observation_space"] != space_to_json(now.space)
+    is_changed |= encoding.keeps_flags != now.encoding.keeps_flags
+    if is_changed and enclosing(observed, now.space) is not None:
+        frames = policy.frames.count if policy.frames else 1
+        policy = policy.observing(ObservationCodec(observed, encoding), frames, layout.mask_key)
+    layout.policies[name] = policy
     # Where agents have unlike bounds, each was trained to act in proportion to its own.
     is_own_scale = stored["agent_action_spaces"] or policy.agent_actions
     allowed = policy.actions.space
@@ -147,7 +166,7 @@ def keep_trained_scales(
     if not policy.actions.fits(ActionCodec(acted)):
         return []
     given = policy.given_spaces | {"action"}
-    layout.change(name, actions=ActionCodec(acted, within=allowed), given_spaces=given)
+    layout.change(name, actions=policy.actions.for_bounds(acted, allowed), given_spaces=given)
     if enclosing(acted, allowed) == allowed:
         return []
     return [
@@ -201,16 +220,15 @@ def check_compatible(stored: dict[str, Any], name: str, policy: PolicySpaces) ->
 
 def _space_of(kind: str, body: Any, setting: str) -> spaces.Space[Any]:
     if kind == "dict":
-        children = sorted(dict(body).items(), key=lambda pair: str(pair[0]))
-        if not children:
+        if not (fields := dict(body)):
             raise ValueError("it is empty")
-        return spaces.Dict(
-            [(key, space_from_json(each, f"{setting}.{key}")) for key, each in children]
-        )
+        parts = (space_from_json(each, f"{setting}.{key}") for key, each in fields.items())
+        return SortedDict(dict(zip(fields, _within_limit(parts), strict=True)))
     if kind == "tuple":
         if not isinstance(body, list) or not body:
             raise ValueError("it must be a list of spaces")
-        return spaces.Tuple(space_from_json(each, f"{setting}.{i}") for i, each in enumerate(body))
+        parts = (space_from_json(each, f"{setting}.{i}") for i, each in enumerate(body))
+        return spaces.Tuple(_within_limit(parts))
     if kind == "repeated":
         return _repeated(setting, **body)
     if kind == "box":
@@ -220,6 +238,24 @@ def _space_of(kind: str, body: Any, setting: str) -> spaces.Space[Any]:
         return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
     choices = _discrete if kind == "discrete" else _multi_discrete
     return choices(**body) if isinstance(body, dict) else choices(body)
+
+
+def _numbers_in(space: spaces.Space[Any]) -> int:
+    if isinstance(space, Repeated):
+        return space.max_len * (1 + _numbers_in(space.child_space))
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return sum(map(_numbers_in, space.values() if isinstance(space, spaces.Dict) else space))
+    return int(spaces.flatdim(space))
+
+
+def _within_limit(parts: Iterable[spaces.Space[Any]]) -> list[spaces.Space[Any]]:
+    """Stops at the part that is too much, before the later ones take their memory."""
+    made, total = [], 0
+    for part in parts:
+        made.append(part)
+        if (total := total + _numbers_in(part)) > MAX_NUMBERS:
+            raise ValueError(f"it holds over {MAX_NUMBERS:,} numbers")
+    return made
 
 
 def _counts(given: Any) -> np.ndarray:
@@ -240,7 +276,10 @@ def _multi_discrete(n: Any, start: Any = None, dtype: Any = "int64") -> spaces.S
 
 
 def _repeated(setting: str, /, max_len: Any, item: Any) -> Repeated:
-    return Repeated(space_from_json(item, f"{setting}.item"), _counts(max_len).item())
+    space = Repeated(space_from_json(item, f"{setting}.item"), _counts(max_len).item())
+    if _numbers_in(space) > MAX_NUMBERS:
+        raise ValueError(f"it holds over {MAX_NUMBERS:,} numbers")
+    return space
 
 
 def _box(

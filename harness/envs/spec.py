@@ -81,6 +81,8 @@ class PolicySpaces:
     actions: ActionCodec
     previous_action: bool = False
     previous_reward: bool = False
+    reward_unit: float = 1.0
+    """What the previous reward is divided by."""
     agents: tuple[str, ...] = ()
     """The agents that were seen before training."""
     masked: bool | None = False
@@ -142,6 +144,10 @@ class PolicySpaces:
         appended = self.previous_action * self.actions.features + self.previous_reward
         return self.observations.size + appended + len(self.agent_ids)
 
+    def with_actions_encoded(self, **choices: Any) -> "PolicySpaces":
+        own = {agent: codec.encoded(**choices) for agent, codec in self.agent_actions.items()}
+        return replace(self, actions=self.actions.encoded(**choices), agent_actions=own)
+
     def id_index(self, agent: Agent) -> int:
         if str(agent) not in self.agent_ids:
             raise EnvError(
@@ -185,6 +191,13 @@ class EnvLayout:
     env_bytes: int = 0
     """The memory of one copy of the environment. Measured only if there are to be many."""
     mask_key: str = MASK
+    mask_method: str | None = None
+    """The method of the environment that gives the masks, if they come in no other way."""
+    masks_in_infos: Mapping[str, str] = field(default_factory=dict)
+    """Whether training's infos had masks `always` or `sometimes`, at an episode's `first` step and
+    at its `later` ones. A deployed policy must be given them too."""
+    reward_wait: int = 0
+    """For how many steps an agent that is done may still be rewarded."""
     refusals: list[str] = field(default_factory=list)
     """What a new experiment is refused for. A stored run is only warned, so that it still opens."""
     examples: dict[str, TimeSteps] = field(default_factory=dict, compare=False)
@@ -253,7 +266,7 @@ class AgentValidator:
         space, actions = canonical(declared, kind), policy.actions
         expected = actions.space if kind == "action" else policy.env_observations.space
         if space != expected:
-            actions = ActionCodec(space) if kind == "action" else actions
+            actions = actions.for_bounds(space) if kind == "action" else actions
             if enclosing(space, expected) is None or not actions.fits(policy.actions):
                 other = ", ".join(policy.agents[:1]) or "the others"
                 raise spaces_differ(kind, name, (agent, other), (space, expected))

@@ -80,9 +80,7 @@ class Baseline:
     def _load(self, reference: str) -> Player:
         setting = f"baselines.{self.name}"
         if is_script(reference):
-            # The user's own loop would hand the environment whatever the script gives.
-            script = Script.load(reference, setting)._replace(must_obey_masks=False)
-            return Player(self.name, script)
+            return Player(self.name, Script.load(reference, setting))
         try:
             if (entry := Entry.parse(reference)).is_every_checkpoint or not entry.location:
                 raise ConfigError("Name one checkpoint, or a script as file.py:function.")

@@ -13,10 +13,11 @@ import numpy as np
 from harness.config import Experiment
 from harness.envs.serialization import layout_from_json, layout_to_json
 from harness.envs.spec import PolicySpaces
-from harness.envs.vector.normalizer import CLIP, VARIANCE_EPSILON, RunningMeanStd
+from harness.envs.vector.normalizer import CLIP, RunningMeanStd, deviation_of
 from harness.errors import ConfigError, HarnessError, explain
 from harness.inference import loading, run_policy
 from harness.inference.loading import LoadedPolicies
+from harness.inference.wrappers import why_needed
 from harness.runs import atomic, migrate
 from harness.runs.reader import Location
 from harness.sampling.actor import ActionSampler, ActorOutput, Extras
@@ -31,22 +32,37 @@ _ENCODING = {
     "then a one-hot of the agent's place in agent_ids.",
     "box": "Flat. A number with two bounds within 1e9 is scaled to [-1, 1]. If the "
     "policy's encoding has scales_wide_bounds false, they must also be at most 1,000 apart. With "
-    "is_raw, none is scaled.",
+    "is_raw, none is scaled, and with keeps_flags none whose bounds are 0 and 1.",
+    "previous_reward": "Divided by reward_unit.",
+    "mask": "A flag for each option, in the order of action_encoding.mask_fields.",
     "discrete": "One-hot. So is each part of a multi_discrete.",
     "dict": "The fields in the order given here. A tuple likewise.",
     "repeated": "For each of max_len places, 1 and the item, or zeros.",
     "previous_action": "Each choice one-hot, then the reals clipped to [-1, 1]. Zeros at first.",
     "logits": "Each choice's scores; then the reals' means, where [-1, 1] spans the Box; then "
-    "their log deviations.",
+    "their log deviations. For a Box with no bounds, or huge ones, see run_policy.py.",
 }
 
 
 def export(
-    location: Location, out: Path, trial: str | None, iteration: int | None
+    location: Location,
+    out: Path,
+    trial: str | None,
+    iteration: int | None,
+    *,
+    without_wrappers: bool = False,
 ) -> dict[str, Any]:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ConfigError(f"{out} is in use, and nothing is overwritten. Choose another --out.")
     trained = loading.load(location, trial, iteration, 0)
+    wrappers = ", ".join(each["name"] for each in _wrappers(trained.experiment))
+    is_checked = wrappers and not (without_wrappers or trained.experiment.env.is_lenient)
+    origin = trained.origin["trial"], trained.origin["iteration"]
+    if is_checked and (why := why_needed(location, *origin)):
+        raise ConfigError(
+            f"An export cannot hold env.wrappers, and {why}. Pass --without-wrappers, and apply "
+            f"them where you deploy it: {wrappers}."
+        )
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
@@ -58,7 +74,7 @@ def export(
     except OSError as error:
         raise ConfigError(f"Cannot write to {out}: {error.strerror}.") from None
     warnings = list(trained.warnings)
-    if wrappers := ", ".join(each["name"] for each in _wrappers(trained.experiment)):
+    if wrappers:
         warnings.append(f"The export does not hold env.wrappers. Apply them yourself: {wrappers}.")
     return trained.origin | {"out": str(out), "differences": gaps, "warnings": warnings}
 
@@ -123,14 +139,18 @@ def _write(trained: LoadedPolicies, folder: Path) -> dict[str, float]:
         description["policies"][name] |= {
             "onnx": f"{name}.onnx",
             "greedy": name in trained.greedy,
-            "masked": layout.masked is not False,
             "frame_columns": layout.frames and layout.frames.columns,
             "inputs": layout.size,
             "choices": layout.actions.discrete_sizes,
             "reals": layout.actions.continuous_size,
             "initial_state": list(trained.actors[name].initial_state),
             "normalizer": moments
-            and {"mean": moments.mean, "deviation": moments.deviation, "clip": CLIP},
+            and {
+                "mean": moments.mean,
+                "deviation": moments.deviation,
+                "epsilon": moments.epsilon,
+                "clip": CLIP,
+            },
         }
     origin = {key: trained.origin[key] for key in ("trial", "iteration")}
     header = {
@@ -151,8 +171,9 @@ def _wrappers(experiment: Experiment) -> list[dict[str, Any]]:
 
 
 def _moments(scale: dict[str, Any]) -> RunningMeanStd:
-    variance = np.square(scale["deviation"]) - VARIANCE_EPSILON
-    return RunningMeanStd(2, np.array(scale["mean"]), 2 * variance)
+    epsilon, mean = migrate.statistics(scale)["epsilon"], np.array(scale["mean"])
+    variance = np.square(scale["deviation"]) - np.square(deviation_of(0, mean, epsilon))
+    return RunningMeanStd(2, mean, 2 * np.maximum(variance, 0), epsilon)
 
 
 def _check_choice(

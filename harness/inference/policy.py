@@ -34,16 +34,16 @@ class Policy:
     ) -> dict[Hashable, Any]:
         """An action for each agent that has an observation and is not done.
 
-        The arguments are what `step()` returns. Rewards are needed for `lstm_use_prev_reward`,
-        the two flags if an agent's id can be used again, and infos if they hold an `action_mask`.
+        The arguments are what `step()` returns. Rewards are required for `lstm_use_prev_reward`,
+        and infos if training had masks in them. Pass the two flags if an id can be used again.
         """
         if not isinstance(observations, Mapping):
             raise EnvError(
                 f"act() takes observations by agent id, not {observations!r:.60}. A Gymnasium "
                 "environment's one agent is called 'agent'."
             )
-        step = DictStep(observations, rewards or {}, terminated or {}, truncated or {}, infos or {})
-        self._episodes.check(step)
+        given: Any = observations, rewards, terminated, truncated, infos
+        step = self._episodes.check(DictStep(*given), self._episodes.is_first(0))
         return self._episodes.step({0: step})[0]
 
     __call__ = act

@@ -27,7 +27,10 @@ def open_graph(path: Path) -> Any:
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    # Folding would run a graph's constant parts as it is opened, whatever their size.
+    return onnxruntime.InferenceSession(
+        str(path), options, ["CPUExecutionProvider"], disabled_optimizers=["ConstantFolding"]
+    )
 
 
 def run_graph(graph: Any, rows: np.ndarray, state: Any) -> list[np.ndarray]:
@@ -37,29 +40,27 @@ def run_graph(graph: Any, rows: np.ndarray, state: Any) -> list[np.ndarray]:
     return list(graph.run(outputs, {each.name: inputs[each.name] for each in graph.get_inputs()}))
 
 
-def encode(space: Space, value: Any, widest: float = np.inf) -> np.ndarray:
-    """Encode an observation as a flat array, which is the first part of a network's input.
-
-    Bounds that are more than `widest` apart do not scale a number.
-    """
+def encode(space: Space, value: Any, encoding: dict[str, bool]) -> np.ndarray:
+    """Encode an observation as a flat array, which is the first part of a network's input."""
     ((kind, body),) = space.items()
     if kind in ("dict", "tuple"):
         return np.concatenate(
-            [encode(child, value[key], widest) for key, child in _children(kind, body)]
+            [encode(child, value[key], encoding) for key, child in _children(kind, body)]
         )
     if kind == "repeated":
         places = np.zeros((body["max_len"], 1 + _size(body["item"])))
         for place, item in enumerate(value):
-            places[place] = [1, *encode(body["item"], item, widest)]
+            places[place] = [1, *encode(body["item"], item, encoding)]
         return places.ravel()
     if kind == "multi_binary":
         return np.reshape(value, body).ravel()
     if kind == "box":
-        centre, radius = _scale(body, widest)
-        return np.ravel(
-            (np.reshape(value, body["shape"]) - centre) / np.where(radius, radius, 1)
-            + centre * (radius == 0)
-        )
+        low, high = _bounds(body)
+        is_scaled = (low > -1e9) & (high < 1e9) & (high > low) & (not encoding.get("is_raw"))
+        is_scaled &= (high <= low + WIDE_BOUNDS) | encoding.get("scales_wide_bounds", True)
+        is_scaled &= ~((low == 0) & (high == 1) & encoding.get("keeps_flags", False))
+        low, high = np.where(is_scaled, low, -1), np.where(is_scaled, high, 1)
+        return np.ravel((np.reshape(value, body["shape"]) - (high + low) / 2) * (2 / (high - low)))
     picks = np.ravel(value) - np.ravel(body["start"])
     one_hot = [
         np.arange(count) == pick for count, pick in zip(np.ravel(body["n"]), picks, strict=True)
@@ -69,14 +70,14 @@ def encode(space: Space, value: Any, widest: float = np.inf) -> np.ndarray:
     return np.concatenate(one_hot)
 
 
-def decode(space: Space, picks: Iterator[int], reals: Iterator[float]) -> Any:
+def decode(space: Space, picks: Iterator[int], reals: Iterator[float], scale: Any) -> Any:
     """The environment's action, from each discrete part's index and each real number in [-1, 1]."""
     ((kind, body),) = space.items()
     if kind in ("dict", "tuple"):
-        parts = {key: decode(child, picks, reals) for key, child in _children(kind, body)}
+        parts = {key: decode(child, picks, reals, scale) for key, child in _children(kind, body)}
         return parts if kind == "dict" else tuple(parts.values())
     if kind == "box" and np.dtype(body["dtype"]).kind == "f":
-        centre, radius = _scale(body)
+        centre, radius = _action_scale(body, scale)
         values = centre + radius * _take(reals, body["shape"])
         return np.clip(values, *_bounds(body)).astype(body["dtype"])
     if kind == "box":
@@ -109,6 +110,7 @@ class Policy:
     def reset(self) -> None:
         self._agents: dict[Any, dict[str, Any]] = {}
         """For each active agent: its recurrent state, frames, last action and reward since."""
+        self._is_first = True
 
     def act(
         self,
@@ -118,22 +120,53 @@ class Policy:
         truncated: Any = None,
         infos: Any = None,
     ) -> dict[Any, Any]:
-        """The arguments are what `step()` returns. Only the first is required."""
+        """The arguments are what `step()` returns. Masks and rewards that it reads are required."""
         done = {a for flags in (terminated or {}, truncated or {}) for a in flags if flags[a]}
+        acting = [agent for agent in observations if not done & {agent, "__all__"}]
+        masks = [self._mask(agent, observations[agent], infos) for agent in acting]
+        reads_rewards = (self._policies[self._policy_of(str(a))]["previous_reward"] for a in acting)
+        if rewards is None and not self._is_first and any(reads_rewards):
+            raise ValueError("The policy reads its previous reward. Pass the rewards too.")
         self._agents = {a: each for a, each in self._agents.items() if not done & {a, "__all__"}}
+        self._is_first = "__all__" in done
         for agent in self._agents.keys() & (rewards or {}).keys():
             self._agents[agent]["reward"] += float(rewards[agent])
         return {
-            agent: self._act(agent, observation, (infos or {}).get(agent))
-            for agent, observation in observations.items()
-            if not done & {agent, "__all__"}
+            agent: self._act(agent, observations[agent], mask)
+            for agent, mask in zip(acting, masks, strict=True)
         }
 
     __call__ = act
 
-    def _act(self, agent: Any, observation: Any, info: Any) -> Any:
+    def _mask(self, agent: Any, observation: Any, infos: Any) -> np.ndarray | None:
+        """A flag for each option, in the order of the logits."""
+        policy = self._policies[self._policy_of(str(agent))]
+        if policy["masked"] is False:
+            return None
+        key = self._export.get("mask_key", "action_mask")
+        masks = (_at(each, key) for each in (observation, (infos or {}).get(agent)))
+        if (mask := next((each for each in masks if each is not None), None)) is None:
+            need = self._export.get("masks_in_infos", {}).get(
+                "first" if self._is_first else "later"
+            )
+            if (need == "always" and policy["masked"]) or (need and infos is None):
+                raise ValueError(
+                    f"Agent {agent}: the policy was trained with masks, and has been given none. "
+                    f"Pass the infos too, as in infos={{{agent!r}: {{{key!r}: MASK}}}}."
+                )
+            return None
+        encoding, options = policy.get("action_encoding", {}), sum(policy["choices"])
+        values = _mask_values(mask, encoding.get("mask_fields", options))
+        is_flags = np.isin(values, (0, 1)).all() or not encoding.get("masks_are_flags")
+        if len(values) != options or not is_flags:
+            raise ValueError(f"Agent {agent}: {key} is {mask!r:.60}, not {options} flags.")
+        return values.astype(bool)
+
+    def _act(self, agent: Any, observation: Any, mask: np.ndarray | None) -> Any:
         name = self._policy_of(str(agent))
         policy = self._policies[name]
+        if (known := policy.get("known_agents")) and str(agent) not in known:
+            raise ValueError(f"Agent {agent} was not seen in training: its bounds are not known.")
         choices, reals = policy["choices"], policy["reals"]
         memory = self._agents.get(agent) or {
             "state": [np.array([part], np.float32) for part in policy["initial_state"]],
@@ -150,12 +183,8 @@ class Policy:
         if samples:  # The largest score after Gumbel noise is a sample of the softmax.
             scores = scores + self._rng.gumbel(size=len(scores))
             means = means + np.exp(np.clip(log_stds, -20, 20)) * self._rng.standard_normal(reals)
-        masks = (
-            _at(each, self._export.get("mask_key", "action_mask")) for each in (observation, info)
-        )
-        mask = next((each for each in masks if each is not None), None)
-        if policy["masked"] and mask is not None:
-            scores = np.where(_flat(mask), scores, -np.inf)
+        if mask is not None:
+            scores = np.where(mask, scores, -np.inf)
         each_choice = np.split(scores, np.cumsum(choices))[:-1] if choices else []
         if any(np.isinf(options).all() for options in each_choice):
             raise ValueError(f"Agent {agent}: action_mask allows nothing.")
@@ -164,7 +193,8 @@ class Policy:
         action = np.concatenate([*one_hot, np.clip(means, -1, 1)])
         self._agents[agent] = memory | {"state": state, "action": action, "reward": 0.0}
         space = policy.get("agent_action_spaces", {}).get(str(agent), policy["action_space"])
-        return decode(space, iter(picks), iter(means))
+        scale = policy.get("action_encoding", {}).get("scale")
+        return decode(space, iter(picks), iter(means), scale)
 
     def row(
         self,
@@ -180,19 +210,20 @@ class Policy:
         `frames` holds the agent's earlier observations for a frame stack, and gains this one.
         """
         policy, limit = self._policies[name], self._export["clip_rewards"] or np.inf
-        encoding = policy.get("encoding", {})
-        widest = np.inf if encoding.get("scales_wide_bounds", True) else WIDE_BOUNDS
-        widest = -1 if encoding.get("is_raw") else widest
-        parts = [encode(policy["observation_space"], observation, widest).astype(np.float32)]
+        parts = [encode(policy["observation_space"], observation, policy.get("encoding", {}))]
         if columns := policy.get("frame_columns"):
             frames = [] if frames is None else frames
             frames[:] = [*frames[1:], parts[0]] if frames else parts * policy["frame_stack"]
             parts[0] = np.concatenate(frames)[columns]
         if scale := policy["normalizer"]:
+            if scale.get("epsilon", 1e-8):  # Such statistics are of rounded numbers.
+                parts[0] = parts[0].astype(np.float32)
             standard = (parts[0] - scale["mean"]) / scale["deviation"]
             parts[0] = np.clip(standard, -scale["clip"], scale["clip"])
-        parts += [action] * policy["previous_action"]
-        parts += [np.clip([reward], -limit, limit)] * policy["previous_reward"]
+        if policy["previous_action"]:
+            parts.append(action)
+        if policy["previous_reward"]:
+            parts.append(np.clip([reward], -limit, limit) / policy.get("reward_unit", 1))
         if ids := policy.get("agent_ids"):
             if str(agent) not in ids:
                 raise ValueError(f"Agent {agent} is not among those of policy {name}: {ids}.")
@@ -231,11 +262,18 @@ def _bounds(box: Space) -> tuple[np.ndarray, np.ndarray]:
     return np.where(np.isnan(low), -np.inf, low), np.where(np.isnan(high), np.inf, high)
 
 
-def _scale(box: Space, widest: float = np.inf) -> tuple[np.ndarray, np.ndarray]:
-    """The centre and the radius. They are 0 and 1 where a bound is missing, or beyond 1e9."""
+def _action_scale(box: Space, scale: Any) -> tuple[Any, Any]:
+    """The centre and the radius: of the bounds, or else of the typical actions."""
     low, high = _bounds(box)
-    bounded = (low > -1e9) & (high < 1e9) & (high - low <= widest)
-    low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+    nearest, size = np.clip(0, low, high), np.maximum(-low, high)
+    is_open, radius = size >= (1e9 if scale is None else 1e15), 1.0
+    if scale == "bounds":
+        radius = np.maximum(np.abs(nearest), 1)
+    elif scale:
+        radius, is_open = scale, is_open | ((size >= 1e9) & (nearest == 0))
+    is_off_zero = (np.abs(nearest) >= radius) & (scale is not None)
+    centre = np.where(is_off_zero, nearest + np.sign(nearest) * radius, 0)
+    low, high = np.where(is_open, centre - radius, low), np.where(is_open, centre + radius, high)
     return (high + low) / 2, (high - low) / 2
 
 
@@ -251,6 +289,31 @@ def _at(holder: Any, key: str) -> Any:
     if not isinstance(holder, Mapping):
         return None
     return holder.get(key) if key in holder or not dot else _at(holder.get(first), rest)
+
+
+def _mask_values(mask: Any, fields: Any) -> np.ndarray:
+    """`fields` has each part's number of options, in a mask's order. Logits go by name."""
+    if mask is None:
+        return np.ones(_options(fields))
+    if isinstance(fields, int):
+        return _flat(mask)
+    own = dict(fields if isinstance(fields, dict) else enumerate(fields))
+    if isinstance(mask, Mapping):
+        parts: dict[Any, Any] = {str(key): part for key, part in mask.items()}
+        if not parts.keys() <= own.keys():
+            return _mask_values([parts[k] for k in sorted(parts)], [own[k] for k in sorted(own)])
+    elif isinstance(mask, list | tuple) and any(p is None or isinstance(p, Mapping) for p in mask):
+        parts = dict(zip(own, mask, strict=True))
+    else:
+        edges = np.cumsum(list(map(_options, own.values())))[:-1]
+        parts = dict(zip(own, np.split(_flat(mask), edges), strict=True))
+    return np.concatenate([_mask_values(parts.get(key), own[key]) for key in sorted(own)])
+
+
+def _options(fields: Any) -> int:
+    if isinstance(fields, int):
+        return fields
+    return sum(map(_options, fields.values() if isinstance(fields, dict) else fields))
 
 
 def _flat(mask: Any) -> np.ndarray:

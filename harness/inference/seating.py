@@ -13,7 +13,6 @@ from harness.inference.episodes import Lineup
 from harness.inference.loading import LoadedPolicies
 from harness.inference.players import Player
 from harness.sampling.actor import Actor
-from harness.spaces.actions import ActionCodec
 from harness.spaces.structure import enclosing
 
 T = TypeVar("T")
@@ -101,7 +100,9 @@ class Seating(PolicyMapping):
                 for name, spaces in _on(side, names, own.all_policies).items():
                     # A script is not bound to the range that a network was trained to act in.
                     is_trained = spaces.actions.within is not spaces.actions.space
-                    actions = ActionCodec(spaces.actions.within) if is_trained else spaces.actions
+                    actions = spaces.actions
+                    if is_trained:
+                        actions = actions.for_bounds(actions.within)
                     layout.fixed[name] = replace(spaces, actions=actions)
                 scripts |= {_name(side, name): source for name in names}
         return Lineup(layout, actors, normalizers, greedy, rngs, scripts, roles)

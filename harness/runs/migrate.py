@@ -120,13 +120,27 @@ def checkpoint(metadata: Json, folder: Path) -> None:
 
 def layout(described: Json) -> Json:
     """The agents and spaces in a checkpoint, or in an export's policy.json."""
-    unsaid = {"agent_ids": [], "agent_action_spaces": {}, "common_scale": False, "frame_stack": 1}
+    unsaid: Json = {
+        "agent_ids": [],
+        "agent_action_spaces": {},
+        "common_scale": False,
+        "frame_stack": 1,
+    }
+    unsaid |= {"reward_unit": 1.0, "known_agents": []}
+    unsaid["action_encoding"] = {"scale": None, "mask_fields": None, "masks_are_flags": False}
     encoding = {"scales_wide_bounds": True, "boards_are_images": False, "is_raw": False}
+    encoding["keeps_flags"] = False
     policies = {
         name: unsaid | policy | {"encoding": encoding | policy.get("encoding", {})}
         for name, policy in described["policies"].items()
     }
-    return {"fixed_team": False, "mask_key": "action_mask"} | described | {"policies": policies}
+    of_env = {"fixed_team": False, "mask_key": "action_mask", "masks_in_infos": {}}
+    return of_env | described | {"policies": policies}
+
+
+def statistics(arrays: Json) -> Json:
+    """A normaliser's part of a checkpoint, or of an export. Its floor was an absolute one."""
+    return {"epsilon": 1e-8} | arrays
 
 
 def export(described: Json) -> Json:

@@ -1,26 +1,28 @@
 """Finds an environment's agents and their spaces, and makes each policy's layout from them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from glob import has_magic
 from typing import Any
 
 import numpy as np
 
 from harness.config import Experiment
-from harness.envs.adapters import ALL, Agent, EnvAdapter
+from harness.envs.adapters import ALL, Agent, DictStep, EnvAdapter
 from harness.envs.array_api import ArrayEnv
+from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.serialization import space_from_json
 from harness.envs.spec import EnvLayout, PolicyMapping, PolicySpaces, spaces_differ
 from harness.errors import ConfigError, EnvError
-from harness.spaces.actions import ActionCodec
+from harness.sampling.input_advice import has_flags
+from harness.spaces.actions import ActionCodec, ActionEncoding, mask_fields
 from harness.spaces.canonical import canonical
 from harness.spaces.encoders import Encoding
-from harness.spaces.masks import mask_in, read_masks
+from harness.spaces.masks import MASK, USUAL_KEYS, mask_in, read_masks
 from harness.spaces.observations import ObservationCodec
-from harness.spaces.structure import Space, enclosing
+from harness.spaces.structure import Space, children, enclosing
 
 DISCOVERY_STEPS = 500
 KINDS = ("observation", "action")
@@ -37,22 +39,27 @@ class Discovered:
     """Whether it declares all of those agents, and so is taken to have no others."""
     spaces: dict[tuple[str, Agent | None], Space] = field(default_factory=dict)
     """By kind and agent. The agent None has the space that is for any agent."""
+    mask_key: str = MASK
+    mask_method: str | None = None
 
 
 def discover(experiment: Experiment, adapter: EnvAdapter, seed: int, setting: str) -> Discovered:
     """The declared agents, and those that appear until every policy has one."""
     declared, mapping = adapter.declared_agents(), PolicyMapping.of(experiment)
     known = dict.fromkeys(declared)
+    masks: tuple[str, str | None] = experiment.env.mask_key, None
     if not isinstance(adapter.env, ArrayEnv):
+        first = adapter.reset(seed)
+        masks = _where_masks_are(experiment, adapter, first)
         open_ended = experiment.policies == "per_agent" and not declared
-        for agents in _random_play(experiment, adapter, seed):
+        for agents in _random_play(experiment, adapter, seed, first, *masks):
             known.update(dict.fromkeys(agents))
             seen = set(map(mapping.policy_of, known)) if mapping.patterns else set()
             if known and not open_ended and len(seen) == len(mapping.patterns):
                 break
     if not known:
         raise EnvError(f"No agent had an observation in the first {DISCOVERY_STEPS} steps.")
-    found = Discovered(setting, list(known), list(known) == declared)
+    found = Discovered(setting, list(known), list(known) == declared, {}, *masks)
     has_absent_policy = set(mapping.patterns) - {
         mapping.policy_of(a) for a in known if mapping.patterns
     }
@@ -87,7 +94,9 @@ def make_layout(experiment: Experiment, variants: Sequence[Discovered]) -> EnvLa
     mapping, members = PolicyMapping.of(experiment, agents), defaultdict(list)
     for agent in agents:
         members[mapping.policy_of(agent)].append(agent)
-    layout = EnvLayout(mapping, {}, mask_key=experiment.env.mask_key)
+    masks = next((each for each in variants if each.mask_key != MASK or each.mask_method), None)
+    masks = masks or variants[0]
+    layout = EnvLayout(mapping, {}, mask_key=masks.mask_key, mask_method=masks.mask_method)
     for name, patterns in mapping.patterns.items():
         given = {kind: _given(experiment, kind, name) for kind in KINDS}
         if not members[name]:
@@ -105,7 +114,7 @@ def make_layout(experiment: Experiment, variants: Sequence[Discovered]) -> EnvLa
             else _declared(declared, kind, members[name] or [None])
             for kind in KINDS
         )
-        codec, own_actions = _action_codecs(name, actions)
+        codec, own_actions = _action_codecs(experiment, name, actions)
         common = _common_space(name, observations)
         _add_policy(experiment, layout, name, common, codec)
         layout.change(
@@ -121,17 +130,43 @@ def make_layout(experiment: Experiment, variants: Sequence[Discovered]) -> EnvLa
 
 def declared_layout(experiment: Experiment) -> EnvLayout:
     """The layout of an external environment, whose spaces are in the YAML."""
-    layout = EnvLayout(PolicyMapping.of(experiment), {}, mask_key=experiment.env.mask_key)
+    mapping, key = PolicyMapping.of(experiment), experiment.env.mask_key
+    if key == MASK and not experiment.env.is_lenient:
+        given = (_given(experiment, "observation", name) for name in mapping.patterns)
+        fields = {field for space in given if space is not None for field in children(space)}
+        key = next(filter(fields.__contains__, USUAL_KEYS), MASK)
+    layout = EnvLayout(mapping, {}, mask_key=key)
     for name, patterns in layout.mapping.patterns.items():
         observations, actions = (_given(experiment, kind, name) for kind in KINDS)
         assert observations is not None and actions is not None
-        _add_policy(experiment, layout, name, observations, ActionCodec(actions))
+        _add_policy(experiment, layout, name, observations, _action_codec(experiment, actions))
         _add_agent_ids(experiment, layout, name, () if any(map(has_magic, patterns)) else patterns)
     return layout
 
 
-def _random_play(experiment: Experiment, adapter: EnvAdapter, seed: int) -> Iterator[list[Agent]]:
-    step, rng = adapter.reset(seed), np.random.default_rng(seed)
+def _where_masks_are(
+    experiment: Experiment, adapter: EnvAdapter, first: DictStep
+) -> tuple[str, str | None]:
+    """Their key, and the method that gives them if the first step has none."""
+    env = experiment.env
+    if env.mask_key != MASK or not env.action_mask or env.is_lenient:
+        return env.mask_key, None
+    for key in USUAL_KEYS:
+        for agent, observation in first.observations.items():
+            if isinstance(mask_in(observation, first.infos.get(agent), key), Collection):
+                return key, None
+    return MASK, None if isinstance(adapter, OneWorldAdapter) else adapter.mask_method()
+
+
+def _random_play(
+    experiment: Experiment,
+    adapter: EnvAdapter,
+    seed: int,
+    step: DictStep,
+    mask_key: str,
+    mask_method: str | None,
+) -> Iterator[list[Agent]]:
+    rng = np.random.default_rng(seed)
     codecs: dict[Agent, ActionCodec] = {}
     for _ in range(DISCOVERY_STEPS):
         yield list(step.observations)
@@ -140,12 +175,14 @@ def _random_play(experiment: Experiment, adapter: EnvAdapter, seed: int) -> Iter
         if ALL in done or (done and not acting and ALL not in step.terminated):
             step = adapter.reset(None)
             continue
-        actions = {}
+        actions, masks = {}, adapter.masks_from(mask_method, acting) if mask_method else {}
         for agent in acting:
             if agent not in codecs:
-                codecs[agent] = ActionCodec(_action_space(experiment, adapter, agent))
+                codecs[agent] = _action_codec(experiment, _action_space(experiment, adapter, agent))
+                if codecs[agent].encoding.scale == "bounds":  # Huge ones may mean no limit.
+                    codecs[agent] = codecs[agent].encoded(scale=1.0)
             observation, info = step.observations[agent], step.infos.get(agent)
-            mask = mask_in(observation, info, experiment.env.mask_key)
+            mask = masks.get(agent, mask_in(observation, info, mask_key))
             actions[agent] = _random_action(codecs[agent], mask, rng)
         step = adapter.step(actions)
 
@@ -208,15 +245,23 @@ def _common_space(policy: str, by_agent: dict[Agent | None, Space]) -> Space:
     return common
 
 
+def _action_codec(experiment: Experiment, space: Space) -> ActionCodec:
+    if experiment.env.is_lenient:
+        fields = mask_fields(space, is_sorted=True)
+        return ActionCodec(space, encoding=ActionEncoding(None, fields, masks_are_flags=False))
+    scale = experiment.env.action_scale
+    return ActionCodec(space, encoding=ActionEncoding("bounds" if scale == "auto" else scale))
+
+
 def _action_codecs(
-    policy: str, by_agent: dict[Agent | None, Space]
+    experiment: Experiment, policy: str, by_agent: dict[Agent | None, Space]
 ) -> tuple[ActionCodec, dict[str, ActionCodec]]:
     """The first agent's codec, and that of each agent with other bounds."""
     (first, common), *others = by_agent.items()
-    codec, own = ActionCodec(common), {}
+    codec, own = _action_codec(experiment, common), {}
     for agent, space in others:
         if space is not common and space != common:
-            own[str(agent)] = ActionCodec(space)
+            own[str(agent)] = codec.for_bounds(space)
             if not codec.fits(own[str(agent)]):
                 raise spaces_differ("action", policy, (agent, first), (space, common))
     return codec, own
@@ -242,6 +287,12 @@ def _add_policy(
     is_fixed = name in experiment.blocks and experiment.blocks[name].fixed
     has_memory = bool(model.rnn or model.custom)
     encoding = Encoding(env.scales_wide_bounds, is_raw=model.is_raw and not is_fixed)
+    if (
+        model.custom
+        and not (is_fixed or env.is_lenient)
+        and has_flags(observations, layout.mask_key)
+    ):
+        encoding = replace(encoding, keeps_flags=True)
     codec = ObservationCodec(observations, encoding)
     (layout.fixed if is_fixed else layout.policies)[name] = PolicySpaces(
         codec,

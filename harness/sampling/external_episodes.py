@@ -8,8 +8,8 @@ import numpy as np
 
 from harness.config import Experiment
 from harness.envs.adapters import ALL, Agent, DictStep, EnvAdapter
-from harness.envs.spec import EnvLayout
-from harness.envs.vector.dict_batch import checked_reward
+from harness.envs.spec import EnvLayout, PolicySpaces
+from harness.envs.vector.dict_batch import check_common_reward, checked_reward
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.episode_stats import EpisodeStats
 from harness.envs.vector.normalizer import Normalizer
@@ -17,7 +17,7 @@ from harness.errors import EnvError
 from harness.sampling.actor import Actor
 from harness.sampling.collector import Collector
 from harness.sampling.rollout import Rollout
-from harness.spaces.masks import mask_in, read_masks
+from harness.spaces.masks import USUAL_KEYS, mask_in, read_masks
 
 
 class _ReportedEnv(EnvAdapter):
@@ -64,6 +64,7 @@ class ExternalEpisodes:
             record=self._is_learning,
         )
         self._running: set[int] = set()
+        self._is_lenient = experiment.env.is_lenient
 
     def policy_of(self, agent: Agent) -> str:
         name = self.layout.mapping.policy_of(agent)
@@ -71,20 +72,40 @@ class ExternalEpisodes:
             raise EnvError(f"Agent {agent} belongs to {name}, a fixed policy with no network.")
         return name
 
-    def check(self, step: DictStep) -> None:
-        """Raise what `answer` would, but before anything has changed."""
+    def check(self, given: DictStep, is_first: bool | None = None) -> DictStep:
+        """Raise what `step` would, but before anything has changed. Returns the step to take.
+
+        A part of `given` that the caller left out is None. With `is_first`, which says whether it
+        begins an episode, an input that the policy always had in training must be there.
+        """
+        step = DictStep(*(part or {} for part in given))
         for agent, reward in step.rewards.items():
-            if agent != ALL and checked_reward(reward, f"Agent {agent}"):
+            if checked_reward(reward, f"Agent {agent}") and agent != ALL:
                 self.layout.mapping.policy_of(agent)
+        if self._is_learning and not self._is_lenient:
+            check_common_reward(step.rewards)
         ended = {a for flags in (step.terminated, step.truncated) for a in flags if flags[a]}
         for agent, observation in step.observations.items():
             policy, who = self.layout.policies[self.policy_of(agent)], f"Agent {agent}"
             policy.env_observations.encode([observation], lambda _: who)  # noqa: B023
             if policy.agent_ids:
                 policy.id_index(agent)
-            mask = mask_in(observation, step.infos.get(agent), self.layout.mask_key)
-            if policy.masked is not False and mask is not None and not ended & {agent, ALL}:
-                read_masks([mask], np.ones(1, bool), policy.actions, lambda _: who)  # noqa: B023
+            if policy.agent_actions and policy.agents and str(agent) not in policy.agents:
+                raise EnvError(
+                    f"{who} was not seen before training, and its policy's agents have unlike "
+                    "action bounds, so its own are not known. Declare it in possible_agents."
+                )
+            if ended & {agent, ALL}:
+                continue
+            if policy.previous_reward and is_first is False and given.rewards is None:
+                raise EnvError("The policy reads its previous reward. Pass the rewards too.")
+            if policy.masked is not False:
+                self._check_mask(policy, agent, given, is_first)
+        return step
+
+    def is_first(self, slot: int) -> bool:
+        """Whether the next step in a slot begins an episode."""
+        return slot not in self._running
 
     def step(self, steps: Mapping[int, DictStep]) -> dict[int, dict[Agent, Any]]:
         """Take a reported step for each of some slots, and return the agents' actions by slot."""
@@ -119,6 +140,27 @@ class ExternalEpisodes:
 
     def flush(self) -> dict[str, Rollout]:
         return self._collector.flush()
+
+    def _check_mask(
+        self, policy: PolicySpaces, agent: Agent, given: DictStep, is_first: bool | None
+    ) -> None:
+        key, info = self.layout.mask_key, (given.infos or {}).get(agent)
+        if (mask := mask_in(given.observations[agent], info, key)) is not None:
+            read_masks([mask], np.ones(1, bool), policy.actions, lambda _: f"Agent {agent}")
+            return
+        need = self.layout.masks_in_infos.get("first" if is_first else "later")
+        is_missing = (need == "always" and policy.masked) or (need and given.infos is None)
+        if is_first is not None and is_missing:
+            raise EnvError(
+                f"Agent {agent}: the policy was trained with masks, and has been given none. Pass "
+                f"the infos too, as in infos={{{agent!r}: {{{key!r}: MASK}}}}."
+            )
+        others = (each for each in USUAL_KEYS if mask_in(None, info, each) is not None)
+        if self._is_learning and not self._is_lenient and (other := next(others, None)):
+            raise EnvError(
+                f"Agent {agent}: its info has {other}, and no {key}. Rename it, or train with "
+                f"env.action_mask: {other}, or with false if it is no mask."
+            )
 
     def _report(self, steps: Mapping[int, DictStep]) -> None:
         """Step the slots whose episode is running, and start an episode in the others."""

@@ -1,4 +1,4 @@
-"""Warnings about a policy's inputs: missed masks and wide bounds."""
+"""What random play shows of a policy's inputs: fields that look like masks, and wide bounds."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from harness.envs.adapters import ALL
 from harness.envs.spec import EnvLayout, PolicySpaces
 from harness.envs.vector.timestep import NEXT, EnvBatch, TimeSteps
 from harness.spaces.encoders import WIDE_BOUNDS, Encoding
-from harness.spaces.structure import leaf_spaces, leaf_values
+from harness.spaces.structure import Space, leaf_spaces, leaf_values
 
 MAX_BOUNDS_OVER_RANGE = 500
 """How many times wider than the values that were seen a number's bounds may be."""
@@ -42,6 +42,8 @@ class SeenInputs:
             for path, value in leaf_values(self._space, observation):
                 flat = np.array(value, np.float64).ravel()
                 low, high = self.ranges.get(path, (flat, flat))
+                if path in self.likely_masks and not _are_flags(flat):
+                    del self.likely_masks[path]
                 self.ranges[path] = np.minimum(low, flat), np.maximum(high, flat)
             self._look_for_masks(infos.get(agent), "", 1)
         self._look_for_masks(infos.get(ALL), "", len(timesteps.slots))
@@ -59,12 +61,29 @@ class SeenInputs:
             if isinstance(value, Mapping) and prefix.count(".") < 3:
                 self._look_for_masks(value, f"{prefix}{key}.", agents)
             elif isinstance(value, np.ndarray | list | tuple) and _MASK_LIKE.search(str(key)):
-                count = sum(map(np.size, value)) if isinstance(value, list | tuple) else value.size
-                if count and count in (self._options, self._options * agents):
+                parts = value if isinstance(value, list | tuple) else [value]
+                count = sum(map(np.size, parts))
+                fits = count and count in (self._options, self._options * agents)
+                if fits and all(map(_are_flags, parts)):
                     self.likely_masks[f"{prefix}{key}"] = None
 
     def _is_like_a_mask(self, path: str, shape: Any) -> bool:
         return bool(shape and _MASK_LIKE.search(path) and np.prod(shape) == self._options)
+
+
+def _are_flags(values: Any) -> bool:
+    return bool(np.isin(values, (0, 1)).all())
+
+
+def has_flags(space: Space, mask_key: str) -> bool:
+    """Whether a Box holds flags, of which a custom model may take the logarithm."""
+    return any(
+        isinstance(box, spaces.Box)
+        and (box.low == 0).all()
+        and (box.high == 1).all()
+        and (box.low.dtype.kind in "biu" or _MASK_LIKE.search(path) or path.startswith(mask_key))
+        for path, box in leaf_spaces(space)
+    )
 
 
 def mask_hint(keys: list[str]) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 from harness import usercode
 from harness.config import Experiment
 from harness.config.score import info_key
-from harness.envs.adapters import EnvAdapter, SingleAgentAdapter, layers_of
+from harness.envs.adapters import EnvAdapter, SingleAgentAdapter
 from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.model_settings import fit_layers
 from harness.envs.schedule import (
@@ -28,10 +28,11 @@ from harness.envs.schedule import (
 from harness.envs.spec import EnvLayout, PolicyMapping, WorldsLayout
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.timestep import NEXT
-from harness.errors import ConfigError
+from harness.errors import ConfigError, EnvError
 from harness.hardware.inventory import Machine
 from harness.plan import MAX_ENVS
-from harness.sampling import input_advice
+from harness.sampling import action_scale, input_advice
+from harness.sampling.autoreset import find_autoreset
 from harness.sampling.critic_inputs import CriticInputs
 from harness.sampling.discovery import (
     Discovered,
@@ -43,6 +44,10 @@ from harness.sampling.discovery import (
 from harness.sampling.history import with_history
 from harness.sampling.input_advice import SeenInputs
 from harness.sampling.random_play import RandomPlay
+from harness.sampling.reward_checks import RewardChecks
+from harness.sampling.running_statistics import refuse_running_statistics
+from harness.sampling.unread_args import UnreadArgs, play_until_read
+from harness.spaces.actions import mask_fields
 from harness.spaces.masks import MaskShapeError
 
 SMOKE_TEST_STEPS = 30
@@ -53,11 +58,6 @@ _INFO_SEARCH_EPISODES, _MAX_INFOS_LISTED = 3, 20
 _LARGE_BATCH, _LONG_SMOKE_TEST = 1 << 28, 5000
 """If a batch would hold more numbers than the first, its rows are counted over the second, a
 longer run of steps."""
-_RUNNING_STATISTICS = {
-    "NormalizeObservation": "env.normalize",
-    "NormalizeReward": "training.normalize_rewards",
-}
-"""Gymnasium's wrappers that learn as they run, and the setting that does the same."""
 _ALLOCATOR_NOISE = 4 << 20
 _EXAMPLE_ROWS, _MORE_RESETS = 4, 12
 
@@ -83,11 +83,9 @@ class _Probe:
     def __init__(self, experiment: Experiment, seed: int) -> None:
         self._experiment, self._seed = experiment, seed
         self._open: tuple[EnvVariant, EnvAdapter] | None = None
-        self._unread: dict[str, bool] = {}
-        """For each key of the arguments, whether no copy has read it."""
+        self._unread_args = UnreadArgs(experiment)
         self._with_masks: set[str] = set()
         self._info_keys: set[str] = set()
-        self._has_mask_method = False
         self._worlds: WorldsLayout | None = None
         self._is_single_agent = False
 
@@ -111,17 +109,28 @@ class _Probe:
 
         layout.with_bytes.update(name for name, p in layout.policies.items() if p.pixels.size)
 
+        self._rewards = RewardChecks(experiment, layout)
+        with self._copy(training[0]) as adapter:
+            action_scale.settle(experiment, layout, adapter)
+
         rows: Counter[str] = Counter()
         critic_inputs = CriticInputs(experiment, layout, found)
         for variant in training:
             with self._copy(variant) as adapter:
                 rows |= self._rows_per_step(adapter)
                 self._see_more_episodes(adapter)
+                if not only:
+                    self._rewards.play_on(adapter, self._seed)
+                    self._rewards.settle(adapter, self._seed)
                 critic_inputs.look_at(adapter, self._seed)
-                layout.notes.extend(_learning_wrappers(adapter))
+                refuse_running_statistics(experiment, layout, adapter)
+                play_until_read(RandomPlay(experiment, layout, adapter, 0), adapter.config.unread)
                 self._is_single_agent = isinstance(adapter, SingleAgentAdapter)
                 if isinstance(adapter, OneWorldAdapter):
-                    self._worlds = WorldsLayout(adapter.worlds.count, adapter.worlds.is_on_gpu)
+                    mode = "auto" if only else find_autoreset(experiment, adapter, layout.refusals)
+                    self._worlds = WorldsLayout(
+                        adapter.worlds.count, adapter.worlds.is_on_gpu, mode
+                    )
         for variant in evaluation:
             with self._copy(variant) as adapter:
                 self._smoke_test(adapter, SMOKE_TEST_STEPS)
@@ -131,20 +140,23 @@ class _Probe:
                 input_advice.wide_bounds(experiment, layout, name, self._seen[name])
             )
         self._settle_masks(training[-1])
+        self._refuse_unlike_mask_orders(found[-1])
         if not only:
             self._look_for_infos(training[-1])
         self.close()
-        layout.notes.extend(self._unread_args())
+        self._unread_args.report(layout, only)
         layout.notes.extend(() if only else self._unseen_metrics())
         return replace(
-            critic_inputs.layout(), worlds=self._worlds, is_single_agent=self._is_single_agent
+            critic_inputs.layout(),
+            worlds=self._worlds,
+            is_single_agent=self._is_single_agent,
+            reward_wait=self._rewards.wait,
         )
 
     def close(self) -> None:
         if self._open:
             (_, adapter), self._open = self._open, None
-            for key in dict.keys(adapter.config):
-                self._unread[key] = self._unread.get(key, True) and key in adapter.config.unread
+            self._unread_args.look_at(adapter)
             adapter.close()
 
     @contextmanager
@@ -166,11 +178,6 @@ class _Probe:
 
     def _hints(self) -> Iterator[str]:
         """What may be behind an exception of the environment's."""
-        if self._open and self._open[1].takes_task_dict:
-            yield (
-                "\n  Its set_task is given the arguments as a dict. For a single value, give that "
-                "argument the name of set_task's parameter."
-            )
         experiment = self._experiment
         if experiment.env.action_space or any(b.action_space for b in experiment.blocks.values()):
             yield "\n  Its actions are from the YAML's action_space, in place of any of its own."
@@ -199,13 +206,18 @@ class _Probe:
         return Counter(rows)
 
     def _smoke_test(self, adapter: EnvAdapter, steps: int) -> dict[str, float]:
-        """Each policy's mean rows a step. With `auto`, a mask of the wrong shape is given up."""
+        """Each policy's mean rows a step. A lenient run gives up a mask of the wrong shape."""
         while True:
             try:
                 return self._play(adapter, steps)
             except MaskShapeError as error:
                 if self._experiment.env.requires_mask:
                     raise
+                if not self._experiment.env.is_lenient:
+                    raise EnvError(
+                        f"{error} If {self._layout.mask_key} is no mask, write "
+                        "env.action_mask: false."
+                    ) from None
                 note = f"{error} So it is not applied. Write env.action_mask: false."
                 self._layout.notes.append(note)
                 self._layout.change(error.policy, masked=False)
@@ -217,6 +229,7 @@ class _Probe:
         for taken, polled in enumerate(play):
             if taken == steps or (taken and time.monotonic() > deadline):
                 break
+            self._rewards.add(play, polled)
             for name, timesteps in polled.items():
                 acting = np.flatnonzero(timesteps.step_types <= NEXT)
                 rows[name] += len(acting)
@@ -230,7 +243,6 @@ class _Probe:
                     layout.examples.setdefault(name, timesteps.take(acting[:_EXAMPLE_ROWS]))
         self._with_masks |= stats.masks_seen
         self._info_keys |= stats.infos.sums.keys()
-        self._has_mask_method = callable(getattr(adapter.env, "action_masks", None))
         return {name: count / stats.env_steps for name, count in rows.items() if count}
 
     def _settle_masks(self, variant: EnvVariant) -> None:
@@ -238,20 +250,21 @@ class _Probe:
         layout, env = self._layout, self._experiment.env
         expecting = {name: each for name, each in layout.all_policies.items() if each.masked}
         found = self._with_masks | {
-            n for n, each in expecting.items() if each.declares(env.mask_key)
+            n for n, each in expecting.items() if each.declares(layout.mask_key)
         }
         lacking = [name for name in expecting if name in layout.policies and name not in found]
         likely = list(
             dict.fromkeys(key for name in lacking for key in self._seen[name].likely_masks)
         )
         hint = f" {input_advice.mask_hint(likely)}" if likely else ""
-        if self._has_mask_method and not hint:
-            hint = " The method action_masks() is not read: put its result in the info."
         if not env.requires_mask:
             for name in expecting.keys() - self._with_masks:
                 layout.change(name, masked=None)
             if lacking and hint:
-                layout.notes.append(f"Policy {lacking[0]} has shown no action_mask.{hint}")
+                layout.refusals.append(
+                    f"Policy {lacking[0]} has shown no action_mask, but{hint}. If it is none, "
+                    "write env.action_mask: false."
+                )
         elif not expecting:
             layout.refusals.append("env.action_mask would be ignored: no action is discrete.")
         elif not found and not self._meets_a_mask(variant, is_brief=bool(likely)):
@@ -260,25 +273,29 @@ class _Probe:
                 f"observation or info.{hint or ' `auto` waits for a late action_mask.'}"
             )
 
+    def _refuse_unlike_mask_orders(self, found: Discovered) -> None:
+        for name, policy in self._layout.policies.items():
+            own = (
+                found.spaces.get(("action", agent))
+                for agent in found.agents
+                if str(agent) in policy.agents
+            )
+            orders = {
+                repr(mask_fields(space))
+                for space in {id(s): s for s in own}.values()
+                if space is not None
+            }
+            if policy.masked and len(orders) > 1:
+                self._layout.refusals.append(
+                    f"The agents of policy {name} have the fields of their action spaces in "
+                    "unlike orders, and so their masks. Declare them in one order."
+                )
+
     def _meets_a_mask(self, variant: EnvVariant, *, is_brief: bool) -> bool:
         with self._copy(variant) as adapter:
             play = RandomPlay(self._experiment, self._layout, adapter, self._seed)
             steps = islice(play, MASK_SEARCH_STEPS // 10 if is_brief else MASK_SEARCH_STEPS)
             return any(play.env.episode_stats.masks_seen for _ in steps)
-
-    def _unread_args(self) -> Iterator[str]:
-        experiment = self._experiment
-        homes = dict.fromkeys(experiment.evaluation.args, "evaluation.args")
-        homes |= {name.partition(".")[0]: "env.randomize" for name in experiment.env.randomize}
-        for number, stage in enumerate(
-            experiment.curriculum.stages if experiment.curriculum else ()
-        ):
-            homes |= dict.fromkeys(stage.args, f"curriculum.stages.{number}.args")
-        for key in sorted(filter(self._unread.get, self._unread)):
-            yield (
-                f"{homes.get(key, 'env.args')}.{key} has not been read by the environment so far. "
-                "Is it spelled right?"
-            )
 
     def _unseen_infos(self) -> dict[str, tuple[str, str]]:
         """For each setting that names an info which has not been seen: the metric, and the key."""
@@ -314,15 +331,6 @@ class _Probe:
                 seen = ", ".join(sorted(self._info_keys)[:_MAX_INFOS_LISTED]) or "no number"
                 hint = f"They have had {seen}. The run fails if it does not appear."
             yield f"{setting} is {metric}, but no info has had {key} so far. {hint}"
-
-
-def _learning_wrappers(adapter: EnvAdapter) -> Iterator[str]:
-    for wrapper in (type(layer).__name__ for layer in layers_of(adapter.env)):
-        if setting := _RUNNING_STATISTICS.get(wrapper):
-            yield (
-                f"The wrapper {wrapper} starts afresh in each new copy, evaluation's too, and no "
-                f"checkpoint holds its statistics. Use {setting} instead."
-            )
 
 
 def _bytes_per_env(experiment: Experiment, layout: EnvLayout, copies: int = 4) -> int:

@@ -1,19 +1,36 @@
 """Actions as flat rows: the index of each discrete part, then each continuous part in [-1, 1]."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import getitem
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from harness.errors import EnvError
 from harness.spaces.canonical import UNBOUNDED
-from harness.spaces.structure import enclosing
+from harness.spaces.structure import children, enclosing
 
 MAX_CHOICES = 100_000
+NO_LIMIT = 1e15
+"""A bound of this size, such as the largest float, is never a real one."""
 _Decoder = Callable[[np.ndarray, np.ndarray], Any]
+ActionScale = Literal["bounds"] | float | None
+
+
+@dataclass(frozen=True)
+class ActionEncoding:
+    """The choices in how actions and their masks are read. The field names are stored."""
+
+    scale: ActionScale = "bounds"
+    """As `env.action_scale`. With None, a Box with a bound of UNBOUNDED or more is not scaled."""
+    mask_fields: Any = None
+    """The options of each part, nested as the space is and in the order that a mask has them.
+    Default: the order in which the environment declared them."""
+    masks_are_flags: bool = True
+    """If not, any number but 0 allows an option."""
 
 
 class ActionPart(NamedTuple):
@@ -26,9 +43,11 @@ class ActionPart(NamedTuple):
 
 
 class ActionCodec:
-    def __init__(self, space: spaces.Space[Any], within: Any = None) -> None:
+    def __init__(
+        self, space: spaces.Space[Any], within: Any = None, encoding: ActionEncoding | None = None
+    ) -> None:
         """`within` is the same space with other bounds, which actions must also keep to."""
-        self.space = space
+        self.space, self.encoding = space, encoding or ActionEncoding()
         self.within: Any = space if within is None else within
         self.discrete_sizes: list[int] = []
         self.continuous_size = 0
@@ -44,9 +63,19 @@ class ActionCodec:
         self.dtype = np.float32 if self.continuous_size else np.int64
         self.offsets = np.cumsum([0, *self.discrete_sizes])[:-1]
         """The index of each discrete part's first logit."""
+        if self.encoding.mask_fields is None:
+            self.encoding = replace(self.encoding, mask_fields=mask_fields(space))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ActionCodec, (self.space, self.within)
+        return ActionCodec, (self.space, self.within, self.encoding)
+
+    def for_bounds(self, space: spaces.Space[Any], within: Any = None) -> "ActionCodec":
+        """For the same space with other bounds."""
+        return ActionCodec(space, within, self.encoding)
+
+    def encoded(self, **choices: Any) -> "ActionCodec":
+        """With other values for some fields of its ActionEncoding."""
+        return ActionCodec(self.space, self.within, replace(self.encoding, **choices))
 
     @property
     def flat_space(self) -> spaces.Space[Any]:
@@ -111,7 +140,7 @@ class ActionCodec:
             value = np.reshape(reduce(getitem, path, action), space.shape).astype(np.float64)
             if scale is None:
                 discrete.append(np.ravel(value - offset))
-            elif ((value >= space.low - 1e-6) & (value <= space.high + 1e-6)).all():
+            elif _is_within(value, space, 1e-6 * (np.abs(offset) + scale)):
                 continuous.append(np.ravel((value - offset) / np.where(scale, scale, 1)))
             else:
                 raise ValueError("out of bounds")
@@ -173,7 +202,7 @@ class ActionCodec:
         start = self.continuous_size
         self.continuous_size += space.low.size
         span = slice(start, self.continuous_size)
-        centre, radius = box_scale(space)
+        centre, radius = box_scale(space, self.encoding.scale)
         self._leaves.append((path, space, centre, radius))
         limit = reduce(getitem, path, self.within)
         low, high = (np.clip(each, limit.low, limit.high) for each in (space.low, space.high))
@@ -188,12 +217,35 @@ class ActionCodec:
         return decode
 
 
-def box_scale(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
-    """The centre and radius that take [-1, 1] to a Box's bounds, where it has both."""
+def box_scale(space: spaces.Box, scale: ActionScale) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and radius that take [-1, 1] to a Box's bounds, or to its typical values."""
     low, high = space.low.astype(np.float64), space.high.astype(np.float64)
-    bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
-    low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+    nearest, size = np.clip(0, low, high), np.maximum(-low, high)
+    is_open = size >= (UNBOUNDED if scale is None else NO_LIMIT)
+    radius: Any = 1.0
+    if scale == "bounds":
+        radius = np.maximum(np.abs(nearest), 1)
+    elif scale:
+        radius, is_open = scale, is_open | ((size >= UNBOUNDED) & (nearest == 0))
+    # Where the actions around 0 are out of bounds, the typical ones begin at the bound.
+    is_off_zero = (np.abs(nearest) >= radius) & (scale is not None)
+    centre = np.where(is_off_zero, nearest + np.sign(nearest) * radius, 0)
+    low, high = np.where(is_open, centre - radius, low), np.where(is_open, centre + radius, high)
     return (high + low) / 2, (high - low) / 2
+
+
+def mask_fields(space: spaces.Space[Any], *, is_sorted: bool = False) -> Any:
+    """See ActionEncoding."""
+    if isinstance(space, spaces.Dict):
+        keys = space.keys() if is_sorted else getattr(space, "declared", space.keys())
+        return {str(key): mask_fields(space[key], is_sorted=is_sorted) for key in keys}
+    if fields := children(space):
+        return [mask_fields(each, is_sorted=is_sorted) for each in fields.values()]
+    return sum(ActionCodec(space, encoding=ActionEncoding(mask_fields=0)).discrete_sizes)
+
+
+def _is_within(value: np.ndarray, space: spaces.Box, slack: np.ndarray) -> bool:
+    return bool(((value >= space.low - slack) & (value <= space.high + slack)).all())
 
 
 def unstack(arrays: Any) -> list[Any]:

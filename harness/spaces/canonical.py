@@ -10,6 +10,15 @@ from harness.errors import EnvError
 UNBOUNDED = 1e9
 
 
+class SortedDict(spaces.Dict):
+    """Its fields are in the order of their names, as a network has them."""
+
+    def __init__(self, fields: dict[Any, spaces.Space[Any]]) -> None:
+        super().__init__([(key, fields[key]) for key in sorted(fields, key=str)])
+        self.declared = list(fields)
+        """The keys in the environment's order, which its masks follow."""
+
+
 class Repeated(spaces.Space[list[Any]]):
     """A list of up to `max_len` items. Replaces RLlib's class, which takes seconds to import."""
 
@@ -50,8 +59,8 @@ def canonical(space: Any, field: str) -> spaces.Space[Any]:
         return Repeated(canonical(space.child_space, f"{field}[]"), int(space.max_len))
     if "Dict" in kinds or isinstance(space, dict):
         children = getattr(space, "spaces", space)
-        ordered = sorted(children, key=str)
-        return spaces.Dict([(key, canonical(children[key], f"{field}.{key}")) for key in ordered])
+        keys = getattr(space, "declared", children)
+        return SortedDict({key: canonical(children[key], f"{field}.{key}") for key in keys})
     if "Tuple" in kinds:
         return spaces.Tuple(canonical(each, f"{field}[{i}]") for i, each in enumerate(space.spaces))
     if "Box" in kinds:

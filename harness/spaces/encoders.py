@@ -25,11 +25,19 @@ class Encoding:
     """Whether any Box of two or three axes counts as an image, however small."""
     is_raw: bool = False
     """Whether no bounds scale a number."""
+    keeps_flags: bool = False
+    """Whether numbers with the bounds 0 and 1 stay as they are."""
+
+    @property
+    def dtype(self) -> type[np.floating[Any]]:
+        """Rows that are to be standardised become float32 only then, so as to lose no digit."""
+        return np.float32 if self.scales_wide_bounds else np.float64
 
     def scales(self, space: spaces.Box) -> np.ndarray:
         """For each number of a Box, flat, whether its bounds scale it."""
         low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
         bounded = (low > -UNBOUNDED) & (high < UNBOUNDED) & (high > low) & (not self.is_raw)
+        bounded &= ~((low == 0) & (high == 1) & self.keeps_flags)
         return bounded if self.scales_wide_bounds else bounded & (high <= low + WIDE_BOUNDS)
 
 
@@ -173,7 +181,7 @@ class BoxEncoder(_LeafEncoder):
             bounded = encoding.scales(space)
             low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
             if (low != -1).any() or (high != 1).any():
-                precise = np.float64 if space.dtype == np.float64 else np.float32
+                precise = np.float64 if space.dtype == np.float64 else encoding.dtype
                 self.centre = ((high + low) / 2).astype(precise)
                 self.gain = (2 / (high - low)).astype(precise)
 
@@ -322,7 +330,7 @@ class RepeatedEncoder(Encoder):
         return np.arange(self.max_len) < lengths[:, None]
 
     def scatter(self, write: Any, items: Any, filled: np.ndarray, out: np.ndarray) -> None:
-        rows = np.zeros((np.count_nonzero(filled), 1 + self.child.size), np.float32)
+        rows = np.zeros((np.count_nonzero(filled), 1 + self.child.size), out.dtype)
         if len(rows):
             rows[:, 0] = 1
             write(items, rows[:, 1:])

@@ -10,14 +10,23 @@ from harness.spaces.actions import ActionCodec
 
 MASK = "action_mask"
 """The usual key in an observation or an info, and the name of the column."""
+USUAL_KEYS = (
+    *(MASK, "action_masks", "avail_actions", "available_actions"),
+    *("legal_actions", "legal_moves", "valid_actions"),
+)
+"""What `env.action_mask: auto` takes for a mask."""
 MASKED_LOGIT = -1e9
 """The logit of a masked option. Infinity would make the entropy NaN."""
 
 
 class MaskShapeError(EnvError):
-    """A value under the key `action_mask` does not fit the action space."""
+    """A value under the mask's key does not fit the action space."""
 
     policy = ""
+
+
+class MaskValueError(MaskShapeError):
+    """It has a number for each option, and they are not all flags."""
 
 
 def mask_in(observation: Any, info: Any, key: str = MASK) -> Any:
@@ -57,26 +66,29 @@ def read_masks(
     who: Callable[[int], str],
 ) -> np.ndarray:
     """Which logits each row may use. A row with no mask, or no action to take, may use all."""
-    options = sum(codec.discrete_sizes)
-    allowed = np.ones((len(given), codec.logits), bool)
+    options, encoding = sum(codec.discrete_sizes), codec.encoding
+    allowed, fields = np.ones((len(given), codec.logits), bool), encoding.mask_fields
     if isinstance(given, np.ndarray) and given.size == len(given) * options:
-        allowed[:, :options] = given.reshape(len(given), options)
+        values = _in_logits_order(given.reshape(len(given), options), fields)
     else:
+        values = np.ones((len(given), options))
         for row in np.flatnonzero(acting).tolist():
-            if given[row] is None:
-                continue
-            flat = _flat(given[row])
-            if flat.size != options or flat.dtype.kind not in "biuf":
-                raise MaskShapeError(
-                    f"{who(row)}: action_mask is {given[row]!r:.60}, but {codec.space} needs "
-                    f"{options} flags, one for each option."
-                )
-            allowed[row, :options] = flat
+            if given[row] is not None:
+                values[row] = _row_of(given[row], codec, who, row)
+    allowed[:, :options] = values
+    if encoding.masks_are_flags and values.dtype != bool:
+        is_odd = (values != allowed[:, :options]).any(axis=1) & acting
+        if is_odd.any():
+            row = int(is_odd.argmax())
+            raise MaskValueError(
+                f"{who(row)}: action_mask is {given[row]!r:.60}. It must have 1 or True for each "
+                "allowed option, and 0 or False for the others."
+            )
     allowed[~acting] = True
     if options:
         is_possible = np.logical_or.reduceat(allowed[:, :options], codec.offsets, axis=1)
         if not is_possible.all():
-            row, choice = np.argwhere(~is_possible)[0]
+            row, choice = np.argwhere(~is_possible)[0].tolist()
             part = f" for part {choice} of the action" if len(codec.discrete_sizes) > 1 else ""
             raise EnvError(
                 f"{who(row)}: action_mask allows nothing{part}. Allow an action that does "
@@ -90,9 +102,74 @@ def masked(logits: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
     return logits if allowed is None else np.where(allowed, logits, np.float32(MASKED_LOGIT))
 
 
-def _flat(mask: Any) -> np.ndarray:
+def _row_of(mask: Any, codec: ActionCodec, who: Callable[[int], str], row: int) -> np.ndarray:
+    try:
+        return _values(mask, codec.encoding.mask_fields, codec.encoding.masks_are_flags)
+    except ValueError as error:
+        problem = str(error) if isinstance(error, _OrderError) else ""
+        raise MaskShapeError(
+            f"{who(row)}: action_mask is {mask!r:.60}, but {codec.space} needs "
+            f"{sum(codec.discrete_sizes)} flags, one for each option.{problem}"
+        ) from None
+
+
+class _OrderError(ValueError):
+    """Nothing says which part of the action each key of a mask is for."""
+
+
+def _values(mask: Any, fields: Any, is_strict: bool) -> np.ndarray:
+    """A mask of one agent, flat and in the order of the logits. Raises ValueError on a misfit."""
+    if mask is None:
+        return np.ones(_size(fields))
     if isinstance(mask, Mapping):
-        mask = [mask[key] for key in sorted(mask, key=str)]
+        parts = {str(key): part for key, part in mask.items()}
+        if isinstance(fields, dict) and parts.keys() <= fields.keys():
+            return _joined(map(parts.get, sorted(fields)), _sorted_fields(fields), is_strict)
+        if isinstance(fields, dict):  # Such as `move_mask` for `move`.
+            mask, fields = [parts[key] for key in sorted(parts)], _sorted_fields(fields)
+        elif is_strict and list(parts) != sorted(parts):
+            raise _OrderError(" Its keys name no parts of that space: give a tuple, in its order.")
+        else:
+            mask = [parts[key] for key in sorted(parts)]
     if isinstance(mask, list | tuple) and not all(map(np.isscalar, mask)):
-        return np.concatenate([_flat(part) for part in mask])
-    return np.ravel(mask)
+        if any(part is None or isinstance(part, Mapping) for part in mask):
+            if isinstance(fields, dict):
+                return _values(dict(zip(fields, mask, strict=True)), fields, is_strict)
+            if isinstance(fields, list):
+                return _joined(mask, fields, is_strict)
+        mask = _flat(mask)
+    flat = np.ravel(mask)
+    if flat.size != _size(fields) or flat.dtype.kind not in "biuf":
+        raise ValueError
+    return _in_logits_order(flat, fields)
+
+
+def _joined(parts: Iterable[Any], fields: list[Any], is_strict: bool) -> np.ndarray:
+    return np.concatenate([_values(*each, is_strict) for each in zip(parts, fields, strict=True)])
+
+
+def _flat(mask: Any) -> np.ndarray:
+    is_nested = isinstance(mask, list | tuple) and not all(map(np.isscalar, mask))
+    return np.concatenate(list(map(_flat, mask))) if is_nested else np.ravel(mask)
+
+
+def _in_logits_order(flat: np.ndarray, fields: Any) -> np.ndarray:
+    """The last axis has the options in the order of `fields`. A network has a Dict's by name."""
+    if isinstance(fields, int):
+        return flat
+    own = dict(fields if isinstance(fields, dict) else enumerate(fields))
+    parts, start = {}, 0
+    for key, field in own.items():
+        stop = start + _size(field)
+        parts[key], start = _in_logits_order(flat[..., start:stop], field), stop
+    return np.concatenate([parts[key] for key in sorted(own)], axis=-1)
+
+
+def _sorted_fields(fields: dict[str, Any]) -> list[Any]:
+    return [fields[key] for key in sorted(fields)]
+
+
+def _size(fields: Any) -> int:
+    if isinstance(fields, int):
+        return fields
+    return sum(map(_size, fields.values() if isinstance(fields, dict) else fields))

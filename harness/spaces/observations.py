@@ -1,4 +1,4 @@
-"""Encodes batches of observations as rows of float32, by a codec compiled once for a space."""
+"""Encodes batches of observations as rows of floats, by a codec compiled once for a space."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,6 +11,7 @@ from harness.errors import EnvError
 from harness.spaces.encoders import Encoding, compile_space
 
 BAD_VALUE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class ObservationCodec:
@@ -62,11 +63,11 @@ class ObservationCodec:
         row: Callable[[int], Any],
         who: Callable[[int], str],
     ) -> np.ndarray:
-        out = np.zeros((count, self.size), np.float32)
+        out = np.zeros((count, self.size), self.encoding.dtype)
         try:
             with np.errstate(over="ignore", invalid="ignore"):
                 write(values, out)
-            if np.isfinite(out).all():
+            if np.abs(out).max(initial=0) <= _LARGEST:
                 return out
             detail = "it is too large for float32"
         except BAD_VALUE_ERRORS as error:

@@ -55,7 +55,8 @@ def enclosing(first: Space, second: Space) -> Space | None:
         fits = first.max_len == second.max_len
         return Repeated(item, first.max_len) if item is not None and fits else None
     ours, theirs = children(first), children(second)
-    if not ours or type(first) is not type(second) or ours.keys() != theirs.keys():
+    is_same_kind = isinstance(first, spaces.Dict) == isinstance(second, spaces.Dict)
+    if not (ours and is_same_kind and ours.keys() == theirs.keys()):
         return first if first == second else None
     fields = [
         (key, both) for key in ours if (both := enclosing(ours[key], theirs[key])) is not None

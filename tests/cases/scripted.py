@@ -36,18 +36,19 @@ class Scripted:
     observation_space = Box(-np.inf, np.inf, (2,))
     action_space = MultiDiscrete([2, 3])
 
-    def __init__(self, episodes=None, seed=0, anchored=True, first_number=0):
+    def __init__(self, episodes=None, seed=0, anchored=True, first_number=0, pays_late=True):
         scripts = (
             itertools.cycle(episodes) if episodes else random_episodes(seed, anchored=anchored)
         )
         self.episodes, self.numbers = scripts, itertools.count(first_number)
-        self.log = []
+        self.log, self.pays_late = [], pays_late
 
     def reset(self, *, seed=None, options=None):
         self.steps, self.ending = next(self.episodes)
         self.now = 0
         seen = {a: self.observe() for a, (event, _) in self.steps[0].items() if event == "see"}
         self.log.append((seen, {}, {}, None))
+        self.living = set(seen)
         return seen, {}
 
     def step(self, actions):
@@ -55,6 +56,7 @@ class Scripted:
         script = self.steps[self.now]
         seen = {agent: self.observe() for agent, (event, _) in script.items() if "see" in event}
         rewards = {agent: reward for agent, (_, reward) in script.items() if reward}
+        rewards = {a: reward for a, reward in rewards.items() if self.pays_late or a in self.living}
         over = self.ending if self.now == len(self.steps) - 1 else None
         terminated, truncated = (
             {agent: word in event for agent, (event, _) in script.items()}
@@ -63,6 +65,7 @@ class Scripted:
         )
         endings = {a: e.split()[-1] for a, (e, _) in script.items() if e not in ("see", "skip")}
         self.log.append((seen, rewards, endings, over))
+        self.living = (self.living | seen.keys()) - endings.keys()
         return seen, rewards, terminated, truncated, {}
 
     def observe(self):

@@ -149,10 +149,10 @@ def test_a_returning_agent_starts_a_new_trajectory():
     )
     seen, episode_stats = play(settings)
     assert [(kind, reward) for name, kind, reward, _ in seen if name == "a_0"] == [
-        *[(FIRST, 0), (NEXT, 1), (TERMINATED, 1)],
+        *[(FIRST, 0), (NEXT, 1), (TERMINATED, pytest.approx(1 + 1 + 0.99))],
         *[(FIRST, 0), (TRUNCATED, 1)],
     ]
-    assert (episode_stats.episodes[0].total, episode_stats.uncredited_rewards) == (5, 2)
+    assert (episode_stats.episodes[0].total, episode_stats.uncredited_rewards) == (5, 0)
 
 
 def test_the_last_observation_survives_a_reset_that_reuses_its_array(tmp_path):
@@ -289,8 +289,8 @@ def test_an_argument_that_nothing_reads_is_reported(tmp_path):
         "env.args.aircaft is not an argument of the environment. Did you mean aircraft?"
         in error_from(args={"aircaft": 3})
     )
-    (note,) = probe_env(experiment(case("old_style_env.py:Relay"), {"max_step": 3})).notes
-    assert note.startswith("env.args.max_step has not been read")
+    (text,) = probe_env(experiment(case("old_style_env.py:Relay"), {"max_step": 3})).refusals
+    assert text.startswith("env.args.max_step would be ignored") and "mean max_steps?" in text
 
 
 @pytest.mark.parametrize(

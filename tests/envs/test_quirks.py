@@ -9,6 +9,7 @@ from harness.envs import Repeated
 from harness.envs.vector.episode_stats import EpisodeStats
 from harness.envs.vector.frame_history import FrameHistory
 from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TimeSteps
+from harness.inference import export as exporting
 from harness.inference import run_policy
 from harness.sampling.probe import probe_env
 from harness.spaces.frames import FrameStack
@@ -58,7 +59,11 @@ def test_spaces_can_be_given_in_the_yaml(build):
     with pytest.raises(ConfigError, match=r"no observation space .* observation_space: \{"):
         probe_env(experiment(case("quirks.py:Orders")))
     with pytest.raises(ConfigError, match="from the YAML's action_space"):
-        probe_env(experiment(env={"source": "airnet", "action_space": {"discrete": 3}}))
+        probe_env(
+            experiment(
+                env={"source": "airnet", "action_space": {"discrete": 3}, "action_mask": False}
+            )
+        )
     config = quirk("Orders", observation_space={"discrete": 4}, action_space={"discrete": 2})
     config["policies"] = {
         "boss": {"agents": "boss", "action_space": {"discrete": 4}},
@@ -80,6 +85,8 @@ def test_one_policy_acts_within_each_agents_own_bounds(build, save, tmp_path):
     for policy in readers(save, trainer, tmp_path):
         actions = policy.act(dict.fromkeys(("house", "shop"), np.ones(1)))
         assert (actions["shop"] - 2.5) / 0.5 == pytest.approx(actions["house"] / 0.8, abs=1e-5)
+        with pytest.raises((ConfigError, ValueError), match=r"school was not seen .* not known"):
+            policy.act({"school": np.ones(1)})
 
 
 def test_evaluation_with_fewer_agents_keeps_the_scale_of_training(build, save):
@@ -117,7 +124,7 @@ def test_a_faulty_wrapper_is_named(tmp_path, wrapper, expected):
 
 def test_what_no_checkpoint_holds_of_the_wrappers_is_warned_of(build, save, tmp_path):
     trainer = build(quirk("Dice", wrappers=["gymnasium.wrappers:NormalizeReward"]))
-    assert "Use training.normalize_rewards" in trainer.spec.layout.notes[0]
+    assert "training.normalize_rewards" in trainer.spec.layout.refusals[0]
     (warning,) = export(save(trainer), tmp_path / "export")["warnings"]
     assert warning.endswith("yourself: gymnasium.wrappers:NormalizeReward.")
 
@@ -180,9 +187,22 @@ def test_a_mask_is_applied_however_late_it_comes(build, in_info):
     assert not warned(result, "is not applied")
 
 
-def test_a_late_mask_of_the_wrong_shape_is_reported(build):
+@pytest.mark.parametrize("wrapper", ["halved", "mirrored"])
+def test_an_export_is_refused_if_its_policy_would_act_wrongly_without_a_wrapper(
+    build, save, tmp_path, wrapper
+):
+    run = save(build(quirk("Repeat", wrappers=[case(f"misread.py:{wrapper}")])))
+    with pytest.raises(ConfigError, match=f"Pass --without-wrappers.*: misread.py:{wrapper}"):
+        export(run, out := tmp_path / "export")
+    assert (
+        "Apply them" in exporting.export(run, out, None, None, without_wrappers=True)["warnings"][0]
+    )
+
+
+def test_a_late_mask_of_the_wrong_shape_is_an_error(build):
     config = quirk("Late", {"in_info": True, "mask": [1, 0]}) | APART
-    assert warned(build(config).step().row(), "action_mask of policy b is not applied")
+    with pytest.raises(TrialError, match=r"Agent b_.*action_mask is .* needs"):
+        build(config).step()
 
 
 @pytest.mark.parametrize("key", ["avail_actions", "player.action_mask", "rules.legal"])
@@ -201,13 +221,10 @@ def short_search(monkeypatch):
 
 
 @pytest.mark.usefixtures("short_search")
-def test_a_likely_mask_gets_a_hint_and_a_missing_one_is_an_error(tmp_path):
+def test_a_mask_that_is_asked_for_must_be_found(tmp_path):
     hint = "avail_actions and player.action_mask and rules.legal look like one. To apply it, write"
-    (warning,) = checked(tmp_path, quirk("Cards", {"is_strict": False}))["warnings"]
-    assert f"{hint} env.action_mask: avail_actions" in warning
-    for asked in (True, "available"):
-        with pytest.raises(ConfigError, match=f"random play found no a.* {hint}"):
-            checked(tmp_path, quirk("Cards", {"is_strict": False}, action_mask=asked))
+    with pytest.raises(ConfigError, match=f"random play found no available .* {hint}"):
+        checked(tmp_path, quirk("Cards", {"is_strict": False}, action_mask="available"))
     with pytest.raises(ConfigError, match="found no legal"):
         checked(
             tmp_path, {"env": {"source": "airnet", "args": {"aircraft": 1}, "action_mask": "legal"}}
@@ -257,7 +274,8 @@ def test_copies_that_disturb_each_other_get_a_process_each(tmp_path, name, sympt
     assert description["plan"]["trials"]["trial_000"]["envs_per_runner"] == 1
     assert symptom in description["warnings"][0]
     config["resources"]["envs_per_runner"] = 2
-    assert "Remove resources.envs_per_runner" in checked(tmp_path, config)["warnings"][0]
+    with pytest.raises(ConfigError, match=r"Remove resources\.envs_per_runner"):
+        checked(tmp_path, config)
 
 
 @pytest.mark.parametrize("is_global", [True, False])

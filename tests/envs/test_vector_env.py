@@ -31,14 +31,14 @@ class Env(Steady):
 """
 
 
-def test_a_mask_of_the_wrong_size_is_a_warning_unless_masks_are_required(tmp_path):
+def test_a_mask_of_the_wrong_size_is_a_warning_only_in_a_stored_run(tmp_path):
     (tmp_path / "wrong_size.py").write_text(WRONG_SIZED_MASK)
     env = {"source": f"{tmp_path}/wrong_size.py:Env"}
-    layout = probe_env(experiment(env=env))
+    layout = probe_env(experiment(env=env | {"is_lenient": True}))
     assert layout.policies["shared"].masked is False
     assert "needs 2 flags" in layout.notes[0]
     with pytest.raises(ConfigError, match=r"Agent a_0, step 1: action_mask is \[1, 1, 1\]"):
-        probe_env(experiment(env=env | {"action_mask": True}))
+        probe_env(experiment(env=env))
 
 
 @pytest.mark.parametrize("face", ["arrays", "dicts"])

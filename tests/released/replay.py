@@ -53,6 +53,10 @@ def settings_of(study, run):
         # Later releases have these settings, and count a smoothing window only if it is written.
         assert found.pop("baselines", {}) == {}
         assert found["evaluation"].pop("final_episodes", "auto") == "auto"
+        assert found.pop("include", []) == []
+        assert found["checkpoint"].pop("every_time", 300) == 300
+        assert {found["env"].pop(key, "auto") for key in ("autoreset", "action_scale")} == {"auto"}
+        found["env"].pop("is_lenient", None)
         found["rllib"]["reporting"] = {k: v or 100 for k, v in found["rllib"]["reporting"].items()}
         found["env"]["scale_bounds"] = experiment.env.scales_wide_bounds
         for name in validation.with_networks(experiment):

@@ -1,5 +1,6 @@
 """Runs and exports that a release wrote, with every kind of layer, act as they did then."""
 
+import copy
 import json
 import runpy
 import shutil
@@ -12,6 +13,8 @@ import harness
 from harness import backends, config, usercode
 from harness.algorithms.interfaces import TrialSpec
 from harness.algorithms.minibatches import TrainBatch
+from harness.envs.vector.env import normalizers_for
+from harness.envs.vector.normalizer import RunningMeanStd
 from harness.inference import run_policy
 from harness.plan import TrialPlan
 from harness.runs import checkpoint
@@ -26,6 +29,18 @@ from tests.training.test_resume import rows
 
 AS_IT_IS = ["evaluation.final_episodes=0"]
 """Other tests share the stored run, so it must not get a final evaluation."""
+
+
+def assert_holds_all_of(trainer, snapshot):
+    """A normaliser's statistics gain their floor, and a list's become those of its items."""
+    expected, layout = copy.deepcopy(snapshot.policies), trainer.spec.layout
+    normalizers = normalizers_for(trainer.spec.experiment, layout, learning=False)
+    for name, parts in expected.items():
+        for part in (part for part in parts if part.endswith("normalizer")):
+            lists = normalizers[name].lists if part == "normalizer" else ()
+            parts[part] = RunningMeanStd.from_arrays(parts[part]).shared_across(lists).to_arrays()
+            assert parts[part]["epsilon"] == 1e-8
+    np.testing.assert_equal(trainer.snapshot().policies, expected)
 
 
 def settings_for_one_step(run, framework):
@@ -71,7 +86,7 @@ def test_a_checkpoint_loads_whole_with_its_critic_and_trains_on(stored, framewor
     trainer = backends.build_trainer(TrialSpec(experiment, probe_env(experiment), TrialPlan(), 0))
     snapshot = checkpoint.read(stored / run / "tune/trial_000/checkpoint_000003")
     trainer.load_snapshot(snapshot)
-    np.testing.assert_equal(trainer.snapshot().policies, snapshot.policies)
+    assert_holds_all_of(trainer, snapshot)
 
     values = {}
     for name, spaces in trainer.spec.layout.policies.items():
@@ -115,7 +130,7 @@ def test_a_later_format_gives_the_same_actions_loads_whole_and_trains_on(framewo
     trainer.load_snapshot(
         snapshot := checkpoint.read(home / "run/tune/trial_000/checkpoint_000003")
     )
-    np.testing.assert_equal(trainer.snapshot().policies, snapshot.policies)
+    assert_holds_all_of(trainer, snapshot)
     result = trainer.step().row()
     assert (result["env_steps"], result.get("curriculum_stage")) == (4 * 24, stage)
 
@@ -217,6 +232,7 @@ def test_a_runs_settings_mean_the_same_however_they_are_read(tmp_path, name):
     run = shutil.copytree(STORED / name, tmp_path / "run")
     study = StoredRun.open(run).study()
     assert settings_of(study, run) == SETTINGS[name]
+    assert study.experiment.env.is_lenient
     assert settings_of(config.load(run / "experiment.yaml"), run) == SETTINGS[name]
     child = write(tmp_path, {"extends": "run/experiment.yaml", "name": study.experiment.name})
     assert settings_of(config.load(child), run) == SETTINGS[name]

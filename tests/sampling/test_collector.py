@@ -23,6 +23,7 @@ from tests.support import case, experiment
 RATES = {"a": (0.9, 0.8), "b": (0.5, 1.0)}
 SETTINGS = experiment(
     case("scripted.py:Scripted"),
+    {"pays_late": False},
     model={"max_seq_len": 3},
     policies={
         name: {"agents": f"{name}_*", "training": {"gamma": gamma, "lambda_": lambda_}}
@@ -149,7 +150,9 @@ scripts = st.lists(
     st.booleans(),
 )
 def test_any_schedule_of_joins_exits_turns_and_cuts(face, schedules, cuts, whole):
-    envs = [face(script, first_number=10_000 * index) for index, script in enumerate(schedules)]
+    envs = [
+        face(script, first_number=10_000 * n, pays_late=False) for n, script in enumerate(schedules)
+    ]
     vector_env = MultiAgentVectorEnv([adapter_for(env) for env in envs], LAYOUT, SETTINGS)
     sampler = start(vector_env, {name: Summing() for name in RATES}, SETTINGS)
     for cut in cuts:

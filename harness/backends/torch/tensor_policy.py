@@ -15,7 +15,7 @@ from harness.envs.adapters import Agent
 from harness.envs.batched.arrays import on_host
 from harness.envs.batched.worlds import ByAgent
 from harness.envs.spec import PolicySpaces
-from harness.envs.vector.normalizer import CLIP, VARIANCE_EPSILON, Normalizer, RunningMeanStd
+from harness.envs.vector.normalizer import CLIP, Normalizer, RunningMeanStd, deviation_of
 from harness.errors import FastPathError
 from harness.sampling.rollout import ACTIONS, LOGITS, LOGP, OBS
 from harness.spaces.actions import ActionCodec, box_scale
@@ -44,7 +44,7 @@ class TensorPolicy:
         ids = np.eye(len(policy.agent_ids), dtype=np.float32)
         own = ids[[policy.id_index(a) for a in codecs]] if len(ids) else np.zeros((len(codecs), 0))
         self._ids = self._upload(own.astype(np.float32).repeat(len(first), axis=0))
-        self._decoders = [self._decoder(codec.space) for codec in codecs.values()]
+        self._decoders = [self._decoder(codec) for codec in codecs.values()]
         self._model: Any = model
         self._check(policy, list(codecs.values()), example)
 
@@ -70,7 +70,7 @@ class TensorPolicy:
         rows = self._encoded(observations)
         if self._normalizer:
             rows = self._normalized(rows, are_new)
-        return torch.cat([rows, self._ids], 1)
+        return torch.cat([rows.float(), self._ids], 1)
 
     def act(self, rows: Tensor) -> tuple[dict[str, Tensor], ByAgent]:
         """The rollout's columns, and the actions for the environment."""
@@ -84,7 +84,7 @@ class TensorPolicy:
     def _encoded(self, observations: ByAgent) -> Tensor:
         rows = torch.cat([observations[agent] for agent in self.agents])
         rows = rows.reshape(len(rows), -1)
-        return ((rows - self._scale[0]) * self._scale[1] if self._scale else rows).float()
+        return (rows - self._scale[0]) * self._scale[1] if self._scale else rows
 
     def _normalized(self, rows: Tensor, are_new: bool) -> Tensor:
         self._origin = rows[0].double() if self._origin is None else self._origin
@@ -96,19 +96,20 @@ class TensorPolicy:
         count = self._earlier.count + self._count
         shift = self._sums[0] / count
         variance = ((self._earlier_squares + self._sums[1]) / count - shift.square()).clamp(min=0)
-        return (
-            ((distances - shift) / (variance + VARIANCE_EPSILON).sqrt()).clamp(-CLIP, CLIP).float()
-        )
+        deviation = deviation_of(variance, self._origin, self._earlier.epsilon)
+        scaled: Tensor = (distances - shift) / deviation
+        return scaled.clamp(-CLIP, CLIP)
 
     def _decoded(self, actions: Tensor) -> list[Tensor]:
         parts = actions.chunk(len(self.agents))
         return [decode(part) for decode, part in zip(self._decoders, parts, strict=True)]
 
-    def _decoder(self, space: Any) -> Any:
+    def _decoder(self, codec: ActionCodec) -> Any:
+        space: Any = codec.space
         if not isinstance(space, spaces.Box):
             start = self._upload(np.asarray(space.start, np.int64).reshape(-1))
             return lambda rows: (rows + start).reshape(-1, *space.shape)
-        arrays = *box_scale(space), space.low, space.high
+        arrays = *box_scale(space, codec.encoding.scale), space.low, space.high
         centre, radius, low, high = (self._upload(each.astype(np.float32)) for each in arrays)
         return lambda rows: (centre + radius * rows.reshape(-1, *space.shape)).clamp(low, high)
 
@@ -118,8 +119,9 @@ class TensorPolicy:
         actions = policy.actions.random(len(rows), np.random.default_rng(0))
         parts = np.split(actions, len(codecs))
         expected = [rows, *(c.decode_stacked(part) for c, part in zip(codecs, parts, strict=True))]
-        found = on_host((self._encoded(example), *self._decoded(self._upload(actions))))
+        found = on_host((self._encoded(example).float(), *self._decoded(self._upload(actions))))
         if not all(map(is_close, found, expected)):
             raise FastPathError("its observations or actions differ from the CPU's")
-        if self._model.proven(np.hstack([rows, on_host(self._ids)]), [], {}) is self._model.plain:
+        rows = np.hstack([rows, on_host(self._ids)], dtype=np.float32)
+        if self._model.proven(rows, [], {}) is self._model.plain:
             raise FastPathError("a policy cannot act there")

@@ -137,7 +137,9 @@ class TensorSampler(Sampler):
         started = time.perf_counter()
         self._step = self._worlds.step(actions)
         self._stats.env_seconds += time.perf_counter() - started
-        masks = (mask_in(None, info, env.mask_key) for info in self._step.infos.values())
+        masks = (
+            mask_in(None, info, self._spec.layout.mask_key) for info in self._step.infos.values()
+        )
         if env.action_mask and any(each is not None for each in masks):
             raise EnvError(
                 "An action_mask has come that the checks did not see, and sampling on the GPU "
@@ -153,7 +155,8 @@ class TensorSampler(Sampler):
         terminated = ended.copy() if experiment.env.time_limit == "terminal" else terminated
         ended[-1] = True
         if kind := experiment.env.team_reward:
-            rewards = np.broadcast_to(getattr(rewards, kind)(2, keepdims=True), rewards.shape)
+            team = rewards[..., list(map(experiment.learns, self._policy_names))]
+            rewards = np.broadcast_to(getattr(team, kind)(2, keepdims=True), rewards.shape)
         if limit := experiment.rllib.environment.clip_rewards:
             rewards = rewards.clip(-limit, limit)
 

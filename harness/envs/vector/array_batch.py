@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from harness.envs.adapters import ALL, Agent, EnvAdapter
 from harness.envs.array_api import ArrayStep
 from harness.envs.spec import AgentValidator, EnvLayout
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
+from harness.envs.vector.late_rewards import LateRewards
 from harness.envs.vector.mask_reader import MaskReader
 from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Actions, TimeSteps
 from harness.errors import EnvError
@@ -27,7 +28,8 @@ class _Seating:
     ) -> None:
         self.seats, validator = list(adapter.env.seats), AgentValidator(layout)
         admitted = [validator.admit(seat, adapter) for seat in self.seats]
-        names = np.array([name for name, _ in admitted])
+        self.policies = [name for name, _ in admitted]
+        names = np.array(self.policies)
         self.by_policy = {name: names == name for name in layout.all_policies if name in names}
         groups = np.array([batched_as[name] for name in names])
         self.by_group = {name: groups == name for name in layout.all_policies if name in groups}
@@ -53,8 +55,9 @@ class ArrayEnvBatch:
         layout: EnvLayout,
         episode_stats: EpisodeStats,
         batched_as: Mapping[str, str],
+        late_rewards: LateRewards,
     ) -> None:
-        self._batched_as = batched_as
+        self._batched_as, self._late_rewards = batched_as, late_rewards
         self._adapters, self._layout, self._episode_stats = adapters, layout, episode_stats
         self._mask_readers = {
             name: MaskReader(name, each, episode_stats)
@@ -118,11 +121,13 @@ class ArrayEnvBatch:
     def release(self) -> None:
         """The observations were copied as they were joined."""
 
-    def episode_return(self, env: int) -> float:
-        return self._episodes[env].total
+    def episode_return(self, env: int, policies: Collection[str]) -> float:
+        return self._episodes[env].score(policies)
 
-    def agent_count(self, env: int) -> int:
-        return int(self._seatings[env].alive[env].sum())
+    def agent_count(self, env: int, policies: Collection[str]) -> int:
+        seating = self._seatings[env]
+        own = (is_own for name, is_own in seating.by_policy.items() if name in policies)
+        return sum(int(seating.alive[env, is_own].sum()) for is_own in own)
 
     def _timed(self, call: Any, argument: Any) -> ArrayStep:
         started = time.perf_counter()
@@ -151,7 +156,6 @@ class ArrayEnvBatch:
                 episode = self._episodes[env]
                 episode.side_returns = (paid + episode.side_returns).tolist()
         alive = seating.alive[envs]
-        self._episode_stats.uncredited_rewards += int(np.count_nonzero(rewards[~alive]))
         pending = seating.pending_rewards[envs] + rewards * alive
 
         terminated |= ~truncated & np.array([[step.all_terminated] for step in steps], bool)
@@ -159,6 +163,7 @@ class ArrayEnvBatch:
         acting = column("acting", True) & ~ended
         step_types = np.select([terminated, ended, alive], [TERMINATED, TRUNCATED, NEXT], FIRST)
         has_timestep = acting | (ended & alive)
+        self._settle_late(seating, envs, steps, rewards * ~alive, ended & alive, acting)
         observations = self._stacked(envs, steps)
         self._last_observations |= {env: (observations, i * count) for i, env in enumerate(envs)}
         key = self._layout.mask_key
@@ -181,11 +186,40 @@ class ArrayEnvBatch:
                 if mask_reader.is_on:
                     given = partial(_stacked_masks, seating, masks, indices)
                     extras[MASK] = mask_reader.read(given, acting[chosen], who)
+                    if not policy.declares(key):
+                        self._episode_stats.info_masks |= {
+                            (self._episodes[env].length == 0, mask is not None)
+                            for env, mask, row in zip(envs, masks, acting & chosen, strict=True)
+                            if row.any()
+                        }
                 self._timesteps[name].append(
                     TimeSteps(slots, env_ids, step_types[chosen], step_rewards, rows, extras)
                 )
         seating.pending_rewards[envs] = pending * ~has_timestep
         seating.alive[envs] = (alive | acting) & ~ended
+
+    def _settle_late(
+        self,
+        seating: _Seating,
+        envs: list[int],
+        steps: list[ArrayStep],
+        rewards: np.ndarray,
+        is_leaving: np.ndarray,
+        acting: np.ndarray,
+    ) -> None:
+        """`rewards` are those of the empty seats. A seat's number stands for its agent."""
+        late = self._late_rewards
+        is_over = [bool(step.all_terminated or step.all_truncated) for step in steps]
+        times = [self._episodes[env].length for env in envs]
+        for row, seat in np.argwhere(rewards).tolist():
+            late.pay(envs[row], times[row], seat, rewards[row, seat], is_over=is_over[row])
+        for row, env in enumerate(envs):
+            back = set(np.flatnonzero(acting[row]).tolist()) if late.wait else ()
+            late.release(env, times[row], back, is_over=is_over[row])
+        for row, seat in np.argwhere(is_leaving).tolist():
+            if not is_over[row] and (policy := seating.policies[seat]) in self._layout.policies:
+                slot = seat * len(self._adapters) + envs[row]
+                late.depart(envs[row], times[row], seat, policy, self._batched_as[policy], slot)
 
     def _stacked(self, envs: list[int], steps: list[ArrayStep]) -> Any:
         seating = self._seatings[envs[0]]
@@ -218,7 +252,8 @@ class ArrayEnvBatch:
 
 def _stacked_masks(seating: _Seating, masks: list[Any], rows: np.ndarray) -> np.ndarray:
     shape = len(seating.seats), sum(seating.actions.discrete_sizes)
-    stacked = np.ones((len(masks), *shape), bool)
+    kinds = (mask.dtype for mask in masks if isinstance(mask, np.ndarray))
+    stacked = np.ones((len(masks), *shape), np.result_type(bool, *kinds))
     for row, mask in enumerate(masks):
         if isinstance(mask, np.ndarray) and (len(mask), mask[0].size) == shape:
             stacked[row] = mask.reshape(shape)

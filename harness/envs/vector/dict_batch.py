@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from harness.envs.adapters import ALL, Agent, DictStep, EnvAdapter
 from harness.envs.spec import AgentValidator, EnvLayout, PolicySpaces
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
+from harness.envs.vector.late_rewards import LateRewards
 from harness.envs.vector.mask_reader import MaskReader
 from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Actions, TimeSteps
 from harness.errors import EnvError
@@ -36,8 +37,9 @@ class _AgentState:
 class _PolicyBuffer:
     """A policy's or a group's active agents by slot, and their time steps since the last poll."""
 
-    def __init__(self, name: str, layout: PolicySpaces, stats: EpisodeStats) -> None:
+    def __init__(self, name: str, layout: PolicySpaces, stats: EpisodeStats, mask_key: str) -> None:
         self.name, self.layout, self.has_unlike_bounds = name, layout, False
+        self._stats, self._observes_mask = stats, layout.declares(mask_key)
         self.mask_reader = MaskReader(name, layout, stats)
         self.active: dict[int, _AgentState] = {}
         self.free_slots: list[int] = []
@@ -51,6 +53,10 @@ class _PolicyBuffer:
         slot = self.free_slots.pop() if self.free_slots else len(self.active)
         self.active[slot] = state
         return slot
+
+    def free(self, slot: int) -> None:
+        del self.active[slot]
+        self.free_slots.append(slot)
 
     def encode(self) -> None:
         if self.pending:
@@ -70,6 +76,12 @@ class _PolicyBuffer:
             if self.mask_reader.is_on:
                 given, self.masks = list(map(self.masks.get, range(len(rows)))), {}
                 extras[MASK] = self.mask_reader.read(lambda: given, columns[2] <= NEXT, who)
+                if not self._observes_mask:
+                    self._stats.info_masks |= {
+                        (step == 0, mask is not None)
+                        for step, mask, kind in zip(steps, given, step_types, strict=True)
+                        if kind <= NEXT
+                    }
             self.encoded.append(TimeSteps(*columns, rows, extras))
 
 
@@ -82,12 +94,20 @@ class DictEnvBatch:
         layout: EnvLayout,
         episode_stats: EpisodeStats,
         batched_as: Mapping[str, str],
+        late_rewards: LateRewards,
+        *,
+        is_lenient: bool,
     ) -> None:
+        self._late_rewards, self._is_lenient = late_rewards, is_lenient
+        self.paid_early: list[set[Agent]] = [set() for _ in adapters]
+        """The agents that have been rewarded in this episode, and are yet to act."""
+        self.never_acted: set[str] = set()
+        """Those that were so as the last episode with any ended, and are not known agents."""
         self._adapters, self._episode_stats = adapters, episode_stats
         self._layout, self._validator = layout, AgentValidator(layout)
         policies = layout.all_policies
         self._buffers = {
-            name: _PolicyBuffer(name, policies[name], episode_stats)
+            name: _PolicyBuffer(name, policies[name], episode_stats, layout.mask_key)
             for name in dict.fromkeys(batched_as.values())
         }
         self._batched_as = batched_as
@@ -161,11 +181,11 @@ class DictEnvBatch:
     def release(self) -> None:
         self._encode()
 
-    def episode_return(self, env: int) -> float:
-        return self._episodes[env].total
+    def episode_return(self, env: int, policies: Collection[str]) -> float:
+        return self._episodes[env].score(policies)
 
-    def agent_count(self, env: int) -> int:
-        return len(self._active[env])
+    def agent_count(self, env: int, policies: Collection[str]) -> int:
+        return sum(state.policy in policies for state in self._active[env].values())
 
     def _encode(self) -> None:
         self._holds_last_observations = False
@@ -175,7 +195,6 @@ class DictEnvBatch:
     def _add_timesteps(self, env: int, step: DictStep) -> bool:
         """Queue a time step for each agent in `step`. Return whether the episode is over."""
         active, step_count = self._active[env], self._episodes[env].length
-        self._add_rewards(env, step.rewards)
         endings = {agent: TRUNCATED for agent, done in step.truncated.items() if done}
         endings.update({agent: TERMINATED for agent, done in step.terminated.items() if done})
         episode_ending = endings.pop(ALL, None)
@@ -186,6 +205,12 @@ class DictEnvBatch:
             and ALL not in (*step.terminated, *step.truncated)
             and endings.keys() >= {*active, *step.observations}
         )
+
+        self._add_rewards(env, step.rewards, is_over)
+        late = self._late_rewards
+        back = step.observations.keys() - endings.keys() if late.wait else ()
+        for policy, slot in late.release(env, step_count, back, is_over=is_over):
+            self._buffers[policy].free(slot)
 
         has_masks, mask_key, self.last_steps[env] = self._expects_masks, self._mask_key, step
         is_reported = step_count and not self._adapters[env].is_outdated
@@ -205,11 +230,19 @@ class DictEnvBatch:
                 state.buffer.pending.append(
                     (state.slot, env, step_type, state.reward, last, agent, step_count)
                 )
-                del state.buffer.active[state.slot]
-                state.buffer.free_slots.append(state.slot)
+                may_wait = not is_over and state.policy in self._layout.policies
+                seat = state.policy, state.buffer.name, state.slot
+                if not (may_wait and late.depart(env, step_count, agent, *seat)):
+                    state.buffer.free(state.slot)
         if is_over:
+            self._count_those_who_never_acted(env)
             return True
 
+        mask_infos = step.infos
+        if method := self._layout.mask_method:
+            acting = [agent for agent in step.observations if agent not in endings]
+            masks = self._adapters[env].masks_from(method, acting)
+            mask_infos = {agent: {mask_key: mask} for agent, mask in masks.items()}
         for agent, observation in step.observations.items():
             state, step_type = active.get(agent), NEXT
             if state is None:
@@ -217,7 +250,7 @@ class DictEnvBatch:
                     continue
                 state = active[agent] = self._admit(agent, env)
                 step_type = FIRST
-            mask = mask_in(observation, step.infos.get(agent), mask_key) if has_masks else None
+            mask = mask_in(observation, mask_infos.get(agent), mask_key) if has_masks else None
             if mask is not None and state.buffer.mask_reader.notice():
                 state.buffer.masks[len(state.buffer.pending)] = mask
             state.buffer.pending.append(
@@ -226,7 +259,7 @@ class DictEnvBatch:
             state.reward, state.observation = 0.0, observation
         return False
 
-    def _add_rewards(self, env: int, rewards: Mapping[Agent, Any]) -> None:
+    def _add_rewards(self, env: int, rewards: Mapping[Agent, Any], is_over: bool) -> None:
         active, episode = self._active[env], self._episodes[env]
         returns = episode.returns
         for agent, reward in rewards.items():
@@ -238,11 +271,29 @@ class DictEnvBatch:
                 state.reward += reward
                 returns[state.policy] += reward
             elif reward and agent != ALL:
-                returns[self._validator.policy_for(agent, self._adapters[env])] += reward
-                self._episode_stats.uncredited_rewards += 1
+                policy = self._validator.policy_for(agent, self._adapters[env])
+                returns[policy] += reward
+                if not self._late_rewards.pay(env, episode.length, agent, reward, is_over=is_over):
+                    self.paid_early[env].add(agent)
+            elif reward and not self._is_lenient:
+                check_common_reward(rewards)
+
+    def _count_those_who_never_acted(self, env: int) -> None:
+        """A game may end before a known player's first turn. Any other id may be a mistake."""
+        policies, mapping = self._layout.policies, self._layout.mapping
+        unknown = {
+            str(agent)
+            for agent in self.paid_early[env]
+            if (policy := policies.get(mapping.policy_of(agent)))
+            and str(agent) not in policy.agents
+        }
+        self._episode_stats.uncredited_rewards += len(unknown)
+        self.never_acted = unknown or self.never_acted
+        self.paid_early[env].clear()
 
     def _admit(self, agent: Agent, env: int) -> _AgentState:
         policy, actions = self._validator.admit(agent, self._adapters[env])
+        self.paid_early[env].discard(agent)
         buffer = self._buffers[self._batched_as[policy]]
         if policy != buffer.name and actions is self._layout.policies[policy].actions:
             actions = buffer.layout.actions
@@ -251,6 +302,15 @@ class DictEnvBatch:
 
 def _describe_agent(agent: Agent, step: int) -> str:
     return f"Agent {agent}, step {step}"
+
+
+def check_common_reward(rewards: Mapping[Agent, Any]) -> None:
+    """Beside the agents' own rewards, one for `__all__` is taken to sum them up."""
+    if rewards.get(ALL) and not any(reward for agent, reward in rewards.items() if agent != ALL):
+        raise EnvError(
+            f"The only reward of a step is for {ALL}, which is no agent, so nothing would learn "
+            "from it. Give it to each agent by its id."
+        )
 
 
 def checked_reward(reward: Any, who: str) -> float:

@@ -26,6 +26,7 @@ from harness.envs.vector.global_state import (
     MeanPooledState,
 )
 from harness.envs.vector.groups import Group, Groups, first_of_each
+from harness.envs.vector.late_rewards import LateRewards
 from harness.envs.vector.normalizer import Normalizer, StackedNormalizer
 from harness.envs.vector.scripted_policy import Script, ScriptedPolicy
 from harness.envs.vector.team_reward import TeamReward
@@ -100,14 +101,17 @@ class MultiAgentVectorEnv:
         self._reward_limit = experiment.rllib.environment.clip_rewards
         self.env_batch: EnvBatch
         self.steps_all_at_once = False
+        self.late_rewards = LateRewards(experiment, layout.reward_wait, self.episode_stats)
         shared = layout, self.episode_stats, first_of_each(layout, groups)
         if all_worlds and isinstance(adapters[0], OneWorldAdapter):
             self.env_batch = WorldBatch(adapters[0], *shared)
             self.size, self.steps_all_at_once = adapters[0].worlds.count, True
         elif isinstance(adapters[0].env, ArrayEnv):
-            self.env_batch = ArrayEnvBatch(adapters, *shared)
+            self.env_batch = ArrayEnvBatch(adapters, *shared, self.late_rewards)
         else:
-            self.env_batch = DictEnvBatch(adapters, *shared)
+            self.env_batch = DictEnvBatch(
+                adapters, *shared, self.late_rewards, is_lenient=experiment.env.is_lenient
+            )
         self.groups = {names[0]: Group(names, layout, self.env_batch) for names in groups}
         self._stacked_normalizers = {
             names[0]: StackedNormalizer([self._normalizers[name] for name in names])
@@ -132,7 +136,9 @@ class MultiAgentVectorEnv:
         }
         self._team_reward = None
         if kind := experiment.env.team_reward:
-            self._team_reward = TeamReward(self.env_batch, self.size, is_mean=kind == "mean")
+            team = set(filter(experiment.learns, layout.policies))
+            self._team_reward = TeamReward(self.env_batch, self.size, team, is_mean=kind == "mean")
+            self.late_rewards.share = self._team_reward.share
         self.truncation_is_terminal = experiment.env.time_limit == "terminal"
         self._ready: dict[str, list[TimeSteps]] = defaultdict(list)
         self._empty_steps = 0
@@ -223,7 +229,7 @@ class MultiAgentVectorEnv:
         if not any(policy.critic_inputs for policy in layout.policies.values()):
             return None
         if layout.state:
-            return EnvState(layout, self.adapters, self._normalizers.get(STATE))
+            return EnvState(layout, self.adapters, self._normalizers.get(STATE), self.env_batch)
         if layout.is_fixed_team:
             return ConcatenatedState(layout, self.env_batch, self.size, self.episode_stats)
         return MeanPooledState(layout, self.size)
@@ -241,11 +247,16 @@ class MultiAgentVectorEnv:
                 timesteps = timesteps._replace(observations=rows)
             elif normalize := self._normalizers.get(name):
                 timesteps = timesteps._replace(observations=normalize(timesteps.observations))
+            elif timesteps.observations.dtype != np.float32:
+                rows = timesteps.observations.astype(np.float32)
+                timesteps = timesteps._replace(observations=rows)
             is_scripted = name in self._scripted
             polled[name] = timesteps if is_scripted else self._for_learning(name, timesteps)
         states = None
         if self._global_state and polled:
             states = self._global_state(polled if self.layout.state else self._by_policy(polled))
+        for name, last in self.late_rewards.take_due():
+            self._ready[name].append(last._replace(rewards=self._clipped(last.rewards)))
         for name, timesteps in polled.items():
             if name in self._scripted:
                 self._scripted[name].receive(timesteps)
@@ -254,9 +265,10 @@ class MultiAgentVectorEnv:
                 timesteps = timesteps._replace(
                     extras={**timesteps.extras, GLOBAL_STATE: states[timesteps.envs]}
                 )
-            if not self.opponents:
-                self._ready[name].append(timesteps)
-            elif own := self.opponents.take_theirs(name, timesteps, unnormalized[name]):
+            own: TimeSteps | None = timesteps
+            if self.opponents:
+                own = self.opponents.take_theirs(name, timesteps, unnormalized[name])
+            if own := own and self.late_rewards.without_held(name, own):
                 self._ready[name].append(own)
 
     def _for_learning(self, name: str, timesteps: TimeSteps) -> TimeSteps:
@@ -268,7 +280,7 @@ class MultiAgentVectorEnv:
             parts.append(np.zeros((len(rewards), policy.actions.features), np.float32))
             parts[-1][has_acted] = self._last_actions[name][timesteps.slots[has_acted]]
         if policy.previous_reward:
-            parts.append(rewards[:, None])
+            parts.append(rewards[:, None] / np.float32(policy.reward_unit))
         if policy.agent_ids:
             indices = self._agent_ids[name](timesteps)[:, None]
             parts.append((indices == np.arange(len(policy.agent_ids))).astype(np.float32))

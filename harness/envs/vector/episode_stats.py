@@ -38,13 +38,15 @@ class EpisodeStats:
     agent_steps: int = 0
     env_seconds: float = 0.0
     uncredited_rewards: int = 0
-    """How many rewards went to inactive agents. They count in the return, but are not learned."""
+    """How many rewards no action was credited with: they came later than any before, or went to an
+    agent that never acted. They count in the return."""
     agents_outside_team: int = 0
     """How many agents joined a team that seemed fixed. Its central critic does not see them."""
     masks_seen: set[str] = field(default_factory=set)
     """The policies for which the environment gave an action mask."""
-    misshapen_masks: set[str] = field(default_factory=set)
-    """Those for which a mask that came late did not fit the action space."""
+    info_masks: set[tuple[bool, bool]] = field(default_factory=set)
+    """Of policies that get masks in infos, the kinds of rows: whether at an episode's first step,
+    and whether with a mask."""
     outdated_episodes: int = 0
     """How many ended that had begun in an earlier stage of the curriculum, and are not listed."""
     episodes: list[Episode] = field(default_factory=list)
@@ -81,6 +83,7 @@ class EpisodeStats:
         self.agents_outside_team += other.agents_outside_team
         self.outdated_episodes += other.outdated_episodes
         self.masks_seen |= other.masks_seen
+        self.info_masks |= other.info_masks
         self.episodes += other.episodes
         self.longest = max(self.longest, other.longest)
         self.infos.merge(other.infos)

@@ -13,7 +13,7 @@ class FrameHistory:
     def __init__(self, stack: FrameStack, pixels: PixelCodec | None = None) -> None:
         """With `pixels`, the time steps have their images apart."""
         is_pixel = pixels.is_pixel if pixels else np.zeros(stack.frame.size, bool)
-        self._floats = _History(stack, ~is_pixel, np.float32)
+        self._floats = _History(stack, ~is_pixel, stack.frame.encoding.dtype)
         self._bytes = _History(stack, is_pixel, np.uint8) if pixels else None
 
     def __call__(self, timesteps: TimeSteps) -> TimeSteps:

@@ -31,9 +31,8 @@ class MaskReader:
         try:
             return read_masks(masks(), acting, self._policy.actions, who)
         except MaskShapeError as error:
-            if self._policy.masked:
+            if self._policy.masked or self._policy.actions.encoding.masks_are_flags:
                 error.policy = self._name
                 raise
-        # Nobody asked for masks, and what came under that key may be something else.
-        self._stats.misshapen_masks.add(self._name)
+        # The run has trained with whatever comes late under that key, and does not fit.
         return np.ones((len(acting), self._policy.actions.logits), bool)

@@ -2,75 +2,109 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from harness.runs import migrate
 from harness.spaces.encoders import RepeatedSpan
 
 CLIP = 10.0
-VARIANCE_EPSILON = 1e-8
+_ROUNDING = 1e-13
+"""As a share of the mean. A smaller deviation is only float64's rounding."""
+_TINY = 1e-300
+
+
+def deviation_of(variance: Any, mean: Any, epsilon: Any) -> Any:
+    """What to divide by, for arrays or tensors. Its floor is relative, so units do not matter."""
+    return (variance + (_ROUNDING * mean) ** 2 + (epsilon + _TINY)) ** 0.5
 
 
 @dataclass(frozen=True)
 class RunningMeanStd:
-    count: int
+    count: Any
+    """A number, or one for each column if some hold a list's items."""
     mean: np.ndarray
     squares: np.ndarray
     """The sum of squared distances from the mean."""
+    epsilon: float = 0.0
+    """Stored statistics may bring one. It is added to the variance, and rows are first rounded to
+    float32, as they were when the network learned on them."""
 
     @classmethod
     def none(cls, size: int) -> "RunningMeanStd":
         return cls(0, np.zeros(size), np.zeros(size))
 
     @classmethod
-    def of(cls, rows: np.ndarray) -> "RunningMeanStd":
-        mean = rows.mean(axis=0, dtype=np.float64)
-        return cls(len(rows), mean, np.square(rows - mean).sum(axis=0))
+    def of(cls, rows: np.ndarray, lists: Sequence[RepeatedSpan] = ()) -> "RunningMeanStd":
+        """In `lists`, every place gets the statistics of all the items that are present."""
+        if not len(rows):
+            return cls.none(rows.shape[1])
+        if not lists:
+            mean = rows.mean(axis=0, dtype=np.float64)
+            return cls(len(rows), mean, np.square(rows - mean).sum(axis=0))
+        columns, is_plain = np.zeros((3, rows.shape[1])), np.ones(rows.shape[1], bool)
+        for items in lists:
+            places = rows[:, items.start : items.stop].reshape(-1, 1 + items.item_size)
+            cls.of(places[places[:, 0] != 0])._write_to_each_place(columns, items)
+            is_plain[items.start : items.stop] = False
+        plain = cls.of(rows[:, is_plain])
+        columns[:, is_plain] = np.broadcast_arrays(plain.count, plain.mean, plain.squares)
+        return cls(columns[0], columns[1], columns[2])
 
     @classmethod
     def from_arrays(cls, stored: dict[str, np.ndarray]) -> "RunningMeanStd":
-        return cls(int(stored["count"]), stored["mean"], stored["squares"])
+        stored = migrate.statistics(stored)
+        return cls(stored["count"][()], stored["mean"], stored["squares"], float(stored["epsilon"]))
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         return {key: np.asarray(value) for key, value in vars(self).items()}
 
     def __add__(self, other: "RunningMeanStd") -> "RunningMeanStd":
         count = self.count + other.count
-        gap, share = other.mean - self.mean, other.count / max(count, 1)
-        squares = self.squares + other.squares + np.square(gap) * self.count * share
-        return RunningMeanStd(count, self.mean + gap * share, squares)
+        gap, share = other.mean - self.mean, other.count / (count + (count == 0))
+        squares = self.squares + other.squares + np.square(gap) * (self.count * share)
+        epsilon = max(self.epsilon, other.epsilon)
+        return RunningMeanStd(count, self.mean + gap * share, squares, epsilon)
+
+    @property
+    def variance(self) -> np.ndarray:
+        return np.where(self.count < 2, 1, self.squares / (self.count + (self.count == 0)))
 
     @property
     def deviation(self) -> np.ndarray:
-        if self.count < 2:
-            return np.ones_like(self.mean)
-        return np.sqrt(self.squares / self.count + VARIANCE_EPSILON)
+        return np.asarray(deviation_of(self.variance, self.mean, self.epsilon))
 
     def shared_across(self, lists: Sequence[RepeatedSpan]) -> "RunningMeanStd":
-        """Statistics that scale a list's items alike in every place, and leave its flags alone.
+        """As `of` would have given them for those lists, if they were gathered over the padding.
 
-        They are those of the items that were present. Padding is all zeros, so it adds to no sum.
+        Padding is all zeros, so it adds to no sum.
         """
-        if not lists:
+        if not lists or np.ndim(self.count):
             return self
-        mean, squares = self.mean.copy(), self.squares.copy()
+        columns = np.array(np.broadcast_arrays(self.count, self.mean, self.squares))
         second_moments = self.squares / max(self.count, 1) + np.square(self.mean)
         for items in lists:
-            span = slice(items.start, items.stop)
             first, second = (
-                each[span].reshape(items.max_len, -1).sum(axis=0)
+                each[items.start : items.stop].reshape(items.max_len, -1).sum(axis=0)
                 for each in (self.mean, second_moments)
             )
             present = first[0] or 1.0
-            item_mean = first / present
-            variance = np.maximum(second / present - np.square(item_mean), 0)
-            item_mean[0], variance[0] = 0, 1 - VARIANCE_EPSILON
-            mean[span] = np.tile(item_mean, items.max_len)
-            squares[span] = np.tile(variance * self.count, items.max_len)
-        return RunningMeanStd(self.count, mean, squares)
+            mean, count = first / present, max(present * self.count, min(self.count, 2))
+            squares = count * np.maximum(second / present - np.square(mean), 0)
+            RunningMeanStd(count, mean, squares)._write_to_each_place(columns, items)
+        return RunningMeanStd(columns[0], columns[1], columns[2], self.epsilon)
 
     def standardise(self, rows: np.ndarray) -> np.ndarray:
-        return np.clip((rows - self.mean) / self.deviation, -CLIP, CLIP).astype(np.float32)
+        scaled = (rows.astype(np.float32) if self.epsilon else rows) - self.mean
+        scaled /= self.deviation
+        return scaled.clip(-CLIP, CLIP, out=scaled).astype(np.float32)
+
+    def _write_to_each_place(self, columns: np.ndarray, items: RepeatedSpan) -> None:
+        """Of one place. Its flag gets a mean of 0 and a variance of 1, which leave it alone."""
+        place = np.array(np.broadcast_arrays(self.count, self.mean, self.squares))
+        place[1:, 0] = 0, self.count
+        columns[:, items.start : items.stop] = np.tile(place, items.max_len)
 
 
 class Normalizer:
@@ -78,13 +112,13 @@ class Normalizer:
 
     def __init__(self, size: int, *, learning: bool, lists: Sequence[RepeatedSpan] = ()) -> None:
         """`lists` are those that the network reads by attention."""
-        self._learning, self._lists = learning, lists
+        self._learning, self.lists = learning, lists
         self.shared = self._unsynced = RunningMeanStd.none(size)
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         if self._learning:
-            self._unsynced += RunningMeanStd.of(rows)
-        return self.current.shared_across(self._lists).standardise(rows)
+            self._unsynced += RunningMeanStd.of(rows, self.lists)
+        return self.current.standardise(rows)
 
     @property
     def current(self) -> RunningMeanStd:
@@ -110,6 +144,7 @@ class StackedNormalizer:
     def __call__(self, rows: np.ndarray, members: np.ndarray) -> np.ndarray:
         is_member = (members == np.arange(len(self._members))[:, None]).astype(np.float64)
         if self._origins is None:
+            self._epsilons = np.array([[each.shared.epsilon] for each in self._members])
             self._earlier = [
                 np.stack(each) for each in zip(*map(_fields, self._members), strict=True)
             ]
@@ -124,7 +159,7 @@ class StackedNormalizer:
         counts = np.maximum(self._earlier[0] + self._counts, 1)
         shifts = self._sums / counts
         variances = np.maximum((self._earlier[2] + self._squares) / counts - np.square(shifts), 0)
-        deviations = np.where(counts < 2, 1, np.sqrt(variances + VARIANCE_EPSILON))
+        deviations = deviation_of(np.where(counts < 2, 1, variances), self._origins, self._epsilons)
         scaled = (distances - shifts[members]) / deviations[members]
         return np.clip(scaled, -CLIP, CLIP).astype(np.float32)
 

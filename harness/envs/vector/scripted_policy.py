@@ -22,7 +22,7 @@ class Script(NamedTuple):
     setting: str
     """What a message about it names."""
     must_obey_masks: bool = True
-    """Its forfeits would count as the other side's wins."""
+    """Else it might gain by a move that no policy may make, or forfeit its games."""
 
     @classmethod
     def load(cls, reference: str, setting: str) -> "Script":
@@ -38,7 +38,7 @@ class Script(NamedTuple):
     @classmethod
     def fixed(cls, experiment: Experiment, policy: str) -> "Script":
         script = cls.load(experiment.blocks[policy].fixed or "", f"policies.{policy}.fixed")
-        return script._replace(must_obey_masks=False)
+        return script._replace(must_obey_masks=not experiment.env.is_lenient)
 
 
 def _method_name(kind: type) -> str | None:

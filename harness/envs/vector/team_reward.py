@@ -1,7 +1,7 @@
-"""`env.team_reward`: one reward for all the agents of an environment."""
+"""`env.team_reward`: one reward for all the agents that learn in an environment."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -16,8 +16,10 @@ class TeamReward:
     turn misses nothing.
     """
 
-    def __init__(self, env_batch: EnvBatch, envs: int, *, is_mean: bool) -> None:
-        self._env_batch, self._is_mean = env_batch, is_mean
+    def __init__(
+        self, env_batch: EnvBatch, envs: int, team: Collection[str], *, is_mean: bool
+    ) -> None:
+        self._env_batch, self._team, self._is_mean = env_batch, team, is_mean
         self._totals = np.zeros(envs)
         self._paid: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(0))
         """For each policy and slot, the total at that agent's last time step."""
@@ -25,12 +27,15 @@ class TeamReward:
     @contextmanager
     def counting(self, envs: Sequence[int]) -> Iterator[None]:
         """Add up the rewards of a step of those environments."""
-        batch = self._env_batch
-        before = [(batch.episode_return(env), batch.agent_count(env)) for env in envs]
+        batch, team = self._env_batch, self._team
+        before = [(batch.episode_return(env, team), self.share(env)) for env in envs]
         yield
-        for env, (earlier, agents) in zip(envs, before, strict=True):
-            reward = batch.episode_return(env) - earlier
-            self._totals[env] += reward / max(agents, 1) if self._is_mean else reward
+        for env, (earlier, share) in zip(envs, before, strict=True):
+            self._totals[env] += (batch.episode_return(env, team) - earlier) * share
+
+    def share(self, env: int) -> float:
+        """How much of one agent's reward goes into the team's."""
+        return 1 / max(self._env_batch.agent_count(env, self._team), 1) if self._is_mean else 1.0
 
     def rewards(self, policy: str, timesteps: TimeSteps) -> np.ndarray:
         slots, totals = timesteps.slots, self._totals[timesteps.envs]

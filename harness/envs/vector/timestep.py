@@ -9,7 +9,7 @@ agents. Slots are reused, so one batch may name a slot twice: for an agent episo
 then for one that begins.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -81,11 +81,11 @@ class EnvBatch(Protocol):
     def release(self) -> None:
         """Stop relying on the environments' own arrays, as one may be closed or replaced."""
 
-    def episode_return(self, env: int) -> float:
-        """The sum of all agents' rewards so far, in the running or just finished episode."""
+    def episode_return(self, env: int, policies: Collection[str]) -> float:
+        """The sum of those policies' rewards so far, in the running or just finished episode."""
 
-    def agent_count(self, env: int) -> int:
-        """How many agents are active."""
+    def agent_count(self, env: int, policies: Collection[str]) -> int:
+        """How many of their agents are active."""
 
 
 def with_capacity(array: np.ndarray, rows: int, fill: float = 0) -> np.ndarray:

@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from harness import backends, usercode
+from harness import backends, processes, usercode
 from harness.algorithms.interfaces import FastPaths, TrialSpec
 from harness.cluster import remote
 from harness.config import Experiment, Study, Trial, validation
@@ -63,6 +63,22 @@ class Prepared:
     copied_sources: dict[str, str] = field(default_factory=dict)
     """For each reference to the user's code, the reference to its copy in the run."""
     _layouts: dict[str, EnvLayout] = field(default_factory=dict)
+    _probed: dict[str, EnvLayout] = field(default_factory=dict)
+    """Those that other processes have found."""
+
+    def probe_other_environments(self) -> None:
+        """Probe each but the first trial's in a fork, as a simulator may keep its first arguments.
+
+        A framework that is in use already, as in a user's program, would not work in a fork.
+        """
+        first, *others = *(trial.experiment for trial in self.study.trials), *self.study.extremes
+        if any(name in sys.modules for name in backends.MODULES):
+            return
+        for experiment in (each for each in others if each.env != first.env):
+            if (key := _probed_settings(experiment)) not in self._probed:
+                self._probed[key], has_imported = processes.isolated(_probe, experiment)
+                if has_imported:
+                    backends.preload(experiment.framework)
 
     def spec_for(self, trial: Trial) -> TrialSpec:
         experiment, plan = trial.experiment, self.plan.trials[trial.id]
@@ -73,20 +89,15 @@ class Prepared:
         is_imported = backends.MODULES[spec.experiment.framework][0] in sys.modules
         return fast_paths.Chooser(spec, self.inventory, is_imported).choose()
 
-    def layout_for(self, experiment: Experiment, _: str = "") -> EnvLayout:
-        probed: Any = dict.fromkeys(("env", "policies", "model", "curriculum", "rllib"), True)
-        unprobed = {"env": {"one_per_process", "batched"}}
-        settings = experiment.model_dump(
-            include=probed | {"evaluation": {"args"}}, exclude=unprobed
-        )
-        key = repr(settings)
+    def layout_for(self, experiment: Experiment) -> EnvLayout:
+        key = _probed_settings(experiment)
         if key not in self._layouts:
             if self.run:  # Optuna or PBT has chosen new settings during the run.
                 experiment = sources.relocated(experiment, self.copied_sources, self.run)
                 usercode.forget_all_but(
                     str(self.run / each) for each in self.copied_sources.values()
                 )
-            layout = self._layouts[key] = probe_env(experiment)
+            layout = self._layouts[key] = self._probed.get(key) or probe_env(experiment)
             layout.refusals.extend(code_checks.refusals(experiment, layout))
             if layout.refusals and not self.study.document.is_stored:
                 raise ConfigError("\n".join(layout.refusals))
@@ -228,11 +239,13 @@ def prepare(
     )
     for variant in study.extremes:
         make_plan(replace(study, trials=(replace(study.trials[0], experiment=variant),)), inventory)
+    prepared.probe_other_environments()
     layouts = [prepared.layout_for(trial.experiment) for trial in study.trials]
     study = prepared.study = presets.fitted(batched.settled(study, layouts), layouts)
     prepared.plan = make_plan(study, inventory, hooks)
     prepared.fit_memory()
-    apart = copies.kept_apart(study, list(map(prepared.spec_for, study.trials)), notes)
+    searched = (replace(study.trials[0], experiment=each) for each in study.extremes)
+    apart = copies.kept_apart(study, [*map(prepared.spec_for, (*study.trials, *searched))], notes)
     if apart is not study:
         study = prepared.study = apart
         prepared.fit_memory()
@@ -257,6 +270,18 @@ def prepare(
     prepared.listening = listening
     notes += warm_start.notes
     return prepared
+
+
+def _probed_settings(experiment: Experiment) -> str:
+    probed: Any = dict.fromkeys(("env", "policies", "model", "curriculum", "rllib"), True)
+    unprobed = {"env": {"one_per_process", "batched"}}
+    settings = experiment.model_dump(include=probed | {"evaluation": {"args"}}, exclude=unprobed)
+    return repr(settings)
+
+
+def _probe(experiment: Experiment) -> tuple[EnvLayout, bool]:
+    """Also whether the environment has imported the framework."""
+    return probe_env(experiment), experiment.framework in sys.modules
 
 
 def _is_masked(policy: PolicySpaces, layout: EnvLayout) -> bool:
@@ -288,7 +313,7 @@ def _advice(study: Study, plan: Plan) -> Iterator[str]:
             )
     if any(each.finish_episodes_every and each.sampler == "rllib" for each in plan.trials.values()):
         yield (
-            "PBT's trials take turns in a process, and RLlib's sampler drops their running "
+            "PBT's trials take turns, and RLlib's sampler drops their running "
             "episodes at each round. rllib.env_runners.batch_mode: complete_episodes leaves none."
         )
 

@@ -1,0 +1,111 @@
+"""Credits a reward that comes after its agent is done to that agent's last action."""
+
+from collections import defaultdict
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.config import Experiment
+from harness.envs.adapters import Agent
+from harness.envs.vector.episode_stats import EpisodeStats
+from harness.envs.vector.timestep import NEXT, TimeSteps
+
+_MAX_REMEMBERED = 10_000
+"""Of the agents that have left one episode, which may never end."""
+_MARGIN = 4
+"""How many times as long to wait as a reward that was missed took."""
+
+
+@dataclass
+class _Held:
+    """An agent that is done, and keeps its slot until its last time step is delivered."""
+
+    name: str
+    slot: int
+    gamma: float
+    reward: float = 0.0
+    discount: float = 1.0
+    timestep: TimeSteps | None = None
+
+
+class LateRewards:
+    """Holds back the last time step of an agent that is done, in an environment that pays late.
+
+    In any other, that would only keep a termination from the batch that has the steps before it.
+    """
+
+    def __init__(self, experiment: Experiment, wait: int, stats: EpisodeStats) -> None:
+        self._experiment, self._stats = experiment, stats
+        self.wait = wait
+        """For how many steps a time step is held. It grows with the delays that are seen."""
+        self.share: Callable[[int], float] = lambda _: 1.0
+        """The part of its own reward that an agent of that environment learns from."""
+        self.has_departures = False
+        self._left_at: dict[int, dict[Agent, int]] = defaultdict(dict)
+        self._held: dict[int, dict[Agent, _Held]] = defaultdict(dict)
+        self._by_slot: dict[tuple[str, int], _Held] = {}
+        self._due: list[_Held] = []
+
+    def depart(self, env: int, step: int, agent: Agent, policy: str, name: str, slot: int) -> bool:
+        """An agent is done before its episode is. Returns whether it is held.
+
+        `name` is what its policy's time steps go under.
+        """
+        left_at, self.has_departures = self._left_at[env], True
+        left_at.pop(agent, None)
+        left_at[agent] = step
+        if len(left_at) > _MAX_REMEMBERED and next(iter(left_at)) not in self._held[env]:
+            del left_at[next(iter(left_at))]
+        if self.wait:
+            gamma = self._experiment.settings_of(policy).training.gamma
+            self._held[env][agent] = self._by_slot[name, slot] = _Held(name, slot, gamma)
+        return bool(self.wait)
+
+    def pay(self, env: int, step: int, agent: Agent, reward: float, *, is_over: bool) -> bool:
+        """Reward an agent that is not active. Returns whether it has acted in this episode."""
+        if agent not in self._left_at[env]:
+            return False
+        delay = step - self._left_at[env][agent]
+        if held := self._held[env].get(agent):
+            # Each payment counts as a step of its own. Else leaving would escape the discount.
+            held.reward += held.discount * reward * self.share(env)
+            held.discount *= held.gamma
+            self.wait = max(self.wait, 2 * delay)
+        else:
+            self._stats.uncredited_rewards += 1
+            self.wait = max(self.wait, _MARGIN * (step if is_over else delay))
+        return True
+
+    def release(
+        self, env: int, step: int, acting: Container[Agent], *, is_over: bool
+    ) -> list[tuple[str, int]]:
+        """Stop waiting for the agents that are back or overdue. Returns their names and slots."""
+        held, left_at = self._held[env], self._left_at[env]
+        agents = [a for a in held if is_over or a in acting or step >= left_at[a] + self.wait]
+        released = [held.pop(agent) for agent in agents]
+        if is_over:
+            left_at.clear()
+        for each in released:
+            del self._by_slot[each.name, each.slot]
+        self._due += released
+        return [(each.name, each.slot) for each in released]
+
+    def without_held(self, name: str, timesteps: TimeSteps) -> TimeSteps | None:
+        """Keep the last time steps of the agents that are held. Returns the others, if any."""
+        if not self._by_slot:
+            return timesteps
+        is_free = np.ones(len(timesteps.slots), bool)
+        for row in np.flatnonzero(timesteps.step_types > NEXT).tolist():
+            if held := self._by_slot.get((name, int(timesteps.slots[row]))):
+                held.timestep, is_free[row] = timesteps.take(np.array([row])), False
+        return timesteps.take(is_free) if is_free.any() else None
+
+    def take_due(self) -> list[tuple[str, TimeSteps]]:
+        """The time steps that have been released. Self-play's opponents have kept their own."""
+        due, self._due = self._due, []
+        return [
+            (each.name, last._replace(rewards=last.rewards + np.float32(each.reward)))
+            for each in due
+            if (last := each.timestep)
+        ]

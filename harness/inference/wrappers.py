@@ -1,0 +1,80 @@
+"""An export holds no wrapper, so this finds out whether its policy would do without them."""
+
+from contextlib import ExitStack, closing
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from harness.config import Experiment
+from harness.envs.adapters import layers_of
+from harness.envs.schedule import EnvSchedule, without_draws
+from harness.errors import ConfigError
+from harness.inference import loading
+from harness.inference.loading import LoadedPolicies
+from harness.runs.reader import Location
+from harness.sampling.probe import probe_env
+from harness.sampling.random_play import RandomPlay
+from harness.seeding import seeded_globally
+
+STEPS = 30
+
+
+def why_needed(location: Location, trial: str, iteration: int) -> str | None:
+    """Why a policy that is deployed without them might act wrongly, and give no error."""
+    with ExitStack() as stack:
+        try:
+            host = loading.load(location, trial, iteration, 0, with_env=stack, is_lazy=True)
+            env = host.experiment.env.model_copy(update={"wrappers": []})
+            bare = host.experiment.model_copy(update={"env": env})
+            found = probe_env(bare, only=host.variant).policies
+            if all(
+                name in found and found[name].env_observations.size != own.env_observations.size
+                for name, own in host.layout.policies.items()
+            ):
+                return None  # It refuses an observation that they have not been applied to.
+            if _are_alike(_episode(host, host.experiment), _episode(host, bare), host):
+                return None
+        except ConfigError as error:
+            return f"it cannot be played without them here ({str(error).splitlines()[0]:.200})"
+    return "an episode goes otherwise without them"
+
+
+class _Episode(NamedTuple):
+    """Its first steps, under random actions."""
+
+    observations: list[np.ndarray]
+    rewards: list[np.ndarray]
+    actions: list[str]
+    """As they reached the innermost environment that can be seen."""
+    innermost: type
+
+
+def _episode(host: LoadedPolicies, experiment: Experiment) -> _Episode:
+    schedule = EnvSchedule(experiment, without_draws(experiment, host.variant))
+    with seeded_globally(0), closing(adapter := schedule.make(0)):
+        *_, inner = adapter.env, *layers_of(adapter.env)
+        actions, step = list[str](), getattr(inner, "step", None)
+        if step and hasattr(inner, "__dict__"):
+
+            def watched(action: Any) -> Any:
+                actions.append(repr(action))
+                return step(action)
+
+            inner.step = watched
+        polls = islice(RandomPlay(experiment, host.layout, adapter, 0).one_episode(), STEPS)
+        timesteps = [each for polled in polls for each in polled.values()]
+    observations, rewards = ([getattr(each, k) for each in timesteps] for k in _Episode._fields[:2])
+    return _Episode(observations, rewards, actions, type(inner))
+
+
+def _are_alike(wrapped: _Episode, bare: _Episode, host: LoadedPolicies) -> bool:
+    """As far as both go, since a time limit may cut one short. A deployed policy needs no reward,
+    but other rewards may be the only sign of other actions."""
+    fields = ["observations"]
+    sees_actions = wrapped.actions and wrapped.innermost is bare.innermost
+    if sees_actions:
+        fields.append("actions")
+    if not sees_actions or any(each.previous_reward for each in host.layout.policies.values()):
+        fields.append("rewards")
+    return all(all(map(np.array_equal, getattr(wrapped, k), getattr(bare, k))) for k in fields)

@@ -1,0 +1,166 @@
+"""`env.action_scale: auto`: finds out how large the actions of a Box with huge bounds are.
+
+`Box(0, 1e12)` may be a bit rate, or someone's way to write "no limit". So the same episode is
+played with actions of several sizes, to see which ones the environment responds to.
+"""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from harness.config import Experiment
+from harness.envs.adapters import EnvAdapter
+from harness.envs.spec import EnvLayout, PolicySpaces
+from harness.envs.vector.timestep import FIRST
+from harness.sampling.random_play import RandomPlay
+from harness.seeding import seeded_globally
+from harness.spaces.actions import NO_LIMIT, ActionScale
+from harness.spaces.canonical import UNBOUNDED
+from harness.spaces.structure import leaf_spaces
+
+STEPS, SECONDS = 30, 0.5
+_NOTICEABLE = 1e-6
+"""As a share of a number's size."""
+
+
+class _Trace(NamedTuple):
+    rewards: np.ndarray
+    observations: np.ndarray
+
+
+def settle(experiment: Experiment, layout: EnvLayout, adapter: EnvAdapter) -> None:
+    """Set the scale of each policy that needs one, or add a refusal."""
+    if experiment.env.action_scale != "auto" or experiment.env.is_lenient:
+        return
+    sizes = {name: list(_huge_sizes(each)) for name, each in layout.all_policies.items()}
+    doubtful = [name for name in sizes if any(map(_may_mean_no_limit, sizes[name]))]
+    unbounded = [name for name in layout.policies if max(sizes[name], default=0) >= NO_LIMIT]
+    if not (names := doubtful or unbounded):
+        return
+    player = _Player(experiment, layout, adapter, names)
+    text = f"Policy {names[0]} acts in {layout.all_policies[names[0]].actions.space}"
+    if not doubtful:
+        if player.ignores_small_actions():
+            layout.refusals.append(
+                f"{text}, and actions near 1 are too small to have any effect. Give the space "
+                "bounds, or write the size of a typical action, such as env.action_scale: 1e9."
+            )
+        return
+    if (scale := player.likely_scale()) is None:
+        layout.refusals.append(
+            f"{text}, and random play does not show whether such bounds are real. If they are, "
+            "write env.action_scale: bounds. If they mean no limit, write the size of a typical "
+            "action, such as env.action_scale: 1."
+        )
+    for name in names:
+        policy = layout.all_policies[name].with_actions_encoded(scale=scale or 1.0)
+        layout.change(name, actions=policy.actions, agent_actions=policy.agent_actions)
+
+
+def _huge_sizes(policy: PolicySpaces) -> Iterator[float]:
+    """Of the numbers that may be about 0, and also huge."""
+    for codec in (policy.actions, *policy.agent_actions.values()):
+        for _, box in leaf_spaces(codec.space):
+            if isinstance(box, spaces.Box):
+                low, high = box.low.astype(np.float64), box.high.astype(np.float64)
+                size = np.maximum(-low, high)
+                yield from np.unique(size[(size >= UNBOUNDED) & (low <= 0) & (high >= 0)]).tolist()
+
+
+def _may_mean_no_limit(size: float) -> bool:
+    """Nobody writes 3e9 for that, but a power of 10 or of 2."""
+    if size >= NO_LIMIT:
+        return False
+    return any(abs(power - round(power)) < 1e-6 for power in (np.log10(size), np.log2(size)))
+
+
+class _Player:
+    def __init__(
+        self, experiment: Experiment, layout: EnvLayout, adapter: EnvAdapter, names: list[str]
+    ) -> None:
+        self._experiment, self._layout = experiment, layout.without_critics()
+        self._adapter, self._names, self._steps = adapter, names, 0
+        self._unit, self._half = self._trace(1.0), self._trace(0.5)
+
+    def likely_scale(self) -> ActionScale:
+        unit = self._unit
+        if _differ(unit.rewards, self._trace(1.0).rewards):
+            return None
+        is_paid = _differ(unit.rewards, self._half.rewards)
+        is_seen = _differ(unit.observations, self._half.observations)
+        if (full := self._huge_trace("bounds")) is None:
+            return 1.0 if is_paid or is_seen else None
+        if self._dwarfs_small_actions(full):
+            return "bounds"
+        is_better = full.rewards.sum() > unit.rewards.sum()
+        if is_paid:
+            return None if is_better else 1.0
+        responds = _differ(unit.rewards, full.rewards) and (is_better or not is_seen)
+        return "bounds" if responds else None
+
+    def ignores_small_actions(self) -> bool:
+        """Huge actions may break an environment, so they are tried only if there is a doubt."""
+        has_effect = any(map(_differ, self._unit, self._half))
+        if has_effect and not 0 < np.abs(self._unit.rewards).max(initial=0) < _NOTICEABLE:
+            return False
+        if (huge := self._huge_trace(UNBOUNDED)) is None:
+            return False
+        return (
+            self._dwarfs_small_actions(huge) if has_effect else any(map(_differ, self._unit, huge))
+        )
+
+    def _dwarfs_small_actions(self, huge: _Trace) -> bool:
+        """Whether a huge action gains so much that all the rewards of small ones are alike."""
+        small = np.concatenate([self._unit.rewards, self._half.rewards])
+        if not (small.any() and len(huge.rewards)):
+            return False
+        return bool(np.ptp(small) < _NOTICEABLE * (huge.rewards.max() - small.max()))
+
+    def _huge_trace(self, scale: ActionScale) -> _Trace | None:
+        """None if the environment breaks."""
+        try:
+            with np.errstate(all="ignore"):
+                return self._trace(scale)
+        except Exception:
+            return None
+
+    def _trace(self, scale: ActionScale) -> _Trace:
+        """The first takes the steps that time allows, and the others as many."""
+        scaled = {
+            field: {
+                name: each.with_actions_encoded(scale=scale) if name in self._names else each
+                for name, each in getattr(self._layout, field).items()
+            }
+            for field in ("policies", "fixed")
+        }
+        layout = replace(self._layout, policies=scaled["policies"], fixed=scaled["fixed"])
+        polls, deadline = [], time.monotonic() + SECONDS
+        with seeded_globally(0):
+            play = RandomPlay(self._experiment, layout, self._adapter, 0)
+            for polled in islice(play, self._steps or STEPS):
+                polls.append(polled)
+                if not self._steps and len(polls) > 2 and time.monotonic() > deadline:
+                    break
+        self._steps = len(polls)
+        timesteps = [each for polled in polls for each in polled.values()]
+        width = max((each.observations.shape[1] for each in timesteps), default=0)
+        rows = [
+            np.pad(each.observations, [(0, 0), (0, width - each.observations.shape[1])])
+            for each in timesteps
+        ]
+        rewards = np.concatenate(
+            [[], *(each.rewards[each.step_types != FIRST] for each in timesteps)]
+        )
+        return _Trace(rewards, np.concatenate([np.zeros((0, width)), *rows]))
+
+
+def _differ(first: np.ndarray, second: np.ndarray) -> bool:
+    if first.shape != second.shape:
+        return True
+    sizes = np.abs(first).max(axis=0, initial=0)
+    return bool((np.abs(first - second) > _NOTICEABLE * sizes).any())
