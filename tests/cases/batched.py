@@ -106,7 +106,7 @@ class Laps:
 
     def step(self, actions):
         is_live = ~self.ended if self.mode == "NEXT_STEP" else np.ones(self.num_envs, bool)
-        assert self.allowed()[np.arange(self.num_envs), actions][is_live].all()
+        assert self.allowed()[np.arange(self.num_envs), actions].all()
         self.ended[:] = is_live & (self.steps == self.world + 1)
         self.rewards[:] = self.ended if self.forms.get("is_sparse") else is_live * 10.0**-self.steps
         self.steps[:] = (self.steps + 1) * is_live

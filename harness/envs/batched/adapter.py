@@ -50,7 +50,10 @@ class OneWorldAdapter(EnvAdapter):
 
     def step_all(self, first_worlds: dict[Agent, Any] | None = None) -> WorldsStep:
         """With random actions, except for any of the first world."""
-        joint = {agent: self._random_actions(agent, self.last) for agent in self._codecs}
+        joint = {
+            agent: codec.decode_stacked(self.random_rows(agent, self.last))
+            for agent, codec in self._codecs.items()
+        }
         if first_worlds:
             mapped(lambda rows, row: rows.__setitem__(0, row), joint, first_worlds)
         self.last = self.worlds.step(joint)
@@ -66,19 +69,20 @@ class OneWorldAdapter(EnvAdapter):
         frames = super().frame()
         return frames[0] if isinstance(frames, tuple | list) and frames else frames
 
-    def _random_actions(self, agent: Agent, step: WorldsStep) -> Any:
-        codec, count, allowed = self._codecs[agent], self.worlds.count, None
+    def random_rows(self, agent: Agent, step: WorldsStep) -> np.ndarray:
+        """An encoded action for each world, which its mask allows."""
+        codec, count = self._codecs[agent], self.worlds.count
+        allowed = np.ones((count, codec.logits), bool)
         for infos in (step.step_infos, step.infos):
-            found = masks_in(step.observations[agent], infos.get(agent), self.mask_key, count)
-            if not found:
-                continue
-            given, has = found
-            if given.dtype != object:
-                has = has & given.reshape(count, -1).any(axis=1)
-            with suppress(EnvError):  # The first world's mask is checked like any other.
-                newer = read_masks(given, has, codec, str)
-                allowed = newer if allowed is None else np.where(has[:, None], newer, allowed)
-        return codec.decode_stacked(codec.random(count, self._rng, allowed))
+            if found := masks_in(step.observations[agent], infos.get(agent), self.mask_key, count):
+                try:
+                    allowed[found[1]] = read_masks(*found, codec, str)[found[1]]
+                except EnvError:  # A last step's may allow nothing. Training reports a faulty one.
+                    for world in np.flatnonzero(found[1]):
+                        with suppress(EnvError):
+                            own = found[0][world : world + 1], found[1][world : world + 1]
+                            allowed[world] = read_masks(*own, codec, str)[0]
+        return codec.random(count, self._rng, allowed)
 
 
 def _first_world(by_agent: ByAgent) -> ByAgent:

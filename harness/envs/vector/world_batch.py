@@ -67,6 +67,7 @@ class WorldBatch:
         batched_as: Mapping[str, str],
     ) -> None:
         self._worlds, self._layout, self._stats = adapter.worlds, layout, episode_stats
+        self._adapter = adapter
         self._agents, self._count = adapter.worlds.agents, adapter.worlds.count
         assert layout.worlds
         self._worlds.begin_training(layout.worlds.autoreset, reads_state=bool(layout.state))
@@ -163,6 +164,9 @@ class WorldBatch:
             chosen = actions_by_policy.get(self._groups[number])
             dtype = chosen.actions.dtype if chosen else codec.dtype
             rows = np.zeros((self._count, codec.width), dtype)
+            if self._mask_readers[self._groups[number]].is_on and self._has_ended.any():
+                assert self._last  # A world may check its action even in the step that resets it.
+                rows[:] = self._adapter.random_rows(agent, self._last)
             if chosen:
                 is_own = chosen.slots // self._count == number
                 rows[chosen.slots[is_own] % self._count] = chosen.actions[is_own]
