@@ -18,8 +18,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-WORKER_IMPORTS = "ray._private.workers.default_worker", "pydantic.v1", "starlette.datastructures"
-"""What each worker imports, the last two for their serialisers."""
+WORKER_IMPORTS = (
+    "ray._private.workers.default_worker",
+    "ray._private.arrow_serialization",
+    "pydantic.v1",
+    "starlette.datastructures",
+)
+"""What each worker imports, all but the first for their serialisers."""
 WORKER_HOOK = "harness.processes.last_words.leave"
 """What each worker calls once it has joined Ray."""
 
@@ -286,6 +291,24 @@ def with_forked_workers() -> Iterator[None]:
     from ray.tune.execution import class_cache
 
     with _replaced(class_cache, DEFAULT_ENV_VARS={}, ENV_VARS_TO_PROPAGATE=set()):
+        yield
+
+
+@contextmanager
+def freeing_before_reserving() -> Iterator[None]:
+    """Have Tune free an ended trial's resources before it asks for the next one's.
+
+    Ray looks at a request that it could not meet only once a second.
+    """
+    from ray.tune.execution.tune_controller import TuneController
+
+    stock = TuneController._maybe_add_actors
+
+    def add_actors(controller: Any) -> None:
+        if all(time.monotonic() - since > 1 for since in controller._stopping_actors.values()):
+            stock(controller)
+
+    with _replaced(TuneController, _maybe_add_actors=add_actors):
         yield
 
 

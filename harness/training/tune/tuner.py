@@ -71,6 +71,7 @@ def fit(prepared: Prepared, recorder: RunRecorder, signals: Signals, temp: str |
                 local.variables(variables),
                 local.naming_a_full_temp(),
                 ray_patches.without_tune_bookkeeping(),
+                ray_patches.freeing_before_reserving(),
                 nullcontext()
                 if experiment.resources.address
                 else ray_patches.with_forked_workers(),
