@@ -17,7 +17,7 @@ from harness.sampling.probe import probe_env
 from harness.sampling.random_play import RandomPlay
 from harness.seeding import seeded_globally
 
-STEPS = 30
+EPISODES, STEPS = 8, 10
 
 
 def why_needed(location: Location, trial: str, iteration: int) -> str | None:
@@ -33,7 +33,8 @@ def why_needed(location: Location, trial: str, iteration: int) -> str | None:
                 for name, own in host.layout.policies.items()
             ):
                 return None  # It refuses an observation that they have not been applied to.
-            if _are_alike(_episode(host, host.experiment), _episode(host, bare), host):
+            pairs = zip(_episodes(host, host.experiment), _episodes(host, bare), strict=True)
+            if all(_are_alike(*pair, host) for pair in pairs):
                 return None
         except ConfigError as error:
             return f"it cannot be played without them here ({str(error).splitlines()[0]:.200})"
@@ -50,7 +51,7 @@ class _Episode(NamedTuple):
     innermost: type
 
 
-def _episode(host: LoadedPolicies, experiment: Experiment) -> _Episode:
+def _episodes(host: LoadedPolicies, experiment: Experiment) -> list[_Episode]:
     schedule = EnvSchedule(experiment, without_draws(experiment, host.variant))
     with seeded_globally(0), closing(adapter := schedule.make(0)):
         *_, inner = adapter.env, *layers_of(adapter.env)
@@ -62,10 +63,14 @@ def _episode(host: LoadedPolicies, experiment: Experiment) -> _Episode:
                 return step(action)
 
             inner.step = watched
-        polls = islice(RandomPlay(experiment, host.layout, adapter, 0).one_episode(), STEPS)
-        timesteps = [each for polled in polls for each in polled.values()]
-    observations, rewards = ([getattr(each, k) for each in timesteps] for k in _Episode._fields[:2])
-    return _Episode(observations, rewards, actions, type(inner))
+        found = []
+        for seed in range(EPISODES):
+            actions.clear()
+            polls = islice(RandomPlay(experiment, host.layout, adapter, seed).one_episode(), STEPS)
+            timesteps = [each for polled in polls for each in polled.values()]
+            seen, paid = [t.observations for t in timesteps], [t.rewards for t in timesteps]
+            found.append(_Episode(seen, paid, actions.copy(), type(inner)))
+        return found
 
 
 def _are_alike(wrapped: _Episode, bare: _Episode, host: LoadedPolicies) -> bool:
