@@ -98,6 +98,14 @@ def read_masks(
     return allowed
 
 
+def in_own_order(allowed: np.ndarray, codec: ActionCodec) -> np.ndarray:
+    """What `read_masks` gave, with the options in the environment's order again."""
+    order = _in_logits_order(np.arange(sum(codec.discrete_sizes)), codec.encoding.mask_fields)
+    own = allowed.copy()
+    own[:, order] = allowed[:, : len(order)]
+    return own
+
+
 def masked(logits: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
     return logits if allowed is None else np.where(allowed, logits, np.float32(MASKED_LOGIT))
 

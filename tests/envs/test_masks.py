@@ -10,7 +10,7 @@ from harness.sampling.discovery import declared_layout
 from harness.sampling.probe import probe_env
 from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import canonical
-from harness.spaces.masks import read_masks
+from harness.spaces.masks import in_own_order, read_masks
 from tests.backends.support import settings
 from tests.envs.test_quirks import checked, readers
 from tests.support import case, experiment
@@ -87,6 +87,7 @@ def test_a_stored_run_reads_masks_as_it_did():
         for each in (False, True)
     )
     assert allowed([1, 0, 0, 1], today) == [0, 1, 1, 0]
+    assert in_own_order(np.array([[0, 1, 1, 0]]), today).tolist() == [[1, 0, 0, 1]]
     assert allowed([5, 0, 0, 1], stored) == [1, 0, 0, 1]
     env = {"source": case("misread.py:Forbidden"), "args": {"key": "avail_actions"}}
     assert probe_env(experiment(env=env)).policies["shared"].masked

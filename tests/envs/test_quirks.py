@@ -191,7 +191,7 @@ def test_a_mask_is_applied_however_late_it_comes(build, in_info):
 def test_an_export_is_refused_if_its_policy_would_act_wrongly_without_a_wrapper(
     build, save, tmp_path, wrapper
 ):
-    run = save(build(quirk("Repeat", wrappers=[case(f"misread.py:{wrapper}")])))
+    run = save(build(quirk("Repeat", {"high": 1}, wrappers=[case(f"misread.py:{wrapper}")])))
     with pytest.raises(ConfigError, match=f"Pass --without-wrappers.*: misread.py:{wrapper}"):
         export(run, out := tmp_path / "export")
     assert (

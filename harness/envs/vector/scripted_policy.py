@@ -11,7 +11,7 @@ from harness.config import Experiment
 from harness.envs.spec import PolicySpaces
 from harness.envs.vector.timestep import FIRST, NEXT, Actions, EnvBatch, TimeSteps
 from harness.errors import ConfigError, EnvError
-from harness.spaces.masks import MASK
+from harness.spaces.masks import MASK, in_own_order
 
 _OFFERED = ("agent", "rng", MASK)
 
@@ -78,10 +78,10 @@ class ScriptedPolicy:
         allowed = due.extras.get(MASK)
         if self._function is None:
             return Actions(due.slots, self._actions.random(len(due.slots), rng, allowed))
-        actions = []
+        actions, masks = [], None if allowed is None else in_own_order(allowed, self._actions)
         for row, slot in enumerate(due.slots.tolist()):
             agent, observation = self._env_batch.agent_in_slot(self._name, slot)
-            offered = {"agent": agent, "rng": rng, MASK: None if allowed is None else allowed[row]}
+            offered = {"agent": agent, "rng": rng, MASK: None if masks is None else masks[row]}
             if not self._shared and due.step_types[row] == FIRST:
                 self._players[slot] = self._new_player(offered)
             choose, keywords = self._shared or self._players[slot]

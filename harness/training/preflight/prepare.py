@@ -215,6 +215,8 @@ def prepare(
     study = warm_start.with_their_models(study)
     experiment, warnings = study.experiment, verify.machine_warnings(results)
     notes: list[str] = []
+    if ignored := list(_replaced_overrides(study)):
+        raise ConfigError("\n".join(ignored))
     backends.require(experiment.framework)
     tracking.check(experiment)
     listening = check_address(experiment.server) if experiment.env.is_external else None
@@ -265,7 +267,6 @@ def prepare(
         if spec.experiment.rllib.env_runners.sample_timeout_s and not spec.plan.env_runners:
             notes.append("sample_timeout_s has no effect: no runner has a process of its own.")
         notes += copies.evaluation_notes(spec) + batched.notes(spec)
-    notes += _replaced_overrides(study)
     prepared.initial = warm_start.snapshot(specs[0].experiment, specs[0].layout)
     prepared.listening = listening
     notes += warm_start.notes
@@ -326,10 +327,11 @@ def _replaced_overrides(study: Study) -> Iterator[str]:
         origin = study.document.where(("env", "args", *name.split(".")))
         if not origin.startswith("--set"):
             continue
+        text = f"{origin} has no effect on env.args.{name}"
         if name in experiment.env.randomize:
-            yield f"{origin} has no effect on env.args.{name}: env.randomize draws it."
+            yield f"{text}: env.randomize draws it. Take it out of there first."
         elif stages and all(name in dict(leaves(stage.args)) for stage in stages):
-            yield f"{origin} has no effect on env.args.{name}: every stage replaces it."
+            yield f"{text}: every stage replaces it. Set it in curriculum.stages."
 
 
 def _versions(experiment: Experiment) -> dict[str, str]:
