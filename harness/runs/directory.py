@@ -15,7 +15,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness import invocation
+from harness import invocation, redaction
 from harness.config.document import map_references
 from harness.config.yaml_io import dump
 from harness.errors import ConfigError
@@ -155,7 +155,10 @@ class RunDirectory:
             folder = next(each for each in folders if not each.exists())
             folder.mkdir(parents=True)
             for name in (EXPERIMENT, PLAN):
-                shutil.copyfile(self.path / name, folder / name)
+                # An older run has its secrets in these.
+                (folder / name).write_bytes(
+                    redaction.blanked_bytes((self.path / name).read_bytes())
+                )
         tree = map_references(tree, lambda reference: moved.get(reference, reference))
         atomic.replace(self.path / EXPERIMENT, dump({"format": migrate.FORMAT} | tree).encode())
 

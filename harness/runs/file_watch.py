@@ -9,6 +9,7 @@ import importlib.util
 import io
 import itertools
 import os
+import pkgutil
 import shlex
 import sys
 import threading
@@ -17,7 +18,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, update_wrapper
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 from harness import usercode
@@ -50,6 +51,9 @@ class Watch:
     """Whether the settings name code outside the run, which may be a newer version of its own."""
     cwd: Path = field(default_factory=Path.cwd)
 
+    def original_of(self, path: Path) -> Path:
+        return self.kept.original_of(path) if self.kept else path
+
     def entry_for(self, path: Path) -> Entry | None:
         """A path that is relative, or made from `__file__`, means the same file after a move."""
         if not self.kept:
@@ -72,33 +76,40 @@ class Watch:
             return path
         entry = self.entry_for(path)
         copy = entry and self.kept.copy_of(entry)
-        if entry and copy and (entry.is_copied or not path.exists()):
-            if self.kept.original_of(path) != path and path.exists():
+        if entry and copy and (entry.is_copied or not os.path.exists(path)):
+            if self.kept.original_of(path) != path and os.path.exists(path):
                 return path
             # A folder's copy lacks its hidden files.
             return path if copy.is_dir() and entry.matches(path) else copy
         original = Path(entry.path) if entry and entry.place else self.kept.original_of(path)
         if self.cwd == self.kept.run and not entry:  # A cluster's worker starts in another folder.
             original = Path(next(filter(os.path.exists, self._names_of(path)), path))
-        return original if not path.exists() and original.exists() else path
+        return original if not os.path.exists(path) and os.path.exists(original) else path
 
     def note(self, path: Path, kind: Kind) -> None:
         entry = self.entry_for(path)
-        original = Path(entry.path) if entry else self.kept.original_of(path) if self.kept else path
+        original = Path(entry.path) if entry else self.original_of(path)
         if kind == "output":
             return self._note_output(path, original, entry)
-        if entry and self.kept and entry.sha256 and path.exists():
-            is_own = entry.is_copied and self.kept.original_of(path) != path and path.is_file()
+        if entry and self.kept and entry.sha256 and os.path.exists(path):
+            is_own = (
+                entry.is_copied and self.kept.original_of(path) != path and os.path.isfile(path)
+            )
             if not (is_own or (kind == "module" and self.has_new_code) or entry.matches(path)):
                 raise refusal(self.kept.run, entry, path)
         if not self.writes_to:
-            if self.seen.get(original) in (None, "listed") and path.exists():
+            if self.seen.get(original) in (None, "listed") and os.path.exists(path):
                 self.seen[original] = kind
         elif kind == "listed" and not entry and original not in self.seen:
             self.seen[original] = kind
             for each in self.whole(path) if self.is_in_project(path) else ():
                 self._keep(each, kind)
-        elif kind in ("read", "module") and not entry and path.is_file() and self.is_input(path):
+        elif (
+            kind in ("read", "module")
+            and not entry
+            and os.path.isfile(path)
+            and self.is_input(path)
+        ):
             self._keep(path, kind)
 
     def whole(self, path: Path) -> list[Path]:
@@ -108,7 +119,9 @@ class Watch:
         ):
             return []
         found = list(itertools.islice(contents(path), MAX_FILES + 1))
-        is_small = sum(each.stat().st_size for each in found) <= _MAX_FOLDER_BYTES or path.is_file()
+        is_small = sum(
+            each.stat().st_size for each in found
+        ) <= _MAX_FOLDER_BYTES or os.path.isfile(path)
         return (
             found if is_small and len(found) <= MAX_FILES and all(map(self.is_input, found)) else []
         )
@@ -124,7 +137,9 @@ class Watch:
         inner = path.relative_to(os.path.commonpath([path, self.project]))
         if not _OF_TOOLS.isdisjoint(inner.parts) and not (is_in_project and ".git" not in name):
             return False
-        return path.is_dir() or (path.is_file() and path.stat().st_ctime_ns < self.since_ns)
+        return os.path.isdir(path) or (
+            os.path.isfile(path) and path.stat().st_ctime_ns < self.since_ns
+        )
 
     def _keep(self, path: Path, kind: Kind) -> None:
         if self.kept and not self.entry_for(path):
@@ -183,15 +198,15 @@ def current() -> Watch | None:
 
 def start(watch: Watch) -> None:
     """It takes the place of any other until it is stopped."""
-    for owner, name, wrapper in () if _watches else _wrappers():
-        setattr(owner, name, wrapper)
+    for wrapper in () if _watches else _wrappers():
+        setattr(wrapper.module, wrapper.name, wrapper)
     _watches.append(watch)
 
 
 def stop() -> None:
     _watches.pop()
-    for owner, name, wrapper in () if _watches else _wrappers():
-        setattr(owner, name, wrapper.__wrapped__)
+    for wrapper in () if _watches else _wrappers():
+        setattr(wrapper.module, wrapper.name, wrapper.__wrapped__)
 
 
 class _Redirected:
@@ -199,12 +214,12 @@ class _Redirected:
 
     __wrapped__: Callable[..., Any]
 
-    def __init__(self, function: Callable[..., Any], at: int = 0, *, opens: bool = False) -> None:
-        update_wrapper(self, function)
-        self._at, self._opens = at, opens
+    def __init__(self, module: ModuleType, name: str, at: int = 0) -> None:
+        update_wrapper(self, getattr(module, name))
+        self.module, self.name, self._at = module, name, at
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        mode = [*args[1:2], options.get("mode", "r")][0] if self._opens else "r"
+        mode = [*args[1:2], options.get("mode", "r")][0] if self.name == "open" else "r"
         is_read = len(args) > self._at and set(str(mode)).isdisjoint("wax+")
         if is_read and _watches and not (_thread.is_busy or options.get("dir_fd")):
             with _unwatched():
@@ -213,8 +228,8 @@ class _Redirected:
                     args = (*args[: self._at], str(other), *args[self._at + 1 :])
         return self.__wrapped__(*args, **options)
 
-    def __reduce__(self) -> str:
-        return self.__wrapped__.__qualname__
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"{self.module.__name__}:{self.name}",)
 
 
 class _RedirectedIfMissing(_Redirected):
@@ -227,23 +242,17 @@ class _RedirectedIfMissing(_Redirected):
 
 
 @cache
-def _wrappers() -> list[tuple[Any, str, _Redirected]]:
-    # `loadtxt` and `genfromtxt` go through this private module, which holds on to the first `open`.
-    datasource = importlib.import_module("numpy.lib._datasource")
+def _wrappers() -> list[_Redirected]:
     sys.addaudithook(_hook)  # Python cannot remove one.
-    opening = _Redirected(open, opens=True)
     return [
-        (builtins, "open", opening),
-        (io, "open", opening),
-        (datasource, "open", _Redirected(datasource.open, opens=True)),
-        (os, "listdir", _Redirected(os.listdir)),
-        (os, "scandir", _Redirected(os.scandir)),
-        (os, "stat", _RedirectedIfMissing(os.stat)),
-        (
-            importlib.util,
-            "spec_from_file_location",
-            _Redirected(importlib.util.spec_from_file_location, 1),
-        ),
+        _Redirected(builtins, "open"),
+        _Redirected(io, "open"),
+        # `loadtxt` and `genfromtxt` use this private module, which holds on to the first `open`.
+        _Redirected(importlib.import_module("numpy.lib._datasource"), "open"),
+        _Redirected(os, "listdir"),
+        _Redirected(os, "scandir"),
+        _RedirectedIfMissing(os, "stat"),
+        _Redirected(importlib.util, "spec_from_file_location", at=1),
     ]
 
 

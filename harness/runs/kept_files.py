@@ -27,6 +27,7 @@ _CREDENTIALS = re.compile(
     r"|([^/]*[-_.])?(token|creds)(\.[^/.]*)?|\.(netrc|pypirc|npmrc|pgpass|htpasswd|s3cfg)"
     r"|(\.(ssh|aws|gnupg|kube|docker)|secrets|credentials)/.*)$"
 )
+_MAY_BE_SECRET = re.compile(r"key|pass|pw|token|secret|auth|cred|bearer|://|sk-|ghp_|akia|hf_")
 _ASSIGNMENT = re.compile(
     r"(?<![\w.-])([\w.-]{2,60}+)[\"']?[ \t]*+[=:][ \t]*+([\"']?)([^\s\"',]{6,}+)"
 )
@@ -209,6 +210,8 @@ def _has_secret(file: Path) -> bool:
     if file.is_dir() or file.stat().st_size > 1 << 17:
         return False
     text = file.read_bytes().decode(errors="replace")
+    if not _MAY_BE_SECRET.search(text.lower()):  # This is ten times as fast as the rest.
+        return redaction.blanked(text) != text
     is_code = file.suffix == ".py"  # There only a value in quotes is a literal.
     for name, quote, value in _ASSIGNMENT.findall(text):
         is_plain = re.fullmatch(r"[a-z_]+|\$\{.*", value) and not redaction.is_secret([name], "x")

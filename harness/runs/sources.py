@@ -1,8 +1,7 @@
 """A run's own copy of the user's code and data.
 
-It keeps the modules that are imported, the files that Python opens for reading, those that the
-settings name, and those of `include`. Code is imported from the copy, but sees the original's path
-as its `__file__` for as long as that folder exists. So it finds there what the run does not hold.
+Code is imported from the copy, but has the original's path as its `__file__` for as long as that
+exists. So it finds there what the run does not hold, and the run needs no links.
 """
 
 import glob
@@ -16,17 +15,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from harness import redaction, usercode
+from harness import usercode
 from harness.config import Experiment, Study, secret_store, variables
 from harness.config.document import code_references, map_references
-from harness.config.yaml_io import Key
 from harness.errors import ConfigError
-from harness.runs import file_watch, imports, kept_files
+from harness.runs import file_watch, imports, kept_files, wanted_files
 from harness.runs.directory import EXPERIMENT, PLAN
 from harness.runs.file_watch import Watch
 from harness.runs.kept_files import ORIGINS, RECORD, SOURCE, KeptFiles, Kind, Origin
-
-_MAX_LEVELS_UP = 3
 
 
 @contextmanager
@@ -37,7 +33,7 @@ def in_use(
 
     A file that one of the `overrides` names is taken as it is now. Yields what to tell the user.
     """
-    variables.values_in(tree := _settings(experiment))
+    variables.values_in(tree := wanted_files.settings_of(experiment))
     references = [each for _, each in code_references(tree)]
     run = run or run_of(references)
     kept = KeptFiles(run) if run else None
@@ -61,7 +57,7 @@ def for_training(study: Study) -> Iterator[list[str]]:
     document = study.document
     run = Path(document.source).parent.resolve() if document.is_stored else None
     overrides = {each[6:] for each in document.origins.values() if each.startswith("--set ")}
-    _included(study)
+    wanted_files.included(study)
     with in_use(study.trials[0].experiment, run, sorted(overrides)) as notes:
         try:
             yield notes
@@ -109,7 +105,9 @@ def inputs(experiment: Experiment, run: Path, home: Path | None = None) -> Input
     since_ns = watch.since_ns if (watch := file_watch.current()) else time.time_ns()
     for entry in _changed(watch, "included"):
         raise file_watch.refusal(run, entry, Path(entry.path))
-    return Inputs(run, home or run, since_ns, variables.values_in(_settings(experiment)))
+    return Inputs(
+        run, home or run, since_ns, variables.values_in(wanted_files.settings_of(experiment))
+    )
 
 
 def arguments(tree: Any) -> Any:
@@ -121,7 +119,7 @@ def arguments(tree: Any) -> Any:
         # A plain word may only happen to be the name of a folder.
         if not (watch and watch.kept and len(text) < 4096 and ("/" in text or "." in text)):
             return text
-        entry = watch.entry_for(path := _path(text))
+        entry = watch.entry_for(path := wanted_files.path_in(text))
         if not entry or entry.kind == "output" or entry.matches(path):
             return text
         return text if (other := watch.stand_in(path)) == path else str(other) + _slash(text)
@@ -152,14 +150,16 @@ def copy(run: Path, study: Study) -> dict[str, str]:
     before, references = watch.kept, {r: usercode.as_file(r) for r in sorted(study.references())}
     files = {given: file for given, each in references.items() if (file := usercode.file_of(each))}
     new = {given: file for given, file in files.items() if not file.is_relative_to(run / SOURCE)}
-    wanted = _wanted(watch, study, references.values(), new.values())
+    wanted = wanted_files.select(watch, study, references.values(), new.values())
     kept = KeptFiles(run)
     kept.entries = dict(before.entries) if before and before.run == run else {}
     if new or not kept.origins:
         names = (os.path.join(SOURCE, str(number)) for number in itertools.count(1))
         name = next(n for n in names if not (run / n).exists()) if kept.origins else SOURCE
-        top = _top(watch, [_original(watch, file) for file in new.values()], wanted)
-        path = (str(_original(watch, each)) for each in usercode.users_import_path())
+        top = wanted_files.top_folder(
+            watch, [watch.original_of(file) for file in new.values()], wanted
+        )
+        path = (str(watch.original_of(each)) for each in usercode.users_import_path())
         kept.origins[name] = Origin(str(top), str(watch.cwd), list(dict.fromkeys(path)))
         if before and before.run != run and before.origins:
             kept.origins[name].cwd = before.origins[SOURCE].cwd
@@ -183,7 +183,7 @@ def copy(run: Path, study: Study) -> dict[str, str]:
     if file_watch.current():
         usercode.use_copies(_copies(watch), _import_path(kept))
     files |= {
-        given: kept.place_of(_original(replace(watch, kept=before), f)) for given, f in new.items()
+        given: kept.place_of(replace(watch, kept=before).original_of(f)) for given, f in new.items()
     }
     return {
         given: f"{file.relative_to(run)}:{references[given].rpartition(':')[2]}"
@@ -209,16 +209,11 @@ def run_of(references: Iterable[str]) -> Path | None:
 
 def data_paths(experiment: Experiment) -> dict[str, str]:
     """The arguments that name a file or folder that exists on this machine, as they are written."""
-    return {".".join(key): text for key, text, path in named(experiment) if os.path.exists(path)}
-
-
-def named(experiment: Experiment) -> Iterator[tuple[Key, str, Path]]:
-    """Each argument that may be a path: its key, its text, and that path."""
-    for key, text in variables.arguments_in(_settings(experiment)):
-        with suppress(ConfigError):  # A report needs no variable to be set.
-            value = variables.revealed(text, key)
-            if isinstance(value, str) and value.strip("./") and "\0" not in value:
-                yield key, text, _path(value)
+    return {
+        ".".join(key): text
+        for key, text, path in wanted_files.named(experiment)
+        if os.path.exists(path)
+    }
 
 
 def renewed(
@@ -230,7 +225,11 @@ def renewed(
     is_named = "env.source.".startswith(assigned) or usercode.file_of(experiment.env.source)
     if is_named and not run_of([experiment.env.source]):
         return entries
-    paths = [path for key, _, path in named(experiment) if f"{'.'.join(key)}.".startswith(assigned)]
+    paths = [
+        path
+        for key, _, path in wanted_files.named(experiment)
+        if f"{'.'.join(key)}.".startswith(assigned)
+    ]
     for pattern in experiment.include if "include." in assigned else ():
         paths += map(Path, [pattern, *glob.glob(pattern, recursive=True)])
     names = {entry.path if (entry := watch.entry_for(path)) else str(path) for path in paths}
@@ -261,11 +260,6 @@ def _note_native_outputs() -> None:
     if (watch := file_watch.current()) and watch.writes_to:
         for entry in _changed(watch, "unseen"):
             watch.note(Path(entry.path), "output")
-
-
-def _settings(experiment: Experiment) -> dict[str, Any]:
-    """Those that reach the user's code. A search's values are in its trials' settings."""
-    return experiment.model_dump(exclude={"tracking", "search"})
 
 
 def _watch_of(kept: KeptFiles, since_ns: int) -> Watch:
@@ -343,7 +337,7 @@ def _advice(experiment: Experiment, watch: Watch, error: str) -> list[str]:
     ][:10]
     advice += [
         f"{setting} is {text}, which is not on this machine. Repoint it: --set {setting}=PATH"
-        for key, text, path in named(experiment)
+        for key, text, path in wanted_files.named(experiment)
         if (os.path.isabs(text) or text in error) and not watch.stand_in(path).exists()
         if ("/" in text or "." in text) and (setting := ".".join(key))
     ]
@@ -353,85 +347,6 @@ def _advice(experiment: Experiment, watch: Watch, error: str) -> list[str]:
             "name the original: --set env.source=FILE.py:NAME. `include` keeps it with a new run."
         )
     return advice
-
-
-def _wanted(
-    watch: Watch, study: Study, references: Iterable[str], new: Iterable[Path]
-) -> dict[Path, tuple[Kind, Path]]:
-    """Each original's kind, and where its content is. They are in the order of their need."""
-    wanted: dict[Path, tuple[Kind, Path]] = {}
-    path, new = usercode.users_import_path(), set(new)
-    for reference in sorted(references, key=lambda each: usercode.file_of(each) not in new):
-        if file := usercode.file_of(reference) or usercode.file_of_module(reference):
-            root = usercode.import_root(file)
-            for each in sorted(imports.follow(file, [root, *path])):
-                kind: Kind = "code" if each.is_relative_to(root) else "module"
-                wanted.setdefault(_original(watch, each), (kind, each))
-
-    def add(paths: Iterable[Path], kind: Kind) -> None:
-        for each in paths:
-            entry, content = watch.entry_for(each), watch.stand_in(each)
-            if watch.is_input(content) and not (entry and entry.kind == "output"):
-                wanted.setdefault(
-                    Path(entry.path) if entry else _original(watch, each), (kind, content)
-                )
-
-    distinct = {id(each): each for each in study.variants()}.values()
-    settings = {(key[-1], text, path) for each in distinct for key, text, path in named(each)}
-    add(
-        sorted(p for k, _, p in settings if redaction.has_secret_name(k) and os.path.isfile(p)),
-        "private",
-    )
-    add((each for each, kind in watch.seen.items() if kind == "module"), "module")
-    add((each for each, kind in watch.seen.items() if kind == "unseen"), "unseen")
-    add(
-        sorted(filter(os.path.isfile, (p for _, t, p in settings if "." in t or "/" in t))), "named"
-    )
-    add((each for each, kind in watch.seen.items() if kind == "read" and not each.is_dir()), "read")
-    add((each for match in _included(study) for each in kept_files.contents(match)), "included")
-    # The code may join a name to its own folder.
-    places = {each for _, text, path in settings for each in (path, _path(text, watch.project))}
-    for each in sorted(places):
-        is_used = any(used.is_relative_to(each) for used in watch.seen)
-        add(watch.whole(watch.stand_in(each)), "listed" if is_used else "unseen")
-    for each, kind in watch.seen.items():
-        if kind == "listed" and watch.is_in_project(each):
-            add(watch.whole(watch.stand_in(each)), "listed")
-    for entry in (
-        watch.kept.entries.values() if watch.kept and not (new and watch.has_new_code) else ()
-    ):
-        add([Path(entry.path)], entry.kind)
-    return wanted
-
-
-def _included(study: Study) -> list[Path]:
-    """What `include` matches, unless it is from a run's own settings. That run has those files."""
-    origin, found = study.document.where(("include",)), []
-    is_stored = origin.startswith(study.document.stored_file or "\0")
-    for pattern in () if is_stored else study.experiment.include:
-        matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
-        if not matches:
-            raise ConfigError(f"{origin}: include has {pattern}, and there is no such file.")
-        found += sorted(map(Path, matches))
-    return found
-
-
-def _top(watch: Watch, code: list[Path], wanted: dict[Path, tuple[Kind, Path]]) -> Path:
-    """The folder that holds the code, and the files near it. The copy has the same layout."""
-    contents = (wanted[file][1] for file in code if file in wanted)
-    roots = [_original(watch, usercode.import_root(file)) for file in contents] or [watch.project]
-    top = Path(os.path.commonpath(roots))
-    limit = [top, *top.parents[:-1]][: _MAX_LEVELS_UP + 1][-1]
-    near = (p for p, (kind, _) in wanted.items() if kind != "named" and p.is_relative_to(limit))
-    return Path(os.path.commonpath([top, *near]))
-
-
-def _original(watch: Watch, path: Path) -> Path:
-    return watch.kept.original_of(path) if watch.kept else path
-
-
-def _path(text: str, folder: Path | str = "") -> Path:
-    return Path(os.path.abspath(os.path.join(folder, os.path.expanduser(text))))
 
 
 def _slash(text: str) -> str:

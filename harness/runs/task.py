@@ -14,7 +14,7 @@ from harness.config import Experiment, variables
 from harness.config.document import leaves
 from harness.config.settings import MASK_KEY
 from harness.errors import ConfigError
-from harness.runs import atomic, imports, sources
+from harness.runs import atomic, imports, sources, wanted_files
 from harness.runs.file_watch import Watch
 from harness.runs.kept_files import RECORD, Entry, KeptFiles
 
@@ -64,7 +64,7 @@ def fingerprints(experiment: Experiment, run: Path) -> dict[str, str]:
     """Hashes of the environment's data, to tell two versions of it apart."""
     watch, found = Watch(run, 0, kept := KeptFiles(run)), {}
     data = {entry.path: entry for entry in _data(kept)}
-    for key, _, path in sources.named(experiment):
+    for key, _, path in wanted_files.named(experiment):
         entry = watch.entry_for(path)
         if entry and data.pop(entry.path, None) and key[0] == "env":
             found[".".join(key)] = _hash([entry])

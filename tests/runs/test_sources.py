@@ -1,5 +1,6 @@
 """What a run keeps of the user's files, and what it does when they change."""
 
+import inspect
 import json
 import os
 import pickle
@@ -224,6 +225,13 @@ def test_an_included_file_travels_and_one_that_does_not_exist_is_refused(freeze,
         check(project / "experiment.yaml", overrides=["include=b/*.xml"])
     shutil.rmtree(project / "a")
     assert pay(run)[0] == 2
+
+
+def test_watching_leaves_the_functions_and_odd_arguments_as_they_are(freeze):
+    code = "import pickle; return len(pickle.loads(pickle.dumps(os.listdir))(HERE / 'a'))"
+    run = freeze(code, {"a/b": ""}, args={"text": "x." * 500, "url": "http://a/b", "root": "/"})
+    assert (files_in(run / "source"), pay(run)) == ({"env.py", "a/b"}, (1, []))
+    assert inspect.isbuiltin(open) and inspect.isbuiltin(os.stat)
 
 
 def test_native_code_finds_what_the_run_has_not_seen(freeze):
