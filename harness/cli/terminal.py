@@ -46,7 +46,7 @@ class Terminal:
         ]
         self.out, self.err = (console(file) for file in self._originals)
         # Capture output in memory until there is a run directory to hold the log.
-        self._captured: list[IO[bytes]] = [open(os.memfd_create("output"), "a+b") for _ in _STREAMS]  # noqa: SIM115
+        self._captured: list[IO[bytes]] = [open(os.memfd_create("output"), "w+b") for _ in _STREAMS]  # noqa: SIM115
         for stream, file in zip(_STREAMS, self._captured, strict=True):
             os.dup2(file.fileno(), stream)
         supervisor.note_output()

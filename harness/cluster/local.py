@@ -52,6 +52,8 @@ ENVIRONMENT = {
     # Once a trial has reserved the cores, Ray ends every worker that has been idle for this long.
     # At its default of a second, it often ends the ones that the trial is about to use.
     "RAY_idle_worker_killing_time_threshold_ms": "20000",
+    # The next trial starts once Ray has seen that the last one's cores are free.
+    "RAY_raylet_report_resources_period_milliseconds": "20",
     # The first workers wait for the fork server's imports, which take minutes on a slow disk.
     "RAY_worker_register_timeout_seconds": "600",
 }

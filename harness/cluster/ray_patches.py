@@ -6,6 +6,7 @@ because the workers' programs load it by its path.
 """
 
 import importlib
+import math
 import os
 import runpy
 import shlex
@@ -296,17 +297,24 @@ def with_forked_workers() -> Iterator[None]:
 
 @contextmanager
 def freeing_before_reserving() -> Iterator[None]:
-    """Have Tune free an ended trial's resources before it asks for the next one's.
+    """After a trial has ended, have Tune ask for the next one's cores only once Ray has them back.
 
     Ray looks at a request that it could not meet only once a second.
     """
+    import ray
     from ray.tune.execution.tune_controller import TuneController
 
-    stock = TuneController._maybe_add_actors
+    stock, last_end = TuneController._maybe_add_actors, -math.inf
 
     def add_actors(controller: Any) -> None:
-        if all(time.monotonic() - since > 1 for since in controller._stopping_actors.values()):
-            stock(controller)
+        nonlocal last_end
+        last_end = max([last_end, *controller._stopping_actors.values()])
+        unasked = controller._pending_trials - controller._staged_trials
+        if unasked and time.monotonic() - last_end < 1:
+            cores = sum(t.placement_group_factory.required_resources["CPU"] for t in unasked)
+            if ray.available_resources().get("CPU", 0) < cores:
+                return time.sleep(0.005)
+        stock(controller)
 
     with _replaced(TuneController, _maybe_add_actors=add_actors):
         yield

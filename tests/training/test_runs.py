@@ -159,7 +159,7 @@ def test_a_trial_whose_process_dies_goes_on_and_a_refused_wandb_key_stops_nothin
         server.shutdown()
     assert result.returncode == 0, result.stderr
     output = result.stdout
-    assert "trial_000 goes on from iteration 2" in output
+    assert "trial_000 goes on from iteration 3" in output
     assert summary(run)["trials"][0]["faults"] == 1
     with (run / "tune/trial_000/progress.csv").open() as table:
         assert [row["env_steps"] for row in csv.DictReader(table)] == ["40", "80", "120", "160"]

@@ -92,7 +92,7 @@ class _Process:
         self.settings, self.is_alive = settings, True
         self.task: Task | None = None
         self._stepped, self._idle_seconds = mmap.mmap(-1, 1), 0.0
-        self._output = open(os.memfd_create("output"), "a+b", buffering=0)  # noqa: SIM115
+        self._output = open(os.memfd_create("output"), "w+b", buffering=0)  # noqa: SIM115
         self.pipe, theirs = connection.Pipe()
         if not (pid := keeper.fork()):
             self._serve(theirs, Worker(index, last_index, self._note_step))
@@ -149,7 +149,7 @@ class _Process:
         self._output.seek(0)
         with suppress(OSError):  # The disk may be full.
             os.write(2, self._output.readall())
-        self._output.truncate(0)
+        self._output.truncate(self._output.seek(0))
 
     def _note_step(self) -> None:
         self._stepped[0] = 1
