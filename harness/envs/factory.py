@@ -54,7 +54,7 @@ def make(settings: Env, config: EnvConfig, task_keys: Collection[str] = ()) -> E
         env = _wrapped(env, wrapper, f"env.wrappers.{number}")
     with usercode.user_code_errors("The environment raised an exception."):
         if settings.batched is True or (settings.batched and is_batched(env)):
-            adapter: EnvAdapter = OneWorldAdapter(Worlds(env, settings), settings.mask_key)
+            adapter: EnvAdapter = OneWorldAdapter(Worlds(env, settings))
         elif isinstance(env, gymnasium.vector.VectorEnv) or hasattr(type(env), "step_wait"):
             raise ConfigError("env.batched is false, but env.source gives a VectorEnv. Write auto.")
         elif settings.autoreset != "auto":

@@ -67,6 +67,9 @@ class Maskable(Informant):
     def action_masks(self):
         return [False, False, True]
 
+    def info(self):
+        return {}
+
 
 def informants(mode, num_envs=4, has_method=False):
     kind = Maskable if has_method else Informant
@@ -131,7 +134,8 @@ class Laps:
             last = [{k: v[n] for k, v in fields.items()} for n in range(self.num_envs)]
             fields = {"won": 0 * fields["won"], "final_info": np.where(self.ended, last, None)}
         if masks != "method":
-            fields["action_mask"] = self.allowed().tolist() if masks == "lists" else self.allowed()
+            key = "avail_actions" if masks == "lists" else "action_mask"
+            fields[key] = self.allowed().tolist() if masks == "lists" else self.allowed()
         if form == "list":
             return [
                 {k: v[n] for k, v in (fields | finals if self.ended[n] else fields).items()}

@@ -209,7 +209,7 @@ def test_teams_scripts_memory_and_a_curriculum_work_on_worlds(build, framework):
     config["policies"] = {"a": {"agents": "*0"}, "b": {"agents": "*1", "fixed": "random"}}
     stages = [{"args": {"num_envs": 4}, "until": 1}, {"args": {"num_envs": 1}}]
     trainer = build(config | {"curriculum": {"metric": "iterations", "stages": stages}})
-    assert set(sample(trainer)["a"].columns["rewards"]) == {0, 1, 2}
+    assert set(sample(trainer)["a"].columns["rewards"]) == {0, 1}
     assert [trainer.step().row()["episode_len_mean"] > 2 for _ in range(2)] == [True, False]
 
 

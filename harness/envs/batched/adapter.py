@@ -12,15 +12,15 @@ from harness.envs.batched.worlds import ByAgent, Worlds, WorldsStep
 from harness.errors import EnvError
 from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import canonical
-from harness.spaces.masks import read_masks
+from harness.spaces.masks import MASK, read_masks
 
 
 class OneWorldAdapter(EnvAdapter):
     """The other worlds act at random. Training steps all of `worlds` itself."""
 
-    def __init__(self, worlds: Worlds, mask_key: str) -> None:
+    def __init__(self, worlds: Worlds) -> None:
         super().__init__(worlds.env)
-        self.worlds, self.mask_key = worlds, mask_key
+        self.worlds = worlds
         self._codecs = {
             agent: ActionCodec(canonical(worlds.space("action", agent), "action"))
             for agent in worlds.agents
@@ -73,8 +73,9 @@ class OneWorldAdapter(EnvAdapter):
         """An encoded action for each world, which its mask allows."""
         codec, count = self._codecs[agent], self.worlds.count
         allowed = np.ones((count, codec.logits), bool)
+        key = self.worlds.mask_key or MASK
         for infos in (step.step_infos, step.infos):
-            if found := masks_in(step.observations[agent], infos.get(agent), self.mask_key, count):
+            if found := masks_in(step.observations[agent], infos.get(agent), key, count):
                 try:
                     allowed[found[1]] = read_masks(*found, codec, str)[found[1]]
                 except EnvError:  # A last step's may allow nothing. Training reports a faulty one.

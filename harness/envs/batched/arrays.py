@@ -36,22 +36,32 @@ def copied(nested: Any) -> Any:
     return mapped(lambda x: x.clone() if is_tensor(x) else np.array(x), nested)
 
 
-def with_rows(nested: Any, final: Any, worlds: np.ndarray, count: int) -> Any:
-    """A copy in which those of the `count` worlds have their rows of `final`.
+def with_rows(nested: Any, final: Any, ended: Any) -> Any:
+    """A copy in which the worlds that have `ended` have their rows of `final`.
 
     That has arrays as `nested` has, or a value for each world, or either for only those worlds.
     """
+
+    def like(rows: Any, given: Any) -> Any:
+        if is_tensor(rows):
+            return given if is_tensor(given) else rows.new_tensor(given)
+        return on_host(given)
+
+    def merged(rows: Any, given: Any) -> Any:
+        given, flags = like(rows, given), like(rows, ended) != 0
+        if len(given) != len(rows):
+            rows = copied(rows)
+            rows[flags] = given
+            return rows
+        flags = flags.reshape(-1, *[1] * (rows.ndim - 1))  # Indexing would wait for a GPU.
+        return given.where(flags, rows) if is_tensor(rows) else np.where(flags, given, rows)
+
+    def put(world: int, rows: Any, row: Any) -> None:
+        rows[world] = like(rows, row)
+
+    if not (isinstance(final, list) or getattr(final, "dtype", None) == np.object_):
+        return mapped(merged, mapped(lambda x: like(x, x), nested), final)
     result = copied(nested)
-
-    def put(where: Any, rows: Any, given: Any) -> None:
-        rows[where] = rows.new_tensor(given) if is_tensor(rows) and not is_tensor(given) else given
-
-    def own(given: Any) -> Any:
-        return given[worlds.tolist()] if len(given) == count else given
-
-    if isinstance(final, list) or getattr(final, "dtype", None) == np.object_:
-        for number, world in enumerate(worlds.tolist()):
-            mapped(partial(put, world), result, final[world if len(final) == count else number])
-    else:
-        mapped(lambda rows, given: put(worlds.tolist(), rows, own(given)), result, final)
+    for number, world in enumerate(np.flatnonzero(on_host(ended)).tolist()):
+        mapped(partial(put, world), result, final[world if len(final) == len(ended) else number])
     return result

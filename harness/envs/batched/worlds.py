@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
+from itertools import product
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from harness.config.settings import Env
-from harness.envs.adapters import SINGLE_AGENT, Agent, EnvAdapter, checked_step_result
+from harness.envs.adapters import MASK_METHODS, SINGLE_AGENT, Agent, checked_step_result, reset_env
 from harness.envs.batched.arrays import copied, is_tensor, leaves, mapped, on_host, with_rows
 from harness.envs.batched.infos import (
     FINAL_OBSERVATIONS,
@@ -21,7 +22,7 @@ from harness.envs.batched.infos import (
     with_arrays_copied,
 )
 from harness.errors import EnvError
-from harness.spaces.masks import MASK
+from harness.spaces.masks import MASK, USUAL_KEYS, mask_in
 
 NEXT_STEP, SAME_STEP, DISABLED = "next_step", "same_step", "disabled"
 WRITE_AUTORESET = (
@@ -68,6 +69,9 @@ class Worlds:
             self.mode = settings.autoreset
         self.reads_state = self._is_training = self._doubts_mode = False
         self._ended: Any = None
+        self.mask_key: str | None = None
+        """It is known after a reset."""
+        self._masks: Callable[[], Any] | None = None
         self._is_single = _has_one_agent(env)
         self.agents: list[Agent] = [SINGLE_AGENT] if self._is_single else _agents(env)
         self._is_by_name = self._is_single or isinstance(_spaces(env, "action"), Mapping)
@@ -108,7 +112,10 @@ class Worlds:
     def reset(self, seed: int | None) -> WorldsStep:
         self._ended = None
         with self._own_random_state():
-            step = self._first(EnvAdapter(self.env)._reset(seed))
+            step = self._first(result := reset_env(self.env, seed))
+            if self.mask_key is None:
+                self._find_masks(step)
+                step = self._first(result)
         example = next(leaves(step.observations))
         self._tensor = example if is_tensor(example) else None
         return step
@@ -124,11 +131,9 @@ class Worlds:
             if self._doubts_mode and self.resets_on_next_step:
                 self._refuse_paid_resets(step, ended)
             final = self._final(step.infos, *FINAL_OBSERVATIONS)
-            if (self.resets_on_next_step and final is None) or not ended.any():
-                return step
             if final is not None or self.mode == SAME_STEP:
-                step = self._after_own_reset(step, final, np.flatnonzero(on_host(ended)))
-            if self.mode != DISABLED:
+                step = self._after_own_reset(step, final, ended)
+            if self.mode != DISABLED or not ended.any():
                 return step
             # The reset may write over these.
             infos = with_arrays_copied(step.step_infos)
@@ -173,13 +178,25 @@ class Worlds:
         )
 
     @cached_property
-    def _masks(self) -> Callable[[], Any] | None:
-        is_wanted = self._settings.action_mask and self._settings.mask_key == MASK
-        return _method_of_worlds(self.env, "action_masks") if is_wanted else None
-
-    @cached_property
     def _state(self) -> Callable[[], Any] | None:
         return _method_of_worlds(self.env, "state")
+
+    def _find_masks(self, first: WorldsStep) -> None:
+        """Their key, or else the method that gives them."""
+        settings = self._settings
+        self.mask_key = settings.mask_key
+        if self.mask_key != MASK or not settings.action_mask or settings.is_lenient:
+            return
+        for key, agent in product(USUAL_KEYS, self.agents):
+            if mask_in(first.observations[agent], first.infos.get(agent), key) is not None:
+                self.mask_key = key
+                return
+        method = next(filter(None, map(partial(_method_of_worlds, self.env), MASK_METHODS)), None)
+        parameters = inspect.signature(method).parameters.values() if method else ()
+        if not any(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters):
+            self._masks = method
+        elif method and not self._is_single:
+            self._masks = lambda: list(map(method, self.agents))
 
     def _stepped(self, result: tuple[Any, ...]) -> WorldsStep:
         observations, infos = self._observations(result[0]), self._infos(result[-1])
@@ -204,12 +221,12 @@ class Worlds:
         found = (info.get(name) for name in names) if isinstance(info, Mapping) else ()
         return next((each for each in found if each is not None), None)
 
-    def _after_own_reset(self, step: WorldsStep, final: Any, ended: np.ndarray) -> WorldsStep:
-        """A step in which the environment may have reset those worlds."""
+    def _after_own_reset(self, step: WorldsStep, final: Any, ended: Any) -> WorldsStep:
+        """A step in which the environment may have reset the worlds that ended."""
         last = dict(step.observations)
         if final is not None:
             for agent, own in self._finals_by_agent(step.infos, final).items():
-                last[agent] = with_rows(last[agent], own, ended, self.count)
+                last[agent] = with_rows(last[agent], own, ended)
             if self.mode != SAME_STEP and _differ(last, step.observations):
                 self.mode = SAME_STEP  # Whatever it declares, it has reset them.
         if self.mode != SAME_STEP:
@@ -218,9 +235,9 @@ class Worlds:
             raise EnvError(missing)
         step = step._replace(last_observations=last)
         if self.reads_state and (states := self._final(step.infos, FINAL_STATE)) is not None:
-            step = step._replace(last_states=with_rows(self.states(), states, ended, self.count))
+            step = step._replace(last_states=with_rows(self.states(), states, ended))
         if reset_infos := self._reset_infos():  # A VecEnv's step infos are from before the reset.
-            new: list[Any] = [each if n in ended else {} for n, each in enumerate(reset_infos)]
+            new: list[Any] = [each if ended[n] else {} for n, each in enumerate(reset_infos)]
             step = step._replace(infos=self._infos(new))
         return step
 
@@ -370,7 +387,7 @@ def _declared_mode(env: Any) -> str | None:
     return SAME_STEP if hasattr(env, "step_wait") else None  # As `gym` and VecEnv have it.
 
 
-def _method_of_worlds(env: Any, name: str) -> Callable[[], Any] | None:
+def _method_of_worlds(env: Any, name: str) -> Callable[..., Any] | None:
     """The environment's method, or else one that calls each of its worlds'."""
     inner = getattr(env, "unwrapped", env)
     for holder in (env, inner):
@@ -380,7 +397,7 @@ def _method_of_worlds(env: Any, name: str) -> Callable[[], Any] | None:
         has_it = all(inner.call("has_wrapper_attr", name))
         if has_it and callable(inner.call("get_wrapper_attr", name)[0]):
             return lambda: list(inner.call(name))
-    elif hasattr(env, "env_method") and name != "state" and _has_method(env, name):
+    elif hasattr(env, "env_method") and name == "action_masks" and _has_method(env, name):
         return partial(env.env_method, name)
     return None
 
