@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from harness.cli.terminal import Terminal
-from harness.errors import HarnessError, Interrupted
+from harness.errors import ConfigError, HarnessError, Interrupted, explain
 
 Overrides = Annotated[
     list[str] | None,
@@ -24,12 +24,22 @@ RunName = Annotated[
 def session(as_json: bool = False) -> Iterator[Terminal]:
     with Terminal() as terminal:
         try:
-            yield terminal
+            with _refusing_exits():
+                yield terminal
         except (HarnessError, Interrupted) as error:
             if as_json:
                 print_json(terminal, {"ok": False, "error": str(error)})
             terminal.err.print(str(error), style="red", soft_wrap=True)
             raise typer.Exit(error.exit_code) from None
+
+
+@contextmanager
+def _refusing_exits() -> Iterator[None]:
+    """Wherever the user's code calls `sys.exit`, the command has not done its work."""
+    try:
+        yield
+    except SystemExit as error:
+        raise ConfigError(explain(error)) from None
 
 
 def print_json(terminal: Terminal, document: Any) -> None:
