@@ -25,7 +25,16 @@ _READ = {Columns.ACTION_DIST_INPUTS, Columns.ACTIONS, Columns.ACTION_LOGP, Colum
 
 
 class TorchActor:
-    def __init__(self, module: Any, spaces: PolicySpaces, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        module: Any,
+        spaces: PolicySpaces,
+        rng: np.random.Generator,
+        *,
+        is_lenient: bool = False,
+    ) -> None:
+        """A stored run `is_lenient`: its module may choose masked actions, as it always did."""
+        self._is_lenient = is_lenient
         self._module, self._sample = module.eval(), ActionSampler(spaces.actions, rng)
         self._spaces, self._device = spaces, next(module.parameters(), torch.zeros(0)).device
         self._state_structure = module.get_initial_state()
@@ -58,7 +67,7 @@ class TorchActor:
         if allowed is not None and allowed.shape == logits.shape:
             logits = masked(logits, allowed)
         actions, logp = self._sample_as_rllib(outputs, torch.from_numpy(logits), explore)
-        if allowed is not None:
+        if allowed is not None and not self._is_lenient:
             refuse_masked_actions(actions, allowed, self._spaces.actions)
         return ActorOutput(actions, logp, logits, after)
 

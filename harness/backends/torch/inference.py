@@ -23,7 +23,7 @@ from harness.sampling.actor import Actor
 class TorchInferenceModel:
     def __init__(self, module: Any, spec: TrialSpec, policy: str) -> None:
         self.module, self._spaces, self._name = module, spec.layout.policies[policy], policy
-        self._stacked = None
+        self._stacked, self._is_lenient = None, spec.experiment.env.is_lenient
         is_stackable = isinstance(module, Network) and module.spec.is_stackable
         if is_stackable and spec.has_fast_paths and next(module.parameters()).is_cpu:
             self._stacked = StackedModel(Parameters(module.spec, "torch"), self._spaces.actions)
@@ -36,7 +36,7 @@ class TorchInferenceModel:
     def make_actor(self, rng: np.random.Generator) -> Actor:
         if self._stacked:
             return self._stacked.make_actor(rng)
-        return TorchActor(self.module, self._spaces, rng)
+        return TorchActor(self.module, self._spaces, rng, is_lenient=self._is_lenient)
 
     def to_onnx(self, path: Path) -> None:
         actor = TorchActor(self.module, self._spaces, np.random.default_rng())

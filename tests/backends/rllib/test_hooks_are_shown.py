@@ -89,7 +89,9 @@ def test_a_change_to_observations_that_would_be_lost_is_refused(build, framework
         trainer.step()
 
 
-@pytest.mark.parametrize(("where", "model", "runners"), [("info", {}, 1), ("observation", LSTM, 0)])
+@pytest.mark.parametrize(
+    ("where", "model", "runners"), [("info", {}, 1), ("observation", LSTM, 0), ("method", {}, 0)]
+)
 def test_masks_bind_sampling_the_loss_and_evaluation(build, framework, where, model, runners):
     config = settings("witnessed.py:Gates", args={"where": where}, model=model, num_epochs=1)
     config["evaluation"] = {"every": 1, "explore": True}
