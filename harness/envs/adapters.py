@@ -80,7 +80,7 @@ class EnvAdapter:
     def step(self, actions: dict[Agent, Any]) -> DictStep:
         result = checked_step_result(self.env.step(actions))
         if len(result) == 4:
-            result = (*result[:3], {}, result[3])
+            result = (*result[:2], *_endings(*result[2:]), result[3])
         for name, part in zip(DictStep._fields, result, strict=True):
             if not isinstance(part, dict | Mapping) and (part is not None or name != "infos"):
                 raise EnvError(f"step() returned {name} {part!r:.60}, not a dict by agent id.")
@@ -137,9 +137,14 @@ class EnvAdapter:
             close()
 
     def _method(self, name: str) -> Any:
-        """Of the outermost layer that has it. Some wrappers warn if they have to pass a name on."""
-        owners = (each for each in layers_of(self.env) if name in dir(each))
-        return next(filter(callable, (getattr(each, name) for each in owners)), None)
+        """Of the outermost layer that has it. An attribute that holds an array counts as one."""
+        # Some wrappers warn if they have to pass a name on.
+        for layer in (each for each in layers_of(self.env) if name in dir(each)):
+            if callable(found := getattr(layer, name)):
+                return found
+            if isinstance(found, Collection):
+                return lambda: getattr(layer, name)
+        return None
 
     def _reset(self, seed: int | None) -> Any:
         return reset_env(self.env, seed)
@@ -153,6 +158,19 @@ def reset_env(env: Any, seed: int | None) -> Any:
     if callable(set_seed := getattr(env, "seed", None)):
         set_seed(seed)
     return env.reset()
+
+
+def _endings(dones: Any, infos: Any) -> tuple[Any, dict[Agent, bool]]:
+    """Ray 1.x's flags as terminations and truncations, by what old `gym` puts in an info."""
+    if not (isinstance(dones, Mapping) and isinstance(infos, Mapping) and any(dones.values())):
+        return dones, {}
+    timed_out = {
+        agent: True
+        for agent, info in infos.items()
+        if isinstance(info, Mapping) and info.get("TimeLimit.truncated")
+        if dones.get(agent) or dones.get(ALL)
+    }
+    return {agent: done for agent, done in dones.items() if agent not in timed_out}, timed_out
 
 
 def _has_a_part_for_each(masks: Any, agents: Sequence[Agent]) -> bool:

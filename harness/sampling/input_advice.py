@@ -86,11 +86,6 @@ def has_flags(space: Space, mask_key: str) -> bool:
     )
 
 
-def mask_hint(keys: list[str]) -> str:
-    verb = "looks like one" if len(keys) == 1 else "look like one"
-    return f"{' and '.join(keys)} {verb}. To apply it, write env.action_mask: {keys[0]}"
-
-
 def wide_bounds(
     experiment: Experiment, layout: EnvLayout, name: str, seen: SeenInputs
 ) -> Iterator[str]:

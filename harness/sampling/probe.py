@@ -43,17 +43,15 @@ from harness.sampling.discovery import (
 )
 from harness.sampling.history import with_history
 from harness.sampling.input_advice import SeenInputs
+from harness.sampling.mask_checks import MaskChecks
 from harness.sampling.random_play import RandomPlay
 from harness.sampling.reward_checks import RewardChecks
 from harness.sampling.running_statistics import refuse_running_statistics
 from harness.sampling.unread_args import UnreadArgs, play_until_read
-from harness.spaces.actions import mask_fields
 from harness.spaces.masks import MaskShapeError
 
 SMOKE_TEST_STEPS = 30
 SMOKE_TEST_SECONDS = 2.0
-MASK_SEARCH_STEPS = 5000
-"""How long to play on for a mask that `env.action_mask` insists on."""
 _INFO_SEARCH_EPISODES, _MAX_INFOS_LISTED = 3, 20
 _LARGE_BATCH, _LONG_SMOKE_TEST = 1 << 28, 5000
 """If a batch would hold more numbers than the first, its rows are counted over the second, a
@@ -84,7 +82,6 @@ class _Probe:
         self._experiment, self._seed = experiment, seed
         self._open: tuple[EnvVariant, EnvAdapter] | None = None
         self._unread_args = UnreadArgs(experiment)
-        self._with_masks: set[str] = set()
         self._info_keys: set[str] = set()
         self._worlds: WorldsLayout | None = None
         self._is_single_agent = False
@@ -109,7 +106,10 @@ class _Probe:
 
         layout.with_bytes.update(name for name, p in layout.policies.items() if p.pixels.size)
 
-        self._rewards = RewardChecks(experiment, layout)
+        self._masks, self._rewards = (
+            MaskChecks(experiment, layout),
+            RewardChecks(experiment, layout),
+        )
         with self._copy(training[0]) as adapter:
             action_scale.settle(experiment, layout, adapter)
 
@@ -139,8 +139,9 @@ class _Probe:
             layout.notes.extend(
                 input_advice.wide_bounds(experiment, layout, name, self._seen[name])
             )
-        self._settle_masks(training[-1])
-        self._refuse_unlike_mask_orders(found[-1])
+        with self._copy(training[-1]) as adapter:
+            play = RandomPlay(experiment, layout, adapter, self._seed)
+            self._masks.settle(found[-1], self._seen, play)
         if not only:
             self._look_for_infos(training[-1])
         self.close()
@@ -230,6 +231,7 @@ class _Probe:
             if taken == steps or (taken and time.monotonic() > deadline):
                 break
             self._rewards.add(play, polled)
+            self._masks.add(play)
             for name, timesteps in polled.items():
                 acting = np.flatnonzero(timesteps.step_types <= NEXT)
                 rows[name] += len(acting)
@@ -241,61 +243,8 @@ class _Probe:
                         layout.with_bytes.remove(name)
                 if len(acting) and self._experiment.settings_of(name).model.custom:
                     layout.examples.setdefault(name, timesteps.take(acting[:_EXAMPLE_ROWS]))
-        self._with_masks |= stats.masks_seen
         self._info_keys |= stats.infos.sums.keys()
         return {name: count / stats.env_steps for name, count in rows.items() if count}
-
-    def _settle_masks(self, variant: EnvVariant) -> None:
-        """With `auto`, a policy that has shown no mask applies them from its first one on."""
-        layout, env = self._layout, self._experiment.env
-        expecting = {name: each for name, each in layout.all_policies.items() if each.masked}
-        found = self._with_masks | {
-            n for n, each in expecting.items() if each.declares(layout.mask_key)
-        }
-        lacking = [name for name in expecting if name in layout.policies and name not in found]
-        likely = list(
-            dict.fromkeys(key for name in lacking for key in self._seen[name].likely_masks)
-        )
-        hint = f" {input_advice.mask_hint(likely)}" if likely else ""
-        if not env.requires_mask:
-            for name in expecting.keys() - self._with_masks:
-                layout.change(name, masked=None)
-            if lacking and hint:
-                layout.refusals.append(
-                    f"Policy {lacking[0]} has shown no action_mask, but{hint}. If it is none, "
-                    "write env.action_mask: false."
-                )
-        elif not expecting:
-            layout.refusals.append("env.action_mask would be ignored: no action is discrete.")
-        elif not found and not self._meets_a_mask(variant, is_brief=bool(likely)):
-            layout.refusals.append(
-                f"env.action_mask asks for masks, but random play found no {env.mask_key} in an "
-                f"observation or info.{hint or ' `auto` waits for a late action_mask.'}"
-            )
-
-    def _refuse_unlike_mask_orders(self, found: Discovered) -> None:
-        for name, policy in self._layout.policies.items():
-            own = (
-                found.spaces.get(("action", agent))
-                for agent in found.agents
-                if str(agent) in policy.agents
-            )
-            orders = {
-                repr(mask_fields(space))
-                for space in {id(s): s for s in own}.values()
-                if space is not None
-            }
-            if policy.masked and len(orders) > 1:
-                self._layout.refusals.append(
-                    f"The agents of policy {name} have the fields of their action spaces in "
-                    "unlike orders, and so their masks. Declare them in one order."
-                )
-
-    def _meets_a_mask(self, variant: EnvVariant, *, is_brief: bool) -> bool:
-        with self._copy(variant) as adapter:
-            play = RandomPlay(self._experiment, self._layout, adapter, self._seed)
-            steps = islice(play, MASK_SEARCH_STEPS // 10 if is_brief else MASK_SEARCH_STEPS)
-            return any(play.env.episode_stats.masks_seen for _ in steps)
 
     def _unseen_infos(self) -> dict[str, tuple[str, str]]:
         """For each setting that names an info which has not been seen: the metric, and the key."""

@@ -57,9 +57,11 @@ class Forbidden(gymnasium.Env):
 
     def __init__(self, key="action_mask", mask=(1, 1, 0), steps="all"):
         self.key, self.mask, self.steps = key, np.array(mask, float), steps
+        if steps == "none":
+            self.action_mask = self.mask
 
     def info(self):
-        has_mask = {"all": True, "later": self.now, "odd": self.now % 2}[self.steps]
+        has_mask = {"all": True, "later": self.now, "odd": self.now % 2}.get(self.steps)
         return {self.key: self.mask} if has_mask else {}
 
     def reset(self, *, seed=None, options=None):
@@ -102,6 +104,15 @@ class Scout:
         ends = {"scout": not self.now, "__all__": self.now == self.delay + self.more}
         self.now += 1
         return {"base": ZERO}, {self.payee: self.pay} if is_paid else {}, ends, {}, {}
+
+
+class OldScout(Scout):
+    """With Ray 1.x's API. The base runs out of time, and the infos have a mask for no agent."""
+
+    def step(self, actions):
+        observations, rewards, ends, _, _ = super().step(actions)
+        infos = {"base": {"TimeLimit.truncated": True}, "action_mask": {"base": [1, 0]}}
+        return observations, rewards, ends, infos
 
 
 class Tag:

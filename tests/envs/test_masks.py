@@ -11,7 +11,7 @@ from harness.sampling.probe import probe_env
 from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import canonical
 from harness.spaces.masks import in_own_order, read_masks
-from tests.backends.support import settings
+from tests.backends.support import sample, settings
 from tests.envs.test_quirks import checked, readers
 from tests.support import case, experiment
 
@@ -42,6 +42,12 @@ def test_what_may_be_a_mask_and_cannot_be_applied_is_refused(tmp_path, args, mes
         checked(tmp_path, config)
     config["env"]["action_mask"] = False
     assert not checked(tmp_path, config)["policies"]["shared"]["masked"]
+
+
+def test_a_mask_in_an_attribute_is_applied_and_one_for_no_agent_is_refused(build):
+    assert set(sample(build(forbidden(steps="none")))["shared"].columns["rewards"]) == {0, 1}
+    (refusal,) = probe_env(experiment(case("misread.py:OldScout"))).refusals
+    assert "The infos have action_mask for no agent" in refusal
 
 
 def test_a_baseline_may_not_take_a_masked_action(tmp_path):

@@ -217,7 +217,7 @@ def test_a_mask_is_found_by_its_key_and_binds_the_check_too(build, save, tmp_pat
 
 @pytest.fixture
 def short_search(monkeypatch):
-    monkeypatch.setattr("harness.sampling.probe.MASK_SEARCH_STEPS", 1000)
+    monkeypatch.setattr("harness.sampling.mask_checks.SEARCH_STEPS", 1000)
 
 
 @pytest.mark.usefixtures("short_search")

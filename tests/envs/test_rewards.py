@@ -30,6 +30,12 @@ def test_a_reward_at_the_end_of_a_long_episode_reaches_an_action_of_an_earlier_b
     assert all(each["rewards"] == each["actions"][:, 0] for each in rows)
 
 
+def test_an_old_api_says_in_its_infos_that_an_agent_ran_out_of_time(build):
+    rollouts = sample(build(settings("misread.py:OldScout") | {"policies": "per_agent"}))
+    assert rollouts["scout"].columns["terminateds"].all()
+    assert not rollouts["base"].columns["terminateds"].any()
+
+
 def test_leaving_early_does_not_escape_the_discount(build):
     columns = sample(build(scout(more=2)))["scout"].columns
     assert columns["rewards"] == pytest.approx(columns["actions"][:, 0] * (1 + 0.9 + 0.81))

@@ -99,7 +99,7 @@ class Prepared:
                 )
             layout = self._layouts[key] = self._probed.get(key) or probe_env(experiment)
             layout.refusals.extend(code_checks.refusals(experiment, layout))
-            if layout.refusals and not self.study.document.is_stored:
+            if layout.refusals and not _is_as_it_was_trained(self.study):
                 raise ConfigError("\n".join(layout.refusals))
             self.notes += (
                 layout.refusals + layout.notes + code_checks.check_code(experiment, layout)
@@ -271,6 +271,14 @@ def prepare(
     prepared.listening = listening
     notes += warm_start.notes
     return prepared
+
+
+def _is_as_it_was_trained(study: Study) -> bool:
+    """Then it is only warned of what a new experiment is refused for, so that no work is lost."""
+    document = study.document
+    paths = (("env", *name.split(".")) for name, _ in leaves(document.data.get("env", {})))
+    is_changed = any(document.where(path).startswith("--set") for path in paths)
+    return document.is_stored and (study.experiment.env.is_lenient or not is_changed)
 
 
 def _probed_settings(experiment: Experiment) -> str:
