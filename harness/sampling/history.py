@@ -25,8 +25,6 @@ MAX_CYCLE = 1000
 
 def with_history(experiment: Experiment, layout: EnvLayout, variant: EnvVariant) -> EnvLayout:
     """The layout with `follows_seed` and `cycle`, and a refusal if episodes must repeat."""
-    if layout.worlds:
-        return layout
     probe = _Episodes(experiment, layout, variant)
     first = probe.checksums(EPISODES)
     if len(set(first)) == 1:

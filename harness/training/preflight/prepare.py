@@ -72,7 +72,7 @@ class Prepared:
         A framework that is in use already, as in a user's program, would not work in a fork.
         """
         first, *others = *(trial.experiment for trial in self.study.trials), *self.study.extremes
-        if any(name in sys.modules for name in backends.MODULES):
+        if not backends.can_fork():
             return
         for experiment in (each for each in others if each.env != first.env):
             if (key := _probed_settings(experiment)) not in self._probed:
@@ -242,6 +242,7 @@ def prepare(
     for variant in study.extremes:
         make_plan(replace(study, trials=(replace(study.trials[0], experiment=variant),)), inventory)
     prepared.probe_other_environments()
+    copies.refuse_kept_args(study, notes)
     layouts = [prepared.layout_for(trial.experiment) for trial in study.trials]
     study = prepared.study = presets.fitted(batched.settled(study, layouts), layouts)
     prepared.plan = make_plan(study, inventory, hooks)
