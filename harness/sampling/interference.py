@@ -5,9 +5,10 @@ each of the experiment's sets of arguments. Random generators are fixed meanwhil
 repeats too. The test also sees whether the second copy writes state that the first can reach.
 """
 
+import signal
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from itertools import islice, pairwise
 from typing import NamedTuple
 
@@ -23,13 +24,18 @@ from harness.envs.schedule import (
     without_draws,
 )
 from harness.envs.spec import EnvLayout
-from harness.envs.vector.timestep import TimeSteps
-from harness.errors import explain
+from harness.envs.vector.timestep import NEXT, TimeSteps
+from harness.errors import ConfigError, explain
+from harness.processes import isolated
 from harness.sampling.random_play import RandomPlay
 from harness.sampling.shared_state import ReachableState, Write
 from harness.sampling.traces import LENGTHS, Trace, are_equal, fixed_chance, tables_of
+from harness.usercode import user_code_errors
 
-MAX_STEPS, MIN_STEPS, SECONDS = 45, 5, 0.5
+STEPS, MIN_STEPS, SECONDS = 45, 5, 0.5
+FORK_SECONDS = 20
+MAX_STEPS = 1000
+"""State that cannot be seen may show only as an episode ends, so play goes on for that."""
 
 
 class Doubt(NamedTuple):
@@ -41,14 +47,16 @@ class Doubt(NamedTuple):
     shares_state: bool = False
 
 
-def doubt_about_sharing(experiment: Experiment, layout: EnvLayout, *, closes: bool) -> Doubt | None:
+def doubt_about_sharing(
+    experiment: Experiment, layout: EnvLayout, *, closes: bool, can_fork: bool
+) -> Doubt | None:
     """`closes` says whether a copy may be closed while another plays on."""
     variants = training_variants(experiment)
     if experiment.evaluation.args:
         variants.append(without_draws(experiment, evaluation_variant(experiment, 0)))
     try:
         with closing(_Test(experiment, layout.without_critics(), variants[0], closes)) as test:
-            return test.run(variants)
+            return test.run(variants, can_fork=can_fork)
     except Exception as error:  # The trial reports it, and may recover from it.
         return Doubt(f"the test of that failed ({_last_line(error)})")
 
@@ -61,7 +69,7 @@ class _Test:
         self._schedule, self._rebuilds = EnvSchedule(experiment, variant), False
         self._first, self._writes = self._schedule.make(0), list[Write]()
 
-    def run(self, variants: Sequence[EnvVariant]) -> Doubt | None:
+    def run(self, variants: Sequence[EnvVariant], *, can_fork: bool) -> Doubt | None:
         list(islice(self._play(self._first, 0), 2))  # Some of its state is made on first use.
         self._state = state = ReachableState(self._first.env)
         alone = self._alone()
@@ -86,19 +94,48 @@ class _Test:
         if is_unchanged or (state.is_complete and not self._writes):
             return None
         hidden = self._writes[0].where if self._writes else "state outside Python"
-        return Doubt(f"its episodes do not repeat from a seed, and copies may share {hidden}")
+        doubt = Doubt(f"its episodes do not repeat from a seed, and copies may share {hidden}")
+        with suppress(ConfigError):  # Its threads or connections may not work in a fork.
+            return self._doubt_in_forks(variants, doubt) if can_fork else doubt
+        return doubt
+
+    def _doubt_in_forks(self, variants: Sequence[EnvVariant], undecided: Doubt) -> Doubt | None:
+        """Forks of one episode have the same native generators, however those were seeded."""
+        self._rebuilds = False
+        episode = RandomPlay(self._experiment, self._layout, self._first, 0).one_episode()
+        next(episode)
+
+        def rest(steps: int, beside: EnvVariant | None, seconds: float = float("inf")) -> Trace:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(FORK_SECONDS)
+            with user_code_errors(""):
+                return self._trace(steps, beside, seconds, episode)
+
+        alone = isolated(rest, MAX_STEPS, None, SECONDS)
+        if not are_equal(alone, isolated(rest, len(alone), None)):
+            return undecided
+        for variant in (*variants, variants[0]):  # The first may be lucky in the second's episode.
+            if not are_equal(alone, isolated(rest, len(alone), variant)):
+                return Doubt("a second copy changes the first one's episode", shares_state=True)
+        return None
 
     def close(self) -> None:
         self._first.close()
 
     def _alone(self) -> tuple[Trace, Trace]:
-        first = self._trace(MAX_STEPS, seconds=SECONDS)
+        first = self._trace(STEPS, seconds=SECONDS)
+        if not (self._state.is_complete or len(first) <= STEPS or any(map(_has_end, first))):
+            first = self._trace(MAX_STEPS, seconds=SECONDS)
         return first, self._trace(len(first) - 1)
 
     def _trace(
-        self, steps: int, beside: EnvVariant | None = None, seconds: float = float("inf")
+        self,
+        steps: int,
+        beside: EnvVariant | None = None,
+        seconds: float = float("inf"),
+        begun: Iterator[dict[str, TimeSteps]] | None = None,
     ) -> Trace:
-        """So many steps, and last a new episode's beginning."""
+        """So many steps of an episode that has `begun`, or of new ones and last one more reset."""
         with ExitStack() as stack, ExitStack() as second:
             stack.enter_context(fixed_chance(0, self._state.generators))
             if self._rebuilds:
@@ -109,7 +146,7 @@ class _Test:
                 with fixed_chance(1, self._state.generators):
                     others = self._play(self._second(beside, second), 1)
             trace, deadline = [], time.monotonic() + seconds
-            for step, polled in enumerate(islice(self._play(self._first, 0), steps), 1):
+            for step, polled in enumerate(islice(begun or self._play(self._first, 0), steps), 1):
                 trace.append(polled)
                 if step >= MIN_STEPS and time.monotonic() > deadline:
                     break
@@ -118,7 +155,7 @@ class _Test:
                         second.close()
                     else:
                         next(others, None)
-            return [*trace, next(self._play(self._first, 0))]
+            return trace if begun else [*trace, next(self._play(self._first, 0))]
 
     def _second(self, variant: EnvVariant, stack: ExitStack) -> EnvAdapter:
         """Build another copy, and see what it writes as it is built, reset, stepped and reset."""
@@ -152,6 +189,10 @@ def _changes(*traces: Trace) -> Iterator[str]:
             repeats &= beside[aspect] == beside_again[aspect]
             if (repeats.all(axis=0) & (alone[aspect] != beside[aspect]).any(axis=0)).any():
                 yield aspect
+
+
+def _has_end(polled: dict[str, TimeSteps]) -> bool:
+    return any((each.step_types > NEXT).any() for each in polled.values())
 
 
 def _last_line(error: Exception) -> str:

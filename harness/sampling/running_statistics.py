@@ -52,9 +52,12 @@ class _Test:
         self._steps = len(self._play(1, SECONDS))
         for (layer, is_wrapper), memory in zip(layers, saved, strict=True):
             now = _memory(layer, is_wrapper)
-            changed = [now[k] for k in now if list(_floats(now[k])) != list(_floats(memory.get(k)))]
-            has_moments = is_wrapper and any(map(_is_moments, changed))
-            if changed and (has_moments or self._remembers(layer, copy.deepcopy(now))):
+            changed = {
+                k: v for k, v in now.items() if list(_floats(v)) != list(_floats(memory.get(k)))
+            }
+            has_moments = is_wrapper and any(map(_is_moments, changed.values()))
+            counts = {k: v for k, v in now.items() if isinstance(v, Number)}
+            if changed and (has_moments or self._remembers(layer, copy.deepcopy(changed | counts))):
                 yield layer
 
     def _remembers(self, layer: Any, memory: dict[str, Any]) -> bool:
@@ -107,8 +110,11 @@ def _parts(value: Any) -> list[Any] | None:
         return list(value)
     if isinstance(value, dict):
         return list(dict.values(value))
-    is_plain = hasattr(value, "__dict__") and not (callable(value) or is_tensor(type(value)))
-    return list(vars(value).values()) if is_plain else None
+    kind: Any = type(value)
+    is_plain = kind.__new__ is object.__new__ and not (
+        hasattr(kind, "step") or hasattr(kind, "__del__")
+    )
+    return list(vars(value).values()) if is_plain and hasattr(value, "__dict__") else None
 
 
 def _is_numbers(value: Any, depth: int = 0) -> bool:

@@ -214,10 +214,10 @@ def test_what_cannot_work_is_refused_before_training(tmp_path, config, expected)
     ("config", "cause"),
     [(levels(curriculum=stages(1, 2)), "every stage"), (randomized(), "env.randomize")],
 )
-def test_an_override_that_stages_or_draws_replace_is_warned_of(tmp_path, config, cause):
+def test_an_override_that_stages_or_draws_replace_is_refused(tmp_path, config, cause):
     overrides = ["resources.gpu=none", "env.args.level=3", "env.args.length=2"]
-    (note,) = check(write(tmp_path, config), overrides=overrides)["notes"]
-    assert note.startswith(f"--set env.args.level=3 has no effect on env.args.level: {cause}")
+    with pytest.raises(ConfigError, match=f"level=3 has no effect on env.args.level: {cause}"):
+        check(write(tmp_path, config), overrides=overrides)
 
 
 @pytest.mark.ray

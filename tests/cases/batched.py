@@ -183,6 +183,23 @@ class LapsVecEnv:
         return list(getattr(self.laps, name)())
 
 
+class Ordered(gymnasium.Env):
+    """Its flat mask is in the order of its action space, which is not that of the names."""
+
+    observation_space, action_space = Discrete(2), Dict([("z", Discrete(3)), ("a", Discrete(2))])
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {"action_mask": np.array([0, 0, 1, 1, 0], np.int8)}
+
+    def step(self, action):
+        assert action == {"z": 2, "a": 0}
+        return 0, 1.0, True, False, {}
+
+
+def ordered():
+    return SyncVectorEnv([Ordered] * 3, autoreset_mode=AutoresetMode.SAME_STEP)
+
+
 class Foggy(VectorEnv):
     """It gives no final observation, and only what it `shows` tells its mode."""
 

@@ -74,6 +74,18 @@ class Native(Traffic):
         return np.array([ctypes.CDLL(None).rand() % 99 / 99]), *super().step(action)[1:]
 
 
+class NativeSeed(Traffic):
+    """Each episode has a seed that no test can fix. It may draw from the C library's generator."""
+
+    def __init__(self, is_shared):
+        super().__init__(chance="system")
+        self.is_shared = is_shared
+
+    def step(self, action):
+        seen = ctypes.CDLL(None).rand() % 99 / 99 if self.is_shared else 0
+        return np.array([seen]), *super().step(action)[1:]
+
+
 class NativeDays(Traffic):
     """Each reset takes the next day, and it calls native code."""
 
@@ -82,6 +94,20 @@ class NativeDays(Traffic):
     def reset(self, *, seed=None, options=None):
         self.day += ctypes.CDLL(None).abs(-1)
         return super().reset(seed=seed)[0] + self.day % 100 / 100, {}
+
+
+class PaysLate(Traffic):
+    """It counts its steps outside Python, and is paid for them after 200."""
+
+    def reset(self, *, seed=None, options=None):
+        self.steps, os.environ["STEPS"] = 0, ""
+        return np.zeros(1), {}
+
+    def step(self, action):
+        self.steps += 1
+        os.environ["STEPS"] += "."
+        is_over = self.steps == 200
+        return np.zeros(1), len(os.environ["STEPS"]) * is_over, is_over, False, {}
 
 
 class HiddenGoal(Traffic):

@@ -142,6 +142,11 @@ def test_the_action_masks_method_of_each_world_is_obeyed(build, mode):
     assert sample(trainer)["shared"].columns["actions"].min() == 2
 
 
+def test_a_flat_mask_is_in_the_order_of_the_action_space(build):
+    row = build(settings("batched.py:ordered") | {"evaluation": {"every": 1}}).step().row()
+    assert row["return_mean"] == row["evaluation"]["return_mean"] == 1
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_evaluation_plays_whole_episodes_of_the_first_world(build, save, mode):
     config = settings("batched.py:counters", args={"mode": mode})

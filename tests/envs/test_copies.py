@@ -49,7 +49,7 @@ def test_what_is_shared_and_harmless_keeps_the_speed(checked, name, args):
 @pytest.mark.parametrize(
     ("name", "args", "reason"),
     [
-        ("Native", None, "state outside Python"),
+        ("Native", None, "may not be independent"),
         ("Counted", {"chance": "system"}, "Counted.built"),
         ("HiddenGoal", None, "write to the global SIMULATOR"),
     ],
@@ -58,6 +58,21 @@ def test_what_cannot_be_decided_gets_one_copy_unless_the_user_knows(checked, nam
     shares, notes = checked(name, args)
     assert not shares and reason in notes
     assert checked(name, args, "env.one_per_process=false") == (True, "")
+
+
+def test_state_outside_python_is_watched_to_an_episodes_end(checked, monkeypatch):
+    monkeypatch.setenv("STEPS", "")
+    monkeypatch.setattr("harness.sampling.interference.SECONDS", 60)
+    assert "changes the first one's rewards" in checked("PaysLate")[1]
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_forks_decide_for_native_code_whose_episodes_do_not_repeat(tmp_path, is_shared):
+    env = {"source": case("copies.py:NativeSeed"), "args": {"is_shared": is_shared}}
+    config = {"env": env, "resources": {"gpu": "none", "envs_per_runner": 2}}
+    result = harness("check", write(tmp_path, config))
+    assert ("changes the first one's episode" in result.stderr) == is_shared
+    assert result.returncode == (2 if is_shared else 0)
 
 
 def test_a_disturbance_that_was_seen_cannot_be_overruled(checked):

@@ -86,7 +86,10 @@ def _doubts(specs: Sequence[TrialSpec]) -> Iterator[Doubt]:
         values.add(repr(closes))
         if not values <= tested:
             tested |= values
-            if doubt := doubt_about_sharing(experiment, spec.layout, closes=closes):
+            can_fork = backends.can_fork()
+            if doubt := doubt_about_sharing(
+                experiment, spec.layout, closes=closes, can_fork=can_fork
+            ):
                 yield doubt
 
 
