@@ -80,6 +80,8 @@ class UnreadArgs:
         parent, _, key = path.rpartition(".")
         given = {each.rpartition(".")[2] for each in self._given | self._nested}
         is_unseen = bool(parent) or key in self._copied
+        if is_unseen and key in names.strings | names.keys | names.identifiers:
+            return "", False
         candidates = names.keys if parent else names.keys | names.fields
         close = difflib.get_close_matches(key, candidates - given, 1, 0.8 if is_unseen else 0.7)
         hint = f"Did you mean {close[0]}?" if close else "Correct it, or remove it."

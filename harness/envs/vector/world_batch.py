@@ -12,7 +12,7 @@ from harness.envs.adapters import Agent
 from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.batched.arrays import on_host
 from harness.envs.batched.infos import info_numbers, masks_in
-from harness.envs.batched.worlds import ByAgent, WorldsStep
+from harness.envs.batched.worlds import ByAgent, WorldsStep, is_gymnasiums_own
 from harness.envs.spec import AgentValidator, EnvLayout
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
 from harness.envs.vector.info_sums import InfoSum
@@ -67,7 +67,7 @@ class WorldBatch:
         batched_as: Mapping[str, str],
     ) -> None:
         self._worlds, self._layout, self._stats = adapter.worlds, layout, episode_stats
-        self._adapter = adapter
+        self._adapter, self._may_check_resets = adapter, not is_gymnasiums_own(adapter.env)
         self._agents, self._count = adapter.worlds.agents, adapter.worlds.count
         assert layout.worlds
         self._worlds.begin_training(layout.worlds.autoreset, reads_state=bool(layout.state))
@@ -164,7 +164,8 @@ class WorldBatch:
             chosen = actions_by_policy.get(self._groups[number])
             dtype = chosen.actions.dtype if chosen else codec.dtype
             rows = np.zeros((self._count, codec.width), dtype)
-            if self._mask_readers[self._groups[number]].is_on and self._has_ended.any():
+            is_masked = self._mask_readers[self._groups[number]].is_on
+            if is_masked and self._may_check_resets and self._has_ended.any():
                 assert self._last  # A world may check its action even in the step that resets it.
                 rows[:] = self._adapter.random_rows(agent, self._last)
             if chosen:
