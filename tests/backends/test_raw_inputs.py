@@ -42,7 +42,15 @@ def test_rllibs_own_masking_model_masks_by_itself(build, framework, algorithm, s
     assert [trainer.step().row()["return_mean"] for _ in range(2)] == [1, 1]
 
 
+def test_a_model_with_encoded_inputs_gets_its_mask_as_flags(build, framework):
+    only_on(framework, "tensorflow")
+    config = settings("quirks.py:Doors", model={"custom": MASKING[framework]})
+    config["env"]["action_mask"] = False
+    assert build(config).step().row()["return_mean"] == 1
+
+
 def test_check_fails_on_a_model_for_raw_inputs_and_names_the_setting(framework, tmp_path):
+    only_on(framework, "torch")
     config = raw("quirks.py:Doors", MASKING[framework])
     assert checked(tmp_path, framework, config)["policies"]["shared"]["masked"]
     with pytest.raises(ConfigError, match=r"(?s)policy shared.* write model.custom_inputs: raw"):
