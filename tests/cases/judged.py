@@ -236,3 +236,8 @@ class Game:
     def step(self, actions):
         won = float(self.pays[actions["a"]][actions["b"]])
         return {}, {"a": won, "b": -won}, {"__all__": True}, {"__all__": False}, {}
+
+
+def hanging(observation):
+    time.sleep(600 if is_final() else 0)
+    return 0

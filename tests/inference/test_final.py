@@ -268,10 +268,14 @@ def test_greedy_play_that_gets_stuck_is_not_deployed(run_of, share, episodes):
     assert "greedy play. An episode has not ended in 1,000 steps" in scores["warnings"][0]
 
 
-def test_a_baseline_that_crashes_costs_the_policy_nothing(run_of):
-    baselines = {"bad": case("judged.py:crashing"), "good": case("judged.py:never")}
+@pytest.mark.parametrize(("script", "cause"), [("crashing", "died"), ("hanging", "took no step")])
+def test_a_baseline_that_crashes_or_hangs_costs_the_policy_nothing(
+    run_of, monkeypatch, script, cause
+):
+    monkeypatch.setattr(judge, "MIN_PATIENCE", 4)
+    baselines = {"bad": case(f"judged.py:{script}"), "good": case("judged.py:never")}
     run = run_of(judged("Lever", baselines=baselines), [0, 30])
-    with pytest.raises(harness.TrialError, match=r"the baseline bad\. A process died"):
+    with pytest.raises(harness.TrialError, match=rf"(?s)baseline bad\..*{cause}.*in {script}"):
         judged_by(run, 8)
     final = summary(run)["trials"][0]["final"]
     assert final["score"] == 4 and list(final["baselines"]) == ["good"]
