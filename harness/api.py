@@ -162,13 +162,21 @@ def load_policy(
 
 @processes.children_end_at_exit()
 def export(
-    run: StrPath, out: StrPath, *, trial: str | None = None, iteration: int | None = None
+    run: StrPath,
+    out: StrPath,
+    *,
+    trial: str | None = None,
+    iteration: int | None = None,
+    without_wrappers: bool = False,
 ) -> dict[str, Any]:
-    """Write the policies as ONNX, with all that is needed to use them."""
+    """Write the policies as ONNX, with all that is needed to use them.
+
+    With `without_wrappers`, you apply any `env.wrappers` that change observations or actions.
+    """
     from harness.inference import export as exporting
     from harness.inference.final.later import unless_judged
 
-    written = exporting.export(run, Path(out), trial, iteration)
+    written = exporting.export(run, Path(out), trial, iteration, without_wrappers=without_wrappers)
     return written | {"warnings": unless_judged(run, iteration) + written["warnings"]}
 
 

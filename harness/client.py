@@ -65,8 +65,8 @@ class PolicyClient:
     def get_action(self, episode_id: str, observation: Any, info: Any = None) -> Any:
         """`info` may hold each agent's `action_mask`."""
         is_single = not isinstance(observation, Mapping)
-        if info:
-            self.log_returns(episode_id, {}, {_ONLY_AGENT: info} if is_single else info)
+        if info is not None:
+            self._log_infos(episode_id, {_ONLY_AGENT: info} if is_single else info)
         actions = self._report(episode_id, "actions", observation)["actions"]
         if is_single:
             return actions[_ONLY_AGENT]
@@ -80,16 +80,16 @@ class PolicyClient:
         multiagent_done_dict: Mapping[Any, Any] | None = None,
     ) -> None:
         """Record the rewards for the last actions. They add up, and go with the next request."""
-        logged = self._logged.setdefault(episode_id, {"rewards": {}, "terminated": {}, "infos": {}})
+        logged = self._logged.setdefault(episode_id, {})
         if not isinstance(reward, Mapping):
-            reward, info = {_ONLY_AGENT: reward}, {_ONLY_AGENT: info or {}}
+            reward, info = {_ONLY_AGENT: reward}, None if info is None else {_ONLY_AGENT: info}
+        rewards = logged.setdefault("rewards", {})
         for agent, value in _by_agent(reward).items():
-            logged["rewards"][agent] = logged["rewards"].get(agent, 0.0) + float(value)
-        for agent, values in _by_agent(info or {}).items():
-            logged["infos"].setdefault(agent, {}).update(values)
-        logged["terminated"] |= {
-            a: True for a, done in _by_agent(multiagent_done_dict or {}).items() if done
-        }
+            rewards[agent] = rewards.get(agent, 0.0) + float(value)
+        if info is not None:
+            self._log_infos(episode_id, info)
+        ended = {a: True for a, done in _by_agent(multiagent_done_dict or {}).items() if done}
+        logged.setdefault("terminated", {}).update(ended)
 
     def end_episode(
         self, episode_id: str, observation: Any = None, *, truncated: bool = False
@@ -102,6 +102,12 @@ class PolicyClient:
     def close(self) -> None:
         self._connection.close()
 
+    def _log_infos(self, episode_id: str, infos: Mapping[Any, Any]) -> None:
+        """A request has `infos` only if some were given, so the server can tell that none were."""
+        logged = self._logged.setdefault(episode_id, {}).setdefault("infos", {})
+        for agent, values in _by_agent(infos).items():
+            logged.setdefault(agent, {}).update(values)
+
     def _report(self, episode_id: str, route: str, observation: Any, **others: Any) -> Any:
         each = observation if isinstance(observation, Mapping) else {_ONLY_AGENT: observation}
         logged = self._logged.pop(episode_id, {})
@@ -109,7 +115,7 @@ class PolicyClient:
         try:
             return self._post(f"/{quote(episode_id, safe='')}/{route}", body)
         except ServerError as error:
-            if logged and str(error.field).startswith("observations"):
+            if logged and str(error.field).startswith(("observations", "infos")):
                 self._logged[episode_id] = logged  # They go with the corrected request.
             raise
 

@@ -194,11 +194,21 @@ def export(
     ],
     trial: TrialName = None,
     iteration: Iteration = None,
+    without_wrappers: Annotated[
+        bool,
+        typer.Option(
+            "--without-wrappers",
+            help="Export although env.wrappers change the observations or actions: you apply "
+            "them yourself.",
+        ),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Write the policies as ONNX, with all that is needed to use them."""
     with _on_the_cpu(as_json) as terminal:
-        written = harness.export(run, out, trial=trial, iteration=iteration)
+        written = harness.export(
+            run, out, trial=trial, iteration=iteration, without_wrappers=without_wrappers
+        )
         if as_json:
             print_json(terminal, {"ok": True, **written})
             return

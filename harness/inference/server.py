@@ -71,7 +71,8 @@ def serve(
         settings.max_episodes,
         greedy=loaded.greedy,
     )
-    batcher = RequestBatcher(episodes, settings)
+    is_from_clients = loaded.experiment.env.is_external and not export.is_export(location)
+    batcher = RequestBatcher(episodes, settings, may_lack_rewards=is_from_clients)
     with closing(start_server(batcher, settings)):
         say("Serving {trial}, iteration {iteration}, at {url}".format(**loaded.origin, url=url))
         while True:

@@ -36,7 +36,7 @@ class ExternalSampler(Sampler):
             slots,
             episode_stats=episode_stats,
         )
-        self._batcher = RequestBatcher(self._episodes, experiment.server)
+        self._batcher = RequestBatcher(self._episodes, experiment.server, may_lack_rewards=True)
         self._server = start_server(self._batcher, experiment.server)
 
     def sample(self, steps: int, *, whole_episodes: bool) -> dict[str, Rollout]:

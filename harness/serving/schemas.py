@@ -93,7 +93,7 @@ class ErrorResponse(Message):
     """The part of the request that is at fault, such as `observations.ac_0`."""
 
 
-def checked(message: Step, episodes: ExternalEpisodes) -> DictStep:
+def checked(message: Step, episodes: ExternalEpisodes, is_first: bool) -> DictStep:
     """The request as a step. Raises a RequestError that names the field if it is invalid."""
     for name in Step.model_fields:
         if ALL in getattr(message, name):
@@ -106,7 +106,9 @@ def checked(message: Step, episodes: ExternalEpisodes) -> DictStep:
         terminated={**step.terminated, ALL: is_end and not is_cut},
         truncated={**step.truncated, ALL: is_cut},
     )
-    _check(step, [*{**message.rewards, **message.observations}], episodes)
+    left_out: dict[str, Any] = dict.fromkeys({"rewards", "infos"} - message.model_fields_set)
+    agents = [*{**message.rewards, **message.observations}]
+    _check(step._replace(**left_out), agents, episodes, is_first)
     return step
 
 
@@ -116,40 +118,45 @@ def plain(action: Any) -> Any:
     return list(map(plain, action)) if isinstance(action, tuple) else action.tolist()
 
 
-def _check(step: DictStep, agents: list[str], episodes: ExternalEpisodes) -> None:
+def _check(step: DictStep, agents: list[str], episodes: ExternalEpisodes, is_first: bool) -> None:
     """All of the agents at once, which is quick, and then by halves to find the one at fault."""
     try:
-        _check_together(step, agents, episodes)
+        _check_together(step, agents, episodes, is_first)
     except EnvError as error:
         if half := len(agents) // 2:
             for part in (agents[:half], agents[half:]):
-                _check(step, part, episodes)
+                _check(step, part, episodes, is_first)
         agent = agents[0]
         field = f"{'observations' if agent in step.observations else 'rewards'}.{agent}"
-        if MASK in str(error) and MASK in step.infos.get(agent, ()):
-            field = f"infos.{agent}.{MASK}"
+        key = episodes.layout.mask_key
+        is_of_mask = (key in str(error) or MASK in str(error)) and ": observation" not in str(error)
+        if is_of_mask and mask_in(step.observations.get(agent), None, key) is None:
+            field = f"infos.{agent}.{key}"
         raise RequestError(422, field, str(error)) from None
 
 
-def _check_together(step: DictStep, agents: list[str], episodes: ExternalEpisodes) -> None:
+def _check_together(
+    step: DictStep, agents: list[str], episodes: ExternalEpisodes, is_first: bool
+) -> None:
     """An error names the first agent, so it is right only for one."""
     layout, by_policy = episodes.layout, defaultdict[str, list[Any]](list)
     observations: dict[Any, Any] = {}
-    masks = []
+    masks, infos = [], step.infos or {}
     for agent in agents:
         policy = episodes.policy_of(agent)
         if agent in step.observations:
             observations[agent] = observation = step.observations[agent]
             by_policy[policy].append(observation)
             if layout.policies[policy].masked is not False:
-                masks.append(mask_in(observation, step.infos.get(agent), layout.mask_key))
+                masks.append(mask_in(observation, infos.get(agent), layout.mask_key))
     # NumPy would give every number as much room as the longest text among them.
     for name, values in (("observation", observations), (layout.mask_key, masks)):
         if any(str in set(map(type, level)) for level in _levels(values)):
             raise EnvError(f"Agent {agents[0]}: {name} holds text, and must hold only numbers.")
     is_over = step.terminated[ALL] or step.truncated[ALL]
     done = {a: is_over or step.terminated.get(a) or step.truncated.get(a) for a in observations}
-    episodes.check(DictStep(observations, {}, done, {}, step.infos))
+    rewards = step.rewards and {}  # Only whether there are any: `Reward` has checked each.
+    episodes.check(DictStep(observations, rewards, done, {}, step.infos), is_first)
     for policy, values in by_policy.items():
         space = layout.policies[policy].env_observations.space
         for text in _out_of_bounds(space, values, "observation"):

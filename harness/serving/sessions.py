@@ -39,7 +39,11 @@ class _Episode:
 
 
 class RequestBatcher:
-    def __init__(self, external_episodes: ExternalEpisodes, settings: Server) -> None:
+    def __init__(
+        self, external_episodes: ExternalEpisodes, settings: Server, *, may_lack_rewards: bool
+    ) -> None:
+        """`may_lack_rewards` where clients train the policy, or have: no reward then means 0."""
+        self._may_lack_rewards = may_lack_rewards
         self.external_episodes, self._settings = external_episodes, settings
         self.requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self.episodes: dict[str, _Episode] = {}
@@ -110,7 +114,10 @@ class RequestBatcher:
             )
         if self._open_numbers + added > _NUMBERS_OPEN and not isinstance(message, End):
             raise RequestError(429, "observations", "The open episodes have too many agents.")
-        step = schemas.checked(message, self.external_episodes)
+        if self._may_lack_rewards:
+            message.model_fields_set.add("rewards")
+        is_first = self.external_episodes.is_first(episode.slot)
+        step = schemas.checked(message, self.external_episodes, is_first)
         episode.agents, episode.last_request_time = agents, time.monotonic()
         episode.numbers += added
         self._open_numbers += added

@@ -368,7 +368,7 @@ def test_a_run_says_so_if_clients_send_none_of_the_masks_that_it_asks_for(build)
         return action["a"]
 
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(play, {"action_mask": [0, 1, 0]})
+        pool.submit(play, {})
         assert warned(trainer.step().row(), "no client has sent any legal")
         action = pool.submit(play, {"legal": [0, 0, 1]})
         assert not warned(trainer.step().row(), "no client has sent")
@@ -383,3 +383,33 @@ def test_a_run_stores_its_server_block_and_is_served_with_its_limits(build, save
         PolicyClient(address).start_episode()
         with pytest.raises(ServerError, match="1 episodes are open"):
             PolicyClient(address).start_episode()
+
+
+MASKED = """
+import gymnasium
+
+
+class Masked(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(0, 1, (1,))
+    action_space = gymnasium.spaces.Discrete(3)
+
+    def reset(self, seed=None, options=None):
+        return [0.0], {"action_mask": [1, 1, 0]}
+
+    def step(self, action):
+        return [0.0], 1.0, bool(action), False, {"action_mask": [1, 1, 0]}
+"""
+
+
+def test_a_policy_that_always_had_masks_is_not_served_without(build, save, tmp_path):
+    (tmp_path / "masked.py").write_text(MASKED)
+    training = {"train_batch_size": 20, "num_epochs": 1}
+    trainer = build({"env": {"source": "masked.py:Masked"}, "training": training})
+    trainer.step()
+    with serving(save(trainer)) as address:
+        client = PolicyClient(address)
+        episode = client.start_episode()
+        with pytest.raises(ServerError, match="trained with masks") as refusal:
+            client.get_action(episode, [0.0])
+        assert (refusal.value.status, refusal.value.field) == (422, "infos.agent.action_mask")
+        assert client.get_action(episode, [0.0], {"action_mask": [0, 1, 0]}) == 1

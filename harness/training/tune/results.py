@@ -52,6 +52,6 @@ def _still_lacking(result: Result, rows: Counter[str]) -> Iterator[str]:
         yield "No episode has ended, so there is no return."
     if count := result.uncredited_rewards:
         yield (
-            f"{count:,} rewards came before an agent's first observation or after it was done. "
-            "They count in the return, but no action is credited with them."
+            f"{count:,} rewards count in the return, but no action is credited with them. They "
+            "went to an id that never acted, or came later after an agent's end than any before."
         )
