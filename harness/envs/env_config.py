@@ -1,5 +1,6 @@
 """The dict in which an environment gets its arguments."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -16,7 +17,20 @@ class EnvConfig(dict[str, Any]):
         self.unread = set(args)
         self.copied: set[str] = set()
         """The keys that were taken with all the others, so that their use cannot be seen."""
-        self.has_given_values = False
+        self.taken: set[str] = set()
+        """The keys whose values it has given, in whatever way."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "EnvConfig":
+        twin = self.__copy__()
+        dict.update(twin, copy.deepcopy(dict(dict.items(self)), memo))
+        return twin
+
+    def __copy__(self) -> "EnvConfig":
+        """What is read from a copy counts too."""
+        twin = EnvConfig({})
+        dict.update(twin, dict.items(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def note_copied(self, keys: Iterable[str]) -> None:
         self.copied |= self.unread.intersection(keys)
@@ -25,7 +39,7 @@ class EnvConfig(dict[str, Any]):
     def __getitem__(self, key: str) -> Any:
         value = super().__getitem__(key)
         self.unread.discard(key)
-        self.has_given_values = True
+        self.taken.add(key)
         return value
 
     def __contains__(self, key: Any) -> bool:

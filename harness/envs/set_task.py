@@ -4,11 +4,11 @@ Parameters that are named as arguments get them as keywords. Any other lone para
 a dict of the arguments, for one of them, or for something else, which is found out by trying.
 """
 
+import copy
 import inspect
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from inspect import Parameter
-from numbers import Number
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -51,9 +51,20 @@ class SetTask:
         """Find out what a lone parameter stands for. Returns whether that has spoiled the copy."""
         if not self._lone or self._form:
             return False
-        form, is_spoiled = (
-            self._tried_as_value() if self._has_plain_task() else self._tried_as_dict()
+        key, config = min(self._keys), self._adapter.config
+        value, before, is_spoiled = dict.__getitem__(config, key), self._task(), False
+        is_alone = len(self._varying) == 1
+        is_one_value = before is not None and not (
+            isinstance(before, Mapping) and (not before or before.keys() & self._args)
         )
+        form: _Form = "other"
+        # An argument that the constructor reads may be no task, and a new copy is always right.
+        if is_one_value and is_alone and key in config.unread and _are_alike(value, before):
+            form, is_spoiled = ("value", False) if self._keeps(value) else ("other", True)
+        if form == "other":
+            may_be_copied = is_alone and isinstance(value, Mapping) and key not in config.unread
+            form, has_played = self._tried_as_dict(by_name=is_one_value or may_be_copied)
+            is_spoiled |= has_played
         _forms.setdefault(self._class, {})[self._varying] = form
         return is_spoiled
 
@@ -63,6 +74,8 @@ class SetTask:
             return set()
         keys = self._keywords or self._keys
         task = EnvConfig(self._args if self._form == "dict" else {k: self._args[k] for k in keys})
+        config = self._adapter.config
+        task.unread, task.copied = config.unread, config.copied  # It may read more later.
         try:
             if self._keywords:
                 self._method(**{key: task[key] for key in keys})
@@ -70,12 +83,7 @@ class SetTask:
                 self._method(task if self._form == "dict" else task[min(keys)])
         except NotImplementedError:
             return set()
-        read, config = dict.keys(task) - task.unread, self._adapter.config
-        config.note_copied(task.copied)
-        config.unread -= read
-        config.copied -= read - task.copied
-        task.unread, task.copied = config.unread, config.copied  # It may read more later.
-        return keys & read
+        return keys & task.taken
 
     def advice(self) -> str:
         """For an argument that has reached neither the constructor nor `set_task`."""
@@ -104,33 +112,29 @@ class SetTask:
             return self._owner.get_task()  # type: ignore[union-attr]
         return None
 
-    def _has_plain_task(self) -> bool:
-        """Whether `get_task` gives a name, a number or an array, which no dict can replace."""
-        return isinstance(self._task(), str | Number | list | tuple | np.ndarray)
-
-    def _tried_as_value(self) -> tuple[_Form, bool]:
-        """An argument that the constructor reads may be no task, and a new copy is always right."""
-        config, key = self._adapter.config, min(self._keys)
-        if len(self._varying) > 1 or key not in config.unread:
-            return self._tried_as_dict()
+    def _keeps(self, value: Any) -> bool:
         with suppress(Exception):
-            value, before = dict.__getitem__(config, key), self._task()
-            if isinstance(value, str) == isinstance(before, str):
-                self._method(value)
-                if np.array_equal(self._task(), value):
-                    return "value", False
-        return self._tried_as_dict()[0], True
+            self._method(copy.deepcopy(value))
+            return bool(np.array_equal(self._task(), value))
+        return False
 
-    def _tried_as_dict(self) -> tuple[_Form, bool]:
+    def _tried_as_dict(self, *, by_name: bool) -> tuple[_Form, bool]:
+        """With `by_name`, copying the whole dict does not count as reading it."""
         task = EnvConfig(self._args)
+
+        def is_read() -> bool:
+            return bool(task.taken - task.copied if by_name else task.taken)
+
         with suppress(Exception), seeded_globally(0):
             self._method(task)
-            if task.has_given_values:
+            if is_read():
                 return "dict", False
-            for _ in _random_steps(self._adapter):
-                if task.has_given_values:
-                    return "dict", True
-        return "dict" if task.has_given_values and not task.copied else "other", True
+            any(is_read() for _ in _random_steps(self._adapter))
+        return "dict" if task.taken - task.copied else "other", True
+
+
+def _are_alike(value: Any, task: Any) -> bool:
+    return all(isinstance(value, kind) == isinstance(task, kind) for kind in (str, Mapping))
 
 
 def _random_steps(adapter: EnvAdapter) -> Iterator[None]:

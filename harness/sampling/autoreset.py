@@ -106,7 +106,8 @@ class _Watch:
     def never_restarts(self) -> bool:
         is_stuck = self._share("ended", "after") == 1 and self._share("ended", "first") < 0.5
         has_stopped = not self._gaps and self.counts["late"] >= self._worlds.count
-        return self._has_failed or is_stuck or (has_stopped and len(self.ruled_out()) == 2)
+        is_no_luck = self._worlds.count >= 4 or len(self.ruled_out()) == 2
+        return self._has_failed or is_stuck or (has_stopped and is_no_luck)
 
     def play(self, steps: int, seconds: float) -> None:
         self._see_beginnings(time.monotonic() + seconds)
@@ -128,7 +129,7 @@ class _Watch:
                 self._see_restart(step, ended)
             self._gaps.update((number - last_ends - lengths)[ended & (lengths > 0)].tolist())
             lengths[ended & (lengths == 0)], last_ends[ended], had_ended = number, number, ended
-            self.counts["late"] = int(((lengths > 0) & (number > 5 * lengths)).sum())
+            self.counts["late"] = int(((lengths > 0) & (number > 10 * lengths)).sum())
             is_enough = self.counts["after"] >= SAMPLES and self._gaps.total() >= FEW
             if is_enough or time.monotonic() > deadline:
                 return

@@ -24,6 +24,7 @@ from harness.sampling.traces import Trace, are_equal, fixed_chance
 
 MAX_STEPS, MIN_STEPS, SECONDS, _MAX_DEPTH = 20, 3, 0.1, 4
 _MOMENTS = re.compile("mean"), re.compile("var|std|m2", re.IGNORECASE)
+_MOMENT = re.compile("mean|var|std|m2|count|^_?n$", re.IGNORECASE)
 
 
 def refuse_running_statistics(
@@ -95,7 +96,10 @@ def _layers(env: Any) -> Iterator[tuple[Any, bool]]:
 def _memory(layer: Any, is_wrapper: bool) -> dict[str, Any]:
     """A wrapper's attributes that hold only numbers. Of an environment, only means and spreads."""
     fields = getattr(layer, "__dict__", {}).items()
-    return {k: v for k, v in fields if (is_wrapper or _is_moments(v)) and _is_numbers(v)}
+    own = {k for k, _ in fields if _is_moments(layer) and _MOMENT.search(k)}
+    return {
+        k: v for k, v in fields if (is_wrapper or k in own or _is_moments(v)) and _is_numbers(v)
+    }
 
 
 def _is_moments(value: Any) -> bool:

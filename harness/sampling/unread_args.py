@@ -28,6 +28,7 @@ from harness.sampling.shared_state import ReachableState
 EPISODES, STEPS, SECONDS = 3, 10_000, 2.0
 """How long an environment is played at random for an argument that it has not read yet."""
 _LOOKUPS = ("get", "pop", "setdefault")
+_SETTERS = {"setattr", "__dict__", "vars", "globals", "SimpleNamespace", "Namespace"}
 
 
 class _Names(NamedTuple):
@@ -37,9 +38,17 @@ class _Names(NamedTuple):
     """Any that could be looked up, and the fixed parts of f-strings."""
     keys: set[str]
     """Those that are looked up, or written as a dict's keys."""
-    identifiers: set[str]
-    fields: set[str]
-    """Attributes that are set, parameters and keywords."""
+    parameters: set[str]
+    """Also keywords and annotated fields."""
+    got: set[str]
+    """The attributes and variables that are read."""
+    assigned: set[str]
+
+    def takes(self, key: str) -> bool:
+        """Whether the code may use a key of that name in a dict that it has copied."""
+        sets_attributes = not _SETTERS.isdisjoint(self.got)
+        is_attribute = key in self.got and (sets_attributes or key not in self.assigned)
+        return is_attribute or _is_among(key, self.strings | self.keys | self.parameters)
 
 
 class UnreadArgs:
@@ -80,21 +89,22 @@ class UnreadArgs:
         parent, _, key = path.rpartition(".")
         given = {each.rpartition(".")[2] for each in self._given | self._nested}
         is_unseen = bool(parent) or key in self._copied
-        if is_unseen and key in names.strings | names.keys | names.identifiers:
+        if is_unseen and names.takes(key):
             return "", False
-        candidates = names.keys if parent else names.keys | names.fields
+        candidates = (
+            names.keys if parent else names.keys | names.parameters | (names.assigned & names.got)
+        )
         close = difflib.get_close_matches(key, candidates - given, 1, 0.8 if is_unseen else 0.7)
         hint = f"Did you mean {close[0]}?" if close else "Correct it, or remove it."
         in_packages = (file for folder in self._packages for file in folder.rglob("*.py"))
         wider = _names_in(in_packages, containing=key)
         is_named = _is_among(key, names.strings | wider.strings | self._read)
         if is_unseen:
-            known = names.keys | wider.keys | names.identifiers | wider.identifiers
-            if is_named or _is_among(key, known) or (parent and not close):
+            if is_named or wider.takes(key) or (parent and not close):
                 return "", False
             if close:
-                return f"would be ignored: the environment's code never names it. {hint}", True
-            return "is named nowhere in the environment's code. Is it spelled right?", False
+                return f"would be ignored: the environment's code never looks it up. {hint}", True
+            return "is looked up nowhere in the environment's code. Is it spelled right?", False
         if is_named and not self._advice:
             return "has not been read by the environment so far. Is it spelled right?", False
         return f"would be ignored: the environment does not read it. {hint}{self._advice}", True
@@ -109,15 +119,13 @@ class UnreadArgs:
         return next((home for home, args in homes.items() if _gives(args, path)), "env.args")
 
     def _find_code(self, adapter: EnvAdapter) -> None:
-        env = self._experiment.env
-        layers = [*layers_of(adapter.env), getattr(adapter.env, "unwrapped", adapter.env)]
-        location = env.source.partition(":")[0]
-        own = {kind.__module__ for layer in layers for kind in type(layer).__mro__}
-        self._files = _files_of(own | ReachableState(adapter.env).modules | {location})
+        *_, innermost = adapter.env, *layers_of(adapter.env)
+        own = {type(getattr(innermost, "unwrapped", innermost)).__module__}
+        own.add(self._experiment.env.source.partition(":")[0])
+        self._files = _files_of(own | ReachableState(adapter.env).modules)
         references = (each for _, each in code_references(self._experiment.model_dump()))
         self._files |= set(filter(None, map(usercode.file_of, references)))
-        inner = type(layers[-1]).__module__, location
-        packages = _files_of(name.partition(".")[0] for name in inner)
+        packages = _files_of(name.partition(".")[0] for name in own)
         self._packages = {
             each.parent
             for each in packages
@@ -157,7 +165,7 @@ def _files_of(modules: Iterable[str]) -> set[Path]:
 
 
 def _names_in(files: Iterable[Path], containing: str = "") -> _Names:
-    names = _Names(set(), set(), set(), set())
+    names = _Names(set(), set(), set(), set(), set())
     for file in files:
         with suppress(OSError, SyntaxError, ValueError):
             if containing.encode() in (source := file.read_bytes()):
@@ -181,13 +189,12 @@ def _add_names(tree: ast.AST, names: _Names) -> None:
                 written.add(key if isinstance(context, ast.Store) else None)
             case ast.Call(ast.Attribute(attr=method), arguments) if method in _LOOKUPS:
                 names.keys.update(_texts(arguments[:1]))
+            case ast.Call(ast.Name("getattr"), arguments):
+                names.keys.update(_texts(arguments[1:2]))
             case ast.AnnAssign(ast.Name(name)) | ast.arg(name) | ast.keyword(str() as name):
-                names.fields.add(name)
-                names.identifiers.add(name)
+                names.parameters.add(name)
             case ast.Attribute(attr=name, ctx=context) | ast.Name(name, context):
-                names.identifiers.add(name)
-                if isinstance(node, ast.Attribute) and isinstance(context, ast.Store):
-                    names.fields.add(name)
+                (names.assigned if isinstance(context, ast.Store) else names.got).add(name)
 
 
 def _texts(nodes: Iterable[ast.AST | None]) -> Iterator[str]:

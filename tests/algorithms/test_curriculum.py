@@ -104,6 +104,7 @@ def test_an_argument_that_set_task_does_not_read_goes_to_a_new_copy(build):
         ("ToldWithGetTask", False),
         ("TakesASpec", False),
         ("KeepsTheDict", True),
+        ("CopiesItsTask", True),
     ],
 )
 def test_what_set_tasks_parameter_stands_for_is_found_out(build, name, is_rebuilt):

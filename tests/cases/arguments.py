@@ -53,6 +53,23 @@ class Centred(gym.ObservationWrapper):
         return observation - self.total / self.seen
 
 
+class Standardized(gym.Env):
+    """It is no Wrapper, and has its statistics as its own attributes."""
+
+    observation_space, action_space = Reads.observation_space, Reads.action_space
+
+    def __init__(self, inner):
+        self.inner, self.mean, self.var, self.count = inner, 0.0, 1.0, 0
+        self.reset = inner.reset
+
+    def step(self, action):
+        seen, *others = self.inner.step(action)
+        self.count += 1
+        self.mean += (seen - self.mean) / self.count
+        self.var += ((seen - self.mean) ** 2 - self.var) / (self.count + 1)
+        return (seen - self.mean) / self.var**0.5, *others
+
+
 class Smoothed(gym.ObservationWrapper):
     """It remembers only the last observation, if even from the episode before."""
 

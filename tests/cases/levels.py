@@ -1,5 +1,7 @@
 """Environments whose return is their level."""
 
+import copy
+
 import gymnasium as gym
 from gymnasium.spaces import Box, Discrete
 
@@ -111,6 +113,11 @@ class HasAnotherTask(Levels):
     def step(self, action):
         _, reward, *others = super().step(action)
         return 0, reward + self.bonus, *others
+
+
+class CopiesItsTask(Levels):
+    def set_task(self, task):
+        self.level = copy.deepcopy(task)
 
 
 class OnlyTold(TakesANumber):

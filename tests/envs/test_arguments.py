@@ -22,6 +22,28 @@ def test_a_misspelt_key_is_refused_however_the_dict_is_read(how):
     assert second.startswith("env.args.weather.wnd would be") and second.endswith("mean wind?")
 
 
+def test_a_key_is_not_excused_by_an_attribute_that_only_has_its_name(tmp_path):
+    code = """
+from gymnasium import Env, spaces
+
+class Short(Env):
+    observation_space = action_space = spaces.Discrete(2)
+
+    def __init__(self, config):
+        self.length = dict(config).get("lengths", 1)
+        {}
+
+    def reset(self, *, seed=None, options=None):
+        return 0, dict()
+
+    def step(self, action):
+        return 0, self.length, True, False, dict()
+"""
+    for name, line, refusals in (("plain", "", 1), ("sets", "vars(self).update(config)", 0)):
+        file = write(tmp_path, code.format(line), f"{name}.py")
+        assert len(probe_env(experiment(f"{file}:Short", {"length": 2})).refusals) == refusals
+
+
 def test_a_misspelt_keyword_that_a_function_swallows_is_refused():
     source = case("arguments.py:with_keywords")
     assert not probe_env(experiment(source, {"max_steps": 3})).refusals
@@ -64,6 +86,7 @@ def test_evaluate_refuses_a_misspelt_key_of_its_own_but_not_of_the_run(build, sa
         (READS, "gymnasium.wrappers:NormalizeReward", True),
         (READS, case("arguments.py:Centred"), True),
         (case("arguments.py:normalized_worlds"), "gymnasium.wrappers.vector:DictInfoToList", True),
+        (READS, case("arguments.py:Standardized"), True),
         (READS, case("arguments.py:Smoothed"), False),
         (READS, case("arguments.py:Noisy"), False),
         (READS, case("arguments.py:frozen"), False),

@@ -1,6 +1,7 @@
 """One interface to Gymnasium's VectorEnv, Stable-Baselines3's VecEnv, and `vmas` and its like."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
@@ -9,7 +10,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from harness.config.settings import Env
 from harness.envs.adapters import MASK_METHODS, SINGLE_AGENT, Agent, checked_step_result, reset_env
@@ -378,8 +379,10 @@ def _declared_mode(env: Any) -> str | None:
     declared = (getattr(env, "metadata", None) or {}).get("autoreset_mode")
     if is_gymnasiums_own(env):  # They write their mode into metadata that a whole class shares.
         declared = env.unwrapped.autoreset_mode
-    if declared is not None:
-        return AutoresetMode(declared).name.lower()
+    spelled = re.sub("[^a-z]", "", str(getattr(declared, "name", declared)).lower())
+    for mode in (NEXT_STEP, SAME_STEP, DISABLED):
+        if spelled == mode.replace("_", ""):
+            return mode
     if isinstance(env, VectorEnv):
         return None
     if hasattr(env, "reset_at"):
