@@ -16,6 +16,8 @@ CPUS = 4
 
 @contextmanager
 def running(logs):
+    from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR as HOOK_VARIABLE
+
     framework = FRAMEWORKS[-1]
     preload = ["harness.training.tune.tuner", f"harness.backends.rllib.{framework}.algorithm"]
     with (
@@ -23,13 +25,11 @@ def running(logs):
         environ.updated(
             backends.ENVIRONMENT[framework]
             | {"TESTS_PID": str(os.getpid()), "TESTS_VARIABLES": f"{folder}/variables.json"}
-            | {"PYTHONPATH": str(ROOT)}
+            | {"PYTHONPATH": str(ROOT), HOOK_VARIABLE: "tests.worker_hook.join_the_test"}
             # A worker that started ahead would be in an earlier test's working directory.
             | {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
         ),
-        local.private_ray(
-            Plan(CPUS, 0, 256 << 20, 1, {}, ()), logs, preload=[*preload, "tests.fork_hook"]
-        ),
+        local.private_ray(Plan(CPUS, 0, 256 << 20, 1, {}, ()), logs, preload=preload),
     ):
         yield
 
