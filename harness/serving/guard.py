@@ -4,12 +4,12 @@ import hashlib
 import ipaddress
 import secrets
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote, unquote_plus, urlsplit
 
 from fastapi import Request
 from fastapi.responses import JSONResponse
-from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 
 MAX_BODY_BYTES = 8 << 20
@@ -17,10 +17,10 @@ _MAX_CONTAINERS = 1 << 20
 """Lists and objects in a body. Each takes 2 bytes there, and 30 times as many once it is parsed."""
 _TOO_LARGE = f"A body may have {MAX_BODY_BYTES >> 20} MiB, and a million lists and objects."
 _HEADERS = {
-    "Cache-Control": "no-store",
-    "Referrer-Policy": "no-referrer",
-    "X-Content-Type-Options": "nosniff",
-    "X-Frame-Options": "DENY",
+    b"cache-control": b"no-store",
+    b"referrer-policy": b"no-referrer",
+    b"x-content-type-options": b"nosniff",
+    b"x-frame-options": b"DENY",
 }
 
 
@@ -58,10 +58,11 @@ class Guard:
 
         async def with_headers(event: Any) -> None:
             if event["type"] == "http.response.start":
-                (headers := MutableHeaders(scope=event)).update(_HEADERS)
+                headers = dict(_HEADERS)
                 if is_in_address:
                     cookie = f"{self._cookie_name}={self._cookie}"
-                    headers.append("Set-Cookie", f"{cookie}; HttpOnly; Path=/; SameSite=strict")
+                    headers[b"set-cookie"] = f"{cookie}; HttpOnly; Path=/; SameSite=strict".encode()
+                event["headers"] = [*event["headers"], *headers.items()]
             await send(event)
 
         await (self._refusal(request, is_in_address) or self._app)(scope, counted, with_headers)
@@ -71,11 +72,10 @@ class Guard:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         if not (is_in_address or (scheme == "Bearer" and self._is_token(given))):
             host = headers.get("host", "localhost")  # Every browser sends one.
-            has_cookie = _is_same(request.cookies.get(self._cookie_name, ""), self._cookie)
-            if self._token and not has_cookie and request.scope["path"] != "/health":
+            if self._token and not self._has_cookie(request) and request.scope["path"] != "/health":
                 text = "Add ?token=TOKEN to the address, or send Authorization: Bearer TOKEN."
                 return error_response(401, "Authorization", text)
-            if not (self._token or self._is_local(host)):
+            if not (self._token or _is_local(host, self._host)):
                 return error_response(403, "Host", "Use localhost in the address, or set a token.")
             if headers.get("origin", host).rpartition("://")[2] != host:
                 return error_response(403, "Origin", "Another site's page may not send requests.")
@@ -86,11 +86,16 @@ class Guard:
     def _is_token(self, *given: str) -> bool:
         return any(_is_same(each, self._token) for each in given) if self._token else False
 
-    def _is_local(self, host: str) -> bool:
-        with suppress(ValueError):
-            name = urlsplit(f"//{host}").hostname or ""
-            return name in ("localhost", self._host) or ipaddress.ip_address(name).is_loopback
-        return False
+    def _has_cookie(self, request: Request) -> bool:
+        return _is_same(request.cookies.get(self._cookie_name, ""), self._cookie)
+
+
+@lru_cache(16)
+def _is_local(host: str, own_name: str) -> bool:
+    with suppress(ValueError):
+        name = urlsplit(f"//{host}").hostname or ""
+        return name in ("localhost", own_name) or ipaddress.ip_address(name).is_loopback
+    return False
 
 
 def _tokens_in(query: str) -> list[str]:
