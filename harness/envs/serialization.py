@@ -73,6 +73,7 @@ def layout_to_json(layout: EnvLayout) -> dict[str, Any]:
         "fixed_team": layout.is_fixed_team,
         "mask_key": layout.mask_key,
         "masks_in_infos": layout.masks_in_infos,
+        "needs_rewards": layout.needs_rewards,
         "policies": {
             name: {
                 "agents": list(layout.mapping.patterns[name]),
@@ -103,8 +104,8 @@ def layout_from_json(described: dict[str, Any]) -> EnvLayout:
     policies = described["policies"]
     patterns = {name: policy["agents"] for name, policy in policies.items()}
     mapping = PolicyMapping(patterns, is_literal=not described["globs"])
-    masks = {key: described[key] for key in ("mask_key", "masks_in_infos")}
-    layout, numbers = EnvLayout(mapping, {}, **masks), 0
+    inputs = {key: described[key] for key in ("mask_key", "masks_in_infos", "needs_rewards")}
+    layout, numbers = EnvLayout(mapping, {}, **inputs), 0
 
     def space_of(spec: Any, name: str, frames: int = 1) -> spaces.Space[Any]:
         nonlocal numbers

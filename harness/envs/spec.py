@@ -196,6 +196,8 @@ class EnvLayout:
     masks_in_infos: Mapping[str, str] = field(default_factory=dict)
     """Whether training's infos had masks `always` or `sometimes`, at an episode's `first` step and
     at its `later` ones. A deployed policy must be given them too."""
+    needs_rewards: bool = True
+    """Whether a deployed policy that reads its previous reward must be given it."""
     reward_wait: int = 0
     """For how many steps an agent that is done may still be rewarded."""
     refusals: list[str] = field(default_factory=list)

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-FORMAT = 4
+FORMAT = 5
 WIDE_BOUNDS = 1000.0
 Space = dict[str, Any]
 
@@ -125,7 +125,8 @@ class Policy:
         acting = [agent for agent in observations if not done & {agent, "__all__"}]
         masks = [self._mask(agent, observations[agent], infos) for agent in acting]
         reads_rewards = (self._policies[self._policy_of(str(a))]["previous_reward"] for a in acting)
-        if rewards is None and not self._is_first and any(reads_rewards):
+        lacks_rewards = rewards is None and not self._is_first and self._export.get("needs_rewards")
+        if lacks_rewards and any(reads_rewards):
             raise ValueError("The policy reads its previous reward. Pass the rewards too.")
         self._agents = {a: each for a, each in self._agents.items() if not done & {a, "__all__"}}
         self._is_first = "__all__" in done

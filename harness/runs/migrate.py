@@ -17,7 +17,7 @@ from harness.errors import ConfigError
 
 Json = dict[str, Any]
 
-FORMAT = 4
+FORMAT = 5
 """Of experiment.yaml, summary.json and checkpoints. Raise it if a release would misread them."""
 
 _FIRST_IN_SETTINGS = 4
@@ -29,7 +29,7 @@ _USE_LSTM = re.compile(r"((?:policies\.[^.]+\.)?model)\.use_lstm")
 _VARIABLE = re.compile(r"\$\{(?=[A-Za-z_]\w*(:-[^{}]*)?\})")
 _SELDOM_TYPED = {"use_lstm", "conv_activation", "custom_model_config"}
 _UNSAID: dict[str, Json] = {
-    "env": {"action_mask": False, "agent_id": False, "team_reward": None, "is_lenient": True},
+    "env": {"action_mask": False, "agent_id": False, "team_reward": None},
     "training": {"anneal_lr": False},
     "evaluation": {"explore": False},
 }
@@ -50,9 +50,19 @@ def is_stored_settings(data: Json, file: Path) -> bool:
 
 def settings(data: Json, file: Path) -> None:
     """Take the number out of an experiment.yaml, and write in what its format left unsaid."""
-    if not _is_older(data.pop("format") if _has_number(data) else 3, file):
+    number = data.pop("format") if _has_number(data) else 3
+    if not _is_older(number, file):
         return
+    if number < _FIRST_IN_SETTINGS:
+        _settings_of_format_3(data)
     data.update(_without_variables(data))
+    env = _block(data, "env")
+    env.setdefault("is_lenient", True)
+    if env.get("batched") is True and env.get("global_state", "auto") == "auto":
+        env["global_state"] = "observations"  # A batched `state()` was not read.
+
+
+def _settings_of_format_3(data: Json) -> None:
     env, space = _block(data, "env"), _space(data)
     # A searched block had RLlib's values for what it left out, whatever the preset.
     if "preset" not in data or space.keys() & _PRESET_BLOCKS:
@@ -68,8 +78,6 @@ def settings(data: Json, file: Path) -> None:
             space[path] = {k: [True] * len(v) if k in ("grid", "choice") else v for k, v in kinds}
     if "central" in _critics(data):
         env.setdefault("global_state", "mean")
-    if env.get("batched") is True and env.get("global_state", "auto") == "auto":
-        env["global_state"] = "observations"  # A batched `state()` was not read.
     for name, unsaid in _UNSAID.items():
         if isinstance(block := data.get(name) or {}, dict):
             data[name] = unsaid | block
@@ -80,7 +88,7 @@ def settings(data: Json, file: Path) -> None:
 
 def summary(stored: Json, number: int, run: Path) -> None:
     trials = stored.get("trials")
-    if not (_is_older(number, run) and isinstance(trials, list)):
+    if not (_is_older(number, run) and number <= 3 and isinstance(trials, list)):
         return
     for trial in (each for each in trials if isinstance(each, dict)):
         if trial.get("score") is None and not (trial.get("score_metric") or trial.get("self_play")):
@@ -120,21 +128,27 @@ def checkpoint(metadata: Json, folder: Path) -> None:
 
 def layout(described: Json) -> Json:
     """The agents and spaces in a checkpoint, or in an export's policy.json."""
-    unsaid: Json = {
+    unsaid = {
         "agent_ids": [],
         "agent_action_spaces": {},
+        "known_agents": [],
+        "action_encoding": {"scale": None, "mask_fields": None, "masks_are_flags": False},
         "common_scale": False,
         "frame_stack": 1,
+        "reward_unit": 1.0,
     }
-    unsaid |= {"reward_unit": 1.0, "known_agents": []}
-    unsaid["action_encoding"] = {"scale": None, "mask_fields": None, "masks_are_flags": False}
-    encoding = {"scales_wide_bounds": True, "boards_are_images": False, "is_raw": False}
-    encoding["keeps_flags"] = False
+    encoding = dict.fromkeys(("boards_are_images", "is_raw", "keeps_flags"), False)
+    encoding["scales_wide_bounds"] = True
     policies = {
         name: unsaid | policy | {"encoding": encoding | policy.get("encoding", {})}
         for name, policy in described["policies"].items()
     }
-    of_env = {"fixed_team": False, "mask_key": "action_mask", "masks_in_infos": {}}
+    of_env = {
+        "fixed_team": False,
+        "mask_key": "action_mask",
+        "masks_in_infos": {},
+        "needs_rewards": False,
+    }
     return of_env | described | {"policies": policies}
 
 

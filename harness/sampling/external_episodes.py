@@ -97,7 +97,8 @@ class ExternalEpisodes:
                 )
             if ended & {agent, ALL}:
                 continue
-            if policy.previous_reward and is_first is False and given.rewards is None:
+            needs_rewards = policy.previous_reward and self.layout.needs_rewards
+            if needs_rewards and is_first is False and given.rewards is None:
                 raise EnvError("The policy reads its previous reward. Pass the rewards too.")
             if policy.masked is not False:
                 self._check_mask(policy, agent, given, is_first)

@@ -88,7 +88,9 @@ def test_a_custom_model_gets_rllibs_model_settings_whatever_the_preset(tmp_path)
 )
 def test_what_a_preset_sets_in_vain_is_no_error_and_the_resolved_file_is_valid(tmp_path, settings):
     study = load(tmp_path, **settings)
-    again = config.load(write(tmp_path, yaml.safe_dump(study.resolved() | {"format": 4}), "again.yaml"))
+    again = config.load(
+        write(tmp_path, yaml.safe_dump(study.resolved() | {"format": 5}), "again.yaml")
+    )
     assert settings_of(again, tmp_path) == settings_of(study, tmp_path)
 
 

@@ -158,7 +158,7 @@ def test_a_policy_remembers_until_it_is_reset_and_beats_chance(build, save):
         policy.act({"a_0": 2.0 * np.array(bits) - 1})
         with pytest.raises(ConfigError, match=r"Agent a_0: observation has shape \(3,\)"):
             policy.act({"a_0": np.zeros(3)})
-        actions = [policy.act({"a_0": np.zeros(2)}) for _ in range(2)]
+        actions = [policy.act({"a_0": np.zeros(2)}, {}) for _ in range(2)]
         assert actions[-1]["a_0"].tolist() == bits
 
 

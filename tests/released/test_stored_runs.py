@@ -23,8 +23,9 @@ from harness.runs.reader import StoredRun
 from harness.sampling.probe import probe_env
 from harness.training.preflight import resume as resuming
 from tests.released.replay import actions_of, behaviour_of, critic_inputs, play, settings_of
+from tests.released.scales import actions_in_scales
 from tests.released.stored import STORED
-from tests.support import write
+from tests.support import FRAMEWORKS, write
 from tests.training.test_resume import rows
 
 AS_IT_IS = ["evaluation.final_episodes=0"]
@@ -166,7 +167,7 @@ def test_format_3_resumes_with_its_settings_stage_and_pool(cli, framework, tmp_p
     before = settings_of(StoredRun.open(run).study(), run)
     result = cli("resume", run, "--set", "stop.iterations=4")
     assert result.returncode == 0, result.stderr
-    assert (run / "experiment.yaml").read_text().startswith("format: 4\n")
+    assert (run / "experiment.yaml").read_text().startswith("format: 5\n")
     longer = [each | {"stop": each["stop"] | {"iterations": 4}} for each in before]
     assert settings_of(StoredRun.open(run).study(), run) == longer
 
@@ -243,3 +244,17 @@ def test_a_runs_settings_mean_the_same_however_they_are_read(tmp_path, name):
     (run / "plan.json").touch()
     RunDirectory(run).write_experiment(study.resolved(), {})
     assert settings_of(config.load(run / "experiment.yaml"), run) == SETTINGS[name]
+
+
+def test_format_4_keeps_its_order_of_masks_and_its_scales(tmp_path):
+    home = STORED / "format-4"
+    then = json.loads((home / "expected.json").read_text())
+    for reader in (harness.load_policy, run_policy.Policy):
+        assert actions_in_scales(reader(home / "export", explore=False)) == then["greedy"]
+    if "torch" in FRAMEWORKS:
+        run = shutil.copytree(home / "run", tmp_path / "run")
+        assert actions_in_scales(harness.load_policy(run, seed=0)) == then["actions"]
+        assert harness.evaluate(run, episodes=2)["return_mean"] == then["return_mean"]
+        harness.export(run, tmp_path / "export")
+        exported = run_policy.Policy(tmp_path / "export", explore=False)
+        assert actions_in_scales(exported) == then["greedy"]

@@ -208,9 +208,10 @@ class DictEnvBatch:
 
         self._add_rewards(env, step.rewards, is_over)
         late = self._late_rewards
-        back = step.observations.keys() - endings.keys() if late.wait else ()
-        for policy, slot in late.release(env, step_count, back, is_over=is_over):
-            self._buffers[policy].free(slot)
+        if late.has_departures:
+            back = step.observations.keys() - endings.keys() if late.wait else ()
+            for policy, slot in late.release(env, step_count, back, is_over=is_over):
+                self._buffers[policy].free(slot)
 
         has_masks, mask_key, self.last_steps[env] = self._expects_masks, self._mask_key, step
         is_reported = step_count and not self._adapters[env].is_outdated
@@ -235,7 +236,8 @@ class DictEnvBatch:
                 if not (may_wait and late.depart(env, step_count, agent, *seat)):
                     state.buffer.free(state.slot)
         if is_over:
-            self._count_those_who_never_acted(env)
+            if self.paid_early[env]:
+                self._count_those_who_never_acted(env)
             return True
 
         mask_infos = step.infos

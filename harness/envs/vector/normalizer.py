@@ -41,7 +41,7 @@ class RunningMeanStd:
         if not len(rows):
             return cls.none(rows.shape[1])
         if not lists:
-            mean = rows.mean(axis=0, dtype=np.float64)
+            mean = rows.sum(axis=0, dtype=np.float64) / len(rows)
             return cls(len(rows), mean, np.square(rows - mean).sum(axis=0))
         columns, is_plain = np.zeros((3, rows.shape[1])), np.ones(rows.shape[1], bool)
         for items in lists:
@@ -69,7 +69,9 @@ class RunningMeanStd:
 
     @property
     def variance(self) -> np.ndarray:
-        return np.where(self.count < 2, 1, self.squares / (self.count + (self.count == 0)))
+        if isinstance(self.count, np.ndarray):
+            return np.where(self.count < 2, 1, self.squares / np.maximum(self.count, 1))
+        return np.ones_like(self.mean) if self.count < 2 else self.squares / self.count
 
     @property
     def deviation(self) -> np.ndarray:
@@ -98,7 +100,8 @@ class RunningMeanStd:
     def standardise(self, rows: np.ndarray) -> np.ndarray:
         scaled = (rows.astype(np.float32) if self.epsilon else rows) - self.mean
         scaled /= self.deviation
-        return scaled.clip(-CLIP, CLIP, out=scaled).astype(np.float32)
+        np.minimum(np.maximum(scaled, -CLIP, out=scaled), CLIP, out=scaled)
+        return scaled.astype(np.float32)
 
     def _write_to_each_place(self, columns: np.ndarray, items: RepeatedSpan) -> None:
         """Of one place. Its flag gets a mean of 0 and a variance of 1, which leave it alone."""
