@@ -87,17 +87,15 @@ class UnreadArgs:
     def _judged(self, path: str, names: _Names) -> tuple[str, bool]:
         """What to say of the key, and whether it is sure to be ignored."""
         parent, _, key = path.rpartition(".")
-        given = {each.rpartition(".")[2] for each in self._given | self._nested}
         is_unseen = bool(parent) or key in self._copied
         if is_unseen and names.takes(key):
             return "", False
-        candidates = (
-            names.keys if parent else names.keys | names.parameters | (names.assigned & names.got)
-        )
-        close = difflib.get_close_matches(key, candidates - given, 1, 0.8 if is_unseen else 0.7)
-        hint = f"Did you mean {close[0]}?" if close else "Correct it, or remove it."
         in_packages = (file for folder in self._packages for file in folder.rglob("*.py"))
         wider = _names_in(in_packages, containing=key)
+        others = set() if parent else names.parameters | (names.assigned & names.got)
+        candidates = (names.keys | wider.keys | others) - {key}
+        close = difflib.get_close_matches(key, candidates, 1, 0.8 if is_unseen else 0.7)
+        hint = f"Did you mean {close[0]}?" if close else "Correct it, or remove it."
         is_named = _is_among(key, names.strings | wider.strings | self._read)
         if is_unseen:
             if is_named or wider.takes(key) or (parent and not close):

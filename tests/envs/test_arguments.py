@@ -16,7 +16,7 @@ def test_a_misspelt_key_is_refused_however_the_dict_is_read(how):
     args = {"how": how, "max_steps": 3, "weather": {"wind": 1}}
     layout = probe_env(experiment(READS, args))
     assert not layout.refusals + layout.notes
-    args = {"how": how, "max_step": 3, "weather": {"wnd": 1}}
+    args = args | {"max_step": 3, "weather": {"wind": 1, "wnd": 1}}
     first, second = probe_env(experiment(READS, args)).refusals
     assert first.startswith("env.args.max_step would be") and first.endswith("mean max_steps?")
     assert second.startswith("env.args.weather.wnd would be") and second.endswith("mean wind?")
