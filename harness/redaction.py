@@ -30,6 +30,16 @@ _WITHIN_TEXT = re.compile(
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----([^-]++)"
 )
 _IN_BRACKETS = re.compile(r"""(?<![\w-])([\w-]++)["']?: *+("[^"]*+"|'[^']*+'|[^\s,{}\[\]]++)""")
+_CREDENTIALS_FILE = re.compile(
+    r"(?i)/(\.env[^/]*|[^/]*\.(env|pem|key|p12|pfx|ppk|jks|keystore)|id_(rsa|dsa|ecdsa|ed25519)[^/]*"
+    r"|[^/]*(credential|secrets|password|api_?key|service.?account)[^/]*|kaggle\.json"
+    r"|([^/]*[-_.])?(token|creds)(\.[^/.]*)?|\.(netrc|pypirc|npmrc|pgpass|htpasswd|s3cfg)"
+    r"|(\.(ssh|aws|gnupg|kube|docker)|secrets|credentials)/.*)$"
+)
+_MAY_BE_SECRET = re.compile(r"key|pass|pw|token|secret|auth|cred|bearer|://|sk-|ghp_|akia|hf_")
+_ASSIGNMENT = re.compile(
+    r"(?<![\w.-])([\w.-]{2,60}+)[\"']?[ \t]*+[=:][ \t]*+([\"']?)([^\s\"',]{6,}+)"
+)
 _known: set[str] = set()
 
 
@@ -59,6 +69,28 @@ def has_secret_name(name: str) -> bool:
 def spans_within(text: str) -> Iterator[tuple[int, int]]:
     """Where a text has a URL's password, a `token=...`, or a key of a well-known form."""
     return (found.span(found.lastindex or 0) for found in _WITHIN_TEXT.finditer(text))
+
+
+def is_credentials_file(path: str) -> bool:
+    """Whether it is named as one. The path begins with a slash."""
+    return not path.endswith((".py", ".so")) and bool(_CREDENTIALS_FILE.search(path))
+
+
+def is_in_file(path: str | Path) -> bool:
+    """Whether a file holds a secret. Only a small one is searched, as one of settings would be."""
+    if os.path.getsize(path) > 1 << 17:
+        return False
+    text = Path(path).read_bytes().decode(errors="replace")
+    if blanked(text) != text:
+        return True
+    if not _MAY_BE_SECRET.search(text.lower()):  # This is ten times as fast as the rest.
+        return False
+    is_code = str(path).endswith(".py")  # There only a value in quotes is a literal.
+    for name, quote, value in _ASSIGNMENT.findall(text):
+        is_plain = re.fullmatch(r"[a-z_]+|\$\{.*", value) and not is_secret([name], "x")
+        if (quote or not is_code) and not is_plain and is_secret([name], value):
+            return True
+    return not is_code and any(spans_within(text))
 
 
 def remember(secret: str) -> None:

@@ -1,7 +1,6 @@
 """Loads the classes and functions that an experiment names, as `file.py:name` or `module:name`."""
 
 import difflib
-import filecmp
 import gc
 import hashlib
 import importlib
@@ -17,7 +16,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from harness import invocation
 from harness.errors import ConfigError, HarnessError, explain
@@ -25,6 +24,8 @@ from harness.errors import ConfigError, HarnessError, explain
 _FRAMEWORKS = ("tensorflow", "torch")
 _LIBRARY_ROOTS = f"{Path(os.__file__).parent}/", f"{Path(__file__).parent}/"
 _added_roots: set[Path] = set()
+imported_for: dict[str, Path] = {}
+"""The run for which each of the user's modules was imported."""
 
 
 def is_installed(package: str) -> bool:
@@ -38,103 +39,31 @@ def unblock_signals() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGHUP})
 
 
-class Copy(NamedTuple):
-    """A folder of a run's copy of the code."""
+class PathFinder(importlib.machinery.PathFinder):
+    loader = importlib.machinery.SourceFileLoader
+    """Loads the files that settings name."""
 
-    folder: Path
-    original: Path
-    is_in_place: bool
-    """Whether its modules may take their `__file__` from the original."""
-
-
-_copies: list[Copy] = []
-_kept_path: list[str] = []
-"""The import path with which the copies were made."""
-_found_by_copies: dict[str, Path] = {}
-
-
-def use_copies(copies: list[Copy], import_path: list[str]) -> tuple[list[Copy], list[str]]:
-    """Import from the copies what they have, and the rest from the originals. Returns the last."""
-    earlier = list(_copies), list(_kept_path)
-    _copies[:], _kept_path[:] = copies, import_path
-    if copies:
-        _install_finder()
-    return earlier
-
-
-def users_import_path() -> list[Path]:
-    """The folders in which the user's modules are looked for."""
-    folders = (each for entry in sys.path + _kept_path for each in _with_twins(entry))
-    return [Path(os.path.abspath(e)) for e in folders if not is_library(os.path.abspath(e))]
-
-
-def _with_twins(entry: str) -> list[str]:
-    """A folder of the import path, with its copy before it or its original after it."""
-    folder = Path(os.path.abspath(entry))
-    if copy := _copy_with(folder):
-        return [entry, str(copy.original / folder.relative_to(copy.folder))]
-    if folder in _added_roots or is_library(folder):  # The settings name code there.
-        return [entry]
-    holders = (each for each in _copies if folder.is_relative_to(each.original))
-    twins = (each.folder / folder.relative_to(each.original) for each in holders)
-    return [*map(str, filter(os.path.isdir, twins)), entry]
-
-
-def _copy_with(path: Path) -> Copy | None:
-    return next((each for each in _copies if path.is_relative_to(each.folder)), None)
-
-
-def _original_in_place(file: str) -> str:
-    """The path that a module has as its `__file__`."""
-    copy = _copy_with(Path(file))
-    original = copy and copy.is_in_place and copy.original / Path(file).relative_to(copy.folder)
-    return str(original) if original and original.exists() else file
-
-
-class _CopyLoader(importlib.machinery.SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        module.__file__ = _original_in_place(self.path)
-        super().exec_module(module)
-
-    def set_data(self, *_: Any, **__: Any) -> None:
-        """A run holds no bytecode."""
-
-
-def _from_copy(spec: Any) -> Any:
-    """The spec, changed if its module is in a copy."""
-    if not (spec and spec.origin and _copy_with(Path(spec.origin))):
-        return spec
-    if spec.origin.endswith(".py"):
-        spec.loader = _CopyLoader(spec.name, spec.origin)
-    elif filecmp.cmp(original := _original_in_place(spec.origin), spec.origin, shallow=False):
-        spec.origin = original  # A compiled module may be linked to libraries beside it.
-    return spec
-
-
-class _PathFinder(importlib.machinery.PathFinder):
     @classmethod
     def find_spec(cls, fullname: str, path: Any = None, target: Any = None) -> Any:
-        if _copies:
-            entries = sys.path + _kept_path if path is None else path
-            path = [each for entry in entries for each in _with_twins(os.fspath(entry))]
         spec = super().find_spec(fullname, path, target)
-        if _copies and spec and spec.origin and not is_library(spec.origin):
-            _found_by_copies[fullname] = _copies[-1].folder
-        return (
-            None if fullname in _FRAMEWORKS and spec and spec.origin is None else _from_copy(spec)
-        )
+        return None if fullname in _FRAMEWORKS and spec and spec.origin is None else spec
 
 
 def hide_shadowing_folders() -> None:
     """Keep a folder called `torch` from passing for the framework, in libraries that try both."""
     specs = filter(None, map(importlib.machinery.PathFinder.find_spec, _FRAMEWORKS))
     if any(spec.origin is None for spec in specs):
-        _install_finder()
+        install_finder(_finder)
 
 
-def _install_finder() -> None:
-    if (stock := importlib.machinery.PathFinder) in sys.meta_path:
-        sys.meta_path[sys.meta_path.index(stock)] = _PathFinder
+_finder = PathFinder
+
+
+def install_finder(finder: type[PathFinder]) -> None:
+    """Put it in the place of Python's own."""
+    global _finder
+    replaced, _finder = (importlib.machinery.PathFinder, _finder), finder
+    sys.meta_path[:] = [finder if each in replaced else each for each in sys.meta_path]
 
 
 @contextmanager
@@ -271,14 +200,14 @@ def forget_all_but(references: Iterable[str]) -> None:
         sys.path[:] = [entry for entry in sys.path if entry != str(root)]
         for name in _modules_below(root):
             _forget(name)
-    for name, copy in list(_found_by_copies.items()):
-        if not any(root.is_relative_to(copy) for root in kept):
+    for name, run in list(imported_for.items()):
+        if not any(root.is_relative_to(run) for root in kept):
             _forget(name)
     importlib.invalidate_caches()
 
 
 def _forget(name: str) -> None:
-    _found_by_copies.pop(name, None)
+    imported_for.pop(name, None)
     if not str(_origin(sys.modules.get(name))).endswith(".so"):  # That cannot be loaded twice.
         sys.modules.pop(name, None)
         # A folder with no __init__.py stays, and would hand out the old module.
@@ -342,7 +271,8 @@ def _import_file(file: Path, setting: str) -> ModuleType:
         # The file is called something like random.py, and must not replace that module.
         name = "user_" + hashlib.sha256(bytes(file)).hexdigest()[:12]
     if name not in sys.modules:
-        spec = _from_copy(importlib.util.spec_from_file_location(name, file))
+        loader = _finder.loader(name, str(file))
+        spec = importlib.util.spec_from_file_location(name, file, loader=loader)
         assert spec is not None and spec.loader is not None
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:

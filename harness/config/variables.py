@@ -25,6 +25,8 @@ _ARGUMENTS = re.compile(
 )
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(?P<real>(\.\d+)?([eE][-+]?\d{1,2})?)")
 _ENV_LINE = re.compile(r"""(?m)^ *(?:export +)?(\w+) *= *(["']?)(.*?)\2(?: +#.*| *)$""")
+_RANDOM = re.compile(r"(?<![^\W_])(?=[^\W\d_]*+\d)(?=\d*+[^\W\d_])[^\W_]{16}")
+"""A long word of both letters and digits."""
 _NUMERIC = "NUMBER_"
 
 
@@ -39,6 +41,7 @@ def taken_in(tree: Any, at: Key, where: Callable[[Key], str]) -> Any:
         if not isinstance(value, str):
             return value
         try:
+            _refuse_secrets(value, _setting(key))
             value = _filled(value, _setting(key))
         except ConfigError as error:
             raise ConfigError(f"{where(key)}: {error}") from None
@@ -192,6 +195,22 @@ def _filled(text: str, setting: str) -> str:
     return _VARIABLE.sub(value_of, text) if "${" in text else text
 
 
+def _refuse_secrets(text: str, setting: str) -> None:
+    """For a setting that is stored with its value. A short number is no secret by any name."""
+    for found in _VARIABLE.finditer(text):
+        name, value = found["name"], _value_of(found["name"])
+        if found["escape"] or not value or re.fullmatch(r"[-\d.e]{1,5}", value):
+            continue
+        is_named_so = any(_is_for_a_secret(f"_{word}", "") for word in (name, *name.split("_")))
+        is_random = _RANDOM.search(value) and not os.path.exists(value)
+        has_one = any(redaction.spans_within(value)) or redaction.blanked(value) != value
+        if is_named_so or is_random or has_one:
+            raise ConfigError(
+                f"{setting} is stored with its value, and {name} may hold a secret. Pass a secret "
+                f'in env.args. If it is none, let the shell fill it in: --set "{setting}=${name}"'
+            )
+
+
 def _is_unset(name: str, setting: str) -> str:
     how = invocation.choose(f"Add {name}=VALUE to .env", f"Set it: export {name}=VALUE")
     if name.startswith(secret_store.PREFIX):
@@ -215,7 +234,11 @@ def _remember(value: str, variable: re.Match[str], setting: str) -> None:
 
 def _is_for_a_secret(name: str, setting: str) -> bool:
     is_ours = name.startswith(secret_store.PREFIX)
-    return is_ours or name.endswith("_KEY") or any(map(redaction.has_secret_name, (name, setting)))
+    return (
+        is_ours
+        or name.upper().endswith("_KEY")
+        or any(map(redaction.has_secret_name, (name, setting)))
+    )
 
 
 def _typed(text: str, name: str, setting: str, then: Callable[[str], str]) -> Any:

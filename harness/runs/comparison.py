@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from harness import redaction
 from harness.config import Experiment, variables
 from harness.config.document import Document, leaves
 from harness.errors import ConfigError
 from harness.runs import provenance
 from harness.runs.directory import EXPERIMENT
-from harness.runs.kept_files import SOURCE, KeptFiles, may_hold_secrets
+from harness.runs.kept_files import SOURCE, KeptFiles
 from harness.runs.reader import Location, StoredRun
 
 MAX_TEXT_BYTES = 200_000
@@ -193,7 +194,9 @@ def _unified(name: str, a: Path | None, b: Path | None) -> str | None:
 
 def _lines(file: Path | None) -> list[str] | None:
     """None for a binary or large file, and for one with secrets."""
-    if file and (file.stat().st_size > MAX_TEXT_BYTES or may_hold_secrets(file)):
+    if file and file.stat().st_size > MAX_TEXT_BYTES:
+        return None
+    if file and (redaction.is_credentials_file(f"/{file.name}") or redaction.is_in_file(file)):
         return None
     text = file.read_bytes().decode(errors="backslashreplace") if file else ""
     return None if "\0" in text else re.findall(r".*\n|.+", text)

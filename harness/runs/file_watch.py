@@ -1,306 +1,154 @@
-"""Sees which files the user's code uses, and gives it the run's copies of those that it has kept.
+"""The rule for a run's files: a file is kept when the user's code first uses it, and every later
+use gets what was kept, or is refused."""
 
-An audit hook sees every file that Python opens, but cannot open another in its place. So the usual
-functions are wrapped too, and the hook refuses a changed file that is opened in some other way.
-"""
-
-import builtins
-import importlib.util
-import io
 import itertools
 import os
-import pkgutil
 import shlex
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from functools import cache, update_wrapper
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from types import FrameType, ModuleType
-from typing import Any
 
-from harness import usercode
 from harness.errors import ConfigError
-from harness.runs.kept_files import MAX_FILES, RECORD, Entry, KeptFiles, Kind, contents
+from harness.runs.directory import is_run
+from harness.runs.kept_files import CODE, MAX_FILES, RECORD, Entry, KeptFiles, Kind, digest
 
-_HARNESS = os.path.dirname(usercode.__file__) + "/"
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/lib/", "/lib64/", "/bin/", "/run/")
-_PYTHONS = tuple(
-    f"{prefix}/{name}/"
-    for prefix in (sys.prefix, sys.base_prefix)
-    for name in ("bin", "lib", "share")
-)
-_OF_TOOLS = {".cache", ".config", ".git", "__pycache__"}
+_OF_TOOLS = {".cache", ".config", ".git", ".venv", "__pycache__"}
 _MAX_FOLDER_BYTES = 2 << 30
-_NATIVE = {"ctypes.dlopen", "sqlite3.connect", "subprocess.Popen"}
-_EVENTS = {"open", "exec", "import", "os.listdir", "os.scandir", "os.rename", "os.remove", *_NATIVE}
 
 
-@dataclass
 class Watch:
-    project: Path
-    since_ns: int
-    """A file that is newer when it is first read has been written by the user's code."""
-    kept: KeptFiles | None = None
-    seen: dict[Path, Kind] = field(default_factory=dict)
-    """What has been used, by its original path, while there was no run to write to."""
-    writes_to: list[KeptFiles] = field(default_factory=list)
-    has_new_code: bool = False
-    """Whether the settings name code outside the run, which may be a newer version of its own."""
-    cwd: Path = field(default_factory=Path.cwd)
+    def __init__(self, kept: KeptFiles, project: str, since_ns: int) -> None:
+        self.kept, self.project, self.since_ns = kept, project, since_ns
+        self.is_training = False
+        self.waiting: set[str] = set()
+        """What has been used while there was no run to keep it in."""
+        self._are_originals_intact = all(
+            os.path.exists(each.path) and not each.differs_from(each.path)
+            for each in kept.entries.values()
+            if kept.may_be_native(each) and kept.copy_of(each)
+        )
 
-    def original_of(self, path: Path) -> Path:
-        return self.kept.original_of(path) if self.kept else path
-
-    def entry_for(self, path: Path) -> Entry | None:
-        """A path that is relative, or made from `__file__`, means the same file after a move."""
-        if not self.kept:
-            return None
-        if self.writes_to:
-            self.kept.refresh()
-        return next(filter(None, map(self.kept.entries.get, self._names_of(path))), None)
-
-    def _names_of(self, path: Path) -> Iterator[str]:
-        assert self.kept
-        yield str(self.kept.original_of(path))
-        for name, origin in reversed(self.kept.origins.items()):
-            for now, then in ((self.cwd, origin.cwd), (f"{self.kept.run}/{name}", origin.folder)):
-                if then and then != str(now):
-                    yield os.path.normpath(os.path.join(then, os.path.relpath(path, now)))
-
-    def stand_in(self, path: Path) -> Path:
+    def read(self, path: str) -> str:
         """The file to read in place of that one."""
-        if not self.kept:
-            return path
         entry = self.entry_for(path)
-        copy = entry and self.kept.copy_of(entry)
-        if entry and copy and (entry.is_copied or not os.path.exists(path)):
-            if self.kept.original_of(path) != path and os.path.exists(path):
-                return path
-            # A folder's copy lacks its hidden files.
-            return path if copy.is_dir() and entry.matches(path) else copy
-        original = Path(entry.path) if entry and entry.place else self.kept.original_of(path)
-        if self.cwd == self.kept.run and not entry:  # A cluster's worker starts in another folder.
-            original = Path(next(filter(os.path.exists, self._names_of(path)), path))
-        return original if not os.path.exists(path) and os.path.exists(original) else path
+        found = self.locate(path, entry)
+        if not entry:
+            self.keep(found, "read")
+        elif entry.kind == "unread":
+            self.record(replace(entry, kind="read"))
+        if entry and entry.is_copied and (copy := self.kept.copy_of(entry)):
+            return copy
+        if entry and entry.differs_from(found):
+            raise self.refusal(entry, found)
+        return found
 
-    def note(self, path: Path, kind: Kind) -> None:
-        entry = self.entry_for(path)
-        original = Path(entry.path) if entry else self.original_of(path)
-        if kind == "output":
-            return self._note_output(path, original, entry)
-        if entry and self.kept and entry.sha256 and os.path.exists(path):
-            is_own = (
-                entry.is_copied and self.kept.original_of(path) != path and os.path.isfile(path)
-            )
-            if not (is_own or (kind == "module" and self.has_new_code) or entry.matches(path)):
-                raise refusal(self.kept.run, entry, path)
-        if not self.writes_to:
-            if self.seen.get(original) in (None, "listed") and os.path.exists(path):
-                self.seen[original] = kind
-        elif kind == "listed" and not entry and original not in self.seen:
-            self.seen[original] = kind
-            for each in self.whole(path) if self.is_in_project(path) else ():
-                self._keep(each, kind)
-        elif (
-            kind in ("read", "module")
-            and not entry
-            and os.path.isfile(path)
-            and self.is_input(path)
-        ):
-            self._keep(path, kind)
+    def write(self, path: str) -> None:
+        """What the code writes is no input, and nor is the list of its folder."""
+        folder = os.path.dirname(path)
+        if not os.path.exists(folder) and os.path.exists(self.locate(folder)):
+            os.makedirs(folder, exist_ok=True)  # The code may have been told that it exists.
+        for entry in map(self.entry_for, (path, folder)):
+            if entry and entry.kind != "free":
+                self.record(Entry(entry.path, "free"))
 
-    def whole(self, path: Path) -> list[Path]:
-        """A file, or all of a folder, unless that is a project, is written to, or is very large."""
-        if not os.path.exists(path) or any(
-            f.is_relative_to(path) for f in (self.project, self.cwd)
-        ):
+    def module_path(self, file: str) -> str:
+        """A module's `__file__`. Native code finds more beside the original than in the copy."""
+        original = self.kept.original_of(file)
+        return original if self._are_originals_intact and os.path.exists(original) else file
+
+    def library_path(self, file: str) -> str:
+        """Where to load a compiled module from, which may be linked to libraries beside it."""
+        original = self.module_path(file)
+        return original if digest(original) == digest(file) else file
+
+    def import_path(self) -> list[str]:
+        return [each for origin in self.kept.origins.values() for each in origin.import_path]
+
+    def entry_for(self, path: str) -> Entry | None:
+        if self.is_training:
+            self.kept.refresh()
+        return self.kept.find(path)
+
+    def locate(self, path: str, entry: Entry | None = None) -> str:
+        """The first place that has the file."""
+        original = entry.path if entry else self.kept.original_of(path)
+        # The code may have written into the copy, which otherwise has only older versions.
+        is_stale = not entry and original != path and self.is_input(path)
+        places = [original, path] if is_stale else [path, original]
+        places += [self.kept.copy_of(entry) or path] if entry else []
+        return next(filter(os.path.exists, itertools.chain(places, self.twins(path))), path)
+
+    def twins(self, path: str) -> Iterator[str]:
+        """The other places that stand for a path: its original, and a folder's copies."""
+        names = list(self.kept.names_of(path))
+        # A cluster's worker starts in another folder than the command did.
+        yield from names if self.kept.cwd == str(self.kept.run) else names[:1]
+        for name in names:
+            yield from filter(os.path.isdir, self.kept.places_of(name))
+
+    def keep(self, path: str, kind: Kind) -> None:
+        """Keep a file, or a folder's files. A folder that is `read` keeps its names too."""
+        if not self.is_input(path) or path.startswith(f"{self.kept.run}/"):
+            return
+        if not (self.is_training and (self.kept.run / RECORD).exists()):
+            self.waiting.add(path)
+            return
+        if os.path.isdir(path):
+            for each in self._files_in(path) if kind != "read" or self.is_in_project(path) else ():
+                self.keep(each, "unread")
+        if (kind == "read" or os.path.isfile(path)) and not self.kept.find(path):
+            with suppress(PermissionError, FileNotFoundError):  # The code cannot read it either.
+                self.record(self.kept.keep(path, kind))
+
+    def record(self, entry: Entry) -> None:
+        self.kept.add(entry)
+        if self.is_training:
+            with suppress(OSError):  # The recorder reports a full disk or a deleted run.
+                self.kept.append(entry)
+
+    def is_input(self, path: str) -> bool:
+        """Whether it is the user's, and was there before the command began."""
+        if not (os.path.isfile(path) or os.path.isdir(path)):
+            return False
+        if os.stat(path).st_ctime_ns >= self.since_ns and not path.endswith(CODE):
+            return False
+        if path.startswith((*_SYSTEM, f"{sys.prefix}/")) and not self.is_in_project(path):
+            return False
+        inner = path.removeprefix(os.path.commonpath([path, self.project]))
+        return _OF_TOOLS.isdisjoint(inner.split("/"))
+
+    def is_in_project(self, path: str) -> bool:
+        return f"{path}/".startswith((f"{self.project}/", f"{self.kept.cwd}/"))
+
+    def refusal(self, entry: Entry, path: str) -> ConfigError:
+        why = "the run has only its hash, as it is large, hidden or holds a secret. Put it back"
+        if entry.is_copied:
+            why = f"native code may read it. Put it back from {self.kept.run / entry.place}"
+        return ConfigError(
+            f"{path} has changed since the run first used it, and {why}, or take it as it is now: "
+            f"--set {shlex.quote(f'include={path}')}"
+        )
+
+    def _files_in(self, folder: str) -> list[str]:
+        """None of them if the folder is the project, is very large or is written to."""
+        if any(Path(each).is_relative_to(folder) for each in (self.project, self.kept.cwd)):
             return []
-        found = list(itertools.islice(contents(path), MAX_FILES + 1))
-        is_small = sum(
-            each.stat().st_size for each in found
-        ) <= _MAX_FOLDER_BYTES or os.path.isfile(path)
-        return (
-            found if is_small and len(found) <= MAX_FILES and all(map(self.is_input, found)) else []
-        )
-
-    def is_in_project(self, path: Path) -> bool:
-        return any(path.is_relative_to(each) for each in (self.project, self.cwd) if each.parts[1:])
-
-    def is_input(self, path: Path) -> bool:
-        """Whether it was there before the command began, and is none of the system's."""
-        name, is_in_project = f"{path}/", self.is_in_project(path)
-        if name.startswith(_PYTHONS) or (name.startswith(_SYSTEM) and not is_in_project):
-            return False
-        inner = path.relative_to(os.path.commonpath([path, self.project]))
-        if not _OF_TOOLS.isdisjoint(inner.parts) and not (is_in_project and ".git" not in name):
-            return False
-        return os.path.isdir(path) or (
-            os.path.isfile(path) and path.stat().st_ctime_ns < self.since_ns
-        )
-
-    def _keep(self, path: Path, kind: Kind) -> None:
-        if self.kept and not self.entry_for(path):
-            original = self.kept.original_of(path)
-            for kept in (each for each in self.writes_to if (each.run / RECORD).exists()):
-                with suppress(OSError):  # The recorder reports a full disk or a deleted run.
-                    kept.append(kept.keep(original, kind, path))
-
-    def _note_output(self, path: Path, original: Path, entry: Entry | None) -> None:
-        folder = self.entry_for(path.parent)
-        if folder or original != path:
-            with suppress(OSError):  # The code may have been told that it exists.
-                path.parent.mkdir(parents=True, exist_ok=True)
-        for each in (each for each in (entry, folder) if each and each.kind != "output"):
-            assert self.kept
-            self.kept.add(output := Entry(each.path, "output"))
-            for kept in self.writes_to:
-                with suppress(OSError):
-                    kept.append(output)
+        found = list(itertools.islice(files_in(folder), MAX_FILES + 1))
+        is_small = len(found) <= MAX_FILES and sum(map(os.path.getsize, found)) <= _MAX_FOLDER_BYTES
+        return found if is_small and all(map(self.is_input, found)) else []
 
 
-def refusal(run: Path, entry: Entry, path: Path) -> ConfigError:
-    why = (
-        f"the run cannot give its copy to the code that reads it. Put it back from "
-        f"{run / entry.place}"
-        if entry.is_copied
-        else "the run has only its hash, as it is large, hidden or holds a secret. Put it back"
-    )
-    return ConfigError(
-        f"{path} has changed since the run first used it, and {why}, or take it as it is now: "
-        f"--set {shlex.quote(f'include={path}')}"
-    )
-
-
-class _Thread(threading.local):
-    is_busy = False
-    """Whether it is within a hook or a wrapper, whose own use of files is not watched."""
-
-
-_watches: list[Watch] = []
-_thread = _Thread()
-
-
-@contextmanager
-def _unwatched() -> Iterator[None]:
-    _thread.is_busy = True
-    try:
-        yield
-    finally:
-        _thread.is_busy = False
-
-
-def current() -> Watch | None:
-    return _watches[-1] if _watches else None
-
-
-def start(watch: Watch) -> None:
-    """It takes the place of any other until it is stopped."""
-    for wrapper in () if _watches else _wrappers():
-        setattr(wrapper.module, wrapper.name, wrapper)
-    _watches.append(watch)
-
-
-def stop() -> None:
-    _watches.pop()
-    for wrapper in () if _watches else _wrappers():
-        setattr(wrapper.module, wrapper.name, wrapper.__wrapped__)
-
-
-class _Redirected:
-    """A function that is given a path. Like a built-in one, it does not become a method."""
-
-    __wrapped__: Callable[..., Any]
-
-    def __init__(self, module: ModuleType, name: str, at: int = 0) -> None:
-        update_wrapper(self, getattr(module, name))
-        self.module, self.name, self._at = module, name, at
-
-    def __call__(self, *args: Any, **options: Any) -> Any:
-        mode = [*args[1:2], options.get("mode", "r")][0] if self.name == "open" else "r"
-        is_read = len(args) > self._at and set(str(mode)).isdisjoint("wax+")
-        if is_read and _watches and not (_thread.is_busy or options.get("dir_fd")):
-            with _unwatched():
-                path = _users_path(args[self._at])
-                if path and (other := _watches[-1].stand_in(path)) != path:
-                    args = (*args[: self._at], str(other), *args[self._at + 1 :])
-        return self.__wrapped__(*args, **options)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, (f"{self.module.__name__}:{self.name}",)
-
-
-class _RedirectedIfMissing(_Redirected):
-    def __call__(self, *args: Any, **options: Any) -> Any:
-        try:
-            return self.__wrapped__(*args, **options)
-        except FileNotFoundError:
-            pass
-        return super().__call__(*args, **options)
-
-
-@cache
-def _wrappers() -> list[_Redirected]:
-    sys.addaudithook(_hook)  # Python cannot remove one.
-    return [
-        _Redirected(builtins, "open"),
-        _Redirected(io, "open"),
-        # `loadtxt` and `genfromtxt` use this private module, which holds on to the first `open`.
-        _Redirected(importlib.import_module("numpy.lib._datasource"), "open"),
-        _Redirected(os, "listdir"),
-        _Redirected(os, "scandir"),
-        _RedirectedIfMissing(os, "stat"),
-        _Redirected(importlib.util, "spec_from_file_location", at=1),
-    ]
-
-
-def _hook(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _EVENTS and _watches and not _thread.is_busy:
-        with _unwatched():
-            for path, kind in _uses(event, arguments):
-                if path:
-                    _watches[-1].note(path, kind)
-
-
-def _uses(event: str, arguments: tuple[Any, ...]) -> Iterator[tuple[Path | None, Kind]]:
-    if event in ("exec", "import"):  # Only the import of a compiled module names its file.
-        file = getattr(arguments[0], "co_filename", None) if event == "exec" else arguments[1]
-        if file and os.path.isabs(file) and not usercode.is_library(file):
-            yield Path(os.path.normpath(file)), "module"
-    elif event == "open":
-        yield _users_path(arguments[0]), "output" if arguments[2] & os.O_ACCMODE else "read"
-    elif event in _NATIVE:
-        names = arguments[1] if event == "subprocess.Popen" else arguments[:1]
-        yield from ((p, "unseen") for p in map(_users_path, names) if p and os.path.isfile(p))
-    elif event in ("os.rename", "os.remove"):
-        if arguments[-1] in (None, -1):  # Else the name is relative to an open folder.
-            yield from ((_users_path(each), "output") for each in arguments[:2])
-    else:
-        yield _users_path(arguments[0]), "listed"
-
-
-def _users_path(name: Any) -> Path | None:
-    """The absolute path, if it is outside the libraries and the user's code is asking for it."""
-    if not isinstance(name, str | bytes | os.PathLike):
-        return None
-    frame: FrameType | None = sys._getframe()
-    while frame and (is_theirs := _is_asking(frame.f_code.co_filename)) is None:
-        frame = frame.f_back
-    if frame and not is_theirs:
-        return None
-    path = os.path.abspath(os.fsdecode(name))
-    # A thread of a pool has no frame but the libraries'.
-    is_theirs = bool(frame) or path.startswith(f"{_watches[-1].project}/")
-    return Path(path) if is_theirs and "\0" not in path and not usercode.is_library(path) else None
-
-
-@cache
-def _is_asking(file: str) -> bool | None:
-    """Whether code in that file reads for the user. None if that depends on its caller."""
-    if file.startswith(_HARNESS):
-        return None if file == __file__ else file.startswith(f"{_HARNESS}envs/")
-    if file == "<frozen importlib._bootstrap>" or file.endswith("/linecache.py"):
-        return False
-    return None if not os.path.isabs(file) or usercode.is_library(file) else True
+def files_in(path: str) -> Iterator[str]:
+    """A file, or all below a folder but hidden files, runs and installed packages."""
+    if os.path.isfile(path):
+        yield path
+    for parent, folders, names in os.walk(path):
+        if is_run(folders + names) or "pyvenv.cfg" in names:
+            folders.clear()
+            continue
+        folders[:] = sorted(each for each in folders if not each.startswith((".", "__pycache__")))
+        files = (f"{parent}/{name}" for name in sorted(names) if not name.startswith("."))
+        yield from filter(os.path.isfile, files)

@@ -1,4 +1,4 @@
-"""The files that a run has read: their record, their copies, and whether one has changed."""
+"""The record of the files that a run has used, and their copies in `source/`."""
 
 import hashlib
 import json
@@ -15,31 +15,16 @@ from typing import Literal
 
 from harness import redaction
 from harness.runs import atomic, migrate
-from harness.runs.directory import is_run
 
 SOURCE, ORIGINS, RECORD = "source", "source.json", "files.jsonl"
 ELSEWHERE = "_elsewhere"
 """The folder in a copy that stands for `/`."""
+CODE = (".py", ".so")
 MAX_BYTES, MAX_FILES = 100 << 20, 5000
-_CREDENTIALS = re.compile(
-    r"(?i)/(\.env[^/]*|[^/]*\.(env|pem|key|p12|pfx|ppk|jks|keystore)|id_(rsa|dsa|ecdsa|ed25519)[^/]*"
-    r"|[^/]*(credential|secrets|password|api_?key|service.?account)[^/]*|kaggle\.json"
-    r"|([^/]*[-_.])?(token|creds)(\.[^/.]*)?|\.(netrc|pypirc|npmrc|pgpass|htpasswd|s3cfg)"
-    r"|(\.(ssh|aws|gnupg|kube|docker)|secrets|credentials)/.*)$"
-)
-_MAY_BE_SECRET = re.compile(r"key|pass|pw|token|secret|auth|cred|bearer|://|sk-|ghp_|akia|hf_")
-_ASSIGNMENT = re.compile(
-    r"(?<![\w.-])([\w.-]{2,60}+)[\"']?[ \t]*+[=:][ \t]*+([\"']?)([^\s\"',]{6,}+)"
-)
 
-Kind = Literal[
-    "code", "module", "read", "listed", "named", "unseen", "included", "private", "output"
-]
-"""`code` is what the settings name and what that imports, and a `module` any other Python file.
-Python has opened what is `read`, and a `listed` file lies in a folder that it has used. Native code
-may read what is `named` by an argument, which the run can replace, or what is `unseen` or
-`included`, which it cannot. An `output` was written by the user's code. A `private` file holds
-credentials."""
+Kind = Literal["read", "unread", "included", "free"]
+"""What is `read` can be given as a copy. Native code may be using the original of what is `unread`
+or `included`. Credentials and the simulator's own output are `free` to change."""
 
 
 @dataclass(frozen=True)
@@ -51,35 +36,40 @@ class Entry:
     """Where its copy is or would be, relative to the run."""
     is_copied: bool = False
     sha256: str | None = None
-    """Of its content, or of the names in a folder."""
     size: int = 0
     changed_ns: int = 0
+    names: list[str] | None = None
+    """What a folder held."""
 
-    def matches(self, path: Path) -> bool:
-        """Whether that file is as this one was."""
-        try:
-            status = path.stat()
-            is_untouched = (status.st_size, status.st_ctime_ns) == (self.size, self.changed_ns)
-            return (is_untouched and str(path) == self.path) or digest(path) == self.sha256
-        except OSError:
+    @property
+    def is_data(self) -> bool:
+        return bool(self.sha256) and not self.path.endswith(CODE)
+
+    def differs_from(self, path: str) -> bool:
+        """Whether there is a file at that path, with other content."""
+        if not (self.sha256 and os.path.isfile(path)):
             return False
+        is_untouched = path == self.path and os.stat(path).st_ctime_ns == self.changed_ns
+        return not is_untouched and digest(path) != self.sha256
 
 
 @dataclass
 class Origin:
-    """Where one folder of the copy came from."""
+    """Where one folder of the copy came from. Each start with new code adds such a folder."""
 
     folder: str
     cwd: str | None = None
     import_path: list[str] = field(default_factory=list)
+    whole_folders: list[str] = field(default_factory=list)
 
 
 class KeptFiles:
     """Each process that trains appends to the record, and a path's last line holds."""
 
     def __init__(self, run: Path) -> None:
-        self.run, self.origins = run, _origins(run)
+        self.run, self.cwd, self.origins = run, os.getcwd(), _origins(run)
         self.entries: dict[str, Entry] = {}
+        self._read: set[tuple[str, str]] = set()
         self._position = self._bytes = self._files = 0
         self.refresh()
         if not (run / RECORD).exists():
@@ -87,27 +77,29 @@ class KeptFiles:
 
     def refresh(self) -> None:
         """Read the lines that have been added. One that a kill has cut short is passed over."""
-        record, text = f"{self.run}/{RECORD}", b""
+        record = f"{self.run}/{RECORD}"
         with suppress(OSError):
             if os.path.getsize(record) > self._position:
                 with open(record, "rb") as stream:
                     stream.seek(self._position)
-                    text = stream.read()
-        self._position += (end := text.rfind(b"\n") + 1)
-        for line in text[:end].splitlines():
-            with suppress(ValueError):
-                self.add(atomic.checked(json.loads(line), Entry, record))
+                    *lines, unfinished = stream.read().split(b"\n")
+                    self._position = stream.tell() - len(unfinished)
+                for line in lines:
+                    with suppress(ValueError):
+                        self.add(atomic.checked(json.loads(line), Entry, record))
 
     def add(self, entry: Entry) -> None:
         if entry.is_copied and entry.path not in self.entries:
-            self._bytes, self._files = self._bytes + entry.size, self._files + 1
+            self._bytes += entry.size
+            self._files += 1
+        if entry.kind == "read" and entry.sha256:
+            self._read.add(_type(entry))
         self.entries[entry.path] = entry
 
     def append(self, entry: Entry) -> None:
-        """Raises OSError if the run is not there."""
-        with open(os.open(self.run / RECORD, os.O_WRONLY | os.O_APPEND), "wb", 0) as stream:
-            stream.write(b"\n" + atomic.as_json(asdict(entry), None))
         self.add(entry)
+        with open(self.run / RECORD, "ab", buffering=0) as stream:
+            stream.write(b"\n" + atomic.as_json(asdict(entry), None))
 
     def write(self) -> None:
         origins = {name: asdict(origin) for name, origin in self.origins.items()}
@@ -115,120 +107,119 @@ class KeptFiles:
         lines = (atomic.as_json(asdict(entry), None) for entry in self.entries.values())
         atomic.replace(self.run / RECORD, b"".join(lines))
 
-    def folders(self) -> dict[Path, Path]:
-        """Each folder of the copy with its original, the inner and the newer ones first."""
-        found: dict[Path, Path] = {}
+    def find(self, path: str) -> Entry | None:
+        return next(filter(None, map(self.entries.get, self.names_of(path))), None)
+
+    def names_of(self, path: str) -> Iterator[str]:
+        """What a path may have been in training, if it is relative or made from `__file__`."""
+        yield self.original_of(path)
         for name, origin in reversed(self.origins.items()):
-            found |= {self.run / name / ELSEWHERE: Path("/"), self.run / name: Path(origin.folder)}
+            if origin.cwd and origin.cwd != self.cwd:
+                yield _moved(path, self.cwd, origin.cwd)
+            yield _moved(path, f"{self.run}/{name}", origin.folder)
+
+    def original_of(self, path: str | Path) -> str:
+        """The path itself, unless it is in the copy."""
+        for name, origin in reversed(self.origins.items()):
+            for copy, original in ((f"{name}/{ELSEWHERE}", "/"), (name, origin.folder)):
+                if f"{path}/".startswith(f"{self.run}/{copy}/"):
+                    return _moved(str(path), f"{self.run}/{copy}", original)
+        return str(path)
+
+    def places_of(self, original: str) -> Iterator[str]:
+        """Where each folder of the copy would have it, the newest first."""
+        for name, origin in reversed(self.origins.items()):
+            if Path(original).is_relative_to(origin.folder):
+                yield _moved(original, origin.folder, f"{self.run}/{name}")
+            else:
+                yield f"{self.run}/{name}/{ELSEWHERE}{original}"
+
+    def place_of(self, original: str) -> str:
+        return next(self.places_of(original))
+
+    def copy_of(self, entry: Entry) -> str | None:
+        """The run's own copy, or a file that the user has put in its place."""
+        copy = f"{self.run}/{entry.place}"
+        return copy if entry.place and "../" not in entry.place and os.path.exists(copy) else None
+
+    def changed(self) -> list[tuple[Entry, str]]:
+        """Each file that is otherwise than it was kept, with the path at which it is now."""
+        cwd = self.origins[SOURCE].cwd if self.origins else None
+        found = []
+        for entry in self.entries.values():
+            places = entry.path, _moved(entry.path, cwd or self.cwd, self.cwd), self.copy_of(entry)
+            path = next((each for each in places if each and os.path.exists(each)), entry.path)
+            if entry.differs_from(path):
+                found.append((entry, path))
         return found
 
-    def original_of(self, path: Path) -> Path:
-        """The path itself, unless it is in the copy."""
-        if not str(path).startswith(f"{self.run}/{SOURCE}"):
-            return path
-        pairs = (pair for pair in self.folders().items() if path.is_relative_to(pair[0]))
-        return next((original / path.relative_to(copy) for copy, original in pairs), path)
-
-    def place_of(self, original: Path) -> Path:
-        """Its place in the newest copy."""
-        name, origin = list(self.origins.items())[-1]
-        if original.is_relative_to(origin.folder):
-            return self.run / name / original.relative_to(origin.folder)
-        return self.run / name / ELSEWHERE / original.relative_to("/")
-
-    def copy_of(self, entry: Entry) -> Path | None:
-        """The run's own copy, or a file that the user has put in its place."""
-        is_there = entry.place and ".." not in Path(entry.place).parts
-        return self.run / entry.place if is_there and (self.run / entry.place).exists() else None
-
-    def keep(self, original: Path, kind: Kind, content: Path) -> Entry:
-        """Copy a file if it may be copied and there is room. Otherwise only its hash is kept."""
-        place = content if content.is_relative_to(self.run / SOURCE) else self.place_of(original)
-        status = content.stat()
-        name, is_code = str(place.relative_to(self.run)), kind in ("code", "module")
-        origin = self.origins[next(reversed(self.origins))]
-        inner = original.relative_to(os.path.commonpath([original, origin.folder]))
-        names = f"/{inner}", f"/{content.resolve().name}"
-        if kind == "private" or (not is_code and any(map(_CREDENTIALS.search, names))):
-            return Entry(str(original), "private", name)
-        has_room = self._bytes + status.st_size <= MAX_BYTES and self._files < MAX_FILES
-        is_copied = "/." not in "".join(names) and (
-            is_code or (has_room and not _has_secret(content))
+    def may_be_native(self, entry: Entry) -> bool:
+        """Whether native code may read the original, for which Python cannot give it the copy."""
+        return entry.kind == "included" or (
+            entry.kind == "unread" and _type(entry) not in self._read
         )
-        if is_copied and content != place:
-            _copy(content, place)
-        sha256 = digest(place if is_copied and content.is_file() else content)
-        changed_ns = status.st_ctime_ns if content == original else 0
-        return Entry(str(original), kind, name, is_copied, sha256, status.st_size, changed_ns)
+
+    def keep(self, path: str, kind: Kind) -> Entry:
+        """Copy a file if it may be copied and there is room. Otherwise only its hash is kept."""
+        place, status = self.place_of(path), os.stat(path)
+        inner, is_code = os.path.relpath(place, self.run), path.endswith(CODE)
+        shared = os.path.commonpath([path, list(self.origins.values())[-1].folder])
+        names = path.removeprefix(shared.rstrip("/")), f"/{Path(path).resolve().name}"
+        if kind == "free" or any(map(redaction.is_credentials_file, names)):
+            return Entry(path, "free", inner)
+        if os.path.isdir(path):
+            os.makedirs(place, exist_ok=True)
+            return Entry(path, "read", inner, names=os.listdir(path))
+        has_room = self._bytes + status.st_size <= MAX_BYTES and self._files < MAX_FILES
+        is_hidden = any("/." in name for name in names)
+        is_copied = not is_hidden and (is_code or (has_room and not redaction.is_in_file(path)))
+        if is_copied:
+            copy_file(path, place)
+        sha256 = digest(place if is_copied else path)
+        return Entry(path, kind, inner, is_copied, sha256, status.st_size, status.st_ctime_ns)
 
     def _entries_of_copies(self) -> Iterator[Entry]:
         """For a run with no record. Its links to the originals are no copies."""
-        for name in self.origins:
-            for path in (each for each in contents(self.run / name) if not each.is_symlink()):
-                if path.is_file():
-                    kind: Kind = "code" if path.suffix in (".py", ".so") else "listed"
-                    place, size = str(path.relative_to(self.run)), path.stat().st_size
-                    yield Entry(str(self.original_of(path)), kind, place, True, digest(path), size)
+        for name, origin in self.origins.items():
+            whole = [self.run / name / each for each in origin.whole_folders]
+            for path in (self.run / name).rglob("*"):
+                original, place = self.original_of(path), str(path.relative_to(self.run))
+                if path.is_dir() and any(map(path.is_relative_to, whole)):
+                    yield Entry(original, "read", place, names=os.listdir(path))
+                elif path.is_file() and not path.is_symlink() and path.suffix != ".pyc":
+                    kind: Kind = "read" if path.suffix in CODE else "unread"
+                    yield Entry(original, kind, place, True, digest(path), path.stat().st_size)
 
 
-def contents(folder: Path) -> Iterator[Path]:
-    """A file, or a folder and what is in it, without hidden files, runs and installed packages."""
-    yield from [folder] if folder.is_file() else ()
-    for parent, folders, names in os.walk(folder):
-        if is_run(folders + names) or "pyvenv.cfg" in names:
-            folders.clear()
-            continue
-        folders[:] = _visible(folders)
-        yield Path(parent)
-        yield from filter(os.path.isfile, (Path(parent, name) for name in _visible(names)))
-
-
-def digest(path: Path) -> str:
-    status = path.stat()
+def digest(path: str | Path) -> str:
+    status = os.stat(path)
     return _digest(path, status.st_size, status.st_ctime_ns)
 
 
 @lru_cache(maxsize=20_000)
-def _digest(path: Path, _size: int, _changed_ns: int) -> str:
-    if path.is_dir():
-        return hashlib.sha256(os.fsencode("/".join(_visible(os.listdir(path))))).hexdigest()
-    with path.open("rb") as stream:
+def _digest(path: str | Path, _size: int, _changed_ns: int) -> str:
+    with open(path, "rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def _visible(names: list[str]) -> list[str]:
-    return sorted(name for name in names if not name.startswith(".") and name != "__pycache__")
-
-
-def may_hold_secrets(file: Path) -> bool:
-    is_named_so = file.suffix != ".py" and _CREDENTIALS.search(f"/{file.name}")
-    return bool(is_named_so) or _has_secret(file)
-
-
-def _has_secret(file: Path) -> bool:
-    """Only a small file is searched, as one of settings would be."""
-    if file.is_dir() or file.stat().st_size > 1 << 17:
-        return False
-    text = file.read_bytes().decode(errors="replace")
-    if not _MAY_BE_SECRET.search(text.lower()):  # This is ten times as fast as the rest.
-        return redaction.blanked(text) != text
-    is_code = file.suffix == ".py"  # There only a value in quotes is a literal.
-    for name, quote, value in _ASSIGNMENT.findall(text):
-        is_plain = re.fullmatch(r"[a-z_]+|\$\{.*", value) and not redaction.is_secret([name], "x")
-        if (quote or not is_code) and not is_plain and redaction.is_secret([name], value):
-            return True
-    return (not is_code and any(redaction.spans_within(text))) or redaction.blanked(text) != text
-
-
-def _copy(content: Path, place: Path) -> None:
+def copy_file(path: str, place: str) -> None:
     """With the original's mode. Another process may be copying or reading the same file."""
-    (place if content.is_dir() else place.parent).mkdir(parents=True, exist_ok=True)
-    if content.is_file():
-        with tempfile.TemporaryDirectory(prefix=".", dir=place.parent) as folder:
-            draft = Path(shutil.copyfile(content, Path(folder, place.name)))
-            with suppress(PermissionError):  # A Windows drive has no modes.
-                draft.chmod(content.stat().st_mode & 0o755)
-            draft.replace(place)
+    os.makedirs(os.path.dirname(place), exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=os.path.dirname(place)) as folder:
+        draft = shutil.copyfile(path, f"{folder}/draft")
+        with suppress(PermissionError):  # A Windows drive has no modes.
+            os.chmod(draft, os.stat(path).st_mode & 0o755)
+        os.replace(draft, place)
+
+
+@lru_cache(maxsize=20_000)
+def _moved(path: str, old_folder: str, new_folder: str) -> str:
+    return os.path.normpath(os.path.join(new_folder, os.path.relpath(path, old_folder)))
+
+
+def _type(entry: Entry) -> tuple[str, str]:
+    """Code that reads one of a folder's maps through Python will read the others so."""
+    return os.path.dirname(entry.path), os.path.splitext(entry.path)[1]
 
 
 def _origins(run: Path) -> dict[str, Origin]:

@@ -1,28 +1,29 @@
-"""A run's own copy of the user's code and data.
-
-Code is imported from the copy, but has the original's path as its `__file__` for as long as that
-exists. So it finds there what the run does not hold, and the run needs no links.
-"""
+"""What the commands call to keep a run's files, and to work with them later."""
 
 import glob
 import itertools
 import os
 import shutil
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness import usercode
+from harness import redaction, usercode
 from harness.config import Experiment, Study, secret_store, variables
 from harness.config.document import code_references, map_references
 from harness.errors import ConfigError
-from harness.runs import file_watch, imports, kept_files, wanted_files
+from harness.runs import imports
 from harness.runs.directory import EXPERIMENT, PLAN
-from harness.runs.file_watch import Watch
-from harness.runs.kept_files import ORIGINS, RECORD, SOURCE, KeptFiles, Kind, Origin
+from harness.runs.file_hooks import watches, watching
+from harness.runs.file_watch import Watch, files_in
+from harness.runs.kept_files import ORIGINS, RECORD, SOURCE, Entry, KeptFiles, Origin, copy_file
+
+_NO_RUN = Path(os.devnull)
+_until_exit = ExitStack()
 
 
 @contextmanager
@@ -33,47 +34,41 @@ def in_use(
 
     A file that one of the `overrides` names is taken as it is now. Yields what to tell the user.
     """
-    variables.values_in(tree := wanted_files.settings_of(experiment))
-    references = [each for _, each in code_references(tree)]
-    run = run or run_of(references)
-    kept = KeptFiles(run) if run else None
-    watch = Watch(_project(experiment, kept), time.time_ns(), kept)
-    watch.has_new_code = any(usercode.file_of(each) and not run_of([each]) for each in references)
-    for entry in renewed(experiment, watch, overrides):
-        assert kept
+    variables.values_in(_settings_of(experiment))
+    kept = KeptFiles(run or run_of(_references_of(experiment)) or _NO_RUN)
+    for entry in renewed(experiment, kept, overrides):
         del kept.entries[entry.path]
-    notes = list(_differences(watch))
-    with _watching(watch, uses_code=bool(run_of(references)) or not watch.has_new_code):
-        try:
+    file = usercode.file_of(experiment.env.source)
+    project = kept.original_of(usercode.import_root(file)) if file else kept.cwd
+    watch = Watch(kept, project, time.time_ns())
+    notes = _check_originals(watch)
+    try:
+        with watching(watch):
             yield notes
-        except ConfigError as error:
-            advice = _advice(experiment, watch, str(error))
-            raise type(error)("\n".join([str(error), *advice])) from error.__cause__
+    except ConfigError as error:
+        advice = _advice(experiment, watch, str(error))
+        raise type(error)("\n".join([str(error), *advice])) from error.__cause__
 
 
-@contextmanager
-def for_training(study: Study) -> Iterator[list[str]]:
+def for_training(study: Study) -> AbstractContextManager[list[str]]:
     """As `in_use`. A run's own settings bring its files, also to a new run."""
     document = study.document
     run = Path(document.source).parent.resolve() if document.is_stored else None
     overrides = {each[6:] for each in document.origins.values() if each.startswith("--set ")}
-    wanted_files.included(study)
-    with in_use(study.trials[0].experiment, run, sorted(overrides)) as notes:
-        try:
-            yield notes
-        finally:
-            _note_native_outputs()
+    origin = document.where(("include",))
+    is_stored = document.stored_file and origin.startswith(document.stored_file)
+    for pattern in study.experiment.include:
+        if not (is_stored or _matches([pattern])):
+            raise ConfigError(f"{origin}: include has {pattern}, and there is no such file.")
+    return in_use(study.trials[0].experiment, run, sorted(overrides))
 
 
-@contextmanager
-def for_models(references: Iterable[str]) -> Iterator[None]:
+def for_models(references: Iterable[str]) -> AbstractContextManager[None]:
     """As `in_use`, for a run whose environment is not needed. It may be in use already."""
-    run, outer = run_of(references), file_watch.current()
-    if not run or (outer and outer.kept and outer.kept.run == run):
-        yield
-        return
-    with _watching(_watch_of(KeptFiles(run), time.time_ns())):
-        yield
+    run = run_of(references)
+    if not run or (watches and watches[-1].kept.run == run):
+        return nullcontext()
+    return watching(_watch_of(run, time.time_ns()))
 
 
 @dataclass(frozen=True)
@@ -83,62 +78,43 @@ class Inputs:
     It does so as it is unpickled, because RLlib loads users' code before any of ours is called.
     """
 
-    run: Path
     home: Path
-    """Where that process finds the copy. A cluster's workers start in a folder that holds it."""
+    """The run. A cluster's workers start in a folder that stands for it."""
     since_ns: int
     values: dict[str, str] = field(repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         secret_store.hold(self.values)
-        if (outer := file_watch.current()) and outer.since_ns == self.since_ns:
-            return
-        watch = _watch_of(kept := KeptFiles(self.home.absolute()), self.since_ns)
-        watch.writes_to = [kept] if kept.run == self.run else [kept, KeptFiles(self.run)]
-        usercode.use_copies(_copies(watch), _import_path(kept))
-        file_watch.start(watch)
+        if not (watches and watches[-1].since_ns == self.since_ns):
+            _until_exit.enter_context(watching(_watch_of(self.home.absolute(), self.since_ns)))
+            watches[-1].is_training = True
 
 
 def inputs(experiment: Experiment, run: Path, home: Path | None = None) -> Inputs:
     """For a process that trains or judges the run. Raises if an included file has changed."""
-    since_ns = watch.since_ns if (watch := file_watch.current()) else time.time_ns()
-    for entry in _changed(watch, "included"):
-        raise file_watch.refusal(run, entry, Path(entry.path))
-    return Inputs(
-        run, home or run, since_ns, variables.values_in(wanted_files.settings_of(experiment))
-    )
+    watch = watches[-1] if watches else _watch_of(run, time.time_ns())
+    for entry in watch.kept.entries.values():
+        if entry.kind == "included" and entry.differs_from(entry.path):
+            raise watch.refusal(entry, entry.path)
+    return Inputs(home or run, watch.since_ns, variables.values_in(_settings_of(experiment)))
 
 
 def arguments(tree: Any) -> Any:
-    """Arguments as the user's code gets them: a copy with the variables filled in, and with the
-    run's copy in place of a file that has changed or is missing."""
-    watch = file_watch.current()
+    """Arguments as the user's code gets them: with the variables filled in, and with the run's
+    copy in place of a file that has changed or is missing."""
 
     def replaced(text: str) -> str:
-        # A plain word may only happen to be the name of a folder.
-        if not (watch and watch.kept and len(text) < 4096 and ("/" in text or "." in text)):
+        if not (watches and _looks_like_a_path(text)):
             return text
-        entry = watch.entry_for(path := wanted_files.path_in(text))
-        if not entry or entry.kind == "output" or entry.matches(path):
+        watch, path = watches[-1], _path_in(text)
+        entry = watch.entry_for(path)
+        if os.path.exists(path) and not (entry and entry.differs_from(path)):
             return text
-        return text if (other := watch.stand_in(path)) == path else str(other) + _slash(text)
+        other = watch.read(path) if entry else watch.locate(path)
+        return text if other == path else other + ("/" if text.endswith("/") else "")
 
     return variables.revealed(tree, then=replaced)
-
-
-def ship(run: Path, folder: Path) -> None:
-    """Put in the folder what a cluster's workers need. The user's own links are left out."""
-
-    def links(parent: str, names: list[str]) -> list[str]:
-        return [name for name in names if Path(parent, name).is_symlink()]
-
-    if (run / SOURCE).exists():
-        shutil.copytree(run / SOURCE, folder / SOURCE, ignore=links)
-    for name in (name for name in (ORIGINS, RECORD) if (run / name).exists()):
-        shutil.copyfile(run / name, folder / name)
-    # Ray would give two starts with the same files one folder, with what the first has added to it.
-    (folder / "start").write_text(str(time.time_ns()))
 
 
 def copy(run: Path, study: Study) -> dict[str, str]:
@@ -146,50 +122,54 @@ def copy(run: Path, study: Study) -> dict[str, str]:
 
     Returns what each reference to code is called within the run.
     """
-    watch = file_watch.current() or Watch(_project(study.experiment, None), time.time_ns())
-    before, references = watch.kept, {r: usercode.as_file(r) for r in sorted(study.references())}
+    watch = watches[-1] if watches else _watch_of(run, time.time_ns())
+    before, kept = watch.kept, KeptFiles(run)
+    if before.run != run:
+        _copy_run(before.run, run)
+        kept.origins = dict(before.origins)
+    kept.entries = dict(before.entries)
+    references = {each: usercode.as_file(each) for each in sorted(study.references())}
     files = {given: file for given, each in references.items() if (file := usercode.file_of(each))}
-    new = {given: file for given, file in files.items() if not file.is_relative_to(run / SOURCE)}
-    wanted = wanted_files.select(watch, study, references.values(), new.values())
-    kept = KeptFiles(run)
-    kept.entries = dict(before.entries) if before and before.run == run else {}
+    new = [file for file in files.values() if not file.is_relative_to(before.run)]
     if new or not kept.origins:
-        names = (os.path.join(SOURCE, str(number)) for number in itertools.count(1))
-        name = next(n for n in names if not (run / n).exists()) if kept.origins else SOURCE
-        top = wanted_files.top_folder(
-            watch, [watch.original_of(file) for file in new.values()], wanted
-        )
-        path = (str(watch.original_of(each)) for each in usercode.users_import_path())
-        kept.origins[name] = Origin(str(top), str(watch.cwd), list(dict.fromkeys(path)))
-        if before and before.run != run and before.origins:
-            kept.origins[name].cwd = before.origins[SOURCE].cwd
-    for original, (kind, content) in wanted.items():
-        entry = kept.entries.get(str(original))
-        is_new_code = new and kind in ("code", "module") and content == original
-        if entry and not is_new_code and (entry.kind == "output" or entry.matches(content)):
-            continue
-        with suppress(PermissionError, FileNotFoundError):  # Then the code cannot read it either.
-            kept.add(kept.keep(original, kind, content))
-    env = files.get(study.experiment.env.source)
-    if new and env and env not in new.values():
-        # Whichever of the two copies is imported first, the environment gets its own modules.
-        for file in imports.follow(env, [usercode.import_root(env)]):
-            original = kept.original_of(file)
-            if original not in new.values() and kept.place_of(original).exists():
-                shutil.copyfile(file, kept.place_of(original))
-                kept.add(kept.keep(original, "code", file))
+        _add_origin(kept, new, _matches(study.experiment.include))
     kept.write()
-    watch.kept, watch.writes_to, watch.has_new_code = kept, [kept], True
-    if file_watch.current():
-        usercode.use_copies(_copies(watch), _import_path(kept))
-    files |= {
-        given: kept.place_of(replace(watch, kept=before).original_of(f)) for given, f in new.items()
-    }
-    return {
-        given: f"{file.relative_to(run)}:{references[given].rpartition(':')[2]}"
-        for given, file in files.items()
-        if file.exists()
-    }
+    watch.kept, watch.is_training = kept, True
+    for each in _code(references.values()):
+        watch.keep(before.original_of(each), "read")
+    _keep_data(watch, study)
+
+    moved = {}
+    for given, file in files.items():
+        if file in new:
+            # These are copied even if the record keeps an older version for the run's other code.
+            for each in imports.follow(file, [usercode.import_root(file)]):
+                copy_file(str(each), kept.place_of(str(each)))
+            place = Path(kept.place_of(str(file))).relative_to(run)
+        else:
+            place = file.relative_to(before.run)
+        moved[given] = f"{place}:{references[given].rpartition(':')[2]}"
+    return moved
+
+
+def free_native_outputs() -> Iterator[str]:
+    """After training: take for outputs the files that changed and that no Python has read."""
+    watch = watches[-1]
+    watch.kept.refresh()
+    for entry, path in watch.kept.changed():
+        if entry.kind == "unread" and watch.kept.may_be_native(entry):
+            watch.record(Entry(entry.path, "free"))
+            yield (
+                f"{path} changed during training, and counts as the simulator's output. If it is "
+                "an input, the run has used both versions: list it in `include` and train anew."
+            )
+
+
+def ship(run: Path, folder: Path) -> None:
+    """Put in the folder what a cluster's workers need."""
+    _copy_run(run, folder)
+    # Ray would give two starts with the same files one folder, with what the first has added to it.
+    (folder / "start").write_text(str(time.time_ns()))
 
 
 def relocated(experiment: Experiment, moved: Mapping[str, str], run: Path) -> Experiment:
@@ -207,148 +187,161 @@ def run_of(references: Iterable[str]) -> Path | None:
     return next((r for r in runs if (r / EXPERIMENT).is_file() and (r / PLAN).is_file()), None)
 
 
+def named(experiment: Experiment) -> Iterator[tuple[str, str, str]]:
+    """Each argument that may be a path: its setting, its text, and that path."""
+    for key, text in variables.arguments_in(_settings_of(experiment)):
+        with suppress(ConfigError):  # A report needs no variable to be set.
+            value = variables.revealed(text, key)
+            if isinstance(value, str) and value.strip("./") and "\0" not in value:
+                yield ".".join(key), text, _path_in(value)
+
+
 def data_paths(experiment: Experiment) -> dict[str, str]:
     """The arguments that name a file or folder that exists on this machine, as they are written."""
-    return {
-        ".".join(key): text
-        for key, text, path in wanted_files.named(experiment)
-        if os.path.exists(path)
-    }
+    return {setting: text for setting, text, path in named(experiment) if os.path.exists(path)}
 
 
-def renewed(
-    experiment: Experiment, watch: Watch, overrides: Sequence[str]
-) -> list[kept_files.Entry]:
-    """The kept files that the overrides name again. New code for the environment names them all."""
-    entries = list(watch.kept.entries.values()) if watch.kept else []
+def renewed(experiment: Experiment, kept: KeptFiles, overrides: Sequence[str]) -> list[Entry]:
+    """The kept files that the overrides name again. New code for the environment names all but
+    the run's other code."""
     assigned = tuple(f"{each.partition('=')[0].strip()}." for each in overrides)
-    is_named = "env.source.".startswith(assigned) or usercode.file_of(experiment.env.source)
-    if is_named and not run_of([experiment.env.source]):
-        return entries
-    paths = [
-        path
-        for key, _, path in wanted_files.named(experiment)
-        if f"{'.'.join(key)}.".startswith(assigned)
-    ]
-    for pattern in experiment.include if "include." in assigned else ():
-        paths += map(Path, [pattern, *glob.glob(pattern, recursive=True)])
-    names = {entry.path if (entry := watch.entry_for(path)) else str(path) for path in paths}
-    folders = tuple(f"{name}/" for name in names)
-    return [each for each in entries if each.kind != "code" and f"{each.path}/".startswith(folders)]
-
-
-@contextmanager
-def _watching(watch: Watch, *, uses_code: bool = True) -> Iterator[None]:
-    copies = _copies(watch) if uses_code else []
-    earlier = usercode.use_copies(copies, _import_path(watch.kept) if copies else [])
-    file_watch.start(watch)
-    try:
-        yield
-    finally:
-        file_watch.stop()
-        usercode.use_copies(*earlier)
-
-
-def _changed(watch: Watch | None, kind: Kind) -> list[kept_files.Entry]:
-    entries = watch.kept.entries.values() if watch and watch.kept else ()
-    files = (each for each in entries if each.kind == kind and os.path.isfile(each.path))
-    return [each for each in files if not each.matches(Path(each.path))]
-
-
-def _note_native_outputs() -> None:
-    """A file that no Python has read, and that has changed during training, is taken for one."""
-    if (watch := file_watch.current()) and watch.writes_to:
-        for entry in _changed(watch, "unseen"):
-            watch.note(Path(entry.path), "output")
-
-
-def _watch_of(kept: KeptFiles, since_ns: int) -> Watch:
-    folders = [Path(each.folder) for each in kept.origins.values()]
-    return Watch(folders[-1] if folders else Path.cwd(), since_ns, kept)
-
-
-def _project(experiment: Experiment, kept: KeptFiles | None) -> Path:
-    file = usercode.file_of(experiment.env.source)
-    folder = usercode.import_root(file) if file else Path.cwd()
-    return kept.original_of(folder) if kept else folder
-
-
-def _copies(watch: Watch) -> list[usercode.Copy]:
-    """Code sees the copy's own path if native code would not find the same files by the other."""
-    if not (kept := watch.kept):
-        return []
-    unlike = [
-        copy
-        for entry in kept.entries.values()
-        if entry.kind in ("listed", "named", "unseen", "included")
-        and not entry.matches(Path(entry.path))
-        if (copy := kept.copy_of(entry))
-        and not (entry.kind == "named" and os.path.exists(entry.path))
-    ]
+    references, source = _references_of(experiment), experiment.env.source
+    own = {kept.original_of(each) for each in _code(r for r in references if run_of([r]))}
+    new = {str(each) for each in _code(r for r in references if not run_of([r]))}
+    if (usercode.file_of(source) or "env.source.".startswith(assigned)) and not run_of([source]):
+        own -= {str(each) for each in _code([source])}
+        return [entry for path, entry in kept.entries.items() if path not in own]
+    paths = [path for setting, _, path in named(experiment) if f"{setting}.".startswith(assigned)]
+    if "include." in assigned:
+        paths += _matches(experiment.include)
+    names = tuple(f"{entry.path if (entry := kept.find(p)) else p}/" for p in [*paths, *new])
     return [
-        usercode.Copy(copy, original, not any(each.is_relative_to(copy) for each in unlike))
-        for copy, original in kept.folders().items()
+        e for path, e in kept.entries.items() if f"{path}/".startswith(names) and path not in own
     ]
 
 
-def _import_path(kept: KeptFiles | None) -> list[str]:
-    return [each for origin in kept.origins.values() for each in origin.import_path] if kept else []
+def _keep_data(watch: Watch, study: Study) -> None:
+    """Keep what the settings name and the checks have used. A file's first kind holds."""
+    variants = {id(each): each for each in study.variants()}.values()
+    settings = sorted({each for variant in variants for each in named(variant)})
+    for setting, _, path in settings:
+        if redaction.has_secret_name(setting.rpartition(".")[2]) and os.path.isfile(path):
+            watch.keep(path, "free")
+    for path in itertools.chain.from_iterable(map(files_in, _matches(study.experiment.include))):
+        watch.keep(path, "included")
+    for path in sorted(watch.waiting, key=lambda each: (os.path.isdir(each), each)):
+        watch.keep(path, "read")
+    for _, text, path in settings:
+        is_replaceable = _looks_like_a_path(text) and os.path.isfile(path)
+        watch.keep(path, "read" if is_replaceable else "unread")
+        watch.keep(_path_in(text, watch.project), "unread")  # The code may look beside itself.
 
 
-def _differences(watch: Watch) -> Iterator[str]:
-    """Raises for a changed file that the run cannot replace with its copy."""
-    if not (kept := watch.kept):
-        return
-    changed, outputs = [], {each.path for each in kept.entries.values() if each.kind == "output"}
-    for entry in kept.entries.values():
-        copy, path = kept.copy_of(entry), Path(entry.path)
-        if not path.exists():  # The project may have moved too.
-            here = watch.cwd / os.path.relpath(path, kept.origins[SOURCE].cwd or watch.cwd)
-            path = copy if copy and not entry.is_copied else here
-        is_output = entry.kind == "unseen" and str(path.parent) in outputs
-        if not (entry.sha256 and path.is_file()) or is_output or entry.matches(path):
-            continue
-        if entry.kind in ("unseen", "included") or not (entry.is_copied and copy):
-            raise file_watch.refusal(kept.run, entry, path)
-        changed += [] if entry.kind == "code" else [entry.path]
-    if changed:
-        others = f", as have {len(changed) - 1} more" if changed[1:] else ""
-        yield (
-            f"{changed[0]} has changed{others}. The run reads the copy that it was trained on. To "
-            f"take the new one: --set include={changed[0]}"
-        )
+def _code(references: Iterable[str]) -> list[Path]:
+    """The user's files that those references name, and all that they may import."""
+    path, found = [Path(each) for each in _import_path()], set()
+    for each in references:
+        if (file := usercode.file_of(each) or usercode.file_of_module(each)) and file.is_file():
+            found |= imports.follow(file, [usercode.import_root(file), *path])
+    return sorted(found)
+
+
+def _import_path() -> list[str]:
+    return [each for each in map(os.path.abspath, sys.path) if not usercode.is_library(each)]
+
+
+def _matches(patterns: Iterable[str]) -> list[str]:
+    found = ([p] if os.path.exists(p) else glob.glob(p, recursive=True) for p in patterns)
+    return sorted(map(os.path.abspath, itertools.chain.from_iterable(found)))
+
+
+def _add_origin(kept: KeptFiles, code: list[Path], included: list[str]) -> None:
+    """Add a folder to the copy, with the layout of the one that holds all those files."""
+    folders = [*(str(usercode.import_root(each)) for each in code), *map(os.path.dirname, included)]
+    names = itertools.chain([SOURCE], (f"{SOURCE}/{number}" for number in itertools.count(1)))
+    name = next(n for n in names if n not in kept.origins and not (kept.run / n).exists())
+    path = list(dict.fromkeys(map(kept.original_of, _import_path())))
+    kept.origins[name] = Origin(os.path.commonpath(folders or [kept.cwd]), kept.cwd, path)
+
+
+def _copy_run(run: Path, folder: Path) -> None:
+    """Copy the kept files and their record, without the user's own links."""
+
+    def links(parent: str, names: list[str]) -> list[str]:
+        return [name for name in names if Path(parent, name).is_symlink()]
+
+    if (run / SOURCE).exists():
+        shutil.copytree(run / SOURCE, folder / SOURCE, ignore=links)
+    for name in (ORIGINS, RECORD):
+        if (run / name).exists():
+            shutil.copyfile(run / name, folder / name)
+
+
+def _watch_of(run: Path, since_ns: int) -> Watch:
+    kept = KeptFiles(run)
+    folders = [each.folder for each in kept.origins.values()]
+    return Watch(kept, folders[-1] if folders else kept.cwd, since_ns)
+
+
+def _check_originals(watch: Watch) -> list[str]:
+    """Raises for a changed file that its copy cannot stand in for. Returns a note on the others."""
+    kept, changed = watch.kept, []
+    for entry, path in kept.changed():
+        # An older run has no `cwd`, and only files that its code finds by `__file__`.
+        is_native = kept.may_be_native(entry) and kept.origins[SOURCE].cwd
+        if is_native or not (entry.is_copied and kept.copy_of(entry)):
+            raise watch.refusal(entry, path)
+        if entry.is_data:
+            changed.append(path)
+    if not changed:
+        return []
+    others = f", as have {len(changed) - 1} more" if changed[1:] else ""
+    return [
+        f"{changed[0]} has changed{others}. The run reads the copy that it was trained on. To "
+        f"take the new one: --set include={changed[0]}"
+    ]
 
 
 def _advice(experiment: Experiment, watch: Watch, error: str) -> list[str]:
-    """What is missing of all that the run has no copy of."""
-    if not (kept := watch.kept):
-        return []
-    advice = [
-        f"{entry.path} is missing, and the run has no copy. Copy or link it to "
-        f"{kept.run / entry.place}"
-        for entry in kept.entries.values()
-        if entry.place and not (kept.copy_of(entry) or os.path.exists(entry.path))
-    ][:10]
-    advice += [
-        f"{entry.path} is missing. If it is read by that name, put it back from {copy}"
-        for entry in kept.entries.values()
-        if entry.kind in ("unseen", "included") and not os.path.exists(entry.path)
-        if (copy := kept.copy_of(entry)) and copy.name in error
-    ][:10]
-    advice += [
-        f"{setting} is {text}, which is not on this machine. Repoint it: --set {setting}=PATH"
-        for key, text, path in wanted_files.named(experiment)
-        if (os.path.isabs(text) or text in error) and not watch.stand_in(path).exists()
-        if ("/" in text or "." in text) and (setting := ".".join(key))
-    ]
-    if not advice and ("NotFoundError" in error or str(kept.run / SOURCE) in error):
+    """What to do about a missing file that the error may be about."""
+    kept, advice = watch.kept, []
+    for entry in kept.entries.values():
+        name, copy = os.path.basename(entry.path), kept.copy_of(entry)
+        if entry.place and name in error and not os.path.exists(entry.path):
+            if not copy:
+                advice.append(
+                    f"{entry.path} is missing, and the run has no copy. Copy or link it to "
+                    f"{kept.run / entry.place}"
+                )
+            elif kept.may_be_native(entry):
+                advice.append(f"{entry.path} is missing. Put it back from {copy}")
+    for setting, text, path in named(experiment) if kept.origins else ():
+        is_missing = not os.path.exists(watch.locate(path, kept.find(path)))
+        if is_missing and _looks_like_a_path(text) and text in error:
+            advice.append(
+                f"{setting} is {text}, which is missing. Repoint it: --set {setting}=PATH"
+            )
+    if kept.origins and not advice and "FileNotFoundError" in error:
         advice.append(
             f"  Fix: if the file lay beside the code, copy or link it into {kept.run / SOURCE}, or "
             "name the original: --set env.source=FILE.py:NAME. `include` keeps it with a new run."
         )
-    return advice
+    return advice[:10]
 
 
-def _slash(text: str) -> str:
-    """The code may append a name to a folder's path."""
-    return "/" if text.endswith("/") else ""
+def _settings_of(experiment: Experiment) -> dict[str, Any]:
+    """Those that reach the user's code. A search's values are in its trials' settings."""
+    return experiment.model_dump(exclude={"tracking", "search"})
+
+
+def _references_of(experiment: Experiment) -> list[str]:
+    return [each for _, each in code_references(_settings_of(experiment))]
+
+
+def _looks_like_a_path(text: str) -> bool:
+    """A plain word may only happen to be the name of a file."""
+    return len(text) < 4096 and bool(text.strip("./")) and ("/" in text or "." in text)
+
+
+def _path_in(text: str, folder: str = "") -> str:
+    return os.path.abspath(os.path.join(folder, os.path.expanduser(text)))

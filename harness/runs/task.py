@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,9 +13,8 @@ from harness.config import Experiment, variables
 from harness.config.document import leaves
 from harness.config.settings import MASK_KEY
 from harness.errors import ConfigError
-from harness.runs import atomic, imports, sources, wanted_files
-from harness.runs.file_watch import Watch
-from harness.runs.kept_files import RECORD, Entry, KeptFiles
+from harness.runs import atomic, imports, sources
+from harness.runs.kept_files import RECORD, SOURCE, Entry, KeptFiles
 
 _WITH_CODE = ("env.source", "env.wrappers", "self_play.opponents", ".fixed")
 
@@ -62,37 +60,30 @@ def at_start(run: Path, plan: dict[str, Any], experiment: Experiment) -> dict[st
 
 def fingerprints(experiment: Experiment, run: Path) -> dict[str, str]:
     """Hashes of the environment's data, to tell two versions of it apart."""
-    watch, found = Watch(run, 0, kept := KeptFiles(run)), {}
-    data = {entry.path: entry for entry in _data(kept)}
-    for key, _, path in wanted_files.named(experiment):
-        entry = watch.entry_for(path)
-        if entry and data.pop(entry.path, None) and key[0] == "env":
-            found[".".join(key)] = _hash([entry])
+    kept, found = KeptFiles(run), {}
+    data = {path: entry for path, entry in kept.entries.items() if entry.is_data}
+    for setting, _, path in sources.named(experiment):
+        entry = kept.find(path)
+        if entry and data.pop(entry.path, None) and setting.startswith("env."):
+            found[setting] = _hash([entry])
     return found | ({"data": _hash(data.values())} if data else {})
 
 
 def changed_data(
     run: Path, before: Experiment, after: Experiment, overrides: Sequence[str]
 ) -> list[str]:
-    """The files that a resume will find otherwise than they were: those that its overrides name
-    again, and copies that have been edited."""
-    watch = Watch(run, time.time_ns(), kept := KeptFiles(run))
-    renewed = {entry.path for entry in sources.renewed(after, watch, overrides)}
+    """The files that a resume takes anew, and that differ from the run's."""
+    kept, changed = KeptFiles(run), []
     old, new = (usercode.file_of(each.env.source) for each in (before, after))
-    changed = []
-    for entry in _data(kept):
-        path = Path(entry.path) if entry.path in renewed else kept.copy_of(entry)
-        if path and old and new and old != new:
-            beside = new.parent / os.path.relpath(entry.path, kept.original_of(old.parent))
-            path = beside if beside.is_file() else path
-        if path and path.is_file() and not entry.matches(path):
-            changed.append(os.path.relpath(entry.path, next(iter(kept.origins.values())).folder))
+    for entry in sources.renewed(after, kept, overrides):
+        places = [entry.path]
+        if old and new and old != new:  # The new code may lie elsewhere, with its own data.
+            places.append(
+                f"{new.parent}/{os.path.relpath(entry.path, kept.original_of(old.parent))}"
+            )
+        if entry.is_data and any(map(entry.differs_from, places)):
+            changed.append(os.path.relpath(entry.path, kept.origins[SOURCE].folder))
     return changed
-
-
-def _data(kept: KeptFiles) -> Iterable[Entry]:
-    entries = (each for each in kept.entries.values() if each.sha256 and each.kind != "code")
-    return (each for each in entries if not (kept.run / each.place).is_dir())
 
 
 def _hash(entries: Iterable[Entry]) -> str:

@@ -1,5 +1,6 @@
 """Keeps the files that were first read on a cluster's nodes, which may not reach the run."""
 
+import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -28,8 +29,10 @@ def _on_this_node() -> list[Entry]:
 
 
 def _merge(kept: KeptFiles, entry: Entry) -> None:
-    known, path = kept.entries.get(entry.path), Path(entry.path)
-    if not known and entry.matches(path):
-        kept.append(kept.keep(path, entry.kind, path))
-    elif not known or (entry.kind == "output" and known != entry):
+    if known := kept.entries.get(entry.path):
+        if entry.kind not in (known.kind, "unread") and known.kind != "free":
+            kept.append(entry if entry.kind == "free" else replace(known, kind=entry.kind))
+    elif entry.sha256 and os.path.isfile(entry.path) and not entry.differs_from(entry.path):
+        kept.append(kept.keep(entry.path, entry.kind))
+    else:
         kept.append(replace(entry, is_copied=False))

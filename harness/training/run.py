@@ -249,9 +249,13 @@ def _fit(prepared: Prepared, recorder: RunRecorder, signals: Signals) -> None:
         ) as temp,
     ):
         if not signals.received:
-            _import_tuner().fit(prepared, recorder, signals, temp)
-            if experiment.resources.address:
-                late_files.collect(recorder.run.path)
+            try:
+                _import_tuner().fit(prepared, recorder, signals, temp)
+                if experiment.resources.address:
+                    late_files.collect(recorder.run.path)
+            finally:
+                for text in sources.free_native_outputs():
+                    recorder.listener.on_message(f"Warning: {text}")
 
 
 def _import_tuner() -> Any:

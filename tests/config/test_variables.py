@@ -6,7 +6,7 @@ import shutil
 import pytest
 import yaml
 
-from harness import config, evaluate, export, redaction, report
+from harness import ConfigError, config, evaluate, export, redaction, report
 from harness.config import secret_store, variables
 from harness.config.yaml_io import dump
 from harness.runs.git_state import without_credentials
@@ -179,3 +179,24 @@ def test_a_run_holds_no_secret_and_resumes_on_this_machine(tmp_path, cli, framew
     result = cli("evaluate", "run", **here)
     assert result.returncode == 2
     assert "env.args.api_key has a secret" in result.stderr and "export HARNESS_" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "setting", ["name", "notes", "init_from", "training.lr", "tracking.wandb.entity"]
+)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("SIM_KEY", "MADEUP"),
+        ("TOKEN_OF_LAB", "MADEUP"),
+        ("WHERE", "s3://me:MADEUP@localhost/run"),
+        ("ANY", "MADEUP0123456789abc"),
+    ],
+)
+def test_a_setting_that_is_stored_by_value_takes_no_secret(
+    tmp_path, monkeypatch, setting, name, value
+):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ConfigError, match=f"{setting} is stored with its value") as caught:
+        loaded(tmp_path, {}, f"{setting}=${{{name}}}")
+    assert "MADEUP" not in str(caught.value)

@@ -110,6 +110,10 @@ READERS = {
     "beside the code": ("return (HERE / 'price').read_text()", "price"),
     "if it exists": ("return open('price').read() if os.path.exists('price') else 0", "price"),
     "loadtxt": ("return np.loadtxt('data/price')", "data/price"),
+    "fromfile": ("return np.fromfile('price', sep=' ')[0]", "price"),
+    "descriptor": ("return os.read(os.open('price', os.O_RDONLY), 9)", "price"),
+    "keyword": ("return io.open(file='price').read()", "price"),
+    "walked": ("return next((HERE / 'data').rglob('pr*')).read_text()", "data/deep/price"),
     "listed": ("return sum(int(open(e).read()) for e in glob.glob('data/*'))", "data/price"),
     "argument": ("return open(file).read()", "price.txt"),
     "native argument": ("return natively(file)", "price.txt"),
@@ -199,12 +203,10 @@ def test_a_baseline_that_is_added_later_does_not_change_the_environment(freeze, 
     [
         ("return natively('net.xml')", "net.xml", {"include": ["*.xml"]}),
         ("return natively(HERE / file)", "../project/net", {"args": {"file": "net"}}),
-        ("return subprocess.check_output(['cat', 'net'])", "net", {}),
-        ("return io.FileIO('net').read()", "net", {}),
         ("return open('.net').read()", ".net", {}),
         ("return open('large').read()", "large", {}),
     ],
-    ids=["include", "plain name", "program", "raw", "hidden", "large"],
+    ids=["include", "plain name", "hidden", "large"],
 )
 def test_a_changed_file_that_the_run_cannot_replace_is_refused(
     freeze, project, monkeypatch, code, name, settings
@@ -234,6 +236,12 @@ def test_watching_leaves_the_functions_and_odd_arguments_as_they_are(freeze):
     assert inspect.isbuiltin(open) and inspect.isbuiltin(os.stat)
 
 
+def test_an_error_about_no_file_gets_no_advice_about_files(freeze):
+    run = freeze("return 1 / others['by']", {}, args={"by": 1, "url": "/v1/step"})
+    with pytest.raises(ConfigError, match=r"ZeroDivisionError: division by zero$"):
+        pay(run, "env.args.by=0")
+
+
 def test_native_code_finds_what_the_run_has_not_seen(freeze):
     run = freeze("return natively(HERE / 'net')", {"net": "2"})
     assert (files_in(run / "source"), pay(run)) == ({"env.py"}, (2, []))
@@ -245,7 +253,7 @@ def test_native_code_finds_what_the_run_has_not_seen(freeze):
     [
         "open(file, 'w').write(str(n))",
         "open('draft', 'w').write(str(n)); os.replace('draft', file)",
-        "os.system(f'echo {n} > {file}')",
+        "os.system(f'sleep 0.02; echo {n} > {file}')",
     ],
     ids=["open", "replace", "native"],
 )
@@ -304,7 +312,8 @@ def test_modules_from_elsewhere_are_kept_and_installed_ones_are_not(freeze, tmp_
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}/absent::{tmp_path}/lab/")
     monkeypatch.syspath_prepend(tmp_path / "lab")
     run = freeze("import own_x; return own_x.P", {"unused.py": "import wheel_x"}, at="sims/env.py")
-    assert files_in(run / "source") == {"project/sims/env.py", "lab/own_x.py", "lab/own_x.txt"}
+    lab = f"_elsewhere{tmp_path}/lab"
+    assert files_in(run / "source") == {"env.py", f"{lab}/own_x.py", f"{lab}/own_x.txt"}
     del sys.modules["own_x"]
     put(tmp_path / "lab", {"own_x.py": "P = 100"})
     assert pay(run)[0] == 2
@@ -380,6 +389,8 @@ def test_an_included_file_that_changes_during_training_stops_the_next_trial(proj
         run.write_json("plan.json", {})
         os.system("echo new > out/result")
         sources.inputs(study.experiment, run.path)
+        (warning,) = sources.free_native_outputs()
+        assert "out/result changed during training" in warning
         os.system("echo 3 > net")
         with pytest.raises(ConfigError, match="net has changed"):
             sources.inputs(study.experiment, run.path)
