@@ -94,8 +94,9 @@ def is_in_file(path: str | Path) -> bool:
 
 
 def remember(secret: str) -> None:
-    """Blank this from now on, also as `repr` writes it."""
-    _known.update(each for each in (secret, repr(secret)[1:-1]) if len(each) >= _MIN_LENGTH)
+    """Blank this from now on, and a password within it, also as `repr` writes them."""
+    for text in (secret, *(secret[start:end] for start, end in spans_within(secret))):
+        _known.update(each for each in (text, repr(text)[1:-1]) if len(each) >= _MIN_LENGTH)
 
 
 def known() -> list[str]:

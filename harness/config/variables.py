@@ -146,26 +146,18 @@ def _argument_names(key: Key) -> list[str]:
 
 
 def _without_secrets(names: list[str], value: Any) -> Any:
-    if isinstance(value, str) and (pieces := _VARIABLE.sub("\0", value)) != value:
-        is_whole = False
-    else:
-        pieces, is_whole = value, redaction.is_secret(names, value)
-    if is_whole:
+    """The value with a variable in place of each secret that is written in it."""
+    text = str(value)
+    if redaction.is_secret(names, value) and not _VARIABLE.search(text):
         kind = "" if isinstance(value, str) else _NUMERIC
-        for start, end in redaction.spans_within(str(value)):
-            redaction.remember(str(value)[start:end])
-        return f"${{{secret_store.name_for(str(value), kind)}}}"
+        return f"${{{secret_store.name_for(text, kind)}}}"
     if not isinstance(value, str):
         return value
-    parts, position = [], 0
-    for start, end in redaction.spans_within(pieces):
-        if "\0" not in pieces[start:end] and not os.path.exists(pieces[start:end]):
-            parts += [pieces[position:start], f"${{{secret_store.name_for(pieces[start:end])}}}"]
-            position = end
-    if not parts:
-        return value
-    written = (found[0] for found in _VARIABLE.finditer(value))
-    return re.sub("\0", lambda _: next(written, "\0"), "".join([*parts, pieces[position:]]))
+    masked = _VARIABLE.sub(lambda found: "\0" * len(found[0]), text)
+    for start, end in reversed(list(redaction.spans_within(masked))):
+        if "\0" not in (secret := masked[start:end]) and not os.path.exists(secret):
+            text = f"{text[:start]}${{{secret_store.name_for(secret)}}}{text[end:]}"
+    return text
 
 
 def _value_of(name: str) -> str | None:
@@ -228,8 +220,6 @@ def _remember(value: str, variable: re.Match[str], setting: str) -> None:
     is_plain = re.fullmatch(r"[a-z_]+|[-\d.e]+", value) or os.path.exists(value)
     if not variable["escape"] and (not is_plain or _is_for_a_secret(variable["name"], setting)):
         redaction.remember(value)
-        for start, end in redaction.spans_within(value):
-            redaction.remember(value[start:end])
 
 
 def _is_for_a_secret(name: str, setting: str) -> bool:

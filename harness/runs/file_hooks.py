@@ -15,6 +15,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from harness import usercode
+from harness.errors import ConfigError
 from harness.runs.file_watch import Watch
 
 _HARNESS, _PYTHON = (os.path.dirname(each) + "/" for each in (usercode.__file__, os.__file__))
@@ -34,8 +35,9 @@ def watching(watch: Watch) -> Iterator[None]:
         yield
     finally:
         watches.remove(watch)
-        for wrapper in () if watches else _wrappers():
-            setattr(wrapper.module, wrapper.name, wrapper.__wrapped__)
+        if not watches:
+            for wrapper in _wrappers():
+                setattr(wrapper.module, wrapper.name, wrapper.__wrapped__)
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
@@ -155,12 +157,15 @@ def _list(stock: Callable[..., Any], path: str, given: Any) -> Any:
     entry = watch.entry_for(path)
     found = watch.locate(path, entry)
     if not entry:
-        watch.keep(found, "read")
+        watch.note(found)
     first = given if found == path else found
     if not entry or entry.names is None:
         return stock(first)
     folders = filter(os.path.isdir, [*watch.twins(path), first])
     there = {each.name: each for folder in folders for each in os.scandir(folder)}
+    for name in set(entry.names) - there.keys():
+        if (lost := watch.kept.entries.get(f"{entry.path}/{name}")) and lost.sha256:
+            raise ConfigError(f"{given} no longer has {name}.")
     names = [name for name in entry.names if name in there]
     return names if stock.__name__ == "listdir" else _Listing(there[name] for name in names)
 

@@ -20,6 +20,8 @@ _MAX_FOLDER_BYTES = 2 << 30
 
 
 class Watch:
+    """What changes after `since_ns` and before its first reading is the simulator's own output."""
+
     def __init__(self, kept: KeptFiles, project: str, since_ns: int) -> None:
         self.kept, self.project, self.since_ns = kept, project, since_ns
         self.is_training = False
@@ -36,7 +38,7 @@ class Watch:
         entry = self.entry_for(path)
         found = self.locate(path, entry)
         if not entry:
-            self.keep(found, "read")
+            self.note(found)
         elif entry.kind == "unread":
             self.record(replace(entry, kind="read"))
         if entry and entry.is_copied and (copy := self.kept.copy_of(entry)):
@@ -78,7 +80,8 @@ class Watch:
         # The code may have written into the copy, which otherwise has only older versions.
         is_stale = not entry and original != path and self.is_input(path)
         places = [original, path] if is_stale else [path, original]
-        places += [self.kept.copy_of(entry) or path] if entry else []
+        if entry and (copy := self.kept.copy_of(entry)):
+            places.append(copy)
         return next(filter(os.path.exists, itertools.chain(places, self.twins(path))), path)
 
     def twins(self, path: str) -> Iterator[str]:
@@ -89,15 +92,20 @@ class Watch:
         for name in names:
             yield from filter(os.path.isdir, self.kept.places_of(name))
 
+    def note(self, path: str) -> None:
+        """Keep what the code uses for the first time, or remember it until there is a run."""
+        if not self.is_training:
+            self.waiting.add(path)
+        elif (self.kept.run / RECORD).exists():
+            with suppress(OSError):  # The recorder reports a full disk.
+                self.keep(path, "read")
+
     def keep(self, path: str, kind: Kind) -> None:
         """Keep a file, or a folder's files. A folder that is `read` keeps its names too."""
         if not self.is_input(path) or path.startswith(f"{self.kept.run}/"):
             return
-        if not (self.is_training and (self.kept.run / RECORD).exists()):
-            self.waiting.add(path)
-            return
-        if os.path.isdir(path):
-            for each in self._files_in(path) if kind != "read" or self.is_in_project(path) else ():
+        if os.path.isdir(path) and (kind != "read" or self.is_in_project(path)):
+            for each in self._files_in(path):
                 self.keep(each, "unread")
         if (kind == "read" or os.path.isfile(path)) and not self.kept.find(path):
             with suppress(PermissionError, FileNotFoundError):  # The code cannot read it either.

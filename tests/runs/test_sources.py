@@ -278,6 +278,26 @@ def test_a_large_file_is_named_when_it_is_gone(freeze, project, monkeypatch):
         pay(run)
 
 
+def test_a_listed_folder_that_has_lost_a_large_file_is_refused(freeze, project, monkeypatch):
+    monkeypatch.setattr(kept_files, "MAX_BYTES", 2000)
+    run = freeze("return len(glob.glob('maps/*'))", {"maps/a": "", "maps/big": "x" * 2001})
+    (project / "maps/a").unlink()
+    assert pay(run) == (2, [])
+    (project / "maps/big").unlink()
+    with pytest.raises(ConfigError, match=f"maps/big is missing.*link it to {run}/source/maps/big"):
+        pay(run)
+
+
+def test_new_code_keeps_the_included_files(freeze, project):
+    run = freeze("return natively('net')", {"net": "2"}, include="net")
+    study = load(run / "experiment.yaml", ["env.source=env.py:Env"])
+    with sources.for_training(study):
+        RunDirectory(run).write_experiment(study.resolved(), sources.copy(run, study))
+    put(project, {"net": "3"})
+    with pytest.raises(ConfigError, match="net has changed"):
+        pay(run)
+
+
 def test_no_credentials_are_copied_and_a_copy_keeps_its_mode(freeze, project):
     private = {".env": "MADEUP", "credentials.json": "MADEUP", "conf/id_rsa": "MADEUP"}
     private |= {"login": "MADEUP", "db.ini": "password = MADEUP\n"}
