@@ -76,6 +76,7 @@ def with_advantages(
         advantages = (advantages - advantages.mean()) / max(1e-4 * scaling.unit, advantages.std())
     return rollout.with_columns(
         {
+            REWARDS: columns[REWARDS].astype(np.float32),
             ADVANTAGES: advantages.astype(np.float32),
             VALUES: scaling.in_critic_units(columns[VALUES]),
             VALUE_TARGETS: scaling.in_critic_units(targets),

@@ -201,8 +201,6 @@ class Trainer:
         layout, kinds = self.spec.layout, stats.info_masks
         given = [layout.policies[name] for name in stats.masks_seen & layout.policies.keys()]
         given = [p for p in given if p.masked is not False and not p.declares(layout.mask_key)]
-        if given and not kinds:  # A batched environment does not say at which steps.
-            kinds = {(False, True), (False, False)}
         if any(policy.masked is None for policy in given):  # There were rows before the first mask.
             kinds = kinds | {(True, False), (False, False)}
         self._info_masks |= kinds

@@ -92,8 +92,8 @@ class Env(Section):
         Annotated[Literal["auto", "bounds"], Lower] | Positive,
         either("auto, bounds or a number above 0"),
     ] = "auto"
-    """The size of a typical action in a `Box` with no limits, or with limits of 1e9 and more around
-    0. `bounds` takes such limits as real. `auto` finds out by stepping."""
+    """The size of a typical action in a `Box` with no limits, or with limits of 1e9 and more
+    that may mean none. `bounds` takes such limits as real. `auto` finds out by stepping."""
     # Not a setting. A stored run brings it, if it was trained without the refusals and the scaling
     # that this switches off.
     is_lenient: SkipJsonSchema[bool] = Field(False, exclude_if=lambda value: not value)

@@ -14,7 +14,10 @@ from harness.errors import EnvError
 Agent = Hashable
 ALL = "__all__"
 SINGLE_AGENT = "agent"
-MASK_METHODS = ("action_masks", "action_mask", "get_action_mask", "valid_action_mask")
+MASK_METHODS = (
+    *("action_masks", "action_mask", "get_action_masks", "get_action_mask", "valid_action_mask"),
+    *("avail_actions", "get_avail_actions", "legal_actions", "get_legal_actions"),
+)
 _IDS = (str, Integral, tuple)
 
 
@@ -98,18 +101,25 @@ class EnvAdapter:
                     return state()
         return None
 
-    def mask_method(self) -> str | None:
-        """The name of its method for masks, such as sb3-contrib's MaskablePPO calls."""
-        return next(filter(self._method, MASK_METHODS), None)
+    def mask_method(self, agents: Sequence[Agent]) -> str | None:
+        """The name of its method for masks, such as sb3-contrib's MaskablePPO calls.
+
+        One that needs other arguments than an agent's id is the environment's own business.
+        """
+        for name in filter(self._method, MASK_METHODS):
+            call, self._mask_call = self._method(name), None
+            if not required_parameters(call):
+                return name
+            if not isinstance(self, SingleAgentAdapter):
+                with contextlib.suppress(Exception):
+                    self.masks_from(name, agents)
+                    return name
+        return None
 
     def masks_from(self, method: str, agents: Sequence[Agent]) -> Mapping[Agent, Any]:
         """The masks of the agents that are to act. The method may take an agent, or give a dict."""
         if self._mask_call is None:
-            call = self._method(method)
-            parameters = inspect.signature(call).parameters.values()
-            named = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-            is_single = isinstance(self, SingleAgentAdapter)
-            self._mask_call = call, bool(named) and not is_single
+            self._mask_call = (call := self._method(method)), bool(required_parameters(call))
         call, takes_agent = self._mask_call
         if takes_agent or not agents:
             return {agent: call(agent) for agent in agents}
@@ -171,6 +181,11 @@ def _endings(dones: Any, infos: Any) -> tuple[Any, dict[Agent, bool]]:
         if dones.get(agent) or dones.get(ALL)
     }
     return {agent: done for agent, done in dones.items() if agent not in timed_out}, timed_out
+
+
+def required_parameters(function: Any) -> list[inspect.Parameter]:
+    parameters = inspect.signature(function).parameters.values()
+    return [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
 def _has_a_part_for_each(masks: Any, agents: Sequence[Agent]) -> bool:

@@ -157,8 +157,9 @@ class Policy:
                 )
             return None
         encoding, options = policy.get("action_encoding", {}), sum(policy["choices"])
-        values = _mask_values(mask, encoding.get("mask_fields", options))
-        is_flags = np.isin(values, (0, 1)).all() or not encoding.get("masks_are_flags")
+        is_strict = encoding.get("masks_are_flags", False)
+        values = _mask_values(mask, encoding.get("mask_fields", options), is_strict)
+        is_flags = np.isin(values, (0, 1)).all() or not is_strict
         if len(values) != options or not is_flags:
             raise ValueError(f"Agent {agent}: {key} is {mask!r:.60}, not {options} flags.")
         return values.astype(bool)
@@ -267,13 +268,11 @@ def _action_scale(box: Space, scale: Any) -> tuple[Any, Any]:
     """The centre and the radius: of the bounds, or else of the typical actions."""
     low, high = _bounds(box)
     nearest, size = np.clip(0, low, high), np.maximum(-low, high)
-    is_open, radius = size >= (1e9 if scale is None else 1e15), 1.0
-    if scale == "bounds":
-        radius = np.maximum(np.abs(nearest), 1)
-    elif scale:
-        radius, is_open = scale, is_open | ((size >= 1e9) & (nearest == 0))
-    is_off_zero = (np.abs(nearest) >= radius) & (scale is not None)
-    centre = np.where(is_off_zero, nearest + np.sign(nearest) * radius, 0)
+    is_open, centre, radius = size >= 1e9, np.zeros_like(size), np.ones_like(size)
+    if scale is not None:
+        is_open &= (size >= 1e15) | ((size >= 1e6 * np.abs(nearest)) & (scale != "bounds"))
+        radius = np.maximum(np.abs(nearest), 1 if scale == "bounds" else scale)
+        centre = np.where(np.abs(nearest) == radius, 2 * nearest, 0)
     low, high = np.where(is_open, centre - radius, low), np.where(is_open, centre + radius, high)
     return (high + low) / 2, (high - low) / 2
 
@@ -292,7 +291,7 @@ def _at(holder: Any, key: str) -> Any:
     return holder.get(key) if key in holder or not dot else _at(holder.get(first), rest)
 
 
-def _mask_values(mask: Any, fields: Any) -> np.ndarray:
+def _mask_values(mask: Any, fields: Any, is_strict: bool) -> np.ndarray:
     """`fields` has each part's number of options, in a mask's order. Logits go by name."""
     if mask is None:
         return np.ones(_options(fields))
@@ -301,14 +300,21 @@ def _mask_values(mask: Any, fields: Any) -> np.ndarray:
     own = dict(fields if isinstance(fields, dict) else enumerate(fields))
     if isinstance(mask, Mapping):
         parts: dict[Any, Any] = {str(key): part for key, part in mask.items()}
-        if not parts.keys() <= own.keys():
-            return _mask_values([parts[k] for k in sorted(parts)], [own[k] for k in sorted(own)])
+        if not parts.keys() <= own.keys() and is_strict and isinstance(fields, dict):
+            parts = {key.removesuffix("_mask").removeprefix("mask_"): p for key, p in parts.items()}
+            if not parts.keys() <= own.keys():
+                raise ValueError(f"A mask has the keys {list(mask)}, and not {list(own)}.")
+        elif not parts.keys() <= own.keys():
+            in_order = [parts[key] for key in sorted(parts)], [own[key] for key in sorted(own)]
+            return _mask_values(*in_order, is_strict)
     elif isinstance(mask, list | tuple) and any(p is None or isinstance(p, Mapping) for p in mask):
         parts = dict(zip(own, mask, strict=True))
     else:
         edges = np.cumsum(list(map(_options, own.values())))[:-1]
         parts = dict(zip(own, np.split(_flat(mask), edges), strict=True))
-    return np.concatenate([_mask_values(parts.get(key), own[key]) for key in sorted(own)])
+    return np.concatenate(
+        [_mask_values(parts.get(key), own[key], is_strict) for key in sorted(own)]
+    )
 
 
 def _options(fields: Any) -> int:

@@ -63,13 +63,13 @@ def _judged(seen: "_Watch", claimed: str | None, written: str) -> tuple[str | No
         return possible.pop(), None
     if written != "auto":
         return None, None
-    if seen.counts["paid after"]:  # A reset should pay nothing, though a wrapper may add to that.
-        if claimed != NEXT_STEP:
-            return SAME_STEP, None
+    if seen.counts["paid after"] and claimed == NEXT_STEP:
         return None, (
             "The environment declares that the step after an episode's end is a reset, but it "
             f"pays rewards in that step. {WRITE_AUTORESET}"
         )
+    if len(seen.rewards_after) > 1:  # A wrapper may pay for a reset too, but always the same.
+        return SAME_STEP, None
     if claimed:
         return None, None
     return None, (
@@ -92,6 +92,8 @@ class _Watch:
         self._worlds.mode = NEXT_STEP if is_passive else DISABLED
         self.counts = Counter[str]()
         """Worlds' steps by their place (`start`, `first`, `end`, `after`), and what they showed."""
+        self.rewards_after = set[float]()
+        """The first agent's, in the steps that follow an episode's end."""
         self.missing_finals: str | None = None
         self._gaps = Counter[int]()
         """How many more steps lay between two ends of a world than before its first end."""
@@ -123,6 +125,9 @@ class _Watch:
                 self._has_failed = True
                 return
             ended = self._count("after", step, had_ended)
+            self.rewards_after.update(
+                on_host(next(iter(step.rewards.values())))[had_ended].tolist()
+            )
             self._count("end", step, ended)
             if ended.any():
                 self.missing_finals = self.missing_finals or self._worlds.missing_finals(step)

@@ -20,7 +20,7 @@ from harness.sampling.input_advice import has_flags
 from harness.spaces.actions import ActionCodec, ActionEncoding, mask_fields
 from harness.spaces.canonical import canonical
 from harness.spaces.encoders import Encoding
-from harness.spaces.masks import MASK, USUAL_KEYS, mask_in, read_masks
+from harness.spaces.masks import MASK, USUAL_KEYS, mask_in, may_be_indices, read_masks
 from harness.spaces.observations import ObservationCodec
 from harness.spaces.structure import Space, children, enclosing
 
@@ -153,9 +153,20 @@ def _where_masks_are(
         return env.mask_key, None
     for key in USUAL_KEYS:
         for agent, observation in first.observations.items():
-            if isinstance(mask_in(observation, first.infos.get(agent), key), Collection):
+            mask = mask_in(observation, first.infos.get(agent), key)
+            if isinstance(mask, Collection) and not may_be_indices(key, mask):
                 return key, None
-    return MASK, None if isinstance(adapter, OneWorldAdapter) else adapter.mask_method()
+    agents = list(first.observations)
+    if isinstance(adapter, OneWorldAdapter) or not (method := adapter.mask_method(agents)):
+        return MASK, None
+    if not any(ActionCodec(_action_space(experiment, adapter, a)).discrete_sizes for a in agents):
+        return MASK, None
+    if any(may_be_indices(method, mask) for mask in adapter.masks_from(method, agents).values()):
+        raise EnvError(
+            f"{method}() gives numbers that may be indices. Put a flag for each option in the "
+            "info, as action_mask, or write env.action_mask: false."
+        )
+    return MASK, method
 
 
 def _random_play(

@@ -17,7 +17,7 @@ from harness.errors import EnvError
 from harness.sampling.actor import Actor
 from harness.sampling.collector import Collector
 from harness.sampling.rollout import Rollout
-from harness.spaces.masks import USUAL_KEYS, mask_in, read_masks
+from harness.spaces.masks import mask_in, read_masks, refuse_other_masks
 
 
 class _ReportedEnv(EnvAdapter):
@@ -156,12 +156,8 @@ class ExternalEpisodes:
                 f"Agent {agent}: the policy was trained with masks, and has been given none. Pass "
                 f"the infos too, as in infos={{{agent!r}: {{{key!r}: MASK}}}}."
             )
-        others = (each for each in USUAL_KEYS if mask_in(None, info, each) is not None)
-        if self._is_learning and not self._is_lenient and (other := next(others, None)):
-            raise EnvError(
-                f"Agent {agent}: its info has {other}, and no {key}. Rename it, or train with "
-                f"env.action_mask: {other}, or with false if it is no mask."
-            )
+        if self._is_learning and not self._is_lenient:
+            refuse_other_masks(info, key, f"Agent {agent}")
 
     def _report(self, steps: Mapping[int, DictStep]) -> None:
         """Step the slots whose episode is running, and start an episode in the others."""

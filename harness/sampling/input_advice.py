@@ -17,6 +17,10 @@ from harness.spaces.structure import Space, leaf_spaces, leaf_values
 MAX_BOUNDS_OVER_RANGE = 500
 """How many times wider than the values that were seen a number's bounds may be."""
 _MASK_LIKE = re.compile(r"mask|avail|legal|valid|allowed|feasible", re.IGNORECASE)
+_OF_ACTIONS, _INVERTED = (
+    re.compile("action|move", re.I),
+    re.compile("invalid|illegal|unavail", re.I),
+)
 _AGENTS_A_STEP = 8
 
 
@@ -29,11 +33,12 @@ class SeenInputs:
         self._options = sum(policy.actions.discrete_sizes)
         self.ranges: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         """The lowest and highest values of each field."""
-        self.likely_masks = dict.fromkeys(
-            path
+        self.likely_masks = {
+            path: not _INVERTED.search(path)
             for path, space in leaf_spaces(self._space)
             if self._is_like_a_mask(path, space.shape) and "[]" not in path
-        )
+        }
+        """By its key, whether each has flags for the allowed options."""
 
     def add(self, timesteps: TimeSteps, env_batch: EnvBatch) -> None:
         infos = env_batch.last_infos(0)
@@ -44,6 +49,7 @@ class SeenInputs:
                 low, high = self.ranges.get(path, (flat, flat))
                 if path in self.likely_masks and not _are_flags(flat):
                     del self.likely_masks[path]
+                    self.likely_masks |= {path: False} if _is_additive(flat) else {}
                 self.ranges[path] = np.minimum(low, flat), np.maximum(high, flat)
             self._look_for_masks(infos.get(agent), "", 1)
         self._look_for_masks(infos.get(ALL), "", len(timesteps.slots))
@@ -65,7 +71,14 @@ class SeenInputs:
                 count = sum(map(np.size, parts))
                 fits = count and count in (self._options, self._options * agents)
                 if fits and all(map(_are_flags, parts)):
-                    self.likely_masks[f"{prefix}{key}"] = None
+                    self.likely_masks.setdefault(f"{prefix}{key}", not _INVERTED.search(str(key)))
+                elif (fits and all(map(_is_additive, parts))) or self._are_indices(key, parts):
+                    self.likely_masks[f"{prefix}{key}"] = False
+
+    def _are_indices(self, key: Any, parts: Any) -> bool:
+        is_named_so = _OF_ACTIONS.search(str(key)) and not _INVERTED.search(str(key))
+        options = range(self._options)
+        return bool(is_named_so and parts) and all(np.isin(each, options).all() for each in parts)
 
     def _is_like_a_mask(self, path: str, shape: Any) -> bool:
         return bool(shape and _MASK_LIKE.search(path) and np.prod(shape) == self._options)
@@ -73,6 +86,12 @@ class SeenInputs:
 
 def _are_flags(values: Any) -> bool:
     return bool(np.isin(values, (0, 1)).all())
+
+
+def _is_additive(values: Any) -> bool:
+    """Whether they could be added to logits, as 0 and minus infinity are."""
+    array = np.asarray(values)
+    return array.dtype.kind == "f" and bool(((array == 0) | (array <= -1e4)).all())
 
 
 def has_flags(space: Space, mask_key: str) -> bool:

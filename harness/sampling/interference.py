@@ -67,6 +67,7 @@ class _Test:
     ) -> None:
         self._experiment, self._layout, self._closes = experiment, layout, closes
         self._schedule, self._rebuilds = EnvSchedule(experiment, variant), False
+        self._plays_to_an_end = False
         self._first, self._writes = self._schedule.make(0), list[Write]()
 
     def run(self, variants: Sequence[EnvVariant], *, can_fork: bool) -> Doubt | None:
@@ -91,6 +92,12 @@ class _Test:
                 return Doubt(f"with a second copy, it fails ({_last_line(error)})", True)
         if write := next((each for each in self._writes if not each.only_adds), None):
             return Doubt(f"they write to {write.where}, which they share", shares_state=True)
+        if self._writes and not any(map(_has_end, alone[0])):
+            # What they add to may be read only as an episode ends.
+            if not self._plays_to_an_end:
+                self._plays_to_an_end = True
+                return self.run(variants, can_fork=can_fork)
+            return Doubt(f"they add to {self._writes[0].where}, which they share")
         if is_unchanged or (state.is_complete and not self._writes):
             return None
         hidden = self._writes[0].where if self._writes else "state outside Python"
@@ -124,7 +131,8 @@ class _Test:
 
     def _alone(self) -> tuple[Trace, Trace]:
         first = self._trace(STEPS, seconds=SECONDS)
-        if not (self._state.is_complete or len(first) <= STEPS or any(map(_has_end, first))):
+        needs_an_end = self._plays_to_an_end or not self._state.is_complete
+        if needs_an_end and len(first) > STEPS and not any(map(_has_end, first)):
             first = self._trace(MAX_STEPS, seconds=SECONDS)
         return first, self._trace(len(first) - 1)
 

@@ -36,7 +36,7 @@ class MaskChecks:
         declaring = {name for name, each in expecting.items() if each.declares(layout.mask_key)}
         have = self._with_masks | declaring
         lacking = [name for name in layout.policies if name in expecting.keys() - have]
-        hint = self._hint([key for name in lacking for key in seen[name].likely_masks])
+        hint = self._hint({k: v for name in lacking for k, v in seen[name].likely_masks.items()})
         if not env.requires_mask:
             for name in expecting.keys() - self._with_masks:
                 layout.change(name, masked=None)
@@ -54,10 +54,15 @@ class MaskChecks:
             )
         layout.refusals.extend(self._unlike_orders(found))
 
-    def _hint(self, keys: list[str]) -> str:
-        if keys := list(dict.fromkeys(keys)):
+    def _hint(self, likely: dict[str, bool]) -> str:
+        if keys := list(filter(likely.get, likely)):
             verb = "looks like one" if len(keys) == 1 else "look like one"
             return f"{' and '.join(keys)} {verb}. To apply it, write env.action_mask: {keys[0]}."
+        if likely:
+            return (
+                f"{next(iter(likely))} looks like one in another form. Put a 1 for each allowed "
+                "option, and a 0 for the others, in the info as action_mask."
+            )
         if self._misplaced:
             return f"The infos have {self._misplaced} for no agent: put it in each agent's info."
         return ""

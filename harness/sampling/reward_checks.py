@@ -27,7 +27,7 @@ class RewardChecks:
         self._largest: dict[str, float] = dict.fromkeys(layout.policies, 0.0)
         self._has_acted: set[str] = set()
         self._never_acted: set[str] = set()
-        self._needs_whole_episodes = False
+        self._needs_whole_episodes = self._has_seen_an_end = False
 
     def add(self, play: RandomPlay, polled: dict[str, TimeSteps]) -> None:
         batch, late = play.env.env_batch, play.env.late_rewards
@@ -36,19 +36,24 @@ class RewardChecks:
             for slot in each.slots[each.step_types == FIRST].tolist():
                 self._has_acted.add(str(batch.agent_in_slot(name, slot)[0]))
         self.wait = max(self.wait, late.wait)
+        self._has_seen_an_end |= bool(play.env.episode_stats.episodes)
         self._needs_whole_episodes |= late.has_departures
         if isinstance(batch, DictEnvBatch):
             self._never_acted |= batch.never_acted
             self._needs_whole_episodes |= any(batch.paid_early)
 
     def play_on(self, adapter: EnvAdapter, seed: int) -> None:
-        """Where agents leave before the end, as they may be paid only then."""
-        if not self._needs_whole_episodes:
+        """Agents that leave before the end may be paid only then."""
+        if not (
+            self._needs_whole_episodes or (len(self._has_acted) > 1 and not self._has_seen_an_end)
+        ):
             return
         play = RandomPlay(self._experiment, self._layout, adapter, seed)
         for polled in _for_a_while(play):
             self.add(play, polled)
-            if len(play.env.episode_stats.episodes) >= EPISODES:
+            if len(play.env.episode_stats.episodes) >= (
+                EPISODES if self._needs_whole_episodes else 1
+            ):
                 return
 
     def settle(self, adapter: EnvAdapter, seed: int) -> None:
@@ -88,7 +93,7 @@ class RewardChecks:
             totals.append(play.env.env_batch.episode_return(0, team))
             if max(map(abs, totals)) > 1e-6 * size:
                 return False
-            if count >= _ENOUGH_REWARDS:
+            if count >= _ENOUGH_REWARDS and len(episodes) >= EPISODES:
                 return True
         return False
 

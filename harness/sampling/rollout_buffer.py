@@ -39,7 +39,7 @@ class RolloutBuffer:
         self._pixels: np.ndarray | None = None
         self._actions: Columns = {}
         self._outcomes: Columns = {
-            REWARDS: np.zeros(0, np.float32),
+            REWARDS: np.zeros(0),
             TERMINATED: np.zeros(0, bool),
             _HAS_REWARD: np.zeros(0, bool),
             _TRAJECTORY: np.zeros(0, np.int64),

@@ -58,16 +58,24 @@ class _Test:
             }
             has_moments = is_wrapper and any(map(_is_moments, changed.values()))
             counts = {k: v for k, v in now.items() if isinstance(v, Number)}
-            if changed and (has_moments or self._remembers(layer, copy.deepcopy(changed | counts))):
+            if not changed:
+                continue
+            remembers = self._remembers(layer, copy.deepcopy(changed | counts))
+            # Sparse rewards show no scaling in so few steps.
+            may_remember = remembers is None or "norm" in type(layer).__name__.lower()
+            if remembers or (has_moments and may_remember):
                 yield layer
 
-    def _remembers(self, layer: Any, memory: dict[str, Any]) -> bool:
-        """Whether an episode depends, through that memory, on what came two episodes before."""
+    def _remembers(self, layer: Any, memory: dict[str, Any]) -> bool | None:
+        """Whether an episode depends, through that memory, on what came two episodes before.
+
+        None if episodes do not repeat.
+        """
         self._generators, traces = ReachableState(self._adapter.env).generators, []
         for earlier in (2, 3, 2):
             vars(layer).update(copy.deepcopy(memory))
             traces.append([self._play(seed) for seed in (earlier, 4, 5)][-1])
-        return are_equal(traces[0], traces[2]) and not are_equal(traces[0], traces[1])
+        return not are_equal(traces[0], traces[1]) if are_equal(traces[0], traces[2]) else None
 
     def _play(self, seed: int, seconds: float = float("inf")) -> Trace:
         play, trace = RandomPlay(self._experiment, self._layout, self._adapter, seed), []

@@ -13,6 +13,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES
 from numbers import Number, Real
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
@@ -36,6 +37,7 @@ _WAYS_OUT = {
 _OPAQUE_NAMES = {"open", "environ", "getenv", "read_text", "read_bytes", "globals", "modules"}
 _ATOMS = (type(None), Number, str, bytes, np.generic, np.dtype, CodeType, FrameType)
 _NOT_STATE = (logging.Logger, threading.Thread, random.SystemRandom, io.IOBase)
+_CACHED_FUNCTION = type(cache(len))
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 Contents = list[dict[Any, Any]]
@@ -97,6 +99,8 @@ class ReachableState:
             if not self._is_followed(value.__module__ or "builtins"):
                 return [(where, getattr(value, "__dict__", {}).get("__wrapped__"))]
             return self._code(value)
+        if isinstance(value, _CACHED_FUNCTION):
+            return [(where, value.__wrapped__)]
         self._holders.append((where, value))
         if isinstance(value, np.ndarray) or is_tensor(type(value)):
             is_of_objects = isinstance(value, np.ndarray) and value.dtype == object

@@ -221,17 +221,21 @@ def box_scale(space: spaces.Box, scale: ActionScale) -> tuple[np.ndarray, np.nda
     """The centre and radius that take [-1, 1] to a Box's bounds, or to its typical values."""
     low, high = space.low.astype(np.float64), space.high.astype(np.float64)
     nearest, size = np.clip(0, low, high), np.maximum(-low, high)
-    is_open = size >= (UNBOUNDED if scale is None else NO_LIMIT)
-    radius: Any = 1.0
-    if scale == "bounds":
-        radius = np.maximum(np.abs(nearest), 1)
-    elif scale:
-        radius, is_open = scale, is_open | ((size >= UNBOUNDED) & (nearest == 0))
-    # Where the actions around 0 are out of bounds, the typical ones begin at the bound.
-    is_off_zero = (np.abs(nearest) >= radius) & (scale is not None)
-    centre = np.where(is_off_zero, nearest + np.sign(nearest) * radius, 0)
+    is_open, centre, radius = size >= UNBOUNDED, np.zeros_like(size), np.ones_like(size)
+    if scale is not None:
+        is_open &= (size >= NO_LIMIT) | (spans_all_sizes(space) & (scale != "bounds"))
+        radius = np.maximum(np.abs(nearest), 1 if scale == "bounds" else scale)
+        # Where the actions around 0 are out of bounds, the typical ones begin at the bound.
+        centre = np.where(np.abs(nearest) == radius, 2 * nearest, 0)
     low, high = np.where(is_open, centre - radius, low), np.where(is_open, centre + radius, high)
     return (high + low) / 2, (high - low) / 2
+
+
+def spans_all_sizes(space: spaces.Box) -> np.ndarray:
+    """Which numbers may be huge, and also a million times smaller."""
+    low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+    size = np.maximum(-low, high)
+    return np.asarray((size >= UNBOUNDED) & (size >= 1e6 * np.abs(np.clip(0, low, high))))
 
 
 def mask_fields(space: spaces.Space[Any], *, is_sorted: bool = False) -> Any:

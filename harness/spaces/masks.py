@@ -1,6 +1,6 @@
 """Converts action masks, in the forms that environments give them, to a flag for each logit."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,22 @@ class MaskValueError(MaskShapeError):
 def mask_in(observation: Any, info: Any, key: str = MASK) -> Any:
     mask = _at(observation, key)
     return _at(info, key) if mask is None else mask
+
+
+def may_be_indices(name: str, value: Any) -> bool:
+    """Whether what has that name could as well list the allowed options, as `[0, 1]` could."""
+    if "mask" in name or not isinstance(value, Collection) or len(value) > 2:
+        return False
+    return all(isinstance(each, int | np.integer) and not isinstance(each, bool) for each in value)
+
+
+def refuse_other_masks(info: Any, key: str, who: str) -> None:
+    """Raise if an info that has nothing under `key` has a mask under another usual name."""
+    for other in (each for each in USUAL_KEYS if isinstance(_at(info, each), Collection)):
+        raise EnvError(
+            f"{who}: its info has {other}, and no {key}. Rename it, or write env.action_mask: "
+            f"{other}, or false if it is no mask."
+        )
 
 
 def _at(holder: Any, key: str) -> Any:
@@ -131,14 +147,13 @@ def _values(mask: Any, fields: Any, is_strict: bool) -> np.ndarray:
         return np.ones(_size(fields))
     if isinstance(mask, Mapping):
         parts = {str(key): part for key, part in mask.items()}
+        if isinstance(fields, dict) and is_strict and not parts.keys() <= fields.keys():
+            parts = {key.removesuffix("_mask").removeprefix("mask_"): p for key, p in parts.items()}
         if isinstance(fields, dict) and parts.keys() <= fields.keys():
             return _joined(map(parts.get, sorted(fields)), _sorted_fields(fields), is_strict)
-        if isinstance(fields, dict):  # Such as `move_mask` for `move`.
-            mask, fields = [parts[key] for key in sorted(parts)], _sorted_fields(fields)
-        elif is_strict and list(parts) != sorted(parts):
+        if is_strict and (isinstance(fields, dict) or list(parts) != sorted(parts)):
             raise _OrderError(" Its keys name no parts of that space: give a tuple, in its order.")
-        else:
-            mask = [parts[key] for key in sorted(parts)]
+        mask = [parts[key] for key in sorted(parts)]
     if isinstance(mask, list | tuple) and not all(map(np.isscalar, mask)):
         if any(part is None or isinstance(part, Mapping) for part in mask):
             if isinstance(fields, dict):

@@ -206,8 +206,8 @@ class Foggy(VectorEnv):
     single_observation_space, single_action_space = Box(0, 99, (1,)), Discrete(2)
     num_envs = 8
 
-    def __init__(self, mode, declared=None, shows=None):
-        self.mode, self.shows = mode, shows
+    def __init__(self, mode, declared=None, shows=None, cost=0):
+        self.mode, self.shows, self.cost = mode, shows, cost
         self.metadata = {"autoreset_mode": AutoresetMode[declared]} if declared else {}
 
     def reset(self, *, seed=None, options=None):
@@ -222,7 +222,7 @@ class Foggy(VectorEnv):
         self.ended = is_due & (self.steps >= 3)
         if self.mode == "SAME_STEP":
             self.steps[self.ended] = 0
-        rewards = 1.0 * is_live * (self.shows == "rewards")
+        rewards = (1 + self.np_random.random(8)) * is_live * (self.shows == "rewards") - self.cost
         return self.observe(), rewards, self.ended, np.zeros(8, bool), {}
 
     def observe(self):

@@ -1,5 +1,8 @@
 """Environments that are easy to misread: by the size of their numbers, their masks or rewards."""
 
+import random
+from functools import lru_cache
+
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
@@ -15,7 +18,8 @@ class Stronger(gymnasium.Env):
 
     action_space = Discrete(2)
 
-    def __init__(self, gain=1.0, offset=0.0, pay=1.0, high=None, in_list=False):
+    def __init__(self, gain=1.0, offset=0.0, pay=1.0, high=None, in_list=False, base_pay=0):
+        self.base_pay = base_pay
         box = Box(0, high or np.inf, (2,), np.float32)
         self.observation_space = Dict(links=Repeated(box, 3)) if in_list else box
         self.gain, self.offset, self.pay, self.in_list = gain, offset, pay, in_list
@@ -30,7 +34,7 @@ class Stronger(gymnasium.Env):
 
     def step(self, action):
         is_right = bool(action == self.pair.argmax())
-        return self.seen(), self.pay * is_right, True, False, {"right": is_right}
+        return self.seen(), self.base_pay + self.pay * is_right, True, False, {"right": is_right}
 
 
 class Aim(gymnasium.Env):
@@ -46,7 +50,7 @@ class Aim(gymnasium.Env):
         return ZERO, {}
 
     def step(self, action):
-        luck = self.noise * np.random.default_rng().random()
+        luck = self.noise * random.SystemRandom().random()
         return ZERO, 1 - abs(action[0] / self.best - 1) + luck, True, False, {}
 
 
@@ -56,21 +60,71 @@ class Forbidden(gymnasium.Env):
     observation_space, action_space = Box(0, 1, (1,)), Discrete(3)
 
     def __init__(self, key="action_mask", mask=(1, 1, 0), steps="all"):
-        self.key, self.mask, self.steps = key, np.array(mask, float), steps
+        self.key, self.mask, self.steps = key, np.array(mask), steps
         if steps == "none":
             self.action_mask = self.mask
 
     def info(self):
         has_mask = {"all": True, "later": self.now, "odd": self.now % 2}.get(self.steps)
-        return {self.key: self.mask} if has_mask else {}
+        is_due = self.steps == "late" and self.episodes > 50
+        return {self.key: self.mask} if has_mask or is_due else {}
 
     def reset(self, *, seed=None, options=None):
-        self.now = 0
+        self.now, self.episodes = 0, getattr(self, "episodes", 0) + 1
         return ZERO, self.info()
 
     def step(self, action):
         self.now += 1
         return ZERO, float(action), self.now == 10, False, self.info()
+
+
+class HasHelper(Forbidden):
+    def get_action_mask(self, state):
+        return state > 0
+
+
+class Worlds:
+    """Batched, with its masks in an attribute."""
+
+    single_observation_space, single_action_space, num_envs = Box(0, 1, (1,)), Discrete(3), 4
+    metadata = {"autoreset_mode": "SameStep"}
+    action_mask = np.tile([True, True, False], (4, 1))
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros((4, 1)), {}
+
+    def step(self, actions):
+        return np.zeros((4, 1)), 1.0 * actions, np.ones(4, bool), np.zeros(4, bool), {}
+
+
+@lru_cache(maxsize=2)
+def _square(number):
+    return number**2
+
+
+class Ledger(gymnasium.Env):
+    """With `is_shared`, all copies add to one list, which pays only as a long episode ends."""
+
+    observation_space, action_space, orders = Box(0, 1, (1,)), Discrete(2), []
+
+    def __init__(self, is_shared):
+        self.is_shared = is_shared
+
+    def reset(self, *, seed=None, options=None):
+        self.now, self.orders = 0, Ledger.orders if self.is_shared else []
+        self.before = len(self.orders)
+        return ZERO, {}
+
+    def step(self, action):
+        self.now += 1
+        self.orders.append(_square(self.now))
+        return (
+            ZERO,
+            float(self.now == 100) * (len(self.orders) - self.before),
+            self.now == 100,
+            False,
+            {},
+        )
 
 
 def takes_the_masked_action(observation):
@@ -91,7 +145,8 @@ class Scout:
     observation_space, action_space = Box(0, 1, (1,)), Discrete(2)
     possible_agents = ("scout", "base")
 
-    def __init__(self, delay=1, more=0, payee="scout", from_episode=0):
+    def __init__(self, delay=1, more=0, payee="scout", from_episode=0, leaves_at=0):
+        self.leaves_at = leaves_at
         self.delay, self.more, self.payee, self.episodes = delay, more, payee, -from_episode
 
     def reset(self, *, seed=None, options=None):
@@ -101,7 +156,7 @@ class Scout:
     def step(self, actions):
         self.pay = float(actions["scout"]) if "scout" in actions else self.pay
         is_paid = self.now >= self.delay and self.episodes > 0
-        ends = {"scout": not self.now, "__all__": self.now == self.delay + self.more}
+        ends = {"scout": self.now == self.leaves_at, "__all__": self.now == self.delay + self.more}
         self.now += 1
         return {"base": ZERO}, {self.payee: self.pay} if is_paid else {}, ends, {}, {}
 

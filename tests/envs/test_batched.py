@@ -297,3 +297,9 @@ def test_vmas_navigation_learns_and_is_resumed_and_evaluated(cli, tmp_path):
         assert result.returncode == 0, result.stdout + result.stderr
     scores = json.loads(cli("evaluate", run, "--episodes", 10, "--json").stdout)
     assert scores["return_mean"] > scores["random"]["return_mean"] + 0.2
+
+
+def test_a_cost_that_a_reset_pays_too_is_no_sign_of_the_mode():
+    args = {"mode": "NEXT_STEP", "declared": None, "shows": "nothing", "cost": 0.01}
+    (refusal,) = probe_env(experiment(case("batched.py:Foggy"), args)).refusals
+    assert "Write env.autoreset" in refusal

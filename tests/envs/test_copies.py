@@ -3,8 +3,10 @@
 import pytest
 
 from harness import ConfigError, check
+from harness.sampling.interference import doubt_about_sharing
+from harness.sampling.probe import probe_env
 from tests.cases.copies import CHANCES
-from tests.support import case, harness, write
+from tests.support import case, experiment, harness, write
 
 EVALUATED = {"evaluation": {"every": 1}}
 
@@ -101,3 +103,10 @@ def test_a_simulator_that_keeps_its_first_arguments_cannot_be_given_others(tmp_p
     config = {"env": {"source": case("copies.py:KeepsItsFirstPrice")}, "resources": {"gpu": "none"}}
     result = harness("check", write(tmp_path, config | {"evaluation": {"args": {"price": 2}}}))
     assert result.returncode == 2 and "arguments of the first one" in result.stderr
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_list_that_copies_add_to_is_followed_to_the_episodes_end(is_shared):
+    chosen = experiment(case("misread.py:Ledger"), {"is_shared": is_shared})
+    doubt = doubt_about_sharing(chosen, probe_env(chosen), closes=False, can_fork=False)
+    assert bool(doubt and doubt.is_disturbance) == bool(doubt) == is_shared

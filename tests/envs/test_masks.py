@@ -5,6 +5,7 @@ import pytest
 from gymnasium.spaces import Dict, Discrete, MultiDiscrete
 
 from harness import ConfigError, load_policy
+from harness.algorithms.rollout_worker import SamplingFault
 from harness.errors import EnvError
 from harness.sampling.discovery import declared_layout
 from harness.sampling.probe import probe_env
@@ -32,7 +33,13 @@ def allowed(mask, codec):
         ({"mask": [1, 1]}, "needs 3 flags.* write env.action_mask: false"),
         ({"mask": [0, 0, -1e9]}, "must have 1 or True for each allowed option"),
         ({"mask": [0.5, 0.5, 0]}, "must have 1 or True"),
-        ({"key": "legal_actions", "mask": [0, 1]}, "needs 3 flags.* If legal_actions is no mask"),
+        (
+            {"key": "legal_actions", "mask": [0, 1]},
+            "its info has legal_actions, and no action_mask",
+        ),
+        ({"key": "allowed_moves", "mask": [0, 1]}, "allowed_moves looks like one in another form"),
+        ({"key": "mask", "mask": [0, 0, -1e9]}, "mask looks like one in another form"),
+        ({"key": "invalid"}, "invalid looks like one in another form"),
         ({"key": "feasible"}, "feasible looks like one.* write env.action_mask: feasible"),
     ],
 )
@@ -48,6 +55,26 @@ def test_a_mask_in_an_attribute_is_applied_and_one_for_no_agent_is_refused(build
     assert set(sample(build(forbidden(steps="none")))["shared"].columns["rewards"]) == {0, 1}
     (refusal,) = probe_env(experiment(case("misread.py:OldScout"))).refusals
     assert "The infos have action_mask for no agent" in refusal
+
+
+def test_a_method_that_needs_other_arguments_than_an_agent_is_left_alone():
+    layout = probe_env(experiment(case("misread.py:HasHelper"), {"steps": "never"}))
+    assert (layout.mask_method, layout.refusals) == (None, [])
+
+
+def test_a_mask_under_a_name_that_the_checks_did_not_see_ends_the_trial(build):
+    trainer = build(forbidden(key="avail_actions", steps="late"))
+    with pytest.raises(SamplingFault, match=r"write env\.action_mask: avail_actions"):
+        sample(trainer, 600)
+
+
+def test_a_policy_of_a_batched_environment_needs_its_masks_from_the_first_step(build, save):
+    config = settings("misread.py:Worlds")
+    config["env"]["batched"] = True
+    trainer = build(config)
+    assert trainer.step().row()["return_mean"] <= 1
+    with pytest.raises(EnvError, match="trained with masks"):
+        load_policy(save(trainer)).act(SEEN, infos={})
 
 
 def test_a_baseline_may_not_take_a_masked_action(tmp_path):
@@ -103,5 +130,7 @@ def test_a_stored_run_reads_masks_as_it_did():
 def test_a_mask_whose_keys_are_not_the_actions_goes_by_name_or_is_refused():
     codec = ActionCodec(canonical(Dict(move=Discrete(2), attack=Discrete(2)), "action"))
     assert allowed({"move_mask": [1, 0], "attack_mask": [0, 1]}, codec) == [0, 1, 1, 0]
+    with pytest.raises(EnvError, match="name no parts"):
+        allowed({"a_mask": [1, 0], "b_mask": [0, 1]}, codec)
     with pytest.raises(EnvError, match="give a tuple, in its order"):
         allowed({"move": [1, 0], "attack": [0, 1]}, ActionCodec(MultiDiscrete([2, 2])))

@@ -36,6 +36,12 @@ def test_an_old_api_says_in_its_infos_that_an_agent_ran_out_of_time(build):
     assert not rollouts["base"].columns["terminateds"].any()
 
 
+def test_the_checks_play_on_for_an_agent_that_leaves_late():
+    assert probe_env(
+        experiment(case("misread.py:Scout"), {"delay": 60, "leaves_at": 40})
+    ).reward_wait
+
+
 def test_leaving_early_does_not_escape_the_discount(build):
     columns = sample(build(scout(more=2)))["scout"].columns
     assert columns["rewards"] == pytest.approx(columns["actions"][:, 0] * (1 + 0.9 + 0.81))
@@ -50,7 +56,7 @@ def test_late_rewards_that_the_checks_did_not_see_are_waited_for_from_the_first_
 def test_a_reward_for_no_agent_is_refused():
     (refusal,) = probe_env(experiment(case("misread.py:Scout"), {"payee": "team"})).refusals
     assert "rewards team, which never has an observation" in refusal
-    with pytest.raises(ConfigError, match="only reward of a step is for __all__"):
+    with pytest.raises(ConfigError, match="has the reward 1 for __all__"):
         probe_env(experiment(case("misread.py:Scout"), {"payee": "__all__"}))
 
 

@@ -39,6 +39,11 @@ def test_readings_and_rewards_of_any_size_are_learned_from(build, args):
     assert result["info"]["right"] > 0.85
 
 
+def test_small_differences_between_large_rewards_are_learned_from(build):
+    trainer = build(standard("Stronger", base_pay=1.7e9), envs_per_runner=16)
+    assert train_until(trainer, 1.7e9 + 0.9, iterations=15)["info"]["right"] > 0.85
+
+
 def test_a_loaded_policy_reads_small_differences_between_large_numbers(build, save, framework):
     trainer = build(standard("Stronger", offset=1.7e9), envs_per_runner=16)
     train_until(trainer, 0.9, iterations=15)
@@ -58,6 +63,7 @@ def test_a_loaded_policy_reads_small_differences_between_large_numbers(build, sa
         (0, 1e12, 7e11),
         (-1e12, 1e12, 7e11),
         (-1e10, 1e10, 2),
+        (1, 2e10, 2.5),
         (1e-10, 3e-10, 2.4e-10),
     ],
 )
@@ -70,6 +76,7 @@ def test_actions_of_any_size_are_learned(build, low, high, best):
     ("args", "fix"),
     [
         ({"low": 0, "high": 1e12, "best": 7e11, "noise": 0.1}, "env.action_scale: bounds"),
+        ({"low": 1, "high": INF, "best": 2e9}, "env.action_scale: 1e9"),
         ({"low": -INF, "high": INF, "best": 2e9}, "env.action_scale: 1e9"),
     ],
 )

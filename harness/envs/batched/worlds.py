@@ -13,7 +13,14 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from harness.config.settings import Env
-from harness.envs.adapters import MASK_METHODS, SINGLE_AGENT, Agent, checked_step_result, reset_env
+from harness.envs.adapters import (
+    MASK_METHODS,
+    SINGLE_AGENT,
+    Agent,
+    checked_step_result,
+    required_parameters,
+    reset_env,
+)
 from harness.envs.batched.arrays import copied, is_tensor, leaves, mapped, on_host, with_rows
 from harness.envs.batched.infos import (
     FINAL_OBSERVATIONS,
@@ -193,10 +200,11 @@ class Worlds:
                 self.mask_key = key
                 return
         method = next(filter(None, map(partial(_method_of_worlds, self.env), MASK_METHODS)), None)
-        parameters = inspect.signature(method).parameters.values() if method else ()
-        if not any(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters):
+        if method is None:
+            self._masks = _attribute_of_worlds(self.env, self.count)
+        elif not required_parameters(method):
             self._masks = method
-        elif method and not self._is_single:
+        elif not self._is_single:
             self._masks = lambda: list(map(method, self.agents))
 
     def _stepped(self, result: tuple[Any, ...]) -> WorldsStep:
@@ -403,6 +411,16 @@ def _method_of_worlds(env: Any, name: str) -> Callable[..., Any] | None:
     elif hasattr(env, "env_method") and name == "action_masks" and _has_method(env, name):
         return partial(env.env_method, name)
     return None
+
+
+def _attribute_of_worlds(env: Any, count: int) -> Callable[[], Any] | None:
+    """Reads an array with each world's mask, if the environment keeps one."""
+    inner = getattr(env, "unwrapped", env)
+    shapes: dict[str, Any] = {
+        name: getattr(getattr(inner, name, None), "shape", ()) for name in MASK_METHODS
+    }
+    name = next((n for n, shape in shapes.items() if shape[1:] and shape[0] == count), None)
+    return partial(getattr, inner, name) if name else None
 
 
 def _has_method(vec_env: Any, name: str) -> bool:

@@ -182,7 +182,7 @@ class ArrayEnvBatch:
                 rows, extras = policy.encode_stacked(observations, indices, who)
                 env_ids = np.array(envs)[indices // count]
                 slots = indices % count * len(self._adapters) + env_ids
-                step_rewards = pending[chosen].astype(np.float32)
+                step_rewards = pending[chosen]
                 if mask_reader.is_on:
                     given = partial(_stacked_masks, seating, masks, indices)
                     extras[MASK] = mask_reader.read(given, acting[chosen], who)

@@ -15,7 +15,7 @@ from harness.envs.vector.mask_reader import MaskReader
 from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Actions, TimeSteps
 from harness.errors import EnvError
 from harness.spaces.actions import ActionCodec
-from harness.spaces.masks import MASK, mask_in
+from harness.spaces.masks import MASK, USUAL_KEYS, mask_in, refuse_other_masks
 
 
 class _AgentState:
@@ -71,7 +71,7 @@ class _PolicyBuffer:
                 np.array(slots),
                 np.array(envs),
                 np.array(step_types),
-                np.array(rewards, np.float32),
+                np.array(rewards),
             )
             if self.mask_reader.is_on:
                 given, self.masks = list(map(self.masks.get, range(len(rows)))), {}
@@ -116,6 +116,11 @@ class DictEnvBatch:
         self._expects_masks = any(each.masked or each.declares(key) for each in policies.values())
         self.last_steps = [DictStep({}) for _ in adapters]
         """Each environment's last step or reset, as its adapter gave it."""
+        is_waiting = any(each.masked is None for each in policies.values())
+        self._missed_keys = frozenset(
+            USUAL_KEYS[1:] if is_waiting and not (self._expects_masks or is_lenient) else ()
+        )
+        """A mask under one of these would not be applied, as the checks did not see it."""
         self._validated = list(adapters)
         self._active: list[dict[Agent, _AgentState]] = [{} for _ in adapters]
         self._episodes = [Episode() for _ in adapters]
@@ -221,6 +226,8 @@ class DictEnvBatch:
                 info = {name: info}  # A number beside the agents' infos.
             if info:
                 has_masks = has_masks or self._mask_root in info or mask_key in info
+                if not (has_masks or self._missed_keys.isdisjoint(info)):
+                    refuse_other_masks(info, mask_key, _describe_agent(name, step_count))
                 if is_reported:
                     infos.add(info, is_over or name in endings)
 
@@ -307,11 +314,13 @@ def _describe_agent(agent: Agent, step: int) -> str:
 
 
 def check_common_reward(rewards: Mapping[Agent, Any]) -> None:
-    """Beside the agents' own rewards, one for `__all__` is taken to sum them up."""
-    if rewards.get(ALL) and not any(reward for agent, reward in rewards.items() if agent != ALL):
+    """A reward for `__all__` may only sum up the agents' own."""
+    own = [float(reward) for agent, reward in rewards.items() if agent != ALL]
+    common, sums = float(rewards.get(ALL, 0)), (0, sum(own), sum(own) / max(len(own), 1))
+    if not any(math.isclose(common, each, rel_tol=1e-5) for each in sums):
         raise EnvError(
-            f"The only reward of a step is for {ALL}, which is no agent, so nothing would learn "
-            "from it. Give it to each agent by its id."
+            f"A step has the reward {common:g} for {ALL}, which is no agent, so nothing would "
+            "learn from it. Add it to each agent's, by its id."
         )
 
 

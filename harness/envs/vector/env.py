@@ -280,7 +280,7 @@ class MultiAgentVectorEnv:
             parts.append(np.zeros((len(rewards), policy.actions.features), np.float32))
             parts[-1][has_acted] = self._last_actions[name][timesteps.slots[has_acted]]
         if policy.previous_reward:
-            parts.append(rewards[:, None] / np.float32(policy.reward_unit))
+            parts.append((rewards[:, None] / policy.reward_unit).astype(np.float32))
         if policy.agent_ids:
             indices = self._agent_ids[name](timesteps)[:, None]
             parts.append((indices == np.arange(len(policy.agent_ids))).astype(np.float32))

@@ -105,7 +105,7 @@ class LateRewards:
         """The time steps that have been released. Self-play's opponents have kept their own."""
         due, self._due = self._due, []
         return [
-            (each.name, last._replace(rewards=last.rewards + np.float32(each.reward)))
+            (each.name, last._replace(rewards=last.rewards + each.reward))
             for each in due
             if (last := each.timestep)
         ]

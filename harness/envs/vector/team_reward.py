@@ -43,4 +43,4 @@ class TeamReward:
         rewards = np.where(timesteps.step_types == FIRST, 0, totals - paid[slots])
         goes_on = timesteps.step_types <= NEXT
         paid[slots[goes_on]] = totals[goes_on]
-        return rewards.astype(np.float32)
+        return rewards

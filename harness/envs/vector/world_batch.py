@@ -82,6 +82,9 @@ class WorldBatch:
             name: MaskReader(name, layout.all_policies[name], episode_stats)
             for name in self._groups
         }
+        self._observing_masks = {
+            name for name in self._groups if layout.all_policies[name].declares(layout.mask_key)
+        }
         self._timesteps: dict[str, list[TimeSteps]] = defaultdict(list)
         self._has_ended = np.zeros(self._count, bool)
         self._last: WorldsStep | None = None
@@ -210,13 +213,17 @@ class WorldBatch:
             who, own = partial(self._describe, agent, worlds), self._observations[agent]
             rows, extras = self._layout.all_policies[name].encode_stacked(own, worlds, who)
             found = masks_in(own, infos.get(agent), self._layout.mask_key, self._count)
+            is_masked = np.zeros(len(worlds), bool)
             if found and self._mask_readers[name].notice():
                 given = partial(found[0].take, worlds, 0)
                 is_masked = found[1][worlds] & (step_types <= NEXT)
                 extras[MASK] = self._mask_readers[name].read(given, is_masked, who)
             elif self._mask_readers[name].is_on:
                 extras[MASK] = np.ones((len(worlds), self._codecs[number].logits), bool)
-            slots, paid = number * self._count + worlds, rewards[worlds, number].astype(np.float32)
+            if self._mask_readers[name].is_on and name not in self._observing_masks:
+                kinds = (2 * (step_types == FIRST) + is_masked)[step_types <= NEXT]
+                self._stats.info_masks |= {(k > 1, k % 2 == 1) for k in set(kinds.tolist())}
+            slots, paid = number * self._count + worlds, rewards[worlds, number]
             self._timesteps[name].append(TimeSteps(slots, worlds, step_types, paid, rows, extras))
 
     def _describe(self, agent: Agent, worlds: np.ndarray, row: int) -> str:
