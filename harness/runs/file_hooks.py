@@ -83,9 +83,10 @@ class _Wrapper:
 
     __wrapped__: Callable[..., Any]
 
-    def __init__(self, module: str, name: str, handler: Callable[..., Any]) -> None:
-        self.module, self.name, self._handler = importlib.import_module(module), name, handler
-        update_wrapper(self, getattr(self.module, name))
+    def __init__(self, reference: str, handler: Callable[..., Any]) -> None:
+        module, _, self.name = reference.partition(":")
+        self.module, self._handler = importlib.import_module(module), handler
+        update_wrapper(self, getattr(self.module, self.name))
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         if not args and "file" in options:
@@ -106,6 +107,16 @@ class _Wrapper:
         return hash(self.__wrapped__)
 
 
+class _NativeWrapper(_Wrapper):
+    """A function that passes a path, or a program's arguments, to native code."""
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        for name in args[0] if args and isinstance(args[0], list) else args[:1]:
+            if watches and (path := _users_path(name)):
+                self._handler(watches[-1], path)
+        return self.__wrapped__(*args, **options)
+
+
 @cache
 def _wrappers() -> list[_Wrapper]:
     handlers: dict[Callable[..., Any], list[str]] = {
@@ -115,11 +126,9 @@ def _wrappers() -> list[_Wrapper]:
         _list: ["os:listdir", "os:scandir"],
         _change: ["os:rename", "os:replace", "os:remove", "os:unlink", "os:mkdir"],
     }
-    return [
-        _Wrapper(module, name, handler)
-        for handler, functions in handlers.items()
-        for module, _, name in (each.partition(":") for each in functions)
-    ]
+    native = "subprocess:_fork_exec", "sqlite3:connect", "ctypes:_dlopen"
+    wrappers = [_Wrapper(each, handler) for handler, names in handlers.items() for each in names]
+    return wrappers + [_NativeWrapper(each, Watch.hand_over) for each in native]
 
 
 def _open(stock: Callable[..., Any], path: str, given: Any, *args: Any, **options: Any) -> Any:

@@ -25,7 +25,7 @@ class Watch:
     def __init__(self, kept: KeptFiles, project: str, since_ns: int) -> None:
         self.kept, self.project, self.since_ns = kept, project, since_ns
         self.is_training = False
-        self.waiting: set[str] = set()
+        self.waiting: dict[str, Kind] = {}
         """What has been used while there was no run to keep it in."""
         self._are_originals_intact = all(
             os.path.exists(each.path) and not each.differs_from(each.path)
@@ -55,6 +55,11 @@ class Watch:
         for entry in map(self.entry_for, (path, folder)):
             if entry and entry.kind != "free":
                 self.record(Entry(entry.path, "free"))
+
+    def hand_over(self, path: str) -> None:
+        """Native code is about to be given this path, which may be no file at all."""
+        if os.path.isfile(path) and not self.entry_for(path):
+            self.note(path, "unread")
 
     def module_path(self, file: str) -> str:
         """A module's `__file__`. Native code finds more beside the original than in the copy."""
@@ -92,13 +97,13 @@ class Watch:
         for name in names:
             yield from filter(os.path.isdir, self.kept.places_of(name))
 
-    def note(self, path: str) -> None:
+    def note(self, path: str, kind: Kind = "read") -> None:
         """Keep what the code uses for the first time, or remember it until there is a run."""
         if not self.is_training:
-            self.waiting.add(path)
+            self.waiting.setdefault(path, kind)
         elif (self.kept.run / RECORD).exists():
             with suppress(OSError):  # The recorder reports a full disk.
-                self.keep(path, "read")
+                self.keep(path, kind)
 
     def keep(self, path: str, kind: Kind) -> None:
         """Keep a file, or a folder's files. A folder that is `read` keeps its names too."""

@@ -155,9 +155,15 @@ class KeptFiles:
 
     def may_be_native(self, entry: Entry) -> bool:
         """Whether native code may read the original, for which Python cannot give it the copy."""
-        return entry.kind == "included" or (
-            entry.kind == "unread" and _type(entry) not in self._read
-        )
+        is_listed = os.path.dirname(entry.path) in self.entries
+        is_like_those_read = is_listed and _type(entry) in self._read
+        return entry.kind == "included" or (entry.kind == "unread" and not is_like_those_read)
+
+    def can_stand_in(self, entry: Entry) -> bool:
+        """Whether all that read the file will get its copy."""
+        is_beside_code = not self.origins[SOURCE].cwd  # An older run copied no other files.
+        has_copy = entry.is_copied and bool(self.copy_of(entry))
+        return has_copy and (is_beside_code or not self.may_be_native(entry))
 
     def keep(self, path: str, kind: Kind) -> Entry:
         """Copy a file if it may be copied and there is room. Otherwise only its hash is kept."""
@@ -218,7 +224,7 @@ def _moved(path: str, old_folder: str, new_folder: str) -> str:
 
 
 def _type(entry: Entry) -> tuple[str, str]:
-    """Code that reads one of a folder's maps through Python will read the others so."""
+    """Code that reads one of a listed folder's maps through Python will read the others so."""
     return os.path.dirname(entry.path), os.path.splitext(entry.path)[1]
 
 

@@ -154,11 +154,11 @@ def copy(run: Path, study: Study) -> dict[str, str]:
 
 def free_native_outputs() -> Iterator[str]:
     """After training: take for outputs the files that changed and that no Python has read."""
-    watch = watches[-1]
-    watch.kept.refresh()
-    for entry, path in watch.kept.changed():
-        if entry.kind == "unread" and watch.kept.may_be_native(entry):
-            watch.record(Entry(entry.path, "free"))
+    kept = watches[-1].kept
+    kept.refresh()
+    for entry, path in kept.changed():
+        if entry.kind == "unread" and kept.may_be_native(entry) and not kept.can_stand_in(entry):
+            watches[-1].record(Entry(entry.path, "free"))
             yield (
                 f"{path} changed during training, and counts as the simulator's output. If it is "
                 "an input, the run has used both versions: list it in `include` and train anew."
@@ -229,11 +229,13 @@ def _keep_data(watch: Watch, study: Study) -> None:
             watch.keep(path, "free")
     for path in itertools.chain.from_iterable(map(files_in, _matches(study.experiment.include))):
         watch.keep(path, "included")
-    for path in sorted(watch.waiting, key=lambda each: (os.path.isdir(each), each)):
-        watch.keep(path, "read")
     for _, text, path in settings:
-        is_replaceable = _looks_like_a_path(text) and os.path.isfile(path)
-        watch.keep(path, "read" if is_replaceable else "unread")
+        if _looks_like_a_path(text) and os.path.isfile(path):
+            watch.keep(path, "read")  # `arguments` gives the copy to native code too.
+    for path in sorted(watch.waiting, key=lambda each: (os.path.isdir(each), each)):
+        watch.keep(path, watch.waiting[path])
+    for _, text, path in settings:
+        watch.keep(path, "unread")
         watch.keep(_path_in(text, watch.project), "unread")  # The code may look beside itself.
 
 
@@ -287,9 +289,7 @@ def _check_originals(watch: Watch) -> list[str]:
     """Raises for a changed file that its copy cannot stand in for. Returns a note on the others."""
     kept, changed = watch.kept, []
     for entry, path in kept.changed():
-        # An older run has no `cwd`, and only files that its code finds by `__file__`.
-        is_native = kept.may_be_native(entry) and kept.origins[SOURCE].cwd
-        if is_native or not (entry.is_copied and kept.copy_of(entry)):
+        if not kept.can_stand_in(entry):
             raise watch.refusal(entry, path)
         if entry.is_data:
             changed.append(path)

@@ -203,10 +203,11 @@ def test_a_baseline_that_is_added_later_does_not_change_the_environment(freeze, 
     [
         ("return natively('net.xml')", "net.xml", {"include": ["*.xml"]}),
         ("return natively(HERE / file)", "../project/net", {"args": {"file": "net"}}),
+        ("return subprocess.check_output(['cat', 'net'])", "net", {}),
         ("return open('.net').read()", ".net", {}),
         ("return open('large').read()", "large", {}),
     ],
-    ids=["include", "plain name", "hidden", "large"],
+    ids=["include", "plain name", "program", "hidden", "large"],
 )
 def test_a_changed_file_that_the_run_cannot_replace_is_refused(
     freeze, project, monkeypatch, code, name, settings
@@ -398,6 +399,17 @@ def test_a_run_that_copied_only_code_looks_beside_the_original(tmp_path):
     (run / "plan.json").write_text(json.dumps(plan | {"env": f"{home}/coin.py:Coin"}))
     assert evaluate(run, episodes=1)["return_mean"] == 10
     assert files_in(run / "source") == {"coin.py"}
+
+
+def test_an_older_run_keeps_the_data_beside_its_code_through_a_resume(freeze, project):
+    run = freeze("return natively(HERE / 'net')", {"net": "2"}, include="net")
+    (run / "files.jsonl").unlink()
+    (run / "source.json").write_text(json.dumps({"source": {"folder": str(project)}}))
+    put(project, {"net": "100"})
+    with sources.for_training(study := load(run / "experiment.yaml")):
+        sources.copy(run, study)
+        assert list(sources.free_native_outputs()) == []
+    assert pay(run)[0] == 2
 
 
 def test_an_included_file_that_changes_during_training_stops_the_next_trial(project):
