@@ -27,29 +27,41 @@ class MetricLimit:
     def apply(self, result: Result) -> None:
         """Take the names beyond the limit out of the result. One that a setting names stays."""
         result.info = self._within_limit("info", result.info)
-        sections: list[tuple[Any, str, str]] = [
-            (result.evaluation, "info", "evaluation/info"),
-            (result.model_extra, "callbacks", "callbacks"),
-        ]
-        for holder, key, section in sections:
-            if holder and isinstance(holder.get(key), dict):
-                holder[key] = self._within_limit(section, holder[key])
+        evaluation: Any = result.evaluation
+        if evaluation and "info" in evaluation:
+            evaluation["info"] = self._within_limit("evaluation/info", evaluation["info"])
+        if added := result.model_extra:  # By callbacks, which may write anywhere in a result.
+            kept = self._nested_within_limit(added, "")
+            added.clear()
+            added.update(kept)
         if self._warning:
             result.warnings = [*result.warnings, self._warning]
+
+    def _nested_within_limit(self, values: dict[str, Any], at: str) -> dict[str, Any]:
+        return {
+            key: self._nested_within_limit(value, f"{at}/{key}")
+            if isinstance(value, dict)
+            else value
+            for key, value in self._within_limit(at.lstrip("/"), values).items()
+        }
 
     def _within_limit(self, section: str, values: dict[str, Any]) -> dict[str, Any]:
         refused, kind = [], section.removeprefix("evaluation/")
         for key in values:
             admitted = self._admitted[section, "/" in str(key)]
             limit = MAX_INFO_KEYS + (_FOR_RECURRING if key in self._refused[section] else 0)
-            if key in admitted or len(admitted) < limit or f"{kind}/{key}" in self._named:
+            if key in admitted or len(admitted) < limit or self._is_named(f"{kind}/{key}"):
                 admitted.add(key)
             else:
                 refused.append(key)
         self._refused[section] = left_out = set(refused)
         if refused and not self._warning:
+            example = f"{section}/{refused[0]}".lstrip("/")
             self._warning = (
                 f"There are more than {MAX_INFO_KEYS} keys, so further ones such as "
-                f"{section}/{refused[0]!s:.80} are not reported. Put an id in a value, not a key."
+                f"{example:.100} are not reported. Put an id in a value, not a key."
             )
         return {key: value for key, value in values.items() if key not in left_out}
+
+    def _is_named(self, path: str) -> bool:
+        return any(f"{name}/".startswith(f"{path.lstrip('/')}/") for name in self._named)

@@ -8,9 +8,9 @@ import copy
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
+
+from dotenv import dotenv_values
 
 from harness import invocation, redaction
 from harness.config import secret_store
@@ -24,7 +24,6 @@ _ARGUMENTS = re.compile(
     r"|(policies\.[^.]+\.)?model\.custom_model_config|tracking\.mlflow(?=\.uri$))\."
 )
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(?P<real>(\.\d+)?([eE][-+]?\d{1,2})?)")
-_ENV_LINE = re.compile(r"""(?m)^ *(?:export +)?(\w+) *= *(["']?)(.*?)\2(?: +#.*| *)$""")
 _RANDOM = re.compile(r"(?<![^\W_])(?=[^\W\d_]*+\d)(?=\d*+[^\W\d_])[^\W_]{16}")
 """A long word of both letters and digits."""
 _NUMERIC = "NUMBER_"
@@ -165,12 +164,8 @@ def _value_of(name: str) -> str | None:
         if value is not None:
             return value
     # Compose passes on only the variables that its file names, so it says where the others are.
-    with suppress(OSError):
-        text = Path(os.environ.get("HARNESS_ENV_FILE", os.devnull)).read_text(
-            "utf-8-sig", "replace"
-        )
-        return {found[1]: found[3] for found in _ENV_LINE.finditer(text)}.get(name)
-    return None
+    file = os.environ.get("HARNESS_ENV_FILE")
+    return dotenv_values(file, encoding="utf-8-sig").get(name) if file else None
 
 
 def _filled(text: str, setting: str) -> str:

@@ -211,6 +211,9 @@ class EnvLayout:
     """The policies whose images are declared as bytes, and were seen to be."""
     follows_seed: bool = True
     """Whether the seed alone decides an episode, so that any copy can play any episode."""
+    has_series_in_process: bool = False
+    """Whether each episode moves a series on for all copies in the process, as a cursor in a
+    module does. Players get the same episodes only if each has a new process."""
     cycle: int = 1
     """A new copy is reset once for each episode that came before it, modulo this number. It is
     above 1 for an environment that goes through a series of scenarios."""

@@ -128,6 +128,7 @@ class _Translator:
             if "score" in culprits or "stop.score" in culprits:  # Neither is meant alone.
                 self._values = {k: v for k, v in self._values.items() if k not in _SCORED}
         expand(document)
+        self._to_do += _unresolved(document.data)
         order = [key for key in Experiment.model_fields if key in document.data]
         return Translated(
             dump({key: document.data[key] for key in order}, default_flow_style=None), self._notes()
@@ -173,7 +174,9 @@ class _Translator:
             config[stacks.OLD_MODEL] = {}
         self._config(config, "", "")
         self._policies(policies, to_train, overrides)
-        if config.get("use_gae") is False:  # The advantage is then the return less the value.
+        if (
+            self._first_of("use_gae", config.get("use_gae")) is False
+        ):  # The advantage is then the return less the value.
             self._put("use_gae", "training.lambda_", 1.0)
 
     def _stop(self, rules: dict[str, Any]) -> None:
@@ -220,6 +223,8 @@ class _Translator:
             elif key == "env_config" and values.grid(value):
                 self._put(named, "env.args", value)
             elif key == "env_config":
+                if isinstance(value, dict) and not all(isinstance(name, str) for name in value):
+                    self._differences.append(f"The keys of {named} are now all text.")
                 for name, each in self._block(named, value).items():
                     self._put(f"{named}.{name}", f"env.args.{name}", each)
             elif key in ("framework", "framework_str"):
@@ -367,6 +372,12 @@ class _Translator:
             self.drop(source, keys.UNKNOWN)
 
     def _put(self, source: str, path: str, value: Any) -> None:
+        if path in self._values and None in (values.grid(value) or ()):
+            others = self._values.pop(path)[1]  # Where the grid leaves it unset, the other holds.
+            options = (
+                values.grid(others) or [others] if v is None else [v] for v in values.grid(value)
+            )
+            value = {"grid_search": [each for part in options for each in part]}
         if path in self._values:
             self.drop(self._values[path][0], f"{source} overrules it")
         self._values[path] = source, value
@@ -429,6 +440,21 @@ def _with_grids_in_search(key: Key, value: Any, is_free_form: bool) -> Iterator[
             yield from _with_grids_in_search((*key, name), each, is_free_form)
     else:
         yield key, value
+
+
+def _unresolved(data: dict[str, Any]) -> Iterator[str]:
+    """Tune would have resolved these, and no search can vary them."""
+    for path, value in _nodes(data, ""):
+        if isinstance(value, dict) and list(value) in (["grid_search"], ["eval"]):
+            (kind,) = value
+            yield f"{path} is Tune's {kind}, and would be passed as it is. Write one value."
+
+
+def _nodes(tree: Any, path: str) -> Iterator[tuple[str, Any]]:
+    yield path, tree
+    if isinstance(tree, dict | list):
+        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from _nodes(value, f"{path}.{key}".lstrip("."))
 
 
 def _class_and_config(spec: Any) -> tuple[Any, Any]:

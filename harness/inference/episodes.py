@@ -19,6 +19,7 @@ from harness.inference.loading import LoadedPolicies
 from harness.inference.video import VideoRecorder
 from harness.sampling.actor import Actor, RandomActor
 from harness.sampling.collector import MAX_EPISODE_STEPS, Collector
+from harness.sampling.history import MAX_CYCLE
 from harness.seeding import seeded_globally
 
 OnStep = Callable[[dict[str, TimeSteps], dict[str, Actions]], None]
@@ -73,7 +74,8 @@ def play_episodes(
     if recorder:
         adapter = recorder.open_env(experiment, variant)
     else:
-        schedule = EnvSchedule(experiment, variant, *host.worker, cycle=host.layout.cycle)
+        cycle = MAX_CYCLE if host.layout.has_series_in_process else host.layout.cycle
+        schedule = EnvSchedule(experiment, variant, *host.worker, cycle=cycle)
         adapter = schedule.make(0, after=after or 0)
     env = MultiAgentVectorEnv(
         [adapter],

@@ -1,6 +1,6 @@
 """Scores trained policies, beside random ones and the baselines on the same episodes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from harness import usercode
+from harness import backends, processes, usercode
 from harness.config import Experiment
 from harness.diagnosis.returns import greedy_shortfall
 from harness.envs.vector.episode_set import EpisodeSet, stepwise_infos
+from harness.envs.vector.episode_stats import Episode
 from harness.envs.vector.info_sums import without_a_mean
 from harness.errors import ConfigError
 from harness.estimates import Estimate
@@ -29,6 +30,11 @@ _CHANGEABLE = (
     *("evaluation.args", "evaluation.explore", "evaluation.final_episodes", "include"),
 )
 _CHANGEABLE_IN_POLICIES = (".model.custom", ".fixed")
+_RAISED = "The environment or the model raised an exception."
+_OTHER_EPISODES = (
+    "The environment goes through its episodes by state in its module, so the players have had "
+    "different ones. `harness evaluate` without --video gives them the same."
+)
 _PLAYS_ITSELF = (
     "The policy plays every agent here, so in a game between two sides these returns do not show "
     "its strength. Add --against random, or name another opponent."
@@ -50,17 +56,23 @@ def evaluate(
     with ExitStack() as stack:
         stack.callback(usercode.forget_all_but, ())  # The caller's modules may have the same names.
         trained = loading.load(
-            location, trial, iteration, seed, overrides=overrides, with_env=stack
+            location, trial, iteration, seed, overrides=overrides, with_env=stack, is_lazy=True
         )
         trained.require_own_env()
+        if not _needs_forks(trained, recorder):
+            trained.make_actors()
         if any(not each.startswith(("evaluation.explore", "baselines")) for each in paths):
             trained = replace(trained, training_scores=[])  # They are from another task.
         trained = trained.exploring(explore_for(trained.experiment, overrides, explore))
         seeds = range(seed, seed + episodes)
-        with usercode.user_code_errors("The environment or the model raised an exception."):
-            played = _play(trained, Lineup.of(trained), seeds, recorder)
-            random = _play(trained, Lineup.at_random(trained, np.random.default_rng(seed)), seeds)
+        with usercode.user_code_errors(_RAISED):
+            played = _play(trained, Lineup.of, seeds, recorder)
+            random = _play(
+                trained, partial(Lineup.at_random, rng=np.random.default_rng(seed)), seeds
+            )
         warnings = trained.warnings + _doubts(trained, played, random)
+        if trained.layout.has_series_in_process and not _needs_forks(trained, recorder):
+            warnings.append(_OTHER_EPISODES)
         is_asked = any(each.startswith("baselines") for each in paths)
         pairs = _baselines(trained, played, seeds, None if is_asked else warnings)
     everyone = played, random, *(theirs for _, theirs in pairs.values())
@@ -117,10 +129,24 @@ def _paths(overrides: Sequence[str]) -> list[str]:
     return [each.partition("=")[0].strip() for each in overrides]
 
 
+def _needs_forks(trained: LoadedPolicies, recorder: VideoRecorder | None = None) -> bool:
+    """Whether each player must have a process of its own to get the same episodes, and can."""
+    return trained.layout.has_series_in_process and backends.can_fork() and not recorder
+
+
 def _play(
-    trained: LoadedPolicies, lineup: Lineup, seeds: range, recorder: VideoRecorder | None = None
+    trained: LoadedPolicies,
+    lineup_for: Callable[[LoadedPolicies], Lineup],
+    seeds: range,
+    recorder: VideoRecorder | None = None,
 ) -> EpisodeSet:
-    episodes = list(play_episodes(trained, lineup, seeds, recorder=recorder))
+    def play() -> list[Episode]:
+        return list(play_episodes(trained, lineup_for(trained), seeds, recorder=recorder))
+
+    if _needs_forks(trained, recorder):
+        episodes = processes.isolated(usercode.user_code_errors(_RAISED)(play))
+    else:
+        episodes = play()
     return EpisodeSet.of(episodes, trained.experiment, trained.layout.all_policies)
 
 
@@ -147,7 +173,7 @@ def _baselines(
                 if experiment.self_play:
                     theirs = against_fixed(baseline.player)
                 else:
-                    theirs = _play(trained, baseline.lineup(trained), seeds)
+                    theirs = _play(trained, baseline.lineup, seeds)
         except ConfigError as error:
             if warnings is None:
                 raise

@@ -15,6 +15,7 @@ from harness.envs.adapters import EnvAdapter
 from harness.envs.schedule import EnvSchedule, EnvVariant, without_draws
 from harness.envs.spec import EnvLayout
 from harness.sampling.random_play import RandomPlay
+from harness.sampling.shared_state import ReachableState
 from harness.seeding import seeded_globally
 
 STEPS, EPISODES, SECONDS = 20, 8, 1.0
@@ -30,8 +31,8 @@ def with_history(experiment: Experiment, layout: EnvLayout, variant: EnvVariant)
     if len(set(first)) == 1:
         return layout
     layout = replace(layout, follows_seed=False)
-    if probe.checksums(2) != first[:2]:  # It has chance of its own, and new copies get new luck.
-        return layout
+    if probe.checksums(2) != first[:2]:  # New copies get new luck, or go on where one ended.
+        return replace(layout, has_series_in_process=probe.writes_shared_state())
     if not _is_rebuilt_for_each_episode(experiment, variant):
         return replace(layout, cycle=MAX_CYCLE)
     series = probe.checksums(2 * MAX_CYCLE)
@@ -60,6 +61,17 @@ class _Episodes:
             while len(found) < count and (len(found) < 2 or time.monotonic() < deadline):
                 found.append(self._checksum(adapter))
         return found
+
+    def writes_shared_state(self) -> bool:
+        """Whether another copy's episode changes what a copy can reach. One is open at a time."""
+        schedule = EnvSchedule(self._experiment, self._variant)
+        with closing(first := schedule.make(0)):
+            self._checksum(first)
+        state = ReachableState(first.env)
+        with closing(second := schedule.make(0)):
+            before = state.contents()
+            self._checksum(second)
+            return any(state.writes(before, state.contents()))
 
     @seeded_globally(0)
     def _checksum(self, adapter: EnvAdapter) -> int:

@@ -21,6 +21,17 @@ def test_ever_new_keys_end_and_crowd_out_no_key_that_is_named_or_recurs():
     assert "info/map_10_0 are not reported" in result.warnings[0]
 
 
+def test_keys_that_a_callback_writes_anywhere_in_a_result_end_too():
+    limit, keys = MetricLimit(experiment()), set()
+    for iteration in range(100):
+        new = {f"flow_{iteration}_{n}": 1 for n in range(20)}
+        limit.apply(
+            result := Result.model_construct(info={}, evaluation=None, mine=dict(new), **new)
+        )
+        keys |= {*result.model_extra, *(f"mine/{key}" for key in result.mine)}
+    assert len(keys) == 400
+
+
 def test_sums_keep_a_named_key_however_many_come_first_and_put_the_frequent_first():
     sums = InfoSums({"cost"})
     for step in range(5000):

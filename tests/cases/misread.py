@@ -220,3 +220,16 @@ class Careless(AECEnv):
             self._accumulate_rewards()
         self.terminations = dict.fromkeys(self.agents, self.moves == 4)
         self.agent_selection = self.agents[self.moves % 2]
+
+
+class DaysInModule(gymnasium.Env):
+    """Each episode pays the number of those before it in the whole process."""
+
+    observation_space, action_space, today = Box(0, 1, (1,)), Discrete(2), [0]
+
+    def reset(self, *, seed=None, options=None):
+        self.today[0] += 1
+        return ZERO, {}
+
+    def step(self, action):
+        return ZERO, float(self.today[0]), True, False, {}

@@ -206,6 +206,14 @@ def test_what_no_setting_can_keep_gets_a_note(tmp_path):
     assert re.findall(r"Differs: (\w+) was", notes) == ["normalize_actions", "grad_clip_by"]
 
 
+def test_a_grid_of_schedules_keeps_the_rate_and_one_that_cannot_be_searched_is_named(tmp_path):
+    schedule, grid = [[0, 0.1], [10, 0]], {"grid_search": [1, 2]}
+    config = {"lr": 0.01, "lr_schedule": {"grid_search": [None, schedule]}}
+    _, notes, study = imported(tmp_path, old_file(config | {"env_config": {"sizes": [3, grid]}}))
+    assert [each.params["training.lr"] for each in study.trials] == [0.01, schedule]
+    assert "To do: env.args.sizes.1 is Tune's grid_search" in notes
+
+
 def test_arguments_reach_the_environment_as_they_were(tmp_path):
     args = {"path": "${HOME}/a", "limit": INF, "none": None, "empty": [], "off": False, "n": -1}
     experiment = imported(tmp_path, old_file({"env_config": args}))[2].experiment

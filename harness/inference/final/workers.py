@@ -4,6 +4,7 @@ import mmap
 import os
 import sys
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -35,6 +36,8 @@ class Task:
 
     def __post_init__(self) -> None:
         self.settings = self.trial.networks
+        if self.trial.layout and self.trial.layout.has_series_in_process:
+            self.settings += uuid.uuid4().hex  # So it gets a process of its own.
 
 
 class Workers:
