@@ -136,8 +136,7 @@ class Resources(Section):
     """Where networks choose actions. `auto`: the GPU for convolutions, attention or thousands of
     rows a step, if it has room."""
     fast_paths: bool = True
-    """`false` has each policy act and learn by itself in its framework, on float32 rows, and gives
-    each trial a new process."""
+    """`false` has each policy act and learn by itself in its framework, on float32 rows."""
     address: Text | None = None
     """`host:port` of a Ray cluster that this machine is a node of. Default: start a private one."""
 

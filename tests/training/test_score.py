@@ -28,7 +28,7 @@ NAMED = {"score_metric": "info/cost", "score_mode": "min"}
 def test_an_evaluations_lowest_value_picks_the_checkpoint_until_a_resume_names_another(
     cli, tmp_path
 ):
-    settings = OUTCOMES | {"tags": [2026]}
+    settings = OUTCOMES | {"tags": [2026], "env": OUTCOMES["env"] | {"one_per_process": False}}
     settings |= {"score": {"metric": "evaluation/info/worn", "mode": "min"}}
     settings["evaluation"] = {"every": 2, "final_episodes": 0}
     settings |= {"checkpoint": {"keep": 1}, "stop": {"iterations": 7}}
