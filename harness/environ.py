@@ -1,8 +1,8 @@
-"""Temporary changes to the process's environment variables."""
+"""Temporary changes to what a process hands down to those that it starts."""
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 @contextmanager
@@ -16,3 +16,16 @@ def updated(values: Mapping[str, str]) -> Iterator[None]:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
+
+
+@contextmanager
+def restored() -> Iterator[None]:
+    """Undo what the user's code does to the variables, the working directory and the cores."""
+    folder, cores = os.getcwd(), os.sched_getaffinity(0)
+    try:
+        with updated({}):
+            yield
+    finally:
+        with suppress(FileNotFoundError):
+            os.chdir(folder)
+        os.sched_setaffinity(0, cores)
