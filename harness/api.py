@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from harness import config as configuration
-from harness import processes
+from harness import environ
 from harness.config.document import native_path
 from harness.config.schema import json_schema
 from harness.errors import ConfigError
+from harness.processes.fresh import contained
 from harness.runs.events import LoggingListener, RunListener
+from harness.training.preflight.slow_check import playing
 
 if TYPE_CHECKING:
     import pandas
@@ -34,7 +36,7 @@ class Run:
         return str(self.path)
 
 
-@processes.children_end_at_exit()
+@contained
 def train(
     config: StrPath | None = None, *, overrides: Sequence[str] = (), out: StrPath | None = None
 ) -> Run:
@@ -49,7 +51,7 @@ def train(
     return Run(path, summary.to_json())
 
 
-@processes.children_end_at_exit()
+@contained
 def resume(run: StrPath, *, overrides: Sequence[str] = ()) -> Run:
     """Continue a run's unfinished trials, replanned for this machine. Raises as `train` does."""
     from harness.training import run as running
@@ -58,7 +60,7 @@ def resume(run: StrPath, *, overrides: Sequence[str] = ()) -> Run:
     return Run(path, summary.to_json())
 
 
-@processes.children_end_at_exit()
+@contained
 def check(config: StrPath | None = None, *, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Validate an experiment, step its environment, and return the policy mapping and the plan."""
     study = configuration.load(config, overrides)
@@ -74,7 +76,8 @@ def doctor(*, framework: str | None = None, native: bool = False) -> dict[str, A
     return Doctor(framework, native=native).examine(RunListener())
 
 
-@processes.children_end_at_exit()
+@contained
+@playing()
 def evaluate(
     run: StrPath,
     *,
@@ -104,7 +107,7 @@ def evaluate(
         raise ConfigError("--side would be ignored: it needs --against.")
     evaluation.check_options(episodes, seed, overrides)
     games = Tournament(episodes, seed, sides, overrides, explore) if against else None
-    recorder = None if video is None else VideoRecorder(Path(video))
+    recorder = None if video is None else VideoRecorder(Path(video).absolute())
     notes = judge_if_due(entry.location, entry.iteration, overrides) if entry.is_run else []
     if games:
         opponents = [against] if isinstance(against, str | os.PathLike) else against
@@ -120,10 +123,13 @@ def evaluate(
             explore=explore,
             recorder=recorder,
         )
+    if video is not None:
+        scores["video"] = str(Path(video))
     return scores | {"warnings": notes + scores["warnings"]}
 
 
-@processes.children_end_at_exit()
+@contained
+@playing()
 def tournament(
     *players: StrPath,
     episodes: int = 50,
@@ -160,7 +166,8 @@ def load_policy(
     return Policy(loaded)
 
 
-@processes.children_end_at_exit()
+@contained
+@playing()
 def export(
     run: StrPath,
     out: StrPath,
@@ -176,8 +183,11 @@ def export(
     from harness.inference import export as exporting
     from harness.inference.final.later import unless_judged
 
-    written = exporting.export(run, Path(out), trial, iteration, without_wrappers=without_wrappers)
-    return written | {"warnings": unless_judged(run, iteration) + written["warnings"]}
+    with environ.restored():
+        folder = Path(out).absolute()
+        written = exporting.export(run, folder, trial, iteration, without_wrappers=without_wrappers)
+    notes = unless_judged(run, iteration) + written["warnings"]
+    return written | {"out": str(Path(out)), "warnings": notes}
 
 
 def serve(
@@ -197,7 +207,6 @@ def serve(
     )
 
 
-@processes.children_end_at_exit()
 def report(
     *runs: StrPath,
     out: StrPath | None = None,

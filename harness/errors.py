@@ -47,7 +47,10 @@ class Interrupted(KeyboardInterrupt):
 
     def __init__(self, signal_number: int, advice: str = "") -> None:
         super().__init__(f"Stopped by signal {signal_number}. {advice}".rstrip())
-        self.exit_code = 128 + signal_number
+        self.exit_code, self._arguments = 128 + signal_number, (signal_number, advice)
+
+    def __reduce__(self) -> tuple[type, tuple[int, str]]:
+        return type(self), self._arguments
 
 
 def is_sigterm(error: BaseException) -> bool:

@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, Self
 
 _DUPLICATE_SECONDS = 0.3
@@ -16,7 +17,9 @@ _DUPLICATE_SECONDS = 0.3
 class Signals:
     """Raises KeyboardInterrupt on a signal. With `defer_first`, the first only sets `received`."""
 
-    def __init__(self) -> None:
+    def __init__(self, pass_on: Callable[[int], object] | None = None) -> None:
+        """With `pass_on`, that gets every signal, and nothing is raised."""
+        self._pass_on = pass_on
         self.received: int | None = None
         self.defer_first = False
         self._received_at, self._owner = 0.0, os.getpid()
@@ -36,6 +39,10 @@ class Signals:
         if os.getpid() != self._owner:  # A simulator that was forked has inherited this handler.
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
+        if self._pass_on:
+            self.received = self.received or number
+            self._pass_on(number)
+            return
         if self.received is None:
             self.received, self._received_at = number, time.monotonic()
             if self.defer_first:

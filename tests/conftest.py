@@ -18,6 +18,7 @@ from harness.cluster import local
 from harness.config import load
 from harness.hardware.inventory import Machine
 from harness.plan import TrialPlan
+from harness.processes import last_words
 from harness.runs.directory import RunDirectory
 from harness.runs.summary import Summary, TrialSummary
 from harness.sampling.probe import probe_env
@@ -31,6 +32,9 @@ _STATE = tempfile.TemporaryDirectory(prefix="tests-state-")
 os.environ["XDG_STATE_HOME"] = USERS_ENVIRONMENT["XDG_STATE_HOME"] = _STATE.name
 # A stray call must fail, not start a stock Ray.
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+
+# The Python functions then run in this process, with its imports and the tests' patches.
+last_words.is_heard = True
 
 # Each full collection walks all of a framework's objects.
 gc.set_threshold(50_000, 20, 20)

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -10,9 +11,15 @@ import time
 
 import pytest
 
-from harness import ConfigError, processes
-from harness.processes import keeper
+from harness import ConfigError, api, processes
+from harness.processes import keeper, last_words
+from harness.processes.fresh import FreshProcess
 from tests.support import USERS_ENVIRONMENT, case, command, harness, write
+
+
+@pytest.fixture
+def users_program(monkeypatch):
+    monkeypatch.setattr(last_words, "is_heard", False)
 
 
 def simulator(name, **args):
@@ -63,23 +70,74 @@ def test_no_child_of_a_simulator_outlives_the_command(tmp_path, number):
     assert not living(started_in(tmp_path))
 
 
-def test_a_users_program_can_exit_after_a_simulator_has_left_a_child(tmp_path):
-    (tmp_path / "sim.py").write_text("""
-import multiprocessing, time
-from gymnasium.envs.classic_control import CartPoleEnv
-def make():
-    multiprocessing.Process(target=time.sleep, args=[600]).start()
-    return CartPoleEnv()
-""")
-    file = write(tmp_path, {"env": {"source": "sim.py:make"}})
-    program = [sys.executable, "-c", f"import harness; harness.check({str(file)!r})"]
-    assert subprocess.run(program, capture_output=True, timeout=60).returncode == 0
+def test_a_python_function_raises_the_last_words_of_a_simulator(users_program, tmp_path, capsys):
+    with pytest.raises(ConfigError, match="exited, with code 0") as raised:
+        api.check(write(tmp_path, simulator("Ends", how="exit")))
+    assert is_heard(str(raised.value)) and "licence server" in capsys.readouterr().err
+
+
+def test_a_python_function_leaves_no_child_of_a_simulator(users_program, tmp_path):
+    described = api.check(write(tmp_path, simulator("Parent", folder=str(tmp_path))))
+    assert described["algorithm"] == "PPO"
+    assert len(started_in(tmp_path)) >= 4 and not living(started_in(tmp_path))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_no_child_of_a_simulator_outlives_a_users_program(tmp_path, number):
+    file = write(tmp_path, simulator("Parent", folder=str(tmp_path), hangs=True))
+    program = (
+        f"import harness\ntry: harness.check({str(file)!r})\nexcept KeyboardInterrupt: exit(5)"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], env=USERS_ENVIRONMENT) as child:
+        while len(started_in(tmp_path)) < 4:
+            assert child.poll() is None
+            time.sleep(0.05)
+        child.send_signal(number)
+    keeper.wait_for(started_in(tmp_path))
+    assert child.returncode == (5 if number == signal.SIGINT else -9)
+    assert not living(started_in(tmp_path))
+
+
+def test_a_fresh_process_passes_on_its_log_and_its_errors_and_is_replaced_if_it_dies(caplog):
+    with FreshProcess() as process:
+        process.call(logging.getLogger("harness").warning, "Careful")
+        with pytest.raises(ValueError, match="invalid literal"):
+            process.call(int, "x")
+        with pytest.raises(ConfigError, match="Aborted"):
+            process.call(os.abort)
+        assert process.call(os.getpid) != os.getpid()
+    assert caplog.messages == ["Careful"]
+
+
+def test_an_isolated_call_writes_its_own_buffers_and_not_its_parents(tmp_path):
+    def note(text):
+        files.append(open(tmp_path / "trace", "a"))  # noqa: SIM115
+        files[-1].write(text)
+
+    files = []
+    note("parent")
+    processes.isolated(note, "fork, ")
+    files[0].close()
+    assert (tmp_path / "trace").read_text() == "fork, parent"
+
+
+def test_an_exit_handler_that_is_cut_short_is_reported():
+    program = """
+import atexit, time
+from harness.cli import supervisor
+supervisor.last_words.EXIT_SECONDS = 0.1
+supervisor.run(lambda: atexit.register(time.sleep, 600))
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
+    assert result.returncode == 0 and b"An exit handler or a thread was ended" in result.stderr
 
 
 def test_an_isolated_call_changes_nothing_here_and_its_exit_is_an_error():
     seen = []
     assert processes.isolated(lambda: seen.append(1) or len(seen)) == 1 and not seen
-    assert not living([processes.isolated(lambda: os.spawnlp(os.P_NOWAIT, "sleep", "sleep", "600"))])
+    assert not living(
+        [processes.isolated(lambda: os.spawnlp(os.P_NOWAIT, "sleep", "sleep", "600"))]
+    )
     with pytest.raises(ConfigError, match=r"(?s)exited, with code 7.*test_processes\.py"):
         processes.isolated(lambda: ctypes.CDLL(None).exit(7))
 

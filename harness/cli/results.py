@@ -21,6 +21,7 @@ from harness.config.settings import Server
 from harness.errors import ConfigError
 from harness.inference.score_csv import ScoreCsv
 from harness.signals import Signals
+from harness.training.preflight.slow_check import playing
 
 TrialName = Annotated[str | None, typer.Option(help="Such as trial_002, or 2. Default: the best.")]
 Iteration = Annotated[
@@ -131,7 +132,8 @@ def evaluate(
         if grid:
             from harness.inference.grid import evaluate_grid
 
-            scores, show = evaluate_grid(run, grid, **options), evaluation_table.show_grid
+            with playing():
+                scores, show = evaluate_grid(run, grid, **options), evaluation_table.show_grid
         else:
             scores = harness.evaluate(
                 run, **options, video=video, against=against or (), sides=sides or ()
@@ -205,7 +207,7 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write the policies as ONNX, with all that is needed to use them."""
-    with _on_the_cpu(as_json) as terminal:
+    with _on_the_cpu(as_json) as terminal, _showing_progress(terminal):
         written = harness.export(
             run, out, trial=trial, iteration=iteration, without_wrappers=without_wrappers
         )

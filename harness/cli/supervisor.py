@@ -18,8 +18,6 @@ from harness.cli.plain_text import without_controls
 from harness.errors import Interrupted, end_of
 from harness.processes import keeper, last_words
 
-EXIT_SECONDS = 5
-"""For exit handlers and threads, once the command is done."""
 _STOPS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 _PASSED_ON = {*_STOPS, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 _SENT_BY_KERNEL = 0x80
@@ -72,8 +70,7 @@ def _pass_on_signals(pid: int) -> int:
         # The terminal sends Ctrl-C to the command too, but a hangup only to a session's leader.
         if sent.si_code != _SENT_BY_KERNEL or sent.si_signo == signal.SIGHUP:
             os.kill(pid, sent.si_signo)
-    code = os.waitstatus_to_exitcode(ended[1])
-    return code if code >= 0 else 128 - code
+    return keeper.exit_code(ended[1])
 
 
 class _Watch:
@@ -99,6 +96,9 @@ class _Watch:
     def conclude(self, code: int) -> int:
         """The exit code for the user. Says what has happened, unless the command has."""
         self._read_notes()
+        if code == 128 + signal.SIGKILL and time.monotonic() > self._deadline:
+            with suppress(OSError):
+                os.write(2, f"{last_words.CUT_SHORT}\n".encode())
         if self._code is not None or os.getppid() != self._front:
             return self._code or 0
         if code - 128 in _STOPS:
@@ -121,7 +121,8 @@ class _Watch:
                 message, streams, _, _ = socket.recv_fds(self._notes, 1024, 2)
                 note = json.loads(message)
                 if "code" in note:
-                    self._code, self._deadline = note["code"], time.monotonic() + EXIT_SECONDS
+                    self._code = note["code"]
+                    self._deadline = time.monotonic() + last_words.EXIT_SECONDS
                     continue
                 for old in self._streams:
                     os.close(old)

@@ -168,6 +168,7 @@ def _with_fork_server(address: str, preload: Sequence[str]) -> Iterator[None]:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
+            env=os.environ,  # Without what native code has set in this process.
             pass_fds=[listener.fileno()],
         )
     try:

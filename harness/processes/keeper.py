@@ -62,6 +62,12 @@ def keep(parent: int, must_end: Callable[[int], object] = lambda child: False) -
         if sent.si_pid == parent and sent.si_signo != signal.SIGCHLD:
             os.kill(child, signal.SIGKILL if sent.si_signo == _END else sent.si_signo)
     _end_descendants()
+    return code
+
+
+def exit_code(status: int) -> int:
+    """In the shell's form: 128 and the signal's number, if one ended the process."""
+    code = os.waitstatus_to_exitcode(status)
     return code if code >= 0 else 128 - code
 
 
@@ -119,5 +125,5 @@ def _collect() -> dict[int, int]:
     codes = {}
     with suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+            codes[ended[0]] = exit_code(ended[1])
     return codes

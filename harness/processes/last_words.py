@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import faulthandler
+import gc
 import io
 import multiprocessing.util
 import os
@@ -21,8 +22,15 @@ from harness.errors import is_our_code, is_user_code, last_output, user_frames
 SHOW_STACK = signal.SIGURG
 """It makes a process write its stack. Once Python has shut down, it does nothing."""
 DIED = "died without an exception"
+EXIT_SECONDS = 5
+"""For exit handlers and threads, once a command is done."""
+CUT_SHORT = f"An exit handler or a thread was ended, {EXIT_SECONDS} s after the work was done."
+is_heard = False
+"""Whether another process reports the death of this one."""
 _CRASHED, _EXITED = "native code crashed", "the code that it ran exited"
 _LINE_BUFFERED = 1
+_FILE = io.IOBase.__mro__[1]
+"""The base in C, for which `issubclass` is quick."""
 _STACKS = re.compile(
     r"(?:Fatal Python error: (?P<fault>.*)\n\n)?"
     r"(?:(?:Current t|T)hread 0x\w+.* \(most recent call first\):\n(?:  .*\n)*\n?)+"
@@ -33,7 +41,8 @@ _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 def leave() -> None:
     """From now on, write the stack to standard error if native code or `os._exit` ends us."""
-    libc, own = ctypes.CDLL(None), os.getpid()
+    global is_heard
+    libc, own, is_heard = ctypes.CDLL(None), os.getpid(), True
     faulthandler.disable()  # This also removes the handlers that Ray has put on top of it.
     faulthandler.enable(2)
     faulthandler.register(SHOW_STACK, 2)
@@ -56,10 +65,24 @@ def leave() -> None:
 
 def exit_quietly(code: int) -> NoReturn:
     """End a forked process, with no stack shown and none of its parent's cleaning up."""
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        with suppress(OSError, ValueError):
-            stream.flush()
-    posix._exit(code)
+    try:
+        flush_files()
+    finally:
+        posix._exit(code)
+
+
+def flush_files() -> None:
+    """Write out Python's and C's buffers, as an ordinary exit would. Frozen objects are left out.
+
+    A fork calls `gc.freeze` first, or it would write its parent's buffers a second time.
+    """
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _FILE)}
+    for file in (*(each for each in objects if type(each) in kinds), sys.stdout, sys.stderr):
+        with suppress(Exception):  # It may be closed, or of any class.
+            if file.writable():
+                file.flush()
+    ctypes.CDLL(None).fflush(None)
 
 
 def explain(outputs: Iterable[str], code: int | None = None) -> str:

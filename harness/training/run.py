@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from harness import backends, usercode
+from harness import backends, environ, usercode
 from harness.cluster import local, remote
 from harness.config import Study, secret_store, variables
 from harness.errors import ConfigError, HardwareError, HarnessError, Interrupted, TrialError
@@ -39,10 +39,12 @@ from harness.training.tune.recorder import RunRecorder
 def check(study: Study, listener: RunListener) -> dict[str, Any]:
     with (
         local.variables(_variables(study)),
-        report_if_slow(listener),
+        environ.restored(),
+        report_if_slow(listener.on_message),
         sources.for_training(study) as notes,
     ):
         description = prepare(study, Path("runs"), listener, will_train=False).describe()
+    usercode.forget_all_but(())  # What their imports have set is undone.
     return description | {"warnings": description["warnings"] + description["notes"] + notes}
 
 
@@ -57,7 +59,7 @@ def train(study: Study, out: Location | None, listener: RunListener) -> tuple[Pa
         elif folder:
             check_unused(folder)
         notes = held.enter_context(sources.for_training(study))
-        with report_if_slow(listener):
+        with environ.restored(), report_if_slow(listener.on_message):
             prepared = prepare(study, folder or Path("runs"), listener)
         prepared.notes += notes
         local.refuse_second_ray()
@@ -95,7 +97,7 @@ def resume(
         resuming.refuse_to_start_over(stored, study, revision)
         with _session(study) as (signals, held):
             notes = held.enter_context(sources.for_training(study))
-            with report_if_slow(listener):
+            with environ.restored(), report_if_slow(listener.on_message):
                 prepared = prepare(study, stored.path, listener, fallback_study)
                 resuming.check_checkpoints(stored, prepared)
             prepared.notes += stored.warnings + notes

@@ -47,6 +47,39 @@ class Global(Plain):
         self.pay = float(SETTINGS.setdefault("pay", pay))
 
 
+class Settled(Plain):
+    """Keeps its settings in the process's variables, and moves into a folder of its own."""
+
+    def __init__(self, pay):
+        self.pay = float(os.environ.setdefault("SIMULATOR_PAY", str(pay)))
+        if SETTINGS.get("moved") != os.getpid():
+            SETTINGS["moved"] = os.getpid()
+            os.chdir("home")
+
+
+class Diverges(Global):
+    def step(self, action):
+        if 0.65 < self.pay < 0.75:
+            print("diverged", file=sys.stderr, flush=True)
+            ENDS["exit"]()
+        return super().step(action)
+
+
+class Traced(Plain):
+    """Notes each step in a file of Python's and in one of C's, and closes neither."""
+
+    def __init__(self, folder):
+        self.libc, path = ctypes.CDLL(None), f"{folder}/{role()}"
+        self.libc.fopen.restype = ctypes.c_void_p
+        self.native = ctypes.c_void_p(self.libc.fopen(f"{path}.c".encode(), b"a"))
+        self.file = SETTINGS[id(self)] = open(f"{path}.python", "a")  # noqa: SIM115
+
+    def step(self, action):
+        self.file.write(".")
+        self.libc.fputs(b".", self.native)
+        return super().step(action)
+
+
 class Ends(Plain):
     def __init__(self, how, when="step", where="command", after=0, once=None):
         self.how, self.when, self.where, self.after, self.once = how, when, where, after, once

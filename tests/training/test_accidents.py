@@ -160,20 +160,16 @@ def test_the_python_api_prints_only_warnings_and_leaves_ray_to_the_user(tmp_path
     path = write(tmp_path, SMALL | {"env": long_episodes, "stop": {"iterations": 2}})
     program = f"""
 import os, harness
-before = dict(os.environ)
-harness.train({str(path)!r}, out="first")
-assert dict(os.environ) == before
 import ray
 from harness.cluster import local, ray_patches
 # Stock Ray would query the cloud metadata addresses.
 with ray_patches.starting_a_node(), ray_patches.loopback_only():
     os.environ.update(local.LOOPBACK)
     ray.init(num_cpus=1, include_dashboard=False)
+before = dict(os.environ)
+print(harness.train({str(path)!r}, out="first").summary["status"])
+assert dict(os.environ) == before
 assert ray.get(ray.remote(lambda: 3).remote()) == 3
-try:
-    harness.train({str(path)!r}, out="second")
-except harness.HardwareError as error:
-    print(error)
 ray.shutdown()
 """
     env = ENV | {"HOME": str(tmp_path), "OMP_NUM_THREADS": "1"}
@@ -182,7 +178,7 @@ ray.shutdown()
     )
     assert result.returncode == 0, result.stderr
     (printed,) = result.stdout.strip().splitlines()
-    assert "Ray is already running" in printed and not (tmp_path / "second").exists()
+    assert printed == "finished"
     assert result.stderr.count("The learner runs on the CPU: resources.gpu is none") == 1
     assert result.stderr.count("Warning: No episode has ended") == 1
     plan = json.loads((tmp_path / "first/plan.json").read_text())["plan"]

@@ -31,6 +31,38 @@ def test_each_trial_and_its_final_evaluation_have_their_own_global_state(cli, tm
     assert [(t["return_mean"], t["final"]["score"]) for t in trials] == [(1, 1), (2, 2), (3, 3)]
 
 
+def test_what_the_checks_do_to_the_variables_and_the_folder_reaches_no_trial(cli, tmp_path):
+    (tmp_path / "home").mkdir()
+    search = {"search": {"space": {"env.args.pay": {"grid": [1, 2]}}}}
+    file = write(tmp_path, SHORT | JUDGED | simulator("Settled", pay=0) | search)
+    result = cli("train", file, "--out", "run", cwd=tmp_path, cores=1)
+    assert result.returncode == 0, result.stderr
+    trials = summary(tmp_path / "run")["trials"]
+    assert [(t["return_mean"], t["final"]["score"]) for t in trials] == [(1, 1), (2, 2)]
+
+
+def test_a_draw_that_ends_its_process_fails_only_its_own_trial(cli, tmp_path):
+    search = {"space": {"env.args.pay": {"uniform": [0, 1]}}, "samples": 3, "searcher": "optuna"}
+    result = train(cli, tmp_path, SHORT | simulator("Diverges", pay=0) | {"search": search})
+    first, failed, last = summary(tmp_path / "run")["trials"]
+    assert result.returncode == 1 and "diverged" in failed["error"]
+    for trial in (first, last):
+        assert trial["return_mean"] == pytest.approx(trial["params"]["env.args.pay"])
+
+
+def test_a_crash_in_the_batch_that_appo_samples_ahead_fails_no_finished_trial(cli, tmp_path):
+    crash = simulator("Ends", how="exit", where="ray", after=50, once=str(tmp_path / "died"))
+    resources = {"gpu": "none", "env_runners": 1, "envs_per_runner": 1}
+    result = train(cli, tmp_path, SHORT | crash | {"algorithm": "APPO", "resources": resources}, 2)
+    assert result.returncode == 0 and (tmp_path / "died").exists(), result.stderr
+
+
+def test_a_simulators_open_files_hold_every_step(cli, tmp_path):
+    assert train(cli, tmp_path, SHORT | simulator("Traced", folder=str(tmp_path))).returncode == 0
+    (trial,) = summary(tmp_path / "run")["trials"]
+    assert [each.read_text() for each in tmp_path.glob("ray.*")] == ["." * trial["env_steps"]] * 2
+
+
 def test_a_trial_that_pbt_replaces_forgets_its_old_settings(cli, tmp_path):
     search = {"space": {"env.args.pay": {"uniform": [1, 9]}}, "samples": 2}
     settings = SHORT | simulator("Global", pay=0) | {"stop": {"iterations": 2}}

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import harness
+from harness import processes
 from harness.cluster import local, remote
 from harness.config import Trial
 from harness.hardware import Node
@@ -90,9 +91,26 @@ def test_a_check_that_hangs_says_where(monkeypatch):
         while not messages:
             time.sleep(0.01)
 
-    with slow_check.report_if_slow(SimpleNamespace(on_message=messages.append)):
+    with slow_check.report_if_slow(messages.append):
         my_slow_reset()
     assert f"now in my_slow_reset() at {__file__}" in messages[0]
+
+
+def test_a_fork_that_hangs_says_where(monkeypatch, tmp_path):
+    monkeypatch.setattr(slow_check, "REPEAT_SECONDS", 0.05)
+
+    def my_slow_reset():
+        time.sleep(0.3)
+
+    with slow_check.report_if_slow((tmp_path / "said").write_text):
+        processes.isolated(my_slow_reset)
+    assert f"now in my_slow_reset() at {__file__}" in (tmp_path / "said").read_text()
+
+
+def test_a_command_that_plays_slowly_says_where(monkeypatch, cli, build, save):
+    run = save(build(SMALL | {"env": {"source": case("tasks.py:Steady")}}))
+    monkeypatch.setattr(slow_check, "REPEAT_SECONDS", 0.002)
+    assert "Still playing after" in cli("evaluate", run, "--episodes", 2).stderr
 
 
 def test_the_python_api_logs_a_wait(monkeypatch, caplog, tmp_path):

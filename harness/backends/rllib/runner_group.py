@@ -4,6 +4,7 @@ RLlib's EnvRunnerGroup makes the runners. Its own way of replacing one is not us
 an environment that always fails for ever. It has no public method to list, add or end a runner.
 """
 
+import logging
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from harness.sampling.opponents import FrozenWeights
 
 REPLACEMENT_SECONDS = 60
 """How long to wait for a new runner when there is no other. Its node may be gone for good."""
+_log = logging.getLogger(__name__)
 
 
 class _Request(NamedTuple):
@@ -81,10 +83,21 @@ class RunnerGroup(Runners):
                 except ray.exceptions.RayTaskError as error:
                     raise error.cause from None
                 except _DEATHS as error:
-                    if last_words.blames_code(cause := _died(closing[call], error)):
+                    cause = _died(closing[call], error)
+                    if self._died_sampling_ahead(closing[call]):
+                        _log.warning("In a batch that was not needed: %s", cause)
+                    elif last_words.blames_code(cause):
                         raise TrialError(cause) from None
         finally:
             self._group._worker_manager.clear()
+
+    def _died_sampling_ahead(self, runner: Any) -> bool:
+        """Call it on a dead runner, whose requests have all ended."""
+        try:
+            ray.get([each.future for each in self._next_batch if each.runner is runner], timeout=1)
+        except ray.exceptions.RayError as error:
+            return isinstance(error, _DEATHS)
+        return False
 
     def _sample_parts(self, weights: PolicyWeights) -> list[RolloutResult]:
         """For APPO, the runners go on to the next batch while this one is learned from."""

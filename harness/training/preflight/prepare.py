@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from harness import backends, processes, usercode
+from harness import backends, environ, processes, usercode
 from harness.algorithms.interfaces import FastPaths, TrialSpec
 from harness.cluster import remote
 from harness.config import Experiment, Study, Trial, validation
@@ -22,9 +22,10 @@ from harness.hardware import Inventory, verify
 from harness.inference import baselines
 from harness.models.spec import PointerHeadSpec
 from harness.plan import Choice, Footprint, Plan, make_plan, room_for, size_text
+from harness.processes.fresh import FreshProcess
 from harness.runs import sources
 from harness.runs.checkpoint import Snapshot
-from harness.runs.events import RunListener
+from harness.runs.events import LoggingListener, RunListener
 from harness.runs.reader import unlike_tasks
 from harness.sampling.probe import probe_env
 from harness.serving.address import check_address
@@ -39,6 +40,7 @@ from harness.training.preflight import (
     self_play,
     tracking,
 )
+from harness.training.preflight.slow_check import report_if_slow
 from harness.training.preflight.warm_start import WarmStart
 
 
@@ -65,6 +67,8 @@ class Prepared:
     _layouts: dict[str, EnvLayout] = field(default_factory=dict)
     _probed: dict[str, EnvLayout] = field(default_factory=dict)
     """Those that other processes have found."""
+    prober: FreshProcess = field(default_factory=FreshProcess)
+    """It probes the settings that Optuna or PBT chooses during the run."""
 
     def probe_other_environments(self) -> None:
         """Probe each but the first trial's in a fork, as a simulator may keep its first arguments.
@@ -76,9 +80,7 @@ class Prepared:
             return
         for experiment in (each for each in others if each.env != first.env):
             if (key := _probed_settings(experiment)) not in self._probed:
-                self._probed[key], has_imported = processes.isolated(_probe, experiment)
-                if has_imported:
-                    backends.preload(experiment.framework)
+                self._probed[key] = _probe_in_a_fork(experiment)
 
     def spec_for(self, trial: Trial) -> TrialSpec:
         experiment, plan = trial.experiment, self.plan.trials[trial.id]
@@ -91,20 +93,24 @@ class Prepared:
 
     def layout_for(self, experiment: Experiment) -> EnvLayout:
         key = _probed_settings(experiment)
-        if key not in self._layouts:
-            if self.run:  # Optuna or PBT has chosen new settings during the run.
-                experiment = sources.relocated(experiment, self.copied_sources, self.run)
-                usercode.forget_all_but(
-                    str(self.run / each) for each in self.copied_sources.values()
-                )
-            layout = self._layouts[key] = self._probed.get(key) or probe_env(experiment)
-            layout.refusals.extend(code_checks.refusals(experiment, layout))
-            if layout.refusals and not _is_as_it_was_trained(self.study):
-                raise ConfigError("\n".join(layout.refusals))
-            self.notes += (
-                layout.refusals + layout.notes + code_checks.check_code(experiment, layout)
-            )
-        return self._layouts[key]
+        if key in self._layouts:
+            return self._layouts[key]
+        if not self.run:
+            return self._take(key, experiment, self._probed.get(key) or probe_env(experiment))
+        inputs = sources.inputs(experiment, self.run)
+        experiment = sources.relocated(experiment, self.copied_sources, self.run)
+        usercode.forget_all_but(str(self.run / each) for each in self.copied_sources.values())
+        layout = self.prober.call(_probe_during_the_run, inputs, experiment)
+        with environ.restored():
+            return self._take(key, experiment, layout)
+
+    def _take(self, key: str, experiment: Experiment, layout: EnvLayout) -> EnvLayout:
+        self._layouts[key] = layout
+        layout.refusals.extend(code_checks.refusals(experiment, layout))
+        if layout.refusals and not _is_as_it_was_trained(self.study):
+            raise ConfigError("\n".join(layout.refusals))
+        self.notes += layout.refusals + layout.notes + code_checks.check_code(experiment, layout)
+        return layout
 
     def fit_memory(self) -> None:
         """Run fewer trials at once if their batches need it, and refuse one that fits nowhere."""
@@ -287,6 +293,19 @@ def _probed_settings(experiment: Experiment) -> str:
     unprobed = {"env": {"one_per_process", "batched"}}
     settings = experiment.model_dump(include=probed | {"evaluation": {"args"}}, exclude=unprobed)
     return repr(settings)
+
+
+def _probe_during_the_run(_: sources.Inputs, experiment: Experiment) -> EnvLayout:
+    """The inputs take effect as they are unpickled."""
+    with report_if_slow(LoggingListener().on_message):
+        return _probe_in_a_fork(experiment)
+
+
+def _probe_in_a_fork(experiment: Experiment) -> EnvLayout:
+    layout, has_imported = processes.isolated(_probe, experiment)
+    if has_imported:
+        backends.preload(experiment.framework)
+    return layout
 
 
 def _probe(experiment: Experiment) -> tuple[EnvLayout, bool]:

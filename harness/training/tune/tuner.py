@@ -10,6 +10,7 @@ from typing import Any
 from ray import tune
 
 from harness.cluster import local, ray_patches
+from harness.processes.fresh import FreshProcess
 from harness.signals import Signals
 from harness.training.preflight.prepare import Prepared
 from harness.training.tune.callback import TrialCallback
@@ -68,6 +69,7 @@ def fit(prepared: Prepared, recorder: RunRecorder, signals: Signals, temp: str |
         )
         try:
             with (
+                FreshProcess(recorder.listener.on_message) as prepared.prober,
                 local.variables(variables),
                 local.naming_a_full_temp(),
                 ray_patches.without_tune_bookkeeping(),
