@@ -22,6 +22,7 @@ from harness.envs.vector.env import MultiAgentVectorEnv, normalizers_for
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
 from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
 from harness.errors import FastPathError, TrialError, explain, is_sigterm
+from harness.processes import last_words
 from harness.runs.checkpoint import Arrays
 from harness.sampling.actor import Actor, ZeroCriticInput
 from harness.sampling.collector import Collector
@@ -267,6 +268,8 @@ class RolloutWorker:
             self._close_envs()
         except SystemExit as error:  # Ray would end the process without a word.
             raise TrialError(explain(error)) from None
+        finally:
+            last_words.flush_files()  # Ray may kill this process next.
 
     def _close_envs(self) -> None:
         sampler, self._sampler = self._sampler, None

@@ -4,7 +4,9 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from harness import redaction
@@ -51,7 +53,7 @@ def play(ranking: Ranking, say: Callable[[str], None], seconds: float) -> Playba
     with tempfile.TemporaryDirectory(prefix="harness-play-") as name:
         folder = Path(name)
         (playback := Playback(trial.id, trial.iterations)).write(folder)
-        failure = _run_player(best.run.path, folder, min(seconds, RANDOM_SECONDS))
+        failure = _run_player(best.run.path, folder, min(seconds, RANDOM_SECONDS), say)
         playback = Playback.read(folder) or playback
     if failure:
         note = f"Playing the environment for the report {failure}"
@@ -60,7 +62,7 @@ def play(ranking: Ranking, say: Callable[[str], None], seconds: float) -> Playba
     return playback
 
 
-def _run_player(run: Path, folder: Path, seconds: float) -> str | None:
+def _run_player(run: Path, folder: Path, seconds: float, say: Callable[[str], None]) -> str | None:
     """The player stores each part in the folder as it goes. Returns what went wrong."""
     command = [
         sys.executable,
@@ -76,9 +78,16 @@ def _run_player(run: Path, folder: Path, seconds: float) -> str | None:
             command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=variables
         )
     try:
-        code = player.wait(TIME_LIMIT)
-    except subprocess.TimeoutExpired:
-        return f"was stopped after {TIME_LIMIT} s."
+        for third in (1, 2, 3):
+            with suppress(subprocess.TimeoutExpired):
+                code = player.wait(TIME_LIMIT / 3)
+                break
+            player.send_signal(last_words.SHOW_STACK)
+            time.sleep(0.5)
+            where = last_words.whereabouts([end_of(folder / "output")])
+            if third == 3:
+                return f"was stopped after {TIME_LIMIT} s.{where}"
+            say(f"Still playing after {TIME_LIMIT * third / 3:.0f} s.{where}")
     finally:
         if player.poll() is None:
             keeper.end(player.pid)

@@ -58,7 +58,9 @@ def test_a_crash_in_the_batch_that_appo_samples_ahead_fails_no_finished_trial(cl
 
 
 def test_a_simulators_open_files_hold_every_step(cli, tmp_path):
-    assert train(cli, tmp_path, SHORT | simulator("Traced", folder=str(tmp_path))).returncode == 0
+    settings = SHORT | JUDGED | simulator("Traced", folder=str(tmp_path))
+    assert train(cli, tmp_path, settings).returncode == 0
+    assert [bool(each.read_text()) for each in tmp_path.glob("final.*")] == [True, True]
     (trial,) = summary(tmp_path / "run")["trials"]
     assert [each.read_text() for each in tmp_path.glob("ray.*")] == ["." * trial["env_steps"]] * 2
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from harness import backends, usercode
+from harness import backends, environ, usercode
 from harness.config import Study
 from harness.config.loading import expand
 from harness.config.yaml_io import read_file
@@ -84,7 +84,7 @@ def unless_judged(location: Location, iteration: int | None) -> list[str]:
 def _add_baselines(run: StoredRun, study: Study, overrides: Sequence[str]) -> None:
     """Try them, and store them with a copy of their code."""
     named = {"baselines": study.experiment.baselines}
-    with ExitStack() as stack:
+    with environ.restored(), ExitStack() as stack:
         stack.callback(usercode.forget_all_but, ())
         host = loading.load(
             run.path, None, None, 0, overrides=overrides, with_env=stack, is_lazy=True

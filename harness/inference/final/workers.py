@@ -1,5 +1,6 @@
 """The processes that play. Each serves one set of settings, so that none sees another's state."""
 
+import gc
 import mmap
 import os
 import sys
@@ -161,10 +162,12 @@ class _Process:
         try:
             for stream in (1, 2):
                 os.dup2(self._output.fileno(), stream)
+            gc.freeze()
             last_words.leave()
             while True:
                 method, arguments = pipe.recv()
                 outcome = processes.outcome_of(method, worker, *arguments)
+                last_words.flush_files()  # This process ends by SIGKILL.
                 pipe.send((outcome, [name for name in backends.MODULES if name in sys.modules]))
         finally:
             last_words.exit_quietly(1)
