@@ -1,8 +1,10 @@
 """Tells secrets from ordinary values, and blanks those that this process knows."""
 
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -14,18 +16,30 @@ _ALWAYS = (
     r"|(?:api|access|secret|private|licen[cs]e|account)[_-]?keys?|(?:api|access|auth)[_-]?token"
 )
 _OFTEN = r"token|secrets?|credentials?|creds|auth|bearer|cookie|pass|pwd|pw|pat|webhook"
-_ALWAYS_SECRET = re.compile(rf"(?:{_ALWAYS})$")
-_OFTEN_SECRET = re.compile(rf"(?:^|_)(?:{_OFTEN})$")
-"""A game may have a token or a secret too, but its value is short."""
+_VARIANT = r"(?:_?\d+|_(?:prod|production|dev|test|staging|local|old|new|base|value|str))*"
+_ALWAYS_SECRET = re.compile(rf"(?:{_ALWAYS}){_VARIANT}$")
+_OFTEN_SECRET = re.compile(rf"(?:^|_)(?:{_OFTEN}){_VARIANT}$")
+_OF_A_GAME = re.compile(r"^secret:[a-z]{1,12}$|token:[<\[].*[>\]]$")
+"""A name and its value. A game may have a token or a secret too, which is a word or a mark."""
+_HINT = re.compile(r"key|token|pass|secret|auth|cred|licen[cs]e|jwt|hook|login")
+_RANDOM = re.compile(r"(?=(?:[^\W\d_]*+\d++){3})(?=.*[A-Za-z])[^\W_]{10}|(?:[A-Z\d]{4,8}-){3}")
+"""A long word with digits all through it, or a licence's groups."""
+_FIELD = re.compile(r"[A-Z]?[a-z]++(?:(?:[_./ -][a-z]*+|[A-Z][a-z]++)\d?\d?)*+")
+"""Most keys name one, as `obs_key: agent_0_position` does."""
 _GROUP = re.compile(r"(?:^|_)(?:secrets|credentials?|creds|auth|passwords|api_?keys)$")
 _VALUE = r"[^\s&;#\"'<>]"
 _WITHIN_TEXT = re.compile(
     r"://[^\s/:@\"']{0,200}+:(?!\d+/)([^\s/\"']{1,500}|[^\s@\"']{1,500}+)@"
     r"|://([^\s/:@\"']{10,500}+)@"
     rf"|(?i:(?<![a-z])(?:{_ALWAYS}|pwd)=({_VALUE}++))"
-    rf"|(?i:(?:(?<![a-z])(?:token|secret)|[?&](?:key|sig|auth)|signature)=({_VALUE}{{6,}}+))"
+    rf"|(?i:(?:(?<![a-z])(?:token|secret)|[?&](?:key|sig|auth|appid)|signature)=({_VALUE}{{6,}}+))"
     rf"|(?i:--[\w-]{{0,30}}?(?:{_ALWAYS}|token|secret) ({_VALUE}{{6,}}+))"
+    rf"|(?i:(?<![a-z])(?:{_ALWAYS}|token)[\"']: *+[\"']([^\"']{{4,500}}+))"
+    rf"|(?i:(?<![a-z])(?:{_ALWAYS}): (?:Basic |Bearer |Token )?+({_VALUE}{{6,}}+))"
     r"|\bBearer ([\w.~+/=-]{8,}+)"
+    r"|(?<![^\s\"'])\w{1,64}+:([^\s@/]{1,500}+)@(?:tcp|unix)\("
+    r"|://[^\s\"']{0,100}?hooks?\b[^\s\"']{0,200}/([\w-]{16,}+)"
+    r"|(?<![\w-])(eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*+)"
     r"|(?<![\w-])((?:sk-|ghp_|github_pat_|glpat-|xox[bp]-)[\w-]{20,}+|AKIA[A-Z0-9]{16}|hf_[^\W_]{30,}+)"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----([^-]++)"
 )
@@ -40,6 +54,7 @@ _MAY_BE_SECRET = re.compile(r"key|pass|pw|token|secret|auth|cred|bearer|://|sk-|
 _ASSIGNMENT = re.compile(
     r"(?<![\w.-])([\w.-]{2,60}+)[\"']?[ \t]*+[=:][ \t]*+([\"']?)([^\s\"',]{6,}+)"
 )
+_SMALL_FILE = 1 << 17
 _known: set[str] = set()
 
 
@@ -51,12 +66,13 @@ def is_secret(names: Sequence[str], value: object) -> bool:
     if _ALWAYS_SECRET.search(name):
         is_one = value.lower() not in ("", "none", "null")
     elif _OFTEN_SECRET.search(name) or any(map(_GROUP.search, blocks)):
-        is_one = len(value) >= _MIN_LENGTH
-    else:  # Most keys name a field, as `obs_key: agent_0_position` does.
-        is_random = len(value) >= 10 and not re.fullmatch(
-            r"[a-z]++(?:[_./ -][a-z]*+\d?\d?)*+", value
+        is_one = len(value) >= _MIN_LENGTH and (
+            not _OF_A_GAME.search(f"{name}:{value}") or bool(blocks and _GROUP.search(blocks[-1]))
         )
-        is_one = is_random and name.rpartition("_")[2] == "key"
+    elif name.rpartition("_")[2] == "key":
+        is_one = len(value) >= 10 and not _FIELD.fullmatch(value)
+    else:
+        is_one = bool(_HINT.search(name) and "/" not in value and _RANDOM.search(value[:200]))
     return is_one and not ("\0" not in value and os.path.exists(value))
 
 
@@ -78,7 +94,7 @@ def is_credentials_file(path: str) -> bool:
 
 def is_in_file(path: str | Path) -> bool:
     """Whether a file holds a secret. Only a small one is searched, as one of settings would be."""
-    if os.path.getsize(path) > 1 << 17:
+    if os.path.getsize(path) > _SMALL_FILE:
         return False
     text = Path(path).read_bytes().decode(errors="replace")
     if blanked(text) != text:
@@ -87,16 +103,34 @@ def is_in_file(path: str | Path) -> bool:
         return False
     is_code = str(path).endswith(".py")  # There only a value in quotes is a literal.
     for name, quote, value in _ASSIGNMENT.findall(text):
-        is_plain = re.fullmatch(r"[a-z_]+|\$\{.*", value) and not is_secret([name], "x")
+        is_plain = (
+            re.fullmatch(r"[a-z_]+|\$\{.*", value)
+            and not re.search("pass|pw", name.lower())
+            and not is_secret([name], "x")
+        )
         if (quote or not is_code) and not is_plain and is_secret([name], value):
             return True
     return not is_code and any(spans_within(text))
 
 
 def remember(secret: str) -> None:
-    """Blank this from now on, and a password within it, also as `repr` writes them."""
+    """Blank this from now on, and a password within it, also as `repr` and JSON write them."""
     for text in (secret, *(secret[start:end] for start, end in spans_within(secret))):
-        _known.update(each for each in (text, repr(text)[1:-1]) if len(each) >= _MIN_LENGTH)
+        is_distinct = len(text) >= 4 and not (text.isdecimal() or text.isalpha())
+        if len(text) >= _MIN_LENGTH or (is_distinct and text.isalnum()):
+            _known.update((text, repr(text)[1:-1], json.dumps(text)[1:-1]))
+
+
+@lru_cache(maxsize=100)
+def remember_file(path: str) -> None:
+    """Blank what may be secret in a file of credentials."""
+    with suppress(OSError), open(path, errors="replace") as file:
+        text = file.read(_SMALL_FILE)
+        values = [
+            value for name, _, value in _ASSIGNMENT.findall(text) if _HINT.search(name.lower())
+        ]
+        for value in [*values, *(words if len(words := text.split()) == 1 else ())]:
+            remember(value)
 
 
 def known() -> list[str]:

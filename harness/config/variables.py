@@ -152,6 +152,15 @@ def _without_secrets(names: list[str], value: Any) -> Any:
         return f"${{{secret_store.name_for(text, kind)}}}"
     if not isinstance(value, str):
         return value
+
+    def without_default(found: re.Match[str]) -> str:
+        """A variable cannot be another's default, so the one that holds now takes its place."""
+        default = found["default"] or ""
+        if found["escape"] or (own := _without_secrets(names, default)) == default:
+            return found[0]
+        return f"${{{found['name']}}}" if _value_of(found["name"]) else str(own)
+
+    text = _VARIABLE.sub(without_default, text)
     masked = _VARIABLE.sub(lambda found: "\0" * len(found[0]), text)
     for start, end in reversed(list(redaction.spans_within(masked))):
         if "\0" not in (secret := masked[start:end]) and not os.path.exists(secret):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -67,21 +68,31 @@ class SeenInputs:
             if isinstance(value, Mapping) and prefix.count(".") < 3:
                 self._look_for_masks(value, f"{prefix}{key}.", agents)
             elif isinstance(value, np.ndarray | list | tuple) and _MASK_LIKE.search(str(key)):
-                parts = value if isinstance(value, list | tuple) else [value]
-                count = sum(map(np.size, parts))
-                fits = count and count in (self._options, self._options * agents)
-                if fits and all(map(_are_flags, parts)):
+                flat = np.array(list(_numbers_in(value)))
+                fits = flat.size and flat.size in (self._options, self._options * agents)
+                if fits and _are_flags(flat):
                     self.likely_masks.setdefault(f"{prefix}{key}", not _INVERTED.search(str(key)))
-                elif (fits and all(map(_is_additive, parts))) or self._are_indices(key, parts):
+                elif (fits and _is_additive(flat)) or self._are_indices(str(key), flat):
                     self.likely_masks[f"{prefix}{key}"] = False
 
-    def _are_indices(self, key: Any, parts: Any) -> bool:
-        is_named_so = _OF_ACTIONS.search(str(key)) and not _INVERTED.search(str(key))
-        options = range(self._options)
-        return bool(is_named_so and parts) and all(np.isin(each, options).all() for each in parts)
+    def _are_indices(self, key: str, flat: np.ndarray) -> bool:
+        is_named_so = _OF_ACTIONS.search(key) and not _INVERTED.search(key)
+        return bool(is_named_so and flat.size and np.isin(flat, range(self._options)).all())
 
     def _is_like_a_mask(self, path: str, shape: Any) -> bool:
         return bool(shape and _MASK_LIKE.search(path) and np.prod(shape) == self._options)
+
+
+def _numbers_in(value: Any) -> Iterator[float]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, np.ndarray):
+        value = value.ravel().tolist()
+    if isinstance(value, list | tuple):
+        for part in value:
+            yield from _numbers_in(part)
+    elif isinstance(value, Real | np.bool_):
+        yield float(value)
 
 
 def _are_flags(values: Any) -> bool:

@@ -38,7 +38,7 @@ def may_be_indices(name: str, value: Any) -> bool:
     """Whether what has that name could as well list the allowed options, as `[0, 1]` could."""
     if "mask" in name or not isinstance(value, Collection) or len(value) > 2:
         return False
-    return all(isinstance(each, int | np.integer) and not isinstance(each, bool) for each in value)
+    return all(type(each) in (int, np.int32, np.int64) for each in value)
 
 
 def refuse_other_masks(info: Any, key: str, who: str) -> None:

@@ -200,3 +200,48 @@ def test_a_setting_that_is_stored_by_value_takes_no_secret(
     with pytest.raises(ConfigError, match=f"{setting} is stored with its value") as caught:
         loaded(tmp_path, {}, f"{setting}=${{{name}}}")
     assert "MADEUP" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        {"api_key_2": "MADEUP", "password_prod": "MADEUP", "SECRET_KEY_BASE": "MADEUP"},
+        {
+            "tokens": ["MADEUP1a2b3c4d"],
+            "hftoken": "MADEUP1a2b3c",
+            "license": "MADEUP-A1B2-C3D4-E5F6",
+        },
+        {
+            "json": '{"password": "MADEUP"}',
+            "headers": ["X-Api-Key: MADEUP", "Authorization: Basic MADEUP"],
+        },
+        {"dsn": "me:MADEUP@tcp(localhost:3306)/db", "id": "eyJMADEUPhbGci.eyJzdWIiOiIx.abc"},
+        {"notify": "https://hooks.example.test/services/T0/B0/MADEUP1a2b3c4d5e6f"},
+    ],
+)
+def test_secrets_are_known_by_other_names_and_forms(args):
+    held = variables.taken_in(args, ("env", "args"), str)
+    assert "MADEUP" not in str(held)
+    assert variables.revealed(held, ("env", "args")) == args
+
+
+def test_words_under_such_names_are_no_secrets():
+    args = {"secret": "banana", "sort_key": "arrivalTime", "eos_token": "<|end|>"}
+    args |= {"passage": "corridor_12_3_4", "keyframes": "run2024v1", "author": "Smith2021a"}
+    assert variables.taken_in(args, ("env", "args"), str) == args
+
+
+@pytest.mark.parametrize("value", [None, "MADEUP-set"])
+def test_a_variables_default_may_be_a_secret(monkeypatch, value):
+    if value:
+        monkeypatch.setenv("SIM_KEY", value)
+    held = variables.taken_in({"api_key": "${SIM_KEY:-MADEUP-default}"}, ("env", "args"), str)
+    assert "MADEUP" not in str(held)
+    assert variables.revealed(held, ("env", "args")) == {"api_key": value or "MADEUP-default"}
+
+
+def test_a_secret_is_blanked_as_json_writes_it_and_from_a_file_of_credentials(tmp_path):
+    (file := tmp_path / "credentials.json").write_text('{"user": "someone", "key": "MADEUP-file"}')
+    redaction.remember_file(str(file))
+    redaction.remember("MADEUPä")
+    assert redaction.blanked("someone MADEUP-file MADEUP\\u00e4") == "someone *** ***"
