@@ -5,22 +5,29 @@ An audit hook could not open a copy in a file's place, and would slow every `cop
 
 import importlib
 import importlib.machinery
+import io
 import os
 import pkgutil
+import re
+import stat
 import sys
+from abc import ABCMeta
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, update_wrapper
 from types import FrameType, ModuleType
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from harness import usercode
 from harness.errors import ConfigError
-from harness.runs.file_watch import Watch
+from harness.runs.file_watch import Watch, absolute
 
 _HARNESS, _PYTHON = (os.path.dirname(each) + "/" for each in (usercode.__file__, os.__file__))
 _HOLDERS_OF_OPEN = "numpy.lib._datasource:open", "tarfile:bltn_open", "bz2:_builtin_open"
 """These took `open` as they were imported. `np.loadtxt` uses the first."""
+_WORD = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s'";|&<>()=,]+)""")
+_STOCK_FILE_IO = io.FileIO
 watches: list[Watch] = []
 """The last one is in force."""
 
@@ -30,12 +37,14 @@ def watching(watch: Watch) -> Iterator[None]:
     usercode.install_finder(_Finder)
     for wrapper in _wrappers():
         setattr(wrapper.module, wrapper.name, wrapper)
+    io.FileIO = _FileIO  # type: ignore[misc]
     watches.append(watch)
     try:
         yield
     finally:
         watches.remove(watch)
         if not watches:
+            io.FileIO = _STOCK_FILE_IO  # type: ignore[misc]
             for wrapper in _wrappers():
                 setattr(wrapper.module, wrapper.name, wrapper.__wrapped__)
 
@@ -73,6 +82,7 @@ class _Finder(usercode.PathFinder):
                 spec.loader = _Loader(fullname, file)
             elif file.endswith(".so"):
                 spec.origin = watch.library_path(file)
+                watch.start_native()
             if watch.kept.origins:
                 usercode.imported_for[fullname] = watch.kept.run
         return spec
@@ -91,6 +101,8 @@ class _Wrapper:
     def __call__(self, *args: Any, **options: Any) -> Any:
         if not args and "file" in options:
             args = (options.pop("file"),)
+        if not args and self._handler is _list:
+            args = (options.pop("path", "."),)
         given = args[1:2] if self._handler is _spec else args[:1]
         if watches and given and options.get("dir_fd") is None and (path := _users_path(*given)):
             return self._handler(self.__wrapped__, path, *args, **options)
@@ -111,10 +123,26 @@ class _NativeWrapper(_Wrapper):
     """A function that passes a path, or a program's arguments, to native code."""
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        for name in args[0] if args and isinstance(args[0], list) else args[:1]:
-            if watches and (path := _users_path(name)):
-                self._handler(watches[-1], path)
+        if watches and args and _is_users_call() is not False:
+            for name in self._handler(*args):
+                if path := _users_path(name):
+                    watches[-1].hand_over(path)
+            if self._handler is not _database and _is_users_call():
+                watches[-1].start_native()
         return self.__wrapped__(*args, **options)
+
+
+class _AnyFileIO(ABCMeta):
+    def __instancecheck__(cls, each: Any) -> bool:
+        return issubclass(type(each), _STOCK_FILE_IO if cls is _FileIO else cls)
+
+
+class _FileIO(io.FileIO, metaclass=_AnyFileIO):
+    def __init__(self, file: Any, *args: Any, **options: Any) -> None:
+        if watches and (path := _users_path(file)):
+            _open(super().__init__, path, file, *args, **options)
+        else:
+            super().__init__(file, *args, **options)
 
 
 @cache
@@ -124,18 +152,48 @@ def _wrappers() -> list[_Wrapper]:
         _spec: ["importlib.util:spec_from_file_location"],
         _stat: ["os:stat", "os:lstat"],
         _list: ["os:listdir", "os:scandir"],
-        _change: ["os:rename", "os:replace", "os:remove", "os:unlink", "os:mkdir"],
+        _change: ["os:rename", "os:replace", "os:remove", "os:unlink", "os:rmdir"],
+        _mkdir: ["os:mkdir"],
     }
-    native = "subprocess:_fork_exec", "sqlite3:connect", "ctypes:_dlopen"
-    wrappers = [_Wrapper(each, handler) for handler, names in handlers.items() for each in names]
-    return wrappers + [_NativeWrapper(each, Watch.hand_over) for each in native]
+    native: dict[Callable[..., Any], list[str]] = {
+        _program: ["subprocess:_fork_exec", "_posixsubprocess:fork_exec"],
+        _command: ["os:system", "os:posix_spawn", "os:posix_spawnp", "ctypes:_dlopen"],
+        _database: ["sqlite3:connect"],
+    }
+    return [
+        wrapper(each, handler)
+        for wrapper, table in ((_Wrapper, handlers), (_NativeWrapper, native))
+        for handler, names in table.items()
+        for each in names
+    ]
+
+
+def _program(arguments: Any, *others: Any) -> list[str]:
+    """What may be a file among a program's arguments, which may be a shell's command."""
+    texts = [os.fsdecode(each) for each in arguments or ()]
+    words = texts + ["".join(found) for text in texts for found in _WORD.findall(text)]
+    cwd = os.fsdecode(others[3] or "") if others else ""
+    return [os.path.join(cwd, each) for each in dict.fromkeys(words)]
+
+
+def _command(text: Any, arguments: Any = None, *_: Any) -> list[str]:
+    return _program(arguments if isinstance(arguments, list | tuple) else [text or ""])
+
+
+def _database(name: Any, *_: Any) -> list[str]:
+    text = os.fsdecode(name)
+    return [unquote(urlsplit(text).path) if text.startswith("file:") else text]
 
 
 def _open(stock: Callable[..., Any], path: str, given: Any, *args: Any, **options: Any) -> Any:
-    mode = args[0] if args else options.get("mode", "r")
-    if mode & os.O_ACCMODE if isinstance(mode, int) else set(mode) & set("wax+"):
-        watches[-1].write(path)
-    elif not os.path.isdir(path) and (other := watches[-1].read(path)) != path:
+    watch, mode = watches[-1], args[0] if args else options.get("mode", options.get("flags", "r"))
+    is_flags = isinstance(mode, int)
+    if mode & (os.O_WRONLY | os.O_CREAT | os.O_TRUNC) if is_flags else set(mode) & set("wax"):
+        watch.write(path)
+    elif mode & os.O_RDWR if is_flags else "+" in mode:
+        watch.hand_over(other := watch.locate(path, watch.settled(path)))
+        given = given if other == path else other
+    elif not os.path.isdir(path) and (other := watch.read(path)) != path:
         given = other
     return stock(given, *args, **options)
 
@@ -148,22 +206,48 @@ def _spec(stock: Callable[..., Any], path: str, name: str, given: Any, **options
 
 
 def _stat(stock: Callable[..., Any], path: str, given: Any, **options: Any) -> Any:
-    with suppress(FileNotFoundError):
-        return stock(given, **options)
-    other = watches[-1].locate(path, watches[-1].entry_for(path))
-    return stock(given if other == path else other, **options)
+    """A file that is looked for is an input, as native code may be about to read it."""
+    watch = watches[-1]
+    entry = watch.settled(path)
+    if entry and entry.is_data and entry.differs_from(path):
+        return stock(watch.version_of(path, entry), **options)
+    try:
+        status = stock(given, **options)
+    except FileNotFoundError:
+        if (other := watch.locate(path, entry)) != path:
+            return stock(other, **options)
+        if not entry:
+            watch.note(path, "absent")
+        raise
+    if stat.S_ISLNK(status.st_mode) and os.path.isdir(path):
+        if not watch.kept.entries.get(f"{path}/"):
+            watch.note(f"{path}/", "link")
+    elif not (entry or stat.S_ISDIR(status.st_mode)) and watch.is_in_project(path):
+        folder = os.path.dirname(path)
+        if folder not in watch.waiting and folder not in watch.kept.entries:
+            watch.note(path, "unread")
+    return status
 
 
 def _change(stock: Callable[..., Any], path: str, *args: Any, **options: Any) -> Any:
     for each in filter(lambda each: isinstance(each, str | os.PathLike), args):
-        watches[-1].write(os.path.abspath(each))
+        watches[-1].remove(absolute(os.fsdecode(each)))
+    return stock(*args, **options)
+
+
+def _mkdir(stock: Callable[..., Any], path: str, *args: Any, **options: Any) -> Any:
+    if not os.path.exists(watches[-1].locate(path)):
+        watches[-1].write(path)
+    elif not os.path.exists(path):  # Only the copy has it.
+        os.makedirs(os.path.dirname(path), exist_ok=True)
     return stock(*args, **options)
 
 
 def _list(stock: Callable[..., Any], path: str, given: Any) -> Any:
-    """A folder has the names that it had when it was first listed."""
+    """A folder has the names that it had when it was first listed, and those of the simulator's
+    output."""
     watch = watches[-1]
-    entry = watch.entry_for(path)
+    entry = watch.settled(path)
     found = watch.locate(path, entry)
     if not entry:
         watch.note(found)
@@ -172,10 +256,18 @@ def _list(stock: Callable[..., Any], path: str, given: Any) -> Any:
         return stock(first)
     folders = filter(os.path.isdir, [*watch.twins(path), first])
     there = {each.name: each for folder in folders for each in os.scandir(folder)}
-    for name in set(entry.names) - there.keys():
-        if (lost := watch.kept.entries.get(f"{entry.path}/{name}")) and lost.sha256:
+    known = set(entry.names)
+    for name in known - there.keys():
+        if (lost := watch.settled(f"{entry.path}/{name}")) and lost.sha256:
             raise ConfigError(f"{given} no longer has {name}.")
-    names = [name for name in entry.names if name in there]
+    now = set(os.listdir(found))
+    for name in known - now:
+        if (gone := watch.settled(f"{entry.path}/{name}")) and gone.kind == "free":
+            known.remove(name)
+    names = [name for name in entry.names if name in known and name in there]
+    names += [
+        name for name in sorted(now - known) if name in there and watch.is_free(entry.path, name)
+    ]
     return names if stock.__name__ == "listdir" else _Listing(there[name] for name in names)
 
 
@@ -198,15 +290,21 @@ def _users_path(name: Any) -> str | None:
     """The absolute path, if it is outside the libraries and the user's code is asking for it."""
     if not isinstance(name, str | os.PathLike):
         return None
-    frame: FrameType | None = sys._getframe(2)
+    if (is_users := _is_users_call(3)) is False:
+        return None
+    path = absolute(os.fsdecode(name)) if "\0" not in os.fsdecode(name) else None
+    # A thread of a pool has no frame but the libraries'.
+    if not path or not (is_users or path.startswith(f"{watches[-1].project}/")):
+        return None
+    return None if usercode.is_library(path) else path
+
+
+def _is_users_call(depth: int = 2) -> bool | None:
+    """Whether the user's code has called the wrapper. None if only libraries are on the stack."""
+    frame: FrameType | None = sys._getframe(depth - 1).f_back
     while frame and (is_users := _is_users(frame.f_code.co_filename)) is None:
         frame = frame.f_back
-    if frame and not is_users:
-        return None
-    path = os.path.abspath(os.fsdecode(name))
-    # A thread of a pool has no frame but the libraries'.
-    is_users = bool(frame) or path.startswith(f"{watches[-1].project}/")
-    return path if is_users and "\0" not in path and not usercode.is_library(path) else None
+    return is_users if frame else None
 
 
 @cache

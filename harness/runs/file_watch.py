@@ -3,8 +3,10 @@ use gets what was kept, or is refused."""
 
 import itertools
 import os
+import re
 import shlex
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +17,15 @@ from harness.runs.directory import is_run
 from harness.runs.kept_files import CODE, MAX_FILES, RECORD, Entry, KeptFiles, Kind, digest
 
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/lib/", "/lib64/", "/bin/", "/run/")
-_OF_TOOLS = {".cache", ".config", ".git", ".venv", "__pycache__"}
+_OF_TOOLS = re.compile(
+    r"/(\.config|\.git|\.venv|__pycache__"
+    r"|\.cache/(fontconfig|huggingface|jax|matplotlib|numba|pip|torch\w*|triton|uv|warp))/"
+)
+_MAX_ENTRIES = 4 * MAX_FILES
+"""Beyond this, no more is recorded of files that are only looked for or written."""
+_CLOCK_OF_FILES = 5
+"""Linux's CLOCK_REALTIME_COARSE, which lags the usual clock by some milliseconds."""
+_RANKS = {"read": 1, "handed": 2}
 _MAX_FOLDER_BYTES = 2 << 30
 
 
@@ -27,6 +37,10 @@ class Watch:
         self.is_training = False
         self.waiting: dict[str, Kind] = {}
         """What has been used while there was no run to keep it in."""
+        self.native_since_ns: int | None = None
+        """When this process first started a program or loaded the user's native code."""
+        self.announced: set[str] = set()
+        self._missing = {path for path in kept.entries if not os.path.exists(path)}
         self._are_originals_intact = all(
             os.path.exists(each.path) and not each.differs_from(each.path)
             for each in kept.entries.values()
@@ -35,31 +49,89 @@ class Watch:
 
     def read(self, path: str) -> str:
         """The file to read in place of that one."""
-        entry = self.entry_for(path)
-        found = self.locate(path, entry)
+        entry = self.settled(path)
         if not entry:
-            self.note(found)
-        elif entry.kind == "unread":
+            self.note(found := self.locate(path))
+            return found
+        if entry.kind in ("unread", "named"):
             self.record(replace(entry, kind="read"))
-        if entry and entry.is_copied and (copy := self.kept.copy_of(entry)):
+        return self.version_of(path, entry)
+
+    def version_of(self, path: str, entry: Entry) -> str:
+        """The original while it is as it was kept, and otherwise the copy. Code is the copy."""
+        if path.endswith(CODE) and entry.is_copied and (copy := self.kept.copy_of(entry)):
             return copy
-        if entry and entry.differs_from(found):
-            raise self.refusal(entry, found)
-        return found
+        found = self.locate(path, entry)
+        if not (entry.sha256 and entry.differs_from(found)):
+            return found
+        if entry.is_copied and (copy := self.kept.copy_of(entry)) and not entry.differs_from(copy):
+            return copy
+        raise self.refusal(entry, found)
 
     def write(self, path: str) -> None:
-        """What the code writes is no input, and nor is the list of its folder."""
+        """What the code writes is no input, and nor are such names in the list of its folder."""
         folder = os.path.dirname(path)
         if not os.path.exists(folder) and os.path.exists(self.locate(folder)):
             os.makedirs(folder, exist_ok=True)  # The code may have been told that it exists.
-        for entry in map(self.entry_for, (path, folder)):
-            if entry and entry.kind != "free":
-                self.record(Entry(entry.path, "free"))
+        if (entry := self.entry_for(path)) and entry.kind != "free":
+            self.record(Entry(entry.path, "free"))
+        if (listed := self.kept.find(folder)) and listed.names is not None:
+            self._free_name(listed.path, os.path.basename(path))
+
+    def remove(self, path: str) -> None:
+        """As `write`, for all that a folder holds too."""
+        inner = list(self.kept.entries) if os.path.isdir(path) else []
+        for each in [path, *(each for each in inner if each.startswith(f"{path}/"))]:
+            self.write(each)
 
     def hand_over(self, path: str) -> None:
-        """Native code is about to be given this path, which may be no file at all."""
-        if os.path.isfile(path) and not self.entry_for(path):
-            self.note(path, "unread")
+        """Code that may read or write it unseen is about to get this path, which may be no file."""
+        if not os.path.isfile(path):
+            return
+        if not (entry := self.settled(path)):
+            self.note(path, "handed")
+        elif entry.sha256 and entry.differs_from(path):
+            raise self.refusal(entry, path)
+        elif entry.kind in ("read", "named", "unread") and path == entry.path:
+            if not (entry.kind == "read" and path.endswith(CODE)):
+                self.record(replace(entry, kind="handed"))
+
+    def start_native(self) -> None:
+        """From now on, this process can change any file or folder unseen."""
+        if self.native_since_ns is None:
+            self.native_since_ns = time.clock_gettime_ns(_CLOCK_OF_FILES)
+            for entry in list(self.kept.entries.values()):
+                if entry.kind == "read" and entry.names is not None:
+                    self.record(replace(entry, kind="handed"))
+
+    def settled(self, path: str) -> Entry | None:
+        """A path's entry, once what the simulator has changed unseen is taken for its output."""
+        entry = self.entry_for(path)
+        if not entry or entry.kind in ("free", "included", "link"):
+            return entry
+        is_unread = entry.kind in ("named", "unread") and not self.kept.is_like_read(entry)
+        if is_unread or entry.kind in ("handed", "absent"):
+            since_ns = self.since_ns
+        elif self.native_since_ns and not path.endswith(CODE):
+            since_ns = self.native_since_ns
+        else:
+            return entry
+        if entry.names is not None:
+            self._free_new_names(entry.path, since_ns, entry.names)
+            return entry
+        if os.path.exists(entry.path):
+            is_output = _is_newer(entry.path, since_ns) and entry.differs_from(entry.path)
+        else:
+            was_there = bool(entry.sha256) and entry.path not in self._missing
+            is_output = was_there and _is_newer(os.path.dirname(entry.path), since_ns)
+        if is_output:
+            self.record(entry := Entry(entry.path, "free", changed_ns=time.time_ns()))
+        return entry
+
+    def is_free(self, folder: str, name: str) -> bool:
+        """Whether the simulator writes that name in the folder, or ones like it."""
+        entries = (self.kept.entries.get(f"{folder}/{each}") for each in (name, _pattern(name)))
+        return any(each and each.kind == "free" and not each.place for each in entries)
 
     def module_path(self, file: str) -> str:
         """A module's `__file__`. Native code finds more beside the original than in the copy."""
@@ -87,6 +159,8 @@ class Watch:
         places = [original, path] if is_stale else [path, original]
         if entry and (copy := self.kept.copy_of(entry)):
             places.append(copy)
+        if entry and entry.kind == "free":
+            return next(filter(os.path.exists, places), path)
         return next(filter(os.path.exists, itertools.chain(places, self.twins(path))), path)
 
     def twins(self, path: str) -> Iterator[str]:
@@ -100,21 +174,37 @@ class Watch:
     def note(self, path: str, kind: Kind = "read") -> None:
         """Keep what the code uses for the first time, or remember it until there is a run."""
         if not self.is_training:
-            self.waiting.setdefault(path, kind)
+            kinds = self.waiting.get(path, kind), kind
+            self.waiting[path] = max(kinds, key=lambda each: _RANKS.get(each, 0))
         elif (self.kept.run / RECORD).exists():
             with suppress(OSError):  # The recorder reports a full disk.
                 self.keep(path, kind)
 
     def keep(self, path: str, kind: Kind) -> None:
         """Keep a file, or a folder's files. A folder that is `read` keeps its names too."""
-        if not self.is_input(path) or path.startswith(f"{self.kept.run}/"):
+        if path.startswith(f"{self.kept.run}/") or not self._is_users(path):
+            return
+        if kind == "link":
+            return self.record(Entry(path, kind, names=[os.path.realpath(path)]))
+        if kind in ("read", "absent") and not os.path.exists(path):
+            is_new = not self.kept.find(path) and len(self.kept.entries) < _MAX_ENTRIES
+            if is_new and self.is_in_project(path) and not self.is_free(*os.path.split(path)):
+                self.record(Entry(path, "absent"))
+            return
+        is_listing = kind == "read" and os.path.isdir(path)
+        if kind == "absent" or not (self.is_input(path) or (is_listing and self._has_inputs(path))):
             return
         if os.path.isdir(path) and (kind != "read" or self.is_in_project(path)):
             for each in self._files_in(path):
                 self.keep(each, "unread")
-        if (kind == "read" or os.path.isfile(path)) and not self.kept.find(path):
+        if (is_listing or os.path.isfile(path)) and not self.kept.find(path):
             with suppress(PermissionError, FileNotFoundError):  # The code cannot read it either.
-                self.record(self.kept.keep(path, kind))
+                entry = self.kept.keep(path, kind)
+                if entry.names is not None:
+                    self._free_new_names(path, self.since_ns)
+                    if self.native_since_ns or not entry.names:  # An empty one awaits output.
+                        entry = replace(entry, kind="handed")
+                self.record(entry)
 
     def record(self, entry: Entry) -> None:
         self.kept.add(entry)
@@ -126,12 +216,7 @@ class Watch:
         """Whether it is the user's, and was there before the command began."""
         if not (os.path.isfile(path) or os.path.isdir(path)):
             return False
-        if os.stat(path).st_ctime_ns >= self.since_ns and not path.endswith(CODE):
-            return False
-        if path.startswith((*_SYSTEM, f"{sys.prefix}/")) and not self.is_in_project(path):
-            return False
-        inner = path.removeprefix(os.path.commonpath([path, self.project]))
-        return _OF_TOOLS.isdisjoint(inner.split("/"))
+        return self._is_users(path) and (path.endswith(CODE) or not _is_newer(path, self.since_ns))
 
     def is_in_project(self, path: str) -> bool:
         return f"{path}/".startswith((f"{self.project}/", f"{self.kept.cwd}/"))
@@ -140,10 +225,40 @@ class Watch:
         why = "the run has only its hash, as it is large, hidden or holds a secret. Put it back"
         if entry.is_copied:
             why = f"native code may read it. Put it back from {self.kept.run / entry.place}"
+        if not entry.sha256:
+            why = (
+                f"it led to {entry.names[0]}. Point it back"
+                if entry.names
+                else "it did not exist then. Remove it"
+            )
+        elif path.startswith(f"{self.kept.run}/") and entry.is_copied:
+            why = "it is the run's own copy. Put it back"
         return ConfigError(
             f"{path} has changed since the run first used it, and {why}, or take it as it is now: "
-            f"--set {shlex.quote(f'include={path}')}"
+            f"--set {shlex.quote(f'include={self.kept.original_of(path)}')}"
         )
+
+    def _is_users(self, path: str) -> bool:
+        if path.startswith((*_SYSTEM, f"{sys.prefix}/")) and not self.is_in_project(path):
+            return False
+        inner = path.removeprefix(os.path.commonpath([path, self.project]).rstrip("/"))
+        return not _OF_TOOLS.search(f"{inner}/")
+
+    def _has_inputs(self, folder: str) -> bool:
+        paths = (f"{folder}/{name}" for name in os.listdir(folder))
+        return self.is_in_project(folder) and any(map(self.is_input, paths))
+
+    def _free_new_names(self, folder: str, since_ns: int, known: list[str] | None = None) -> None:
+        """The names that have been written since then. Those beyond the `known` are announced."""
+        if _is_newer(folder, since_ns):
+            for name in set(os.listdir(folder)).difference(known or ()):
+                if not self.is_free(folder, name) and _is_newer(f"{folder}/{name}", since_ns):
+                    self._free_name(folder, name, 0 if known is None else time.time_ns())
+
+    def _free_name(self, folder: str, name: str, changed_ns: int = 0) -> None:
+        path = f"{folder}/{_pattern(name)}" if len(self.kept.entries) < _MAX_ENTRIES else folder
+        if path == folder or path not in self.kept.entries:
+            self.record(Entry(path, "free", changed_ns=changed_ns))
 
     def _files_in(self, folder: str) -> list[str]:
         """None of them if the folder is the project, is very large or is written to."""
@@ -152,6 +267,23 @@ class Watch:
         found = list(itertools.islice(files_in(folder), MAX_FILES + 1))
         is_small = len(found) <= MAX_FILES and sum(map(os.path.getsize, found)) <= _MAX_FOLDER_BYTES
         return found if is_small and all(map(self.is_input, found)) else []
+
+
+def absolute(path: str) -> str:
+    """As `os.path.abspath`, but `link/..` is the folder above the link's target."""
+    head, dots, tail = f"{path}/".rpartition("/../")
+    return os.path.abspath(f"{os.path.realpath(head + dots)}/./{tail}" if dots else path)
+
+
+def _is_newer(path: str, since_ns: int) -> bool:
+    with suppress(OSError):
+        return os.stat(path).st_ctime_ns >= since_ns
+    return False
+
+
+def _pattern(name: str) -> str:
+    """`run_12.csv` becomes `run_*.csv`, as does a name with a hexadecimal id."""
+    return re.sub(r"[a-f]*\d[\da-f]*", "*", name)
 
 
 def files_in(path: str) -> Iterator[str]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
+from os.path import realpath
 from pathlib import Path
 from typing import Literal
 
@@ -22,9 +23,13 @@ ELSEWHERE = "_elsewhere"
 CODE = (".py", ".so")
 MAX_BYTES, MAX_FILES = 100 << 20, 5000
 
-Kind = Literal["read", "unread", "included", "free"]
-"""What is `read` can be given as a copy. Native code may be using the original of what is `unread`
-or `included`. Credentials and the simulator's own output are `free` to change."""
+_DATA = (".csv", ".tsv", ".npy", ".npz", ".parquet")
+
+Kind = Literal["read", "named", "unread", "handed", "included", "absent", "link", "free"]
+"""What is `read` by Python, or only `named` by an argument, can be given as a copy. Native code may
+be using the original of what is `unread` or `included`, and may write what it has been `handed`.
+What the code has found `absent`, and a `link` to a folder, must stay so. Credentials and the
+simulator's own output are `free` to change."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class Entry:
     size: int = 0
     changed_ns: int = 0
     names: list[str] | None = None
-    """What a folder held."""
+    """What a folder held, or where a link led."""
 
     @property
     def is_data(self) -> bool:
@@ -47,6 +52,10 @@ class Entry:
 
     def differs_from(self, path: str) -> bool:
         """Whether there is a file at that path, with other content."""
+        if self.kind == "absent":
+            return path == self.path and os.path.exists(path)
+        if self.kind == "link":
+            return path == self.path and os.path.isdir(path) and self.names != [realpath(path)]
         if not (self.sha256 and os.path.isfile(path)):
             return False
         is_untouched = path == self.path and os.stat(path).st_ctime_ns == self.changed_ns
@@ -155,9 +164,12 @@ class KeptFiles:
 
     def may_be_native(self, entry: Entry) -> bool:
         """Whether native code may read the original, for which Python cannot give it the copy."""
-        is_listed = os.path.dirname(entry.path) in self.entries
-        is_like_those_read = is_listed and _type(entry) in self._read
-        return entry.kind == "included" or (entry.kind == "unread" and not is_like_those_read)
+        if entry.kind == "unread":
+            return not (os.path.dirname(entry.path) in self.entries and self.is_like_read(entry))
+        return entry.kind in ("handed", "included")
+
+    def is_like_read(self, entry: Entry) -> bool:
+        return _type(entry) in self._read
 
     def can_stand_in(self, entry: Entry) -> bool:
         """Whether all that read the file will get its copy."""
@@ -171,18 +183,27 @@ class KeptFiles:
         inner, is_code = os.path.relpath(place, self.run), path.endswith(CODE)
         shared = os.path.commonpath([path, list(self.origins.values())[-1].folder])
         names = path.removeprefix(shared.rstrip("/")), f"/{Path(path).resolve().name}"
-        if kind == "free" or any(map(redaction.is_credentials_file, names)):
+        is_named_secret = any(map(redaction.is_credentials_file, names))
+        if kind == "free" or (is_named_secret and not _is_data(path)):
             return Entry(path, "free", inner)
         if os.path.isdir(path):
             os.makedirs(place, exist_ok=True)
             return Entry(path, "read", inner, names=os.listdir(path))
         has_room = self._bytes + status.st_size <= MAX_BYTES and self._files < MAX_FILES
         is_hidden = any("/." in name for name in names)
-        is_copied = not is_hidden and (is_code or (has_room and not redaction.is_in_file(path)))
+        may_copy = has_room and not (is_code or is_named_secret or self._is_private(path))
+        is_copied = not is_hidden and (is_code or (may_copy and not redaction.is_in_file(path)))
         if is_copied:
             copy_file(path, place)
         sha256 = digest(place if is_copied else path)
         return Entry(path, kind, inner, is_copied, sha256, status.st_size, status.st_ctime_ns)
+
+    def _is_private(self, path: str) -> bool:
+        """Whether only its owner may read it. That means nothing if the code is so too."""
+        code = (each for each in self.entries if each.endswith(CODE) and os.path.exists(each))
+        return not os.stat(path).st_mode & 0o44 and bool(
+            os.stat(next(code, self.run)).st_mode & 0o44
+        )
 
     def _entries_of_copies(self) -> Iterator[Entry]:
         """For a run with no record. Its links to the originals are no copies."""
@@ -221,6 +242,15 @@ def copy_file(path: str, place: str) -> None:
 @lru_cache(maxsize=20_000)
 def _moved(path: str, old_folder: str, new_folder: str) -> str:
     return os.path.normpath(os.path.join(new_folder, os.path.relpath(path, old_folder)))
+
+
+def _is_data(path: str) -> bool:
+    """Whether a file with a name such as `token.csv` or `maze.env` looks like no credentials."""
+    if not os.path.isfile(path):
+        return False
+    return path.endswith(_DATA) or (
+        Path(path).suffix == ".env" and b"=" not in Path(path).read_bytes()
+    )
 
 
 def _type(entry: Entry) -> tuple[str, str]:

@@ -2,7 +2,9 @@
 
 import glob
 import itertools
+import json
 import os
+import re
 import shutil
 import sys
 import time
@@ -16,10 +18,10 @@ from harness import redaction, usercode
 from harness.config import Experiment, Study, secret_store, variables
 from harness.config.document import code_references, map_references
 from harness.errors import ConfigError
-from harness.runs import imports
+from harness.runs import atomic, imports
 from harness.runs.directory import EXPERIMENT, PLAN
 from harness.runs.file_hooks import watches, watching
-from harness.runs.file_watch import Watch, files_in
+from harness.runs.file_watch import Watch, absolute, files_in
 from harness.runs.kept_files import ORIGINS, RECORD, SOURCE, Entry, KeptFiles, Origin, copy_file
 
 _NO_RUN = Path(os.devnull)
@@ -28,13 +30,19 @@ _until_exit = ExitStack()
 
 @contextmanager
 def in_use(
-    experiment: Experiment, run: Path | None = None, overrides: Sequence[str] = ()
+    experiment: Experiment,
+    run: Path | None = None,
+    overrides: Sequence[str] = (),
+    *,
+    may_change_task: bool = False,
 ) -> Iterator[list[str]]:
     """Watch the files that the block uses, and give it those that the run was trained on.
 
     A file that one of the `overrides` names is taken as it is now. Yields what to tell the user.
     """
     variables.values_in(_settings_of(experiment))
+    if run and not may_change_task:
+        _check_variables(experiment, run, overrides)
     kept = KeptFiles(run or run_of(_references_of(experiment)) or _NO_RUN)
     for entry in renewed(experiment, kept, overrides):
         del kept.entries[entry.path]
@@ -60,7 +68,7 @@ def for_training(study: Study) -> AbstractContextManager[list[str]]:
     for pattern in study.experiment.include:
         if not (is_stored or _matches([pattern])):
             raise ConfigError(f"{origin}: include has {pattern}, and there is no such file.")
-    return in_use(study.trials[0].experiment, run, sorted(overrides))
+    return in_use(study.trials[0].experiment, run, sorted(overrides), may_change_task=True)
 
 
 def for_models(references: Iterable[str]) -> AbstractContextManager[None]:
@@ -108,10 +116,10 @@ def arguments(tree: Any) -> Any:
         if not (watches and _looks_like_a_path(text)):
             return text
         watch, path = watches[-1], _path_in(text)
-        entry = watch.entry_for(path)
+        entry = watch.settled(path)
         if os.path.exists(path) and not (entry and entry.differs_from(path)):
             return text
-        other = watch.read(path) if entry else watch.locate(path)
+        other = watch.version_of(path, entry) if entry else watch.locate(path)
         return text if other == path else other + ("/" if text.endswith("/") else "")
 
     return variables.revealed(tree, then=replaced)
@@ -152,17 +160,37 @@ def copy(run: Path, study: Study) -> dict[str, str]:
     return moved
 
 
-def free_native_outputs() -> Iterator[str]:
-    """After training: take for outputs the files that changed and that no Python has read."""
-    kept = watches[-1].kept
+def free_native_outputs(*, is_over: bool = True) -> Iterator[str]:
+    """Take for outputs the files that training has changed unseen, and name them once."""
+    if not watches:
+        return
+    watch, kept = watches[-1], watches[-1].kept
     kept.refresh()
-    for entry, path in kept.changed():
+    for entry in list(kept.entries.values()):
+        if entry.kind in ("named", "handed", "absent") and (
+            entry.kind == "absent" or os.path.exists(entry.path)
+        ):
+            watch.settled(entry.path)
+    for entry, path in kept.changed() if is_over else ():
         if entry.kind == "unread" and kept.may_be_native(entry) and not kept.can_stand_in(entry):
-            watches[-1].record(Entry(entry.path, "free"))
-            yield (
-                f"{path} changed during training, and counts as the simulator's output. If it is "
-                "an input, the run has used both versions: list it in `include` and train anew."
-            )
+            watch.record(Entry(entry.path, "free", changed_ns=time.time_ns()))
+        elif (
+            entry.is_data
+            and kept.can_stand_in(entry)
+            and os.stat(path).st_ctime_ns > watch.since_ns
+        ):
+            yield f"{path} changed during training, and the run went on with its copy."
+    freed = {
+        e.path for e in kept.entries.values() if e.kind == "free" and e.changed_ns > watch.since_ns
+    }
+    if paths := sorted(freed - watch.announced):
+        watch.announced |= freed
+        others = f" and {len(paths) - 5} more" if paths[5:] else ""
+        yield (
+            f"{', '.join(paths[:5])}{others} changed during training, which counts as the "
+            "simulator's output. If that is an input, the run has used both versions: list it in "
+            "`include` and train anew."
+        )
 
 
 def ship(run: Path, folder: Path) -> None:
@@ -231,7 +259,10 @@ def _keep_data(watch: Watch, study: Study) -> None:
         watch.keep(path, "included")
     for _, text, path in settings:
         if _looks_like_a_path(text) and os.path.isfile(path):
-            watch.keep(path, "read")  # `arguments` gives the copy to native code too.
+            # `arguments` gives the copy to native code too.
+            watch.keep(
+                path, kind if (kind := watch.waiting.get(path)) in ("read", "handed") else "named"
+            )
     for path in sorted(watch.waiting, key=lambda each: (os.path.isdir(each), each)):
         watch.keep(path, watch.waiting[path])
     for _, text, path in settings:
@@ -287,19 +318,40 @@ def _watch_of(run: Path, since_ns: int) -> Watch:
 
 def _check_originals(watch: Watch) -> list[str]:
     """Raises for a changed file that its copy cannot stand in for. Returns a note on the others."""
-    kept, changed = watch.kept, []
+    kept, changed, notes = watch.kept, [], []
+    for entry in kept.entries.values():
+        if entry.is_copied and (copy := kept.copy_of(entry)) and entry.differs_from(copy):
+            if entry.is_data:
+                raise watch.refusal(entry, copy)
+            notes.append(f"{copy} has been edited since the run was trained on it.")
     for entry, path in kept.changed():
         if not kept.can_stand_in(entry):
             raise watch.refusal(entry, path)
         if entry.is_data:
             changed.append(path)
     if not changed:
-        return []
+        return notes
     others = f", as have {len(changed) - 1} more" if changed[1:] else ""
     return [
+        *notes,
         f"{changed[0]} has changed{others}. The run reads the copy that it was trained on. To "
-        f"take the new one: --set include={changed[0]}"
+        f"take the new one: --set include={changed[0]}",
     ]
+
+
+def _check_variables(experiment: Experiment, run: Path, overrides: Sequence[str]) -> None:
+    """Raises if a variable gives another number or flag than in training. A port may differ."""
+    task = atomic.read_json(run / PLAN, dict[str, Any]).get("task") if (run / PLAN).exists() else {}
+    assigned = tuple(f"{each.partition('=')[0].strip()}." for each in overrides)
+    for key, text in variables.arguments_in(_settings_of(experiment)):
+        was = (task or {}).get(setting := ".".join(key))
+        may_differ = f"{setting}.".startswith(assigned) or re.search(r"[._]port$", setting)
+        is_recorded = "${" in text and isinstance(was, int | float) and not may_differ
+        if is_recorded and variables.revealed(text, key) != was:
+            raise ConfigError(
+                f"{setting} is {text}, which was {json.dumps(was)} in training and is not now. Set "
+                f"the variable as it was, or choose the value: --set {setting}=VALUE"
+            )
 
 
 def _advice(experiment: Experiment, watch: Watch, error: str) -> list[str]:
@@ -344,4 +396,4 @@ def _looks_like_a_path(text: str) -> bool:
 
 
 def _path_in(text: str, folder: str = "") -> str:
-    return os.path.abspath(os.path.join(folder, os.path.expanduser(text)))
+    return absolute(os.path.join(folder, os.path.expanduser(text)))

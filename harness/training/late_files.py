@@ -30,7 +30,7 @@ def _on_this_node() -> list[Entry]:
 
 def _merge(kept: KeptFiles, entry: Entry) -> None:
     if known := kept.entries.get(entry.path):
-        if entry.kind not in (known.kind, "unread") and known.kind != "free":
+        if entry.kind not in (known.kind, "unread", "named", "absent") and known.kind != "free":
             kept.append(entry if entry.kind == "free" else replace(known, kind=entry.kind))
     elif entry.sha256 and os.path.isfile(entry.path) and not entry.differs_from(entry.path):
         kept.append(kept.keep(entry.path, entry.kind))

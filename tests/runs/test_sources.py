@@ -27,7 +27,7 @@ from gymnasium import Env as Base, spaces
 HERE = Path(__file__).parent
 
 def natively(path):
-    return subprocess.check_output(f"cat '{{path}}'", shell=True)
+    return subprocess.check_output('cat "$F"', shell=True, env={{"F": str(path)}})
 
 class Env(Base):
     observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
@@ -181,7 +181,7 @@ def test_a_file_that_is_added_to_a_listed_folder_is_not_seen(freeze, project, is
     with sources.for_training(study):
         assert pay_of(study.experiment) == 2
         sources.copy(run, study)
-        os.system("touch maps/c")
+        (project / "maps/c").hardlink_to(project / "maps/b")
         assert pay_of(study.experiment) == 2
     assert pay(run)[0] == 2
 
@@ -265,6 +265,131 @@ def test_a_file_that_the_simulator_writes_is_no_input(freeze, writing, is_late):
     assert [pay(run), pay(run)] == [(2, []), (3, [])]
 
 
+WORKING = {
+    "state": "a = int(open('n').read()); shell(f'echo {a + 1} > $X'); "
+    "return int(open('n').read()) - a",
+    "output folder": "a = len(os.listdir('out')); shell(f'touch out/{a}.res'); "
+    "return len(os.listdir('out')) - a",
+    "written folder": "a = len(os.listdir('out')); open(f'out/{a}.res', 'w').close(); "
+    "return len(os.listdir('out')) - a",
+    "deleted": "os.listdir('out'); shell('rm -f out/$X'); return os.listdir('out') == ['old']",
+    "removed": "os.listdir('out'); __import__('shutil').rmtree('out'); os.mkdir('out'); "
+    "return not (os.listdir('out') or os.path.exists('out/n'))",
+    "awaited": "a = os.path.exists('done'); shell('touch done'); return os.path.exists('done')",
+    "above a link": "return open('link/../n').read()",
+    "flags": "a = int(open('n').read()); os.write(os.open('n', flags=os.O_WRONLY), b'%d' % (a + 1))"
+    "; return int(natively('n')) - a",
+    "updated": "a = int(open('n').read()); open('n', 'r+').write(str(a + 1)); "
+    "return int(open('n').read()) - a",
+    "name": "return open('n').name == 'n' and isinstance(open('n', 'rb', 0), io.FileIO)",
+}
+
+
+@pytest.mark.parametrize("code", WORKING.values(), ids=WORKING)
+def test_a_simulator_sees_its_own_changes(project, code):
+    shell = "shell = lambda line: os.system(f'X=n; sleep 0.02; {line}'); "
+    put(project, {"env.py": ENV.format(shell + code), "n": "5", "out/n": "", "out/old": ""})
+    put(project, {"deep/n": "1", "deep/er/a": ""})
+    (project / "link").symlink_to("deep/er")
+    study, run = (
+        load(write(project, {"env": {"source": "env.py:Env"}})),
+        RunDirectory.create("", None),
+    )
+    with sources.for_training(study):
+        run.write_experiment(study.resolved(), sources.copy(run.path, study))
+        run.write_json("plan.json", {})
+        assert [pay_of(study.experiment), pay_of(study.experiment)] == [1, 1]
+        list(sources.free_native_outputs())
+    assert [pay(run.path), pay(run.path)] == [(1, []), (1, [])]
+
+
+@pytest.mark.parametrize("is_late", [False, True], ids=["checked", "late"])
+@pytest.mark.parametrize("folder", [".", "days"])
+def test_a_folder_that_is_written_to_keeps_its_other_names(freeze, project, folder, is_late):
+    code = (
+        f"os.makedirs(d := HERE / '{folder}', exist_ok=True); n = len(list(d.glob('day*.txt'))); "
+        "(d / 'log.txt').write_text(''); return n"
+    )
+    run = freeze(code, {f"{folder}/day1.txt": ""}, is_late=is_late)
+    put(project, {f"{folder}/day2.txt": ""})
+    assert pay(run)[0] == 1
+
+
+EDITS = {
+    "memmap": ("return np.memmap('a')[0] - 48", "a"),
+    "FileIO": ("return io.FileIO('a').read()", "a"),
+    "shell": ("return os.popen('cat <a|cat').read()", "a"),
+    "system": ("return os.system('exit $(cat a)') >> 8", "a"),
+    "cwd": ("return subprocess.check_output(['cat', 'a'], cwd='in')", "in/a"),
+    "read and handed": ("open('a').close(); return os.popen('cat a').read()", "a"),
+    "sqlite": (
+        "import sqlite3; sqlite3.connect('file:a?mode=ro', uri=True).close(); return 2",
+        "a",
+    ),
+    "token": ("return open('token.csv').read()", "token.csv"),
+    "env": ("return open('maze.env').read()", "maze.env"),
+    "cache": ("return open('.cache/sim/a').read()", ".cache/sim/a"),
+    "size": ("open('a').close(); return 2 * os.path.getsize('a')", "a"),
+    "looked for": ("return os.path.exists('a') and natively('a')", "a"),
+}
+
+
+@pytest.mark.parametrize(("code", "name"), EDITS.values(), ids=EDITS)
+def test_an_edit_gives_the_trained_result_or_is_refused(freeze, project, code, name):
+    run = freeze(code, {name: "2"})
+    assert pay(run) == (2, [])
+    put(project, {name: "33"})
+    try:
+        reward, (said,) = pay(run)
+    except ConfigError as error:
+        reward, said = 2, str(error)
+    assert reward == 2 and said.startswith(f"{project / name} has changed")
+
+
+def test_a_flag_an_override_and_a_link_stay_as_they_were(freeze, project):
+    put(project, {"v1/a": "1", "v2/a": "5"})
+    (link := project / "now").symlink_to("v1")
+    code = "return os.path.exists('flag') + os.path.exists('override') + "
+    run = freeze(code + "int((Path('now').resolve() / 'a').read_text())", {"flag": ""})
+    (project / "flag").unlink()
+    assert pay(run) == (2, [])
+    put(project, {"override": ""})
+    with pytest.raises(ConfigError, match=r"override has changed.*did not exist"):
+        pay(run)
+    assert pay(run, "include=override")[0] == 3
+    (project / "override").unlink()
+    link.unlink()
+    link.symlink_to("v2")
+    with pytest.raises(ConfigError, match=f"now/ has changed.*led to {project}/v1"):
+        pay(run)
+
+
+def test_a_native_output_that_an_argument_names_is_free_from_the_next_checkpoint(project):
+    put(project, {"env.py": ENV.format("return file == 'results.db'"), "results.db": "old"})
+    settings = {"env": {"source": "env.py:Env", "args": {"file": "results.db"}}}
+    study, run = load(write(project, settings)), RunDirectory.create("", None)
+    with sources.for_training(study):
+        run.write_experiment(study.resolved(), sources.copy(run.path, study))
+        run.write_json("plan.json", {})
+        os.system("F=results; sleep 0.02; echo new > $F.db")
+        (warning,) = sources.free_native_outputs(is_over=False)
+        assert "results.db changed" in warning and not list(sources.free_native_outputs())
+    assert pay(run.path) == (1, [])
+
+
+def test_an_edited_copy_and_a_changed_variable_are_refused(freeze, monkeypatch):
+    run = freeze("return int(open('a').read()) * others['k']", {"a": "2"}, args={"k": "${K:-1}"})
+    described = task.describe(load(run / "experiment.yaml").experiment)
+    RunDirectory(run).write_json("plan.json", {"task": described})
+    monkeypatch.setenv("K", "100")
+    with pytest.raises(ConfigError, match=r"env\.args\.k is .* was 1 in training"):
+        pay(run)
+    assert pay(run, "env.args.k=3")[0] == 6
+    put(run, {"source/a": "7"})
+    with pytest.raises(ConfigError, match=f"{run}/source/a has changed"):
+        pay(run, "env.args.k=3")
+
+
 def test_a_large_file_is_named_when_it_is_gone(freeze, project, monkeypatch):
     monkeypatch.setattr(kept_files, "MAX_BYTES", 2000)
     run = freeze("return len((HERE / 'big').read_text())", {"big": "x" * 2001})
@@ -303,11 +428,13 @@ def test_no_credentials_are_copied_and_a_copy_keeps_its_mode(freeze, project):
     private = {".env": "MADEUP", "credentials.json": "MADEUP", "conf/id_rsa": "MADEUP"}
     private |= {"login": "MADEUP", "db.ini": "password = MADEUP\n"}
     put(project, {"conf/size": "2", "conf/.netrc": "MADEUP", "conf/keys.txt": "key: red door"})
-    (project / "conf/size").chmod(0o600)
+    (project / "conf/size").chmod(0o640)
+    put(project, {"conf/wandb": "MADEUP"})
+    (project / "conf/wandb").chmod(0o600)
     code = f"[(HERE / e).read_text() for e in {list(private)}]; return open('conf/size').read()"
     run = freeze(code, private, args={"token_file": "login"}, include=["conf"])
     assert files_in(run / "source") == {"env.py", "conf/size", "conf/keys.txt"}
-    assert (run / "source/conf/size").stat().st_mode & 0o777 == 0o600
+    assert (run / "source/conf/size").stat().st_mode & 0o777 == 0o640
     put(project, {".env": "NEW", "credentials.json": "NEW", "login": "NEW"})
     assert pay(run) == (2, [])
 
