@@ -153,6 +153,7 @@ def _wrappers() -> list[_Wrapper]:
         _stat: ["os:stat", "os:lstat"],
         _list: ["os:listdir", "os:scandir"],
         _change: ["os:rename", "os:replace", "os:remove", "os:unlink", "os:rmdir"],
+        _access: ["os:access"],
         _mkdir: ["os:mkdir"],
     }
     native: dict[Callable[..., Any], list[str]] = {
@@ -227,6 +228,13 @@ def _stat(stock: Callable[..., Any], path: str, given: Any, **options: Any) -> A
         if folder not in watch.waiting and folder not in watch.kept.entries:
             watch.note(path, "unread")
     return status
+
+
+def _access(stock: Callable[..., Any], path: str, given: Any, *args: Any, **options: Any) -> Any:
+    with suppress(OSError):
+        _stat(os.stat, path, given)
+    other = watches[-1].locate(path, watches[-1].entry_for(path))
+    return stock(given if other == path else other, *args, **options)
 
 
 def _change(stock: Callable[..., Any], path: str, *args: Any, **options: Any) -> Any:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from harness import redaction
 from harness.errors import ConfigError
 from harness.runs.directory import is_run
 from harness.runs.kept_files import CODE, MAX_FILES, RECORD, Entry, KeptFiles, Kind, digest
@@ -40,6 +41,7 @@ class Watch:
         self.native_since_ns: int | None = None
         """When this process first started a program or loaded the user's native code."""
         self.announced: set[str] = set()
+        self._blanked: set[str] = set()
         self._missing = {path for path in kept.entries if not os.path.exists(path)}
         self._are_originals_intact = all(
             os.path.exists(each.path) and not each.differs_from(each.path)
@@ -50,6 +52,8 @@ class Watch:
     def read(self, path: str) -> str:
         """The file to read in place of that one."""
         entry = self.settled(path)
+        if not (entry and entry.is_copied):
+            self._blank_credentials(path, entry)
         if not entry:
             self.note(found := self.locate(path))
             return found
@@ -238,6 +242,14 @@ class Watch:
             f"--set {shlex.quote(f'include={self.kept.original_of(path)}')}"
         )
 
+    def _blank_credentials(self, path: str, entry: Entry | None) -> None:
+        is_output = entry and not entry.place
+        if not is_output and path not in self._blanked and os.path.isfile(path):
+            is_private = self.is_input(path) and self.kept.is_private(path)
+            if is_private or redaction.is_credentials_file(path):
+                self._blanked.add(path)
+                redaction.remember_file(path)
+
     def _is_users(self, path: str) -> bool:
         if path.startswith((*_SYSTEM, f"{sys.prefix}/")) and not self.is_in_project(path):
             return False
@@ -252,7 +264,11 @@ class Watch:
         """The names that have been written since then. Those beyond the `known` are announced."""
         if _is_newer(folder, since_ns):
             for name in set(os.listdir(folder)).difference(known or ()):
-                if not self.is_free(folder, name) and _is_newer(f"{folder}/{name}", since_ns):
+                path = f"{folder}/{name}"
+                is_new = not self.is_free(folder, name) and _is_newer(path, since_ns)
+                if is_new and not (
+                    known is None and os.path.isdir(path) and self._has_inputs(path)
+                ):
                     self._free_name(folder, name, 0 if known is None else time.time_ns())
 
     def _free_name(self, folder: str, name: str, changed_ns: int = 0) -> None:

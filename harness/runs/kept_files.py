@@ -191,14 +191,14 @@ class KeptFiles:
             return Entry(path, "read", inner, names=os.listdir(path))
         has_room = self._bytes + status.st_size <= MAX_BYTES and self._files < MAX_FILES
         is_hidden = any("/." in name for name in names)
-        may_copy = has_room and not (is_code or is_named_secret or self._is_private(path))
+        may_copy = has_room and not (is_code or is_named_secret or self.is_private(path))
         is_copied = not is_hidden and (is_code or (may_copy and not redaction.is_in_file(path)))
         if is_copied:
             copy_file(path, place)
         sha256 = digest(place if is_copied else path)
         return Entry(path, kind, inner, is_copied, sha256, status.st_size, status.st_ctime_ns)
 
-    def _is_private(self, path: str) -> bool:
+    def is_private(self, path: str) -> bool:
         """Whether only its owner may read it. That means nothing if the code is so too."""
         code = (each for each in self.entries if each.endswith(CODE) and os.path.exists(each))
         return not os.stat(path).st_mode & 0o44 and bool(

@@ -11,7 +11,7 @@ from contextlib import closing
 
 import pytest
 
-from harness import ConfigError, check, evaluate, usercode
+from harness import ConfigError, check, evaluate, redaction, usercode
 from harness.config import load
 from harness.envs.schedule import EnvSchedule
 from harness.runs import kept_files, sources, task
@@ -307,6 +307,7 @@ def test_a_simulator_sees_its_own_changes(project, code):
 @pytest.mark.parametrize("folder", [".", "days"])
 def test_a_folder_that_is_written_to_keeps_its_other_names(freeze, project, folder, is_late):
     code = (
+        "os.listdir(); "
         f"os.makedirs(d := HERE / '{folder}', exist_ok=True); n = len(list(d.glob('day*.txt'))); "
         "(d / 'log.txt').write_text(''); return n"
     )
@@ -349,7 +350,9 @@ def test_an_edit_gives_the_trained_result_or_is_refused(freeze, project, code, n
 def test_a_flag_an_override_and_a_link_stay_as_they_were(freeze, project):
     put(project, {"v1/a": "1", "v2/a": "5"})
     (link := project / "now").symlink_to("v1")
-    code = "return os.path.exists('flag') + os.path.exists('override') + "
+    code = (
+        "return os.path.exists('flag') * os.access('flag', os.R_OK) + os.path.exists('override') + "
+    )
     run = freeze(code + "int((Path('now').resolve() / 'a').read_text())", {"flag": ""})
     (project / "flag").unlink()
     assert pay(run) == (2, [])
@@ -437,6 +440,13 @@ def test_no_credentials_are_copied_and_a_copy_keeps_its_mode(freeze, project):
     assert (run / "source/conf/size").stat().st_mode & 0o777 == 0o640
     put(project, {".env": "NEW", "credentials.json": "NEW", "login": "NEW"})
     assert pay(run) == (2, [])
+
+
+def test_credentials_that_the_code_reads_are_blanked(freeze, project):
+    put(project, {"auth.txt": "madeup-in-a-file\n"})
+    (project / "auth.txt").chmod(0o600)
+    freeze("return len(open('auth.txt').read())", {})
+    assert "madeup" not in redaction.blanked("refused madeup-in-a-file")
 
 
 def test_a_run_from_another_runs_settings_has_its_files(freeze, project):
