@@ -307,7 +307,7 @@ def _mask_values(mask: Any, fields: Any, is_strict: bool) -> np.ndarray:
         elif not parts.keys() <= own.keys():
             in_order = [parts[key] for key in sorted(parts)], [own[key] for key in sorted(own)]
             return _mask_values(*in_order, is_strict)
-    elif isinstance(mask, list | tuple) and any(p is None or isinstance(p, Mapping) for p in mask):
+    elif _follows_the_space(mask):
         parts = dict(zip(own, mask, strict=True))
     else:
         edges = np.cumsum(list(map(_options, own.values())))[:-1]
@@ -315,6 +315,12 @@ def _mask_values(mask: Any, fields: Any, is_strict: bool) -> np.ndarray:
     return np.concatenate(
         [_mask_values(parts.get(key), own[key], is_strict) for key in sorted(own)]
     )
+
+
+def _follows_the_space(mask: Any) -> bool:
+    if isinstance(mask, list | tuple):
+        return any(map(_follows_the_space, mask))
+    return mask is None or isinstance(mask, Mapping)
 
 
 def _options(fields: Any) -> int:

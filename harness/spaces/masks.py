@@ -155,7 +155,7 @@ def _values(mask: Any, fields: Any, is_strict: bool) -> np.ndarray:
             raise _OrderError(" Its keys name no parts of that space: give a tuple, in its order.")
         mask = [parts[key] for key in sorted(parts)]
     if isinstance(mask, list | tuple) and not all(map(np.isscalar, mask)):
-        if any(part is None or isinstance(part, Mapping) for part in mask):
+        if _follows_the_space(mask):
             if isinstance(fields, dict):
                 return _values(dict(zip(fields, mask, strict=True)), fields, is_strict)
             if isinstance(fields, list):
@@ -169,6 +169,13 @@ def _values(mask: Any, fields: Any, is_strict: bool) -> np.ndarray:
 
 def _joined(parts: Iterable[Any], fields: list[Any], is_strict: bool) -> np.ndarray:
     return np.concatenate([_values(*each, is_strict) for each in zip(parts, fields, strict=True)])
+
+
+def _follows_the_space(mask: Any) -> bool:
+    """Whether it has a dict or a None in it, which only a mask that is nested as its space has."""
+    if isinstance(mask, list | tuple):
+        return any(map(_follows_the_space, mask))
+    return mask is None or isinstance(mask, Mapping)
 
 
 def _flat(mask: Any) -> np.ndarray:
