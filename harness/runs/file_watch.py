@@ -96,8 +96,9 @@ class Watch:
             self.note(path, "handed")
         elif entry.sha256 and entry.differs_from(path):
             raise self.refusal(entry, path)
-        elif entry.kind in ("read", "named", "unread") and path == entry.path:
-            if not (entry.kind == "read" and path.endswith(CODE)):
+        elif entry.kind in ("read", "named", "unread"):
+            is_module = entry.kind == "read" and path.endswith(CODE)
+            if path == entry.path and not is_module:
                 self.record(replace(entry, kind="handed"))
 
     def start_native(self) -> None:
