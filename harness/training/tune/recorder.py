@@ -12,7 +12,7 @@ import numpy as np
 from harness.config import Trial
 from harness.diagnosis import LearningDoctor
 from harness.errors import ConfigError, TrialError
-from harness.runs import checkpoint
+from harness.runs import checkpoint, sources
 from harness.runs.background_mirror import BackgroundMirror
 from harness.runs.checkpoint import Snapshot
 from harness.runs.directory import SUMMARY, RunDirectory
@@ -248,6 +248,9 @@ class RunRecorder:
         known = state.verified, state.scores
         kept = self._write(lambda run: run.trial(state.name).save(snapshot, keep, *known))
         record_checkpoints(state.summary, kept, self.run.path)
+        # A run that is killed must know its simulator's outputs too.
+        for text in sources.free_native_outputs(is_over=False):
+            self.listener.on_message(f"Warning: {text}")
         state.saved_seconds = snapshot.metadata["seconds"]
         self._is_summary_behind = self._is_mirror_behind = True
         self._write_if_due()
