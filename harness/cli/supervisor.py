@@ -21,6 +21,7 @@ from harness.processes import keeper, last_words
 _STOPS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 _PASSED_ON = {*_STOPS, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 _SENT_BY_KERNEL = 0x80
+_BUSY_SECONDS = 30
 _to_keeper: socket.socket | None = None
 
 
@@ -91,7 +92,10 @@ class _Watch:
         if self._is_suspended != (keeper.status_of(self._front)[:1] == [b"T"]):
             self._is_suspended = not self._is_suspended
             os.kill(command, signal.SIGSTOP if self._is_suspended else signal.SIGCONT)
-        return time.monotonic() > self._deadline
+        if (overdue := time.monotonic() - self._deadline) <= 0:
+            return False
+        # On a busy machine, unloading a framework may take longer by itself.
+        return overdue > _BUSY_SECONDS or keeper.status_of(command)[:1] not in ([b"R"], [b"D"])
 
     def conclude(self, code: int) -> int:
         """The exit code for the user. Says what has happened, unless the command has."""
