@@ -42,10 +42,16 @@ gc.set_threshold(50_000, 20, 20)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+
+def goes_with_ray(item):
+    """The environments' tests go there too, so that the parts take about as long."""
+    return item.get_closest_marker("ray") or item.path.parent.name == "envs"
+
+
 PARTS = {
     "framework": lambda item: "framework" in item.fixturenames,
-    "ray": lambda item: item.get_closest_marker("ray"),
-    "rest": lambda item: not item.get_closest_marker("ray"),
+    "ray": goes_with_ray,
+    "rest": lambda item: not goes_with_ray(item),
 }
 
 
