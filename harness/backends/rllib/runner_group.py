@@ -212,6 +212,8 @@ class RunnerGroup(Runners):
                 ray.get(ping)
                 self._live[index] = runner
             except _DEATHS as error:
+                if "its node has died" in str(error):
+                    self._unconfirmed.add(runner)  # Ray sent it to the machine that was lost.
                 self._count_failure(_died(runner, error), runner)
                 self._replace(index, runner)
 
