@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from harness import config as configuration
 from harness import environ
+from harness.checks.slow_check import playing
 from harness.config.document import native_path
 from harness.config.schema import json_schema
 from harness.errors import ConfigError
 from harness.processes.fresh import contained
 from harness.runs.events import LoggingListener, RunListener
-from harness.training.preflight.slow_check import playing
 
 if TYPE_CHECKING:
     import pandas

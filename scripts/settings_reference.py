@@ -8,7 +8,7 @@ from harness.config import presets
 from harness.config.messages import sections
 from harness.config.types import Section
 from harness.config.validation import ONLY_FOR
-from harness.training.preflight.presets import FOR_MANY_AGENTS
+from harness.plan.presets import FOR_MANY_AGENTS
 
 HEADER = """# Settings
 

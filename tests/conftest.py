@@ -12,17 +12,17 @@ import pytest
 from hypothesis import settings
 
 from harness import backends, environ
-from harness.algorithms.interfaces import FastPaths, TrialSpec
 from harness.cli.app import app
 from harness.cluster import local
 from harness.config import load
 from harness.hardware.inventory import Machine
-from harness.plan import TrialPlan
+from harness.plan.fast_paths import Chooser
+from harness.plan.resources import TrialPlan
+from harness.plan.trial import FastPaths, TrialSpec
+from harness.probing.probe import probe_env
 from harness.processes import last_words
 from harness.runs.directory import RunDirectory
 from harness.runs.summary import Summary, TrialSummary
-from harness.sampling.probe import probe_env
-from harness.training.preflight.fast_paths import Chooser
 from tests import shared_ray as cluster
 from tests.support import FRAMEWORKS, USERS_ENVIRONMENT, WORKSTATION, skip_graph_optimiser, write
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness import backends, environ
 from harness.cluster import local
-from harness.plan import Plan
+from harness.plan.resources import Plan
 from tests.support import FRAMEWORKS, ROOT
 
 CPUS = 4
@@ -19,7 +19,7 @@ def running(logs):
     from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR as HOOK_VARIABLE
 
     framework = FRAMEWORKS[-1]
-    preload = ["harness.training.tune.tuner", f"harness.backends.rllib.{framework}.algorithm"]
+    preload = ["harness.training.tune.tuner", f"harness.rllib.{framework}.algorithm"]
     with (
         tempfile.TemporaryDirectory() as folder,
         environ.updated(

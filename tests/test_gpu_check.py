@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from harness.algorithms.gpu_acting import ModelOnGpu
-from harness.algorithms.interfaces import FastPaths
+from harness.plan.trial import FastPaths
+from harness.runners.gpu_acting import ModelOnGpu
 from scripts.gpu_check import fast_paths, steps, update
 from scripts.gpu_check.report import anonymous
 from tests.support import ROOT, USERS_ENVIRONMENT

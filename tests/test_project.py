@@ -8,7 +8,7 @@ from jsonschema import Draft202012Validator
 
 from harness import schema
 from harness.config.yaml_io import parse
-from harness.sampling.probe import probe_env
+from harness.probing.probe import probe_env
 from scripts import settings_reference
 from tests.support import ROOT, experiment
 

@@ -8,16 +8,17 @@ from dataclasses import replace
 from typing import Any, cast
 
 from harness import environ, invocation, usercode
-from harness.algorithms.interfaces import Algorithm, Backend, InferenceModel, Learner, TrialSpec
-from harness.algorithms.rollout_worker import RolloutWorker, seed_everything
-from harness.algorithms.runners import Runners
-from harness.algorithms.stack.cpu import CpuDevice
-from harness.algorithms.stack.learner import Stack
-from harness.algorithms.stack.step import StackStep
-from harness.algorithms.trainer import Trainer
 from harness.backends.without_rllib import NoFramework, PlainAlgorithm
 from harness.config.settings import Framework
 from harness.errors import ConfigError
+from harness.learning.interfaces import Algorithm, Backend, InferenceModel, Learner
+from harness.learning.stack.cpu import CpuDevice
+from harness.learning.stack.learner import Stack
+from harness.learning.stack.step import StackStep
+from harness.learning.trainer import Trainer
+from harness.plan.trial import TrialSpec
+from harness.runners.local import Runners
+from harness.runners.worker import RolloutWorker, seed_everything
 
 usercode.hide_shadowing_folders()
 
@@ -59,7 +60,7 @@ def variables(framework: Framework) -> AbstractContextManager[Any]:
 
 def preload(framework: str) -> None:
     """Import a framework now, so that processes which are forked later need not."""
-    _import(f"{framework}.backend")
+    _import(f"backends.{framework}.backend")
 
 
 def build(spec: TrialSpec) -> Algorithm:
@@ -116,13 +117,13 @@ def on_cpu(spec: TrialSpec) -> AbstractContextManager[Any]:
 
 
 def _backend(spec: TrialSpec) -> Backend:
-    backend: Backend = _import(f"{spec.experiment.framework}.backend")
+    backend: Backend = _import(f"backends.{spec.experiment.framework}.backend")
     return backend
 
 
 def _import(module: str) -> Any:
     with usercode.importing_quickly():
-        return importlib.import_module(f"{__name__}.{module}")
+        return importlib.import_module(f"harness.{module}")
 
 
 def can_fork() -> bool:

@@ -3,8 +3,8 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from harness.algorithms.trainer import Trainer
-from harness.plan import TrialPlan
+from harness.learning.trainer import Trainer
+from harness.plan.resources import TrialPlan
 
 
 class PlainAlgorithm:

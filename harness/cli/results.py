@@ -11,6 +11,7 @@ import typer
 from rich.console import Console
 
 import harness
+from harness.checks.slow_check import playing
 from harness.cli import evaluation_table, match_tables, tables
 from harness.cli.display import ConsoleListener
 from harness.cli.final_table import show_final
@@ -21,7 +22,6 @@ from harness.config.settings import Server
 from harness.errors import ConfigError
 from harness.inference.score_csv import ScoreCsv
 from harness.signals import Signals
-from harness.training.preflight.slow_check import playing
 
 TrialName = Annotated[str | None, typer.Option(help="Such as trial_002, or 2. Default: the best.")]
 Iteration = Annotated[

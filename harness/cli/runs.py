@@ -21,7 +21,7 @@ from harness.runs.listing import find_runs
 from harness.runs.overview import Overview
 
 if TYPE_CHECKING:
-    from harness.runs.comparison import Comparison, Difference
+    from harness.runs.origin.comparison import Comparison, Difference
 
 _MAX_NOTES_SHOWN = 40
 _NUMBERS = ("Trials", "Steps", "Score", "Time")
@@ -84,7 +84,7 @@ def ls(
 def diff(first: RunName, second: RunName, as_json: AsJson = False) -> None:
     """Show what differs between two runs: settings, code and versions."""
     with session(as_json) as terminal:
-        from harness.runs.comparison import compare
+        from harness.runs.origin.comparison import compare
 
         comparison = compare(first, second)
         if as_json:

@@ -23,7 +23,7 @@ from harness.hardware.gpu_smoke_runner import (
 )
 from harness.hardware.inventory import Machine, visible_only
 from harness.hardware.verify import GpuCheckError
-from harness.plan import MIN_OBJECT_STORE, Plan
+from harness.plan.resources import MIN_OBJECT_STORE, Plan
 from harness.runs.events import RunListener
 
 LINKS = ("driver", "docker", "container", "libraries", "kernel", "ray")

@@ -18,7 +18,7 @@ from harness import environ
 from harness.cluster import ray_patches, reaper, start_worker
 from harness.errors import HardwareError
 from harness.hardware.gpu_smoke_runner import GPU_ORDER
-from harness.plan import Plan
+from harness.plan.resources import Plan
 from harness.processes import keeper
 
 # Despite its name, this is what keeps every listener on loopback under Linux too.

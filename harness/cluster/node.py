@@ -10,7 +10,7 @@ from harness.cluster import local, ray_patches
 from harness.config.settings import installed_framework
 from harness.errors import ConfigError, HardwareError
 from harness.hardware.inventory import visible_only
-from harness.plan import object_store
+from harness.plan.resources import object_store
 from harness.runs.events import RunListener
 from harness.signals import Signals
 

@@ -16,8 +16,8 @@ from harness.errors import HardwareError, HarnessError
 from harness.hardware import Gpu, Inventory, Node, verify
 from harness.hardware.gpu_smoke_runner import COMPILING_SECONDS, KERNEL_SECONDS
 from harness.hardware.inventory import Machine
-from harness.plan import MEMORY_PER_PROCESS, make_plan
-from harness.runs import sources
+from harness.plan.resources import MEMORY_PER_PROCESS, make_plan
+from harness.runs.files import sources
 
 _MAX_NEW_NODES = 1000
 

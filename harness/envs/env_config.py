@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from harness.runs import sources
+from harness.runs.files import sources
 
 
 class EnvConfig(dict[str, Any]):

@@ -24,7 +24,7 @@ from harness.envs.batched.worlds import Worlds, is_batched
 from harness.envs.env_config import EnvConfig
 from harness.envs.gymnasium_team import GymnasiumTeamAdapter, team_keys
 from harness.errors import ConfigError, EnvError
-from harness.runs import sources
+from harness.runs.files import sources
 from harness.seeding import seeded_globally
 from harness.spaces.masks import MASK
 

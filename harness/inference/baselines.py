@@ -23,8 +23,8 @@ from harness.inference.loading import LoadedPolicies
 from harness.inference.networks import references_of
 from harness.inference.players import Entry, Player
 from harness.inference.seating import Seat, Seating, take_seat
+from harness.models.actor import RandomActor
 from harness.runs.final import BaselineFigures, Figures
-from harness.sampling.actor import RandomActor
 
 CHECKED_STEPS = 30
 

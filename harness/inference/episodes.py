@@ -17,9 +17,9 @@ from harness.envs.vector.timestep import Actions, TimeSteps
 from harness.errors import EnvError
 from harness.inference.loading import LoadedPolicies
 from harness.inference.video import VideoRecorder
-from harness.sampling.actor import Actor, RandomActor
+from harness.models.actor import Actor, RandomActor
+from harness.probing.history import MAX_CYCLE
 from harness.sampling.collector import MAX_EPISODE_STEPS, Collector
-from harness.sampling.history import MAX_CYCLE
 from harness.seeding import seeded_globally
 
 OnStep = Callable[[dict[str, TimeSteps], dict[str, Actions]], None]

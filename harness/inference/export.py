@@ -18,9 +18,9 @@ from harness.errors import ConfigError, HarnessError, explain
 from harness.inference import loading, run_policy
 from harness.inference.loading import LoadedPolicies
 from harness.inference.wrappers import why_needed
+from harness.models.actor import ActionSampler, ActorOutput, Extras
 from harness.runs import atomic, migrate
 from harness.runs.reader import Location
-from harness.sampling.actor import ActionSampler, ActorOutput, Extras
 from harness.spaces.masks import MASK
 
 DESCRIPTION = "policy.json"

@@ -18,10 +18,10 @@ from harness.inference.final.later import STORED_IN_THE_RUN, judge_if_due
 from harness.inference.grid_options import Variant, variants_of
 from harness.inference.loading import LoadedPolicies
 from harness.inference.players import Entry
+from harness.probing.random_play import RandomPlay
+from harness.probing.unread_args import play_until_read
 from harness.processes import isolated
 from harness.runs.reader import Location, open_checkpoint
-from harness.sampling.random_play import RandomPlay
-from harness.sampling.unread_args import play_until_read
 
 _ARGUMENTS = ("env.args.", "evaluation.args.", "env.randomize.")
 T = TypeVar("T")

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from harness import backends, usercode
-from harness.algorithms.interfaces import InferenceModel
 from harness.config import Experiment
 from harness.config.document import leaves
 from harness.envs.schedule import EnvVariant, evaluation_variant, fixed_args, merged, nested
@@ -21,11 +20,13 @@ from harness.envs.vector.episode_stats import Episode
 from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
 from harness.errors import ConfigError
 from harness.inference.networks import Networks, references_of
-from harness.runs import checkpoint, sources
+from harness.learning.interfaces import InferenceModel
+from harness.models.actor import Actor
+from harness.probing.probe import probe_env
+from harness.runs import checkpoint
 from harness.runs.checkpoint import Snapshot
+from harness.runs.files import sources
 from harness.runs.reader import Location, open_checkpoint
-from harness.sampling.actor import Actor
-from harness.sampling.probe import probe_env
 
 
 @dataclass(frozen=True)

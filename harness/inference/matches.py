@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from harness import usercode
 from harness.config import Experiment
-from harness.envs.sides import Sides
 from harness.envs.vector.episode_set import EpisodeSet
 from harness.envs.vector.episode_stats import Episode
 from harness.envs.vector.info_sums import InfoSums
@@ -20,7 +19,8 @@ from harness.inference.episodes import OnStep, play_episodes
 from harness.inference.loading import LoadedPolicies
 from harness.inference.players import Player
 from harness.inference.seating import Seat, Seating, take_seat
-from harness.ratings import GENERAL_SUM, Record, is_constant_sum, rate_interval
+from harness.selfplay.ratings import GENERAL_SUM, Record, is_constant_sum, rate_interval
+from harness.selfplay.sides import Sides
 
 LOSS_RATE = "loss_rate"
 _MARGIN = "half the margin"

@@ -6,18 +6,19 @@ from contextlib import contextmanager
 import numpy as np
 
 from harness import backends, usercode
-from harness.algorithms.interfaces import InferenceModel, TrialSpec, explain_weight_mismatch
-from harness.backends.rllib import log_filter
 from harness.config import Experiment
 from harness.config.document import code_references
 from harness.envs.spec import EnvLayout
+from harness.learning.interfaces import InferenceModel, explain_weight_mismatch
+from harness.models.actor import Actor, ZeroCriticInput
 from harness.models.size import size_of
 from harness.models.stacked_actor import StackedModel
-from harness.plan import TrialPlan
-from harness.runs import sources
+from harness.plan.resources import TrialPlan
+from harness.plan.trial import TrialSpec
+from harness.rllib import log_filter
 from harness.runs.checkpoint import Snapshot
-from harness.sampling.actor import Actor, ZeroCriticInput
-from harness.sampling.opponents import Network
+from harness.runs.files import sources
+from harness.selfplay.opponents import Network
 
 _SMALL_NETWORK = 10_000_000
 

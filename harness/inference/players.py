@@ -14,7 +14,7 @@ from harness.errors import ConfigError
 from harness.inference import export, loading
 from harness.inference.loading import LoadedPolicies
 from harness.runs.reader import StoredRun, open_checkpoint, run_of
-from harness.runs.s3 import is_address
+from harness.runs.s3.mirror import is_address
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from harness.errors import EnvError
 from harness.inference.episodes import Lineup
 from harness.inference.loading import LoadedPolicies
 from harness.inference.players import Player
-from harness.sampling.actor import Actor
+from harness.models.actor import Actor
 from harness.spaces.structure import enclosing
 
 T = TypeVar("T")

@@ -9,7 +9,6 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from harness import ratings
 from harness.config.self_play import RANDOM
 from harness.errors import ConfigError
 from harness.inference.evaluation import check_options, explore_for
@@ -18,6 +17,7 @@ from harness.inference.loading import LoadedPolicies
 from harness.inference.matches import Referee
 from harness.inference.players import Entry, Player, load_players, warnings_about
 from harness.inference.video import VideoRecorder
+from harness.selfplay import ratings
 
 Named = str | os.PathLike[str]
 _log = logging.getLogger(__name__)

@@ -12,9 +12,9 @@ from harness.envs.schedule import EnvSchedule, without_draws
 from harness.errors import ConfigError
 from harness.inference import loading
 from harness.inference.loading import LoadedPolicies
+from harness.probing.probe import probe_env
+from harness.probing.random_play import RandomPlay
 from harness.runs.reader import Location
-from harness.sampling.probe import probe_env
-from harness.sampling.random_play import RandomPlay
 from harness.seeding import seeded_globally
 
 EPISODES, STEPS = 8, 10

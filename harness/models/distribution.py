@@ -3,8 +3,8 @@
 from functools import reduce
 from operator import add
 
+from harness.models.actor import HALF_LOG_TWO_PI, LOG_STD_LIMIT
 from harness.models.ops import Array, Ops
-from harness.sampling.actor import HALF_LOG_TWO_PI, LOG_STD_LIMIT
 from harness.spaces.actions import ActionCodec
 
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.envs.vector.timestep import MEMBER
+from harness.models.actor import ActionSampler, ActorOutput, Extras
 from harness.models.onnx_program import OnnxProgram
 from harness.models.ops import Array, Ops
 from harness.models.parameters import Parameters
 from harness.models.stacked import ForwardPass, state_keys
 from harness.runs.checkpoint import Arrays
-from harness.sampling.actor import ActionSampler, ActorOutput, Extras
 from harness.sampling.rollout import OBS
 from harness.spaces.actions import ActionCodec
 from harness.spaces.masks import MASK

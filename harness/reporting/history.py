@@ -11,8 +11,9 @@ import numpy as np
 from pydantic_core import from_json
 
 from harness.errors import ConfigError
-from harness.runs import atomic, bucket_copy, migrate
+from harness.runs import atomic, migrate
 from harness.runs.result import PlottedResult
+from harness.runs.s3 import bucket_copy
 from harness.runs.trial_directory import RESULTS, TrialDirectory
 
 Row = dict[str, Any]

@@ -12,14 +12,14 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from harness.diagnosis.utilisation import Utilisation
 from harness.reporting import details, seeds
 from harness.reporting.history import History
 from harness.reporting.plots import MAX_LINES, MAX_POLICIES, Plots
 from harness.reporting.ranking import Ranking
 from harness.reporting.win_matrix import WinMatrix
-from harness.runs import provenance
+from harness.runs.origin import provenance
 from harness.runs.reader import StoredRun
-from harness.runs.utilisation import Utilisation
 
 Parts = list[tuple[str, str]]
 """Pieces of HTML with their ids. A live page replaces only those that have changed."""

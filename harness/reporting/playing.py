@@ -14,8 +14,8 @@ from harness.errors import end_of
 from harness.processes import keeper, last_words
 from harness.reporting.configuration import Configuration
 from harness.reporting.ranking import Ranking
-from harness.runs import bucket_copy
 from harness.runs.playback import DONE, Playback
+from harness.runs.s3 import bucket_copy
 
 TIME_LIMIT, RANDOM_SECONDS = 90, 15
 _VARIABLES = {"CUDA_VISIBLE_DEVICES": "", "SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}

@@ -17,7 +17,7 @@ from harness.reporting.selection import open_runs, runs_inside
 from harness.reporting.table import CSV_SIGNATURE, as_csv
 from harness.runs import atomic
 from harness.runs.reader import Location, StoredRun
-from harness.runs.s3 import is_address
+from harness.runs.s3.mirror import is_address
 
 MIN_STEPS_TO_PLAY = 10_000
 """After a shorter run, playing would cost about as much as the training did."""

@@ -12,7 +12,7 @@ from harness.errors import ConfigError
 from harness.reporting.history import History
 from harness.runs.listing import find_runs
 from harness.runs.reader import Location, StoredRun
-from harness.runs.s3 import is_address
+from harness.runs.s3.mirror import is_address
 from harness.runs.trial_directory import RESULTS, TrialDirectory
 
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from harness import ratings
 from harness.errors import ConfigError
-from harness.ratings import Rating, Record
 from harness.runs import checkpoint
 from harness.runs.reader import StoredRun
 from harness.runs.summary import TrialSummary
+from harness.selfplay import ratings
+from harness.selfplay.ratings import Rating, Record
 
 MAX_SNAPSHOTS = 21
 """The default pool, and the newest weights."""

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from harness.errors import ConfigError
-from harness.runs import atomic, bucket_copy, migrate
+from harness.runs import atomic, migrate
+from harness.runs.s3 import bucket_copy
 
 Arrays = dict[str, np.ndarray]
 METADATA, _ARRAYS = "checkpoint.json", "arrays.npz"

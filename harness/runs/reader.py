@@ -12,9 +12,10 @@ from harness.config import Experiment, Study, Trial, variables
 from harness.config.document import Document, leaves, native_path
 from harness.config.loading import expand
 from harness.errors import ConfigError
-from harness.runs import atomic, bucket_copy, checkpoint, rebuild
+from harness.runs import atomic, checkpoint, rebuild
 from harness.runs.directory import EXPERIMENT, PLAN, SUMMARY, RunDirectory
-from harness.runs.s3 import is_address
+from harness.runs.s3 import bucket_copy
+from harness.runs.s3.mirror import is_address
 from harness.runs.summary import Summary, TrialSummary
 from harness.runs.trial_directory import CheckpointInfo, best_of
 

@@ -13,8 +13,9 @@ from harness.config import Experiment, variables
 from harness.config.document import leaves
 from harness.config.settings import MASK_KEY
 from harness.errors import ConfigError
-from harness.runs import atomic, imports, sources
-from harness.runs.kept_files import RECORD, SOURCE, Entry, KeptFiles
+from harness.runs import atomic
+from harness.runs.files import imports, sources
+from harness.runs.files.kept import RECORD, SOURCE, Entry, KeptFiles
 
 _WITH_CODE = ("env.source", "env.wrappers", "self_play.opponents", ".fixed")
 

@@ -12,9 +12,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from harness.runs import atomic, bucket_copy, checkpoint, migrate
+from harness.runs import atomic, checkpoint, migrate
 from harness.runs.checkpoint import Snapshot
 from harness.runs.result import Result
+from harness.runs.s3 import bucket_copy
 from harness.runs.score import Score
 from harness.runs.score_track import ScoreTrack
 from harness.runs.summary import TrialSummary

@@ -3,7 +3,7 @@
 import numpy as np
 
 from harness.envs.vector.timestep import FIRST, NEXT, Actions, TimeSteps, with_capacity
-from harness.sampling.actor import Actor
+from harness.models.actor import Actor
 from harness.sampling.rollout_buffer import RolloutBuffer
 
 

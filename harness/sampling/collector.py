@@ -8,7 +8,7 @@ from harness.config import Experiment
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.timestep import MEMBER, Actions, TimeSteps
 from harness.errors import EnvError
-from harness.sampling.actor import Actor
+from harness.models.actor import Actor
 from harness.sampling.batched_policy import BatchedPolicy
 from harness.sampling.rollout import Rollout
 from harness.sampling.rollout_buffer import RolloutBuffer

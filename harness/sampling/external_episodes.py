@@ -14,7 +14,7 @@ from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.episode_stats import EpisodeStats
 from harness.envs.vector.normalizer import Normalizer
 from harness.errors import EnvError
-from harness.sampling.actor import Actor
+from harness.models.actor import Actor
 from harness.sampling.collector import Collector
 from harness.sampling.rollout import Rollout
 from harness.spaces.masks import mask_in, read_masks, refuse_other_masks

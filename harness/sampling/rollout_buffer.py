@@ -6,7 +6,7 @@ import numpy as np
 
 from harness.envs.vector import timestep
 from harness.envs.vector.timestep import MEMBER, TimeSteps, with_capacity
-from harness.sampling.actor import ActorOutput
+from harness.models.actor import ActorOutput
 from harness.sampling.rollout import (
     ACTIONS,
     LOGITS,

@@ -6,7 +6,7 @@ from harness.config import Experiment
 from harness.envs.spec import EnvLayout
 from harness.envs.vector.episode_stats import EpisodeStats
 from harness.envs.vector.normalizer import Normalizer
-from harness.sampling.actor import Actor
+from harness.models.actor import Actor
 from harness.sampling.external_episodes import ExternalEpisodes
 from harness.sampling.rollout import Rollout
 from harness.sampling.sampler import Sampler

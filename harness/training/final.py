@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from harness.algorithms.interfaces import TrialSpec
+from harness.checks.prepare import Prepared
 from harness.hardware.inventory import Machine
 from harness.inference.final import judge
+from harness.plan.trial import TrialSpec
 from harness.signals import Signals
-from harness.training.preflight.prepare import Prepared
 from harness.training.tune.recorder import RunRecorder
 
 _WORKERS_ON_A_GPU = 2

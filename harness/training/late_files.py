@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from harness.runs.kept_files import Entry, KeptFiles
+from harness.runs.files.kept import Entry, KeptFiles
 
 _SECONDS = 10
 

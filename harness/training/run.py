@@ -8,11 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from harness import backends, environ, usercode
+from harness.checks import resume as resuming
+from harness.checks import tracking, warm_start
+from harness.checks.prepare import Prepared, prepare
+from harness.checks.slow_check import report_if_slow
 from harness.cluster import local, remote
 from harness.config import Study, secret_store, variables
 from harness.errors import ConfigError, HardwareError, HarnessError, Interrupted, TrialError
 from harness.inference.final import judge
-from harness.runs import checkpoint, log_blanking, provenance, sources, task
+from harness.runs import checkpoint, log_blanking, task
 from harness.runs.directory import (
     EXPERIMENT,
     PLAN,
@@ -23,15 +27,13 @@ from harness.runs.directory import (
     resume_command,
 )
 from harness.runs.events import RunListener
+from harness.runs.files import sources
+from harness.runs.origin import provenance
 from harness.runs.reader import Location, StoredRun
-from harness.runs.s3 import S3Mirror, is_address
+from harness.runs.s3.mirror import S3Mirror, is_address
 from harness.runs.summary import Summary
 from harness.signals import Signals
 from harness.training import final, late_files
-from harness.training.preflight import resume as resuming
-from harness.training.preflight import tracking, warm_start
-from harness.training.preflight.prepare import Prepared, prepare
-from harness.training.preflight.slow_check import report_if_slow
 from harness.training.tune.preload import modules_for
 from harness.training.tune.recorder import RunRecorder
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from harness import backends, usercode
-from harness.algorithms.interfaces import FastPaths, TrialSpec
-from harness.plan import TrialPlan
-from harness.sampling.probe import probe_env
+from harness.plan.resources import TrialPlan
+from harness.plan.trial import FastPaths, TrialSpec
+from harness.probing.probe import probe_env
 from scripts.gpu_check.update import untuned
 
 ITERATIONS, SHARED = 3, frozenset({"shared"})

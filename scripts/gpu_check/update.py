@@ -17,16 +17,17 @@ import gymnasium
 import numpy as np
 
 from harness import backends
-from harness.algorithms.advantages import with_advantages
-from harness.algorithms.interfaces import Coefficients, TrialSpec
-from harness.algorithms.minibatches import Minibatches, TrainBatch
-from harness.algorithms.trainer import Trainer
 from harness.config import Experiment
 from harness.config.document import Document
 from harness.config.loading import expand
-from harness.plan import TrialPlan
+from harness.learning.advantages import with_advantages
+from harness.learning.interfaces import Coefficients
+from harness.learning.minibatches import Minibatches, TrainBatch
+from harness.learning.trainer import Trainer
+from harness.plan.resources import TrialPlan
+from harness.plan.trial import TrialSpec
+from harness.probing.probe import probe_env
 from harness.runs.checkpoint import Arrays
-from harness.sampling.probe import probe_env
 
 STEPS, MINIBATCHES, LEARNING_RATE = 100, 4, 1e-3
 ENTROPY, KL = 0.01, 0.2

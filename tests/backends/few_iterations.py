@@ -8,11 +8,12 @@ import json
 import sys
 
 from harness import backends
-from harness.algorithms.interfaces import LOSS_STATS, TrialSpec
 from harness.config.document import Document
 from harness.config.loading import expand
-from harness.plan import TrialPlan
-from harness.sampling.probe import probe_env
+from harness.learning.interfaces import LOSS_STATS
+from harness.plan.resources import TrialPlan
+from harness.plan.trial import TrialSpec
+from harness.probing.probe import probe_env
 from tests.backends.support import LSTM, settings
 
 TRAINING = {"lr": 3e-3, "train_batch_size": 24, "minibatch_size": 40, "use_kl_loss": True}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness.algorithms.advantages import with_advantages
+from harness.learning.advantages import with_advantages
 from tests.support import case, warned
 
 QUICK = {"lr": 0.01, "train_batch_size": 120, "minibatch_size": 120, "num_epochs": 2, "gamma": 0.9}

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from harness import evaluate
-from harness.algorithms.interfaces import Coefficients
-from harness.algorithms.minibatches import TrainBatch
-from harness.algorithms.rollout_worker import Evaluation
 from harness.config import Training
 from harness.errors import TrialError
+from harness.learning.interfaces import Coefficients
+from harness.learning.minibatches import TrainBatch
+from harness.runners.worker import Evaluation
 from harness.runs import checkpoint
 from harness.sampling import rollout as c
 from harness.spaces.masks import MASK

@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from harness.algorithms.minibatches import TrainBatch
+from harness.learning.minibatches import TrainBatch
 from tests.backends import few_iterations
 from tests.backends.support import only_on, sample, scrambled
 from tests.support import ROOT, USERS_ENVIRONMENT, case

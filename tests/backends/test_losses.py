@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from harness.algorithms.interfaces import Coefficients
-from harness.algorithms.minibatches import TrainBatch
+from harness.learning.interfaces import Coefficients
+from harness.learning.minibatches import TrainBatch
 from tests.backends import rllib_losses
 from tests.backends.support import add_advantages, only_on, sample, scrambled, settings
 from tests.support import case, warned

@@ -3,9 +3,9 @@
 import pytest
 
 from harness import ConfigError, check, export, load_policy
+from harness.checks import code as code_checks
 from harness.inference import run_policy
-from harness.sampling.probe import probe_env
-from harness.training.preflight import code_checks
+from harness.probing.probe import probe_env
 from tests.backends.support import only_on, settings, train_until
 from tests.support import case, experiment, write
 

@@ -6,8 +6,8 @@ import importlib
 import pytest
 
 from harness import TrialError
-from harness.algorithms.trainer import Trainer
-from harness.plan import TrialPlan
+from harness.learning.trainer import Trainer
+from harness.plan.resources import TrialPlan
 from tests.backends.support import settings
 
 

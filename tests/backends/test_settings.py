@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from harness.algorithms.interfaces import Coefficients
-from harness.algorithms.minibatches import TrainBatch
 from harness.errors import TrialError
+from harness.learning.interfaces import Coefficients
+from harness.learning.minibatches import TrainBatch
 from harness.runs import checkpoint
 from tests.backends.support import add_advantages, sample, scrambled
 from tests.support import case

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from harness.cluster import local
-from tests.test_plan import plan_for
+from tests.plan.test_plan import plan_for
 
 
 def main(gpus):

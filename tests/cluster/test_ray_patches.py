@@ -139,7 +139,11 @@ def test_the_search_for_private_names_finds_each_kind(code):
 
 
 def test_no_other_file_uses_mock_or_a_private_name_of_ray():
-    allowed = (ROOT / "harness/cluster/ray_patches.py", ROOT / "harness/backends/rllib")
+    allowed = (
+        ROOT / "harness/cluster/ray_patches.py",
+        ROOT / "harness/rllib",
+        ROOT / "harness/runners",
+    )
     files = [f for f in ROOT.glob("harness/**/*.py") if not any(map(f.is_relative_to, allowed))]
     found = {str(file.relative_to(ROOT)): forbidden_names(file.read_text()) for file in files}
     assert len(found) > 100

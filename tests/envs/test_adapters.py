@@ -9,7 +9,7 @@ from harness import ConfigError
 from harness.envs.schedule import make_envs
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Actions
-from harness.sampling.probe import probe_env
+from harness.probing.probe import probe_env
 from tests.support import case, experiment
 
 TEMPLATE = """

@@ -3,7 +3,7 @@
 import pytest
 
 from harness import ConfigError, check, evaluate
-from harness.sampling.probe import probe_env
+from harness.probing.probe import probe_env
 from tests.backends.support import settings
 from tests.support import case, experiment, write
 

@@ -13,7 +13,7 @@ from PIL import Image
 import harness
 from harness import ConfigError, TrialError
 from harness.envs.vector.global_state import GLOBAL_STATE
-from harness.sampling.probe import probe_env
+from harness.probing.probe import probe_env
 from tests.backends.support import only_on, sample, settings, train_until
 from tests.support import ROOT, case, experiment, warned, write
 
@@ -113,7 +113,7 @@ def test_a_mode_that_cannot_be_found_or_does_not_work_is_refused(tmp_path, args,
 
 
 def test_a_declared_mode_that_the_check_could_not_try_is_watched_in_training(build, monkeypatch):
-    monkeypatch.setattr("harness.sampling.autoreset.BRIEFLY", (1, 1))
+    monkeypatch.setattr("harness.probing.autoreset.BRIEFLY", (1, 1))
     args = {"mode": "SAME_STEP", "declared": "NEXT_STEP", "shows": "rewards"}
     with pytest.raises(TrialError, match=r"rewarded in the step after.*env.autoreset"):
         build(settings("batched.py:Foggy", args=args)).step()

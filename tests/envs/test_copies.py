@@ -3,8 +3,8 @@
 import pytest
 
 from harness import ConfigError, check
-from harness.sampling.interference import doubt_about_sharing
-from harness.sampling.probe import probe_env
+from harness.probing.interference import doubt_about_sharing
+from harness.probing.probe import probe_env
 from tests.cases.copies import CHANCES
 from tests.support import case, experiment, harness, write
 
@@ -64,7 +64,7 @@ def test_what_cannot_be_decided_gets_one_copy_unless_the_user_knows(checked, nam
 
 def test_state_outside_python_is_watched_to_an_episodes_end(checked, monkeypatch):
     monkeypatch.setenv("STEPS", "")
-    monkeypatch.setattr("harness.sampling.interference.SECONDS", 60)
+    monkeypatch.setattr("harness.probing.interference.SECONDS", 60)
     assert "changes the first one's rewards" in checked("PaysLate")[1]
 
 

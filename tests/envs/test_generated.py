@@ -13,9 +13,9 @@ from harness import export, load_policy
 from harness.envs.schedule import make_envs
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.inference import run_policy
-from harness.sampling.actor import RandomActor
+from harness.models.actor import RandomActor
+from harness.probing.probe import probe_env
 from harness.sampling.collector import Collector
-from harness.sampling.probe import probe_env
 from tests.backends.support import scrambled
 from tests.cases.generated import STEPS, action_space
 from tests.support import case, experiment

@@ -5,10 +5,10 @@ import pytest
 from gymnasium.spaces import Dict, Discrete, MultiDiscrete
 
 from harness import ConfigError, load_policy
-from harness.algorithms.rollout_worker import SamplingFault
 from harness.errors import EnvError
-from harness.sampling.discovery import declared_layout
-from harness.sampling.probe import probe_env
+from harness.probing.discovery import declared_layout
+from harness.probing.probe import probe_env
+from harness.runners.worker import SamplingFault
 from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import canonical
 from harness.spaces.masks import in_own_order, read_masks

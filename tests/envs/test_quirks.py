@@ -11,7 +11,7 @@ from harness.envs.vector.frame_history import FrameHistory
 from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TimeSteps
 from harness.inference import export as exporting
 from harness.inference import run_policy
-from harness.sampling.probe import probe_env
+from harness.probing.probe import probe_env
 from harness.spaces.frames import FrameStack
 from harness.spaces.observations import ObservationCodec
 from tests.backends.support import sample, scrambled, settings, train_until
@@ -217,7 +217,7 @@ def test_a_mask_is_found_by_its_key_and_binds_the_check_too(build, save, tmp_pat
 
 @pytest.fixture
 def short_search(monkeypatch):
-    monkeypatch.setattr("harness.sampling.mask_checks.SEARCH_STEPS", 1000)
+    monkeypatch.setattr("harness.probing.masks.SEARCH_STEPS", 1000)
 
 
 @pytest.mark.usefixtures("short_search")

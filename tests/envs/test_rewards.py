@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness import ConfigError
-from harness.sampling.probe import probe_env
+from harness.probing.probe import probe_env
 from tests.backends.support import sample, settings, train_until
 from tests.support import case, experiment
 

@@ -7,9 +7,9 @@ from harness import ConfigError
 from harness.envs.schedule import make_envs
 from harness.envs.vector.env import MultiAgentVectorEnv, normalizers_for
 from harness.envs.vector.global_state import GLOBAL_STATE
-from harness.sampling.actor import RandomActor
+from harness.models.actor import RandomActor
+from harness.probing.probe import probe_env
 from harness.sampling.collector import Collector
-from harness.sampling.probe import probe_env
 from tests.support import case, experiment
 
 EACH = {"a": {"agents": ["a", "late"]}, "b": {"agents": "b"}}

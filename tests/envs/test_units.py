@@ -6,7 +6,7 @@ from gymnasium.spaces import Box
 
 from harness import load_policy
 from harness.envs.vector.normalizer import RunningMeanStd
-from harness.sampling.probe import probe_env
+from harness.probing.probe import probe_env
 from harness.spaces.actions import ActionCodec, ActionEncoding
 from harness.spaces.encoders import RepeatedSpan
 from tests.backends.support import train_until

@@ -12,7 +12,7 @@ from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.global_state import MeanPooledState
 from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
 from harness.envs.vector.timestep import FIRST, TERMINATED, TimeSteps
-from harness.sampling.probe import probe_env
+from harness.probing.probe import probe_env
 from harness.spaces.masks import MASK
 from harness.spaces.observations import ObservationCodec
 from tests.support import case, experiment

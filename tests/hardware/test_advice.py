@@ -6,12 +6,12 @@ import pynvml
 import pytest
 
 from harness import ConfigError, backends, usercode
+from harness.checks import tracking
 from harness.hardware import inspect
 from harness.hardware.advice import UNKNOWN, known_fix
 from harness.hardware.gpu_smoke_runner import KernelRun
 from harness.hardware.verify import GpuCheckError
-from harness.plan import GIB
-from harness.training.preflight import tracking
+from harness.plan.resources import GIB
 from tests.support import experiment
 
 WSL = {"proc/sys/kernel/osrelease": "6.6-microsoft-standard-WSL2"}

@@ -10,14 +10,14 @@ import pynvml
 import pytest
 
 from harness import usercode
-from harness.algorithms.interfaces import TrialSpec
 from harness.cluster import doctor
 from harness.hardware import verify
 from harness.hardware.advice import UNKNOWN, known_fix
 from harness.hardware.docker_probe import Engine, EngineError, ProbeResult
 from harness.hardware.gpu_monitor import GpuMonitor
 from harness.hardware.verify import KernelRun
-from harness.plan import GIB, TrialPlan
+from harness.plan.resources import GIB, TrialPlan
+from harness.plan.trial import TrialSpec
 from harness.runs.events import RunListener
 from tests.support import FRAMEWORKS, ROOT, USERS_ENVIRONMENT, experiment
 
@@ -243,7 +243,7 @@ def test_the_monitor_reads_the_trials_own_gpu_and_leaves_out_missing_figures(dri
     ],
 )
 def test_running_out_of_gpu_memory_names_the_settings(text):
-    from harness.sampling.probe import probe_env
+    from harness.probing.probe import probe_env
     from harness.training.tune.trainable import failure
 
     settings = experiment(training={"minibatch_size": 9000})

@@ -10,7 +10,7 @@ import pytest
 import harness
 from harness.hardware import inspect
 from harness.hardware.gpu_smoke_runner import KernelRun
-from harness.plan import GIB
+from harness.plan.resources import GIB
 from tests.hardware.conftest import FakeGpu
 from tests.support import ROOT, USERS_ENVIRONMENT
 
@@ -78,7 +78,7 @@ from dataclasses import replace
 from pathlib import Path
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as Within
 from harness.cluster import local
-from tests.test_plan import plan_for
+from tests.plan.test_plan import plan_for
 
 plan = plan_for(cores=1, gpus=2, shared=0.25)
 plan, seen = replace(plan, gpu_variables={"CUDA_VISIBLE_DEVICES": "GPU-strong,GPU-weak"}), []

@@ -8,7 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from harness import ConfigError, check, config, import_experiment
-from harness.runs import sources
+from harness.runs.files import sources
 from tests.support import CASES, write
 
 OLD = CASES / "old_style_experiment.yaml"

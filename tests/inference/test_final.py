@@ -15,8 +15,8 @@ from harness.inference.final import judge
 from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
 from harness.runs.summary import Summary, TrialSummary
-from tests.algorithms.test_thresholds import judged
 from tests.cases import judged as cases
+from tests.learning.test_thresholds import judged
 from tests.reporting.runs import Page
 from tests.support import CASES, case, write
 from tests.training.test_runs import summary

@@ -13,10 +13,10 @@ from PIL import Image
 
 import harness
 from harness import ConfigError
-from harness.algorithms.rollout_worker import Evaluation
 from harness.client import PolicyClient
 from harness.envs import airnet
 from harness.inference import run_policy
+from harness.runners.worker import Evaluation
 from tests.backends.support import LSTM, scrambled, settings, train_until
 from tests.cases import tasks
 from tests.released.stored import STORED

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from harness import backends
-from harness.algorithms.interfaces import FastPaths, TrialSpec
 from harness.config import load
-from harness.plan import TrialPlan
+from harness.plan.resources import TrialPlan
+from harness.plan.trial import FastPaths, TrialSpec
+from harness.probing.probe import probe_env
 from harness.runs import checkpoint
-from harness.sampling.probe import probe_env
 from tests.support import skip_graph_optimiser
 
 DEVICE = "CPU:1"

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness.algorithms.interfaces import FastPaths
+from harness.plan.trial import FastPaths
 from tests.placement.models import BUILT_IN, ONLY_TORCH, config_of, with_algorithms
 from tests.support import warned
 

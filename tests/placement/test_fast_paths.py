@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from harness.algorithms.interfaces import FastPaths
-from tests.algorithms import test_stack
+from harness.plan.trial import FastPaths
 from tests.backends.support import assert_learn_alike, sample, settings, train_until
 from tests.envs.test_batched import assert_follows_the_counters
+from tests.learning import test_stack
 from tests.placement.models import MODELS, ONLY_TORCH, config_of, with_custom
 from tests.support import warned
 

@@ -11,17 +11,17 @@ import yaml
 
 import harness
 from harness import backends, config, usercode
-from harness.algorithms.interfaces import TrialSpec
-from harness.algorithms.minibatches import TrainBatch
+from harness.checks import resume as resuming
 from harness.envs.vector.env import normalizers_for
 from harness.envs.vector.normalizer import RunningMeanStd
 from harness.inference import run_policy
-from harness.plan import TrialPlan
+from harness.learning.minibatches import TrainBatch
+from harness.plan.resources import TrialPlan
+from harness.plan.trial import TrialSpec
+from harness.probing.probe import probe_env
 from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
 from harness.runs.reader import StoredRun
-from harness.sampling.probe import probe_env
-from harness.training.preflight import resume as resuming
 from tests.released.replay import actions_of, behaviour_of, critic_inputs, play, settings_of
 from tests.released.scales import actions_in_scales
 from tests.released.stored import STORED

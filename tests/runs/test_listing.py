@@ -5,7 +5,7 @@ import shutil
 from harness.runs.directory import RunDirectory
 from harness.runs.listing import find_runs
 from harness.runs.reader import StoredRun
-from harness.runs.s3 import S3Mirror
+from harness.runs.s3.mirror import S3Mirror
 from tests.released.stored import STORED
 
 

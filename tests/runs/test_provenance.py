@@ -8,11 +8,11 @@ from importlib import metadata
 
 import pytest
 
-from harness.runs import git_state, provenance
+from harness.checks.resume import study_of
 from harness.runs.directory import RunDirectory
+from harness.runs.origin import git_state, provenance
 from harness.runs.reader import StoredRun
-from harness.runs.s3 import S3Mirror
-from harness.training.preflight.resume import study_of
+from harness.runs.s3.mirror import S3Mirror
 from tests.runs.repositories import commit, git, make_project, start
 from tests.support import CASES, FRAMEWORKS, write
 

@@ -12,11 +12,12 @@ from types import SimpleNamespace
 import pytest
 
 from harness import ConfigError
-from harness.runs import atomic, bucket_copy, lease
-from harness.runs.background_mirror import BackgroundMirror
+from harness.runs import atomic
 from harness.runs.directory import RunDirectory
-from harness.runs.object_store import ObjectStore
-from harness.runs.s3 import S3Mirror
+from harness.runs.s3 import bucket_copy, lease
+from harness.runs.s3.background_mirror import BackgroundMirror
+from harness.runs.s3.mirror import S3Mirror
+from harness.runs.s3.object_store import ObjectStore
 from tests.runs.test_trial_directory import iterations, snapshot
 
 
@@ -194,7 +195,7 @@ def test_a_checkpoint_that_goes_unsent_leaves_the_older_one(tmp_path, s3, run, m
     run.save(1)
     (bucket := S3Mirror(s3)).mirror(run.path)
     run.save(2)
-    monkeypatch.setattr("harness.runs.s3.MAX_OPEN_FILES", 1)
+    monkeypatch.setattr("harness.runs.s3.mirror.MAX_OPEN_FILES", 1)
     with closing(bucket.view(run.path)) as view:
         run.save(3)
         bucket.upload(view)

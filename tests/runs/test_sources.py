@@ -14,8 +14,10 @@ import pytest
 from harness import ConfigError, check, evaluate, redaction, usercode
 from harness.config import load
 from harness.envs.schedule import EnvSchedule
-from harness.runs import kept_files, sources, task
+from harness.runs import task
 from harness.runs.directory import RunDirectory
+from harness.runs.files import kept as kept_files
+from harness.runs.files import sources
 from tests.released.stored import STORED
 from tests.support import FRAMEWORKS, write
 

@@ -1,6 +1,6 @@
 import pytest
 
-from harness.runs.utilisation import Resources, Utilisation
+from harness.diagnosis.utilisation import Resources, Utilisation
 
 
 def row(sampling, learning, environment, utilisation=None):

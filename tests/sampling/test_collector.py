@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.algorithms.advantages import with_advantages
 from harness.envs.factory import adapter_for
 from harness.envs.schedule import make_envs
 from harness.envs.vector.env import MultiAgentVectorEnv
+from harness.learning.advantages import with_advantages
+from harness.models.actor import ActorOutput
+from harness.probing.probe import probe_env
 from harness.sampling import rollout as c
-from harness.sampling.actor import ActorOutput
 from harness.sampling.collector import Collector
-from harness.sampling.probe import probe_env
 from harness.sampling.sampler import ColumnarSampler
 from tests.cases.scripted import AGENTS, EVENTS, Scripted, ScriptedArrays, number_of
 from tests.support import case, experiment

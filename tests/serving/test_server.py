@@ -21,10 +21,10 @@ from harness import ConfigError, load_policy
 from harness.client import PolicyClient, ServerError
 from harness.config.settings import Server
 from harness.envs.vector.episode_stats import EpisodeStats
+from harness.models.actor import ActorOutput
+from harness.probing.probe import probe_env
 from harness.runs.reader import StoredRun
 from harness.sampling import rollout as c
-from harness.sampling.actor import ActorOutput
-from harness.sampling.probe import probe_env
 from harness.serving import sessions
 from harness.serving.address import check_address
 from harness.serving.sampler import ExternalSampler

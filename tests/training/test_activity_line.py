@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.backends.rllib.activity_channel import summarise
+from harness.runners.activity_channel import summarise
 
 
 @pytest.mark.parametrize(

@@ -142,9 +142,9 @@ if {framework == "torch"}:
     torch.cuda.is_available = torch.cuda.device_count = lambda: asked.append(1)
 fork_server._preload([
     "harness.training.tune.tuner", "onnxruntime", "harness.backends.{framework}.backend",
-    "harness.backends.rllib.{framework}.algorithm",
+    "harness.rllib.{framework}.algorithm",
 ])
-assert "harness.backends.rllib.{framework}.algorithm" in sys.modules
+assert "harness.rllib.{framework}.algorithm" in sys.modules
 if {framework == "tensorflow"}:
     from tensorflow.python.eager import context
     asked = context.context()._physical_devices or context.context()._initialized

@@ -9,17 +9,17 @@ from types import SimpleNamespace
 import pytest
 
 from harness import config, evaluate
+from harness.checks.prepare import prepare
+from harness.checks.resume import Revision
 from harness.config.loading import expand
 from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
 from harness.runs.events import RunListener
-from harness.runs.lease import LeaseLost
-from harness.runs.object_store import ObjectStore
 from harness.runs.reader import StoredRun
 from harness.runs.result import Result
-from harness.runs.s3 import S3Mirror
-from harness.training.preflight.prepare import prepare
-from harness.training.preflight.resume import Revision
+from harness.runs.s3.lease import LeaseLost
+from harness.runs.s3.mirror import S3Mirror
+from harness.runs.s3.object_store import ObjectStore
 from harness.training.tune import recorder as recording
 from harness.training.tune.recorder import RunRecorder
 from tests.support import case, write

@@ -13,10 +13,10 @@ import pytest
 import yaml
 
 from harness import ConfigError, check, evaluate, resume
+from harness.checks import resume as resuming
 from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
 from harness.runs.reader import StoredRun
-from harness.training.preflight import resume as resuming
 from tests.released.stored import STORED
 from tests.support import FRAMEWORKS, ROOT, USERS_ENVIRONMENT, case, command, write
 from tests.training.test_runs import SMALL, summary, training

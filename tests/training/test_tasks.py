@@ -5,10 +5,10 @@ import shutil
 import pytest
 
 from harness import evaluate, report
+from harness.checks import resume as resuming
 from harness.runs.reader import StoredRun
-from harness.runs.s3 import S3Mirror
+from harness.runs.s3.mirror import S3Mirror
 from harness.runs.trial_directory import Change, TrialDirectory, best_of
-from harness.training.preflight import resume as resuming
 from tests.runs.test_trial_directory import iterations, snapshot
 from tests.support import write
 from tests.training.test_resume import rows, stored

@@ -3,8 +3,8 @@ import sqlite3
 import pytest
 
 from harness import ConfigError
+from harness.checks import tracking
 from harness.runs.directory import RunDirectory
-from harness.training.preflight import tracking
 from harness.training.tune.trackers import trackers
 from tests.support import experiment, free_port
 

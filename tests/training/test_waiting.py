@@ -8,12 +8,12 @@ import pytest
 
 import harness
 from harness import processes
+from harness.checks import slow_check
 from harness.cluster import local, remote
 from harness.config import Trial
 from harness.hardware import Node
-from harness.plan import TrialPlan
+from harness.plan.resources import TrialPlan
 from harness.runs.summary import TrialSummary
-from harness.training.preflight import slow_check
 from harness.training.tune.state import TrialState
 from harness.training.tune.watchdog import Watchdog
 from tests.shared_ray import lent

@@ -11,7 +11,7 @@ from harness.backends.tensorflow.network import Network
 from harness.envs.spec import PolicySpaces
 from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.errors import TrialError
-from harness.sampling.actor import ActionSampler, ActorOutput, Extras
+from harness.models.actor import ActionSampler, ActorOutput, Extras
 from harness.spaces.masks import MASK
 from harness.spaces.pixels import PIXELS
 

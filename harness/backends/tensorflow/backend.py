@@ -6,14 +6,14 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from harness.algorithms.interfaces import TrialSpec
-from harness.algorithms.stack.step import StackStep
 from harness.backends.tensorflow.inference import TensorFlowInferenceModel
 from harness.backends.tensorflow.learner import TensorFlowLearner
 from harness.backends.tensorflow.model import build_model
 from harness.backends.tensorflow.stack_device import TensorFlowDevice
 from harness.errors import FastPathError
-from harness.plan import TrialPlan
+from harness.learning.stack.step import StackStep
+from harness.plan.resources import TrialPlan
+from harness.plan.trial import TrialSpec
 
 
 def limit_resources(plan: TrialPlan) -> None:

@@ -3,7 +3,7 @@
 import tensorflow as tf
 from tensorflow import Tensor
 
-from harness.sampling.actor import HALF_LOG_TWO_PI, LOG_STD_LIMIT
+from harness.models.actor import HALF_LOG_TWO_PI, LOG_STD_LIMIT
 from harness.spaces.actions import ActionCodec
 
 

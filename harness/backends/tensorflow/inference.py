@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from harness.algorithms.interfaces import TrialSpec
 from harness.backends.tensorflow.actor import TensorFlowActor
 from harness.backends.tensorflow.network import Network
 from harness.backends.tensorflow.variables import assign
+from harness.models.actor import Actor
 from harness.models.parameters import Parameters
 from harness.models.stacked_actor import StackedModel
+from harness.plan.trial import TrialSpec
 from harness.runs.checkpoint import Arrays
-from harness.sampling.actor import Actor
 
 
 class TensorFlowInferenceModel:

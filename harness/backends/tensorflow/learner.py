@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from harness.algorithms.interfaces import LOSS_STATS, Coefficients, TrialSpec
-from harness.algorithms.losses import Losses, PolicyOutputs, appo_loss, ppo_loss
-from harness.algorithms.minibatches import Minibatches, TrainBatch
 from harness.backends.tensorflow import ops
 from harness.backends.tensorflow.custom_model import update_statistics
 from harness.backends.tensorflow.distribution import FlatDistribution
 from harness.backends.tensorflow.model import build_model, logits_of, values_of
 from harness.backends.tensorflow.variables import assign, to_arrays
 from harness.errors import TrialError
+from harness.learning.interfaces import LOSS_STATS, Coefficients
+from harness.learning.losses import Losses, PolicyOutputs, appo_loss, ppo_loss
+from harness.learning.minibatches import Minibatches, TrainBatch
+from harness.plan.trial import TrialSpec
 from harness.runs.checkpoint import Arrays
 from harness.sampling.rollout import (
     ACTIONS,

@@ -8,13 +8,13 @@ import numpy as np
 import tensorflow as tf
 from ray.rllib.models.catalog import MODEL_DEFAULTS
 
-from harness.algorithms.interfaces import TrialSpec
 from harness.backends.tensorflow.custom_model import custom_model
 from harness.backends.tensorflow.network import Network
 from harness.config import Model
 from harness.config.policy import NOT_IN_RLLIB
 from harness.models.spec import NetworkSpec
-from harness.runs import sources
+from harness.plan.trial import TrialSpec
+from harness.runs.files import sources
 
 # RLlib's LSTM wrapper would append these, and the vector environment already has.
 _ALREADY_APPLIED = {"lstm_use_prev_action", "lstm_use_prev_reward"}

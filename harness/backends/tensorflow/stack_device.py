@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from harness.algorithms.gpu_acting import is_close
-from harness.algorithms.interfaces import LOSS_STATS
-from harness.algorithms.stack.batch import Steps
-from harness.algorithms.stack.learner import Updated
-from harness.algorithms.stack.step import ADAM_STATE, MEANS, SQUARES, WEIGHTS, StackStep
 from harness.backends.tensorflow import ops
 from harness.errors import FastPathError
+from harness.learning.interfaces import LOSS_STATS
+from harness.learning.stack.batch import Steps
+from harness.learning.stack.learner import Updated
+from harness.learning.stack.step import ADAM_STATE, MEANS, SQUARES, WEIGHTS, StackStep
+from harness.runners.gpu_acting import is_close
 from harness.runs.checkpoint import Arrays
 from harness.sampling.rollout import Columns
 

@@ -16,7 +16,7 @@ from harness.backends.torch.tensors import to_device
 from harness.envs.spec import PolicySpaces
 from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.errors import TrialError
-from harness.sampling.actor import ActionSampler, ActorOutput, Extras
+from harness.models.actor import ActionSampler, ActorOutput, Extras
 from harness.spaces.actions import ActionCodec
 from harness.spaces.masks import MASK, masked
 from harness.spaces.pixels import PIXELS

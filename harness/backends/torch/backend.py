@@ -4,15 +4,15 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from harness.algorithms.interfaces import TrialSpec
-from harness.algorithms.stack.step import StackStep
 from harness.backends.torch.inference import TorchInferenceModel
 from harness.backends.torch.learner import TorchLearner
 from harness.backends.torch.module import build_module
 from harness.backends.torch.stack_device import TorchDevice
 from harness.backends.torch.tensor_sampler import TensorSampler
 from harness.backends.torch.tensors import single_threaded
-from harness.plan import TrialPlan
+from harness.learning.stack.step import StackStep
+from harness.plan.resources import TrialPlan
+from harness.plan.trial import TrialSpec
 
 
 def limit_resources(plan: TrialPlan) -> None:

@@ -6,7 +6,7 @@ import torch
 from ray.rllib.core.distribution.distribution import Distribution
 from torch import Tensor
 
-from harness.sampling.actor import HALF_LOG_TWO_PI, LOG_STD_LIMIT
+from harness.models.actor import HALF_LOG_TWO_PI, LOG_STD_LIMIT
 from harness.spaces.actions import ActionCodec
 
 

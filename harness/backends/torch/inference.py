@@ -9,15 +9,15 @@ import torch
 import tree
 from ray.rllib.core.columns import Columns
 
-from harness.algorithms.interfaces import TrialSpec
 from harness.backends.torch.actor import TorchActor
 from harness.backends.torch.network import Network
 from harness.backends.torch.tensors import to_tensors
 from harness.errors import ConfigError
+from harness.models.actor import Actor
 from harness.models.parameters import Parameters
 from harness.models.stacked_actor import StackedModel
+from harness.plan.trial import TrialSpec
 from harness.runs.checkpoint import Arrays
-from harness.sampling.actor import Actor
 
 
 class TorchInferenceModel:

@@ -9,9 +9,6 @@ import tree
 from ray.rllib.core.columns import Columns as RLlibColumns
 from torch import Tensor
 
-from harness.algorithms.interfaces import LOSS_STATS, Coefficients, TrialSpec
-from harness.algorithms.losses import Losses, PolicyOutputs, appo_loss, ppo_loss
-from harness.algorithms.minibatches import Minibatches, TrainBatch
 from harness.backends.torch import ops
 from harness.backends.torch.adam import Adam
 from harness.backends.torch.cuda_graph import GraphedSteps, Step
@@ -25,7 +22,11 @@ from harness.backends.torch.tensors import (
     to_device,
     to_tensors,
 )
+from harness.learning.interfaces import LOSS_STATS, Coefficients
+from harness.learning.losses import Losses, PolicyOutputs, appo_loss, ppo_loss
+from harness.learning.minibatches import Minibatches, TrainBatch
 from harness.models.size import size_of
+from harness.plan.trial import TrialSpec
 from harness.runs.checkpoint import Arrays
 from harness.sampling.rollout import (
     ACTIONS,

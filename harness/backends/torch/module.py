@@ -13,13 +13,13 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from harness import usercode
-from harness.algorithms.interfaces import TrialSpec
 from harness.backends.torch.distribution import FlatDistribution
 from harness.backends.torch.network import Network
 from harness.backends.torch.raw_module import RawModule
 from harness.errors import TrialError
 from harness.models.spec import NetworkSpec
-from harness.runs import sources
+from harness.plan.trial import TrialSpec
+from harness.runs.files import sources
 
 _DROPOUT = nn.modules.dropout._DropoutNd
 

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.algorithms.stack.batch import Steps
-from harness.algorithms.stack.learner import Updated
-from harness.algorithms.stack.step import ADAM_STATE, MEANS, MINIBATCH, SQUARES, WEIGHTS, StackStep
 from harness.backends.torch import ops
 from harness.backends.torch.cuda_graph import GraphedSteps, Step
 from harness.backends.torch.tensors import device_name, to_device
+from harness.learning.stack.batch import Steps
+from harness.learning.stack.learner import Updated
+from harness.learning.stack.step import ADAM_STATE, MEANS, MINIBATCH, SQUARES, WEIGHTS, StackStep
 from harness.models.size import size_of
 from harness.runs.checkpoint import Arrays
 from harness.sampling.rollout import Columns

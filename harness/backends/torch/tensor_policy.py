@@ -9,7 +9,6 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from harness.algorithms.gpu_acting import ModelOnGpu, is_close
 from harness.backends.torch.tensors import to_device
 from harness.envs.adapters import Agent
 from harness.envs.batched.arrays import on_host
@@ -17,6 +16,7 @@ from harness.envs.batched.worlds import ByAgent
 from harness.envs.spec import PolicySpaces
 from harness.envs.vector.normalizer import CLIP, Normalizer, RunningMeanStd, deviation_of
 from harness.errors import FastPathError
+from harness.runners.gpu_acting import ModelOnGpu, is_close
 from harness.sampling.rollout import ACTIONS, LOGITS, LOGP, OBS
 from harness.spaces.actions import ActionCodec, box_scale
 from harness.spaces.encoders import BoxEncoder

@@ -15,8 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.algorithms.gpu_acting import ModelOnGpu
-from harness.algorithms.interfaces import TrialSpec
 from harness.backends.torch.tensor_policy import TensorPolicy
 from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.batched.arrays import on_host
@@ -28,6 +26,8 @@ from harness.envs.vector.info_sums import InfoSum
 from harness.envs.vector.normalizer import Normalizer
 from harness.envs.vector.world_batch import WorldEpisodes
 from harness.errors import EnvError, FastPathError
+from harness.plan.trial import TrialSpec
+from harness.runners.gpu_acting import ModelOnGpu
 from harness.sampling.rollout import (
     ACTIONS,
     LOGITS,

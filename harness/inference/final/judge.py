@@ -20,8 +20,9 @@ from harness.estimates import MIN_IDENTICAL
 from harness.inference.final.rounds import Outcome, Request
 from harness.inference.final.workers import HUNG
 from harness.processes import keeper, last_words
-from harness.runs import checkpoint, sources
+from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
+from harness.runs.files import sources
 from harness.runs.summary import Summary
 
 SHARE_OF_TRAINING, MIN_SECONDS = 0.1, 5.0

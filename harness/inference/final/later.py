@@ -17,10 +17,11 @@ from harness.errors import ConfigError
 from harness.hardware.inventory import Machine
 from harness.inference import baselines, loading
 from harness.inference.final import judge
-from harness.runs import log_blanking, migrate, sources
+from harness.runs import log_blanking, migrate
 from harness.runs.directory import EXPERIMENT, SUMMARY
+from harness.runs.files import sources
 from harness.runs.reader import Location, StoredRun, run_of
-from harness.runs.s3 import is_address
+from harness.runs.s3.mirror import is_address
 
 STORED_IN_THE_RUN = ("baselines", "evaluation.final_episodes")
 _SECONDS_BETWEEN_LINES = 5

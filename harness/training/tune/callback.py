@@ -13,15 +13,15 @@ import ray
 from ray import tune
 
 from harness import clock
-from harness.backends.rllib import activity_channel, deaths
+from harness.checks.prepare import Prepared
 from harness.cluster import local, ray_patches, remote
 from harness.config.sweep import params_in
 from harness.errors import HardwareError, HarnessError, TrialError
 from harness.processes import last_words
-from harness.runs import sources
+from harness.runners import activity_channel, deaths
+from harness.runs.files import sources
 from harness.runs.result import Result
 from harness.signals import Signals
-from harness.training.preflight.prepare import Prepared
 from harness.training.tune import snapshots
 from harness.training.tune.recorder import RunRecorder
 from harness.training.tune.schedulers import name_of

@@ -18,7 +18,7 @@ from harness import clock
 from harness.cluster import ray_patches
 from harness.config.search import Distribution, Search
 from harness.config.sweep import plain
-from harness.plan import Plan
+from harness.plan.resources import Plan
 from harness.seeding import seeded_globally
 from harness.training.tune.recorder import RunRecorder
 from harness.training.tune.schedulers import name_of

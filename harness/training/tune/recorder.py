@@ -9,26 +9,27 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from harness.checks.prepare import Prepared
+from harness.checks.resume import Revision
 from harness.config import Trial
 from harness.diagnosis import LearningDoctor
+from harness.diagnosis.utilisation import Resources, Utilisation
 from harness.errors import ConfigError, TrialError
-from harness.runs import checkpoint, sources
-from harness.runs.background_mirror import BackgroundMirror
+from harness.runs import checkpoint
 from harness.runs.checkpoint import Snapshot
 from harness.runs.directory import SUMMARY, RunDirectory
 from harness.runs.events import RunListener
-from harness.runs.lease import LeaseLost
+from harness.runs.files import sources
 from harness.runs.progress_table import ProgressTable
 from harness.runs.rescue import Rescue
 from harness.runs.result import Result
-from harness.runs.s3 import S3Mirror
+from harness.runs.s3.background_mirror import BackgroundMirror
+from harness.runs.s3.lease import LeaseLost
+from harness.runs.s3.mirror import S3Mirror
 from harness.runs.score_track import ScoreTrack
 from harness.runs.stopping import is_finished
 from harness.runs.summary import Status, Summary, TrialSummary
 from harness.runs.trial_directory import DROPPED, RESULTS, Change, record_checkpoints
-from harness.runs.utilisation import Resources, Utilisation
-from harness.training.preflight.prepare import Prepared
-from harness.training.preflight.resume import Revision
 from harness.training.tune.results import update_summary
 from harness.training.tune.state import TrialState
 

@@ -1,7 +1,7 @@
 """How long a run that was told to stop waits for the iterations that are under way."""
 
 from harness import clock
-from harness.backends.rllib import activity_channel
+from harness.runners import activity_channel
 from harness.training.tune.state import TrialState
 
 EVALUATION_SECONDS = 5

@@ -7,9 +7,9 @@ from typing import Any
 from ray.tune.logger import LoggerCallback
 
 from harness import redaction
+from harness.checks import tracking
 from harness.config import Experiment
 from harness.runs.directory import RunDirectory
-from harness.training.preflight import tracking
 from harness.training.tune.searcher import NotPickled
 
 SECONDS_BEFORE_NOTICE = 10

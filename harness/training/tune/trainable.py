@@ -9,12 +9,13 @@ from ray import tune
 from ray.tune.result import AUTO_RESULT_KEYS
 
 from harness import activity, backends, clock, usercode
-from harness.algorithms.interfaces import Algorithm, TrialSpec
-from harness.algorithms.metric_limit import MetricLimit
-from harness.backends.rllib import activity_channel
 from harness.cluster import ray_patches
 from harness.errors import TrialError, explain, is_sigterm
 from harness.hardware.gpu_monitor import GpuMonitor
+from harness.learning.interfaces import Algorithm
+from harness.learning.metric_limit import MetricLimit
+from harness.plan.trial import TrialSpec
+from harness.runners import activity_channel
 from harness.runs.checkpoint import Snapshot
 from harness.runs.result import Result
 from harness.runs.stopping import progress

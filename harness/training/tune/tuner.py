@@ -9,10 +9,10 @@ from typing import Any
 
 from ray import tune
 
+from harness.checks.prepare import Prepared
 from harness.cluster import local, ray_patches
 from harness.processes.fresh import FreshProcess
 from harness.signals import Signals
-from harness.training.preflight.prepare import Prepared
 from harness.training.tune.callback import TrialCallback
 from harness.training.tune.loggers import Loggers
 from harness.training.tune.pbt import Pbt

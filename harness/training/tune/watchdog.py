@@ -5,7 +5,7 @@ from statistics import median
 
 from harness import clock
 from harness.hardware import Node
-from harness.plan import TrialPlan
+from harness.plan.resources import TrialPlan
 from harness.training.tune.recorder import RunRecorder
 from harness.training.tune.state import TrialState
 

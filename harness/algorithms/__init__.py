@@ -1,1 +1,0 @@
-"""PPO and APPO in plain Python and NumPy. Start at trainer.py. Nothing here imports Ray."""

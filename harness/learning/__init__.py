@@ -1,0 +1,1 @@
+"""Turns rollouts into better weights: the trainer, advantages, losses and the learner."""

@@ -1,0 +1,189 @@
+"""Advantages and value targets: GAE for PPO and V-trace for APPO, once for each rollout.
+
+Each array has a row for each step of a rollout's trajectories, end to end.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from harness.config import Training
+from harness.errors import TrialError
+from harness.learning.interfaces import Learner
+from harness.learning.minibatches import TrainBatch
+from harness.learning.return_scaling import ReturnScaling
+from harness.sampling.rollout import (
+    ADVANTAGES,
+    LOGP,
+    REWARDS,
+    SET_BY_CALLBACK,
+    TARGET_LOGP,
+    TERMINATED,
+    TRUNCATED,
+    VALUE_TARGETS,
+    VALUES,
+    Rollout,
+    concatenate_columns,
+)
+from harness.spaces.pixels import PIXELS
+
+_MINIBATCHES_PER_PASS = 4
+"""A forward pass keeps no activations, so it has room for several minibatches at once."""
+_IMAGES_PER_PASS = 512
+"""As floats, with their temporaries, they take ten times their size."""
+
+
+def with_advantages(
+    rollout: Rollout,
+    learner: Learner,
+    algorithm: str,
+    training: Training,
+    scaling: ReturnScaling | None = None,
+) -> Rollout:
+    """The rollout with the learner's values, and the advantages and value targets from them.
+
+    `scaling` holds the running statistics so far, and gains this rollout's.
+    """
+    scaling = scaling or ReturnScaling(training)
+    rollout, next_values = _evaluate(rollout, learner, training, scaling)
+    columns = rollout.columns
+    rewards, ends = columns[REWARDS], columns[TERMINATED] | columns[TRUNCATED]
+    if training.normalize_rewards:
+        rewards = scaling.scaled_rewards(rewards, returns_so_far(rewards, ends, training.gamma))
+    steps = rewards, columns[VALUES], next_values, ends
+    if algorithm == "APPO":
+        advantages, targets = vtrace(
+            *steps,
+            log_rhos=columns[TARGET_LOGP] - columns[LOGP],
+            gamma=training.gamma,
+            clip_rho=training.vtrace_clip_rho_threshold,
+            clip_pg_rho=training.vtrace_clip_pg_rho_threshold,
+        )
+    else:
+        advantages, targets = gae(*steps, gamma=training.gamma, lambda_=training.lambda_)
+    if SET_BY_CALLBACK in columns:
+        if scaling.is_on and columns[SET_BY_CALLBACK].any():
+            raise TrialError(
+                "A callback or connector changes advantages or value targets, which RLlib works "
+                "out as if nothing were normalised. Set training.normalize_values and "
+                "normalize_rewards to false."
+            )
+        advantages = np.where(columns[SET_BY_CALLBACK], columns[ADVANTAGES], advantages)
+        targets = np.where(columns[SET_BY_CALLBACK], columns[VALUE_TARGETS], targets)
+    scaling.add_value_targets(targets)
+    if algorithm == "PPO" or training.normalize_values:
+        advantages = (advantages - advantages.mean()) / max(1e-4 * scaling.unit, advantages.std())
+    return rollout.with_columns(
+        {
+            REWARDS: columns[REWARDS].astype(np.float32),
+            ADVANTAGES: advantages.astype(np.float32),
+            VALUES: scaling.in_critic_units(columns[VALUES]),
+            VALUE_TARGETS: scaling.in_critic_units(targets),
+        }
+    )
+
+
+def returns_so_far(rewards: np.ndarray, ends: np.ndarray, gamma: float) -> np.ndarray:
+    """At each row, the sum of its trajectory's rewards up to there, the earlier ones discounted."""
+    starts = np.roll(ends, 1)
+    return _discounted_sums(rewards[::-1].astype(np.float64), gamma * ~starts[::-1])[::-1]
+
+
+def gae(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    ends: np.ndarray,
+    *,
+    gamma: float,
+    lambda_: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Generalised advantage estimation (Schulman et al., 2016): advantages and value targets.
+
+    `ends` marks each trajectory's last row. `next_values` is 0 after a termination.
+    """
+    deltas = rewards + gamma * next_values.astype(np.float64) - values
+    advantages = _discounted_sums(deltas, gamma * lambda_ * ~ends)
+    return advantages, advantages + values
+
+
+def vtrace(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    ends: np.ndarray,
+    *,
+    log_rhos: np.ndarray,
+    gamma: float,
+    clip_rho: float,
+    clip_pg_rho: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """V-trace (Espeholt et al., 2018): policy-gradient advantages and value targets.
+
+    `log_rhos` is the log of each action's probability under the target policy over that under the
+    behaviour policy. The other arrays are as for `gae`.
+    """
+    with np.errstate(over="ignore"):
+        rhos = np.exp(log_rhos.astype(np.float64))
+    deltas = rewards + gamma * next_values.astype(np.float64) - values
+    corrections = _discounted_sums(
+        np.minimum(rhos, clip_rho) * deltas, gamma * np.minimum(rhos, 1) * ~ends
+    )
+    next_corrections = np.roll(corrections, -1) * ~ends
+    advantages = np.minimum(rhos, clip_pg_rho) * (deltas + gamma * next_corrections)
+    return advantages, values + corrections
+
+
+def _discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
+    """Solve `sums[t] = terms[t] + discounts[t] * sums[t + 1]`. The last discount must be 0.
+
+    Each pass doubles the number of terms in every sum, so there is no Python loop over steps.
+    """
+    sums, discounts, reach = terms.copy(), discounts.copy(), 1
+    while reach < len(sums) and discounts.any():
+        sums[:-reach] += discounts[:-reach] * sums[reach:]
+        discounts[:-reach] = discounts[:-reach] * discounts[reach:]
+        reach *= 2
+    return sums
+
+
+def _evaluate(
+    rollout: Rollout, learner: Learner, training: Training, scaling: ReturnScaling
+) -> tuple[Rollout, np.ndarray]:
+    """The rollout with the learner's outputs, and the value of each row's next observation."""
+    size = training.minibatch_size
+    if training.num_minibatches:
+        size = math.ceil(len(rollout) / training.num_minibatches)
+    rows_per_pass = size and _MINIBATCHES_PER_PASS * size
+    if PIXELS in rollout.store:
+        rows_per_pass = min(size or _IMAGES_PER_PASS, _IMAGES_PER_PASS)
+    extended, is_final = rollout.with_final_rows()
+    batch = TrainBatch.of(_within_max_seq_len(extended, learner, rows_per_pass))
+    outputs = concatenate_columns(
+        [
+            {key: values[part.mask] for key, values in learner.evaluate(part).items()}
+            for part in batch.split(rows_per_pass)
+        ]
+    )
+    outputs[VALUES] = scaling.values_from(outputs[VALUES])
+    next_values = np.where(rollout.columns[TERMINATED], 0, np.roll(outputs[VALUES], -1)[~is_final])
+    columns = {key: values[~is_final] for key, values in outputs.items()}
+    return rollout.with_columns(columns), next_values
+
+
+def _within_max_seq_len(rollout: Rollout, learner: Learner, rows_per_pass: int | None) -> Rollout:
+    """Make a sequence of each final row that would be one row too many for a custom model."""
+    seq_lens, limit = rollout.seq_lens, learner.max_seq_len
+    if seq_lens is None or limit is None or not (is_long := seq_lens > limit).any():
+        return rollout
+    batch = TrainBatch.of(rollout).take(is_long, limit)
+    parts = [learner.states_after(part) for part in batch.split(rows_per_pass)]
+    repeats = 1 + is_long
+    new = np.cumsum(repeats)[is_long] - 1
+    seq_lens = np.minimum(seq_lens, limit).repeat(repeats)
+    seq_lens[new] = 1
+    states = [state.repeat(repeats, axis=0) for state in rollout.states]
+    for state, after in zip(states, zip(*parts, strict=True), strict=True):
+        state[new] = np.concatenate(after)
+    return replace(rollout, seq_lens=seq_lens, states=states)

@@ -1,0 +1,268 @@
+"""Chooses how each policy acts and learns, with a reason for each choice."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from gymnasium import spaces
+
+from harness.errors import HardwareError
+from harness.hardware import Inventory
+from harness.hardware.selection import GIB
+from harness.models.size import multiplications, size_of
+from harness.models.spec import POLICY
+from harness.plan.resources import GPU_CONTEXT, MEMORY_PER_PROCESS, Choice
+from harness.plan.trial import FastPaths, TrialSpec
+
+MAX_WEIGHTS_ON_CPU = {"torch": 200_000, "tensorflow": 100_000}
+"""Above this, the arithmetic outweighs a framework's overhead, and a lone policy gains nothing."""
+MAX_SEQUENCE = 64
+"""A stack unrolls its recurrent layer, so its program grows with the sequence."""
+MANY_ROWS, MUCH_WORK = 2000, 2_000_000
+"""Rows and multiplications in a forward pass. Less is done before a GPU would have answered."""
+_OFF = "resources.fast_paths is false"
+_MOST_NAMES = 3
+
+
+@dataclass(frozen=True)
+class Chooser:
+    spec: TrialSpec
+    inventory: Inventory
+    has_imported_framework: bool
+    """Whether the environment may be using it."""
+
+    def choose(self) -> tuple[FastPaths, list[Choice]]:
+        spec, policies = self.spec, list(self.spec.layout.policies)
+        why_on_host = self._why_sampled_on_host()
+        places = {name: self._place_to_act(name, not why_on_host) for name in policies}
+        on_gpu = frozenset(name for name, (is_on_gpu, _) in places.items() if is_on_gpu)
+        unstacked = {name: self._why_unstacked(name, not why_on_host) for name in policies}
+        stacks = self._stacks([name for name in policies if not unstacked[name]])
+        as_floats = {
+            name: self._why_floats(not why_on_host)
+            for name in policies
+            if name in spec.layout.with_bytes
+        }
+        callbacks = spec.experiment.rllib.callbacks.callbacks_class
+        needs_rllib = bool(spec.plan.env_runners or callbacks or spec.plan.sampler == "rllib")
+        is_all_stacked = sum(map(len, stacks)) == len(policies)
+        paths = FastPaths(
+            stacks,
+            acting_together=tuple(each for each in stacks if self._act_together(each, on_gpu)),
+            acting_on_gpu=on_gpu,
+            keeping_bytes=frozenset(name for name, reason in as_floats.items() if not reason),
+            samples_on_gpu=not why_on_host,
+            compiles_on_gpu=spec.has_fast_paths,
+            needs_rllib=needs_rllib or not spec.has_fast_paths,
+            needs_framework=self.has_imported_framework
+            or bool(spec.plan.gpus)
+            or not is_all_stacked,
+        )
+        choices = self._by_policy("acting", {n: self._acting(n, *places[n]) for n in policies})
+        learning = [name for name in policies if spec.experiment.settings_of(name).trainable]
+        choices += self._by_policy(
+            "update", {n: self._update(n, paths, unstacked[n]) for n in learning}
+        )
+        images = {
+            name: ("float32", why) if why else ("bytes", "they are scaled where the network is")
+            for name, why in as_floats.items()
+        }
+        choices += self._by_policy("images", images)
+        if (worlds := spec.layout.worlds) and worlds.is_on_gpu:
+            where = "copied to the host" if why_on_host else "stay on the GPU"
+            choices.append(Choice("observations", where, why_on_host or "the environment is there"))
+        return paths, choices
+
+    def _by_policy(self, what: str, found: dict[str, tuple[str, str]]) -> list[Choice]:
+        names = defaultdict(list)
+        for name, choice in found.items():
+            names[choice].append(name)
+        choices = []
+        for (value, reason), own in names.items():
+            more = f" and {len(own) - _MOST_NAMES} more" * (len(own) > _MOST_NAMES)
+            label = f", for {', '.join(own[:_MOST_NAMES])}{more}" * (
+                len(own) < len(self.spec.layout.policies)
+            )
+            choices.append(Choice(what, value + label, reason))
+        return choices
+
+    # Learning
+
+    def _why_unstacked(self, name: str, samples_on_gpu: bool) -> str | None:
+        spec, experiment = self.spec, self.spec.experiment
+        settings, model = experiment.settings_of(name), experiment.settings_of(name).model
+        if not spec.has_fast_paths:
+            return _OFF
+        if model.custom:
+            return "the model is custom"
+        network = spec.network_of(name)
+        reasons = {
+            "it does not learn": not settings.trainable,
+            "it has convolutions or attention": not network.is_stackable,
+            "RLlib's sampler, callbacks and connectors use the framework's model": (
+                spec.plan.sampler == "rllib" or experiment.rllib.callbacks.callbacks_class
+            ),
+            "eager_tracing is off": not experiment.rllib.framework.eager_tracing,
+            "training.precision is bfloat16"
+            + ", which most CPUs are slower in" * (not spec.plan.gpus): (
+                settings.training.precision != "float32"
+            ),
+            f"model.max_seq_len is over {MAX_SEQUENCE}": network.state_size
+            and model.max_seq_len > MAX_SEQUENCE,
+            "its batch is on the GPU already": samples_on_gpu,
+        }
+        return next(filter(reasons.get, reasons), None)
+
+    def _stacks(self, names: list[str]) -> tuple[tuple[str, ...], ...]:
+        stacks: list[list[str]] = []
+        for name in names:
+            if like := next((each for each in stacks if self._are_alike(each[0], name)), None):
+                like.append(name)
+            else:
+                stacks.append([name])
+
+        def gains(stack: list[str]) -> bool:
+            network = self.spec.network_of(stack[0])
+            if not self.spec.plan.gpus:
+                most = MAX_WEIGHTS_ON_CPU[self.spec.experiment.framework]
+                return len(stack) > 1 or size_of(network).weights <= most
+            # A policy alone does as well in its framework, unless XLA can compile it.
+            is_for_xla = self.spec.experiment.framework == "tensorflow" and not network.state_size
+            return len(stack) > 1 or is_for_xla
+
+        return tuple(map(tuple, filter(gains, stacks)))
+
+    def _are_alike(self, *names: str) -> bool:
+        """Those with far fewer rows would be mostly padding."""
+        first, second = (
+            (p.size, p.critic_inputs, p.masked, p.env_observations.space, p.actions.space)
+            for p in map(self.spec.layout.policies.__getitem__, names)
+        )
+        rows = [self.spec.layout.policies[name].rows_per_step for name in names]
+        ours, theirs = map(self.spec.experiment.settings_of, names)
+        return max(rows) <= 2 * min(rows) and ours == theirs and first == second
+
+    def _update(self, name: str, paths: FastPaths, why_unstacked: str | None) -> tuple[str, str]:
+        spec, is_torch = self.spec, self.spec.experiment.framework == "torch"
+        size = next((len(each) for each in paths.stacks if name in each), 0)
+        reason = f"{size} like policies learn as one" if size > 1 else why_unstacked
+        if size and not spec.plan.gpus:
+            return "ONNX Runtime", reason or "a small network is faster on the CPU as one program"
+        value = "PyTorch" if is_torch else "TensorFlow"
+        if (
+            spec.plan.gpus
+            and paths.compiles_on_gpu
+            and not spec.experiment.settings_of(name).model.custom
+        ):
+            has_xla = size and not spec.network_of(name).state_size
+            value += (
+                ", as CUDA graphs" if is_torch else ", with XLA if it is faster" * bool(has_xla)
+            )
+        most = MAX_WEIGHTS_ON_CPU[spec.experiment.framework]
+        is_large = f", and it has over {most:,} weights" * (not spec.plan.gpus)
+        return value, reason or f"no other policy is like it{is_large}"
+
+    # Acting
+
+    def _act_together(self, stack: tuple[str, ...], on_gpu: frozenset[str]) -> bool:
+        """Where agents take turns, most of the stack would have no row."""
+        experiment, policy = self.spec.experiment, self.spec.layout.policies[stack[0]]
+        is_barred = experiment.self_play or experiment.env.is_external or on_gpu.intersection(stack)
+        return len(stack) > 1 and policy.rows_per_step >= 0.5 and not is_barred
+
+    def _acting(self, name: str, is_on_gpu: bool, reason: str) -> tuple[str, str]:
+        spec = self.spec
+        is_shared = spec.experiment.settings_of(name).model.custom or spec.plan.sampler == "rllib"
+        is_shared = is_shared or bool(spec.experiment.rllib.callbacks.callbacks_class)
+        has_one_model = spec.experiment.framework == "tensorflow" and not spec.plan.env_runners
+        if spec.plan.gpus and is_shared and has_one_model and not is_on_gpu:
+            return "with the learner", "users' code may count on TensorFlow having one model"
+        return "GPU" if is_on_gpu else "CPU", reason
+
+    def _place_to_act(self, name: str, samples_on_gpu: bool) -> tuple[bool, str]:
+        """Whether it is the GPU, and why."""
+        spec, asked = self.spec, self.spec.experiment.resources.act_on
+        obstacle = self._why_not_on_gpu()
+        if asked == "gpu" and obstacle:
+            raise HardwareError(
+                f"resources.act_on is gpu, but {obstacle}.\n  Fix: --set resources.act_on=auto"
+            )
+        if asked != "auto":
+            return asked == "gpu", "as set"
+        if samples_on_gpu:
+            return True, "the environment is there"
+        if not spec.plan.gpus or not spec.has_fast_paths:
+            return False, _OFF if spec.plan.gpus else "so is the learner"
+        if spec.experiment.settings_of(name).model.custom:
+            return False, "a custom model's size is unknown; resources.act_on: gpu moves it"
+        copies = spec.layout.worlds.count if spec.layout.worlds else spec.plan.envs_per_runner
+        rows = max(1, round(copies * spec.layout.policies[name].rows_per_step))
+        tower = spec.network_of(name).towers[POLICY]
+        kind = "convolutions" if tower.conv_encoders else "attention" if tower.attention else None
+        work = f"{kind or 'a dense network'} on {rows:,} row{'s' * (rows > 1)} a step"
+        if rows < MANY_ROWS and not (kind and rows * multiplications(tower) >= MUCH_WORK):
+            return False, f"{work}: too little to be worth the trip to the GPU"
+        return not obstacle, f"{work} would suit the GPU, but {obstacle}" if obstacle else work
+
+    def _why_not_on_gpu(self) -> str | None:
+        plan, inventory = self.spec.plan, self.inventory
+        free = min((gpu.free_memory or 0 for gpu in inventory.gpus), default=0)
+        # Each process that starts CUDA takes memory on both sides.
+        room = min(
+            free // 2 // (GPU_CONTEXT + GIB // 4), inventory.memory // (2 * MEMORY_PER_PROCESS) - 1
+        )
+        reasons = {
+            "RLlib's sampler acts by itself": plan.sampler == "rllib",
+            "the runners may be on other machines": plan.env_runners and inventory.nodes,
+            "runners cannot share a GPU that trials share": plan.env_runners and plan.gpus < 1,
+            f"memory has room for {max(0, room)} runners there, not {plan.env_runners}; lower "
+            "resources.env_runners": plan.env_runners > max(0, room),
+        }
+        return next(filter(reasons.get, reasons), None)
+
+    # Sampling
+
+    def _why_floats(self, samples_on_gpu: bool) -> str | None:
+        spec, layout = self.spec, self.spec.layout
+        has_critic = any(each.critic_inputs for each in layout.policies.values())
+        reasons = {
+            _OFF: not spec.has_fast_paths,
+            "env.normalize is on; as bytes they take a quarter": spec.experiment.env.normalize,
+            "they are encoded on the GPU": samples_on_gpu,
+            "a central critic reads them": has_critic and not layout.state,
+            "only the columnar sampler keeps bytes": spec.plan.sampler == "rllib"
+            or spec.experiment.env.is_external,
+        }
+        return next(filter(reasons.get, reasons), None)
+
+    def _why_sampled_on_host(self) -> str | None:
+        spec, experiment, layout = self.spec, self.spec.experiment, self.spec.layout
+        if not (layout.worlds and layout.worlds.is_on_gpu):
+            return "the environment is not on the GPU"
+        policies = layout.policies.values()
+        models = [experiment.settings_of(name).model for name in layout.policies]
+        reasons = {
+            _OFF: not spec.has_fast_paths,
+            "the learner is not PyTorch on the GPU": experiment.framework != "torch"
+            or not spec.plan.gpus,
+            "resources.act_on is cpu": experiment.resources.act_on == "cpu",
+            "the batch comes in pieces": spec.plan.env_runners
+            or experiment.rllib.env_runners.rollout_fragment_length,
+            "a model is custom, recurrent or has a central critic": any(
+                each.custom or each.rnn or each.critic == "central" for each in models
+            ),
+            "a policy is scripted or frozen": layout.fixed
+            or any(map(experiment.is_frozen, layout.policies)),
+            "there are masks or stacked frames": any(
+                each.masked or each.frames for each in policies
+            ),
+            "a space is nested, or its observations are not a Box": not all(
+                isinstance(each.observations.space, spaces.Box) and _is_plain(each.actions.space)
+                for each in policies
+            ),
+        }
+        return next(filter(reasons.get, reasons), None)
+
+
+def _is_plain(actions: spaces.Space[object]) -> bool:
+    is_continuous = isinstance(actions, spaces.Box) and actions.low.dtype.kind == "f"
+    return is_continuous or isinstance(actions, spaces.Discrete | spaces.MultiDiscrete)

@@ -1,0 +1,72 @@
+"""Fits a preset's values to the probed environment."""
+
+import math
+from collections.abc import Sequence
+
+from harness.config import Experiment, Study, presets
+from harness.envs.spec import EnvLayout
+from harness.plan.resources import MIN_FRAGMENT_LENGTH
+
+MAX_ROWS = 8192
+"""More rows for a policy would make iterations slower and fewer, and each no better."""
+MIN_STEPS_OF_A_WORLD = 16
+MANY_AGENTS = 6
+"""How many of one policy's agents must act in a step for FOR_MANY_AGENTS to apply."""
+FOR_MANY_AGENTS = {
+    # The others' actions are noise in an agent's return, and a shorter horizon has less of it.
+    "gamma": 0.9,
+    "lambda_": 0.8,
+    "entropy_coeff": 0.002,
+    # A step of the environment gives many rows, so new rows cost less than another epoch.
+    "num_epochs": 2,
+    "num_minibatches": 4,
+    "lr": 4e-3,
+}
+
+
+def fitted(study: Study, layouts: Sequence[EnvLayout]) -> Study:
+    """The study with its preset fitted to images, and to the most agents and worlds."""
+    rows_per_step = max(
+        (
+            policy.rows_per_step
+            for trial, layout in zip(study.trials, layouts, strict=True)
+            for name, policy in layout.policies.items()
+            if trial.experiment.settings_of(name).trainable
+        ),
+        default=1.0,
+    )
+    worlds = max(layout.worlds.count if layout.worlds else 0 for layout in layouts)
+    batch = _batch_size(study.experiment, rows_per_step, worlds)
+    values: dict[str, float] = {"train_batch_size": batch}
+    # A game may pay only at its end, which a shorter horizon would not see.
+    if rows_per_step >= MANY_AGENTS and study.experiment.preset != "selfplay":
+        values |= FOR_MANY_AGENTS
+    ours = {
+        f"training.{key}": value
+        for key, value in values.items()
+        if presets.is_tuned(study.document, ("training", key))
+    }
+    is_warm_start = any(study.experiment.origin_of(n) for each in layouts for n in each.policies)
+    is_ours = presets.is_tuned(study.document, ("env", "normalize")) and not is_warm_start
+    if is_ours and all(map(_sees_only_bytes, layouts)):
+        ours["env.normalize"] = False  # Their bounds scale them, and they can stay bytes.
+    return study.with_values(ours, presets.origin(study.experiment.preset)) if ours else study
+
+
+def _sees_only_bytes(layout: EnvLayout) -> bool:
+    policies = layout.policies.items()
+    return not layout.state and all(
+        name in layout.with_bytes and policy.pixels.is_pixel.all() for name, policy in policies
+    )
+
+
+def _batch_size(experiment: Experiment, rows_per_step: float, worlds: int) -> int:
+    """The preset's, lowered for many agents, and in whole steps of any copies that are set."""
+    # A power of two seldom changes with the noise in the measured rows.
+    steps = max(1 << max(0, round(math.log2(MAX_ROWS / rows_per_step))), MIN_FRAGMENT_LENGTH)
+    asked = experiment.resources.env_runners, experiment.resources.envs_per_runner
+    copies = math.prod(count for count in asked if isinstance(count, int) and count)
+    steps = min(steps, experiment.batch_size)
+    if worlds:
+        return copies * worlds * max(MIN_STEPS_OF_A_WORLD, math.ceil(steps / copies / worlds))
+    return copies * math.ceil(steps / copies)

@@ -1,0 +1,1 @@
+"""Steps an environment before training, to find its layout and its faults."""

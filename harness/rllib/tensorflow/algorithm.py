@@ -1,0 +1,79 @@
+"""The Algorithm and its config on the Policy stack."""
+
+from typing import Any
+
+import numpy as np
+from ray.rllib.policy.policy import PolicySpec
+
+from harness.backends.tensorflow.learner import TensorFlowLearner
+from harness.backends.tensorflow.model import model_config
+from harness.plan.trial import TrialSpec
+from harness.rllib.algorithm import TrainerAlgorithm
+from harness.rllib.config import TrialConfig, base_config, hosted_policies
+from harness.rllib.names import rllib_id
+from harness.rllib.tensorflow.policy import SamplingPolicy
+from harness.rllib.tensorflow.runner import TensorFlowRunner
+
+# Users' callbacks read these from `policy.config`, as when they compute advantages again.
+_POLICY_SETTINGS = (
+    *("gamma", "lambda_", "clip_param", "vf_clip_param", "vf_loss_coeff"),
+    *("use_kl_loss", "kl_coeff", "kl_target"),
+    *("tau", "vtrace_clip_rho_threshold", "vtrace_clip_pg_rho_threshold"),
+)
+
+
+class TensorFlowAlgorithm(TrainerAlgorithm):
+    def make_learner(self, spec: TrialSpec, policy: str) -> TensorFlowLearner:
+        learner = TensorFlowLearner(self.get_policy(policy).model, spec, policy)
+        self.get_policy(policy).attach(learner)
+        return learner
+
+    def step(self) -> dict[str, Any]:
+        result = super().step()
+        for name in self.trainer.spec.in_framework:
+            stats = result["policies"][name]
+            for key in stats.keys() & {"kl_coeff", "entropy_coeff"}:
+                getattr(self.get_policy(name), key).assign(stats[key])
+        return result
+
+    def reduce_callback_metrics(self, logged: list[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        means, custom_metrics = {}, {}
+        for key in dict.fromkeys(key for episode in logged for key in episode):
+            values = np.concatenate([np.ravel(each[key]) for each in logged if key in each])
+            if values.dtype.kind not in "biuf":
+                self.unreported_metrics[str(key)] = None
+                continue
+            values = values[~np.isnan(values)]  # As in RLlib.
+            for name in ("mean", "min", "max"):
+                reduced = getattr(np, name)(values) if len(values) else np.nan
+                custom_metrics[f"{key}_{name}"] = float(reduced)
+            means[key] = custom_metrics[f"{key}_mean"]
+        return means, custom_metrics
+
+
+def build(spec: TrialSpec) -> TensorFlowAlgorithm:
+    config = configure(spec)
+    TensorFlowAlgorithm.check_resources(config, spec.plan)
+    return TensorFlowAlgorithm(config)
+
+
+def configure(spec: TrialSpec) -> TrialConfig:
+    experiment = spec.experiment
+    config = base_config(spec, TensorFlowRunner)
+    config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
+    config.framework("tf2", eager_tracing=experiment.rllib.framework.eager_tracing)
+    config.eager_max_retraces = None
+    config.resources(num_gpus=spec.plan.gpus, num_cpus_for_main_process=spec.plan.learner_cpus)
+    config.experimental(_disable_preprocessor_api=True)  # The observations are already encoded.
+    if length := experiment.rllib.env_runners.rollout_fragment_length:
+        config.env_runners(rollout_fragment_length=length)
+    policies = {}
+    for name, spaces in hosted_policies(spec).items():
+        settings = experiment.settings_of(name)
+        overrides = {key: getattr(settings.training, key) for key in _POLICY_SETTINGS}
+        overrides["model"] = model_config(settings.model)
+        policies[rllib_id(spec.layout, name)] = PolicySpec(
+            SamplingPolicy, spaces.flat_space, spaces.actions.flat_space, overrides
+        )
+    config.multi_agent(policies=policies)
+    return config

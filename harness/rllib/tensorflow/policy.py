@@ -1,0 +1,140 @@
+"""RLlib's Policy, which here holds a model and samples with it, but does not learn.
+
+Users' callbacks read and copy its state, so it shows the learner's as RLlib's own policies do.
+"""
+
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from ray.rllib.algorithms.ppo.ppo_tf_policy import PPOTF2Policy
+from ray.rllib.models.tf.tf_action_dist import TFActionDistribution
+from ray.rllib.policy.view_requirement import ViewRequirement
+
+from harness.backends.tensorflow.distribution import FlatDistribution
+from harness.backends.tensorflow.learner import TensorFlowLearner
+from harness.backends.tensorflow.model import build_model
+from harness.plan.trial import TrialSpec
+from harness.rllib.env import TRIAL_SPEC
+from harness.rllib.names import own_name
+from harness.rllib.tensorflow.batches import show
+from harness.sampling.rollout import ADVANTAGES, LOGITS, LOGP, OBS, VALUE_TARGETS, VALUES
+from harness.spaces.actions import ActionCodec
+from harness.spaces.encoders import Encoding
+from harness.spaces.observations import ObservationCodec
+
+# Columns that pass from postprocess_trajectory to the runner.
+IS_LAST = "harness/is_last"
+NEXT = "harness/next_"
+"""A prefix: a model input's value at the step after the trajectory's last."""
+BEFORE_CALLBACK = "harness/before_callback_"
+"""A prefix: a column as it was before on_postprocess_trajectory."""
+
+
+class SamplingPolicy(PPOTF2Policy):
+    _no_tracing = False
+    """RLlib's traced subclass reads this, and only the loss initialisation that we skip sets it."""
+
+    learner: TensorFlowLearner | None = None
+    """None in a remote runner."""
+
+    @property
+    def target_model(self) -> Any:
+        return self.learner and self.learner.target
+
+    @cached_property
+    def unscaled_observations(self) -> ObservationCodec:
+        """Flattens the environment's observations as RLlib's preprocessors do."""
+        space = self._spec.layout.policies[self._name].env_observations.space
+        return ObservationCodec(space, Encoding(is_raw=True))
+
+    def attach(self, learner: TensorFlowLearner) -> None:
+        self.learner, self._optimizer = learner, learner.optimizer
+        self._optimizers = [self._optimizer]
+
+    def update_target(self, tau: float | None = None) -> None:
+        if self.learner:
+            training = self._spec.experiment.settings_of(self._name).training
+            self.learner.update_target(tau or training.tau)
+
+    def set_weights(self, weights: Any) -> None:
+        super().set_weights(weights)
+        self.update_target()
+
+    @property
+    def _spec(self) -> TrialSpec:
+        spec: TrialSpec = self.config["env_config"][TRIAL_SPEC]
+        return spec
+
+    @property
+    def _name(self) -> str:
+        return own_name(self._spec.layout, self.config["__policy_id"])
+
+    def _init_dist_class(self) -> Any:
+        # RLlib has no distribution for a row that mixes discrete and continuous actions.
+        return partial(_Distribution, self._spec.layout.policies[self._name].actions)
+
+    def make_model(self) -> Any:
+        is_learners = not self.config["worker_index"]
+        return build_model(self._spec, self._name, for_learning=is_learners)
+
+    def maybe_initialize_optimizer_and_loss(self) -> None:
+        """RLlib would run its loss here, to find which columns its sampler must keep."""
+        self._optimizer = tf.keras.optimizers.legacy.Adam()  # get_state needs one.
+        for column in (LOGP, LOGITS, VALUES):
+            self.view_requirements[column] = ViewRequirement(used_for_compute_actions=False)
+        for column in ("prev_actions", "prev_rewards"):
+            if column not in self.model.view_requirements:
+                self.view_requirements.pop(column, None)
+
+    def postprocess_trajectory(self, batch: Any, others: Any = None, episode: Any = None) -> Any:
+        if episode is None:  # A callback's own call.
+            return super().postprocess_trajectory(batch, others)
+        agent = list(episode._agent_to_index)[batch["agent_index"][0]]
+        history = episode.worker.history_of(episode.env_id).agents
+        if self._spec.experiment.rllib.callbacks.callbacks_class:
+            for each, (_, policy, trajectory) in {
+                agent: (None, self, batch),
+                **(others or {}),
+            }.items():
+                show(trajectory, history[each], policy.unscaled_observations)
+            # on_postprocess_trajectory expects to find RLlib's advantages, and may change them.
+            batch = super().postprocess_trajectory(batch, others, episode)
+            for key in (ADVANTAGES, VALUE_TARGETS):
+                batch[BEFORE_CALLBACK + key] = batch[key].copy()
+        del history[agent][:-1]
+        if batch.is_terminated_or_truncated():
+            # RLlib would hand over a departed agent's rows again with each later fragment.
+            episode._agent_collectors[agent].agent_steps = 0
+        batch[IS_LAST] = np.arange(len(batch)) == len(batch) - 1
+        views = self.model.view_requirements.items()
+        if extra := {k: view for k, view in views if k != OBS and not k.startswith("state_")}:
+            following = batch.get_single_step_input_dict(extra, index="last")
+            for key in extra.keys() & following.keys():
+                batch[NEXT + key] = np.repeat(following[key], len(batch), axis=0)
+        return batch
+
+
+class _Distribution(TFActionDistribution):
+    def __init__(self, codec: ActionCodec, inputs: Any, model: Any) -> None:
+        self._flat = FlatDistribution(codec, inputs)
+        super().__init__(inputs, model)
+
+    def required_model_output_shape(self, action_space: Any, model_config: Any) -> int:
+        return int(self.inputs.shape[-1])
+
+    def logp(self, x: Any) -> Any:
+        return self._flat.logp(x)
+
+    def entropy(self) -> Any:
+        return self._flat.entropy()
+
+    def kl(self, other: "_Distribution") -> Any:
+        return self._flat.kl(other._flat)
+
+    def deterministic_sample(self) -> Any:
+        return self._flat.sample(explore=False)
+
+    def _build_sample_op(self) -> Any:
+        return self._flat.sample(explore=True)

@@ -1,0 +1,1 @@
+"""The processes that sample, and how the trainer asks them for a batch."""

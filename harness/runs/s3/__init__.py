@@ -1,0 +1,1 @@
+"""Runs at s3:// addresses."""

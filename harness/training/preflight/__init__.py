@@ -1,1 +1,0 @@
-"""The checks and the planning that come before Ray starts."""

@@ -1,0 +1,74 @@
+"""GAE and V-trace against the sums in their papers, one trajectory at a time."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness.learning.advantages import gae, returns_so_far, vtrace
+
+numbers = st.floats(-3, 3)
+# Each has steps of (reward, value, log of the importance ratio), then the value to bootstrap from.
+trajectories = st.lists(
+    st.tuples(st.lists(st.tuples(numbers, numbers, numbers), min_size=1, max_size=9), numbers),
+    min_size=1,
+    max_size=4,
+)
+
+
+def arrays(steps, bootstrap):
+    rewards, values, log_rhos = np.array(steps).T
+    ends = np.arange(len(steps)) == len(steps) - 1
+    return rewards, values, np.append(values[1:], bootstrap), ends, log_rhos
+
+
+def end_to_end(trajectories):
+    return map(np.concatenate, zip(*(arrays(*each) for each in trajectories), strict=True))
+
+
+@given(trajectories, st.floats(0, 1), st.floats(0, 1))
+def test_gae(trajectories, gamma, lambda_):
+    expected = []
+    for each in trajectories:
+        rewards, values, next_values, *_ = arrays(*each)
+        deltas = rewards + gamma * next_values - values
+        for t in range(len(deltas)):
+            expected.append(sum((gamma * lambda_) ** k * d for k, d in enumerate(deltas[t:])))
+    *steps, _ = end_to_end(trajectories)
+    advantages, targets = gae(*steps, gamma=gamma, lambda_=lambda_)
+    np.testing.assert_allclose([advantages, targets - steps[1]], [expected] * 2, atol=1e-9)
+
+
+@given(trajectories, st.floats(0, 1), st.floats(0.1, 5), st.floats(0.1, 5))
+def test_vtrace(trajectories, gamma, clip_rho, clip_pg_rho):
+    expected_targets, expected_advantages = [], []
+    for steps, bootstrap in trajectories:
+        rewards, values, next_values, _, log_rhos = arrays(steps, bootstrap)
+        rhos = np.exp(log_rhos)
+        deltas = np.minimum(rhos, clip_rho) * (rewards + gamma * next_values - values)
+        targets = [
+            values[s]
+            + sum(
+                np.prod(gamma * np.minimum(rhos[s:t], 1)) * deltas[t] for t in range(s, len(steps))
+            )
+            for s in range(len(steps))
+        ]
+        returns = rewards + gamma * np.append(targets[1:], bootstrap)
+        expected_targets += targets
+        expected_advantages += list(np.minimum(rhos, clip_pg_rho) * (returns - values))
+    *steps, log_rhos = end_to_end(trajectories)
+    found = vtrace(
+        *steps, log_rhos=log_rhos, gamma=gamma, clip_rho=clip_rho, clip_pg_rho=clip_pg_rho
+    )
+    np.testing.assert_allclose(found, [expected_advantages, expected_targets], atol=1e-9)
+
+
+def test_an_importance_ratio_that_overflows_is_clipped():
+    *steps, log_rhos = arrays([(1, 0, 1e4), (1, 0, -1e9)], 0)
+    advantages, targets = vtrace(*steps, log_rhos=log_rhos, gamma=0.5, clip_rho=2, clip_pg_rho=3)
+    assert (*advantages, *targets) == pytest.approx((3, 0, 2, 0))
+
+
+def test_the_returns_that_scale_rewards_start_afresh_with_each_trajectory():
+    rewards, ends = np.array([1, 2, 4, 8, 16.0]), np.array([0, 0, 1, 0, 1], bool)
+    assert returns_so_far(rewards, ends, 0.5).tolist() == [1, 2.5, 5.25, 8, 20]

@@ -1,0 +1,198 @@
+"""Stacked policies against the same policies in their framework, one at a time."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from harness import ConfigError, backends, load_policy
+from harness.learning.stack import cpu
+from harness.plan.trial import FastPaths
+from tests.backends.support import LSTM, assert_learn_alike, only_on, settings, train_until
+from tests.support import warned
+
+GRU = {"rnn": "gru", "lstm_cell_size": 8, "layer_norm": True, "max_seq_len": 2}
+CASES = {
+    "discrete": ("PPO", {}, {}, {"minibatch_size": 50}),
+    "masked, clipped": (
+        "PPO",
+        {"actions": "multi_discrete", "masked": True},
+        {"fcnet_activation": "relu", "vf_share_layers": True},
+        {"grad_clip": 0.05, "clip_param": 0.01, "vf_clip_param": 0.5, "entropy_coeff": 0.1},
+    ),
+    "continuous": (
+        "PPO",
+        {"actions": "box"},
+        {"free_log_std": True, "fcnet_activation": "swish", "fcnet_hiddens": [8, 1]},
+        {"entropy_coeff": 0.05, "normalize_values": True},
+    ),
+    "no hidden layer": ("PPO", {"actions": "box"}, {"fcnet_hiddens": []}, {"use_kl_loss": False}),
+    "lstm": ("PPO", {"masked": True}, LSTM, {"minibatch_size": 50}),
+    "gru, central critic": ("PPO", {}, GRU | {"critic": "central", "fcnet_activation": "elu"}, {}),
+    "appo": ("APPO", {"masked": True}, {}, {"use_kl_loss": True, "tau": 0.5}),
+    "appo, two lstms": ("APPO", {"actions": "box"}, LSTM | {"vf_share_layers": False}, {}),
+}
+TWO = {"policies": {"a": {"agents": "a_*"}, "b": {"agents": "b_*"}}}
+
+
+def config_of(name, **env):
+    algorithm, args, model, training = CASES[name]
+    config = settings("tasks.py:Varied", algorithm, args, model, **training)
+    config["env"] |= env
+    return config | TWO
+
+
+def plain(config):
+    return config | {"resources": {"fast_paths": False}}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_stacked_policies_act_and_learn_as_separate_ones(build, name):
+    stacked = build(config_of(name), paths="planned", envs_per_runner=3)
+    assert stacked.spec.paths.stacks == stacked.spec.paths.acting_together == (("a", "b"),)
+    assert_learn_alike(stacked, build(plain(config_of(name)), envs_per_runner=3))
+
+
+def test_the_environments_settings_apply_to_each_policy_of_a_stack(build):
+    config = config_of("lstm", normalize=True, agent_id=True, frame_stack=2, team_reward="mean")
+    config["model"] |= {"critic": "central", "vf_share_layers": False}
+    stacked = build(config, paths="planned", envs_per_runner=6)
+    assert_learn_alike(stacked, build(plain(config), envs_per_runner=6))
+
+
+def test_an_array_environment_whose_policies_have_unequal_rows(build):
+    config = settings("tasks.py:Varied", minibatch_size=40) | {"policies": "per_agent"}
+    config["env"] = {"source": "airnet", "args": {"aircraft": 3, "stations": 1}, "normalize": True}
+    aircraft = (("ac_0", "ac_1", "ac_2"),)
+    stacked = build(config, paths=FastPaths(aircraft, aircraft), envs_per_runner=2)
+    assert_learn_alike(stacked, build(plain(config), envs_per_runner=2), iterations=2)
+
+
+def test_each_policy_takes_its_own_number_of_steps_and_stops_at_its_own_kl(build):
+    config = settings("tasks.py:Varied", args={"actions": "mixed"}, minibatch_size=50)
+    config["training"] |= {"target_kl": 0.004, "num_epochs": 6, "lr": 0.003}
+    config["policies"] = {"one": {"agents": "a_0"}, "three": {"agents": ["a_1", "b_*"]}}
+    stacked = build(config, paths=FastPaths((("one", "three"),)))
+    assert_learn_alike(stacked, build(plain(config)), iterations=2)
+    one, three = (learner.gradient_steps() for learner in stacked.learners.values())
+    epochs = one / 3, three / 8
+    assert epochs[0] != epochs[1] and max(epochs) < 2 * 6
+
+
+@pytest.mark.parametrize("name", ["discrete", "lstm"])
+@pytest.mark.parametrize("threads", [2, 3])
+def test_blocks_and_threads_change_nothing_and_repeat_exactly(build, monkeypatch, name, threads):
+    whole = build(config_of(name), paths="planned")
+    parts = [build(config_of(name), paths="planned", learner_threads=threads) for _ in range(2)]
+    whole.step()
+    for setting, value in {"BLOCK_ROWS": 7, "BLOCK_SEQUENCES": 3, "_WORTH_A_THREAD": 1}.items():
+        monkeypatch.setattr(cpu, setting, value)
+    for trainer in parts:
+        trainer.step()
+    np.testing.assert_equal(*(trainer.snapshot().policies for trainer in parts))
+    for key, array in whole.learners["b"].get_weights().items():
+        np.testing.assert_allclose(parts[0].learners["b"].get_weights()[key], array, atol=2e-4)
+
+
+def test_wide_policies_learn_one_at_a_time_with_the_same_result(build, monkeypatch):
+    together, apart = (build(config_of("discrete"), paths="planned") for _ in range(2))
+    together.step()
+    stack, widths, stock = apart.learners["b"].stack, set(), cpu.CpuDevice._take
+
+    def take(device, state, *arguments):
+        widths.add(len(state["weights"]))
+        return stock(device, state, *arguments)
+
+    monkeypatch.setattr(cpu, "BLOCK_WEIGHTS", stack.parameters.size)
+    monkeypatch.setattr(cpu.CpuDevice, "_take", take)
+    apart.step()
+    assert widths == {1} and len(stack.names) > 1
+    for key, array in together.learners["b"].get_weights().items():
+        np.testing.assert_allclose(apart.learners["b"].get_weights()[key], array, atol=2e-4)
+
+
+@pytest.mark.parametrize("name", ["continuous", "gru, central critic", "appo, two lstms"])
+def test_a_checkpoint_moves_between_a_stack_and_the_framework(build, framework, save, name):
+    stacked = build(config_of(name), paths="planned")
+    stacked.step()
+    separate, again = (
+        build(plain(config_of(name)), seed=1, eager=True, envs_per_runner=6),
+        build(config_of(name), 1, paths="planned", envs_per_runner=6),
+    )
+    separate.load_snapshot(stacked.snapshot())
+    again.load_snapshot(separate.snapshot())
+    np.testing.assert_equal(again.snapshot().policies, stacked.snapshot().policies)
+    assert_learn_alike(again, separate, iterations=1)
+    assert load_policy(save(stacked)).act({"b_1": np.zeros(3)}).keys() == {"b_1"}
+
+
+def test_another_networks_weights_are_refused(build, framework):
+    other = config_of("discrete") | {"model": {"fcnet_hiddens": [5]}}
+    with pytest.raises(ConfigError, match=r"policy a do not fit.*has shape"):
+        build(config_of("discrete"), paths="planned").load_snapshot(build(other).snapshot())
+
+
+def test_a_stack_learns_from_memory_with_no_framework(build):
+    config = settings("tasks.py:Recall", model=LSTM, num_epochs=4) | {"policies": "per_agent"}
+    spec = build(config, paths="planned", envs_per_runner=4).spec
+    trainer = backends.build_trainer(
+        replace(spec, paths=replace(spec.paths, needs_framework=False))
+    )
+    train_until(trainer, 3.6, 100)
+
+
+@pytest.mark.ray
+def test_remote_runners_act_with_a_stack_beside_a_policy_that_is_not_in_one(build):
+    config = config_of("discrete", normalize=True) | {"evaluation": {"every": 1, "episodes": 2}}
+    config["policies"] = {
+        **{name: {"agents": name} for name in ("a_0", "a_1", "b_0")},
+        "frozen": {"agents": "b_1", "trainable": False},
+    }
+    trainer = build(config, paths="planned", env_runners=2)
+    result = [trainer.step().row() for _ in range(2)][-1]
+    assert trainer.spec.in_framework == ["frozen"] and result["evaluation"]["episodes"] == 2
+    assert [each["rows"] for each in result["policies"].values()] == [120] * 4
+    assert abs(result["policies"]["b_0"]["approx_kl"]) < 0.1
+
+
+@pytest.fixture
+def in_tensorflow(framework, monkeypatch):
+    """Stacks take the path that they have on a GPU."""
+    only_on(framework, "tensorflow")
+    from harness.backends.tensorflow import stack_device
+
+    monkeypatch.setattr(stack_device, "MIN_GAIN", 0)
+    monkeypatch.setattr(
+        backends, "CpuDevice", lambda step, _: stack_device.TensorFlowDevice(step, may_compile=True)
+    )
+
+
+@pytest.mark.parametrize("name", ["masked, clipped", "gru, central critic", "appo"])
+def test_tensorflow_runs_a_stack_with_xla_unless_it_is_recurrent(build, in_tensorflow, name):
+    stacked = build(config_of(name), paths="planned", envs_per_runner=6)
+    separate = build(plain(config_of(name)), eager=True, envs_per_runner=6)
+    assert_learn_alike(stacked, separate, iterations=2)
+    assert stacked.learners["a"].stack.device.uses_xla == ("gru" not in name)
+
+
+def test_a_wrong_result_from_xla_is_reported_and_not_used(build, in_tensorflow, monkeypatch):
+    import tensorflow as tf
+
+    def function(work, *arguments, jit_compile=False, stock=tf.function, **options):
+        wrong = lambda batch: [2 * each for each in work(batch)]  # noqa: E731
+        return wrong if jit_compile else stock(work, *arguments, **options)
+
+    monkeypatch.setattr(tf, "function", function)
+    stacked, separate = (build(config_of("discrete"), paths=each) for each in ("planned", None))
+    result = stacked.step().row()
+    assert warned(result, "XLA, as its result differs from a plain step's")
+    assert result["policies"]["a"] == pytest.approx(
+        separate.step().row()["policies"]["a"], abs=1e-3
+    )
+
+
+def test_policies_that_take_turns_learn_as_one_but_act_alone(build):
+    config = settings("tasks.py:Varied") | {"policies": "per_agent"}
+    config["env"] = {"source": "pettingzoo.classic.tictactoe_v3"}
+    stacked = build(config, paths=FastPaths((("player_1", "player_2"),)))
+    assert_learn_alike(stacked, build(plain(config)), iterations=2)

@@ -1,0 +1,137 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness import ConfigError, HardwareError
+from harness.config import Study, Trial
+from harness.hardware import Gpu, Inventory, Node
+from harness.plan.resources import GIB, make_plan
+from tests.support import experiment
+
+
+def plan_for(cores=8, gpus=0, trials=1, hooks=None, memory=32, shared=8, **settings):
+    chosen = experiment(**settings)
+    study = Study(chosen, tuple(Trial(str(n), {}, n, chosen) for n in range(trials)))
+    listed = (Gpu("RTX", 12 * GIB, 9 * GIB),) * gpus
+    inventory = Inventory(cores, memory * GIB, int(shared * GIB), listed, "there is none")
+    return make_plan(study, inventory, hooks or {})
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "cores", "runners"),
+    [("PPO", 1, 0), ("PPO", 2, 0), ("PPO", 8, 7), ("APPO", 1, 0), ("APPO", 2, 1), ("APPO", 64, 5)],
+)
+def test_runners_by_default(algorithm, cores, runners):
+    assert plan_for(cores, algorithm=algorithm).trials["0"].env_runners == runners
+
+
+def test_one_trial_takes_a_whole_gpu():
+    plan = plan_for(cores=3, gpus=2)
+    assert (plan.num_cpus, plan.num_gpus, plan.trials["0"].gpu_memory) == (3, 2, None)
+    assert plan.trials["0"].bundles() == [{"CPU": 1, "GPU": 1}, {"CPU": 1}, {"CPU": 1}]
+
+
+def test_a_sweep_shares_the_gpus():
+    plan = plan_for(cores=16, gpus=2, trials=6)
+    assert (plan.concurrent_trials, plan.trials["0"].gpus) == (6, 0.3333)
+    assert plan.trials["0"].gpu_memory == pytest.approx(2.5 * GIB, rel=1e-3)
+
+
+def test_shares_are_counted_for_each_gpu():
+    assert plan_for(gpus=2, trials=3, resources={"gpus_per_trial": 0.6}).concurrent_trials == 2
+
+
+@pytest.mark.parametrize(
+    ("gpus", "resources", "expected"),
+    [
+        (0, {"env_runners": 8}, r"needs 9 cores.*there are 8.\n.*env_runners=7"),
+        (0, {"gpus_per_trial": 0.5}, "is 0.5, but there is none"),
+        (2, {"gpus_per_trial": 2}, "one GPU at most"),
+    ],
+)
+def test_what_cannot_be_placed_is_refused_with_a_setting_that_fits(gpus, resources, expected):
+    with pytest.raises(HardwareError, match=expected):
+        plan_for(gpus=gpus, resources=resources)
+
+
+def test_the_sampler_follows_what_the_settings_need():
+    hooks = {"0": "the callback on_episode_step"}
+    plan = plan_for(hooks=hooks)
+    assert plan.trials["0"].sampler == "rllib"
+    assert "the callback on_episode_step needs it" in [choice.reason for choice in plan.choices]
+    with pytest.raises(ConfigError, match="on_episode_step needs RLlib's"):
+        plan_for(hooks=hooks, sampler="columnar")
+    with pytest.raises(ConfigError, match=r"divide the batch of 4000.*Write 5"):
+        plan_for(sampler="rllib", resources={"envs_per_runner": 7})
+
+
+def test_small_shared_memory_is_named():
+    assert "raise shm_size" in plan_for(shared=0.0625).choices[-1].reason
+    assert plan_for(shared=1).object_store_memory == int(0.8 * GIB)
+
+
+@given(
+    cores=st.integers(1, 128),
+    gpus=st.integers(0, 8),
+    trials=st.integers(1, 40),
+    memory=st.integers(1, 256),
+    algorithm=st.sampled_from(["PPO", "APPO"]),
+    sampler=st.sampled_from(["columnar", "rllib"]),
+    batch=st.integers(1, 20_000),
+    share=st.just("auto") | st.floats(0.01, 1),
+)
+def test_no_plan_oversubscribes_or_changes_the_batch(cores, gpus, batch, share, **others):
+    resources = {"gpus_per_trial": share if gpus else "auto"}
+    plan = plan_for(
+        cores, gpus, training={"train_batch_size": batch}, resources=resources, **others
+    )
+    trial, at_once = plan.trials["0"], plan.concurrent_trials
+    assert 1 <= at_once * sum(bundle["CPU"] for bundle in trial.bundles()) <= cores
+    assert trial.learner_cpus >= 1 <= trial.learner_threads
+    assert bool(trial.gpus) == bool(gpus)
+    if gpus:
+        per_gpu = math.ceil(at_once / gpus)
+        assert per_gpu * trial.gpus <= 1 + 1e-9
+        assert per_gpu * (trial.gpu_memory or 9 * GIB) <= 9 * GIB
+    if trial.env_runners:
+        assert sum(trial.shares(batch)) == batch
+        assert min(trial.shares(batch)) >= trial.envs_per_runner
+
+
+@given(
+    shapes=st.lists(st.tuples(st.integers(0, 32), st.integers(0, 4)), min_size=1, max_size=6),
+    trials=st.integers(1, 20),
+    algorithm=st.sampled_from(["PPO", "APPO"]),
+)
+def test_a_plan_for_a_cluster_fits_its_nodes(shapes, trials, algorithm):
+    nodes = tuple(Node(str(n), cores, gpus * bool(cores)) for n, (cores, gpus) in enumerate(shapes))
+    cores, gpus = sum(n.cores for n in nodes), sum(n.cards for n in nodes)
+    chosen = experiment(algorithm=algorithm)
+    study = Study(chosen, tuple(Trial(str(n), {}, n, chosen) for n in range(trials)))
+    listed = (Gpu("RTX", 12 * GIB, 9 * GIB),) * gpus
+    inventory = Inventory(cores, 999 * GIB, 0, listed, nodes=nodes)
+    if not cores:
+        with pytest.raises(HardwareError, match="No node of the cluster offers a CPU"):
+            make_plan(study, inventory)
+        return
+    plan = make_plan(study, inventory)
+    trial = plan.trials["0"]
+    assert trial.fits(nodes) and bool(trial.gpus) == bool(gpus)
+    assert plan.concurrent_trials * (trial.learner_cpus + trial.env_runners) <= cores
+    by_gpus = (n.cards * int(1 / trial.gpus) if gpus else math.inf for n in nodes)
+    places = (
+        min(n.cores // trial.learner_cpus, room) for n, room in zip(nodes, by_gpus, strict=True)
+    )
+    assert sum(places) >= plan.concurrent_trials
+
+
+def test_a_time_limit_on_sampling_gets_a_runner_that_it_can_stop():
+    limited = {"env_runners": {"sample_timeout_s": 5}}
+    assert plan_for(2, rllib=limited).trials["0"].env_runners == 1
+
+
+def test_what_needs_the_columnar_sampler_refuses_the_other():
+    with pytest.raises(ConfigError, match="critic: central needs the columnar sampler"):
+        plan_for(sampler="rllib", model={"critic": "central"})
