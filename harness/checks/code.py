@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from harness import backends, usercode
 from harness.config import Experiment
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.errors import ConfigError
 from harness.spaces.structure import leaf_spaces
 

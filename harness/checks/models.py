@@ -6,7 +6,7 @@ import numpy as np
 
 from harness import backends
 from harness.config import Experiment
-from harness.envs.spec import PolicySpaces
+from harness.envs.layout import PolicySpaces
 from harness.envs.vector.timestep import FIRST, NEXT, TRUNCATED, TimeSteps
 from harness.errors import ConfigError, TrialError, explain
 from harness.learning.advantages import with_advantages

@@ -19,8 +19,8 @@ from harness.checks.warm_start import WarmStart
 from harness.cluster import remote
 from harness.config import Experiment, Study, Trial, validation
 from harness.config.document import leaves
+from harness.envs.layout import EnvLayout, PolicySpaces
 from harness.envs.schedule import evaluation_variant
-from harness.envs.spec import EnvLayout, PolicySpaces
 from harness.errors import ConfigError, HardwareError
 from harness.hardware import Inventory, verify
 from harness.inference import baselines

@@ -8,8 +8,8 @@ from harness import usercode
 from harness.config import Experiment
 from harness.config.metrics import is_rating
 from harness.config.self_play import RANDOM
+from harness.envs.layout import EnvLayout
 from harness.envs.schedule import make_envs
-from harness.envs.spec import EnvLayout
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.scripted_policy import Script
 from harness.errors import ConfigError

@@ -6,8 +6,8 @@ from typing import Any
 
 from harness.config import Experiment, Model, Study, presets, validation
 from harness.config.types import Section
+from harness.envs.layout import SHARED, EnvLayout
 from harness.envs.serialization import check_compatible, keep_trained_scales
-from harness.envs.spec import SHARED, EnvLayout
 from harness.envs.vector.global_state import STATE
 from harness.errors import ConfigError
 from harness.learning.return_scaling import REWARD_NORMALIZER, VALUE_NORMALIZER

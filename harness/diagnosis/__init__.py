@@ -9,7 +9,7 @@ from typing import Any
 from harness.config import Experiment
 from harness.diagnosis.returns import ScoreHistory
 from harness.diagnosis.updates import UpdateHistory
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.runs import migrate
 from harness.runs.result import Result
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from harness.config import Experiment, Model
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.errors import ConfigError
 from harness.spaces.observations import ObservationCodec
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from harness.envs.spec import EnvLayout, PolicyMapping, PolicySpaces
+from harness.envs.layout import EnvLayout, PolicyMapping, PolicySpaces
 from harness.errors import ConfigError
 from harness.spaces.actions import ActionCodec, ActionEncoding
 from harness.spaces.canonical import Repeated, SortedDict

@@ -12,8 +12,8 @@ from harness import usercode
 from harness.config import Experiment
 from harness.config.document import is_script, native_path
 from harness.config.score import sign_of
+from harness.envs.layout import EnvLayout
 from harness.envs.schedule import EnvVariant
-from harness.envs.spec import EnvLayout
 from harness.envs.vector.episode_set import EpisodeSet
 from harness.envs.vector.scripted_policy import Script
 from harness.errors import ConfigError

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from harness.envs.layout import EnvLayout
 from harness.envs.schedule import EnvSchedule
-from harness.envs.spec import EnvLayout
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
 from harness.envs.vector.normalizer import Normalizer

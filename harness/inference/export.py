@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from harness.config import Experiment
+from harness.envs.layout import PolicySpaces
 from harness.envs.serialization import layout_from_json, layout_to_json
-from harness.envs.spec import PolicySpaces
 from harness.envs.vector.normalizer import CLIP, RunningMeanStd, deviation_of
 from harness.errors import ConfigError, HarnessError, explain
 from harness.inference import loading, run_policy

@@ -12,9 +12,9 @@ import numpy as np
 from harness import backends, usercode
 from harness.config import Experiment
 from harness.config.document import leaves
+from harness.envs.layout import EnvLayout
 from harness.envs.schedule import EnvVariant, evaluation_variant, fixed_args, merged, nested
 from harness.envs.serialization import check_compatible, keep_trained_scales, layout_from_json
-from harness.envs.spec import EnvLayout
 from harness.envs.vector.env import attended_lists
 from harness.envs.vector.episode_stats import Episode
 from harness.envs.vector.normalizer import Normalizer, RunningMeanStd

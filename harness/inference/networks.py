@@ -8,7 +8,7 @@ import numpy as np
 from harness import backends, usercode
 from harness.config import Experiment
 from harness.config.document import code_references
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.learning.interfaces import InferenceModel, explain_weight_mismatch
 from harness.models.actor import Actor, ZeroCriticInput
 from harness.models.size import size_of

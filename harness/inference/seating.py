@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from harness.envs.adapters import Agent
-from harness.envs.spec import EnvLayout, PolicyMapping, PolicySpaces
+from harness.envs.layout import EnvLayout, PolicyMapping, PolicySpaces
 from harness.envs.vector.normalizer import Normalizer
 from harness.envs.vector.scripted_policy import Script
 from harness.errors import EnvError

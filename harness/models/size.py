@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from harness.config import Model
-from harness.envs.spec import PolicySpaces
+from harness.envs.layout import PolicySpaces
 from harness.models.layers import Layer
 from harness.models.spec import NetworkSpec, TowerSpec
 

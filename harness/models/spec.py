@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from harness.config import Model
-from harness.envs.spec import PolicySpaces
+from harness.envs.layout import PolicySpaces
 from harness.models.layers import HIDDEN_GAIN, Conv, Dense, Gru, Layer, LayerNorm, Lstm, Weights
 from harness.spaces.encoders import Image, RepeatedSpan
 from harness.spaces.masks import MASK

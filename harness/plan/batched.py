@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from harness.config import Study
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.plan.resources import Choice
 from harness.plan.trial import TrialSpec
 

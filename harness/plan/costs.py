@@ -12,7 +12,7 @@ from typing import Any
 
 from harness.config import Experiment
 from harness.config.document import Document
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.errors import HardwareError
 from harness.models.size import NetworkSize, network_size
 from harness.plan.resources import MAX_ENVS, Footprint, TrialPlan, size_text

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from harness.config import Experiment, Study, presets
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.plan.resources import MIN_FRAGMENT_LENGTH
 
 MAX_ROWS = 8192

@@ -7,7 +7,7 @@ import numpy as np
 
 from harness import seeding
 from harness.config import Experiment
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.models.parameters import Parameters
 from harness.models.spec import NetworkSpec
 from harness.plan.resources import TrialPlan

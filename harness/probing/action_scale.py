@@ -15,7 +15,7 @@ from gymnasium import spaces
 
 from harness.config import Experiment
 from harness.envs.adapters import EnvAdapter
-from harness.envs.spec import EnvLayout, PolicySpaces
+from harness.envs.layout import EnvLayout, PolicySpaces
 from harness.envs.vector.timestep import FIRST
 from harness.probing.random_play import RandomPlay
 from harness.probing.shared_state import ReachableState

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from harness.config import Experiment
 from harness.envs.adapters import EnvAdapter
 from harness.envs.batched.adapter import OneWorldAdapter
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.global_state import describe_state, global_state_size
 from harness.envs.vector.timestep import FIRST

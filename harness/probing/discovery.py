@@ -13,8 +13,8 @@ from harness.config import Experiment
 from harness.envs.adapters import ALL, Agent, DictStep, EnvAdapter
 from harness.envs.array_api import ArrayEnv
 from harness.envs.batched.adapter import OneWorldAdapter
+from harness.envs.layout import EnvLayout, PolicyMapping, PolicySpaces, spaces_differ
 from harness.envs.serialization import space_from_json
-from harness.envs.spec import EnvLayout, PolicyMapping, PolicySpaces, spaces_differ
 from harness.errors import ConfigError, EnvError
 from harness.probing.input_advice import has_flags
 from harness.spaces.actions import ActionCodec, ActionEncoding, mask_fields

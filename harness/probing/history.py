@@ -12,8 +12,8 @@ from itertools import islice
 
 from harness.config import Experiment
 from harness.envs.adapters import EnvAdapter
+from harness.envs.layout import EnvLayout
 from harness.envs.schedule import EnvSchedule, EnvVariant, without_draws
-from harness.envs.spec import EnvLayout
 from harness.probing.random_play import RandomPlay
 from harness.probing.shared_state import ReachableState
 from harness.seeding import seeded_globally

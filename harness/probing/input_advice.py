@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from harness.config import Experiment
 from harness.envs.adapters import ALL
-from harness.envs.spec import EnvLayout, PolicySpaces
+from harness.envs.layout import EnvLayout, PolicySpaces
 from harness.envs.vector.timestep import NEXT, EnvBatch, TimeSteps
 from harness.spaces.encoders import WIDE_BOUNDS, Encoding
 from harness.spaces.structure import Space, leaf_spaces, leaf_values

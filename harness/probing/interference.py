@@ -16,6 +16,7 @@ import numpy as np
 
 from harness.config import Experiment
 from harness.envs.adapters import EnvAdapter
+from harness.envs.layout import EnvLayout
 from harness.envs.schedule import (
     EnvSchedule,
     EnvVariant,
@@ -23,7 +24,6 @@ from harness.envs.schedule import (
     training_variants,
     without_draws,
 )
-from harness.envs.spec import EnvLayout
 from harness.envs.vector.timestep import NEXT, TimeSteps
 from harness.errors import ConfigError, explain
 from harness.probing.random_play import RandomPlay

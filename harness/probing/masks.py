@@ -5,7 +5,7 @@ from itertools import islice
 
 from harness.config import Experiment
 from harness.envs.adapters import ALL
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.probing.discovery import Discovered
 from harness.probing.input_advice import SeenInputs
 from harness.probing.random_play import RandomPlay

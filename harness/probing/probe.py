@@ -16,6 +16,7 @@ from harness.config import Experiment
 from harness.config.score import info_key
 from harness.envs.adapters import EnvAdapter, SingleAgentAdapter
 from harness.envs.batched.adapter import OneWorldAdapter
+from harness.envs.layout import EnvLayout, PolicyMapping, WorldsLayout
 from harness.envs.model_settings import fit_layers
 from harness.envs.schedule import (
     EnvSchedule,
@@ -25,7 +26,6 @@ from harness.envs.schedule import (
     training_variants,
     without_draws,
 )
-from harness.envs.spec import EnvLayout, PolicyMapping, WorldsLayout
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.timestep import NEXT
 from harness.errors import ConfigError, EnvError

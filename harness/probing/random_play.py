@@ -6,7 +6,7 @@ import numpy as np
 
 from harness.config import Experiment
 from harness.envs.adapters import EnvAdapter
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.timestep import TimeSteps
 from harness.models.actor import RandomActor

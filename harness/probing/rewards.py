@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.config import Experiment
 from harness.envs.adapters import EnvAdapter
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.envs.vector.dict_batch import DictEnvBatch
 from harness.envs.vector.timestep import FIRST, TimeSteps
 from harness.probing.random_play import RandomPlay

@@ -17,7 +17,7 @@ import numpy as np
 from harness.config import Experiment
 from harness.envs.adapters import EnvAdapter
 from harness.envs.batched.arrays import is_tensor, on_host
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.probing.random_play import RandomPlay
 from harness.probing.shared_state import ReachableState
 from harness.probing.traces import Trace, are_equal, fixed_chance

@@ -19,8 +19,8 @@ from harness import usercode
 from harness.config import Experiment
 from harness.config.document import code_references, leaves
 from harness.envs.adapters import EnvAdapter, layers_of
+from harness.envs.layout import EnvLayout
 from harness.envs.schedule import Args, EnvVariant
-from harness.envs.spec import EnvLayout
 from harness.errors import ConfigError
 from harness.probing.random_play import RandomPlay
 from harness.probing.shared_state import ReachableState

@@ -9,7 +9,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.env.vector.vector_multi_agent_env import VectorMultiAgentEnv
 
 from harness import usercode
-from harness.envs.spec import PolicySpaces
+from harness.envs.layout import PolicySpaces
 from harness.plan.trial import TrialSpec
 from harness.rllib.env import TRIAL_SPEC, RLlibEnv
 from harness.rllib.names import rllib_id_of

@@ -5,7 +5,7 @@ from typing import Any
 
 from ray.rllib.core import DEFAULT_MODULE_ID
 
-from harness.envs.spec import SHARED, EnvLayout
+from harness.envs.layout import SHARED, EnvLayout
 
 
 class Alias(str):

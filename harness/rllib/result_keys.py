@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.envs.vector.episode_stats import Episode
 from harness.learning.trainer import Trainer
 from harness.rllib.names import rllib_id

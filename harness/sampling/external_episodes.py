@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.config import Experiment
 from harness.envs.adapters import ALL, Agent, DictStep, EnvAdapter
-from harness.envs.spec import EnvLayout, PolicySpaces
+from harness.envs.layout import EnvLayout, PolicySpaces
 from harness.envs.vector.dict_batch import check_common_reward, checked_reward
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.episode_stats import EpisodeStats

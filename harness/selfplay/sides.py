@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from harness.config.self_play import SelfPlay
 from harness.envs.adapters import Agent
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.errors import ConfigError, EnvError
 
 _AS_OPTIONS = "Name each side's agents, as in --side 'red_*' --side 'blue_*'."

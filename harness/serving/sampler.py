@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from harness.config import Experiment
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.envs.vector.episode_stats import EpisodeStats
 from harness.envs.vector.normalizer import Normalizer
 from harness.models.actor import Actor

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 
 from harness import HardwareError
-from harness.envs.spec import WorldsLayout
+from harness.envs.layout import WorldsLayout
 from harness.plan.fast_paths import Chooser
 from harness.plan.resources import TrialPlan
 from harness.plan.trial import FastPaths, TrialSpec

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from harness.backends.tensorflow.network import Network
-from harness.envs.spec import PolicySpaces
+from harness.envs.layout import PolicySpaces
 from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.errors import TrialError
 from harness.models.actor import ActionSampler, ActorOutput, Extras

@@ -9,7 +9,7 @@ from ray.rllib.models.catalog import ModelCatalog
 from ray.rllib.models.repeated_values import RepeatedValues
 
 from harness import usercode
-from harness.envs.spec import PolicySpaces
+from harness.envs.layout import PolicySpaces
 from harness.spaces.masks import MASKED_LOGIT
 
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from ray.rllib.models.tf.tf_modelv2 import TFModelV2
 
 from harness.backends.tensorflow.layers import conv, dense, layer_norm, rnn
-from harness.envs.spec import PolicySpaces
+from harness.envs.layout import PolicySpaces
 from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.models.layers import Layer, Weights
 from harness.models.spec import (

@@ -13,7 +13,7 @@ from ray.rllib.utils.numpy import convert_to_numpy
 from harness.backends.torch.distribution import FlatDistribution
 from harness.backends.torch.network import Network
 from harness.backends.torch.tensors import to_device
-from harness.envs.spec import PolicySpaces
+from harness.envs.layout import PolicySpaces
 from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.errors import TrialError
 from harness.models.actor import ActionSampler, ActorOutput, Extras

@@ -15,7 +15,7 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.models.repeated_values import RepeatedValues
 from torch import Tensor
 
-from harness.envs.spec import PolicySpaces
+from harness.envs.layout import PolicySpaces
 from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import Repeated
 from harness.spaces.masks import MASKED_LOGIT

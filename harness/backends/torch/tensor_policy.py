@@ -13,7 +13,7 @@ from harness.backends.torch.tensors import to_device
 from harness.envs.adapters import Agent
 from harness.envs.batched.arrays import on_host
 from harness.envs.batched.worlds import ByAgent
-from harness.envs.spec import PolicySpaces
+from harness.envs.layout import PolicySpaces
 from harness.envs.vector.normalizer import CLIP, Normalizer, RunningMeanStd, deviation_of
 from harness.errors import FastPathError
 from harness.runners.gpu_acting import ModelOnGpu, is_close

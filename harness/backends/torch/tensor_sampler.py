@@ -20,7 +20,7 @@ from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.batched.arrays import on_host
 from harness.envs.batched.infos import info_numbers
 from harness.envs.batched.worlds import ByAgent, WorldsStep
-from harness.envs.spec import AgentValidator
+from harness.envs.layout import AgentValidator
 from harness.envs.vector.episode_stats import EpisodeStats
 from harness.envs.vector.info_sums import InfoSum
 from harness.envs.vector.normalizer import Normalizer

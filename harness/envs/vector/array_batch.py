@@ -10,7 +10,7 @@ import numpy as np
 
 from harness.envs.adapters import ALL, Agent, EnvAdapter
 from harness.envs.array_api import ArrayStep
-from harness.envs.spec import AgentValidator, EnvLayout
+from harness.envs.layout import AgentValidator, EnvLayout
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
 from harness.envs.vector.late_rewards import LateRewards
 from harness.envs.vector.mask_reader import MaskReader

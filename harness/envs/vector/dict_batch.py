@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from harness.envs.adapters import ALL, Agent, DictStep, EnvAdapter
-from harness.envs.spec import AgentValidator, EnvLayout, PolicySpaces
+from harness.envs.layout import AgentValidator, EnvLayout, PolicySpaces
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
 from harness.envs.vector.late_rewards import LateRewards
 from harness.envs.vector.mask_reader import MaskReader

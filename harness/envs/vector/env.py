@@ -12,7 +12,7 @@ from harness.config import Experiment
 from harness.envs.adapters import Agent, EnvAdapter
 from harness.envs.array_api import ArrayEnv
 from harness.envs.batched.adapter import OneWorldAdapter
-from harness.envs.spec import EnvLayout, PolicySpaces
+from harness.envs.layout import EnvLayout, PolicySpaces
 from harness.envs.vector.agent_index import AgentIndex
 from harness.envs.vector.array_batch import ArrayEnvBatch
 from harness.envs.vector.dict_batch import DictEnvBatch

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from harness.envs.adapters import Agent, EnvAdapter
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.envs.vector.agent_index import AgentIndex
 from harness.envs.vector.episode_stats import EpisodeStats
 from harness.envs.vector.normalizer import Normalizer

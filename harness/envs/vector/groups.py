@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from harness.envs.adapters import Agent
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.envs.vector.agent_index import AgentIndex
 from harness.envs.vector.timestep import MEMBER, EnvBatch, TimeSteps
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.envs.spec import PolicySpaces
+from harness.envs.layout import PolicySpaces
 from harness.envs.vector.episode_stats import EpisodeStats
 from harness.spaces.masks import MaskShapeError, read_masks
 

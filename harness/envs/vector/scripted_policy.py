@@ -8,7 +8,7 @@ import numpy as np
 
 from harness import usercode
 from harness.config import Experiment
-from harness.envs.spec import PolicySpaces
+from harness.envs.layout import PolicySpaces
 from harness.envs.vector.timestep import FIRST, NEXT, Actions, EnvBatch, TimeSteps
 from harness.errors import ConfigError, EnvError
 from harness.spaces.masks import MASK, in_own_order

@@ -13,7 +13,7 @@ from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.batched.arrays import on_host
 from harness.envs.batched.infos import info_numbers, masks_in
 from harness.envs.batched.worlds import ByAgent, WorldsStep, is_gymnasiums_own
-from harness.envs.spec import AgentValidator, EnvLayout
+from harness.envs.layout import AgentValidator, EnvLayout
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
 from harness.envs.vector.info_sums import InfoSum
 from harness.envs.vector.mask_reader import MaskReader

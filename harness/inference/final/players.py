@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from harness import usercode
 from harness.config import Experiment
+from harness.envs.layout import EnvLayout
 from harness.envs.schedule import EnvVariant, evaluation_variant, fixed_args
-from harness.envs.spec import EnvLayout
 from harness.envs.vector.episode_stats import Episode
 from harness.errors import HarnessError
 from harness.inference import loading, players

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.envs.vector.episode_set import stepwise_infos
 from harness.envs.vector.episode_stats import Episode
 from harness.errors import TrialError

@@ -13,7 +13,7 @@ from typing import Any
 
 from harness import seeding
 from harness.config.score import sign_of
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.envs.vector.episode_set import EpisodeSet
 from harness.envs.vector.episode_stats import Episode
 from harness.estimates import Estimate

@@ -17,7 +17,7 @@ from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 from ray.rllib.utils import force_list
 from ray.rllib.utils.spaces.space_utils import batch
 
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.errors import TrialError
 from harness.rllib.history import AgentStep, History, learned_rewards
 from harness.rllib.names import own_name

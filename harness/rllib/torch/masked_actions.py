@@ -7,7 +7,7 @@ import torch
 from ray.rllib.connectors.module_to_env import GetActions
 
 from harness.backends.torch.actor import refuse_masked_actions
-from harness.envs.spec import EnvLayout
+from harness.envs.layout import EnvLayout
 from harness.rllib.env import RLlibEnv
 from harness.rllib.history import masks_of
 from harness.rllib.names import own_name
