@@ -18,7 +18,7 @@ from harness.plan.trial import TrialSpec
 from harness.rllib import log_filter
 from harness.runs.checkpoint import Snapshot
 from harness.runs.files import sources
-from harness.selfplay.opponents import Network
+from harness.selfplay.opponents import ActorSource
 
 _SMALL_NETWORK = 10_000_000
 
@@ -32,7 +32,7 @@ class Networks:
             name: np.random.default_rng(None if seed is None else [seed, number])
             for number, name in enumerate(layout.policies)
         }
-        self._built: dict[str, tuple[Network, Actor]] = {}
+        self._built: dict[str, tuple[ActorSource, Actor]] = {}
 
     def actors(self, snapshot: Snapshot) -> dict[str, Actor]:
         for name, spaces in self._spec.layout.policies.items():
@@ -53,7 +53,7 @@ class Networks:
             model.set_weights(snapshot.policies[policy]["weights"])
         return model
 
-    def _build(self, policy: str, snapshot: Snapshot) -> Network:
+    def _build(self, policy: str, snapshot: Snapshot) -> ActorSource:
         """A built-in dense or recurrent network needs no framework, whose import takes seconds."""
         spec = self._spec
         self._check_size(policy, snapshot)

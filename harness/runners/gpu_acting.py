@@ -8,7 +8,7 @@ from harness.errors import FastPathError
 from harness.learning.interfaces import InferenceModel
 from harness.models.actor import Actor, ActorOutput, Extras
 from harness.runs.checkpoint import Arrays
-from harness.selfplay.opponents import Network
+from harness.selfplay.opponents import ActorSource
 from harness.spaces.masks import MASK
 
 TOLERANCE = 0.02
@@ -22,7 +22,7 @@ def is_close(found: np.ndarray, expected: np.ndarray) -> bool:
 
 class ModelOnGpu:
     def __init__(
-        self, plain: Network, build: Callable[[], InferenceModel], report: Callable[[str], None]
+        self, plain: ActorSource, build: Callable[[], InferenceModel], report: Callable[[str], None]
     ) -> None:
         """`report` is told why, if it goes back to the CPU."""
         self.plain, self._build, self._report = plain, build, report
@@ -48,12 +48,12 @@ class ModelOnGpu:
     def make_actor(self, rng: np.random.Generator) -> Actor:
         return _Actor(self, rng)
 
-    def proven(self, rows: np.ndarray, state: Sequence[np.ndarray], extras: Extras) -> Network:
+    def proven(self, rows: np.ndarray, state: Sequence[np.ndarray], extras: Extras) -> ActorSource:
         """The model to act with."""
         if self._is_proven is None:
             unmasked = {key: values for key, values in extras.items() if key != MASK}
 
-            def outputs(model: Network) -> list[np.ndarray]:
+            def outputs(model: ActorSource) -> list[np.ndarray]:
                 output = model.make_actor(np.random.default_rng(0)).act(
                     rows, state, False, unmasked
                 )

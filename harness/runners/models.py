@@ -11,7 +11,7 @@ from harness.models.stacked_actor import StackedModel
 from harness.plan.trial import TrialSpec
 from harness.runners.gpu_acting import ModelOnGpu
 from harness.runs.checkpoint import Arrays
-from harness.selfplay.opponents import Network
+from harness.selfplay.opponents import ActorSource
 
 
 class WorkerModels:
@@ -20,7 +20,7 @@ class WorkerModels:
     ) -> None:
         self._spec, self._backend = spec, backend
         self._stacks = {names: self._stacked(*names) for names in spec.paths.stacks}
-        found: dict[str, Network] = dict(in_framework)
+        found: dict[str, ActorSource] = dict(in_framework)
         for names, model in self._stacks.items():
             found |= {name: model.member(index) for index, name in enumerate(names)}
         self.failures: set[str] = set()
@@ -30,7 +30,7 @@ class WorkerModels:
             found[name] = ModelOnGpu(found[name], build, partial(self._give_up_gpu, name))
         self._models = {name: found[name] for name in spec.layout.policies}
 
-    def __getitem__(self, policy: str) -> Network:
+    def __getitem__(self, policy: str) -> ActorSource:
         return self._models[policy]
 
     def set_weights(self, weights: Mapping[str, Arrays]) -> None:
@@ -49,7 +49,7 @@ class WorkerModels:
                 del models[name]
         return {name: model.make_actor(rng) for name, model in models.items()}
 
-    def build_another(self, policy: str) -> Network:
+    def build_another(self, policy: str) -> ActorSource:
         """On the CPU, for other weights."""
         if policy in self._spec.paths.stacked:
             return self._stacked(policy)

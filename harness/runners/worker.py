@@ -30,7 +30,7 @@ from harness.sampling.collector import Collector
 from harness.sampling.rollout import Rollout, concatenate_by_policy
 from harness.sampling.sampler import ColumnarSampler, Sampler
 from harness.seeding import Stream, draw_seeds, seeded_globally
-from harness.selfplay.opponents import Matchmaking, Opponents, Snapshots
+from harness.selfplay.opponents import Matchmaking, OpponentPool, Opponents
 from harness.serving.sampler import ExternalSampler
 
 MAX_EXTRA_BATCHES = 4
@@ -139,7 +139,7 @@ class RolloutWorker:
         )
         self._sampler: Sampler | None = None
         self._actors: dict[str, Actor] = {}
-        self._snapshots = Snapshots(
+        self._opponent_pool = OpponentPool(
             self.models.build_another, spec.fresh_rng(Stream.SNAPSHOTS, index)
         )
         # Evaluation has its own generator, so that it does not change what training samples.
@@ -161,7 +161,7 @@ class RolloutWorker:
         ):
             self._set_weights(weights, self._normalizers)
             if weights.matchmaking:
-                self._snapshots.update(weights.matchmaking)
+                self._opponent_pool.update(weights.matchmaking)
             self._envs.failures, self._envs.episodes = failures, weights.episodes
             if weights.stage != self.stage:
                 self._envs.schedule.begin_stage(weights.stage)
@@ -306,7 +306,7 @@ class RolloutWorker:
         (env,) = self._envs.vector_envs
         if spec.experiment.self_play:
             rng = self._envs.fresh_rng(Stream.OPPONENTS)
-            env.opponents = Opponents(env, spec.experiment, self._snapshots, rng)
+            env.opponents = Opponents(env, spec.experiment, self._opponent_pool, rng)
         for index, seed in enumerate(self._envs.seeds):
             env.reset(index, seed)
         return ColumnarSampler(

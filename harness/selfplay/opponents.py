@@ -40,19 +40,19 @@ class Matchmaking:
     """How to fetch each snapshot. A runner does so once, when it first plays it."""
 
 
-class Network(Protocol):
+class ActorSource(Protocol):
     def set_weights(self, weights: Arrays) -> None: ...
 
     def make_actor(self, rng: np.random.Generator) -> Actor: ...
 
 
-class Snapshots:
+class OpponentPool:
     """A runner's copies of the pool. They share a few networks, as few of them play at once."""
 
-    def __init__(self, build: Callable[[str], Network], rng: np.random.Generator) -> None:
+    def __init__(self, build: Callable[[str], ActorSource], rng: np.random.Generator) -> None:
         self._build, self._rng = build, rng
         self._fetched: dict[str, FrozenWeights] = {}
-        self._idle: dict[str, list[tuple[Network, Actor]]] = defaultdict(list)
+        self._idle: dict[str, list[tuple[ActorSource, Actor]]] = defaultdict(list)
         self.matchmaking = Matchmaking({}, {})
 
     def update(self, matchmaking: Matchmaking) -> None:
@@ -64,7 +64,7 @@ class Snapshots:
             self._fetched[name] = self.matchmaking.pool[name]()
         return self._fetched[name]
 
-    def borrow(self, policy: str, weights: Arrays) -> tuple[Network, Actor]:
+    def borrow(self, policy: str, weights: Arrays) -> tuple[ActorSource, Actor]:
         if not self._idle[policy]:
             network = self._build(policy)
             self._idle[policy].append((network, network.make_actor(self._rng)))
@@ -72,7 +72,7 @@ class Snapshots:
         borrowed[0].set_weights(weights)
         return borrowed
 
-    def give_back(self, policy: str, borrowed: tuple[Network, Actor]) -> None:
+    def give_back(self, policy: str, borrowed: tuple[ActorSource, Actor]) -> None:
         self._idle[policy].append(borrowed)
 
 
@@ -126,11 +126,11 @@ class Opponents:
         self,
         env: MultiAgentVectorEnv,
         experiment: Experiment,
-        snapshots: Snapshots,
+        pool: OpponentPool,
         rng: np.random.Generator,
     ) -> None:
         assert experiment.self_play
-        self._env, self._experiment, self._snapshots, self._rng = env, experiment, snapshots, rng
+        self._env, self._experiment, self._pool, self._rng = env, experiment, pool, rng
         sides = Sides.for_self_play(env.layout, experiment.self_play)
         side_of = env.env_batch.side_of = lru_cache(10_000)(sides.index_of)
         self._scripts = {
@@ -144,11 +144,11 @@ class Opponents:
             for policy in env.layout.policies
         }
         self._seated: dict[str, dict[str, _FrozenPolicy | ScriptedPolicy]] = {}
-        self._borrowed: dict[str, dict[str, tuple[Network, Actor]]] = {}
+        self._borrowed: dict[str, dict[str, tuple[ActorSource, Actor]]] = {}
         self._snapshot, self._games_left = "", 0
 
     def begin_game(self, env: int) -> None:
-        matchmaking = self._snapshots.matchmaking
+        matchmaking = self._pool.matchmaking
         opponent = self._draw(matchmaking.shares)
         if opponent in matchmaking.pool:
             if not self._games_left or self._snapshot not in matchmaking.pool:
@@ -185,7 +185,7 @@ class Opponents:
         for name in self._seated.keys() - {game.opponent for game in self._games}:
             del self._seated[name]
             for policy, borrowed in self._borrowed.pop(name, {}).items():
-                self._snapshots.give_back(policy, borrowed)
+                self._pool.give_back(policy, borrowed)
         parts = defaultdict(list, {policy: [each] for policy, each in actions.items()})
         for seated in self._seated.values():
             for policy, opponent in seated.items():
@@ -206,8 +206,8 @@ class Opponents:
             if script := self._scripts.get(name):
                 seated[policy] = ScriptedPolicy(policy, script, spaces, env.env_batch)
                 continue
-            frozen = self._snapshots.weights_of(name)
-            borrowed = self._snapshots.borrow(policy, frozen.weights[policy])
+            frozen = self._pool.weights_of(name)
+            borrowed = self._pool.borrow(policy, frozen.weights[policy])
             self._borrowed.setdefault(name, {})[policy] = borrowed
             stats = frozen.observation_stats.get(policy)
             lists = attended_lists(self._experiment, policy, spaces)

@@ -57,7 +57,7 @@ def test_a_snapshot_acts_as_it_did_with_its_own_normaliser_and_memory(build):
     frozen, worker = trainer.league.pool["10"], trainer.runners.local_worker
     stats = trainer._observation_stats["shared"]
     trainer._observation_stats["shared"] = type(stats)(10**6, stats.mean + 30, stats.squares)
-    calls, borrow = [], worker._snapshots.borrow
+    calls, borrow = [], worker._opponent_pool.borrow
 
     def watched(policy, weights):
         network, actor = borrow(policy, weights)
@@ -65,7 +65,7 @@ def test_a_snapshot_acts_as_it_did_with_its_own_normaliser_and_memory(build):
         actor.act = lambda *given: calls.append((*given[:2], act(*given))) or calls[-1][-1]
         return network, actor
 
-    worker._snapshots.borrow = watched
+    worker._opponent_pool.borrow = watched
     trainer.league.matchmaking = lambda: Matchmaking({"10": 1.0}, {"10": lambda: frozen})
     sampled(scrambled(trainer, seed=1), 30)
 
@@ -91,7 +91,7 @@ def test_each_snapshot_is_fetched_once_and_few_networks_play_a_large_pool(build)
     )
     assert set(fetched.values()) == {1} and len(fetched) > 15
     assert met["1"] / met.total() == pytest.approx(0.525, abs=0.1)
-    assert len(trainer.runners.local_worker._snapshots._idle["shared"]) <= 2
+    assert len(trainer.runners.local_worker._opponent_pool._idle["shared"]) <= 2
 
 
 @pytest.mark.parametrize("algorithm", ["PPO", "APPO"])
