@@ -1,7 +1,9 @@
 """Phrases that many messages share."""
 
 import difflib
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
 
 
 def plural(count: float, noun: str, many: str | None = None) -> str:
@@ -19,3 +21,20 @@ def listed(names: Iterable[object], most: int = 3) -> str:
     every = list(map(str, names))
     shown = ", ".join(every[:most])
     return f"{shown} and {len(every) - most:,} more" if len(every) > most else shown
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.1f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def span(interval: Sequence[float] | None) -> str:
+    return " to ".join(map(number, interval)) if interval else "-"
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def as_text(value: object) -> str:
+    """A setting's value, as `--set` takes it."""
+    return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)

@@ -1,9 +1,12 @@
 """Writes that a kill or a power cut cannot leave half done, and reads that check what they find."""
 
+import csv
 import errno
+import io
 import json
 import os
 import stat
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -79,6 +82,14 @@ def as_cell(value: Any) -> Any:
         value = json.dumps(value, default=str)
     is_risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_risky else value
+
+
+def as_csv(rows: Sequence[dict[str, Any]], first_columns: Iterable[str] = ()) -> str:
+    """A table with a column for each key that any row has."""
+    columns = dict.fromkeys([*first_columns, *(key for row in rows for key in row)])
+    lines = [list(columns), *([row.get(key) for key in columns] for row in rows)]
+    csv.writer(text := io.StringIO()).writerows(map(as_cell, line) for line in lines)
+    return text.getvalue()
 
 
 def as_json(content: Any, indent: int | None = 2) -> bytes:
