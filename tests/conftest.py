@@ -131,10 +131,13 @@ def build(request, tmp_path):
                 paths = Chooser(spec, WORKSTATION, has_imported_framework=True).choose()[0]
             spec = replace(spec, paths=paths or FastPaths())
             has_callbacks = experiment.rllib.callbacks.callbacks_class
-            if in_rllib or has_callbacks or plan.env_runners or plan.sampler == "rllib":
+            in_rllib = in_rllib or has_callbacks or plan.sampler == "rllib"
+            if in_rllib or plan.env_runners:
                 assert request.node.get_closest_marker("ray"), "mark this test with `ray`"
                 request.getfixturevalue("shared_ray")
-                algorithm = backends.build(spec)
+            if in_rllib:
+                paths = replace(spec.paths, needs_rllib=True)
+                algorithm = backends.build(replace(spec, paths=paths))
                 stack.callback(algorithm.stop)
                 trainer = algorithm.trainer
                 trainer.algorithm = algorithm

@@ -5,6 +5,7 @@ import os
 import sys
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from harness import environ, invocation, usercode
@@ -64,22 +65,21 @@ def preload(framework: str) -> None:
 
 
 def build(spec: TrialSpec) -> Algorithm:
-    """Start a trial in this process, as an RLlib Algorithm if it has runners or RLlib code."""
+    """Start a trial in this process, as an RLlib Algorithm if the user has RLlib code."""
+    if spec.paths.acting_on_gpu:
+        spec = replace(spec, visible_gpus=os.environ.get("CUDA_VISIBLE_DEVICES"))
     if not spec.paths.needs_rllib:
         return PlainAlgorithm(build_trainer(spec))
     os.environ.update(ENVIRONMENT[spec.experiment.framework])
     _backend(spec).limit_resources(spec.plan)
-    if spec.paths.acting_on_gpu:
-        spec = replace(spec, visible_gpus=os.environ.get("CUDA_VISIBLE_DEVICES"))
     algorithm: Algorithm = _import(f"rllib.{spec.experiment.framework}.algorithm").build(spec)
     return algorithm
 
 
 def build_trainer(spec: TrialSpec) -> Trainer:
-    """A trainer that needs no Ray cluster, so has no remote runners, callbacks or connectors."""
-    rllib = spec.experiment.rllib
-    if spec.plan.env_runners or spec.plan.sampler == "rllib" or rllib.callbacks.callbacks_class:
-        raise ValueError("Remote runners, callbacks and RLlib's sampler need `build`.")
+    """A trainer without callbacks or connectors. Only its remote runners need a Ray cluster."""
+    if spec.plan.sampler == "rllib" or spec.experiment.rllib.callbacks.callbacks_class:
+        raise ValueError("Callbacks and RLlib's sampler need `build`.")
     os.environ.update(ENVIRONMENT[spec.experiment.framework])
     backend = _backend(spec) if spec.paths.needs_framework else cast(Backend, NoFramework())
     learners, models = {}, {}
@@ -87,8 +87,24 @@ def build_trainer(spec: TrialSpec) -> Trainer:
     seed_everything(spec.seed, backend)  # A custom model draws its weights from the global ones.
     for name in spec.in_framework:
         learners[name], models[name] = backend.build_policy(spec, name)
-    runners = Runners(spec, RolloutWorker(spec, backend, models))
+    worker = RolloutWorker(spec, backend, models)
+    if spec.plan.env_runners:
+        from harness.runners import remote  # It imports Ray.
+
+        start = partial(remote.start_runner, build_worker, spec)
+        runners: Runners = remote.RemoteRunners(spec, worker, start)
+    else:
+        runners = Runners(spec, worker)
     return Trainer(spec, with_stacked_learners(spec, learners), runners)
+
+
+def build_worker(spec: TrialSpec, index: int) -> RolloutWorker:
+    """The worker of a remote runner, in that runner's process."""
+    os.environ.update(ENVIRONMENT[spec.experiment.framework])
+    backend = _backend(spec) if spec.paths.runners_need_framework else cast(Backend, NoFramework())
+    seed_everything(spec.seed, backend)
+    models = {name: backend.build_inference_model(spec, name) for name in spec.in_framework}
+    return RolloutWorker(spec, backend, models, index)
 
 
 def with_stacked_learners(spec: TrialSpec, others: dict[str, Learner]) -> dict[str, Learner]:

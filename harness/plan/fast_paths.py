@@ -43,7 +43,6 @@ class Chooser:
             if name in spec.layout.with_bytes
         }
         callbacks = spec.experiment.rllib.callbacks.callbacks_class
-        needs_rllib = bool(spec.plan.env_runners or callbacks or spec.plan.sampler == "rllib")
         is_all_stacked = sum(map(len, stacks)) == len(policies)
         paths = FastPaths(
             stacks,
@@ -52,9 +51,12 @@ class Chooser:
             keeping_bytes=frozenset(name for name, reason in as_floats.items() if not reason),
             samples_on_gpu=not why_on_host,
             compiles_on_gpu=spec.has_fast_paths,
-            needs_rllib=needs_rllib or not spec.has_fast_paths,
+            needs_rllib=bool(callbacks) or spec.plan.sampler == "rllib",
             needs_framework=self.has_imported_framework
             or bool(spec.plan.gpus)
+            or not is_all_stacked,
+            runners_need_framework=self.has_imported_framework
+            or bool(on_gpu)
             or not is_all_stacked,
         )
         choices = self._by_policy("acting", {n: self._acting(n, *places[n]) for n in policies})

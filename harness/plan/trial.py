@@ -28,9 +28,11 @@ class FastPaths:
     """Whether a batched environment's tensors stay on the GPU."""
     compiles_on_gpu: bool = False
     """Whether gradient steps on a GPU are CUDA graphs, or compiled by XLA."""
-    needs_rllib: bool = True
+    needs_rllib: bool = False
     needs_framework: bool = True
     """Importing either takes seconds."""
+    runners_need_framework: bool = True
+    """Whether a remote runner acts with the framework, or has an environment that uses it."""
 
     @property
     def stacked(self) -> set[str]:

@@ -53,7 +53,7 @@ class TrainerAlgorithm(Algorithm, ABC):
             self._stage = stage
             self.metrics.delete(ENV_RUNNER_RESULTS, key_error=False)
         self._custom_metrics: dict[str, Any] = {}
-        if logged := self._runners.drain_callback_metrics():
+        if logged := self._runners.callback_metrics:
             result["callbacks"], self._custom_metrics = self.reduce_callback_metrics(logged)
         if names := ", ".join(self.unreported_metrics):
             text = f"What callbacks log as {names} is not a number, and is not reported."

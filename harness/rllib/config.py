@@ -1,6 +1,5 @@
 """The part of the AlgorithmConfig that is the same on both of RLlib's stacks."""
 
-import os
 from functools import partial
 from typing import Any
 
@@ -66,16 +65,6 @@ def hosted_policies(spec: TrialSpec) -> dict[str, PolicySpaces]:
     """Those that RLlib builds a model for. It needs one, even if all are stacked."""
     policies = spec.layout.policies
     return {name: policies[name] for name in spec.in_framework or list(policies)[:1]}
-
-
-def show_learners_gpu(spec: TrialSpec) -> None:
-    """Let a runner act on the GPU, which its trial has reserved whole. Call it before CUDA starts.
-
-    Ray hides every GPU from a process that has no share of one. With a share, RLlib would move the
-    runner's own models there, and leave nothing to fall back on.
-    """
-    if spec.visible_gpus:
-        os.environ["CUDA_VISIBLE_DEVICES"] = spec.visible_gpus
 
 
 def loaded_when_called(reference: str, setting: str) -> Any:

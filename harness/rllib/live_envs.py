@@ -9,16 +9,15 @@ from ray.rllib.env.env_context import EnvContext
 from harness.config import variables
 from harness.envs.adapters import EnvAdapter, layers_of
 from harness.rllib.env import TRIAL_SPEC
-from harness.runners.worker import RolloutWorker
+from harness.runners.remote import RunnerCalls
 
 T = TypeVar("T")
 
 
-class LiveEnvRunner:
+class LiveEnvRunner(RunnerCalls):
     """The methods that reach environments, for the runners of both stacks."""
 
     config: Any
-    rollout_worker: RolloutWorker
 
     def foreach_env(self, func: Callable[[Any], T]) -> list[T]:
         return [func(users_env(each)) for each in self.rollout_worker.live_envs()]

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Runners:
-    """A rollout worker in the trainer's own process. The subclass RunnerGroup adds remote ones."""
+    """A rollout worker in the trainer's own process. The subclass RemoteRunners adds others."""
 
     def __init__(self, spec: TrialSpec, local_worker: RolloutWorker) -> None:
         self.spec, self.local_worker = spec, local_worker

@@ -42,9 +42,10 @@ def test_old_faults_are_forgiven(build, flaky):
     assert sum(trainer.step().row().get("faults", 0) for _ in range(44)) == 2
 
 
+@pytest.mark.parametrize("in_rllib", [False, True])
 @pytest.mark.ray
-def test_a_runner_that_dies_is_replaced_and_the_batch_stays_whole(build, flaky):
-    trainer = build(flaky(1, "APPO", fault="exit"), env_runners=1)
+def test_a_runner_that_dies_is_replaced_and_the_batch_stays_whole(build, flaky, in_rllib):
+    trainer = build(flaky(1, "APPO", fault="exit"), env_runners=1, in_rllib=in_rllib)
     results = [trainer.step().row() for _ in range(4)]
     assert sum(result.get("faults", 0) for result in results) == 1
     assert "runner's process died" in results[1]["fault"]

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import ray
 
 from harness.errors import TrialError
 from harness.learning.interfaces import Coefficients
@@ -219,15 +220,19 @@ def test_one_seed_gives_one_result(build):
     assert losses[0] == losses[1] != losses[2]
 
 
+@pytest.mark.parametrize("in_rllib", [False, True])
 @pytest.mark.ray
-def test_a_runner_that_hangs_fails_the_trial_at_the_limit_and_is_ended(build):
+def test_a_runner_that_hangs_fails_the_trial_at_the_limit_and_is_ended(build, in_rllib):
     config = steady(rllib={"env_runners": {"sample_timeout_s": 1}})
     config["env"] = {"source": case("tasks.py:Faulty"), "args": {"fault": "hang"}}
-    trainer = build(config, env_runners=1)
+    trainer = build(config, env_runners=1, in_rllib=in_rllib)
     with pytest.raises(TrialError, match="A runner took over 1 s"):
         trainer.step()
-    trainer.algorithm.stop()
-    assert trainer.algorithm.env_runner_group.num_remote_env_runners() == 0
+    runner = trainer.runners._live[1]
+    trainer.close()
+    with pytest.raises(ray.exceptions.RayActorError):
+        ray.get(runner.ping.remote(), timeout=30)
+    assert not in_rllib or trainer.algorithm.env_runner_group.num_remote_env_runners() == 0
 
 
 def test_a_loss_that_is_no_number_names_the_policy(build, framework):

@@ -14,7 +14,6 @@ from harness.envs.adapters import EnvAdapter
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.models.actor import ActionSampler
 from harness.plan.trial import TrialSpec
-from harness.rllib.config import show_learners_gpu
 from harness.rllib.env import TRIAL_SPEC
 from harness.rllib.history import History, masks_of
 from harness.rllib.live_envs import LiveEnvRunner, LiveEnvs, context_of, users_env
@@ -22,8 +21,8 @@ from harness.rllib.names import either_id, own_name
 from harness.rllib.sampler import RLlibSampler
 from harness.rllib.tensorflow.batches import NEXT_OBS, restore
 from harness.rllib.tensorflow.policy import BEFORE_CALLBACK, IS_LAST, NEXT
-from harness.runners import activity_channel
-from harness.runners.worker import RolloutResult, RolloutWorker
+from harness.runners.remote import join_trial
+from harness.runners.worker import RolloutWorker
 from harness.sampling.rollout import (
     ACTIONS,
     ADVANTAGES,
@@ -49,7 +48,7 @@ class TensorFlowRunner(LiveEnvRunner, evaluation.RolloutWorker):
     _shows_live_env = False
 
     def __init__(self, **arguments: Any) -> None:
-        show_learners_gpu(arguments["config"].env_config[TRIAL_SPEC])
+        join_trial(arguments["config"].env_config[TRIAL_SPEC], arguments["worker_index"])
         super().__init__(**arguments)
         self._spec: TrialSpec = self.config.env_config[TRIAL_SPEC]
         if self.sampler:
@@ -76,7 +75,6 @@ class TensorFlowRunner(LiveEnvRunner, evaluation.RolloutWorker):
     @cached_property
     def rollout_worker(self) -> RolloutWorker:  # type: ignore[override]
         spec = self._spec
-        activity_channel.post_to(spec.channel, self.worker_index)
         models = {
             name: backend.for_acting(self.get_policy(name).model, spec, name)
             for name in spec.in_framework
@@ -95,12 +93,6 @@ class TensorFlowRunner(LiveEnvRunner, evaluation.RolloutWorker):
 
     def make_env(self) -> None:
         self.remake_envs()
-
-    def sample_rollouts(self, *arguments: Any) -> RolloutResult:
-        return self.rollout_worker.sample(*arguments)
-
-    def close_envs(self) -> None:
-        self.rollout_worker.close()
 
     def history_of(self, env: int) -> History:
         history: History = self.async_env.stand_ins.envs[env].history

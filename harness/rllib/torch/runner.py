@@ -19,7 +19,6 @@ from harness.envs.adapters import EnvAdapter
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.errors import TrialError
 from harness.plan.trial import TrialSpec
-from harness.rllib.config import show_learners_gpu
 from harness.rllib.env import TRIAL_SPEC
 from harness.rllib.live_envs import LiveEnvRunner, LiveEnvs, context_of
 from harness.rllib.names import rllib_id
@@ -27,8 +26,8 @@ from harness.rllib.sampler import RLlibSampler
 from harness.rllib.torch.callback_metrics import CallbackLogger
 from harness.rllib.torch.episodes import EpisodeViews
 from harness.rllib.torch.masked_actions import GetMaskedActions
-from harness.runners import activity_channel
-from harness.runners.worker import RolloutResult, RolloutWorker
+from harness.runners.remote import join_trial
+from harness.runners.worker import RolloutWorker
 from harness.sampling.rollout import (
     ACTIONS,
     ADVANTAGES,
@@ -52,7 +51,7 @@ class TorchRunner(LiveEnvRunner, MultiAgentEnvRunner):
     _is_built = False
 
     def __init__(self, config: Any, **arguments: Any) -> None:
-        show_learners_gpu(config.env_config[TRIAL_SPEC])
+        join_trial(config.env_config[TRIAL_SPEC], arguments["worker_index"])
         super().__init__(config, **arguments)
         self._spec: TrialSpec = self.config.env_config[TRIAL_SPEC]
         self.stand_ins = [env.unwrapped for env in self.env.envs] if self.env else []
@@ -64,7 +63,6 @@ class TorchRunner(LiveEnvRunner, MultiAgentEnvRunner):
     @cached_property
     def rollout_worker(self) -> RolloutWorker:  # type: ignore[override]
         spec = self._spec
-        activity_channel.post_to(spec.channel, self.worker_index)
         models = {
             name: TorchInferenceModel(self.module[rllib_id(spec.layout, name)], spec, name)
             for name in spec.in_framework
@@ -78,12 +76,6 @@ class TorchRunner(LiveEnvRunner, MultiAgentEnvRunner):
             self.remake_envs()
         else:
             super().make_env()
-
-    def sample_rollouts(self, *arguments: Any) -> RolloutResult:
-        return self.rollout_worker.sample(*arguments)
-
-    def close_envs(self) -> None:
-        self.rollout_worker.close()
 
     def _new_episode(self, env_index: int, episodes: Any = None) -> None:
         """RLlib's own would ask a live environment for the spaces."""
