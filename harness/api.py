@@ -13,8 +13,8 @@ from harness.checks.slow_check import playing
 from harness.config.document import native_path
 from harness.config.schema import json_schema
 from harness.errors import ConfigError
+from harness.events import LoggingListener, RunListener
 from harness.processes.fresh import contained
-from harness.runs.events import LoggingListener, RunListener
 
 if TYPE_CHECKING:
     import pandas

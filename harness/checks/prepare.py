@@ -22,6 +22,7 @@ from harness.config.document import leaves
 from harness.envs.layout import EnvLayout, PolicySpaces
 from harness.envs.schedule import evaluation_variant
 from harness.errors import ConfigError, HardwareError
+from harness.events import LoggingListener, RunListener
 from harness.hardware import Inventory, verify
 from harness.inference import baselines
 from harness.models.spec import PointerHeadSpec
@@ -31,7 +32,6 @@ from harness.plan.trial import FastPaths, TrialSpec
 from harness.probing.probe import probe_env
 from harness.processes.fresh import FreshProcess
 from harness.runs.checkpoint import Snapshot
-from harness.runs.events import LoggingListener, RunListener
 from harness.runs.files import sources
 from harness.runs.reader import unlike_tasks
 from harness.serving.address import check_address

@@ -16,8 +16,7 @@ from harness.errors import ConfigError
 from harness.runs import checkpoint, task
 from harness.runs.directory import EXPERIMENT, SUMMARY
 from harness.runs.reader import StoredRun
-from harness.runs.stopping import is_finished
-from harness.runs.summary import TrialSummary
+from harness.runs.summary import TrialSummary, is_finished
 
 _MACHINE_SETTINGS = ("act_on", "gpus_per_trial", "env_runners", "learner_threads")
 
@@ -53,13 +52,13 @@ def study_of(run: StoredRun, overrides: Sequence[str]) -> tuple[Study, Study | N
     )
 
 
-def revision_of(run: StoredRun, study: Study, overrides: Sequence[str]) -> Revision:
+def revision_of(run: StoredRun, study: Study) -> Revision:
     before, after = run.study().experiment, study.experiment
     # Comparing with the stored plan also detects an edit to the run's own files.
     was, now = task.at_start(run.path, run.plan, before), task.describe(after)
     repointed = {key for key, path in run.plan.get("data", {}).items() if not os.path.exists(path)}
     changed = sorted(k for k in (was.keys() | now.keys()) - repointed if was.get(k) != now.get(k))
-    changed += task.changed_data(run.path, before, after, overrides)
+    changed += task.changed_data(run.path, before, study)
 
     def is_set(policy: str) -> bool:
         block = after.blocks.get(policy)
@@ -68,7 +67,7 @@ def revision_of(run: StoredRun, study: Study, overrides: Sequence[str]) -> Revis
         old = run.plan.get("kl_coeffs", {}).get(
             policy, before.settings_of(policy).training.kl_coeff
         )
-        is_given = any(each.partition("=")[0].strip() == path for each in overrides)
+        is_given = path in study.document.overridden
         return is_given or old != after.settings_of(policy).training.kl_coeff
 
     is_judged_alike = (before.evaluation, before.baselines) == (after.evaluation, after.baselines)

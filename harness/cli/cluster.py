@@ -7,7 +7,7 @@ import typer
 from harness.cli.display import ConsoleListener
 from harness.cli.session import AsJson, print_json, session
 from harness.errors import HardwareError
-from harness.runs.events import RunListener
+from harness.events import RunListener
 
 
 def doctor(

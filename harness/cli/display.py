@@ -16,8 +16,8 @@ from harness.cli.final_table import show_final
 from harness.cli.terminal import Terminal
 from harness.cli.trend import Trend
 from harness.errors import ConfigError
+from harness.events import RunListener
 from harness.runs.directory import RunDirectory
-from harness.runs.events import RunListener
 from harness.runs.result import Result
 from harness.runs.summary import Summary, TrialSummary
 

@@ -16,12 +16,10 @@ from harness.cli.session import AsJson, RunName, print_json, session
 from harness.cli.terminal import Terminal
 from harness.config.document import native_path
 from harness.errors import ConfigError
-from harness.runs import overview
-from harness.runs.listing import find_runs
-from harness.runs.overview import Overview
+from harness.reporting.listing import Overview, find_runs, overview_of
 
 if TYPE_CHECKING:
-    from harness.runs.origin.comparison import Comparison, Difference
+    from harness.reporting.comparison import Comparison, Difference
 
 _MAX_NOTES_SHOWN = 40
 _NUMBERS = ("Trials", "Steps", "Score", "Time")
@@ -60,7 +58,7 @@ def ls(
     """List the runs below a folder, each with its true status."""
     with session(as_json) as terminal:
         warnings: list[str] = []
-        found = list(map(overview.read, _runs_below(folder, warnings)))
+        found = list(map(overview_of, _runs_below(folder, warnings)))
         runs = [
             run
             for run in found
@@ -84,7 +82,7 @@ def ls(
 def diff(first: RunName, second: RunName, as_json: AsJson = False) -> None:
     """Show what differs between two runs: settings, code and versions."""
     with session(as_json) as terminal:
-        from harness.runs.origin.comparison import compare
+        from harness.reporting.comparison import compare
 
         comparison = compare(first, second)
         if as_json:

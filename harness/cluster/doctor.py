@@ -12,6 +12,7 @@ from harness import backends, invocation, usercode
 from harness.cluster import local
 from harness.config.settings import Framework, installed_framework
 from harness.errors import ConfigError
+from harness.events import RunListener
 from harness.hardware import Gpu, Inventory, verify
 from harness.hardware.advice import UNKNOWN, known_fix
 from harness.hardware.docker_probe import Engine, EngineError
@@ -24,7 +25,6 @@ from harness.hardware.gpu_smoke_runner import (
 from harness.hardware.inventory import Machine, visible_only
 from harness.hardware.verify import GpuCheckError
 from harness.plan.resources import MIN_OBJECT_STORE, Plan
-from harness.runs.events import RunListener
 
 LINKS = ("driver", "docker", "container", "libraries", "kernel", "ray")
 _CONTAINER_SECONDS = COMPILING_SECONDS + KERNEL_SECONDS + 120

@@ -9,9 +9,9 @@ from harness import backends, hardware
 from harness.cluster import local, ray_patches
 from harness.config.settings import installed_framework
 from harness.errors import ConfigError, HardwareError
+from harness.events import RunListener
 from harness.hardware.inventory import visible_only
 from harness.plan.resources import object_store
-from harness.runs.events import RunListener
 from harness.signals import Signals
 
 MIN_TOKEN_LENGTH = 16

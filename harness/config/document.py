@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -31,6 +31,36 @@ _OPTIONAL = ("curriculum", "self_play", "score", "baselines")
 _LISTS_OF_CODE = ("env", "wrappers"), ("self_play", "opponents")
 
 
+class Override(NamedTuple):
+    """One `--set path=value`."""
+
+    path: str
+    text: str
+    """The value, as YAML."""
+
+    @classmethod
+    def parse(cls, assignment: str) -> "Override":
+        path, equals, text = assignment.partition("=")
+        if not equals or not path.strip():
+            raise ConfigError(
+                f"{_shown(assignment)}: write it as path=value, such as training.lr=1e-4."
+            )
+        return cls(path.strip(), text)
+
+
+def paths_of(assignments: Iterable[str]) -> list[str]:
+    return [Override.parse(each).path for each in assignments]
+
+
+def is_within(setting: str, paths: Iterable[str]) -> bool:
+    """Whether the setting is one of those, or lies in the block of one."""
+    return any(f"{setting}.".startswith(f"{path}.") for path in paths)
+
+
+def _shown(assignment: str) -> str:
+    return f"--set {redaction.blanked_command([assignment])[0]:.200}"
+
+
 @dataclass
 class Document:
     data: dict[str, Any] = field(default_factory=dict)
@@ -43,6 +73,8 @@ class Document:
     """Whether this is a run's stored file. An override may then make its other settings unused."""
     stored_file: str | None = None
     """The file that a run wrote, if this is one, is a copy of one, or extends one."""
+    overridden: tuple[str, ...] = ()
+    """The path of each `--set`."""
 
     @classmethod
     def read(
@@ -81,11 +113,8 @@ class Document:
 
     def override(self, assignment: str) -> "Document":
         """Apply one `path=value`, whose value is YAML."""
-        path, equals, text = assignment.partition("=")
-        origin = f"--set {redaction.blanked_command([assignment])[0]:.200}"
-        if not equals or not path.strip():
-            raise ConfigError(f"{origin}: write it as path=value, such as training.lr=1e-4.")
-        key = split(path.strip())
+        (path, text), origin = Override.parse(assignment), _shown(assignment)
+        key, noted = split(path), replace(self, overridden=(*self.overridden, path))
         value = variables.taken_in(parse(text, origin)[0], key, lambda _: origin)
         (key, value), origin = unaliased(key, value), redaction.blanked(origin)
         search = self.data.get("search")
@@ -95,13 +124,13 @@ class Document:
             if searched == key and isinstance(distribution, dict):
                 # The search would overrule a plain value, so narrow the search to this one value.
                 kind = "grid" if "grid" in distribution else "choice"
-                return self.assign(f"search.space.{name}", {kind: [value]}, origin)
+                return noted.assign(f"search.space.{name}", {kind: [value]}, origin)
             if searched == key[:-1][: len(searched)]:
                 raise ConfigError(
                     f"{origin} would be ignored: search.space replaces the whole of {name}. "
                     f"Write it in the values that are searched, or set {name} as a whole."
                 )
-        return self.assign(".".join(key), value, origin)
+        return noted.assign(".".join(key), value, origin)
 
     def assign(self, path: str, value: Any, origin: str) -> "Document":
         """A copy with the value at a dotted path replaced."""
@@ -205,13 +234,13 @@ def size_of(tree: Any) -> int:
     return 1 + (len(tree) // 20 if isinstance(tree, str) else 0)
 
 
-def leaves(tree: Any, at: Key = ()) -> Iterator[tuple[str, Any]]:
-    """The dotted path and the value of each leaf of the tree."""
+def leaves(tree: Any, at: Key = (), sep: str = ".") -> Iterator[tuple[str, Any]]:
+    """The path and the value of each leaf of nested dicts."""
     if isinstance(tree, dict):
         for name, value in tree.items():
-            yield from leaves(value, (*at, str(name)))
+            yield from leaves(value, (*at, str(name)), sep)
     else:
-        yield ".".join(at), tree
+        yield sep.join(at), tree
 
 
 def rnn_for(use_lstm: Any) -> Any:

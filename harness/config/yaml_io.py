@@ -18,8 +18,6 @@ _MAX_CHARACTERS = 10_000_000
 """Of all values with their paths, once aliases are written out."""
 _GROWTH_IN_A_RUN = 20
 """A run's file has its defaults, aliases and indents written out, and so may be larger."""
-_LONG_TEXT = 100_000
-"""Longer text is parsed by libyaml, which is 20 times as fast but stricter about `{key:[1]}`."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -40,11 +38,6 @@ _Loader.add_implicit_resolver(
     list("-+0123456789."),
 )
 _Loader.add_constructor(_INT, lambda _, node: int(node.value))
-
-
-class _FastLoader(yaml.CSafeLoader):
-    yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
-    yaml_constructors = _Loader.yaml_constructors
 
 
 class _RLlibLoader(yaml.SafeLoader):
@@ -115,17 +108,14 @@ def parse(
     """
     found = [] if duplicates is None else duplicates
     try:
-        loader: Any = (
-            _fast_loader(content, source, room) if len(content) > _LONG_TEXT else _Loader(content)
-        )
-        loader = _RLlibLoader(content) if as_rllib else loader
+        loader = _RLlibLoader(content) if as_rllib else _Loader(content)
         node = loader.get_single_node()
         lines: dict[Key, int] = {}
         characters = 0
         for count, (key, line, value) in enumerate(_walk(node, (), source, found)):
             characters += sum(map(len, key)) + (len(value) if isinstance(value, str) else 0)
             if count > room * MAX_VALUES:
-                raise _too_many_values(source)
+                raise ConfigError(f"{source}: it expands to over {MAX_VALUES:,} values.")
             if characters > room * _MAX_CHARACTERS:
                 raise ConfigError(f"{source}: it expands to over {_MAX_CHARACTERS:,} characters.")
             lines[key] = line
@@ -137,9 +127,7 @@ def parse(
         problem = str(error.problem)
         if "'\\t'" in problem:
             problem = "it has a tab, and YAML needs spaces"
-        elif _has_no_break_space(content):
-            problem += ". It has a no-break space, as text from a web page may: retype it"
-        elif re.search(r"[{\[,].*(?<![\"'$])\$\{", _line_at(error.problem_mark)):
+        elif error.problem_mark and "${" in (error.problem_mark.get_snippet() or ""):
             problem += '. Within brackets, a variable needs quotes: "${NAME}"'
         raise ConfigError(f"{where}: this is not valid YAML: {problem}.") from None
     except yaml.YAMLError:
@@ -150,36 +138,6 @@ def parse(
         raise ConfigError(f"{source}: it nests deeper than {MAX_DEPTH} levels.") from None
     except ValueError as error:
         raise ConfigError(f"{source}: this is not valid YAML: {error}.") from None
-
-
-def _fast_loader(content: bytes | str, source: str, room: int) -> _FastLoader:
-    """Check the size limits first, because building the nodes of an oversized file is slow."""
-    depth = nodes = 0
-    for event in yaml.parse(content, _FastLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        nodes += isinstance(event, yaml.NodeEvent)
-        if depth > MAX_DEPTH + 1:
-            raise RecursionError
-        if nodes > 2 * room * MAX_VALUES + 1:  # A key is a node too.
-            raise _too_many_values(source)
-    return _FastLoader(content)
-
-
-def _too_many_values(source: str) -> ConfigError:
-    return ConfigError(f"{source}: it expands to over {MAX_VALUES:,} values.")
-
-
-def _line_at(mark: Any) -> str:
-    """The line up to just after the mark. libyaml keeps none."""
-    text = getattr(mark, "buffer", None) or ""
-    return text[max(0, mark.pointer - 200) : mark.pointer + 1].rpartition("\n")[2] if text else ""
-
-
-def _has_no_break_space(content: bytes | str) -> bool:
-    return b"\xc2\xa0" in (
-        content if isinstance(content, bytes) else content.encode(errors="replace")
-    )
 
 
 def _walk(

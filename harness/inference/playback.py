@@ -26,7 +26,7 @@ from harness.inference.episodes import Lineup, play_episodes
 from harness.inference.loading import LoadedPolicies
 from harness.inference.video import FRAMES_PER_SECOND, VideoRecorder
 from harness.processes import keeper, last_words
-from harness.runs.playback import DONE, Playback
+from harness.reporting.playback import DONE, Playback
 
 MAX_EPISODES = 100
 ENOUGH_EPISODES, ENOUGH_STEPS = 10, 10_000

@@ -8,13 +8,12 @@ from types import NoneType
 from typing import Any
 
 import numpy as np
-from pydantic_core import from_json
 
 from harness.errors import ConfigError
-from harness.runs import atomic, migrate
+from harness.runs import atomic
 from harness.runs.result import PlottedResult
 from harness.runs.s3 import bucket_copy
-from harness.runs.trial_directory import RESULTS, TrialDirectory
+from harness.runs.trial_directory import RESULTS, TrialDirectory, parse_result
 
 Row = dict[str, Any]
 _BYTES_AT_ONCE = 1 << 17
@@ -131,7 +130,7 @@ class History:
 
     def _add_lines(self, lines: list[bytes]) -> bool:
         """Returns False if the last line is only half written, and leaves that for later."""
-        parsed = list(map(_parse, lines))
+        parsed = list(map(parse_result, lines))
         if not (is_whole := parsed[-1] is not None or lines[-1].endswith(b"\n")):
             del lines[-1], parsed[-1]
         if rows := [row for row in parsed if row]:
@@ -162,14 +161,6 @@ class History:
             if self.last and row.get("trial_id") != self.last.get("trial_id"):
                 self._resumes.append(self.last["env_steps"])  # Each start gets a new id from Tune.
             self.last, self._count = row, self._count + 1
-
-
-def _parse(line: bytes) -> Row | None:
-    with suppress(ValueError):
-        row = from_json(line, cache_strings="keys")
-        if isinstance(row, dict) and type(row.get("iterations")) is int:
-            return migrate.result(row)
-    return None
 
 
 def _columns(

@@ -13,14 +13,12 @@ from harness.errors import ConfigError
 from harness.reporting import page, playing
 from harness.reporting.configuration import configurations_of
 from harness.reporting.history import History
+from harness.reporting.listing import Overview, find_runs, overview_of
 from harness.reporting.plots import Plots
 from harness.reporting.progress import Progress
 from harness.reporting.ranking import rank
 from harness.reporting.selection import RunResults
-from harness.runs import overview
 from harness.runs.directory import EXPERIMENT, SUMMARY
-from harness.runs.listing import find_runs
-from harness.runs.overview import Overview
 from harness.runs.trial_directory import RESULTS, TrialDirectory
 
 CHOSEN_BY_DEFAULT = 6
@@ -78,7 +76,7 @@ class LiveFolder:
             stamp, (known_stamp, found) = _stamp(run / SUMMARY), known.get(run, (None, None))
             # A run can be killed, and a damaged one mended, with no change to its summary.
             if not found or stamp != known_stamp or found.status in ("running", "damaged"):
-                found = overview.read(run)
+                found = overview_of(run)
             self._overviews[run] = stamp, found
         in_order = sorted(
             self._overviews.items(),

@@ -18,7 +18,7 @@ from harness.reporting.history import History
 from harness.reporting.plots import MAX_LINES, MAX_POLICIES, Plots
 from harness.reporting.ranking import Ranking
 from harness.reporting.win_matrix import WinMatrix
-from harness.runs.origin import provenance
+from harness.runs import provenance
 from harness.runs.reader import StoredRun
 
 Parts = list[tuple[str, str]]

@@ -13,8 +13,8 @@ from harness import redaction
 from harness.errors import end_of
 from harness.processes import keeper, last_words
 from harness.reporting.configuration import Configuration
+from harness.reporting.playback import DONE, Playback
 from harness.reporting.ranking import Ranking
-from harness.runs.playback import DONE, Playback
 from harness.runs.s3 import bucket_copy
 
 TIME_LIMIT, RANDOM_SECONDS = 90, 15

@@ -21,8 +21,8 @@ from harness.reporting import environments, seeds
 from harness.reporting.baselines import Baseline, baselines_of
 from harness.reporting.configuration import Configuration
 from harness.reporting.history import History
+from harness.reporting.playback import Playback
 from harness.reporting.seeds import MIN_SEEDS_FOR_INTERVAL, MIN_SEEDS_FOR_PROBABILITY
-from harness.runs.playback import Playback
 from harness.runs.score import Score, interquartile_mean
 from harness.runs.summary import Summary, TrialSummary
 

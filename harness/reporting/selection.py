@@ -10,7 +10,7 @@ from harness.config import Study
 from harness.config.document import leaves, native_path
 from harness.errors import ConfigError
 from harness.reporting.history import History
-from harness.runs.listing import find_runs
+from harness.reporting.listing import find_runs
 from harness.runs.reader import Location, StoredRun
 from harness.runs.s3.mirror import is_address
 from harness.runs.trial_directory import RESULTS, TrialDirectory

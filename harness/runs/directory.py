@@ -7,8 +7,9 @@ import os
 import re
 import shlex
 import shutil
+import threading
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -170,3 +171,26 @@ class RunDirectory:
 
     def write_json(self, name: str, content: Any) -> None:
         atomic.replace(self.path / name, atomic.as_json(content))
+
+
+@contextmanager
+def blanking_logs(run: Callable[[], RunDirectory]) -> Iterator[None]:
+    """Blank the secrets that get printed: in the main log as it grows, in case of a kill, and in
+    the other logs at the end, when they arrive."""
+    has_ended = threading.Event()
+
+    def follow() -> None:
+        position = 0
+        while not has_ended.wait(0.5):
+            with suppress(OSError):
+                position = redaction.blank_file(run().logs / "harness.log", position)
+
+    threading.Thread(target=follow, daemon=True).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        files = *run().logs.rglob("*"), *run().path.glob("tune/*/error.*")
+        for file in files if redaction.known() else ():
+            with suppress(OSError):
+                redaction.blank_file(file)

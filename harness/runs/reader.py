@@ -48,15 +48,14 @@ class StoredRun:
         except ConfigError:
             plan = {}  # A run can be used without its plan.
         # A run in a bucket may be training on another machine, and its lock is not mirrored.
-        was_released = not is_address(location) and directory.is_released()
         try:
-            summary = Summary.read(path / SUMMARY)
+            summary = (
+                Summary.read(path / SUMMARY) if is_address(text) else Summary.current(directory)
+            )
         except atomic.Unreadable as error:
             settings = _document(directory.path).without([("resources",)])
             summary = rebuild.rebuild(directory, expand(settings), plan)
             warnings.append(f"{error} It is rebuilt from the trial folders.")
-        if summary.status == "running" and was_released and directory.is_released():
-            summary.mark_killed()
         _hide_secrets(directory.path, summary)
         return cls(directory, summary, plan, warnings, is_rebuilt=bool(warnings))
 

@@ -8,8 +8,7 @@ from harness.config import Study, Trial
 from harness.config.sweep import params_in
 from harness.errors import ConfigError
 from harness.runs.directory import EXPERIMENT, RunDirectory
-from harness.runs.stopping import is_finished
-from harness.runs.summary import Status, Summary, TrialSummary
+from harness.runs.summary import Status, Summary, TrialSummary, is_finished
 from harness.runs.trial_directory import record_checkpoints, task_of
 
 

@@ -1,12 +1,12 @@
 """An iteration's result. As a dict, it is a line of result.json, and what RLlib's callbacks get."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, StrictFloat, StrictInt, with_config
 from typing_extensions import TypedDict
 
+from harness.config.document import leaves
 from harness.config.score import Mode
 from harness.runs import atomic
 from harness.runs.score import Score
@@ -112,7 +112,8 @@ class Result(PlottedResult):
 
     def metrics(self) -> list[str]:
         """The names of the finite numbers."""
-        return list(_names(self.row()))
+        values = leaves(self.row(), sep="/")
+        return [name for name, v in values if not isinstance(v, str) and _finite(v) is not None]
 
     @property
     def has_new_score(self) -> bool:
@@ -144,15 +145,11 @@ def _finite_at(tree: Any, name: str) -> float | None:
     if name not in tree:
         first, _, rest = name.partition("/")
         return _finite_at(tree.get(first), rest)
+    return _finite(tree[name])
+
+
+def _finite(value: Any) -> float | None:
     try:
-        return value if math.isfinite(value := float(tree[name])) else None
+        return number if math.isfinite(number := float(value)) else None
     except (TypeError, ValueError):
         return None
-
-
-def _names(tree: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from _names(value, f"{prefix}{key}/")
-        elif not isinstance(value, str) and _finite_at(tree, key) is not None:
-            yield f"{prefix}{key}"

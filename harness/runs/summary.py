@@ -6,8 +6,10 @@ from typing import Any, Literal
 
 from harness.config import Experiment
 from harness.config.score import Mode
+from harness.config.settings import Stop
 from harness.errors import ConfigError
 from harness.runs import atomic, migrate
+from harness.runs.directory import SUMMARY, RunDirectory
 from harness.runs.final import Final
 from harness.runs.result import Result
 from harness.runs.score import Score
@@ -101,6 +103,17 @@ class TrialSummary:
         self.faults += result.faults
 
 
+def is_finished(trial: TrialSummary, stop: Stop, is_current: bool = True) -> bool:
+    """If `is_current` is false, the trial's returns are from an earlier task, and do not count."""
+    goals = [(Score(trial.reached.get("time")), stop.time)]
+    if is_current:
+        goals.append((Score(trial.reached.get("return")), stop.return_))
+        goals.append((Score(trial.reached.get("score"), trial.score_mode), stop.score))
+    is_spent = stop.share_done(trial.iterations, trial.env_steps, trial.seconds + 0.001) >= 1
+    is_met = any(goal is not None and reached.reaches(goal) for reached, goal in goals)
+    return trial.stopped_early or (trial.iterations > 0 and (is_spent or is_met))
+
+
 _AS_IN_RESULTS = (
     *("iterations", "env_steps", "agent_steps", "agent_steps_trained", "return_mean"),
     *("learner_device", "curriculum_stage", "curriculum_stages", "reached"),
@@ -177,16 +190,20 @@ class Summary:
             t for seeds in groups for t in sorted(seeds, key=lambda t: scores[t.id], reverse=True)
         ]
 
-    def mark_killed(self) -> None:
-        """Mark the run as interrupted, which a killed process had no chance to do."""
-        self.status = "interrupted"
-        for trial in self.trials:
-            if trial.status == "running":
-                trial.status = "interrupted"
-
     def to_json(self) -> dict[str, Any]:
         best = next((each.id for each in self.ranked()), None)
         return {"format": migrate.FORMAT, **asdict(self), "best_trial": best}
+
+    @classmethod
+    def current(cls, run: RunDirectory) -> "Summary":
+        """As `read`, but marked as interrupted if the run was killed and had no chance to do so."""
+        was_released = run.is_released()  # Asked twice, as the run may start or end in between.
+        summary = cls.read(run.path / SUMMARY)
+        if summary.status == "running" and was_released and run.is_released():
+            summary.status = "interrupted"
+            for trial in (each for each in summary.trials if each.status == "running"):
+                trial.status = "interrupted"
+        return summary
 
     @classmethod
     def read(cls, file: Path) -> "Summary":

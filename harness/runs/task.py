@@ -3,13 +3,13 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from harness import usercode
-from harness.config import Experiment, variables
+from harness.config import Experiment, Study, variables
 from harness.config.document import leaves
 from harness.config.settings import MASK_KEY
 from harness.errors import ConfigError
@@ -70,13 +70,11 @@ def fingerprints(experiment: Experiment, run: Path) -> dict[str, str]:
     return found | ({"data": _hash(data.values())} if data else {})
 
 
-def changed_data(
-    run: Path, before: Experiment, after: Experiment, overrides: Sequence[str]
-) -> list[str]:
+def changed_data(run: Path, before: Experiment, study: Study) -> list[str]:
     """The files that a resume takes anew, and that differ from the run's."""
-    kept, changed = KeptFiles(run), []
+    kept, after, changed = KeptFiles(run), study.experiment, []
     old, new = (usercode.file_of(each.env.source) for each in (before, after))
-    for entry in sources.renewed(after, kept, overrides):
+    for entry in sources.renewed(after, kept, study.document.overridden):
         places = [entry.path]
         if old and new and old != new:  # The new code may lie elsewhere, with its own data.
             places.append(

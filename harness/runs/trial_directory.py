@@ -1,16 +1,17 @@
 """One trial's metrics and checkpoints."""
 
-import json
 import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from pydantic_core import from_json
 
 from harness.runs import atomic, checkpoint, migrate
 from harness.runs.checkpoint import Snapshot
@@ -93,6 +94,15 @@ class VerifiedCheckpoints:
         self._known = {k: v for k, v in self._known.items() if v.info.iteration in iterations}
 
 
+def parse_result(line: bytes) -> dict[str, Any] | None:
+    """A line of result.json in today's form, or None if it is no whole result."""
+    with suppress(ValueError):
+        row = from_json(line, cache_strings="keys")
+        if isinstance(row, dict) and type(row.get("iterations")) is int:
+            return migrate.result(row)
+    return None
+
+
 def task_of(iteration: int, changes: Sequence[Change]) -> int:
     return max((each.task for each in changes if each.iteration < iteration), default=0)
 
@@ -148,10 +158,9 @@ class TrialDirectory:
         task = task_of(sys.maxsize, changes)
         return [each for each in self.results() if task_of(each.iterations, changes) == task]
 
-    def append(self, result: dict[str, Any]) -> bytes:
+    def append(self, result: dict[str, Any]) -> None:
         self.create()
-        atomic.write_durably(self.path / RESULTS, line := atomic.as_json(result, indent=None), "ab")
-        return line
+        atomic.write_durably(self.path / RESULTS, atomic.as_json(result, indent=None), "ab")
 
     def create(self) -> None:
         """Create the trial's folder, but never the run's: if that is gone, it must be noticed."""
@@ -279,16 +288,9 @@ class TrialDirectory:
 
     def _lines(self) -> list[tuple[bytes, dict[str, Any] | None]]:
         """Each line of result.json, and its result if the line is complete."""
-        file, lines = self.path / RESULTS, []
-        bucket_copy.fetch(file)
-        for line in file.read_bytes().splitlines() if file.is_file() else ():
-            try:
-                row = json.loads(line)
-                is_result = type(row["iterations"]) is int
-                lines.append((line + b"\n", migrate.result(row) if is_result else None))
-            except (ValueError, KeyError, TypeError, RecursionError):
-                lines.append((line + b"\n", None))
-        return lines
+        bucket_copy.fetch(file := self.path / RESULTS)
+        lines = file.read_bytes().splitlines() if file.is_file() else []
+        return [(line + b"\n", parse_result(line)) for line in lines]
 
     def _set_aside(self, folder: Path) -> None:
         os.rename(folder, tempfile.mkdtemp(prefix=f"damaged_{folder.name}_", dir=self.path))

@@ -15,20 +15,20 @@ from harness.checks.slow_check import report_if_slow
 from harness.cluster import local, remote
 from harness.config import Study, secret_store, variables
 from harness.errors import ConfigError, HardwareError, HarnessError, Interrupted, TrialError
+from harness.events import RunListener
 from harness.inference.final import judge
-from harness.runs import checkpoint, log_blanking, task
+from harness.runs import checkpoint, provenance, task
 from harness.runs.directory import (
     EXPERIMENT,
     PLAN,
     SUMMARY,
     RunDirectory,
+    blanking_logs,
     check_unused,
     folder_name,
     resume_command,
 )
-from harness.runs.events import RunListener
 from harness.runs.files import sources
-from harness.runs.origin import provenance
 from harness.runs.reader import Location, StoredRun
 from harness.runs.s3.mirror import S3Mirror, is_address
 from harness.runs.summary import Summary
@@ -95,7 +95,7 @@ def resume(
         locks.enter_context(StoredRun.open(location).directory.held())
         stored = StoredRun.open(location)  # Read it again, now that we hold the lock.
         study, fallback_study = resuming.study_of(stored, overrides)
-        revision = resuming.revision_of(stored, study, overrides)
+        revision = resuming.revision_of(stored, study)
         resuming.refuse_to_start_over(stored, study, revision)
         with _session(study) as (signals, held):
             notes = held.enter_context(sources.for_training(study))
@@ -153,7 +153,7 @@ def _variables(study: Study) -> dict[str, str]:
 def _run_to_end(
     prepared: Prepared, recorder: RunRecorder, signals: Signals, bucket: S3Mirror | None
 ) -> tuple[Path, Summary]:
-    with log_blanking.running(lambda: recorder.run), ExitStack() as stack:
+    with blanking_logs(lambda: recorder.run), ExitStack() as stack:
         failure, is_abrupt = _train_and_judge(prepared, recorder, signals, stack)
     run = recorder.run
     if failure and not (run.path / EXPERIMENT).exists():

@@ -25,7 +25,7 @@ def gpu_count(workload: dict[str, Any]) -> int:
 
 def with_harness(path: Path, workload: dict[str, Any]) -> None:
     from harness import config
-    from harness.runs.events import RunListener
+    from harness.events import RunListener
     from harness.training import run
 
     class Reporter(RunListener):

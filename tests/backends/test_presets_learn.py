@@ -8,10 +8,10 @@ from harness import backends
 from harness.checks.prepare import prepare
 from harness.checks.warm_start import pointing_at_the_copy
 from harness.config import load
+from harness.events import RunListener
 from harness.inference import run_policy
 from harness.learning.minibatches import TrainBatch
 from harness.runs import checkpoint
-from harness.runs.events import RunListener
 from tests.backends.support import add_advantages, sample, scrambled, settings, train_until
 from tests.cases import learning
 from tests.released.stored import STORED

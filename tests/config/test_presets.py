@@ -7,8 +7,8 @@ import harness
 from harness import ConfigError, config
 from harness.checks.prepare import prepare
 from harness.config import presets
+from harness.events import RunListener
 from harness.runs.directory import RunDirectory
-from harness.runs.events import RunListener
 from harness.runs.reader import StoredRun
 from tests.released.replay import settings_of
 from tests.support import ROOT, case, write

@@ -9,7 +9,7 @@ import yaml
 from harness import ConfigError, config, evaluate, export, redaction, report
 from harness.config import secret_store, variables
 from harness.config.yaml_io import dump
-from harness.runs.origin.git_state import without_credentials
+from harness.runs.provenance import without_credentials
 from tests.released.stored import STORED
 from tests.support import CASES, FRAMEWORKS, write
 

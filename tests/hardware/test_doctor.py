@@ -11,6 +11,7 @@ import pytest
 
 from harness import usercode
 from harness.cluster import doctor
+from harness.events import RunListener
 from harness.hardware import verify
 from harness.hardware.advice import UNKNOWN, known_fix
 from harness.hardware.docker_probe import Engine, EngineError, ProbeResult
@@ -18,7 +19,6 @@ from harness.hardware.gpu_monitor import GpuMonitor
 from harness.hardware.verify import KernelRun
 from harness.plan.resources import GIB, TrialPlan
 from harness.plan.trial import TrialSpec
-from harness.runs.events import RunListener
 from tests.support import FRAMEWORKS, ROOT, USERS_ENVIRONMENT, experiment
 
 WSL = {"proc/sys/kernel/osrelease": "6.6-microsoft-standard-WSL2"}

@@ -9,8 +9,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from harness import report
+from harness.reporting.playback import Playback
 from harness.runs.directory import RunDirectory
-from harness.runs.playback import Playback
 from harness.runs.trial_directory import Change
 from tests.reporting.runs import make_run, row, write_rows
 from tests.reporting.watching import watching

@@ -5,8 +5,8 @@ from PIL import Image
 
 from harness import report
 from harness.reporting import playing
+from harness.reporting.playback import Playback
 from harness.runs import atomic
-from harness.runs.playback import Playback
 from harness.runs.summary import Summary
 from tests.reporting.runs import Page
 

@@ -9,10 +9,10 @@ import pytest
 import yaml
 
 from harness import ConfigError, config, curves, report
+from harness.reporting.playback import Playback
 from harness.runs import task
 from harness.runs.directory import RunDirectory
 from harness.runs.files import sources
-from harness.runs.playback import Playback
 from tests.released.stored import STORED
 from tests.reporting.runs import Page, make_run, row, write_rows
 from tests.support import write

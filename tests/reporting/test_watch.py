@@ -8,8 +8,8 @@ from urllib.parse import quote, urlsplit
 import pytest
 
 from harness.reporting.live import LiveFolder
+from harness.reporting.playback import Playback
 from harness.runs.directory import RunDirectory
-from harness.runs.playback import Playback
 from tests.released.stored import STORED
 from tests.reporting.runs import make_run
 from tests.reporting.watching import watching

@@ -3,9 +3,9 @@
 import subprocess
 
 from harness import config
+from harness.runs import provenance
 from harness.runs.directory import RunDirectory
 from harness.runs.files import sources
-from harness.runs.origin import provenance
 from harness.runs.summary import Summary
 from tests.support import write
 

@@ -8,9 +8,9 @@ from functools import partial
 import pytest
 
 from harness import ConfigError, evaluate, report, resume
-from harness.runs.progress_table import ProgressTable
 from harness.runs.reader import StoredRun
 from harness.runs.trial_directory import TrialDirectory
+from harness.training.tune.progress_table import ProgressTable
 from tests.training.test_resume import stored
 
 

@@ -2,8 +2,8 @@ import json
 import os
 import shutil
 
+from harness.reporting.listing import find_runs
 from harness.runs.directory import RunDirectory
-from harness.runs.listing import find_runs
 from harness.runs.reader import StoredRun
 from harness.runs.s3.mirror import S3Mirror
 from tests.released.stored import STORED

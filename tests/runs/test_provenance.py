@@ -9,12 +9,14 @@ from importlib import metadata
 import pytest
 
 from harness.checks.resume import study_of
+from harness.runs import provenance
 from harness.runs.directory import RunDirectory
-from harness.runs.origin import git_state, provenance
 from harness.runs.reader import StoredRun
 from harness.runs.s3.mirror import S3Mirror
 from tests.runs.repositories import commit, git, make_project, start
 from tests.support import CASES, FRAMEWORKS, write
+
+NO_FILE = "The experiment uses no file of yours, or only a run's copies."
 
 
 @pytest.fixture
@@ -100,16 +102,16 @@ def test_without_a_repository_the_reason_is_recorded(project, tmp_path):
     assert recorded(project)[1]["no_git_reason"] == f"{project} is not in a git repository."
     assert start(None, tmp_path / "quick") == []
     (entry,) = provenance.read(tmp_path / "quick")
-    assert (entry["git"], entry["no_git_reason"]) == (None, "The experiment uses no file of yours.")
+    assert (entry["git"], entry["no_git_reason"]) == (None, NO_FILE)
 
 
-@pytest.mark.parametrize("reason", ["not installed", "dubious ownership", "took over"])
+@pytest.mark.parametrize("reason", ["No such file", "dubious ownership", "timed out"])
 def test_a_git_that_fails_gives_a_warning_and_the_rest_is_recorded(project, monkeypatch, reason):
     commit(project)
-    if reason == "not installed":
+    if reason == "No such file":
         monkeypatch.setenv("PATH", str(project))
-    elif reason == "took over":
-        monkeypatch.setattr(git_state, "TIMEOUT_SECONDS", 0)
+    elif reason == "timed out":
+        monkeypatch.setattr(provenance, "TIMEOUT_SECONDS", 0)
     else:
         monkeypatch.setenv("GIT_TEST_ASSUME_DIFFERENT_OWNER", "1")
         monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
@@ -131,7 +133,7 @@ def test_a_resume_records_the_repository_only_if_it_takes_code_from_there(projec
     starts = provenance.read(run)
     assert [each["git"] and each["git"]["commit"] for each in starts] == [first, None, second]
     assert [each["resumed"] for each in starts] == [False, True, True]
-    assert starts[1]["no_git_reason"] == f"The settings and code are those stored in {run}."
+    assert starts[1]["no_git_reason"] == NO_FILE
 
 
 @pytest.mark.parametrize("content", ['{"starts": [', '{"starts": [{"time": 1}]}', "[]"])

@@ -170,8 +170,8 @@ def test_a_changed_file_is_named_and_taken_when_it_is_named_again(freeze, projec
         ("env.source=env.py:Env", 30, ["a", "b.txt"]),
     ]:
         assert pay(run, assignment)[0] == reward
-        after = load(run / "experiment.yaml", [assignment]).experiment
-        assert sorted(task.changed_data(run, before, after, [assignment])) == changed
+        after = load(run / "experiment.yaml", [assignment])
+        assert sorted(task.changed_data(run, before, after)) == changed
 
 
 @pytest.mark.parametrize("is_late", [False, True], ids=["checked", "late"])
@@ -491,7 +491,7 @@ def test_a_worker_of_a_cluster_needs_only_what_is_shipped(freeze, project, monke
     shutil.rmtree(project)
     script = (
         "import pickle, sys; pickle.load(sys.stdin.buffer)\n"
-        "from harness import usercode; from harness.runs import sources\n"
+        "from harness import usercode; from harness.runs.files import sources\n"
         f"print(sources.arguments({experiment.env.args}), open('price').read())"
     )
     put(project.parent, {"worker.py": script})

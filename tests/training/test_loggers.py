@@ -2,9 +2,9 @@ import csv
 from types import SimpleNamespace
 
 from harness.runs.directory import RunDirectory
-from harness.runs.progress_table import ProgressTable
 from harness.runs.trial_directory import TrialDirectory
 from harness.training.tune.loggers import Loggers
+from harness.training.tune.progress_table import ProgressTable
 
 
 def test_progress_csv_is_appended_to_although_tune_adds_to_a_result_later(tmp_path):

@@ -12,9 +12,9 @@ from harness import config, evaluate
 from harness.checks.prepare import prepare
 from harness.checks.resume import Revision
 from harness.config.loading import expand
+from harness.events import RunListener
 from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
-from harness.runs.events import RunListener
 from harness.runs.reader import StoredRun
 from harness.runs.result import Result
 from harness.runs.s3.lease import LeaseLost

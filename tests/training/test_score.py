@@ -7,8 +7,7 @@ import pytest
 
 from harness import check, config, evaluate
 from harness.config.settings import Stop
-from harness.runs.stopping import is_finished
-from harness.runs.summary import TrialSummary
+from harness.runs.summary import TrialSummary, is_finished
 from harness.runs.trial_directory import TrialDirectory, best_of
 from harness.training.tune.missing_metric import MissingMetric
 from harness.training.tune.searcher import TrialQueue

@@ -63,7 +63,7 @@ def test_which_overrides_change_the_task_or_reset_a_kl_weight(
     (tmp_path / "same.py").write_text(code, newline="\r\n")
     (tmp_path / "other.py").write_text(f"{code}ODDS = 2\n")
     study, _ = resuming.study_of(run, overrides)
-    assert resuming.revision_of(run, study, overrides) == resuming.Revision(task, kl_coeffs)
+    assert resuming.revision_of(run, study) == resuming.Revision(task, kl_coeffs)
 
 
 @pytest.mark.parametrize(
@@ -77,9 +77,9 @@ def test_what_the_environment_imports_and_reads_is_part_of_the_task(tmp_path, na
         (path / "source" / each).write_text("1")
     home, run = shutil.copytree(path / "source", tmp_path / "home"), StoredRun.open(path)
     study, _ = resuming.study_of(run, [f"env.source={home}/coin.py:Coin"])
-    assert resuming.revision_of(run, study, []).task == []
+    assert resuming.revision_of(run, study).task == []
     (home / name).write_text("2")
-    assert resuming.revision_of(run, study, []).task == [changed]
+    assert resuming.revision_of(run, study).task == [changed]
 
 
 def test_each_task_keeps_its_best_and_a_rewind_moves_the_change_back(tmp_path):

@@ -17,8 +17,8 @@ from harness.errors import ConfigError
 from harness.hardware.inventory import Machine
 from harness.inference import baselines, loading
 from harness.inference.final import judge
-from harness.runs import log_blanking, migrate
-from harness.runs.directory import EXPERIMENT, SUMMARY
+from harness.runs import migrate
+from harness.runs.directory import EXPERIMENT, SUMMARY, blanking_logs
 from harness.runs.files import sources
 from harness.runs.reader import Location, StoredRun, run_of
 from harness.runs.s3.mirror import is_address
@@ -39,7 +39,7 @@ def judge_if_due(location: Location, iteration: int | None, overrides: Sequence[
     study = expand(document, asked)
     has_checkpoints = any(run.path.glob("tune/*/checkpoint_*"))
     is_new = study.experiment.baselines != before.experiment.baselines
-    has_number = any("final_episodes" in each.partition("=")[0] for each in asked)
+    has_number = "evaluation.final_episodes" in study.document.overridden
     if has_number and (others := [each for each in overrides if each not in asked]):
         raise ConfigError(
             f"The final evaluation would ignore --set {others[0]}, as it has the run's settings. "
@@ -115,7 +115,7 @@ def _judge(run: StoredRun, study: Study, *, is_again: bool) -> list[str]:
     cores = Machine().cores()
     with (
         sources.in_use(study.trials[0].experiment, run.path),
-        log_blanking.running(lambda: run.directory),
+        blanking_logs(lambda: run.directory),
         judge.Judge(experiment, run.directory, preloads=False) as own,
     ):
         request = judge.request_for(run.path, summary, experiment, cores, at_once, is_cold=True)

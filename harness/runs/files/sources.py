@@ -16,7 +16,7 @@ from typing import Any
 
 from harness import redaction, usercode
 from harness.config import Experiment, Study, secret_store, variables
-from harness.config.document import code_references, map_references
+from harness.config.document import code_references, is_within, map_references, paths_of
 from harness.errors import ConfigError
 from harness.runs import atomic
 from harness.runs.directory import EXPERIMENT, PLAN
@@ -29,23 +29,25 @@ _NO_RUN = Path(os.devnull)
 _until_exit = ExitStack()
 
 
-@contextmanager
 def in_use(
-    experiment: Experiment,
-    run: Path | None = None,
-    overrides: Sequence[str] = (),
-    *,
-    may_change_task: bool = False,
-) -> Iterator[list[str]]:
+    experiment: Experiment, run: Path | None = None, overrides: Sequence[str] = ()
+) -> AbstractContextManager[list[str]]:
     """Watch the files that the block uses, and give it those that the run was trained on.
 
     A file that one of the `overrides` names is taken as it is now. Yields what to tell the user.
     """
+    if run:
+        _check_variables(experiment, run, paths_of(overrides))
+    return _in_use(experiment, run, paths_of(overrides))
+
+
+@contextmanager
+def _in_use(
+    experiment: Experiment, run: Path | None, assigned: Sequence[str]
+) -> Iterator[list[str]]:
     variables.values_in(_settings_of(experiment))
-    if run and not may_change_task:
-        _check_variables(experiment, run, overrides)
     kept = KeptFiles(run or run_of(_references_of(experiment)) or _NO_RUN)
-    for entry in renewed(experiment, kept, overrides):
+    for entry in renewed(experiment, kept, assigned):
         del kept.entries[entry.path]
     file = usercode.file_of(experiment.env.source)
     project = kept.original_of(usercode.import_root(file)) if file else kept.cwd
@@ -63,13 +65,12 @@ def for_training(study: Study) -> AbstractContextManager[list[str]]:
     """As `in_use`. A run's own settings bring its files, also to a new run."""
     document = study.document
     run = Path(document.source).parent.resolve() if document.is_stored else None
-    overrides = {each[6:] for each in document.origins.values() if each.startswith("--set ")}
     origin = document.where(("include",))
     is_stored = document.stored_file and origin.startswith(document.stored_file)
     for pattern in study.experiment.include:
         if not (is_stored or _matches([pattern])):
             raise ConfigError(f"{origin}: include has {pattern}, and there is no such file.")
-    return in_use(study.trials[0].experiment, run, sorted(overrides), may_change_task=True)
+    return _in_use(study.trials[0].experiment, run, document.overridden)
 
 
 def for_models(references: Iterable[str]) -> AbstractContextManager[None]:
@@ -230,18 +231,17 @@ def data_paths(experiment: Experiment) -> dict[str, str]:
     return {setting: text for setting, text, path in named(experiment) if os.path.exists(path)}
 
 
-def renewed(experiment: Experiment, kept: KeptFiles, overrides: Sequence[str]) -> list[Entry]:
+def renewed(experiment: Experiment, kept: KeptFiles, assigned: Sequence[str]) -> list[Entry]:
     """The kept files that the overrides name again. New code for the environment names all but
     the run's other code."""
-    assigned = tuple(f"{each.partition('=')[0].strip()}." for each in overrides)
     references, source = _references_of(experiment), experiment.env.source
     own = {kept.original_of(each) for each in _code(r for r in references if run_of([r]))}
     new = {str(each) for each in _code(r for r in references if not run_of([r]))}
-    if (usercode.file_of(source) or "env.source.".startswith(assigned)) and not run_of([source]):
+    if (usercode.file_of(source) or is_within("env.source", assigned)) and not run_of([source]):
         own -= {str(each) for each in _code([source])}
         return [entry for path, entry in kept.entries.items() if path not in own]
-    paths = [path for setting, _, path in named(experiment) if f"{setting}.".startswith(assigned)]
-    if "include." in assigned:
+    paths = [path for setting, _, path in named(experiment) if is_within(setting, assigned)]
+    if "include" in assigned:
         paths += _matches(experiment.include)
     names = tuple(f"{entry.path if (entry := kept.find(p)) else p}/" for p in [*paths, *new])
     return [
@@ -340,13 +340,12 @@ def _check_originals(watch: Watch) -> list[str]:
     ]
 
 
-def _check_variables(experiment: Experiment, run: Path, overrides: Sequence[str]) -> None:
+def _check_variables(experiment: Experiment, run: Path, assigned: Sequence[str]) -> None:
     """Raises if a variable gives another number or flag than in training. A port may differ."""
     task = atomic.read_json(run / PLAN, dict[str, Any]).get("task") if (run / PLAN).exists() else {}
-    assigned = tuple(f"{each.partition('=')[0].strip()}." for each in overrides)
     for key, text in variables.arguments_in(_settings_of(experiment)):
         was = (task or {}).get(setting := ".".join(key))
-        may_differ = f"{setting}.".startswith(assigned) or re.search(r"[._]port$", setting)
+        may_differ = is_within(setting, assigned) or re.search(r"[._]port$", setting)
         is_recorded = "${" in text and isinstance(was, int | float) and not may_differ
         if is_recorded and variables.revealed(text, key) != was:
             raise ConfigError(

@@ -12,7 +12,7 @@ from ray import tune
 from ray.tune import logger
 
 from harness.runs.directory import RunDirectory
-from harness.runs.progress_table import ProgressTable
+from harness.training.tune.progress_table import ProgressTable
 from harness.training.tune.recorder import RunRecorder
 from harness.training.tune.schedulers import name_of
 from harness.training.tune.searcher import NotPickled

@@ -15,21 +15,20 @@ from harness.config import Trial
 from harness.diagnosis import LearningDoctor
 from harness.diagnosis.utilisation import Resources, Utilisation
 from harness.errors import ConfigError, TrialError
+from harness.events import RunListener
 from harness.runs import checkpoint
 from harness.runs.checkpoint import Snapshot
 from harness.runs.directory import SUMMARY, RunDirectory
-from harness.runs.events import RunListener
 from harness.runs.files import sources
-from harness.runs.progress_table import ProgressTable
-from harness.runs.rescue import Rescue
 from harness.runs.result import Result
 from harness.runs.s3.background_mirror import BackgroundMirror
 from harness.runs.s3.lease import LeaseLost
 from harness.runs.s3.mirror import S3Mirror
 from harness.runs.score_track import ScoreTrack
-from harness.runs.stopping import is_finished
-from harness.runs.summary import Status, Summary, TrialSummary
-from harness.runs.trial_directory import DROPPED, RESULTS, Change, record_checkpoints
+from harness.runs.summary import Status, Summary, TrialSummary, is_finished
+from harness.runs.trial_directory import DROPPED, Change, record_checkpoints
+from harness.training.tune.progress_table import ProgressTable
+from harness.training.tune.rescue import Rescue
 from harness.training.tune.results import update_summary
 from harness.training.tune.state import TrialState
 
@@ -102,8 +101,7 @@ class RunRecorder:
             state.summary.final = None
 
     def open(self, description: dict[str, Any]) -> None:
-        self._rescue = Rescue(self.run)
-        self._rescue.back_up(self.run, self.run.path)
+        self._rescue = Rescue(self.run.path)
         self.listener.on_plan(description, self.run.path, len(self.unfinished))
         self._start_mirror()
 
@@ -120,8 +118,6 @@ class RunRecorder:
         valid, damaged = folder.rewind()
         state.changes = folder.changes()
         state.saved_seconds = 0.0
-        if self._rescue and (results := folder.path / RESULTS).exists():
-            self._rescue.record_write(self.run, results, results.read_bytes(), "wb")
         fresh = TrialSummary(name, entry.params, entry.seed, entry.sampler, "interrupted")
         for field in fields(entry):
             setattr(entry, field.name, getattr(fresh, field.name))
@@ -175,20 +171,23 @@ class RunRecorder:
 
     def follow_folder(self) -> bool:
         """If the run's folder was renamed or deleted, switch to the new one, and return True."""
-        started, lost = self._under_way, self.run
-        if self._rescue is None or self._rescue.is_at(lost.path, started):
+        lost = self.run
+        if (
+            not self._rescue
+            or (found := self._rescue.find(lost.path, self._under_way)) == lost.path
+        ):
             return False
-        if renamed := self._rescue.renamed(started):
-            self.run, what = renamed, f"was renamed during training. The run is in {renamed.path}"
+        self.run = RunDirectory(found or self._rescue.restore(lost.path))
+        if found:
+            what = f"was renamed during training. The run is in {found}"
         else:
-            self.run, self._is_rescued = self._rescue.restore(lost), True
+            self._is_rescued = True
             what = (
-                f"was deleted or moved, in whole or in part, during training. The settings, code, "
-                f"results and newest weights are saved in {self.run.path}"
+                "was deleted or moved, in whole or in part, during training. The settings, the "
+                f"code, and the running trials' results and weights are saved in {self.run.path}"
             )
             for state in self.trials.values():
-                valid, _ = self.run.trial(state.name).checkpoints()
-                record_checkpoints(state.summary, valid, self.run.path)
+                record_checkpoints(state.summary, [], self.run.path)
         self.failure = TrialError(f"{lost.path} {what}")
         self.listener.on_message(f"Warning: {self.failure}")
         return True
@@ -201,9 +200,7 @@ class RunRecorder:
     def record_result(self, state: TrialState, result: Result) -> None:
         name = state.name
         self._write(lambda run: run.check_room())
-        line = self._write(lambda run: run.trial(name).append(result.row()))
-        if self._rescue:
-            self._rescue.record_write(self.run, self.run.trial(name).path / RESULTS, line, "ab")
+        self._write(lambda run: run.trial(name).append(result.row()))
         update_summary(state, result)
         self._diagnose(state)
         for symptom, text in state.summary.diagnosis.items():
@@ -273,8 +270,6 @@ class RunRecorder:
             self._write(lambda run: run.trial(state.name).mark_stopped_early())
         self._publish(state)
         self._under_way.discard(state.name)
-        if self._rescue:
-            self._rescue.back_up(self.run, self.run.trial(state.name).path)
 
     def reopen(self, state: TrialState) -> None:
         """Take back the scheduler's stop."""

@@ -18,7 +18,6 @@ from harness.plan.trial import TrialSpec
 from harness.runners import activity_channel
 from harness.runs.checkpoint import Snapshot
 from harness.runs.result import Result
-from harness.runs.stopping import progress
 
 _TUNE_RESULT_KEYS = {*AUTO_RESULT_KEYS, "config", "training_iteration", "trial_id"}
 _GPU_IS_FULL = ["CUDA out of memory", "CUDA error: out of memory", "CUDA_ERROR_OUT_OF_MEMORY"]
@@ -79,7 +78,8 @@ class Trainable(tune.Trainable):
         self._last_taken = taken
         if stop.time and self._seconds + expected > stop.time:
             result.reached = result.reached | {"time": stop.time}
-        result.progress = progress(stop, result)
+        share = stop.share_done(result.iterations, result.env_steps, result.seconds["total"])
+        result.progress = 1.0 if result.reached else share
         result.done = result.progress >= 1 or bool(reported.get("done"))  # By a callback.
         return result.row() | {"timesteps_total": result.env_steps}  # TensorBoard's axis.
 

@@ -15,9 +15,9 @@ from harness import redaction
 from harness.config import Experiment, variables
 from harness.config.document import Document, leaves
 from harness.errors import ConfigError
+from harness.runs import provenance
 from harness.runs.directory import EXPERIMENT
 from harness.runs.files.kept import SOURCE, KeptFiles
-from harness.runs.origin import provenance
 from harness.runs.reader import Location, StoredRun
 
 MAX_TEXT_BYTES = 200_000

@@ -5,6 +5,7 @@ import io
 from pathlib import Path
 from typing import Any
 
+from harness.config.document import leaves
 from harness.runs import atomic
 from harness.runs.trial_directory import TrialDirectory
 
@@ -52,11 +53,6 @@ class ProgressTable:
         return text.getvalue().encode(errors="replace")
 
 
-def _cells(result: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    cells: dict[str, Any] = {}
-    for key, value in result.items():
-        if not isinstance(value, dict):
-            cells[f"{prefix}{key}"] = atomic.as_cell(value)
-        elif prefix or key != "config":
-            cells |= _cells(value, f"{prefix}{key}/")
-    return cells
+def _cells(result: dict[str, Any]) -> dict[str, Any]:
+    metrics = {key: value for key, value in result.items() if key != "config"}
+    return {name: atomic.as_cell(value) for name, value in leaves(metrics, sep="/")}

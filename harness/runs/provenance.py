@@ -2,6 +2,8 @@
 
 import os
 import platform
+import re
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,9 +21,22 @@ from harness.errors import ConfigError
 from harness.runs import atomic
 from harness.runs.directory import RunDirectory
 from harness.runs.files import sources
-from harness.runs.origin import git_state
 
 PROVENANCE = "provenance.json"
+TIMEOUT_SECONDS = 10
+_GIT_VARIABLES = {"GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1", "LC_ALL": "C"}
+_OTHER_REPOSITORY = {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR"}
+"""Git sets these for a hook, and they would overrule the folder."""
+
+
+class Git(BaseModel):
+    root: str = ""
+    commit: str | None
+    """None before the first commit."""
+    branch: str | None
+    remote: str | None
+    dirty: bool
+    """Whether a tracked file differs from the commit."""
 
 
 class Start(BaseModel):
@@ -30,7 +45,7 @@ class Start(BaseModel):
     command: list[str]
     cwd: str
     python: str
-    git: git_state.Git | None = None
+    git: Git | None = None
     no_git_reason: str | None = None
     packages: dict[str, str]
 
@@ -72,14 +87,18 @@ def _record(run: RunDirectory, study: Study, is_resumed: bool) -> list[str]:
         python=platform.python_version(),
         packages=_packages(),
     )
-    if root := next(filter(None, map(git_state.repository_of, _project_folders(study))), None):
+    folders = list(_project_folders(study))
+    above = (each for folder in folders for each in (folder, *folder.parents))
+    if root := next((each for each in above if os.path.exists(each / ".git")), None):
         try:
-            start.git = git_state.read(root)
-        except (git_state.GitError, OSError) as error:
+            start.git = git_state(root)
+        except (OSError, subprocess.TimeoutExpired) as error:
             start.no_git_reason = f"Cannot read the repository {root}: {error}"
             warnings.append(f"The run does not record its git commit. {start.no_git_reason}")
+    elif folders:
+        start.no_git_reason = f"{folders[0]} is not in a git repository."
     else:
-        start.no_git_reason = _why_no_repository(study)
+        start.no_git_reason = "The experiment uses no file of yours, or only a run's copies."
     for each in earlier:
         each.command = redaction.blanked_command(each.command)
     run.write_json(PROVENANCE, _File(starts=[*earlier, start]).model_dump())
@@ -111,9 +130,41 @@ def _project_folders(study: Study) -> Iterator[Path]:
             yield file.resolve().parent
 
 
-def _why_no_repository(study: Study) -> str:
-    if folder := next(_project_folders(study), None):
-        return f"{folder} is not in a git repository."
-    if study.document.is_stored:
-        return f"The settings and code are those stored in {Path(study.document.source).parent}."
-    return "The experiment uses no file of yours."
+def git_state(root: Path) -> Git:
+    """This writes nothing to the repository."""
+    # Not `git remote get-url`, as the `insteadOf` rules that it applies often add a token.
+    listed = _git(root, "config", "--null", "--get-regexp", r"^remote\..*\.url$")
+    addresses = dict(entry.partition("\n")[::2] for entry in listed.split("\0") if entry)
+    address = addresses.get("remote.origin.url") or next(iter(addresses.values()), None)
+    return Git(
+        root=str(root),
+        dirty=bool(_git(root, "status", "--porcelain", "--no-renames", "--untracked-files=no")),
+        commit=_git(root, "rev-parse", "--quiet", "--verify", "HEAD") or None,
+        branch=_git(root, "symbolic-ref", "--quiet", "--short", "HEAD") or None,
+        remote=address and without_credentials(address),
+    )
+
+
+def without_credentials(address: str) -> str:
+    """A remote's address without its user, password and query. The user `git` is kept."""
+    scheme, separator, rest = address.partition("://") if "://" in address else ("", "", address)
+    user = "git@" if re.match(r"git@[^@]*$", rest) else ""
+    rest = re.split(r"[?#]", re.sub(r"^[^/]*@", "", rest))[0]
+    return f"{scheme}{separator}{user}{rest.rpartition('@')[2]}"
+
+
+def _git(root: Path, *arguments: str) -> str:
+    """Git's output. It is empty if a query finds nothing, for which git silently exits with 1."""
+    inherited = {name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY}
+    result = subprocess.run(
+        ["git", "-c", "core.fsmonitor=", "-C", str(root), *arguments],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        env=inherited | _GIT_VARIABLES,
+        timeout=TIMEOUT_SECONDS,
+        start_new_session=True,  # Ctrl-C is for the run, which stops once this is stored.
+    )
+    message = " ".join(result.stderr.decode(errors="replace").split())
+    if result.returncode and (result.returncode != 1 or message.startswith("error")):
+        raise OSError(f"git {arguments[0]} failed: {message[:500] or result.returncode}")
+    return result.stdout.decode(errors="surrogateescape").strip()

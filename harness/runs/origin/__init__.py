@@ -1,1 +1,0 @@
-"""Where a run came from, and how two runs differ."""
