@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from harness import backends
-from harness.config import Study
+from harness.config import Experiment, Study, Trial
 from harness.config.document import leaves
+from harness.envs.layout import EnvLayout
 from harness.errors import ConfigError
-from harness.plan.resources import evaluates
+from harness.plan.resources import MIN_FRAGMENT_LENGTH, evaluates
 from harness.plan.trial import TrialSpec
 from harness.probing.first_args import keeps_first_args
 from harness.probing.interference import Doubt, doubt_about_sharing
@@ -25,27 +26,24 @@ def refuse_kept_args(study: Study, notes: list[str]) -> None:
         _refuse(study.document.is_stored, text, notes)
 
 
-def kept_apart(study: Study, specs: Sequence[TrialSpec], notes: list[str]) -> Study:
-    """The study, with `env.one_per_process` unless copies are shown to be independent."""
+def must_be_apart(
+    study: Study, trials: Sequence[tuple[Trial, EnvLayout]], notes: list[str]
+) -> bool:
+    """Whether to set `env.one_per_process`, as copies are not shown to be independent."""
     is_chosen = "one_per_process" in study.experiment.env.model_fields_set
-    for doubt in _doubts(specs):
+    is_asked = any(each.resources.envs_per_runner not in ("auto", 1) for each in study.variants())
+    for doubt in _doubts(trials):
         text = "are not independent" if doubt.is_disturbance else "may not be independent"
         text = f"Copies of the environment in one process {text}: {doubt.reason}."
         overrule = "" if doubt.is_disturbance else " If they are, write env.one_per_process: false."
-        is_asked = any(
-            each.resources.envs_per_runner not in ("auto", 1) for each in study.variants()
-        )
         if not (is_asked or is_chosen):
             notes.append(f"{text} So each process gets one.{overrule}")
-            return study.with_values({"env.one_per_process": True}, "the check of the environment")
+            return True
         if doubt.is_disturbance or (doubt.shares_state and not is_chosen):
             fix = "Remove resources.envs_per_runner, and write" if is_asked else "Write"
-            _refuse(
-                study.document.is_stored,
-                f"{text} {fix} env.one_per_process: true.{overrule}",
-                notes,
-            )
-    return study
+            text = f"{text} {fix} env.one_per_process: true.{overrule}"
+            _refuse(study.document.is_stored, text, notes)
+    return False
 
 
 def evaluation_notes(spec: TrialSpec) -> list[str]:
@@ -54,12 +52,8 @@ def evaluation_notes(spec: TrialSpec) -> list[str]:
         return notes
     text = "With env.one_per_process and no runner, each evaluation closes training's copy."
     if experiment.rllib.callbacks.callbacks_class:
-        fix = "Write resources.env_runners: 1."
-        _refuse(
-            experiment.env.is_lenient,
-            f"{text} That would lose what a callback has set on it. {fix}",
-            notes,
-        )
+        text += " That would lose what a callback has set on it. Write resources.env_runners: 1."
+        _refuse(experiment.env.is_lenient, text, notes)
     elif experiment.evaluation.every and (plan.sampler == "rllib" or spec.layout.worlds):
         notes.append(f"{text} Its running episodes end there, and count in no return.")
     elif experiment.evaluation.every:
@@ -75,25 +69,29 @@ def _refuse(is_stored: bool, text: str, notes: list[str]) -> None:
     notes.append(text)
 
 
-def _doubts(specs: Sequence[TrialSpec]) -> Iterator[Doubt]:
+def _doubts(trials: Sequence[tuple[Trial, EnvLayout]]) -> Iterator[Doubt]:
     """Each value of a searched setting is tested once, as it may choose another simulator."""
     tested: set[str] = set()
-    for spec in filter(_shares, specs):
-        experiment = spec.experiment
+    is_batched = all(layout.worlds for _, layout in trials)
+    for trial, layout in trials:
+        experiment = trial.experiment
         settings: Any = {"env": True, "curriculum": {"stages"}, "evaluation": {"args"}}
-        values = set(map(repr, leaves(experiment.model_dump(include=settings))))
         closes = bool(evaluates(experiment) or experiment.env.randomize)
-        values.add(repr(closes))
-        if not values <= tested:
-            tested |= values
-            can_fork = backends.can_fork()
-            if doubt := doubt_about_sharing(
-                experiment, spec.layout, closes=closes, can_fork=can_fork
-            ):
-                yield doubt
+        values = {repr(closes), *map(repr, leaves(experiment.model_dump(include=settings)))}
+        if values <= tested or not _may_share(experiment, is_batched=is_batched):
+            continue
+        tested |= values
+        if is_batched:  # As it is about to be fitted, so that each copy has one world.
+            env = experiment.env.model_copy(update={"batched": True})
+            experiment = experiment.model_copy(update={"env": env})
+        can_fork = backends.can_fork()
+        if doubt := doubt_about_sharing(experiment, layout, closes=closes, can_fork=can_fork):
+            yield doubt
 
 
-def _shares(spec: TrialSpec) -> bool:
-    env, plan = spec.experiment.env, spec.plan
-    has_several = plan.envs_per_runner > 1 or (evaluates(spec.experiment) and not plan.env_runners)
-    return has_several and not (env.one_per_process or env.is_external)
+def _may_share(experiment: Experiment, *, is_batched: bool) -> bool:
+    """Whether the plan for any machine would put two copies in a process."""
+    envs, runners = experiment.resources.envs_per_runner, experiment.resources.env_runners
+    most = experiment.batch_size // MIN_FRAGMENT_LENGTH if envs == "auto" else envs
+    shares = (most > 1 and not is_batched) or (evaluates(experiment) and runners in ("auto", 0))
+    return shares and not (experiment.env.one_per_process or experiment.env.is_external)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from harness import invocation
-from harness.checks.prepare import Prepared
+from harness.checks.layouts import Layouts, probed_settings
 from harness.checks.warm_start import FREE_TO_CHANGE
 from harness.config import Experiment, Model, Study, validation
 from harness.config.loading import expand
@@ -30,6 +30,14 @@ class Revision:
     kl_coeffs: list[str] = field(default_factory=list)
     """The policies whose KL weight is set. The empty name stands for all."""
     changes_evaluation: bool = False
+
+    @property
+    def notes(self) -> Iterator[str]:
+        if self.task:
+            yield (
+                f"The task changes with {', '.join(self.task)}, so the recent returns and the best "
+                "checkpoint start afresh."
+            )
 
 
 def study_of(run: StoredRun, overrides: Sequence[str]) -> tuple[Study, Study | None]:
@@ -115,13 +123,18 @@ def _no_checkpoint(run: StoredRun, entry: TrialSummary, rows: int, damaged: list
     )
 
 
-def check_checkpoints(run: StoredRun, prepared: Prepared) -> None:
-    """Check that the checkpoints fit the spaces, which a new machine or argument may change."""
+def experiments_so_far(run: StoredRun | None, study: Study) -> list[Experiment]:
+    """Each trial's settings, with the values that Optuna or PBT has given it."""
+    return [run.trial_at(study, entry.id).experiment for entry in run.summary.trials] if run else []
+
+
+def fit_to_checkpoints(run: StoredRun, study: Study, layouts: Layouts) -> Iterator[str]:
+    """Keep the trained scales, and check the spaces, which a new machine or argument may change."""
     for entry in run.summary.trials:
         valid, _ = run.directory.trial(entry.id).checkpoints()
         if not (stored := valid and checkpoint.read(valid[-1].path).metadata.get("layout")):
             continue
-        layout = prepared.spec_for(run.trial_at(prepared.study, entry.id)).layout
+        layout = layouts[probed_settings(run.trial_at(study, entry.id).experiment)]
         if stored["policies"].keys() != layout.all_policies.keys():
             raise ConfigError(
                 f"The checkpoint has the policies {', '.join(stored['policies'])}, but the "
@@ -129,7 +142,7 @@ def check_checkpoints(run: StoredRun, prepared: Prepared) -> None:
             )
         for name in layout.policies:
             keep_trained_scales(layout, name, trained := stored["policies"][name])
-            prepared.notes += check_compatible(trained, name, layout.policies[name])
+            yield from check_compatible(trained, name, layout.policies[name])
 
 
 def _breaking_changes(before: Study, after: Study) -> Iterator[str]:

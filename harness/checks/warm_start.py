@@ -69,9 +69,9 @@ class _SourceCheckpoint:
 
 
 class WarmStart:
-    def __init__(self) -> None:
+    def __init__(self, notes: list[str]) -> None:
         self._sources: dict[str, _SourceCheckpoint] = {}
-        self.notes: list[str] = []
+        self.notes = notes
 
     def with_their_models(self, study: Study) -> Study:
         """Give each policy that has `init_from` the model and inputs that it was trained with."""

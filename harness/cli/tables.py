@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from harness.plan.resources import size_text
+from harness.plan.memory import size_text
 from harness.runs.summary import Summary, TrialSummary
 
 _MAX_POLICIES_LISTED = 12

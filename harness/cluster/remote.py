@@ -16,7 +16,7 @@ from harness.errors import HardwareError, HarnessError
 from harness.hardware import Gpu, Inventory, Node, verify
 from harness.hardware.gpu_smoke_runner import COMPILING_SECONDS, KERNEL_SECONDS
 from harness.hardware.inventory import Machine
-from harness.plan.resources import MEMORY_PER_PROCESS, make_plan
+from harness.plan.resources import MEMORY_PER_PROCESS, check_request
 from harness.runs.files import sources
 
 _MAX_NEW_NODES = 1000
@@ -71,7 +71,8 @@ def take_inventory(study: Study) -> Inventory:
     inventory = _inventory_of_live_nodes(experiment)
     needs_gpu = experiment.resources.gpu == "required" and not inventory.gpus
     with suppress(HardwareError):
-        if not needs_gpu and make_plan(study, inventory):
+        check_request(study, inventory)
+        if not needs_gpu:
             return inventory
     if later := autoscaler_capacity():
         later = [replace(n, cards=n.cards * (experiment.resources.gpu != "none")) for n in later]

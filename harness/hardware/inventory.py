@@ -62,6 +62,11 @@ class Inventory:
     thread_limit: int | None = None
     """What `OMP_NUM_THREADS` asks for."""
 
+    @property
+    def free_gpu_memory(self) -> int:
+        """The least that a GPU has free, or 0 if the driver does not report it."""
+        return min((gpu.free_memory or 0 for gpu in self.gpus), default=0)
+
 
 @dataclass(frozen=True)
 class Machine:

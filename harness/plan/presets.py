@@ -24,8 +24,8 @@ FOR_MANY_AGENTS = {
 }
 
 
-def fitted(study: Study, layouts: Sequence[EnvLayout]) -> Study:
-    """The study with its preset fitted to images, and to the most agents and worlds."""
+def fitted_values(study: Study, layouts: Sequence[EnvLayout]) -> dict[str, float]:
+    """The preset's values for images, and for the most agents and worlds of any trial."""
     rows_per_step = max(
         (
             policy.rows_per_step
@@ -50,7 +50,7 @@ def fitted(study: Study, layouts: Sequence[EnvLayout]) -> Study:
     is_ours = presets.is_tuned(study.document, ("env", "normalize")) and not is_warm_start
     if is_ours and all(map(_sees_only_bytes, layouts)):
         ours["env.normalize"] = False  # Their bounds scale them, and they can stay bytes.
-    return study.with_values(ours, presets.origin(study.experiment.preset)) if ours else study
+    return ours
 
 
 def _sees_only_bytes(layout: EnvLayout) -> bool:

@@ -6,13 +6,14 @@ Planning is a pure function: it reads nothing but its arguments.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, NoReturn
 
 from harness.config import Experiment, Study
 from harness.errors import ConfigError, HardwareError
 from harness.hardware import Inventory, Node
 from harness.hardware.inventory import visible_only
 from harness.hardware.selection import GIB, GPU_MEMORY_PER_TRIAL
+from harness.wording import plural
 
 Sampler = Literal["columnar", "rllib"]
 
@@ -33,6 +34,8 @@ class Footprint(NamedTuple):
 
     host: int = 0
     gpu: int = 0
+    runner: int = 0
+    """What each further runner would add to `host`."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,38 @@ class Plan:
     """Whether all of PBT's trials keep their processes while they wait for their turn."""
 
 
+def check_request(study: Study, inventory: Inventory) -> None:
+    """Raise if the machine lacks what `resources` asks for. This needs no probe."""
+    if inventory.nodes and not _learner_nodes(inventory):
+        raise HardwareError(
+            "No node of the cluster offers a CPU for the learner, beside a GPU if it has any.\n"
+            "  Fix: add a worker, or start a node with --cpus 1 or more."
+        )
+
+    def refuse(setting: str, problem: str, fix: str) -> NoReturn:
+        raise HardwareError(
+            f"resources.{setting} is {problem}.\n  Fix: --set resources.{setting}={fix}"
+        )
+
+    cores, most_threads = inventory.cores, _most_threads(inventory)
+    for asked in (each.resources for each in study.variants()):
+        runners, share, threads = asked.env_runners, asked.gpus_per_trial, asked.learner_threads
+        if runners != "auto" and runners >= cores:
+            needs = f"which needs {runners + 1} cores with the learner's, and there are {cores}"
+            refuse("env_runners", f"{runners}, {needs}", f"{cores - 1}, or auto.")
+        if asked.act_on == "gpu" and not inventory.gpus:
+            refuse("act_on", f"gpu, but {inventory.why_no_gpu}", "auto")
+        if share != "auto" and not inventory.gpus:
+            refuse("gpus_per_trial", f"{share:g}, but {inventory.why_no_gpu}", "auto")
+        if share != "auto" and share > 1:
+            several = f"There are {len(inventory.gpus)}, and several trials can use one each"
+            problem = f"{share:g}, but a trial learns on one GPU at most. {several}"
+            refuse("gpus_per_trial", problem, "1")
+        if threads != "auto" and threads > most_threads:
+            problem = f"{threads}, and the learner's machine has {most_threads} cores"
+            refuse("learner_threads", problem, f"{most_threads}, or auto.")
+
+
 def make_plan(
     study: Study,
     inventory: Inventory,
@@ -94,90 +129,81 @@ def make_plan(
     footprint: Footprint = Footprint(),  # noqa: B008
 ) -> Plan:
     """`hooks` maps a trial's id to a user callback that needs RLlib's sampler, if it has one.
-    `footprint` is the memory that the largest trial needs."""
+    `footprint` is the memory that the largest trial needs with no runner."""
+    check_request(study, inventory)
     at_once, why_at_once = _concurrency(study, inventory, footprint)
-    search, alive = study.experiment.search, at_once
-    is_pbt = search.scheduler == "pbt"
-    if is_pbt and not inventory.nodes:
-        # A trial that waits for its turn needs memory, but no core.
-        many_cores = replace(inventory, cores=inventory.cores * len(study.trials))
-        if _concurrency(study, many_cores, footprint)[0] == len(study.trials):
-            alive = len(study.trials)
-    holds_population = is_pbt and alive == len(study.trials)
-    is_alone = len(study.trials) == 1 and not inventory.nodes
-    offered = replace(inventory, gpus=inventory.gpus[:1]) if is_alone else inventory
+    search, count, alive = study.experiment.search, len(study.trials), at_once
+    is_pbt, is_local = search.scheduler == "pbt", not inventory.nodes
+    # A trial of PBT that waits for its turn needs memory, but no core.
+    many_cores = replace(inventory, cores=inventory.cores * count)
+    if is_pbt and is_local and _concurrency(study, many_cores, footprint)[0] == count:
+        alive = count
+    holds_population = is_pbt and alive == count
+    period = search.every if is_pbt and not holds_population else None
+    offered = inventory.gpus[:1] if count == 1 and is_local else inventory.gpus
     gpus, gpu_memory, device = _gpu_share(
-        study.experiment, replace(offered, cores=max(offered.cores, alive)), alive
+        study.experiment, replace(inventory, gpus=offered, cores=max(inventory.cores, alive)), alive
     )
     cores = inventory.cores // at_once
-    processes = max(1, (inventory.memory // alive - footprint.host) // MEMORY_PER_PROCESS)
-    choices, trials = [device], {}
-    for trial in study.trials:
-        experiment = trial.experiment
-        sampler, why_sampler = _sampler(experiment, hooks.get(trial.id))
-        runners, why_runners = _runners(experiment, cores, processes)
+    spare_memory = inventory.memory // alive - footprint.host - MEMORY_PER_PROCESS
+    most_runners = max(0, spare_memory // (MEMORY_PER_PROCESS + footprint.runner))
+
+    def plan_trial(experiment: Experiment, hook: str | None) -> tuple[TrialPlan, list[Choice]]:
+        sampler, why_sampler = choose_sampler(experiment, hook)
+        runners, why_runners = _runners(experiment, cores, most_runners)
         envs, why_envs = _envs(experiment, sampler, runners)
+        cpus = cores - runners
         # PPO's runners are idle while it learns, so its learner may use their cores.
-        threads = min(MAX_THREADS, cores if experiment.algorithm == "PPO" else cores - runners)
-        learner_cpus = cores - runners
-        if learner_nodes := _learner_nodes(inventory):
+        free = cores if experiment.algorithm == "PPO" else cpus
+        if nodes := _learner_nodes(inventory):
             # A learner's cores must all be on one node, whose other cores any trial may be using.
-            max_gpus = max(node.cards for node in learner_nodes)
-            learners_per_node = max_gpus * math.floor(1 / gpus) if gpus else at_once
-            room = min(node.cores for node in learner_nodes) // min(at_once, learners_per_node)
-            threads = learner_cpus = max(1, min(learner_cpus, room, MAX_THREADS))
-        threads, why_threads = _threads(experiment, inventory, threads)
-        period = search.every if is_pbt and not holds_population else None
-        trials[trial.id] = TrialPlan(
-            sampler, runners, envs, learner_cpus, threads, gpus, gpu_memory, period
-        )
-        choices += [
+            per_node = max(node.cards for node in nodes) * math.floor(1 / gpus) if gpus else at_once
+            room = min(node.cores for node in nodes) // min(at_once, per_node)
+            free = cpus = max(1, min(cpus, room, MAX_THREADS))
+        threads, why_threads = _threads(experiment, inventory, free)
+        return TrialPlan(sampler, runners, envs, cpus, threads, gpus, gpu_memory, period), [
             Choice("sampler", sampler, why_sampler),
             Choice("env runners", str(runners), why_runners),
             Choice("envs per runner", str(envs), why_envs),
             Choice("learner threads", str(threads), why_threads),
         ]
-    choices.append(Choice("trials at once", f"{at_once} of {len(trials)}", why_at_once))
+
+    choices, trials = [device], {}
+    for trial in study.trials:
+        trials[trial.id], reasons = plan_trial(trial.experiment, hooks.get(trial.id))
+        choices += reasons
+    for extreme in study.extremes:  # A search may reach it, so it must have a plan too.
+        plan_trial(extreme, None)
+    choices.append(Choice("trials at once", f"{at_once} of {count}", why_at_once))
     if holds_population:
         choices.append(Choice("PBT's episodes", "outlast a round", "every trial keeps its process"))
     elif is_pbt:
-        choices.append(
-            Choice("PBT's episodes", "end with a round", "trials take turns, in new processes")
-        )
-    store, why_store = object_store(inventory)
-    if inventory.nodes:
+        reason = "trials take turns, in new processes"
+        choices.append(Choice("PBT's episodes", "end with a round", reason))
+    if is_local:
+        store, why_store = object_store(inventory)
+        choices.append(Choice("object store", f"{store / GIB:.1f} GiB", why_store))
+    else:
         store, listed = 0, (f"{n.name}: {n.cores} CPUs, {n.cards} GPUs" for n in inventory.nodes)
         choices.append(Choice("cluster", f"{len(inventory.nodes)} nodes", "; ".join(listed)))
-    else:
-        choices.append(Choice("object store", f"{store / GIB:.1f} GiB", why_store))
     # PBT has all its trials waiting in Ray, which would start more of them on any spare cores.
-    num_cpus = cores * alive if is_pbt and not inventory.nodes else inventory.cores
-    unique = tuple(dict.fromkeys(choices))
-    variables = visible_only(() if inventory.nodes else inventory.gpus)
-    num_gpus = len(inventory.gpus)
+    num_cpus = cores * alive if is_pbt and is_local else inventory.cores
+    unique, num_gpus = tuple(dict.fromkeys(choices)), len(inventory.gpus)
+    variables = visible_only(inventory.gpus if is_local else ())
     return Plan(num_cpus, num_gpus, store, at_once, trials, unique, variables, holds_population)
 
 
-def room_for(plan: TrialPlan, inventory: Inventory) -> Footprint:
-    """The most memory that a trial can have. The GPU's is 0 if the driver does not report it."""
-    return Footprint(inventory.memory, plan.gpu_memory or _free_gpu_memory(inventory) or 0)
-
-
 def _threads(experiment: Experiment, inventory: Inventory, free: int) -> tuple[int, str]:
-    asked = experiment.resources.learner_threads
-    most = max((node.cores for node in _learner_nodes(inventory)), default=inventory.cores)
-    if asked != "auto" and asked > most:
-        raise HardwareError(
-            f"resources.learner_threads is {asked}, and the learner's machine has {most} cores.\n"
-            f"  Fix: --set resources.learner_threads={most}, or auto."
-        )
-    if asked != "auto":
+    if (asked := experiment.resources.learner_threads) != "auto":
         return asked, "as set"
     if limit := inventory.thread_limit:
-        return min(limit, most), f"OMP_NUM_THREADS is {limit}" + f", on {most} cores" * (
-            limit > most
-        )
-    return free, f"cores free while it learns, up to {MAX_THREADS}"
+        most = _most_threads(inventory)
+        return min(limit, most), f"OMP_NUM_THREADS is {limit}, on {plural(most, 'core')}"
+    return min(free, MAX_THREADS), f"cores free while it learns, up to {MAX_THREADS}"
+
+
+def _most_threads(inventory: Inventory) -> int:
+    return max((node.cores for node in _learner_nodes(inventory)), default=inventory.cores)
 
 
 def _learner_nodes(inventory: Inventory) -> list[Node]:
@@ -193,54 +219,23 @@ def _learner_capacity(inventory: Inventory, per_gpu: int) -> int:
 
 def _concurrency(study: Study, inventory: Inventory, footprint: Footprint) -> tuple[int, str]:
     resources = study.experiment.resources
-    processes = 1 + (0 if resources.env_runners == "auto" else resources.env_runners)
-    if inventory.nodes and not _learner_nodes(inventory):
-        raise HardwareError(
-            "No node of the cluster offers a CPU for the learner, beside a GPU if it has any.\n"
-            "  Fix: add a worker, or start a node with --cpus 1 or more."
-        )
-    if processes > inventory.cores:
-        raise HardwareError(
-            f"resources.env_runners is {processes - 1}, which needs {processes} cores with the "
-            f"learner's, and there are {inventory.cores}.\n"
-            f"  Fix: --set resources.env_runners={inventory.cores - 1}, or auto."
-        )
+    runners = 0 if resources.env_runners == "auto" else resources.env_runners
+    processes, share = 1 + runners, resources.gpus_per_trial
+    memory = processes * MEMORY_PER_PROCESS + footprint.host + runners * footprint.runner
     limits = {
         "that is all of them": len(study.trials),
         f"a trial needs {processes} of the {inventory.cores} cores": inventory.cores // processes,
-        "memory holds no more": inventory.memory
-        // (processes * MEMORY_PER_PROCESS + footprint.host),
+        "memory holds no more": inventory.memory // memory,
     }
-    if resources.act_on == "gpu" and not inventory.gpus:
-        raise HardwareError(
-            f"resources.act_on is gpu, but {inventory.why_no_gpu}.\n"
-            "  Fix: --set resources.act_on=auto"
-        )
-    share = resources.gpus_per_trial
-    if share != "auto" and not inventory.gpus:
-        raise HardwareError(
-            f"resources.gpus_per_trial is {share:g}, but {inventory.why_no_gpu}.\n"
-            "  Fix: --set resources.gpus_per_trial=auto"
-        )
-    if share != "auto" and share > 1:
-        raise HardwareError(
-            f"resources.gpus_per_trial is {share:g}, but a trial learns on one GPU at most. "
-            f"There are {len(inventory.gpus)}, and several trials can use one each.\n"
-            "  Fix: --set resources.gpus_per_trial=1"
-        )
     if inventory.gpus:
         # The footprint is a low estimate.
         needed = max(GPU_MEMORY_PER_TRIAL, 2 * footprint.gpu + GPU_CONTEXT)
-        by_memory = (_free_gpu_memory(inventory) or 0) // needed
+        by_memory = inventory.free_gpu_memory // needed
         per_gpu = max(1, by_memory if share == "auto" else math.floor(1 / share))
         limits[f"a GPU holds {per_gpu}"] = per_gpu * len(inventory.gpus)
         limits["each learner needs a core beside its GPU"] = _learner_capacity(inventory, per_gpu)
     reason = min(limits, key=limits.__getitem__)
     return max(1, limits[reason]), reason
-
-
-def _free_gpu_memory(inventory: Inventory) -> int | None:
-    return min((gpu.free_memory or 0 for gpu in inventory.gpus), default=0) or None
 
 
 def _gpu_share(
@@ -254,19 +249,26 @@ def _gpu_share(
     # Ray counts in ten-thousandths, and three of 0.3334 would not fit on a GPU.
     share = max(1, math.floor(share * 10_000 + 1e-6)) / 10_000
     names = " or ".join(sorted({gpu.name for gpu in inventory.gpus}))
-    free, cap, reason = _free_gpu_memory(inventory), None, "it ran a test kernel"
+    free, cap, reason = inventory.free_gpu_memory, None, "it ran a test kernel"
     if share < 1 and free:
         cap = max(int(free * share) - GPU_CONTEXT, int(free * share) // 2)
         reason += f"; each trial may take {cap / GIB:.1f} GiB"
     return share, cap, Choice("learner", f"{share:g} GPU ({names})", reason)
 
 
-def _sampler(experiment: Experiment, hook: str | None) -> tuple[Sampler, str]:
+def choose_sampler(experiment: Experiment, hook: str | None) -> tuple[Sampler, str]:
     need = next(iter(experiment.rllib.connectors()), hook)
     if experiment.sampler == "columnar" and need:
         raise ConfigError(f"sampler is columnar, but {need} needs RLlib's. Write: sampler: auto")
-    if need or experiment.sampler == "rllib":
-        for setting in _columnar_only(experiment):
+    models = [experiment.settings_of(name).model for name in list(experiment.blocks) or [""]]
+    columnar_only = {
+        "env.source: external": experiment.env.is_external,
+        "self_play": experiment.self_play,
+        "A batched environment": experiment.env.batched is True,
+        "model.critic: central": any(model.critic == "central" for model in models),
+    }
+    for setting, is_used in columnar_only.items():
+        if is_used and (need or experiment.sampler == "rllib"):
             raise ConfigError(
                 f"{setting} needs the columnar sampler, and {need or 'sampler: rllib'} bars it."
             )
@@ -275,18 +277,7 @@ def _sampler(experiment: Experiment, hook: str | None) -> tuple[Sampler, str]:
     return ("rllib", f"{need} needs it") if need else ("columnar", "no setting needs RLlib's")
 
 
-def _columnar_only(experiment: Experiment) -> list[str]:
-    models = [experiment.settings_of(name).model for name in list(experiment.blocks) or [""]]
-    used = {
-        "env.source: external": experiment.env.is_external,
-        "self_play": experiment.self_play,
-        "A batched environment": experiment.env.batched is True,
-        "model.critic: central": any(model.critic == "central" for model in models),
-    }
-    return [setting for setting, is_used in used.items() if is_used]
-
-
-def _runners(experiment: Experiment, cores: int, processes: int) -> tuple[int, str]:
+def _runners(experiment: Experiment, cores: int, most_by_memory: int) -> tuple[int, str]:
     asked, batch = experiment.resources.env_runners, experiment.batch_size
     if experiment.env.is_external:
         return 0, "the clients are the runners"
@@ -303,12 +294,11 @@ def _runners(experiment: Experiment, cores: int, processes: int) -> tuple[int, s
     if experiment.env.batched is True:
         return 0, "the environment is batched, so one process has all of its worlds"
     envs = experiment.resources.envs_per_runner
+    least_steps = MIN_FRAGMENT_LENGTH * (1 if envs == "auto" else envs)
     limits = {
         f"the trial has {cores} cores, and the learner takes one": cores - 1,
-        "memory holds no more": processes - 1,
-        "more would cut trajectories short": batch
-        // MIN_FRAGMENT_LENGTH
-        // (1 if envs == "auto" else envs),
+        "memory holds no more": most_by_memory,
+        "more would cut trajectories short": batch // least_steps,
         "more gain little": MAX_RUNNERS,
     }
     reason = min(limits, key=limits.__getitem__)
@@ -370,7 +360,3 @@ def object_store(inventory: Inventory) -> tuple[int, str]:
     if room < wanted:
         return room, "four fifths of the free shared memory"
     return wanted, f"a fifth of the free memory, up to {MAX_OBJECT_STORE // GIB} GiB"
-
-
-def size_text(size: int) -> str:
-    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{math.ceil(size / 2**20)} MiB"

@@ -17,7 +17,7 @@ _WORKERS_ON_A_GPU = 2
 @contextmanager
 def waiting_judge(prepared: Prepared, recorder: RunRecorder) -> Iterator[judge.Judge | None]:
     """Started before training, so that its imports take none of the evaluation's time."""
-    experiment, spec = prepared.study.experiment, prepared.spec_for(prepared.study.trials[0])
+    experiment, spec = prepared.study.experiment, prepared.first
     if recorder.summary.final_seconds or not judge.is_wanted(experiment):
         yield None
         return
@@ -29,7 +29,9 @@ def waiting_judge(prepared: Prepared, recorder: RunRecorder) -> Iterator[judge.J
 def evaluate(own: judge.Judge, prepared: Prepared, recorder: RunRecorder, signals: Signals) -> None:
     summary, plan, experiment = recorder.summary, prepared.plan, prepared.study.experiment
     saved = [state for state in recorder.trials.values() if state.summary.checkpoint]
-    specs = {state.name: prepared.spec_for(recorder.current_trial(state)) for state in saved}
+    specs = {
+        state.name: recorder.replanner.spec_for(recorder.current_trial(state)) for state in saved
+    }
     cores = min(plan.num_cpus, Machine().cores())  # On a cluster, only this machine's.
     if any(map(_is_on_gpu, specs.values())):
         cores = min(cores, _WORKERS_ON_A_GPU)

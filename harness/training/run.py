@@ -10,6 +10,7 @@ from typing import Any
 from harness import backends, environ, usercode
 from harness.checks import resume as resuming
 from harness.checks import tracking, warm_start
+from harness.checks.description import describe
 from harness.checks.prepare import Prepared, prepare
 from harness.checks.slow_check import report_if_slow
 from harness.cluster import local, remote
@@ -45,7 +46,7 @@ def check(study: Study, listener: RunListener) -> dict[str, Any]:
         report_if_slow(listener.on_message),
         sources.for_training(study) as notes,
     ):
-        description = prepare(study, Path("runs"), listener, will_train=False).describe()
+        description = describe(prepare(study, Path("runs"), listener, will_train=False))
     usercode.forget_all_but(())  # What their imports have set is undone.
     return description | {"warnings": description["warnings"] + description["notes"] + notes}
 
@@ -63,7 +64,7 @@ def train(study: Study, out: Location | None, listener: RunListener) -> tuple[Pa
         notes = held.enter_context(sources.for_training(study))
         with environ.restored(), report_if_slow(listener.on_message):
             prepared = prepare(study, folder or Path("runs"), listener)
-        prepared.notes += notes
+        prepared = prepared.with_notes(notes)
         local.refuse_second_ray()
         signals.defer_first = True
         run = RunDirectory.create(study.experiment.name, folder)
@@ -100,14 +101,8 @@ def resume(
         with _session(study) as (signals, held):
             notes = held.enter_context(sources.for_training(study))
             with environ.restored(), report_if_slow(listener.on_message):
-                prepared = prepare(study, stored.path, listener, fallback_study)
-                resuming.check_checkpoints(stored, prepared)
-            prepared.notes += stored.warnings + notes
-            if revision.task:
-                prepared.notes.append(
-                    f"The task changes with {', '.join(revision.task)}, so the recent returns and "
-                    "the best checkpoint start afresh."
-                )
+                prepared = prepare(study, stored.path, listener, stored, fallback_study)
+            prepared = prepared.with_notes([*stored.warnings, *notes, *revision.notes])
             if resuming.unfinished(stored, study, revision):
                 local.refuse_second_ray()
             signals.defer_first = True
@@ -225,10 +220,10 @@ def _unwritable(run: RunDirectory, error: OSError) -> TrialError:
 def _write_inputs(prepared: Prepared, recorder: RunRecorder) -> None:
     """Write the settings, plan, code and initial weights, so that the run is self-contained."""
     run, study = recorder.run, prepared.study
-    description, is_resumed = prepared.describe(), (run.path / EXPERIMENT).exists()
+    description, is_resumed = describe(prepared), (run.path / EXPERIMENT).exists()
     recorder.save_summary()
-    prepared.copied_sources = sources.copy(run.path, study)
-    relocated = sources.relocated(study.experiment, prepared.copied_sources, run.path)
+    copied = recorder.replanner.copied_sources = sources.copy(run.path, study)
+    relocated = sources.relocated(study.experiment, copied, run.path)
     description["task"] = task.describe(relocated)
     description["fingerprints"] = task.fingerprints(relocated, run.path)
     if prepared.initial and not (initial := run.path / warm_start.INITIAL).exists():
@@ -236,7 +231,7 @@ def _write_inputs(prepared: Prepared, recorder: RunRecorder) -> None:
         checkpoint.write(prepared.initial, initial)
     settings = warm_start.pointing_at_the_copy(study.resolved())
     description["notes"] += secret_store.save(variables.values_in(settings))
-    run.write_experiment(settings, prepared.copied_sources)
+    run.write_experiment(settings, copied)
     run.write_json(PLAN, description)
     # This comes last, so that a run that is killed while git is slow can be resumed.
     description["notes"] += provenance.record(run, study, is_resumed=is_resumed)
@@ -244,7 +239,7 @@ def _write_inputs(prepared: Prepared, recorder: RunRecorder) -> None:
 
 
 def _fit(prepared: Prepared, recorder: RunRecorder, signals: Signals) -> None:
-    experiment, prepared.run = prepared.study.experiment, recorder.run.path
+    experiment, recorder.replanner.run = prepared.study.experiment, recorder.run.path
     with (
         remote.joined(experiment, recorder.run.path)
         if experiment.resources.address

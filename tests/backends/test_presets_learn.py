@@ -173,7 +173,7 @@ def test_a_preset_gives_way_to_the_model_and_inputs_of_a_released_run(framework,
     }
     config["env"] = {"source": f"{run}/source/layers.py:Layers"}
     prepared = prepare(load(write(tmp_path, config)), tmp_path, RunListener())
-    spec = prepared.spec_for(prepared.study.trials[0])
+    spec = prepared.first
     assert spec.experiment.env.scale_bounds == "always"
     assert not spec.experiment.settings_of("dense").training.normalize_values
     assert any("not as preset standard does" in note for note in prepared.notes)

@@ -5,6 +5,7 @@ import yaml
 
 import harness
 from harness import ConfigError, config
+from harness.checks.description import describe
 from harness.checks.prepare import prepare
 from harness.config import presets
 from harness.events import RunListener
@@ -142,7 +143,7 @@ def test_the_presets_batch_follows_the_number_of_agents(tmp_path, agents, settin
     prepared = prepare(load(tmp_path, env=env, **settings), tmp_path, RunListener())
     training = prepared.study.resolved()["training"]
     assert (training["train_batch_size"], training["num_epochs"]) == (steps, 2 if agents > 1 else 4)
-    assert prepared.describe()["cost"]["policies"]["shared"]["rows"] == agents * steps
+    assert describe(prepared)["cost"]["policies"]["shared"]["rows"] == agents * steps
 
 
 @pytest.mark.parametrize("algorithm", ["PPO", "APPO"])

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness import config, evaluate
+from harness.checks.description import describe
 from harness.checks.prepare import prepare
 from harness.checks.resume import Revision
 from harness.config.loading import expand
@@ -55,7 +56,7 @@ def resumed(tmp_path):
         prepared = prepare(expand(run.document(), overrides), run.path, RunListener())
         recorder = RunRecorder(prepared, run.directory, Messages(), bucket)
         recorder.take_over(run.summary, Revision())
-        recorder.open(prepared.describe())
+        recorder.open(describe(prepared))
         state = recorder.trials["trial_000"]
 
         def train(**reported):

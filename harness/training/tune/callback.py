@@ -61,8 +61,8 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
     def resources_for(self, name: str) -> Any:
         state = self._recorder.trials[name]
         if state.tune_trial is None or state.tune_trial.is_finished():
-            self._prepared.replan(self._recorder.current_trial(state))
-        return tune.PlacementGroupFactory(self._prepared.plan.trials[name].bundles())
+            self._recorder.replanner.replan(self._recorder.current_trial(state))
+        return tune.PlacementGroupFactory(self._recorder.replanner.plans[name].bundles())
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         state = self._state_of(trial)
@@ -129,7 +129,7 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
                 snapshots.latest(state)
         if clock.now() - self._last_check < 1:
             return
-        self._last_check, plans = clock.now(), self._prepared.plan.trials
+        self._last_check, plans = clock.now(), self._recorder.replanner.plans
         with self._catching_errors():
             self._recorder.catch_up()
         self._check_temp_room()
@@ -231,13 +231,14 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         if search.scheduler == "pbt":
             trial = self._prepared.study.with_params(trial, params_in(config, search))
         state.channel = f"harness/{secrets.token_hex(8)}"
-        spec = replace(self._prepared.spec_for(trial), channel=state.channel)
+        replanner = self._recorder.replanner
+        spec = replace(replanner.spec_for(trial), channel=state.channel)
         state.acts_on_gpu = bool(spec.paths.acting_on_gpu)
         # A cluster's workers start in a folder that holds source/.
         home = Path() if self._experiment.resources.address else self._recorder.run.path
         spec = replace(
             spec,
-            experiment=sources.relocated(spec.experiment, self._prepared.copied_sources, home),
+            experiment=sources.relocated(spec.experiment, replanner.copied_sources, home),
             inputs=sources.inputs(spec.experiment, self._recorder.run.path, home),
         )
         donor, state.donor = state.donor, None

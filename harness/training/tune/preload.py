@@ -5,7 +5,7 @@ from harness.checks.prepare import Prepared
 
 def modules_for(prepared: Prepared) -> list[str]:
     framework = prepared.study.experiment.framework
-    paths = [prepared.spec_for(trial).paths for trial in prepared.study.trials]
+    paths = [spec.paths for spec in prepared.specs.values()]
     wanted = {
         "harness.training.tune.tuner": True,
         "onnxruntime": any(each.stacks for each in paths),

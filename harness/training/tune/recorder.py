@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from harness.checks.prepare import Prepared
+from harness.checks.replanner import Replanner
 from harness.checks.resume import Revision
 from harness.config import Trial
 from harness.diagnosis import LearningDoctor
@@ -49,6 +50,7 @@ class RunRecorder:
         experiment = prepared.study.experiment
         self.summary = Summary.of(experiment)
         self.run, self.listener, self._prepared = run, listener, prepared
+        self.replanner = Replanner(prepared, listener.on_message)
         self.trials: dict[str, TrialState] = {}
         for trial in prepared.study.trials:
             # Optuna draws a trial's values only when the trial is about to start.
@@ -403,12 +405,12 @@ class RunRecorder:
 
     def _diagnose(self, state: TrialState) -> None:
         experiment = self.current_trial(state).experiment
-        layout = self._prepared.layout_for(experiment)
+        layout = self.replanner.layout_for(experiment)
         state.summary.diagnosis = state.doctor.diagnose(experiment, layout)
 
     def _verdict(self, state: TrialState) -> str | None:
         plan, experiment = self._prepared.plan, state.planned.experiment
-        own, usage = plan.trials[state.name], Utilisation.of(state.timings)
+        own, usage = self.replanner.plans[state.name], Utilisation.of(state.timings)
         cores = plan.num_cpus // plan.concurrent_trials
         resources = Resources(
             own.env_runners,

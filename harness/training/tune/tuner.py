@@ -11,7 +11,6 @@ from ray import tune
 
 from harness.checks.prepare import Prepared
 from harness.cluster import local, ray_patches
-from harness.processes.fresh import FreshProcess
 from harness.signals import Signals
 from harness.training.tune.callback import TrialCallback
 from harness.training.tune.loggers import Loggers
@@ -69,7 +68,7 @@ def fit(prepared: Prepared, recorder: RunRecorder, signals: Signals, temp: str |
         )
         try:
             with (
-                FreshProcess(recorder.listener.on_message) as prepared.prober,
+                recorder.replanner.prober,
                 local.variables(variables),
                 local.naming_a_full_temp(),
                 ray_patches.without_tune_bookkeeping(),

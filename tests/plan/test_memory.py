@@ -1,7 +1,6 @@
 """What the plan knows of a batch's size."""
 
 import json
-import shlex
 from dataclasses import replace
 
 import pytest
@@ -10,7 +9,7 @@ from harness import HardwareError, check
 from harness.config import Study, Trial, load
 from harness.hardware import Gpu, Inventory
 from harness.models.size import network_size
-from harness.plan import costs
+from harness.plan import memory
 from harness.plan.resources import GIB, Footprint, TrialPlan, make_plan
 from harness.probing.probe import probe_env
 from tests.backends.support import LSTM, add_advantages, attentive, sample, settings
@@ -21,10 +20,6 @@ PICTURES = {
     "env": {"source": case("teamwork.py:Pictures")},
     "resources": {"gpu": "none"},
 }
-
-
-def overrides_in(error):
-    return shlex.split(str(error).partition("Fix: ")[2])[1::2]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +34,7 @@ def overrides_in(error):
 def test_the_figures_are_those_of_a_real_iteration(build, config):
     trainer = build(config)
     spec, result = trainer.spec, trainer.step().row()["policies"]["shared"]
-    cost = costs.cost_of(spec.experiment, spec.layout, spec.plan).policies["shared"]
+    cost = memory.cost_of(spec.experiment, spec.layout, spec.plan).policies["shared"]
     assert (cost.rows, cost.gradient_steps) == (result["rows"], result["gradient_steps"])
     assert trainer.learners["shared"].gradient_steps() == cost.gradient_steps
     model = spec.experiment.settings_of("shared").model
@@ -65,30 +60,27 @@ def test_the_figures_are_those_of_a_real_iteration(build, config):
                 "resources.envs_per_runner=1_000_000",
                 "resources.env_runners=0",
             ],
-            "resources.envs_per_runner=auto",
+            "resources.envs_per_runner",
         ),
     ],
 )
-def test_what_no_ram_holds_is_refused_with_settings_that_fit(tmp_path, overrides, named):
+def test_what_no_ram_holds_is_refused_and_the_setting_is_named(tmp_path, overrides, named):
     path = write(tmp_path, PICTURES)
-    with pytest.raises(HardwareError, match=f"(?s)needs at least .* GiB of RAM.*{named}") as raised:
+    with pytest.raises(HardwareError, match=f"(?s)needs at least .* GiB of RAM.*{named}"):
         check(path, overrides=overrides)
-    assert check(path, overrides=overrides + overrides_in(raised.value))["cost"]["footprint"][
-        "host"
-    ]
 
 
-def test_what_the_gpu_cannot_hold_is_refused_by_the_policys_own_setting(tmp_path):
+def test_what_the_gpu_cannot_hold_is_refused(tmp_path):
     policies = {"p": {"agents": "*", "model": {"fcnet_hiddens": [20_000, 20_000]}}}
     path = write(
         tmp_path,
         {"preset": "rllib", "env": {"source": case("tasks.py:Steady")}, "policies": policies},
     )
-    chosen, plan, room = load(path).experiment, TrialPlan(gpus=1), Footprint(999 * GIB, 8 * GIB)
+    chosen, plan = load(path).experiment, TrialPlan(gpus=1)
+    inventory = Inventory(8, 999 * GIB, 0, (Gpu("RTX", 12 * GIB, 8 * GIB),))
     # Two towers of 4e8 weights, each with a gradient and two moments, in 4 bytes.
-    with pytest.raises(HardwareError, match=r"12.0 GiB of GPU memory, and can have 8.0") as raised:
-        costs.refuse_excess(chosen, probe_env(chosen), plan, room)
-    assert overrides_in(raised.value) == ["policies.p.model.fcnet_hiddens=[10000,10000]"]
+    with pytest.raises(HardwareError, match=r"12.0 GiB of GPU memory, and can have 8.0"):
+        memory.refuse_excess(memory.cost_of(chosen, probe_env(chosen), plan), plan, inventory)
 
 
 def test_the_command_shows_the_figures_and_exits_3(cli, tmp_path):
@@ -114,6 +106,7 @@ WITH_GPU = replace(MACHINE, gpus=(Gpu("RTX", 12 * GIB, 9 * GIB),))
 def test_large_trials_run_fewer_at_once():
     assert plan_for(MACHINE, footprint=(12 * GIB, 0)).concurrent_trials == 2
     assert plan_for(WITH_GPU, footprint=(0, 3 * GIB)).trials["0"].gpus == 1
+    assert plan_for(MACHINE, 1, footprint=(GIB, 0, 9 * GIB)).trials["0"].env_runners == 3
 
 
 @pytest.mark.parametrize(

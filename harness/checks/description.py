@@ -1,0 +1,74 @@
+"""What `check` shows, and a run stores as plan.json."""
+
+import platform
+from dataclasses import asdict
+from importlib import metadata
+from typing import Any
+
+from harness import backends
+from harness.checks import self_play
+from harness.checks.prepare import Prepared, cost_of
+from harness.config import Experiment, validation
+from harness.models.spec import PointerHeadSpec
+from harness.runs.files import sources
+
+
+def describe(prepared: Prepared) -> dict[str, Any]:
+    experiment, first = prepared.study.experiment, prepared.first
+    layout, cost, curriculum = first.layout, cost_of(first), experiment.curriculum
+    host, gpu, _ = cost.footprint
+    policies = {
+        name: {
+            "patterns": list(layout.mapping.patterns[name]),
+            "agents": list(policy.agents),
+            "trainable": experiment.settings_of(name).trainable,
+            "observation_space": str(policy.env_observations.space),
+            "action_space": str(policy.actions.space),
+            "inputs": policy.size,
+            "images": [list(image.shape) for image in policy.observations.images],
+            "fixed": name in layout.fixed,
+            # Whether masks are known to come. Any that come later are applied too.
+            "masked": policy.declares(layout.mask_key) if policy.masked is None else policy.masked,
+            "critic_inputs": policy.critic_inputs,
+            "neighbour_choices": len(
+                PointerHeadSpec.of(policy, experiment.settings_of(name).model).lists
+            ),
+        }
+        for name, policy in layout.all_policies.items()
+    }
+    return {
+        "name": experiment.name,
+        "preset": experiment.preset,
+        "training": first.experiment.settings_of(None).training.model_dump(),
+        "algorithm": experiment.algorithm,
+        "framework": experiment.framework,
+        "env": experiment.env.source,
+        "stop": experiment.stop.model_dump(by_alias=True, exclude_none=True),
+        "score": experiment.score and experiment.score.model_dump(),
+        "baselines": list(experiment.baselines),
+        "curriculum": curriculum
+        and curriculum.model_dump() | {"mode": curriculum.mode_with(experiment.score_mode)},
+        "self_play": self_play.describe(first.experiment, layout),
+        "policies": policies,
+        "hardware": asdict(prepared.inventory),
+        "plan": asdict(prepared.plan),
+        "cost": asdict(cost) | {"footprint": {"host": host, "gpu": gpu}},
+        "kl_coeffs": {
+            name: experiment.settings_of(name).training.kl_coeff
+            for name in validation.with_networks(experiment)
+        },
+        "versions": _versions(experiment),
+        "listening": prepared.listening,
+        "data": sources.data_paths(experiment),
+        "notes": list(dict.fromkeys(prepared.notes)),
+        "warnings": list(prepared.warnings),
+    }
+
+
+def _versions(experiment: Experiment) -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    packages = "harness", "ray", "numpy", "gymnasium", *backends.MODULES[experiment.framework]
+    for package in packages:
+        if found := next(iter(metadata.distributions(name=package)), None):
+            versions[package] = found.version
+    return versions
