@@ -1,7 +1,9 @@
 """Environments in which one object steps many worlds."""
 
+import inspect
 import json
 from importlib.util import find_spec
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from PIL import Image
 
 import harness
 from harness import ConfigError, TrialError
+from harness.envs.batched.worlds import Worlds
 from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.probing.probe import probe_env
 from tests.backends.support import only_on, sample, settings, train_until
@@ -281,6 +284,44 @@ def test_vmas_is_truncated_at_its_time_limit_and_evaluation_leaves_it_alone(buil
         assert not columns["terminateds"].any() and columns["truncateds"].sum() == 12
         starts.append(columns["obs"])
     np.testing.assert_array_equal(*starts)
+
+
+@needs_vmas
+@pytest.mark.parametrize(
+    ("scenario", "calls"),
+    # The last two choose something for all worlds at a full reset, and must be reset one by one.
+    [("navigation", 1), ("transport", 1), ("simple_adversary", 10), ("sampling", 10)],
+)
+def test_vmas_worlds_that_end_together_leave_the_others_alone(scenario, calls, monkeypatch):
+    import torch
+    import vmas
+
+    ours, twin = (vmas.make_env(scenario, 20, max_steps=50, seed=0) for _ in range(2))
+    reset_at = Mock(wraps=ours.reset_at)
+    reset_at.__signature__ = inspect.signature(ours.reset_at)
+    monkeypatch.setattr(ours, "reset_at", reset_at)
+    worlds, untouched = (Worlds(env, experiment().env) for env in (ours, twin))
+    ends = torch.arange(20) % 2 == 0
+    for _ in range(3):  # A landmark that all worlds share may be drawn again by chance.
+        worlds.reset(1), untouched.reset(1), reset_at.reset_mock()
+        ours.steps[ends] = 48
+        for number in range(4):
+            actions = dict(zip(worlds.agents, twin.get_random_actions(), strict=True))
+            step, expected = worlds.step(actions), untouched.step(actions)
+            for agent in worlds.agents:
+                seen, unreset = step.observations[agent], expected.observations[agent]
+                torch.testing.assert_close(seen[~ends], unreset[~ends])
+                torch.testing.assert_close(
+                    step.rewards[agent][~ends], expected.rewards[agent][~ends]
+                )
+                assert (seen[ends] != unreset[ends]).any(dim=1).all() == (number > 0)
+        assert ours.steps.tolist() == [2, 4] * 10
+    assert reset_at.call_count == calls
+    if scenario == "navigation":  # Its reward is the change in a distance that it keeps by world.
+        worlds.reset(1), ours.steps.masked_fill_(ends, 49), worlds.step(actions)
+        for each in ours.agents:
+            distance = (each.state.pos - each.goal.state.pos).norm(dim=1)
+            torch.testing.assert_close(each.pos_shaping, distance)
 
 
 @needs_vmas

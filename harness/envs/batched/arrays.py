@@ -36,6 +36,11 @@ def copied(nested: Any) -> Any:
     return mapped(lambda x: x.clone() if is_tensor(x) else np.array(x), nested)
 
 
+def differ(first: Any, second: Any) -> bool:
+    pairs = zip(leaves(on_host(first)), leaves(on_host(second)), strict=True)
+    return not all(np.array_equal(*pair) for pair in pairs)
+
+
 def with_rows(nested: Any, final: Any, ended: Any) -> Any:
     """A copy in which the worlds that have `ended` have their rows of `final`.
 

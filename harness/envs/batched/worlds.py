@@ -21,7 +21,15 @@ from harness.envs.adapters import (
     required_parameters,
     reset_env,
 )
-from harness.envs.batched.arrays import copied, is_tensor, leaves, mapped, on_host, with_rows
+from harness.envs.batched.arrays import (
+    copied,
+    differ,
+    is_tensor,
+    leaves,
+    mapped,
+    on_host,
+    with_rows,
+)
 from harness.envs.batched.infos import (
     FINAL_OBSERVATIONS,
     FINAL_STATE,
@@ -29,6 +37,7 @@ from harness.envs.batched.infos import (
     timed_out,
     with_arrays_copied,
 )
+from harness.envs.batched.vmas_reset import reset_together
 from harness.errors import EnvError
 from harness.spaces.masks import MASK, USUAL_KEYS, mask_in
 
@@ -37,6 +46,8 @@ WRITE_AUTORESET = (
     "Write env.autoreset: same_step if the step that ends an episode returns the next one's first "
     "observation, next_step if the following step does, or disabled if reset() must be called."
 )
+MANY_WORLDS = 8
+"""From this many, resetting them together is faster than one by one."""
 ByAgent = dict[Agent, Any]
 """Each agent's arrays have a first axis of worlds."""
 
@@ -86,6 +97,7 @@ class Worlds:
         if getattr(env, "terminated_truncated", None) is False:
             env.terminated_truncated = True  # Or vmas gives a time limit as a termination.
         self._random_state = list(getattr(env, "vmas_random_state", ()))
+        self._resets_together = type(env).__module__.startswith("vmas.") and not env.grad_enabled
         self._tensor: Any = None
         """One of its observations, if they are tensors."""
 
@@ -236,7 +248,7 @@ class Worlds:
         if final is not None:
             for agent, own in self._finals_by_agent(step.infos, final).items():
                 last[agent] = with_rows(last[agent], own, ended)
-            if self.mode != SAME_STEP and _differ(last, step.observations):
+            if self.mode != SAME_STEP and differ(last, step.observations):
                 self.mode = SAME_STEP  # Whatever it declares, it has reset them.
         if self.mode != SAME_STEP:
             return step
@@ -266,6 +278,10 @@ class Worlds:
         *others, last = np.flatnonzero(on_host(ended)).tolist()
         if len(others) + 1 == self.count:
             return self._first(env.reset())
+        if self._resets_together and len(others) + 1 >= MANY_WORLDS:
+            self._resets_together = reset_together(env, ended)
+            if self._resets_together:
+                return self._first(env.reset_at(last))  # It gives the observations.
         can_skip = "return_observations" in inspect.signature(env.reset_at).parameters
         for world in others:
             env.reset_at(world, **({"return_observations": False} if can_skip else {}))
@@ -429,8 +445,3 @@ def _has_method(vec_env: Any, name: str) -> bool:
             return bool(vec_env.has_attr(name))
         return vec_env.env_method(name) is not None
     return False
-
-
-def _differ(first: Any, second: Any) -> bool:
-    pairs = zip(leaves(on_host(first)), leaves(on_host(second)), strict=True)
-    return not all(np.array_equal(*pair) for pair in pairs)
