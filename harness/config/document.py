@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from harness import redaction
 from harness.config import variables
-from harness.config.yaml_io import MAX_DEPTH, MAX_VALUES, Key, parse, read_file
+from harness.config.yaml_io import MAX_DEPTH, MAX_VALUES, Duplicate, Key, parse, read_file
 from harness.errors import ConfigError
 from harness.runs import migrate
 
@@ -24,7 +24,7 @@ _CODE_SETTINGS = re.compile(
 )
 _RUN_SETTINGS = re.compile(r"(policies\.[^.]+\.)?init_from")
 _SCRIPT = re.compile(r"(?>.*\.py:)[^/\\]*|[\w.]+:[A-Za-z_]\w*|(?i:random)")
-_MODEL_BLOCK = re.compile(r"(policies\.[^.]+\.)?model")
+_USE_LSTM = re.compile(r"(search\.space\.)?(policies\.[^.]+\.)?model\.use_lstm")
 _SPACE, _RANDOMIZE = ("search", "space"), ("env", "randomize")
 _OPTIONAL = ("curriculum", "self_play", "score", "baselines")
 """The blocks that a null switches off."""
@@ -42,9 +42,7 @@ class Override(NamedTuple):
     def parse(cls, assignment: str) -> "Override":
         path, equals, text = assignment.partition("=")
         if not equals or not path.strip():
-            raise ConfigError(
-                f"{_shown(assignment)}: write it as path=value, such as training.lr=1e-4."
-            )
+            raise ConfigError(f"{_shown(assignment)}: write path=value, such as training.lr=1e-4.")
         return cls(path.strip(), text)
 
 
@@ -67,8 +65,7 @@ class Document:
     origins: dict[Key, str] = field(default_factory=dict)
     """For each key, the `file:line` or the `--set` that it came from."""
     source: str = "the experiment"
-    duplicates: list[tuple[str, str]] = field(default_factory=list)
-    """The location and the error message for each key that a file sets twice."""
+    duplicates: list[Duplicate] = field(default_factory=list)
     is_stored: bool = False
     """Whether this is a run's stored file. An override may then make its other settings unused."""
     stored_file: str | None = None
@@ -86,7 +83,7 @@ class Document:
             raise ConfigError(f"{children[-1]}: `extends` makes a loop: {loop}.")
         if len(children) > MAX_DEPTH:
             raise ConfigError(f"{children[0]}: `extends` goes through over {MAX_DEPTH} files.")
-        duplicates: list[tuple[str, str]] = []
+        duplicates: list[Duplicate] = []
         is_in_run = in_run or path.with_name("summary.json").is_file()
         data, origins = read_file(path, duplicates, in_run=is_in_run)
         origins = {unaliased(key)[0]: where for key, where in origins.items()} | origins
@@ -114,13 +111,11 @@ class Document:
     def override(self, assignment: str) -> "Document":
         """Apply one `path=value`, whose value is YAML."""
         (path, text), origin = Override.parse(assignment), _shown(assignment)
-        key, noted = split(path), replace(self, overridden=(*self.overridden, path))
-        value = variables.taken_in(parse(text, origin)[0], key, lambda _: origin)
-        (key, value), origin = unaliased(key, value), redaction.blanked(origin)
-        search = self.data.get("search")
-        space = search.get("space") if isinstance(search, dict) else None
+        value = variables.taken_in(parse(text, origin)[0], split(path), lambda _: origin)
+        (key, value), origin = unaliased(split(path), value), redaction.blanked(origin)
+        noted, space = replace(self, overridden=(*self.overridden, path)), self.get(_SPACE)
         for name, distribution in space.items() if isinstance(space, dict) else ():
-            searched = split(str(name))
+            searched, _ = unaliased(split(str(name)))
             if searched == key and isinstance(distribution, dict):
                 # The search would overrule a plain value, so narrow the search to this one value.
                 kind = "grid" if "grid" in distribution else "choice"
@@ -131,6 +126,13 @@ class Document:
                     f"Write it in the values that are searched, or set {name} as a whole."
                 )
         return noted.assign(".".join(key), value, origin)
+
+    def get(self, key: Key) -> Any:
+        """The value as it is written, or None."""
+        found: Any = self.data
+        for name in key:
+            found = found.get(name) if isinstance(found, dict) else None
+        return found
 
     def assign(self, path: str, value: Any, origin: str) -> "Document":
         """A copy with the value at a dotted path replaced."""
@@ -185,9 +187,7 @@ class Document:
 def split(path: str) -> Key:
     """A dotted path as a key. The names in `search.space` hold dots of their own."""
     parts = tuple(path.split("."))
-    if parts[:2] == _SPACE and len(parts) > 2:
-        return (*_SPACE, ".".join(parts[2:]))
-    return (*parts[:-1], _canonical_name(parts))
+    return (*_SPACE, ".".join(parts[2:])) if parts[:2] == _SPACE and parts[2:] else parts
 
 
 def native_path(text: str) -> Path:
@@ -225,15 +225,6 @@ def map_references(tree: Any, change: Any, at: Key = ()) -> Any:
     return change(tree) if any(code_references(tree, at)) else copy.deepcopy(tree)
 
 
-def size_of(tree: Any) -> int:
-    """The number of values, in which a block or a long text counts as several."""
-    if isinstance(tree, dict):
-        return 10 + sum(map(size_of, tree.values()))
-    if isinstance(tree, list):
-        return 1 + sum(map(size_of, tree))
-    return 1 + (len(tree) // 20 if isinstance(tree, str) else 0)
-
-
 def leaves(tree: Any, at: Key = (), sep: str = ".") -> Iterator[tuple[str, Any]]:
     """The path and the value of each leaf of nested dicts."""
     if isinstance(tree, dict):
@@ -251,69 +242,51 @@ def rnn_for(use_lstm: Any) -> Any:
         return use_lstm
 
 
-def _canonical_name(key: Key) -> str:
-    # RLlib says lambda_ in its builder methods and lambda in its dicts.
-    return "lambda_" if key[-2:] == ("training", "lambda") and key[0] != "env" else key[-1]
-
-
 def unaliased(key: Key, value: Any = None) -> tuple[Key, Any]:
-    """A setting, or a search of one, with `rnn` in the place of `use_lstm`."""
-    is_searched = key[:-1] == _SPACE
-    block, _, name = (key[-1] if is_searched else ".".join(key)).rpartition(".")
-    if name != "use_lstm" or not _MODEL_BLOCK.fullmatch(block):
+    """A setting with our name for RLlib's `lambda` or `use_lstm`, the latter also in a search."""
+    if key[-2:] == ("training", "lambda") and key[0] != "env":
+        return (*key[:-1], "lambda_"), value
+    if not _USE_LSTM.fullmatch(".".join(key)):
         return key, value
-    if not is_searched:
-        return (*key[:-1], "rnn"), rnn_for(value)
-    if isinstance(value, dict):
+    if key[:2] != _SPACE:
+        value = rnn_for(value)
+    elif isinstance(value, dict):
         if value.get("randint") == [0, 2]:
             value = {"choice": [False, True]}  # The same draws.
         value = {k: list(map(rnn_for, v)) if isinstance(v, list) else v for k, v in value.items()}
-    return (*_SPACE, f"{block}.rnn"), value
+    return (*key[:-1], key[-1].removesuffix("use_lstm") + "rnn"), value
 
 
 def _normalized(tree: Any, at: Key, folder: Path) -> Any:
-    return map_references(
-        _with_keys_and_run_paths(tree, at, folder),
-        lambda text: _absolute_reference(text, folder),
-        at,
-    )
-
-
-def _with_keys_and_run_paths(tree: Any, at: Key, folder: Path) -> Any:
-    """A copy with `lambda_` for `lambda`, `rnn` for `use_lstm`, and absolute paths."""
+    """A copy with our names for RLlib's, and with absolute paths."""
     if at == ("include",) and isinstance(tree, str | list):
-        patterns = [tree] if isinstance(tree, str) else tree
+        here = glob.escape(str(folder.resolve()))
         return [
-            os.path.normpath(glob.escape(str(folder.resolve())) / native_path(each))
-            if each and isinstance(each, str)
-            else each
-            for each in patterns
+            os.path.normpath(here / native_path(each)) if each and isinstance(each, str) else each
+            for each in ([tree] if isinstance(tree, str) else tree)
         ]
-    if isinstance(tree, str) and _names_a_run(at, tree) and "://" not in tree:
+    if isinstance(tree, str) and _names_a_run(at, tree):
         return str((folder / native_path(tree)).resolve())
     if not isinstance(tree, dict):
-        return tree
-    result = {}
-    for name, value in tree.items():
-        spelled = _canonical_name((*at, name)) if isinstance(name, str) else name
-        if at == _SPACE and isinstance(name, str):
-            (*_, spelled), value = unaliased((*at, name), value)
-        # If both spellings are present, keep both, so that validation reports the extra one.
-        result[name if spelled in tree else spelled] = _with_keys_and_run_paths(
-            value, (*at, str(name)), folder
-        )
-    if "use_lstm" in result and _MODEL_BLOCK.fullmatch(".".join(at)):
-        rnn, written = rnn_for(result["use_lstm"]), result.get("rnn")
-        if not (rnn and written) or rnn == str(written).lower():  # Else validation reports both.
-            del result["use_lstm"]
-            result["rnn"] = written or rnn
+        return map_references(tree, lambda text: _absolute_reference(text, folder), at)
+    result: dict[Any, Any] = {}
+    for name, given in tree.items():
+        key, value = unaliased((*at, str(name)), given)
+        if key[-1] != str(name):
+            other = tree.get(key[-1])
+            if name == "use_lstm" and other and value in (None, str(other).lower()):
+                continue  # It agrees with `rnn`.
+            if other is None:  # Otherwise both stay, and validation reports the extra one.
+                name = key[-1]
+        if value is not None or name not in result:
+            result[name] = _normalized(value, key, folder)
     return result
 
 
 def _names_a_run(at: Key, text: str) -> bool:
-    if at[:1] == ("baselines",):
-        return len(at) > 1 and bool(text) and not is_script(text)
-    return bool(_RUN_SETTINGS.fullmatch(".".join(at)))
+    """Whether the setting is a run's folder, and not a script or an address."""
+    is_baseline = at[:1] == ("baselines",) and len(at) > 1 and text and not is_script(text)
+    return "://" not in text and bool(is_baseline or _RUN_SETTINGS.fullmatch(".".join(at)))
 
 
 def _absolute_reference(reference: str, folder: Path) -> str:

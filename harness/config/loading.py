@@ -15,10 +15,9 @@ from pydantic import ValidationError
 
 from harness import invocation
 from harness.config import presets, sweep, validation, variables
-from harness.config.document import Document, code_references, native_path, size_of
+from harness.config.document import Document, code_references, native_path, split
 from harness.config.messages import MAX_PROBLEMS, Problem, describe
 from harness.config.settings import Experiment
-from harness.config.yaml_io import Key
 from harness.errors import ConfigError
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
@@ -26,6 +25,10 @@ _GATES = {"algorithm", "framework", "source", "custom", "encoder", "use_kl_loss"
 _GATES |= {"every", "scheduler", "agents", "space", "init_from", "samples", "seeds"}
 _GATES |= {"preset", "rnn", "num_minibatches", "curriculum", "self_play"}
 """Settings that other checks depend on. If one is invalid, those checks would mislead: stop."""
+
+
+class InvalidSettings(ConfigError):
+    problems: Sequence[Problem] = ()
 
 
 @dataclass(frozen=True)
@@ -61,10 +64,8 @@ class Study:
         found = dict(params)
         for path, distribution in self.experiment.search.space.items():
             if (options := distribution.options) and params[path] not in options:
-                same_name = [
-                    o for o in options if Path(str(o)).name == Path(str(params[path])).name
-                ]
-                found[path] = same_name[0] if same_name else params[path]
+                name = Path(str(params[path])).name
+                found[path] = next((o for o in options if Path(str(o)).name == name), params[path])
         return found
 
     def with_values(self, values: Mapping[str, Any], origin: str) -> "Study":
@@ -91,7 +92,7 @@ class Study:
         tree.setdefault("policies", experiment.policies)
         evaluation = experiment.evaluation.model_dump(exclude={"episodes"})
         tree["evaluation"] = tree.get("evaluation", {}) | evaluation
-        for unread in _unread_by_all(variants):
+        for unread in map(split, _unread_by_all(variants)):
             if presets.is_from_preset(self.document, unread):
                 del reduce(getitem, unread[:-1], tree)[unread[-1]]
         # Where the preset's annealing did not apply, a resume that adds a stop must not begin it.
@@ -146,8 +147,8 @@ def expand(document: Document, overrides: Sequence[str] = ()) -> Study:
     collector = _ProblemCollector(document)
     experiment = collector.validated(document)
     document = collector.usable
-    collector.add(document, _typed_encoding(document, experiment))
-    size = 0 if document.is_stored else size_of(document.data)
+    collector.add(document, _typed_encoding(document))
+    size = 0 if document.is_stored else sweep.size_of(document.data)
     if problems := list(sweep.search_problems(experiment, size)):
         collector.add(document, problems)
         collector.raise_if_any()
@@ -157,10 +158,12 @@ def expand(document: Document, overrides: Sequence[str] = ()) -> Study:
     variants = [collector.validated(each) for each in documents]
     for each, variant in zip(documents, variants, strict=True):
         collector.add(each, validation.conflicts(variant))
-    unread = {key for key in _unread_by_all(variants) if not presets.is_from_preset(document, key)}
-    if document.is_stored:
-        unread = {key for key in unread if not document.where(key).startswith(document.source)}
-    collector.add(documents[0], (p for p in validation.unread(variants[0]) if p.key in unread))
+    unread = _unread_by_all(variants)
+    for problem in validation.unread(variants[0]):
+        key = split(problem.path)
+        is_excused = document.is_stored and document.where(key).startswith(document.source)
+        if problem.path in unread and not (is_excused or presets.is_from_preset(document, key)):
+            collector.add(documents[0], [problem])
     collector.raise_if_any()
 
     crossed = itertools.product(zip(points, variants, strict=False), experiment.seeds)
@@ -171,21 +174,17 @@ def expand(document: Document, overrides: Sequence[str] = ()) -> Study:
     return Study(experiment, tuple(trials), document, tuple(variants[len(points) :]))
 
 
-def _typed_encoding(document: Document, experiment: Experiment) -> Iterator[Problem]:
+def _typed_encoding(document: Document) -> Iterator[Problem]:
     """`env.scale_bounds` may come only with a run's settings or weights."""
-    keys: list[Key] = []
-    if "scale_bounds" in experiment.env.model_fields_set:
-        keys.append(("env", "scale_bounds"))
-    if "env.scale_bounds" in experiment.search.space:
-        keys.append(("search", "space", "env.scale_bounds"))
-    for key in keys:
-        if not document.where(key).startswith(("init_from", document.stored_file or "init_from")):
-            yield Problem(key, "is not a setting. Remove it.")
+    allowed = "init_from", document.stored_file or "init_from"
+    for path in ("env.scale_bounds", "search.space.env.scale_bounds"):
+        if document.get(key := split(path)) and not document.where(key).startswith(allowed):
+            yield Problem(path, "is not a setting. Remove it.")
 
 
-def _unread_by_all(variants: Iterable[Experiment]) -> set[Key]:
+def _unread_by_all(variants: Iterable[Experiment]) -> set[str]:
     """In a sweep, a setting is unused only if no trial reads it."""
-    return set.intersection(*({p.key for p in validation.unread(each)} for each in variants))
+    return set.intersection(*({p.path for p in validation.unread(each)} for each in variants))
 
 
 def _with_gpu_default(document: Document) -> Document:
@@ -208,12 +207,12 @@ class _ProblemCollector:
     """Collects problems, and goes on validating while the remaining settings can be checked."""
 
     def __init__(self, document: Document) -> None:
-        self._lines = set(document.duplicates)
+        self._found = {(where, Problem(path, text)) for where, path, text in document.duplicates}
         self.usable = document
         """The last document that was validated, without its faulty settings."""
 
     def add(self, document: Document, problems: Iterable[Problem]) -> None:
-        self._lines |= {(document.where(problem.key), str(problem)) for problem in problems}
+        self._found |= {(document.where(p.key or split(p.path)), p) for p in problems}
 
     def validated(self, document: Document) -> Experiment:
         try:
@@ -222,22 +221,25 @@ class _ProblemCollector:
         except ValidationError as error:
             problems = list(describe(error))
         self.add(document, problems)
-        is_complete = len(problems) < MAX_PROBLEMS
-        if is_complete and not any(_GATES.intersection(problem.key) for problem in problems):
-            self.usable = document.without(problem.key for problem in problems)
+        keys = [problem.key for problem in problems]
+        if len(problems) < MAX_PROBLEMS and not any(map(_GATES.intersection, keys)):
+            self.usable = document.without(keys)
             with suppress(ValidationError):
                 return Experiment.model_validate(self.usable.data)
         raise self._error()
 
     def raise_if_any(self) -> None:
-        if self._lines:
+        if self._found:
             raise self._error()
 
     def _error(self) -> ConfigError:
-        def in_file_order(line: tuple[str, str]) -> tuple[str, int, str]:
+        def in_file_order(line: tuple[str, Problem]) -> tuple[str, int, Problem]:
             source, _, number = line[0].rpartition(":")
             return source, int(number) if number.isdigit() else 0, line[1]
 
-        lines = [": ".join(line) for line in sorted(self._lines, key=in_file_order)]
+        found = sorted(self._found, key=in_file_order)
+        lines = [f"{where}: {problem}" for where, problem in found]
         more = ["There are more problems than these."] if len(lines) > MAX_PROBLEMS else []
-        return ConfigError("\n".join(lines[:MAX_PROBLEMS] + more))
+        error = InvalidSettings("\n".join(lines[:MAX_PROBLEMS] + more))
+        error.problems = [problem for _, problem in found]
+        return error

@@ -1,9 +1,7 @@
 """Turns Pydantic's validation errors into sentences that name the setting and the fix."""
 
-import difflib
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from pydantic import ValidationError
 
@@ -11,6 +9,7 @@ from harness.config.renames import HINTS
 from harness.config.settings import Experiment
 from harness.config.types import Section
 from harness.config.yaml_io import Key
+from harness.wording import closest
 
 MAX_PROBLEMS = 50
 """The most problems that one error message lists."""
@@ -24,41 +23,47 @@ _EXAMPLES = dict.fromkeys(("env", "source"), "env: {source: airnet}") | {
 """For each required setting."""
 
 
-@dataclass(frozen=True)
-class Problem:
-    key: Key
+class Problem(NamedTuple):
+    path: str
     text: str
+    key: Key = ()
+    """The path's names, where one may hold a dot."""
 
     def __str__(self) -> str:
-        return f"{'.'.join(self.key)} {self.text}"
+        return f"{self.path} {self.text}"
 
 
 def describe(error: ValidationError) -> Iterator[Problem]:
     for finding in error.errors(include_url=False)[: 2 * MAX_PROBLEMS]:
         key = tuple(str(part) for part in finding["loc"])
-        value = finding["input"]
         if key[0] == "policies" and len(key) > 1:
             # `policies` is a union, and key[1] names its member. Only the dict's errors are useful.
             if "dict[" not in key[1]:
                 continue
             key = (key[0], *key[2:])
-        if key == ("policies",):
-            yield Problem(key, f"must be shared, per_agent or a block of policies, not {value!r}.")
-        elif key[-2:] == ("model", "use_lstm"):  # It is left only beside another `rnn`.
-            yield Problem(key, "disagrees with rnn. Remove use_lstm.")
-        elif finding["type"] in ("extra_forbidden", "invalid_key"):
-            yield Problem(key, f"is not a setting.\n  {_advice(key)}")
-        elif finding["type"] == "missing" and not key[-1].isdigit():
-            example = _EXAMPLES["wrappers" if "wrappers" in key else key[-1]]
-            yield Problem(key, f"is missing. Write, for example: {example}")
-        elif finding["type"] in ("model_type", "dict_type"):
-            names = ["uniform"] if key[:2] == ("env", "randomize") and key[2:] else _names_at(key)
-            example = f", such as {{{names[0]}: ...}}" if names else ""
-            yield Problem(key, f"must be a block of settings{example}, not {_shown(value)}.")
-        else:
-            message = finding["msg"].removeprefix("Value error, ").replace("Input should", "must")
-            message = message.split(", unable to")[0].replace(" after validation", "")
-            yield Problem(key, f"is {_shown(value)}: {message[0].lower()}{message[1:]}.")
+        text = _text(key, finding["type"], finding["msg"], finding["input"])
+        yield Problem(".".join(key), text, key)
+
+
+def _text(key: Key, kind: str, message: str, value: Any) -> str:
+    shown = "empty" if value is None else repr(value)
+    shown = shown if len(shown) <= 60 else shown[:57] + "..."
+    if key == ("policies",):
+        return f"must be shared, per_agent or a block of policies, not {shown}."
+    if key[-2:] == ("model", "use_lstm"):  # It is left only beside another `rnn`.
+        return "disagrees with rnn. Remove use_lstm."
+    if kind in ("extra_forbidden", "invalid_key"):
+        return f"is not a setting.\n  {_advice(key)}"
+    if kind == "missing" and not key[-1].isdigit():
+        example = _EXAMPLES["wrappers" if "wrappers" in key else key[-1]]
+        return f"is missing. Write, for example: {example}"
+    if kind in ("model_type", "dict_type"):
+        names = _names_at(key)
+        example = f", such as {{{names[0]}: ...}}" if names else ""
+        return f"must be a block of settings{example}, not {shown}."
+    message = message.removeprefix("Value error, ").replace("Input should", "must")
+    message = message.split(", unable to")[0].replace(" after validation", "")
+    return f"is {shown}: {message[0].lower()}{message[1:]}."
 
 
 def sections(
@@ -97,11 +102,6 @@ def _advice(key: Key) -> str:
         suggestion = f"policies.{key[1]}.{suggestion}"
     if suggestion:
         return f"Its home is {suggestion}."
-    if close := difflib.get_close_matches(name, [*valid, *HINTS], n=1, cutoff=0.7):
-        return f"Did you mean {close[0] if close[0] in valid else HINTS[close[0]]}?"
+    if close := closest(name, [*valid, *HINTS], 0.7):
+        return f"Did you mean {close if close in valid else HINTS[close]}?"
     return f"The settings here are: {', '.join(valid)}."
-
-
-def _shown(value: Any) -> str:
-    text = "empty" if value is None else repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."

@@ -1,14 +1,13 @@
 """Checks the name of a metric against those that an experiment's results can have."""
 
-import difflib
 import re
 
 from harness.config.settings import Experiment
+from harness.wording import closest
 
 _OUTCOMES = ["score", "return_mean", "episode_len_mean"]
-_FOR_CURRICULA = [*_OUTCOMES, *(f"evaluation/{name}" for name in _OUTCOMES)]
 _COUNTERS = ["iterations", "env_steps", "agent_steps", "episodes"]
-_FOR_CURRICULA += _COUNTERS
+_FOR_CURRICULA = [*_OUTCOMES, *(f"evaluation/{name}" for name in _OUTCOMES), *_COUNTERS]
 _FIXED_NAMES = [*_FOR_CURRICULA, "default_score", "agent_steps_trained", "uncredited_rewards"]
 _FIXED_NAMES += ["evaluation/episodes", "seconds/sampling", "seconds/learning"]
 _FIXED_NAMES += ["seconds/environment"]
@@ -47,8 +46,8 @@ def score_problem(experiment: Experiment, metric: str) -> str | None:
         key = metric.removeprefix("evaluation/")
         prefix, hint = metric.removesuffix(key), ""
         names = [name.removeprefix(prefix) for name in _FIXED_NAMES if name.startswith(prefix)]
-        if close := difflib.get_close_matches(key, names, n=1, cutoff=0.8):
-            hint = f" Did you mean {prefix}{close[0]}?"
+        if close := closest(key, names, 0.8):
+            hint = f" Did you mean {prefix}{close}?"
         elif "/" not in key:
             hint = f" A number in the infos is {prefix}info/{key}."
         return (
@@ -65,8 +64,8 @@ def score_problem(experiment: Experiment, metric: str) -> str | None:
 
 
 def curriculum_metric_problem(experiment: Experiment, metric: str) -> str | None:
-    names = _FOR_CURRICULA + ["default_score"] * bool(experiment.score)
-    if metric not in names and not _OPEN_NAMES.fullmatch(metric):
+    is_known = metric in _FOR_CURRICULA or (metric == "default_score" and experiment.score)
+    if not (is_known or _OPEN_NAMES.fullmatch(metric)):
         return (
             f"is {metric}, which is not a metric. Write score, return_mean, env_steps, "
             "iterations, info/KEY, callbacks/KEY, policies/NAME/KEY or evaluation/score."

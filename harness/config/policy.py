@@ -11,6 +11,7 @@ from harness.config.types import (
     Arguments,
     Count,
     Fraction,
+    Globs,
     Lower,
     Natural,
     Positive,
@@ -156,9 +157,7 @@ class Training(Section):
 
 
 class Policy(Section):
-    agents: Annotated[
-        Text | Annotated[list[Text], Field(min_length=1)], either("a glob or a list of globs")
-    ]
+    agents: Globs
     """A glob, or a list of ids and globs. Exactly one policy must match each agent."""
     model: Model = Model()
     """Overrides of `model` for this policy."""

@@ -1,11 +1,11 @@
-"""The setting that names the metric by which checkpoints and trials are compared."""
+"""The settings that name a metric: the score, and the curriculum."""
 
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from harness.config.types import Lower, Section, Text
+from harness.config.types import Arguments, Count, Lower, Number, Section, Text
 
 Mode = Literal["max", "min"]
 _OF_EPISODES = re.compile(r"score|episode_len_mean|info/.+|(policies/[^/]+/)?return_mean")
@@ -46,3 +46,25 @@ class ScoreSetting(Section):
     @property
     def info_key(self) -> str | None:
         return info_key(self.metric)
+
+
+class Stage(Section):
+    args: Arguments = {}
+    """Merged over `env.args` during this stage."""
+    until: Number | None = None
+    """Move on when the metric reaches this. The last stage has none."""
+
+
+class Curriculum(Section):
+    stages: Annotated[list[Stage], Field(min_length=1)]
+    """The stages in order. They are numbered from 0."""
+    metric: Text = "score"
+    """A metric of the iteration, such as `info/success`, `evaluation/score` or `env_steps`."""
+    mode: Annotated[Mode, Lower] = "max"
+    """With `min`, the metric must fall to `until`. Unless this is given, `score` keeps its mode."""
+    min_episodes: Count = 1
+    """How many episodes a stage must have finished before it can be passed."""
+
+    def mode_with(self, score_mode: Mode) -> Mode:
+        follows_score = self.metric == "score" and "mode" not in self.model_fields_set
+        return score_mode if follows_score else self.mode

@@ -3,20 +3,16 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from harness.config.types import Count, Fraction, Section, Text, either
+from harness.config.types import Count, Fraction, Globs, Section, Texts
 
 RANDOM = "random"
 MAX_POOL = 200
-_Side = Annotated[
-    Text | Annotated[list[Text], Field(min_length=1)], either("a glob or a list of globs")
-]
-_Listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])
 
 
 class SelfPlay(Section):
-    sides: Annotated[list[_Side], Field(min_length=2, max_length=2)] | None = None
+    sides: Annotated[list[Globs], Field(min_length=2, max_length=2)] | None = None
     """Each side's agents, as a glob or a list. Default: the two agents, or the two policies."""
     snapshot_every: Count = 10
     """Iterations between snapshots of the weights."""
@@ -24,7 +20,7 @@ class SelfPlay(Section):
     """The most snapshots that are kept as opponents."""
     latest: Fraction = 0.5
     """The share of games against the current weights."""
-    opponents: Annotated[list[Text], _Listed] = [RANDOM]
+    opponents: Texts = [RANDOM]
     """Fixed opponents, as `file.py:function`. `random` always plays, as it anchors the ratings."""
 
     @property

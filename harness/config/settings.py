@@ -8,11 +8,9 @@ from pydantic import BeforeValidator, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from harness.config import presets
-from harness.config.baselines import Baselines
-from harness.config.curriculum import Curriculum
 from harness.config.policy import Model, Policy, Training
 from harness.config.rllib import RLlib
-from harness.config.score import Mode, ScoreSetting, episode_metric, info_key
+from harness.config.score import Curriculum, Mode, ScoreSetting, episode_metric, info_key
 from harness.config.search import Distribution, Search
 from harness.config.self_play import SelfPlay
 from harness.config.types import (
@@ -27,6 +25,7 @@ from harness.config.types import (
     Seconds,
     Section,
     Text,
+    Texts,
     Upper,
     either,
 )
@@ -36,6 +35,7 @@ Framework = Literal["tensorflow", "torch"]
 
 MAX_FRAME_STACK = 256
 MASK_KEY = "action_mask"
+_AutoOrFlag = Annotated[Auto | bool, either("auto, true or false")]
 
 
 class Wrapper(Section):
@@ -61,7 +61,7 @@ class Env(Section):
     """Give the network this many of an agent's latest observations."""
     one_per_process: bool = False
     """Never have two copies alive in one process, as libsumo and its like require."""
-    batched: Annotated[Auto | bool, either("auto, true or false")] = "auto"
+    batched: _AutoOrFlag = "auto"
     """Whether one object steps many worlds, as a Gymnasium VectorEnv or `vmas` does. `true` makes
     a Gymnasium id with `make_vec`."""
     autoreset: Annotated[Literal["auto", "next_step", "same_step", "disabled"], Lower] = "auto"
@@ -194,9 +194,7 @@ class Evaluation(Section):
     """Episodes in each of those."""
     final_episodes: Annotated[Auto | Natural, either("auto or a whole number from 0 up")] = "auto"
     """Episodes in each round of the final evaluation, or 0 for none. `auto`: what time allows."""
-    explore: Annotated[Auto | bool, either("auto, true or false")] = presets.default(
-        "evaluation.explore"
-    )
+    explore: _AutoOrFlag = presets.default("evaluation.explore")
     """Whether the trained policy samples its actions, or takes the likeliest. `auto` samples,
     unless the final evaluation finds greedy actions better."""
     args: Arguments = {}
@@ -252,6 +250,19 @@ def _tags(value: Any) -> Any:
     return tags
 
 
+def _named_baselines(value: Any) -> Any:
+    if isinstance(value, str | list):
+        raise ValueError("must give each one a name, as in baselines: {rule: my_env.py:heuristic}")
+    if isinstance(value, dict):
+        return {name: each for name, each in value.items() if each is not None}
+    return {} if value is None else value
+
+
+_Baseline = Annotated[
+    Text | dict[Text, Text], either("a script, a run, or a block with a script for each policy")
+]
+
+
 def installed_framework() -> Framework:
     return "torch" if is_installed("torch") and not is_installed("tensorflow") else "tensorflow"
 
@@ -284,9 +295,7 @@ class Experiment(Section):
     framework: Annotated[Framework, Lower] = Field(default_factory=installed_framework)
     """Default: the one that is installed, else `tensorflow`."""
     env: Env
-    include: Annotated[
-        list[Text], BeforeValidator(lambda v: [v] if isinstance(v, str) else v or [])
-    ] = []
+    include: Texts = []
     """Files, folders or globs to keep with the run, which it cannot see being read. Relative to
     this file."""
     policies: (
@@ -310,7 +319,7 @@ class Experiment(Section):
     score: ScoreSetting | None = None
     """The metric that picks the best checkpoint and ranks trials: its name, or a block. Default:
     the trainable policies' part of the return, or with self-play the rating."""
-    baselines: Baselines = {}
+    baselines: Annotated[dict[Text, _Baseline], BeforeValidator(_named_baselines)] = {}
     """What the policy is compared with, by name: `file.py:function`, a run, or a block with one for
     each trainable policy."""
     stop: Stop = Stop.model_validate({})

@@ -35,14 +35,14 @@ class Trial:
     experiment: Experiment
 
 
-def search_problems(experiment: Experiment, size: int = 0) -> Iterator[Problem]:
+def search_problems(experiment: Experiment, size: int) -> Iterator[Problem]:
     """`size` is the number of values in the settings, which each trial has to check."""
     search = experiment.search
     for path in search.space:
-        key = ("search", "space", path)
+        key = f"search.space.{path}"
         if split(path)[0] in _SHARED_BY_TRIALS or path.endswith(_SHARED_ENDINGS):
             yield Problem(key, "cannot vary: all trials of a run share it.")
-        elif unaliased(key)[0] != key:  # `use_lstm` is left only beside a search of `rnn`.
+        elif unaliased(split(key))[0] != split(key):
             yield Problem(key, "is searched as rnn too. Remove use_lstm.")
         elif search.scheduler == "pbt" and not _CHANGEABLE_MIDWAY.fullmatch(path):
             yield Problem(key, "cannot change while a trial trains, as PBT would have it.")
@@ -55,20 +55,29 @@ def search_problems(experiment: Experiment, size: int = 0) -> Iterator[Problem]:
         variants += sum(len(each.options or each.bounds or ()) for each in search.space.values())
     if count > MAX_TRIALS:
         number = f"{count:,}" if count < 10**15 else "countless"
-        yield Problem(("search",), f"makes {number} trials, and a run may have {MAX_TRIALS:,}.")
+        yield Problem("search", f"makes {number} trials, and a run may have {MAX_TRIALS:,}.")
     elif variants * size > MAX_VALUES_OF_ALL_TRIALS:
         yield Problem(
-            ("search",),
+            "search",
             f"makes {variants:,} sets of {size:,} values, and a run may have "
             f"{MAX_VALUES_OF_ALL_TRIALS:,} in all. Move long lists into a file, and name that.",
         )
     if search.scheduler and count < 2:
-        yield Problem(("search", "scheduler"), "has only one trial to compare. Add samples.")
+        yield Problem("search.scheduler", "has only one trial to compare. Add samples.")
     if search.scheduler == "pbt" and search.searcher == "optuna":
-        yield Problem(("search", "searcher"), "cannot be optuna with PBT, which sets the values.")
+        yield Problem("search.searcher", "cannot be optuna with PBT, which sets the values.")
     for name, value in (("searcher", "optuna"), ("scheduler", "pbt")):
         if getattr(search, name) == value and not search.space:
-            yield Problem(("search", name), "has nothing to vary. Add search.space.")
+            yield Problem(f"search.{name}", "has nothing to vary. Add search.space.")
+
+
+def size_of(tree: Any) -> int:
+    """The number of values, in which a block or a long text counts as several."""
+    if isinstance(tree, dict):
+        return 10 + sum(map(size_of, tree.values()))
+    if isinstance(tree, list):
+        return 1 + sum(map(size_of, tree))
+    return 1 + (len(tree) // 20 if isinstance(tree, str) else 0)
 
 
 def points(experiment: Experiment) -> list[dict[str, Any]]:

@@ -89,6 +89,10 @@ Weight = Annotated[float, Field(ge=0), Numeric]
 Fraction = Annotated[float, Field(ge=0, le=1), Numeric]
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Texts = Annotated[list[Text], BeforeValidator(lambda v: [v] if isinstance(v, str) else v or [])]
+Globs = Annotated[
+    Text | Annotated[list[Text], Field(min_length=1)], either("a glob or a list of globs")
+]
 Arguments = Annotated[dict[str, Any], EmptyIfNull]
 Auto = Annotated[Literal["auto"], Lower]
 Activation = Annotated[Literal["tanh", "relu", "elu", "swish", "linear"], Lower]

@@ -10,86 +10,69 @@ from harness.config.policy import Model
 from harness.config.self_play import RANDOM
 from harness.config.settings import Experiment, PolicySettings
 
-ONLY_FOR = dict.fromkeys(["lambda_", "vf_clip_param", "target_kl"], "PPO") | dict.fromkeys(
-    [
-        "vtrace_clip_rho_threshold",
-        "vtrace_clip_pg_rho_threshold",
-        "target_network_update_freq",
-        "tau",
-    ],
-    "APPO",
-)
+_OF_VTRACE = ["vtrace_clip_rho_threshold", "vtrace_clip_pg_rho_threshold"]
+ONLY_FOR = dict.fromkeys(["lambda_", "vf_clip_param", "target_kl"], "PPO")
+ONLY_FOR |= dict.fromkeys([*_OF_VTRACE, "target_network_update_freq", "tau"], "APPO")
+POLICY_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
 _ADDRESS = re.compile(r"auto|([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}")
 _NO_NETWORK = "the policy is fixed, and has no network"
-_SPACES = ("observation_space", "action_space")
-POLICY_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
+
+Found = Iterator[tuple[str, str]]
+"""Settings by their dotted paths, each with what is wrong with it."""
 
 
 def conflicts(experiment: Experiment) -> Iterator[Problem]:
     """Settings that cannot be honoured."""
-    if not _ADDRESS.fullmatch(experiment.resources.address or "auto"):
-        yield Problem(
-            ("resources", "address"),
-            "must be the head's host:port, or auto. Ray Client (ray://) is not supported.",
-        )
-    yield from _external_conflicts(experiment)
-    yield from _env_conflicts(experiment)
-    if experiment.score and (text := score_problem(experiment, experiment.score.metric)):
-        yield Problem(("score",), text)
-    yield from _curriculum_conflicts(experiment)
-    yield from _self_play_conflicts(experiment)
-    yield from _baseline_conflicts(experiment)
+    checks = _run, _policies, _env, _external, _curriculum, _self_play, _baselines, _connectors
+    return (Problem(*found) for check in checks for found in check(experiment))
+
+
+def _run(experiment: Experiment) -> Found:
+    resources = experiment.resources
+    if not _ADDRESS.fullmatch(resources.address or "auto"):
+        text = "must be the head's host:port, or auto. Ray Client (ray://) is not supported."
+        yield "resources.address", text
+    if resources.gpu == "none" and resources.gpus_per_trial != "auto":
+        yield "resources.gpus_per_trial", "asks for a GPU, but resources.gpu is none."
+    if resources.gpu == "none" and resources.act_on == "gpu":
+        yield "resources.act_on", "asks for a GPU, but resources.gpu is none."
+    if experiment.score and (problem := score_problem(experiment, experiment.score.metric)):
+        yield "score", problem
     if len(set(experiment.seeds)) < len(experiment.seeds):
-        yield Problem(("seeds",), "holds a seed twice.")
-    if experiment.resources.gpu == "none" and experiment.resources.gpus_per_trial != "auto":
-        yield Problem(("resources", "gpus_per_trial"), "asks for a GPU, but resources.gpu is none.")
+        yield "seeds", "holds a seed twice."
+
+
+def _policies(experiment: Experiment) -> Found:
     if experiment.blocks and not any(block.learns for block in experiment.blocks.values()):
-        yield Problem(("policies",), "has no trainable policy, so nothing would learn.")
+        yield "policies", "has no trainable policy, so nothing would learn."
     for name, block in experiment.blocks.items():
+        at = f"policies.{name}"
         if not POLICY_NAME.fullmatch(name):
-            yield Problem(("policies", name), "needs a name of letters, digits, _ and -.")
+            yield at, "needs a name of letters, digits, _ and -."
         if "train_batch_size" in block.training.model_fields_set:
-            yield Problem(
-                ("policies", name, "training", "train_batch_size"),
-                "counts steps of the environment, which all policies share. "
-                "Its home is training.train_batch_size.",
-            )
+            why = "counts steps of the environment, which all policies share"
+            yield f"{at}.training.train_batch_size", f"{why}. Set it under `training`."
         if block.fixed and block.fixed != "random" and ":" not in block.fixed:
-            yield Problem(
-                ("policies", name, "fixed"),
-                "must be random or file.py:function. For a policy of another run, write "
-                "init_from: RUN and trainable: false.",
-            )
+            fix = "For a policy of another run, write init_from: RUN and trainable: false."
+            yield f"{at}.fixed", f"must be random or file.py:function. {fix}"
         if block.fixed and block.trainable and "trainable" in block.model_fields_set:
-            yield Problem(("policies", name, "trainable"), "cannot be true for a fixed policy.")
-    for policy in with_networks(experiment):
-        for setting, text in _model_conflicts(experiment, experiment.settings_of(policy).model):
-            own = policy and setting in experiment.blocks[policy].model.model_fields_set
-            yield Problem(
-                ("policies", policy, "model", setting) if own else ("model", setting), text
-            )
-        settings = experiment.settings_of(policy)
-        is_keras = settings.model.custom and experiment.framework == "tensorflow"
-        if is_keras and settings.training.precision != "float32":
-            own = policy and "precision" in experiment.blocks[policy].training.model_fields_set
-            yield Problem(
-                (*(("policies", policy) if own else ()), "training", "precision"),
-                "would not reach a custom Keras model. Give its layers dtype='mixed_bfloat16'.",
-            )
-    if experiment.resources.gpu == "none" and experiment.resources.act_on == "gpu":
-        yield Problem(("resources", "act_on"), "asks for a GPU, but resources.gpu is none.")
+            yield f"{at}.trainable", "cannot be true for a fixed policy."
+    for name in with_networks(experiment):
+        for path, text in _network(experiment, experiment.settings_of(name)):
+            section, key = path.split(".")
+            is_own = name and key in getattr(experiment.blocks[name], section).model_fields_set
+            yield f"policies.{name}.{path}" if is_own else path, text
+
+
+def _connectors(experiment: Experiment) -> Found:
     for path in experiment.rllib.connectors():
-        key = tuple(path.split("."))
         if experiment.framework != "torch":
-            yield Problem(key, "is read only with framework: torch.")
+            yield path, "is read only with framework: torch."
         if experiment.evaluation.every:
-            yield Problem(key, "would be left out of evaluation. Remove evaluation.every.")
+            yield path, "would be left out of evaluation. Remove evaluation.every."
         if "env_runners" in path and (experiment.baselines or _sets_final_episodes(experiment)):
-            yield Problem(
-                key,
-                "would be left out of the final evaluation. Remove baselines and "
-                "evaluation.final_episodes.",
-            )
+            fix = "Remove baselines and evaluation.final_episodes."
+            yield path, f"would be left out of the final evaluation. {fix}"
 
 
 def _sets_final_episodes(experiment: Experiment) -> bool:
@@ -101,18 +84,22 @@ def with_networks(experiment: Experiment) -> list[str]:
     return [name for name, block in experiment.blocks.items() if not block.fixed] or [""]
 
 
-def _model_conflicts(experiment: Experiment, model: Model) -> Iterator[tuple[str, str]]:
-    if experiment.framework == "torch" and model.custom and model.rnn:
-        yield "rnn", "cannot wrap a custom RLModule. Give the module its own get_initial_state()."
+def _network(experiment: Experiment, policy: PolicySettings) -> Found:
+    model, is_torch = policy.model, experiment.framework == "torch"
+    if model.custom and not is_torch and policy.training.precision != "float32":
+        fix = "Give its layers dtype='mixed_bfloat16'."
+        yield "training.precision", f"would not reach a custom Keras model. {fix}"
+    if model.custom and model.rnn and is_torch:
+        yield "model.rnn", "cannot wrap a custom RLModule. Give it its own get_initial_state()."
     elif model.custom and model.rnn == "gru":
-        yield "rnn", "is gru, but RLlib can wrap a custom model only in an LSTM. Write rnn: lstm."
-    for setting, value in (("critic", "central"), ("encoder", "attention")):
-        if getattr(model, setting) == value and model.custom:
-            yield setting, f"is {value}, which only the built-in network has, not model.custom."
+        yield "model.rnn", "is gru, but RLlib wraps a custom model only in an LSTM. Write lstm."
+    for key, value in (("critic", "central"), ("encoder", "attention")):
+        if getattr(model, key) == value and model.custom:
+            yield f"model.{key}", f"is {value}, which only the built-in network has, not yours."
     if model.critic == "central" and model.vf_share_layers:
-        yield "critic", "is central, so the actor cannot share its layers. Remove vf_share_layers."
+        yield "model.critic", "is central, so it cannot share its layers. Remove vf_share_layers."
     if model.encoder == "attention" and experiment.rllib.env_runners.env_to_module_connector:
-        yield "encoder", "is attention, which cannot find the lists in a connector's output."
+        yield "model.encoder", "is attention, which cannot find the lists in a connector's output."
     if model.is_raw:
         # RLlib's LSTM wrapper takes what is appended, so that the model inside need not.
         appends = not model.rnn
@@ -124,116 +111,99 @@ def _model_conflicts(experiment: Experiment, model: Model) -> Iterator[tuple[str
             "env_to_module_connector": experiment.rllib.env_runners.env_to_module_connector,
         }
         for other in filter(changing.get, changing):
-            yield "custom_inputs", f"is raw, but {other} changes the model's input. Remove one."
+            yield "model.custom_inputs", f"is raw, but {other} changes the input. Remove one."
 
 
-def _env_conflicts(experiment: Experiment) -> Iterator[Problem]:
+def _env(experiment: Experiment) -> Found:
     env, copies = experiment.env, experiment.resources.envs_per_runner
     if env.one_per_process and copies not in ("auto", 1):
-        yield Problem(
-            ("resources", "envs_per_runner"),
-            f"is {copies}, but env.one_per_process allows one. Raise resources.env_runners.",
-        )
-    not_with_batched = {
-        "resources.envs_per_runner": copies not in ("auto", 1)
-        and "a runner has one object. Set its number of worlds in env.args",
-        "env.randomize": env.randomize and "one object cannot give each world its own arguments",
-        "self_play": experiment.self_play and "its worlds cannot each have an opponent",
-        "rllib.env_runners.batch_mode": experiment.rllib.env_runners.batch_mode
-        == "complete_episodes"
-        and "its worlds' episodes need not end together",
-    }
-    for path, reason in not_with_batched.items():
-        if reason and env.batched is True:
-            yield Problem(
-                tuple(path.split(".")), f"does not go with a batched environment: {reason}."
-            )
+        text = f"is {copies}, but env.one_per_process allows one. Raise resources.env_runners."
+        yield "resources.envs_per_runner", text
+    if env.batched is True:
+        why = "does not go with a batched environment"
+        if copies not in ("auto", 1):
+            fix = "Set its number of worlds in env.args."
+            yield "resources.envs_per_runner", f"{why}: a runner has one object. {fix}"
+        if env.randomize:
+            yield "env.randomize", f"{why}: one object cannot give each world its own arguments."
+        if experiment.self_play:
+            yield "self_play", f"{why}: its worlds cannot each have an opponent."
+        if experiment.rllib.env_runners.batch_mode == "complete_episodes":
+            yield "rllib.env_runners.batch_mode", f"{why}: its episodes need not end together."
     for name, distribution in env.randomize.items():
         if distribution.grid:
-            yield Problem(
-                ("env", "randomize", name), "is a grid, which is not drawn. Write choice."
-            )
+            yield f"env.randomize.{name}", "is a grid, which is not drawn. Write choice."
         if f"env.args.{name}" in experiment.search.space:
-            yield Problem(("env", "randomize", name), "would replace the value in search.space.")
+            yield f"env.randomize.{name}", "would replace the value in search.space."
 
 
-def _curriculum_conflicts(experiment: Experiment) -> Iterator[Problem]:
+def _curriculum(experiment: Experiment) -> Found:
     if not (curriculum := experiment.curriculum):
         return
     if text := curriculum_metric_problem(experiment, curriculum.metric):
-        yield Problem(("curriculum", "metric"), text)
+        yield "curriculum.metric", text
     for number, stage in enumerate(curriculum.stages):
-        at, is_last = ("curriculum", "stages", str(number)), number == len(curriculum.stages) - 1
+        at, is_last = f"curriculum.stages.{number}", number == len(curriculum.stages) - 1
         if stage.until is None and not is_last:
-            yield Problem(at, "needs `until`, or the stages after it would never begin.")
+            yield at, "needs `until`, or the stages after it would never begin."
         if stage.until is not None and is_last:
-            yield Problem(
-                (*at, "until"), "would be ignored: no stage follows. To end there, set stop.score."
-            )
+            yield f"{at}.until", "would be ignored: no stage follows. To end there, set stop.score."
         for name in experiment.env.randomize.keys() & dict(leaves(stage.args)):
-            yield Problem((*at, "args", name), "would be ignored: env.randomize draws it.")
+            yield f"{at}.args.{name}", "would be ignored: env.randomize draws it."
     staged = [dict(leaves(stage.args, ("env", "args"))) for stage in curriculum.stages]
     for path in set(experiment.search.space).intersection(*staged):
-        yield Problem(("search", "space", path), "would be ignored: every stage replaces it.")
+        yield f"search.space.{path}", "would be ignored: every stage replaces it."
 
 
-def _baseline_conflicts(experiment: Experiment) -> Iterator[Problem]:
+def _baselines(experiment: Experiment) -> Found:
     learners = list(filter(experiment.learns, experiment.blocks or ["shared"]))
     for name, players in experiment.baselines.items():
         if not isinstance(players, dict):
             continue
         if experiment.self_play:
-            yield Problem(("baselines", name), "must be one script or run, to take a whole side.")
+            yield f"baselines.{name}", "must be one script or run, to take a whole side."
         # Only the environment shows the names of per-agent policies.
         elif set(players) != set(learners) and experiment.policies != "per_agent":
-            yield Problem(
-                ("baselines", name),
-                f"must name a player for each trainable policy, and no more: {', '.join(learners)}",
-            )
+            text = "must name a player for each trainable policy, and no more"
+            yield f"baselines.{name}", f"{text}: {', '.join(learners)}"
 
 
-def _self_play_conflicts(experiment: Experiment) -> Iterator[Problem]:
+def _self_play(experiment: Experiment) -> Found:
     if not (settings := experiment.self_play):
         return
     scripts = [each for each in settings.opponents if each.lower() != RANDOM]
     for each in (each for each in scripts if ":" not in each or "://" in each):
-        yield Problem(("self_play", "opponents"), f"holds {each}, not random or file.py:function.")
+        yield "self_play.opponents", f"holds {each}, not random or file.py:function."
     if len(settings.fixed_opponents) <= len(scripts):
-        yield Problem(("self_play", "opponents"), "holds two of one name. Rename one.")
-    for path in {"self_play", "self_play.opponents", "self_play.sides"} & {
-        *experiment.search.space
-    }:
-        yield Problem(("search", "space", path), "would leave the trials no common opponents.")
+        yield "self_play.opponents", "holds two of one name. Rename one."
+    for path in ("self_play", "self_play.opponents", "self_play.sides"):
+        if path in experiment.search.space:
+            yield f"search.space.{path}", "would leave the trials no common opponents."
     if settings.latest == 1 and experiment.stop.score is not None and not experiment.score:
-        yield Problem(
-            ("stop", "score"), "is never met: with self_play.latest: 1 there is no rating."
-        )
-    refused: dict[tuple[str, ...], object] = {
-        ("curriculum",): experiment.curriculum and "ratings from two stages cannot be compared",
-        ("env", "team_reward"): experiment.env.team_reward
-        and "it would add up both sides' rewards. Write null, and pay the teams in the environment",
-        ("evaluation", "every"): experiment.evaluation.every
-        and "the policy would meet only itself. The rating takes its place",
-    }
+        yield "stop.score", "is never met: with self_play.latest: 1 there is no rating."
+    why = "cannot be set so with self-play"
+    if experiment.curriculum:
+        yield "curriculum", f"{why}: ratings from two stages cannot be compared."
+    if experiment.env.team_reward:
+        fix = "Write null, and pay the teams in the environment."
+        yield "env.team_reward", f"{why}: it would add up both sides' rewards. {fix}"
+    if experiment.evaluation.every:
+        fix = "The rating takes its place."
+        yield "evaluation.every", f"{why}: the policy would meet only itself. {fix}"
     for name, block in experiment.blocks.items():
         if not block.learns:
-            setting = "fixed" if block.fixed else "trainable"
-            refused["policies", name, setting] = (
-                "every policy learns. List scripts in self_play.opponents"
-            )
-    for key, reason in refused.items():
-        if reason:
-            yield Problem(key, f"cannot be set so with self-play: {reason}.")
+            path = f"policies.{name}.{'fixed' if block.fixed else 'trainable'}"
+            yield path, f"{why}: every policy learns. List scripts in self_play.opponents."
 
 
-def _external_conflicts(experiment: Experiment) -> Iterator[Problem]:
+def _external(experiment: Experiment) -> Found:
     if not experiment.env.is_external:
         return
-    for space in _SPACES:
+    examples = {"observation_space": "{box: {shape: [4]}}", "action_space": "{discrete: 2}"}
+    for space, example in examples.items():
         declared = [getattr(block, space) for block in experiment.blocks.values()] or [None]
         if not getattr(experiment.env, space) and not all(declared):
-            example = "{box: {shape: [4]}}" if space == "observation_space" else "{discrete: 2}"
-            yield Problem(("env", space), f"is missing. Write, for example: {example}")
+            yield f"env.{space}", f"is missing. Write, for example: {example}"
     options, resources = experiment.rllib.env_runners, experiment.resources
     refused = {
         "policies": experiment.policies == "per_agent",
@@ -259,57 +229,48 @@ def _external_conflicts(experiment: Experiment) -> Iterator[Problem]:
     }
     refused |= {f"policies.{name}.fixed": block.fixed for name, block in experiment.blocks.items()}
     for path in filter(refused.get, refused):
-        yield Problem(
-            tuple(path.split(".")),
-            "cannot be set so with env.source: external, where one trial on this machine learns "
-            "from whatever episodes and agents the clients send.",
-        )
+        why = "one trial on this machine learns from whatever episodes and agents the clients send"
+        yield path, f"cannot be set so with env.source: external, where {why}."
 
 
 def unread(experiment: Experiment) -> Iterator[Problem]:
     """Settings that the user wrote and that nothing in this trial would read."""
+    return (Problem(path, f"would be ignored: {why}.") for path, why in _unread(experiment))
+
+
+def _unread(experiment: Experiment) -> Found:
     policies = {name: experiment.settings_of(name) for name in with_networks(experiment)}
     for section in ("model", "training"):
         for key in getattr(experiment, section).model_fields_set:
             reasons = [why_unused(experiment, s, section, key) for s in policies.values()]
             if all(reasons):
-                yield Problem((section, key), f"would be ignored: {reasons[0]}.")
+                yield f"{section}.{key}", str(reasons[0])
         for name, block in experiment.blocks.items():
             for key in getattr(block, section).model_fields_set:
-                reason = (
-                    _NO_NETWORK
-                    if block.fixed
-                    else why_unused(experiment, policies[name], section, key)
-                )
-                if reason:
-                    yield Problem(("policies", name, section, key), f"would be ignored: {reason}.")
-    yield from _unread_elsewhere(experiment)
-
-
-def _unread_elsewhere(experiment: Experiment) -> Iterator[Problem]:
+                if block.fixed:
+                    yield f"policies.{name}.{section}.{key}", _NO_NETWORK
+                elif reason := why_unused(experiment, policies[name], section, key):
+                    yield f"policies.{name}.{section}.{key}", reason
     for name, block in experiment.blocks.items():
         if block.fixed and block.init_from:
-            yield Problem(("policies", name, "init_from"), f"would be ignored: {_NO_NETWORK}.")
+            yield f"policies.{name}.init_from", _NO_NETWORK
         if block.init_policy and not (block.init_from or experiment.init_from):
-            yield Problem(("policies", name, "init_policy"), "would be ignored: set init_from.")
-    if not experiment.env.is_external:
-        for name in experiment.server.model_fields_set:
-            yield Problem(("server", name), "would be ignored: it needs env.source: external.")
-    critics = {experiment.settings_of(name).model.critic for name in with_networks(experiment)}
+            yield f"policies.{name}.init_policy", "set init_from"
+    for name in () if experiment.env.is_external else experiment.server.model_fields_set:
+        yield f"server.{name}", "it needs env.source: external"
+    critics, search = {each.model.critic for each in policies.values()}, experiment.search
     if experiment.env.global_state == "mean" and "central" not in critics:
-        yield Problem(("env", "global_state"), "would be ignored: it needs model.critic: central.")
-    search = experiment.search
+        yield "env.global_state", "it needs model.critic: central"
     if "every" in search.model_fields_set and not search.scheduler:
-        yield Problem(("search", "every"), "would be ignored: set search.scheduler.")
+        yield "search.every", "set search.scheduler"
     if "reduction_factor" in search.model_fields_set and search.scheduler != "asha":
-        yield Problem(("search", "reduction_factor"), "would be ignored: only ASHA reads it.")
+        yield "search.reduction_factor", "only ASHA reads it"
+    if search.samples > 1 and all(each.grid for each in search.space.values()):
+        yield "search.samples", "there is nothing random to draw. For repeats, use seeds"
     if experiment.framework != "tensorflow" and not experiment.rllib.framework.eager_tracing:
-        yield Problem(("rllib", "framework", "eager_tracing"), "is read only by TensorFlow.")
+        yield "rllib.framework.eager_tracing", "it is read only by TensorFlow"
     if "episodes" in experiment.evaluation.model_fields_set and not experiment.evaluation.every:
-        yield Problem(("evaluation", "episodes"), "would be ignored: set evaluation.every.")
-    space = experiment.search.space.values()
-    if experiment.search.samples > 1 and all(distribution.grid for distribution in space):
-        yield Problem(("search", "samples"), "has nothing random to draw. For repeats, use seeds.")
+        yield "evaluation.episodes", "set evaluation.every"
 
 
 def why_unused(
@@ -335,10 +296,8 @@ def why_unused(
     needs_lstm = key.startswith("lstm_") or key == "max_seq_len"
     if needs_lstm and getattr(model, key) and not (model.rnn or model.custom):
         return "it needs model.rnn"
-    if model.custom and (key, getattr(model, key)) in (
-        ("layer_norm", True),
-        ("init", "orthogonal"),
-    ):
+    is_built_in = (key, getattr(model, key)) in (("layer_norm", True), ("init", "orthogonal"))
+    if is_built_in and model.custom:
         return "only the built-in network has it, not model.custom"
     if key in ("attention_size", "neighbour_action") and not model.attends:
         return "it needs model.encoder: attention"

@@ -10,6 +10,8 @@ import yaml
 from harness.errors import ConfigError
 
 Key = tuple[str, ...]
+Duplicate = tuple[str, str, str]
+"""The `file:line`, the path and the message for a key that is set twice."""
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
@@ -73,7 +75,7 @@ def dump(tree: Any, **style: Any) -> str:
 
 def read_file(
     path: Path,
-    duplicates: list[tuple[str, str]] | None = None,
+    twice: list[Duplicate] | None = None,
     *,
     as_rllib: bool = False,
     in_run: bool = False,
@@ -87,7 +89,7 @@ def read_file(
         raise ConfigError(f"{path}: cannot read it: {error.strerror}.") from None
     if len(content) > room * MAX_BYTES:
         raise ConfigError(f"{path}: an experiment may be {MAX_BYTES:,} bytes at most.")
-    data, lines = parse(content, str(path), duplicates, as_rllib=as_rllib, room=room)
+    data, lines = parse(content, str(path), twice, as_rllib=as_rllib, room=room)
     if not isinstance(data, dict | None):
         raise ConfigError(f"{path}: expected settings, such as `env: {{source: airnet}}`.")
     return data or {}, {key: f"{path}:{line}" for key, line in lines.items()}
@@ -96,17 +98,17 @@ def read_file(
 def parse(
     content: bytes | str,
     source: str,
-    duplicates: list[tuple[str, str]] | None = None,
+    twice: list[Duplicate] | None = None,
     *,
     as_rllib: bool = False,
     room: int = 1,
 ) -> tuple[Any, dict[Key, int]]:
     """One YAML document and the line of each key in it. `source` is what errors name.
 
-    A key that is set twice raises, unless `duplicates` is given to collect its place and message.
+    A key that is set twice raises, unless `twice` is given to collect it.
     The limits on its size are multiplied by `room`.
     """
-    found = [] if duplicates is None else duplicates
+    found = [] if twice is None else twice
     try:
         loader = _RLlibLoader(content) if as_rllib else _Loader(content)
         node = loader.get_single_node()
@@ -119,8 +121,8 @@ def parse(
             if characters > room * _MAX_CHARACTERS:
                 raise ConfigError(f"{source}: it expands to over {_MAX_CHARACTERS:,} characters.")
             lines[key] = line
-        if found and duplicates is None:
-            raise ConfigError("\n".join(map(": ".join, found)))
+        if found and twice is None:
+            raise ConfigError("\n".join(f"{where}: {path} {text}" for where, path, text in found))
         return loader.construct_document(node) if node else None, lines
     except yaml.MarkedYAMLError as error:
         where = f"{source}:{error.problem_mark.line + 1}" if error.problem_mark else source
@@ -131,9 +133,7 @@ def parse(
             problem += '. Within brackets, a variable needs quotes: "${NAME}"'
         raise ConfigError(f"{where}: this is not valid YAML: {problem}.") from None
     except yaml.YAMLError:
-        raise ConfigError(
-            f"{source}: this is not UTF-8 or UTF-16 text. Save it as UTF-8."
-        ) from None
+        raise ConfigError(f"{source}: this is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:
         raise ConfigError(f"{source}: it nests deeper than {MAX_DEPTH} levels.") from None
     except ValueError as error:
@@ -141,7 +141,7 @@ def parse(
 
 
 def _walk(
-    node: Any, at: Key, source: str, duplicates: list[tuple[str, str]], depth: int = 0
+    node: Any, at: Key, source: str, twice: list[Duplicate], depth: int = 0
 ) -> Iterator[tuple[Key, int, Any]]:
     """The key, the line and the unconverted value of each entry."""
     if depth > MAX_DEPTH:
@@ -149,7 +149,7 @@ def _walk(
     if isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):
             yield (*at, str(index)), item.start_mark.line + 1, item.value
-            yield from _walk(item, (*at, str(index)), source, duplicates, depth + 1)
+            yield from _walk(item, (*at, str(index)), source, twice, depth + 1)
     elif isinstance(node, yaml.MappingNode):
         seen: dict[str, int] = {}
         for key, value in node.value:
@@ -161,13 +161,11 @@ def _walk(
             if key.tag == _MERGE:
                 for merged in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     yield at, line, None
-                    yield from _walk(merged, at, source, duplicates, depth + 1)
+                    yield from _walk(merged, at, source, twice, depth + 1)
                 continue
             if name in seen:
-                path = ".".join((*at, name))
-                duplicates.append(
-                    (f"{source}:{line}", f"{path} is already set on line {seen[name]}.")
-                )
+                text = f"is already set on line {seen[name]}."
+                twice.append((f"{source}:{line}", ".".join((*at, name)), text))
             seen[name] = line
             yield (*at, name), line, value.value
-            yield from _walk(value, (*at, name), source, duplicates, depth + 1)
+            yield from _walk(value, (*at, name), source, twice, depth + 1)

@@ -33,12 +33,6 @@ def code_reference(name: str, folder: Path) -> str:
     return f"{module}:{last}"
 
 
-def moved(reference: str) -> Iterator[str]:
-    if re.match(r"ray\.rllib\.examples\.(env|models)[.:]", reference):
-        name = reference.rpartition(":")[2]
-        yield f"RLlib has moved its example {name}. `harness check` says where to."
-
-
 def is_atari(sources: list[str], config: dict[str, Any]) -> bool:
     is_marked = config.get("is_atari") is True or config.get("_is_atari") is True
     return is_marked or any(map(_ATARI.fullmatch, sources))
@@ -48,7 +42,6 @@ def to_do(sources: list[str], config: dict[str, Any]) -> Iterator[str]:
     for source in sources:
         if source.startswith("__main__:") or not re.search(r":|-v\d+$", source):
             yield f"If {source} was registered by your script, write env.source: {PLACEHOLDER}."
-        yield from moved(source)
     if is_atari(sources, config) and config.get("preprocessor_pref", "deepmind") == "deepmind":
         yield (
             "RLlib would have added its Atari preprocessing: grey frames of 84 by 84, a stack of "

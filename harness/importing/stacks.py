@@ -33,7 +33,7 @@ def learners(config: Config) -> int:
     return max([1, *(count for count in counts if type(count) is int)])
 
 
-def dense_layers(model: Config, *, has_images: bool, is_new_stack: bool) -> Config:
+def dense_layers(model: Config, has_images: bool, is_new_stack: bool) -> Config:
     """The model with all of its dense layers in `fcnet_hiddens`, where that builds the same one."""
     head = "head_fcnet" if is_new_stack and "post_fcnet_hiddens" not in model else "post_fcnet"
     body, after = model.get("fcnet_hiddens", [256, 256]), model.get(f"{head}_hiddens") or []

@@ -1,23 +1,19 @@
 """Translates an RLlib experiment key by key, then drops the settings that fail validation."""
 
-import difflib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from pydantic import ValidationError
-
-from harness.config import Experiment, presets, sweep, validation, variables
-from harness.config.document import Document, rnn_for, split
-from harness.config.loading import expand, is_rllib_format
-from harness.config.messages import Problem, describe
-from harness.config.yaml_io import Key, dump, read_file
+from harness.config import Experiment, presets, sweep, variables
+from harness.config.document import Document, is_within, rnn_for, split
+from harness.config.loading import InvalidSettings, expand, is_rllib_format
+from harness.config.messages import Problem
+from harness.config.yaml_io import Duplicate, Key, dump, read_file
 from harness.errors import ConfigError
-from harness.importing import environments, keys, stacks, stops, values
+from harness.importing import environments, keys, stacks, values
 
 _SCORED = ("score", "stop.score")
 _FILTERS = ("NoFilter", "MeanStdFilter", "ConcurrentMeanStdFilter")
@@ -26,19 +22,16 @@ _WITHOUT_COUNTERPART = (("max_failures", -1), ("checkpoint_freq", 0), ("checkpoi
 _NOT_SEARCHED = {"framework", "framework_str", "use_pytorch", "observation_filter", "model"}
 
 
-@dataclass(frozen=True)
-class Translated:
+class Translated(NamedTuple):
     text: str
     notes: list[str]
 
 
 def translate(path: Path, name: str | None = None) -> Translated:
-    duplicates: list[tuple[str, str]] = []
+    duplicates: list[Duplicate] = []
     data, _ = read_file(path, duplicates, as_rllib=True)
     if data.keys() == {"trial"}:
-        raise ConfigError(
-            f"{path} is from a run of harness, whose settings are in experiment.yaml."
-        )
+        raise ConfigError(f"{path} is from a run of harness. Its settings are in experiment.yaml.")
     named = {k: v for k, v in data.items() if isinstance(v, dict) and v.keys() & {"run", "config"}}
     if "run" in data or not named or "env" in data:
         env = data.get("env", {})
@@ -51,8 +44,8 @@ def translate(path: Path, name: str | None = None) -> Translated:
         raise ConfigError(f"{path} has no experiment {name}. It has: {', '.join(map(str, named))}.")
     chosen = next(key for key in named if name in (None, str(key)))
     translator = _Translator(path)
-    for place, text in duplicates:
-        translator.drop(f"a key before {place}", f"{text} As in RLlib, the last one counts")
+    for place, key, text in duplicates:
+        translator.drop(f"a key before {place}", f"{key} {text} As in RLlib, the last one counts")
     # RLlib fills in no variables, so a `${NAME}` is plain text.
     translator.experiment(str(chosen), variables.as_written({"rllib": named[chosen]})["rllib"])
     for other in (data.keys() if chosen in data else set()) - {chosen}:
@@ -98,14 +91,13 @@ class _Translator:
         others = {k: v for k, v in spec.items() if k not in ("run", "env", "config", "stop")}
         others |= self._block("checkpoint_config", others.pop("checkpoint_config", None))
         for key, value in others.items():
-            if key == "num_samples" and type(value) is int and 0 < value <= sweep.MAX_TRIALS:
-                first = self._values.get("seeds", ("", [0]))[1]
-                if value > 1 and len(first) == 1 and type(first[0]) is int:
-                    self._values["seeds"] = key, list(range(first[0], first[0] + value))
-                else:
-                    self.drop(key, "Repeats are seeds: list them in `seeds`")
-            else:
+            first = self._values.get("seeds", ("", [0]))[1]
+            if not (key == "num_samples" and type(value) is int and 0 < value <= sweep.MAX_TRIALS):
                 self._by_table(str(key), str(key), value, keys.EXPERIMENT)
+            elif value > 1 and len(first) == 1 and type(first[0]) is int:
+                self._values["seeds"] = key, list(range(first[0], first[0] + value))
+            else:
+                self.drop(key, "Repeats are seeds: list them in `seeds`")
         defaults = stacks.defaults(config, ours)
         if "checkpoint.every" in self._values:
             defaults["checkpoint.keep"] = "all"
@@ -113,13 +105,12 @@ class _Translator:
         self._values |= {path: ("", value) for path, value in self._defaults.items()}
 
     def result(self) -> Translated:
-        while problems := self._problems(document := self._document()):
-            paths = {".".join(problem.key): problem for problem in problems}
+        while problems := _problems(document := self._document()):
             culprits = {
                 ours: problem
-                for path, problem in paths.items()
+                for problem in problems
                 for ours in self._values
-                if f"{path}.".removeprefix("search.space.").startswith(f"{ours}.")
+                if is_within(problem.path.removeprefix("search.space."), [ours])
             }
             if not culprits or "env.source" in culprits:
                 raise ConfigError(f"{self._path} has no translation: {problems[0]}")
@@ -127,12 +118,9 @@ class _Translator:
                 self.drop(self._values.pop(ours)[0] or ours, str(problem).rstrip("."))
             if "score" in culprits or "stop.score" in culprits:  # Neither is meant alone.
                 self._values = {k: v for k, v in self._values.items() if k not in _SCORED}
-        expand(document)
         self._to_do += _unresolved(document.data)
-        order = [key for key in Experiment.model_fields if key in document.data]
-        return Translated(
-            dump({key: document.data[key] for key in order}, default_flow_style=None), self._notes()
-        )
+        tree = {key: document.data[key] for key in Experiment.model_fields if key in document.data}
+        return Translated(dump(tree, default_flow_style=None), self._notes())
 
     def _notes(self) -> list[str]:
         moved = [
@@ -155,9 +143,7 @@ class _Translator:
             )
         if not any(path.startswith("stop.") for path in self._values):
             count = presets.values_of("rllib")["stop.iterations"]
-            self._to_do.append(
-                f"With no rule under `stop`, training ends after {count} iterations."
-            )
+            self._to_do.append(f"With no `stop`, training ends after {count} iterations.")
         notes += [f"Differs: {text}" for text in dict.fromkeys(self._differences)]
         return notes + [f"To do: {text}" for text in dict.fromkeys(self._to_do)]
 
@@ -174,17 +160,16 @@ class _Translator:
             config[stacks.OLD_MODEL] = {}
         self._config(config, "", "")
         self._policies(policies, to_train, overrides)
-        if (
-            self._first_of("use_gae", config.get("use_gae")) is False
-        ):  # The advantage is then the return less the value.
+        if self._first_of("use_gae", config.get("use_gae")) is False:
+            # The advantage is then the return less the value.
             self._put("use_gae", "training.lambda_", 1.0)
 
     def _stop(self, rules: dict[str, Any]) -> None:
         # RLlib's return counts every policy's rewards, and stop.return those that learn.
         has_opponents = any(path.endswith((".trainable", ".fixed")) for path in self._values)
         for path, goal in rules.items():
-            source, setting = f"stop.{path}", stops.setting_for(path)
-            metric = stops.metric_for(path, self._policy_names)
+            source, setting = f"stop.{path}", keys.stop_for(path)
+            metric = keys.metric_for(path, self._policy_names)
             if values.is_infinite(goal):
                 self.drop(source, "It is never reached")
             elif setting and not (setting == "stop.return" and has_opponents):
@@ -228,9 +213,7 @@ class _Translator:
                 for name, each in self._block(named, value).items():
                     self._put(f"{named}.{name}", f"env.args.{name}", each)
             elif key in ("framework", "framework_str"):
-                self._put(
-                    named, "framework", "tensorflow" if str(value).startswith("tf") else value
-                )
+                self._put(named, "framework", "tensorflow" if str(value)[:2] == "tf" else value)
             elif key == "use_pytorch":
                 self._put(named, "framework", "torch" if value else "tensorflow")
             elif key == "observation_filter" and value in _FILTERS:
@@ -250,10 +233,7 @@ class _Translator:
         return size * self._learners if type(size) in (int, float) else size
 
     def _model(self, model: dict[str, Any], source: str, at: str) -> None:
-        given = model
-        model = stacks.dense_layers(
-            model, has_images=self._has_images, is_new_stack=self._is_new_stack
-        )
+        given, model = model, stacks.dense_layers(model, self._has_images, self._is_new_stack)
         if model is not given:
             self._differences.append(
                 f"{at}model.fcnet_hiddens now lists the dense layers that RLlib built: those of "
@@ -270,9 +250,7 @@ class _Translator:
             else:
                 self._by_table(source + key, key, value, keys.MODEL, at)
         if model.get("conv_filters"):
-            self._differences.append(
-                "conv_filters pad by half the kernel in every layer, the last too."
-            )
+            self._differences.append("conv_filters pad by half the kernel, in the last layer too.")
         if not values.is_unset(model.get("custom_options")):
             self._to_do.append("Have your model read custom_model_config, not custom_options.")
 
@@ -281,9 +259,7 @@ class _Translator:
             policies = dict.fromkeys(map(str, policies))
         specs = policies if isinstance(policies, dict) else {}
         if policies and not specs:
-            self.drop(
-                "policies", "It cannot be read. Write a block for each policy under `policies`"
-            )
+            self.drop("policies", "It cannot be read. Write a block for each under `policies`")
         for name, spec in (specs or {"default_policy": None}).items():
             kind, own = _class_and_config(spec)
             ours = re.sub(r"[^A-Za-z0-9_-]", "_", str(name)).lstrip("_-") or "policy"
@@ -335,7 +311,6 @@ class _Translator:
             self.drop(source, keys.REASONS["custom_model"])
             source, reference = "", environments.PLACEHOLDER
         self._put(source, f"{at}model.custom", reference)
-        self._to_do += environments.moved(reference)
         self._put("", f"{at}model.custom_inputs", "raw")
 
     def _evaluation(self, source: str, config: dict[str, Any]) -> None:
@@ -364,12 +339,8 @@ class _Translator:
             self.drop(source, "It is not set")
         elif setting:
             self._put(source, at + setting, values.converted(value, setting))
-        elif key in keys.REASONS:
-            self.drop(source, keys.REASONS[key])
-        elif close := difflib.get_close_matches(key, list(table), n=1, cutoff=0.85):
-            self.drop(source, f"It is unknown. If {close[0]} was meant, write {table[close[0]]}")
         else:
-            self.drop(source, keys.UNKNOWN)
+            self.drop(source, keys.REASONS.get(key, keys.UNKNOWN))
 
     def _put(self, source: str, path: str, value: Any) -> None:
         if path in self._values and None in (values.grid(value) or ()):
@@ -401,26 +372,13 @@ class _Translator:
             data["env"] = {"source": sources[0]} | data.get("env", {})
         return Document(data, source=str(self._path))
 
-    def _problems(self, document: Document) -> list[Problem]:
-        document = presets.applied(document)
-        try:
-            experiment = Experiment.model_validate(document.data)
-            if problems := list(sweep.search_problems(experiment)):
-                return problems
-            variants = []
-            for point in sweep.points(experiment):
-                at_point = document
-                for path, value in point.items():
-                    at_point = at_point.assign(path, value, "")
-                variants.append(Experiment.model_validate(at_point.data))
-        except ValidationError as error:
-            return list(describe(error))
-        unread = set.intersection(*({p.key for p in validation.unread(each)} for each in variants))
-        unread = {key for key in unread if not presets.is_from_preset(document, key)}
-        return [
-            *validation.conflicts(variants[0]),
-            *(p for p in validation.unread(variants[0]) if p.key in unread),
-        ]
+
+def _problems(document: Document) -> Sequence[Problem]:
+    try:
+        expand(document)
+    except InvalidSettings as error:
+        return error.problems
+    return ()
 
 
 def _with_grids_in_search(key: Key, value: Any, is_free_form: bool) -> Iterator[tuple[Key, Any]]:
@@ -442,25 +400,19 @@ def _with_grids_in_search(key: Key, value: Any, is_free_form: bool) -> Iterator[
         yield key, value
 
 
-def _unresolved(data: dict[str, Any]) -> Iterator[str]:
+def _unresolved(tree: Any, at: Key = ()) -> Iterator[str]:
     """Tune would have resolved these, and no search can vary them."""
-    for path, value in _nodes(data, ""):
-        if isinstance(value, dict) and list(value) in (["grid_search"], ["eval"]):
-            (kind,) = value
-            yield f"{path} is Tune's {kind}, and would be passed as it is. Write one value."
-
-
-def _nodes(tree: Any, path: str) -> Iterator[tuple[str, Any]]:
-    yield path, tree
-    if isinstance(tree, dict | list):
+    if isinstance(tree, dict) and list(tree) in (["grid_search"], ["eval"]):
+        yield f"{'.'.join(at)} is Tune's {min(tree)}, and would be passed on. Write one value."
+    elif isinstance(tree, dict | list):
         for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from _nodes(value, f"{path}.{key}".lstrip("."))
+            yield from _unresolved(value, (*at, str(key)))
 
 
 def _class_and_config(spec: Any) -> tuple[Any, Any]:
     """Of a policy, which is a PolicySpec's fields or a tuple of them."""
     if isinstance(spec, list) and len(spec) == 4:
         return spec[0], spec[3]
-    return (
-        (spec.get("policy_class"), spec.get("config")) if isinstance(spec, dict) else (None, spec)
-    )
+    if isinstance(spec, dict):
+        return spec.get("policy_class"), spec.get("config")
+    return None, spec

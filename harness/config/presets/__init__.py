@@ -56,9 +56,8 @@ def applied(document: Document, blocks: Container[str] | None = None) -> Documen
     """The document with its preset's value for each setting that it leaves out, or for those in
     some of its top-level blocks."""
     name = str(document.data.get("preset", DEFAULT)).lower()
-    if document.is_stored and not (where := document.where(("preset",))).startswith(
-        document.source
-    ):
+    where = document.where(("preset",))
+    if document.is_stored and not where.startswith(document.source):
         raise ConfigError(
             f"{where} would be ignored: a run's experiment.yaml has every value written out. "
             "Set the preset in the file that the run was started from."
@@ -72,7 +71,7 @@ def applied(document: Document, blocks: Container[str] | None = None) -> Documen
             _set_default(result, split(path), value, origin(name))
     policies = document.data.get("policies")
     for policy in policies if isinstance(policies, dict) else ():
-        if _get(document, ("policies", policy, "model", "custom")):
+        if document.get(("policies", policy, "model", "custom")):
             for path in filter(_shapes_the_network, values):
                 if is_tuned(result, split(path)):
                     key = ("policies", policy, *split(path))
@@ -88,7 +87,7 @@ def _shapes_the_network(path: str) -> bool:
 def _gives_way(document: Document, path: str) -> bool:
     """Whether the user has written another setting that the tuned value does not go with."""
     if path == "training.num_minibatches":
-        training = _get(document, ("training",))
+        training = document.get(("training",))
         is_written = isinstance(training, dict) and "minibatch_size" in training
         return is_written or _has(document, "training.minibatch_size")
     if path == "env.normalize":
@@ -106,15 +105,8 @@ def _is_left_out(document: Document, path: str) -> bool:
 
 
 def _has(document: Document, path: str) -> bool:
-    is_searched = _get(document, ("search", "space", path))
-    return bool(is_searched) or _get(document, split(path)) is not None
-
-
-def _get(document: Document, key: Key) -> Any:
-    found: Any = document.data
-    for name in key:
-        found = found.get(name) if isinstance(found, dict) else None
-    return found
+    """Whether the user has written the setting, or searches it."""
+    return document.get(split(path)) is not None or bool(document.get(("search", "space", path)))
 
 
 def _set_default(document: Document, key: Key, value: Any, origin: str) -> None:
