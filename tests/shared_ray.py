@@ -29,7 +29,7 @@ def running(logs):
             # A worker that started ahead would be in an earlier test's working directory.
             | {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
         ),
-        local.private_ray(Plan(CPUS, 0, 256 << 20, 1, {}, ()), logs, preload=preload),
+        local.private_ray(Plan(CPUS, 0, 256 << 20, 1, {}, ()), logs, tuple, preload, True),
     ):
         yield
 

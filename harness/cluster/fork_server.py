@@ -1,7 +1,7 @@
 """A program that makes a private Ray's workers by forking, which spares each one its imports.
 
 Usage: fork_server.py LISTENER PARENT MODULE... It imports the modules, runs no user code and never
-starts CUDA, so every worker is as new. start_worker.py asks for one at the listening socket.
+starts CUDA, so every worker is as new. setup_worker.py asks for one at the listening socket.
 """
 
 import atexit

@@ -1,6 +1,8 @@
 """Runs a private Ray cluster: on loopback only, with a token, and with no outside requests."""
 
+import json
 import os
+import resource
 import secrets
 import shutil
 import signal
@@ -9,13 +11,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness import environ
-from harness.cluster import ray_patches, reaper, start_worker
+from harness import environ, runners
+from harness.cluster import ray_patches, reaper, setup_worker
 from harness.errors import HardwareError
 from harness.hardware.gpu_smoke_runner import GPU_ORDER
 from harness.plan.resources import Plan
@@ -59,7 +61,10 @@ ENVIRONMENT = {
 }
 """Set these early: Ray reads some when it is imported, and the user's code may import it."""
 
+RUNNER_IMPORTS = ("harness.backends", "harness.runners.remote", "onnxruntime")
+"""All that a runner needs if it has no use for a framework."""
 MIN_TEMP_ROOM = 1 << 20
+OPEN_FILES = 65536
 _LONGEST_SOCKET_FOLDER = 30
 """A socket's path has 107 characters at most. A long TMPDIR may also be on a drive with none."""
 
@@ -84,14 +89,16 @@ def private_ray(
     logs: Path | Callable[[], Path],
     while_starting: Callable[[], object] = tuple,
     preload: Sequence[str] = (),
+    has_light_runners: bool = False,
 ) -> Iterator[str]:
     """Run Ray for the length of the block, then copy its logs to `logs`.
 
-    Its workers have the modules in `preload` imported. Yields its temporary folder, which is
-    removed even after a kill.
+    Its workers have the modules in `preload` imported, except for light runners, which need no
+    framework. Yields its temporary folder, which is removed even after a kill.
     """
     refuse_second_ray()
     check_temp_room()
+    allow_many_open_files()
     ours = ENVIRONMENT | plan.gpu_variables | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
     new_folder = partial(tempfile.TemporaryDirectory, prefix="harness-", ignore_cleanup_errors=True)
     is_short_enough = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
@@ -100,19 +107,39 @@ def private_ray(
         new_folder() as temp,
         new_folder(dir=None if is_short_enough else "/tmp") as sockets,
         _with_reaper(temp, sockets),
-        _with_fork_server(f"{sockets}/fork_server", preload),
         ray_patches.loopback_only(),
         ray_patches.without_signal_handlers(),
+        ExitStack() as servers,
     ):
+        os.environ.update(servers.enter_context(_fork_server(f"{sockets}/workers", preload)))
+        if has_light_runners:
+            light = servers.enter_context(_fork_server(f"{sockets}/runners", RUNNER_IMPORTS))
+            os.environ[runners.LIGHT_RUNTIME] = json.dumps({"env_vars": light})
         try:
             with naming_a_full_temp():
-                _start(plan, temp, sockets, while_starting)
+                ray_patches.init_private(
+                    temp,
+                    sockets,
+                    while_starting,
+                    num_cpus=plan.num_cpus,
+                    num_gpus=plan.num_gpus,
+                    object_store_memory=plan.object_store_memory,
+                )
             yield temp
         finally:
-            _stop()
+            import ray
+
+            end_processes(ray_patches.current_node(), ray.shutdown)
             reaper.end_leftovers(temp)
             with suppress(OSError):  # The disk may be full.
                 _copy_logs(Path(temp, "session_latest", "logs"), logs() if callable(logs) else logs)
+
+
+def allow_many_open_files() -> None:
+    """Ray needs a few for each worker. It raises the limit only in `ray.init`, which is too late
+    for a fork server, and is never called by a node."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
 
 
 def check_temp_room() -> None:
@@ -160,7 +187,8 @@ def _with_reaper(*folders: str) -> Iterator[None]:
 
 
 @contextmanager
-def _with_fork_server(address: str, preload: Sequence[str]) -> Iterator[None]:
+def _fork_server(address: str, preload: Sequence[str]) -> Iterator[dict[str, str]]:
+    """Yields the variable that makes a worker come from this server."""
     with socket.create_server(address, family=socket.AF_UNIX, backlog=4096) as listener:
         arguments = str(listener.fileno()), str(os.getpid()), *preload
         server = ray_patches.PrivateDaemon(
@@ -172,31 +200,13 @@ def _with_fork_server(address: str, preload: Sequence[str]) -> Iterator[None]:
             pass_fds=[listener.fileno()],
         )
     try:
-        with environ.updated({start_worker.FORK_SERVER: address}):
-            yield
+        yield {setup_worker.FORK_SERVER: address}
     finally:
         # Without their parent, the workers' keepers end all that is below them.
         below = keeper.descendants([server.pid])
         server.kill()
         server.wait()
         keeper.wait_for(below)
-
-
-def _start(plan: Plan, temp: str, sockets: str, meanwhile: Callable[[], object]) -> None:
-    ray_patches.init_private(
-        temp,
-        sockets,
-        meanwhile,
-        num_cpus=plan.num_cpus,
-        num_gpus=plan.num_gpus,
-        object_store_memory=plan.object_store_memory,
-    )
-
-
-def _stop() -> None:
-    import ray
-
-    end_processes(ray_patches.current_node(), ray.shutdown)
 
 
 def _copy_logs(source: Path, target: Path) -> None:

@@ -40,6 +40,7 @@ def serve(
         address, own = _addresses(join, host, port)
         if own.startswith("127."):
             os.environ.update(local.LOOPBACK)
+        local.allow_many_open_files()
         try:
             node = ray_patches.start_node(
                 is_head=not join,

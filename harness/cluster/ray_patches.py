@@ -16,6 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -86,28 +87,18 @@ def without_signal_handlers() -> Iterator[None]:
         yield
 
 
-class _Daemon(subprocess.Popen[bytes]):
-    """One of Ray's processes, started in a session of its own.
+class PrivateDaemon(subprocess.Popen[bytes]):
+    """A process in a session of its own, with SIGTERM and SIGHUP blocked.
 
-    A closing terminal or `timeout` signals the driver's whole process group, and Ray must keep
-    running until the checkpoints are saved. The kernel still ends the daemon when the driver ends.
-    """
-
-    def __init__(self, command: list[str], **options: Any) -> None:
-        super().__init__(command, start_new_session=True, **options)
-
-
-class PrivateDaemon(_Daemon):
-    """A daemon that also has SIGTERM and SIGHUP blocked.
-
-    systemd and Slurm signal every process, and Ray ends a driver whose raylet has gone. Workers
-    inherit the blocked signals, so trials and runners unblock them for the user's code.
+    A closing terminal signals the driver's process group, systemd and Slurm signal every process,
+    and Ray must keep running until the checkpoints are saved. The kernel still ends the daemon when
+    the driver ends. Workers inherit the blocked signals, and unblock them for the user's code.
     """
 
     def __init__(self, command: list[str], **options: Any) -> None:
         before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
         try:
-            super().__init__(command, **options)
+            super().__init__(command, start_new_session=True, **options)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
@@ -121,13 +112,13 @@ def starting_a_node(*, is_private: bool = False) -> Iterator[None]:
     from ray._private import ray_constants, services
     from ray._private.node import Node
 
-    launcher = str(Path(__file__).with_name("setup_worker.py"))
-    program, stock = str(Path(__file__).with_name("start_worker.py")), services.start_raylet
+    program, stock = str(Path(__file__).with_name("setup_worker.py")), services.start_raylet
 
     def start_raylet(*arguments: Any, **named: Any) -> Any:
         ours = (program if str(each).endswith("default_worker.py") else each for each in arguments)
         return stock(*ours, **named)
 
+    daemon = PrivateDaemon if is_private else partial(subprocess.Popen, start_new_session=True)
     with (
         # Even with the dashboard and usage statistics off, Ray starts the dashboard's process,
         # which asks three clouds' metadata addresses who hosts it. Tune needs nothing from it.
@@ -136,9 +127,8 @@ def starting_a_node(*, is_private: bool = False) -> Iterator[None]:
         _replaced(Node, _record_stats=_do_nothing),
         # Ray quotes its commands for Windows, and then splits them as a POSIX shell would.
         _replaced(subprocess, list2cmdline=shlex.join),
-        _replaced(ray_constants, SETUP_WORKER_FILENAME=launcher),
-        _replaced(services, start_raylet=start_raylet),
-        _replaced(services, ConsolePopen=PrivateDaemon if is_private else _Daemon),
+        _replaced(ray_constants, SETUP_WORKER_FILENAME=program),
+        _replaced(services, start_raylet=start_raylet, ConsolePopen=daemon),
         without_signal_handlers(),
     ):
         yield
@@ -211,13 +201,6 @@ def init_private(temp: str, sockets: str, meanwhile: Callable[[], object], **opt
         current_node().start_log_monitor()
 
 
-def init_on_node(address: str, node_address: str, **options: Any) -> None:
-    """Join a cluster through the node at `node_address`, which Ray may take minutes to find."""
-    import ray
-
-    ray.init(address, _node_ip_address=node_address, **options)
-
-
 def start_node(*, is_head: bool, **parameters: Any) -> Any:
     """Start a node from this process. `ray start` would run without the patches above."""
     from ray._private.node import Node
@@ -268,45 +251,19 @@ def autoscaler_node_groups() -> list[Any]:
 
 
 @contextmanager
-def without_tune_bookkeeping() -> Iterator[None]:
-    """Skip two steps of `Tuner.fit` whose results nobody reads."""
+def running_tune(*, is_private: bool) -> Iterator[None]:
+    """The patches under which `Tuner.fit` runs."""
+    import ray
     from ray import tune
     from ray.air._internal import usage
-
-    with (
-        # To tag usage statistics, which are off, Tune would import every tracker's package.
-        _replaced(usage, tag_callbacks=_do_nothing),
-        # At the end, Tune would look for the results in its own folder, and warn that it has none.
-        _replaced(tune.ExperimentAnalysis, _fetch_trial_dataframes=dict),
-    ):
-        yield
-
-
-@contextmanager
-def with_forked_workers() -> Iterator[None]:
-    """Let trials and runners use the workers that a private Ray forks.
-
-    Tune gives each actor environment variables, for which Ray would start Python afresh. A private
-    Ray's workers have inherited all that they need.
-    """
     from ray.tune.execution import class_cache
-
-    with _replaced(class_cache, DEFAULT_ENV_VARS={}, ENV_VARS_TO_PROPAGATE=set()):
-        yield
-
-
-@contextmanager
-def freeing_before_reserving() -> Iterator[None]:
-    """After a trial has ended, have Tune ask for the next one's cores only once Ray has them back.
-
-    Ray looks at a request that it could not meet only once a second.
-    """
-    import ray
     from ray.tune.execution.tune_controller import TuneController
 
     stock, last_end = TuneController._maybe_add_actors, -math.inf
 
     def add_actors(controller: Any) -> None:
+        """Ask for the next trial's cores only once Ray has the last one's back, as Ray looks at a
+        request that it could not meet only once a second."""
         nonlocal last_end
         last_end = max([last_end, *controller._stopping_actors.values()])
         unasked = controller._pending_trials - controller._staged_trials
@@ -316,7 +273,17 @@ def freeing_before_reserving() -> Iterator[None]:
                 return time.sleep(0.005)
         stock(controller)
 
-    with _replaced(TuneController, _maybe_add_actors=add_actors):
+    # Tune gives each actor environment variables, for which Ray would start Python afresh. The
+    # workers that a private Ray forks have inherited all that they need.
+    variables = {"DEFAULT_ENV_VARS": {}, "ENV_VARS_TO_PROPAGATE": set[str]()} if is_private else {}
+    with (
+        _replaced(class_cache, **variables),
+        _replaced(TuneController, _maybe_add_actors=add_actors),
+        # To tag usage statistics, which are off, Tune would import every tracker's package.
+        _replaced(usage, tag_callbacks=_do_nothing),
+        # At the end, Tune would look for the results in its own folder, and warn that it has none.
+        _replaced(tune.ExperimentAnalysis, _fetch_trial_dataframes=dict),
+    ):
         yield
 
 
@@ -336,47 +303,3 @@ def continue_training(tune_controller: Any, trial: Any) -> None:
     The public way is to pause the trial and start it again, which ends its process.
     """
     tune_controller._tune_controller._schedule_trial_train(trial)
-
-
-def pbt_explore(
-    values: dict[str, Any],
-    mutations: dict[str, Any],
-    resample_probability: float,
-    factors: tuple[float, float],
-) -> dict[str, Any]:
-    """Perturb or resample the values as Tune's PBT does, without the rest of its scheduler."""
-    from ray.tune.schedulers import pbt
-
-    explored, _ = pbt._explore(values, mutations, resample_probability, factors, None)
-    return dict(explored)
-
-
-class WandbActors:
-    """The logging actors of Ray's W&B callback, which waits for them but drops their errors."""
-
-    def __init__(self, callback: Any) -> None:
-        self._callback = callback
-
-    def work_in(self, folder: str) -> None:
-        """Ray would start each in Tune's folder for its trial, which a restart deletes."""
-
-        class Actor(self._callback._logger_actor_cls):  # type: ignore[name-defined]
-            def __init__(self, logdir: str, **named: Any) -> None:
-                super().__init__(folder, **named)
-
-        self._callback._logger_actor_cls = Actor
-
-    def futures(self) -> list[Any]:
-        return list(self._callback._trial_logging_futures.values())
-
-    def ask_to_finish(self, trial: Any) -> None:
-        self._callback._signal_logging_actor_stop(trial=trial)
-
-    def remove(self, future: Any) -> Any:
-        """Forget an actor that has finished, and return its trial."""
-        trial = self._callback._logging_future_to_trial.pop(future)
-        self._callback._cleanup_logging_actor(trial)
-        return trial
-
-    def kill_all(self) -> None:
-        self._callback._cleanup_logging_actors(kill_on_timeout=True)

@@ -39,7 +39,8 @@ def joined(experiment: Experiment, run: Path | None = None) -> Iterator[None]:
             sources.ship(run, Path(folder))
             runtime["working_dir"] = folder
         try:
-            ray_patches.init_on_node(address, own, runtime_env=runtime)
+            # Without being told, Ray may take minutes to find the node on this machine.
+            ray.init(address, _node_ip_address=own, runtime_env=runtime)
         except (RuntimeError, ConnectionError) as error:
             raise HardwareError(f"Cannot join the Ray cluster at {address}: {error}") from None
         try:
@@ -91,20 +92,17 @@ def take_inventory(study: Study) -> Inventory:
 def _inventory_of_live_nodes(experiment: Experiment) -> Inventory:
     """The hardware of the nodes that are up. Each node verifies its own GPUs."""
     import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    from harness.runners.deaths import on_node
 
     mode, found, answers = experiment.resources.gpu, [], {}
     for each in (each for each in ray.nodes() if each["Alive"]):
         node = _node(each)
         node = Node(node.name, node.cores, node.cards * (mode != "none"))
-        task: Any = ray.remote(_probe).options(
-            num_cpus=0,
-            max_retries=0,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(each["NodeID"], soft=False),
-            runtime_env={"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}},
-        )
         found.append(node)
         if node.cores:
+            sees_gpus = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}
+            task = on_node(each["NodeID"], _probe, runtime_env=sees_gpus)
             answers[task.remote(experiment.framework, node.cards, _version())] = node
     inventories = [(node, _answer(answer, node)) for answer, node in answers.items()]
     gpus = tuple(gpu for _, each in inventories for gpu in each.gpus)

@@ -1,7 +1,7 @@
 """Gives a process a keeper: a parent that outlives it, and ends everything that it has started.
 
 Linux hands the keeper every orphan below it, so a simulator cannot escape by a session of its own.
-This file imports nothing from harness, because start_worker.py loads it by its path.
+This file imports nothing from harness, because setup_worker.py loads it by its path.
 """
 
 import ctypes

@@ -3,6 +3,7 @@
 Ray's public calls for an actor's process and its logs need the dashboard.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +25,17 @@ def explain(actor: Any, error: Exception) -> str:
     entry = state.actors(actor._actor_id.hex())
     if getattr(error, "actor_init_failed", False) or not entry.get("Pid"):
         return f"did not start. Ray says: {error}"
-    there = NodeAffinitySchedulingStrategy(entry["Address"]["NodeID"], soft=False)
-    task: Any = ray.remote(_from_logs).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
+    task = on_node(entry["Address"]["NodeID"], _from_logs)
     try:
         return redaction.blanked(ray.get(task.remote(entry["Pid"]), timeout=_SECONDS))
     except ray.exceptions.RayError:
         return f"{last_words.DIED}: its machine is lost, or does not answer."
+
+
+def on_node(node: str, function: Callable[..., Any], **options: Any) -> Any:
+    """A task that runs on the node with that id, even if its cores are taken."""
+    there = NodeAffinitySchedulingStrategy(node, soft=False)
+    return ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there, **options)(function)
 
 
 def _from_logs(pid: int) -> str:

@@ -1,5 +1,6 @@
 """Asks a trial's remote runners for a batch, waits for it, and replaces the runners that fail."""
 
+import json
 import logging
 import os
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from harness import activity, clock
 from harness.errors import TrialError
 from harness.plan.trial import TrialSpec
 from harness.processes import last_words
-from harness.runners import activity_channel, deaths
+from harness.runners import LIGHT_RUNTIME, activity_channel, deaths
 from harness.runners.local import Runners
 from harness.runners.worker import PolicyWeights, RolloutResult, RolloutWorker, SamplingFault
 from harness.selfplay.opponents import FrozenWeights
@@ -62,7 +63,10 @@ def join_trial(spec: TrialSpec, index: int) -> None:
 def start_runner(build_worker: WorkerFactory, spec: TrialSpec, index: int) -> Any:
     """A new actor, on the core that the trial has reserved for it."""
     bundle = index if ray.util.get_current_placement_group() else -1
-    actor: Any = ray.remote(Runner).options(num_cpus=1, placement_group_bundle_index=bundle)
+    options: dict[str, Any] = {"placement_group_bundle_index": bundle}
+    if LIGHT_RUNTIME in os.environ and not spec.paths.runners_need_framework:
+        options["runtime_env"] = json.loads(os.environ[LIGHT_RUNTIME])
+    actor: Any = ray.remote(Runner).options(num_cpus=1, **options)
     return actor.remote(build_worker, spec, index)
 
 

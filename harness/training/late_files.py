@@ -13,12 +13,12 @@ _SECONDS = 10
 def collect(run: Path) -> None:
     """A file is copied if this machine has the same one. Otherwise its hash is kept."""
     import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    task, kept = ray.remote(num_cpus=0, max_retries=0)(_on_this_node), KeptFiles(run)
+    from harness.runners.deaths import on_node
+
+    kept = KeptFiles(run)
     nodes = (each["NodeID"] for each in ray.nodes() if each["Alive"] and "CPU" in each["Resources"])
-    places = (NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes)
-    for answer in [task.options(scheduling_strategy=place).remote() for place in places]:
+    for answer in [on_node(node, _on_this_node).remote() for node in nodes]:
         with suppress(ray.exceptions.RayError, OSError):  # The node or the run may be lost.
             for entry in ray.get(answer, timeout=_SECONDS):
                 _merge(kept, entry)

@@ -3,7 +3,7 @@
 import shutil
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,6 @@ from harness.runs.s3.mirror import S3Mirror, is_address
 from harness.runs.summary import Summary
 from harness.signals import Signals
 from harness.training import final, late_files
-from harness.training.tune.preload import modules_for
 from harness.training.tune.recorder import RunRecorder
 
 
@@ -240,13 +239,11 @@ def _write_inputs(prepared: Prepared, recorder: RunRecorder) -> None:
 
 def _fit(prepared: Prepared, recorder: RunRecorder, signals: Signals) -> None:
     experiment, recorder.replanner.run = prepared.study.experiment, recorder.run.path
-    with (
-        remote.joined(experiment, recorder.run.path)
-        if experiment.resources.address
-        else local.private_ray(
-            prepared.plan, lambda: recorder.run.logs / "ray", _import_tuner, modules_for(prepared)
-        ) as temp,
-    ):
+    if experiment.resources.address:
+        cluster: AbstractContextManager[str | None] = remote.joined(experiment, recorder.run.path)
+    else:
+        cluster = _private_ray(prepared, recorder)
+    with cluster as temp:
         if not signals.received:
             try:
                 _import_tuner().fit(prepared, recorder, signals, temp)
@@ -255,6 +252,24 @@ def _fit(prepared: Prepared, recorder: RunRecorder, signals: Signals) -> None:
             finally:
                 for text in sources.free_native_outputs():
                     recorder.listener.on_message(f"Warning: {text}")
+
+
+def _private_ray(prepared: Prepared, recorder: RunRecorder) -> AbstractContextManager[str]:
+    """It imports once what the trials need, so that no trial's new process has to."""
+    framework, specs = prepared.study.experiment.framework, prepared.specs.values()
+    wanted = {
+        "harness.training.tune.tuner": True,
+        "onnxruntime": any(spec.paths.stacks for spec in specs),
+        f"harness.backends.{framework}.backend": any(spec.paths.needs_framework for spec in specs),
+        f"harness.rllib.{framework}.algorithm": any(spec.paths.needs_rllib for spec in specs),
+    }
+    preload = [module for module, is_wanted in wanted.items() if is_wanted]
+    has_light_runners = any(
+        spec.plan.env_runners and not spec.paths.runners_need_framework for spec in specs
+    )
+    return local.private_ray(
+        prepared.plan, lambda: recorder.run.logs / "ray", _import_tuner, preload, has_light_runners
+    )
 
 
 def _import_tuner() -> Any:

@@ -1,9 +1,10 @@
-"""Measures what is not a rate: starting, a sweep's further trials, many policies, and memory.
+"""Measures what is not a rate: starting, a sweep's further trials, many policies, memory, a runner.
 
 Usage: overheads.py [MEASURE...] [PATH=VALUE...], in a framework's environment.
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,10 @@ from statistics import median
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.classic_control import CartPoleEnv
+
+import harness
+from harness.processes import keeper
 
 TINY = [
     *("preset=standard", "env={source: CartPole-v1}", "training.train_batch_size=128"),
@@ -32,6 +37,24 @@ class Pictures(gymnasium.Env):
 
     def step(self, action):
         return self.reset()[0], float(action), self.np_random.random() < 0.01, False, {}
+
+
+class Introspective(CartPoleEnv):
+    """Reports its process's memory, and the age at which that took its first step."""
+
+    first_step = None
+
+    def step(self, action):
+        if self.first_step is None:
+            started = int(keeper.status_of(os.getpid())[19]) / os.sysconf("SC_CLK_TCK")
+            self.first_step = time.clock_gettime(time.CLOCK_BOOTTIME) - started
+        info = {"seconds": self.first_step, "bytes": kernels_figure(os.getpid(), "VmRSS")}
+        info["frameworks"] = len(sys.modules.keys() & {"torch", "tensorflow", "ray.rllib"})
+        return *super().step(action)[:4], info
+
+
+def kernels_figure(pid: int, name: str) -> int:
+    return 1024 * int(Path(f"/proc/{pid}/status").read_text().split(f"{name}:")[1].split()[0])
 
 
 def train(file: Path | None, overrides: list[str]) -> tuple[float, float, int]:
@@ -63,7 +86,7 @@ def peak_memory(results: Path) -> int:
     """The kernel's high-water mark for the trial's process, while that lives."""
     try:
         pid = json.loads(results.read_text().splitlines()[0])["pid"]
-        return 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+        return kernels_figure(pid, "VmHWM")
     except (OSError, IndexError):
         return 0
 
@@ -99,8 +122,21 @@ def memory(extra: list[str]) -> str:
     return f"{(large - small) / (sizes[1] - sizes[0]) / np.prod(PICTURE):.2f} times a row's size"
 
 
+def runner(extra: list[str]) -> str:
+    settings = [*TINY, f"env={{source: '{__file__}:Introspective'}}", "resources.env_runners=1"]
+    with tempfile.TemporaryDirectory() as folder:
+        (empty := Path(folder, "empty.yaml")).write_text("name: overheads")
+        run = harness.train(empty, overrides=[*settings, *extra], out=Path(folder, "run"))
+        info = json.loads((run.path / "tune/trial_000/result.json").read_text())["info"]
+    return (
+        f"{info['seconds']:.2f} s from its process's start to its first step, with "
+        f"{info['bytes'] / 2**20:.0f} MiB resident and {info['frameworks']:.0f} of PyTorch, "
+        "TensorFlow and RLlib imported"
+    )
+
+
 if __name__ == "__main__":
-    measures = {each.__name__: each for each in (start, sweep, policies, memory)}
+    measures = {each.__name__: each for each in (start, sweep, policies, memory, runner)}
     names, overrides = ([a for a in sys.argv[1:] if ("=" in a) == each] for each in (False, True))
     if not set(names) <= measures.keys():
         sys.exit(f"{__doc__}\nThe measures are: {', '.join(measures)}.")

@@ -83,23 +83,6 @@ def test_the_running_node_is_found_with_and_without_joining(shared_ray):
     assert ray_patches.autoscaler_node_groups() == []
 
 
-def test_pbt_multiplies_a_value_that_it_does_not_resample():
-    from ray import tune
-
-    explored = ray_patches.pbt_explore({"lr": 2.0}, {"lr": tune.uniform(0, 1)}, 0, (1.5, 1.5))
-    assert explored == {"lr": 3.0}
-
-
-def test_the_wandb_callback_has_the_members_that_we_use():
-    from ray.air.integrations.wandb import WandbLoggerCallback
-
-    actors = ray_patches.WandbActors(WandbLoggerCallback("project"))
-    assert actors.futures() == []
-    for method in (actors.ask_to_finish, actors.remove):
-        with pytest.raises(KeyError, match="no such trial"):
-            method("no such trial")
-
-
 def forbidden_names(code):
     """The names of unittest.mock and of Ray's private parts that the code imports or spells out."""
     nodes, names, imported = list(ast.walk(ast.parse(code))), [], {}

@@ -1,6 +1,7 @@
 """A cluster of our own nodes on loopback. scripts/container-check has one in containers."""
 
 import json
+import resource
 import secrets
 import shutil
 import signal
@@ -9,6 +10,7 @@ import sys
 
 import pytest
 
+from harness.processes import keeper
 from tests.support import (
     USERS_ENVIRONMENT,
     awkward_python,
@@ -24,15 +26,23 @@ pytestmark = pytest.mark.ray
 ENV = {"RAY_AUTH_TOKEN": secrets.token_hex(16), "HARNESS_GPU": "none"}
 
 
+def name_of(pid):
+    return subprocess.getoutput(f"cat /proc/{pid}/comm")
+
+
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
     port, folder = free_port(), tmp_path_factory.mktemp("head")
     line = command("node", "--port", port, "--cpus", 3, python=awkward_python(folder))
+    line = ["prlimit", "--nofile=1024:", *line]  # As in a usual login.
     with subprocess.Popen(
         line, stdout=subprocess.PIPE, text=True, env=USERS_ENVIRONMENT | ENV, cwd=folder
     ) as child:
         try:
             assert "is up, with 3 CPUs and 0 GPUs" in child.stdout.readline()
+            (raylet,) = (p for p in keeper.descendants([child.pid]) if name_of(p) == "raylet")
+            soft, hard = resource.prlimit(raylet, resource.RLIMIT_NOFILE)
+            assert soft == min(hard, 65536)
             yield f"127.0.0.1:{port}"
         finally:
             child.send_signal(signal.SIGTERM)

@@ -57,6 +57,31 @@ def test_a_crash_in_the_batch_that_appo_samples_ahead_fails_no_finished_trial(cl
     assert result.returncode == 0 and (tmp_path / "died").exists(), result.stderr
 
 
+def test_a_runner_imports_no_framework_and_no_rllib_though_its_learner_has_one(tmp_path, framework):
+    (tmp_path / "mine.py").write_text(
+        "import sys\nfrom tests.cases.tasks import Steady\n"
+        "class Mine(Steady):\n"
+        "    def step(self, actions):\n"
+        "        info = {n: n in sys.modules for n in ('torch', 'tensorflow', 'ray.rllib')}\n"
+        "        return *super().step(actions)[:4], {'a_0': info}\n"
+    )
+    # As on a GPU, the learner needs the framework, which the fork server of the trials imports.
+    program = """
+from dataclasses import replace
+from harness.cli.app import app
+from harness.plan import fast_paths
+stock = fast_paths.FastPaths
+fast_paths.FastPaths = lambda *a, **k: replace(stock(*a, **k), needs_framework=True)
+app()"""
+    settings = SHORT | {"env": {"source": "mine.py:Mine"}, "framework": framework}
+    file = write(tmp_path, settings | {"resources": {"gpu": "none", "env_runners": 1}})
+    line = [sys.executable, "-c", program, "train", file, "--out", "run"]
+    result = subprocess.run(line, env=ENV, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    (row,) = rows(tmp_path / "run")
+    assert (row["live_runners"], row["info"]) == (1, {"torch": 0, "tensorflow": 0, "ray.rllib": 0})
+
+
 def test_a_simulators_open_files_hold_every_step(cli, tmp_path):
     settings = SHORT | JUDGED | simulator("Traced", folder=str(tmp_path))
     assert train(cli, tmp_path, settings).returncode == 0

@@ -1,6 +1,7 @@
 """Searchers, schedulers, trackers and queues, through the command."""
 
 import json
+import random
 import shlex
 import sqlite3
 from types import SimpleNamespace
@@ -9,8 +10,11 @@ import numpy as np
 import pytest
 
 from harness import config, report
+from harness.config.search import Distribution
+from harness.config.sweep import plain
 from harness.hardware.inventory import Machine
 from harness.runs import checkpoint
+from harness.training.tune.pbt import perturbed
 from harness.training.tune.schedulers import Asha
 from harness.training.tune.searcher import TrialQueue
 from tests.support import case, made_up_result, write
@@ -67,6 +71,20 @@ def test_pbt_replaces_the_worst_with_the_best_and_goes_on_after_a_resume(cli, tm
     for trial in summary(run)["trials"]:
         assert [row["iterations"] for row in rows(run, trial["id"])] == [1, 2, 3, 4, 5]
         assert 1e-3 <= trial["params"]["training.lr"] <= 1.1e-3
+
+
+@pytest.mark.parametrize(
+    ("space", "value", "neighbours"),
+    [
+        ({"uniform": [0, 11]}, 10.0, {8, 11}),
+        ({"randint": [0, 1000]}, 11, {9, 13}),
+        ({"choice": [[n] for n in range(99)]}, [0], {"[0]", "[1]"}),
+    ],
+)
+def test_pbt_moves_three_values_in_four_to_a_neighbour_within_the_space(space, value, neighbours):
+    rng = random.Random(0)
+    found = [plain(perturbed(value, Distribution(**space), rng)) for _ in range(1000)]
+    assert 0.7 < np.mean([each in neighbours for each in found]) < 0.8 and neighbours < set(found)
 
 
 @pytest.mark.ray
@@ -132,7 +150,7 @@ def test_optuna_converges_gives_every_seed_the_same_draw_and_remembers_after_a_r
     assert [each.params for each in entries[::2]] == [each.params for each in entries[1::2]]
     # Draws at random would miss by 0.25 at the median.
     assert np.median([each.score for each in entries[20:50]]) > -0.12
-    known = queue._optuna._search._ot_study.trials
+    known = queue._optuna._study.trials
     assert [trial.value for trial in known] == [each.score for each in entries[::2]]
     assert queue.suggest("") == TrialQueue.FINISHED
 

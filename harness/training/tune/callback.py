@@ -80,6 +80,7 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         self._watchdog.heartbeat(state)
 
     def clone(self, trial: Any, donor: Any) -> None:
+        """Have a waiting trial's next start take the donor's weights."""
         state = self._state_of(trial)
         if snapshot := snapshots.latest(self._state_of(donor)):
             state.donor = snapshot.without_episodes()

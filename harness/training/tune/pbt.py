@@ -7,19 +7,17 @@ is replaced gets a new process, which has seen nothing of its old settings.
 
 import math
 import random
-import zlib
 from collections import deque
-from typing import Any, Protocol
+from typing import Any
 
-from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 
 from harness import clock
 from harness.cluster import ray_patches
 from harness.config.search import Distribution, Search
-from harness.config.sweep import plain
+from harness.config.sweep import params_in, plain
 from harness.plan.resources import Plan
-from harness.seeding import seeded_globally
+from harness.training.tune.callback import TrialCallback
 from harness.training.tune.recorder import RunRecorder
 from harness.training.tune.schedulers import name_of
 from harness.training.tune.searcher import NotPickled
@@ -30,18 +28,9 @@ PATIENCE_SECONDS = 120
 """Seconds for which the whole population may wait for one trial's resources."""
 
 
-class TrialControl(Protocol):
-    """What the scheduler needs from `TrialCallback`."""
-
-    def set_waiting(self, trial: Any, is_waiting: bool) -> None: ...
-
-    def clone(self, trial: Any, donor: Any) -> None:
-        """Have a waiting trial's next start take the donor's weights."""
-
-
 class Pbt(NotPickled, FIFOScheduler):
     def __init__(
-        self, search: Search, plan: Plan, recorder: RunRecorder, trials: TrialControl
+        self, search: Search, plan: Plan, recorder: RunRecorder, trials: TrialCallback
     ) -> None:
         super().__init__()
         self._search, self._plan, self._recorder, self._trials = search, plan, recorder, trials
@@ -110,34 +99,30 @@ class Pbt(NotPickled, FIFOScheduler):
         ranked = sorted(scores, key=scores.__getitem__)
         count = min(math.ceil(QUANTILE * len(ranked)), len(ranked) // 2)
         for trial in ranked[:count]:
-            # Tune uses the global random generators, so seed them for each trial and round.
             ours = trial.config["trial"]
-            with seeded_globally(
-                zlib.crc32(f"{ours['seed']} {ours['id']} {self._round_end}".encode())
-            ):
-                donor = random.choice(ranked[-count:])
-                if scores[donor] > scores[trial]:
-                    trial.set_config(self._perturbed(donor.config, ours))
-                    self._trials.clone(trial, donor)
-                    tune_controller.pause_trial(trial, should_checkpoint=False)
+            rng = random.Random(f"{ours['seed']} {ours['id']} {self._round_end}")
+            donor = rng.choice(ranked[-count:])
+            if scores[donor] > scores[trial]:
+                values = {
+                    path: plain(perturbed(value, self._search.space[path], rng))
+                    for path, value in params_in(donor.config, self._search).items()
+                }
+                trial.set_config({"trial": ours | values})
+                self._trials.clone(trial, donor)
+                tune_controller.pause_trial(trial, should_checkpoint=False)
         self._arrived -= set(due)
         self._ready += due
         self._round_end += self._search.every
 
-    def _perturbed(self, config: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-        space = self._search.space
-        mutations = {path: _domain(distribution) for path, distribution in space.items()}
-        values = ray_patches.pbt_explore(
-            config["trial"], mutations, RESAMPLE_PROBABILITY, PERTURBATIONS
-        )
-        for path, distribution in space.items():
-            if bounds := distribution.bounds:
-                values[path] = min(max(values[path], bounds[0]), bounds[1])
-        return {"trial": values | {"id": own["id"], "seed": own["seed"]}}
 
-
-def _domain(distribution: Distribution) -> Any:
-    if distribution.options:
-        return [plain(option) for option in distribution.options]
-    ((kind, bounds),) = ((k, v) for k, v in distribution.given().items() if v)
-    return getattr(tune, kind)(*bounds)
+def perturbed(value: Any, distribution: Distribution, rng: random.Random) -> Any:
+    """As in Tune's PBT: a new draw, or else a neighbour of the value."""
+    options, bounds = distribution.options, distribution.bounds
+    if rng.random() < RESAMPLE_PROBABILITY or (options and value not in options):
+        return distribution.draw(rng)
+    if options:
+        index = options.index(value) + rng.choice((-1, 1))
+        return options[min(max(index, 0), len(options) - 1)]
+    assert bounds
+    value = min(max(value * rng.choice(PERTURBATIONS), bounds[0]), bounds[1])
+    return round(value) if distribution.randint else value

@@ -60,36 +60,38 @@ class _Optuna:
     """All seeds of a sample get one draw, and Optuna is told their mean score."""
 
     def __init__(self, study: Study, recorder: RunRecorder) -> None:
-        from optuna.samplers import TPESampler
-        from ray.tune.search.optuna import OptunaSearch
+        import optuna
 
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._recorder, self._space = recorder, study.experiment.search.space
         states, seeds = list(recorder.trials.values()), study.experiment.seeds
         samples = [states[at : at + len(seeds)] for at in range(0, len(states), len(seeds))]
         self._sample_of = {state: sample for sample in samples for state in sample}
         self._has_stages = any(each.curriculum for each in study.variants())
-        self._asked: set[str] = set()
-        """The ids under which Optuna has made a draw in this process."""
+        self._asked: dict[str, Any] = {}
+        """Optuna's trial for each sample that it has drawn in this process."""
         drawn = [sample[0] for sample in samples if sample[0].summary.params]
-        sampler = TPESampler(
+        sampler = optuna.samplers.TPESampler(
             seed=seeds[0] + len(drawn), n_startup_trials=min(10, max(2, len(samples) // 3))
         )
-        space = {str(n): _distribution(each) for n, each in enumerate(self._space.values())}
-        self._search = OptunaSearch(space, "score", "max", sampler=sampler)
+        self._study = optuna.create_study(sampler=sampler, direction="maximize")
+        self._distributions = {path: _distribution(each) for path, each in self._space.items()}
         for state in drawn:
             self.learn_from(state)
 
     def draw_for(self, state: TrialState) -> None:
         first = self._sample_of[state][0]
         if not (params := first.summary.params):
-            self._asked.add(first.name)
-            drawn = self._search.suggest(first.name)
-            for number, (path, distribution) in enumerate(self._space.items()):
-                value, options = drawn[str(number)], distribution.options
+            drawn = self._asked[first.name] = self._study.ask(self._distributions)
+            for path, value in drawn.params.items():
+                options = self._space[path].options
                 params[path] = options[value] if options else value
         state.summary.params = dict(params)
 
     def learn_from(self, state: TrialState) -> None:
+        from optuna.trial import TrialState as Outcome
+        from optuna.trial import create_trial
+
         sample = self._sample_of[state]
         if not all(each.has_ended for each in sample):
             return
@@ -98,13 +100,15 @@ class _Optuna:
         current = (e for e in finished if self._recorder.run.trial(e.id).is_current(e.iterations))
         scores = [each.training_score for each in current if each.training_score.is_known]
         score = Score.over_seeds(scores).as_number(self._has_stages) if scores else None
-        if sample[0].name in self._asked:
-            result = {"score": score} if scores else None
-            self._search.on_trial_complete(sample[0].name, result, error=not scores)
+        if asked := self._asked.pop(sample[0].name, None):
+            self._study.tell(asked, score, None if scores else Outcome.FAIL)
         elif scores:
-            values = ((entries[0].params[path], each.options) for path, each in self._space.items())
-            point = {str(n): o.index(v) if o else v for n, (v, o) in enumerate(values)}
-            self._search.add_evaluated_point(point, score)
+            values = {path: entries[0].params[path] for path in self._space}
+            for path, each in self._space.items():
+                values[path] = each.options.index(values[path]) if each.options else values[path]
+            self._study.add_trial(
+                create_trial(params=values, distributions=self._distributions, value=score)
+            )
 
 
 def _distribution(distribution: Distribution) -> Any:

@@ -1,9 +1,10 @@
 """One trial, as Tune runs it in a worker process. It writes nothing to the run directory."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from ray import tune
 from ray.tune.result import AUTO_RESULT_KEYS
@@ -31,6 +32,13 @@ _UNTRIED_MODEL = (
 
 
 class Trainable(tune.Trainable):
+    resources_for: ClassVar[Callable[[str], Any]]
+    """Set in the driver. `tune.with_resources` would pickle the function, and with it the run."""
+
+    @classmethod
+    def default_resource_request(cls, config: dict[str, Any]) -> Any:
+        return cls.resources_for(config["trial"]["id"])
+
     def configure(self, spec: TrialSpec, start: Snapshot | None, config: dict[str, Any]) -> None:
         """Give the trial its settings and weights, as Tune's config holds only the searched values.
 

@@ -2,10 +2,8 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from ray import tune
 
@@ -29,6 +27,7 @@ def fit(prepared: Prepared, recorder: RunRecorder, signals: Signals, temp: str |
     at_once = len(recorder.unfinished) if is_pbt else prepared.plan.concurrent_trials
     queue = TrialQueue(prepared.study, recorder, at_once)
     callback = TrialCallback(prepared, recorder, queue, signals)
+    Trainable.resources_for = callback.resources_for
     scheduler = Asha(search, recorder, queue) if search.scheduler == "asha" else None
     variables = {
         "TUNE_MAX_PENDING_TRIALS_PG": str(at_once),
@@ -44,7 +43,7 @@ def fit(prepared: Prepared, recorder: RunRecorder, signals: Signals, temp: str |
         prefix="harness-tune-", dir=temp, ignore_cleanup_errors=True
     ) as storage:
         tuner = tune.Tuner(
-            tune.with_resources(Trainable, _Resources(callback.resources_for)),
+            Trainable,
             tune_config=tune.TuneConfig(
                 search_alg=queue,
                 scheduler=Pbt(search, prepared.plan, recorder, callback) if is_pbt else scheduler,
@@ -71,11 +70,7 @@ def fit(prepared: Prepared, recorder: RunRecorder, signals: Signals, temp: str |
                 recorder.replanner.prober,
                 local.variables(variables),
                 local.naming_a_full_temp(),
-                ray_patches.without_tune_bookkeeping(),
-                ray_patches.freeing_before_reserving(),
-                nullcontext()
-                if experiment.resources.address
-                else ray_patches.with_forked_workers(),
+                ray_patches.running_tune(is_private=not experiment.resources.address),
             ):
                 tuner.fit()
             callback.check_closings(timeout=1)
@@ -85,19 +80,3 @@ def fit(prepared: Prepared, recorder: RunRecorder, signals: Signals, temp: str |
             shutil.copytree(Path(storage, "tune"), recorder.run.path / "tune", dirs_exist_ok=True)
     if callback.failure:
         raise callback.failure
-
-
-class _Resources:
-    """Gives Tune a trial's resources.
-
-    Tune pickles this function with the trial's class, and calls the copy in the driver. The real
-    function cannot be pickled, so it is kept on the class.
-    """
-
-    _current: Callable[[str], Any]
-
-    def __init__(self, resources_for: Callable[[str], Any]) -> None:
-        _Resources._current = resources_for
-
-    def __call__(self, config: dict[str, Any]) -> Any:
-        return _Resources._current(config["trial"]["id"])
