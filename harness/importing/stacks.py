@@ -1,14 +1,27 @@
 """What a config meant on RLlib's old or new API stack, beyond the values that it holds."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from harness.importing.values import grid, is_unset
+from harness.importing.values import PLACEHOLDER, grid, is_unset
 
 OLD_MODEL, NEW_MODEL = "model", ("model_config", "_model_config", "model_config_dict")
 _FLAGS = ("enable_rl_module_and_learner", "_enable_new_api_stack", "_enable_learner_api")
 _LEARNERS = ("num_learners", "num_learner_workers")
 PER_LEARNER = ("train_batch_size_per_learner", "_train_batch_size_per_learner")
+_ATARI_GAMES = (
+    "Alien Amidar Assault Asterix Asteroids Atlantis BankHeist BattleZone BeamRider Berzerk "
+    "Bowling Boxing Breakout Centipede ChopperCommand CrazyClimber Defender DemonAttack "
+    "DoubleDunk Enduro FishingDerby Freeway Frostbite Gopher Gravitar Hero IceHockey Jamesbond "
+    "Kangaroo Krull KungFuMaster MontezumaRevenge MsPacman NameThisGame Phoenix Pitfall Pong "
+    "PrivateEye Qbert Riverraid RoadRunner Robotank Seaquest Skiing Solaris SpaceInvaders "
+    "StarGunner Surround Tennis TimePilot Tutankham UpNDown Venture VideoPinball WizardOfWor "
+    "YarsRevenge Zaxxon"
+)
+_ATARI = re.compile(
+    rf"(.*:)?(ALE/\w+|\w+(NoFrameskip|Deterministic)|{_ATARI_GAMES.replace(' ', '|')})-v\d"
+)
 Config = dict[str, Any]
 
 
@@ -102,3 +115,22 @@ _ONLY_USUAL = {
     "use_critic": (True, "Here, there is always a critic"),
     "opt_type": ("adam", "Here, the optimiser is always Adam"),
 }
+
+
+def is_atari(sources: list[str], config: Config) -> bool:
+    is_marked = config.get("is_atari") is True or config.get("_is_atari") is True
+    return is_marked or any(map(_ATARI.fullmatch, sources))
+
+
+def to_do_for_env(sources: list[str], config: Config) -> Iterator[str]:
+    for source in sources:
+        if source.startswith("__main__:") or not re.search(r":|-v\d+$", source):
+            yield f"If {source} was registered by your script, write env.source: {PLACEHOLDER}."
+    if is_atari(sources, config) and config.get("preprocessor_pref", "deepmind") == "deepmind":
+        yield (
+            "RLlib would have added its Atari preprocessing: grey frames of 84 by 84, a stack of "
+            "four, clipped rewards, and an episode for each life. For the same, write "
+            "env.wrappers: [{source: 'ray.rllib.env.wrappers.atari_wrappers:wrap_deepmind', args: "
+            "{dim: 84}}] and rllib.environment.clip_rewards: 1. That wrapper needs OpenCV, and "
+            "the id needs ale_py: before it."
+        )

@@ -13,7 +13,7 @@ from harness.config.loading import InvalidSettings, expand, is_rllib_format
 from harness.config.messages import Problem
 from harness.config.yaml_io import Duplicate, Key, dump, read_file
 from harness.errors import ConfigError
-from harness.importing import environments, keys, stacks, values
+from harness.importing import keys, stacks, values
 
 _SCORED = ("score", "stop.score")
 _FILTERS = ("NoFilter", "MeanStdFilter", "ConcurrentMeanStdFilter")
@@ -284,7 +284,7 @@ class _Translator:
             self.drop(f"algorithm_config_overrides_per_module.{name}", "It names no policy")
 
     def _callbacks(self, source: str, name: str) -> None:
-        reference = environments.code_reference(name, self._path.parent)
+        reference = values.code_reference(name, self._path.parent)
         if reference.endswith((":RLlibCallback", ":DefaultCallbacks")):
             self.drop(source, "It is not set")
         elif ":" not in reference or reference.startswith("__main__:"):
@@ -296,20 +296,20 @@ class _Translator:
         names = values.grid(env) or [env]
         if env is None:
             self._to_do.append("The file names no environment. Write it in env.source.")
-            names = [environments.PLACEHOLDER]
+            names = [values.PLACEHOLDER]
         if not (isinstance(names, list) and all(name and isinstance(name, str) for name in names)):
             raise ConfigError(f"{self._path} must name its environment in `env`, not {env!r:.60}.")
-        sources = [environments.code_reference(name, self._path.parent) for name in names]
-        self._to_do += environments.to_do(sources, config)
-        self._has_images = environments.is_atari(sources, config)
+        sources = [values.code_reference(name, self._path.parent) for name in names]
+        self._to_do += stacks.to_do_for_env(sources, config)
+        self._has_images = stacks.is_atari(sources, config)
         self._put("env", "env.source", {"grid_search": sources} if sources[1:] else sources[0])
 
     def _custom_model(self, source: str, name: Any, at: str) -> None:
         """It was written for RLlib, which gives a model the environment's own values."""
-        reference = environments.code_reference(str(name), self._path.parent)
+        reference = values.code_reference(str(name), self._path.parent)
         if not isinstance(name, str) or ":" not in reference or reference.startswith("__main__:"):
             self.drop(source, keys.REASONS["custom_model"])
-            source, reference = "", environments.PLACEHOLDER
+            source, reference = "", values.PLACEHOLDER
         self._put(source, f"{at}model.custom", reference)
         self._put("", f"{at}model.custom_inputs", "raw")
 

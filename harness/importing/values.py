@@ -2,10 +2,13 @@
 
 import ast
 import math
+import re
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+PLACEHOLDER = "FILE.py:CLASS"
 _DEPRECATED = -1
 _NO_LIMIT = 1e30
 """For a limit that cannot be switched off. It fits float32."""
@@ -86,3 +89,16 @@ def _square(layer: Any) -> Any:
         part[0] if isinstance(part, list) and part and part == part[:1] * len(part) else part
         for part in layer
     ]
+
+
+def code_reference(name: str, folder: Path) -> str:
+    """`module.Class` as `module:Class`, or as a file if it lies in `folder`. Others are kept."""
+    name = re.sub(r"^<class '(.*)'>$", r"\1", name)
+    module, _, last = name.rpartition(".")
+    if not (module and all(part.isidentifier() for part in name.split("."))):
+        return name
+    file = folder.joinpath(*module.split(".")).with_suffix(".py")
+    # The translation may be saved anywhere, and the working directory is searched anyway.
+    if file.is_file() and folder.resolve() != Path.cwd():
+        return f"{file.resolve()}:{last}"
+    return f"{module}:{last}"

@@ -87,7 +87,7 @@ def as_cell(value: Any) -> Any:
 def as_csv(rows: Sequence[dict[str, Any]], first_columns: Iterable[str] = ()) -> str:
     """A table with a column for each key that any row has."""
     columns = dict.fromkeys([*first_columns, *(key for row in rows for key in row)])
-    lines = [list(columns), *([row.get(key) for key in columns] for row in rows)]
+    lines: list[list[Any]] = [list(columns), *([row.get(key) for key in columns] for row in rows)]
     csv.writer(text := io.StringIO()).writerows(map(as_cell, line) for line in lines)
     return text.getvalue()
 

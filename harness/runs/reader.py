@@ -3,21 +3,24 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import TypedDict
+
 from harness import redaction
 from harness.config import Experiment, Study, Trial, variables
-from harness.config.document import Document, leaves, native_path
+from harness.config.document import Document, is_within, leaves, native_path
 from harness.config.loading import expand
+from harness.config.sweep import params_in
 from harness.errors import ConfigError
-from harness.runs import atomic, checkpoint, rebuild
+from harness.runs import atomic, checkpoint
 from harness.runs.directory import EXPERIMENT, PLAN, SUMMARY, RunDirectory
 from harness.runs.s3 import bucket_copy
 from harness.runs.s3.mirror import is_address
-from harness.runs.summary import Summary, TrialSummary
-from harness.runs.trial_directory import CheckpointInfo, best_of
+from harness.runs.summary import Status, Summary, TrialSummary, is_finished
+from harness.runs.trial_directory import CheckpointInfo, best_of, record_checkpoints, task_of
 
 Location = str | os.PathLike[str]
 
@@ -47,14 +50,13 @@ class StoredRun:
             atomic.checked(plan, _Plan, PLAN)
         except ConfigError:
             plan = {}  # A run can be used without its plan.
-        # A run in a bucket may be training on another machine, and its lock is not mirrored.
         try:
-            summary = (
-                Summary.read(path / SUMMARY) if is_address(text) else Summary.current(directory)
-            )
+            if is_address(text):  # It may be training on another machine, whose lock is not here.
+                summary = Summary.read(path / SUMMARY)
+            else:
+                summary = Summary.current(directory)
         except atomic.Unreadable as error:
-            settings = _document(directory.path).without([("resources",)])
-            summary = rebuild.rebuild(directory, expand(settings), plan)
+            summary = _rebuilt(directory, plan)
             warnings.append(f"{error} It is rebuilt from the trial folders.")
         _hide_secrets(directory.path, summary)
         return cls(directory, summary, plan, warnings, is_rebuilt=bool(warnings))
@@ -69,7 +71,7 @@ class StoredRun:
 
     def study(self) -> Study:
         study = expand(self.document().without([("resources",)]))
-        rebuild.check_agreement(self.summary, study, self.path / SUMMARY)
+        _check_agreement(self.summary, study, self.path / SUMMARY)
         self.summary.is_population = study.experiment.search.scheduler == "pbt"
         return study
 
@@ -78,11 +80,9 @@ class StoredRun:
         trial = next(each for each in study.trials if each.id == name)
         params = variables.hidden(params or {})
         params = params or next((t.params for t in self.summary.trials if t.id == name), {})
-        return (
-            study.with_params(trial, study.with_local_paths(params))
-            if study.extremes and params
-            else trial
-        )
+        if not (study.extremes and params):
+            return trial
+        return study.with_params(trial, study.with_local_paths(params))
 
     def experiment_of(
         self, name: str, params: dict[str, Any] | None = None, overrides: Sequence[str] = ()
@@ -98,9 +98,7 @@ class StoredRun:
         self, trial: str | None = None, iteration: int | None = None
     ) -> tuple[str, CheckpointInfo]:
         """The best checkpoint, among those of a trial or an iteration if one is named."""
-        study = (
-            self.study()
-        )  # This catches an edited id, which would look like a trial with no checkpoint.
+        study = self.study()  # It refuses an edited id, which would seem to have no checkpoint.
         names = [each.id for each in self.summary.trials]
         if trial is not None:
             wanted = f"trial_{int(trial):03d}" if trial.isdecimal() else trial
@@ -144,20 +142,18 @@ class StoredRun:
         return best
 
 
-@dataclass
-class _PlannedTrials:
+class _Trials(TypedDict):
     trials: dict[str, dict[str, Any]]
 
 
-@dataclass
-class _Plan:
+class _Plan(TypedDict, total=False):
     """What is read back from plan.json."""
 
-    plan: _PlannedTrials = field(default_factory=lambda: _PlannedTrials({}))
-    data: dict[str, str] = field(default_factory=dict)
-    task: dict[str, Any] = field(default_factory=dict)
-    fingerprints: dict[str, str] = field(default_factory=dict)
-    kl_coeffs: dict[str, float] = field(default_factory=dict)
+    plan: _Trials
+    data: dict[str, str]
+    task: dict[str, Any]
+    fingerprints: dict[str, str]
+    kl_coeffs: dict[str, float]
 
 
 def _document(run: Path) -> Document:
@@ -185,10 +181,8 @@ def _hide_secrets(run: Path, summary: Summary) -> None:
 def unlike_tasks(study: Study) -> str | None:
     """A warning if the search changes the environment that the trials are scored on."""
     space = study.experiment.search.space
-    pinned = [f"{path}." for path, _ in leaves(study.experiment.evaluation.args, ("env", "args"))]
-    unpinned = [
-        p for p in space if p.startswith("env.args.") and not f"{p}.".startswith(tuple(pinned))
-    ]
+    pinned = dict(leaves(study.experiment.evaluation.args, ("env", "args")))
+    unpinned = [p for p in space if p.startswith("env.args.") and not is_within(p, pinned)]
     if not (unpinned and len(study.trials) > len(study.experiment.seeds)):
         return None
     setting = unpinned[0].replace("env.args", "evaluation.args", 1)
@@ -216,3 +210,62 @@ def open_checkpoint(
         trial, iteration = path.parent.name, checkpoint.read(path).iteration
     run = StoredRun.open(folder)
     return run, *run.choose(trial, iteration)
+
+
+def _rebuilt(run: RunDirectory, plan: dict[str, Any]) -> Summary:
+    """The summary, from the trial folders."""
+    study = expand(_document(run.path).without([("resources",)]))
+    trials = [_entry_of(run, study, plan, trial) for trial in study.trials]
+    status: Status = "finished" if all(t.status == "finished" for t in trials) else "interrupted"
+    return replace(Summary.of(study.experiment), status=status, trials=trials)
+
+
+def _check_agreement(summary: Summary, study: Study, file: Path) -> None:
+    """Refuse a summary that no longer agrees with the settings, as it would mix up trials."""
+    trials, seen = {trial.id: trial for trial in study.trials}, set()
+    for number, entry in enumerate(summary.trials):
+        trial, space = trials.get(entry.id), study.experiment.search.space
+        if trial is None:
+            last = study.trials[-1].id
+            key, problem = "id", f"the seeds and search of {EXPERIMENT} end at {last}"
+        elif entry.id in seen:
+            key, problem = "id", "so is an earlier trial's"
+        elif entry.seed != trial.seed:
+            key, problem = "seed", f"the seeds of {EXPERIMENT} give {entry.id} {trial.seed}"
+        elif entry.params and entry.params.keys() != space.keys():
+            key, problem = "params", f"search.space in {EXPERIMENT} has {list(space)}"
+        elif not study.extremes and _numbers(entry.params) - _numbers(trial.params):
+            key, problem = "params", f"search.space in {EXPERIMENT} gives {trial.params}"
+        else:
+            seen.add(entry.id)
+            continue
+        raise ConfigError(
+            f"{file}: trials.{number}.{key} is {getattr(entry, key)!r:.200}, but {problem}. Undo "
+            f"the edit. If it was in {file.name}, you can also delete that, and it is rebuilt."
+        )
+
+
+def _numbers(params: dict[str, object]) -> set[tuple[str, float]]:
+    """Only the numbers are compared. A string may be a path, which differs between machines."""
+    return {(key, value) for key, value in params.items() if isinstance(value, int | float)}
+
+
+def _entry_of(run: RunDirectory, study: Study, plan: dict[str, Any], trial: Trial) -> TrialSummary:
+    folder = run.trial(trial.id)
+    params = {} if study.experiment.search.searcher == "optuna" else trial.params
+    sampler = plan.get("plan", {}).get("trials", {}).get(trial.id, {}).get("sampler", "columnar")
+    entry = TrialSummary(trial.id, params, trial.seed, sampler, "interrupted")
+    entry.set_score_metric(study.experiment)
+    rows, changes, (valid, _) = folder.results(), folder.changes(), folder.checkpoints()
+    for row in rows:
+        entry.update(row, task_of(row.iterations, changes))
+    record_checkpoints(entry, valid, run.path)
+    if config := rows[-1].config if rows else None:
+        entry.seed = config["trial"].get("seed", entry.seed)
+        if study.extremes and study.experiment.search.space.keys() <= config["trial"].keys():
+            entry.params = params_in(config, study.experiment.search)
+    entry.stopped_early = folder.is_stopped_early()
+    current = study.with_params(trial, study.with_local_paths(entry.params or trial.params))
+    if is_finished(entry, current.experiment.stop, folder.is_current(entry.iterations)):
+        entry.status = "finished"
+    return entry

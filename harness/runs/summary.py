@@ -1,6 +1,7 @@
 """summary.json: where a run and each of its trials stand."""
 
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -92,10 +93,8 @@ class TrialSummary:
             self.task, self.evaluation_return_mean = task, None
         for key in _AS_IN_RESULTS:
             setattr(self, key, getattr(result, key))
-        self.self_play, self.seconds = (
-            result.self_play is not None,
-            round(result.seconds["total"], 3),
-        )
+        self.self_play = result.self_play is not None
+        self.seconds = round(result.seconds["total"], 3)
         returns = ((name, each.get("return_mean")) for name, each in result.policies.items())
         self.policy_returns = {name: value for name, value in returns if value is not None}
         if result.evaluation:
@@ -155,9 +154,8 @@ class Summary:
         """The trials that differ only in their seeds."""
         groups: dict[str, list[TrialSummary]] = {}
         for trial in self.trials:
-            groups.setdefault(trial.id if self.is_population else repr(trial.params), []).append(
-                trial
-            )
+            key = trial.id if self.is_population else repr(trial.params)
+            groups.setdefault(key, []).append(trial)
         return list(groups.values())
 
     def scores(self, *, as_picked: bool = False) -> dict[str, Score]:
@@ -181,14 +179,10 @@ class Summary:
     def ranked(self) -> list[TrialSummary]:
         """Best first: by configuration, so that one lucky seed wins nothing, and then by seed."""
         scores = self.scores(as_picked=True)
-        groups = sorted(
-            self.configurations(),
-            key=lambda seeds: Score.over_seeds([scores[each.id] for each in seeds]),
-            reverse=True,
-        )
-        return [
-            t for seeds in groups for t in sorted(seeds, key=lambda t: scores[t.id], reverse=True)
-        ]
+        groups = self.configurations()
+        groups.sort(key=lambda seeds: Score.over_seeds([scores[t.id] for t in seeds]), reverse=True)
+        by_score = partial(sorted, key=lambda trial: scores[trial.id], reverse=True)
+        return [trial for seeds in groups for trial in by_score(seeds)]
 
     def to_json(self) -> dict[str, Any]:
         best = next((each.id for each in self.ranked()), None)
@@ -210,16 +204,9 @@ class Summary:
         stored = atomic.read_json(file, dict[str, Any])
         migrate.summary(stored, atomic.checked(stored, _Header, str(file)).format, file.parent)
         try:
-            summary = atomic.checked(stored, cls, str(file))
+            return atomic.checked(stored, cls, str(file))
         except ConfigError as error:
             raise ConfigError(f"{error} Mend it, or delete the file to have it rebuilt.") from None
-        for trial, written in zip(summary.trials, stored.get("trials", ()), strict=True):
-            # Pydantic makes a whole number a float, and a report shows it as it was written.
-            whole = {key: value for key, value in written.items() if type(value) is int}
-            vars(trial).update(
-                {k: v for k, v in whole.items() if type(vars(trial).get(k)) is float}
-            )
-        return summary
 
 
 @dataclass

@@ -14,7 +14,7 @@ from harness.config.document import leaves
 from harness.config.settings import MASK_KEY
 from harness.errors import ConfigError
 from harness.runs import atomic
-from harness.runs.files import imports, sources
+from harness.runs.files import code, sources
 from harness.runs.files.kept import RECORD, SOURCE, Entry, KeptFiles
 
 _WITH_CODE = ("env.source", "env.wrappers", "self_play.opponents", ".fixed")
@@ -24,16 +24,13 @@ def describe(experiment: Experiment) -> dict[str, Any]:
     """The task's settings as JSON values, keyed by their paths."""
     env = experiment.env
     found = dict(leaves(env.args, ("env", "args")))
-    found |= {
-        "env.source": _code_identity(env.source),
-        "env.action_mask": env.action_mask is not False
-        if env.mask_key == MASK_KEY
-        else env.mask_key,
-    }
+    found["env.source"] = code.identity(env.source)
+    is_masked = env.action_mask is not False
+    found["env.action_mask"] = is_masked if env.mask_key == MASK_KEY else env.mask_key
     for name, distribution in env.randomize.items():
         found[f"env.randomize.{name}"] = distribution.model_dump(exclude_none=True)
     if env.wrappers:
-        found["env.wrappers"] = [(_code_identity(each.source), each.args) for each in env.wrappers]
+        found["env.wrappers"] = [(code.identity(each.source), each.args) for each in env.wrappers]
     if experiment.score:
         found["score"] = experiment.score.model_dump()
     if experiment.curriculum:
@@ -41,11 +38,11 @@ def describe(experiment: Experiment) -> dict[str, Any]:
     if experiment.self_play:
         found["self_play.sides"] = experiment.self_play.sides
         opponents = experiment.self_play.fixed_opponents.values()
-        found["self_play.opponents"] = sorted(map(_code_identity, opponents))
+        found["self_play.opponents"] = sorted(map(code.identity, opponents))
     for name, block in experiment.blocks.items():
         found[f"policies.{name}.agents"] = block.agents
         found[f"policies.{name}.trainable"] = block.learns
-        found[f"policies.{name}.fixed"] = block.fixed and _code_identity(block.fixed)
+        found[f"policies.{name}.fixed"] = block.fixed and code.identity(block.fixed)
     return json.loads(atomic.as_json(variables.comparable(found | _numbers(found))))
 
 
@@ -77,9 +74,8 @@ def changed_data(run: Path, before: Experiment, study: Study) -> list[str]:
     for entry in sources.renewed(after, kept, study.document.overridden):
         places = [entry.path]
         if old and new and old != new:  # The new code may lie elsewhere, with its own data.
-            places.append(
-                f"{new.parent}/{os.path.relpath(entry.path, kept.original_of(old.parent))}"
-            )
+            inner = os.path.relpath(entry.path, kept.original_of(old.parent))
+            places.append(f"{new.parent}/{inner}")
         if entry.is_data and any(map(entry.differs_from, places)):
             changed.append(os.path.relpath(entry.path, kept.origins[SOURCE].folder))
     return changed
@@ -98,14 +94,3 @@ def _numbers(task: dict[str, Any]) -> dict[str, Any]:
             with suppress(ConfigError):
                 found[path] = variables.revealed(text, (path,))
     return {path: value for path, value in found.items() if not isinstance(value, str)}
-
-
-def _code_identity(reference: str) -> str:
-    """Identify code by a hash of all that it imports, so that moving it changes nothing."""
-    file = usercode.file_of(reference := usercode.as_file(reference))
-    if not (file and file.is_file()):
-        return reference
-    code = imports.follow(file, [usercode.import_root(file)])
-    # Git may change the line endings.
-    contents = sorted(b"\n".join(each.read_bytes().splitlines()) for each in code)
-    return f"{hashlib.sha256(b''.join(contents)).hexdigest()[:16]}:{reference.rpartition(':')[2]}"

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from pydantic_core import from_json
@@ -40,6 +40,8 @@ class CheckpointInfo:
     was_picked: bool = False
     """By a final evaluation."""
     greedy: tuple[str, ...] = ()
+    ratings: list[tuple[int, float]] = field(default_factory=list, compare=False, repr=False)
+    rated_since: int = 0
 
     @property
     def curriculum_stage(self) -> int:
@@ -57,41 +59,26 @@ class Change:
     """The policies whose adapted KL weight starts again from the setting."""
 
 
-class _Contents(NamedTuple):
-    info: CheckpointInfo
-    ratings: list[tuple[int, float]]
-    rated_since: int
+VerifiedCheckpoints = dict[tuple[int, ...], CheckpointInfo]
+"""Those that were found valid, by their stamps, so that a save need not hash them all again."""
 
 
-class VerifiedCheckpoints:
-    """Remembers the checkpoints that were found valid, so that a save need not hash them all again.
-
-    A checkpoint is recognised by the inodes, sizes and times of its files. So it is still known
-    after its folder is renamed, and is read again after any write to it.
-    """
-
-    def __init__(self) -> None:
-        self._known: dict[tuple[int, ...], _Contents] = {}
-
-    def read(self, folder: Path) -> _Contents:
-        """Raises Damaged."""
-        stamp = checkpoint.stamp(folder)
-        if stamp in self._known:
-            return self._known[stamp]
+def _read(folder: Path, verified: VerifiedCheckpoints) -> CheckpointInfo:
+    """Raises Damaged."""
+    if not (stamp := checkpoint.stamp(folder)) or stamp not in verified:
         snapshot = checkpoint.read(folder)
         metadata, stage = snapshot.metadata, snapshot.curriculum_stage
-        score = Score(snapshot.score, metadata.get("score_mode", "max"), stages_left=-stage)
-        is_rated = "league" in metadata and not metadata.get("score_metric")
-        was_picked, greedy = bool(metadata.get("picked")), tuple(snapshot.greedy)
-        info = CheckpointInfo(folder, snapshot.iteration, score, is_rated, was_picked, greedy)
-        found = _Contents(info, snapshot.ratings, snapshot.rated_since)
-        if stamp:
-            self._known[stamp] = found
-        return found
-
-    def forget_all_but(self, kept: Sequence[CheckpointInfo]) -> None:
-        iterations = {each.iteration for each in kept}
-        self._known = {k: v for k, v in self._known.items() if v.info.iteration in iterations}
+        verified[stamp] = CheckpointInfo(
+            folder,
+            snapshot.iteration,
+            Score(snapshot.score, metadata.get("score_mode", "max"), stages_left=-stage),
+            is_rated="league" in metadata and not metadata.get("score_metric"),
+            was_picked=bool(metadata.get("picked")),
+            greedy=tuple(snapshot.greedy),
+            ratings=snapshot.ratings,
+            rated_since=snapshot.rated_since,
+        )
+    return verified[stamp]
 
 
 def parse_result(line: bytes) -> dict[str, Any] | None:
@@ -108,7 +95,7 @@ def task_of(iteration: int, changes: Sequence[Change]) -> int:
 
 
 def of_latest_task(stored: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:
-    """And of its latest stage. Only those can be the best."""
+    """The checkpoints of the latest task and stage. Only those can be the best."""
     latest = max(each.score.difficulty for each in stored)
     return [each for each in stored if each.score.difficulty == latest]
 
@@ -119,11 +106,11 @@ def highest(stored: Sequence[CheckpointInfo]) -> CheckpointInfo:
 
 
 def best_of(stored: Sequence[CheckpointInfo]) -> CheckpointInfo:
-    """Until a final evaluation says otherwise. Among level ratings, noise would pick one."""
+    """The best in training. With self-play it is the newest, as noise would pick among ratings."""
     return of_latest_task(stored)[-1] if stored[-1].is_rated else highest(stored)
 
 
-def _rated_again(stored: CheckpointInfo, newest: _Contents) -> CheckpointInfo:
+def _rated_again(stored: CheckpointInfo, newest: CheckpointInfo) -> CheckpointInfo:
     """With the rating from the newest fit on its task, as later games move all ratings."""
     value = stored.score.value
     if stored.is_rated and newest.rated_since and stored.iteration <= newest.rated_since:
@@ -202,28 +189,24 @@ class TrialDirectory:
     ) -> tuple[list[CheckpointInfo], dict[Path, str]]:
         """The valid checkpoints, oldest first, and what is wrong with each of the others."""
         valid, damaged, changes = [], {}, self.changes()
-        verified = verified or VerifiedCheckpoints()
-        newest: dict[int, _Contents] = {}
-        for folder in sorted(self.path.glob("checkpoint_*"), key=lambda f: (len(f.name), f)):
+        for folder in sorted(self.path.glob("checkpoint_*")):
             try:
-                contents = verified.read(folder)
-                info = contents.info
-                task = task_of(info.iteration, changes)
-                score = replace(info.score, task=task)
+                info = _read(folder, {} if verified is None else verified)
+                score = replace(info.score, task=task_of(info.iteration, changes))
                 score = scores.rescored(info.iteration, score) if scores else score
                 valid.append(replace(info, path=folder, score=score))
-                newest[task] = contents  # The folders' names sort by their iterations.
             except checkpoint.Damaged as error:
                 # A run that is still going may just have deleted it.
                 if folder.exists():
                     damaged[folder] = str(error)
-        valid = [_rated_again(each, newest[each.score.task]) for each in valid]
-        return sorted(valid, key=lambda stored: stored.iteration), damaged
+        valid.sort(key=lambda each: each.iteration)
+        newest = {each.score.task: each for each in valid}
+        return [_rated_again(each, newest[each.score.task]) for each in valid], damaged
 
     def checkpoint_at(self, iteration: int) -> CheckpointInfo | None:
         """The one whose folder is named for that iteration, if it is valid. No other is read."""
         try:
-            info = VerifiedCheckpoints().read(self._folder_of(iteration)).info
+            info = _read(self._folder_of(iteration), {})
         except checkpoint.Damaged:
             return None
         score = replace(info.score, task=task_of(iteration, self.changes()))
@@ -237,13 +220,13 @@ class TrialDirectory:
         scores: ScoreTrack | None = None,
     ) -> list[CheckpointInfo]:
         """Add a checkpoint in one step, and delete the older ones that cannot be the best."""
-        verified = verified or VerifiedCheckpoints()
+        verified = {} if verified is None else verified
         draft, target = self.path / ".draft", self._folder_of(snapshot.iteration)
         try:
             self.create()
             draft.mkdir(exist_ok=True)
             checkpoint.write(snapshot, draft)
-            verified.read(draft)
+            _read(draft, verified)
             if target.exists():
                 self._set_aside(target)
             os.rename(draft, target)
@@ -260,9 +243,9 @@ class TrialDirectory:
             wanted.update([highest(scored)], [each for each in alike if each.was_picked][-1:])
         kept = [each for each in valid if each in wanted or each in awaited[-MAX_AWAITED:]]
         for stored in set(valid) - set(kept):
+            verified.pop(checkpoint.stamp(stored.path), None)
             os.rename(stored.path, draft)
             shutil.rmtree(draft)
-        verified.forget_all_but(kept)
         return kept
 
     def rewind(self) -> tuple[list[CheckpointInfo], list[str]]:

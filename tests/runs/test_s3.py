@@ -15,8 +15,7 @@ from harness import ConfigError
 from harness.runs import atomic
 from harness.runs.directory import RunDirectory
 from harness.runs.s3 import bucket_copy, lease
-from harness.runs.s3.background_mirror import BackgroundMirror
-from harness.runs.s3.mirror import S3Mirror
+from harness.runs.s3.mirror import BackgroundMirror, S3Mirror
 from harness.runs.s3.object_store import ObjectStore
 from tests.runs.test_trial_directory import iterations, snapshot
 
@@ -88,9 +87,9 @@ def test_a_holder_that_slept_leaves_its_successors_lease_and_files_alone(tmp_pat
             theirs = json.loads(store.get(".lease")[0])["owner"]
             with pytest.raises(lease.LeaseLost, match="took over"):
                 sleeper.mirror(tmp_path)
-        assert store.names() == [".lease"]
+        assert sorted(store.versions()) == [".lease"]
         assert json.loads(store.get(".lease")[0])["owner"] == theirs
-    assert store.names() == []
+    assert sorted(store.versions()) == []
 
 
 def test_a_holder_that_slept_goes_on_only_if_nobody_came_meanwhile(tmp_path, s3, sleep):
@@ -133,7 +132,7 @@ def test_a_folder_that_is_deleted_takes_nothing_from_the_bucket(tmp_path, s3, lo
     shutil.rmtree(tmp_path / "run" / lost)
     with suppress(OSError):
         bucket.mirror(tmp_path / "run")
-    assert ObjectStore(s3).names() == names
+    assert sorted(ObjectStore(s3).versions()) == names
 
 
 @pytest.fixture
@@ -233,7 +232,7 @@ def test_nothing_is_uploaded_after_the_lease_is_released(s3, run):
         view = bucket.view(run.path)
     with closing(view), pytest.raises(lease.LeaseLost):
         bucket.upload(view)
-    assert ObjectStore(s3).names() == []
+    assert sorted(ObjectStore(s3).versions()) == []
 
 
 def start(folder, time):
@@ -263,7 +262,7 @@ def test_a_resume_goes_on_from_a_local_folder_that_is_ahead_of_the_bucket(tmp_pa
     assert folder == tmp_path / "runs/first"
     bucket.mirror(folder)
     assert RunDirectory(S3Mirror(s3).fetch(tmp_path / "copy")).trial("trial_000").checkpoint_at(5)
-    assert not [name for name in ObjectStore(s3).names() if "checkpoint_000002" in name]
+    assert not [name for name in sorted(ObjectStore(s3).versions()) if "checkpoint_000002" in name]
 
 
 def test_a_resume_takes_neither_of_two_that_have_both_gone_on(tmp_path, s3, mirrored):

@@ -114,7 +114,7 @@ def test_training_does_not_wait_for_the_bucket_and_the_end_does(tmp_path, resume
     for _ in range(5):
         run.train()
     run.recorder.close("interrupted")
-    assert ObjectStore(s3).names() == []
+    assert sorted(ObjectStore(s3).versions()) == []
     is_online.set()
     assert run.recorder.finish_mirror() and run.messages == []
     ours, copy = run.recorder.run.path, S3Mirror(s3).fetch(tmp_path / "copy")

@@ -21,6 +21,7 @@ from urllib.parse import unquote, urlsplit
 
 from harness import usercode
 from harness.errors import ConfigError
+from harness.runs.files.kept import digest
 from harness.runs.files.watch import Watch, absolute
 
 _HARNESS, _PYTHON = (os.path.dirname(each) + "/" for each in (usercode.__file__, os.__file__))
@@ -72,7 +73,8 @@ class _Finder(usercode.PathFinder):
         if not watches:
             return super().find_spec(fullname, path, target)
         watch = watches[-1]
-        entries = [*sys.path, *watch.import_path()] if path is None else list(path)
+        stored = (each for origin in watch.kept.origins.values() for each in origin.import_path)
+        entries = [*sys.path, *stored] if path is None else list(path)
         folders = [each for each in map(os.path.abspath, entries) if not usercode.is_library(each)]
         twins = [twin for each in folders for twin in watch.twins(each)]
         spec = super().find_spec(fullname, entries + twins, target)
@@ -81,7 +83,8 @@ class _Finder(usercode.PathFinder):
             if file.endswith(".py"):
                 spec.loader = _Loader(fullname, file)
             elif file.endswith(".so"):
-                spec.origin = watch.library_path(file)
+                original = watch.module_path(file)  # It may be linked to libraries beside it.
+                spec.origin = original if digest(original) == digest(file) else file
                 watch.start_native()
             if watch.kept.origins:
                 usercode.imported_for[fullname] = watch.kept.run
@@ -276,17 +279,11 @@ def _list(stock: Callable[..., Any], path: str, given: Any) -> Any:
     names += [
         name for name in sorted(now - known) if name in there and watch.is_free(entry.path, name)
     ]
-    return names if stock.__name__ == "listdir" else _Listing(there[name] for name in names)
+    return names if stock.__name__ == "listdir" else _Listing(there.get, names)
 
 
-class _Listing(AbstractContextManager[Any], Iterator[Any]):
+class _Listing(map, AbstractContextManager[Any]):  # type: ignore[type-arg]
     """What `os.scandir` returns."""
-
-    def __init__(self, entries: Iterator[Any]) -> None:
-        self._entries = entries
-
-    def __next__(self) -> Any:
-        return next(self._entries)
 
     def close(self, *_: Any) -> None:
         pass
@@ -296,9 +293,7 @@ class _Listing(AbstractContextManager[Any], Iterator[Any]):
 
 def _users_path(name: Any) -> str | None:
     """The absolute path, if it is outside the libraries and the user's code is asking for it."""
-    if not isinstance(name, str | os.PathLike):
-        return None
-    if (is_users := _is_users_call(3)) is False:
+    if not isinstance(name, str | os.PathLike) or (is_users := _is_users_call(3)) is False:
         return None
     path = absolute(os.fsdecode(name)) if "\0" not in os.fsdecode(name) else None
     # A thread of a pool has no frame but the libraries'.

@@ -26,10 +26,15 @@ MAX_BYTES, MAX_FILES = 100 << 20, 5000
 _DATA = (".csv", ".tsv", ".npy", ".npz", ".parquet")
 
 Kind = Literal["read", "named", "unread", "handed", "included", "absent", "link", "free"]
-"""What is `read` by Python, or only `named` by an argument, can be given as a copy. Native code may
-be using the original of what is `unread` or `included`, and may write what it has been `handed`.
-What the code has found `absent`, and a `link` to a folder, must stay so. Credentials and the
-simulator's own output are `free` to change."""
+"""How the code has used a path, which decides what a change of it means:
+
+read, named   Python has read it, or an argument names it. The copy can take its place.
+unread        It was looked for, or lies in a folder that is used. Native code may read it.
+handed        It was given to native code, which may read or write it.
+included      It is in `include`, and must not change.
+absent, link  It did not exist, or was a link to a folder, and must stay so.
+free          It holds credentials or the simulator's output, and may change.
+"""
 
 
 @dataclass(frozen=True)

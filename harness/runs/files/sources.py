@@ -6,7 +6,6 @@ import json
 import os
 import re
 import shutil
-import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -20,10 +19,11 @@ from harness.config.document import code_references, is_within, map_references, 
 from harness.errors import ConfigError
 from harness.runs import atomic
 from harness.runs.directory import EXPERIMENT, PLAN
-from harness.runs.files import imports
+from harness.runs.files import code
 from harness.runs.files.hooks import watches, watching
 from harness.runs.files.kept import ORIGINS, RECORD, SOURCE, Entry, KeptFiles, Origin, copy_file
-from harness.runs.files.watch import Watch, absolute, files_in
+from harness.runs.files.watch import Watch, absolute, files_in, is_newer
+from harness.wording import listed
 
 _NO_RUN = Path(os.devnull)
 _until_exit = ExitStack()
@@ -57,7 +57,7 @@ def _in_use(
         with watching(watch):
             yield notes
     except ConfigError as error:
-        advice = _advice(experiment, watch, str(error))
+        advice = _advice(watch.kept, str(error))
         raise type(error)("\n".join([str(error), *advice])) from error.__cause__
 
 
@@ -145,7 +145,7 @@ def copy(run: Path, study: Study) -> dict[str, str]:
         _add_origin(kept, new, _matches(study.experiment.include))
     kept.write()
     watch.kept, watch.is_training = kept, True
-    for each in _code(references.values()):
+    for each in sorted(code.files_of(references.values())):
         watch.keep(before.original_of(each), "read")
     _keep_data(watch, study)
 
@@ -153,8 +153,8 @@ def copy(run: Path, study: Study) -> dict[str, str]:
     for given, file in files.items():
         if file in new:
             # These are copied even if the record keeps an older version for the run's other code.
-            for each in imports.follow(file, [usercode.import_root(file)]):
-                copy_file(str(each), kept.place_of(str(each)))
+            for each in code.follow(file):
+                copy_file(each, kept.place_of(each))
             place = Path(kept.place_of(str(file))).relative_to(run)
         else:
             place = file.relative_to(before.run)
@@ -163,35 +163,28 @@ def copy(run: Path, study: Study) -> dict[str, str]:
 
 
 def free_native_outputs(*, is_over: bool = True) -> Iterator[str]:
-    """Take for outputs the files that training has changed unseen, and name them once."""
+    """Treat the files that native code may have changed as outputs, and warn of each once."""
     if not watches:
         return
     watch, kept = watches[-1], watches[-1].kept
     kept.refresh()
     for entry in list(kept.entries.values()):
-        if entry.kind in ("named", "handed", "absent") and (
-            entry.kind == "absent" or os.path.exists(entry.path)
-        ):
+        is_exposed = entry.kind in ("named", "handed") and os.path.exists(entry.path)
+        if is_exposed or entry.kind == "absent":
             watch.settled(entry.path)
     for entry, path in kept.changed() if is_over else ():
-        if entry.kind == "unread" and kept.may_be_native(entry) and not kept.can_stand_in(entry):
-            watch.record(Entry(entry.path, "free", changed_ns=time.time_ns()))
-        elif (
-            entry.is_data
-            and kept.can_stand_in(entry)
-            and os.stat(path).st_ctime_ns > watch.since_ns
-        ):
-            yield f"{path} changed during training, and the run went on with its copy."
-    freed = {
-        e.path for e in kept.entries.values() if e.kind == "free" and e.changed_ns > watch.since_ns
-    }
-    if paths := sorted(freed - watch.announced):
-        watch.announced |= freed
-        others = f" and {len(paths) - 5} more" if paths[5:] else ""
+        if kept.can_stand_in(entry):
+            if entry.is_data and is_newer(path, watch.since_ns):
+                yield f"{path} changed during training, and the run went on with its copy."
+        elif entry.kind == "unread" and kept.may_be_native(entry):
+            watch.free(entry.path)
+    recent = (each for each in kept.entries.values() if each.changed_ns > watch.since_ns)
+    if paths := {each.path for each in recent if each.kind == "free"} - watch.announced:
+        watch.announced |= paths
         yield (
-            f"{', '.join(paths[:5])}{others} changed during training, which counts as the "
-            "simulator's output. If that is an input, the run has used both versions: list it in "
-            "`include` and train anew."
+            f"{listed(sorted(paths), 5)} changed during training, which counts as the simulator's "
+            "output. If that is an input, the run has used both versions: list it in `include` "
+            "and train anew."
         )
 
 
@@ -235,18 +228,16 @@ def renewed(experiment: Experiment, kept: KeptFiles, assigned: Sequence[str]) ->
     """The kept files that the overrides name again. New code for the environment names all but
     the run's other code."""
     references, source = _references_of(experiment), experiment.env.source
-    own = {kept.original_of(each) for each in _code(r for r in references if run_of([r]))}
-    new = {str(each) for each in _code(r for r in references if not run_of([r]))}
+    own = set(map(kept.original_of, code.files_of(r for r in references if run_of([r]))))
+    new = code.files_of(r for r in references if not run_of([r]))
     if (usercode.file_of(source) or is_within("env.source", assigned)) and not run_of([source]):
-        own -= {str(each) for each in _code([source])}
+        own -= code.files_of([source])
         return [entry for path, entry in kept.entries.items() if path not in own]
     paths = [path for setting, _, path in named(experiment) if is_within(setting, assigned)]
     if "include" in assigned:
         paths += _matches(experiment.include)
     names = tuple(f"{entry.path if (entry := kept.find(p)) else p}/" for p in [*paths, *new])
-    return [
-        e for path, e in kept.entries.items() if f"{path}/".startswith(names) and path not in own
-    ]
+    return [e for p, e in kept.entries.items() if f"{p}/".startswith(names) and p not in own]
 
 
 def _keep_data(watch: Watch, study: Study) -> None:
@@ -260,10 +251,8 @@ def _keep_data(watch: Watch, study: Study) -> None:
         watch.keep(path, "included")
     for _, text, path in settings:
         if _looks_like_a_path(text) and os.path.isfile(path):
-            # `arguments` gives the copy to native code too.
-            watch.keep(
-                path, kind if (kind := watch.waiting.get(path)) in ("read", "handed") else "named"
-            )
+            kind = watch.waiting.get(path)
+            watch.keep(path, kind if kind in ("read", "handed") else "named")
     for path in sorted(watch.waiting, key=lambda each: (os.path.isdir(each), each)):
         watch.keep(path, watch.waiting[path])
     for _, text, path in settings:
@@ -271,30 +260,17 @@ def _keep_data(watch: Watch, study: Study) -> None:
         watch.keep(_path_in(text, watch.project), "unread")  # The code may look beside itself.
 
 
-def _code(references: Iterable[str]) -> list[Path]:
-    """The user's files that those references name, and all that they may import."""
-    path, found = [Path(each) for each in _import_path()], set()
-    for each in references:
-        if (file := usercode.file_of(each) or usercode.file_of_module(each)) and file.is_file():
-            found |= imports.follow(file, [usercode.import_root(file), *path])
-    return sorted(found)
-
-
-def _import_path() -> list[str]:
-    return [each for each in map(os.path.abspath, sys.path) if not usercode.is_library(each)]
-
-
 def _matches(patterns: Iterable[str]) -> list[str]:
     found = ([p] if os.path.exists(p) else glob.glob(p, recursive=True) for p in patterns)
     return sorted(map(os.path.abspath, itertools.chain.from_iterable(found)))
 
 
-def _add_origin(kept: KeptFiles, code: list[Path], included: list[str]) -> None:
+def _add_origin(kept: KeptFiles, files: list[Path], included: list[str]) -> None:
     """Add a folder to the copy, with the layout of the one that holds all those files."""
-    folders = [*(str(usercode.import_root(each)) for each in code), *map(os.path.dirname, included)]
+    folders = [*map(str, map(usercode.import_root, files)), *map(os.path.dirname, included)]
     names = itertools.chain([SOURCE], (f"{SOURCE}/{number}" for number in itertools.count(1)))
     name = next(n for n in names if n not in kept.origins and not (kept.run / n).exists())
-    path = list(dict.fromkeys(map(kept.original_of, _import_path())))
+    path = list(dict.fromkeys(map(kept.original_of, code.import_path())))
     kept.origins[name] = Origin(os.path.commonpath(folders or [kept.cwd]), kept.cwd, path)
 
 
@@ -330,14 +306,12 @@ def _check_originals(watch: Watch) -> list[str]:
             raise watch.refusal(entry, path)
         if entry.is_data:
             changed.append(path)
-    if not changed:
-        return notes
-    others = f", as have {len(changed) - 1} more" if changed[1:] else ""
-    return [
-        *notes,
-        f"{changed[0]} has changed{others}. The run reads the copy that it was trained on. To "
-        f"take the new one: --set include={changed[0]}",
-    ]
+    if changed:
+        notes.append(
+            f"{listed(changed, 1)} has changed. The run reads the copy that it was trained on. To "
+            f"take the new one: --set include={changed[0]}"
+        )
+    return notes
 
 
 def _check_variables(experiment: Experiment, run: Path, assigned: Sequence[str]) -> None:
@@ -354,25 +328,16 @@ def _check_variables(experiment: Experiment, run: Path, assigned: Sequence[str])
             )
 
 
-def _advice(experiment: Experiment, watch: Watch, error: str) -> list[str]:
+def _advice(kept: KeptFiles, error: str) -> list[str]:
     """What to do about a missing file that the error may be about."""
-    kept, advice = watch.kept, []
+    advice = []
     for entry in kept.entries.values():
-        name, copy = os.path.basename(entry.path), kept.copy_of(entry)
-        if entry.place and name in error and not os.path.exists(entry.path):
-            if not copy:
-                advice.append(
-                    f"{entry.path} is missing, and the run has no copy. Copy or link it to "
-                    f"{kept.run / entry.place}"
-                )
+        if entry.place and os.path.basename(entry.path) in error and not os.path.exists(entry.path):
+            if not (copy := kept.copy_of(entry)):
+                fix = f"Copy or link it to {kept.run / entry.place}"
+                advice.append(f"{entry.path} is missing, and the run has no copy. {fix}")
             elif kept.may_be_native(entry):
                 advice.append(f"{entry.path} is missing. Put it back from {copy}")
-    for setting, text, path in named(experiment) if kept.origins else ():
-        is_missing = not os.path.exists(watch.locate(path, kept.find(path)))
-        if is_missing and _looks_like_a_path(text) and text in error:
-            advice.append(
-                f"{setting} is {text}, which is missing. Repoint it: --set {setting}=PATH"
-            )
     if kept.origins and not advice and "FileNotFoundError" in error:
         advice.append(
             f"  Fix: if the file lay beside the code, copy or link it into {kept.run / SOURCE}, or "

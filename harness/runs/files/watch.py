@@ -15,7 +15,7 @@ from pathlib import Path
 from harness import redaction
 from harness.errors import ConfigError
 from harness.runs.directory import is_run
-from harness.runs.files.kept import CODE, MAX_FILES, RECORD, Entry, KeptFiles, Kind, digest
+from harness.runs.files.kept import CODE, MAX_FILES, RECORD, Entry, KeptFiles, Kind
 
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/lib/", "/lib64/", "/bin/", "/run/")
 _OF_TOOLS = re.compile(
@@ -73,7 +73,7 @@ class Watch:
         raise self.refusal(entry, found)
 
     def write(self, path: str) -> None:
-        """What the code writes is no input, and nor are such names in the list of its folder."""
+        """Treat the file as an output, and likewise such names in the list of its folder."""
         folder = os.path.dirname(path)
         if not os.path.exists(folder) and os.path.exists(self.locate(folder)):
             os.makedirs(folder, exist_ok=True)  # The code may have been told that it exists.
@@ -110,7 +110,7 @@ class Watch:
                     self.record(replace(entry, kind="handed"))
 
     def settled(self, path: str) -> Entry | None:
-        """A path's entry, once what the simulator has changed unseen is taken for its output."""
+        """A path's entry. A file that native code may have changed becomes an output first."""
         entry = self.entry_for(path)
         if not entry or entry.kind in ("free", "included", "link"):
             return entry
@@ -125,12 +125,15 @@ class Watch:
             self._free_new_names(entry.path, since_ns, entry.names)
             return entry
         if os.path.exists(entry.path):
-            is_output = _is_newer(entry.path, since_ns) and entry.differs_from(entry.path)
+            is_output = is_newer(entry.path, since_ns) and entry.differs_from(entry.path)
         else:
             was_there = bool(entry.sha256) and entry.path not in self._missing
-            is_output = was_there and _is_newer(os.path.dirname(entry.path), since_ns)
-        if is_output:
-            self.record(entry := Entry(entry.path, "free", changed_ns=time.time_ns()))
+            is_output = was_there and is_newer(os.path.dirname(entry.path), since_ns)
+        return self.free(entry.path) if is_output else entry
+
+    def free(self, path: str) -> Entry:
+        """Treat a file as the simulator's output, which the user is then warned of."""
+        self.record(entry := Entry(path, "free", changed_ns=time.time_ns()))
         return entry
 
     def is_free(self, folder: str, name: str) -> bool:
@@ -142,14 +145,6 @@ class Watch:
         """A module's `__file__`. Native code finds more beside the original than in the copy."""
         original = self.kept.original_of(file)
         return original if self._are_originals_intact and os.path.exists(original) else file
-
-    def library_path(self, file: str) -> str:
-        """Where to load a compiled module from, which may be linked to libraries beside it."""
-        original = self.module_path(file)
-        return original if digest(original) == digest(file) else file
-
-    def import_path(self) -> list[str]:
-        return [each for origin in self.kept.origins.values() for each in origin.import_path]
 
     def entry_for(self, path: str) -> Entry | None:
         if self.is_training:
@@ -221,23 +216,22 @@ class Watch:
         """Whether it is the user's, and was there before the command began."""
         if not (os.path.isfile(path) or os.path.isdir(path)):
             return False
-        return self._is_users(path) and (path.endswith(CODE) or not _is_newer(path, self.since_ns))
+        return self._is_users(path) and (path.endswith(CODE) or not is_newer(path, self.since_ns))
 
     def is_in_project(self, path: str) -> bool:
         return f"{path}/".startswith((f"{self.project}/", f"{self.kept.cwd}/"))
 
     def refusal(self, entry: Entry, path: str) -> ConfigError:
-        why = "the run has only its hash, as it is large, hidden or holds a secret. Put it back"
-        if entry.is_copied:
-            why = f"native code may read it. Put it back from {self.kept.run / entry.place}"
-        if not entry.sha256:
-            why = (
-                f"it led to {entry.names[0]}. Point it back"
-                if entry.names
-                else "it did not exist then. Remove it"
-            )
-        elif path.startswith(f"{self.kept.run}/") and entry.is_copied:
+        if entry.kind == "link":
+            why = f"it led to {''.join(entry.names or ())}. Point it back"
+        elif entry.kind == "absent":
+            why = "it did not exist then. Remove it"
+        elif not entry.is_copied:
+            why = "the run has only its hash, as it is large, hidden or holds a secret. Put it back"
+        elif path.startswith(f"{self.kept.run}/"):
             why = "it is the run's own copy. Put it back"
+        else:
+            why = f"native code may read it. Put it back from {self.kept.run / entry.place}"
         return ConfigError(
             f"{path} has changed since the run first used it, and {why}, or take it as it is now: "
             f"--set {shlex.quote(f'include={self.kept.original_of(path)}')}"
@@ -262,15 +256,16 @@ class Watch:
         return self.is_in_project(folder) and any(map(self.is_input, paths))
 
     def _free_new_names(self, folder: str, since_ns: int, known: list[str] | None = None) -> None:
-        """The names that have been written since then. Those beyond the `known` are announced."""
-        if _is_newer(folder, since_ns):
+        """Treat the names written since then as outputs. Warn of those beyond the `known` ones."""
+        if is_newer(folder, since_ns):
             for name in set(os.listdir(folder)).difference(known or ()):
                 path = f"{folder}/{name}"
-                is_new = not self.is_free(folder, name) and _is_newer(path, since_ns)
-                if is_new and not (
-                    known is None and os.path.isdir(path) and self._has_inputs(path)
-                ):
-                    self._free_name(folder, name, 0 if known is None else time.time_ns())
+                if self.is_free(folder, name) or not is_newer(path, since_ns):
+                    continue
+                if known is not None:
+                    self._free_name(folder, name, time.time_ns())
+                elif not (os.path.isdir(path) and self._has_inputs(path)):
+                    self._free_name(folder, name)
 
     def _free_name(self, folder: str, name: str, changed_ns: int = 0) -> None:
         path = f"{folder}/{_pattern(name)}" if len(self.kept.entries) < _MAX_ENTRIES else folder
@@ -278,7 +273,7 @@ class Watch:
             self.record(Entry(path, "free", changed_ns=changed_ns))
 
     def _files_in(self, folder: str) -> list[str]:
-        """None of them if the folder is the project, is very large or is written to."""
+        """The folder's files, unless it is the project, is very large or is written to."""
         if any(Path(each).is_relative_to(folder) for each in (self.project, self.kept.cwd)):
             return []
         found = list(itertools.islice(files_in(folder), MAX_FILES + 1))
@@ -292,7 +287,7 @@ def absolute(path: str) -> str:
     return os.path.abspath(f"{os.path.realpath(head + dots)}/./{tail}" if dots else path)
 
 
-def _is_newer(path: str, since_ns: int) -> bool:
+def is_newer(path: str, since_ns: int) -> bool:
     with suppress(OSError):
         return os.stat(path).st_ctime_ns >= since_ns
     return False

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import threading
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -202,6 +204,52 @@ class S3Mirror:
                 f"Cannot use {self.address}: {error}\n  Fix: check that the bucket exists, and "
                 "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL."
             ) from None
+
+
+class BackgroundMirror:
+    """Uploads from a thread, one at a time. Of those requested meanwhile, only the newest follows.
+
+    Call it from the thread that writes the run, so that each view is taken between two writes.
+    """
+
+    def __init__(self, bucket: S3Mirror) -> None:
+        self._bucket, self._uploading = bucket, threading.Lock()
+        self._next: deque[tuple[FolderView, bool]] = deque()
+        self._errors: deque[Exception] = deque()
+
+    def start(self, folder: Path, *, delete: bool = True) -> None:
+        """Have the folder mirrored as it is now. Any failure goes to `take_errors`."""
+        try:
+            view = self._bucket.view(folder)
+        except OSError as error:
+            return self._errors.append(error)
+        self._drop_next()
+        self._next.append((view, delete))
+        threading.Thread(target=self._upload_next, daemon=True).start()
+
+    def take_errors(self) -> list[Exception]:
+        return [self._errors.popleft() for _ in range(len(self._errors))]
+
+    def finish(self, folder: Path, *, delete: bool = True) -> None:
+        """Wait for the current upload, then mirror in this thread. Raises OSError or LeaseLost."""
+        self._drop_next()
+        with self._uploading:
+            self._errors.clear()  # This upload either makes up for them or meets them again.
+            self._bucket.mirror(folder, delete=delete)
+
+    def _drop_next(self) -> None:
+        with suppress(IndexError):
+            self._next.pop()[0].close()
+
+    def _upload_next(self) -> None:
+        with self._uploading, suppress(IndexError):
+            view, delete = self._next.pop()
+            try:
+                self._bucket.upload(view, delete=delete)
+            except Exception as error:
+                self._errors.append(error)
+            finally:
+                view.close()
 
 
 def _starts(provenance: bytes) -> list[_Start]:

@@ -38,9 +38,6 @@ class ObjectStore:
         except (BotoCoreError, ValueError) as error:
             raise ConfigError(f"Cannot use {self.address}: {error}") from None
 
-    def names(self) -> list[str]:
-        return sorted(self.versions())
-
     def versions(self) -> dict[str, str]:
         """Each object's version, by its name."""
         prefix, paginator = f"{self._prefix}/", self._client.get_paginator("list_objects_v2")

@@ -22,9 +22,8 @@ from harness.runs.checkpoint import Snapshot
 from harness.runs.directory import SUMMARY, RunDirectory
 from harness.runs.files import sources
 from harness.runs.result import Result
-from harness.runs.s3.background_mirror import BackgroundMirror
 from harness.runs.s3.lease import LeaseLost
-from harness.runs.s3.mirror import S3Mirror
+from harness.runs.s3.mirror import BackgroundMirror, S3Mirror
 from harness.runs.score_track import ScoreTrack
 from harness.runs.summary import Status, Summary, TrialSummary, is_finished
 from harness.runs.trial_directory import DROPPED, Change, record_checkpoints

@@ -1,24 +1,47 @@
-"""Follows the import statements in the user's code, also those that have yet to run."""
+"""Finds the user's modules by their import statements, also those that have yet to run."""
 
 import ast
+import hashlib
 import importlib.machinery
 import os
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from harness import usercode
 
 
-def follow(file: Path, roots: Sequence[Path]) -> set[Path]:
-    """The file, and all that it may import from those folders of the import path."""
-    found, queue = {file}, [file]
+def files_of(references: Iterable[str]) -> set[str]:
+    """The user's files that those references name, and all that they may import."""
+    named = (usercode.file_of(each) or usercode.file_of_module(each) for each in references)
+    files = (file for file in named if file and file.is_file())
+    return {each for file in files for each in follow(file, import_path())}
+
+
+def import_path() -> list[str]:
+    return [each for each in map(os.path.abspath, sys.path) if not usercode.is_library(each)]
+
+
+def identity(reference: str) -> str:
+    """Identify code by a hash of all that it imports, so that moving it changes nothing."""
+    file = usercode.file_of(reference := usercode.as_file(reference))
+    if not (file and file.is_file()):
+        return reference
+    # Git may change the line endings.
+    contents = sorted(b"\n".join(Path(each).read_bytes().splitlines()) for each in follow(file))
+    return f"{hashlib.sha256(b''.join(contents)).hexdigest()[:16]}:{reference.rpartition(':')[2]}"
+
+
+def follow(file: Path, path: Sequence[str] = ()) -> set[str]:
+    """The file, and all that it may import from its own root and from the folders in `path`."""
+    found, queue, roots = {file}, [file], [usercode.import_root(file), *map(Path, path)]
     while queue:
         for name, level in _statements(importer := queue.pop()):
             folders = importer.parents[level - 1 : level] if level else roots
             queue += (new := _modules(name, folders) - found)
             found |= new
-    return found
+    return set(map(str, found))
 
 
 def _statements(file: Path) -> Iterator[tuple[list[str], int]]:
