@@ -1,6 +1,5 @@
 """Loads the classes and functions that an experiment names, as `file.py:name` or `module:name`."""
 
-import difflib
 import gc
 import hashlib
 import importlib
@@ -20,8 +19,8 @@ from typing import Any
 
 from harness import invocation
 from harness.errors import ConfigError, HarnessError, explain
+from harness.wording import closest
 
-_FRAMEWORKS = ("tensorflow", "torch")
 _LIBRARY_ROOTS = f"{Path(os.__file__).parent}/", f"{Path(__file__).parent}/"
 _added_roots: set[Path] = set()
 imported_for: dict[str, Path] = {}
@@ -42,18 +41,6 @@ def unblock_signals() -> None:
 class PathFinder(importlib.machinery.PathFinder):
     loader = importlib.machinery.SourceFileLoader
     """Loads the files that settings name."""
-
-    @classmethod
-    def find_spec(cls, fullname: str, path: Any = None, target: Any = None) -> Any:
-        spec = super().find_spec(fullname, path, target)
-        return None if fullname in _FRAMEWORKS and spec and spec.origin is None else spec
-
-
-def hide_shadowing_folders() -> None:
-    """Keep a folder called `torch` from passing for the framework, in libraries that try both."""
-    specs = filter(None, map(importlib.machinery.PathFinder.find_spec, _FRAMEWORKS))
-    if any(spec.origin is None for spec in specs):
-        install_finder(_finder)
 
 
 _finder = PathFinder
@@ -99,8 +86,7 @@ def load(reference: str, setting: str) -> Any:
         raise ConfigError(f"{setting}: write {reference!r} as file.py:name or module:name.")
     module = load_module(location, setting)
     if not hasattr(module, name):
-        close = difflib.get_close_matches(name, dir(module), n=1)
-        hint = f" Did you mean {close[0]}?" if close else ""
+        hint = f" Did you mean {close}?" if (close := closest(name, dir(module))) else ""
         raise ConfigError(f"{setting}: {location} has no {name}.{hint}")
     return getattr(module, name)
 
@@ -121,30 +107,13 @@ def import_module(name: str, setting: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
-        close = _similar_module(name, str(error.name))
         install = invocation.choose("Add its package to user/requirements.txt", "Install it")
-        fix = (
-            f"Did you mean {close}?"
-            if close
-            else f"{install}, or give a file: --set {setting}=FILE.py:NAME"
-        )
+        fix = f"{install}, or give a file: --set {setting}=FILE.py:NAME"
+        parent, _, last = str(error.name).rpartition(".")
+        siblings = pkgutil.iter_modules(getattr(sys.modules.get(parent), "__path__", []))
+        if close := closest(last, (each.name for each in siblings)):
+            fix = f"Did you mean {parent}.{close}?"
         raise ConfigError(f"{setting}: there is no module {error.name}. {fix}") from None
-
-
-def _similar_module(name: str, missing: str) -> str | None:
-    """A module that exists: the wanted one in another place, or one spelled like `missing`."""
-    parent, _, last = missing.rpartition(".")
-    folders = getattr(sys.modules.get(parent), "__path__", [])
-    siblings = [each.name for each in pkgutil.iter_modules(folders)]
-    close = difflib.get_close_matches(last, siblings, n=1)
-    leaf, moved = name.rpartition(".")[2], []
-    for folder in map(Path, folders if missing != name else ()):
-        for file in (*folder.rglob(f"{leaf}.py"), *folder.rglob(f"{leaf}/__init__.py")):
-            parts = (parent, *file.relative_to(folder).with_suffix("").parts)
-            moved.append(".".join(parts).removesuffix(".__init__"))
-    # Of several, the one whose path still has the name of the missing package.
-    moved.sort(key=lambda each: (f".{last}" not in each.removeprefix(parent), each))
-    return next(iter(moved or [f"{parent}.{each}" for each in close]), None)
 
 
 def as_file(reference: str) -> str:
@@ -152,10 +121,8 @@ def as_file(reference: str) -> str:
     location, _, name = reference.rpartition(":")
     modules = _modules_below(Path.cwd())
     if not location and name in modules:  # A PettingZoo module.
-        location, name = (
-            name,
-            "parallel_env" if hasattr(sys.modules[name], "parallel_env") else "env",
-        )
+        location = name
+        name = "parallel_env" if hasattr(sys.modules[location], "parallel_env") else "env"
     if not (file := modules.get(location)):
         return reference
     # In a folder with no __init__.py, a module that is loaded as a file has no package.
@@ -229,7 +196,6 @@ def _add_root(root: Path, *, is_preferred: bool = False) -> None:
     if str(root) not in sys.path:
         sys.path.insert(_import_path_index(root) if is_preferred else len(sys.path), str(root))
         _added_roots.add(root)
-        hide_shadowing_folders()
 
 
 def _import_path_index(root: Path) -> int:

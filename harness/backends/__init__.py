@@ -21,8 +21,6 @@ from harness.plan.trial import TrialSpec
 from harness.runners.local import Runners
 from harness.runners.worker import RolloutWorker, seed_everything
 
-usercode.hide_shadowing_folders()
-
 ENVIRONMENT: dict[Framework, dict[str, str]] = {
     "tensorflow": {
         # RLlib's Policy stack fails on Keras 3.

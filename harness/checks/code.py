@@ -125,9 +125,8 @@ def _own_hooks(experiment: Experiment) -> set[str]:
 def _ancestors(reference: str, setting: str, base: str) -> tuple[type, ...]:
     ancestors: tuple[type, ...] = getattr(usercode.load(reference, setting), "__mro__", ())
     if base not in [kind.__name__ for kind in ancestors]:
-        is_old_torch = any(kind.__name__ == "TorchModelV2" for kind in ancestors)
         hint = ""
-        if is_old_torch:
+        if any(kind.__name__ == "TorchModelV2" for kind in ancestors):
             hint = " PyTorch runs on the RLModule stack, which takes no TorchModelV2."
         raise ConfigError(f"{setting}: {reference} must be a subclass of RLlib's {base}.{hint}")
     return ancestors

@@ -10,7 +10,7 @@ from harness.envs.layout import EnvLayout
 from harness.errors import ConfigError
 from harness.plan.resources import MIN_FRAGMENT_LENGTH, evaluates
 from harness.plan.trial import TrialSpec
-from harness.probing.first_args import keeps_first_args
+from harness.probing.history import keeps_first_args
 from harness.probing.interference import Doubt, doubt_about_sharing
 from harness.runners.worker import MAX_EXTRA_BATCHES
 

@@ -16,7 +16,7 @@ from harness.errors import ConfigError
 from harness.runs import checkpoint, task
 from harness.runs.directory import EXPERIMENT, SUMMARY
 from harness.runs.reader import StoredRun
-from harness.runs.summary import TrialSummary, is_finished
+from harness.runs.summary import is_finished
 
 _MACHINE_SETTINGS = ("act_on", "gpus_per_trial", "env_runners", "learner_threads")
 
@@ -49,15 +49,9 @@ def study_of(run: StoredRun, overrides: Sequence[str]) -> tuple[Study, Study | N
             f"{', '.join(changes)} cannot change in a resumed run: its checkpoints would not fit. "
             "Train anew, with init_from if the models stay the same."
         )
-    fallback_study = expand(
-        document.without(("resources", key) for key in _MACHINE_SETTINGS), overrides
-    )
-    return (
-        study,
-        None
-        if fallback_study.experiment.resources == study.experiment.resources
-        else fallback_study,
-    )
+    without_requests = document.without(("resources", key) for key in _MACHINE_SETTINGS)
+    fallback = expand(without_requests, overrides)
+    return study, None if fallback.experiment.resources == study.experiment.resources else fallback
 
 
 def revision_of(run: StoredRun, study: Study) -> Revision:
@@ -72,11 +66,9 @@ def revision_of(run: StoredRun, study: Study) -> Revision:
         block = after.blocks.get(policy)
         is_own = block and "kl_coeff" in block.training.model_fields_set
         path = f"policies.{policy}.training.kl_coeff" if is_own else "training.kl_coeff"
-        old = run.plan.get("kl_coeffs", {}).get(
-            policy, before.settings_of(policy).training.kl_coeff
-        )
-        is_given = path in study.document.overridden
-        return is_given or old != after.settings_of(policy).training.kl_coeff
+        old, new = (each.settings_of(policy).training.kl_coeff for each in (before, after))
+        was_planned = run.plan.get("kl_coeffs", {}).get(policy, old)
+        return path in study.document.overridden or was_planned != new
 
     is_judged_alike = (before.evaluation, before.baselines) == (after.evaluation, after.baselines)
     return Revision(
@@ -106,21 +98,14 @@ def refuse_to_start_over(run: StoredRun, study: Study, revision: Revision) -> No
         # A kill may come between an iteration's result and its checkpoint.
         was_due = len(rows) > every or entry.status == "finished"
         if not valid and (entry.checkpoint_iteration or damaged or was_due):
-            raise ConfigError(_no_checkpoint(run, entry, len(rows), list(damaged.values())))
-
-
-def _no_checkpoint(run: StoredRun, entry: TrialSummary, rows: int, damaged: list[str]) -> str:
-    return "\n".join(
-        [
-            *damaged,
-            f"{entry.id} has trained for {max(rows, entry.iterations):,} iterations, but "
-            f"{run.directory.trial(entry.id).path} has no whole checkpoint to go on from. Nothing "
-            "was changed.",
-            f"  Fix: put its checkpoint folders back. To start it over in this run, move its "
-            f"folder and {SUMMARY} out. For a new run: {invocation.command()} train "
-            f"{shlex.quote(str(run.path / EXPERIMENT))}",
-        ]
-    )
+            settings = shlex.quote(str(run.path / EXPERIMENT))
+            text = (
+                f"{entry.id} has trained for {max(len(rows), entry.iterations):,} iterations, but "
+                f"{folder.path} has no whole checkpoint to go on from. Nothing was changed.\n"
+                "  Fix: put its checkpoint folders back. To start it over in this run, move its "
+                f"folder and {SUMMARY} out. For a new run: {invocation.command()} train {settings}"
+            )
+            raise ConfigError("\n".join([*damaged.values(), text]))
 
 
 def experiments_so_far(run: StoredRun | None, study: Study) -> list[Experiment]:
@@ -157,12 +142,8 @@ def _breaking_changes(before: Study, after: Study) -> Iterator[str]:
         ]
         return
     for old, new in zip(before.trials, after.trials, strict=False):
-        settings = _fixed_settings(new.experiment)
-        yield from (
-            key
-            for key, value in _fixed_settings(old.experiment).items()
-            if settings.get(key) != value
-        )
+        was, now = _fixed_settings(old.experiment), _fixed_settings(new.experiment)
+        yield from (key for key in was if now.get(key) != was[key])
 
 
 def _fixed_settings(experiment: Experiment) -> dict[str, Any]:
@@ -182,11 +163,10 @@ def _fixed_settings(experiment: Experiment) -> dict[str, Any]:
         "policies": names if experiment.blocks else experiment.policies,
         "init_from": [experiment.origin_of(name) for name in names],
     }
+    policies = [experiment.settings_of(name) for name in names]
     for key in ("normalize_values", "normalize_rewards"):
-        settings[f"training.{key}"] = [
-            getattr(experiment.settings_of(n).training, key) for n in names
-        ]
-    models = [experiment.settings_of(name).model for name in names]
+        settings[f"training.{key}"] = [getattr(each.training, key) for each in policies]
+    models = [each.model for each in policies]
     settings["model.custom"] = [bool(model.custom) for model in models]
     for key in Model.model_fields.keys() - FREE_TO_CHANGE:
         settings[f"model.{key}"] = [getattr(model, key) for model in models]

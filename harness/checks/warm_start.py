@@ -89,22 +89,17 @@ class WarmStart:
                 is_other = value != getattr(experiment.env, key)
                 if is_other and key not in written_in(experiment.env, "env"):
                     values.setdefault(f"env.{key}", value)
-            is_per_agent = experiment.policies == "per_agent"
-            their_name = (
-                source.policies[0]
-                if is_per_agent
-                else source.policy_for(experiment, name or SHARED)
-            )
+            their_name = source.policies[0]
+            if experiment.policies != "per_agent":
+                their_name = source.policy_for(experiment, name or SHARED)
             block, settings = experiment.blocks.get(name), experiment.settings_of(name)
+            prefix = f"policies.{name}." if name else ""
             written = written_in(experiment.training, "training")
             written |= block.training.model_fields_set if block else set()
             for key, value in source.training_settings(their_name).items():
-                if (
-                    settings.trainable
-                    and key not in written
-                    and getattr(settings.training, key) != value
-                ):
-                    values[f"policies.{name}." * bool(name) + f"training.{key}"] = value
+                is_other = value != getattr(settings.training, key)
+                if is_other and settings.trainable and key not in written:
+                    values[f"{prefix}training.{key}"] = value
             if source.experiment is None:
                 continue
             theirs = source.experiment.settings_of(their_name)
@@ -112,8 +107,7 @@ class WarmStart:
             if not (block and block.init_from):
                 written |= written_in(experiment.model, "model")
             for key in Model.model_fields:
-                value = getattr(theirs.model, key)
-                path = f"policies.{name}.model.{key}" if name else f"model.{key}"
+                value, path = getattr(theirs.model, key), f"{prefix}model.{key}"
                 ours = [getattr(each.settings_of(name).model, key) for each in study.variants()]
                 is_unused = validation.why_unused(experiment, theirs, "model", key)
                 if is_unused or all(each == value for each in ours):
@@ -136,7 +130,6 @@ class WarmStart:
     def snapshot(self, experiment: Experiment, layout: EnvLayout) -> Snapshot | None:
         """The weights and normalisers to start with, under this experiment's names."""
         parts: dict[str, Any] = {}
-        trained: dict[str, Any] = {}
         for name in layout.policies:
             if (source := self._source_of(experiment, name)) is None:
                 continue
@@ -158,9 +151,8 @@ class WarmStart:
                         f"{setting} must be {str(needed).lower()} to start from {source.location}."
                     )
             if stored := snapshot.metadata.get("layout"):
-                trained[name] = stored["policies"][their_name]
-                keep_trained_scales(layout, name, trained[name])
-                self.notes += check_compatible(trained[name], name, layout.policies[name])
+                keep_trained_scales(layout, name, trained := stored["policies"][their_name])
+                self.notes += check_compatible(trained, name, layout.policies[name])
             kept = theirs.keys() - {"optimizer", "target"}
             parts[name] = {p: theirs[p] for p in kept if not p.startswith(checkpoint.POOL_PART)}
             # The normalisers of a central critic's other inputs.

@@ -4,7 +4,6 @@ A pattern must be narrow enough to mean one thing: no advice is better than wron
 """
 
 import re
-from functools import cache
 
 from harness import invocation
 from harness.hardware.inventory import Machine
@@ -89,12 +88,12 @@ _ARCHITECTURES = {"tensorflow": 60, "torch": 75}
 
 
 def known_fix(text: str, machine: Machine) -> str | None:
-    fix = next((fix for pattern, fix in _KNOWN.items() if _compiled(pattern).search(text)), None)
+    fix = next((fix for pattern, fix in _KNOWN.items() if re.search(pattern, text, re.I)), None)
     return fix and fix.format(**_instructions(machine))
 
 
 def is_known(line: str) -> bool:
-    return any(_compiled(pattern).search(line) for pattern in _KNOWN)
+    return any(re.search(pattern, line, re.I) for pattern in _KNOWN)
 
 
 def fix_for_missing_driver(machine: Machine) -> str:
@@ -130,11 +129,6 @@ def how_to_use_cpu(framework: str, machine: Machine) -> str:
     service = invocation.in_service(f"{invocation.SERVICES[framework]}-cpu")
     in_compose = f"`{service}`, without `resources.gpu: required` if the experiment has it."
     return invocation.choose(in_compose, "`--set resources.gpu=none`.", machine.is_container)
-
-
-@cache
-def _compiled(pattern: str) -> re.Pattern[str]:
-    return re.compile(pattern, re.IGNORECASE)
 
 
 def _switch_to(framework: str, machine: Machine) -> str:
@@ -177,11 +171,11 @@ def _instructions(machine: Machine) -> dict[str, str]:
             "toolkit": "Docker Desktop needs none: turn on its WSL2 engine and this distribution's "
             f"integration. For an engine inside WSL2: {toolkit}",
         }
-    host = " on the host" * machine.is_container
+    host = " on the host" if machine.is_container else ""
     return steps | {
         "driver": f"Until `nvidia-smi` lists the GPU{host}, install the NVIDIA driver and reboot.",
         "update": f"Update the NVIDIA driver{host}, and reboot.",
-        "reboot": f"Reboot{' the host' * machine.is_container}.",
+        "reboot": "Reboot the host." if machine.is_container else "Reboot.",
         "reload": f"Stop what uses the GPU, and run `sudo rmmod nvidia_uvm && sudo modprobe "
         f"nvidia_uvm`{host}, or reboot.",
         "toolkit": toolkit,

@@ -57,7 +57,7 @@ class Engine:
             container = self._client.containers.create(
                 image,
                 command,
-                device_requests=[request] * gpu,
+                device_requests=[request] if gpu else [],
                 environment={} if chosen is None else {"CUDA_VISIBLE_DEVICES": chosen},
                 network_mode="none",
                 shm_size="1g",

@@ -1,7 +1,8 @@
 """A program: runs a forward and a backward pass on each GPU, and checks them against the CPU's.
 
 A GPU can be listed and still have no kernels or libraries, so only running on it proves that it
-works. The pass has a convolution for cuDNN and a matrix product for cuBLAS.
+works. The pass has a convolution for cuDNN and a matrix product for cuBLAS. TensorFlow compiles the
+product with XLA, as training does: that can abort the process, so it must fail here first.
 
 Usage: gpu_smoke_test.py tensorflow|torch gpu|cpu. It prints a line of JSON after each stage.
 """
@@ -56,10 +57,11 @@ def tensorflow_passes(kind: str) -> tuple[Any, list[str]]:
     tf.config.set_soft_device_placement(False)
 
     def run(device: str) -> Any:
+        product = tf.function(tf.matmul, jit_compile=True, autograph=False)
         with tf.device(device), tf.GradientTape() as tape:
             filters = tf.Variable(FILTERS)
             features = tf.nn.conv2d(IMAGES, filters, 1, "VALID")
-            loss = tf.reduce_sum(tf.tanh(tf.reshape(features, (4, -1)) @ MATRIX))
+            loss = tf.reduce_sum(tf.tanh(product(tf.reshape(features, (4, -1)), MATRIX)))
             return tape.gradient(loss, filters).numpy()
 
     return run, [device.name for device in tf.config.list_logical_devices(kind.upper())]

@@ -27,7 +27,7 @@ class GpuCheckError(HardwareError):
         self.link, self.cause, self.fix, self.cpu_advice = link, cause, fix, cpu_advice
 
     def __str__(self) -> str:
-        instead = f"\n  To train on the CPU instead: {self.cpu_advice}" * bool(self.cpu_advice)
+        instead = f"\n  To train on the CPU instead: {self.cpu_advice}" if self.cpu_advice else ""
         return f"{self.cause}\n  Fix: {self.fix}{instead}"
 
 

@@ -46,7 +46,8 @@ def find_autoreset(experiment: Experiment, adapter: OneWorldAdapter, refusals: l
         problem = f"env.autoreset is {written}, but the environment does {mode}. Write that."
     if (mode or claimed) == SAME_STEP:
         problem = problem or seen.missing_finals
-    refusals.extend([problem] if problem and problem not in refusals else [])
+    if problem:
+        refusals.append(problem)
     worlds.mode = mode or claimed or NEXT_STEP
     return mode or written
 

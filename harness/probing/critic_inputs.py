@@ -7,16 +7,12 @@ import numpy as np
 from gymnasium import spaces
 
 from harness.config import Experiment
-from harness.envs.adapters import EnvAdapter
 from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.layout import EnvLayout
-from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.global_state import describe_state, global_state_size
-from harness.envs.vector.timestep import FIRST
 from harness.errors import ConfigError
-from harness.models.actor import RandomActor
 from harness.probing.discovery import Discovered
-from harness.sampling.collector import Collector
+from harness.probing.random_play import Player
 from harness.seeding import seeded_globally
 from harness.spaces.canonical import canonical
 from harness.spaces.encoders import Encoding
@@ -46,18 +42,14 @@ class CriticInputs:
             and not may_change
         )
 
-    def look_at(self, adapter: EnvAdapter, seed: int) -> None:
+    def look_at(self, player: Player) -> None:
         if not self._central:
             return
-        setting, is_batched = (
-            self._experiment.env.global_state,
-            isinstance(adapter, OneWorldAdapter),
-        )
+        setting, adapter = self._experiment.env.global_state, player.adapter
+        is_batched = isinstance(adapter, OneWorldAdapter)
         reads_state = setting == "auto" or (setting == "mean" and not is_batched)
         if not reads_state or (state := adapter.state()) is None:
-            self._is_fixed_team = self._is_fixed_team and not _do_agents_join(
-                self._experiment, adapter, self._layout, seed
-            )
+            self._is_fixed_team = self._is_fixed_team and not _do_agents_join(player)
             return
         declared = getattr(adapter.env, "state_space", None)
         if isinstance(adapter, OneWorldAdapter):
@@ -83,29 +75,16 @@ class CriticInputs:
         return layout
 
 
-def _do_agents_join(
-    experiment: Experiment, adapter: EnvAdapter, layout: EnvLayout, seed: int
-) -> bool:
+@seeded_globally(0)
+def _do_agents_join(player: Player) -> bool:
     """Whether random play meets an unknown agent, or one that begins twice in an episode."""
-    team = {agent for policy in layout.all_policies.values() for agent in policy.agents}
+    policies, begun = player.layout.all_policies, set[tuple[int, str]]()
+    team = {agent for policy in policies.values() for agent in policy.agents}
     # Here the scripted policies play at random too, so that their agents are seen.
-    layout = replace(layout, policies=layout.all_policies, fixed={})
-    vector_env, rng = (
-        MultiAgentVectorEnv([adapter], layout, experiment),
-        np.random.default_rng(seed),
-    )
-    actors = {name: RandomActor(policy.actions, rng) for name, policy in layout.policies.items()}
-    collector, waiting = Collector(vector_env, actors, experiment), set(team)
-    with seeded_globally(seed):
-        vector_env.reset(0, seed)
-        for _ in range(_TEAM_STEPS):
-            for name, timesteps in collector.observe().items():
-                for slot in timesteps.slots[timesteps.step_types == FIRST].tolist():
-                    agent = str(vector_env.env_batch.agent_in_slot(name, slot)[0])
-                    if agent not in waiting:
-                        return True
-                    waiting.remove(agent)
-            if collector.step(np.ones(1, bool)):
-                vector_env.reset(0)
-                waiting = set(team)
+    play = replace(player, layout=replace(player.layout, policies=policies, fixed={})).play()
+    for polled in play.up_to(_TEAM_STEPS):
+        for agent in play.joining(polled):
+            if agent not in team or (len(play.stats.episodes), agent) in begun:
+                return True
+            begun.add((len(play.stats.episodes), agent))
     return False

@@ -16,7 +16,7 @@ from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.layout import EnvLayout, PolicyMapping, PolicySpaces, spaces_differ
 from harness.envs.serialization import space_from_json
 from harness.errors import ConfigError, EnvError
-from harness.probing.input_advice import has_flags
+from harness.probing.masks import has_flags
 from harness.spaces.actions import ActionCodec, ActionEncoding, mask_fields
 from harness.spaces.canonical import canonical
 from harness.spaces.encoders import Encoding
@@ -43,16 +43,16 @@ class Discovered:
     mask_method: str | None = None
 
 
-def discover(experiment: Experiment, adapter: EnvAdapter, seed: int, setting: str) -> Discovered:
+def discover(experiment: Experiment, adapter: EnvAdapter, setting: str) -> Discovered:
     """The declared agents, and those that appear until every policy has one."""
     declared, mapping = adapter.declared_agents(), PolicyMapping.of(experiment)
     known = dict.fromkeys(declared)
     masks: tuple[str, str | None] = experiment.env.mask_key, None
     if not isinstance(adapter.env, ArrayEnv):
-        first = adapter.reset(seed)
+        first = adapter.reset(0)
         masks = _where_masks_are(experiment, adapter, first)
         open_ended = experiment.policies == "per_agent" and not declared
-        for agents in _random_play(experiment, adapter, seed, first, *masks):
+        for agents in _random_play(experiment, adapter, first, *masks):
             known.update(dict.fromkeys(agents))
             seen = set(map(mapping.policy_of, known)) if mapping.patterns else set()
             if known and not open_ended and len(seen) == len(mapping.patterns):
@@ -60,13 +60,12 @@ def discover(experiment: Experiment, adapter: EnvAdapter, seed: int, setting: st
     if not known:
         raise EnvError(f"No agent had an observation in the first {DISCOVERY_STEPS} steps.")
     found = Discovered(setting, list(known), list(known) == declared, {}, *masks)
-    has_absent_policy = set(mapping.patterns) - {
-        mapping.policy_of(a) for a in known if mapping.patterns
-    }
+    seen = set(map(mapping.policy_of, known)) if mapping.patterns else set()
+    expects_more = len(seen) < len(mapping.patterns) and not found.is_whole_list
     for kind in KINDS:
         last: Any = None
         converted: Any = None
-        for agent in [*known, *([None] if has_absent_policy and not found.is_whole_list else [])]:
+        for agent in [*known, None] if expects_more else known:
             is_given = agent is not None and _given_to_agent(experiment, kind, agent) is not None
             if not is_given and (space := adapter.space(kind, agent)) is not None:
                 last, converted = space, converted if space is last else canonical(space, kind)
@@ -85,6 +84,18 @@ def refuse_changed_spaces(variants: Sequence[Discovered]) -> None:
                     f"has one:\n  {space}\n  {earlier} with {setting}\nDeclare the largest space "
                     "for all arguments, and pad the smaller observations."
                 )
+
+
+def unlike_mask_orders(layout: EnvLayout, found: Discovered) -> Iterator[str]:
+    """A refusal for each policy whose agents' masks would be read in different orders."""
+    actions = {str(agent): each for (kind, agent), each in found.spaces.items() if kind == "action"}
+    for name, policy in layout.policies.items():
+        own = {id(each): each for each in map(actions.get, policy.agents) if each is not None}
+        if policy.masked and len({repr(mask_fields(each)) for each in own.values()}) > 1:
+            yield (
+                f"The agents of policy {name} have the fields of their action spaces in unlike "
+                "orders, and so their masks. Declare them in one order."
+            )
 
 
 def make_layout(experiment: Experiment, variants: Sequence[Discovered]) -> EnvLayout:
@@ -172,12 +183,11 @@ def _where_masks_are(
 def _random_play(
     experiment: Experiment,
     adapter: EnvAdapter,
-    seed: int,
     step: DictStep,
     mask_key: str,
     mask_method: str | None,
 ) -> Iterator[list[Agent]]:
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
     codecs: dict[Agent, ActionCodec] = {}
     for _ in range(DISCOVERY_STEPS):
         yield list(step.observations)
@@ -298,12 +308,8 @@ def _add_policy(
     is_fixed = name in experiment.blocks and experiment.blocks[name].fixed
     has_memory = bool(model.rnn or model.custom)
     encoding = Encoding(env.scales_wide_bounds, is_raw=model.is_raw and not is_fixed)
-    if (
-        model.custom
-        and not (is_fixed or env.is_lenient)
-        and has_flags(observations, layout.mask_key)
-    ):
-        encoding = replace(encoding, keeps_flags=True)
+    if model.custom and not (is_fixed or env.is_lenient):
+        encoding = replace(encoding, keeps_flags=has_flags(observations, layout.mask_key))
     codec = ObservationCodec(observations, encoding)
     (layout.fixed if is_fixed else layout.policies)[name] = PolicySpaces(
         codec,

@@ -1,20 +1,18 @@
 """Runs an environment briefly, to learn its agents and spaces and to catch its faults early."""
 
-import difflib
 import time
 import tracemalloc
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 
 from harness import usercode
 from harness.config import Experiment
 from harness.config.score import info_key
-from harness.envs.adapters import EnvAdapter, SingleAgentAdapter
+from harness.envs.adapters import ALL, EnvAdapter, SingleAgentAdapter
 from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.layout import EnvLayout, PolicyMapping, WorldsLayout
 from harness.envs.model_settings import fit_layers
@@ -31,126 +29,100 @@ from harness.envs.vector.timestep import NEXT
 from harness.errors import ConfigError, EnvError
 from harness.hardware.inventory import Machine
 from harness.plan.resources import MAX_ENVS
-from harness.probing import action_scale, input_advice
+from harness.probing import action_scale, discovery
 from harness.probing.autoreset import find_autoreset
+from harness.probing.bounds import SeenRanges
 from harness.probing.critic_inputs import CriticInputs
-from harness.probing.discovery import (
-    Discovered,
-    declared_layout,
-    discover,
-    make_layout,
-    refuse_changed_spaces,
-)
 from harness.probing.history import with_history
-from harness.probing.input_advice import SeenInputs
 from harness.probing.masks import MaskChecks
-from harness.probing.random_play import RandomPlay
+from harness.probing.random_play import Player, Polled, RandomPlay
 from harness.probing.rewards import RewardChecks
 from harness.probing.running_statistics import refuse_running_statistics
 from harness.probing.unread_args import UnreadArgs, play_until_read
 from harness.spaces.masks import MaskShapeError
+from harness.spaces.structure import leaf_values
+from harness.wording import closest, listed
 
-SMOKE_TEST_STEPS = 30
-SMOKE_TEST_SECONDS = 2.0
+STEPS, LONG_STEPS, SECONDS = 30, 5000, 2.0
+_LARGE_BATCH = 1 << 28
+"""If a batch would hold more numbers, its rows are counted over LONG_STEPS."""
 _INFO_SEARCH_EPISODES, _MAX_INFOS_LISTED = 3, 20
-_LARGE_BATCH, _LONG_SMOKE_TEST = 1 << 28, 5000
-"""If a batch would hold more numbers than the first, its rows are counted over the second, a
-longer run of steps."""
 _ALLOCATOR_NOISE = 4 << 20
-_EXAMPLE_ROWS, _MORE_RESETS = 4, 12
+_EXAMPLE_ROWS, _AGENTS_A_STEP, _MORE_RESETS = 4, 8, 12
+_RAISED = "The environment raised an exception."
 
 
-def probe_env(experiment: Experiment, seed: int = 0, only: EnvVariant | None = None) -> EnvLayout:
+def probe_env(experiment: Experiment, only: EnvVariant | None = None) -> EnvLayout:
     """A layout for all the arguments that training and its evaluations use, or for one variant."""
     if experiment.env.is_external:
-        layout = CriticInputs(experiment, declared_layout(experiment), []).layout()
+        layout = CriticInputs(experiment, discovery.declared_layout(experiment), []).layout()
     else:
-        with usercode.user_code_errors("The environment raised an exception."):
-            with closing(_Probe(experiment, seed)) as probe:
+        with usercode.user_code_errors(_RAISED):
+            with closing(_Probe(experiment)) as probe:
                 layout = probe.run(only)
             layout = with_history(experiment, layout, only or EnvVariant())
             if (copies := experiment.resources.envs_per_runner) != "auto" and copies > MAX_ENVS:
                 layout = replace(layout, env_bytes=_bytes_per_env(experiment, layout))
     fit_layers(experiment, layout)
-    return layout
+    return replace(layout, refusals=list(dict.fromkeys(layout.refusals)))
 
 
 class _Probe:
     """It has one copy of the environment at a time."""
 
-    def __init__(self, experiment: Experiment, seed: int) -> None:
-        self._experiment, self._seed = experiment, seed
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment, self._unread_args = experiment, UnreadArgs(experiment)
         self._open: tuple[EnvVariant, EnvAdapter] | None = None
-        self._unread_args = UnreadArgs(experiment)
         self._info_keys: set[str] = set()
-        self._worlds: WorldsLayout | None = None
-        self._is_single_agent = False
 
     def run(self, only: EnvVariant | None) -> EnvLayout:
         experiment = self._experiment
         training = [without_draws(experiment, only)] if only else training_variants(experiment)
-        evaluation = []
-        if experiment.evaluation.args and not only:
-            stages = dict.fromkeys((0, experiment.stage_count - 1))
-            evaluation = [
-                without_draws(experiment, evaluation_variant(experiment, n)) for n in stages
-            ]
+        stages = {0, experiment.stage_count - 1} if experiment.evaluation.args and not only else ()
+        evaluation = [without_draws(experiment, evaluation_variant(experiment, n)) for n in stages]
         found = list(map(self._discover, training))
-        refuse_changed_spaces([*found, *map(self._discover, evaluation)])
+        discovery.refuse_changed_spaces([*found, *map(self._discover, evaluation)])
         mapping = PolicyMapping.of(experiment, found[0].agents)
         lacks_policy = set(mapping.patterns) - set(map(mapping.policy_of, found[0].agents))
         if only and lacks_policy and (experiment.curriculum or experiment.evaluation.args):
             found[:0] = map(self._discover, training_variants(experiment))
-        layout = self._layout = make_layout(experiment, found)
-        self._seen = {name: SeenInputs(name, each) for name, each in layout.policies.items()}
-
+        layout = self._layout = discovery.make_layout(experiment, found)
         layout.with_bytes.update(name for name, p in layout.policies.items() if p.pixels.size)
+        self._ranges = {name: SeenRanges(each) for name, each in layout.policies.items()}
+        self._masks, self._rewards = MaskChecks(layout), RewardChecks(layout)
 
-        self._masks, self._rewards = (
-            MaskChecks(experiment, layout),
-            RewardChecks(experiment, layout),
-        )
-        with self._copy(training[0]) as adapter:
-            action_scale.settle(experiment, layout, adapter)
-
-        rows: Counter[str] = Counter()
-        critic_inputs = CriticInputs(experiment, layout, found)
+        with self._player(training[0]) as player:
+            action_scale.settle(player)
+        rows, worlds, critic_inputs = Counter[str](), None, CriticInputs(experiment, layout, found)
         for variant in training:
-            with self._copy(variant) as adapter:
-                rows |= self._rows_per_step(adapter)
-                self._see_more_episodes(adapter)
+            with self._player(variant) as player:
+                rows |= self._rows_per_step(player)
+                self._see_more_resets(player)
                 if not only:
-                    self._rewards.play_on(adapter, self._seed)
-                    self._rewards.settle(adapter, self._seed)
-                critic_inputs.look_at(adapter, self._seed)
-                refuse_running_statistics(experiment, layout, adapter)
-                play_until_read(RandomPlay(experiment, layout, adapter, 0), adapter.config.unread)
-                self._is_single_agent = isinstance(adapter, SingleAgentAdapter)
+                    self._rewards.settle(player)
+                critic_inputs.look_at(player)
+                refuse_running_statistics(player)
+                play_until_read(player.play(), (adapter := player.adapter).config.unread)
                 if isinstance(adapter, OneWorldAdapter):
                     mode = "auto" if only else find_autoreset(experiment, adapter, layout.refusals)
-                    self._worlds = WorldsLayout(
-                        adapter.worlds.count, adapter.worlds.is_on_gpu, mode
-                    )
+                    worlds = WorldsLayout(adapter.worlds.count, adapter.worlds.is_on_gpu, mode)
         for variant in evaluation:
-            with self._copy(variant) as adapter:
-                self._smoke_test(adapter, SMOKE_TEST_STEPS)
-        for name in layout.policies:
+            with self._player(variant) as player:
+                self._smoke_test(player, STEPS)
+        for name, ranges in self._ranges.items():
             layout.change(name, rows_per_step=rows.get(name, 1.0))
-            layout.notes.extend(
-                input_advice.wide_bounds(experiment, layout, name, self._seen[name])
-            )
-        with self._copy(training[-1]) as adapter:
-            play = RandomPlay(experiment, layout, adapter, self._seed)
-            self._masks.settle(found[-1], self._seen, play)
-        if not only:
-            self._look_for_infos(training[-1])
+            layout.notes.extend(ranges.warnings(name, normalize=experiment.env.normalize))
+        with self._player(training[-1]) as player:
+            self._masks.settle(player)
+            unseen_metrics = [] if only else list(self._unseen_metrics(player))
+        layout.refusals.extend(discovery.unlike_mask_orders(layout, found[-1]))
         self.close()
         self._unread_args.report(layout, only)
-        layout.notes.extend(() if only else self._unseen_metrics())
+        layout.notes.extend(unseen_metrics)
         return replace(
             critic_inputs.layout(),
-            worlds=self._worlds,
-            is_single_agent=self._is_single_agent,
+            worlds=worlds,
+            is_single_agent=isinstance(adapter, SingleAgentAdapter),
             reward_wait=self._rewards.wait,
         )
 
@@ -164,122 +136,100 @@ class _Probe:
     def _copy(self, variant: EnvVariant) -> Iterator[EnvAdapter]:
         """A copy with those arguments. An error in the block names the setting that gave them."""
         try:
-            with usercode.user_code_errors("The environment raised an exception."):
+            with usercode.user_code_errors(_RAISED):
                 if not (self._open and self._open[0] is variant):
                     self.close()
                     schedule = EnvSchedule(self._experiment, variant, all_worlds=True)
                     self._open = variant, schedule.make(0)
                 yield self._open[1]
         except ConfigError as error:
-            hints = "".join(self._hints()) if error.__cause__ else ""
-            if variant.setting == "env.args" and not hints:
+            if variant.setting == "env.args":
                 raise
-            where = "" if variant.setting == "env.args" else f"With {variant.setting}: "
-            raise ConfigError(f"{where}{error}{hints}") from error.__cause__
+            raise ConfigError(f"With {variant.setting}: {error}") from error.__cause__
 
-    def _hints(self) -> Iterator[str]:
-        """What may be behind an exception of the environment's."""
-        experiment = self._experiment
-        if experiment.env.action_space or any(b.action_space for b in experiment.blocks.values()):
-            yield "\n  Its actions are from the YAML's action_space, in place of any of its own."
-
-    def _discover(self, variant: EnvVariant) -> Discovered:
+    @contextmanager
+    def _player(self, variant: EnvVariant) -> Iterator[Player]:
         with self._copy(variant) as adapter:
-            return discover(self._experiment, adapter, self._seed, variant.setting)
+            yield Player(self._experiment, self._layout, adapter)
 
-    def _see_more_episodes(self, adapter: EnvAdapter) -> None:
-        """A number may be drawn once an episode, and then only more resets show its range."""
-        deadline = time.monotonic() + SMOKE_TEST_SECONDS
-        for seed in range(self._seed + 1, self._seed + 1 + _MORE_RESETS):
-            is_needed = any(each.has_constant_within_wide_bounds() for each in self._seen.values())
-            if not is_needed or time.monotonic() > deadline:
-                return
-            play = RandomPlay(self._experiment, self._layout, adapter, seed)
-            for name, timesteps in next(iter(play)).items():
-                self._seen[name].add(timesteps, play.env.env_batch)
+    def _discover(self, variant: EnvVariant) -> discovery.Discovered:
+        with self._copy(variant) as adapter:
+            return discovery.discover(self._experiment, adapter, variant.setting)
 
-    def _rows_per_step(self, adapter: EnvAdapter) -> Counter[str]:
-        layout, rows = self._layout, self._smoke_test(adapter, SMOKE_TEST_STEPS)
-        numbers = sum(layout.policies[name].size * count for name, count in rows.items())
+    def _rows_per_step(self, player: Player) -> Counter[str]:
+        rows = self._smoke_test(player, STEPS)
+        numbers = sum(self._layout.policies[name].size * count for name, count in rows.items())
         if numbers * self._experiment.batch_size > _LARGE_BATCH:
             # The plan may refuse it, and agents may leave or arrive later in an episode.
-            rows = self._smoke_test(adapter, _LONG_SMOKE_TEST)
+            rows = self._smoke_test(player, LONG_STEPS)
         return Counter(rows)
 
-    def _smoke_test(self, adapter: EnvAdapter, steps: int) -> dict[str, float]:
+    def _smoke_test(self, player: Player, steps: int) -> dict[str, float]:
         """Each policy's mean rows a step. A lenient run gives up a mask of the wrong shape."""
-        while True:
-            try:
-                return self._play(adapter, steps)
-            except MaskShapeError as error:
-                if self._experiment.env.requires_mask:
-                    raise
-                if not self._experiment.env.is_lenient:
-                    raise EnvError(
-                        f"{error} If {self._layout.mask_key} is no mask, write "
-                        "env.action_mask: false."
-                    ) from None
-                note = f"{error} So it is not applied. Write env.action_mask: false."
-                self._layout.notes.append(note)
-                self._layout.change(error.policy, masked=False)
+        play, rows, taken = player.play(), Counter[str](), 0
+        try:
+            for taken, polled in enumerate(play.up_to(steps, SECONDS), 1):
+                self._rewards.add(play, polled)
+                self._masks.add(play)
+                if taken <= STEPS:
+                    self._see_inputs(play, polled)
+                rows.update({n: int((t.step_types <= NEXT).sum()) for n, t in polled.items()})
+        except MaskShapeError as error:
+            if self._experiment.env.requires_mask:
+                raise
+            if not self._experiment.env.is_lenient:
+                fix = f"If {self._layout.mask_key} is no mask, write env.action_mask: false."
+                raise EnvError(f"{error} {fix}") from None
+            note = f"{error} So it is not applied. Write env.action_mask: false."
+            self._layout.notes.append(note)
+            self._layout.change(error.policy, masked=False)
+            return self._smoke_test(player, steps)
+        self._info_keys |= play.stats.infos.sums.keys()
+        return {name: count / taken for name, count in rows.items() if count}
 
-    def _play(self, adapter: EnvAdapter, steps: int) -> dict[str, float]:
-        layout, deadline = self._layout, time.monotonic() + SMOKE_TEST_SECONDS
-        play, rows = RandomPlay(self._experiment, layout, adapter, self._seed), Counter[str]()
-        stats = play.env.episode_stats
-        for taken, polled in enumerate(play):
-            if taken == steps or (taken and time.monotonic() > deadline):
-                break
-            self._rewards.add(play, polled)
-            self._masks.add(play)
-            for name, timesteps in polled.items():
-                acting = np.flatnonzero(timesteps.step_types <= NEXT)
-                rows[name] += len(acting)
-                if taken < SMOKE_TEST_STEPS:
-                    self._seen[name].add(timesteps, play.env.env_batch)
-                    if name in layout.with_bytes and not (
-                        layout.policies[name].pixel_scaler.holds(timesteps.observations)
-                    ):
-                        layout.with_bytes.remove(name)
-                if len(acting) and self._experiment.settings_of(name).model.custom:
-                    layout.examples.setdefault(name, timesteps.take(acting[:_EXAMPLE_ROWS]))
-        self._info_keys |= stats.infos.sums.keys()
-        return {name: count / stats.env_steps for name, count in rows.items() if count}
+    def _see_inputs(self, play: RandomPlay, polled: Polled) -> None:
+        layout, batch = self._layout, play.env.env_batch
+        infos = batch.last_infos(0)
+        for name, timesteps in polled.items():
+            policy, mask_likes = layout.policies[name], self._masks.likely[name]
+            acting = np.flatnonzero(timesteps.step_types <= NEXT)
+            for slot in timesteps.slots[acting[:_AGENTS_A_STEP]].tolist():
+                agent, observation = batch.agent_in_slot(name, slot)
+                for path, value in leaf_values(policy.env_observations.space, observation):
+                    self._ranges[name].add(path, flat := np.array(value, np.float64).ravel())
+                    mask_likes.add_field(path, flat)
+                mask_likes.add_info(infos.get(agent))
+            mask_likes.add_info(infos.get(ALL), len(timesteps.slots))
+            if name in layout.with_bytes and not policy.pixel_scaler.holds(timesteps.observations):
+                layout.with_bytes.remove(name)
+            if len(acting) and self._experiment.settings_of(name).model.custom:
+                layout.examples.setdefault(name, timesteps.take(acting[:_EXAMPLE_ROWS]))
 
-    def _unseen_infos(self) -> dict[str, tuple[str, str]]:
-        """For each setting that names an info which has not been seen: the metric, and the key."""
-        experiment, unseen = self._experiment, {}
-        for setting, block in (
-            ("score", experiment.score),
-            ("curriculum.metric", experiment.curriculum),
-        ):
-            metric = block.metric if block else ""
-            if (key := info_key(metric)) and key not in self._info_keys:
-                unseen[setting] = metric, key
-        return unseen
+    def _see_more_resets(self, player: Player) -> None:
+        """A number may be drawn once an episode, and then only more resets show its range."""
+        deadline = time.monotonic() + SECONDS
+        for seed in range(1, 1 + _MORE_RESETS):
+            is_needed = any(r.has_constant_within_wide_bounds() for r in self._ranges.values())
+            if is_needed and time.monotonic() < deadline:
+                self._see_inputs(play := player.play(seed), next(iter(play)))
 
-    def _look_for_infos(self, variant: EnvVariant) -> None:
-        """Play on for an info that a setting names, which may come only as an episode ends."""
-        if not self._unseen_infos():
-            return
-        deadline = time.monotonic() + SMOKE_TEST_SECONDS
-        with self._copy(variant) as adapter:
-            play = RandomPlay(self._experiment, self._layout, adapter, self._seed)
-            stats = play.env.episode_stats
-            for _ in islice(play, _LONG_SMOKE_TEST):
-                self._info_keys |= stats.infos.sums.keys()
-                has_played_enough = len(stats.episodes) >= _INFO_SEARCH_EPISODES
-                if has_played_enough or not self._unseen_infos() or time.monotonic() > deadline:
-                    return
-
-    def _unseen_metrics(self) -> Iterator[str]:
-        for setting, (metric, key) in self._unseen_infos().items():
-            if close := difflib.get_close_matches(key, self._info_keys, n=1):
-                hint = f"Did you mean {metric.removesuffix(key)}{close[0]}?"
+    def _unseen_metrics(self, player: Player) -> Iterator[str]:
+        """Play on for each info that a setting names, which may come only as an episode ends."""
+        experiment, seen = self._experiment, self._info_keys
+        blocks = {"score": experiment.score, "curriculum.metric": experiment.curriculum}
+        for setting, block in blocks.items():
+            if not (block and (key := info_key(block.metric))) or key in seen:
+                continue
+            for _ in (play := player.play()).up_to(LONG_STEPS, SECONDS, _INFO_SEARCH_EPISODES):
+                seen |= play.stats.infos.sums.keys()
+                if key in seen:
+                    break
             else:
-                seen = ", ".join(sorted(self._info_keys)[:_MAX_INFOS_LISTED]) or "no number"
-                hint = f"They have had {seen}. The run fails if it does not appear."
-            yield f"{setting} is {metric}, but no info has had {key} so far. {hint}"
+                others = listed(sorted(seen), _MAX_INFOS_LISTED) or "no number"
+                hint = f"They have had {others}. The run fails if it does not appear."
+                if close := closest(key, seen):
+                    hint = f"Did you mean {block.metric.removesuffix(key)}{close}?"
+                yield f"{setting} is {block.metric}, but no info has had {key} so far. {hint}"
 
 
 def _bytes_per_env(experiment: Experiment, layout: EnvLayout, copies: int = 4) -> int:

@@ -5,87 +5,50 @@ No checkpoint holds those, so every new copy would give the policy other numbers
 
 import copy
 import re
-import time
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from harness.config import Experiment
-from harness.envs.adapters import EnvAdapter
 from harness.envs.batched.arrays import is_tensor, on_host
-from harness.envs.layout import EnvLayout
-from harness.probing.random_play import RandomPlay
-from harness.probing.shared_state import ReachableState
-from harness.probing.traces import Trace, are_equal, fixed_chance
+from harness.probing.random_play import Player, differences
 
-MAX_STEPS, MIN_STEPS, SECONDS, _MAX_DEPTH = 20, 3, 0.1, 4
+STEPS, SECONDS, _MAX_DEPTH = 20, 0.1, 4
 _MOMENTS = re.compile("mean"), re.compile("var|std|m2", re.IGNORECASE)
 _MOMENT = re.compile("mean|var|std|m2|count|^_?n$", re.IGNORECASE)
 
 
-def refuse_running_statistics(
-    experiment: Experiment, layout: EnvLayout, adapter: EnvAdapter
-) -> None:
-    if layer := next(_Test(experiment, layout, adapter).learning_layers(), None):
-        text = (
-            f"{type(layer).__name__} learns statistics as it runs. No checkpoint holds them, so "
-            "evaluation and deployment would see other numbers than training. Remove that, and "
-            "write env.normalize: true for observations, or training.normalize_rewards: true."
-        )
-        if text not in layout.refusals:
-            layout.refusals.append(text)
-
-
-class _Test:
-    def __init__(self, experiment: Experiment, layout: EnvLayout, adapter: EnvAdapter) -> None:
-        self._experiment, self._layout, self._adapter = experiment, layout, adapter
-        self._steps, self._generators = MAX_STEPS, list[Any]()
-
-    def learning_layers(self) -> Iterator[Any]:
-        layers = list(_layers(self._adapter.env))
-        saved = [copy.deepcopy(_memory(layer, is_wrapper)) for layer, is_wrapper in layers]
-        if not any(any(_floats(each)) for memory in saved for each in memory.values()):
-            return
-        self._steps = len(self._play(1, SECONDS))
-        for (layer, is_wrapper), memory in zip(layers, saved, strict=True):
-            now = _memory(layer, is_wrapper)
-            changed = {
-                k: v for k, v in now.items() if list(_floats(v)) != list(_floats(memory.get(k)))
-            }
-            has_moments = is_wrapper and any(map(_is_moments, changed.values()))
-            counts = {k: v for k, v in now.items() if isinstance(v, Number)}
-            if not changed:
-                continue
-            remembers = self._remembers(layer, copy.deepcopy(changed | counts))
-            # Sparse rewards show no scaling in so few steps.
-            may_remember = remembers is None or "norm" in type(layer).__name__.lower()
-            if remembers or (has_moments and may_remember):
-                yield layer
-
-    def _remembers(self, layer: Any, memory: dict[str, Any]) -> bool | None:
-        """Whether an episode depends, through that memory, on what came two episodes before.
-
-        None if episodes do not repeat.
-        """
-        self._generators, traces = ReachableState(self._adapter.env).generators, []
+def refuse_running_statistics(player: Player) -> None:
+    layers = list(_layers(player.adapter.env))
+    saved = [copy.deepcopy(_memory(layer, is_wrapper)) for layer, is_wrapper in layers]
+    if not any(_floats(saved)):
+        return
+    steps = len(player.trace(1, STEPS, SECONDS))
+    for (layer, is_wrapper), old in zip(layers, saved, strict=True):
+        now = _memory(layer, is_wrapper)
+        changed = {k: v for k, v in now.items() if list(_floats(v)) != list(_floats(old.get(k)))}
+        if not changed:
+            continue
+        has_moments = is_wrapper and any(map(_is_moments, changed.values()))
+        counts = {k: v for k, v in now.items() if isinstance(v, Number)}
+        memory, traces = copy.deepcopy(changed | counts), []
+        # Does an episode depend, through that memory, on what came two episodes before?
         for earlier in (2, 3, 2):
             vars(layer).update(copy.deepcopy(memory))
-            traces.append([self._play(seed) for seed in (earlier, 4, 5)][-1])
-        return not are_equal(traces[0], traces[1]) if are_equal(traces[0], traces[2]) else None
-
-    def _play(self, seed: int, seconds: float = float("inf")) -> Trace:
-        play, trace = RandomPlay(self._experiment, self._layout, self._adapter, seed), []
-        deadline = time.monotonic() + seconds
-        with fixed_chance(seed, self._generators):
-            for polled in islice(play, self._steps):
-                trace.append(polled)
-                if len(trace) >= MIN_STEPS and time.monotonic() > deadline:
-                    break
-        return trace
+            traces.append([player.trace(seed, steps) for seed in (earlier, 4, 5)][-1])
+        repeats = not differences(traces[0], traces[2])
+        # Sparse rewards show no scaling in so few steps, so a wrapper's name counts too.
+        is_suspect = has_moments and (not repeats or "norm" in type(layer).__name__.lower())
+        if is_suspect or (repeats and differences(traces[0], traces[1])):
+            player.layout.refusals.append(
+                f"{type(layer).__name__} learns statistics as it runs. No checkpoint holds them, "
+                "so evaluation and deployment would see other numbers than training. Remove that, "
+                "and write env.normalize: true for observations, or training.normalize_rewards: "
+                "true."
+            )
+            return
 
 
 def _layers(env: Any) -> Iterator[tuple[Any, bool]]:

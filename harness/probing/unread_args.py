@@ -5,13 +5,10 @@ the dict, the environment's code is searched for its name.
 """
 
 import ast
-import difflib
 import re
 import sys
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +21,7 @@ from harness.envs.schedule import Args, EnvVariant
 from harness.errors import ConfigError
 from harness.probing.random_play import RandomPlay
 from harness.probing.shared_state import ReachableState
+from harness.wording import closest
 
 EPISODES, STEPS, SECONDS = 3, 10_000, 2.0
 """How long an environment is played at random for an argument that it has not read yet."""
@@ -94,8 +92,8 @@ class UnreadArgs:
         wider = _names_in(in_packages, containing=key)
         others = set() if parent else names.parameters | (names.assigned & names.got)
         candidates = (names.keys | wider.keys | others) - {key}
-        close = difflib.get_close_matches(key, candidates, 1, 0.8 if is_unseen else 0.7)
-        hint = f"Did you mean {close[0]}?" if close else "Correct it, or remove it."
+        close = closest(key, candidates, 0.8 if is_unseen else 0.7)
+        hint = f"Did you mean {close}?" if close else "Correct it, or remove it."
         is_named = _is_among(key, names.strings | wider.strings | self._read)
         if is_unseen:
             if is_named or wider.takes(key) or (parent and not close):
@@ -133,10 +131,8 @@ class UnreadArgs:
 
 def play_until_read(play: RandomPlay, keys: set[str]) -> set[str]:
     """Returns those of the keys that the environment still has not read in its config dict."""
-    deadline, stats = time.monotonic() + SECONDS, play.env.episode_stats
-    for _ in islice(play, STEPS if keys else 0):
-        keys = keys & play.env.adapters[0].config.unread
-        if not keys or len(stats.episodes) >= EPISODES or time.monotonic() > deadline:
+    for _ in play.up_to(STEPS if keys else 0, SECONDS, EPISODES):
+        if not (keys := keys & play.env.adapters[0].config.unread):
             break
     return keys
 

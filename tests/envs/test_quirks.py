@@ -58,12 +58,6 @@ def test_a_class_called_env_and_a_wrapped_old_gym_env_train(build, name):
 def test_spaces_can_be_given_in_the_yaml(build):
     with pytest.raises(ConfigError, match=r"no observation space .* observation_space: \{"):
         probe_env(experiment(case("quirks.py:Orders")))
-    with pytest.raises(ConfigError, match="from the YAML's action_space"):
-        probe_env(
-            experiment(
-                env={"source": "airnet", "action_space": {"discrete": 3}, "action_mask": False}
-            )
-        )
     config = quirk("Orders", observation_space={"discrete": 4}, action_space={"discrete": 2})
     config["policies"] = {
         "boss": {"agents": "boss", "action_space": {"discrete": 4}},

@@ -308,9 +308,6 @@ def test_it_says_when_rllib_would_have_preprocessed_atari(tmp_path, env, config,
 @pytest.mark.parametrize(
     ("module", "hint"),
     [
-        ("env.repeat_after_me_env", "envs.classes.repeat_after_me_env"),
-        ("env.multi_agent", "envs.classes.multi_agent"),
-        ("models.action_mask_model", "_old_api_stack.models.action_mask_model"),
         ("env.no_such_thing", "envs"),
         ("envs.classes.repeat_after_me", "envs.classes.repeat_after_me_env"),
     ],
