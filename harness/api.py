@@ -98,8 +98,8 @@ def evaluate(
     """
     from harness.inference import evaluation
     from harness.inference.final.later import judge_if_due
-    from harness.inference.players import Entry
-    from harness.inference.tournament import Tournament
+    from harness.inference.games.players import Entry
+    from harness.inference.games.tournament import Tournament
     from harness.inference.video import VideoRecorder
 
     entry = Entry.of_run(run, trial, iteration)
@@ -139,7 +139,7 @@ def tournament(
     greedy: bool | None = None,
 ) -> dict[str, Any]:
     """Play everyone against everyone, and rate them with the random player at 0."""
-    from harness.inference.tournament import Tournament
+    from harness.inference.games.tournament import Tournament
 
     explore = None if greedy is None else not greedy
     return Tournament(episodes, seed, sides, overrides, explore).round_robin(players)
@@ -157,8 +157,7 @@ def load_policy(
 
     They act as they did when they were scored, unless `explore` is True or False.
     """
-    from harness.inference.policy import Policy
-    from harness.inference.server import open_policies
+    from harness.inference.policy import Policy, open_policies
 
     loaded = open_policies(run, trial, iteration, seed, explore)
     for text in loaded.warnings:
@@ -200,9 +199,9 @@ def serve(
     explore: bool | None = None,
 ) -> None:
     """Serve a run's or an export's policies over HTTP, until KeyboardInterrupt."""
-    from harness.inference import server
+    from harness.inference import policy
 
-    server.serve(
+    policy.serve(
         run, {"host": host, "port": port}, trial, iteration, explore, LoggingListener().on_message
     )
 

@@ -6,11 +6,11 @@ from importlib import metadata
 from typing import Any
 
 from harness import backends
-from harness.checks import self_play
 from harness.checks.prepare import Prepared, cost_of
 from harness.config import Experiment, validation
 from harness.models.spec import PointerHeadSpec
 from harness.runs.files import sources
+from harness.selfplay.sides import describe_self_play
 
 
 def describe(prepared: Prepared) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def describe(prepared: Prepared) -> dict[str, Any]:
         "baselines": list(experiment.baselines),
         "curriculum": curriculum
         and curriculum.model_dump() | {"mode": curriculum.mode_with(experiment.score_mode)},
-        "self_play": self_play.describe(first.experiment, layout),
+        "self_play": describe_self_play(first.experiment, layout),
         "policies": policies,
         "hardware": asdict(prepared.inventory),
         "plan": asdict(prepared.plan),

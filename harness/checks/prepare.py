@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness import backends, usercode
-from harness.checks import code, copies, models, resume, self_play, tracking
+from harness.checks import code, copies, models, resume, tracking
 from harness.checks.layouts import Layouts, probe_all, probed_settings, unnormalized
 from harness.checks.warm_start import WarmStart
 from harness.cluster import remote
@@ -35,6 +35,7 @@ from harness.plan.resources import (
 from harness.plan.trial import TrialSpec
 from harness.runs.checkpoint import Snapshot
 from harness.runs.reader import StoredRun, unlike_tasks
+from harness.selfplay.sides import check_self_play
 from harness.serving.address import check_address
 from harness.wording import plural
 
@@ -201,7 +202,7 @@ def _fit(study: Study, layouts: Layouts, *, keeps_apart: bool) -> tuple[Study, L
 def _try_scripts(study: Study, trials: Sequence[tuple[Trial, EnvLayout]]) -> Iterator[str]:
     """Let self-play's opponents and the baselines play a few steps. Yields warnings."""
     for trial, layout in trials:
-        yield from self_play.check(trial.experiment, layout, is_stored=study.document.is_stored)
+        yield from check_self_play(trial.experiment, layout, is_stored=study.document.is_stored)
     for trial, layout in {id(pair[1]): pair for pair in trials}.values():
         last_stage = evaluation_variant(trial.experiment, trial.experiment.stage_count - 1)
         baselines.check(trial.experiment, layout, last_stage)

@@ -241,7 +241,7 @@ def serve(
 ) -> None:
     """Serve a run's policies over HTTP, until stopped."""
     with _on_the_cpu() as terminal, Signals(), suppress(KeyboardInterrupt):
-        from harness.inference import server
+        from harness.inference import policy
 
         given = {
             "host": host,
@@ -250,6 +250,6 @@ def serve(
             "episode_timeout": episode_timeout,
         }
         options = {name: value for name, value in given.items() if value is not None}
-        server.serve(
+        policy.serve(
             run, options, trial, iteration, explore, ConsoleListener(terminal.out).on_message
         )

@@ -1,134 +1,115 @@
 """Puts a baseline in the place of the trainable policies, and compares the two."""
 
-import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from harness import usercode
 from harness.config import Experiment
-from harness.config.document import is_script, native_path
+from harness.config.document import is_script
 from harness.config.score import sign_of
 from harness.envs.layout import EnvLayout
 from harness.envs.schedule import EnvVariant
 from harness.envs.vector.episode_set import EpisodeSet
+from harness.envs.vector.episode_stats import Episode
 from harness.envs.vector.scripted_policy import Script
 from harness.errors import ConfigError
-from harness.inference import export, loading
-from harness.inference.episodes import Lineup, play_episodes
-from harness.inference.loading import LoadedPolicies
+from harness.inference.episodes import play_briefly, play_episodes
+from harness.inference.games.matches import Referee
+from harness.inference.games.players import Entry, fixed_opponents, scripted
+from harness.inference.games.seating import Seat, seated, take_seat
+from harness.inference.loading import LoadedPolicies, models_of
 from harness.inference.networks import references_of
-from harness.inference.players import Entry, Player
-from harness.inference.seating import Seat, Seating, take_seat
 from harness.models.actor import RandomActor
 from harness.runs.final import BaselineFigures, Figures
 
 CHECKED_STEPS = 30
+Baseline = Mapping[str, LoadedPolicies]
+"""The player that takes each trainable policy's place."""
 
 
-class Baseline:
-    """Fixed and frozen policies keep their agents, as they are a part of the task."""
+def load(host: LoadedPolicies, name: str) -> Baseline:
+    given, setting = host.experiment.baselines[name], f"baselines.{name}"
+    named = given if isinstance(given, dict) else dict.fromkeys(host.learners, given)
+    if named.keys() != set(host.learners):
+        raise ConfigError(
+            f"{setting} must name a player for each trainable policy, and no other: "
+            f"{', '.join(host.learners):.300}."
+        )
+    players = {each: _player(host, each, setting) for each in dict.fromkeys(named.values())}
+    return {policy: players[reference] for policy, reference in named.items()}
 
-    def __init__(self, experiment: Experiment, name: str) -> None:
-        self.name, self._experiment = name, experiment
-        given = experiment.baselines[name]
-        self._by_policy = given if isinstance(given, dict) else {}
-        self._for_all = None if isinstance(given, dict) else given
-        with self.explaining_errors():
-            named = dict.fromkeys(given.values() if isinstance(given, dict) else [given])
-            self._players = {each: self._load(each) for each in named}
 
-    @property
-    def player(self) -> Player:
-        """For a game, in which it takes a whole side."""
-        return self._players[self._for_all or ""]
+def _player(host: LoadedPolicies, reference: str, setting: str) -> LoadedPolicies:
+    if is_script(reference):
+        return scripted(host, setting, Script.load(reference, setting))
+    try:
+        if (entry := Entry.parse(reference)).is_every_checkpoint or not entry.location:
+            raise ConfigError("Name one checkpoint, or a script as file.py:function.")
+        loaded = replace(entry.load(0, is_lazy=True), name=setting)
+    except ConfigError as error:
+        raise ConfigError(f"{setting}: {error} --set {setting}=null removes it.") from None
 
-    def seats(self, host: LoadedPolicies) -> dict[str, Seat]:
-        """For each of the host's policies. Raises ConfigError if the baseline does not fit."""
-        if self._by_policy and self._by_policy.keys() != set(host.learners):
-            raise ConfigError(
-                f"baselines.{self.name} must name a player for each trainable policy, and no "
-                f"other: {', '.join(host.learners):.300}."
-            )
-        seats = {}
-        for policy, spaces in host.layout.all_policies.items():
-            if policy in host.layout.fixed:
-                seats[policy] = Seat(Player(policy, Script.fixed(host.experiment, policy)), policy)
-            elif policy not in host.learners:
-                seats[policy] = Seat(Player(policy, host), policy)
-            else:
-                player = self._players[self._for_all or self._by_policy[policy]]
-                seat = take_seat(player, policy, spaces.agents, host.layout)
-                if isinstance(seat, str):
-                    raise ConfigError(f"baselines.{self.name} cannot play as {policy}: {seat}.")
-                seats[policy] = seat
-        return seats
-
-    def lineup(self, host: LoadedPolicies) -> Lineup:
-        agents = {name: each.agents for name, each in host.layout.all_policies.items()}
-        seating = Seating(self.seats(host), host.layout.mapping.policy_of, agents, host)
-        return seating.lineup()
-
-    @contextmanager
-    def explaining_errors(self) -> Iterator[None]:
-        with usercode.user_code_errors(f"baselines.{self.name} raised an exception."):
-            yield
-
-    def _load(self, reference: str) -> Player:
-        setting = f"baselines.{self.name}"
-        if is_script(reference):
-            return Player(self.name, Script.load(reference, setting))
-        try:
-            if (entry := Entry.parse(reference)).is_every_checkpoint or not entry.location:
-                raise ConfigError("Name one checkpoint, or a script as file.py:function.")
-            if not entry.is_run:
-                return Player(self.name, export.read(native_path(entry.location), 0))
-            loaded = loading.load(entry.location, None, entry.iteration, 0, is_lazy=True)
-        except ConfigError as error:
-            raise ConfigError(f"{setting}: {error} --set {setting}=null removes it.") from None
-        return Player(self.name, replace(loaded, make_actors=self._apart(loaded)))
-
-    def _apart(self, loaded: LoadedPolicies) -> Any:
+    @cache
+    def with_its_own_code() -> Any:
         """The two runs' code may have modules of the same names."""
-        models = (loaded.experiment.settings_of(name).model for name in loaded.layout.policies)
-        if not any(model.custom for model in models):
-            return loaded.make_actors
+        usercode.forget_all_but(references_of(loaded.experiment))
+        actors = loaded.actors
+        usercode.forget_all_but(references_of(host.experiment))
+        return actors
 
-        def make_actors() -> Any:
-            usercode.forget_all_but(references_of(loaded.experiment))
-            actors = loaded.make_actors()
-            usercode.forget_all_but(references_of(self._experiment))
-            return actors
-
-        return make_actors
+    has_code = any(model.custom for model in models_of(loaded.experiment))
+    return replace(loaded, make_actors=with_its_own_code) if has_code else loaded
 
 
-class _Enough(BaseException):
-    """Ends a long episode. It is no Exception, which would be blamed on the user's code."""
+def _seated(host: LoadedPolicies, baseline: Baseline) -> LoadedPolicies:
+    """Fixed and frozen policies keep their agents, as they are a part of the task."""
+    seats = {}
+    for policy, spaces in host.layout.all_policies.items():
+        if policy in baseline:
+            seats[policy] = take_seat(baseline[policy], policy, spaces.agents, host.layout)
+        elif policy in host.layout.fixed:
+            script = Script.fixed(host.experiment, policy)
+            seats[policy] = Seat(scripted(host, policy, script), [policy])
+        else:
+            seats[policy] = Seat(host, [policy])
+    return seated(host, seats, host.layout.mapping.policy_of)
+
+
+def play(
+    host: LoadedPolicies,
+    baseline: Baseline | None,
+    opponents: Sequence[LoadedPolicies],
+    seeds: Sequence[int],
+    **options: Any,
+) -> Iterator[Episode]:
+    """The host's episodes, or a baseline's in its place. With opponents, its games against them."""
+    if opponents:
+        player = next(iter(baseline.values())) if baseline else host
+        return Referee(host, (), seeds).against_all(player, opponents, **options)
+    return play_episodes(_seated(host, baseline) if baseline else host, seeds, **options)
 
 
 def check(experiment: Experiment, layout: EnvLayout, variant: EnvVariant) -> None:
-    """Raise ConfigError unless each baseline fits, and each script can take a few steps."""
+    """Raise ConfigError unless each baseline fits, and each script can take a few steps.
+
+    Self-play's fixed opponents are scripts too, and play on through short games.
+    """
     rng = np.random.default_rng(0)
     actors: Any = {name: RandomActor(each.actions, rng) for name, each in layout.policies.items()}
-    rngs, acting = dict.fromkeys(actors, rng), layout.without_critics()
-    host = LoadedPolicies(
-        experiment, acting, lambda: actors, rngs, frozenset(), {}, variant=variant
-    )
+    acting = layout.without_critics()
+    host = LoadedPolicies(experiment, acting, lambda: actors, {}, frozenset(), {}, variant=variant)
+    for opponent in fixed_opponents(host)[1:]:  # The first is the random player.
+        with usercode.user_code_errors(f"The opponent {opponent.name} raised an exception."):
+            play_briefly(opponent, range(CHECKED_STEPS), CHECKED_STEPS)
     for name in experiment.baselines:
-        baseline, steps = Baseline(experiment, name), itertools.count(1)
-
-        def count_step(*_: Any, steps: Iterator[int] = steps) -> None:
-            if next(steps) > CHECKED_STEPS:
-                raise _Enough
-
-        players = (seat.player.source for seat in baseline.seats(host).values())
-        if all(each is host or isinstance(each, Script) for each in players):
-            with suppress(_Enough), baseline.explaining_errors():
-                list(play_episodes(host, baseline.lineup(host), [0], on_step=count_step))
+        with usercode.user_code_errors(f"baselines.{name} raised an exception."):
+            together = _seated(host, baseline := load(host, name))
+            if all(each.scripts for each in baseline.values()):
+                play_briefly(together, [0], CHECKED_STEPS)
 
 
 def figures_of(played: EpisodeSet, metric: str) -> Figures:
@@ -147,7 +128,7 @@ def figures_of(played: EpisodeSet, metric: str) -> Figures:
 def compared(
     policy: EpisodeSet, baseline: EpisodeSet, metric: str, experiment: Experiment
 ) -> BaselineFigures:
-    figures = BaselineFigures(**asdict(figures_of(baseline, metric)))
+    figures = BaselineFigures(**vars(figures_of(baseline, metric)))
     if difference := policy.minus(baseline, metric):
         figures.difference, figures.difference_sem = difference.mean, difference.sem
         figures.low, figures.high = difference.interval() or (None, None)

@@ -1,29 +1,28 @@
 """Scores one checkpoint over variants of its environment, with the same seeds for each."""
 
+import itertools
+import json
 import logging
-import os
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
-from harness import backends, usercode
-from harness.config.document import leaves
-from harness.envs.schedule import fixed_args, make_envs
+import yaml
+
+from harness import backends
+from harness.config.document import Override, is_within, paths_of
+from harness.config.yaml_io import parse
 from harness.errors import ConfigError
 from harness.inference import evaluation, loading
-from harness.inference.final.later import STORED_IN_THE_RUN, judge_if_due
-from harness.inference.grid_options import Variant, variants_of
-from harness.inference.loading import LoadedPolicies
-from harness.inference.players import Entry
-from harness.probing.random_play import RandomPlay
-from harness.probing.unread_args import play_until_read
+from harness.inference.final.later import judge_if_due
+from harness.inference.games.players import Entry
 from harness.processes import isolated
 from harness.runs.reader import Location, open_checkpoint
 
-_ARGUMENTS = ("env.args.", "evaluation.args.", "env.randomize.")
+MAX_VARIANTS = 1000
+Variant = tuple[str, ...]
+"""A `path=value` for each path of the grid."""
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
@@ -42,45 +41,47 @@ def evaluate_grid(
     """Check every variant, and then evaluate each. `grid` holds `path=a,b,c` options."""
     evaluation.check_options(episodes, seed, overrides)
     variants = variants_of(grid, overrides)
-    if explore is not None and "evaluation.explore" in variants[0].texts:
+    if explore is not None and "evaluation.explore" in paths_of(grid):
         raise ConfigError(
             "--grid evaluation.explore would be ignored: --explore or --greedy overrules it."
         )
-    if stored_paths := [path for path in variants[0].texts if path.startswith(STORED_IN_THE_RUN)]:
-        raise ConfigError(f"--grid {stored_paths[0]} cannot vary. Give it with --set.")
-    # The checkpoint is chosen once: a run that is still training may get a better one meanwhile.
     entry = Entry.of_run(location, trial, iteration)
     notes = _apart(partial(judge_if_due, entry.location, entry.iteration, overrides))
+    # The checkpoint is chosen once: a run that is still training may get a better one meanwhile.
     run, trial, stored = open_checkpoint(entry.location, trial, entry.iteration)
-    # A mistake in a --set, or a missing framework, is reported without naming a variant.
-    backends.require(run.experiment_of(trial, overrides=overrides).framework)
-    for variant in variants:
-        with _naming(variant):
-            run.experiment_of(trial, overrides=[*overrides, *variant.assignments])
-    _check_environments(run.path, trial, stored.iteration, seed, overrides, variants)
+    chosen: dict[str, Any] = {"trial": trial, "iteration": stored.iteration, "seed": seed}
 
+    def on(variant: Variant, work: Callable[..., T], **options: Any) -> T:
+        changes = [*overrides, *variant]
+        try:
+            return _apart(partial(work, run.path, overrides=changes, **chosen, **options))
+        except ConfigError as error:
+            raise type(error)(f"With --grid {' '.join(variant)}: {error}") from error.__cause__
+
+    by_conditions: dict[str, Variant] = {}
+    for variant in variants:
+        twin = by_conditions.setdefault(on(variant, _conditions), variant)
+        if differing := paths_of(each for each in variant if each not in twin):
+            raise ConfigError(
+                f"--grid {differing[0]} would be ignored: two of its values give the same "
+                "evaluation. An env.args on the command line overrules evaluation.args, and both "
+                "overrule env.randomize."
+            )
     results = []
     for number, variant in enumerate(variants, 1):
-        _log.info("Variant %d of %d: %s", number, len(variants), variant)
-        with _naming(variant):
-            play = partial(
-                evaluation.evaluate,
-                run.path,
-                episodes=episodes,
-                seed=seed,
-                trial=trial,
-                iteration=stored.iteration,
-                overrides=[*overrides, *variant.assignments],
-                explore=explore,
-                recorder=None,
-            )
-            scores = _apart(play)
-        results.append({"values": variant.values, **scores, "run": os.fspath(entry.location)})
+        _log.info("Variant %d of %d: %s", number, len(variants), " ".join(variant))
+        scores = on(variant, evaluation.evaluate, episodes=episodes, explore=explore)
+        results.append({"values": values_of(variant), **scores, "run": entry.location})
+    notes += run.warnings + [
+        text
+        if all(text in each["warnings"] for each in results)
+        else f"With {' '.join(variant)}: {text}"
+        for variant, scores in zip(variants, results, strict=True)
+        for text in scores["warnings"]
+    ]
     shared = ("run", "trial", "iteration", "checkpoint", "episodes", "seed")
-    return {key: results[0][key] for key in shared} | {
-        "variants": results,
-        "warnings": list(dict.fromkeys(notes + run.warnings + _warnings(variants, results))),
-    }
+    found = {"variants": results, "warnings": list(dict.fromkeys(notes))}
+    return {key: results[0][key] for key in shared} | found
 
 
 def _apart(work: Callable[[], T]) -> T:
@@ -88,98 +89,65 @@ def _apart(work: Callable[[], T]) -> T:
     return isolated(work) if backends.can_fork() else work()
 
 
-@contextmanager
-def _naming(variant: Variant) -> Iterator[None]:
-    """Say in an error which variant it is about."""
+def _conditions(run: Location, **options: Any) -> str:
+    """Fit the checkpoint to a variant, and return all that its evaluation would depend on."""
+    with loading.playable(run, **options) as trained:
+        experiment = trained.experiment
+        task = loading.task_of(experiment, trained.variant)
+        return repr((task, loading.models_of(experiment), experiment.evaluation.explore))
+
+
+def variants_of(options: Sequence[str], overrides: Sequence[str]) -> list[Variant]:
+    """Every combination of the values. The last option's change fastest."""
+    grid: dict[str, list[str]] = {}
+    for option in options:
+        path, texts = _read(option)
+        if any(is_within(other, [path]) or is_within(path, [other]) for other in grid):
+            raise ConfigError(f"--grid {option} and an earlier --grid set the same thing.")
+        for each in (each for each in overrides if is_within(Override.parse(each).path, [path])):
+            raise ConfigError(f"--set {each} would be ignored: --grid {path} replaces it.")
+        grid[path] = [f"{path}={text}" for text in texts]
+    if (count := math.prod(map(len, grid.values()))) > MAX_VARIANTS:
+        raise ConfigError(f"--grid makes {count:,} variants, and the most is {MAX_VARIANTS:,}.")
+    return list(itertools.product(*grid.values()))
+
+
+def values_of(variant: Variant) -> dict[str, Any]:
+    return {path: parse(text, "--grid")[0] for path, text in map(Override.parse, variant)}
+
+
+def _read(option: str) -> tuple[str, list[str]]:
+    path, _, listed = (part.strip() for part in option.partition("="))
+    origin, seen = f"--grid {option}", set()
+    if not path or not listed:
+        raise ConfigError(f"{origin}: write it as path=a,b,c, such as env.args.size=8,16,32.")
+    evaluation.check_changeable(path, origin)
+    if path.startswith(evaluation.STORED_IN_THE_RUN):
+        raise ConfigError(f"--grid {path} cannot vary. Give it with --set.")
+    if not (texts := _split(f"[{listed}]")):
+        raise ConfigError(
+            f"{origin}: write YAML values with a comma between each two, such as 8,16 or "
+            """[1,2],[3,4]. Text that has a comma or a bracket needs quotes: '"a,b",c'."""
+        )
+    for text in texts:
+        try:
+            value = json.dumps(parse(text, origin)[0])
+        except TypeError:
+            raise ConfigError(f"{origin}: {text} is no number, text, list or block.") from None
+        if value in seen:
+            raise ConfigError(f"{origin}: it has {text} twice.")
+        seen.add(value)
+    return path, texts
+
+
+def _split(text: str) -> list[str]:
+    """The items of a YAML list as they are written, or none if it is not one."""
     try:
-        yield
-    except ConfigError as error:
-        text = str(error)
-        for assignment in variant.assignments:
-            text = text.replace(f"--set {assignment}: ", "")
-        raise type(error)(f"With --grid {variant}: {text}") from error.__cause__
-
-
-def _check_environments(
-    run: Path,
-    trial: str,
-    iteration: int,
-    seed: int,
-    overrides: Sequence[str],
-    variants: Sequence[Variant],
-) -> None:
-    """Build each variant, fit the checkpoint to it, and refuse a path that changes nothing."""
-    paths = list(variants[0].texts)
-    arguments = {
-        path: path.removeprefix(prefix).partition(".")[0]
-        for path in paths
-        for prefix in _ARGUMENTS
-        if path.startswith(prefix)
-    }
-    unread, conditions = set(arguments.values()), []
-
-    def check(variant: Variant) -> tuple[set[str], str]:
-        with ExitStack() as stack:
-            stack.callback(usercode.forget_all_but, ())
-            changes = [*overrides, *variant.assignments]
-            trained = loading.load(
-                run, trial, iteration, seed, overrides=changes, with_env=stack, is_lazy=True
-            )
-            trained.require_own_env()
-            return _still_unread(trained, unread, seed), _conditions(trained)
-
-    for variant in variants:
-        with _naming(variant):
-            unread, condition = _apart(partial(check, variant))
-        conditions.append(condition)
-    for path in paths:
-        if arguments.get(path) in unread:
-            raise ConfigError(
-                f"--grid {path} would be ignored: the environment has not read {arguments[path]} "
-                "in its constructor or in random play. Is it spelled right?"
-            )
-        if _changes_nothing(path, variants, conditions):
-            raise ConfigError(
-                f"--grid {path} would be ignored: its values all give the same evaluation. An "
-                "env.args on the command line overrules evaluation.args, and both overrule "
-                "env.randomize."
-            )
-
-
-def _still_unread(trained: LoadedPolicies, keys: set[str], seed: int) -> set[str]:
-    """Those of the arguments that the environment leaves unread in its config dict."""
-    if not keys:
-        return keys
-    with usercode.user_code_errors("The environment raised an exception."):
-        (adapter,) = make_envs(trained.experiment, [0], trained.variant)
-        play = RandomPlay(trained.experiment, trained.layout, adapter, seed)
-        with closing(play.env):
-            return play_until_read(play, keys)
-
-
-def _conditions(trained: LoadedPolicies) -> str:
-    """All that an evaluation depends on, after one setting has overruled another."""
-    experiment, variant = trained.experiment, trained.variant
-    pinned = dict(leaves(variant.pinned))
-    drawn = {name: each for name, each in experiment.env.randomize.items() if name not in pinned}
-    env = experiment.env.source, experiment.env.wrappers, fixed_args(experiment, variant), drawn
-    models = [experiment.settings_of(name).model for name in trained.layout.policies]
-    scripts = [block.fixed for block in experiment.blocks.values()]
-    return repr((env, models, scripts, experiment.evaluation.explore))
-
-
-def _changes_nothing(path: str, variants: Sequence[Variant], conditions: Sequence[str]) -> bool:
-    """Whether the variants that differ only in this path are all the same evaluation."""
-    groups = defaultdict(set)
-    for variant, condition in zip(variants, conditions, strict=True):
-        groups[tuple(text for other, text in variant.texts.items() if other != path)].add(condition)
-    return len(groups) < len(variants) and all(len(each) == 1 for each in groups.values())
-
-
-def _warnings(variants: Sequence[Variant], results: Sequence[dict[str, Any]]) -> list[str]:
-    """A warning that holds for only some variants names them."""
-    return [
-        text if all(text in each["warnings"] for each in results) else f"With {variant}: {text}"
-        for variant, scores in zip(variants, results, strict=True)
-        for text in scores["warnings"]
-    ]
+        node = yaml.compose(text, yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError):
+        return []
+    items = node.value if isinstance(node, yaml.SequenceNode) else []
+    # YAML would pass over a comment, or a comma at the end.
+    if not items or items[-1].end_mark.index != len(text) - 1:
+        return []
+    return [text[item.start_mark.index : item.end_mark.index] for item in items]

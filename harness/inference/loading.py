@@ -1,7 +1,7 @@
 """Trained policies, loaded for acting on the CPU."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -11,17 +11,18 @@ import numpy as np
 
 from harness import backends, usercode
 from harness.config import Experiment
-from harness.config.document import leaves
+from harness.config.document import is_within, leaves, paths_of
 from harness.envs.layout import EnvLayout
 from harness.envs.schedule import EnvVariant, evaluation_variant, fixed_args, merged, nested
 from harness.envs.serialization import check_compatible, keep_trained_scales, layout_from_json
 from harness.envs.vector.env import attended_lists
 from harness.envs.vector.episode_stats import Episode
 from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
+from harness.envs.vector.scripted_policy import Script
 from harness.errors import ConfigError
 from harness.inference.networks import Networks, references_of
 from harness.learning.interfaces import InferenceModel
-from harness.models.actor import Actor
+from harness.models.actor import Actor, RandomActor
 from harness.probing.probe import probe_env
 from harness.runs import checkpoint
 from harness.runs.checkpoint import Snapshot
@@ -29,8 +30,10 @@ from harness.runs.files import sources
 from harness.runs.reader import Location, open_checkpoint
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LoadedPolicies:
+    """Every player is one: a checkpoint, an export, a script, or several of those in one game."""
+
     experiment: Experiment
     layout: EnvLayout
     """With no central critic, which acting does not need."""
@@ -44,12 +47,17 @@ class LoadedPolicies:
     """Which run, trial and iteration they are from."""
     in_framework: Callable[[str], InferenceModel] | None = None
     warnings: list[str] = field(default_factory=list)
-    training_scores: list[float] = field(default_factory=list)
-    """The scores of the last training episodes before the checkpoint."""
+    training_episodes: list[Episode] = field(default_factory=list)
+    """The last ones before the checkpoint."""
     variant: EnvVariant = field(default_factory=EnvVariant)
     """The arguments to evaluate with."""
     worker: tuple[int, int] = (0, 0)
     """The `worker_index` and `num_workers` that the environment is told."""
+    name: str = "the policy"
+    scripts: dict[str, Script] = field(default_factory=dict)
+    """What plays each of the layout's fixed policies. By default, what the settings name."""
+    roles: dict[str, str] = field(default_factory=dict)
+    """The name under which a policy's rewards are reported, where that is not its own."""
 
     @property
     def actors(self) -> dict[str, Actor]:
@@ -61,15 +69,13 @@ class LoadedPolicies:
 
     @property
     def explores(self) -> bool:
-        return self.greedy.isdisjoint(self.learners)
+        return bool(self.layout.policies) and self.greedy.isdisjoint(self.learners)
 
     @property
     def changed_args(self) -> dict[str, Any]:
         """The arguments that a stage of the curriculum or `evaluation.args` has changed."""
-        plain, used = (
-            dict(leaves(self.experiment.env.args)),
-            fixed_args(self.experiment, self.variant),
-        )
+        plain = dict(leaves(self.experiment.env.args))
+        used = fixed_args(self.experiment, self.variant)
         return {k: v for k, v in used.items() if k not in plain or plain[k] != v}
 
     def exploring(self, explore: bool | None) -> "LoadedPolicies":
@@ -78,12 +84,17 @@ class LoadedPolicies:
             return self
         return replace(self, greedy=frozenset(() if explore else self.learners))
 
-    def require_own_env(self) -> None:
-        if self.experiment.env.is_external:
-            raise ConfigError(
-                "The run's environment is external. Score it from a client of `harness serve`, or "
-                "name one in Python: --set env.source=FILE.py:NAME"
-            )
+    def at_random(self, seed: int) -> "LoadedPolicies":
+        """With a random stand-in for each policy that learns."""
+        rng, learns = np.random.default_rng(seed), self.experiment.learns
+
+        def make_actors() -> dict[str, Actor]:
+            return {
+                name: RandomActor(each.actions, rng) if learns(name) else self.actors[name]
+                for name, each in self.layout.policies.items()
+            }
+
+        return replace(self, make_actors=make_actors)
 
     def normalizers(self) -> dict[str, Normalizer]:
         normalizers = {}
@@ -105,7 +116,7 @@ def load(
 ) -> LoadedPolicies:
     """Load a checkpoint's policies.
 
-    A caller that will play the environment passes `with_env`, and keeps it open meanwhile.
+    `playable` passes `with_env`, and keeps it open while the environment is played.
     Otherwise the environment is not built, and need not exist, if the checkpoint has its spaces.
     With `is_lazy`, the networks are built only when they are first used.
     """
@@ -137,11 +148,29 @@ def load(
         loaded.make_actors()
     origin = {"run": str(location), "trial": name, "iteration": snapshot.iteration}
     origin["checkpoint"] = str(Path(stored.path).relative_to(run.path))
-    recent = () if experiment.evaluation.args else snapshot.metadata["scores"]["recent"]
-    scores = [Episode(**each).score(loaded.learners) for each in recent]
-    return replace(
-        loaded, origin=origin, warnings=warnings, training_scores=scores, variant=variant
-    )
+    return replace(loaded, origin=origin, warnings=warnings, variant=variant)
+
+
+@contextmanager
+def playable(
+    location: Location,
+    trial: str | None,
+    iteration: int | None,
+    seed: int,
+    overrides: Sequence[str] = (),
+) -> Iterator[LoadedPolicies]:
+    """A checkpoint's policies, built lazily, whose environment can be played within the block."""
+    with ExitStack() as stack:
+        stack.callback(usercode.forget_all_but, ())  # The caller's modules may have the same names.
+        loaded = load(
+            location, trial, iteration, seed, overrides=overrides, with_env=stack, is_lazy=True
+        )
+        if loaded.experiment.env.is_external:
+            raise ConfigError(
+                "The run's environment is external. Score it from a client of `harness serve`, or "
+                "name one in Python: --set env.source=FILE.py:NAME"
+            )
+        yield loaded
 
 
 def probed(
@@ -171,18 +200,27 @@ def of_snapshot(
         frozenset(snapshot.greedy),
         moments,
         in_framework=partial(networks.in_framework, snapshot),
+        training_episodes=[Episode(**each) for each in snapshot.metadata["scores"]["recent"]],
     )
+
+
+def task_of(experiment: Experiment, variant: EnvVariant) -> str:
+    """Evaluations with the same one meet the same environment and opponents in an episode."""
+    env, pinned = experiment.env, dict(leaves(variant.pinned))
+    drawn = {name: each for name, each in env.randomize.items() if name not in pinned}
+    others = {n: (b.agents, b.learns, b.fixed) for n, b in experiment.blocks.items()}
+    arguments = sorted(fixed_args(experiment, variant).items())
+    return repr((env.source, env.wrappers, env.action_mask, arguments, drawn, others))
+
+
+def models_of(experiment: Experiment) -> list[Any]:
+    return [experiment.settings_of(name).model for name in experiment.blocks or [None]]
 
 
 def _assigned_args(experiment: Experiment, overrides: Sequence[str]) -> dict[str, Any]:
     """The `env.args` that a `--set` names. No stage, draw or `evaluation.args` replaces them."""
-    paths = [each.partition("=")[0].strip() for each in overrides]
-    assigned = (
-        nested(name, value)
-        for name, value in leaves(experiment.env.args)
-        if any(f"env.args.{name}.".startswith(f"{path}.") for path in paths)
-    )
-    return merged(*assigned)
+    paths, every = paths_of(overrides), leaves(experiment.env.args)
+    return merged(*(nested(k, v) for k, v in every if is_within(f"env.args.{k}", paths)))
 
 
 def _match_checkpoint(layout: EnvLayout, snapshot: Snapshot) -> list[str]:

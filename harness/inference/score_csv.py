@@ -1,13 +1,12 @@
 """Writes the scores of evaluations as a CSV file, with a row for each."""
 
-import csv
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from harness.errors import ConfigError
-from harness.runs.atomic import as_cell
+from harness.runs.atomic import as_csv
 
 _CONDITIONS = ("run", "trial", "iteration", "episodes", "seed", "explore")
 
@@ -24,13 +23,9 @@ class ScoreCsv:
             raise ConfigError(f"--csv {path}: cannot write to {target.absolute()}.")
 
     def write(self, evaluations: Sequence[dict[str, Any]]) -> str:
-        rows = [row for scores in evaluations for row in _rows(scores)]
-        columns = list(dict.fromkeys(column for row in rows for column in row))
+        text = as_csv([row for scores in evaluations for row in _rows(scores)])
         try:
-            with self._path.open("w", encoding="utf-8", errors="replace", newline="") as file:
-                writer = csv.writer(file)
-                writer.writerow(map(as_cell, columns))
-                writer.writerows([as_cell(row.get(column)) for column in columns] for row in rows)
+            self._path.write_bytes(text.encode(errors="replace"))
         except OSError as error:
             raise ConfigError(f"Cannot write {self._path}: {error.strerror}.") from None
         return str(self._path)

@@ -18,14 +18,20 @@ FRAMES_PER_SECOND, MAX_FRAMES = 12, 1000
 
 
 class VideoRecorder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, least_frames: int = 1, most_pixels: int | None = None) -> None:
+        """It takes a frame before each action, in whole episodes, until it has `least_frames`."""
         self._path, self._frames = path, list[Image.Image]()
+        self._least_frames, self._most_pixels = least_frames, most_pixels
         if path.suffix.lower() not in (".gif", ".mp4", ".webm"):
             raise ConfigError(f"--video {path} must end in .gif, .mp4 or .webm.")
         if path.suffix.lower() != ".gif" and not shutil.which("ffmpeg"):
             raise ConfigError(f"--video {path} needs ffmpeg. Install it, or ask for a .gif.")
         if not path.parent.is_dir():
             raise ConfigError(f"--video {path}: there is no folder {path.parent}.")
+
+    @property
+    def wants_more(self) -> bool:
+        return len(self._frames) < self._least_frames
 
     def open_env(self, experiment: Experiment, variant: EnvVariant) -> EnvAdapter:
         """An environment that renders: as configured, or else with `render_mode="rgb_array"`."""
@@ -42,9 +48,8 @@ class VideoRecorder:
     def add(self, env: EnvAdapter) -> None:
         if len(self._frames) < MAX_FRAMES:
             self._frames.append(Image.fromarray(np.array(env.frame(), np.uint8)).convert("RGB"))
-
-    def end_episode(self, env: EnvAdapter) -> None:
-        """A video has one frame for each action, and so none of the final state."""
+            if self._most_pixels:
+                self._frames[-1].thumbnail((self._most_pixels, self._most_pixels))
 
     def save(self) -> str:
         first, *rest = self._frames

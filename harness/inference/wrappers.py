@@ -1,6 +1,6 @@
 """An export holds no wrapper, so this finds out whether its policy would do without them."""
 
-from contextlib import ExitStack, closing
+from contextlib import closing
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -22,9 +22,8 @@ EPISODES, STEPS = 8, 10
 
 def why_needed(location: Location, trial: str, iteration: int) -> str | None:
     """Why a policy that is deployed without them might act wrongly, and give no error."""
-    with ExitStack() as stack:
-        try:
-            host = loading.load(location, trial, iteration, 0, with_env=stack, is_lazy=True)
+    try:
+        with loading.playable(location, trial, iteration, 0) as host:
             env = host.experiment.env.model_copy(update={"wrappers": []})
             bare = host.experiment.model_copy(update={"env": env})
             found = probe_env(bare, only=host.variant).policies
@@ -32,12 +31,12 @@ def why_needed(location: Location, trial: str, iteration: int) -> str | None:
                 name in found and found[name].env_observations.size != own.env_observations.size
                 for name, own in host.layout.policies.items()
             ):
-                return None  # It refuses an observation that they have not been applied to.
+                return None  # The export refuses an observation of the unwrapped size.
             pairs = zip(_episodes(host, host.experiment), _episodes(host, bare), strict=True)
             if all(_are_alike(*pair, host) for pair in pairs):
                 return None
-        except ConfigError as error:
-            return f"it cannot be played without them here ({str(error).splitlines()[0]:.200})"
+    except ConfigError as error:
+        return f"it cannot be played without them here ({str(error).splitlines()[0]:.200})"
     return "an episode goes otherwise without them"
 
 

@@ -17,7 +17,7 @@ from harness.errors import ConfigError
 from harness.reporting import page, tensorboard
 from harness.reporting.live import LiveFolder
 from harness.serving import address
-from harness.serving.thread import ServerThread
+from harness.serving.server import ServerThread
 
 
 def serve(

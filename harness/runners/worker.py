@@ -31,7 +31,6 @@ from harness.sampling.rollout import Rollout, concatenate_by_policy
 from harness.sampling.sampler import ColumnarSampler, Sampler
 from harness.seeding import Stream, draw_seeds, seeded_globally
 from harness.selfplay.opponents import Matchmaking, OpponentPool, Opponents
-from harness.serving.sampler import ExternalSampler
 
 MAX_EXTRA_BATCHES = 4
 """How many batches' worth of steps a last batch may add to end its episodes. Some never end."""
@@ -294,6 +293,8 @@ class RolloutWorker:
         if spec.experiment.env.is_external:
             self.seed_global_generators()
             actors = self._training_actors()
+            from harness.serving.app import ExternalSampler  # Few runners need a web framework.
+
             return ExternalSampler(spec.layout, spec.experiment, actors, stats, normalizers)
 
         self._open_envs()

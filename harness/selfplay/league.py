@@ -5,18 +5,19 @@ those as its own, and gains the games that later weights play against it.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
-from harness.config.self_play import SelfPlay
+from harness.config.self_play import RANDOM, SelfPlay
 from harness.envs.vector.episode_stats import Episode
 from harness.envs.vector.normalizer import RunningMeanStd
 from harness.runs.checkpoint import POOL_PART, Arrays
 from harness.selfplay import ratings
 from harness.selfplay.opponents import LATEST, FrozenWeights, Matchmaking
-from harness.selfplay.rating_history import RatingHistory
 from harness.selfplay.ratings import Rating, Record
 
 FIXED_SHARE = 0.1
@@ -24,6 +25,8 @@ FIXED_SHARE = 0.1
 the ratings anchored, however weak those opponents have become."""
 COMMON_GAMES = 30
 """Where games are long, the common score goes back far enough to have this many of each kind."""
+MAX_RETIRED, MAX_SETTLED = 80, 200
+"""How many snapshots that have left the pool keep their games, and how many more their rating."""
 
 
 class League:
@@ -137,10 +140,10 @@ class League:
         return ratings.added_up(self._recent)
 
     def _ratings(self) -> dict[str, Rating]:
-        return self._history.ratings(str(self._iteration), self._current())
+        return self._history.fit(str(self._iteration), self._current())
 
     def _common_score(self) -> float | None:
-        """Half the margin is the return, in a zero-sum game."""
+        """The mean return against the fixed opponents: half of ours minus theirs."""
         totals = [Record.total(each for _, each in self._against_fixed[n]) for n in self._fixed]
         return fmean(t.mean_margin / 2 for t in totals) if all(t.games for t in totals) else None
 
@@ -148,7 +151,8 @@ class League:
         too_old = self._iteration - self._settings.snapshot_every
         for name in self._fixed:
             kept = self._against_fixed[name]
-            kept += [(self._iteration, played[name])] if name in played else []
+            if name in played:
+                kept.append((self._iteration, played[name]))
             while sum(each.games for _, each in kept[1:]) >= COMMON_GAMES and kept[0][0] <= too_old:
                 del kept[0]
 
@@ -166,3 +170,63 @@ class League:
         points = self._expected_points()
         while len(self.pool) > size:
             del self.pool[max(self.pool, key=points.__getitem__)]
+
+
+@dataclass
+class RatingHistory:
+    """The ratings of a run's snapshots, in a bounded space however long it runs.
+
+    The pool and the newest retired snapshots keep their games, and are fitted together. An older
+    one keeps only its last rating. From then on each fit is shifted to agree with the one before:
+    the dropped games were the link to the random player, whom a strong policy beats every time.
+    """
+
+    records: dict[tuple[str, str], Record] = field(default_factory=dict)
+    """Of each snapshot against those before it, and against the fixed opponents."""
+    settled: dict[str, Rating] = field(default_factory=dict)
+    """The last ratings of the snapshots whose games were dropped."""
+    reference: dict[str, Rating] = field(default_factory=dict)
+    """The ratings of the others at that time."""
+
+    def fit(self, name: str, games: Mapping[str, Record]) -> dict[str, Rating]:
+        """Everyone's, with one more player, who has those records."""
+        fitted = ratings.fit_ratings(self._with(name, games), RANDOM)
+        if known := [each for each in self.reference if each in fitted]:
+            shift = fmean(self.reference[each].value - fitted[each].value for each in known)
+            least_error = min(self.reference[each].error for each in known)
+            fitted = {
+                each: Rating(value + shift, max(error, least_error))
+                for each, (value, error) in fitted.items()
+            } | {RANDOM: fitted[RANDOM]}
+        return self.settled | fitted
+
+    def add(self, name: str, games: Mapping[str, Record], pool: Collection[str]) -> None:
+        self.records = self._with(name, games)
+        snapshots = {each for pair in self.records for each in pair if each.isdecimal()}
+        if not (dropped := set(sorted(snapshots - set(pool), key=int)[:-MAX_RETIRED])):
+            return
+        rated = self.fit(name, {})
+        self.settled |= {each: rated[each] for each in sorted(dropped & rated.keys())}
+        self.reference = {
+            each: rated[each] for each in sorted(snapshots - dropped) if each in rated
+        }
+        self.records = {pair: e for pair, e in self.records.items() if dropped.isdisjoint(pair)}
+        while len(self.settled) > MAX_SETTLED:
+            closest = min(pairwise(sorted(map(int, self.settled))), key=lambda p: p[1] - p[0])
+            del self.settled[min(map(str, closest), key=self.settled.__getitem__)]
+
+    def to_json(self) -> dict[str, Any]:
+        records = [[*pair, *each] for pair, each in self.records.items()]
+        return {"records": records, "settled": dict(self.settled), "reference": self.reference}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "RatingHistory":
+        settled, reference = (
+            {name: Rating(*each) for name, each in stored.get(key, {}).items()}
+            for key in ("settled", "reference")
+        )
+        records = {(a, b): Record(*rest) for a, b, *rest in stored.get("records", ())}
+        return cls(records, settled, reference)
+
+    def _with(self, name: str, games: Mapping[str, Record]) -> dict[tuple[str, str], Record]:
+        return self.records | {(name, opponent): each for opponent, each in games.items()}

@@ -83,23 +83,12 @@ class _Game(NamedTuple):
     learners_side: int = 0
 
 
-class _FrozenPolicy:
+class _FrozenPolicy(NamedTuple):
     """One policy of a snapshot. It normalises observations as it did when it was taken."""
 
-    def __init__(self, actor: Actor, stats: RunningMeanStd | None, envs: int) -> None:
-        self._policy, self._stats, self._envs = BatchedPolicy(actor, explore=True), stats, envs
-
-    def receive(self, timesteps: TimeSteps, unnormalized: np.ndarray) -> None:
-        if self._stats:
-            timesteps.observations[:, : unnormalized.shape[1]] = self._stats.standardise(
-                unnormalized
-            )
-        self._policy.observe(timesteps)
-
-    def act(self, envs: Sequence[int], rng: np.random.Generator) -> Actions | None:
-        is_stepping = np.zeros(self._envs, bool)
-        is_stepping[list(envs)] = True
-        return self._policy.act(is_stepping)
+    borrowed: tuple[ActorSource, Actor]
+    policy: BatchedPolicy
+    stats: RunningMeanStd | None
 
 
 class _PlayerIndex(AgentIndex):
@@ -131,7 +120,7 @@ class Opponents:
     ) -> None:
         assert experiment.self_play
         self._env, self._experiment, self._pool, self._rng = env, experiment, pool, rng
-        sides = Sides.for_self_play(env.layout, experiment.self_play)
+        sides = Sides(env.layout, experiment.self_play)
         side_of = env.env_batch.side_of = lru_cache(10_000)(sides.index_of)
         self._scripts = {
             name: Script.load(reference, f"self_play.opponents: {name}")
@@ -144,7 +133,6 @@ class Opponents:
             for policy in env.layout.policies
         }
         self._seated: dict[str, dict[str, _FrozenPolicy | ScriptedPolicy]] = {}
-        self._borrowed: dict[str, dict[str, tuple[ActorSource, Actor]]] = {}
         self._snapshot, self._games_left = "", 0
 
     def begin_game(self, env: int) -> None:
@@ -171,11 +159,14 @@ class Opponents:
         for name, seated in self._seated.items():
             if not (rows := players == self._numbers[name]).any():
                 continue
-            opponent = seated[policy]
-            if isinstance(opponent, _FrozenPolicy):
-                opponent.receive(timesteps.take(rows), unnormalized[rows])
-            else:
-                opponent.receive(timesteps.take(rows))
+            opponent, theirs = seated[policy], timesteps.take(rows)
+            if isinstance(opponent, ScriptedPolicy):
+                opponent.receive(theirs)
+                continue
+            if opponent.stats:
+                standard = opponent.stats.standardise(unnormalized[rows])
+                theirs.observations[:, : standard.shape[1]] = standard
+            opponent.policy.observe(theirs)
         return None if players.all() else timesteps.take(players == 0)
 
     def with_their_actions(
@@ -183,14 +174,19 @@ class Opponents:
     ) -> dict[str, Actions]:
         """Every time step of an ended game has been taken by now, so its opponent can leave."""
         for name in self._seated.keys() - {game.opponent for game in self._games}:
-            del self._seated[name]
-            for policy, borrowed in self._borrowed.pop(name, {}).items():
-                self._pool.give_back(policy, borrowed)
+            for policy, opponent in self._seated.pop(name).items():
+                if isinstance(opponent, _FrozenPolicy):
+                    self._pool.give_back(policy, opponent.borrowed)
         parts = defaultdict(list, {policy: [each] for policy, each in actions.items()})
-        for seated in self._seated.values():
-            for policy, opponent in seated.items():
-                if chosen := opponent.act(envs, self._rng):
-                    parts[policy].append(chosen)
+        is_stepping = np.zeros(self._env.size, bool)
+        is_stepping[list(envs)] = True
+        for policy, opponent in (pair for each in self._seated.values() for pair in each.items()):
+            if isinstance(opponent, ScriptedPolicy):
+                chosen = opponent.act(envs, self._rng)
+            else:
+                chosen = opponent.policy.act(is_stepping)
+            if chosen:
+                parts[policy].append(chosen)
         return {
             policy: Actions(*map(np.concatenate, zip(*each, strict=True)))
             for policy, each in parts.items()
@@ -208,9 +204,7 @@ class Opponents:
                 continue
             frozen = self._pool.weights_of(name)
             borrowed = self._pool.borrow(policy, frozen.weights[policy])
-            self._borrowed.setdefault(name, {})[policy] = borrowed
-            stats = frozen.observation_stats.get(policy)
-            lists = attended_lists(self._experiment, policy, spaces)
-            seated[policy] = _FrozenPolicy(
-                borrowed[1], stats and stats.shared_across(lists), env.size
-            )
+            if stats := frozen.observation_stats.get(policy):
+                stats = stats.shared_across(attended_lists(self._experiment, policy, spaces))
+            acting = BatchedPolicy(borrowed[1], explore=True)
+            seated[policy] = _FrozenPolicy(borrowed, acting, stats)

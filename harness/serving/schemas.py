@@ -100,12 +100,11 @@ def checked(message: Step, episodes: ExternalEpisodes, is_first: bool) -> DictSt
             raise RequestError(
                 422, f"{name}.{ALL}", f"{ALL} is not an agent. The route /end ends an episode."
             )
-    step = DictStep(*(getattr(message, name) for name in DictStep._fields))
     is_end, is_cut = isinstance(message, End), getattr(message, "cut_short", False)
-    step = step._replace(
-        terminated={**step.terminated, ALL: is_end and not is_cut},
-        truncated={**step.truncated, ALL: is_cut},
-    )
+    parts = {name: getattr(message, name) for name in DictStep._fields}
+    parts["terminated"] = message.terminated | {ALL: is_end and not is_cut}
+    parts["truncated"] = message.truncated | {ALL: is_cut}
+    step = DictStep(**parts)
     left_out: dict[str, Any] = dict.fromkeys({"rewards", "infos"} - message.model_fields_set)
     agents = [*{**message.rewards, **message.observations}]
     _check(step._replace(**left_out), agents, episodes, is_first)
@@ -138,7 +137,7 @@ def _check(step: DictStep, agents: list[str], episodes: ExternalEpisodes, is_fir
 def _check_together(
     step: DictStep, agents: list[str], episodes: ExternalEpisodes, is_first: bool
 ) -> None:
-    """An error names the first agent, so it is right only for one."""
+    """An error names the first agent, so `_check` narrows the list down to one."""
     layout, by_policy = episodes.layout, defaultdict[str, list[Any]](list)
     observations: dict[Any, Any] = {}
     masks, infos = [], step.infos or {}
@@ -153,10 +152,8 @@ def _check_together(
     for name, values in (("observation", observations), (layout.mask_key, masks)):
         if any(str in set(map(type, level)) for level in _levels(values)):
             raise EnvError(f"Agent {agents[0]}: {name} holds text, and must hold only numbers.")
-    is_over = step.terminated[ALL] or step.truncated[ALL]
-    done = {a: is_over or step.terminated.get(a) or step.truncated.get(a) for a in observations}
     rewards = step.rewards and {}  # Only whether there are any: `Reward` has checked each.
-    episodes.check(DictStep(observations, rewards, done, {}, step.infos), is_first)
+    episodes.check(step._replace(observations=observations, rewards=rewards), is_first)
     for policy, values in by_policy.items():
         space = layout.policies[policy].env_observations.space
         for text in _out_of_bounds(space, values, "observation"):

@@ -3,8 +3,8 @@
 import queue
 import time
 import uuid
-from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ _NUMBERS_AT_ONCE, _NUMBERS_OPEN = 16_000_000, 100_000_000
 """How many inputs the agents of an episode or a batch, and of all open episodes, may have. A short
 request can stand for many, as a list is padded to its greatest length."""
 _NUMBERS_FOR_AN_AGENT = 1000
-"""Stands for the rest that is kept of each."""
+"""An allowance for all else that is kept of each agent."""
 
 
 class Request(NamedTuple):
@@ -47,20 +47,16 @@ class RequestBatcher:
         self.external_episodes, self._settings = external_episodes, settings
         self.requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self.episodes: dict[str, _Episode] = {}
-        self._deferred: deque[Request] = deque()
+        self._deferred: list[Request] = []
         self._free_slots = list(reversed(range(settings.max_episodes)))
         self._next_expiry_check, self._open_numbers = 0.0, 0
 
     def process_requests(self, max_steps: int) -> None:
         """Answer the queued requests, with one forward pass per policy. Waits briefly if none."""
-        waiting, self._deferred = self._deferred, deque()
-        try:
-            if not waiting:
-                waiting.append(self.requests.get(timeout=_SECONDS_BETWEEN_EXPIRY_CHECKS))
+        waiting, self._deferred = self._deferred, []
+        with suppress(queue.Empty):
             while True:
-                waiting.append(self.requests.get_nowait())
-        except queue.Empty:
-            pass
+                waiting.append(self.requests.get(not waiting, _SECONDS_BETWEEN_EXPIRY_CHECKS))
         batch: dict[str, tuple[Request, DictStep]] = {}
         numbers = 0
         for request in waiting:

@@ -46,6 +46,21 @@ class Delivers(Env):
         return BLANK, 0, is_last, False, {"delivered": float(action or is_last)}
 
 
+class Guarded(Env):
+    """It pays the action, and its `action_masks()` allows only the last."""
+
+    observation_space, action_space = Box(0, 1, (1,)), Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        return BLANK, {}
+
+    def action_masks(self):
+        return [False, False, True]
+
+    def step(self, action):
+        return BLANK, float(action), True, False, {}
+
+
 class Troubled(Env):
     """Action 1 pays 1 and ends the episode, but in a share of the episodes there is `trouble`."""
 

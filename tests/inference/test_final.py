@@ -191,6 +191,11 @@ def test_a_baseline_can_have_a_script_for_each_policy_and_an_instance_for_each_a
     }
 
 
+def test_a_baseline_is_bound_by_the_masks_of_a_method(build, save):
+    run = save(build(judged("Guarded", baselines={"chance": "random"})))
+    assert harness.evaluate(run)["baselines"]["chance"]["returns"] == [2] * 20
+
+
 def test_a_baseline_takes_only_the_learners_agents_and_lower_can_be_better(build, save):
     policies = {
         "first": {"agents": "a"},

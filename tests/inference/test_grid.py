@@ -7,7 +7,7 @@ import pytest
 
 from harness import ConfigError
 from harness.inference import evaluation
-from harness.inference.grid_options import variants_of
+from harness.inference.grid import values_of, variants_of
 from tests.backends.support import settings
 from tests.support import harness
 
@@ -36,7 +36,7 @@ def rows_of(path):
 )
 def test_values_are_split_outside_brackets_and_quotes(listed, values):
     variants = variants_of([f"env.args.x={listed}"], ())
-    assert [each.values["env.args.x"] for each in variants] == values
+    assert [values_of(each)["env.args.x"] for each in variants] == values
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ import pytest
 from harness.config.self_play import SelfPlay
 from harness.envs.vector.episode_stats import Episode
 from harness.runs import atomic
-from harness.selfplay import rating_history
 from harness.selfplay.league import League
 from harness.selfplay.opponents import FrozenWeights
 
@@ -72,8 +71,8 @@ def test_long_games_against_a_fixed_opponent_count_until_there_are_enough_newer_
 
 @pytest.mark.parametrize("gain", [1, 30])
 def test_a_long_run_keeps_its_ratings_true_and_its_records_bounded(monkeypatch, gain):
-    monkeypatch.setattr(rating_history, "MAX_RETIRED", 12)
-    monkeypatch.setattr(rating_history, "MAX_SETTLED", 20)
+    monkeypatch.setattr("harness.selfplay.league.MAX_RETIRED", 12)
+    monkeypatch.setattr("harness.selfplay.league.MAX_SETTLED", 20)
     league, rng = League(SelfPlay(snapshot_every=1, pool=5)), np.random.default_rng(0)
     for iteration in range(1, 101):
         played = []

@@ -27,7 +27,7 @@ from harness.runs.reader import StoredRun
 from harness.sampling import rollout as c
 from harness.serving import sessions
 from harness.serving.address import check_address
-from harness.serving.sampler import ExternalSampler
+from harness.serving.app import ExternalSampler
 from harness.spaces.masks import MASK, masked
 from tests.inference.test_inference import serving
 from tests.support import ROOT, USERS_ENVIRONMENT, command, experiment, free_port, warned, write

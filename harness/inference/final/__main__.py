@@ -13,9 +13,9 @@ import scipy.special  # noqa: F401  It is imported now, while no time limit is r
 
 from harness import backends
 from harness.errors import HarnessError
-from harness.inference.final import picking, scoring, self_play
+from harness.inference.final import picking
 from harness.inference.final.pool import Pool
-from harness.inference.final.rounds import Outcome, Request, Rounds
+from harness.inference.final.rounds import FAILED, Outcome, Request, Rounds
 
 
 def main(connection: Connection, framework: str) -> None:
@@ -27,21 +27,13 @@ def main(connection: Connection, framework: str) -> None:
     pool = Pool(request.workers, request.patience, lambda *shown: connection.send(shown))
     threading.Thread(target=_end_with, args=[connection], daemon=True).start()
     try:
-        outcome = _play(Rounds(request, pool))
+        (rounds := Rounds(request, pool)).prepare()
+        rounds.score(picking.pick(rounds))
+        outcome = rounds.finish()
     except HarnessError as error:
-        outcome = Outcome(warnings=[f"The final evaluation failed. {error}"])
+        outcome = Outcome(warnings=[f"{FAILED}. {error}"])
     connection.send(outcome)
     _end_with(connection)
-
-
-def _play(rounds: Rounds) -> Outcome:
-    rounds.prepare()
-    if rounds.request.keeps_picks:
-        picks = list(map(rounds.earlier_pick, rounds.stored))
-    else:
-        picks = self_play.pick(rounds) if rounds.experiment.self_play else picking.pick(rounds)
-    scoring.score(rounds, self_play.with_opponents(rounds, picks))
-    return rounds.finish()
 
 
 def _end_with(connection: Connection) -> None:

@@ -17,8 +17,8 @@ from harness.config import Experiment
 from harness.diagnosis.returns import below_baseline
 from harness.errors import TrialError
 from harness.estimates import MIN_IDENTICAL
-from harness.inference.final.rounds import Outcome, Request
-from harness.inference.final.workers import HUNG
+from harness.inference.final.rounds import FAILED, Outcome, Request
+from harness.inference.workers import HUNG
 from harness.processes import keeper, last_words
 from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
@@ -28,7 +28,6 @@ from harness.runs.summary import Summary
 SHARE_OF_TRAINING, MIN_SECONDS = 0.1, 5.0
 MIN_PATIENCE, MAX_PATIENCE = 60.0, 1800.0
 """Between these, one step may take twice as long as a whole trial did."""
-_FAILED = "The final evaluation failed"
 _TIME_TO_START, _TIME_TO_STORE = 5.0, 0.25
 _VARIABLES = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "PYTHONHASHSEED": "0"}
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -68,7 +67,7 @@ def raise_if_crashed(summary: Summary) -> None:
     """Call it once the findings are stored. Raises if an exit, a crash or a hang cost a player."""
     signs = last_words.DIED, "\nSystemExit", HUNG
     for text in summary.warnings:
-        if text.startswith(_FAILED) and any(sign in text for sign in signs):
+        if text.startswith(FAILED) and any(sign in text for sign in signs):
             raise TrialError(text)
 
 
@@ -158,7 +157,7 @@ class Judge:
         if is_stopped():
             return None
         log = RunDirectory(request.run).logs / "harness.log"
-        return Outcome(warnings=[f"{_FAILED}. Its process {last_words.DIED}. See {log}"])
+        return Outcome(warnings=[f"{FAILED}. Its process {last_words.DIED}. See {log}"])
 
 
 def _about_time(outcome: Outcome) -> list[str]:

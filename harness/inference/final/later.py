@@ -9,13 +9,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from harness import backends, environ, usercode
+from harness import backends, environ
 from harness.config import Study
 from harness.config.loading import expand
 from harness.config.yaml_io import read_file
 from harness.errors import ConfigError
 from harness.hardware.inventory import Machine
 from harness.inference import baselines, loading
+from harness.inference.evaluation import STORED_IN_THE_RUN
 from harness.inference.final import judge
 from harness.runs import migrate
 from harness.runs.directory import EXPERIMENT, SUMMARY, blanking_logs
@@ -23,7 +24,6 @@ from harness.runs.files import sources
 from harness.runs.reader import Location, StoredRun, run_of
 from harness.runs.s3.mirror import is_address
 
-STORED_IN_THE_RUN = ("baselines", "evaluation.final_episodes")
 _SECONDS_BETWEEN_LINES = 5
 _log = logging.getLogger(__name__)
 
@@ -84,17 +84,12 @@ def unless_judged(location: Location, iteration: int | None) -> list[str]:
 
 def _add_baselines(run: StoredRun, study: Study, overrides: Sequence[str]) -> None:
     """Try them, and store them with a copy of their code."""
-    named = {"baselines": study.experiment.baselines}
-    with environ.restored(), ExitStack() as stack:
-        stack.callback(usercode.forget_all_but, ())
-        host = loading.load(
-            run.path, None, None, 0, overrides=overrides, with_env=stack, is_lazy=True
-        )
+    with environ.restored(), loading.playable(run.path, None, None, 0, overrides) as host:
         baselines.check(host.experiment, host.layout, host.variant)
         moved = sources.copy(run.path, study)
     stored, _ = read_file(file := run.path / EXPERIMENT, in_run=True)
     migrate.settings(stored, file)
-    run.directory.write_experiment(stored | named, moved)
+    run.directory.write_experiment(stored | {"baselines": study.experiment.baselines}, moved)
 
 
 def _judge(run: StoredRun, study: Study, *, is_again: bool) -> list[str]:

@@ -2,22 +2,30 @@
 
 import math
 import time
+import uuid
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from harness import usercode
+from harness.config import Experiment
 from harness.envs.layout import EnvLayout
-from harness.envs.vector.episode_set import stepwise_infos
+from harness.envs.schedule import EnvVariant
+from harness.envs.vector.episode_set import EpisodeSet, stepwise_infos
 from harness.envs.vector.episode_stats import Episode
-from harness.errors import TrialError
-from harness.inference.final.players import Player, Trial, Worker
-from harness.inference.final.workers import Task, Workers
-
-Played = dict[Player, list[Episode]]
-_Tried = dict[Player, list[Episode | str]]
-"""With the cause in place of an episode that failed."""
+from harness.errors import HarnessError
+from harness.inference import baselines, loading
+from harness.inference.episodes import RAISED, StopPlaying, play_briefly
+from harness.inference.games.matches import as_episode_set
+from harness.inference.games.players import fixed_opponents
+from harness.inference.loading import LoadedPolicies
+from harness.inference.networks import Networks
+from harness.inference.workers import Died, Task, Workers
+from harness.runs import checkpoint
+from harness.runs.trial_directory import CheckpointInfo
 
 _GROWTH = 4
 """The most by which one block multiplies a round's episodes."""
@@ -25,10 +33,45 @@ _SHARE_OF_TIME_LEFT = 0.75
 """What a block is planned to take. One that does not end in time is lost."""
 MIN_FAULTS = 3
 """A player is out once so many of its episodes have failed, if that is most of them."""
+ENDLESS_FACTOR, ENDLESS_STEPS = 10, 1000
+"""Greedy play is stuck once an episode is that much longer than training's longest, and so long."""
 
 
-@dataclass(frozen=True)
-class Round:
+class Trial:
+    layout: EnvLayout
+    """Set once the environment has been probed."""
+
+    def __init__(self, name: str, experiment: Experiment, variant: EnvVariant) -> None:
+        self.id, self.experiment, self.variant = name, experiment, variant
+        self.task = loading.task_of(experiment, variant)
+        per_agent, models = experiment.policies == "per_agent", loading.models_of(experiment)
+        self.networks = repr((self.task, experiment.env, per_agent, models))
+        """Trials with the same one have the same layout, and can use the same networks."""
+        self.chooses_way = experiment.evaluation.explore == "auto"
+        """Whether the episodes decide between sampling and greedy play."""
+
+
+class Player(NamedTuple):
+    trial: Trial
+    checkpoint: CheckpointInfo
+    is_greedy: bool = False
+    baseline: str | None = None
+    """It plays in place of the checkpoint's trainable policies."""
+    rivals: tuple["Player", ...] = ()
+    meets_fixed: bool = False
+    """In self-play, an episode is a game on each side against each rival and fixed opponent."""
+
+    @property
+    def name(self) -> str:
+        return f"the baseline {self.baseline}" if self.baseline else self.trial.id
+
+
+Played = dict[Player, EpisodeSet]
+_Tried = dict[Player, list[Episode | str]]
+"""With the cause in place of an episode that failed."""
+
+
+class Round(NamedTuple):
     title: str
     seeds: Sequence[int]
     """Of all the episodes that it would play, given time."""
@@ -39,161 +82,194 @@ class Round:
     """How many episodes the earlier rounds had."""
 
 
-class _Job(NamedTuple):
-    """The arguments of `Worker.play`."""
-
-    player: Player
-    seeds: Sequence[int]
-    after: int
-    deadline: float
-
-
 class Pool:
     def __init__(self, workers: int, patience: float, show: Callable[[str, float], None]) -> None:
-        self._workers, self._show = workers, show
-        self._processes = Workers(workers, patience)
+        self._count, self._show = workers, show
+        self._workers = Workers(_Worker, workers, patience)
+        self._stepwise_infos: set[str] = set()
         self.failures: dict[Player, str] = {}
         self.left_out = Counter[str]()
         """How many episodes count for nobody, by the fault that some player had in them."""
-        self.stepwise_infos: set[str] = set()
 
-    def probe(self, trials: Sequence[tuple[Trial, Path]]) -> list[EnvLayout | str]:
-        tasks = [Task(each[0], each[0].id, Worker.probe, each) for each in trials]
-        self._wait(tasks, math.inf, "trying the environment", 0.0)
-        _raise_if_hung(tasks)
-        return [task.death or task.result for task in tasks]
+    def probe(self, trials: Collection[tuple[Trial, Path]]) -> list[EnvLayout | str]:
+        """Each trial's layout with that checkpoint, or what went wrong."""
+        tasks = [Task(each[0].id, each[0].networks, _Worker.probe, each) for each in trials]
+        return self._run(tasks, math.inf, "trying the environment")
 
     def warm_up(self, player: Player, deadline: float) -> None:
-        count = self._workers
-        tasks = [Task(player.trial, player.name, Worker.warm_up, (player,)) for _ in range(count)]
-        self._wait(tasks, deadline, "building the networks", 0.0)
-        _raise_if_hung(tasks)
+        tasks = [_task(_Worker.warm_up, player) for _ in range(self._count)]
+        self._run(tasks, deadline, "building the networks")
 
     def play(
         self,
         plan: Round,
         players: Sequence[Player],
         optional: Collection[Player] = (),
-        goes_on: Callable[[Played], Collection[Player]] | None = None,
+        goes_on: Callable[[Played], Collection[Player]] = list,
     ) -> Played:
         """The episodes of those who played to the end. All have the same ones, and perhaps none.
 
         `optional` players join, in their order, only while time is ample. After each block of
         episodes, `goes_on` says who is still in. If that is nobody, the round ends.
         """
-        played: _Tried = {player: [] for player in players}
+        tried: _Tried = {player: [] for player in players}
         done, pace = 0, math.inf
-        while played and done < len(plan.seeds):
-            began = time.monotonic()
-            # A copy that goes through a series of scenarios must play them all by itself.
-            can_split = all(each.trial.layout and each.trial.layout.follows_seed for each in played)
-            start = done if can_split else 0
+        # A copy that goes through a series of scenarios must play them all by itself.
+        can_split = all(each.trial.layout.follows_seed for each in players)
+        while tried and done < len(plan.seeds):
+            began, start = time.monotonic(), done if can_split else 0
             if done:
                 affordable = _SHARE_OF_TIME_LEFT * (plan.deadline - began) / pace
                 end = int(min(start + affordable, _GROWTH * done))
             else:
-                end = math.ceil(self._workers / len(played)) if can_split else 1
+                end = math.ceil(self._count / len(tried)) if can_split else 1
             if done < plan.least:
                 end = min(plan.least, max(end, _GROWTH * done))
-            end = min(end, len(plan.seeds))
-            if end <= done:
+            if (end := min(end, len(plan.seeds))) <= done:
                 break
-            block = self._block(
-                plan, list(played), range(start, end), can_split, () if done else optional
-            )
-            if block is None:
+            parts = self._count // math.gcd(self._count, len(tried)) if can_split else 1
+            if not self._add_block(plan, tried, range(start, end), parts, () if done else optional):
                 break
-            played = {player: played[player][:start] + more for player, more in block.items()}
-            for player, own in list(played.items()):
-                causes = [each for each in own if isinstance(each, str)]
-                if len(causes) >= min(MIN_FAULTS, len(plan.seeds)) and 2 * len(causes) > end:
-                    self.failures[player] = causes[0]
-                    del played[player]
             done, pace = end, (time.monotonic() - began) / (end - start)
-            if not (still_in := goes_on(_without_faults(played)) if goes_on else played):
+            if not (still_in := goes_on(self._sets(tried))):
                 break
-            pace *= len(still_in) / len(played)
-            played = {player: played[player] for player in still_in}
-        for episode in zip(*played.values(), strict=True):
+            pace *= len(still_in) / len(tried)
+            tried = {player: tried[player] for player in still_in}
+        for episode in zip(*tried.values(), strict=True):
             self.left_out.update([each for each in episode if isinstance(each, str)][:1])
-        return _without_faults(played)
+        return self._sets(tried)
 
-    def _block(
-        self,
-        plan: Round,
-        players: Sequence[Player],
-        numbers: range,
-        can_split: bool,
-        optional: Collection[Player],
-    ) -> _Tried | None:
-        """None if a player that is not optional ran out of time."""
+    def _add_block(
+        self, plan: Round, tried: _Tried, numbers: range, parts: int, optional: Collection[Player]
+    ) -> bool:
+        """Play those episodes, and drop the players that fail or are late.
+
+        Returns False, and adds no episode, if a player that is not optional ran out of time.
+        """
         deadline = math.inf if numbers.stop <= plan.least else plan.deadline
         joining_ends = (plan.deadline + 2 * time.monotonic()) / 3
-        parts = self._workers // math.gcd(self._workers, len(players)) if can_split else 1
-        size = math.ceil(len(numbers) / parts)
-        jobs = [
-            _Job(
-                player,
-                plan.seeds[first : min(first + size, numbers.stop)],
-                plan.after + first,
-                joining_ends if player in optional else deadline,
-            )
-            for player in players
-            for first in numbers[::size]
-        ]
-        text, share = f"{plan.title}, episode {numbers.stop:,}", numbers.stop / len(plan.seeds)
-        results: dict[Player, list[Any]] = {player: [] for player in players}
-        for job, result in zip(jobs, self._run(jobs, text, share), strict=True):
-            results[job.player].append(result)
-        block: _Tried = {}
-        for player, own in results.items():
+        deadlines = {each: joining_ends if each in optional else deadline for each in tried}
+        size, seeds = math.ceil(len(numbers) / parts), plan.seeds[: numbers.stop]
+        shares = [(seeds[first : first + size], plan.after + first) for first in numbers[::size]]
+        tasks = [_task(_Worker.play, p, *share, deadlines[p]) for p in tried for share in shares]
+        text, progress = f"{plan.title}, episode {numbers.stop:,}", numbers.stop / len(plan.seeds)
+        results = iter(self._run(tasks, max(deadlines.values()), text, progress))
+        late, block = [], {}
+        for player, earlier in tried.items():
+            own: list[Any] = [
+                [result] * len(share) if isinstance(result := next(results), Died) else result
+                for share, _ in shares
+            ]
             if failure := next((each for each in own if isinstance(each, str)), None):
                 self.failures[player] = failure
-            elif None not in own:
-                block[player] = [episode for each in own for episode in each]
-                self.stepwise_infos |= stepwise_infos(
-                    _without_faults({player: block[player]})[player]
-                )
-        is_late = any(None in own and p not in optional for p, own in results.items())
-        return None if is_late else block
+            elif None in own:
+                late.append(player)
+            else:
+                block[player] = earlier[: numbers.start] + [each for part in own for each in part]
+        if any(player not in optional for player in late):
+            return False
+        tried.clear()
+        for player, own in block.items():
+            self._stepwise_infos |= stepwise_infos(e for e in own if isinstance(e, Episode))
+            causes = [each for each in own if isinstance(each, str)]
+            if len(causes) >= min(MIN_FAULTS, len(plan.seeds)) and 2 * len(causes) > len(own):
+                self.failures[player] = causes[0]
+            else:
+                tried[player] = own
+        return True
 
-    def _run(self, jobs: Sequence[_Job], text: str, share: float) -> list[Any]:
-        """What `Worker.play` gives for each. A baseline that hangs is out."""
-        tasks = {Task(job.player.trial, job.player.name, Worker.play, job): job for job in jobs}
-        deadline, hung = max(job.deadline for job in jobs), dict[Player, str | None]()
-        while left := [t for t, job in tasks.items() if not (t.is_done or job.player in hung)]:
-            self._wait(left, deadline, text, share)
-            _raise_if_hung([task for task in left if not tasks[task].player.baseline])
-            if not any(task.has_hung for task in left):
-                break
-            hung |= {tasks[task].player: task.death for task in left if task.has_hung}
-        return [
-            hung.get(job.player) or ([task.death] * len(job.seeds) if task.death else task.result)
-            for task, job in tasks.items()
-        ]
+    def _run(self, tasks: list[Task], deadline: float, text: str, share: float = 0) -> list[Any]:
+        return self._workers.run(tasks, deadline, lambda more: self._show(text + more, share))
 
-    def _wait(self, tasks: Sequence[Task], deadline: float, text: str, share: float) -> None:
-        began = time.monotonic()
-
-        def show(task: Task) -> None:
-            minutes = int(time.monotonic() - began) // 60
-            self._show(f"{text}, {minutes} min so far for {task.name}" if minutes else text, share)
-
-        self._processes.run(tasks, deadline, show)
+    def _sets(self, tried: _Tried) -> Played:
+        """An episode in which any player failed counts for none, so that all have the same ones."""
+        failed = {n for own in tried.values() for n, e in enumerate(own) if isinstance(e, str)}
+        sets, stepwise = {}, frozenset(self._stepwise_infos)
+        for player, own in tried.items():
+            sound: Any = [each for number, each in enumerate(own) if number not in failed]
+            found = EpisodeSet.of(sound, player.trial.experiment, player.trial.layout.all_policies)
+            found = replace(found, stepwise_infos=stepwise)
+            sets[player] = as_episode_set(sound) if player.rivals or player.meets_fixed else found
+        return sets
 
 
-def _raise_if_hung(tasks: Sequence[Task]) -> None:
-    """An environment that has hung would for the other trials too, so the evaluation ends."""
-    for task in tasks:
-        if task.has_hung:
-            raise TrialError(f"{task.name}: {task.death}")
+def _task(method: Callable[..., Any], player: Player, *arguments: Any) -> Task:
+    trial = player.trial
+    # Where the process keeps a series of episodes, each task needs a process of its own.
+    settings = uuid.uuid4().hex if trial.layout.has_series_in_process else trial.networks
+    return Task(player.name, settings, method, (player, *arguments), bool(player.baseline))
 
 
-def _without_faults(tried: _Tried) -> Played:
-    """An episode in which any player failed counts for none, so that all have the same ones."""
-    sound = [
-        episode
-        for episode in zip(*tried.values(), strict=True)
-        if all(isinstance(each, Episode) for each in episode)
-    ]
-    return {player: [episode[number] for episode in sound] for number, player in enumerate(tried)}
+class _Worker:
+    """The state of one worker process."""
+
+    def __init__(self, index: int, last_index: int, on_step: Callable[[], None]) -> None:
+        self._place, self._on_step = (index, last_index), on_step
+        self._networks: dict[tuple[str, bool], Networks] = {}
+        self._baselines: dict[str | None, baselines.Baseline] = {}
+
+    def probe(self, trial: Trial, stored: Path) -> EnvLayout | str:
+        try:
+            return loading.probed(trial.experiment, trial.variant, checkpoint.read(stored), [])
+        except HarnessError as error:
+            return str(error)
+
+    def warm_up(self, player: Player) -> None:
+        """Act once, which imports the framework and traces the networks."""
+        with suppress(Exception):  # The round will meet any fault again.
+            play_briefly(self._load(player), [0], 1)
+
+    def play(
+        self, player: Player, seeds: Sequence[int], after: int, deadline: float
+    ) -> list[Episode | str] | str | None:
+        """Each episode or why it failed. Or why the player is out, or None if time ran out."""
+        found: list[Episode | str] = []
+        steps, limit = 0, math.inf
+
+        def check(*_: Any) -> None:
+            nonlocal steps
+            self._on_step()
+            if (steps := steps + 1) > limit or time.monotonic() > deadline:
+                raise StopPlaying
+
+        while len(found) < len(seeds):  # After a fault, a new copy plays the rest.
+            try:
+                check()
+                with usercode.user_code_errors(RAISED):
+                    limit = _step_limit(player, host := self._load(player))
+                    rest, before = seeds[len(found) :], after + len(found)
+                    for episode in self._episodes(player, host, rest, after=before, on_step=check):
+                        found.append(episode)
+                        steps = 0
+            except StopPlaying:
+                return f"An episode has not ended in {limit:,} steps." if steps > limit else None
+            except HarnessError as error:
+                found.append(str(error))
+                steps = 0
+        return found
+
+    def _episodes(
+        self, player: Player, host: LoadedPolicies, seeds: Sequence[int], **options: Any
+    ) -> Iterator[Episode]:
+        if (name := player.baseline) and name not in self._baselines:
+            self._baselines[name] = baselines.load(host, name)
+        opponents = fixed_opponents(host) if player.meets_fixed else []
+        opponents += [self._load(each, is_rival=True) for each in player.rivals]
+        return baselines.play(host, self._baselines.get(name), opponents, seeds, **options)
+
+    def _load(self, player: Player, *, is_rival: bool = False) -> LoadedPolicies:
+        """Rivals share networks. Each one's weights are put in as its match begins."""
+        trial, snapshot = player.trial, checkpoint.read(player.checkpoint.path)
+        if (key := (trial.networks, is_rival)) not in self._networks:
+            self._networks[key] = Networks(trial.experiment, trial.layout, 0)
+        loaded = loading.of_snapshot(trial.experiment, trial.layout, snapshot, self._networks[key])
+        loaded = loaded.exploring(not player.is_greedy)
+        return replace(loaded, name=trial.id, variant=trial.variant, worker=self._place)
+
+
+def _step_limit(player: Player, host: LoadedPolicies) -> float:
+    """Greedy play may go round in a loop that sampling would leave."""
+    if not (player.is_greedy and player.trial.chooses_way) or player.trial.experiment.self_play:
+        return math.inf
+    longest = max((each.length for each in host.training_episodes), default=math.inf)
+    return max(ENDLESS_STEPS, ENDLESS_FACTOR * longest)

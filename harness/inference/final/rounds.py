@@ -6,31 +6,33 @@ episodes, gives the figures: the best of several is in part the luckiest, and it
 
 import math
 import time
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from harness import seeding
 from harness.config.score import sign_of
 from harness.envs.layout import EnvLayout
+from harness.envs.schedule import evaluation_variant
 from harness.envs.vector.episode_set import EpisodeSet
-from harness.envs.vector.episode_stats import Episode
 from harness.estimates import Estimate
-from harness.inference.final.players import Player, Trial
-from harness.inference.final.pool import Played, Pool, Round
-from harness.inference.matches import as_episode_set
+from harness.inference.baselines import compared, figures_of
+from harness.inference.final.pool import Played, Player, Pool, Round, Trial
 from harness.runs.final import Final
 from harness.runs.reader import StoredRun
 from harness.runs.summary import TrialSummary
 from harness.runs.trial_directory import CheckpointInfo, of_latest_task
 
-PICKING_EPISODES = 200
+SCORING_EPISODES = 400
 """The most that `auto` plays."""
 MAX_CHECKPOINTS, NEWEST_CHECKPOINTS = 8, 3
 """Of a trial's, so many are tried: the newest, and those with the best scores in training."""
-MIN_UNBEATEN = 30
-"""The episodes before two that have played alike count as equal, or greedy self-play as safe."""
+FAILED = "The final evaluation failed"
+_NOW_SAMPLES = (
+    "The policy used to act greedily when deployed, and now samples its actions, as it is scored. "
+    "`resume --set evaluation.explore=false` makes it greedy again."
+)
 
 
 @dataclass(frozen=True)
@@ -70,64 +72,43 @@ class Outcome:
 
 class Rounds:
     def __init__(self, request: Request, pool: Pool) -> None:
-        self.request, self.pool, self.run = request, pool, StoredRun.open(request.run)
-        self._study, self._began = self.run.study(), time.monotonic()
-        self.experiment = self._study.experiment
+        self.request, self.pool, self._run = request, pool, StoredRun.open(request.run)
+        study, self._began = self._run.study(), time.monotonic()
+        self.experiment, self.outcome = study.experiment, Outcome()
         self.metric = self.experiment.episode_score or "score"
         self._sign = sign_of(self.experiment.score_mode) if self.experiment.episode_score else 1
-        self.outcome = Outcome()
+        self._entries = {entry.id: entry for entry in self._run.summary.ranked()}
+        self._kept = {n: self._run.directory.trial(n).checkpoints()[0] for n in self._entries}
+        self._pick_scores: dict[Trial, float | None] = {}
+        self.pick_episodes = 0
         self.stored: dict[Trial, list[CheckpointInfo]] = {}
         """Each trial's checkpoints that may be the best, the likeliest first."""
-        self.entries = {entry.id: entry for entry in self.run.summary.ranked()}
-        self.pick_scores: dict[Trial, float | None] = {}
-        self.pick_episodes = 0
-        self.kept: dict[str, list[CheckpointInfo]] = {}
+        for name in filter(self._kept.get, self._entries):
+            stored = self._likeliest_first(self._entries[name], of_latest_task(self._kept[name]))
+            experiment = self._run.trial_at(study, name).experiment
+            stage = min(stored[0].curriculum_stage, experiment.stage_count - 1)
+            self.stored[Trial(name, experiment, evaluation_variant(experiment, stage))] = stored
 
     def prepare(self) -> None:
-        self._find_trials()
+        known, trials = self.request.layouts, dict(self.stored)
+        unknown = {t.networks: (t, own[0].path) for t, own in trials.items() if t.id not in known}
+        probed = dict(zip(unknown, self.pool.probe(unknown.values()), strict=True))
+        for trial in trials:
+            if isinstance(layout := known.get(trial.id) or probed[trial.networks], str):
+                self.outcome.warnings.append(f"{FAILED} for {trial.id}. {layout}")
+                del self.stored[trial]
+            else:
+                trial.layout = layout
         if self.request.warms_up and self.stored:  # Else that would pass for an episode's cost.
             trial, (first, *_) = next(iter(self.stored.items()))
-            self.pool.warm_up(Player(trial, first.path), self.request.deadline)
+            self.pool.warm_up(Player(trial, first), self.request.deadline)
             self._began = time.monotonic()
-
-    def finish(self) -> Outcome:
-        failed: dict[str, dict[str, None]] = {}
-        for player, cause in self.pool.failures.items():
-            way = "'s greedy play" if player.is_greedy else ""
-            failed.setdefault(cause, {})[player.name + way] = None
-        for cause, names in failed.items():
-            self.warn_of(names, cause)
-        for cause, _ in self.pool.left_out.most_common(1):
-            count = self.pool.left_out.total()
-            self.outcome.warnings.append(
-                f"The final evaluation leaves out {count} of its episodes, which failed. {cause}"
-            )
-        return self.outcome
-
-    def _find_trials(self) -> None:
-        found: dict[Trial, list[CheckpointInfo]] = {}
-        for name, entry in self.entries.items():
-            if valid := self.run.directory.trial(name).checkpoints()[0]:
-                self.kept[name] = valid
-                stored = self._likeliest_first(entry, of_latest_task(valid))
-                experiment = self.run.trial_at(self._study, name).experiment
-                stage = min(stored[0].curriculum_stage, experiment.stage_count - 1)
-                found[Trial(name, experiment, stage, self.request.layouts.get(name))] = stored
-        unknown = {t.networks: (t, stored[0].path) for t, stored in found.items() if not t.layout}
-        layouts = dict(zip(unknown, self.pool.probe(list(unknown.values())), strict=True))
-        for trial, stored in found.items():
-            if isinstance(layout := trial.layout or layouts[trial.networks], str):
-                self.warn_of([trial.id], layout)
-            else:
-                self.stored[replace(trial, layout=layout)] = stored
 
     def _likeliest_first(
         self, entry: TrialSummary, stored: list[CheckpointInfo]
     ) -> list[CheckpointInfo]:
         """The best in training is first, and is the only one if episodes cannot be the judge."""
-        named = [
-            each for each in stored if each.path == self.run.path / (entry.best_checkpoint or "")
-        ]
+        named = [e for e in stored if e.path == self._run.path / (entry.best_checkpoint or "")]
         if self.request.keeps_picks or (entry.score_metric and not self.experiment.episode_score):
             return named or stored[-1:]
         by_score = sorted(stored, key=lambda each: (each.score, each.iteration), reverse=True)
@@ -135,10 +116,10 @@ class Rounds:
         return list(dict.fromkeys([*named, *newest, *by_score]))[:MAX_CHECKPOINTS]
 
     def earlier_pick(self, trial: Trial) -> Player:
-        final = self.entries[trial.id].final
+        final = self._entries[trial.id].final
         assert final
-        self.pick_scores[trial], self.pick_episodes = final.pick_score, final.pick_episodes
-        return Player(trial, self.stored[trial][0].path, not final.explore)
+        self._pick_scores[trial], self.pick_episodes = final.pick_score, final.pick_episodes
+        return Player(trial, self.stored[trial][0], not final.explore)
 
     def plan(self, number: int, title: str, most: int, share: float) -> Round:
         """It ends when that share of the time has passed. Each number has episodes of its own."""
@@ -150,22 +131,96 @@ class Rounds:
         return Round(title, seeds, deadline, request.least)
 
     def lead(self, player: Player, other: Player, played: Played) -> Estimate | None:
-        ours, theirs = (self.episode_set(each, played[each]) for each in (player, other))
-        lead = ours.minus(theirs, self.metric)
+        lead = played[player].minus(played[other], self.metric)
         return lead and lead._replace(mean=self._sign * lead.mean)
 
     def note_pick_scores(self, picks: Sequence[Player], played: Played) -> None:
         for pick in filter(played.get, picks):
-            score = self.episode_set(pick, played[pick]).estimate(self.metric)
-            self.pick_scores[pick.trial] = score.mean if score else None
+            score = played[pick].estimate(self.metric)
+            self._pick_scores[pick.trial] = score.mean if score else None
             self.pick_episodes = len(played[pick])
 
-    def episode_set(self, player: Player, episodes: list[Episode]) -> EpisodeSet:
-        if player.opponents:
-            return as_episode_set(episodes)
-        assert player.trial.layout
-        found = EpisodeSet.of(episodes, player.trial.experiment, player.trial.layout.all_policies)
-        return replace(found, stepwise_infos=frozenset(self.pool.stepwise_infos))
+    def score(self, picks: Sequence[Player]) -> None:
+        """Play the picks beside the baselines, on episodes that had no part in any choice."""
+        experiment, outcome, failures = self.experiment, self.outcome, self.pool.failures
+        baselines = {
+            p.trial.task: {n: p._replace(baseline=n, is_greedy=False) for n in experiment.baselines}
+            for p in reversed(picks)
+        }
+        others = [player for own in baselines.values() for player in own.values()]
+        plan = self.plan(1, "scoring", SCORING_EPISODES, 1.0)._replace(after=self.pick_episodes)
 
-    def warn_of(self, names: Collection[str], cause: str) -> None:
-        self.outcome.warnings.append(f"The final evaluation failed for {', '.join(names)}. {cause}")
+        def stuck() -> list[Player]:
+            return [p for p in picks if p.is_greedy and p.trial.chooses_way and p in failures]
+
+        optional = () if plan.least else others
+        played = self.pool.play(plan, [*picks, *others], optional, lambda p: () if stuck() else p)
+        if failed := stuck():
+            self._pick_scores |= dict.fromkeys(each.trial for each in failed)
+            return self.score([p._replace(is_greedy=False) if p in failed else p for p in picks])
+        outcome.late = {each.name for each in others if each not in played and each not in failures}
+        scored = list(filter(played.get, picks))
+        is_measured = any(played[each].estimate(self.metric) for each in scored)
+        metric = self.metric if is_measured else "score"
+        is_named = is_measured and experiment.episode_score
+        for pick in picks if self.pick_episodes else scored:
+            self._mark_checkpoints(pick)
+        for pick in scored:
+            outcome.finals[pick.trial.id] = Final(
+                **vars(figures_of(played[pick], metric)),
+                iteration=pick.checkpoint.iteration,
+                explore=not pick.is_greedy,
+                metric=experiment.score_metric if is_named else None,
+                mode=experiment.score_mode if is_named else "max",
+                is_score=bool(is_named or not experiment.score),
+                blocks=played[pick].block_means(metric),
+                pick_score=self._pick_scores.get(pick.trial),
+                pick_episodes=self.pick_episodes,
+                baselines={
+                    name: compared(played[pick], played[each], metric, experiment)
+                    for name, each in baselines[pick.trial.task].items()
+                    if each in played
+                },
+            )
+        if any(len(each) < len(plan.seeds) for each in played.values()):
+            outcome.is_undecided |= not self._tells_apart({p.trial.id: played[p] for p in scored})
+
+    def finish(self) -> Outcome:
+        failed: dict[str, dict[str, None]] = {}
+        for player, cause in self.pool.failures.items():
+            way = "'s greedy play" if player.is_greedy else ""
+            failed.setdefault(cause, {})[player.name + way] = None
+        for cause, names in failed.items():
+            self.outcome.warnings.append(f"{FAILED} for {', '.join(names)}. {cause}")
+        for cause, _ in self.pool.left_out.most_common(1):
+            count = self.pool.left_out.total()
+            self.outcome.warnings.append(
+                f"The final evaluation leaves out {count} of its episodes, which failed. {cause}"
+            )
+        return self.outcome
+
+    def _mark_checkpoints(self, pick: Player) -> None:
+        """The other checkpoints follow `evaluation.explore`, which a resume may have changed."""
+        trial, outcome, kept = pick.trial, self.outcome, self._kept[pick.trial.id]
+        usual = trial.experiment.greedy(trial.layout.policies)
+        for each in of_latest_task(kept):
+            if each.was_picked or list(each.greedy) != usual:
+                outcome.changes[each.path] = {"greedy": usual, "picked": False}
+        greedy = filter(trial.experiment.learns, trial.layout.policies) if pick.is_greedy else ()
+        outcome.changes[pick.checkpoint.path] = {"greedy": list(greedy), "picked": True}
+        outcome.checkpoints[trial.id] = pick.checkpoint.path
+        was_greedy = all(each.greedy and not each.was_picked for each in kept)
+        if was_greedy and not pick.is_greedy and _NOW_SAMPLES not in outcome.warnings:
+            outcome.warnings.append(_NOW_SAMPLES)
+
+    def _tells_apart(self, sets: dict[str, EpisodeSet]) -> bool:
+        """Whether the winner can be told from each baseline and from the next configuration."""
+        for name, entry in self._entries.items():
+            entry.final = self.outcome.finals.get(name)
+        ranked = [entry for entry in self._run.summary.ranked() if entry.final]
+        if not ranked or not (final := ranked[0].final) or final.episodes < 2:
+            return False
+        others = [entry for entry in ranked if entry.params != ranked[0].params] or ranked[1:]
+        lead = sets[ranked[0].id].minus(sets[others[0].id], self.metric) if others else None
+        leads = [lead, *(each.paired for each in final.baselines.values())]
+        return not any(each and each.error and each.verdict() == "can't tell" for each in leads)

@@ -1,16 +1,21 @@
-"""Who may ask any of our servers, and how much they may send."""
+"""Runs any of our servers in a thread, behind a guard on who may ask and how much."""
 
 import hashlib
 import ipaddress
 import secrets
+import socket
+import threading
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote, unquote_plus, urlsplit
 
+import uvicorn
 from fastapi import Request
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+
+from harness.serving import address
 
 MAX_BODY_BYTES = 8 << 20
 _MAX_CONTAINERS = 1 << 20
@@ -22,6 +27,32 @@ _HEADERS = {
     b"x-content-type-options": b"nosniff",
     b"x-frame-options": b"DENY",
 }
+
+
+class ServerThread:
+    def __init__(self, app: Any, listener: socket.socket, host: str, keep_alive: float = 5) -> None:
+        """`host` is the listener's, as the user named it."""
+        config = uvicorn.Config(
+            Guard(app, address.token(), host),
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=max(5, int(keep_alive)),
+            timeout_graceful_shutdown=1,
+        )
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(target=self._server.run, args=[[listener]], daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        while self._thread.is_alive():
+            self._thread.join(1)
+
+    def close(self) -> None:
+        self._server.should_exit = True
+        self._thread.join(5)
 
 
 def error_response(status: int, field: str | None, text: str) -> JSONResponse:
@@ -72,7 +103,8 @@ class Guard:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         if not (is_in_address or (scheme == "Bearer" and self._is_token(given))):
             host = headers.get("host", "localhost")  # Every browser sends one.
-            if self._token and not self._has_cookie(request) and request.scope["path"] != "/health":
+            has_cookie = _is_same(request.cookies.get(self._cookie_name, ""), self._cookie)
+            if self._token and not has_cookie and request.scope["path"] != "/health":
                 text = "Add ?token=TOKEN to the address, or send Authorization: Bearer TOKEN."
                 return error_response(401, "Authorization", text)
             if not (self._token or _is_local(host, self._host)):
@@ -85,9 +117,6 @@ class Guard:
 
     def _is_token(self, *given: str) -> bool:
         return any(_is_same(each, self._token) for each in given) if self._token else False
-
-    def _has_cookie(self, request: Request) -> bool:
-        return _is_same(request.cookies.get(self._cookie_name, ""), self._cookie)
 
 
 @lru_cache(16)

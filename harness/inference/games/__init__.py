@@ -1,0 +1,1 @@
+"""Players, the seats that they take, and matches and tournaments between them."""
