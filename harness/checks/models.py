@@ -14,7 +14,7 @@ from harness.learning.interfaces import Coefficients, InferenceModel, Learner
 from harness.learning.minibatches import TrainBatch
 from harness.plan.resources import TrialPlan
 from harness.plan.trial import TrialSpec
-from harness.sampling.batched_policy import BatchedPolicy
+from harness.sampling.collector import BatchedPolicy
 from harness.sampling.rollout_buffer import RolloutBuffer
 from harness.seeding import seeded_globally
 

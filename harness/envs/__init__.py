@@ -3,7 +3,7 @@
 The two names here are for environments to use. The modules beside this file are internal.
 """
 
-from harness.envs.array_api import ArrayStep
+from harness.envs.adapters import ArrayStep
 from harness.spaces.canonical import Repeated
 
 __all__ = ["ArrayStep", "Repeated"]

@@ -3,12 +3,12 @@
 import contextlib
 import inspect
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from harness.envs.array_api import ArrayEnv
 from harness.errors import EnvError
 
 Agent = Hashable
@@ -27,6 +27,39 @@ class DictStep(NamedTuple):
     terminated: Mapping[Agent, Any] = {}
     truncated: Mapping[Agent, Any] = {}
     infos: Mapping[Agent, Any] = {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArrayStep:
+    """One step of an environment that follows the array protocol, and steps all agents as arrays.
+
+    It has a fixed list of `seats`. A seat is a row of every array, and holds at most one agent.
+    """
+
+    observations: Any
+    """Nested as the space is. A `Repeated` field is a pair: padded items, and their counts."""
+    acting: np.ndarray | None = None
+    """Which seats hold an agent that acts next. Default: all."""
+    rewards: np.ndarray | None = None
+    terminated: np.ndarray | None = None
+    """Which agents have just left. Their seats may take new agents from the next step on."""
+    truncated: np.ndarray | None = None
+    action_mask: np.ndarray | None = None
+    """For each seat, a flag for each discrete action. Default: the observations' mask, if any."""
+    all_terminated: bool = False
+    """The episode has terminated, so there is no future value to bootstrap from."""
+    all_truncated: bool = False
+    """The episode is cut short, as by a time limit."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+@runtime_checkable
+class ArrayEnv(Protocol):
+    seats: Sequence[str]
+
+    def reset_arrays(self, seed: int | None) -> ArrayStep: ...
+
+    def step_arrays(self, actions: Any) -> ArrayStep: ...
 
 
 class EnvAdapter:
@@ -73,7 +106,7 @@ class EnvAdapter:
         return by_agent[agent] if isinstance(by_agent, Mapping) and agent in by_agent else shared
 
     def reset(self, seed: int | None) -> DictStep:
-        result = self._reset(seed)
+        result = reset_env(self.env, seed)
         observations = result[0] if isinstance(result, tuple) and result else result
         if not isinstance(observations, Mapping):
             raise EnvError(f"reset() returned {result!r:.60}, not observations by agent id.")
@@ -95,11 +128,12 @@ class EnvAdapter:
 
     def state(self) -> Any:
         """What `state()` gives, or None if the environment has none."""
-        for holder in (self.env, getattr(self.env, "unwrapped", None)):
-            if callable(state := getattr(holder, "state", None)):
-                with contextlib.suppress(NotImplementedError):
-                    return state()
-        return None
+        state = _optional_call(self.env, "state")
+        return (
+            _optional_call(getattr(self.env, "unwrapped", None), "state")
+            if state is None
+            else state
+        )
 
     def mask_method(self, agents: Sequence[Agent]) -> str | None:
         """The name of its method for masks, such as sb3-contrib's MaskablePPO calls.
@@ -138,13 +172,10 @@ class EnvAdapter:
 
     def frame(self) -> Any:
         """What `render()` gives, or None if the environment does not render."""
-        with contextlib.suppress(NotImplementedError):
-            return self.env.render() if callable(getattr(self.env, "render", None)) else None
-        return None
+        return _optional_call(self.env, "render")
 
     def close(self) -> None:
-        if callable(close := getattr(self.env, "close", None)):
-            close()
+        _optional_call(self.env, "close")
 
     def _method(self, name: str) -> Any:
         """Of the outermost layer that has it. An attribute that holds an array counts as one."""
@@ -156,8 +187,11 @@ class EnvAdapter:
                 return lambda: getattr(layer, name)
         return None
 
-    def _reset(self, seed: int | None) -> Any:
-        return reset_env(self.env, seed)
+
+def _optional_call(holder: Any, name: str) -> Any:
+    with contextlib.suppress(NotImplementedError):
+        return method() if callable(method := getattr(holder, name, None)) else None
+    return None
 
 
 def reset_env(env: Any, seed: int | None) -> Any:
@@ -233,7 +267,7 @@ class PettingZooAECAdapter(EnvAdapter):
     """An agent's reward is what `last()` shows, which the game keeps in `_cumulative_rewards`."""
 
     def reset(self, seed: int | None) -> DictStep:
-        self._reset(seed)
+        reset_env(self.env, seed)
         self._paid: dict[Agent, float] = {}
         """For a game that does not clear an agent's sum as it moves: how much of it is old."""
         self._playing = dict.fromkeys(self.env.agents)
@@ -307,7 +341,7 @@ class SingleAgentAdapter(EnvAdapter):
         return getattr(self.env, f"{kind}_space", None)
 
     def reset(self, seed: int | None) -> DictStep:
-        result = self._reset(seed)
+        result = reset_env(self.env, seed)
         has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
         observation, info = result if has_info else (result, {})
         return DictStep({SINGLE_AGENT: observation}, infos={SINGLE_AGENT: info})
@@ -315,8 +349,7 @@ class SingleAgentAdapter(EnvAdapter):
     def step(self, actions: dict[Agent, Any]) -> DictStep:
         result = checked_step_result(self.env.step(actions[SINGLE_AGENT]))
         if len(result) == 4:
-            timed_out = bool(result[3] and result[3].get("TimeLimit.truncated"))
-            result = (*result[:2], result[2] and not timed_out, timed_out, result[3])
+            result = with_truncation(*result)
         observation, reward, terminated, truncated, info = result
         return DictStep(
             {SINGLE_AGENT: observation},
@@ -325,6 +358,12 @@ class SingleAgentAdapter(EnvAdapter):
             {ALL: truncated},
             {SINGLE_AGENT: info},
         )
+
+
+def with_truncation(observation: Any, reward: Any, done: Any, info: Any) -> tuple[Any, ...]:
+    """Old `gym`'s four values as Gymnasium's five."""
+    timed_out = isinstance(info, Mapping) and bool(info.get("TimeLimit.truncated"))
+    return observation, reward, False if timed_out else done, timed_out, info
 
 
 def checked_step_result(result: Any) -> tuple[Any, ...]:

@@ -1,6 +1,5 @@
 """Builds the environment that `env.source` names, and chooses its adapter."""
 
-import difflib
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -10,23 +9,23 @@ import gymnasium
 
 from harness import invocation, usercode
 from harness.config.settings import Env, Wrapper
-from harness.envs import set_task
 from harness.envs.adapters import (
     SINGLE_AGENT,
+    ArrayEnv,
     EnvAdapter,
     PettingZooAECAdapter,
     PettingZooParallelAdapter,
     SingleAgentAdapter,
 )
-from harness.envs.array_api import ArrayEnv
+from harness.envs.arguments import EnvConfig, keys_of_class
 from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.batched.worlds import Worlds, is_batched
-from harness.envs.env_config import EnvConfig
 from harness.envs.gymnasium_team import GymnasiumTeamAdapter, team_keys
 from harness.errors import ConfigError, EnvError
 from harness.runs.files import sources
 from harness.seeding import seeded_globally
 from harness.spaces.masks import MASK
+from harness.wording import closest
 
 BUILT_IN = {"airnet": "harness.envs.airnet:make"}
 _CONFIG_NAMES = {"config", "env_config", "cfg", "conf", "env_context", "env_ctx"}
@@ -40,7 +39,7 @@ def make(settings: Env, config: EnvConfig, task_keys: Collection[str] = ()) -> E
     build = _builder(BUILT_IN.get(settings.source, settings.source), settings.batched is True)
     with usercode.user_code_errors(f"env.source: building {settings.source} failed."):
         args = dict(dict.items(config))
-        if told := set_task.keys_of_class(build, task_keys):
+        if told := keys_of_class(build, task_keys):
             parameters = inspect.signature(build).parameters
             if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
                 args = {k: v for k, v in args.items() if k in parameters or k not in told}
@@ -180,8 +179,8 @@ def _takes_config(build: Callable[..., Any], args: dict[str, Any]) -> bool:
         wrong = next((key for key in args if key not in valid), None)
         if wrong is None:
             raise ConfigError(f"env.args: {error}.") from None
-        close = difflib.get_close_matches(wrong, valid, n=1)
-        hint = f"Did you mean {close[0]}?" if close else f"It takes: {', '.join(valid) or 'none'}."
+        close = closest(wrong, valid)
+        hint = f"Did you mean {close}?" if close else f"It takes: {', '.join(valid) or 'none'}."
         raise ConfigError(
             f"env.args.{wrong} is not an argument of the environment. {hint}"
         ) from None

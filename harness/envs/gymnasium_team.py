@@ -6,7 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from harness.envs.adapters import ALL, Agent, DictStep, EnvAdapter, checked_step_result
+from harness.envs.adapters import (
+    ALL,
+    Agent,
+    DictStep,
+    EnvAdapter,
+    checked_step_result,
+    reset_env,
+    with_truncation,
+)
 from harness.errors import EnvError
 from harness.seeding import seeded_globally
 from harness.spaces.actions import ActionCodec
@@ -32,7 +40,7 @@ class GymnasiumTeamAdapter(EnvAdapter):
         return by_agent[self._keys[agent]] if agent in self._keys else None
 
     def reset(self, seed: int | None) -> DictStep:
-        result = self._reset(seed)
+        result = reset_env(self.env, seed)
         has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
         # Old `gym` gives no info, and a Tuple of two Dict observations looks like a pair with one.
         has_info = has_info and not (self._is_tuple and isinstance(result[0], Mapping))
@@ -50,8 +58,7 @@ class GymnasiumTeamAdapter(EnvAdapter):
     def step(self, actions: dict[Agent, Any]) -> DictStep:
         result = self.step_jointly(actions)
         if len(result) == 4:
-            timed_out = isinstance(result[3], dict) and result[3].get("TimeLimit.truncated")
-            result = (*result[:2], False if timed_out else result[2], bool(timed_out), result[3])
+            result = with_truncation(*result)
         observations, rewards, terminated, truncated, info = result
         return DictStep(
             self._by_agent(observations, "observations"),

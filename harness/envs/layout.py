@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from harness.config import Experiment
+from harness.config import Experiment, Model
 from harness.envs.adapters import Agent, EnvAdapter
 from harness.envs.vector.timestep import TimeSteps
-from harness.errors import EnvError
+from harness.errors import ConfigError, EnvError
 from harness.spaces.actions import ActionCodec
 from harness.spaces.canonical import canonical
-from harness.spaces.frames import FrameStack
+from harness.spaces.encoders import Rows
 from harness.spaces.masks import MASK
-from harness.spaces.observations import ObservationCodec
+from harness.spaces.observations import FrameStack, ObservationCodec
 from harness.spaces.pixels import PIXELS, PixelCodec, PixelScaler
 from harness.spaces.structure import enclosing, leaf_spaces
 
@@ -27,11 +27,12 @@ Encoded = tuple[np.ndarray, dict[str, np.ndarray]]
 """The observations and the extras of some time steps."""
 
 
+@dataclass(eq=False)
 class PolicyMapping:
     """Finds the one policy whose patterns match an agent's id."""
 
-    def __init__(self, patterns: dict[str, Sequence[str]], *, is_literal: bool) -> None:
-        self.patterns, self.is_literal = patterns, is_literal
+    patterns: dict[str, Sequence[str]]
+    is_literal: bool
 
     @classmethod
     def of(cls, experiment: Experiment, known: Iterable[Agent] = ()) -> "PolicyMapping":
@@ -113,16 +114,10 @@ class PolicySpaces:
         columns = self.frames.columns if self.frames else None
         return PixelScaler(self.pixels, columns, self.size - self.observations.size)
 
-    def encode(self, values: Sequence[Any], who: Callable[[int], str]) -> Encoded:
+    def encode(self, values: Any, who: Callable[[int], str], rows: Rows = None) -> Encoded:
         if not self.keeps_bytes:
-            return self.env_observations.encode(values, who), {}
-        floats, pixels = self.pixels.encode(values, who)
-        return floats, {PIXELS: pixels}
-
-    def encode_stacked(self, arrays: Any, rows: np.ndarray, who: Callable[[int], str]) -> Encoded:
-        if not self.keeps_bytes:
-            return self.env_observations.encode_stacked(arrays, rows, who), {}
-        floats, pixels = self.pixels.encode_stacked(arrays, rows, who)
+            return self.env_observations.encode(values, who, rows), {}
+        floats, pixels = self.pixels.encode(values, who, rows)
         return floats, {PIXELS: pixels}
 
     @property
@@ -247,9 +242,6 @@ class AgentValidator:
         self._last: dict[tuple[str, str], tuple[Any, ActionCodec]] = {}
         """For each policy and kind of space, the last one accepted. Agents often share one."""
 
-    def policy_for(self, agent: Agent, adapter: EnvAdapter) -> str:
-        return self.admit(agent, adapter)[0]
-
     def admit(self, agent: Agent, adapter: EnvAdapter) -> tuple[str, ActionCodec]:
         """The agent's policy, and the codec with its own action bounds."""
         if agent not in self._known:
@@ -292,3 +284,41 @@ def spaces_differ(
         f"differ:\n  {found[0]}\n  {found[1]}\nGive them separate policies, or write "
         "`policies: per_agent`."
     )
+
+
+_UNUSED_BECAUSE = {
+    "conv_filters": "no observation is an image or a board",
+    "conv_activation": "no observation is an image",
+    "encoder": "no observation holds a Repeated list",
+    "attention_size": "no observation holds a Repeated list",
+    "neighbour_action": "no observation holds a Repeated list",
+}
+
+
+def fit_layers(experiment: Experiment, layout: EnvLayout) -> None:
+    """Give boards the `conv_filters` that no image takes, and refuse what applies to nothing."""
+
+    def applies(key: str, name: str) -> bool:
+        policy, model = layout.all_policies[name], experiment.settings_of(name).model
+        if key == "encoder":
+            return bool(policy.observations.lists) or model.encoder != "attention"
+        if key in ("attention_size", "neighbour_action"):
+            return bool(policy.observations.lists) or model.encoder != "auto"
+        return bool(policy.observations.images or model.custom)
+
+    blocks = [("model", experiment.model, list(layout.policies))]
+    blocks += [(f"policies.{n}.model", block.model, [n]) for n, block in experiment.blocks.items()]
+    for _, model, names in blocks:
+        if model.conv_filters and not any(applies("conv_filters", name) for name in names):
+            for name in names:
+                if name in layout.policies and experiment.settings_of(name).model.conv_filters:
+                    policy = layout.policies[name]
+                    encoding = replace(policy.observations.encoding, boards_are_images=True)
+                    codec = ObservationCodec(policy.env_observations.space, encoding)
+                    frames = experiment.env.frame_stack
+                    layout.policies[name] = policy.observing(codec, frames, layout.mask_key)
+    for path, model, names in blocks:
+        for key, lack in _UNUSED_BECAUSE.items():
+            is_changed = getattr(model, key) != getattr(Model(), key)
+            if is_changed and not any(applies(key, name) for name in names):
+                raise ConfigError(f"{path}.{key} would be ignored: {lack}.")

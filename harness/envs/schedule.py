@@ -13,8 +13,7 @@ from harness.config import Experiment
 from harness.config.document import leaves
 from harness.envs import factory
 from harness.envs.adapters import EnvAdapter
-from harness.envs.env_config import EnvConfig
-from harness.envs.set_task import SetTask
+from harness.envs.arguments import EnvConfig, SetTask
 
 Args = dict[str, Any]
 MAX_PROBED_CHOICES = 8

@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 
 from harness.config import Experiment
-from harness.envs.adapters import ALL, Agent, DictStep, EnvAdapter
-from harness.envs.array_api import ArrayEnv
+from harness.envs.adapters import ALL, Agent, ArrayEnv, DictStep, EnvAdapter
 from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.layout import EnvLayout, PolicyMapping, PolicySpaces, spaces_differ
-from harness.envs.serialization import space_from_json
 from harness.errors import ConfigError, EnvError
 from harness.probing.masks import has_flags
 from harness.spaces.actions import ActionCodec, ActionEncoding, mask_fields
 from harness.spaces.canonical import canonical
 from harness.spaces.encoders import Encoding
+from harness.spaces.json_form import space_from_json
 from harness.spaces.masks import MASK, USUAL_KEYS, mask_in, may_be_indices, read_masks
 from harness.spaces.observations import ObservationCodec
 from harness.spaces.structure import Space, children, enclosing

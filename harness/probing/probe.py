@@ -14,8 +14,7 @@ from harness.config import Experiment
 from harness.config.score import info_key
 from harness.envs.adapters import ALL, EnvAdapter, SingleAgentAdapter
 from harness.envs.batched.adapter import OneWorldAdapter
-from harness.envs.layout import EnvLayout, PolicyMapping, WorldsLayout
-from harness.envs.model_settings import fit_layers
+from harness.envs.layout import EnvLayout, PolicyMapping, WorldsLayout, fit_layers
 from harness.envs.schedule import (
     EnvSchedule,
     EnvVariant,

@@ -28,7 +28,7 @@ from harness.runners.models import WorkerModels
 from harness.runs.checkpoint import Arrays
 from harness.sampling.collector import Collector
 from harness.sampling.rollout import Rollout, concatenate_by_policy
-from harness.sampling.sampler import ColumnarSampler, Sampler
+from harness.sampling.sampler import Sampler
 from harness.seeding import Stream, draw_seeds, seeded_globally
 from harness.selfplay.opponents import Matchmaking, OpponentPool, Opponents
 
@@ -253,7 +253,7 @@ class RolloutWorker:
                 collector = Collector(env, actors, spec.experiment, greedy=greedy)
                 for played in range(0, episodes, size):
                     collector.run(min(size, episodes - played))
-                    collector.finish_episodes()
+                    collector.play_to_the_end()
             return stats.episodes
         return None
 
@@ -310,9 +310,7 @@ class RolloutWorker:
             env.opponents = Opponents(env, spec.experiment, self._opponent_pool, rng)
         for index, seed in enumerate(self._envs.seeds):
             env.reset(index, seed)
-        return ColumnarSampler(
-            Collector(env, self._training_actors(), spec.experiment, record=True)
-        )
+        return Collector(env, self._training_actors(), spec.experiment, record=True)
 
     def _open_tensor_sampler(self) -> Sampler | None:
         (adapter,), (seed,) = self._envs.adapters, self._envs.seeds

@@ -6,17 +6,59 @@ import numpy as np
 
 from harness.config import Experiment
 from harness.envs.vector.env import MultiAgentVectorEnv
-from harness.envs.vector.timestep import MEMBER, Actions, TimeSteps
+from harness.envs.vector.timestep import FIRST, MEMBER, NEXT, Actions, TimeSteps, with_capacity
 from harness.errors import EnvError
 from harness.models.actor import Actor
-from harness.sampling.batched_policy import BatchedPolicy
 from harness.sampling.rollout import Rollout
 from harness.sampling.rollout_buffer import RolloutBuffer
+from harness.sampling.sampler import Sampler
 
 MAX_EPISODE_STEPS = 1_000_000
 
 
-class Collector:
+class BatchedPolicy:
+    """One policy acting for all its agents in one forward pass. It keeps their recurrent states."""
+
+    def __init__(self, actor: Actor, *, explore: bool, buffer: RolloutBuffer | None = None) -> None:
+        self.buffer = buffer
+        self._actor, self._explore = actor, explore
+        self._pending: TimeSteps | None = None
+        self._state = [np.zeros((0, *part.shape), part.dtype) for part in actor.initial_state]
+
+    def observe(self, timesteps: TimeSteps) -> None:
+        self._pending = TimeSteps.join([self._pending, timesteps]) if self._pending else timesteps
+        self._state = [with_capacity(part, int(timesteps.slots.max()) + 1) for part in self._state]
+        if self.buffer:
+            self.buffer.add_timesteps(timesteps)
+
+    def act(self, is_stepping: np.ndarray) -> Actions | None:
+        """Act in the environments that are about to step. The others' observations stay pending."""
+        timesteps, self._pending = self._pending, None
+        if timesteps is None:
+            return None
+        slots = timesteps.slots
+        state = [part[slots] for part in self._state]
+        for part, initial in zip(state, self._actor.initial_state, strict=True):
+            part[timesteps.step_types == FIRST] = initial
+        output = self._actor.act(timesteps.observations, state, self._explore, timesteps.extras)
+
+        alive = timesteps.step_types <= NEXT
+        acting = alive & is_stepping[timesteps.envs]
+        if not acting.all():
+            if (waiting := alive & ~acting).any():
+                self._pending = timesteps.take(waiting)
+            if not acting.any():
+                return None
+            slots, output = slots[acting], output.take(acting)
+            state = [part[acting] for part in state]
+        if self.buffer:
+            self.buffer.add_actions(slots, output, state)
+        for part, after in zip(self._state, output.state, strict=True):
+            part[slots] = after
+        return Actions(slots, output.actions)
+
+
+class Collector(Sampler):
     """Plays a vector environment, which the caller resets first, with an actor for each policy."""
 
     def __init__(
@@ -37,9 +79,15 @@ class Collector:
         self._is_mid_episode = np.zeros(env.size, bool)
         self._next_env = 0
 
-    @property
-    def is_mid_episode(self) -> bool:
-        return bool(self._is_mid_episode.any())
+    def sample(self, steps: int, *, whole_episodes: bool) -> dict[str, Rollout]:
+        self.run(steps)
+        if whole_episodes:
+            self.play_to_the_end()
+        return self.flush()
+
+    def finish_episodes(self, max_steps: int) -> tuple[dict[str, Rollout], bool]:
+        self.play_to_the_end(max_steps)
+        return self.flush(), bool(self._is_mid_episode.any())
 
     def observe(self) -> dict[str, TimeSteps]:
         """Give each policy its agents' new time steps, and return them."""
@@ -55,7 +103,7 @@ class Collector:
     def step(self, is_stepping: np.ndarray) -> list[int]:
         """Step the marked environments once, and return those whose episode has ended."""
         self.observe()
-        return self._env.step(np.flatnonzero(is_stepping).tolist(), self.act(is_stepping))
+        return self._env.step(is_stepping.nonzero()[0].tolist(), self.act(is_stepping))
 
     def run(self, steps: int) -> None:
         """Take so many environment steps, resetting environments as their episodes end.
@@ -75,13 +123,13 @@ class Collector:
             self._step_and_reset((np.arange(size) - self._next_env) % size < rest)
             self._next_env += rest
 
-    def finish_episodes(self, max_steps: int | None = None) -> None:
+    def play_to_the_end(self, max_steps: int | None = None) -> None:
         """Step the running episodes to their ends, or until about `max_steps` have been taken."""
         if self._env.steps_all_at_once:  # Some world is always in the middle of one.
             return
         steps = 0
         for _ in range(MAX_EPISODE_STEPS):
-            if not self.is_mid_episode or (max_steps is not None and steps >= max_steps):
+            if not self._is_mid_episode.any() or (max_steps is not None and steps >= max_steps):
                 return
             steps += int(self._is_mid_episode.sum())
             self._step_and_reset(self._is_mid_episode.copy())
@@ -99,8 +147,8 @@ class Collector:
         for name, policy in self._policies.items():
             if not (rollout := policy.buffer and policy.buffer.flush()):
                 continue
-            if group := self._env.groups.get(name):
-                rollouts |= {group.names[n]: part for n, part in rollout.split(MEMBER).items()}
+            if names := self._env.groups.get(name):
+                rollouts |= {names[n]: part for n, part in rollout.split(MEMBER).items()}
             else:
                 rollouts[name] = rollout
         return rollouts

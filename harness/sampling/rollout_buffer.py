@@ -58,20 +58,25 @@ class RolloutBuffer:
 
     def add_timesteps(self, timesteps: TimeSteps) -> None:
         """Complete each agent's last row with its reward, and start a row for its observation."""
-        self._make_room_for_slots(int(timesteps.slots.max()) + 1)
-        slots, is_first = timesteps.slots, timesteps.step_types == timestep.FIRST
-        is_terminated = timesteps.step_types == timestep.TERMINATED
-        previous = self._newest[slots[~is_first]]
-        self._outcomes[REWARDS][previous] = timesteps.rewards[~is_first]
-        self._outcomes[TERMINATED][previous] = is_terminated[~is_first]
+        slots, step_types = timesteps.slots, timesteps.step_types
+        if (count := int(slots.max()) + 1) > len(self._newest):
+            self._newest = with_capacity(self._newest, count, _NONE)
+            self._has_acted, self._steps, *self._state_in = (
+                with_capacity(each, count)
+                for each in (self._has_acted, self._steps, *self._state_in)
+            )
+        goes_on, is_terminated = step_types != timestep.FIRST, step_types == timestep.TERMINATED
+        previous = self._newest[slots[goes_on]]
+        self._outcomes[REWARDS][previous] = timesteps.rewards[goes_on]
+        self._outcomes[TERMINATED][previous] = is_terminated[goes_on]
         self._outcomes[_HAS_REWARD][previous] = True
 
         trajectories = np.empty(len(slots), np.int64)
-        trajectories[~is_first] = self._outcomes[_TRAJECTORY][previous]
-        if new := int(np.count_nonzero(is_first)):
-            trajectories[is_first] = self._trajectories + np.arange(new)
+        trajectories[goes_on] = self._outcomes[_TRAJECTORY][previous]
+        if new := len(slots) - len(previous):
+            trajectories[~goes_on] = self._trajectories + np.arange(new)
             self._trajectories += new
-            self._steps[slots[is_first]] = 0
+            self._steps[slots[~goes_on]] = 0
         self._newest[slots], self._has_acted[slots] = _NONE, False
 
         # No value is bootstrapped from a terminal observation, so it needs no row.
@@ -145,9 +150,7 @@ class RolloutBuffer:
         start, self._size = self._size, self._size + len(trajectories)
         if self._size > len(self._outcomes[REWARDS]):
             for columns in (self._inputs, self._actions, self._outcomes):
-                columns.update(
-                    {key: with_capacity(values, self._size) for key, values in columns.items()}
-                )
+                columns |= {key: with_capacity(each, self._size) for key, each in columns.items()}
         span = slice(start, self._size)
         if (pixels := inputs.pop(PIXELS, None)) is not None:
             if self._pixels is None:
@@ -166,15 +169,6 @@ class RolloutBuffer:
                 # The rows before a policy's first mask allowed everything.
                 columns[key] = np.full((capacity, *array.shape[1:]), key == MASK, array.dtype)
             columns[key][rows] = array
-
-    def _make_room_for_slots(self, count: int) -> None:
-        if count > len(self._newest):
-            self._newest = with_capacity(self._newest, count, _NONE)
-            self._has_acted, self._steps = (
-                with_capacity(self._has_acted, count),
-                with_capacity(self._steps, count),
-            )
-            self._state_in = [with_capacity(part, count) for part in self._state_in]
 
 
 def _resized(array: np.ndarray, rows: int) -> np.ndarray:

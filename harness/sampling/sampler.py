@@ -3,12 +3,11 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from harness.sampling.collector import Collector
 from harness.sampling.rollout import Rollout
 
 
 class Sampler(ABC):
-    """The columnar sampler is here, external clients' in serving/, and RLlib's in backends/."""
+    """The columnar sampler is the Collector. There are others for clients, RLlib and a GPU."""
 
     @abstractmethod
     def sample(self, steps: int, *, whole_episodes: bool) -> dict[str, Rollout]:
@@ -24,18 +23,3 @@ class Sampler(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release what the sampler holds besides the environments, which the worker closes."""
-
-
-class ColumnarSampler(Sampler):
-    def __init__(self, collector: Collector) -> None:
-        self._collector = collector
-
-    def sample(self, steps: int, *, whole_episodes: bool) -> dict[str, Rollout]:
-        self._collector.run(steps)
-        if whole_episodes:
-            self._collector.finish_episodes()
-        return self._collector.flush()
-
-    def finish_episodes(self, max_steps: int) -> tuple[dict[str, Rollout], bool]:
-        self._collector.finish_episodes(max_steps)
-        return self._collector.flush(), self._collector.is_mid_episode

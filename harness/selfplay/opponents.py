@@ -10,15 +10,16 @@ import numpy as np
 
 from harness.config import Experiment
 from harness.envs.adapters import Agent
-from harness.envs.vector.agent_index import AgentIndex
+from harness.envs.vector.agent_memory import AgentIndex
+from harness.envs.vector.batch import EnvBatch
 from harness.envs.vector.env import MultiAgentVectorEnv, attended_lists
 from harness.envs.vector.episode_stats import Episode
 from harness.envs.vector.normalizer import RunningMeanStd
 from harness.envs.vector.scripted_policy import Script, ScriptedPolicy
-from harness.envs.vector.timestep import Actions, EnvBatch, TimeSteps
+from harness.envs.vector.timestep import Actions, TimeSteps
 from harness.models.actor import Actor
 from harness.runs.checkpoint import Arrays
-from harness.sampling.batched_policy import BatchedPolicy
+from harness.sampling.collector import BatchedPolicy
 from harness.selfplay.sides import Sides
 
 LATEST = "latest"

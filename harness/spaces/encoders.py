@@ -1,18 +1,32 @@
-"""An encoder for each kind of space. They nest as the spaces do, and each writes a whole batch."""
+"""An encoder for each kind of space. They nest as the spaces do, and have the same methods.
 
-from abc import ABC, abstractmethod
+*Stacked* values are those of the array protocol: arrays nested as the space is, each with a leading
+batch axis.
+
+- `write` encodes a batch into `out`, which must start as zeros. The batch is a list of values, or
+  some `rows` of stacked ones. Inside lists, whose `max_lens` are further axes, a row is an item.
+- `join` concatenates stacked values, after checking that their shapes start with `leading`.
+- `row` gives one row of stacked values, as a member of the space.
+- `problems` says why a value does not fit the space. Only the first may be read: others can raise.
+- `unflatten` is described in `ObservationCodec`.
+"""
+
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from harness.spaces.canonical import UNBOUNDED, Repeated
+from harness.spaces.structure import children
 
 MIN_IMAGE_SIDE, MIN_BOARD_SIDE = 8, 2
 WIDE_BOUNDS = 1000.0
+Rows = np.ndarray | None
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -68,88 +82,34 @@ class RepeatedSpan:
         return (self.stop - self.start) // self.max_len - 1
 
 
-class Encoder(ABC):
-    """Encodes the values of one space as `size` columns.
+class _LeafEncoder:
+    def __init__(self, shape: Shape) -> None:
+        self.shape, self.count = shape, math.prod(shape)
 
-    *Stacked* values are those of the array protocol: arrays nested as the space is, each with a
-    leading batch axis.
-    """
-
-    size: int
-
-    @abstractmethod
-    def write(self, values: Sequence[Any], out: np.ndarray) -> None:
-        """Encode each value into a row of `out`, which must start as zeros."""
-
-    @abstractmethod
-    def write_stacked(self, arrays: Any, out: np.ndarray) -> None: ...
-
-    @abstractmethod
-    def join(self, parts: Sequence[Any], leading: tuple[int, ...], field: str) -> Any:
-        """Concatenate stacked values, after checking that their shapes start with `leading`."""
-
-    @abstractmethod
-    def take(self, arrays: Any, rows: Any) -> Any:
-        """Some rows of stacked values, still stacked."""
-
-    @abstractmethod
-    def flatten(self, arrays: Any) -> Any:
-        """Merge the first two axes of stacked values."""
-
-    @abstractmethod
-    def row(self, arrays: Any, index: Any) -> Any:
-        """One row of stacked values, as a member of the space."""
-
-    @abstractmethod
-    def problems(self, value: Any, field: str) -> Iterator[str]:
-        """Why a value does not fit the space. Only the first may be read: later ones can raise."""
-
-    @abstractmethod
-    def unflatten(self, rows: Any, reshape: Any, repeated: Any) -> Any:
-        """Encoded rows, nested again as the space is. See `ObservationCodec.unflatten`."""
-
-    def images(self, start: int) -> Iterator[Image]:
-        return iter(())
-
-    def lists(self, start: int) -> Iterator[RepeatedSpan]:
-        return iter(())
-
-
-class _LeafEncoder(Encoder):
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.shape = shape
-        self.count = int(np.prod(shape))
-
-    def write(self, values: Sequence[Any], out: np.ndarray) -> None:
+    def flat(self, values: Any, rows: Rows, max_lens: Shape = ()) -> np.ndarray:
+        """The numbers of a batch, with a row for each value."""
         try:
-            array = np.array(values)
+            array = np.asarray(values)
         except ValueError:
             if self.count != 1:
                 raise
             array = np.array([np.reshape(value, ()) for value in values])
-        self.write_stacked(array, out)
-
-    def flat(self, array: np.ndarray, count: int) -> np.ndarray:
-        if len(array) != count or array.dtype.kind not in "biuf" or not self.fits(array.shape[1:]):
+        leading, shape = array.shape[: 1 + len(max_lens)], array.shape[1 + len(max_lens) :]
+        if leading[1:] != max_lens or array.dtype.kind not in "biuf" or not self.fits(shape):
             raise ValueError(f"got {array.dtype} of shape {array.shape}")
-        return array.reshape(count, self.count)
+        array = array.reshape(math.prod(leading), self.count)
+        return array if rows is None else array.take(rows, axis=0)
 
-    def fits(self, shape: tuple[int, ...]) -> bool:
+    def fits(self, shape: Shape) -> bool:
         return shape == self.shape or (self.count == 1 and shape in ((), (1,)))
 
-    def join(self, parts: Sequence[Any], leading: tuple[int, ...], field: str) -> Any:
+    def join(self, parts: Sequence[Any], leading: Shape, field: str) -> Any:
         for shape in set(map(np.shape, parts)):
             if shape[: len(leading)] != leading or not self.fits(shape[len(leading) :]):
                 raise ValueError(f"{field} has shape {shape}, not {leading + self.shape}")
         return np.concatenate(parts)
 
-    def take(self, arrays: Any, rows: Any) -> Any:
-        return arrays.take(rows, axis=0)
-
-    def flatten(self, arrays: Any) -> Any:
-        return arrays.reshape(-1, *arrays.shape[2:])
-
-    def row(self, arrays: Any, index: Any) -> Any:
+    def row(self, arrays: Any, index: Shape) -> Any:
         return arrays[index]
 
     def problems(self, value: Any, field: str) -> Iterator[str]:
@@ -185,21 +145,21 @@ class BoxEncoder(_LeafEncoder):
                 self.centre = ((high + low) / 2).astype(precise)
                 self.gain = (2 / (high - low)).astype(precise)
 
-    def write_stacked(self, arrays: Any, out: np.ndarray) -> None:
-        flat = self.flat(np.asarray(arrays), len(out))
+    def write(self, values: Any, out: np.ndarray, rows: Rows, max_lens: Shape = ()) -> None:
+        flat = self.flat(values, rows, max_lens)
         out[:] = flat if self.centre is None else (flat - self.centre) * self.gain
 
     def unflatten(self, rows: Any, reshape: Any, repeated: Any) -> Any:
         return reshape(rows, [-1, *rows.shape[1:-1], *self.shape])
 
-    def images(self, start: int) -> Iterator[Image]:
+    def image(self, start: int = 0) -> Image | None:
         is_one_plane = len(self.shape) == 2 and (self.is_pixels or self.may_be_board)
         shape = (*self.shape, 1) if is_one_plane else self.shape
-        if len(shape) == 3:
-            channels_first = shape[0] <= 4 < shape[2]
-            image = Image(start, start + self.size, (shape[0], shape[1], shape[2]), channels_first)
-            if min(image.sides) >= (MIN_BOARD_SIDE if self.may_be_board else MIN_IMAGE_SIDE):
-                yield image
+        if len(shape) != 3:
+            return None
+        image = Image(start, start + self.size, shape, channels_first=shape[0] <= 4 < shape[2])
+        least = MIN_BOARD_SIDE if self.may_be_board else MIN_IMAGE_SIDE
+        return image if min(image.sides) >= least else None
 
 
 class DiscreteEncoder(_LeafEncoder):
@@ -214,8 +174,8 @@ class DiscreteEncoder(_LeafEncoder):
         self.offsets = np.cumsum(self.counts) - self.counts
         self.size = int(self.counts.sum())
 
-    def write_stacked(self, arrays: Any, out: np.ndarray) -> None:
-        flat = self.flat(np.asarray(arrays), len(out))
+    def write(self, values: Any, out: np.ndarray, rows: Rows, max_lens: Shape = ()) -> None:
+        flat = self.flat(values, rows, max_lens)
         if not self.contains(flat):
             raise ValueError("out of range")
         out[np.arange(len(out))[:, None], flat.astype(np.int64) - self.first + self.offsets] = 1
@@ -233,46 +193,36 @@ class DiscreteEncoder(_LeafEncoder):
         return rows
 
 
-class DictEncoder(Encoder):
+class DictEncoder:
     """A Dict, in order of its keys, or a Tuple."""
 
     def __init__(self, space: spaces.Dict | spaces.Tuple, encoding: Encoding) -> None:
         self.is_dict = isinstance(space, spaces.Dict)
-        items = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        self.children: dict[Any, Encoder] = {
-            key: compile_space(child, encoding) for key, child in items
+        self.children = {
+            key: compile_space(each, encoding) for key, each in children(space).items()
         }
         edges = [0, *accumulate(child.size for child in self.children.values())]
         self.spans = dict(zip(self.children, map(slice, edges, edges[1:]), strict=True))
-        self.size = edges[-1]
+        self.size: int = edges[-1]
 
-    def write(self, values: Sequence[Any], out: np.ndarray) -> None:
-        if sum(map(len, values)) != len(values) * len(self.children):
+    def write(self, values: Any, out: np.ndarray, rows: Rows, max_lens: Shape = ()) -> None:
+        if rows is None and sum(map(len, values)) != len(values) * len(self.children):
             raise ValueError("wrong number of fields")
         for key, child in self.children.items():
-            child.write([value[key] for value in values], out[:, self.spans[key]])
+            own = [value[key] for value in values] if rows is None else values[key]
+            child.write(own, out[:, self.spans[key]], rows, max_lens)
 
-    def write_stacked(self, arrays: Any, out: np.ndarray) -> None:
-        for key, child in self.children.items():
-            child.write_stacked(arrays[key], out[:, self.spans[key]])
-
-    def join(self, parts: Sequence[Any], leading: tuple[int, ...], field: str) -> Any:
+    def join(self, parts: Sequence[Any], leading: Shape, field: str) -> Any:
         for part in parts:
-            keys = part.keys() if isinstance(part, Mapping) else set(range(len(part)))
+            keys = part.keys() if hasattr(part, "keys") else set(range(len(part)))
             if keys != self.children.keys():
                 raise ValueError(f"{field} must have the fields {list(self.children)}")
-        return self.pack(
-            child.join([part[key] for part in parts], leading, f"{field}.{key}")
+        return {
+            key: child.join([part[key] for part in parts], leading, f"{field}.{key}")
             for key, child in self.children.items()
-        )
+        }
 
-    def flatten(self, arrays: Any) -> Any:
-        return self.pack(child.flatten(arrays[key]) for key, child in self.children.items())
-
-    def take(self, arrays: Any, rows: Any) -> Any:
-        return self.pack(child.take(arrays[key], rows) for key, child in self.children.items())
-
-    def row(self, arrays: Any, index: Any) -> Any:
+    def row(self, arrays: Any, index: Shape) -> Any:
         return self.pack(child.row(arrays[key], index) for key, child in self.children.items())
 
     def pack(self, values: Iterator[Any]) -> Any:
@@ -297,47 +247,36 @@ class DictEncoder(Encoder):
             for key, child in self.children.items()
         )
 
-    def images(self, start: int) -> Iterator[Image]:
-        for key, child in self.children.items():
-            yield from child.images(start + self.spans[key].start)
 
-    def lists(self, start: int) -> Iterator[RepeatedSpan]:
-        for key, child in self.children.items():
-            yield from child.lists(start + self.spans[key].start)
-
-
-class RepeatedEncoder(Encoder):
+class RepeatedEncoder:
     """A Repeated: each item after a 1, then zeros as padding up to `max_len`."""
 
     def __init__(self, space: Repeated, encoding: Encoding) -> None:
-        self.child = compile_space(space.child_space, encoding)
+        self.child: Encoder = compile_space(space.child_space, encoding)
         self.max_len = space.max_len
-        self.size = self.max_len * (1 + self.child.size)
+        self.size: int = self.max_len * (1 + self.child.size)
 
-    def write(self, values: Sequence[Any], out: np.ndarray) -> None:
-        filled = self.filled(np.fromiter(map(len, values), np.int64, len(values)))
-        self.scatter(self.child.write, list(chain.from_iterable(values)), filled, out)
-
-    def write_stacked(self, arrays: Any, out: np.ndarray) -> None:
-        items, lengths = arrays
-        filled = self.filled(lengths)
-        items = self.child.take(self.child.flatten(items), np.flatnonzero(filled))
-        self.scatter(self.child.write_stacked, items, filled, out)
-
-    def filled(self, lengths: np.ndarray) -> np.ndarray:
+    def write(self, values: Any, out: np.ndarray, rows: Rows, max_lens: Shape = ()) -> None:
+        if rows is None:
+            lengths = np.fromiter(map(len, values), np.int64, len(values))
+        else:
+            lengths = values[1].take(rows)
         if ((lengths > self.max_len) | (lengths < 0)).any():
             raise ValueError(f"a list's length is outside 0 to {self.max_len}")
-        return np.arange(self.max_len) < lengths[:, None]
+        row, place = (np.arange(self.max_len) < lengths[:, None]).nonzero()
+        if not len(row):
+            return
+        entries = np.zeros((len(row), 1 + self.child.size), out.dtype)
+        entries[:, 0] = 1
+        if rows is None:
+            self.child.write(list(chain.from_iterable(values)), entries[:, 1:], None)
+        else:
+            items = rows[row] * self.max_len + place
+            self.child.write(values[0], entries[:, 1:], items, (*max_lens, self.max_len))
+        # Splitting the last axis gives a view, whatever the stride between rows.
+        out.reshape(len(out), self.max_len, -1)[row, place] = entries
 
-    def scatter(self, write: Any, items: Any, filled: np.ndarray, out: np.ndarray) -> None:
-        rows = np.zeros((np.count_nonzero(filled), 1 + self.child.size), out.dtype)
-        if len(rows):
-            rows[:, 0] = 1
-            write(items, rows[:, 1:])
-            # Splitting the last axis gives a view, whatever the stride between rows.
-            out.reshape(len(out), self.max_len, -1)[filled] = rows
-
-    def join(self, parts: Sequence[Any], leading: tuple[int, ...], field: str) -> Any:
+    def join(self, parts: Sequence[Any], leading: Shape, field: str) -> Any:
         if not all(isinstance(part, tuple) and len(part) == 2 for part in parts):
             raise ValueError(f"{field} must be a pair: the padded items, and their counts")
         items, lengths = zip(*parts, strict=True)
@@ -345,15 +284,10 @@ class RepeatedEncoder(Encoder):
             raise ValueError(f"the counts of {field} must have shape {leading}")
         return self.child.join(items, (*leading, self.max_len), field), np.concatenate(lengths)
 
-    def flatten(self, arrays: Any) -> Any:
-        return self.child.flatten(arrays[0]), arrays[1].reshape(-1, *arrays[1].shape[2:])
-
-    def take(self, arrays: Any, rows: Any) -> Any:
-        return self.child.take(arrays[0], rows), arrays[1].take(rows, axis=0)
-
-    def row(self, arrays: Any, index: Any) -> Any:
-        items, length = self.take(arrays, index)
-        return [self.child.row(items, min(place, self.max_len - 1)) for place in range(length)]
+    def row(self, arrays: Any, index: Shape) -> Any:
+        items, lengths = arrays
+        places = (min(place, self.max_len - 1) for place in range(lengths[index]))
+        return [self.child.row(items, (*index, place)) for place in places]
 
     def problems(self, value: Any, field: str) -> Iterator[str]:
         if not isinstance(value, list | tuple | np.ndarray):
@@ -368,8 +302,24 @@ class RepeatedEncoder(Encoder):
         items = self.child.unflatten(places[..., 1:], reshape, repeated)
         return repeated(items, places[..., 0], self.max_len)
 
-    def lists(self, start: int) -> Iterator[RepeatedSpan]:
-        yield RepeatedSpan(start, start + self.size, self.max_len)
+
+Encoder = BoxEncoder | DiscreteEncoder | DictEncoder | RepeatedEncoder
+
+
+class Field(NamedTuple):
+    """A part of a row that is no Dict or Tuple."""
+
+    path: tuple[Any, ...]
+    start: int
+    encoder: Encoder
+
+
+def fields_of(encoder: Encoder, path: tuple[Any, ...] = (), start: int = 0) -> Iterator[Field]:
+    if not isinstance(encoder, DictEncoder):
+        yield Field(path, start, encoder)
+        return
+    for key, child in encoder.children.items():
+        yield from fields_of(child, (*path, key), start + encoder.spans[key].start)
 
 
 def compile_space(space: spaces.Space[Any], encoding: Encoding) -> Encoder:

@@ -1,73 +1,62 @@
 """Keeps an observation's images as bytes beside its other numbers, until a network reads them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from functools import reduce
 from operator import getitem
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from harness.errors import EnvError
-from harness.spaces.encoders import Encoding, compile_space
+from harness.spaces.encoders import BoxEncoder, Encoder, Rows
 from harness.spaces.observations import BAD_VALUE_ERRORS, ObservationCodec
-from harness.spaces.structure import Space, children
 
 PIXELS = "pixels"
 """The name of the bytes, beside the observations' floats."""
-
-
-class _Field(NamedTuple):
-    path: tuple[Any, ...]
-    encoder: Any
-    scale: tuple[float, float] | None
-    """The centre and gain of an image of bytes, and None for any other field."""
 
 
 class PixelCodec:
     """Encodes as an ObservationCodec does, but with the images in an array of their own."""
 
     def __init__(self, codec: ObservationCodec) -> None:
-        self._codec, self._fields = codec, list(_fields(codec.space, codec.encoding, ()))
-        sizes = [each.encoder.size for each in self._fields]
-        self.is_pixel = np.repeat([bool(each.scale) for each in self._fields], sizes)
+        scales = [_scale_of_bytes(each.encoder) for each in codec.fields]
+        self._codec, self._are_images = codec, [gain != 0 for _, gain in scales]
+        self.scales = np.repeat(scales, [each.encoder.size for each in codec.fields], axis=0)
+        self.is_pixel = self.scales[:, 1] != 0
         """For each column of the codec's row."""
-        self.scales = np.repeat([each.scale or (0, 0) for each in self._fields], sizes, axis=0)
         self.size = int(self.is_pixel.sum())
 
-    def encode(self, values: Sequence[Any], who: Callable[[int], str]) -> tuple[np.ndarray, ...]:
+    def encode(
+        self, values: Any, who: Callable[[int], str], rows: Rows = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The floats and the bytes."""
-
-        def write(field: _Field, out: np.ndarray) -> None:
-            own = [reduce(getitem, field.path, value) for value in values]
-            _write_bytes(field, own, out) if field.scale else field.encoder.write(own, out)
-
-        return self._encoded(write, len(values)) or _refuse(self._codec.encode(values, who), who)
-
-    def encode_stacked(
-        self, arrays: Any, rows: np.ndarray, who: Callable[[int], str]
-    ) -> tuple[np.ndarray, ...]:
-        def write(field: _Field, out: np.ndarray) -> None:
-            own = field.encoder.take(reduce(getitem, field.path, arrays), rows)
-            _write_bytes(field, own, out) if field.scale else field.encoder.write_stacked(own, out)
-
-        encoded = self._encoded(write, len(rows))
-        return encoded or _refuse(self._codec.encode_stacked(arrays, rows, who), who)
-
-    def _encoded(
-        self, write: Callable[[_Field, np.ndarray], None], count: int
-    ) -> tuple[np.ndarray, ...]:
+        count = len(values if rows is None else rows)
         floats = np.zeros((count, self._codec.size - self.size), np.float32)
         outs, starts = (floats, np.empty((count, self.size), np.uint8)), [0, 0]
-        try:
-            for field in self._fields:
-                kind, size = bool(field.scale), field.encoder.size
-                with np.errstate(over="ignore", invalid="ignore"):
-                    write(field, outs[kind][:, starts[kind] : starts[kind] + size])
-                starts[kind] += size
-        except BAD_VALUE_ERRORS:
-            return ()
-        return outs if np.isfinite(floats).all() else ()
+        with suppress(*BAD_VALUE_ERRORS), np.errstate(over="ignore", invalid="ignore"):
+            for (path, _, encoder), is_image in zip(
+                self._codec.fields, self._are_images, strict=True
+            ):
+                out = outs[is_image][:, starts[is_image] : starts[is_image] + encoder.size]
+                starts[is_image] += encoder.size
+                if rows is None:
+                    own = [reduce(getitem, path, value) for value in values]
+                else:
+                    own = reduce(getitem, path, values)
+                if not (is_image and isinstance(encoder, BoxEncoder)):
+                    encoder.write(own, out, rows)
+                    continue
+                out[:] = flat = encoder.flat(own, rows)
+                if flat.dtype != np.uint8 and (out != flat).any():
+                    raise ValueError("not bytes")
+            if np.isfinite(floats).all():
+                return outs
+        self._codec.encode(values, who, rows)  # It names any other fault.
+        raise EnvError(
+            f"{who(0)}: an image's space is of uint8, and its values are no longer whole numbers "
+            "from 0 to 255. Declare it as float32, or set resources.fast_paths: false."
+        )
 
 
 class PixelScaler:
@@ -106,30 +95,11 @@ class PixelScaler:
         return True
 
 
-def _fields(space: Space, encoding: Encoding, path: tuple[Any, ...]) -> Iterator[_Field]:
-    if fields := children(space):
-        for key, child in fields.items():
-            yield from _fields(child, encoding, (*path, key))
-        return
-    encoder: Any = compile_space(space, encoding)
-    is_image = isinstance(space, spaces.Box) and encoder.is_pixels and any(encoder.images(0))
-    scale = None
-    if is_image and encoder.centre is None:
-        scale = 0.0, 1.0
-    elif is_image and not (np.ptp(encoder.centre) or np.ptp(encoder.gain)):
-        scale = float(encoder.centre[0]), float(encoder.gain[0])
-    yield _Field(path, encoder, scale)
-
-
-def _write_bytes(field: _Field, values: Any, out: np.ndarray) -> None:
-    out[:] = flat = field.encoder.flat(np.asarray(values), len(out))
-    if flat.dtype != np.uint8 and (out != flat).any():
-        raise ValueError("not bytes")
-
-
-def _refuse(_: np.ndarray, who: Callable[[int], str]) -> NoReturn:
-    """For observations in which the ObservationCodec has found no other fault."""
-    raise EnvError(
-        f"{who(0)}: an image's space is of uint8, and its values are no longer whole numbers from "
-        "0 to 255. Declare it as float32, or set resources.fast_paths: false."
-    )
+def _scale_of_bytes(encoder: Encoder) -> tuple[float, float]:
+    """The centre and gain of an image of bytes that has one of each. Zeros for any other field."""
+    if not (isinstance(encoder, BoxEncoder) and encoder.is_pixels and encoder.image()):
+        return 0.0, 0.0
+    if encoder.centre is None or encoder.gain is None:
+        return 0.0, 1.0
+    is_uniform = not (np.ptp(encoder.centre) or np.ptp(encoder.gain))
+    return (float(encoder.centre[0]), float(encoder.gain[0])) if is_uniform else (0.0, 0.0)

@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.envs.airnet import greedy, make
-from harness.envs.airnet.links import connect, hops_from
-from harness.envs.airnet.network import RANGE
+from harness.envs.airnet.network import RANGE, connect, hops_from
 from harness.spaces.canonical import canonical
 from harness.spaces.observations import ObservationCodec
 
@@ -71,7 +70,7 @@ def test_the_array_and_dict_apis_play_the_same_episode():
         departed |= set(terminated)
         np.testing.assert_array_equal(
             codec.encode(list(seen.values()), str),
-            codec.encode_stacked(step.observations, np.array(list(dicts.ids)), str),
+            codec.encode(step.observations, str, np.array(list(dicts.ids))),
         )
     assert truncated["__all__"]
     assert len(departed) > 5

@@ -74,7 +74,7 @@ def test_every_reward_is_credited_once_and_no_masked_action_is_taken(game, cuts)
     env.reset(1, 2)
     credited = []
     for steps in [*cuts, None]:
-        collector.run(steps) if steps else collector.finish_episodes()
+        collector.run(steps) if steps else collector.play_to_the_end()
         for rollout in collector.flush().values():
             numbers = rollout.columns["obs"][:, policy.observations.span_of("number").start]
             credited += zip(numbers.tolist(), rollout.columns["rewards"].tolist(), strict=True)

@@ -6,14 +6,13 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from harness import ConfigError, TrialError, check, evaluate, export, load_policy
 from harness.envs import Repeated
+from harness.envs.vector.agent_memory import FrameHistory
 from harness.envs.vector.episode_stats import EpisodeStats
-from harness.envs.vector.frame_history import FrameHistory
 from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TimeSteps
 from harness.inference import export as exporting
 from harness.inference import run_policy
 from harness.probing.probe import probe_env
-from harness.spaces.frames import FrameStack
-from harness.spaces.observations import ObservationCodec
+from harness.spaces.observations import FrameStack, ObservationCodec
 from tests.backends.support import sample, scrambled, settings, train_until
 from tests.support import case, experiment, warned, write
 
@@ -147,12 +146,13 @@ def test_frames_stack_by_field_and_an_image_by_channel():
 
 
 def test_an_agent_that_takes_over_a_slot_starts_its_own_stack():
-    history = FrameHistory(FrameStack(ObservationCodec(Box(-np.inf, np.inf, (1,))), 3, "mask"))
+    stack = FrameStack(ObservationCodec(Box(-np.inf, np.inf, (1,))), 3, "mask")
+    history = FrameHistory(stack, np.ones(1, bool), np.float32)
 
     def rows(*steps):
         types, values = map(np.array, zip(*steps, strict=True))
         timesteps = TimeSteps(0 * types, 0 * types, types, 0 * types, values[:, None])
-        return history(timesteps).observations.tolist()
+        return history.add(timesteps, timesteps.observations).tolist()
 
     assert rows((FIRST, 1.0)) == [[1, 1, 1]]
     assert rows((NEXT, 2.0)) == [[1, 1, 2]]

@@ -16,7 +16,6 @@ from harness.models.actor import ActorOutput
 from harness.probing.probe import probe_env
 from harness.sampling import rollout as c
 from harness.sampling.collector import Collector
-from harness.sampling.sampler import ColumnarSampler
 from tests.cases.scripted import AGENTS, EVENTS, Scripted, ScriptedArrays, number_of
 from tests.support import case, experiment
 
@@ -68,7 +67,7 @@ class SummingCritic:
 def start(vector_env, actors, settings):
     for index in range(vector_env.size):
         vector_env.reset(index, index)
-    return ColumnarSampler(Collector(vector_env, actors, settings, record=True))
+    return Collector(vector_env, actors, settings, record=True)
 
 
 def transitions(log):

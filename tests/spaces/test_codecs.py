@@ -145,7 +145,7 @@ def test_batches_and_stacks_encode_as_a_plain_loop_does(space, seed):
     np.testing.assert_allclose(encode(space, *values), expected, atol=1e-6)
     codec, rows = ObservationCodec(space), np.array([0, 3])
     joined = codec.join([stacked(space, values[:2], rng), stacked(space, values[2:], rng)], 2)
-    np.testing.assert_allclose(codec.encode_stacked(joined, rows, str), expected[rows], atol=1e-6)
+    np.testing.assert_allclose(codec.encode(joined, str, rows), expected[rows], atol=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:.*Casting input")

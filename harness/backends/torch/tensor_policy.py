@@ -115,7 +115,7 @@ class TensorPolicy:
 
     def _check(self, policy: PolicySpaces, codecs: Sequence[ActionCodec], example: ByAgent) -> None:
         given = np.concatenate([on_host(example[agent]) for agent in self.agents])
-        rows = policy.observations.encode_stacked(given, np.arange(len(given)), "Row {}".format)
+        rows = policy.observations.encode(given, "Row {}".format, np.arange(len(given)))
         actions = policy.actions.random(len(rows), np.random.default_rng(0))
         parts = np.split(actions, len(codecs))
         expected = [rows, *(c.decode_stacked(part) for c, part in zip(codecs, parts, strict=True))]

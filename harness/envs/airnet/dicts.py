@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.envs.airnet.links import TERMINALS
-from harness.envs.airnet.network import NEIGHBOURS, AirNet
-from harness.envs.array_api import ArrayStep
+from harness.envs import ArrayStep
+from harness.envs.airnet.network import NEIGHBOURS, TERMINALS, AirNet
 from harness.spaces.actions import unstack
 
 ById = dict[str, Any]

@@ -5,12 +5,9 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
-from harness.envs.airnet import picture
-from harness.envs.airnet.links import TERMINALS, connect, hops_from
-from harness.envs.array_api import ArrayStep
-from harness.spaces.canonical import Repeated
+from harness.envs import ArrayStep, Repeated
 
-NEIGHBOURS = 31
+TERMINALS, NEIGHBOURS = 3, 31
 RANGE = 300.0
 NODES_IN_RANGE = 10
 """The area grows with the number of nodes, so that about this many are in range of its middle."""
@@ -19,13 +16,18 @@ SLOWEST, FASTEST = 10.0, 16.0
 ENTRY_CHANCE = 0.3
 FAR = 16
 """The hop count that is reported for this many hops or more, and for no path."""
+FRAME_SIZE = 480
+_BACKGROUND, _LINK = (16, 22, 34), (84, 110, 140)
+_STATION, _ONLINE, _OFFLINE = (250, 200, 70), (90, 220, 140), (240, 100, 100)
+_OPTIONS = np.tile(np.arange(1 + NEIGHBOURS), TERMINALS)
 
 
 class AirNet:
     def __init__(self, aircraft: int, stations: int, max_steps: int, cooperation: float) -> None:
         self.max_steps, self.cooperation = max_steps, cooperation
         self.seats = [f"bs_{i}" for i in range(stations)] + [f"ac_{i}" for i in range(aircraft)]
-        self.is_station = np.arange(len(self.seats)) < stations
+        self.nodes = np.arange(len(self.seats))[:, None]
+        self.is_station = self.nodes[:, 0] < stations
         self.side = RANGE * float(np.sqrt(np.pi * len(self.seats) / NODES_IN_RANGE))
         self.rng = np.random.default_rng()
 
@@ -58,14 +60,16 @@ class AirNet:
 
     def step_arrays(self, actions: np.ndarray) -> ArrayStep:
         self.steps += 1
+        actions = actions.reshape(len(self.seats), TERMINALS)
         aimed = (actions > 0) & (actions <= self.counts[:, None])
-        targets = np.take_along_axis(self.nearest, np.maximum(actions - 1, 0), axis=1)
+        targets = self.nearest[self.nodes, np.maximum(actions - 1, 0)]
         self.links = connect(np.where(aimed, targets, -1), self.distances)
         self.hops = hops_from(self.is_station, self.links)
 
         flying = self.present & ~self.is_station
-        share = float(np.mean(self.hops[flying] >= 0)) if flying.any() else 0.0
-        own = np.where(self.is_station, share, self.hops >= 0)
+        online = self.hops >= 0
+        share = np.count_nonzero(online & flying) / (np.count_nonzero(flying) or 1)
+        own = np.where(self.is_station, share, online)
         rewards = self.present * (self.cooperation * share + (1 - self.cooperation) * own)
 
         left = self._fly()
@@ -77,14 +81,27 @@ class AirNet:
             rewards=rewards,
             terminated=left,
             all_truncated=self.steps >= self.max_steps,
-            metrics={"connected": share},
+            metrics={"connected": float(share)},
         )
 
     def render(self) -> np.ndarray:
         """An RGB frame: stations as squares, and aircraft green when they reach one."""
-        return picture.draw(
-            self.positions / self.side, self.present, self.is_station, self.hops >= 0, self.links
-        )
+        frame = np.full((FRAME_SIZE, FRAME_SIZE, 3), _BACKGROUND, np.uint8)
+        points = self.positions / self.side * (FRAME_SIZE - 1)
+
+        def paint(pixels: np.ndarray, colour: tuple[int, int, int]) -> None:
+            x, y = np.clip(np.rint(pixels.reshape(-1, 2)), 0, FRAME_SIZE - 1).astype(np.int64).T
+            frame[FRAME_SIZE - 1 - y, x] = colour
+
+        starts, ends = np.nonzero(np.triu(self.links))
+        paint(np.linspace(points[starts], points[ends], FRAME_SIZE), _LINK)
+        square = np.mgrid[-5:6, -5:6].reshape(2, -1).T
+        disc = square[np.hypot(*square.T) <= 3.5]
+        flying, online = self.present & ~self.is_station, self.hops >= 0
+        paint(points[flying & online, None] + disc, _ONLINE)
+        paint(points[flying & ~online, None] + disc, _OFFLINE)
+        paint(points[self.is_station, None] + square, _STATION)
+        return frame
 
     def _random_velocities(self, directions: np.ndarray) -> np.ndarray:
         speeds = self.rng.uniform(SLOWEST, FASTEST, (len(directions), 1))
@@ -97,13 +114,11 @@ class AirNet:
         left = self.present & ((self.positions < 0) | (self.positions > self.side)).any(axis=1)
         if count := np.count_nonzero(entering):
             starts = self.rng.random((count, 2))
-            starts[np.arange(count), self.rng.integers(2, size=count)] = self.rng.integers(
-                2, size=count
-            )
+            ends, axes = self.rng.integers(2, size=count), self.rng.integers(2, size=count)
+            starts[np.arange(count), axes] = ends
             self.positions[entering] = self.side * starts
-            self.velocities[entering] = self._random_velocities(
-                self.rng.uniform(0.2, 0.8, (count, 2)) - starts
-            )
+            directions = self.rng.uniform(0.2, 0.8, (count, 2)) - starts
+            self.velocities[entering] = self._random_velocities(directions)
         self.present = (self.present & ~left) | entering
         self.links[left] = self.links[:, left] = False
         return left
@@ -113,10 +128,10 @@ class AirNet:
         x, y = self.positions.T.astype(np.float32)
         self.distances = np.sqrt(np.square(x - x[:, None]) + np.square(y - y[:, None]))
         in_range = (self.distances <= RANGE) & self.present & self.present[:, None]
-        np.fill_diagonal(in_range, False)
-        nodes, others = np.nonzero(in_range)
+        in_range[self.nodes, self.nodes] = False
+        nodes, others = in_range.nonzero()
         order = np.lexsort((self.distances[nodes, others], nodes))
-        places = np.arange(len(nodes)) - np.searchsorted(nodes, nodes)
+        places = np.arange(len(nodes)) - nodes.searchsorted(nodes)
         kept = places < NEIGHBOURS
         self.nearest = np.zeros((len(x), NEIGHBOURS), np.int64)
         self.nearest[nodes[kept], places[kept]] = others[order][kept]
@@ -124,7 +139,7 @@ class AirNet:
 
     def _mask(self) -> np.ndarray:
         """No terminal may aim at the padding of the list of neighbours."""
-        return np.tile(np.arange(1 + NEIGHBOURS) <= self.counts[:, None], TERMINALS)
+        return self.counts[:, None] >= _OPTIONS
 
     def _observe(self) -> dict[str, Any]:
         online = self.hops >= 0
@@ -134,14 +149,48 @@ class AirNet:
             "station": self.is_station.astype(np.int64),
         }
         own = {
-            "position": np.clip(self.positions / self.side, 0, 1).astype(np.float32),
+            "position": (self.positions / self.side).clip(0, 1).astype(np.float32),
             "velocity": self.velocities.astype(np.float32),
         }
         positions = self.positions.astype(np.float32)
         spare = (TERMINALS - self.links.sum(axis=1))[:, None].astype(np.float32)
-        neighbours = {key: values[self.nearest] for key, values in status.items()} | {
-            "offset": positions[self.nearest] - positions[:, None],
-            "spare": spare[self.nearest],
-            "linked": np.take_along_axis(self.links, self.nearest, axis=1).astype(np.int64),
+        neighbours = {key: values.take(self.nearest, 0) for key, values in status.items()} | {
+            "offset": positions.take(self.nearest, 0) - positions[:, None],
+            "spare": spare.take(self.nearest, 0),
+            "linked": self.links[self.nodes, self.nearest].astype(np.int64),
         }
         return {"own": own | status, "neighbours": (neighbours, self.counts)}
+
+
+def connect(targets: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    """The symmetric matrix of links, from the node that each terminal aims at (-1 for none).
+
+    Two nodes that aim at each other are linked. A terminal that aims at nothing is free, and
+    answers a node that aims at its owner, the nearest first.
+    """
+    count = len(targets)
+    aims = np.zeros((count, count), bool)
+    owners, terminals = (targets >= 0).nonzero()
+    aims[owners, targets[owners, terminals]] = True
+    free = TERMINALS - aims.sum(axis=1)
+
+    callers, called = (aims & ~aims.T).nonzero()
+    order = np.lexsort((distances[callers, called], called))
+    callers, called = callers[order], called[order]
+    place_in_queue = np.arange(len(called)) - called.searchsorted(called)
+    answered = place_in_queue < free[called]
+
+    links = aims & aims.T
+    links[callers[answered], called[answered]] = True
+    return links | links.T
+
+
+def hops_from(sources: np.ndarray, links: np.ndarray) -> np.ndarray:
+    """Links on the shortest path from any source to each node, or -1 where there is no path."""
+    hops = np.where(sources, 0, -1)
+    frontier, depth = sources, 0
+    while np.count_nonzero(frontier):
+        depth += 1
+        frontier = links[frontier].any(axis=0) & (hops < 0)
+        hops[frontier] = depth
+    return hops

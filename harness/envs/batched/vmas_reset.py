@@ -17,7 +17,9 @@ from harness.envs.batched.arrays import copied, differ, is_tensor, with_rows
 def reset_together(env: Any, ended: Any) -> bool:
     """Returns False, and changes nothing, if a reset also changes what the worlds share."""
     reachable = list(_reachable(env.scenario, {}))
-    holders = [(x, copy(x)) for x in reachable if isinstance(x, dict | list | deque | set)]
+    holders: list[Any] = [
+        (x, copy(x)) for x in reachable if isinstance(x, dict | list | deque | set)
+    ]
     arrays = [x for x in reachable if is_tensor(x) or isinstance(x, np.ndarray)]
     saved, steps = {id(each): copied(each) for each in arrays}, env.steps
     env.reset(return_observations=False)

@@ -9,15 +9,14 @@ from typing import Protocol
 import numpy as np
 
 from harness.config import Experiment
-from harness.envs.adapters import Agent, EnvAdapter
-from harness.envs.array_api import ArrayEnv
+from harness.envs.adapters import Agent, ArrayEnv, EnvAdapter
 from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.layout import EnvLayout, PolicySpaces
-from harness.envs.vector.agent_index import AgentIndex
+from harness.envs.vector.agent_memory import AgentIndex, FrameHistory
 from harness.envs.vector.array_batch import ArrayEnvBatch
+from harness.envs.vector.batch import EnvBatch, Groups
 from harness.envs.vector.dict_batch import DictEnvBatch
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
-from harness.envs.vector.frame_history import FrameHistory
 from harness.envs.vector.global_state import (
     GLOBAL_STATE,
     STATE,
@@ -25,24 +24,22 @@ from harness.envs.vector.global_state import (
     EnvState,
     MeanPooledState,
 )
-from harness.envs.vector.groups import Group, Groups, first_of_each
-from harness.envs.vector.late_rewards import LateRewards
 from harness.envs.vector.normalizer import Normalizer, StackedNormalizer
+from harness.envs.vector.rewards import TeamReward
 from harness.envs.vector.scripted_policy import Script, ScriptedPolicy
-from harness.envs.vector.team_reward import TeamReward
 from harness.envs.vector.timestep import (
     FIRST,
     MEMBER,
     TERMINATED,
     TRUNCATED,
     Actions,
-    EnvBatch,
     TimeSteps,
     with_capacity,
 )
 from harness.envs.vector.world_batch import WorldBatch
 from harness.errors import EnvError
 from harness.spaces.encoders import RepeatedSpan
+from harness.spaces.pixels import PIXELS
 
 MAX_EMPTY_STEPS = 100_000
 
@@ -93,26 +90,18 @@ class MultiAgentVectorEnv:
         self.adapters = adapters = list(adapters)
         """A curriculum replaces them in this list, which the batch and the global state share."""
         self._normalizers = normalizers or {}
-        self._frames = {
-            name: FrameHistory(each.frames, each.pixels if each.keeps_bytes else None)
-            for name, each in layout.policies.items()
-            if each.frames
-        }
+        self._frames = {n: _histories(each) for n, each in layout.policies.items() if each.frames}
         self._reward_limit = experiment.rllib.environment.clip_rewards
-        self.env_batch: EnvBatch
-        self.steps_all_at_once = False
-        self.late_rewards = LateRewards(experiment, layout.reward_wait, self.episode_stats)
-        shared = layout, self.episode_stats, first_of_each(layout, groups)
+        kind: type[EnvBatch] = (
+            ArrayEnvBatch if isinstance(adapters[0].env, ArrayEnv) else DictEnvBatch
+        )
         if all_worlds and isinstance(adapters[0], OneWorldAdapter):
-            self.env_batch = WorldBatch(adapters[0], *shared)
-            self.size, self.steps_all_at_once = adapters[0].worlds.count, True
-        elif isinstance(adapters[0].env, ArrayEnv):
-            self.env_batch = ArrayEnvBatch(adapters, *shared, self.late_rewards)
-        else:
-            self.env_batch = DictEnvBatch(
-                adapters, *shared, self.late_rewards, is_lenient=experiment.env.is_lenient
-            )
-        self.groups = {names[0]: Group(names, layout, self.env_batch) for names in groups}
+            kind, self.size = WorldBatch, adapters[0].worlds.count
+        self.env_batch = kind(adapters, layout, experiment, self.episode_stats, groups)
+        self.steps_all_at_once, self.late_rewards = kind is WorldBatch, self.env_batch.late_rewards
+        self.groups = {names[0]: names for names in groups}
+        numbers = {name: number for names in groups for number, name in enumerate(names)}
+        self._members = {n: self._numbering(n, lambda own, _: numbers[own]) for n in self.groups}
         self._stacked_normalizers = {
             names[0]: StackedNormalizer([self._normalizers[name] for name in names])
             for names in (groups if self._normalizers else ())
@@ -130,14 +119,14 @@ class MultiAgentVectorEnv:
         self._rng = np.random.default_rng()
         self._global_state = self._make_global_state()
         self._agent_ids = {
-            name: AgentIndex(name, self.env_batch, self._id_index_of(name))
+            name: self._numbering(name, lambda own, agent: layout.policies[own].id_index(agent))
             for name, policy in layout.policies.items()
             if policy.agent_ids
         }
         self._team_reward = None
-        if kind := experiment.env.team_reward:
+        if how := experiment.env.team_reward:
             team = set(filter(experiment.learns, layout.policies))
-            self._team_reward = TeamReward(self.env_batch, self.size, team, is_mean=kind == "mean")
+            self._team_reward = TeamReward(self.env_batch, self.size, team, is_mean=how == "mean")
             self.late_rewards.share = self._team_reward.share
         self.truncation_is_terminal = experiment.env.time_limit == "terminal"
         self._ready: dict[str, list[TimeSteps]] = defaultdict(list)
@@ -212,16 +201,18 @@ class MultiAgentVectorEnv:
         for adapter in self.adapters:
             adapter.close()
 
-    def _id_index_of(self, name: str) -> Callable[[Agent], int]:
-        policies, mapping = self.layout.policies, self.layout.mapping
-        if name not in self.groups:
-            return policies[name].id_index
-        return lru_cache(10_000)(lambda agent: policies[mapping.policy_of(agent)].id_index(agent))
+    def _numbering(self, name: str, number_of: Callable[[str, Agent], int]) -> AgentIndex:
+        """`number_of` takes an agent's own policy, which in a group need not be `name`."""
+        policy_of = self.layout.mapping.policy_of
+        cached = lru_cache(10_000)(lambda agent: number_of(policy_of(agent), agent))
+        return AgentIndex(name, self.env_batch, cached)
 
     def _by_policy(self, polled: dict[str, TimeSteps]) -> dict[str, TimeSteps]:
         by_policy = {name: each for name, each in polled.items() if name not in self.groups}
         for name in self.groups.keys() & polled.keys():
-            by_policy |= self.groups[name].split(polled[name])
+            members = polled[name].extras[MEMBER]
+            for number in np.unique(members).tolist():
+                by_policy[self.groups[name][number]] = polled[name].take(members == number)
         return by_policy
 
     def _make_global_state(self) -> EnvState | ConcatenatedState | MeanPooledState | None:
@@ -229,27 +220,28 @@ class MultiAgentVectorEnv:
         if not any(policy.critic_inputs for policy in layout.policies.values()):
             return None
         if layout.state:
-            return EnvState(layout, self.adapters, self._normalizers.get(STATE), self.env_batch)
+            return EnvState(self.env_batch, self._normalizers.get(STATE))
         if layout.is_fixed_team:
-            return ConcatenatedState(layout, self.env_batch, self.size, self.episode_stats)
+            return ConcatenatedState(self.env_batch, self.size)
         return MeanPooledState(layout, self.size)
 
     def _gather(self) -> None:
         polled, unnormalized = self.env_batch.poll(), {}
         for name, timesteps in polled.items():
-            if group := self.groups.get(name):
-                timesteps = group.numbered(timesteps)
-            if stack := self._frames.get(name):
-                timesteps = stack(timesteps)
-            unnormalized[name] = timesteps.observations
-            if stacked := self._stacked_normalizers.get(name):
-                rows = stacked(timesteps.observations, timesteps.extras[MEMBER])
-                timesteps = timesteps._replace(observations=rows)
-            elif normalize := self._normalizers.get(name):
-                timesteps = timesteps._replace(observations=normalize(timesteps.observations))
-            elif timesteps.observations.dtype != np.float32:
-                rows = timesteps.observations.astype(np.float32)
-                timesteps = timesteps._replace(observations=rows)
+            rows, extras = timesteps.observations, dict(timesteps.extras)
+            if name in self._members:
+                extras[MEMBER] = self._members[name](timesteps)
+            if name in self._frames:
+                floats, pixels = self._frames[name]
+                rows = floats.add(timesteps, rows)
+                if pixels:
+                    extras[PIXELS] = pixels.add(timesteps, extras[PIXELS])
+            unnormalized[name] = rows
+            if name in self._stacked_normalizers:
+                rows = self._stacked_normalizers[name](rows, extras[MEMBER])
+            elif name in self._normalizers:
+                rows = self._normalizers[name](rows)
+            timesteps = TimeSteps(*timesteps[:4], rows.astype(np.float32, copy=False), extras)
             is_scripted = name in self._scripted
             polled[name] = timesteps if is_scripted else self._for_learning(name, timesteps)
         states = None
@@ -295,6 +287,15 @@ class MultiAgentVectorEnv:
     def _clipped(self, rewards: np.ndarray) -> np.ndarray:
         limit = self._reward_limit
         return np.clip(rewards, -limit, limit) if limit else rewards
+
+
+def _histories(policy: PolicySpaces) -> tuple[FrameHistory, FrameHistory | None]:
+    """Of its floats, and of its images if it has them apart."""
+    stack = policy.frames
+    assert stack
+    is_pixel = policy.pixels.is_pixel if policy.keeps_bytes else np.zeros(stack.frame.size, bool)
+    pixels = FrameHistory(stack, is_pixel, np.uint8) if policy.keeps_bytes else None
+    return FrameHistory(stack, ~is_pixel, stack.frame.encoding.dtype), pixels
 
 
 def normalizers_for(

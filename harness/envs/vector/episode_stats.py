@@ -59,11 +59,6 @@ class EpisodeStats:
     def new_episode(self) -> Episode:
         return Episode(infos=InfoSums(self.infos.named) if self.infos_by_episode else None)
 
-    def count_step(self, episode: Episode) -> None:
-        episode.length += 1
-        if episode.length > self.longest:
-            self.longest = episode.length
-
     def add_episode(self, episode: Episode, *, is_outdated: bool) -> None:
         if is_outdated:
             self.outdated_episodes += 1

@@ -1,16 +1,15 @@
 """The global state that a central critic gets besides its agent's own observation."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
-from harness.envs.adapters import Agent, EnvAdapter
+from harness.envs.adapters import Agent
 from harness.envs.layout import EnvLayout
-from harness.envs.vector.agent_index import AgentIndex
-from harness.envs.vector.episode_stats import EpisodeStats
+from harness.envs.vector.agent_memory import AgentIndex
+from harness.envs.vector.batch import EnvBatch
 from harness.envs.vector.normalizer import Normalizer
-from harness.envs.vector.timestep import NEXT, EnvBatch, TimeSteps, with_capacity
+from harness.envs.vector.timestep import NEXT, TimeSteps, with_capacity
 from harness.envs.vector.world_batch import WorldBatch
 
 GLOBAL_STATE = "critic_view"
@@ -34,24 +33,17 @@ def describe_state(_row: int) -> str:
 class EnvState:
     """The environment's `state()`."""
 
-    def __init__(
-        self,
-        layout: EnvLayout,
-        adapters: Sequence[EnvAdapter],
-        normalize: Normalizer | None,
-        env_batch: EnvBatch | None = None,
-    ) -> None:
-        assert layout.state
-        self._codec, self._adapters, self._normalize = layout.state, adapters, normalize
-        self._worlds = env_batch if isinstance(env_batch, WorldBatch) else None
+    def __init__(self, batch: EnvBatch, normalize: Normalizer | None) -> None:
+        assert batch.layout.state
+        self._codec, self._batch, self._normalize = batch.layout.state, batch, normalize
 
     def __call__(self, timesteps: dict[str, TimeSteps]) -> np.ndarray:
         """A row for each environment. Only those of environments in `timesteps` are filled in."""
         envs = np.unique(np.concatenate([each.envs for each in timesteps.values()]))
-        if self._worlds:
-            rows = self._codec.encode_stacked(self._worlds.states(), envs, describe_state)
+        if isinstance(self._batch, WorldBatch):
+            rows = self._codec.encode(self._batch.states(), describe_state, envs)
         else:
-            states = [self._adapters[env].state() for env in envs]
+            states = [self._batch.adapters[env].state() for env in envs]
             rows = self._codec.encode(states, describe_state)
         states_by_env = np.zeros((envs[-1] + 1, self._codec.size), np.float32)
         states_by_env[envs] = self._normalize(rows) if self._normalize else rows
@@ -61,15 +53,13 @@ class EnvState:
 class ConcatenatedState:
     """Each agent's latest observation, side by side. An agent that is absent has zeros."""
 
-    def __init__(
-        self, layout: EnvLayout, env_batch: EnvBatch, envs: int, episode_stats: EpisodeStats
-    ) -> None:
-        self._episode_stats, self._rows, self._places = episode_stats, {}, {}
-        for name, policy in layout.all_policies.items():
+    def __init__(self, batch: EnvBatch, envs: int) -> None:
+        self._episode_stats, self._rows, self._places = batch.stats, {}, {}
+        for name, policy in batch.layout.all_policies.items():
             team = sorted(policy.agents)
             # Agents outside the team share a last place, which the critic does not get.
             self._rows[name] = np.zeros((envs, len(team) + 1, policy.observations.size), np.float32)
-            self._places[name] = AgentIndex(name, env_batch, partial(self._place_in, team))
+            self._places[name] = AgentIndex(name, batch, partial(self._place_in, team))
 
     def __call__(self, timesteps: dict[str, TimeSteps]) -> np.ndarray:
         ended = []

@@ -36,21 +36,35 @@ class RunningMeanStd:
         return cls(0, np.zeros(size), np.zeros(size))
 
     @classmethod
-    def of(cls, rows: np.ndarray, lists: Sequence[RepeatedSpan] = ()) -> "RunningMeanStd":
-        """In `lists`, every place gets the statistics of all the items that are present."""
-        if not len(rows):
-            return cls.none(rows.shape[1])
-        if not lists:
-            mean = rows.sum(axis=0, dtype=np.float64) / len(rows)
-            return cls(len(rows), mean, np.square(rows - mean).sum(axis=0))
-        columns, is_plain = np.zeros((3, rows.shape[1])), np.ones(rows.shape[1], bool)
-        for items in lists:
-            places = rows[:, items.start : items.stop].reshape(-1, 1 + items.item_size)
-            cls.of(places[places[:, 0] != 0])._write_to_each_place(columns, items)
-            is_plain[items.start : items.stop] = False
-        plain = cls.of(rows[:, is_plain])
-        columns[:, is_plain] = np.broadcast_arrays(plain.count, plain.mean, plain.squares)
-        return cls(columns[0], columns[1], columns[2])
+    def of(
+        cls, rows: np.ndarray, lists: Sequence[RepeatedSpan] = (), owners: np.ndarray | None = None
+    ) -> "RunningMeanStd":
+        """In `lists`, every place gets the statistics of all the items that are present.
+
+        `owners` has for each of several policies a 1 for each of its rows. The statistics then
+        have a first axis of policies.
+        """
+        if lists:
+            policies, size = () if owners is None else (len(owners),), rows.shape[1]
+            table, is_plain = np.empty((3, *policies, size)), np.ones(size, bool)
+            for items in lists:
+                entries = rows[:, items.start : items.stop].reshape(
+                    -1, items.max_len, 1 + items.item_size
+                )
+                row, place = entries[..., 0].nonzero()
+                present = cls.of(
+                    entries[row, place], (), owners if owners is None else owners[:, row]
+                )
+                present._write_to_each_place(table, items)
+                is_plain[items.start : items.stop] = False
+            table[..., is_plain] = cls.of(rows[:, is_plain], (), owners).table()
+            return cls(*table)
+        if owners is not None:
+            counts = owners.sum(axis=1, keepdims=True)
+            means = owners @ rows / np.maximum(counts, 1)
+            return cls(counts, means, owners @ np.square(rows - means[owners.argmax(axis=0)]))
+        mean = rows.sum(axis=0, dtype=np.float64) / max(len(rows), 1)
+        return cls(len(rows), mean, np.square(rows - mean).sum(axis=0))
 
     @classmethod
     def from_arrays(cls, stored: dict[str, np.ndarray]) -> "RunningMeanStd":
@@ -60,12 +74,19 @@ class RunningMeanStd:
     def to_arrays(self) -> dict[str, np.ndarray]:
         return {key: np.asarray(value) for key, value in vars(self).items()}
 
+    def table(self) -> np.ndarray:
+        """The count, the mean and the squares of each column, along a new first axis."""
+        table = np.empty((3, *self.mean.shape))
+        table[0], table[1], table[2] = self.count, self.mean, self.squares
+        return table
+
     def __add__(self, other: "RunningMeanStd") -> "RunningMeanStd":
         count = self.count + other.count
         gap, share = other.mean - self.mean, other.count / (count + (count == 0))
-        squares = self.squares + other.squares + np.square(gap) * (self.count * share)
-        epsilon = max(self.epsilon, other.epsilon)
-        return RunningMeanStd(count, self.mean + gap * share, squares, epsilon)
+        squares = self.squares + other.squares + gap * gap * (self.count * share)
+        return RunningMeanStd(
+            count, self.mean + gap * share, squares, self.epsilon or other.epsilon
+        )
 
     @property
     def variance(self) -> np.ndarray:
@@ -84,7 +105,7 @@ class RunningMeanStd:
         """
         if not lists or np.ndim(self.count):
             return self
-        columns = np.array(np.broadcast_arrays(self.count, self.mean, self.squares))
+        table = self.table()
         second_moments = self.squares / max(self.count, 1) + np.square(self.mean)
         for items in lists:
             first, second = (
@@ -94,20 +115,20 @@ class RunningMeanStd:
             present = first[0] or 1.0
             mean, count = first / present, max(present * self.count, min(self.count, 2))
             squares = count * np.maximum(second / present - np.square(mean), 0)
-            RunningMeanStd(count, mean, squares)._write_to_each_place(columns, items)
-        return RunningMeanStd(columns[0], columns[1], columns[2], self.epsilon)
+            RunningMeanStd(count, mean, squares)._write_to_each_place(table, items)
+        return RunningMeanStd(table[0], table[1], table[2], self.epsilon)
 
     def standardise(self, rows: np.ndarray) -> np.ndarray:
         scaled = (rows.astype(np.float32) if self.epsilon else rows) - self.mean
         scaled /= self.deviation
-        np.minimum(np.maximum(scaled, -CLIP, out=scaled), CLIP, out=scaled)
-        return scaled.astype(np.float32)
+        return _clipped(scaled)
 
-    def _write_to_each_place(self, columns: np.ndarray, items: RepeatedSpan) -> None:
+    def _write_to_each_place(self, table: np.ndarray, items: RepeatedSpan) -> None:
         """Of one place. Its flag gets a mean of 0 and a variance of 1, which leave it alone."""
-        place = np.array(np.broadcast_arrays(self.count, self.mean, self.squares))
-        place[1:, 0] = 0, self.count
-        columns[:, items.start : items.stop] = np.tile(place, items.max_len)
+        place = self.table()
+        place[1, ..., 0], place[2, ..., 0] = 0, place[0, ..., 0]
+        places = table[..., items.start : items.stop].reshape(*place.shape[:-1], items.max_len, -1)
+        places[:] = place[..., None, :]  # Splitting the last axis has given a view.
 
 
 class Normalizer:
@@ -115,11 +136,11 @@ class Normalizer:
 
     def __init__(self, size: int, *, learning: bool, lists: Sequence[RepeatedSpan] = ()) -> None:
         """`lists` are those that the network reads by attention."""
-        self._learning, self.lists = learning, lists
+        self.is_learning, self.lists = learning, lists
         self.shared = self._unsynced = RunningMeanStd.none(size)
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        if self._learning:
+        if self.is_learning:
             self._unsynced += RunningMeanStd.of(rows, self.lists)
         return self.current.standardise(rows)
 
@@ -141,42 +162,34 @@ class StackedNormalizer:
     """Stands in for several policies' normalisers, from its first call until `hand_back`."""
 
     def __init__(self, members: Sequence[Normalizer]) -> None:
-        self._members = members
-        self._origins: np.ndarray | None = None
+        self._members, self._lists = members, members[0].lists
+        self._unsynced: RunningMeanStd | None = None
 
     def __call__(self, rows: np.ndarray, members: np.ndarray) -> np.ndarray:
-        is_member = (members == np.arange(len(self._members))[:, None]).astype(np.float64)
-        if self._origins is None:
-            self._epsilons = np.array([[each.shared.epsilon] for each in self._members])
-            self._earlier = [
-                np.stack(each) for each in zip(*map(_fields, self._members), strict=True)
-            ]
-            # Sums of distances from a typical value lose nothing to rounding.
-            self._origins = np.where(self._earlier[0], self._earlier[1], rows[is_member.argmax(1)])
-            self._counts, self._sums, self._squares = (np.zeros(e.shape) for e in self._earlier)
-        distances = rows - self._origins[members]
-        self._counts += is_member.sum(axis=1, keepdims=True)
-        self._sums += is_member @ distances
-        self._squares += is_member @ np.square(distances)
-
-        counts = np.maximum(self._earlier[0] + self._counts, 1)
-        shifts = self._sums / counts
-        variances = np.maximum((self._earlier[2] + self._squares) / counts - np.square(shifts), 0)
-        deviations = deviation_of(np.where(counts < 2, 1, variances), self._origins, self._epsilons)
-        scaled = (distances - shifts[members]) / deviations[members]
-        return np.clip(scaled, -CLIP, CLIP).astype(np.float32)
+        if self._unsynced is None:
+            earlier = [each.current for each in self._members]
+            self._earlier = RunningMeanStd(*np.stack([each.table() for each in earlier], axis=1))
+            self._epsilons = np.array([[each.epsilon] for each in earlier])
+            self._learners = np.array(
+                [[n if m.is_learning else -1] for n, m in enumerate(self._members)]
+            )
+        new = RunningMeanStd.of(rows, self._lists, (members == self._learners).astype(np.float64))
+        self._unsynced = new if self._unsynced is None else self._unsynced + new
+        stats = self._earlier + self._unsynced
+        scaled = rows - stats.mean[members]
+        scaled /= deviation_of(stats.variance, stats.mean, self._epsilons)[members]
+        return _clipped(scaled)
 
     def hand_back(self) -> None:
         """Give each policy's normaliser the statistics of its observations."""
-        if self._origins is None:
+        if self._unsynced is None:
             return
-        shifts = self._sums / np.maximum(self._counts, 1)
-        squares = np.maximum(self._squares - shifts * self._sums, 0)
-        counts, means, self._origins = self._counts[:, 0], self._origins + shifts, None
-        for member, count, *moments in zip(self._members, counts, means, squares, strict=True):
-            member.add(RunningMeanStd(int(count), *moments))
+        for member, count, *moments in zip(self._members, *self._unsynced.table(), strict=True):
+            member.add(
+                RunningMeanStd(count if self._lists else int(count.max(initial=0)), *moments)
+            )
+        self._unsynced = None
 
 
-def _fields(normalizer: Normalizer) -> tuple[np.ndarray, ...]:
-    stats = normalizer.current
-    return np.array([stats.count]), stats.mean, stats.squares
+def _clipped(scaled: np.ndarray) -> np.ndarray:
+    return np.minimum(np.maximum(scaled, -CLIP, out=scaled), CLIP, out=scaled).astype(np.float32)

@@ -9,7 +9,8 @@ import numpy as np
 from harness import usercode
 from harness.config import Experiment
 from harness.envs.layout import PolicySpaces
-from harness.envs.vector.timestep import FIRST, NEXT, Actions, EnvBatch, TimeSteps
+from harness.envs.vector.batch import EnvBatch
+from harness.envs.vector.timestep import FIRST, NEXT, Actions, TimeSteps
 from harness.errors import ConfigError, EnvError
 from harness.spaces.masks import MASK, in_own_order
 

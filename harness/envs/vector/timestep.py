@@ -9,12 +9,11 @@ agents. Slots are reused, so one batch may name a slot twice: for an agent episo
 then for one that begins.
 """
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from harness.spaces.actions import ActionCodec
 from harness.spaces.masks import with_same_columns
 
 FIRST, NEXT, TERMINATED, TRUNCATED = range(4)
@@ -54,38 +53,6 @@ class Actions(NamedTuple):
 
     slots: np.ndarray
     actions: np.ndarray
-
-
-class EnvBatch(Protocol):
-    """Several copies of an environment. Time steps accumulate until `poll` returns them."""
-
-    side_of: Callable[[Hashable], int] | None
-    """If this is set, episodes keep a return for each side."""
-
-    def reset(self, env: int, seed: int | None) -> None: ...
-
-    def step(self, envs: Sequence[int], actions_by_policy: dict[str, Actions]) -> list[int]:
-        """Advance those environments, and return the ones whose episode is over."""
-
-    def poll(self) -> dict[str, TimeSteps]: ...
-
-    def agent_in_slot(self, policy: str, slot: int) -> tuple[Hashable, Any]:
-        """The active agent in a slot, and its last observation as the environment gave it."""
-
-    def action_codec(self, policy: str, slot: int) -> ActionCodec:
-        """The codec with the bounds of the active agent in a slot."""
-
-    def last_infos(self, env: int) -> Mapping[Hashable, Any]:
-        """The infos of the last step or reset by agent id. What all share is under `__all__`."""
-
-    def release(self) -> None:
-        """Stop relying on the environments' own arrays, as one may be closed or replaced."""
-
-    def episode_return(self, env: int, policies: Collection[str]) -> float:
-        """The sum of those policies' rewards so far, in the running or just finished episode."""
-
-    def agent_count(self, env: int, policies: Collection[str]) -> int:
-        """How many of their agents are active."""
 
 
 def with_capacity(array: np.ndarray, rows: int, fill: float = 0) -> np.ndarray:

@@ -1,10 +1,8 @@
 """Turns the steps of a batched environment into TimeSteps, with no loop over worlds."""
 
-import time
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,10 +11,10 @@ from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.batched.arrays import on_host
 from harness.envs.batched.infos import info_numbers, masks_in
 from harness.envs.batched.worlds import ByAgent, WorldsStep, is_gymnasiums_own
-from harness.envs.layout import AgentValidator, EnvLayout
+from harness.envs.layout import AgentValidator
+from harness.envs.vector.batch import EnvBatch
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
 from harness.envs.vector.info_sums import InfoSum
-from harness.envs.vector.mask_reader import MaskReader
 from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Actions, TimeSteps
 from harness.errors import EnvError
 from harness.spaces.actions import ActionCodec
@@ -51,41 +49,22 @@ class WorldEpisodes:
         self.returns[worlds], self.lengths[worlds] = 0, 0
 
 
-class WorldBatch:
-    """An EnvBatch in which each world is an environment: `slot = agent * worlds + world`.
+class WorldBatch(EnvBatch):
+    """Each world is an environment, and all step at once: `slot = agent * worlds + world`."""
 
-    All worlds step at once.
-    """
-
-    side_of: Callable[[Agent], int] | None = None
-
-    def __init__(
-        self,
-        adapter: OneWorldAdapter,
-        layout: EnvLayout,
-        episode_stats: EpisodeStats,
-        batched_as: Mapping[str, str],
-    ) -> None:
-        self._worlds, self._layout, self._stats = adapter.worlds, layout, episode_stats
-        self._adapter, self._may_check_resets = adapter, not is_gymnasiums_own(adapter.env)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._adapter = adapter = cast(OneWorldAdapter, self.adapters[0])
+        self._worlds, self._may_check_resets = adapter.worlds, not is_gymnasiums_own(adapter.env)
         self._agents, self._count = adapter.worlds.agents, adapter.worlds.count
-        assert layout.worlds
-        self._worlds.begin_training(layout.worlds.autoreset, reads_state=bool(layout.state))
-        validator = AgentValidator(layout)
-        policies, self._codecs = zip(
-            *(validator.admit(a, adapter) for a in self._agents), strict=True
+        assert self.layout.worlds
+        self._worlds.begin_training(
+            self.layout.worlds.autoreset, reads_state=bool(self.layout.state)
         )
-        self._policies = policies
-        self._groups = [batched_as[name] for name in policies]
-        self._episodes = WorldEpisodes(policies, self._count, episode_stats)
-        self._mask_readers = {
-            name: MaskReader(name, layout.all_policies[name], episode_stats)
-            for name in self._groups
-        }
-        self._observing_masks = {
-            name for name in self._groups if layout.all_policies[name].declares(layout.mask_key)
-        }
-        self._timesteps: dict[str, list[TimeSteps]] = defaultdict(list)
+        admitted = map(partial(AgentValidator(self.layout).admit, adapter=adapter), self._agents)
+        self._names, self._codecs = zip(*admitted, strict=True)
+        self._groups = [self._batched_as[name] for name in self._names]
+        self._running = WorldEpisodes(self._names, self._count, self.stats)
         self._has_ended = np.zeros(self._count, bool)
         self._last: WorldsStep | None = None
         self._last_states: Any = None
@@ -107,16 +86,16 @@ class WorldBatch:
         step = self._last = self._timed(self._worlds.step, self._decoded(actions_by_policy))
         self._last_states = step.last_states
         is_stepping, restarted = ~self._has_ended, np.flatnonzero(self._has_ended)
-        self._stats.env_steps -= len(restarted)
+        self.stats.env_steps -= len(restarted)
         terminated, truncated = on_host((step.terminated, step.truncated))
         self._has_ended = (terminated | truncated) & is_stepping
         rewards = np.stack(list(on_host(step.rewards).values()), axis=1, dtype=np.float64)
-        self._episodes.add(rewards, is_stepping, self._has_ended)
+        self._running.add(rewards, is_stepping, self._has_ended)
         for info in step.step_infos.values():
             for name, numbers, has in info_numbers(info, is_stepping, self._has_ended, on_host):
                 counted, last = numbers[has], numbers[has & self._has_ended]
                 sums = float(counted.sum()), len(counted), float(last.sum()), len(last)
-                self._stats.infos.add_sum(name, InfoSum(numbers.dtype == bool, *sums))
+                self.stats.infos.add_sum(name, InfoSum(numbers.dtype == bool, *sums))
         step_types = np.where(terminated, TERMINATED, np.where(truncated, TRUNCATED, NEXT))
         stepped = np.flatnonzero(is_stepping)
         self._add(stepped, step_types, rewards, step.last_observations, step.step_infos)
@@ -125,41 +104,28 @@ class WorldBatch:
         self._begin(restarted)
         return []
 
-    def poll(self) -> dict[str, TimeSteps]:
-        timesteps, self._timesteps = self._timesteps, defaultdict(list)
-        return {name: TimeSteps.join(parts) for name, parts in timesteps.items()}
-
     def states(self) -> Any:
         """Each world's state, as of its latest time step."""
         return on_host(self._worlds.states() if self._last_states is None else self._last_states)
 
+    def agent_at(self, policy: str, slot: int) -> Agent:
+        return self._agents[slot // self._count]
+
     def agent_in_slot(self, policy: str, slot: int) -> tuple[Agent, Any]:
         number, world = divmod(slot, self._count)
-        agent, codec = self._agents[number], self._layout.all_policies[policy].env_observations
+        agent, codec = self._agents[number], self._policies[policy].env_observations
         return agent, codec.unstacked(self._observations[agent], world)
 
     def action_codec(self, policy: str, slot: int) -> ActionCodec:
         codec: ActionCodec = self._codecs[slot // self._count]
         return codec
 
-    def last_infos(self, env: int) -> Mapping[Agent, Any]:
-        return {}
+    def episode_return(self, env: int, policies: Collection[str]) -> float:
+        returns = zip(self._running.names, self._running.returns[env].tolist(), strict=True)
+        return sum(value for name, value in returns if name in policies)
 
-    def release(self) -> None:
-        """The observations were copied as they were encoded."""
-
-    def episode_return(self, env: int, policies: Collection[str] | None = None) -> float:
-        returns = zip(self._episodes.names, self._episodes.returns[env].tolist(), strict=True)
-        return sum(value for name, value in returns if policies is None or name in policies)
-
-    def agent_count(self, env: int, policies: Collection[str] | None = None) -> int:
-        return sum(policies is None or name in policies for name in self._policies)
-
-    def _timed(self, call: Callable[[Any], WorldsStep], argument: Any) -> WorldsStep:
-        started = time.perf_counter()
-        step = call(argument)
-        self._stats.env_seconds += time.perf_counter() - started
-        return step
+    def agent_count(self, env: int, policies: Collection[str]) -> int:
+        return sum(name in policies for name in self._names)
 
     def _decoded(self, actions_by_policy: dict[str, Actions]) -> ByAgent:
         decoded = {}
@@ -167,7 +133,7 @@ class WorldBatch:
             chosen = actions_by_policy.get(self._groups[number])
             dtype = chosen.actions.dtype if chosen else codec.dtype
             rows = np.zeros((self._count, codec.width), dtype)
-            is_masked = self._mask_readers[self._groups[number]].is_on
+            is_masked = self._groups[number] in self._masked
             if is_masked and self._may_check_resets and self._has_ended.any():
                 assert self._last  # A world may check its action even in the step that resets it.
                 rows[:] = self._adapter.random_rows(agent, self._last)
@@ -179,19 +145,19 @@ class WorldBatch:
 
     def _begin(self, worlds: np.ndarray) -> None:
         assert self._last
-        self._episodes.begin(worlds)
+        self._running.begin(worlds)
         rewards = np.zeros((self._count, len(self._agents)))
         step_types = np.full(self._count, FIRST)
         self._add(worlds, step_types, rewards, self._last.observations, self._last.infos)
 
     def _has_masks(self, step: WorldsStep, agent: Agent) -> bool:
         observations, info = step.observations[agent], step.infos.get(agent)
-        return bool(masks_in(observations, info, self._layout.mask_key, self._count))
+        return bool(masks_in(observations, info, self.layout.mask_key, self._count))
 
     def _require_masks_again(self, step: WorldsStep) -> None:
         for agent in self._masked_at_first if self._worlds.uses_reset_at else ():
-            reader = self._mask_readers[self._groups[self._agents.index(agent)]]
-            if reader.is_on and not self._has_masks(step, agent):
+            is_masked = self._groups[self._agents.index(agent)] in self._masked
+            if is_masked and not self._has_masks(step, agent):
                 raise EnvError(
                     f"reset() gives agent {agent} an action_mask in its info, and reset_at() gives "
                     "none. Return (observations, info) from both, or put the mask in the "
@@ -211,20 +177,16 @@ class WorldBatch:
         self._observations, step_types = on_host(observations), step_types[worlds]
         for number, (agent, name) in enumerate(zip(self._agents, self._groups, strict=True)):
             who, own = partial(self._describe, agent, worlds), self._observations[agent]
-            rows, extras = self._layout.all_policies[name].encode_stacked(own, worlds, who)
-            found = masks_in(own, infos.get(agent), self._layout.mask_key, self._count)
-            is_masked = np.zeros(len(worlds), bool)
-            if found and self._mask_readers[name].notice():
-                given = partial(found[0].take, worlds, 0)
-                is_masked = found[1][worlds] & (step_types <= NEXT)
-                extras[MASK] = self._mask_readers[name].read(given, is_masked, who)
-            elif self._mask_readers[name].is_on:
-                extras[MASK] = np.ones((len(worlds), self._codecs[number].logits), bool)
-            if self._mask_readers[name].is_on and name not in self._observing_masks:
-                kinds = (2 * (step_types == FIRST) + is_masked)[step_types <= NEXT]
-                self._stats.info_masks |= {(k > 1, k % 2 == 1) for k in set(kinds.tolist())}
+            rows, extras = self._policies[name].encode(own, who, worlds)
+            found = masks_in(own, infos.get(agent), self.layout.mask_key, self._count)
+            if self._applies_masks(name, has_seen_one=bool(found)):
+                masks, has_mask = found or (np.zeros((self._count, 0)), np.zeros(self._count, bool))
+                facts = has_mask[worlds], step_types, self._running.lengths[worlds]
+                extras[MASK] = self._read_masks(
+                    name, partial(masks.__getitem__, worlds), *facts, who
+                )
             slots, paid = number * self._count + worlds, rewards[worlds, number]
-            self._timesteps[name].append(TimeSteps(slots, worlds, step_types, paid, rows, extras))
+            self._queued[name].append(TimeSteps(slots, worlds, step_types, paid, rows, extras))
 
     def _describe(self, agent: Agent, worlds: np.ndarray, row: int) -> str:
-        return f"Agent {agent}, world {worlds[row]}, step {self._episodes.lengths[worlds[row]]}"
+        return f"Agent {agent}, world {worlds[row]}, step {self._running.lengths[worlds[row]]}"

@@ -1,15 +1,20 @@
-"""Credits a reward that comes after its agent is done to that agent's last action."""
+"""Rewards that go to another action than the one before them: late ones, and a team's."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from harness.config import Experiment
 from harness.envs.adapters import Agent
 from harness.envs.vector.episode_stats import EpisodeStats
-from harness.envs.vector.timestep import NEXT, TimeSteps
+from harness.envs.vector.timestep import FIRST, NEXT, TimeSteps, with_capacity
+
+if TYPE_CHECKING:
+    from harness.envs.vector.batch import EnvBatch
 
 _MAX_REMEMBERED = 10_000
 """Of the agents that have left one episode, which may never end."""
@@ -30,9 +35,10 @@ class _Held:
 
 
 class LateRewards:
-    """Holds back the last time step of an agent that is done, in an environment that pays late.
+    """Credits a reward that comes after its agent is done to that agent's last action.
 
-    In any other, that would only keep a termination from the batch that has the steps before it.
+    The agent's last time step is held back, but only in an environment that has been seen to pay
+    late: holding may put it in a later batch than the steps before it.
     """
 
     def __init__(self, experiment: Experiment, wait: int, stats: EpisodeStats) -> None:
@@ -82,6 +88,8 @@ class LateRewards:
     ) -> list[tuple[str, int]]:
         """Stop waiting for the agents that are back or overdue. Returns their names and slots."""
         held, left_at = self._held[env], self._left_at[env]
+        if not (held or is_over):
+            return []
         agents = [a for a in held if is_over or a in acting or step >= left_at[a] + self.wait]
         released = [held.pop(agent) for agent in agents]
         if is_over:
@@ -109,3 +117,40 @@ class LateRewards:
             for each in due
             if (last := each.timestep)
         ]
+
+
+class TeamReward:
+    """`env.team_reward`: one reward for all learners, from a running total for each environment.
+
+    An agent earns what the total has grown by since its last time step, so one that waits for its
+    turn misses nothing.
+    """
+
+    def __init__(
+        self, env_batch: "EnvBatch", envs: int, team: Collection[str], *, is_mean: bool
+    ) -> None:
+        self._env_batch, self._team, self._is_mean = env_batch, team, is_mean
+        self._totals = np.zeros(envs)
+        self._paid: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(0))
+        """For each policy and slot, the total at that agent's last time step."""
+
+    @contextmanager
+    def counting(self, envs: Sequence[int]) -> Iterator[None]:
+        """Add up the rewards of a step of those environments."""
+        batch, team = self._env_batch, self._team
+        before = [(batch.episode_return(env, team), self.share(env)) for env in envs]
+        yield
+        for env, (earlier, share) in zip(envs, before, strict=True):
+            self._totals[env] += (batch.episode_return(env, team) - earlier) * share
+
+    def share(self, env: int) -> float:
+        """How much of one agent's reward goes into the team's."""
+        return 1 / max(self._env_batch.agent_count(env, self._team), 1) if self._is_mean else 1.0
+
+    def rewards(self, policy: str, timesteps: TimeSteps) -> np.ndarray:
+        slots, totals = timesteps.slots, self._totals[timesteps.envs]
+        paid = self._paid[policy] = with_capacity(self._paid[policy], slots.max() + 1)
+        rewards = np.where(timesteps.step_types == FIRST, 0, totals - paid[slots])
+        goes_on = timesteps.step_types <= NEXT
+        paid[slots[goes_on]] = totals[goes_on]
+        return rewards

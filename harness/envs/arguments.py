@@ -1,12 +1,12 @@
-"""An environment's `set_task`, which changes its arguments without a new copy.
+"""How an environment gets its arguments: in a config dict, and without a new copy by `set_task`.
 
-Parameters that are named as arguments get them as keywords. Any other lone parameter may stand for
-a dict of the arguments, for one of them, or for something else, which is found out by trying.
+Those parameters of `set_task` that are named as arguments get them as keywords. Any other lone one
+may stand for a dict of the arguments, for one of them, or for something else. A trial tells which.
 """
 
 import copy
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from inspect import Parameter
 from typing import Any, Literal
@@ -14,9 +14,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from harness.envs.adapters import ALL, EnvAdapter, layers_of
-from harness.envs.array_api import ArrayEnv
-from harness.envs.env_config import EnvConfig
+from harness.envs.adapters import ALL, ArrayEnv, EnvAdapter, layers_of
+from harness.runs.files import sources
 from harness.seeding import seeded_globally
 
 TRIAL_STEPS = 200
@@ -25,11 +24,77 @@ _forms: WeakKeyDictionary[type, dict[frozenset[str], _Form]] = WeakKeyDictionary
 """What a class's lone parameter stands for, by the arguments that vary."""
 
 
+class EnvConfig(dict[str, Any]):
+    """The config dict, with the attributes of RLlib's EnvContext. It tracks which keys are read."""
+
+    def __init__(self, args: dict[str, Any], runner: int = 0, index: int = 0, runners: int = 0):
+        super().__init__(sources.arguments(args))
+        self.worker_index, self.vector_index, self.num_workers = runner, index, runners
+        self.remote = self.recreated_worker = False
+        self.unread = set(args)
+        self.copied: set[str] = set()
+        """The keys that were taken with all the others, so that their use cannot be seen."""
+        self.taken: set[str] = set()
+        """The keys whose values it has given, in whatever way."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "EnvConfig":
+        twin = self.__copy__()
+        dict.update(twin, copy.deepcopy(dict(dict.items(self)), memo))
+        return twin
+
+    def __copy__(self) -> "EnvConfig":
+        """What is read from a copy counts too."""
+        twin = EnvConfig({})
+        dict.update(twin, dict.items(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def note_copied(self, keys: Iterable[str]) -> None:
+        self.copied |= self.unread.intersection(keys)
+        self.unread -= self.copied
+
+    def __getitem__(self, key: str) -> Any:
+        value = super().__getitem__(key)
+        self.unread.discard(key)
+        self.taken.add(key)
+        return value
+
+    def __contains__(self, key: Any) -> bool:
+        self.unread.discard(key)
+        return super().__contains__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self.get(key)
+        return super().pop(key, *default)
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        self.get(key)
+        return super().setdefault(key, default)
+
+    # With its own __iter__, Python copies a dict through keys() and __getitem__.
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def keys(self) -> Any:
+        self.note_copied(self.unread)
+        return super().keys()
+
+    def values(self) -> Any:
+        return dict(self).values()
+
+    def items(self) -> Any:
+        return dict(self).items()
+
+
 def keys_of_class(kind: Any, keys: Collection[str]) -> set[str]:
     """Those of the arguments that a class's `set_task` may take."""
     method = getattr(kind, "set_task", None)
     parameters = list(inspect.signature(method).parameters.values())[1:] if method else []
-    return _keywords(parameters, keys) or set(keys if _lone(parameters) else ())
+    keywords, lone = _calling_form(parameters, keys)
+    return set(keys) if lone else keywords
 
 
 class SetTask:
@@ -38,14 +103,17 @@ class SetTask:
     def __init__(self, adapter: EnvAdapter, args: dict[str, Any], varying: Collection[str]) -> None:
         env = adapter.env
         layers = (*layers_of(env), env, getattr(env, "unwrapped", env))
-        self._owner = next((each for each in layers if hasattr(each, "set_task")), None)
+        self._owner: Any = next((each for each in layers if hasattr(each, "set_task")), None)
         self._adapter, self._args, self._varying = adapter, args, frozenset(varying)
         self._keys = args.keys() & varying
-        parameters = []
-        if self._owner is not None and self._keys:
-            parameters = list(inspect.signature(self._method).parameters.values())
-        self._keywords = _keywords(parameters, self._keys)
-        self._lone = None if self._keywords else _lone(parameters)
+        self._method: Any = getattr(self._owner, "set_task", None)
+        parameters = (
+            inspect.signature(self._method).parameters if self._method and self._keys else {}
+        )
+        self._keywords, self._lone = _calling_form(list(parameters.values()), self._keys)
+        # A wrapper may only pass the method on.
+        self._forms = _forms.setdefault(type(getattr(self._method, "__self__", self._owner)), {})
+        self._form = self._forms.get(self._varying) if self._lone else None
 
     def try_out(self) -> bool:
         """Find out what a lone parameter stands for. Returns whether that has spoiled the copy."""
@@ -65,7 +133,7 @@ class SetTask:
             may_be_copied = is_alone and isinstance(value, Mapping) and key not in config.unread
             form, has_played = self._tried_as_dict(by_name=is_one_value or may_be_copied)
             is_spoiled |= has_played
-        _forms.setdefault(self._class, {})[self._varying] = form
+        self._form = self._forms[self._varying] = form
         return is_spoiled
 
     def call(self) -> set[str]:
@@ -94,22 +162,9 @@ class SetTask:
             f"value, name that argument {self._lone}."
         )
 
-    @property
-    def _method(self) -> Callable[..., Any]:
-        return self._owner.set_task  # type: ignore[union-attr]
-
-    @property
-    def _class(self) -> type:
-        """A wrapper may only pass the method on."""
-        return type(getattr(self._method, "__self__", self._owner))
-
-    @property
-    def _form(self) -> _Form | None:
-        return _forms.get(self._class, {}).get(self._varying) if self._lone else None
-
     def _task(self) -> Any:
         with suppress(Exception):  # It may have no get_task, or no task yet.
-            return self._owner.get_task()  # type: ignore[union-attr]
+            return self._owner.get_task()
         return None
 
     def _keeps(self, value: Any) -> bool:
@@ -152,21 +207,15 @@ def _random_steps(adapter: EnvAdapter) -> Iterator[None]:
         step = adapter.step({agent: adapter.space("action", agent).sample() for agent in acting})
 
 
-def _named(parameters: Sequence[Parameter]) -> list[Parameter]:
-    return [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
-
-
-def _keywords(parameters: Sequence[Parameter], keys: Collection[str]) -> set[str]:
-    """The keys that such a method takes as keywords."""
-    named = _named(parameters)
-    if not all(each.name in keys for each in named if each.default is each.empty):
-        return set()
+def _calling_form(
+    parameters: Sequence[Parameter], keys: Collection[str]
+) -> tuple[set[str], str | None]:
+    """The keys that a method takes as keywords, or else its first parameter if it needs no more."""
+    named = [
+        each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+    ]
+    names, required = [p.name for p in named], {p.name for p in named if p.default is p.empty}
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
-    return {key for key in keys if takes_any or key in (each.name for each in named)}
-
-
-def _lone(parameters: Sequence[Parameter]) -> str | None:
-    """The first parameter's name, if a call needs no other."""
-    named = _named(parameters)
-    is_lone = named and all(each.default is not each.empty for each in named[1:])
-    return named[0].name if is_lone else None
+    if required <= set(keys) and (keywords := {k for k in keys if takes_any or k in names}):
+        return keywords, None
+    return set(), names[0] if names and required <= {names[0]} else None

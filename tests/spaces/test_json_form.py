@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from harness import ConfigError
 from harness.envs import Repeated
-from harness.envs.serialization import space_from_json, space_to_json
+from harness.spaces.json_form import space_from_json, space_to_json
 
 
 @pytest.mark.parametrize(
