@@ -2,6 +2,8 @@
 
 import json
 import re
+import runpy
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.plan.trial import FastPaths
+from harness.config import load
 from harness.runners.gpu_acting import ModelOnGpu
 from scripts.gpu_check import fast_paths, steps, update
 from scripts.gpu_check.report import anonymous
@@ -19,15 +21,15 @@ from tests.support import ROOT, USERS_ENVIRONMENT
 
 def test_an_update_equals_itself_and_a_planted_difference_fails(framework):
     case = "convolutional PPO"
-    trainer = update.build(case, framework)
-    try:
-        recorded = update.record(trainer)
-        same = update.replay(trainer, recorded)
-        larger_steps = update.replay(trainer, recorded, lr=1.1 * update.LEARNING_RATE)
-        recorded.batch.columns["advantages"] *= 2
-        larger_gradients = update.replay(trainer, recorded)
-    finally:
-        trainer.close()
+    settings = update.CASES[case] | {"framework": framework}
+    recorded = list(update.train(settings))
+
+    def replay(**changes):
+        return update.distances(recorded, list(update.train(settings | changes, "cpu", recorded)))
+
+    same = replay(resources={"fast_paths": False})
+    larger_steps = replay(training={"lr": 1.1 * update.LEARNING_RATE})
+    larger_gradients = replay(training={"vf_loss_coeff": 2})
     assert max(same.values()) < 1e-3 and steps.judge_updates({case: same})
     assert larger_steps["weights"] == pytest.approx(0.1, abs=0.05)
     for part, distances in {"weights": larger_steps, "gradients": larger_gradients}.items():
@@ -41,14 +43,48 @@ def test_a_fast_path_that_fails_is_named_and_the_others_are_still_timed(framewor
     stacked = fast_paths.cases(framework)["stacked policies"]
     small = {"env": {"source": "airnet", "args": {"aircraft": 2, "stations": 1}}}
     small |= {"policies": "per_agent", "training": {"train_batch_size": 16, "num_epochs": 1}}
-    on_gpu = replace(stacked, fast=FastPaths(acting_on_gpu=frozenset({"ac_0"})))
-    cases = {"stacked": replace(stacked, settings=small), "acting": replace(on_gpu, settings=small)}
+    on_gpu = fast_paths.Case(small | {"resources": {"act_on": "gpu"}}, "sampling", "acting_on_gpu")
+    cases = {
+        "stacked": replace(stacked, settings=small),
+        "acting": replace(on_gpu, needs_gpu=False),
+    }
     monkeypatch.setattr(fast_paths, "cases", lambda _: cases)
     monkeypatch.setattr(ModelOnGpu, "on_gpu", property(lambda _: 1 / 0))
     figures = fast_paths.timings(framework, gpus=0)
     with pytest.raises(steps.StepFailed, match=r"acting: .*for policy ac_0") as failure:
         steps.judge_fast_paths(figures)
     assert re.search(r"path: stacked \d", steps.judge_fast_paths(failure.value.figures)[0])
+
+
+def test_the_plan_chooses_each_path_that_is_timed_on_a_gpu(framework):
+    for name, case in fast_paths.cases(framework).items():
+        if name != "sampling on the GPU":  # Its environment needs a real one.
+            plain, fast = fast_paths.specs(case, framework, gpus=1)
+            assert (plain.paths, plain.experiment) != (fast.paths, fast.experiment)
+
+
+@pytest.mark.parametrize(("cpu", "winner"), [(0.1, "The CPU wins"), (0.3, "The GPU wins")])
+def test_the_verdict_names_the_faster_device(cpu, winner):
+    figures = {"gpu": {"learning_seconds": 0.2}, "cpu": {"learning_seconds": cpu}}
+    assert winner in steps.judge_devices(figures)[0]
+
+
+def test_the_image_holds_the_files_that_the_steps_read(tmp_path):
+    for name in re.findall(r"^!(configs/.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / name)
+    assert all(load(tmp_path / "configs" / file) for file, _ in steps.WORKLOADS.values())
+    assert Path(update.PICTURES).parent == ROOT / "scripts/gpu_check"
+
+
+def test_the_benchmarks_table_takes_a_gpu_that_reports_no_utilisation(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
+    row = {"seconds": {"sampling": 1, "learning": 1}, "policies": {}, "live_runners": 0}
+    (trial := tmp_path / "run/tune/trial_000").mkdir(parents=True)
+    (trial / "result.json").write_text(json.dumps(row | {"gpu": {"memory_mib": 900}}))
+    (tmp_path / "run.mib").write_text("1")
+    cells = runpy.run_path(str(ROOT / "scripts/benchmarks/gpu.py"))["cells"]
+    assert cells(tmp_path / "run")[4:6] == ["", "900"]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +115,7 @@ def test_with_no_gpu_the_steps_fail_and_the_report_says_why(tmp_path):
     text = (tmp_path / "to/send.json").read_text()
     report = json.loads(text)
     assert (result.returncode, report["ok"], report["rehearsal"]) == (1, False, False)
-    assert [step["status"] for step in report["steps"]] == ["failed"] * 2 + ["not run"] * 7
+    assert [step["status"] for step in report["steps"]] == ["failed"] * 2 + ["not run"] * 8
     assert "hides every GPU" in report["steps"][1]["detail"] and report["steps"][1]["seconds"] > 0
     assert report["versions"]["ray"].startswith("2.61") and "driver" in report
     assert not any(str(folder) in text for folder in (tmp_path, ROOT, sys.prefix))

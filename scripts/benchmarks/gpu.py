@@ -49,14 +49,18 @@ def cells(out: Path) -> list[str]:
         median(row["seconds"][part] for row in rows) for part in ("sampling", "learning")
     )
     steps = median(sum(each["rows"] for each in row["policies"].values()) for row in rows)
-    readings = [row["gpu"] for row in rows if row.get("gpu")]
+    # Under WSL2, NVML may give either figure without the other.
+    busy, used = (
+        [row["gpu"][key] for row in rows if key in row.get("gpu", {})]
+        for key in ("utilisation", "memory_mib")
+    )
     return [
         str(rows[-1]["live_runners"]),
         f"{steps / (sampling + learning):,.0f}",
         f"{sampling:.2f}",
         f"{learning:.2f}",
-        f"{fmean(each['utilisation'] for each in readings):.0f}%" if readings else "",
-        f"{max(each['memory_mib'] for each in readings):,.0f}" if readings else "",
+        f"{fmean(busy):.0f}%" if busy else "",
+        f"{max(used):,.0f}" if used else "",
         f"{int(out.with_suffix('.mib').read_text()):,}",
     ]
 

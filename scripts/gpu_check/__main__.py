@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness.config.settings import installed_framework
 from scripts.gpu_check.report import Report
-from scripts.gpu_check.steps import STEPS, Check, StepFailed, StepSkipped
+from scripts.gpu_check.steps import STEPS, Check, StepFailed
 
 
 def main() -> int:
@@ -37,8 +37,6 @@ def main() -> int:
             started, status, figures = time.monotonic(), "ok", {}
             try:
                 detail, figures = STEPS[name](check)
-            except StepSkipped as reason:
-                status, detail = "skipped", str(reason)
             except StepFailed as error:
                 status, detail, figures = "failed", str(error), error.figures
             except Exception as error:  # The later steps and the report are still worth having.
@@ -46,7 +44,7 @@ def main() -> int:
             seconds = time.monotonic() - started
             print(f"  {status} in {seconds:.0f} s: {detail}", flush=True)
             report.add(name, status, seconds, detail, figures)
-    rehearsal = " A rehearsal: no GPU was used." * options.rehearse
+    rehearsal = " A rehearsal: no GPU was used." if options.rehearse else ""
     print(f"{report.failures} steps failed.{rehearsal} The report is {path}")
     return min(1, report.failures)
 

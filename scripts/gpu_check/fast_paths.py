@@ -7,87 +7,77 @@ import json
 import statistics
 import sys
 from contextlib import closing
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 from harness import backends, usercode
-from harness.plan.resources import TrialPlan
+from harness.envs.schedule import merged
 from harness.plan.trial import FastPaths, TrialSpec
-from harness.probing.probe import probe_env
-from scripts.gpu_check.update import untuned
+from scripts.gpu_check.update import PICTURES, spec_of, step
 
-ITERATIONS, SHARED = 3, frozenset({"shared"})
-PLAIN = FastPaths()
-_AIRNET = {"env": {"source": "airnet", "args": {"aircraft": 14, "stations": 2}}}
-_AIRNET["training"] = {"train_batch_size": 200, "num_epochs": 4}
+ITERATIONS, COPIES = 3, 8
+_AIRNET = {
+    "env": {"source": "airnet", "args": {"aircraft": 14, "stations": 2}},
+    # Eight gradient steps, as the standard preset takes for many agents.
+    "training": {"train_batch_size": 200, "num_epochs": 2, "num_minibatches": 4},
+}
 _PICTURES = {
-    "env": {"source": f"{Path(__file__).parents[1]}/benchmarks/overheads.py:Pictures"},
+    "env": {"source": PICTURES, "args": {"shape": [84, 84, 4]}},
     "training": {"train_batch_size": 512, "minibatch_size": 256, "num_epochs": 2},
 }
-_VMAS = {"scenario": "navigation", "num_envs": 2048, "max_steps": 100, "device": "cuda"}
+_VMAS_ARGS = {"scenario": "navigation", "num_envs": 2048, "max_steps": 100, "device": "cuda"}
+_VMAS = {
+    "env": {"source": "vmas:make_env", "args": _VMAS_ARGS, "batched": True},
+    "training": {"train_batch_size": 32768, "num_minibatches": 4, "num_epochs": 1},
+}
 
 
 @dataclass(frozen=True)
 class Case:
     settings: dict[str, Any]
+    """Those with which the plan chooses the fast path."""
     part: str
     """`sampling` or `learning`."""
-    fast: FastPaths | None
-    """None stacks all the policies."""
-    plain: FastPaths = PLAIN
-    fast_settings: dict[str, Any] = field(default_factory=dict)
+    plain: dict[str, Any] | str
+    """The settings that turn the path off, or else its field of FastPaths."""
     needs_gpu: bool = True
 
 
 def cases(framework: str) -> dict[str, Case]:
-    bfloat16 = {"training": _PICTURES["training"] | {"precision": "bfloat16"}}
+    per_agent, plain = _AIRNET | {"policies": "per_agent"}, {"resources": {"fast_paths": False}}
+    bfloat16 = merged(_PICTURES, {"training": {"precision": "bfloat16"}})
+    on_gpu = _PICTURES | {"resources": {"act_on": "gpu"}}
+    compiled = "XLA" if framework == "tensorflow" else "CUDA graphs"
     found = {
-        "stacked policies": Case(
-            _AIRNET | {"policies": "per_agent"}, "learning", None, needs_gpu=False
-        ),
-        "images as bytes": Case(
-            _PICTURES, "learning", FastPaths(keeping_bytes=SHARED), needs_gpu=False
-        ),
-        "bfloat16": Case(_PICTURES, "learning", PLAIN, fast_settings=bfloat16, needs_gpu=False),
-        "acting on the GPU": Case(_PICTURES, "sampling", FastPaths(acting_on_gpu=SHARED)),
+        "stacked policies": Case(per_agent, "learning", plain, False),
+        "images as bytes": Case(_PICTURES, "learning", "keeping_bytes", False),
+        "bfloat16": Case(bfloat16, "learning", {"training": {"precision": "float32"}}, False),
+        "acting on the GPU": Case(on_gpu, "sampling", {"resources": {"act_on": "cpu"}}),
+        compiled: Case(_AIRNET, "learning", "compiles_on_gpu"),
     }
-    if framework == "tensorflow":
-        stacked = FastPaths(stacks=(("shared",),))
-        return found | {
-            "XLA": Case(_AIRNET, "learning", replace(stacked, compiles_on_gpu=True), stacked)
-        }
-    graphs, recurrent = FastPaths(compiles_on_gpu=True), {"rnn": "lstm", "encoder": "attention"}
-    found["CUDA graphs"] = Case(_AIRNET, "learning", graphs)
-    found["CUDA graphs, recurrent"] = Case(_AIRNET | {"model": recurrent}, "learning", graphs)
-    if usercode.is_installed("vmas"):
-        settings = {"env": {"source": "vmas:make_env", "args": _VMAS, "batched": True}}
-        settings["training"] = {"train_batch_size": 32768, "num_minibatches": 4, "num_epochs": 1}
-        on_host = FastPaths(acting_on_gpu=SHARED)
-        found["sampling on the GPU"] = Case(
-            settings, "sampling", replace(on_host, samples_on_gpu=True), on_host
-        )
+    for kind, model in (("attention", {"encoder": "attention"}), ("recurrent", {"rnn": "lstm"})):
+        found[f"{compiled}, {kind}"] = replace(found[compiled], settings=_AIRNET | {"model": model})
+    if framework == "torch" and usercode.is_installed("vmas"):
+        found["sampling on the GPU"] = Case(_VMAS, "sampling", "samples_on_gpu")
     return found
 
 
-def seconds(settings: dict[str, Any], part: str, paths: FastPaths | None, gpus: int) -> float:
-    """The median, without the first iteration. Raises if a fast path gave way to the plain one."""
-    experiment = untuned(settings)
-    layout = probe_env(experiment)
-    plan = TrialPlan(envs_per_runner=1 if layout.worlds else 8, gpus=gpus)
-    spec = TrialSpec(experiment, layout, plan, 0, paths=paths or FastPaths(like_policies(layout)))
+def specs(case: Case, framework: str, gpus: int) -> tuple[TrialSpec, TrialSpec]:
+    """The plain one and the fast one."""
+    fast = spec_of(settings := case.settings | {"framework": framework}, gpus, COPIES)
+    if not isinstance(case.plain, str):
+        return spec_of(merged(settings, case.plain), gpus, COPIES), fast
+    if not getattr(fast.paths, case.plain):
+        raise RuntimeError("The plan has not chosen this path.")
+    off = {case.plain: getattr(FastPaths(), case.plain)}
+    return replace(fast, paths=replace(fast.paths, **off)), fast
+
+
+def seconds(spec: TrialSpec, part: str) -> float:
+    """The median, without the first iteration."""
     with closing(backends.build_trainer(spec)) as trainer:
-        results = [trainer.step() for _ in range(1 + ITERATIONS)]
-    if failures := [text for text in results[-1].warnings if "fast path" in text]:
-        raise RuntimeError(failures[0])
+        results = [step(trainer) for _ in range(1 + ITERATIONS)]
     return round(statistics.median(each.seconds[part] for each in results[1:]), 4)
-
-
-def like_policies(layout: Any) -> tuple[tuple[str, ...], ...]:
-    stacks: dict[tuple[int, str], list[str]] = {}
-    for name, policy in layout.policies.items():
-        stacks.setdefault((policy.size, str(policy.actions.space)), []).append(name)
-    return tuple(map(tuple, stacks.values()))
 
 
 def timings(framework: str, gpus: int) -> dict[str, dict[str, Any]]:
@@ -95,10 +85,8 @@ def timings(framework: str, gpus: int) -> dict[str, dict[str, Any]]:
     for name, case in cases(framework).items():
         if case.needs_gpu and not gpus:
             continue
-        settings = {"framework": framework} | case.settings
         try:
-            plain = seconds(settings, case.part, case.plain, gpus)
-            fast = seconds(settings | case.fast_settings, case.part, case.fast, gpus)
+            plain, fast = (seconds(each, case.part) for each in specs(case, framework, gpus))
             found[name] = {"part": case.part, "plain_seconds": plain, "fast_seconds": fast}
         except Exception as error:  # The other paths' figures are still worth having.
             found[name] = {"error": f"{type(error).__name__}: {error!s:.300}"}

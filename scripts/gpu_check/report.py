@@ -63,7 +63,7 @@ class Report:
 
     def write(self) -> None:
         steps = [{"name": name, **step} for name, step in self._steps.items()]
-        passed = all(step["status"] in ("ok", "skipped") for step in steps)
+        passed = all(step["status"] == "ok" for step in steps)
         self._path.parent.mkdir(parents=True, exist_ok=True)
         document = {"ok": passed, **self._facts, "steps": steps}
         self._path.write_text(json.dumps(document, indent=2) + "\n")

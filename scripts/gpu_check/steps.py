@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from harness.hardware.gpu_smoke_runner import COMPILING_SECONDS
+from harness.hardware.gpu_smoke_runner import COMPILING_SECONDS, run_kernel
 from harness.usercode import is_installed
 
 Figures = dict[str, Any]
@@ -23,6 +23,12 @@ PASS_MARK = 1250
 TOLERANCE = 0.02
 """For the distance between two updates, as a share of the CPU's update."""
 CONFIGS = Path(__file__).parents[2] / "configs"
+WORKLOADS = {
+    "airnet": ("benchmarks/airnet_64.yaml", "harness"),
+    "pistonball": ("pistonball.yaml", "supersuit"),
+    "vmas": ("vmas_navigation.yaml", "vmas"),
+}
+"""Each one's file in CONFIGS, which .dockerignore must let into the image, and its package."""
 _SECONDS_TO_STOP = 20
 
 
@@ -30,10 +36,6 @@ class StepFailed(Exception):
     def __init__(self, text: str, figures: Figures | None = None) -> None:
         super().__init__(text)
         self.figures = figures or {}
-
-
-class StepSkipped(Exception):
-    pass
 
 
 class Check:
@@ -107,7 +109,9 @@ class Check:
 
 def doctor(check: Check) -> Outcome:
     if check.is_rehearsal:
-        raise StepSkipped("It needs a GPU.")
+        if not (run := run_kernel(check.framework, "cpu")).passed:
+            raise StepFailed(run.output)
+        return "The test kernel runs on the CPU. The other links need a GPU.", {}
     print("  A GPU that is newer than the framework can take many minutes here.", flush=True)
     check.deadline += COMPILING_SECONDS
     found: dict[str, Any] = {"warnings": []}
@@ -185,16 +189,31 @@ def resumes_with_the_gpu_hidden(check: Check) -> Outcome:
     return "Iterations 4 and 5 ran on the CPU.", {}
 
 
+def quickstart_on_gpu_and_cpu(check: Check) -> Outcome:
+    return _on_both(check, "quickstart", f"stop.iterations={3 if check.is_rehearsal else 10}")
+
+
 def attention_on_gpu_and_cpu(check: Check) -> Outcome:
     size = SHORT if check.is_rehearsal else LARGE
-    figures, verdicts = {}, {}
+    return _on_both(check, "attention", "model.encoder=attention", *size, "stop.iterations=3")
+
+
+def _on_both(check: Check, name: str, *settings: str) -> Outcome:
+    figures = {}
     for device in ("gpu", "cpu"):
-        settings = ["model.encoder=attention", *size, "stop.iterations=3"]
-        verdicts[device] = check.train(device, *settings, on_gpu=device == "gpu")["verdict"]
-        figures[device] = check.timings(device)
-    gpu, cpu = (each["learning_seconds"] for each in figures.values())
-    text = f"Learning takes {gpu:.2f} s an iteration, and {cpu:.2f} s on the CPU."
-    return f"{text} {verdicts['gpu']}", figures
+        run = f"{name}-{device}"
+        check.train(run, *settings, "evaluation.final_episodes=0", on_gpu=device == "gpu")
+        figures[device] = check.timings(run)
+    return judge_devices(figures)
+
+
+def judge_devices(figures: Figures) -> Outcome:
+    """A CPU that wins is no failure: a small update may not be worth the trip to the GPU."""
+    gpu, cpu = (figures[device]["learning_seconds"] for device in ("gpu", "cpu"))
+    text = f"An update takes {gpu:.3f} s on the GPU, and {cpu:.3f} s on the CPU."
+    if cpu < gpu:
+        return f"{text} The CPU wins: train such experiments with resources.gpu: none.", figures
+    return f"{text} The GPU wins.", figures
 
 
 def fast_paths(check: Check) -> Outcome:
@@ -217,22 +236,14 @@ def judge_fast_paths(figures: Figures) -> Outcome:
 def utilisation(check: Check) -> Outcome:
     """A low figure is no failure: it depends on the cores beside the GPU."""
     vmas = [] if check.is_rehearsal else ["env.args.device=cuda", "env.args.num_envs=4096"]
-    workloads = {
-        "airnet": ("benchmarks/airnet_64.yaml", [], "harness"),
-        "pistonball": ("pistonball.yaml", [], "supersuit"),
-        "vmas": ("vmas_navigation.yaml", vmas, "vmas"),
-    }
-    stop = (
-        "stop={iterations: 2, time: null"
-        if check.is_rehearsal
-        else "stop={iterations: null, time: 15"
-    )
+    limit = "iterations: 2, time: null" if check.is_rehearsal else "iterations: null, time: 15"
     figures, lines = {}, []
-    for name, (file, settings, package) in workloads.items():
+    for name, (file, package) in WORKLOADS.items():
         if not is_installed(package) or (name == "vmas" and check.framework != "torch"):
             lines.append(f"{name} is left out, as it needs {package} and its framework.")
             continue
-        settings = [*settings, f"{stop}, env_steps: null}}", "evaluation.every=null"]
+        settings = [f"stop={{{limit}, env_steps: null}}", "evaluation.every=null"]
+        settings += ["evaluation.final_episodes=0", *(vmas if name == "vmas" else [])]
         settings += SHORT[1:] if check.is_rehearsal else []
         lines.append(f"{name}: {check.train(name, *settings, file=file)['verdict']}")
         figures[name] = check.timings(name)
@@ -248,6 +259,7 @@ STEPS: dict[str, Callable[[Check], Outcome]] = {
         appo_with_lstm,
         packed_sweep,
         resumes_with_the_gpu_hidden,
+        quickstart_on_gpu_and_cpu,
         attention_on_gpu_and_cpu,
         fast_paths,
         utilisation,
