@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from harness.estimates import Estimate, interval_over_seeds, verdict
-from harness.reporting.seeds import probability_of_improvement
+from harness.reporting.ranking import probability_of_improvement
 from harness.runs.score import interquartile_mean
 
 SCORES = st.lists(st.integers(-5, 5), min_size=1, max_size=12)

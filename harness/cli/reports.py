@@ -106,7 +106,7 @@ def watch(
         from harness.reporting.watch import serve
 
         say = ConsoleListener(terminal.out).on_message
-        serve(folder, host, port, say, new_token=new_token, as_tensorboard=tensorboard)
+        serve(folder, host, port, say, new_token, tensorboard)
 
 
 def _show_report(console: Console, report: dict[str, Any]) -> None:

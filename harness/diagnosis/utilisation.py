@@ -1,12 +1,16 @@
 """Where a trial's time went, and what to do about it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
+
+import numpy as np
 
 from harness.plan.resources import MAX_RUNNERS, MIN_FRAGMENT_LENGTH
 
 BUSY = 0.6
+METRICS = ["seconds/sampling", "seconds/learning", "seconds/environment"]
+METRICS += ["gpu/utilisation", "gpu/memory_mib"]
 
 
 @dataclass(frozen=True)
@@ -35,24 +39,24 @@ class Utilisation:
 
     @classmethod
     def of(cls, rows: list[dict[str, Any]]) -> "Utilisation | None":
-        # The first iteration opens the environments and compiles.
-        rows = rows[1:] or rows
-        seconds = [row["seconds"] for row in rows]
-        spans = [each["sampling"] + each["learning"] for each in seconds]
-        if not (total := sum(spans)):
+        keys = (name.split("/") for name in METRICS)
+        return cls.of_columns([[row.get(a, {}).get(b, np.nan) for row in rows] for a, b in keys])
+
+    @classmethod
+    def of_columns(cls, metrics: Sequence[Any]) -> "Utilisation | None":
+        """From each of METRICS in each iteration, with NaN where it is unknown."""
+        table = np.array(metrics, float)
+        # Leave out the first iteration, which opens the environments and compiles.
+        sampling, learning, environment, gpu, memory = table[:, 1:] if table.shape[1] > 1 else table
+        if not (total := float((spans := sampling + learning).sum())):
             return None
-        sampling = sum(each["sampling"] for each in seconds) / total
+        share, is_read = float(sampling.sum()) / total, np.isfinite(gpu)
         # APPO's runners step while the learner learns, and only the wait counts as sampling.
-        environment = sum(min(each["environment"], each["sampling"]) for each in seconds) / total
-        readings = [row.get("gpu", {}) for row in rows]
-        timed = [
-            (r["utilisation"], s)
-            for r, s in zip(readings, spans, strict=True)
-            if "utilisation" in r
-        ]
-        busy = fmean(*zip(*timed, strict=True)) / 100 if timed else None
-        memory = max((r["memory_mib"] for r in readings if "memory_mib" in r), default=None)
-        return cls(sampling, 1 - sampling, environment, busy, memory)
+        stepping = float(np.minimum(environment, sampling).sum()) / total
+        busy = (
+            float(np.average(gpu[is_read], weights=spans[is_read])) / 100 if is_read.any() else None
+        )
+        return cls(share, 1 - share, stepping, busy, max(memory[np.isfinite(memory)], default=None))
 
     def verdict(self, resources: Resources) -> str:
         if not resources.has_gpu:
@@ -66,10 +70,8 @@ class Utilisation:
         if self.learning >= self.sampling:
             advice = "a GPU, or fewer training.num_epochs, would shorten it"
             if resources.has_gpu:
-                advice = (
-                    "a larger training.minibatch_size, or a lower num_minibatches, would give the "
-                    "GPU more at a time"
-                )
+                advice = "a larger training.minibatch_size, or a lower num_minibatches, would give"
+                advice += " the GPU more at a time"
             return f"{opening}: learning takes {self.learning:.0%}; {advice}."
         if resources.is_external:
             return f"{opening}: serving and waiting for clients takes {self.sampling:.0%}."
@@ -82,26 +84,17 @@ class Utilisation:
 def _faster_sampling(resources: Resources, is_environment: bool) -> str:
     if resources.is_batched:
         return "more worlds, with a larger training.train_batch_size, would make each call do more"
-    if advice := _more_runners(resources):
-        return advice
+    runners = min(resources.cores - 1, resources.batch_size, 4 * MAX_RUNNERS)
+    if runners > max(1, resources.env_runners):
+        idle, steps = runners - resources.env_runners, resources.batch_size // runners
+        cost = (
+            f" (each would take {steps} steps an iteration)" if steps < MIN_FRAGMENT_LENGTH else ""
+        )
+        return f"{idle} idle cores could run it: set resources.env_runners to {runners}{cost}"
     if not resources.has_gpu:
         return "no core is idle, so only more cores or a faster environment would help"
     if is_environment:
         return "no core is idle, so the GPU needs more cores beside it, or a batched environment"
     advice = "raise resources.envs_per_runner, so that each forward pass has more rows"
-    return f"no core is idle: {advice}" + ", and try resources.act_on: gpu" * (
-        not resources.acts_on_gpu
-    )
-
-
-def _more_runners(resources: Resources) -> str | None:
-    runners = min(resources.cores - 1, resources.batch_size, 4 * MAX_RUNNERS)
-    if runners <= max(1, resources.env_runners):
-        return None
-    advice = (
-        f"{runners - resources.env_runners} idle cores could run it: "
-        f"set resources.env_runners to {runners}"
-    )
-    if resources.batch_size // runners < MIN_FRAGMENT_LENGTH:
-        advice += f" (each would take {resources.batch_size // runners} steps an iteration)"
-    return advice
+    also = "" if resources.acts_on_gpu else ", and try resources.act_on: gpu"
+    return f"no core is idle: {advice}{also}"

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,8 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from harness.reporting.own_files import place_for
 from harness.reporting.plots import Plot, Plots
+from harness.reporting.tables import place_for
 
 _CREATOR = "harness report, with Matplotlib"
 _STYLE: Any = {
@@ -32,7 +33,7 @@ def save(environments: Sequence[Plots], folder: Path) -> list[Path]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
         for number, plots in enumerate(environments, 1):
             for plot in plots.plots:
-                name = f"{number}-" * (len(environments) > 1)
+                name = f"{number}-" if len(environments) > 1 else ""
                 name += re.sub(r"\W+", "-", plot.title.lower()).strip("-")[:60]
                 while name in names:
                     name += "_"
@@ -53,19 +54,17 @@ def _draw(plots: Plots, plot: Plot) -> Figure:
         ends = level.value - level.margin, level.value + level.margin
         axes.axhspan(*ends, color=level.colour, alpha=0.12, linewidth=0)
     labelled = set()
-    for line in plots.lines:
-        if not (band := line.bands.get(plot.metric)):
-            continue
-        x, style = line.place(band.steps, plot.axis), "--" if line.is_dashed else "-"
-        axes.plot(x, band.mean, style + "o" * (len(x) < 8), color=line.colour, label=line.label)
-        axes.fill_between(x, band.low, band.high, color=line.colour, alpha=0.16, linewidth=0)
-        for mark in line.marks:
-            at = float(line.place(mark.steps, plot.axis))
+    for line in (each for each in plots.lines if plot.metric in each.curves):
+        x, mean, low, high = itemgetter(plot.axis, "mean", "low", "high")(line.curves[plot.metric])
+        style = ("--" if line.dashed else "-") + ("o" if len(x) < 8 else "")
+        axes.plot(x, mean, style, color=line.colour, label=line.label)
+        axes.fill_between(x, low, high, color=line.colour, alpha=0.16, linewidth=0)
+        for at, text in ((mark[plot.axis], mark["text"]) for mark in line.marks):
             axes.axvline(at, color=line.colour, linestyle=":", linewidth=1)
-            if mark.text not in labelled:
-                labelled.add(mark.text)
+            if text not in labelled:
+                labelled.add(text)
                 look: Any = {"rotation": 90, "ha": "right", "va": "top", "color": line.colour}
-                axes.annotate(mark.text, (at, 1), xycoords=("data", "axes fraction"), **look)
+                axes.annotate(text, (at, 1), xycoords=("data", "axes fraction"), **look)
     axes.grid(color="#e6e6e6")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     figure.legend(loc="outside lower center", frameon=False)

@@ -17,7 +17,7 @@ from harness.runs.trial_directory import RESULTS, TrialDirectory, parse_result
 
 Row = dict[str, Any]
 _BYTES_AT_ONCE = 1 << 17
-"""The rows of so few stay in the CPU's cache, which is much faster."""
+"""Rows are parsed in chunks that fit the CPU's cache, which is much faster."""
 _MAX_NAME = 1000
 _NUMBERS = {int, float}
 _REQUIRED = ("env_steps", "seconds/sampling", "seconds/learning", "seconds/environment")
@@ -41,8 +41,9 @@ class History:
         self.unreadable_lines, self.written_at = 0, 0.0
         self._offset, self._last_line, self._count = 0, b"", 0
         self._parts: dict[str, list[tuple[int, np.ndarray]]] = defaultdict(list)
-        self._configs: list[tuple[int, Any]] = []
-        self._resumes: list[int] = []
+        self._configs: list[Any] = []
+        self.resumed_at: list[int] = []
+        """The environment steps after which a resume took over."""
         self._kept = np.zeros(0, int)
 
     def update(self) -> None:
@@ -92,11 +93,6 @@ class History:
         return np.where(np.isnan(moved), self._in_file_order("score"), moved)[self._kept]
 
     @property
-    def seconds(self) -> np.ndarray:
-        """The training time up to each iteration."""
-        return self["seconds/total"]
-
-    @property
     def tasks(self) -> np.ndarray:
         """The number of the task that each iteration ran on."""
         tasks, iterations = np.zeros(len(self)), self["iterations"]
@@ -105,14 +101,9 @@ class History:
         return tasks
 
     @property
-    def resumed_at(self) -> list[int]:
-        """The environment steps after which a resume took over."""
-        return self._resumes
-
-    def configs(self) -> tuple[list[Any], np.ndarray]:
-        """The trial's configs in Tune, which PBT changes, and each iteration's index into them."""
-        starts = [start for start, _ in self._configs]
-        return [each for _, each in self._configs], np.searchsorted(starts, self._kept, "right") - 1
+    def configs(self) -> list[Any]:
+        """The trial's config in Tune in each iteration. PBT changes it."""
+        return [self._configs[at] for at in self._kept]
 
     def latest(self, name: str, count: int = 1) -> np.ndarray:
         """The metric's last values, on the last iteration's task and stage."""
@@ -146,7 +137,7 @@ class History:
         configs = [row.pop("config", None) for row in rows]
         mixed: list[str] = []
         columns = dict(_columns(rows, mixed))
-        # To validate every row would take longer than all the rest. Where they are alike, one does.
+        # Validation is slower than all the rest, so check only one row if all have the same types.
         are_alike = not mixed and all(
             name in columns and not np.isnan(columns[name]).any() for name in _REQUIRED
         )
@@ -156,10 +147,10 @@ class History:
         for name, values in columns.items():
             self._parts[name].append((self._count, values))
         for row, config in zip(rows, configs, strict=True):
-            if not self._configs or config != self._configs[-1][1]:
-                self._configs.append((self._count, config))
+            is_same = self._configs and config == self._configs[-1]
+            self._configs.append(self._configs[-1] if is_same else config)  # To save memory.
             if self.last and row.get("trial_id") != self.last.get("trial_id"):
-                self._resumes.append(self.last["env_steps"])  # Each start gets a new id from Tune.
+                self.resumed_at.append(self.last["env_steps"])  # Tune gives each start a new id.
             self.last, self._count = row, self._count + 1
 
 
@@ -168,7 +159,7 @@ def _columns(
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Each numeric key's values. Keys whose values are of several kinds are added to `mixed`."""
     for key in sorted(set().union(*rows)):
-        if len(prefix) + len(key) > _MAX_NAME:  # Every name below it would repeat it.
+        if len(prefix) + len(key) > _MAX_NAME:  # A long key would be repeated in each name below.
             continue
         values = [row.get(key) for row in rows]
         kinds = set(map(type, values)) - {NoneType}

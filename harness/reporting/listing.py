@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,12 +10,15 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from harness.errors import ConfigError
 from harness.runs import atomic
 from harness.runs.directory import EXPERIMENT, PLAN, SUMMARY, RunDirectory, is_run
 from harness.runs.summary import Summary
 
 _VIRTUAL_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
+_ENV_BLOCK = re.compile(rb"^env:.*\n(?: .*\n)*", re.MULTILINE)
 
 
 def find_runs(folder: Path, warnings: list[str] | None = None) -> list[Path]:
@@ -111,7 +115,14 @@ def overview_of(run: Path) -> Overview:
 
 def _environment(run: Path) -> str | None:
     """`env.source`, without the folder of a file, which changes when the run is resumed."""
+    source = None
     with suppress(ConfigError, RecursionError):
-        if isinstance(source := atomic.read_json(run / PLAN, dict[str, Any]).get("env"), str):
-            return source.rpartition("/")[2] if ".py:" in source else source
-    return None
+        source = atomic.read_json(run / PLAN, dict[str, Any]).get("env")
+    if not isinstance(source, str):
+        # Parsing the whole of experiment.yaml would take most of the listing's time.
+        with suppress(OSError, yaml.YAMLError, LookupError, TypeError):
+            block = _ENV_BLOCK.findall((run / EXPERIMENT).read_bytes())[0]
+            source = yaml.load(block, yaml.CBaseLoader)["env"]["source"]
+    if not isinstance(source, str):
+        return None
+    return source.rpartition("/")[2] if ".py:" in source else source

@@ -3,30 +3,37 @@
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from statistics import median_low
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from harness.reporting import curves
 from harness.reporting.configuration import Configuration
-from harness.reporting.curves import COLOURS, Band
 from harness.reporting.history import History
 from harness.reporting.ranking import Ranking
 
-MAX_LINES, MAX_POLICIES = 2 * len(COLOURS), 12
-_MAX_LABEL, _POINTS_IN_ALL, _MIN_POINTS = 60, 150_000, 100
-_MAX_OWN_METRICS = 400
-_RATING = "self_play/rating"
+Series = tuple[np.ndarray, np.ndarray]
+# Okabe and Ito's colours, which stay apart under colour blindness.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444", "#999933")
 _BASELINE_COLOURS = ("#000000", "#882255", "#332288", "#8c510a", "#117733", "#aa4499") * 2
+MAX_LINES, MAX_POLICIES, _MAX_OWN_METRICS, _MAX_LABEL = 2 * len(COLOURS), 12, 400, 60
+_MIN_POINTS, _MAX_POINTS, _POINTS_IN_ALL = 100, 500, 150_000
+_RATING = "self_play/rating"
 _OF_POLICIES = {
-    "Entropy": ("entropy",),
-    "KL divergence": ("approx_kl", "kl"),
-    "Value loss": ("vf_loss",),
-    "Explained variance": ("vf_explained_var",),
+    "policies/*/entropy": "Entropy",
+    "policies/*/approx_kl": "KL divergence",
+    "policies/*/vf_loss": "Value loss",
+    "policies/*/vf_explained_var": "Explained variance",
 }
+"""Each is the mean over the policies that report it."""
+
+
+class Band(NamedTuple):
+    steps: np.ndarray
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
 
 
 class Plot(NamedTuple):
@@ -35,11 +42,6 @@ class Plot(NamedTuple):
     label: str
     """Of the vertical axis."""
     axis: Literal["steps", "seconds"] = "steps"
-
-
-class Mark(NamedTuple):
-    steps: float
-    text: str
 
 
 class Level(NamedTuple):
@@ -52,156 +54,152 @@ class Level(NamedTuple):
     colour: str = "#5c6570"
 
 
-@dataclass
-class Line:
+class Line(NamedTuple):
     id: str
     """It stays the same while the ranks change."""
     label: str
     colour: str
-    is_dashed: bool
-    bands: dict[str, Band]
-    marks: list[Mark]
-    clock: Band | None
-    """The seeds' training time, by steps."""
-
-    def place(self, steps: np.ndarray | float, axis: str) -> np.ndarray:
-        """Where those steps lie on an axis. In time, it is when the seeds got there on average."""
-        if axis == "steps" or not self.clock:
-            return np.asarray(steps, float)
-        seconds = np.maximum.accumulate(self.clock.mean)
-        return np.asarray(np.interp(steps, self.clock.steps, seconds))
+    dashed: bool
+    marks: list[dict[str, Any]]
+    """Each event's `text`, `steps` and `seconds`."""
+    curves: dict[str, dict[str, np.ndarray]]
+    """For each metric, the fields of a Band, and `seconds`."""
 
 
 class Plots:
     def __init__(self, ranking: Ranking) -> None:
-        self._ranking = ranking
-        drawn = ranking.configurations[:MAX_LINES]
-        names = _metrics_of([history for each in drawn for history in each.histories])
-        self._policies = list(
-            dict.fromkeys(p for c in drawn for h in c.histories for p in h.last.get("policies", ()))
+        self.ranking, drawn = ranking, ranking.configurations[:MAX_LINES]
+        histories = [history for each in drawn for history in each.histories]
+        self.policies = list(
+            dict.fromkeys(p for h in histories for p in h.last.get("policies", ()))
         )
-        self.is_missing_policies = len(self._policies) > MAX_POLICIES
-        self._main = ranking.criterion.metric or (_RATING if ranking.is_self_play else "score")
-        metrics = [self._main, *filter(self._is_offered, names)]
-        metrics += [f"policies/*/{keys[0]}" for keys in _OF_POLICIES.values()]
-        metrics = list(dict.fromkeys(metrics))
-        points = _POINTS_IN_ALL // (len(metrics) * len(drawn))
-        self._points = max(_MIN_POINTS, min(curves.MAX_POINTS, points))
+        self._main = ranking.metric or (_RATING if ranking.is_self_play else "score")
+        left_out = (
+            "self_play/opponents/past_",
+            *(f"policies/{p}/" for p in self.policies[MAX_POLICIES:]),
+        )
+        offered = (name for name in _metrics_of(histories) if not name.startswith(left_out))
+        metrics = list(dict.fromkeys([self._main, *offered, *_OF_POLICIES]))
+        points = max(_MIN_POINTS, min(_MAX_POINTS, _POINTS_IN_ALL // (len(metrics) * len(drawn))))
         # Colours follow the runs and trials, so that a live page keeps them as ranks change.
         in_order = sorted(map(_identity, drawn))
-        self.lines = [self._line(each, in_order.index(_identity(each)), metrics) for each in drawn]
-        self.metrics = [name for name in metrics if any(name in each.bands for each in self.lines)]
+        self.lines = [_line(c, in_order.index(_identity(c)), metrics, points) for c in drawn]
+        self.metrics = [name for name in metrics if any(name in each.curves for each in self.lines)]
         self.plots = [each for each in self._wanted() if each.metric in self.metrics]
         self.not_recorded = [
-            title
-            for title, keys in _OF_POLICIES.items()
-            if f"policies/*/{keys[0]}" not in self.metrics
+            text for name, text in _OF_POLICIES.items() if name not in self.metrics
         ]
-        levels = {
-            name: [*filter(None, [self._level(name)]), *self._baselines(name)]
-            for name in self.metrics
-        }
-        self.levels = {name: each for name, each in levels.items() if each}
-
-    def _is_offered(self, name: str) -> bool:
-        left_out = tuple(f"policies/{policy}/" for policy in self._policies[MAX_POLICIES:])
-        return not name.startswith(("self_play/opponents/past_", *left_out))
+        self.levels = {name: found for name in self.metrics if (found := list(self._levels(name)))}
 
     def _wanted(self) -> Iterator[Plot]:
-        metric, is_self_play = self._ranking.criterion.metric, self._ranking.is_self_play
+        metric, is_self_play = self.ranking.metric, self.ranking.is_self_play
         name = metric or ("Rating" if is_self_play else "Score")
+        has_several = len(self.policies) > 1
         yield Plot(f"{name} by steps", self._main, name)
         yield Plot(f"{name} by time", self._main, name, "seconds")
-        if not (metric or "").startswith("evaluation/"):
-            evaluated = f"evaluation/{metric or 'score'}"
-            if evaluated in self.metrics:
-                yield Plot("Evaluation", evaluated, name if metric else "Score")
-            else:
-                yield Plot("Evaluation return", "evaluation/return_mean", "Return")
+        if (evaluated := f"evaluation/{metric or 'score'}") in self.metrics:
+            yield Plot("Evaluation", evaluated, metric or "Score")
+        elif not self._main.startswith("evaluation/"):
+            yield Plot("Evaluation return", "evaluation/return_mean", "Return")
         for each in self.metrics:
             if match := re.fullmatch("self_play/opponents/(.+)/win_rate", each):
                 yield Plot(f"Wins against {match[1]}", each, "Win rate")
-        if not is_self_play:  # There, a return adds up both sides.
-            if self._main != "return_mean" and (metric or len(self._policies) > 1):
+        if not is_self_play:  # In self-play, a return adds up both sides.
+            if self._main != "return_mean" and (metric or has_several):
                 yield Plot("Return", "return_mean", "Return")
-            for policy in self._policies[:MAX_POLICIES] if len(self._policies) > 1 else ():
+            for policy in self.policies[:MAX_POLICIES] if has_several else ():
                 yield Plot(f"Return of policy {policy}", f"policies/{policy}/return_mean", "Return")
         yield Plot("Curriculum stage", "curriculum_stage", "Stage")
-        for title, keys in _OF_POLICIES.items():
-            suffix = ", mean over policies" * (len(self._policies) > 1)
-            yield Plot(title + suffix, f"policies/*/{keys[0]}", title)
+        for each, title in _OF_POLICIES.items():
+            yield Plot(f"{title}, mean over policies" if has_several else title, each, title)
         yield Plot("Episode length", "episode_len_mean", "Steps")
 
-    def _line(self, configuration: Configuration, index: int, metrics: list[str]) -> Line:
-        histories = configuration.histories
-        steps = [history["env_steps"] for history in histories]
-
-        def band_of(values: list[np.ndarray]) -> Band | None:
-            found = (curves.series(*each, self._points) for each in zip(steps, values, strict=True))
-            known = [each for each in found if each]
-            return curves.band(known, self._points) if known else None
-
-        found = {name: band_of([_values(each, name) for each in histories]) for name in metrics}
-        bands = {name: each for name, each in found.items() if each}
-        if {_RATING, f"{_RATING}_low", f"{_RATING}_high"} <= bands.keys():
-            rating, low, high = (bands[_RATING + end] for end in ("", "_low", "_high"))
-            bands[_RATING] = rating._replace(
-                low=np.interp(rating.steps, low.steps, low.low),
-                high=np.interp(rating.steps, high.steps, high.high),
-            )
-        label = f"{configuration.rank}. {''.join(filter(str.isprintable, configuration.label))}"
-        return Line(
-            hashlib.sha256(ascii(_identity(configuration)).encode()).hexdigest()[:8],
-            label if len(label) <= _MAX_LABEL else f"{label[:29]}…{label[-30:]}",
-            COLOURS[index % len(COLOURS)],
-            index >= len(COLOURS),
-            bands,
-            _marks(histories),
-            band_of([history.seconds for history in histories]),
-        )
-
-    def _baselines(self, metric: str) -> Iterator[Level]:
-        drawn = self._ranking.baselines[: len(_BASELINE_COLOURS)]
-        for baseline, colour in zip(drawn, _BASELINE_COLOURS, strict=False):
-            if level := self._ranking.level_of(baseline, metric):
-                name = "Baseline " + "".join(filter(str.isprintable, baseline.label))[:_MAX_LABEL]
-                if baseline.host.experiment.evaluation.args and not metric.startswith(
-                    "evaluation/"
-                ):
-                    name += ", with evaluation.args"
-                yield Level(name, level.mean, level.margin() if level.size > 1 else 0.0, colour)
-
-    def _level(self, metric: str) -> Level | None:
+    def _levels(self, metric: str) -> Iterator[Level]:
+        ranking, best, name = self.ranking, self.ranking.best, "Random policy"
         if metric == _RATING:
-            return Level("Random policy", 0.0, 0.0)
-        ranking, best = self._ranking, self._ranking.best
-        if random := ranking.random_level(metric):
-            name = "Random policy"
+            yield Level(name, 0.0, 0.0)
+        elif random := ranking.random_level(metric):
             if not all(map(ranking.has_task_of_best, ranking.configurations)):
                 name += " on the task of #1"
             if best.experiment.curriculum:
                 name += f", in stage {best.experiment.stage_count - 1 - best.stages_left}"
-            return Level(name, random.mean, 2 * random.error)
-        if metric != (best.experiment.score_metric or "score") or ranking.is_self_play:
-            return None
-        # An untrained policy is all but uniform, so its score stands in until one is played.
-        history = best.histories[0]
-        scores, errors = history["score"], np.nan_to_num(history["score_sem"])
-        if not len(known := np.flatnonzero(np.isfinite(scores))) or history.tasks.any():
-            return None
-        return Level("First score", float(scores[known[0]]), 2 * float(errors[known[0]]))
+            yield Level(name, random.mean, 2 * random.error)
+        elif metric == (best.experiment.score_metric or "score") and not ranking.is_self_play:
+            # An untrained policy is nearly uniform, so its score stands in for a random one's.
+            history = best.histories[0]
+            scores, errors = history["score"], np.nan_to_num(history["score_sem"])
+            if len(known := np.flatnonzero(np.isfinite(scores))) and not history.tasks.any():
+                yield Level("First score", float(scores[known[0]]), 2 * float(errors[known[0]]))
+        for baseline, colour in zip(ranking.baselines, _BASELINE_COLOURS, strict=False):
+            if level := ranking.level_of(baseline, metric):
+                name, own = f"Baseline {_short(baseline.label)}", baseline.host.experiment
+                if own.evaluation.args and not metric.startswith("evaluation/"):
+                    name += ", with evaluation.args"
+                yield Level(name, level.mean, level.margin() if level.size > 1 else 0.0, colour)
+
+
+def band(seeds: Sequence[Series], points: int = _MAX_POINTS) -> Band:
+    """The steps to plot, and at each the mean, minimum and maximum of the seeds that reach it."""
+    steps = np.unique(np.concatenate([x for x, _ in seeds]))
+    steps = steps[np.unique(np.linspace(0, len(steps) - 1, points).round().astype(int))]
+    values = np.array([np.interp(steps, x, y, left=np.nan, right=np.nan) for x, y in seeds])
+    return Band(steps, np.nanmean(values, 0), np.nanmin(values, 0), np.nanmax(values, 0))
+
+
+def series(steps: np.ndarray, values: np.ndarray, points: int = _MAX_POINTS) -> Series | None:
+    """The known values. If there are too many, neighbours are averaged, but the ends are kept."""
+    is_known = np.isfinite(values)
+    steps, values = steps[is_known], values[is_known]
+    if len(steps) <= points:
+        return (steps, values) if len(steps) else None
+    starts = np.append(0, np.linspace(1, len(steps) - 1, points - 1).round().astype(int))
+    sizes = np.diff(starts, append=len(steps))
+    return np.add.reduceat(steps, starts) / sizes, np.add.reduceat(values, starts) / sizes
+
+
+def _line(configuration: Configuration, index: int, metrics: list[str], points: int) -> Line:
+    seeds = [(history["env_steps"], history) for history in configuration.histories]
+
+    def band_of(name: str) -> Band | None:
+        known = [found for x, each in seeds if (found := series(x, _values(each, name), points))]
+        return band(known, points) if known else None
+
+    def seconds_at(steps: Any) -> Any:
+        """When the seeds got to those steps, on average."""
+        return np.interp(steps, clock.steps, np.maximum.accumulate(clock.mean)) if clock else steps
+
+    clock, bands = band_of("seconds/total"), {n: b for n in metrics if (b := band_of(n))}
+    rating, low, high = (bands.get(_RATING + end) for end in ("", "_low", "_high"))
+    if rating and low and high:
+        lowest = np.interp(rating.steps, low.steps, low.low)
+        highest = np.interp(rating.steps, high.steps, high.high)
+        bands[_RATING] = rating._replace(low=lowest, high=highest)
+    events = sorted(_events(configuration.histories).items())
+    return Line(
+        hashlib.sha256(ascii(_identity(configuration)).encode()).hexdigest()[:8],
+        _short(f"{configuration.rank}. {configuration.label}"),
+        COLOURS[index % len(COLOURS)],
+        index >= len(COLOURS),
+        [{"steps": float(x), "text": text, "seconds": float(seconds_at(x))} for x, text in events],
+        {name: b._asdict() | {"seconds": seconds_at(b.steps)} for name, b in bands.items()},
+    )
 
 
 def _metrics_of(histories: list[History]) -> list[str]:
-    """Of the user's own, the most frequent. Those whose keys hold an id have no end."""
-    counts: Counter[str] = Counter()
-    names = {name for history in histories for name in history.metrics}
-    own = {name for name in names if name.startswith(("info/", "evaluation/info/", "callbacks/"))}
-    if len(own) <= _MAX_OWN_METRICS:
-        return sorted(names)
+    """Only the user's most frequent metrics are kept, as keys that hold an id are countless."""
+    names, counts = set(), Counter[str]()
     for history in histories:
-        counts.update({name: history.count_of(name) for name in history.metrics if name in own})
-    return sorted([*names - own, *dict(counts.most_common(_MAX_OWN_METRICS))])
+        for name in history.metrics:
+            if name.startswith(("info/", "evaluation/info/", "callbacks/")):
+                counts[name] += history.count_of(name)
+            else:
+                names.add(name)
+    return sorted([*names, *dict(counts.most_common(_MAX_OWN_METRICS))])
+
+
+def _short(label: str) -> str:
+    label = "".join(filter(str.isprintable, label))
+    return label if len(label) <= _MAX_LABEL else f"{label[:29]}…{label[-30:]}"
 
 
 def _identity(configuration: Configuration) -> tuple[str, str]:
@@ -209,20 +207,20 @@ def _identity(configuration: Configuration) -> tuple[str, str]:
 
 
 def _values(history: History, metric: str) -> np.ndarray:
-    """`policies/*/NAME` is the mean over the policies that report it."""
-    if not metric.startswith("policies/*/"):
+    if metric not in _OF_POLICIES:
         return history[metric]
-    keys = next(each for each in _OF_POLICIES.values() if metric.endswith(f"/{each[0]}"))
     total, count = np.zeros(len(history)), np.zeros(len(history))
     for policy in history.last.get("policies", ()):
-        if name := next((n for key in keys if (n := f"policies/{policy}/{key}") in history), None):
-            is_known = np.isfinite(values := history[name])
-            total, count = total + np.where(is_known, values, 0), count + is_known
+        name = metric.replace("*", policy)
+        if name not in history:  # An older run has only the KL of the loss.
+            name = name.replace("/approx_kl", "/kl")
+        is_known = np.isfinite(values := history[name])
+        total, count = total + np.where(is_known, values, 0), count + is_known
     return total / np.where(count, count, np.nan)
 
 
-def _marks(histories: list[History]) -> list[Mark]:
-    """A stage begins where the middle one of the seeds that reach it begins it."""
+def _events(histories: list[History]) -> dict[float, str]:
+    """By their steps. A stage is marked where the median seed began it."""
     starts: dict[int, list[float]] = defaultdict(list)
     texts: dict[float, str] = {}
     for history in histories:
@@ -234,4 +232,4 @@ def _marks(histories: list[History]) -> list[Mark]:
     for stage, places in starts.items():
         place = median_low(places)
         texts[place] = ", ".join(filter(None, [texts.get(place), f"Stage {stage}"]))
-    return [Mark(float(steps), text) for steps, text in sorted(texts.items())]
+    return texts

@@ -1,12 +1,11 @@
 """Ranks configurations by their seeds' scores, within each environment."""
 
-import difflib
+import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations
-from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -17,30 +16,23 @@ from harness.config.score import Mode, episode_metric, sign_of
 from harness.diagnosis.returns import WINDOW
 from harness.errors import ConfigError
 from harness.estimates import Estimate, Interval
-from harness.reporting import environments, seeds
-from harness.reporting.baselines import Baseline, baselines_of
-from harness.reporting.configuration import Configuration
-from harness.reporting.history import History
+from harness.reporting.configuration import (
+    Configuration,
+    RunResults,
+    configurations_of,
+    folder_names,
+    title_of,
+)
 from harness.reporting.playback import Playback
-from harness.reporting.seeds import MIN_SEEDS_FOR_INTERVAL, MIN_SEEDS_FOR_PROBABILITY
+from harness.runs.final import BaselineFigures, Difference
 from harness.runs.score import Score, interquartile_mean
-from harness.runs.summary import Summary, TrialSummary
+from harness.runs.summary import TrialSummary
+from harness.wording import closest, plural
 
-MAX_COMPARED = 8
+MAX_COMPARED, MIN_SEEDS_FOR_PROBABILITY = 8, 5
 FALSE_CLAIMS = 0.02
-"""The share of sweeps in which like configurations may be told apart. Researchers run many."""
-
-
-class Criterion(NamedTuple):
-    """What is ranked."""
-
-    metric: str | None
-    """None is the default score."""
-    mode: Mode
-
-    @property
-    def sign(self) -> int:
-        return sign_of(self.mode)
+"""The accepted share of sweeps in which equal configurations are told apart by chance."""
+OTHER_SETTINGS = "its environment has other settings than the first's"
 
 
 class Comparison(NamedTuple):
@@ -52,30 +44,106 @@ class Comparison(NamedTuple):
 
 
 @dataclass
+class Baseline:
+    name: str
+    label: str
+    """The name, and whose environment it played if the configurations have several."""
+    figures: BaselineFigures
+    host: Configuration
+    mean: float | None = None
+    interval: Interval | None = None
+    differences: dict[int, Difference] = field(default_factory=dict)
+    """By the rank of each configuration that played the same episodes."""
+
+
+@dataclass
 class Ranking:
     """The configurations of one environment, best first."""
 
     key: str
     """What tells it from the other rankings."""
     title: str
-    criterion: Criterion
+    metric: str | None
+    """What is ranked. None is the default score."""
+    mode: Mode
     configurations: list[Configuration]
     playback: Playback | None = None
-    """What the best configuration's environment gave a random policy, and its film."""
+    """A random policy's level in the best configuration's environment, and that one's video."""
 
-    @property
-    def best(self) -> Configuration:
-        return self.configurations[0]
+    def __post_init__(self) -> None:
+        def standing(each: Configuration) -> Score:
+            # Tasks are numbered within a run, so across runs only being on an earlier one counts.
+            return replace(Score.over_seeds(each.standings), task=-bool(each.on_earlier_task()))
+
+        self.configurations.sort(key=standing, reverse=True)
+        self.best, self.sign = self.configurations[0], sign_of(self.mode)
+        self.is_self_play = self.best.experiment.self_play is not None
+        is_any_judged = any(each.is_judged for each in self.configurations)
+        for place, each in enumerate(self.configurations, 1):
+            each.rank = place
+            if scores := each.known_scores:
+                each.iqm, each.mean = interquartile_mean(scores), fmean(scores)
+            if len(scores) > 1:
+                each.interval = estimates.interval_over_seeds(list(filter(None, each.estimates)))
+            else:
+                each.caveats += [f"{plural(len(scores), 'scored seed')}: too few for an interval"]
+            each.caveats += each.irregularities()
+            if each.environment_params != self.best.environment_params:
+                each.caveats.append(OTHER_SETTINGS)
+            elif place > 1 and scores:
+                each.versus_first = self._versus_first(each)
+                if each.versus_first == "can't tell":
+                    each.caveats.append("can't be told from the first")
+            if is_any_judged and not each.is_judged:
+                each.caveats.append("scored in training, as it has had no final evaluation")
+
+    def _versus_first(self, other: Configuration) -> estimates.Verdict:
+        # The first was not chosen beforehand, so the level must allow for every pair.
+        level, pair = 1 - FALSE_CLAIMS / math.comb(len(self.configurations), 2), (other, self.best)
+        lead = Estimate.of(other.known_scores).minus(Estimate.of(self.best.known_scores))
+        # All seeds have played the same episodes, so their spread lacks the luck of those.
+        kinds = {(e.metric, e.episodes, len(e.blocks)) for each in pair for e in each.finals}
+        if other.is_judged and self.best.is_judged and [k[0] for k in kinds] == [self.metric]:
+            ours, theirs = (np.mean([e.blocks for e in each.finals], axis=0) for each in pair)
+            luck = Estimate.of((ours - theirs).tolist()).margin(level) if ours.size else math.inf
+        else:
+            luck = math.hypot(*(fmean(e.margin(level) for e in c.estimates if e) for c in pair))
+        difference = estimates.around(lead.mean, math.hypot(lead.margin(level), luck))
+        return estimates.verdict(difference, self.sign)
 
     @property
     def best_trial(self) -> TrialSummary | None:
-        return self.best.in_order[0] if self.best.known_scores else None
+        standings, trials = self.best.standings, self.best.trials
+        return trials[standings.index(max(standings))] if self.best.known_scores else None
+
+    @cached_property
+    def comparisons(self) -> list[Comparison]:
+        """Between the first few configurations that have enough seeds, and ran to the end."""
+        whole = (each for each in self.configurations if not each.irregularities())
+        eligible = [each for each in whole if len(each.known_scores) >= MIN_SEEDS_FOR_PROBABILITY]
+        found = []
+        for pair in combinations(eligible[:MAX_COMPARED], 2):
+            ours, theirs = ([self.sign * score for score in each.known_scores] for each in pair)
+            found.append(Comparison(*pair, *probability_of_improvement(ours, theirs)))
+        return found
 
     @cached_property
     def baselines(self) -> list[Baseline]:
-        own = self.best.experiment
-        is_score = self.criterion == (own.score_metric, own.score_mode) and self.best.is_judged
-        return baselines_of(self.configurations, self.criterion.sign if is_score else None)
+        """They have differences only if the run's own score is ranked."""
+        is_score = self.best.is_judged and _criterion(self.best) == (self.metric, self.mode)
+        found: dict[str, Baseline] = {}
+        for each in self.configurations:
+            for name, figures in each.finals[0].baselines.items() if each.finals else ():
+                key = repr((name, figures.episodes, figures.metrics))
+                baseline = found.setdefault(key, Baseline(name, name, figures, each))
+                if is_score and (difference := Difference.over_seeds(each.finals, name, self.sign)):
+                    baseline.differences[each.rank] = difference
+        for baseline in found.values():
+            if level := self.level_of(baseline):
+                baseline.mean, baseline.interval = level.mean, level.interval()
+            if sum(other.name == baseline.name for other in found.values()) > 1:
+                baseline.label += f", beside #{baseline.host.rank}"
+        return list(found.values())
 
     def level_of(self, baseline: Baseline, metric: str | None = None) -> Estimate | None:
         """What a baseline gets on that metric, by default the one that is ranked."""
@@ -84,20 +152,15 @@ class Ranking:
         name = episode_metric(self._named(metric))
         return baseline.figures.estimate(name) if name else None
 
-    @property
-    def is_self_play(self) -> bool:
-        return self.best.experiment.self_play is not None
-
     def random_level(self, metric: str | None = None) -> Estimate | None:
         """What a random policy gets on that metric, by default the one that is ranked."""
-        is_final = metric is None and self.best.is_judged
-        metric = self._named(metric)
-        metric = f"evaluation/{episode_metric(metric)}" if is_final else metric
-        level = self.playback.random.get(metric) if self.playback else None
+        name, is_final = self._named(metric), metric is None and self.best.is_judged
+        name = f"evaluation/{episode_metric(name)}" if is_final else name
+        level = self.playback.random.get(name) if self.playback else None
         return Estimate(*level) if level else None
 
     def _named(self, metric: str | None) -> str:
-        metric = metric or self.criterion.metric or "score"
+        metric = metric or self.metric or "score"
         own = {"score": self.best.experiment.score_metric, "default_score": "score"}
         return own.get(metric) or metric
 
@@ -107,218 +170,127 @@ class Ranking:
         return tasks[0] == tasks[1] and not other.on_earlier_task()
 
     def add_playback(self, playback: Playback | None) -> None:
-        self.playback, sign = playback, self.criterion.sign
+        """With None, the random level is taken from another run on the same task, if any."""
+        peers = list(filter(self.has_task_of_best, self.configurations))
+        for each in peers:
+            is_alike = each.experiment.evaluation.args == self.best.experiment.evaluation.args
+            if not playback and is_alike and (found := each.stored_playback()) and found.random:
+                playback = replace(found, film=b"", notes=[], has_failed=False)
+        self.playback = playback
         if not (playback and (level := self.random_level())):
             return
-        for each in self.configurations:
-            if each.iqm is None or not self.has_task_of_best(each):
-                continue
-            spread = level.error * math.sqrt(playback.random_episodes)
-            ours = Estimate(sign * each.iqm, _standard_error(each, self.criterion.metric, spread))
-            if not ours.exceeds(Estimate(sign * level.mean, level.error)):
+        random = Estimate(self.sign * level.mean, level.error)
+        for each in peers:
+            error = self._standard_error(each, level.error * math.sqrt(playback.random_episodes))
+            if each.iqm is not None and not Estimate(self.sign * each.iqm, error).exceeds(random):
                 each.caveats.insert(0, "not clearly better than a random policy")
 
-    @cached_property
-    def comparisons(self) -> list[Comparison]:
-        """Between the first few configurations whose seeds are enough, and ran to the end."""
-        eligible = [
-            each
-            for each in self.configurations
-            if each.is_complete and not each.stages_left
-            if len(each.known_scores) >= MIN_SEEDS_FOR_PROBABILITY
-        ]
-        found = []
-        for pair in combinations(eligible[:MAX_COMPARED], 2):
-            ours, theirs = ([self.criterion.sign * s for s in each.known_scores] for each in pair)
-            found.append(Comparison(*pair, *seeds.probability_of_improvement(ours, theirs)))
-        return found
-
-    def rows(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "rank": each.rank,
-                "label": each.label,
-                "run": str(each.run.path),
-                "environment": self.title,
-                "params": each.params,
-                "iqm": each.iqm,
-                "mean": each.mean,
-                "interval": each.interval,
-                "final": each.is_judged,
-                "versus_first": each.versus_first,
-                "seeds": [
-                    {"trial": trial.id, "seed": trial.seed, "score": score}
-                    for trial, score in zip(each.trials, each.scores, strict=True)
-                ],
-                "caveats": each.caveats,
-            }
-            for each in self.configurations
-        ]
+    def _standard_error(self, each: Configuration, spread: float) -> float:
+        """Of the mean over the seeds. `spread` is the assumed standard deviation of an episode."""
+        if each.is_judged:  # The seeds have played the same episodes, so errors do not average out.
+            return fmean([own.error for own in each.estimates if own] or [math.inf])
+        errors, is_score = [], self.metric == each.experiment.score_metric
+        for history in each.histories:
+            if is_score and len(known := history.latest("score_sem")):
+                errors.append(float(known[0]))
+            elif len(recent := history.latest(self.metric or "score", WINDOW)) > 1:
+                # Estimate the noise from successive differences, which removes the trend.
+                errors.append(math.sqrt((np.diff(recent) ** 2).mean() / 2))
+            else:
+                counter = "evaluation/episodes" if each.is_evaluated else "episodes"
+                errors.append(spread / math.sqrt(max([1, *history.latest(counter)])))
+        return math.hypot(*errors) / len(errors)
 
 
 def rank(
-    configurations: Sequence[Configuration], metric: str | None = None, mode: Mode | None = None
+    runs: Sequence[RunResults], metric: str | None = None, mode: Mode | None = None
 ) -> list[Ranking]:
     """A ranking for each environment and score. `metric` and `mode` replace the runs' scores."""
-    metric = None if metric == "score" else metric
-    if metric is not None:
-        _check_reported(metric, [history for each in configurations for history in each.histories])
-        named = (c.experiment for c in configurations if c.experiment.score_metric == metric)
-        mode = mode or next((each.score_mode for each in named), "max")
-    groups: dict[tuple[str, Criterion], tuple[dict[str, Any], list[Configuration]]] = {}
-    summaries = {each.run.path: each.run.summary for each in configurations}
-    scores = {path: _RunScores.of(summary) for path, summary in summaries.items()}
-    for each in configurations:
-        experiment = each.experiment
-        criterion = Criterion(metric or experiment.score_metric, mode or experiment.score_mode)
-        _measure(each, criterion, scores[each.run.path])
-        environment = environments.environment_of(each)
-        key = environments.key_of(environment), criterion
-        groups.setdefault(key, (environment, []))[1].append(each)
-    for (_, criterion), (_, members) in groups.items():
-        own = {each.run.path: each.run.summary for each in members}
-        shared = _RunScores.of_several(own) if len(own) > 1 else {}
-        for each in members:
-            if shared:
-                _measure(each, criterion, shared[each.run.path])
-            _summarise(each)
-    titles = environments.titles([environment for environment, _ in groups.values()])
-    return [
-        Ranking(f"{key} {criterion}", title, criterion, _in_order(members, criterion))
-        for title, ((key, criterion), (_, members)) in zip(titles, groups.items(), strict=True)
+    names = [each.run.summary.name for each in runs]
+    names = names if len(set(names)) == len(names) else folder_names(runs)
+    by_run = [
+        configurations_of(results, [name] if len(runs) > 1 else [])
+        for results, name in zip(runs, names, strict=True)
     ]
+    if (metric := None if metric == "score" else metric) is not None:
+        known = sorted({name for r in runs for h in r.histories.values() for name in h.metrics})
+        if metric not in known:
+            hint = f" Did you mean {close}?" if (close := closest(metric, known)) else ""
+            hint += f" They have: {', '.join(known) or 'no result yet'}."
+            raise ConfigError(f"--metric {metric}: no run has reported it.{hint}")
+        own = (_criterion(each) for configurations in by_run for each in configurations)
+        mode = mode or next((own_mode for name, own_mode in own if name == metric), "max")
+    groups: dict[tuple[str, str | None, Mode], list[Configuration]] = {}
+    environments: dict[object, dict[str, Any]] = {}
+    for configurations in by_run:
+        _measure(configurations, metric, mode)
+        for each in configurations:
+            environment = each.environment()
+            # Without its name, a renamed copy of the code is the same environment.
+            text = json.dumps(environment | {"name": None}, sort_keys=True, default=str)
+            groups.setdefault(key := (text, *_criterion(each, metric, mode)), []).append(each)
+            environments.setdefault(key, environment)
+    rankings = []
+    for key, members in groups.items():
+        _measure(members, metric, mode)  # Again, on what all the group's runs have in common.
+        title = title_of(environments[key], list(environments.values()))
+        rankings.append(Ranking(repr(key), title, key[1], key[2], members))
+    return rankings
 
 
-def _check_reported(metric: str, histories: Sequence[History]) -> None:
-    names = sorted({name for history in histories for name in history.metrics})
-    if metric not in names:
-        close = difflib.get_close_matches(metric, names, 1)
-        hint = f" Did you mean {close[0]}?" if close else ""
-        raise ConfigError(
-            f"--metric {metric}: no run has reported it.{hint} They have: "
-            f"{', '.join(names) or 'no result yet'}."
-        )
+def _criterion(
+    each: Configuration, metric: str | None = None, mode: Mode | None = None
+) -> tuple[str | None, Mode]:
+    return metric or each.experiment.score_metric, mode or each.experiment.score_mode
 
 
-class _RunScores(NamedTuple):
-    is_judged: bool
-    ranking: dict[str, Score]
-
-    @classmethod
-    def of(cls, summary: Summary, *, as_picked: bool = True) -> "_RunScores":
-        return cls(summary.is_judged, summary.scores(as_picked=as_picked))
-
-    @classmethod
-    def of_several(cls, runs: dict[Path, Summary]) -> dict[Path, "_RunScores"]:
-        """All runs pick on the same episodes, but in self-play each has met other opponents."""
-        trials = [trial for summary in runs.values() for trial in summary.trials]
-        if any(trial.self_play for trial in trials):
-            return {
-                path: cls(False, {trial.id: trial.training_score for trial in summary.trials})
-                for path, summary in runs.items()
-            }
-        have_picked = all(t.final.pick_score is not None for t in trials if t.final)
-        return {path: cls.of(summary, as_picked=have_picked) for path, summary in runs.items()}
-
-
-def _measure(each: Configuration, criterion: Criterion, run: _RunScores) -> None:
+def _measure(members: Sequence[Configuration], metric: str | None, mode: Mode | None) -> None:
     """Find each seed's value: in the final evaluation if that has it, or else last in training."""
-    metric, finals = criterion.metric, [trial.final for trial in each.trials]
-    is_score = criterion == (each.experiment.score_metric, each.experiment.score_mode)
-    if is_score and (run.is_judged or any(t.score_metric == metric for t in each.trials)):
-        each.is_judged = run.is_judged
-        standings = [run.ranking[trial.id] for trial in each.trials]
+    runs = {each.run.path: each.run.summary for each in members}
+    trials = [trial for summary in runs.values() for trial in summary.trials]
+    # In self-play each run's final evaluation has other opponents, so only training's compare.
+    by_training = len(runs) > 1 and any(trial.self_play for trial in trials)
+    as_picked = len(runs) == 1 or all(t.final.pick_score is not None for t in trials if t.final)
+    scores = {path: summary.scores(as_picked=as_picked) for path, summary in runs.items()}
+    judged = {path for path, summary in runs.items() if summary.is_judged and not by_training}
+    for each in members:
+        name, direction = _criterion(each, metric, mode)
+        own = [scores[each.run.path][trial.id] for trial in each.trials]
+        own = [trial.training_score for trial in each.trials] if by_training else own
+        is_score, each.is_judged = (name, direction) == _criterion(each), each.run.path in judged
+        if is_score and each.is_judged:
+            found = [trial.final.estimate() if trial.final else None for trial in each.trials]
         # A resume may have named another score since a trial's last iteration.
-        each.estimates = [
-            None
-            if not (score.is_known and (run.is_judged or trial.score_metric == metric))
-            else trial.final.estimate()
-            if run.is_judged and trial.final
-            else Estimate(score.value or 0.0, 0.0)
-            for trial, score in zip(each.trials, standings, strict=True)
-        ]
-    else:
-        name = None if each.experiment.self_play else episode_metric(metric or "score")
-        each.estimates = [final.estimate(name) if final and name else None for final in finals]
-        each.is_judged = any(each.estimates)
-        if not each.is_judged:
-            last = (history.latest(metric or "score") for history in each.histories)
-            each.estimates = [Estimate(float(own[0]), 0.0) if len(own) else None for own in last]
-        standings = [
-            replace(run.ranking[trial.id], value=score, mode=criterion.mode)
-            for trial, score in zip(each.trials, each.scores, strict=True)
-        ]
-    known = [
-        s if e else replace(s, value=None) for s, e in zip(standings, each.estimates, strict=True)
-    ]
-    each.standing = Score.over_seeds(known)
-    in_order = sorted(zip(known, each.trials, strict=True), key=lambda pair: pair[0], reverse=True)
-    each.in_order = [trial for _, trial in in_order]
-    each.is_evaluated = each.is_judged or (metric or "").startswith("evaluation/")
-
-
-def _standard_error(configuration: Configuration, metric: str | None, spread: float) -> float:
-    """Of the mean of the seeds' final values, from the chance in their episodes.
-
-    `spread` is the standard deviation over episodes that a single value is taken to have.
-    """
-    if configuration.is_judged:  # The seeds have played the same episodes.
-        return fmean(each.error for each in configuration.estimates if each)
-    errors, is_score = [], metric == configuration.experiment.score_metric
-    for history in configuration.histories:
-        if is_score and len(known := history.latest("score_sem")):
-            errors.append(float(known[0]))
-        elif len(recent := history.latest(metric or "score", WINDOW)) > 1:
-            # Estimate the noise from successive differences, which removes the trend.
-            errors.append(math.sqrt(((recent[1:] - recent[:-1]) ** 2).mean() / 2))
+        elif is_score and any(trial.score_metric == name for trial in each.trials):
+            found = [
+                Estimate(score.value or 0.0, 0) if trial.score_metric == name else None
+                for trial, score in zip(each.trials, own, strict=True)
+            ]
         else:
-            counter = (
-                "evaluation/episodes" if (metric or "").startswith("evaluation/") else "episodes"
-            )
-            errors.append(spread / math.sqrt(max([1, *history.latest(counter)])))
-    return math.hypot(*errors) / max(1, len(errors))
+            key = None if each.experiment.self_play else episode_metric(name or "score")
+            found = [t.final.estimate(key) if t.final and key else None for t in each.trials]
+            each.is_judged = any(found)
+            if not each.is_judged:
+                last = (history.latest(name or "score") for history in each.histories)
+                found = [Estimate(float(values[0]), 0) if len(values) else None for values in last]
+            means = (estimate.mean if estimate else None for estimate in found)
+            own = [replace(s, value=v, mode=direction) for s, v in zip(own, means, strict=True)]
+        measured = list(zip(own, found, strict=True))
+        each.estimates = [estimate if score.is_known else None for score, estimate in measured]
+        each.standings = [s if estimate else replace(s, value=None) for s, estimate in measured]
+        each.is_evaluated = each.is_judged or (name or "").startswith("evaluation/")
 
 
-def _in_order(found: list[Configuration], criterion: Criterion) -> list[Configuration]:
-    """Tasks are numbered within a run, so across runs only being on an earlier one counts."""
-    found.sort(key=lambda c: replace(c.standing, task=-bool(c.on_earlier_task())), reverse=True)
-    # The first was not chosen beforehand, so any pair might have been the one that is compared.
-    level, first = 1 - FALSE_CLAIMS / max(1, math.comb(len(found), 2)), found[0]
-    for place, each in enumerate(found, 1):
-        each.rank = place
-        if each.environment_params != first.environment_params:
-            each.caveats.append("its environment has other settings than the first's")
-        elif place > 1 and each.known_scores:
-            lead = Estimate.of(each.known_scores).minus(Estimate.of(first.known_scores))
-            margin = math.hypot(lead.margin(level), _luck(each, first, criterion, level))
-            difference = estimates.around(lead.mean, margin)
-            each.versus_first = estimates.verdict(difference, criterion.sign)
-            if each.versus_first == "can't tell":
-                each.caveats.append("can't be told from the first")
-        if not each.is_judged and any(other.is_judged for other in found):
-            each.caveats.append("scored in training, as it has had no final evaluation")
-    return found
+def probability_of_improvement(
+    ours: Sequence[float], theirs: Sequence[float]
+) -> tuple[float, Interval]:
+    """The chance that a seed of ours scores above one of theirs, where a tie counts half.
 
-
-def _luck(one: Configuration, other: Configuration, criterion: Criterion, level: float) -> float:
-    """The margin of their difference that is due to the episodes, which all seeds have shared."""
-    finals = [[t.final for t in each.trials if t.final] for each in (one, other)]
-    kinds = {(e.metric, e.episodes, len(e.blocks)) for own in finals for e in own}
-    if one.is_judged and other.is_judged and [k[0] for k in kinds] == [criterion.metric]:
-        ours, theirs = (np.mean([each.blocks for each in own], axis=0) for own in finals)
-        return Estimate.of((ours - theirs).tolist()).margin(level) if ours.size else math.inf
-    margins = ([e.margin(level) for e in each.estimates if e] for each in (one, other))
-    return math.hypot(*(fmean(each) for each in margins if each))
-
-
-def _summarise(configuration: Configuration) -> None:
-    scores, caveats = configuration.known_scores, configuration.caveats
-    if scores:
-        configuration.iqm, configuration.mean = interquartile_mean(scores), fmean(scores)
-    if len(scores) >= MIN_SEEDS_FOR_INTERVAL:
-        known = [each for each in configuration.estimates if each]
-        configuration.interval = estimates.interval_over_seeds(known)
-    else:
-        noun = "seed" if len(scores) == 1 else "seeds"
-        caveats.append(f"{len(scores)} scored {noun}: too few for an interval")
-    caveats += configuration.irregularities()
+    Its 95% interval is method 5 of Newcombe (2006). A bootstrap would claim certainty whenever all
+    our seeds are above all theirs.
+    """
+    wins = (np.sign(np.subtract.outer(ours, theirs)) + 1) / 2
+    share, seeds, p = float(wins.mean()), sum(wins.shape) / 2, np.linspace(0, 1, 1001)
+    variance = p * (1 - p) * (1 + (seeds - 1) * ((1 - p) / (2 - p) + p / (1 + p))) / wins.size
+    plausible = p[np.abs(share - p) <= 1.96 * np.sqrt(variance)]
+    return share, (float(plausible[0]), float(plausible[-1]))

@@ -1,53 +1,61 @@
-"""Writes report.html and report.csv, and the figures if they are asked for."""
+"""Writes report.html and report.csv, and what else is asked for. Returns the ranking as JSON."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from harness import redaction
 from harness.config.document import native_path
 from harness.config.score import Mode
-from harness.errors import ConfigError
-from harness.reporting import details, page, paper_table, playing
-from harness.reporting.configuration import configurations_of
-from harness.reporting.own_files import place_for
+from harness.errors import ConfigError, end_of
+from harness.processes import keeper, last_words
+from harness.reporting import page, tables
+from harness.reporting.configuration import open_runs, runs_inside
+from harness.reporting.playback import DONE, Playback
 from harness.reporting.plots import Plots
 from harness.reporting.ranking import Ranking, rank
-from harness.reporting.selection import open_runs, runs_inside
-from harness.reporting.table import CSV_SIGNATURE, as_csv
 from harness.runs import atomic
 from harness.runs.reader import Location, StoredRun
+from harness.runs.s3 import bucket_copy
 from harness.runs.s3.mirror import is_address
 
+Say = Callable[[str], None]
 MIN_STEPS_TO_PLAY = 10_000
 """After a shorter run, playing would cost about as much as the training did."""
+TIME_LIMIT, RANDOM_SECONDS = 90, 15
+_VARIABLES = {"CUDA_VISIBLE_DEVICES": "", "SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
 _PAGE_SIGNATURE = b'<script type="application/octet-stream" id="plotly">'
 
 
-def write_in_run(run: Path, say: Callable[[str], None], seconds: float = 0) -> None:
+def write_in_run(run: Path, say: Say, seconds: float = 0) -> None:
     """The run's own report and table. `seconds` are for playing a random policy."""
-    stored = StoredRun.open(run)
-    summary = stored.summary
+    summary = (stored := StoredRun.open(run)).summary
     is_long = sum(trial.env_steps for trial in summary.trials) >= MIN_STEPS_TO_PLAY
     play = bool(seconds) and is_long and summary.status == "finished"
     play = play and stored.study().experiment.report.play
     if not (has_final := any(trial.final for trial in summary.trials)):
-        paper_table.remove(run / "table")
-    write([run], say=say, play=play, seconds=seconds, table=run / "table" if has_final else None)
+        for outdated in tables.paper_files(run / "table"):
+            outdated.unlink(missing_ok=True)
+    write([run], say, play=play, seconds=seconds, table=run / "table" if has_final else None)
 
 
 def write(
     locations: Sequence[Location],
-    *,
-    say: Callable[[str], None],
+    say: Say,
     out: Path | None = None,
     metric: str | None = None,
     mode: Mode | None = None,
     figures: Path | None = None,
     play: bool = False,
-    seconds: float = playing.RANDOM_SECONDS,
     table: Path | None = None,
     columns: Sequence[str] = (),
+    seconds: float = RANDOM_SECONDS,
 ) -> dict[str, Any]:
     """`out` is the page's file. Default: in the one run or folder, else the working directory."""
     if mode not in (None, "min", "max"):
@@ -56,50 +64,50 @@ def write(
         raise ConfigError(f"--out {out} must end in .html.")
     if columns and not table:
         raise ConfigError("--column would be ignored: it needs --table FILE.")
-    results, warnings = open_runs(locations)
-    runs = [each.run for each in results]
-    path = out or place_for(_default_folder(locations, runs) / "report.html", _PAGE_SIGNATURE)
+    runs, warnings = open_runs(locations)
+    folder = runs[0].run.path if len(runs) == 1 and not is_address(locations[0]) else Path()
+    if len(locations) == 1 and runs_inside(locations[0]):
+        folder = native_path(os.fspath(locations[0]))
+    path = out or tables.place_for(folder / "report.html", _PAGE_SIGNATURE)
     if not path.parent.is_dir():
         raise ConfigError(f"Cannot write {path}: there is no folder {path.parent}.")
-    rankings = rank(configurations_of(results), metric, mode)
     if table and table.resolve().with_suffix("") == path.resolve().with_suffix(""):
         raise ConfigError(f"--table {table} would take the place of the report's own CSV file.")
-    with _writing():
-        tables = paper_table.write(rankings, table, columns) if table else []
-    for each in (
-        c
-        for r in rankings
-        for c in r.configurations
-        if table and not any(t.final for t in c.trials)
-    ):
+    rankings, images = rank(runs, metric, mode), []
+    for each in (c for r in rankings for c in r.configurations if table and not c.finals):
         warnings.append(f"{each.label} is not in the table, as it has had no final evaluation.")
-    for ranking in rankings:
-        playback = playing.stored_playback(ranking.best)
-        if play and (playback is None or playback.has_failed):
-            playback = playing.play(ranking, say, seconds)
-            is_runs_own = not (metric or mode) and path.parent.resolve() == ranking.best.run.path
-            if playback and is_runs_own:
-                with _writing():
-                    playback.write(path.parent)
-        ranking.add_playback(playback or playing.borrowed_playback(ranking))
-    drawn = [(ranking, Plots(ranking)) for ranking in rankings]
-    title = ", ".join(dict.fromkeys(run.summary.name for run in runs))
+    title = ", ".join(dict.fromkeys(each.run.summary.name for each in runs))
     title = title if len(title) < 80 else f"{len(runs)} runs"
-    html = b"".join(page.render(title, lambda: page.content(runs, drawn, warnings)))
-    with _writing():
-        atomic.replace(path, html)
-        csv = place_for(path.with_suffix(".csv"), CSV_SIGNATURE)
-        atomic.replace(csv, as_csv(rankings))
-        files = _save_figures([plots for _, plots in drawn], figures) if figures else []
+    try:
+        for_paper = tables.write_for_paper(rankings, table, columns) if table else []
+        for ranking in rankings:
+            playback = ranking.best.stored_playback()
+            if play and (playback is None or playback.has_failed):
+                playback = _play(ranking, say, seconds)
+                is_own = not (metric or mode) and path.parent.resolve() == ranking.best.run.path
+                if playback and is_own:
+                    playback.write(path.parent)
+            ranking.add_playback(playback)
+        drawn = list(map(Plots, rankings))
+        pieces = page.render(title, lambda: page.content(runs, drawn, warnings))
+        atomic.replace(path, b"".join(pieces))
+        csv = tables.write_report_csv(rankings, path.with_suffix(".csv"))
+        if figures:
+            from harness.reporting.figures import save
+
+            images = save(drawn, figures)
+    except OSError as error:
+        place = Path(error.filename).parent if error.filename else "the report"
+        raise ConfigError(f"Cannot write to {place}: {error.strerror}.") from None
     failed = (each.playback for each in rankings if each.playback and each.playback.has_failed)
     failures = [text for each in failed for text in each.notes]
     environments = list(map(_described, rankings))
     return {
         "page": str(path),
         "csv": str(csv),
-        "figures": list(map(str, files)),
-        "tables": list(map(str, tables)),
-        "ranking": [row for ranking in rankings for row in ranking.rows()],
+        "figures": list(map(str, images)),
+        "tables": list(map(str, for_paper)),
+        "ranking": [row for ranking in rankings for row in _rows(ranking)],
         "environments": environments,
         "reproduce": next((each["reproduce"] for each in environments if each["reproduce"]), None),
         "warnings": warnings + failures,
@@ -107,55 +115,93 @@ def write(
     }
 
 
-def _default_folder(locations: Sequence[Location], runs: Sequence[StoredRun]) -> Path:
-    if is_address(first := locations[0]):
-        return Path()
-    if len(locations) == 1 and runs_inside(first):
-        return native_path(str(first))
-    return runs[0].path if len(runs) == 1 else Path()
-
-
-def _save_figures(environments: Sequence[Plots], folder: Path) -> list[Path]:
-    from harness.reporting import figures
-
-    return figures.save(environments, folder)
-
-
-@contextmanager
-def _writing() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        folder = Path(error.filename).parent if error.filename else "the report"
-        raise ConfigError(f"Cannot write to {folder}: {error.strerror}.") from None
+def _rows(ranking: Ranking) -> list[dict[str, Any]]:
+    return [
+        {
+            "rank": each.rank,
+            "label": each.label,
+            "run": str(each.run.path),
+            "environment": ranking.title,
+            "params": each.params,
+            "iqm": each.iqm,
+            "mean": each.mean,
+            "interval": each.interval,
+            "final": each.is_judged,
+            "versus_first": each.versus_first,
+            "seeds": [
+                {"trial": trial.id, "seed": trial.seed, "score": score}
+                for trial, score in zip(each.trials, each.scores, strict=True)
+            ],
+            "caveats": each.caveats,
+        }
+        for each in ranking.configurations
+    ]
 
 
 def _described(ranking: Ranking) -> dict[str, Any]:
     random = ranking.random_level()
     return {
         "environment": ranking.title,
-        "metric": ranking.criterion.metric or "score",
-        "mode": ranking.criterion.mode,
+        "metric": ranking.metric or "score",
+        "mode": ranking.mode,
         "configurations": len(ranking.configurations),
         "random": random and random.mean,
         "baselines": [
-            {
-                "name": each.label,
-                "score": level and level.mean,
-                "interval": level and level.interval(),
-                "differences": {str(rank): d._asdict() for rank, d in each.differences.items()},
-            }
+            {"name": each.label, "score": each.mean, "interval": each.interval}
+            | {"differences": {str(rank): d._asdict() for rank, d in each.differences.items()}}
             for each in ranking.baselines
-            for level in [ranking.level_of(each)]
         ],
         "probability_of_improvement": [
-            {
-                "first": each.first.label,
-                "second": each.second.label,
-                "probability": each.probability,
-                "interval": each.interval,
-            }
+            each._asdict() | {"first": each.first.label, "second": each.second.label}
             for each in ranking.comparisons
         ],
-        "reproduce": details.reproduction(ranking),
+        "reproduce": page.reproduction(ranking),
     }
+
+
+def _play(ranking: Ranking, say: Say, seconds: float) -> Playback | None:
+    """`seconds` are for the random policy. None if nothing can be played."""
+    run, trial = ranking.best.run, ranking.best_trial
+    checkpoints = list(run.directory.trial(trial.id).path.glob("checkpoint_*")) if trial else []
+    if ranking.best.experiment.env.is_external or not (trial and checkpoints):
+        return None
+    for each in checkpoints:
+        bucket_copy.fetch(each)  # The player's process knows only the folder.
+    say(f"Playing {ranking.title} for the report: a random policy, and a film of the best.")
+    with tempfile.TemporaryDirectory(prefix="harness-play-") as name:
+        (playback := Playback(trial.id, trial.iterations)).write(folder := Path(name))
+        failure = _run_player(run.path, folder, min(seconds, RANDOM_SECONDS), say)
+        playback = Playback.read(folder) or playback
+    if failure:
+        playback.notes.append(
+            redaction.blanked(f"Playing the environment for the report {failure}")
+        )
+        playback.has_failed = True
+    return playback
+
+
+def _run_player(run: Path, folder: Path, seconds: float, say: Say) -> str | None:
+    """Run the user's code in a process that stores each part in the folder. Returns any failure."""
+    command = [sys.executable, "-m", "harness.inference.playback", str(run), str(folder)]
+    env = os.environ | _VARIABLES | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    with (log := folder / "output").open("ab") as out:
+        player = subprocess.Popen(
+            [*command, str(seconds)], stdin=subprocess.DEVNULL, stdout=out, stderr=out, env=env
+        )
+    try:
+        for third in (1, 2, 3):
+            with suppress(subprocess.TimeoutExpired):
+                code = player.wait(TIME_LIMIT / 3)
+                if (folder / DONE).exists():
+                    return None
+                return f"failed: its process {last_words.explain([end_of(log)], code)}"
+            player.send_signal(last_words.SHOW_STACK)
+            time.sleep(0.5)
+            where = last_words.whereabouts([end_of(log)])
+            if third < 3:
+                say(f"Still playing after {TIME_LIMIT * third / 3:.0f} s.{where}")
+        return f"was stopped after {TIME_LIMIT} s.{where}"
+    finally:
+        if player.poll() is None:
+            keeper.end(player.pid)
+            player.wait()

@@ -2,15 +2,13 @@
 
 import json
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from harness.config.sweep import params_in
-from harness.reporting.history import History
-from harness.reporting.selection import RunResults, open_runs, short_names
+from harness.reporting.configuration import RunResults, folder_names, open_runs
 from harness.runs.reader import Location
 from harness.runs.summary import TrialSummary
 
@@ -21,10 +19,9 @@ def data_frame(locations: Sequence[Location]) -> pd.DataFrame:
     runs, problems = open_runs(locations)
     for text in problems:
         warnings.warn(text, stacklevel=3)
-    names = short_names([each.run for each in runs], may_be_experiment=False)
     frames = [
-        _of_trial(name, results, trial)
-        for name, results in zip(names, runs, strict=True)
+        _of_trial(results, trial).assign(run=name, trial=trial.id, seed=trial.seed)
+        for name, results in zip(folder_names(runs), runs, strict=True)
         for trial in results.run.summary.trials
         if results.histories[trial.id]
     ]
@@ -33,41 +30,19 @@ def data_frame(locations: Sequence[Location]) -> pd.DataFrame:
     return whole.reindex(columns=[*COLUMNS, *searched])
 
 
-def _of_trial(name: str, results: RunResults, trial: TrialSummary) -> pd.DataFrame:
-    history = results.histories[trial.id]
-    metrics = list(dict.fromkeys(["score", *history.metrics]))
-    places, values = [], []
+def _of_trial(results: RunResults, trial: TrialSummary) -> pd.DataFrame:
+    history, search = results.histories[trial.id], results.study.experiment.search
+    metrics, places, values = list(dict.fromkeys(["score", *history.metrics])), [], []
     for each in (history[metric] for metric in metrics):
         places.append(np.flatnonzero(~np.isnan(each)))
         values.append(each[places[-1]])
-    of_metric = np.repeat(np.arange(len(metrics)), list(map(len, places)))
-    of_iteration = np.concatenate(places)
-    columns = {
-        "run": name,
-        "trial": trial.id,
-        "seed": trial.seed,
-        "iteration": history["iterations"].astype(int)[of_iteration],
-        "env_steps": history["env_steps"].astype(int)[of_iteration],
-        "metric": pd.Series(metrics).array.take(of_metric),
-        "value": np.concatenate(values),
-    }
-    settings = dict(_settings(results, trial, history))
-    return pd.DataFrame(
-        columns | {path: each.take(of_iteration) for path, each in settings.items()}
-    )
-
-
-def _settings(
-    results: RunResults, trial: TrialSummary, history: History
-) -> Iterator[tuple[str, Any]]:
-    """Each searched setting's value in each iteration. Under PBT it changes as the trial goes."""
-    search, (configs, index) = results.study.experiment.search, history.configs()
-    versions = [
-        params_in(config, search) if search.scheduler == "pbt" and config else trial.params
-        for config in configs
-    ]
+    columns = {"iteration": history["iterations"], "env_steps": history["env_steps"]}
+    iterations = pd.DataFrame(columns).astype(int)
+    is_pbt = search.scheduler == "pbt"  # It changes the settings as the trial goes.
+    params = [params_in(c, search) if is_pbt and c else trial.params for c in history.configs]
     for path in trial.params:
-        values = [version[path] for version in versions]
-        # A list in a cell cannot be grouped by.
-        cells = [json.dumps(each) if isinstance(each, list | dict) else each for each in values]
-        yield path, pd.Series(cells).array.take(index)
+        cells = (each[path] for each in params)  # Pandas cannot group by a list or a dict.
+        iterations[path] = [json.dumps(c) if isinstance(c, list | dict) else c for c in cells]
+    names = pd.Series(metrics).array.repeat(list(map(len, places)))
+    rows = iterations.take(np.concatenate(places))
+    return rows.assign(metric=names, value=np.concatenate(values))

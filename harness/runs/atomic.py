@@ -84,10 +84,13 @@ def as_cell(value: Any) -> Any:
     return f"'{value}" if is_risky else value
 
 
-def as_csv(rows: Sequence[dict[str, Any]], first_columns: Iterable[str] = ()) -> str:
+def as_csv(rows: Sequence[dict[str, Any]]) -> str:
     """A table with a column for each key that any row has."""
-    columns = dict.fromkeys([*first_columns, *(key for row in rows for key in row)])
-    lines: list[list[Any]] = [list(columns), *([row.get(key) for key in columns] for row in rows)]
+    columns = dict.fromkeys(key for row in rows for key in row)
+    return csv_text([columns, *([row.get(key) for key in columns] for row in rows)])
+
+
+def csv_text(lines: Iterable[Iterable[Any]]) -> str:
     csv.writer(text := io.StringIO()).writerows(map(as_cell, line) for line in lines)
     return text.getvalue()
 

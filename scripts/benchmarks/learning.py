@@ -20,7 +20,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from harness.reporting.curves import COLOURS, band
+from harness.reporting.plots import COLOURS, band
 
 ROOT = Path(__file__).resolve().parents[2]
 SEEDS = (0, 1, 2)

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from harness import ConfigError
-from harness.reporting.curves import band, series
 from harness.reporting.history import History
+from harness.reporting.plots import band, series
 from harness.runs import atomic
 from harness.runs.trial_directory import Change
 from tests.reporting.runs import row, write_rows

@@ -7,8 +7,8 @@ from urllib.parse import quote, urlsplit
 
 import pytest
 
-from harness.reporting.live import LiveFolder
 from harness.reporting.playback import Playback
+from harness.reporting.watch import LiveFolder
 from harness.runs.directory import RunDirectory
 from tests.released.stored import STORED
 from tests.reporting.runs import make_run
