@@ -21,7 +21,7 @@ EPISODES, STEPS = 8, 10
 
 
 def why_needed(location: Location, trial: str, iteration: int) -> str | None:
-    """Why a policy that is deployed without them might act wrongly, and give no error."""
+    """Why a policy that is deployed without its wrappers might act wrongly, with no error."""
     try:
         with loading.playable(location, trial, iteration, 0) as host:
             env = host.experiment.env.model_copy(update={"wrappers": []})
@@ -73,8 +73,10 @@ def _episodes(host: LoadedPolicies, experiment: Experiment) -> list[_Episode]:
 
 
 def _are_alike(wrapped: _Episode, bare: _Episode, host: LoadedPolicies) -> bool:
-    """As far as both go, since a time limit may cut one short. A deployed policy needs no reward,
-    but other rewards may be the only sign of other actions."""
+    """Compare the steps that both have, as a time limit may cut one short.
+
+    Rewards count where the policy reads them, or where they are the only sign of changed actions.
+    """
     fields = ["observations"]
     sees_actions = wrapped.actions and wrapped.innermost is bare.innermost
     if sees_actions:

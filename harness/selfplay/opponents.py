@@ -173,7 +173,7 @@ class Opponents:
     def with_their_actions(
         self, envs: Sequence[int], actions: dict[str, Actions]
     ) -> dict[str, Actions]:
-        """Every time step of an ended game has been taken by now, so its opponent can leave."""
+        """Add the opponents' actions. First unseat those whose games have all ended."""
         for name in self._seated.keys() - {game.opponent for game in self._games}:
             for policy, opponent in self._seated.pop(name).items():
                 if isinstance(opponent, _FrozenPolicy):

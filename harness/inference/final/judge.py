@@ -27,7 +27,7 @@ from harness.runs.summary import Summary
 
 SHARE_OF_TRAINING, MIN_SECONDS = 0.1, 5.0
 MIN_PATIENCE, MAX_PATIENCE = 60.0, 1800.0
-"""Between these, one step may take twice as long as a whole trial did."""
+"""A step counts as hung after twice the longest trial's time, but within these limits."""
 _TIME_TO_START, _TIME_TO_STORE = 5.0, 0.25
 _VARIABLES = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "PYTHONHASHSEED": "0"}
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -49,7 +49,7 @@ def time_allowed(summary: Summary, concurrent_trials: int) -> float:
 def request_for(
     run: Path, summary: Summary, experiment: Experiment, cores: int, at_once: int, *, is_cold: bool
 ) -> Request:
-    """`is_cold` where no training has given the process a head start."""
+    """`is_cold` if the process was not started during training, and has its imports to do."""
     # A user who has set the runners may have a simulator of which only so many can run.
     if isinstance(runners := experiment.resources.env_runners, int):
         cores = max(1, min(cores, at_once * max(1, runners)))
@@ -118,7 +118,7 @@ class Judge:
             return
         run = RunDirectory(request.run)
         summary.warnings = outcome.warnings + _about_time(outcome)
-        if summary.final_seconds and not outcome.finals:  # The earlier one stands.
+        if summary.final_seconds and not outcome.finals:  # The earlier evaluation stands.
             return
         for folder, changes in outcome.changes.items():
             checkpoint.amend(folder, changes)

@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 
 def judge_if_due(location: Location, iteration: int | None, overrides: Sequence[str]) -> list[str]:
-    """Returns warnings."""
+    """Play and store the final evaluation, if it is missing or outdated. Returns warnings."""
     asked = [each for each in overrides if each.strip().startswith(STORED_IN_THE_RUN)]
     folder, is_checkpoint = run_of(location)
     if not asked and (is_checkpoint or iteration is not None or is_address(location)):

@@ -91,7 +91,7 @@ def _not_beaten(rounds: Rounds, candidates: Sequence[Player], played: Played) ->
 
 
 def _best(rounds: Rounds, candidates: Sequence[Player], played: Played) -> Player:
-    """The newest, unless another leads it by more than noise. With no episodes, training's."""
+    """The newest, unless another clearly leads it. With no episodes, the best in training."""
     by_checkpoint: dict[CheckpointInfo, Player] = {}
     for each in filter(played.get, candidates):
         if played[each].estimate(rounds.metric):
@@ -104,7 +104,7 @@ def _best(rounds: Rounds, candidates: Sequence[Player], played: Played) -> Playe
     gains = {newest: 0.0}
     for each in others:
         if lead := rounds.lead(each, newest, played):
-            # One episode has no interval, but it can agree with training.
+            # One episode has no interval, so its lead counts only for the best in training.
             is_backed = lead.size < 2 and each.checkpoint == candidates[0].checkpoint
             if lead.mean > (0 if is_backed else lead.margin(PICKING_LEVEL)):
                 gains[each] = lead.mean
@@ -143,7 +143,7 @@ def _newest_unless_beaten(rounds: Rounds) -> list[Player]:
 
 
 def _greedy_where_safe(rounds: Rounds, picks: Sequence[Player]) -> list[Player]:
-    """Whoever has beaten a greedy player once can repeat those moves. So it must never lose."""
+    """Greedy play is kept only if it never loses, as an opponent could repeat a winning game."""
     pairs = {
         p: [p._replace(is_greedy=way, rivals=(p,), meets_fixed=True) for way in (True, False)]
         for p in picks

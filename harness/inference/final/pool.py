@@ -77,7 +77,7 @@ class Round(NamedTuple):
     """Of all the episodes that it would play, given time."""
     deadline: float
     least: int = 0
-    """So many are played whatever the time, by those who have joined."""
+    """How many episodes are played whatever the time."""
     after: int = 0
     """How many episodes the earlier rounds had."""
 

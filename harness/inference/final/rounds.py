@@ -99,7 +99,7 @@ class Rounds:
                 del self.stored[trial]
             else:
                 trial.layout = layout
-        if self.request.warms_up and self.stored:  # Else that would pass for an episode's cost.
+        if self.request.warms_up and self.stored:  # Or tracing would count as an episode's time.
             trial, (first, *_) = next(iter(self.stored.items()))
             self.pool.warm_up(Player(trial, first), self.request.deadline)
             self._began = time.monotonic()
@@ -107,7 +107,7 @@ class Rounds:
     def _likeliest_first(
         self, entry: TrialSummary, stored: list[CheckpointInfo]
     ) -> list[CheckpointInfo]:
-        """The best in training is first, and is the only one if episodes cannot be the judge."""
+        """The best in training is first. It is alone if episodes cannot measure the score."""
         named = [e for e in stored if e.path == self._run.path / (entry.best_checkpoint or "")]
         if self.request.keeps_picks or (entry.score_metric and not self.experiment.episode_score):
             return named or stored[-1:]
@@ -122,7 +122,7 @@ class Rounds:
         return Player(trial, self.stored[trial][0], not final.explore)
 
     def plan(self, number: int, title: str, most: int, share: float) -> Round:
-        """It ends when that share of the time has passed. Each number has episodes of its own."""
+        """The round ends when that share of the time has passed. `number` decides its seeds."""
         request, rng = self.request, seeding.generator(0, seeding.Stream.FINAL_EVALUATION, number)
         seeds = seeding.draw_seeds(rng, request.episodes or most)
         deadline = self._began + share * (request.deadline - self._began)
