@@ -53,7 +53,7 @@ class EnvSchedule:
     ) -> None:
         """Without `all_worlds`, a batched environment is asked for one world, if `num_envs` can.
 
-        `cycle` is the layout's.
+        `cycle` is described in EnvLayout.
         """
         self._cycle = cycle
         self._wants_one_world = experiment.env.batched is True and not all_worlds
@@ -120,7 +120,7 @@ class EnvSchedule:
                 adapter.close()
                 return self._build(index, args, rng, after)
             adapter.schedule, self._copies[index] = self, _Copy(adapter, args, rng, after)
-            set_task.call()  # Its constructor need not read these.
+            set_task.call()  # The constructor may have left some arguments to set_task.
         for _ in range(after % self._cycle):
             adapter.skip_episode()
         return adapter

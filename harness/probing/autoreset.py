@@ -12,6 +12,7 @@ import numpy as np
 from harness.config import Experiment
 from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.batched.arrays import leaves, on_host
+from harness.envs.batched.methods import is_gymnasiums_own
 from harness.envs.batched.worlds import (
     DISABLED,
     NEXT_STEP,
@@ -19,7 +20,6 @@ from harness.envs.batched.worlds import (
     WRITE_AUTORESET,
     ByAgent,
     WorldsStep,
-    is_gymnasiums_own,
 )
 from harness.seeding import seeded_globally
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from harness.config import Experiment
 from harness.envs.adapters import ALL, Agent, DictStep, EnvAdapter
 from harness.envs.layout import EnvLayout, PolicySpaces
-from harness.envs.vector.dict_batch import check_common_reward, checked_reward
+from harness.envs.vector.dict_batch import DictEnvBatch, check_common_reward, checked_reward
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.episode_stats import EpisodeStats
 from harness.envs.vector.normalizer import Normalizer
@@ -57,11 +57,7 @@ class ExternalEpisodes:
             normalizers=normalizers,
         )
         self._collector = Collector(
-            self._vector_env,
-            actors,
-            experiment,
-            greedy=greedy,
-            record=self._is_learning,
+            self._vector_env, actors, experiment, greedy=greedy, record=self._is_learning
         )
         self._running: set[int] = set()
         self._is_lenient = experiment.env.is_lenient
@@ -111,23 +107,12 @@ class ExternalEpisodes:
     def step(self, steps: Mapping[int, DictStep]) -> dict[int, dict[Agent, Any]]:
         """Take a reported step for each of some slots, and return the agents' actions by slot."""
         self._report(steps)
-        vector_env, timesteps = self._vector_env, self._collector.observe()
+        self._collector.observe()
         actions = self._collector.act(np.ones(len(self._envs), bool))
-        vector_env.record_actions(actions)
-        replies: dict[int, dict[Agent, Any]] = {slot: {} for slot in steps}
-        for name, (agent_slots, rows) in actions.items():
-            observed = timesteps[name]
-            episode_of = dict(zip(observed.slots.tolist(), observed.envs.tolist(), strict=True))
-            policy = self.layout.policies[name]
-            decoded = policy.actions.decode(rows)
-            for agent_slot, row, action in zip(agent_slots.tolist(), rows, decoded, strict=True):
-                agent, _ = vector_env.env_batch.agent_in_slot(name, agent_slot)
-                if own := policy.agent_actions.get(str(agent)):
-                    (action,) = own.decode(row[None])
-                replies[episode_of[agent_slot]][agent] = action
+        self._vector_env.record_actions(actions)
         if not self._is_learning:
-            vector_env.episode_stats.drain()
-        return replies
+            self._vector_env.episode_stats.drain()
+        return cast(DictEnvBatch, self._vector_env.env_batch).decoded(steps, actions)
 
     def abandon(self, slot: int) -> None:
         """Truncate an episode. Its steps are learned from, but its return is not reported."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -77,22 +77,18 @@ class Rollout:
 
     def split(self, key: str) -> dict[int, "Rollout"]:
         """A rollout for each value of a column that the rows are sorted by."""
-        edges = {}
-        numbers = np.unique(self.columns[key]).tolist()
-        tables = {"rows": self.columns[key], "final": self.final_inputs[key]}
-        if self.seq_lens is not None:
-            tables["sequences"] = self.columns[key][np.cumsum(self.seq_lens) - 1]
-        for name, column in tables.items():
-            starts = [*column.searchsorted(numbers).tolist(), len(column)]
-            edges[name] = [slice(*each) for each in pairwise(starts)]
-        parts = {}
-        for index, number in enumerate(numbers):
-            rows, final, *sequences = (each[index] for each in edges.values())
+        numbers, parts = self.columns[key], {}
+        of_sequences = numbers[:0] if self.seq_lens is None else numbers[self.seq_lens.cumsum() - 1]
+        for number in np.unique(numbers).tolist():
+            rows, final, sequences = (
+                slice(*each.searchsorted([number, number + 1]))
+                for each in (numbers, self.final_inputs[key], of_sequences)
+            )
             parts[number] = Rollout(
                 {k: values[rows] for k, values in self.columns.items() if k != key},
                 {k: values[final] for k, values in self.final_inputs.items() if k != key},
-                None if self.seq_lens is None else self.seq_lens[sequences[0]],
-                [part[sequences[0]] for part in self.states],
+                None if self.seq_lens is None else self.seq_lens[sequences],
+                [part[sequences] for part in self.states],
             )
         return parts
 

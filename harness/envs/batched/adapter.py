@@ -78,7 +78,7 @@ class OneWorldAdapter(EnvAdapter):
             if found := masks_in(step.observations[agent], infos.get(agent), key, count):
                 try:
                     allowed[found[1]] = read_masks(*found, codec, str)[found[1]]
-                except EnvError:  # A last step's may allow nothing. Training reports a faulty one.
+                except EnvError:  # An episode's last mask may allow nothing. Training checks masks.
                     for world in np.flatnonzero(found[1]):
                         with suppress(EnvError):
                             own = found[0][world : world + 1], found[1][world : world + 1]

@@ -99,7 +99,7 @@ def info_numbers(
             yield from info_numbers(value, has & ended, ended, convert, prefix)
             continue
         if isinstance(final, Mapping) and name in final:
-            has = has & ~ended  # Theirs is from the reset.
+            has = has & ~ended  # For a world that has ended, this value is from its reset.
         if _is_number_for_each(value, worlds):
             yield f"{prefix}{name}", convert(value).reshape(worlds), has
         else:

@@ -4,23 +4,16 @@ import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import product
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector import VectorEnv
 
 from harness.config.settings import Env
-from harness.envs.adapters import (
-    MASK_METHODS,
-    SINGLE_AGENT,
-    Agent,
-    checked_step_result,
-    required_parameters,
-    reset_env,
-)
+from harness.envs.adapters import SINGLE_AGENT, Agent, checked_step_result, reset_env
 from harness.envs.batched.arrays import (
     copied,
     differ,
@@ -37,6 +30,7 @@ from harness.envs.batched.infos import (
     timed_out,
     with_arrays_copied,
 )
+from harness.envs.batched.methods import is_gymnasiums_own, mask_method, method_of_worlds
 from harness.envs.batched.vmas_reset import reset_together
 from harness.errors import EnvError
 from harness.spaces.masks import MASK, USUAL_KEYS, mask_in
@@ -82,20 +76,19 @@ class Worlds:
             raise EnvError(f"env.batched is true, but {env!r:.60} has no num_envs. Write auto.")
         self.env, self.count, self._settings = env, int(env.num_envs), settings
         self.declared_mode = _declared_mode(env)
-        self.mode = self.declared_mode or NEXT_STEP
+        written = None if settings.autoreset == "auto" else settings.autoreset
+        self.mode: str = written or self.declared_mode or NEXT_STEP
         """When a world begins its next episode, as `env.autoreset` names it."""
-        if settings.autoreset != "auto":
-            self.mode = settings.autoreset
         self.reads_state = self._is_training = self._doubts_mode = False
         self._ended: Any = None
         self.mask_key: str | None = None
-        """It is known after a reset."""
+        """The first reset finds it."""
         self._masks: Callable[[], Any] | None = None
         self._is_single = _has_one_agent(env)
         self.agents: list[Agent] = [SINGLE_AGENT] if self._is_single else _agents(env)
         self._is_by_name = self._is_single or isinstance(_spaces(env, "action"), Mapping)
         if getattr(env, "terminated_truncated", None) is False:
-            env.terminated_truncated = True  # Or vmas gives a time limit as a termination.
+            env.terminated_truncated = True  # Otherwise vmas's time limit is a termination.
         self._random_state = list(getattr(env, "vmas_random_state", ()))
         self._resets_together = type(env).__module__.startswith("vmas.") and not env.grad_enabled
         self._tensor: Any = None
@@ -119,7 +112,7 @@ class Worlds:
 
     @property
     def is_on_gpu(self) -> bool:
-        """It is known after a reset."""
+        """False until the first reset has shown a tensor."""
         return self._tensor is not None and bool(self._tensor.is_cuda)
 
     def space(self, kind: str, agent: Agent) -> Any:
@@ -199,10 +192,10 @@ class Worlds:
 
     @cached_property
     def _state(self) -> Callable[[], Any] | None:
-        return _method_of_worlds(self.env, "state")
+        return method_of_worlds(self.env, "state")
 
     def _find_masks(self, first: WorldsStep) -> None:
-        """Their key, or else the method that gives them."""
+        """Find the key of the masks, or else the method that gives them."""
         settings = self._settings
         self.mask_key = settings.mask_key
         if self.mask_key != MASK or not settings.action_mask or settings.is_lenient:
@@ -211,13 +204,7 @@ class Worlds:
             if mask_in(first.observations[agent], first.infos.get(agent), key) is not None:
                 self.mask_key = key
                 return
-        method = next(filter(None, map(partial(_method_of_worlds, self.env), MASK_METHODS)), None)
-        if method is None:
-            self._masks = _attribute_of_worlds(self.env, self.count)
-        elif not required_parameters(method):
-            self._masks = method
-        elif not self._is_single:
-            self._masks = lambda: list(map(method, self.agents))
+        self._masks = mask_method(self.env, self.count, None if self._is_single else self.agents)
 
     def _stepped(self, result: tuple[Any, ...]) -> WorldsStep:
         observations, infos = self._observations(result[0]), self._infos(result[-1])
@@ -388,15 +375,8 @@ def _has_one_agent(env: Any) -> bool:
     if hasattr(env, "single_action_space") or hasattr(env, "step_wait"):
         return True
     joint = getattr(env, "action_space", None)
-    return not (joint is None or getattr(env, "action_spaces", None) or _has_parts(joint))
-
-
-def _has_parts(space: Any) -> bool:
-    return isinstance(getattr(space, "spaces", space), Mapping | list | tuple)
-
-
-def is_gymnasiums_own(env: Any) -> bool:
-    return type(getattr(env, "unwrapped", env)) in (SyncVectorEnv, AsyncVectorEnv)
+    has_parts = isinstance(getattr(joint, "spaces", joint), Mapping | list | tuple)
+    return not (joint is None or has_parts or getattr(env, "action_spaces", None))
 
 
 def _declared_mode(env: Any) -> str | None:
@@ -412,36 +392,3 @@ def _declared_mode(env: Any) -> str | None:
     if hasattr(env, "reset_at"):
         return DISABLED
     return SAME_STEP if hasattr(env, "step_wait") else None  # As `gym` and VecEnv have it.
-
-
-def _method_of_worlds(env: Any, name: str) -> Callable[..., Any] | None:
-    """The environment's method, or else one that calls each of its worlds'."""
-    inner = getattr(env, "unwrapped", env)
-    for holder in (env, inner):
-        if callable(method := getattr(holder, name, None)):
-            return method
-    if is_gymnasiums_own(env):
-        has_it = all(inner.call("has_wrapper_attr", name))
-        if has_it and callable(inner.call("get_wrapper_attr", name)[0]):
-            return lambda: list(inner.call(name))
-    elif hasattr(env, "env_method") and name == "action_masks" and _has_method(env, name):
-        return partial(env.env_method, name)
-    return None
-
-
-def _attribute_of_worlds(env: Any, count: int) -> Callable[[], Any] | None:
-    """Reads an array with each world's mask, if the environment keeps one."""
-    inner = getattr(env, "unwrapped", env)
-    shapes: dict[str, Any] = {
-        name: getattr(getattr(inner, name, None), "shape", ()) for name in MASK_METHODS
-    }
-    name = next((n for n, shape in shapes.items() if shape[1:] and shape[0] == count), None)
-    return partial(getattr, inner, name) if name else None
-
-
-def _has_method(vec_env: Any, name: str) -> bool:
-    with suppress(AttributeError, NotImplementedError):
-        if hasattr(vec_env, "remotes"):  # A call that fails would end their processes.
-            return bool(vec_env.has_attr(name))
-        return vec_env.env_method(name) is not None
-    return False

@@ -1,7 +1,7 @@
 """Turns the steps of environments that return dicts by agent id into TimeSteps."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,9 +77,12 @@ class DictEnvBatch(EnvBatch):
         self._episodes[env] = self.stats.new_episode()
         self._add_timesteps(env, self._timed(adapter.reset, seed))
 
-    def step(self, envs: Sequence[int], actions_by_policy: dict[str, Actions]) -> list[int]:
+    def decoded(
+        self, envs: Iterable[int], chosen: dict[str, Actions]
+    ) -> dict[int, dict[Agent, Any]]:
+        """For each environment, the actions by agent id."""
         actions: dict[int, dict[Agent, Any]] = {env: {} for env in envs}
-        for policy, (slots, rows) in actions_by_policy.items():
+        for policy, (slots, rows) in chosen.items():
             buffer = self._buffers[policy]
             if buffer.has_unlike_bounds:
                 codecs = (buffer.active[slot].actions for slot in slots.tolist())
@@ -89,7 +92,10 @@ class DictEnvBatch(EnvBatch):
             for slot, action in zip(slots.tolist(), decoded, strict=True):
                 state = buffer.active[slot]
                 actions[state.env][state.agent] = action
-        done_envs = []
+        return actions
+
+    def step(self, envs: Sequence[int], actions_by_policy: dict[str, Actions]) -> list[int]:
+        actions, done_envs = self.decoded(envs, actions_by_policy), []
         for env in envs:
             adapter, episode = self.adapters[env], self._episodes[env]
             step = self._timed(adapter.step, actions[env])

@@ -78,7 +78,7 @@ class EpisodeSet:
         )
 
     def block_means(self, metric: str) -> list[float]:
-        """Of up to BLOCKS runs of successive episodes. They say less, but are short to store."""
+        """The means of up to BLOCKS runs of successive episodes: a short summary to store."""
         if not (found := self._mean_and_deviations(metric)):
             return []
         blocks = np.array_split(found[0] + found[1], min(BLOCKS, len(self)))
@@ -129,7 +129,7 @@ class EpisodeSet:
             return None
         mean = math.fsum(totals) / float(counts.sum())
         deviations = (totals - mean * counts) / counts.mean()
-        deviations[np.abs(deviations) <= 1e-12 * abs(mean)] = 0  # Rounding is no chance.
+        deviations[np.abs(deviations) <= 1e-12 * abs(mean)] = 0  # Rounding error is not noise.
         return mean, deviations, int(np.count_nonzero(counts))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 MAX_INFO_KEYS = 200
 """The most numbers that are reported from the top of infos, and as many again from inside them."""
 _MAX_SUMMED = 1000
-"""Likewise. More are summed than are reported, so that the most frequent can be found."""
+"""More keys are summed than are reported, so that the most frequent can be found."""
 SUCCESS_KEYS = ("success", "is_success")
 """Gymnasium-Robotics, Meta-World and highway-env give these at every step, some as floats."""
 _MAX_DEPTH = 4
@@ -77,8 +77,8 @@ class InfoSums:
         """The keys that count only at an episode's end. A mean over steps favours short episodes.
 
         Those are a success flag, a `scored` key that is true or false, and a key of either sort
-        that is 0 until the end: here, and in the other episodes that gave `stepwise`, as all who
-        are compared need the same rule. One that some of the `episodes` ended without is none.
+        that is 0 until the end and not in `stepwise`. That comes from the episodes that these are
+        compared with, which need the same rule. All of the `episodes` must have ended with the key.
         """
         return {
             key

@@ -23,7 +23,7 @@ class Script(NamedTuple):
     setting: str
     """What a message about it names."""
     must_obey_masks: bool = True
-    """Else it might gain by a move that no policy may make, or forfeit its games."""
+    """A script that ignored them might gain by an illegal move, or forfeit its games."""
 
     @classmethod
     def load(cls, reference: str, setting: str) -> "Script":

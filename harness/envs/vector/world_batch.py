@@ -10,7 +10,8 @@ from harness.envs.adapters import Agent
 from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.batched.arrays import on_host
 from harness.envs.batched.infos import info_numbers, masks_in
-from harness.envs.batched.worlds import ByAgent, WorldsStep, is_gymnasiums_own
+from harness.envs.batched.methods import is_gymnasiums_own
+from harness.envs.batched.worlds import ByAgent, WorldsStep
 from harness.envs.layout import AgentValidator
 from harness.envs.vector.batch import EnvBatch
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
