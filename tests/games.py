@@ -20,9 +20,9 @@ def game(name="Higher", algorithm="PPO", args=None, model=None, **self_play):
 def always(trainer, action):
     """Make each policy's network choose that action, by the bias of its last layer."""
     for name, learner in trainer.learners.items():
-        state, options = learner.get_state(), trainer.spec.layout.policies[name].actions.logits
+        state, options = learner.get_state(name), trainer.spec.layout.policies[name].actions.logits
         biases = [key for key, value in state["weights"].items() if value.shape == (options,)]
         (key,) = biases
         state["weights"][key] = 40 * np.eye(options, dtype=np.float32)[action]
-        learner.set_state(state)
+        learner.set_state(name, state)
     return trainer

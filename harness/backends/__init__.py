@@ -3,23 +3,25 @@
 import importlib
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, Protocol
 
 from harness import environ, invocation, usercode
-from harness.backends.without_rllib import NoFramework, PlainAlgorithm
+from harness.config import Experiment
 from harness.config.settings import Framework
 from harness.errors import ConfigError
-from harness.learning.interfaces import Algorithm, Backend, InferenceModel, Learner
-from harness.learning.stack.cpu import CpuDevice
-from harness.learning.stack.learner import Stack
-from harness.learning.stack.step import StackStep
+from harness.learning.framework_learner import FrameworkLearner
+from harness.learning.learner import Learner
+from harness.learning.networks import BuiltInNetwork
+from harness.learning.onnx_learner import Cpu, OnnxLearner
 from harness.learning.trainer import Trainer
 from harness.plan.trial import TrialSpec
 from harness.runners.local import Runners
 from harness.runners.worker import RolloutWorker, seed_everything
+from harness.runs.checkpoint import Snapshot
 
 ENVIRONMENT: dict[Framework, dict[str, str]] = {
     "tensorflow": {
@@ -45,6 +47,33 @@ MODULES: dict[Framework, tuple[str, ...]] = {
 }
 
 
+class Algorithm(Protocol):
+    """What a Tune trial runs: a Trainer, inside RLlib's Algorithm if it needs that."""
+
+    def train(self) -> dict[str, Any]: ...
+
+    def snapshot(self) -> Snapshot: ...
+
+    def load_snapshot(self, snapshot: Snapshot) -> None: ...
+
+    def stop(self) -> None: ...
+
+
+class PlainAlgorithm:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self.stop = trainer, trainer.close
+        self.snapshot, self.load_snapshot = trainer.snapshot, trainer.load_snapshot
+
+    def train(self) -> dict[str, Any]:
+        return self._trainer.step().row()
+
+
+def require_for_acting(experiment: Experiment) -> None:
+    """The built-in network acts without a framework."""
+    if experiment.has_custom_model:
+        require(experiment.framework)
+
+
 def require(framework: Framework) -> None:
     if missing := [module for module in MODULES[framework] if not usercode.is_installed(module)]:
         raise ConfigError(
@@ -58,8 +87,9 @@ def variables(framework: Framework) -> AbstractContextManager[Any]:
 
 
 def preload(framework: str) -> None:
-    """Import a framework now, so that processes which are forked later need not."""
-    _import(f"backends.{framework}.backend")
+    """Import a framework now, with RLlib's models, so that later forks need not."""
+    for module in ("backend", "actor", "custom"):
+        _import(f"backends.{framework}.{module}")
 
 
 def build(spec: TrialSpec) -> Algorithm:
@@ -69,7 +99,7 @@ def build(spec: TrialSpec) -> Algorithm:
     if not spec.paths.needs_rllib:
         return PlainAlgorithm(build_trainer(spec))
     os.environ.update(ENVIRONMENT[spec.experiment.framework])
-    _backend(spec).limit_resources(spec.plan)
+    backend_of(spec).limit_resources(spec.plan)
     algorithm: Algorithm = _import(f"rllib.{spec.experiment.framework}.algorithm").build(spec)
     return algorithm
 
@@ -79,12 +109,14 @@ def build_trainer(spec: TrialSpec) -> Trainer:
     if spec.plan.sampler == "rllib" or spec.experiment.rllib.callbacks.callbacks_class:
         raise ValueError("Callbacks and RLlib's sampler need `build`.")
     os.environ.update(ENVIRONMENT[spec.experiment.framework])
-    backend = _backend(spec) if spec.paths.needs_framework else cast(Backend, NoFramework())
-    learners, models = {}, {}
-    backend.limit_resources(spec.plan)
+    if backend := backend_of(spec) if spec.paths.needs_framework else None:
+        backend.limit_resources(spec.plan)
     seed_everything(spec.seed, backend)  # A custom model draws its weights from the global ones.
+    learners, models = [], {}
     for name in spec.in_framework:
-        learners[name], models[name] = backend.build_policy(spec, name)
+        learner, models[name] = backend_of(spec).build_custom_policy(spec, name)
+        learners.append(learner)
+    learners += [_built_in_learner(spec, names) for names in spec.stacks]
     worker = RolloutWorker(spec, backend, models)
     if spec.plan.env_runners:
         from harness.runners import remote  # It imports Ray.
@@ -93,46 +125,31 @@ def build_trainer(spec: TrialSpec) -> Trainer:
         runners: Runners = remote.RemoteRunners(spec, worker, start)
     else:
         runners = Runners(spec, worker)
-    return Trainer(spec, with_stacked_learners(spec, learners), runners)
+    return Trainer(spec, learners, runners)
 
 
 def build_worker(spec: TrialSpec, index: int) -> RolloutWorker:
     """The worker of a remote runner, in that runner's process."""
     os.environ.update(ENVIRONMENT[spec.experiment.framework])
-    backend = _backend(spec) if spec.paths.runners_need_framework else cast(Backend, NoFramework())
+    backend = backend_of(spec) if spec.paths.runners_need_framework else None
     seed_everything(spec.seed, backend)
-    models = {name: backend.build_inference_model(spec, name) for name in spec.in_framework}
+    models = {name: backend_of(spec).build_custom_model(spec, name) for name in spec.in_framework}
     return RolloutWorker(spec, backend, models, index)
 
 
-def with_stacked_learners(spec: TrialSpec, others: dict[str, Learner]) -> dict[str, Learner]:
-    def make_device(step: StackStep) -> Any:
-        if spec.plan.gpus:
-            return _backend(spec).stack_device(spec, step)
-        return CpuDevice(step, spec.plan.learner_threads)
-
-    learners = dict(others)
-    for names in spec.paths.stacks:
-        learners |= Stack(spec, names, make_device).learners()
-    return {name: learners[name] for name in spec.layout.policies}
+def backend_of(spec: TrialSpec) -> Any:
+    """The framework's backend.py."""
+    return _import(f"backends.{spec.experiment.framework}.backend")
 
 
-def build_inference_model(spec: TrialSpec, policy: str) -> InferenceModel:
-    return _backend(spec).build_inference_model(spec, policy)
-
-
-def build_on_cpu(spec: TrialSpec, policy: str) -> tuple[Learner, InferenceModel]:
-    """A policy to try out, for a spec whose plan has no GPU."""
-    return _backend(spec).build_policy(spec, policy)
-
-
-def on_cpu(spec: TrialSpec) -> AbstractContextManager[Any]:
-    return _backend(spec).on_cpu()
-
-
-def _backend(spec: TrialSpec) -> Backend:
-    backend: Backend = _import(f"backends.{spec.experiment.framework}.backend")
-    return backend
+def _built_in_learner(spec: TrialSpec, names: Sequence[str]) -> Learner:
+    rngs, is_appo = list(map(spec.initial_weights_rng, names)), spec.experiment.algorithm == "APPO"
+    training = spec.experiment.settings_of(names[0]).training
+    network = partial(BuiltInNetwork, spec.network_of(names[0]), rngs, training, is_appo=is_appo)
+    if names[0] in spec.paths.learning_in_onnx:
+        return OnnxLearner(spec, names, network(cpu := Cpu()), cpu)
+    device = backend_of(spec).device(spec, bool(spec.plan.gpus))
+    return FrameworkLearner(spec, names, network(device), device)
 
 
 def _import(module: str) -> Any:

@@ -10,8 +10,9 @@ from harness.envs.layout import PolicySpaces
 from harness.envs.vector.timestep import FIRST, NEXT, TRUNCATED, TimeSteps
 from harness.errors import ConfigError, TrialError, explain
 from harness.learning.advantages import with_advantages
-from harness.learning.interfaces import Coefficients, InferenceModel, Learner
-from harness.learning.minibatches import TrainBatch
+from harness.learning.learner import Learner, Update
+from harness.learning.losses import Coefficients
+from harness.models.actor import ActingModel
 from harness.plan.resources import TrialPlan
 from harness.plan.trial import TrialSpec
 from harness.sampling.collector import BatchedPolicy
@@ -32,8 +33,8 @@ def check_models(spec: TrialSpec) -> list[str]:
         headline = f"model.custom: {reference.rpartition(':')[2]}, the model of policy {name},"
         example, step = spec.layout.examples.get(name), "cannot be built"
         try:
-            with seeded_globally(0), backends.on_cpu(spec):
-                learner, model = backends.build_on_cpu(replace(spec, plan=TrialPlan()), name)
+            with seeded_globally(0), (backend := backends.backend_of(spec)).on_cpu():
+                learner, model = backend.build_custom_policy(replace(spec, plan=TrialPlan()), name)
                 step = "fails in a forward and backward pass"
                 _learn_once(spec, name, learner, model, example or _sampled(policy))
         except Exception as error:
@@ -72,11 +73,11 @@ def _sampled(policy: PolicySpaces) -> TimeSteps:
 
 
 def _learn_once(
-    spec: TrialSpec, name: str, learner: Learner, model: InferenceModel, example: TimeSteps
+    spec: TrialSpec, name: str, learner: Learner, model: ActingModel, example: TimeSteps
 ) -> None:
     """Each row of the example is an agent that acts twice."""
     settings, rng = spec.experiment.settings_of(name), np.random.default_rng(0)
-    model.set_weights(learner.get_weights())
+    model.set_weights(learner.get_weights(name))
     actor, count = model.make_actor(rng), len(example.slots)
     buffer = RolloutBuffer(actor.initial_state, settings.model.max_seq_len)
     policy = BatchedPolicy(actor, explore=True, buffer=buffer)
@@ -89,11 +90,10 @@ def _learn_once(
     assert rollout
     if not settings.trainable:
         return
-    batch = TrainBatch.of(
-        with_advantages(rollout, learner, spec.experiment.algorithm, settings.training)
-    )
-    whole = settings.training.model_copy(update={"minibatch_size": None, "num_minibatches": None})
-    stats = learner.update(batch, batch.minibatches(whole, rng), Coefficients(0.0, 0.01, 0.2))
-    weights = learner.get_weights().values()
+    batch = learner.load({name: rollout})
+    evaluated = learner.evaluate(batch)[name]
+    rollout = with_advantages(rollout, evaluated, spec.experiment.algorithm, settings.training)
+    stats = learner.update(batch, {name: Update(rollout, Coefficients(0.0, 0.01, 0.2), rng)})[name]
+    weights = learner.get_weights(name).values()
     if not (np.isfinite(stats["total_loss"]) and all(np.isfinite(each).all() for each in weights)):
         raise TrialError("Its loss or its gradient is NaN or infinite.")

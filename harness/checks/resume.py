@@ -150,7 +150,7 @@ def _fixed_settings(experiment: Experiment) -> dict[str, Any]:
     names = validation.with_networks(experiment)
     settings: dict[str, Any] = {
         "algorithm": experiment.algorithm,
-        "framework": experiment.framework,
+        "framework": experiment.framework if experiment.has_custom_model else None,
         "preset": experiment.preset,
         "self_play": bool(experiment.self_play),
         "env.normalize": experiment.env.normalize,

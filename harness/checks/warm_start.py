@@ -137,8 +137,9 @@ class WarmStart:
             theirs = snapshot.policies[their_name]
             inputs, settings = source.env_settings().items(), experiment.settings_of(name)
             units = source.training_settings(their_name).items() if settings.trainable else ()
+            framework = snapshot.framework if settings.model.custom else experiment.framework
             for setting, needed, has in (
-                ("framework", snapshot.framework, experiment.framework),
+                ("framework", framework, experiment.framework),
                 *((f"training.{k}", value, getattr(settings.training, k)) for k, value in units),
                 *(
                     (f"env.{key}", value, getattr(experiment.env, key))

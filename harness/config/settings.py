@@ -364,6 +364,10 @@ class Experiment(Section):
     def stage_count(self) -> int:
         return len(self.curriculum.stages) if self.curriculum else 1
 
+    @property
+    def has_custom_model(self) -> bool:
+        return any(self.settings_of(name).model.custom for name in self.blocks or [None])
+
     def learns(self, policy: str) -> bool:
         return (self.blocks.get(policy) or _NO_OVERRIDES).learns
 

@@ -124,11 +124,10 @@ class _OnnxActor:
 
 
 def _write(trained: LoadedPolicies, folder: Path) -> dict[str, float]:
-    assert trained.in_framework
     description = layout_to_json(trained.layout)
     for name, layout in trained.layout.policies.items():
         try:
-            trained.in_framework(name).to_onnx(folder / f"{name}.onnx")
+            trained.models[name].to_onnx(folder / f"{name}.onnx")
         except (HarnessError, OSError):
             raise
         except Exception as error:

@@ -21,8 +21,7 @@ from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
 from harness.envs.vector.scripted_policy import Script
 from harness.errors import ConfigError
 from harness.inference.networks import Networks, references_of
-from harness.learning.interfaces import InferenceModel
-from harness.models.actor import Actor, RandomActor
+from harness.models.actor import Actor, ExportedModel, RandomActor
 from harness.probing.probe import probe_env
 from harness.runs import checkpoint
 from harness.runs.checkpoint import Snapshot
@@ -45,7 +44,8 @@ class LoadedPolicies:
     moments: dict[str, RunningMeanStd]
     origin: dict[str, Any] = field(default_factory=dict)
     """Which run, trial and iteration they are from."""
-    in_framework: Callable[[str], InferenceModel] | None = None
+    models: dict[str, ExportedModel] = field(default_factory=dict)
+    """A checkpoint's, once the actors have been made."""
     warnings: list[str] = field(default_factory=list)
     training_episodes: list[Episode] = field(default_factory=list)
     """The last ones before the checkpoint."""
@@ -123,7 +123,7 @@ def load(
     run, name, stored = open_checkpoint(location, trial, iteration)
     snapshot = checkpoint.read(stored.path)
     experiment = run.experiment_of(name, snapshot.metadata.get("params"), overrides)
-    backends.require(experiment.framework)
+    backends.require_for_acting(experiment)
     for setting in experiment.rllib.connectors():
         if "env_runners" in setting:
             raise ConfigError(f"The run used {setting}, which works only in RLlib's own sampler.")
@@ -199,7 +199,7 @@ def of_snapshot(
         networks.rngs,
         frozenset(snapshot.greedy),
         moments,
-        in_framework=partial(networks.in_framework, snapshot),
+        models=networks.models,
         training_episodes=[Episode(**each) for each in snapshot.metadata["scores"]["recent"]],
     )
 

@@ -9,16 +9,14 @@ from harness import backends, usercode
 from harness.config import Experiment
 from harness.config.document import code_references
 from harness.envs.layout import EnvLayout
-from harness.learning.interfaces import InferenceModel, explain_weight_mismatch
-from harness.models.actor import Actor, ZeroCriticInput
-from harness.models.size import size_of
-from harness.models.stacked_actor import StackedModel
+from harness.models import migrate
+from harness.models.acting import BuiltInModel
+from harness.models.actor import Actor, ExportedModel, ZeroCriticInput, explain_weight_mismatch
 from harness.plan.resources import TrialPlan
 from harness.plan.trial import TrialSpec
 from harness.rllib import log_filter
-from harness.runs.checkpoint import Snapshot
+from harness.runs.checkpoint import Arrays, Snapshot
 from harness.runs.files import sources
-from harness.selfplay.opponents import ActorSource
 
 _SMALL_NETWORK = 10_000_000
 
@@ -32,46 +30,34 @@ class Networks:
             name: np.random.default_rng(None if seed is None else [seed, number])
             for number, name in enumerate(layout.policies)
         }
-        self._built: dict[str, tuple[ActorSource, Actor]] = {}
+        self.models: dict[str, ExportedModel] = {}
+        self._actors: dict[str, Actor] = {}
 
     def actors(self, snapshot: Snapshot) -> dict[str, Actor]:
         for name, spaces in self._spec.layout.policies.items():
-            network, actor = self._built.get(name) or (self._build(name, snapshot), None)
-            with explain_weight_mismatch(name):
-                network.set_weights(snapshot.policies[name]["weights"])
-            actor = actor or ZeroCriticInput(
-                network.make_actor(self.rngs[name]), spaces.critic_inputs
+            weights = {"weights": snapshot.policies[name]["weights"]}
+            model = self.models[name] = self.models.get(name) or self._build(
+                name, weights["weights"]
             )
-            self._built[name] = network, actor
-        return {name: actor for name, (_, actor) in self._built.items()}
+            with explain_weight_mismatch(name):
+                network = model.spec if isinstance(model, BuiltInModel) else None
+                model.set_weights(migrate.converted(network, weights)["weights"])
+            if name not in self._actors:
+                actor = model.make_actor(self.rngs[name])
+                self._actors[name] = ZeroCriticInput(actor, spaces.critic_inputs)
+        return dict(self._actors)
 
-    def in_framework(self, snapshot: Snapshot, policy: str) -> InferenceModel:
-        self._check_size(policy, snapshot)
-        with self._building():
-            model = backends.build_inference_model(self._spec, policy)
-        with explain_weight_mismatch(policy):
-            model.set_weights(snapshot.policies[policy]["weights"])
-        return model
-
-    def _build(self, policy: str, snapshot: Snapshot) -> ActorSource:
-        """A built-in dense or recurrent network needs no framework, whose import takes seconds."""
+    def _build(self, policy: str, weights: Arrays) -> ExportedModel:
         spec = self._spec
-        self._check_size(policy, snapshot)
-        is_built_in = spec.has_fast_paths and not spec.experiment.settings_of(policy).model.custom
-        if is_built_in and spec.network_of(policy).is_stackable:
-            return StackedModel(spec.parameters_of(policy), spec.layout.policies[policy].actions)
-        with self._building():
-            return backends.build_inference_model(spec, policy)
-
-    def _check_size(self, policy: str, snapshot: Snapshot) -> None:
-        """A few edited settings could ask for gigabytes, only to find that nothing fits."""
-        if self._spec.experiment.settings_of(policy).model.custom:
-            return
-        wanted = size_of(self._spec.network_of(policy)).weights
+        if spec.experiment.settings_of(policy).model.custom:
+            with self._building():
+                return backends.backend_of(spec).build_custom_model(spec, policy)
+        # A few edited settings could ask for gigabytes, only to find that nothing fits.
+        network, stored = spec.network_of(policy), sum(each.size for each in weights.values())
         with explain_weight_mismatch(policy):
-            stored = sum(each.size for each in snapshot.policies[policy]["weights"].values())
-            if wanted > stored + _SMALL_NETWORK:
+            if (wanted := network.weight_count) > stored + _SMALL_NETWORK:
                 raise ValueError(f"it has {wanted:,} weights, and the checkpoint {stored:,}")
+        return BuiltInModel(network)
 
     @contextmanager
     def _building(self) -> Iterator[None]:

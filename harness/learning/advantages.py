@@ -3,15 +3,11 @@
 Each array has a row for each step of a rollout's trajectories, end to end.
 """
 
-import math
-from dataclasses import replace
-
 import numpy as np
 
 from harness.config import Training
 from harness.errors import TrialError
-from harness.learning.interfaces import Learner
-from harness.learning.minibatches import TrainBatch
+from harness.learning.learner import NEXT_VALUES
 from harness.learning.return_scaling import ReturnScaling
 from harness.sampling.rollout import (
     ADVANTAGES,
@@ -23,31 +19,25 @@ from harness.sampling.rollout import (
     TRUNCATED,
     VALUE_TARGETS,
     VALUES,
+    Columns,
     Rollout,
-    concatenate_columns,
 )
-from harness.spaces.pixels import PIXELS
-
-_MINIBATCHES_PER_PASS = 4
-"""A forward pass keeps no activations, so it has room for several minibatches at once."""
-_IMAGES_PER_PASS = 512
-"""As floats, with their temporaries, they take ten times their size."""
 
 
 def with_advantages(
     rollout: Rollout,
-    learner: Learner,
+    evaluated: Columns,
     algorithm: str,
     training: Training,
     scaling: ReturnScaling | None = None,
 ) -> Rollout:
-    """The rollout with the learner's values, and the advantages and value targets from them.
+    """The rollout with what the learner has `evaluated`, and its advantages and value targets.
 
     `scaling` holds the running statistics so far, and gains this rollout's.
     """
     scaling = scaling or ReturnScaling(training)
-    rollout, next_values = _evaluate(rollout, learner, training, scaling)
-    columns = rollout.columns
+    columns = rollout.columns | evaluated | {VALUES: scaling.values_from(evaluated[VALUES])}
+    next_values = np.where(columns[TERMINATED], 0, scaling.values_from(columns.pop(NEXT_VALUES)))
     rewards, ends = columns[REWARDS], columns[TERMINATED] | columns[TRUNCATED]
     if training.normalize_rewards:
         rewards = scaling.scaled_rewards(rewards, returns_so_far(rewards, ends, training.gamma))
@@ -75,7 +65,8 @@ def with_advantages(
     if algorithm == "PPO" or training.normalize_values:
         advantages = (advantages - advantages.mean()) / max(1e-4 * scaling.unit, advantages.std())
     return rollout.with_columns(
-        {
+        columns
+        | {
             REWARDS: columns[REWARDS].astype(np.float32),
             ADVANTAGES: advantages.astype(np.float32),
             VALUES: scaling.in_critic_units(columns[VALUES]),
@@ -146,44 +137,3 @@ def _discounted_sums(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
         discounts[:-reach] = discounts[:-reach] * discounts[reach:]
         reach *= 2
     return sums
-
-
-def _evaluate(
-    rollout: Rollout, learner: Learner, training: Training, scaling: ReturnScaling
-) -> tuple[Rollout, np.ndarray]:
-    """The rollout with the learner's outputs, and the value of each row's next observation."""
-    size = training.minibatch_size
-    if training.num_minibatches:
-        size = math.ceil(len(rollout) / training.num_minibatches)
-    rows_per_pass = size and _MINIBATCHES_PER_PASS * size
-    if PIXELS in rollout.store:
-        rows_per_pass = min(size or _IMAGES_PER_PASS, _IMAGES_PER_PASS)
-    extended, is_final = rollout.with_final_rows()
-    batch = TrainBatch.of(_within_max_seq_len(extended, learner, rows_per_pass))
-    outputs = concatenate_columns(
-        [
-            {key: values[part.mask] for key, values in learner.evaluate(part).items()}
-            for part in batch.split(rows_per_pass)
-        ]
-    )
-    outputs[VALUES] = scaling.values_from(outputs[VALUES])
-    next_values = np.where(rollout.columns[TERMINATED], 0, np.roll(outputs[VALUES], -1)[~is_final])
-    columns = {key: values[~is_final] for key, values in outputs.items()}
-    return rollout.with_columns(columns), next_values
-
-
-def _within_max_seq_len(rollout: Rollout, learner: Learner, rows_per_pass: int | None) -> Rollout:
-    """Make a sequence of each final row that would be one row too many for a custom model."""
-    seq_lens, limit = rollout.seq_lens, learner.max_seq_len
-    if seq_lens is None or limit is None or not (is_long := seq_lens > limit).any():
-        return rollout
-    batch = TrainBatch.of(rollout).take(is_long, limit)
-    parts = [learner.states_after(part) for part in batch.split(rows_per_pass)]
-    repeats = 1 + is_long
-    new = np.cumsum(repeats)[is_long] - 1
-    seq_lens = np.minimum(seq_lens, limit).repeat(repeats)
-    seq_lens[new] = 1
-    states = [state.repeat(repeats, axis=0) for state in rollout.states]
-    for state, after in zip(states, zip(*parts, strict=True), strict=True):
-        state[new] = np.concatenate(after)
-    return replace(rollout, seq_lens=seq_lens, states=states)

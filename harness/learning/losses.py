@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from harness.config import Training
-from harness.learning.interfaces import Coefficients
 from harness.models.ops import Array, Ops
 from harness.sampling.rollout import ADVANTAGES, LOGP, TARGET_LOGP, VALUE_TARGETS
 
@@ -14,6 +13,14 @@ _TINY = 1e-30
 
 Mean = Callable[[Array], Array]
 """Averages over a minibatch's rows, leaving out those that are padding."""
+
+
+class Coefficients(NamedTuple):
+    """The settings of an update that change during training."""
+
+    lr: float
+    entropy: float
+    kl: float
 
 
 class PolicyOutputs(NamedTuple):
@@ -27,9 +34,11 @@ class PolicyOutputs(NamedTuple):
 
 
 class Losses(NamedTuple):
-    total: Array
-    policy: Array
-    value: Array
+    """The names are those of a result."""
+
+    total_loss: Array
+    policy_loss: Array
+    vf_loss: Array
     entropy: Array
     kl: Array
     approx_kl: Array

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from harness.envs.vector.episode_stats import Episode
 from harness.envs.vector.info_sums import without_a_mean
-from harness.learning.interfaces import Learner
+from harness.learning.learner import Learner
 from harness.plan.trial import TrialSpec
 from harness.runners.worker import RolloutResult
 from harness.sampling.rollout import REWARDS, Rollout
@@ -44,14 +44,14 @@ class Notices:
     ) -> Iterator[tuple[str, str]]:
         """Each warning with its subject. A later one on the same subject replaces it."""
         stats = sample.episode_stats
-        if names := ", ".join(name for name, each in updated.items() if each.has_dropout):
+        if names := ", ".join(name for name, each in updated.items() if each.network.has_dropout):
             yield (
                 "dropout",
                 f"The dropout in the model of policy {names} is switched off. It would change the "
                 "probabilities of actions between sampling and learning, which PPO's ratio "
                 "compares.",
             )
-        failures = filter(None, (each.fast_path_failure for each in updated.values()))
+        failures = filter(None, (each.failure for each in updated.values()))
         self._fast_path_failures |= {*failures, *sample.fast_path_failures}
         if causes := "; ".join(sorted(self._fast_path_failures)):
             yield (

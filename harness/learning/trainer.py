@@ -1,7 +1,7 @@
 """The training loop of PPO and APPO, for both frameworks and every sampler."""
 
 import math
-from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,13 +17,15 @@ from harness.envs.vector.normalizer import RunningMeanStd
 from harness.errors import TrialError
 from harness.learning.advantages import with_advantages
 from harness.learning.curriculum import CurriculumProgress
-from harness.learning.interfaces import Coefficients, Learner, Update, explain_weight_mismatch
+from harness.learning.learner import Learner, Update
+from harness.learning.losses import Coefficients
 from harness.learning.metrics import Measured, TrainingMetrics, batch_measures
-from harness.learning.minibatches import TrainBatch
 from harness.learning.notices import Notices
 from harness.learning.return_scaling import ReturnScaling
 from harness.learning.score import ScoreKeeper
 from harness.learning.thresholds import Confirmation, Threshold
+from harness.models import migrate
+from harness.models.actor import explain_weight_mismatch
 from harness.plan.trial import TrialSpec
 from harness.runners.local import Runners
 from harness.runners.worker import Evaluation, PolicyWeights, RolloutResult
@@ -33,17 +35,20 @@ from harness.sampling.rollout import Rollout
 from harness.seeding import Stream
 from harness.selfplay.league import League
 from harness.selfplay.opponents import FrozenWeights
+from harness.wording import listed
 
 MAX_EMPTY_ITERATIONS = 5
 """How many iterations in a row may give no trainable policy a row."""
 
 
 class Trainer:
-    def __init__(self, spec: TrialSpec, learners: dict[str, Learner], runners: Runners) -> None:
-        self.spec, self.learners, self.runners = spec, learners, runners
+    def __init__(self, spec: TrialSpec, learners: Sequence[Learner], runners: Runners) -> None:
+        self.spec, self.runners = spec, runners
+        by_name = {name: learner for learner in learners for name in learner.names}
+        self.learners = {name: by_name[name] for name in spec.layout.policies}
         self.iteration = 0
         """How many iterations are done."""
-        self._settings = {name: spec.experiment.settings_of(name) for name in learners}
+        self._settings = {name: spec.experiment.settings_of(name) for name in self.learners}
         self._kl_coeffs = {name: each.training.kl_coeff for name, each in self._settings.items()}
         self._scalings = {
             name: ReturnScaling(each.training) for name, each in self._settings.items()
@@ -65,7 +70,7 @@ class Trainer:
         self._evaluation: Measured | None = None
         """Of this iteration."""
         self._notices = Notices(spec)
-        self._device = _verified_device(spec, learners)
+        self._device = _verified_device(spec, self.learners)
         self._layout_json = layout_to_json(spec.layout)
 
     def step(self) -> Result:
@@ -84,8 +89,10 @@ class Trainer:
         sampled = clock.now()
 
         updates: dict[str, dict[str, float]] = {}
-        for names in self._learning_together(sample.rollouts):
-            updates |= self._update({name: sample.rollouts[name] for name in names})
+        for learner in dict.fromkeys(self.learners.values()):
+            names = [name for name in learner.names if self._settings[name].trainable]
+            if own := {name: sample.rollouts[name] for name in names if name in sample.rollouts}:
+                updates |= self._update(learner, own)
         updated = clock.now()
         self._count_if_empty(bool(updates))
 
@@ -146,7 +153,7 @@ class Trainer:
 
     def snapshot(self) -> Snapshot:
         states = {
-            name: learner.get_state() | self._scalings[name].get_state()
+            name: learner.get_state(name) | self._scalings[name].get_state()
             for name, learner in self.learners.items()
         }
         for name, stats in self._observation_stats.items():
@@ -170,10 +177,12 @@ class Trainer:
 
     def load_snapshot(self, snapshot: Snapshot) -> None:
         """A snapshot from `init_from` may lack some policies, and has no optimisers or counters."""
+        policies = dict(snapshot.policies)
         for name, state in snapshot.policies.items():
-            if name in self.learners:
+            if learner := self.learners.get(name):
                 with explain_weight_mismatch(name):
-                    self.learners[name].set_state(state)
+                    policies[name] = migrate.converted(learner.network.spec, state)
+                    learner.set_state(name, policies[name])
                 self._scalings[name].set_state(state)
             if name in self._observation_stats:
                 stats = RunningMeanStd.from_arrays(state["normalizer"])
@@ -186,7 +195,7 @@ class Trainer:
         if "curriculum" in snapshot.metadata:
             self.curriculum.load(snapshot.metadata["curriculum"])
         if self.league and "league" in snapshot.metadata:
-            self.league.load(snapshot.iteration, snapshot.metadata["league"], snapshot.policies)
+            self.league.load(snapshot.iteration, snapshot.metadata["league"], policies)
         self.iteration, self._seconds = snapshot.iteration, snapshot.metadata.get("seconds", 0.0)
 
     def close(self) -> None:
@@ -208,7 +217,7 @@ class Trainer:
         }
 
     def _frozen_weights(self) -> FrozenWeights:
-        weights = {name: learner.get_weights() for name, learner in self.learners.items()}
+        weights = {name: learner.get_weights(name) for name, learner in self.learners.items()}
         return FrozenWeights(weights, dict(self._observation_stats))
 
     def _count_if_empty(self, has_rows: bool) -> None:
@@ -226,44 +235,35 @@ class Trainer:
                 "training.train_batch_size."
             )
 
-    def _learning_together(self, rollouts: dict[str, Rollout]) -> list[list[str]]:
-        groups: dict[object, list[str]] = defaultdict(list)
-        for name in rollouts:
-            if self._settings[name].trainable:
-                groups[self.learners[name].stack or name].append(name)
-        return list(groups.values())
-
-    def _update(self, rollouts: dict[str, Rollout]) -> dict[str, dict[str, float]]:
+    def _update(
+        self, learner: Learner, rollouts: dict[str, Rollout]
+    ) -> dict[str, dict[str, float]]:
         """Take the gradient steps of one policy, or of a stack's."""
-        algorithm, updates = self.spec.experiment.algorithm, {}
-        for name, rollout in rollouts.items():
-            training = self._settings[name].training
-            rollouts[name] = with_advantages(
-                rollout, self.learners[name], algorithm, training, self._scalings[name]
-            )
-            batch, number = TrainBatch.of(rollouts[name]), list(self.learners).index(name)
-            rng = self.spec.rng(Stream.MINIBATCHES, self.iteration, number)
-            updates[name] = Update(
-                batch, batch.minibatches(training, rng), self._coefficients(name)
-            )
-        before = {name: self.learners[name].gradient_steps() for name in updates}
-        first, *others = updates
-        learner, steps = self.learners[first], len(updates[first].minibatches.indices)
+        algorithm, training = (
+            self.spec.experiment.algorithm,
+            self._settings[learner.names[0]].training,
+        )
+        learner.progress, doing = (0, 0), f"learning policy {listed(rollouts, 1)}"
 
         def progress() -> str:
-            done, more = learner.gradient_steps() - before[first], f" and {len(others)} more"
-            return (
-                f"learning policy {first}{more * bool(others)}: gradient step {done:,} of {steps:,}"
-            )
+            taken, steps = learner.progress
+            return f"{doing}: gradient step {taken:,} of {steps:,}" if steps else doing
 
         with activity.doing(progress):
-            if learner.stack:
-                stats = learner.stack.update(updates)
-            else:
-                stats = {first: learner.update(*updates[first])}
+            batch, updates = learner.load(rollouts), {}
+            evaluated = learner.evaluate(batch)
+            for name, rollout in rollouts.items():
+                scaling, number = self._scalings[name], list(self.learners).index(name)
+                updates[name] = Update(
+                    with_advantages(rollout, evaluated[name], algorithm, training, scaling),
+                    self._coefficients(name),
+                    self.spec.rng(Stream.MINIBATCHES, self.iteration, number),
+                )
+            stats = learner.update(batch, updates)
         for name, own in stats.items():
-            own["gradient_steps"] = self.learners[name].gradient_steps() - before[name]
-            self._after_update(name, rollouts[name], updates[name].coefficients, own)
+            self._after_update(name, updates[name].rollout, updates[name].coefficients, own)
+        if (self.iteration + 1) % training.target_network_update_freq == 0:
+            learner.update_target(training.tau, list(updates))
         return stats
 
     def _coefficients(self, name: str) -> Coefficients:
@@ -278,8 +278,8 @@ class Trainer:
     def _after_update(
         self, name: str, rollout: Rollout, coefficients: Coefficients, stats: dict[str, float]
     ) -> None:
-        """Complete the statistics, and move the target network and the KL coefficient."""
-        learner, training = self.learners[name], self._settings[name].training
+        """Complete the statistics, and adapt the KL coefficient."""
+        training = self._settings[name].training
         if not math.isfinite(stats["total_loss"]):
             raise TrialError(
                 f"The loss of policy {name} is {stats['total_loss']} in iteration "
@@ -291,10 +291,6 @@ class Trainer:
         stats |= batch_measures(rollout)
         if self.spec.experiment.algorithm == "APPO" or not training.vf_clip_param:
             del stats["vf_clip_fraction"]
-
-        is_target_due = (self.iteration + 1) % training.target_network_update_freq == 0
-        if self.spec.experiment.algorithm == "APPO" and is_target_due:
-            learner.update_target(training.tau)
         if training.use_kl_loss:
             stats["kl_coeff"] = coefficients.kl
             self._kl_coeffs[name] = _adapted_kl_coeff(
@@ -384,7 +380,9 @@ class Trainer:
 
 
 def _verified_device(spec: TrialSpec, learners: dict[str, Learner]) -> str:
-    devices = sorted({learner.device() for learner in learners.values()})
+    devices = sorted(
+        {each.device.name for name, each in learners.items() if spec.experiment.learns(name)}
+    )
     if spec.plan.gpus and "cpu" in devices:
         raise TrialError(
             "A GPU was planned, but the learner's weights are on the CPU. "

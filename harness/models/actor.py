@@ -1,12 +1,15 @@
 """What sampling asks of a network, and how actions are drawn from a network's outputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from harness.envs.vector.global_state import GLOBAL_STATE
-from harness.errors import TrialError
+from harness.errors import ConfigError, TrialError
+from harness.runs.checkpoint import Arrays
 from harness.spaces.actions import ActionCodec
 from harness.spaces.masks import MASK, masked
 
@@ -39,6 +42,32 @@ class Actor(Protocol):
         self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
     ) -> ActorOutput:
         """Choose an action for each row of encoded observations."""
+
+
+class ActingModel(Protocol):
+    """One policy's network, for acting."""
+
+    def set_weights(self, weights: Arrays) -> None:
+        """Its actors use the new weights from then on."""
+
+    def make_actor(self, rng: np.random.Generator) -> Actor: ...
+
+
+class ExportedModel(ActingModel, Protocol):
+    def to_onnx(self, path: Path) -> None:
+        """From `rows` and `state_in_N` to `logits` and `state_out_N`, for any number of agents."""
+
+
+@contextmanager
+def explain_weight_mismatch(policy: str) -> Iterator[None]:
+    """Turn a mismatch while loading weights into a ConfigError that names the policy."""
+    try:
+        yield
+    except (ValueError, RuntimeError, LookupError) as error:
+        raise ConfigError(
+            f"The stored weights of policy {policy} do not fit its model, so the model's code or "
+            f"settings or the environment's spaces have changed: {error!s:.400}"
+        ) from None
 
 
 class RandomActor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 Weights = tuple[np.ndarray, ...]
+Shapes = dict[str, tuple[int, ...]]
 HIDDEN_GAIN = math.sqrt(2)
 """The scale of a hidden layer's orthogonal weights."""
 
@@ -18,8 +19,8 @@ class Dense:
     is_orthogonal: bool = False
 
     @property
-    def weight_count(self) -> int:
-        return (self.inputs + 1) * self.outputs
+    def shapes(self) -> Shapes:
+        return {"kernel": (self.inputs, self.outputs), "bias": (self.outputs,)}
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
         """A kernel and a bias. In RLlib's `normc`, each random column has the norm `gain`."""
@@ -37,8 +38,8 @@ class LayerNorm:
     epsilon: float = 1e-5
 
     @property
-    def weight_count(self) -> int:
-        return 2 * self.outputs
+    def shapes(self) -> Shapes:
+        return {"scale": (self.outputs,), "bias": (self.outputs,)}
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
         """A scale and a bias."""
@@ -67,11 +68,12 @@ class Conv:
         return tuple((side + reach) // self.stride + 1 for side in self.input_sides)
 
     @property
-    def weight_count(self) -> int:
-        return (self.inputs * self.kernel**2 + 1) * self.outputs
+    def shapes(self) -> Shapes:
+        kernel = self.kernel, self.kernel, self.inputs, self.outputs
+        return {"kernel": kernel, "bias": (self.outputs,)}
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
-        shape = self.kernel, self.kernel, self.inputs, self.outputs
+        shape = self.shapes["kernel"]
         if self.is_orthogonal:
             kernel = HIDDEN_GAIN * _orthogonal(math.prod(shape[:3]), shape[3], rng).reshape(shape)
         else:
@@ -81,14 +83,20 @@ class Conv:
 
 @dataclass(frozen=True, eq=False)
 class Lstm:
-    """Both frameworks order the gates input, forget, cell, output."""
+    """The gates are in the order input, forget, cell, output."""
 
     inputs: int
     outputs: int
+    state_parts = "h", "c"
 
     @property
-    def weight_count(self) -> int:
-        return (self.inputs + self.outputs + 1) * 4 * self.outputs
+    def shapes(self) -> Shapes:
+        gates = 4 * self.outputs
+        return {
+            "kernel": (self.inputs, gates),
+            "recurrent": (self.outputs, gates),
+            "bias": (gates,),
+        }
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
         """An input kernel, an orthogonal recurrent kernel, and a bias of 1 on the forget gate."""
@@ -104,10 +112,16 @@ class Gru:
 
     inputs: int
     outputs: int
+    state_parts = ("h",)
 
     @property
-    def weight_count(self) -> int:
-        return (self.inputs + self.outputs + 2) * 3 * self.outputs
+    def shapes(self) -> Shapes:
+        gates = 3 * self.outputs
+        return {
+            "kernel": (self.inputs, gates),
+            "recurrent": (self.outputs, gates),
+            "bias": (2, gates),
+        }
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
         """An input kernel, an orthogonal recurrent kernel, and a bias for each of the two."""
@@ -116,20 +130,21 @@ class Gru:
         return kernel, _orthogonal(size, 3 * size, rng), np.zeros((2, 3 * size), np.float32)
 
 
-Layer = Dense | LayerNorm | Conv | Lstm | Gru
+@dataclass(frozen=True, eq=False)
+class LogStd:
+    """Log standard deviations that are learned as biases."""
+
+    outputs: int
+
+    @property
+    def shapes(self) -> Shapes:
+        return {"bias": (self.outputs,)}
+
+    def initial_weights(self, rng: np.random.Generator) -> Weights:
+        return (np.zeros(self.outputs, np.float32),)
 
 
-def as_in_pytorch(layer: Layer, weights: Weights) -> Weights:
-    """The same weights, as the parameters of PyTorch's layer."""
-    if isinstance(layer, Conv):
-        return weights[0].transpose(3, 2, 0, 1), weights[1]
-    if isinstance(layer, Lstm):  # It has two biases, which it adds.
-        weights = *weights, np.zeros_like(weights[2])
-    if isinstance(layer, Gru):  # It has the reset gate before the update gate.
-        order = np.arange(3 * layer.outputs).reshape(3, -1)[[1, 0, 2]].ravel()
-        kernel, recurrent, biases = (array[:, order] for array in weights)
-        weights = kernel, recurrent, *biases
-    return tuple(array.T for array in weights)
+Layer = Dense | LayerNorm | Conv | Lstm | Gru | LogStd
 
 
 def _orthogonal(rows: int, columns: int, rng: np.random.Generator) -> np.ndarray:

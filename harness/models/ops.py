@@ -1,15 +1,23 @@
-"""The array operations in which a computation is written once, for several libraries to run."""
+"""The operations in which the network and its update are written once, and where they run.
 
-from collections.abc import Callable, Sequence
+PyTorch, TensorFlow and ONNX Runtime each implement both protocols.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
+from harness.models.layers import Conv, Gru, Lstm
+
 Array = Any
-"""A float32 array of one library, which also has +, -, * and /, with arrays and with numbers."""
+"""An array of one library. It has +, -, * and /, `shape`, and slices of its last axis."""
+Inputs = Mapping[str, Array]
+Program = Callable[..., dict[str, Array]]
+"""A function of Ops, Inputs, and options that are the same for many calls."""
 
 
 class Ops(Protocol):
-    """PyTorch, TensorFlow and an ONNX graph each implement these."""
-
     def exp(self, x: Array) -> Array: ...
 
     def log(self, x: Array) -> Array: ...
@@ -24,8 +32,10 @@ class Ops(Protocol):
 
     def elu(self, x: Array) -> Array: ...
 
-    def log_softmax(self, x: Array) -> Array:
+    def softmax(self, x: Array) -> Array:
         """Over the last axis."""
+
+    def log_softmax(self, x: Array) -> Array: ...
 
     def minimum(self, a: Array, b: Array) -> Array: ...
 
@@ -37,11 +47,16 @@ class Ops(Protocol):
     def one_hot(self, x: Array, size: int) -> Array:
         """The last axis of `x` has one whole number."""
 
+    def cast(self, x: Array, dtype: str = "float32") -> Array: ...
+
     def sum(self, x: Array, axis: int) -> Array:
         """It keeps the axis."""
 
-    def matmul(self, a: Array, b: Array, transpose_b: bool = False) -> Array:
+    def matmul(self, a: Array, b: Array, bias: Array | None = None) -> Array:
         """A product for each index of the first of three axes."""
+
+    def transpose(self, x: Array) -> Array:
+        """Swap the last two of three axes."""
 
     def reshape(self, x: Array, shape: Sequence[int]) -> Array: ...
 
@@ -50,7 +65,37 @@ class Ops(Protocol):
 
     def concat(self, parts: Sequence[Array], axis: int) -> Array: ...
 
+    def pad(self, x: Array, before: int, after: int) -> Array:
+        """With zeros, on the last of three axes."""
+
+    def conv(self, layer: Conv, images: Array, kernel: Array, bias: Array) -> Array:
+        """The axes of the images are rows, height, width and channels."""
+
+    def recurrent(
+        self,
+        layer: Lstm | Gru,
+        weights: Sequence[Array],
+        rows: Array,
+        state: Sequence[Array],
+        time_steps: int,
+    ) -> tuple[Array, Sequence[Array]]:
+        """As `recurrent.unrolled`, by the library's fastest way."""
+
     def gradient(
         self, function: Callable[[Array], tuple[Array, Array]], x: Array
     ) -> tuple[Array, Array]:
         """The gradient of the sum of the function's first result, and its second result."""
+
+
+class Device(Protocol):
+    """A library on a CPU or a GPU."""
+
+    name: str
+    """`cpu` or `gpu:0`."""
+
+    def upload(self, array: np.ndarray) -> Array: ...
+
+    def download(self, array: Array) -> np.ndarray: ...
+
+    def run(self, program: Program, inputs: Inputs, *options: Hashable) -> dict[str, Array]:
+        """It may be built again if an input's first or last size changes, but not for another."""

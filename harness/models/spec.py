@@ -1,22 +1,33 @@
-"""The built-in network as data. The TensorFlow, PyTorch and stacked ones are built from it."""
+"""The built-in network as data: its layers, and the names and shapes of their weights."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
 from harness.config import Model
 from harness.envs.layout import PolicySpaces
-from harness.models.layers import HIDDEN_GAIN, Conv, Dense, Gru, Layer, LayerNorm, Lstm, Weights
+from harness.models.layers import (
+    HIDDEN_GAIN,
+    Conv,
+    Dense,
+    Gru,
+    Layer,
+    LayerNorm,
+    LogStd,
+    Lstm,
+    Shapes,
+)
+from harness.runs.checkpoint import Arrays
 from harness.spaces.encoders import Image, RepeatedSpan
 from harness.spaces.masks import MASK
 
 HEAD_GAIN = 0.01
 ATTENTION_HEADS = 4
 POLICY, VALUE = "policy", "value"
-"""The names of the towers. PyTorch's checkpoints have them in their keys."""
+"""The names of the towers."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +58,7 @@ def _default_filters(side: int) -> Iterator[tuple[int, int, int]]:
         yield filters, kernel, stride
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class AttentionSpec:
     """Pools a Repeated list as a set.
 
@@ -71,10 +82,6 @@ class AttentionSpec:
         return cls(items, *embedding, dense(size, ATTENTION_HEADS), model.fcnet_activation)
 
     @property
-    def layers(self) -> tuple[Dense, ...]:
-        return self.from_item, self.from_own, self.deeper, self.score
-
-    @property
     def width(self) -> int:
         return self.score.outputs * self.deeper.outputs
 
@@ -93,20 +100,15 @@ class HiddenSpec:
         dense = Dense(inputs, outputs, HIDDEN_GAIN if is_orthogonal else 1.0, is_orthogonal)
         return cls(dense, LayerNorm(outputs) if model.layer_norm else None, model.fcnet_activation)
 
-    @property
-    def layers(self) -> tuple[Layer, ...]:
-        return (self.dense, self.norm) if self.norm else (self.dense,)
-
 
 @dataclass(frozen=True)
 class TowerSpec:
     """The layers between a row of inputs and a head.
 
-    The dense layers read, side by side: each image's features, the row's other numbers, how full
-    each list is, and each list's pooled items.
+    The dense layers read, side by side: each image's features, the row's other numbers, a central
+    critic's global state, how full each list is, and each list's pooled items.
     """
 
-    input_size: int
     conv_encoders: tuple[ConvEncoderSpec, ...]
     vector_spans: tuple[slice, ...]
     """The parts of the row that no convolution or attention reads."""
@@ -119,6 +121,7 @@ class TowerSpec:
     def of(
         cls,
         size: int,
+        global_state: int,
         images: tuple[Image, ...],
         lists: tuple[RepeatedSpan, ...],
         unread_spans: list[slice],
@@ -129,7 +132,8 @@ class TowerSpec:
         edges = [0, *(edge for span in taken for edge in span), size]
         spans = tuple(slice(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b)
         encoders = tuple(ConvEncoderSpec.of(image, model) for image in images)
-        width = sum(e.width for e in encoders) + sum(s.stop - s.start for s in spans) + len(lists)
+        width = sum(e.width for e in encoders) + sum(s.stop - s.start for s in spans)
+        width += global_state + len(lists)
         attention = tuple(AttentionSpec.of(items, width, model) for items in lists)
         width += sum(each.width for each in attention)
         hidden = []
@@ -140,18 +144,35 @@ class TowerSpec:
         if model.rnn:
             rnn = (Gru if model.rnn == "gru" else Lstm)(width, model.lstm_cell_size)
             width = rnn.outputs
-        return cls(size, encoders, spans, attention, tuple(hidden), rnn, width)
+        return cls(encoders, spans, attention, tuple(hidden), rnn, width)
 
     @property
-    def has_encoders(self) -> bool:
-        return bool(self.conv_encoders or self.attention)
+    def layers(self) -> dict[str, Layer]:
+        """Checkpoints store their weights under these names."""
+        found: dict[str, Layer | None] = {}
+        for number, encoder in enumerate(self.conv_encoders):
+            found |= {f"image_{number}/conv_{n}": each for n, each in enumerate(encoder.layers)}
+        for number, attention in enumerate(self.attention):
+            for name in ("from_item", "from_own", "deeper", "score"):
+                found[f"list_{number}/{name}"] = getattr(attention, name)
+        for number, hidden in enumerate(self.hidden):
+            found |= {f"dense_{number}": hidden.dense, f"norm_{number}": hidden.norm}
+        return {name: layer for name, layer in (found | {"rnn": self.rnn}).items() if layer}
 
     @property
-    def layers(self) -> list[Layer]:
-        parts: list[ConvEncoderSpec | AttentionSpec | HiddenSpec]
-        parts = [*self.conv_encoders, *self.attention, *self.hidden]
-        layers: list[Layer] = [layer for each in parts for layer in each.layers]
-        return [*layers, *([self.rnn] if self.rnn else [])]
+    def uses(self) -> dict[Layer, int]:
+        """How many times each layer is applied to a row."""
+        uses = dict.fromkeys(self.layers.values(), 1)
+        for encoder in self.conv_encoders:
+            uses |= {layer: math.prod(layer.output_sides) for layer in encoder.layers}
+        for each in self.attention:
+            uses |= dict.fromkeys((each.from_item, each.deeper, each.score), each.items.max_len)
+        return uses
+
+    @property
+    def multiplications(self) -> int:
+        """About how many it takes for a row."""
+        return sum(n * sum(map(math.prod, each.shapes.values())) for each, n in self.uses.items())
 
 
 @dataclass(frozen=True)
@@ -164,18 +185,15 @@ class PointerHeadSpec:
 
     lists: tuple[int, ...]
     """For each action that picks an item, the index of its list."""
-    ordinary: int
-    """How many outputs the policy head gives directly. The queries follow them."""
-    order: tuple[int, ...]
-    """For each output, its index among the ordinary ones followed by each pointer's logits."""
+    others: tuple[int, ...]
+    """How many other logits come before each of those actions' items, and after the last."""
 
     @classmethod
     def of(cls, spaces: PolicySpaces, model: Model) -> "PointerHeadSpec":
         actions, first = spaces.actions, model.neighbour_action
         can_point = model.attends and first != "none"
         lists = spaces.observations.lists if can_point else ()
-        pointed_lists: list[int] = []
-        pointed_logits: list[int] = []
+        pointed, others, end = [], [], 0
         for start, options in zip(actions.offsets.tolist(), actions.discrete_sizes, strict=True):
             for index, items in enumerate(lists):
                 other_options = options - items.max_len
@@ -184,26 +202,23 @@ class PointerHeadSpec:
                 else:
                     fits, begin = other_options >= first, start + first
                 if fits:
-                    pointed_lists.append(index)
-                    pointed_logits += range(begin, begin + items.max_len)
+                    pointed.append(index)
+                    others.append(begin - end)
+                    end = begin + items.max_len
                     break
         count = actions.logits - actions.continuous_size * model.free_log_std
-        ordinary = sorted(set(range(count)) - set(pointed_logits))
-        order = np.argsort(ordinary + pointed_logits).tolist()
-        return cls(tuple(pointed_lists), len(ordinary), tuple(order))
+        return cls(tuple(pointed), (*others, count - end))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class NetworkSpec:
+    spaces: PolicySpaces
     towers: dict[str, TowerSpec]
     """The policy's, and the value's unless it shares the policy's."""
     pointers: PointerHeadSpec
     policy_head: Dense
     value_head: Dense
-    free_log_stds: int
-    """How many log standard deviations are learned as biases. They start at 0."""
-    critic_inputs: int
-    """The size of a central critic's global state, which ends the value tower's row."""
+    log_std: LogStd | None
 
     @classmethod
     def of(cls, spaces: PolicySpaces, model: Model, row_size: int | None = None) -> "NetworkSpec":
@@ -215,25 +230,29 @@ class NetworkSpec:
         lists = codec.lists if model.attends else ()
         # A mask follows the order of the list, which must have no effect on the value.
         mask = codec.span_of(MASK) if lists and spaces.masked else None
-        sizes = {POLICY: size} | (
-            {} if model.vf_share_layers else {VALUE: size + spaces.critic_inputs}
-        )
+        states = {POLICY: 0} if model.vf_share_layers else {POLICY: 0, VALUE: spaces.critic_inputs}
         towers = {
-            name: TowerSpec.of(each, images, lists, [mask] if mask else [], model)
-            for name, each in sizes.items()
+            name: TowerSpec.of(size, global_state, images, lists, [mask] if mask else [], model)
+            for name, global_state in states.items()
         }
         pointers = PointerHeadSpec.of(spaces, model)
-        outputs = pointers.ordinary + len(pointers.lists) * model.attention_size
+        outputs = sum(pointers.others) + len(pointers.lists) * model.attention_size
         is_orthogonal = model.init == "orthogonal"
         value_gain = 1.0 if is_orthogonal else HEAD_GAIN
+        free_log_stds = spaces.actions.continuous_size if model.free_log_std else 0
         return cls(
+            spaces,
             towers,
             pointers,
             Dense(towers[POLICY].width, outputs, HEAD_GAIN, is_orthogonal),
             Dense(towers.get(VALUE, towers[POLICY]).width, 1, value_gain, is_orthogonal),
-            spaces.actions.continuous_size * model.free_log_std,
-            spaces.critic_inputs,
+            LogStd(free_log_stds) if free_log_stds else None,
         )
+
+    @property
+    def critic_inputs(self) -> int:
+        """The size of a central critic's global state."""
+        return self.spaces.critic_inputs
 
     @property
     def value_tower(self) -> str:
@@ -245,21 +264,55 @@ class NetworkSpec:
         rnn = self.towers[POLICY].rnn
         return rnn.outputs if rnn else 0
 
-    @property
-    def state_names(self) -> tuple[str, ...]:
-        """The parts of each tower's recurrent state."""
-        rnn = self.towers[POLICY].rnn
-        return ("h", "c") if isinstance(rnn, Lstm) else ("h",) if rnn else ()
+    @cached_property
+    def state_keys(self) -> list[str]:
+        """Names for the parts of the recurrent state."""
+        layers = ((name, each.rnn) for name, each in self.towers.items() if each.rnn)
+        return [f"{name}/{part}" for name, layer in layers for part in layer.state_parts]
+
+    @cached_property
+    def keys(self) -> dict[Layer, list[str]]:
+        """The names of each layer's weights."""
+        layers: dict[str, Layer | None] = {
+            f"{tower}/{name}": layer
+            for tower, each in self.towers.items()
+            for name, layer in each.layers.items()
+        }
+        layers |= {name: getattr(self, name) for name in ("policy_head", "value_head", "log_std")}
+        return {each: [f"{name}/{k}" for k in each.shapes] for name, each in layers.items() if each}
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        """Of all its weights, in the order that they have in a vector."""
+        pairs = (zip(keys, layer.shapes.values(), strict=True) for layer, keys in self.keys.items())
+        return {key: shape for each in pairs for key, shape in each}
+
+    @cached_property
+    def matrix_shapes(self) -> dict[str, tuple[int, int]]:
+        """As the forward pass takes them. A bias is a matrix of one row."""
+        return {key: (math.prod(shape[:-1]), shape[-1]) for key, shape in self.shapes.items()}
+
+    @cached_property
+    def weight_count(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
 
     @property
-    def is_stackable(self) -> bool:
-        """Whether it has no convolutions and no attention."""
-        return not self.towers[POLICY].has_encoders
+    def activations(self) -> int:
+        """How many numbers a gradient step keeps for each row."""
+        uses = (each for tower in self.towers.values() for each in tower.uses.items())
+        count = sum(n * layer.outputs for layer, n in uses) + self.policy_head.outputs + 1
+        return count + 3 * self.state_size * len(self.towers)
 
-    @property
-    def layers(self) -> list[Layer]:
-        in_towers = [layer for tower in self.towers.values() for layer in tower.layers]
-        return [*in_towers, self.policy_head, self.value_head]
+    def initial_weights(self, rng: np.random.Generator) -> Arrays:
+        drawn = (array for layer in self.keys for array in layer.initial_weights(rng))
+        return dict(zip(self.shapes, drawn, strict=True))
 
-    def initial_weights(self, rng: np.random.Generator) -> dict[Layer, Weights]:
-        return {layer: layer.initial_weights(rng) for layer in self.layers}
+    def in_order(self, weights: Arrays) -> list[np.ndarray]:
+        """Raises ValueError if they are another network's."""
+        if unknown := weights.keys() ^ self.shapes.keys():
+            key = min(unknown)
+            raise ValueError(f"it has {key} to spare" if key in weights else f"it lacks {key}")
+        for key, shape in self.shapes.items():
+            if weights[key].shape != shape:
+                raise ValueError(f"{key} has shape {weights[key].shape}, not {shape}")
+        return [weights[key] for key in self.shapes]

@@ -8,19 +8,19 @@ from gymnasium import spaces
 from harness.errors import HardwareError
 from harness.hardware import Inventory
 from harness.hardware.selection import GIB
-from harness.models.size import multiplications, size_of
+from harness.models.recurrent import MAX_FUSED_POLICIES
 from harness.models.spec import POLICY
 from harness.plan.resources import GPU_CONTEXT, MEMORY_PER_PROCESS, Choice
 from harness.plan.trial import FastPaths, TrialSpec
+from harness.wording import listed, plural
 
 MAX_WEIGHTS_ON_CPU = {"torch": 200_000, "tensorflow": 100_000}
 """Above this, the arithmetic outweighs a framework's overhead, and a lone policy gains nothing."""
 MAX_SEQUENCE = 64
-"""A stack unrolls its recurrent layer, so its program grows with the sequence."""
+"""ONNX Runtime unrolls a recurrent layer, so its program grows with the sequence."""
 MANY_ROWS, MUCH_WORK = 2000, 2_000_000
 """Rows and multiplications in a forward pass. Less is done before a GPU would have answered."""
 _OFF = "resources.fast_paths is false"
-_MOST_NAMES = 3
 
 
 @dataclass(frozen=True)
@@ -28,41 +28,38 @@ class Chooser:
     spec: TrialSpec
     inventory: Inventory
     has_imported_framework: bool
-    """Whether the environment may be using it."""
+    """True if the user's code imported the framework, which the trial must then seed."""
 
     def choose(self) -> tuple[FastPaths, list[Choice]]:
         spec, policies = self.spec, list(self.spec.layout.policies)
         why_on_host = self._why_sampled_on_host()
         places = {name: self._place_to_act(name, not why_on_host) for name in policies}
         on_gpu = frozenset(name for name, (is_on_gpu, _) in places.items() if is_on_gpu)
-        unstacked = {name: self._why_unstacked(name, not why_on_host) for name in policies}
-        stacks = self._stacks([name for name in policies if not unstacked[name]])
+        stacks = self._stacks([name for name in policies if self._may_stack(name, not why_on_host)])
+        sizes = dict.fromkeys(policies, 1) | {name: len(each) for each in stacks for name in each}
+        in_framework = {name: self._why_in_framework(name, sizes[name]) for name in policies}
+        has_custom = spec.experiment.has_custom_model or self._needs_rllib
         as_floats = {
             name: self._why_floats(not why_on_host)
             for name in policies
             if name in spec.layout.with_bytes
         }
-        callbacks = spec.experiment.rllib.callbacks.callbacks_class
-        is_all_stacked = sum(map(len, stacks)) == len(policies)
         paths = FastPaths(
             stacks,
+            learning_in_onnx=frozenset(name for name, why in in_framework.items() if not why),
             acting_together=tuple(each for each in stacks if self._act_together(each, on_gpu)),
             acting_on_gpu=on_gpu,
             keeping_bytes=frozenset(name for name, reason in as_floats.items() if not reason),
             samples_on_gpu=not why_on_host,
-            compiles_on_gpu=spec.has_fast_paths,
-            needs_rllib=bool(callbacks) or spec.plan.sampler == "rllib",
-            needs_framework=self.has_imported_framework
-            or bool(spec.plan.gpus)
-            or not is_all_stacked,
-            runners_need_framework=self.has_imported_framework
-            or bool(on_gpu)
-            or not is_all_stacked,
+            compiles_on_gpu=spec.has_fast_paths and bool(spec.plan.gpus),
+            needs_rllib=self._needs_rllib,
+            needs_framework=self.has_imported_framework or any(in_framework.values()),
+            runners_need_framework=self.has_imported_framework or bool(on_gpu) or has_custom,
         )
         choices = self._by_policy("acting", {n: self._acting(n, *places[n]) for n in policies})
-        learning = [name for name in policies if spec.experiment.settings_of(name).trainable]
+        learning = filter(spec.experiment.learns, policies)
         choices += self._by_policy(
-            "update", {n: self._update(n, paths, unstacked[n]) for n in learning}
+            "update", {n: self._update(n, paths, sizes[n], in_framework[n]) for n in learning}
         )
         images = {
             name: ("float32", why) if why else ("bytes", "they are scaled where the network is")
@@ -80,39 +77,46 @@ class Chooser:
             names[choice].append(name)
         choices = []
         for (value, reason), own in names.items():
-            more = f" and {len(own) - _MOST_NAMES} more" * (len(own) > _MOST_NAMES)
-            label = f", for {', '.join(own[:_MOST_NAMES])}{more}" * (
-                len(own) < len(self.spec.layout.policies)
-            )
+            label = f", for {listed(own)}" if len(own) < len(self.spec.layout.policies) else ""
             choices.append(Choice(what, value + label, reason))
         return choices
 
+    @property
+    def _needs_rllib(self) -> bool:
+        callbacks = self.spec.experiment.rllib.callbacks.callbacks_class
+        return bool(callbacks) or self.spec.plan.sampler == "rllib"
+
     # Learning
 
-    def _why_unstacked(self, name: str, samples_on_gpu: bool) -> str | None:
+    def _why_in_framework(self, name: str, stack_size: int) -> str | None:
+        """None if it learns in ONNX Runtime."""
         spec, experiment = self.spec, self.spec.experiment
-        settings, model = experiment.settings_of(name), experiment.settings_of(name).model
-        if not spec.has_fast_paths:
-            return _OFF
-        if model.custom:
+        settings, most = experiment.settings_of(name), MAX_WEIGHTS_ON_CPU[experiment.framework]
+        if settings.model.custom:
             return "the model is custom"
+        if self._needs_rllib:
+            return "RLlib's sampler, callbacks and connectors use the framework's model"
         network = spec.network_of(name)
         reasons = {
-            "it does not learn": not settings.trainable,
-            "it has convolutions or attention": not network.is_stackable,
-            "RLlib's sampler, callbacks and connectors use the framework's model": (
-                spec.plan.sampler == "rllib" or experiment.rllib.callbacks.callbacks_class
-            ),
+            _OFF: not spec.has_fast_paths,
+            "its weights stay on the GPU": spec.plan.gpus,
+            "it has convolutions": network.towers[POLICY].conv_encoders,
             "eager_tracing is off": not experiment.rllib.framework.eager_tracing,
-            "training.precision is bfloat16"
-            + ", which most CPUs are slower in" * (not spec.plan.gpus): (
+            "training.precision is bfloat16, which most CPUs are slower in": (
                 settings.training.precision != "float32"
             ),
             f"model.max_seq_len is over {MAX_SEQUENCE}": network.state_size
-            and model.max_seq_len > MAX_SEQUENCE,
-            "its batch is on the GPU already": samples_on_gpu,
+            and settings.model.max_seq_len > MAX_SEQUENCE,
+            f"it has over {most:,} weights": stack_size == 1 and network.weight_count > most,
         }
-        return next(filter(reasons.get, reasons), None)
+        return next(filter(reasons.get, reasons), None) if settings.trainable else None
+
+    def _may_stack(self, name: str, samples_on_gpu: bool) -> bool:
+        spec, settings = self.spec, self.spec.experiment.settings_of(name)
+        if settings.model.custom or self._needs_rllib or samples_on_gpu:
+            return False
+        has_convolutions = spec.network_of(name).towers[POLICY].conv_encoders
+        return spec.has_fast_paths and settings.trainable and not has_convolutions
 
     def _stacks(self, names: list[str]) -> tuple[tuple[str, ...], ...]:
         stacks: list[list[str]] = []
@@ -121,17 +125,7 @@ class Chooser:
                 like.append(name)
             else:
                 stacks.append([name])
-
-        def gains(stack: list[str]) -> bool:
-            network = self.spec.network_of(stack[0])
-            if not self.spec.plan.gpus:
-                most = MAX_WEIGHTS_ON_CPU[self.spec.experiment.framework]
-                return len(stack) > 1 or size_of(network).weights <= most
-            # A policy alone does as well in its framework, unless XLA can compile it.
-            is_for_xla = self.spec.experiment.framework == "tensorflow" and not network.state_size
-            return len(stack) > 1 or is_for_xla
-
-        return tuple(map(tuple, filter(gains, stacks)))
+        return tuple(tuple(each) for each in stacks if len(each) > 1)
 
     def _are_alike(self, *names: str) -> bool:
         """Those with far fewer rows would be mostly padding."""
@@ -143,25 +137,22 @@ class Chooser:
         ours, theirs = map(self.spec.experiment.settings_of, names)
         return max(rows) <= 2 * min(rows) and ours == theirs and first == second
 
-    def _update(self, name: str, paths: FastPaths, why_unstacked: str | None) -> tuple[str, str]:
+    def _update(self, name: str, paths: FastPaths, size: int, why: str | None) -> tuple[str, str]:
         spec, is_torch = self.spec, self.spec.experiment.framework == "torch"
-        size = next((len(each) for each in paths.stacks if name in each), 0)
-        reason = f"{size} like policies learn as one" if size > 1 else why_unstacked
-        if size and not spec.plan.gpus:
-            return "ONNX Runtime", reason or "a small network is faster on the CPU as one program"
+        reasons = [f"{size} like policies learn as one"] if size > 1 else []
+        if not why:
+            return "ONNX Runtime", (
+                reasons or ["a small network is faster on the CPU as one program"]
+            )[0]
         value = "PyTorch" if is_torch else "TensorFlow"
-        if (
-            spec.plan.gpus
-            and paths.compiles_on_gpu
-            and not spec.experiment.settings_of(name).model.custom
+        if paths.compiles_on_gpu and not (
+            spec.experiment.settings_of(name).model.custom or paths.needs_rllib
         ):
-            has_xla = size and not spec.network_of(name).state_size
+            is_fused = spec.network_of(name).state_size and size <= MAX_FUSED_POLICIES
             value += (
-                ", as CUDA graphs" if is_torch else ", with XLA if it is faster" * bool(has_xla)
+                ", as a CUDA graph" if is_torch else ", with cuDNN" if is_fused else ", with XLA"
             )
-        most = MAX_WEIGHTS_ON_CPU[spec.experiment.framework]
-        is_large = f", and it has over {most:,} weights" * (not spec.plan.gpus)
-        return value, reason or f"no other policy is like it{is_large}"
+        return value, ", and ".join([*reasons, why])
 
     # Acting
 
@@ -169,12 +160,11 @@ class Chooser:
         """Where agents take turns, most of the stack would have no row."""
         experiment, policy = self.spec.experiment, self.spec.layout.policies[stack[0]]
         is_barred = experiment.self_play or experiment.env.is_external or on_gpu.intersection(stack)
-        return len(stack) > 1 and policy.rows_per_step >= 0.5 and not is_barred
+        return policy.rows_per_step >= 0.5 and not is_barred
 
     def _acting(self, name: str, is_on_gpu: bool, reason: str) -> tuple[str, str]:
         spec = self.spec
         is_shared = spec.experiment.settings_of(name).model.custom or spec.plan.sampler == "rllib"
-        is_shared = is_shared or bool(spec.experiment.rllib.callbacks.callbacks_class)
         has_one_model = spec.experiment.framework == "tensorflow" and not spec.plan.env_runners
         if spec.plan.gpus and is_shared and has_one_model and not is_on_gpu:
             return "with the learner", "users' code may count on TensorFlow having one model"
@@ -200,8 +190,8 @@ class Chooser:
         rows = max(1, round(copies * spec.layout.policies[name].rows_per_step))
         tower = spec.network_of(name).towers[POLICY]
         kind = "convolutions" if tower.conv_encoders else "attention" if tower.attention else None
-        work = f"{kind or 'a dense network'} on {rows:,} row{'s' * (rows > 1)} a step"
-        if rows < MANY_ROWS and not (kind and rows * multiplications(tower) >= MUCH_WORK):
+        work = f"{kind or 'a dense network'} on {plural(rows, 'row')} a step"
+        if rows < MANY_ROWS and not (kind and rows * tower.multiplications >= MUCH_WORK):
             return False, f"{work}: too little to be worth the trip to the GPU"
         return not obstacle, f"{work} would suit the GPU, but {obstacle}" if obstacle else work
 

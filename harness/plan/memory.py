@@ -11,7 +11,7 @@ from harness.envs.layout import EnvLayout
 from harness.errors import HardwareError
 from harness.hardware import Inventory
 from harness.hardware.selection import GIB
-from harness.models.size import NetworkSize, network_size
+from harness.models.spec import NetworkSpec
 from harness.plan.resources import MAX_ENVS, Footprint, TrialPlan
 
 _FLOAT = 4
@@ -51,22 +51,21 @@ def cost_of(experiment: Experiment, layout: EnvLayout, plan: TrialPlan) -> Cost:
         inputs, logits = policy.size + policy.critic_inputs, policy.actions.logits
         row = _FLOAT * (inputs + logits + policy.actions.width + _SCALARS_IN_A_ROW)
         custom = settings.model.custom
-        size = NetworkSize(0, 0) if custom else network_size(policy, settings.model)
+        network = None if custom else NetworkSpec.of(policy, settings.model)
+        size, activations = (network.weight_count, network.activations) if network else (0, 0)
         minibatches = settings.training.minibatch_count(rows) if settings.trainable else 0
         minibatch = math.ceil(rows / (minibatches or 1)) if settings.trainable else 0
-        update = minibatch * (row + _FLOAT * size.activations)
-        weights = _FLOAT * size.weights * (_COPIES_IN_THE_LEARNER if settings.trainable else 1)
+        update = minibatch * (row + _FLOAT * activations)
+        weights = _FLOAT * size * (_COPIES_IN_THE_LEARNER if settings.trainable else 1)
         # Images that stay bytes are held once, and only a minibatch of them is ever float32.
         pixels = int(policy.pixel_scaler.is_pixel.sum()) if policy.keeps_bytes else 0
         stored = row - _FLOAT * pixels
         batch = rows * (_COPIES_OF_A_ROW * stored + pixels)
         steps = minibatches * settings.training.num_epochs
-        policies[name] = PolicyCost(
-            rows, steps, None if custom else size.weights, batch, weights + update
-        )
-        host += batch + _FLOAT * size.weights * (_COPIES_ON_THE_HOST + plan.env_runners)
+        policies[name] = PolicyCost(rows, steps, None if custom else size, batch, weights + update)
+        host += batch + _FLOAT * size * (_COPIES_ON_THE_HOST + plan.env_runners)
         gpu += weights
-        runner += _FLOAT * size.weights
+        runner += _FLOAT * size
         if plan.gpus and minibatch:  # Only a GPU needs another copy of the rows.
             update += rows * (stored + pixels)
         largest_update = max(largest_update, update)  # Policies learn one after another.

@@ -8,7 +8,6 @@ import numpy as np
 from harness import seeding
 from harness.config import Experiment
 from harness.envs.layout import EnvLayout
-from harness.models.parameters import Parameters
 from harness.models.spec import NetworkSpec
 from harness.plan.resources import TrialPlan
 
@@ -18,7 +17,9 @@ class FastPaths:
     """What the plan has chosen for a trial's policies. The defaults are the plain ways."""
 
     stacks: tuple[tuple[str, ...], ...] = ()
-    """Like policies that learn as one. A stack may hold a single policy."""
+    """Like policies that learn as one."""
+    learning_in_onnx: frozenset[str] = frozenset()
+    """The policies whose learner needs no framework."""
     acting_together: tuple[tuple[str, ...], ...] = ()
     """The stacks that also act as one."""
     acting_on_gpu: frozenset[str] = frozenset()
@@ -33,10 +34,6 @@ class FastPaths:
     """Importing either takes seconds."""
     runners_need_framework: bool = True
     """Whether a remote runner acts with the framework, or has an environment that uses it."""
-
-    @property
-    def stacked(self) -> set[str]:
-        return {name for stack in self.stacks for name in stack}
 
 
 @dataclass(frozen=True)
@@ -81,9 +78,20 @@ class TrialSpec:
 
     @property
     def in_framework(self) -> list[str]:
-        """The policies that have a model of the framework's."""
-        stacked = self.paths.stacked
-        return [name for name in self.layout.policies if name not in stacked]
+        """The policies that have an RLModule or a TFModelV2: the user's, or ours for RLlib."""
+        custom = {
+            name: self.experiment.settings_of(name).model.custom for name in self.layout.policies
+        }
+        return [name for name in custom if custom[name] or self.paths.needs_rllib]
+
+    @property
+    def stacks(self) -> list[tuple[str, ...]]:
+        """All the other policies, as they learn: together or alone."""
+        taken = {*self.in_framework, *(name for each in self.paths.stacks for name in each)}
+        return [
+            *self.paths.stacks,
+            *((name,) for name in self.layout.policies if name not in taken),
+        ]
 
     @property
     def training_layout(self) -> EnvLayout:
@@ -93,9 +101,6 @@ class TrialSpec:
         return NetworkSpec.of(
             self.layout.policies[policy], self.experiment.settings_of(policy).model
         )
-
-    def parameters_of(self, policy: str) -> Parameters:
-        return Parameters(self.network_of(policy), self.experiment.framework)
 
     def initial_weights_rng(self, policy: str) -> np.random.Generator:
         return self.rng(seeding.Stream.INITIAL_WEIGHTS, list(self.layout.policies).index(policy))

@@ -11,9 +11,8 @@ from typing import Any
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS
 
-from harness.backends import with_stacked_learners
 from harness.errors import TrialError
-from harness.learning.interfaces import Learner
+from harness.learning.learner import Learner
 from harness.learning.trainer import Trainer
 from harness.plan.resources import TrialPlan
 from harness.plan.trial import TrialSpec
@@ -40,9 +39,9 @@ class TrainerAlgorithm(Algorithm, ABC):
     def setup(self, config: TrialConfig) -> None:
         super().setup(config)
         spec: TrialSpec = config.env_config[TRIAL_SPEC]
-        learners = {name: self.make_learner(spec, name) for name in spec.in_framework}
+        learners = [self.make_learner(spec, name) for name in spec.layout.policies]
         self._runners = RunnerGroup(spec, self.env_runner_group)
-        self.trainer = Trainer(spec, with_stacked_learners(spec, learners), self._runners)
+        self.trainer = Trainer(spec, learners, self._runners)
         self._stage = 0
         self.unreported_metrics: dict[str, None] = {}
         """What callbacks have logged that is not a number."""

@@ -8,7 +8,6 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.env.vector.vector_multi_agent_env import VectorMultiAgentEnv
 
 from harness import usercode
-from harness.envs.layout import PolicySpaces
 from harness.plan.trial import TrialSpec
 from harness.rllib.env import TRIAL_SPEC, RLlibEnv
 from harness.rllib.names import rllib_id_of
@@ -59,12 +58,6 @@ def base_config(spec: TrialSpec, runner_class: type) -> TrialConfig:
     if reference := options.callbacks.callbacks_class:
         config.callbacks(partial(_callbacks, reference))
     return config
-
-
-def hosted_policies(spec: TrialSpec) -> dict[str, PolicySpaces]:
-    """Those that RLlib builds a model for. It needs one, even if all are stacked."""
-    policies = spec.layout.policies
-    return {name: policies[name] for name in spec.in_framework or list(policies)[:1]}
 
 
 def loaded_when_called(reference: str, setting: str) -> Any:

@@ -5,10 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from harness.errors import FastPathError
-from harness.learning.interfaces import InferenceModel
-from harness.models.actor import Actor, ActorOutput, Extras
+from harness.models.actor import ActingModel, Actor, ActorOutput, Extras
 from harness.runs.checkpoint import Arrays
-from harness.selfplay.opponents import ActorSource
 from harness.spaces.masks import MASK
 
 TOLERANCE = 0.02
@@ -22,16 +20,16 @@ def is_close(found: np.ndarray, expected: np.ndarray) -> bool:
 
 class ModelOnGpu:
     def __init__(
-        self, plain: ActorSource, build: Callable[[], InferenceModel], report: Callable[[str], None]
+        self, plain: ActingModel, build: Callable[[], ActingModel], report: Callable[[str], None]
     ) -> None:
         """`report` is told why, if it goes back to the CPU."""
         self.plain, self._build, self._report = plain, build, report
         self._weights: Arrays = {}
-        self._on_gpu: InferenceModel | None = None
+        self._on_gpu: ActingModel | None = None
         self._is_proven: bool | None = None
 
     @property
-    def on_gpu(self) -> InferenceModel:
+    def on_gpu(self) -> ActingModel:
         """It is built on first use, as a worker beside remote runners may never act."""
         if self._on_gpu is None:
             self._on_gpu = self._build()
@@ -48,12 +46,12 @@ class ModelOnGpu:
     def make_actor(self, rng: np.random.Generator) -> Actor:
         return _Actor(self, rng)
 
-    def proven(self, rows: np.ndarray, state: Sequence[np.ndarray], extras: Extras) -> ActorSource:
+    def proven(self, rows: np.ndarray, state: Sequence[np.ndarray], extras: Extras) -> ActingModel:
         """The model to act with."""
         if self._is_proven is None:
             unmasked = {key: values for key, values in extras.items() if key != MASK}
 
-            def outputs(model: ActorSource) -> list[np.ndarray]:
+            def outputs(model: ActingModel) -> list[np.ndarray]:
                 output = model.make_actor(np.random.default_rng(0)).act(
                     rows, state, False, unmasked
                 )

@@ -5,7 +5,7 @@ import logging
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -19,12 +19,11 @@ from harness.envs.vector.env import MultiAgentVectorEnv, normalizers_for
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
 from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
 from harness.errors import FastPathError, TrialError, explain, is_sigterm
-from harness.learning.interfaces import Backend, InferenceModel
-from harness.models.actor import Actor, ZeroCriticInput
+from harness.models.actor import ActingModel, Actor, ZeroCriticInput
 from harness.plan.trial import TrialSpec
 from harness.processes import last_words
 from harness.runners.envs import WorkerEnvs
-from harness.runners.models import WorkerModels
+from harness.runners.models import Backend, WorkerModels
 from harness.runs.checkpoint import Arrays
 from harness.sampling.collector import Collector
 from harness.sampling.rollout import Rollout, concatenate_by_policy
@@ -107,15 +106,16 @@ class RolloutWorker:
     def __init__(
         self,
         spec: TrialSpec,
-        backend: Backend,
-        models: Mapping[str, InferenceModel],
+        backend: Backend | None,
+        models: Mapping[str, ActingModel],
         index: int = 0,
         make_rllib_sampler: SamplerFactory | None = None,
         on_new_envs: Callable[[Sequence[EnvAdapter]], None] = lambda _: None,
     ) -> None:
-        """`models` are those of the policies that are not stacked. `index` is 0 in the trainer's
+        """`models` are those of `spec.in_framework`. `index` is 0 in the trainer's
         process, and from 1 up in remote runners."""
         self.spec, self._backend, self._index = spec, backend, index
+        self._acting = backend.acting if backend else nullcontext
         self.models = WorkerModels(spec, backend, models)
         self._make_rllib_sampler = make_rllib_sampler
         self._is_closed = self._is_sampling = self._is_remake_due = False
@@ -156,7 +156,7 @@ class RolloutWorker:
         with (
             _as_sampling_fault(self._discard_envs),
             activity.doing(lambda: self._progress(steps)),
-            self._backend.acting(),
+            self._acting(),
         ):
             self._set_weights(weights, self._normalizers)
             if weights.matchmaking:
@@ -238,7 +238,7 @@ class RolloutWorker:
             seeded_globally(global_seed),
             _as_sampling_fault(lambda: None),
             activity.doing(progress, is_optional=True),
-            self._backend.acting(),
+            self._acting(),
         ):
             if spec.experiment.env.one_per_process:
                 self._close_envs()
@@ -314,6 +314,7 @@ class RolloutWorker:
 
     def _open_tensor_sampler(self) -> Sampler | None:
         (adapter,), (seed,) = self._envs.adapters, self._envs.seeds
+        assert self._backend
         try:
             return self._backend.tensor_sampler(
                 self.spec,
@@ -355,10 +356,11 @@ class RolloutWorker:
         return f"sampling step {taken:,} of {steps:,}"
 
 
-def seed_everything(seed: int, backend: Backend) -> None:
+def seed_everything(seed: int, backend: Backend | None) -> None:
     random.seed(seed)
     np.random.seed(seed)
-    backend.seed(seed)
+    if backend:
+        backend.seed(seed)
 
 
 @contextmanager

@@ -120,6 +120,8 @@ def read(folder: Path) -> Snapshot:
         for key, array in _unpacked(packed):
             policy, part, name = key.split("/", 2)
             policies.setdefault(policy, {}).setdefault(part, {})[name] = array
+        for parts in policies.values():
+            migrate.policy(parts)
         return Snapshot(metadata.pop("framework"), metadata.pop("iteration"), metadata, policies)
     except PermissionError as error:
         raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from None

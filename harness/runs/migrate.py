@@ -17,11 +17,13 @@ from harness.errors import ConfigError
 
 Json = dict[str, Any]
 
-FORMAT = 5
+FORMAT = 6
 """Of experiment.yaml, summary.json and checkpoints. Raise it if a release would misread them."""
 
 _FIRST_IN_SETTINGS = 4
 """The first format whose experiment.yaml has its number."""
+_FIRST_STRICT = 5
+"""The first format with variables, and with the refusals that come in mid-run."""
 _TOP_LEVEL = {"name", "algorithm", "framework", "env", "policies", "sampler", "seeds", "stop"}
 _ALWAYS_WRITTEN = {"env": {"source", "args", "normalize"}, "checkpoint": {"every", "keep"}}
 _PRESET_BLOCKS = {"env", "model", "training", "evaluation", "stop", "self_play"}
@@ -51,7 +53,7 @@ def is_stored_settings(data: Json, file: Path) -> bool:
 def settings(data: Json, file: Path) -> None:
     """Take the number out of an experiment.yaml, and write in what its format left unsaid."""
     number = data.pop("format") if _has_number(data) else 3
-    if not _is_older(number, file):
+    if not _is_older(number, file) or number >= _FIRST_STRICT:
         return
     if number < _FIRST_IN_SETTINGS:
         _settings_of_format_3(data)
@@ -124,6 +126,29 @@ def checkpoint(metadata: Json, folder: Path) -> None:
     metadata.setdefault("greedy", list(_block(metadata, "kl_coeffs")))  # As they were deployed.
     if "layout" in metadata:
         metadata["layout"] = layout(metadata["layout"])
+
+
+def policy(parts: Json) -> None:
+    """A policy's arrays in a checkpoint, where each framework had its own form of Adam's state.
+
+    The built-in network's weights need its layers to be converted: see models/migrate.py.
+    """
+    stored, optimizer = parts.get("optimizer", {}), {}
+    if "0000" in stored:  # Keras's count of steps, its first moments, and its second ones.
+        optimizer["steps"], *moments = (stored[key] for key in sorted(stored))
+        for index, array in enumerate(moments):
+            is_second, number = divmod(index, len(moments) // 2)
+            optimizer[f"{'squares' if is_second else 'means'}/{number}"] = array
+    elif counts := [array for key, array in stored.items() if key.endswith(".step")]:
+        optimizer["steps"] = max(counts).astype("int64")  # PyTorch counted for each weight.
+        for key, array in stored.items():
+            number, _, kind = key.partition(".")
+            if name := {"exp_avg": "means", "exp_avg_sq": "squares"}.get(kind):
+                optimizer[f"{name}/{number}"] = array
+    if optimizer:
+        parts["optimizer"] = optimizer
+    if "target" in parts and parts["target"].keys() == {f"0.{key}" for key in parts["weights"]}:
+        parts["target"] = {key: parts["target"][f"0.{key}"] for key in parts["weights"]}
 
 
 def layout(described: Json) -> Json:

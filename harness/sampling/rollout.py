@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from harness.envs.vector.timestep import OBS as OBS
 from harness.spaces.masks import with_same_columns
 
 # The names are RLlib's, as users' models look these columns up in their batch.
-OBS = "obs"
 ACTIONS = "actions"
 LOGP = "action_logp"
 LOGITS = "action_dist_inputs"

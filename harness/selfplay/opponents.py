@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from harness.envs.vector.episode_stats import Episode
 from harness.envs.vector.normalizer import RunningMeanStd
 from harness.envs.vector.scripted_policy import Script, ScriptedPolicy
 from harness.envs.vector.timestep import Actions, TimeSteps
-from harness.models.actor import Actor
+from harness.models.actor import ActingModel, Actor
 from harness.runs.checkpoint import Arrays
 from harness.sampling.collector import BatchedPolicy
 from harness.selfplay.sides import Sides
@@ -41,19 +41,13 @@ class Matchmaking:
     """How to fetch each snapshot. A runner does so once, when it first plays it."""
 
 
-class ActorSource(Protocol):
-    def set_weights(self, weights: Arrays) -> None: ...
-
-    def make_actor(self, rng: np.random.Generator) -> Actor: ...
-
-
 class OpponentPool:
     """A runner's copies of the pool. They share a few networks, as few of them play at once."""
 
-    def __init__(self, build: Callable[[str], ActorSource], rng: np.random.Generator) -> None:
+    def __init__(self, build: Callable[[str], ActingModel], rng: np.random.Generator) -> None:
         self._build, self._rng = build, rng
         self._fetched: dict[str, FrozenWeights] = {}
-        self._idle: dict[str, list[tuple[ActorSource, Actor]]] = defaultdict(list)
+        self._idle: dict[str, list[tuple[ActingModel, Actor]]] = defaultdict(list)
         self.matchmaking = Matchmaking({}, {})
 
     def update(self, matchmaking: Matchmaking) -> None:
@@ -65,7 +59,7 @@ class OpponentPool:
             self._fetched[name] = self.matchmaking.pool[name]()
         return self._fetched[name]
 
-    def borrow(self, policy: str, weights: Arrays) -> tuple[ActorSource, Actor]:
+    def borrow(self, policy: str, weights: Arrays) -> tuple[ActingModel, Actor]:
         if not self._idle[policy]:
             network = self._build(policy)
             self._idle[policy].append((network, network.make_actor(self._rng)))
@@ -73,7 +67,7 @@ class OpponentPool:
         borrowed[0].set_weights(weights)
         return borrowed
 
-    def give_back(self, policy: str, borrowed: tuple[ActorSource, Actor]) -> None:
+    def give_back(self, policy: str, borrowed: tuple[ActingModel, Actor]) -> None:
         self._idle[policy].append(borrowed)
 
 
@@ -87,7 +81,7 @@ class _Game(NamedTuple):
 class _FrozenPolicy(NamedTuple):
     """One policy of a snapshot. It normalises observations as it did when it was taken."""
 
-    borrowed: tuple[ActorSource, Actor]
+    borrowed: tuple[ActingModel, Actor]
     policy: BatchedPolicy
     stats: RunningMeanStd | None
 

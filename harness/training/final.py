@@ -21,7 +21,7 @@ def waiting_judge(prepared: Prepared, recorder: RunRecorder) -> Iterator[judge.J
     if recorder.summary.final_seconds or not judge.is_wanted(experiment):
         yield None
         return
-    preloads = spec.paths.needs_framework
+    preloads = spec.paths.runners_need_framework
     with judge.Judge(experiment, recorder.run, preloads=preloads, sees_gpu=_is_on_gpu(spec)) as own:
         yield own
 
@@ -42,7 +42,7 @@ def evaluate(own: judge.Judge, prepared: Prepared, recorder: RunRecorder, signal
     request = replace(
         request,
         layouts={name: spec.layout for name, spec in specs.items()},
-        warms_up=any(spec.paths.needs_framework for spec in specs.values()),
+        warms_up=any(spec.paths.runners_need_framework for spec in specs.values()),
     )
     own.judge(request, summary, recorder.listener.on_final_evaluation, lambda: signals.received)
     recorder.save_summary()

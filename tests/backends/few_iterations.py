@@ -10,7 +10,7 @@ import sys
 from harness import backends
 from harness.config.document import Document
 from harness.config.loading import expand
-from harness.learning.interfaces import LOSS_STATS
+from harness.learning.losses import Losses
 from harness.plan.resources import TrialPlan
 from harness.plan.trial import TrialSpec
 from harness.probing.probe import probe_env
@@ -24,8 +24,7 @@ CASES = {
     "lstm": ("tasks.py:Varied", "APPO", {"actions": "multi_discrete"}, LSTM | {"max_seq_len": 3}),
     "gru": ("tasks.py:Varied", "PPO", None, {"rnn": "gru", "lstm_cell_size": 8} | MODERN),
     "attention": ("teamwork.py:Tallest", "APPO", None, ATTENTION),
-    # The frameworks flatten an image's features in different orders, unless one pixel is left.
-    "convolution": ("tasks.py:Spot", "PPO", None, {"conv_filters": [[3, 3, 2], [4, 5, 6]]}),
+    "convolution": ("tasks.py:Spot", "PPO", None, {"conv_filters": [[3, 3, 2], [4, 3, 2]]}),
 }
 
 
@@ -37,17 +36,9 @@ def train(framework):
         trainer = backends.build_trainer(
             TrialSpec(experiment, probe_env(experiment), TrialPlan(), 5)
         )
-        if framework == "tensorflow":
-            # Keras adds Adam's epsilon before the bias correction, so at first it counts for 10 to
-            # 30 times as much as PyTorch's.
-            trainer.learners["shared"].optimizer.epsilon = 5e-10
-        if framework == "torch" and name == "lstm":
-            # PyTorch's LSTM has a second bias, which would double the bias's learning rate.
-            lstm = trainer.learners["shared"].module.towers["policy"].lstm
-            lstm.bias_hh_l0.register_hook(lambda gradient: 0 * gradient)
         reports = [trainer.step().row()["policies"]["shared"] for _ in range(3)]
         results[name] = [
-            each.get(key, 0) for each in reports for key in (*LOSS_STATS, "return_mean")
+            each.get(key, 0) for each in reports for key in (*Losses._fields, "return_mean")
         ]
     return results
 

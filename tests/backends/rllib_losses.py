@@ -23,7 +23,7 @@ def on_torch(learner, codec, columns, mask, states, algorithm, training, coeffic
     from ray.rllib.core.rl_module.apis import TargetNetworkAPI, ValueFunctionAPI
     from ray.rllib.utils.schedules.scheduler import Scheduler
 
-    network, count = learner.module, len(codec.discrete_sizes)
+    network, count = learner.network.module, len(codec.discrete_sizes)
     batch = {key: torch.from_numpy(values) for key, values in columns.items()}
     batch |= {"loss_mask": torch.from_numpy(mask), "seq_lens": torch.from_numpy(mask.sum(axis=1))}
     if states:
@@ -55,7 +55,7 @@ def on_torch(learner, codec, columns, mask, states, algorithm, training, coeffic
             return network.compute_values(batch).reshape(mask.shape)
 
         def forward_target(self, batch):
-            return {"target_network_action_dist_inputs": logits_of(learner._target.layers[0])}
+            return {"target_network_action_dist_inputs": logits_of(learner.network.target)}
 
     logged = {}
     rllib_learner = SimpleNamespace(
@@ -110,13 +110,13 @@ def on_tensorflow(learner, codec, columns, mask, states, algorithm, training, co
                 logits = tf.where(batch["action_mask"], logits, MASKED)
             return logits, ["any state makes RLlib mask the padding"]
 
-    model = Model(learner.model)
+    model = Model(learner.network.models["weights"])
     policy = SimpleNamespace(
         config=dict(training)
         | {"use_critic": True, "vtrace": True, "_separate_vf_optimizer": False},
         action_space=Tuple(spaces),
         model=model,
-        target_model=Model(learner.target),
+        target_model=Model(learner.network.models.get("target")),
         is_recurrent=lambda: True,
         entropy_coeff=coefficients.entropy,
         kl_coeff=coefficients.kl,
@@ -131,5 +131,5 @@ def on_tensorflow(learner, codec, columns, mask, states, algorithm, training, co
         policy._mean_entropy,
         policy._mean_kl_loss,
     )
-    gradients = tape.gradient(loss, learner.model.trainable_variables())
+    gradients = tape.gradient(loss, model.network.trainable_variables())
     return [float(each) for each in (loss, *stats)], [each.numpy() for each in gradients]

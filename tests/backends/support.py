@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from harness.learning.advantages import with_advantages
+from harness.learning.learner import Update
+from harness.sampling.rollout import Rollout
 from tests.support import case, warned
 
 QUICK = {"lr": 0.01, "train_batch_size": 120, "minibatch_size": 120, "num_epochs": 2, "gamma": 0.9}
@@ -55,12 +57,12 @@ def attentive(**others):
 def scrambled(trainer, seed=0, part="weights"):
     """Give it random weights. A new network's outputs are near 0, which hides many mistakes."""
     rng = np.random.default_rng(seed)
-    for learner in trainer.learners.values():
-        state = learner.get_state()
+    for name, learner in trainer.learners.items():
+        state = learner.get_state(name)
         state[part] = {
             k: rng.normal(0, 0.4, v.shape).astype(v.dtype) for k, v in state[part].items()
         }
-        learner.set_state(state)
+        learner.set_state(name, state)
     return trainer
 
 
@@ -69,10 +71,36 @@ def sample(trainer, steps=40):
     return trainer.runners.local_worker.sample(steps, trainer.policy_weights()).rollouts
 
 
+def evaluated(trainer, name, rollout):
+    learner = trainer.learners[name]
+    return learner.evaluate(learner.load({name: rollout}))[name]
+
+
+def values_of(trainer, name, columns, states=()):
+    """The critic's, for rows that are each a whole episode."""
+    count = len(columns["obs"])
+    ends = {"terminateds": np.ones(count, bool), "truncateds": np.zeros(count, bool)}
+    columns = columns | ends | {"rewards": np.zeros(count)}
+    rollout = Rollout(columns, {}, np.ones(count, int) if states else None, list(states))
+    return evaluated(trainer, name, rollout)["vf_preds"]
+
+
 def add_advantages(trainer, name, rollout):
     experiment = trainer.spec.experiment
     training = experiment.settings_of(name).training
-    return with_advantages(rollout, trainer.learners[name], experiment.algorithm, training)
+    return with_advantages(
+        rollout, evaluated(trainer, name, rollout), experiment.algorithm, training
+    )
+
+
+def updated(learner, name, rollout, coefficients):
+    """The statistics of an update from a rollout that has its advantages."""
+    update = Update(rollout, coefficients, np.random.default_rng(0))
+    return learner.update(learner.load({name: rollout}), {name: update})[name]
+
+
+def gradient_steps(trainer, name="shared"):
+    return trainer.learners[name].get_state(name)["optimizer"]["steps"]
 
 
 def assert_learn_alike(ours, theirs, iterations=3, tolerance=0.02):

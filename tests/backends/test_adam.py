@@ -1,29 +1,34 @@
+import numpy as np
 import pytest
+
+from harness.config import Training
+from harness.learning.step import Programs
+from harness.models.onnx.device import OnnxDevice
 
 torch = pytest.importorskip("torch")
 
 
-def test_it_steps_as_pytorchs_class_does_and_goes_on_from_that_classes_state():
-    from harness.backends.torch.adam import Adam
+class Weights:
+    def moved(self, inputs, change):
+        return {"weights": inputs["weights"] - change}
 
-    torch.manual_seed(0)
-    theirs = [torch.randn(shape, requires_grad=True) for shape in ((3, 2), (2,), (4,))]
-    stock = torch.optim.Adam(theirs, lr=0.1)
 
-    def descend(optimizer, parameters, used):
-        sum(each.sin().sum() for each in parameters[:used]).backward()
-        optimizer.step()
-
-    descend(stock, theirs, 2)
-    ours = [each.detach().clone().requires_grad_() for each in theirs]
-    adam = Adam(ours)
-    adam.lr, state = 0.1, stock.state_dict()["state"]
-    adam.load({f"{n}.{key}": value for n, each in state.items() for key, value in each.items()})
-    for used in (3, 1, 3):
+@pytest.mark.parametrize("limit", [None, 0.5])
+def test_it_steps_as_pytorchs_class_does_and_a_policy_can_skip_a_step(limit):
+    theirs = torch.linspace(-2, 2, 6, requires_grad=True)
+    stock, adam = (
+        torch.optim.Adam([theirs], lr=0.1),
+        Programs(Weights(), Training(grad_clip=limit), False).adam,
+    )
+    start, zeros = np.tile(theirs.detach().numpy(), (2, 1)), np.zeros((2, 6), "f")
+    state = {"weights": start, "means": zeros, "squares": zeros, "steps": zeros[:, :1].copy()}
+    given = {"coefficients": np.full((2, 3), 0.1, "f"), "is_going": np.ones((2, 1), "f")}
+    given["is_stepping"] = np.float32([[1], [0]])
+    for _ in range(4):
         stock.zero_grad()
-        descend(stock, theirs, used)
-        descend(adam, ours, used)
-    torch.testing.assert_close(ours, theirs)
-    assert [adam.state()[f"{n}.step"] for n in range(3)] == [4, 3, 2]
-    with pytest.raises(ValueError, match="fits no parameter"):
-        adam.load({"0.exp_avg": torch.zeros(2)})
+        theirs.sin().sum().backward()
+        torch.nn.utils.clip_grad_norm_(theirs, limit or np.inf)
+        stock.step()
+        state = OnnxDevice().run(adam, state | given | {"gradient": np.cos(state["weights"])})
+    np.testing.assert_allclose(state["weights"], [theirs.detach(), start[1]], atol=1e-4)
+    assert state["steps"].ravel().tolist() == [4, 0]

@@ -27,7 +27,10 @@ def test_a_keras_model_gets_each_sequences_real_length(build, framework):
     config["training"] |= {"train_batch_size": 4, "minibatch_size": 16, "num_epochs": 1}
     trainer = build(config)
     trainer.step()
-    assert sorted(trainer.learners["shared"].model.lengths[-1].numpy()) == [1] * 4 + [3] * 4
+    assert (
+        sorted(trainer.learners["shared"].network.models["weights"].lengths[-1].numpy())
+        == [1] * 4 + [3] * 4
+    )
 
 
 @pytest.mark.parametrize(("module", "reported"), [("DropsOut", "shared"), ("Plain", None)])

@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 
 from harness import evaluate
-from harness.config import Training
 from harness.errors import TrialError
-from harness.learning.interfaces import Coefficients
-from harness.learning.minibatches import TrainBatch
+from harness.learning.losses import Coefficients
 from harness.runners.worker import Evaluation
 from harness.runs import checkpoint
 from harness.sampling import rollout as c
@@ -21,6 +19,8 @@ from tests.backends.support import (
     scrambled,
     settings,
     train_until,
+    updated,
+    values_of,
 )
 from tests.support import case
 
@@ -39,9 +39,8 @@ def test_masks_hold_in_sampling_and_in_the_loss(build, algorithm, model, args):
     config = settings("teamwork.py:Locked", algorithm, args, model, use_kl_loss=True, gamma=0.0)
     trainer = build(config, envs_per_runner=4)
     # With no step taken, the loss must see the actor's distribution: three even options a part.
-    batch = TrainBatch.of(add_advantages(trainer, "shared", sample(trainer)["shared"]))
-    minibatches = batch.minibatches(Training(num_epochs=1), np.random.default_rng(0))
-    stats = trainer.learners["shared"].update(batch, minibatches, Coefficients(0, 0, 1))
+    rollout = add_advantages(trainer, "shared", sample(trainer)["shared"])
+    stats = updated(trainer.learners["shared"], "shared", rollout, Coefficients(0, 0, 1))
     assert stats["entropy"] == pytest.approx(args.get("parts", 2) * np.log(3), abs=0.01)
     assert stats["kl"] == pytest.approx(0, abs=1e-4)
     train_until(trainer, 28)
@@ -85,7 +84,7 @@ def test_the_actor_does_not_see_the_state(build):
 def test_attention_is_blind_to_padding_and_follows_a_reordering(build, framework, others):
     trainer = scrambled(build(attentive(**others)))
     model = trainer.runners.local_worker.models["shared"]
-    model.set_weights(trainer.learners["shared"].get_weights())
+    model.set_weights(trainer.learners["shared"].get_weights("shared"))
     actor, codec = (
         model.make_actor(np.random.default_rng(0)),
         trainer.spec.layout.policies["shared"],
@@ -98,10 +97,7 @@ def test_attention_is_blind_to_padding_and_follows_a_reordering(build, framework
     output = actor.act(rows, state, False, {})
     alone = actor.act(rows[:1], [part[:1] for part in state], False, {})
     first, reordered, junk, empty, full = output.logits
-    shape = (5, 1) if state else (5,)
-    columns = {c.OBS: rows.reshape(*shape, -1), c.ACTIONS: np.zeros((*shape, 2), np.int64)}
-    values = trainer.learners["shared"].evaluate(TrainBatch(columns, np.ones(shape, bool), state))
-    values = values[c.VALUES].ravel()
+    values = values_of(trainer, "shared", {c.OBS: rows}, state)
 
     # The logits are those of `other`, of nobody, and of the six places.
     np.testing.assert_allclose(reordered[:4], first[:4], atol=1e-5)

@@ -1,4 +1,4 @@
-"""TensorFlow, PyTorch and the NumPy actor are one network, with one set of initial weights."""
+"""TensorFlow, PyTorch and ONNX Runtime are one network, with one set of initial weights."""
 
 import json
 import subprocess
@@ -6,9 +6,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from harness.learning.minibatches import TrainBatch
 from tests.backends import few_iterations
-from tests.backends.support import only_on, sample, scrambled
+from tests.backends.support import evaluated, only_on, sample, scrambled
 from tests.support import ROOT, USERS_ENVIRONMENT, case
 
 TORCH_PYTHON = ROOT / ".venv-torch/bin/python"
@@ -23,7 +22,7 @@ def test_one_seed_trains_alike_on_tensorflow_and_pytorch(framework):
     assert few_iterations.train("tensorflow") == expected
 
 
-def test_numpy_acts_as_the_framework_does_with_every_activation(build, framework):
+def test_onnx_runtime_acts_as_the_framework_does_with_every_activation(build, framework):
     models = {
         "a_0": {"fcnet_activation": "relu", "free_log_std": True},
         "a_1": {"fcnet_activation": "elu", "vf_share_layers": True},
@@ -34,12 +33,13 @@ def test_numpy_acts_as_the_framework_does_with_every_activation(build, framework
         "algorithm": "APPO",
         "env": {"source": case("tasks.py:Dials")},
         "model": {"fcnet_hiddens": [5, 4]},
+        "training": {"use_kl_loss": True},
         "policies": {name: {"agents": name, "model": model} for name, model in models.items()},
     }
     trainer = scrambled(build(config))
     for name, rollout in sample(trainer, 8).items():
-        trainer.learners[name].update_target(1.0)
-        outputs = trainer.learners[name].evaluate(TrainBatch.of(rollout))
+        trainer.learners[name].update_target(1.0, [name])
+        outputs = evaluated(trainer, name, rollout)
         for column in ("action_dist_inputs", "action_logp"):
             np.testing.assert_allclose(
                 rollout.columns[column], outputs[f"target_{column}"], atol=1e-4

@@ -62,7 +62,10 @@ def test_an_image_beside_other_fields_gets_convolutions(build):
     config = settings("tasks.py:Spot", model={"fcnet_activation": "elu"}, lr=0.003)
     trainer = build(config, envs_per_runner=4)
     train_until(trainer, 3.7)
-    assert sum(array.ndim == 4 for array in trainer.learners["shared"].get_weights().values()) == 2
+    assert (
+        sum(array.ndim == 4 for array in trainer.learners["shared"].get_weights("shared").values())
+        == 2
+    )
 
 
 def test_an_old_style_environment_trains_as_it_stands(build):
@@ -74,7 +77,11 @@ def test_an_old_style_environment_trains_as_it_stands(build):
 
 
 def moving_mean_of(trainer):
-    (found,) = (v for v in trainer.learners["bs"].model.variables() if "moving_mean" in v.name)
+    (found,) = (
+        v
+        for v in trainer.learners["bs"].network.models["weights"].variables()
+        if "moving_mean" in v.name
+    )
     return np.abs(found.numpy()).max()
 
 
@@ -101,7 +108,7 @@ def test_a_keras_model_can_read_fields_and_the_training_flag(build, framework):
     trainer = build(relay(**custom), envs_per_runner=10)
     for _ in range(20):
         result = trainer.step().row()
-    model = trainer.learners["ac"].model
+    model = trainer.learners["ac"].network.models["weights"]
     assert model.hidden.units == 12
     # Lists have 0 to 4 items, so the moving mean is on its way to 2.
     assert 0.8 < model.norm.moving_mean.numpy()[0] < 2.2
@@ -117,4 +124,4 @@ def test_a_custom_rl_module_learns(build, framework, algorithm, module, hide):
         settings("tasks.py:Recall", algorithm, {"hide": hide}, custom), envs_per_runner=4
     )
     train_until(trainer, 3.6)
-    assert trainer.learners["shared"].get_weights()["vf.weight"].shape == (1, 12)
+    assert trainer.learners["shared"].get_weights("shared")["vf.weight"].shape == (1, 12)

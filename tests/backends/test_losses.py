@@ -1,14 +1,12 @@
 """Our losses give the values and gradients of RLlib's, on the same off-policy batch."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
-from harness.learning.interfaces import Coefficients
-from harness.learning.minibatches import TrainBatch
+from harness import backends
+from harness.learning.losses import Coefficients
 from tests.backends import rllib_losses
-from tests.backends.support import add_advantages, only_on, sample, scrambled, settings
+from tests.backends.support import add_advantages, only_on, sample, scrambled, settings, updated
 from tests.support import case, warned
 
 COEFFICIENTS = Coefficients(lr=0.0, entropy=0.3, kl=0.7)
@@ -29,17 +27,12 @@ CASES = {
 }
 
 
-def update(trainer, rollout):
+def update(learner, rollout):
     """The statistics and gradients of one gradient step on the whole rollout."""
-    learner, batch = trainer.learners["shared"], TrainBatch.of(rollout)
-    training = trainer.spec.experiment.settings_of("shared").training
-    minibatches = batch.minibatches(training, np.random.default_rng(0))
-    stats = learner.update(batch, minibatches, COEFFICIENTS)
+    stats = updated(learner, "shared", rollout, COEFFICIENTS)
     # After its first step, Adam's first moment is a tenth of the gradient.
-    state = learner.get_state()["optimizer"]
-    moments = [value for key, value in state.items() if key.endswith(".exp_avg")]
-    moments = moments or list(state.values())[1 : 1 + len(state) // 2]
-    return stats, [10 * each for each in moments]
+    state = learner.get_state("shared")["optimizer"]
+    return stats, [10 * each for key, each in state.items() if key.startswith("means")]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -57,26 +50,32 @@ def test_value_and_gradient_equal_rllibs(build, framework, algorithm, name):
         scrambled(trainer, seed=2, part="target")
     rollout = add_advantages(trainer, "shared", rollout)
 
-    ends = np.flatnonzero(rollout.columns["terminateds"])
-    padded = TrainBatch.of(replace(rollout, seq_lens=np.diff(ends, prepend=-1)))
-    assert not padded.mask.all()
+    lengths = np.diff(np.flatnonzero(rollout.columns["terminateds"]), prepend=-1)[:, None]
+    time = np.arange(lengths.max())
+    rows = lengths.cumsum(axis=0) - lengths + np.minimum(time, lengths - 1)
+    assert not (time < lengths).all()
+    # The same network in the framework, in ONNX Runtime, and as RLlib's model.
+    own, in_onnx = trainer.learners["shared"], build(config, paths="planned").learners["shared"]
+    for_rllib, _ = backends.backend_of(trainer.spec).build_custom_policy(trainer.spec, "shared")
+    for learner in (in_onnx, for_rllib):
+        learner.set_state("shared", own.get_state("shared"))
     training = trainer.spec.experiment.settings_of("shared").training
     expected_stats, expected_gradients = getattr(rllib_losses, f"on_{framework}")(
-        trainer.learners["shared"],
+        for_rllib,
         trainer.spec.layout.policies["shared"].actions,
-        padded.columns,
-        padded.mask,
-        padded.states,
+        {key: values[rows] for key, values in rollout.columns.items()},
+        time < lengths,
+        rollout.states,
         algorithm,
         training,
         COEFFICIENTS,
     )
-    stats, gradients = update(trainer, rollout)
-    assert list(stats.values())[: len(expected_stats)] == pytest.approx(
-        expected_stats, rel=1e-4, abs=1e-5
-    )
-    for found, expected in zip(gradients, expected_gradients, strict=True):
-        np.testing.assert_allclose(found, expected, rtol=1e-3, atol=2e-5)
+    for learner in (for_rllib, in_onnx, own):
+        stats, gradients = update(learner, rollout)
+        found = list(stats.values())[: len(expected_stats)]
+        assert found == pytest.approx(expected_stats, rel=1e-4, abs=1e-5)
+        for found, expected in zip(gradients, expected_gradients, strict=True):
+            np.testing.assert_allclose(found, expected, rtol=1e-3, atol=2e-5)
 
     # The batch reaches both sides of every clip, or the comparison would show little.
     columns = rollout.columns
@@ -97,10 +96,10 @@ def test_a_runaway_log_standard_deviation_is_clamped(build, framework, algorithm
         "tasks.py:Varied", algorithm, {"actions": "box"}, {"free_log_std": True}, lr=0.0
     )
     trainer = build(config, eager=True, envs_per_runner=10)
-    state = trainer.learners["shared"].get_state()
-    key = "log_std" if "log_std" in state["weights"] else max(state["weights"])
+    state = trainer.learners["shared"].get_state("shared")
+    key = "log_std/bias"
     trainer.learners["shared"].set_state(
-        {"weights": state["weights"] | {key: np.full(2, log_std, "f")}}
+        "shared", {"weights": state["weights"] | {key: np.full(2, log_std, "f")}}
     )
     entropy = 2 * (np.sign(log_std) * 20 + 0.5 * np.log(2 * np.pi * np.e))
     assert trainer.step().row()["policies"]["shared"]["entropy"] == pytest.approx(entropy, rel=1e-5)
@@ -120,19 +119,23 @@ def test_dropout_and_batch_norm_leave_the_first_ratio_at_one(build, framework, a
     results = [trainer.step().row() for _ in range(3)]
     assert [abs(each["policies"]["shared"]["kl"]) < 1e-6 for each in results] == [True] * 3
     assert warned(results[0], "dropout in the model of policy shared is switched off")
-    assert np.abs(trainer.learners["shared"].get_weights()["body.1.running_mean"]).max() > 0.01
+    assert (
+        np.abs(trainer.learners["shared"].get_weights("shared")["body.1.running_mean"]).max() > 0.01
+    )
 
     # With an advantage of 1 on every row, the policy loss is minus the mean ratio, clipped above.
     rollout = add_advantages(trainer, "shared", sample(trainer)["shared"])
-    stats, _ = update(trainer, rollout.with_columns({"advantages": np.ones(len(rollout), "f")}))
+    stats, _ = update(
+        trainer.learners["shared"], rollout.with_columns({"advantages": np.ones(len(rollout), "f")})
+    )
     assert stats["policy_loss"] == pytest.approx(-1, abs=1e-5)
 
 
 def test_the_measures_of_an_update_come_from_its_probability_ratios(build, framework):
-    trainer = build(settings("tasks.py:Varied", clip_param=0.2))
+    trainer = build(settings("tasks.py:Varied", clip_param=0.2, num_epochs=1))
     rollout = add_advantages(trainer, "shared", sample(trainer, 30)["shared"])
     ratios = np.resize(np.float32([1, 1.1, 2, 0.5]), len(rollout))
     logp = rollout.columns["action_logp"] - np.log(ratios)
-    stats, _ = update(trainer, rollout.with_columns({"action_logp": logp}))
+    stats, _ = update(trainer.learners["shared"], rollout.with_columns({"action_logp": logp}))
     assert stats["clip_fraction"] == pytest.approx(0.5)
     assert stats["approx_kl"] == pytest.approx((0.1 + 1 - 0.5 - np.log(1.1)) / 4, abs=1e-4)

@@ -10,9 +10,15 @@ from harness.checks.warm_start import pointing_at_the_copy
 from harness.config import load
 from harness.events import RunListener
 from harness.inference import run_policy
-from harness.learning.minibatches import TrainBatch
 from harness.runs import checkpoint
-from tests.backends.support import add_advantages, sample, scrambled, settings, train_until
+from tests.backends.support import (
+    add_advantages,
+    evaluated,
+    sample,
+    scrambled,
+    settings,
+    train_until,
+)
 from tests.cases import learning
 from tests.released.stored import STORED
 from tests.support import case, write
@@ -45,7 +51,9 @@ def test_standard_learns_whatever_the_size_of_rewards_and_bounds(build, algorith
 def test_standard_learns_from_images_lists_memory_and_boards(build, source, model, mark):
     trainer = build(with_preset(source, model=model), envs_per_runner=4)
     train_until(trainer, mark)
-    kernels = [each for each in trainer.learners["shared"].get_weights().values() if each.ndim == 4]
+    kernels = [
+        each for each in trainer.learners["shared"].get_weights("shared").values() if each.ndim == 4
+    ]
     assert len(kernels) == 2 * source.endswith(("Spot", "Board"))
 
 
@@ -99,7 +107,7 @@ def test_updates_do_not_depend_on_the_size_of_the_rewards(build, setting):
         trainer = build(config)
         for _ in range(3):
             trainer.step()
-        weights.append(trainer.learners["shared"].get_weights())
+        weights.append(trainer.learners["shared"].get_weights("shared"))
     for name, array in weights[0].items():
         np.testing.assert_allclose(array, weights[1][name], atol=1e-3)
 
@@ -113,8 +121,7 @@ def test_a_normalised_critic_gives_values_in_the_rewards_units_after_a_checkpoin
         trainer.step()
     restored.load_snapshot(trainer.snapshot())
     stats = restored.snapshot().policies["shared"]["value_normalizer"]
-    batch = TrainBatch.of(sample(restored)["shared"])
-    outputs = restored.learners["shared"].evaluate(batch)["vf_preds"]
+    outputs = evaluated(restored, "shared", sample(restored)["shared"])["vf_preds"]
     assert outputs * np.sqrt(stats["squares"] / stats["count"]) + stats["mean"] == pytest.approx(
         1000, rel=0.02
     )
@@ -180,7 +187,7 @@ def test_a_preset_gives_way_to_the_model_and_inputs_of_a_released_run(framework,
     trainer = backends.build_trainer(spec)
     trainer.load_snapshot(prepared.initial)
     stored = prepared.initial.policies["dense"]["weights"]
-    np.testing.assert_equal(trainer.learners["dense"].get_weights(), stored)
+    np.testing.assert_equal(trainer.learners["dense"].get_weights("dense"), stored)
 
 
 def test_a_file_with_no_preset_starts_from_a_presets_run_and_then_from_its_copy(

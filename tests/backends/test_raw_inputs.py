@@ -85,7 +85,10 @@ def test_an_lstm_round_a_raw_model_gets_the_previous_action_and_reward(build, fr
     trainer = build(
         raw("quirks.py:Blink", case("tensorflow_code.py:PassesOn"), lstm_cell_size=8, **lstm)
     )
-    assert trainer.learners["shared"].model.variables()[0].shape == (3 + 1 + 2 + 1, 4 * 8)
+    assert trainer.learners["shared"].network.models["weights"].variables()[0].shape == (
+        3 + 1 + 2 + 1,
+        4 * 8,
+    )
     train_until(trainer, 0.9)
 
 

@@ -71,4 +71,4 @@ def test_weights_on_the_cpu_fail_a_trial_that_was_given_a_gpu(build, framework):
     trainer = build(settings("tasks.py:Steady"))
     spec = dataclasses.replace(trainer.spec, plan=TrialPlan(gpus=1))
     with pytest.raises(TrialError, match="weights are on the CPU"):
-        Trainer(spec, trainer.learners, trainer.runners)
+        Trainer(spec, list(trainer.learners.values()), trainer.runners)

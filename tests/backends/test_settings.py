@@ -5,10 +5,9 @@ import pytest
 import ray
 
 from harness.errors import TrialError
-from harness.learning.interfaces import Coefficients
-from harness.learning.minibatches import TrainBatch
+from harness.learning.losses import Coefficients
 from harness.runs import checkpoint
-from tests.backends.support import add_advantages, sample, scrambled
+from tests.backends.support import add_advantages, sample, scrambled, updated
 from tests.support import case
 
 
@@ -51,13 +50,13 @@ def test_models_and_updates_follow_each_policys_block(build, framework):
     a = {"model": {"fcnet_hiddens": [5, 3], "vf_share_layers": True}}
     a["training"] = {"num_epochs": 3, "minibatch_size": 1000, "lr": 1e-3}
     trainer = build(steady(a=a))
-    before = {name: learner.get_weights() for name, learner in trainer.learners.items()}
+    before = {name: learner.get_weights(name) for name, learner in trainer.learners.items()}
     reports = trainer.step().row()["policies"]
     sizes = {name: sum(array.size for array in each.values()) for name, each in before.items()}
     assert sizes == {"a": (5 + 5) + (15 + 3) + (6 + 2) + (3 + 1), "b": 2 * (8 + 8) + 18 + 9}
     assert [reports[name]["gradient_steps"] for name in "ab"] == [3, 8]
     # While a gradient keeps its sign, each of Adam's steps is as long as the learning rate.
-    assert distance(before["a"], trainer.learners["a"].get_weights()) == pytest.approx(
+    assert distance(before["a"], trainer.learners["a"].get_weights("a")) == pytest.approx(
         3e-3, rel=0.02
     )
 
@@ -75,10 +74,10 @@ def test_a_frozen_policy_acts_and_stays_as_it_is(build, framework):
 def test_grad_clip_and_the_loss_weights_reach_the_loss(build, framework, algorithm):
     weights = {"vf_loss_coeff": 0.25, "entropy_coeff": 0.5, "use_kl_loss": True, "kl_coeff": 3}
     trainer = build(steady(algorithm, {"training": {"grad_clip": 1e-13}}, {"training": weights}))
-    before = trainer.learners["a"].get_weights()
+    before = trainer.learners["a"].get_weights("a")
     b = trainer.step().row()["policies"]["b"]
     # Far below Adam's epsilon, the step shrinks with the gradient.
-    assert distance(before, trainer.learners["a"].get_weights()) < 1e-5
+    assert distance(before, trainer.learners["a"].get_weights("a")) < 1e-5
     parts = b["policy_loss"] + 0.25 * b["vf_loss"] - 0.5 * b["entropy"] + 3 * b["kl"]
     assert b["total_loss"] == pytest.approx(parts, abs=1e-4)
     assert b["kl"] > 0
@@ -92,10 +91,8 @@ def test_appo_takes_minibatches_of_the_size_asked_for_and_counts_each_row_once(b
     assert build(config).step().row()["policies"]["a"]["gradient_steps"] == 4  # For 60 rows.
 
     rollout = add_advantages(trainer, "b", sample(trainer, 30)["b"])
-    batch, training = TrainBatch.of(rollout), trainer.spec.experiment.settings_of("b").training
-    minibatches = batch.minibatches(training, np.random.default_rng(0))
-    assert sorted(minibatches.indices.ravel()) == list(range(60))
-    stats = trainer.learners["b"].update(batch, minibatches, Coefficients(0, 0, 0))
+    stats = updated(trainer.learners["b"], "b", rollout, Coefficients(0, 0, 0))
+    assert (len(rollout), stats["gradient_steps"]) == (60, 1)
     errors = rollout.columns["vf_preds"] - rollout.columns["value_targets"]
     assert stats["vf_loss"] == pytest.approx(0.5 * np.mean(errors**2), rel=1e-4)
 
@@ -135,16 +132,18 @@ def test_schedules_follow_environment_steps(build):
     trainer = build(steady(a={"training": training}))
     reports = [trainer.step().row()["policies"]["a"] for _ in range(2)]
     assert [(each["lr"], each["entropy_coeff"]) for each in reports] == [(0.01, 0), (0.005, 0.25)]
-    before = trainer.learners["a"].get_weights()
+    before = trainer.learners["a"].get_weights("a")
     trainer.step()
-    assert distance(before, trainer.learners["a"].get_weights()) == 0
+    assert distance(before, trainer.learners["a"].get_weights("a")) == 0
 
 
 def test_the_target_network_moves_by_tau_when_it_is_due(build, framework):
     trainer = build(steady("APPO", {"training": {"tau": 0.25, "target_network_update_freq": 2}}))
 
     def flat(part):
-        return np.concatenate([a.ravel() for a in trainer.learners["a"].get_state()[part].values()])
+        return np.concatenate(
+            [a.ravel() for a in trainer.learners["a"].get_state("a")[part].values()]
+        )
 
     start = flat("weights")
     trainer.step()

@@ -6,12 +6,19 @@ import numpy as np
 import pytest
 
 from harness import ConfigError, backends, load_policy
-from harness.learning.stack import cpu
+from harness.learning import onnx_learner
 from harness.plan.trial import FastPaths
-from tests.backends.support import LSTM, assert_learn_alike, only_on, settings, train_until
-from tests.support import warned
+from tests.backends.support import (
+    LSTM,
+    assert_learn_alike,
+    gradient_steps,
+    sample,
+    settings,
+    train_until,
+)
 
 GRU = {"rnn": "gru", "lstm_cell_size": 8, "layer_norm": True, "max_seq_len": 2}
+ATTENTION = {"encoder": "attention", "attention_size": 4}
 CASES = {
     "discrete": ("PPO", {}, {}, {"minibatch_size": 50}),
     "masked, clipped": (
@@ -29,6 +36,8 @@ CASES = {
     "no hidden layer": ("PPO", {"actions": "box"}, {"fcnet_hiddens": []}, {"use_kl_loss": False}),
     "lstm": ("PPO", {"masked": True}, LSTM, {"minibatch_size": 50}),
     "gru, central critic": ("PPO", {}, GRU | {"critic": "central", "fcnet_activation": "elu"}, {}),
+    "attention": ("PPO", None, ATTENTION, {"minibatch_size": 50}),
+    "attention, gru": ("APPO", None, ATTENTION | GRU | {"critic": "central"}, {}),
     "appo": ("APPO", {"masked": True}, {}, {"use_kl_loss": True, "tau": 0.5}),
     "appo, two lstms": ("APPO", {"actions": "box"}, LSTM | {"vf_share_layers": False}, {}),
 }
@@ -37,9 +46,15 @@ TWO = {"policies": {"a": {"agents": "a_*"}, "b": {"agents": "b_*"}}}
 
 def config_of(name, **env):
     algorithm, args, model, training = CASES[name]
-    config = settings("tasks.py:Varied", algorithm, args, model, **training)
+    source = "teamwork.py:Tallest" if "attention" in name else "tasks.py:Varied"
+    config = settings(source, algorithm, args, model, **training)
     config["env"] |= env
     return config | TWO
+
+
+def in_onnx(*names, acting_together=False):
+    together = (names,) if acting_together else ()
+    return FastPaths((names,), frozenset(names), together)
 
 
 def plain(config):
@@ -63,8 +78,9 @@ def test_the_environments_settings_apply_to_each_policy_of_a_stack(build):
 def test_an_array_environment_whose_policies_have_unequal_rows(build):
     config = settings("tasks.py:Varied", minibatch_size=40) | {"policies": "per_agent"}
     config["env"] = {"source": "airnet", "args": {"aircraft": 3, "stations": 1}, "normalize": True}
-    aircraft = (("ac_0", "ac_1", "ac_2"),)
-    stacked = build(config, paths=FastPaths(aircraft, aircraft), envs_per_runner=2)
+    stacked = build(
+        config, paths=in_onnx("ac_0", "ac_1", "ac_2", acting_together=True), envs_per_runner=2
+    )
     assert_learn_alike(stacked, build(plain(config), envs_per_runner=2), iterations=2)
 
 
@@ -72,43 +88,37 @@ def test_each_policy_takes_its_own_number_of_steps_and_stops_at_its_own_kl(build
     config = settings("tasks.py:Varied", args={"actions": "mixed"}, minibatch_size=50)
     config["training"] |= {"target_kl": 0.004, "num_epochs": 6, "lr": 0.003}
     config["policies"] = {"one": {"agents": "a_0"}, "three": {"agents": ["a_1", "b_*"]}}
-    stacked = build(config, paths=FastPaths((("one", "three"),)))
+    stacked = build(config, paths=in_onnx("one", "three"))
     assert_learn_alike(stacked, build(plain(config)), iterations=2)
-    one, three = (learner.gradient_steps() for learner in stacked.learners.values())
+    one, three = (gradient_steps(stacked, name) for name in stacked.learners)
     epochs = one / 3, three / 8
     assert epochs[0] != epochs[1] and max(epochs) < 2 * 6
 
 
-@pytest.mark.parametrize("name", ["discrete", "lstm"])
+@pytest.mark.parametrize("name", ["discrete", "lstm", "attention"])
 @pytest.mark.parametrize("threads", [2, 3])
 def test_blocks_and_threads_change_nothing_and_repeat_exactly(build, monkeypatch, name, threads):
     whole = build(config_of(name), paths="planned")
     parts = [build(config_of(name), paths="planned", learner_threads=threads) for _ in range(2)]
     whole.step()
     for setting, value in {"BLOCK_ROWS": 7, "BLOCK_SEQUENCES": 3, "_WORTH_A_THREAD": 1}.items():
-        monkeypatch.setattr(cpu, setting, value)
+        monkeypatch.setattr(onnx_learner, setting, value)
     for trainer in parts:
         trainer.step()
     np.testing.assert_equal(*(trainer.snapshot().policies for trainer in parts))
-    for key, array in whole.learners["b"].get_weights().items():
-        np.testing.assert_allclose(parts[0].learners["b"].get_weights()[key], array, atol=2e-4)
+    for key, array in whole.learners["b"].get_weights("b").items():
+        np.testing.assert_allclose(parts[0].learners["b"].get_weights("b")[key], array, atol=2e-4)
 
 
 def test_wide_policies_learn_one_at_a_time_with_the_same_result(build, monkeypatch):
     together, apart = (build(config_of("discrete"), paths="planned") for _ in range(2))
     together.step()
-    stack, widths, stock = apart.learners["b"].stack, set(), cpu.CpuDevice._take
-
-    def take(device, state, *arguments):
-        widths.add(len(state["weights"]))
-        return stock(device, state, *arguments)
-
-    monkeypatch.setattr(cpu, "BLOCK_WEIGHTS", stack.parameters.size)
-    monkeypatch.setattr(cpu.CpuDevice, "_take", take)
+    learner = apart.learners["b"]
+    monkeypatch.setattr(onnx_learner, "BLOCK_WEIGHTS", learner.network.spec.weight_count)
     apart.step()
-    assert widths == {1} and len(stack.names) > 1
-    for key, array in together.learners["b"].get_weights().items():
-        np.testing.assert_allclose(apart.learners["b"].get_weights()[key], array, atol=2e-4)
+    assert {key[2] for key in learner.device._sessions} == {1} and len(learner.names) > 1
+    for key, array in together.learners["b"].get_weights("b").items():
+        np.testing.assert_allclose(apart.learners["b"].get_weights("b")[key], array, atol=2e-4)
 
 
 @pytest.mark.parametrize("name", ["continuous", "gru, central critic", "appo, two lstms"])
@@ -150,49 +160,24 @@ def test_remote_runners_act_with_a_stack_beside_a_policy_that_is_not_in_one(buil
     }
     trainer = build(config, paths="planned", env_runners=2)
     result = [trainer.step().row() for _ in range(2)][-1]
-    assert trainer.spec.in_framework == ["frozen"] and result["evaluation"]["episodes"] == 2
+    assert trainer.spec.stacks[1:] == [("frozen",)] and result["evaluation"]["episodes"] == 2
     assert [each["rows"] for each in result["policies"].values()] == [120] * 4
     assert abs(result["policies"]["b_0"]["approx_kl"]) < 0.1
 
 
-@pytest.fixture
-def in_tensorflow(framework, monkeypatch):
-    """Stacks take the path that they have on a GPU."""
-    only_on(framework, "tensorflow")
-    from harness.backends.tensorflow import stack_device
-
-    monkeypatch.setattr(stack_device, "MIN_GAIN", 0)
-    monkeypatch.setattr(
-        backends, "CpuDevice", lambda step, _: stack_device.TensorFlowDevice(step, may_compile=True)
-    )
-
-
-@pytest.mark.parametrize("name", ["masked, clipped", "gru, central critic", "appo"])
-def test_tensorflow_runs_a_stack_with_xla_unless_it_is_recurrent(build, in_tensorflow, name):
-    stacked = build(config_of(name), paths="planned", envs_per_runner=6)
-    separate = build(plain(config_of(name)), eager=True, envs_per_runner=6)
-    assert_learn_alike(stacked, separate, iterations=2)
-    assert stacked.learners["a"].stack.device.uses_xla == ("gru" not in name)
-
-
-def test_a_wrong_result_from_xla_is_reported_and_not_used(build, in_tensorflow, monkeypatch):
-    import tensorflow as tf
-
-    def function(work, *arguments, jit_compile=False, stock=tf.function, **options):
-        wrong = lambda batch: [2 * each for each in work(batch)]  # noqa: E731
-        return wrong if jit_compile else stock(work, *arguments, **options)
-
-    monkeypatch.setattr(tf, "function", function)
-    stacked, separate = (build(config_of("discrete"), paths=each) for each in ("planned", None))
-    result = stacked.step().row()
-    assert warned(result, "XLA, as its result differs from a plain step's")
-    assert result["policies"]["a"] == pytest.approx(
-        separate.step().row()["policies"]["a"], abs=1e-3
-    )
+def test_a_policy_without_rows_leaves_the_rest_of_its_stack_as_they_would_be(build):
+    config = config_of("appo")
+    stacked, separate = build(config, paths="planned"), build(plain(config))
+    before = stacked.learners["a"].get_state("a")
+    for trainer in (stacked, separate):
+        trainer._update(trainer.learners["b"], {"b": sample(trainer)["b"]})
+    np.testing.assert_equal(stacked.learners["a"].get_state("a"), before)
+    for key, array in separate.learners["b"].get_weights("b").items():
+        np.testing.assert_allclose(stacked.learners["b"].get_weights("b")[key], array, atol=1e-3)
 
 
 def test_policies_that_take_turns_learn_as_one_but_act_alone(build):
     config = settings("tasks.py:Varied") | {"policies": "per_agent"}
     config["env"] = {"source": "pettingzoo.classic.tictactoe_v3"}
-    stacked = build(config, paths=FastPaths((("player_1", "player_2"),)))
+    stacked = build(config, paths=in_onnx("player_1", "player_2"))
     assert_learn_alike(stacked, build(plain(config)), iterations=2)

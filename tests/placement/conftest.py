@@ -35,13 +35,13 @@ def pretend_gpu():
     from ray.rllib.core.learner.torch import torch_learner
 
     from harness.backends.torch import cuda_graph
-    from tests.placement.pretend_gpu import CPU, GPU, PretendCapturer, PretendGPU
+    from tests.placement.pretend_gpu import CPU, GPU, PretendGPU
 
     with (
         PretendGPU() as pretend,
         torch.backends.cudnn.flags(enabled=False),
         mock.patch.object(torch_learner, "get_device", lambda _, gpus: GPU if gpus else CPU),
-        mock.patch.object(cuda_graph, "shared_capturer", PretendCapturer),
+        mock.patch.object(cuda_graph, "shared_capturer", return_value=pretend.capturer),
     ):
         yield pretend
 

@@ -26,16 +26,18 @@ DEVICE = "CPU:1"
 def misplaced_variables(trainer):
     found = []
     for learner in trainer.learners.values():
-        for variables in {} if learner.stack else learner._variables().values():
-            found += [each.name for each in variables if not each.device.endswith(DEVICE)]
+        models = getattr(learner.network, "models", {}).values()
+        arrays = {each.name: each for model in models for each in model.variables()}
+        arrays |= learner.network.state
+        found += [name for name, each in arrays.items() if not each.device.endswith(DEVICE)]
     return found
 
 
 def nodes_of(trainer):
     """Of each traced graph of the learner's, with the bodies of its loops and branches."""
     for learner in trainer.learners.values():
-        for trace in (learner.stack.device if learner.stack else learner)._traces.values():
-            graph = trace.get_concrete_function().graph.as_graph_def()
+        for trace in learner.device.traces.values():
+            graph = trace.graph.as_graph_def()
             yield from graph.node
             for function in graph.library.function:
                 yield from function.node_def
@@ -67,14 +69,11 @@ def has_gpu_kernel(node):
 def examine(file):
     import tensorflow as tf
 
-    from harness.backends.tensorflow.stack_device import TensorFlowDevice
-
     experiment = load(file).experiment
     layout, folder = probe_env(experiment), file.with_suffix("")
     folder.mkdir()
     stacks = (tuple(layout.policies),) if experiment.policies == "per_agent" else ()
     paths = FastPaths(stacks, keeping_bytes=frozenset(layout.with_bytes))
-    backends.CpuDevice = lambda step, _: TensorFlowDevice(step, may_compile=False)
     with tf.device(DEVICE):
         trainer, restored = (
             backends.build_trainer(TrialSpec(experiment, layout, TrialPlan(), seed, paths=paths))

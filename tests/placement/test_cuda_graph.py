@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from harness.plan.trial import FastPaths
+from tests.backends.support import LSTM, gradient_steps, settings
 from tests.placement.models import BUILT_IN, ONLY_TORCH, config_of, with_algorithms
 from tests.support import warned
 
@@ -11,7 +12,7 @@ pytestmark = ONLY_TORCH
 
 
 def changing(model="dense", algorithm="PPO", **training):
-    """Settings in which the constants that a graph holds differ in each iteration."""
+    """Settings in which the coefficients differ in each iteration."""
     config = config_of(model, algorithm, "torch")
     schedules = {"lr": [[0, 0.01], [120, 0.001]], "entropy_coeff": [[0, 0.2], [120, 0]]}
     config["training"] |= {"num_epochs": 4, "minibatch_size": 80} | schedules | training
@@ -20,108 +21,92 @@ def changing(model="dense", algorithm="PPO", **training):
 
 def trained(build, config, *, with_graphs=True):
     trainer = build(config, gpus=1, paths=FastPaths(compiles_on_gpu=with_graphs))
-    return trainer.learners["shared"], [trainer.step().row() for _ in range(3)]
+    return trainer, [trainer.step().row() for _ in range(3)]
 
 
-def assert_learns_as_plain_steps_do(build, config, learner, results):
+def graphs_of(trainer):
+    return len(trainer.learners["shared"].device.graphs)
+
+
+def assert_learns_as_plain_steps_do(build, config, trainer, results):
+    """Up to rounding, as a graph has room for more rows."""
     plain, expected = trained(build, config, with_graphs=False)
     for ours, theirs in zip(results, expected, strict=True):
-        assert ours["policies"] == theirs["policies"]
-    np.testing.assert_equal(learner.get_state(), plain.get_state())
+        stats = theirs["policies"]["shared"]
+        assert ours["policies"]["shared"] == pytest.approx(stats, rel=1e-2, abs=1e-4)
+    found, weights = (each.policy_weights().weights["shared"] for each in (trainer, plain))
+    for key, array in weights.items():
+        np.testing.assert_allclose(found[key], array, atol=2e-3)
 
 
 @with_algorithms(BUILT_IN)
-def test_replayed_steps_equal_plain_ones(build, gpu, model, algorithm):
+def test_one_graph_serves_the_run_and_equals_plain_steps(build, gpu, model, algorithm):
     config = changing(model, algorithm)
-    learner, results = trained(build, config)
-    assert not warned(results[-1], "fast path")
-    assert learner.graphs.replays == learner.gradient_steps()
-    assert_learns_as_plain_steps_do(build, config, learner, results)
+    trainer, results = trained(build, config)
+    assert not warned(results[-1], "fast path") and graphs_of(trainer) == 1
+    if hasattr(gpu, "capturer"):  # One more replay was compared with a plain step.
+        assert gpu.capturer.replays == gradient_steps(trainer) + 1
+    assert_learns_as_plain_steps_do(build, config, trainer, results)
+
+
+def test_agents_that_come_and_go_need_no_other_graph_until_there_are_many_more(build, gpu):
+    config = settings("tasks.py:Recall", model=LSTM | {"max_seq_len": 4}, minibatch_size=None)
+    config["env"] = {"source": "airnet", "args": {"aircraft": 6, "stations": 1}}
+    trainer, results = trained(build, config)
+    assert len({each["policies"]["shared"]["rows"] for each in results}) > 1 == graphs_of(trainer)
+    rollouts = trainer.runners.local_worker.sample(240, trainer.policy_weights()).rollouts
+    trainer._update(trainer.learners["shared"], rollouts)
+    assert not warned(trainer.step().row(), "fast path") and graphs_of(trainer) == 2
 
 
 def test_target_kl_ends_the_replays(build, gpu):
     config = changing(target_kl=1e-9, num_epochs=8, minibatch_size=20)
-    learner, results = trained(build, config)
-    assert learner.gradient_steps() == 3 * -(-results[0]["policies"]["shared"]["rows"] // 20)
-    assert_learns_as_plain_steps_do(build, config, learner, results)
+    trainer, results = trained(build, config)
+    assert gradient_steps(trainer) == 3 * -(-results[0]["policies"]["shared"]["rows"] // 20)
+    assert_learns_as_plain_steps_do(build, config, trainer, results)
 
 
-def test_a_custom_module_and_a_large_or_short_update_take_plain_steps(build, gpu, monkeypatch):
+def test_a_custom_module_and_a_large_update_take_plain_steps(build, gpu, monkeypatch):
+    from harness.backends.torch import device
+
+    assert not graphs_of(trained(build, changing("custom"))[0])
+    monkeypatch.setattr(device, "MAX_BYTES", 100)
+    trainer, results = trained(build, changing())
+    assert not graphs_of(trainer) and not warned(results[-1], "fast path")
+
+
+@pytest.mark.parametrize("factor", [0, 2, float("nan")])
+def test_a_graph_with_a_wrong_result_is_reported_and_not_used(build, gpu, monkeypatch, factor):
     from harness.backends.torch import cuda_graph
 
-    assert trained(build, changing("custom"))[0].graphs is None
-    assert trained(build, changing(num_epochs=3, minibatch_size=None))[0].graphs.replays == 0
-    monkeypatch.setattr(cuda_graph, "MAX_BYTES", 100)
-    learner, results = trained(build, changing())
-    assert learner.graphs.replays == 0 and not warned(results[-1], "fast path")
-
-
-@pytest.mark.parametrize("repeats", [0, 2, float("nan")])
-def test_a_graph_with_a_wrong_result_is_reported_and_not_used(build, gpu, monkeypatch, repeats):
-    import torch
-
-    from harness.backends.torch import cuda_graph
-
-    def capture(self, work, size):
-        if np.isnan(repeats):
-            return lambda: work() * repeats
-        return lambda: [work(), work()][0] if repeats else torch.zeros(8, device="cuda:0")
+    def capture(self, work):
+        return lambda: {key: factor * each for key, each in work().items()}
 
     monkeypatch.setattr(type(cuda_graph.shared_capturer()), "capture", capture)
-    learner, results = trained(build, changing())
+    trainer, results = trained(build, changing())
     assert warned(results[0], "CUDA graphs, as its result differs from a plain step's")
-    assert_learns_as_plain_steps_do(build, changing(), learner, results)
+    assert_learns_as_plain_steps_do(build, changing(), trainer, results)
 
 
-def test_a_later_graph_that_goes_wrong_is_caught_too(build, pretend_gpu, monkeypatch):
-    from tests.placement.pretend_gpu import PretendCapturer
-
-    faults = iter([False, True])
-    wrong = lambda _, work, size: (lambda: [work(), work()][0]) if next(faults) else work  # noqa: E731
-    monkeypatch.setattr(PretendCapturer, "capture", wrong)
-    learner, results = trained(build, changing())
-    assert [bool(warned(each, "fast path")) for each in results] == [False, True, True]
-    assert_learns_as_plain_steps_do(build, changing(), learner, results)
-
-
-def test_a_capture_that_fails_halfway_is_reported_and_leaves_no_gradient(
-    build, pretend_gpu, monkeypatch
-):
+def test_a_capture_that_fails_is_reported(build, pretend_gpu, monkeypatch):
     import torch
 
-    from tests.placement.pretend_gpu import PretendCapturer
-
-    trainer = build(changing(), gpus=1, paths=FastPaths(compiles_on_gpu=True))
-    learner = trainer.learners["shared"]
-
-    def capture(self, work, size):
-        for parameter in learner.module.parameters():
-            parameter.grad = torch.ones_like(parameter)
+    def capture(work):
+        work()
         raise torch.OutOfMemoryError("CUDA out of memory.\nAdvice")
 
-    monkeypatch.setattr(PretendCapturer, "capture", capture)
-    results = [trainer.step().row() for _ in range(3)]
+    monkeypatch.setattr(pretend_gpu.capturer, "capture", capture)
+    trainer, results = trained(build, changing())
     assert warned(results[-1], "CUDA graphs, as it failed with: CUDA out of memory")
-    assert_learns_as_plain_steps_do(build, changing(), learner, results)
+    assert_learns_as_plain_steps_do(build, changing(), trainer, results)
 
 
-def test_training_goes_on_after_cuda_refuses_a_capture(build, real_gpu):
-    trainer = build(changing(), gpus=1, paths=FastPaths(compiles_on_gpu=True))
-    learner = trainer.learners["shared"]
-    learner.module.value_head.register_forward_hook(lambda *call: call[2].sum().item() and None)
-    results = [trainer.step().row() for _ in range(3)]
+def test_training_goes_on_after_cuda_refuses_a_capture(build, real_gpu, monkeypatch):
+    from harness.backends.torch.ops import TorchOps
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TorchOps, "sqrt", lambda _, x: x.sqrt() + 0 * x.sum().item())
+        trainer, results = trained(build, changing())
     assert "captur" in warned(results[-1], "fast path")
-    assert_learns_as_plain_steps_do(build, changing(), learner, results)
-    assert trained(build, changing())[0].graphs.replays
-
-
-def test_graphs_of_changing_sizes_take_no_more_memory_as_they_go(real_gpu):
-    import torch
-
-    from harness.backends.torch.cuda_graph import Capturer
-
-    capturer, one, reserved = Capturer(), torch.ones(1, device="cuda:0"), []
-    for mib in [*range(20, 60, 2), *range(58, 20, -2)]:
-        total = capturer.capture(lambda mib=mib: one.repeat(mib << 18).max(), mib)()
-        reserved.append(torch.cuda.memory_reserved() >> 20)
-    assert total == 1 and max(reserved) - reserved[0] <= 2 * 58
+    assert_learns_as_plain_steps_do(build, changing(), trainer, results)
+    assert graphs_of(trained(build, changing())[0])

@@ -23,10 +23,8 @@ def test_a_stack_on_the_gpu_learns_as_separate_policies_on_the_cpu(build, gpu, n
     config["training"] |= {"num_epochs": 4, "lr": 0.003, "minibatch_size": 80}
     stacked = build(config, gpus=1, paths="planned")
     assert_learn_alike(stacked, build(test_stack.plain(config)), iterations=2, tolerance=0.05)
-    device = stacked.learners["a"].stack.device
-    assert (
-        device.name == "gpu:0" and device.graphs.replays == stacked.learners["a"].gradient_steps()
-    )
+    device = stacked.learners["a"].device
+    assert device.name == "gpu:0" and len(device.graphs) == 1
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -38,8 +36,8 @@ def test_acting_on_the_gpu_gives_the_cpus_rows(build, gpu, model):
     expected = sample(build(config, gpus=1))["shared"].columns
     trainer = build(config, gpus=1, paths=paths)
     found = sample(trainer)["shared"].columns
-    module = trainer.runners.local_worker.models["shared"].on_gpu.module
-    assert next(module.parameters()).is_cuda and not warned(trainer.step().row(), "fast path")
+    assert trainer.runners.local_worker.models["shared"].on_gpu
+    assert not warned(trainer.step().row(), "fast path")
     rows = slice(1 if "custom recurrent" in model else None)  # It draws its own actions.
     key = "action_dist_inputs"
     np.testing.assert_allclose(found[key][rows], expected[key][rows], atol=1e-3)
@@ -52,12 +50,12 @@ def test_a_model_that_cannot_act_on_the_gpu_says_so_and_acts_on_the_cpu(build, g
 
 
 def test_outputs_that_differ_on_the_gpu_are_not_used(build, gpu, monkeypatch):
-    from harness.backends.torch.network import Network
+    from harness.backends.torch.ops import TorchOps
 
-    def shifted(self, hidden, embeddings, stock=Network._logits):
-        return stock(self, hidden, embeddings) + hidden.is_cuda
+    def shifted(self, a, b, bias, stock=TorchOps.matmul):
+        return stock(self, a, b, bias) + a.is_cuda
 
-    monkeypatch.setattr(Network, "_logits", shifted)
+    monkeypatch.setattr(TorchOps, "matmul", shifted)
     trainer = build(config_of("convolution", "PPO", "torch"), paths=ACTING)
     assert np.abs(sample(trainer)["shared"].columns["action_dist_inputs"]).max() < 0.5
     assert "its outputs differ from the CPU's" in warned(trainer.step().row(), "fast path")

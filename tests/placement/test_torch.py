@@ -22,9 +22,12 @@ def devices(trainer):
     """Of every weight, buffer, target weight and optimiser state."""
     found = set()
     for learner in trainer.learners.values():
-        for module in [learner.module, *(learner._target.layers if learner._target else ())]:
+        network = learner.network
+        for module in (
+            getattr(network, part) for part in ("module", "target") if hasattr(network, part)
+        ):
             found |= {str(each.device) for each in (*module.parameters(), *module.buffers())}
-        found |= {str(each.device) for each in learner._optimizer.state().values()}
+        found |= {str(each.device) for each in network.state.values()}
     return found
 
 
@@ -100,8 +103,8 @@ def test_a_planted_fault_fails_on_the_gpu_alone(build, gpu, module, error):
 
 def test_an_optimiser_state_that_is_planted_on_the_cpu_is_found(build, gpu):
     trainer = build(config_of("dense", "PPO", "torch"), gpus=1)
-    states = trainer.learners["shared"]._optimizer._states
-    states[0] = states[0][0], tuple(part.cpu() for part in states[0][1])
+    state = trainer.learners["shared"].network.state
+    state["means"] = state["means"].cpu()
     assert devices(trainer) == {"cuda:0", "cpu"}
 
 
@@ -116,10 +119,26 @@ def test_a_learner_that_rllib_leaves_on_the_cpu_is_refused(build, gpu):
         build(config_of("dense", "PPO", "torch"), gpus=1, in_rllib=True)
 
 
-def test_the_target_lstm_has_its_weights_in_one_block_for_cudnn(build):
+def test_a_custom_modules_target_has_its_recurrent_weights_in_one_block_for_cudnn(build):
     import torch
 
-    with mock.patch.object(torch.nn.LSTM, "flatten_parameters", autospec=True) as flatten:
-        trainer = build(config_of("masked lstm", "APPO", "torch"))
-    target = trainer.learners["shared"]._target.layers[0].towers["policy"].lstm
+    with mock.patch.object(torch.nn.RNNBase, "flatten_parameters", autospec=True) as flatten:
+        trainer = build(config_of("custom recurrent", "APPO", "torch"))
+    layers = trainer.learners["shared"].network.target.modules()
+    (target,) = (each for each in layers if isinstance(each, torch.nn.RNNBase))
     assert any(call.args[0] is target for call in flatten.call_args_list)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_the_built_in_lstm_is_the_fused_one_in_float32_and_in_one_block(build, precision):
+    import torch
+
+    config = config_of("masked lstm", "PPO", "torch")
+    config["training"]["precision"] = precision
+    with mock.patch.object(torch, "lstm", wraps=torch.lstm) as fused:
+        build(config).step()
+    rows, _, weights, *_ = fused.call_args.args
+    assert {each.dtype for each in (rows, *weights)} == {torch.float32}
+    sizes = [each.numel() for each in weights]
+    assert [each.storage_offset() for each in weights] == [0, *np.cumsum(sizes)[:-1]]
+    assert weights[0].untyped_storage().nbytes() == 4 * sum(sizes)

@@ -64,16 +64,12 @@ def test_only_policies_with_the_same_settings_and_like_rows_are_stacked():
     blocks = {name: {"agents": name} for name in ("a_0", "a_1", "b_0", "b_1")}
     blocks["b_1"]["training"] = {"lr": 0.1}
     paths, text = choose(DENSE, {"gpus": 0}, policies=blocks)
-    assert (
-        paths.stacks == (("a_0", "a_1", "b_0"), ("b_1",))
-        and paths.acting_together == paths.stacks[:1]
-    )
+    assert paths.stacks == paths.acting_together == (("a_0", "a_1", "b_0"),)
     assert "ONNX Runtime, for a_0, a_1, b_0: 3 like policies learn as one" in text
     assert not (paths.needs_rllib or paths.needs_framework)
-    assert choose(DENSE, policies=blocks)[0].stacks == paths.stacks[:1]
-    assert choose(DENSE, policies=blocks, framework="tensorflow")[0].stacks == paths.stacks
+    assert choose(DENSE, policies=blocks)[0].stacks == paths.stacks
     uneven = {"one": {"agents": "a_0"}, "three": {"agents": ["a_1", "b_*"]}}
-    assert choose(DENSE, {"gpus": 0}, policies=uneven)[0].stacks == (("one",), ("three",))
+    assert choose(DENSE, {"gpus": 0}, policies=uneven)[0].stacks == ()
 
 
 @pytest.mark.parametrize(
@@ -87,11 +83,33 @@ def test_only_policies_with_the_same_settings_and_like_rows_are_stacked():
 )
 def test_why_a_policy_learns_in_its_framework(settings, reason):
     paths, text = choose(DENSE, {"gpus": 0}, **settings)
-    assert reason in text and not paths.stacks and paths.needs_framework
+    assert reason in text and not paths.learning_in_onnx and paths.needs_framework
 
 
 def test_fast_paths_can_be_turned_off():
-    assert choose(PICTURES, policies="per_agent", resources={"fast_paths": False})[0] == FastPaths()
+    paths, _ = choose(PICTURES, policies="per_agent", resources={"fast_paths": False})
+    assert paths == FastPaths(runners_need_framework=False)
+
+
+def test_attention_learns_and_acts_on_a_cpu_with_no_framework():
+    paths, text = choose(
+        "airnet", {"gpus": 0}, model={"encoder": "attention", "fcnet_hiddens": [64]}
+    )
+    assert "update: ONNX Runtime" in text and not paths.needs_framework
+
+
+@pytest.mark.parametrize(
+    ("framework", "rnn", "way"),
+    [
+        ("torch", "lstm", "as a CUDA graph"),
+        ("tensorflow", None, "XLA"),
+        ("tensorflow", "gru", "cuDNN"),
+    ],
+)
+def test_a_gpu_compiles_attention_and_its_runners_need_no_framework(framework, rnn, way):
+    settings = {"model": {"encoder": "attention", "rnn": rnn}, "resources": {"act_on": "cpu"}}
+    paths, text = choose("airnet", {"env_runners": 3}, framework=framework, **settings)
+    assert way in text and paths.needs_framework and not paths.runners_need_framework
 
 
 def test_an_environment_on_the_gpu_is_sampled_there_or_the_plan_says_why_not():

@@ -8,11 +8,11 @@ import pytest
 from harness import HardwareError, check
 from harness.config import Study, Trial, load
 from harness.hardware import Gpu, Inventory
-from harness.models.size import network_size
+from harness.models.spec import NetworkSpec
 from harness.plan import memory
 from harness.plan.resources import GIB, Footprint, TrialPlan, make_plan
 from harness.probing.probe import probe_env
-from tests.backends.support import LSTM, add_advantages, attentive, sample, settings
+from tests.backends.support import LSTM, add_advantages, attentive, gradient_steps, sample, settings
 from tests.support import case, experiment, write
 
 PICTURES = {
@@ -36,12 +36,10 @@ def test_the_figures_are_those_of_a_real_iteration(build, config):
     spec, result = trainer.spec, trainer.step().row()["policies"]["shared"]
     cost = memory.cost_of(spec.experiment, spec.layout, spec.plan).policies["shared"]
     assert (cost.rows, cost.gradient_steps) == (result["rows"], result["gradient_steps"])
-    assert trainer.learners["shared"].gradient_steps() == cost.gradient_steps
+    assert gradient_steps(trainer) == cost.gradient_steps
     model = spec.experiment.settings_of("shared").model
-    weights = sum(each.size for each in trainer.learners["shared"].get_weights().values())
-    # PyTorch's LSTM has a second bias.
-    spare = 4 * model.lstm_cell_size * bool(model.rnn) * (spec.experiment.framework == "torch")
-    assert network_size(spec.layout.policies["shared"], model).weights == weights - spare
+    weights = sum(each.size for each in trainer.learners["shared"].get_weights("shared").values())
+    assert NetworkSpec.of(spec.layout.policies["shared"], model).weight_count == weights
     rows = add_advantages(trainer, "shared", sample(trainer, 120)["shared"]).columns
     assert cost.batch_memory == pytest.approx(2 * sum(a.nbytes for a in rows.values()), rel=0.3)
 

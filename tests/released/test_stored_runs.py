@@ -15,13 +15,14 @@ from harness.checks import resume as resuming
 from harness.envs.vector.env import normalizers_for
 from harness.envs.vector.normalizer import RunningMeanStd
 from harness.inference import run_policy
-from harness.learning.minibatches import TrainBatch
+from harness.models import migrate
 from harness.plan.resources import TrialPlan
 from harness.plan.trial import TrialSpec
 from harness.probing.probe import probe_env
 from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
 from harness.runs.reader import StoredRun
+from tests.backends.support import values_of
 from tests.released.replay import actions_of, behaviour_of, critic_inputs, play, settings_of
 from tests.released.scales import actions_in_scales
 from tests.released.stored import STORED
@@ -37,6 +38,8 @@ def assert_holds_all_of(trainer, snapshot):
     expected, layout = copy.deepcopy(snapshot.policies), trainer.spec.layout
     normalizers = normalizers_for(trainer.spec.experiment, layout, learning=False)
     for name, parts in expected.items():
+        if learner := trainer.learners.get(name):
+            parts.update(migrate.converted(learner.network.spec, parts))
         for part in (part for part in parts if part.endswith("normalizer")):
             lists = normalizers[name].lists if part == "normalizer" else ()
             parts[part] = RunningMeanStd.from_arrays(parts[part]).shared_across(lists).to_arrays()
@@ -94,12 +97,8 @@ def test_a_checkpoint_loads_whole_with_its_critic_and_trains_on(stored, framewor
         rows, view = critic_inputs(spaces.size)
         actor = trainer.runners.local_worker.models[name].make_actor(np.random.default_rng())
         states = [np.stack([part] * 3) for part in actor.initial_state]
-        shape = (3, 1) if states else (3,)
         columns = {"obs": rows, "critic_view": view, "actions": np.zeros((3, 3), np.float32)}
-        columns = {key: array.reshape(*shape, -1) for key, array in columns.items()}
-        learner = trainer.learners[name]
-        outputs = learner.evaluate(TrainBatch(columns, np.ones(shape, bool), states))
-        values[name] = outputs["vf_preds"].ravel().tolist()
+        values[name] = values_of(trainer, name, columns, states).tolist()
     assert values == close_to(expected[run]["values"])
 
     assert (trainer.step().row()["env_steps"], trainer.iteration) == (4 * 24, 4)
@@ -167,7 +166,7 @@ def test_format_3_resumes_with_its_settings_stage_and_pool(cli, framework, tmp_p
     before = settings_of(StoredRun.open(run).study(), run)
     result = cli("resume", run, "--set", "stop.iterations=4")
     assert result.returncode == 0, result.stderr
-    assert (run / "experiment.yaml").read_text().startswith("format: 5\n")
+    assert (run / "experiment.yaml").read_text().startswith("format: 6\n")
     longer = [each | {"stop": each["stop"] | {"iterations": 4}} for each in before]
     assert settings_of(StoredRun.open(run).study(), run) == longer
 
@@ -180,7 +179,11 @@ def test_format_3_resumes_with_its_settings_stage_and_pool(cli, framework, tmp_p
     if name == "self-play":
         (kept,) = set(old.metadata["league"]["pool"]) & set(new.metadata["league"]["pool"])
         part = f"{checkpoint.POOL_PART}{kept}_weights"
-        np.testing.assert_equal(new.policies["shared"][part], old.policies["shared"][part])
+        numbers = (
+            np.concatenate([*map(np.ravel, c.policies["shared"][part].values())])
+            for c in (old, new)
+        )
+        np.testing.assert_equal(*map(sorted, numbers))
 
 
 def test_a_stored_search_of_use_lstm_is_read_as_one_of_rnn():

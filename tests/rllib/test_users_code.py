@@ -32,7 +32,7 @@ def test_callbacks_see_results_and_episodes(build, framework):
 def test_a_callback_reaches_the_weights_that_are_trained(build, framework):
     trainer = build(with_callbacks("ZeroWeights"))
     trainer.algorithm.train()
-    assert not any(each.any() for each in trainer.learners["shared"].get_weights().values())
+    assert not any(each.any() for each in trainer.learners["shared"].get_weights("shared").values())
 
 
 def test_a_policy_shows_the_learners_state_and_can_be_saved(build, framework, tmp_path):
@@ -41,7 +41,7 @@ def test_a_policy_shows_the_learners_state_and_can_be_saved(build, framework, tm
     config["training"] |= {"use_kl_loss": True, "kl_coeff": 0.75, "entropy_coeff": 0.25}
     trainer = build(config)
     seen = trainer.algorithm.train()["seen"]
-    bias = trainer.learners["shared"].model.variables()[-1].numpy()[0]
+    bias = trainer.learners["shared"].network.models["weights"].variables()[-1].numpy()[0]
     assert bias > 0.9
     assert seen == {
         "optimizer steps": 8,
@@ -107,6 +107,6 @@ def test_a_modules_own_target_network_is_used_and_stays_with_the_learner(build, 
     trainer = build(settings("tasks.py:Recall", "APPO", model=model), in_rllib=True)
     for is_due in (False, True):
         trainer.step()
-        state = trainer.learners["shared"].get_state()
+        state = trainer.learners["shared"].get_state("shared")
         assert np.array_equal(state["target"]["1.weight"], state["weights"]["pi.weight"]) == is_due
     assert not [key for key in state["weights"] if "old" in key]

@@ -7,7 +7,7 @@ import ray
 from harness import TrialError
 from harness.sampling import rollout as c
 from tests.backends.support import LSTM, only_on, settings
-from tests.support import warned
+from tests.support import case, warned
 
 
 @pytest.mark.parametrize(("algorithm", "model"), [("PPO", LSTM), ("APPO", {})])
@@ -86,12 +86,13 @@ def test_episodes_that_do_not_end_are_cut_and_reported(build):
     assert result["env_steps"] == 200 and warned(result, "rounds cut episodes short")
 
 
-def test_a_network_samples_on_one_thread(build, framework):
+def test_a_custom_module_samples_on_one_thread(build, framework):
     only_on(framework, "torch")
     import torch
 
-    trainer, seen = build(settings("tasks.py:Spot"), learner_threads=2), set()
+    model = {"custom": case("torch_code.py:Plain"), "custom_model_config": {"width": 4}}
+    trainer, seen = build(settings("tasks.py:Spot", model=model), learner_threads=2), set()
     module = trainer.runners.local_worker.models["shared"].module
-    module.policy_head.register_forward_hook(lambda *_: seen.add(torch.get_num_threads()))
+    module.pi.register_forward_hook(lambda *_: seen.add(torch.get_num_threads()))
     trainer.step()
     assert (seen, torch.get_num_threads()) == ({1}, 2)

@@ -1,17 +1,20 @@
-"""Acts with a model, whose forward pass is traced once for any number of rows."""
+"""Acts with a TFModelV2, whose forward pass is traced once for any number of rows. Exports it."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from harness.backends.tensorflow.network import Network
+from harness.backends.tensorflow.model import assign
 from harness.envs.layout import PolicySpaces
 from harness.envs.vector.global_state import GLOBAL_STATE
 from harness.errors import TrialError
 from harness.models.actor import ActionSampler, ActorOutput, Extras
+from harness.plan.trial import TrialSpec
+from harness.runs.checkpoint import Arrays
 from harness.spaces.masks import MASK
 from harness.spaces.pixels import PIXELS
 
@@ -65,8 +68,38 @@ class TensorFlowActor:
         if spaces.critic_inputs:
             rows, inputs[GLOBAL_STATE] = tf.split(rows, [spaces.size, spaces.critic_inputs], 1)
         inputs["obs"] = tf.reshape(rows, [-1, *spaces.flat_space.shape])
-        if isinstance(self._model, Network):
-            logits, after = self._model.act(inputs, list(state))
-        else:
-            logits, after = self._model(inputs, list(state), tf.ones(tf.shape(rows)[:1], tf.int32))
+        logits, after = self._model(inputs, list(state), tf.ones(tf.shape(rows)[:1], tf.int32))
         return [logits, *after]
+
+
+class KerasModel:
+    def __init__(self, model: Any, spec: TrialSpec, policy: str, device: str | None = None) -> None:
+        """Without a `device`, it acts where TensorFlow chooses."""
+        self.model, self._spaces, self._device = model, spec.layout.policies[policy], device
+        self._traced = spec.experiment.rllib.framework.eager_tracing
+
+    def set_weights(self, weights: Arrays) -> None:
+        assign(self.model, weights)
+
+    def make_actor(self, rng: np.random.Generator) -> TensorFlowActor:
+        spaces = self._spaces
+        return TensorFlowActor(self.model, spaces, rng, traced=self._traced, device=self._device)
+
+    def to_onnx(self, path: Path) -> None:
+        import onnx
+        import tf2onnx
+
+        spaces = self._spaces
+        actor = TensorFlowActor(self.model, spaces, np.random.default_rng(), traced=False)
+        inputs = {"rows": (spaces.size,)}
+        inputs |= {f"state_in_{n}": part.shape for n, part in enumerate(actor.initial_state)}
+        signature = [tf.TensorSpec((None, *shape), name=name) for name, shape in inputs.items()]
+
+        def forward(rows: tf.Tensor, *state: tf.Tensor) -> dict[str, tf.Tensor]:
+            logits, *after = actor.forward(
+                tf.pad(rows, [[0, 0], [0, spaces.critic_inputs]]), *state
+            )
+            return {"logits": logits} | {f"state_out_{n}": part for n, part in enumerate(after)}
+
+        function = tf.function(forward, input_signature=signature, autograph=False)
+        onnx.save(tf2onnx.convert.from_function(function, signature, opset=17)[0], str(path))

@@ -1,4 +1,4 @@
-"""TensorFlow's side of the Backend interface."""
+"""TensorFlow's side of the Backend interface. RLlib is imported only for a model that needs it."""
 
 import logging
 from contextlib import AbstractContextManager, nullcontext
@@ -6,12 +6,10 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from harness.backends.tensorflow.inference import TensorFlowInferenceModel
-from harness.backends.tensorflow.learner import TensorFlowLearner
-from harness.backends.tensorflow.model import build_model
-from harness.backends.tensorflow.stack_device import TensorFlowDevice
+from harness.backends.tensorflow.device import TensorFlowDevice
 from harness.errors import FastPathError
-from harness.learning.stack.step import StackStep
+from harness.learning.learner import Learner
+from harness.models.actor import ExportedModel
 from harness.plan.resources import TrialPlan
 from harness.plan.trial import TrialSpec
 
@@ -40,37 +38,27 @@ def on_cpu() -> AbstractContextManager[Any]:
     return tf.device("CPU")
 
 
-def build_inference_model(
-    spec: TrialSpec, policy: str, on_gpu: bool = False
-) -> TensorFlowInferenceModel:
-    if on_gpu and not tf.config.list_logical_devices("GPU"):  # It would use the CPU in silence.
-        raise FastPathError("TensorFlow sees no GPU in that process")
-    with tf.device(device := "GPU" if on_gpu else "CPU"):
-        return TensorFlowInferenceModel(build_model(spec, policy), spec, policy, device)
+def device(spec: TrialSpec, on_gpu: bool) -> TensorFlowDevice:
+    """TensorFlow takes a GPU if it sees one. The caller checks the device's name."""
+    return TensorFlowDevice(is_traced=spec.experiment.rllib.framework.eager_tracing)
 
 
-def for_acting(model: Any, spec: TrialSpec, policy: str) -> TensorFlowInferenceModel:
-    """A worker acts with the model that it has, unless that is on the GPU or in bfloat16.
+def build_custom_model(spec: TrialSpec, policy: str, on_gpu: bool = False) -> ExportedModel:
+    from harness.backends.tensorflow.actor import KerasModel
+    from harness.backends.tensorflow.model import build_model
 
-    Users' models, callbacks and RLlib's sampler may count on there being only one.
-    """
-    settings = spec.experiment.settings_of(policy)
-    has_callbacks = spec.experiment.rllib.callbacks.callbacks_class
-    is_shared = settings.model.custom or has_callbacks or spec.plan.sampler == "rllib"
-    if is_shared or not (spec.plan.gpus or settings.training.precision == "bfloat16"):
-        return TensorFlowInferenceModel(model, spec, policy)
-    return build_inference_model(spec, policy)
+    with tf.device(place := "GPU" if on_gpu else "CPU"):
+        return KerasModel(build_model(spec, policy), spec, policy, place)
 
 
-def build_policy(
-    spec: TrialSpec, policy: str
-) -> tuple[TensorFlowLearner, TensorFlowInferenceModel]:
-    model = build_model(spec, policy, for_learning=True)
-    return TensorFlowLearner(model, spec, policy), for_acting(model, spec, policy)
+def build_custom_policy(spec: TrialSpec, policy: str) -> tuple[Learner, ExportedModel]:
+    """A worker acts with the learner's model, as the user's code may count on there being one."""
+    from harness.backends.tensorflow.actor import KerasModel
+    from harness.backends.tensorflow.custom import learner_of
+    from harness.backends.tensorflow.model import build_model
 
-
-def stack_device(spec: TrialSpec, step: StackStep) -> TensorFlowDevice:
-    return TensorFlowDevice(step, may_compile=spec.paths.compiles_on_gpu)
+    model = build_model(spec, policy)
+    return learner_of(model, spec, policy), KerasModel(model, spec, policy)
 
 
 def tensor_sampler(spec: TrialSpec, *arguments: Any) -> NoReturn:

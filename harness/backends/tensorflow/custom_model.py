@@ -84,20 +84,3 @@ def _with_raw_inputs(base: Any, policy: PolicySpaces) -> type:
 
 def _repeated(items: Any, present: Any, max_len: int) -> Any:
     return RepeatedValues(items, tf.reduce_sum(tf.cast(present > 0, tf.float32), -1), max_len)
-
-
-def update_statistics(model: Any, batch: dict[str, Any]) -> None:
-    """Run the model for its side effects, with every Keras layer in training mode.
-
-    Keras passes `training` down from a running layer to those that it calls, so BatchNormalization
-    updates its statistics without being told to. The loss is not run this way: it would use the
-    minibatch's statistics where the actor used the moving ones, and see a change in the policy.
-    """
-
-    class Training(tf.keras.layers.Layer):
-        @tf.autograph.experimental.do_not_convert
-        def call(self, inputs: Any, training: bool | None = None) -> Any:
-            model(batch)
-            return inputs
-
-    Training()(tf.constant(0.0), training=True)

@@ -1,19 +1,17 @@
-"""Builds a policy's model, ours or the user's, and runs it for its logits or its values alone."""
+"""Builds a policy's model, ours or the user's, and names its variables."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from ray.rllib.models.catalog import MODEL_DEFAULTS
 
+from harness.backends.tensorflow.built_in import BuiltInModelV2
 from harness.backends.tensorflow.custom_model import custom_model
-from harness.backends.tensorflow.network import Network
 from harness.config import Model
 from harness.config.policy import NOT_IN_RLLIB
-from harness.models.spec import NetworkSpec
 from harness.plan.trial import TrialSpec
+from harness.runs.checkpoint import Arrays
 from harness.runs.files import sources
 
 # RLlib's LSTM wrapper would append these, and the vector environment already has.
@@ -28,17 +26,11 @@ def model_config(model: Model) -> dict[str, Any]:
     return MODEL_DEFAULTS | ours | {"_disable_preprocessor_api": True}
 
 
-def build_model(
-    spec: TrialSpec, policy: str, name: str = "policy", *, for_learning: bool = False
-) -> Any:
+def build_model(spec: TrialSpec, policy: str, name: str = "policy") -> Any:
     spaces, settings = spec.layout.policies[policy], spec.experiment.settings_of(policy).model
     if not settings.custom:
-        network, rng = NetworkSpec.of(spaces, settings), spec.initial_weights_rng(policy)
-        is_mixed = (
-            for_learning and spec.experiment.settings_of(policy).training.precision != "float32"
-        )
-        with _dtype_policy("mixed_bfloat16" if is_mixed else "float32"):
-            return Network(network, rng, spaces, model_config(settings), name)
+        rng = spec.initial_weights_rng(policy)
+        return BuiltInModelV2(spec.network_of(policy), rng, model_config(settings), name)
     model = custom_model(settings.custom, spaces, model_config(settings), name)
     # Keras layers may make their variables on the first call.
     state = [tf.constant(np.asarray(part)[None]) for part in model.get_initial_state()]
@@ -53,22 +45,15 @@ def build_model(
     return model
 
 
-@contextmanager
-def _dtype_policy(name: str) -> Iterator[None]:
-    before = tf.keras.mixed_precision.global_policy()
-    tf.keras.mixed_precision.set_global_policy(name)
-    try:
-        yield
-    finally:
-        tf.keras.mixed_precision.set_global_policy(before)
+def variables_of(model: Any) -> dict[str, Any]:
+    """By their keys in a checkpoint. Keras's names are not stable, so its go by position."""
+    if isinstance(model, BuiltInModelV2):
+        return model.variables(as_dict=True)
+    return {f"{index:04d}": each for index, each in enumerate(model.variables())}
 
 
-def logits_of(model: Any, inputs: dict[str, Any]) -> Any:
-    return model.compute_logits(inputs) if isinstance(model, Network) else model(inputs)[0]
-
-
-def values_of(model: Any, inputs: dict[str, Any]) -> Any:
-    if isinstance(model, Network):
-        return model.compute_values(inputs)
-    model(inputs)
-    return model.value_function()
+def assign(model: Any, weights: Arrays) -> None:
+    if len(variables := variables_of(model)) != len(weights):
+        raise ValueError(f"it has {len(weights)} arrays, not {len(variables)}")
+    for key, variable in variables.items():
+        variable.assign(weights[key])

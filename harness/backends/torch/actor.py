@@ -1,7 +1,9 @@
-"""Acts with an RLModule. Actions are drawn on the CPU, wherever the module is."""
+"""Acts with an RLModule, and exports it. Actions are drawn on the CPU, wherever the module is."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,13 +12,14 @@ import tree
 from ray.rllib.core.columns import Columns
 from ray.rllib.utils.numpy import convert_to_numpy
 
+from harness.backends.torch.device import to_device
 from harness.backends.torch.distribution import FlatDistribution
-from harness.backends.torch.network import Network
-from harness.backends.torch.tensors import to_device
 from harness.envs.layout import PolicySpaces
 from harness.envs.vector.global_state import GLOBAL_STATE
-from harness.errors import TrialError
+from harness.errors import ConfigError, TrialError
 from harness.models.actor import ActionSampler, ActorOutput, Extras
+from harness.plan.trial import TrialSpec
+from harness.runs.checkpoint import Arrays
 from harness.spaces.actions import ActionCodec
 from harness.spaces.masks import MASK, masked
 from harness.spaces.pixels import PIXELS
@@ -80,8 +83,6 @@ class TorchActor:
             batch[Columns.STATE_IN] = tree.unflatten_as(self._state_structure, list(state))
         if global_state is not None:
             batch[GLOBAL_STATE] = global_state
-        if isinstance(module, Network):
-            return module._forward(batch)  # The public methods set every layer's mode at each call.
         return (module.forward_exploration if explore else module.forward_inference)(batch)
 
     def _sample_as_rllib(
@@ -99,6 +100,60 @@ class TorchActor:
             distribution = self._module.get_exploration_action_dist_cls().from_logits(logits)
             logp = distribution.logp(actions.reshape(count, *self._module.action_space.shape))
         return actions.reshape(count, -1).numpy(), logp.reshape(count).numpy()
+
+
+class ModuleModel:
+    def __init__(self, module: Any, spec: TrialSpec, policy: str) -> None:
+        self.module, self._spaces, self._name = module, spec.layout.policies[policy], policy
+        self._is_lenient = spec.experiment.env.is_lenient
+
+    def set_weights(self, weights: Arrays) -> None:
+        self.module.load_state_dict({key: torch.tensor(each) for key, each in weights.items()})
+
+    def make_actor(self, rng: np.random.Generator) -> TorchActor:
+        return TorchActor(self.module, self._spaces, rng, is_lenient=self._is_lenient)
+
+    def to_onnx(self, path: Path) -> None:
+        actor = TorchActor(self.module, self._spaces, np.random.default_rng())
+        state = [torch.from_numpy(np.stack([part, part])) for part in actor.initial_state]
+        example = torch.zeros(2, self._spaces.size), *state
+        graph = _OnnxGraph(self.module, actor, self._spaces.critic_inputs).eval()
+        if Columns.ACTION_DIST_INPUTS not in graph.outputs(*example):
+            raise ConfigError(
+                f"The module of policy {self._name} gives actions and no logits, so an export "
+                "cannot describe it."
+            )
+        inputs = ["rows", *(f"state_in_{n}" for n in range(len(state)))]
+        outputs = ["logits", *(f"state_out_{n}" for n in range(len(state)))]
+        # This is the older, tracing exporter. The newer one needs another package.
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(
+                graph,
+                example,
+                str(path),
+                dynamo=False,
+                opset_version=17,
+                input_names=inputs,
+                output_names=outputs,
+                dynamic_axes={name: {0: "agents"} for name in inputs + outputs},
+            )
+
+
+class _OnnxGraph(torch.nn.Module):
+    def __init__(self, module: Any, actor: TorchActor, critic_inputs: int) -> None:
+        super().__init__()
+        self.module, self._actor, self._critic_inputs = module, actor, critic_inputs
+
+    def outputs(self, rows: Any, *state: Any) -> dict[str, Any]:
+        global_state = (
+            rows.new_zeros((rows.shape[0], self._critic_inputs)) if self._critic_inputs else None
+        )
+        return self._actor.forward(rows, state, global_state, explore=False)
+
+    def forward(self, rows: Any, *state: Any) -> tuple[Any, ...]:
+        outputs = self.outputs(rows, *state)
+        after = tree.flatten(outputs[Columns.STATE_OUT]) if state else []
+        return outputs[Columns.ACTION_DIST_INPUTS].reshape(rows.shape[0], -1), *after
 
 
 def refuse_masked_actions(actions: np.ndarray, allowed: np.ndarray, codec: ActionCodec) -> None:

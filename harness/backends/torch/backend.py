@@ -1,16 +1,13 @@
-"""PyTorch's side of the Backend interface."""
+"""PyTorch's side of the Backend interface. RLlib is imported only for a model that needs it."""
 
 from contextlib import AbstractContextManager
 
 import torch
 
-from harness.backends.torch.inference import TorchInferenceModel
-from harness.backends.torch.learner import TorchLearner
-from harness.backends.torch.module import build_module
-from harness.backends.torch.stack_device import TorchDevice
+from harness.backends.torch.device import TorchDevice, single_threaded
 from harness.backends.torch.tensor_sampler import TensorSampler
-from harness.backends.torch.tensors import single_threaded
-from harness.learning.stack.step import StackStep
+from harness.learning.learner import Learner
+from harness.models.actor import ExportedModel
 from harness.plan.resources import TrialPlan
 from harness.plan.trial import TrialSpec
 
@@ -30,24 +27,24 @@ def acting() -> AbstractContextManager[None]:
     return single_threaded()
 
 
-def on_cpu() -> AbstractContextManager[None]:
-    return single_threaded()  # PyTorch leaves the CPU only when it is told to.
-
-
-def build_inference_model(
-    spec: TrialSpec, policy: str, on_gpu: bool = False
-) -> TorchInferenceModel:
-    module = build_module(spec, policy)
-    return TorchInferenceModel(module.to("cuda:0") if on_gpu else module, spec, policy)
-
-
-def stack_device(spec: TrialSpec, step: StackStep) -> TorchDevice:
-    return TorchDevice(step, torch.device("cuda:0"), has_graphs=spec.paths.compiles_on_gpu)
-
-
+on_cpu = acting  # PyTorch leaves the CPU only when it is told to.
 tensor_sampler = TensorSampler
 
 
-def build_policy(spec: TrialSpec, policy: str) -> tuple[TorchLearner, TorchInferenceModel]:
+def device(spec: TrialSpec, on_gpu: bool) -> TorchDevice:
+    return TorchDevice("cuda:0" if on_gpu else "cpu")
+
+
+def build_custom_model(spec: TrialSpec, policy: str, on_gpu: bool = False) -> ExportedModel:
+    from harness.backends.torch.actor import ModuleModel
+    from harness.backends.torch.module import build_module
+
+    return ModuleModel(build_module(spec, policy).to("cuda:0" if on_gpu else "cpu"), spec, policy)
+
+
+def build_custom_policy(spec: TrialSpec, policy: str) -> tuple[Learner, ExportedModel]:
+    from harness.backends.torch.custom import learner_of
+    from harness.backends.torch.module import build_module
+
     module = build_module(spec, policy).to("cuda:0" if spec.plan.gpus else "cpu")
-    return TorchLearner(module, spec, policy), build_inference_model(spec, policy)
+    return learner_of(module, spec, policy), build_custom_model(spec, policy)

@@ -13,8 +13,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from harness import usercode
+from harness.backends.torch.built_in import BuiltInModule
 from harness.backends.torch.distribution import FlatDistribution
-from harness.backends.torch.network import Network
 from harness.backends.torch.raw_module import RawModule
 from harness.errors import TrialError
 from harness.models.spec import NetworkSpec
@@ -56,7 +56,7 @@ def build_module(spec: TrialSpec, policy: str, observation_space: Box | None = N
             module = custom_class(**arguments)
     else:
         network = NetworkSpec.of(spaces, model, math.prod(observation_space.shape))
-        module = Network(network, spec.initial_weights_rng(policy), **arguments)
+        module = BuiltInModule(network, spec.initial_weights_rng(policy), **arguments)
     if module.action_dist_cls is None:
         module.action_dist_cls = FlatDistribution.get_partial_dist_cls(
             space=spaces.actions.flat_space, codec=spaces.actions

@@ -9,13 +9,16 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from harness.backends.torch.tensors import to_device
+from harness.backends.torch.device import to_device
+from harness.backends.torch.ops import ops, sample
 from harness.envs.adapters import Agent
 from harness.envs.batched.arrays import on_host
 from harness.envs.batched.worlds import ByAgent
 from harness.envs.layout import PolicySpaces
 from harness.envs.vector.normalizer import CLIP, Normalizer, RunningMeanStd, deviation_of
 from harness.errors import FastPathError
+from harness.models import acting
+from harness.models.distribution import Distribution
 from harness.runners.gpu_acting import ModelOnGpu, is_close
 from harness.sampling.rollout import ACTIONS, LOGITS, LOGP, OBS
 from harness.spaces.actions import ActionCodec, box_scale
@@ -34,7 +37,7 @@ class TensorPolicy:
         example: ByAgent,
     ) -> None:
         """Raises FastPathError unless it treats the `example` observations as the CPU would."""
-        self.agents, self._normalizer = list(codecs), normalizer
+        self.agents, self._normalizer, self._codec = list(codecs), normalizer, policy.actions
         first = example[self.agents[0]]
         self._upload = partial(to_device, device=first.device)
         encoder = BoxEncoder(
@@ -74,11 +77,10 @@ class TensorPolicy:
 
     def act(self, rows: Tensor) -> tuple[dict[str, Tensor], ByAgent]:
         """The rollout's columns, and the actions for the environment."""
-        module = self._model.on_gpu.module
-        logits = module.compute_logits({OBS: rows})
-        distribution = module.get_exploration_action_dist_cls().from_logits(logits)
-        actions = distribution.sample().reshape(len(rows), -1)
-        columns = {ACTIONS: actions, LOGITS: logits, LOGP: distribution.logp(actions)}
+        logits = self._model.on_gpu.forward({OBS: rows[None]})[acting.LOGITS][0]
+        distribution = Distribution(ops, self._codec, logits)
+        actions = sample(distribution, explore=True)
+        columns = {ACTIONS: actions, LOGITS: logits, LOGP: distribution.logp(actions)[:, 0]}
         return columns, dict(zip(self.agents, self._decoded(actions), strict=True))
 
     def _encoded(self, observations: ByAgent) -> Tensor:

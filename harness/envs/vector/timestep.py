@@ -17,6 +17,8 @@ import numpy as np
 from harness.spaces.masks import with_same_columns
 
 FIRST, NEXT, TERMINATED, TRUNCATED = range(4)
+OBS = "obs"
+"""The name of the observations among a network's inputs."""
 MEMBER = "member"
 """Where several policies act as one, the extra column that numbers each time step's policy."""
 

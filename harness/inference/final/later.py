@@ -49,7 +49,7 @@ def judge_if_due(location: Location, iteration: int | None, overrides: Sequence[
     is_due = (is_new or (is_wanted and has_number)) if has_had_one else is_wanted
     if not (has_checkpoints and (is_due or is_new)):
         return []
-    backends.require(study.experiment.framework)
+    backends.require_for_acting(study.experiment)
     with ExitStack() as stack:
         try:
             if is_address(location):

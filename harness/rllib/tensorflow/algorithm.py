@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 from ray.rllib.policy.policy import PolicySpec
 
-from harness.backends.tensorflow.learner import TensorFlowLearner
+from harness.backends.tensorflow.custom import learner_of
 from harness.backends.tensorflow.model import model_config
+from harness.learning.learner import Learner
 from harness.plan.trial import TrialSpec
 from harness.rllib.algorithm import TrainerAlgorithm
-from harness.rllib.config import TrialConfig, base_config, hosted_policies
+from harness.rllib.config import TrialConfig, base_config
 from harness.rllib.names import rllib_id
 from harness.rllib.tensorflow.policy import SamplingPolicy
 from harness.rllib.tensorflow.runner import TensorFlowRunner
@@ -23,14 +24,14 @@ _POLICY_SETTINGS = (
 
 
 class TensorFlowAlgorithm(TrainerAlgorithm):
-    def make_learner(self, spec: TrialSpec, policy: str) -> TensorFlowLearner:
-        learner = TensorFlowLearner(self.get_policy(policy).model, spec, policy)
-        self.get_policy(policy).attach(learner)
+    def make_learner(self, spec: TrialSpec, policy: str) -> Learner:
+        learner = learner_of(self.get_policy(policy).model, spec, policy)
+        self.get_policy(policy).learner = learner
         return learner
 
     def step(self) -> dict[str, Any]:
         result = super().step()
-        for name in self.trainer.spec.in_framework:
+        for name in self.trainer.spec.layout.policies:
             stats = result["policies"][name]
             for key in stats.keys() & {"kl_coeff", "entropy_coeff"}:
                 getattr(self.get_policy(name), key).assign(stats[key])
@@ -68,7 +69,7 @@ def configure(spec: TrialSpec) -> TrialConfig:
     if length := experiment.rllib.env_runners.rollout_fragment_length:
         config.env_runners(rollout_fragment_length=length)
     policies = {}
-    for name, spaces in hosted_policies(spec).items():
+    for name, spaces in spec.layout.policies.items():
         settings = experiment.settings_of(name)
         overrides = {key: getattr(settings.training, key) for key in _POLICY_SETTINGS}
         overrides["model"] = model_config(settings.model)

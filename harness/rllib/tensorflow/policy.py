@@ -12,9 +12,10 @@ from ray.rllib.algorithms.ppo.ppo_tf_policy import PPOTF2Policy
 from ray.rllib.models.tf.tf_action_dist import TFActionDistribution
 from ray.rllib.policy.view_requirement import ViewRequirement
 
-from harness.backends.tensorflow.distribution import FlatDistribution
-from harness.backends.tensorflow.learner import TensorFlowLearner
 from harness.backends.tensorflow.model import build_model
+from harness.backends.tensorflow.ops import ops
+from harness.learning.networks import TARGET
+from harness.models.distribution import Distribution
 from harness.plan.trial import TrialSpec
 from harness.rllib.env import TRIAL_SPEC
 from harness.rllib.names import own_name
@@ -36,12 +37,12 @@ class SamplingPolicy(PPOTF2Policy):
     _no_tracing = False
     """RLlib's traced subclass reads this, and only the loss initialisation that we skip sets it."""
 
-    learner: TensorFlowLearner | None = None
+    learner: Any = None
     """None in a remote runner."""
 
     @property
     def target_model(self) -> Any:
-        return self.learner and self.learner.target
+        return self.learner and self.learner.network.models.get(TARGET)
 
     @cached_property
     def unscaled_observations(self) -> ObservationCodec:
@@ -49,14 +50,24 @@ class SamplingPolicy(PPOTF2Policy):
         space = self._spec.layout.policies[self._name].env_observations.space
         return ObservationCodec(space, Encoding(is_raw=True))
 
-    def attach(self, learner: TensorFlowLearner) -> None:
-        self.learner, self._optimizer = learner, learner.optimizer
-        self._optimizers = [self._optimizer]
+    def get_state(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().get_state()
+        if self.learner:
+            optimizer = self.learner.get_state(self._name)["optimizer"]
+            state["_optimizer_variables"] = list(optimizer.values())
+        return state
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state | {"_optimizer_variables": None})
+        if self.learner and (stored := state.get("_optimizer_variables")):
+            own = self.learner.get_state(self._name)
+            own["optimizer"] = dict(zip(own["optimizer"], map(np.asarray, stored), strict=True))
+            self.learner.set_state(self._name, own)
 
     def update_target(self, tau: float | None = None) -> None:
         if self.learner:
             training = self._spec.experiment.settings_of(self._name).training
-            self.learner.update_target(tau or training.tau)
+            self.learner.update_target(tau or training.tau, [self._name])
 
     def set_weights(self, weights: Any) -> None:
         super().set_weights(weights)
@@ -76,8 +87,7 @@ class SamplingPolicy(PPOTF2Policy):
         return partial(_Distribution, self._spec.layout.policies[self._name].actions)
 
     def make_model(self) -> Any:
-        is_learners = not self.config["worker_index"]
-        return build_model(self._spec, self._name, for_learning=is_learners)
+        return build_model(self._spec, self._name)
 
     def maybe_initialize_optimizer_and_loss(self) -> None:
         """RLlib would run its loss here, to find which columns its sampler must keep."""
@@ -118,23 +128,34 @@ class SamplingPolicy(PPOTF2Policy):
 
 class _Distribution(TFActionDistribution):
     def __init__(self, codec: ActionCodec, inputs: Any, model: Any) -> None:
-        self._flat = FlatDistribution(codec, inputs)
+        self._codec, self._flat = codec, Distribution(ops, codec, inputs)
         super().__init__(inputs, model)
 
     def required_model_output_shape(self, action_space: Any, model_config: Any) -> int:
         return int(self.inputs.shape[-1])
 
     def logp(self, x: Any) -> Any:
-        return self._flat.logp(x)
+        return self._flat.logp(tf.reshape(x, (-1, self._codec.width)))[:, 0]
 
     def entropy(self) -> Any:
-        return self._flat.entropy()
+        return self._flat.entropy()[:, 0]
 
     def kl(self, other: "_Distribution") -> Any:
-        return self._flat.kl(other._flat)
+        return self._flat.kl(other._flat)[:, 0]
 
     def deterministic_sample(self) -> Any:
-        return self._flat.sample(explore=False)
+        return self._sample(explore=False)
 
     def _build_sample_op(self) -> Any:
-        return self._flat.sample(explore=True)
+        return self._sample(explore=True)
+
+    def _sample(self, *, explore: bool) -> Any:
+        parts = [
+            tf.random.categorical(each, 1) if explore else tf.argmax(each, axis=1)[:, None]
+            for each in self._flat.log_probs
+        ]
+        if (mean := self._flat.mean) is not None:
+            noise = tf.random.normal(tf.shape(mean)) if explore else 0.0
+            parts.append(mean + tf.exp(self._flat.log_std) * noise)
+        actions = tf.concat([tf.cast(part, self._codec.dtype) for part in parts], axis=1)
+        return tf.reshape(actions, [-1, *(self._codec.flat_space.shape or ())])

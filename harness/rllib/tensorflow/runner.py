@@ -10,6 +10,7 @@ from ray.rllib import evaluation
 from ray.rllib.policy.sample_batch import DEFAULT_POLICY_ID
 
 from harness.backends.tensorflow import backend
+from harness.backends.tensorflow.actor import KerasModel
 from harness.envs.adapters import EnvAdapter
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.models.actor import ActionSampler
@@ -76,8 +77,7 @@ class TensorFlowRunner(LiveEnvRunner, evaluation.RolloutWorker):
     def rollout_worker(self) -> RolloutWorker:  # type: ignore[override]
         spec = self._spec
         models = {
-            name: backend.for_acting(self.get_policy(name).model, spec, name)
-            for name in spec.in_framework
+            name: KerasModel(self.get_policy(name).model, spec, name) for name in spec.in_framework
         }
         return RolloutWorker(
             spec, backend, models, self.worker_index, partial(_Sampler, self), self._announce

@@ -11,15 +11,15 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.policy.policy import PolicySpec
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS
 
-from harness.backends.torch.learner import TorchLearner
+from harness.backends.torch.custom import learner_of
 from harness.backends.torch.module import build_module
 from harness.errors import TrialError, explain
+from harness.learning.learner import Learner
 from harness.plan.trial import TrialSpec
 from harness.rllib.algorithm import TrainerAlgorithm
 from harness.rllib.config import (
     TrialConfig,
     base_config,
-    hosted_policies,
     loaded_when_called,
 )
 from harness.rllib.env import TRIAL_SPEC
@@ -28,9 +28,9 @@ from harness.rllib.torch.runner import TorchRunner
 
 
 class TorchAlgorithm(TrainerAlgorithm):
-    def make_learner(self, spec: TrialSpec, policy: str) -> TorchLearner:
+    def make_learner(self, spec: TrialSpec, policy: str) -> Learner:
         # The public foreach_learner would return a copy from a remote learner. Ours is local.
-        learner: TorchLearner = self.learner_group._learner.policy_learners[policy]
+        learner: Learner = self.learner_group._learner.policy_learners[policy]
         return learner
 
     def get_module(self, module_id: str = DEFAULT_MODULE_ID) -> Any:
@@ -45,13 +45,13 @@ class _Learner(torch_learner.TorchLearner):
     """Builds the modules on their device, and gives each a learner of ours as its optimiser."""
 
     def build(self) -> None:
-        self.policy_learners: dict[str, TorchLearner] = {}
+        self.policy_learners: dict[str, Learner] = {}
         super().build()
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         spec = self.config.env_config[TRIAL_SPEC]
         name = own_name(spec.layout, module_id)
-        self.policy_learners[name] = TorchLearner(self.module[module_id], spec, name)
+        self.policy_learners[name] = learner_of(self.module[module_id], spec, name)
 
     def compute_loss_for_module(self, **arguments: Any) -> Any:
         raise NotImplementedError("The Trainer makes every update. A callback cannot add one.")
@@ -94,7 +94,7 @@ def configure(spec: TrialSpec) -> TrialConfig:
         getattr(config, method)(**{argument: loaded_when_called(reference, setting)})
 
     modules, policies = {}, {}
-    for name, spaces in hosted_policies(spec).items():
+    for name, spaces in spec.layout.policies.items():
         # Given None, RLlib works out the space that comes out of the user's connectors.
         observations = None if options.env_runners.env_to_module_connector else spaces.flat_space
         key = rllib_id(spec.layout, name)

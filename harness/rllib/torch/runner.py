@@ -14,7 +14,7 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 
 from harness.backends.torch import backend
-from harness.backends.torch.inference import TorchInferenceModel
+from harness.backends.torch.actor import ModuleModel
 from harness.envs.adapters import EnvAdapter
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.errors import TrialError
@@ -64,7 +64,7 @@ class TorchRunner(LiveEnvRunner, MultiAgentEnvRunner):
     def rollout_worker(self) -> RolloutWorker:  # type: ignore[override]
         spec = self._spec
         models = {
-            name: TorchInferenceModel(self.module[rllib_id(spec.layout, name)], spec, name)
+            name: ModuleModel(self.module[rllib_id(spec.layout, name)], spec, name)
             for name in spec.in_framework
         }
         return RolloutWorker(

@@ -1,9 +1,10 @@
 """Records a computation and its gradient as an ONNX graph.
 
-ONNX Runtime has no gradients of its own, so each operation here gives the rule for its own.
+ONNX Runtime has no gradients of its own, so each operation here gives the rule for its own. A
+convolution has none: networks with those learn in a framework.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial, partialmethod
 from itertools import zip_longest
@@ -11,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from harness.models.onnx_protos import CONTRIB, FLOAT, Message, attribute, tensor
+from harness.models import recurrent
+from harness.models.layers import Conv
+from harness.models.onnx.protos import CONTRIB, FLOAT, Message, attribute, tensor
 
 Shape = tuple[int | None, ...]
 """None is a size that changes between runs."""
@@ -23,6 +26,11 @@ class Value:
     graph: "Graph"
     name: str
     shape: Shape
+    is_float: bool = True
+
+    def __getitem__(self, index: tuple[Any, slice]) -> "Value":
+        """`x[..., start:stop]`, which has no gradient."""
+        return self.graph.columns(self, *index[1].indices(self.shape[-1] or 0)[:2])
 
     def _arithmetic(self, method: str, other: "Value | float", *, flip: bool = False) -> "Value":
         pair = self, other if isinstance(other, Value) else self.graph.number(other, self)
@@ -52,18 +60,25 @@ class Graph:
 
     def __init__(self) -> None:
         self._nodes: dict[tuple[Any, ...], Message] = {}
-        self.constants: dict[Any, Message] = {}
+        self._constants: dict[Any, Message] = {}
         self._tape: list[tuple[Sequence[Value], Value, Rule]] = []
         self._watched: set[Value] = set()
         """What depends on the argument of `gradient`."""
 
-    def nodes_for(self, outputs: Sequence[Value]) -> list[Message]:
-        needed, kept = {each.name for each in outputs}, []
+    def model(self, outputs: Sequence[str], inputs: Collection[str]) -> tuple[Message, list[str]]:
+        """The nodes and constants that those outputs need, and which of the inputs."""
+        needed, nodes = set(outputs), []
         for node in reversed(self._nodes.values()):
             if needed.intersection(node["output"]):
                 needed.update(node["input"])
-                kept.append(node)
-        return kept[::-1]
+                nodes.append(node)
+        constants = [each for each in self._constants.values() if each["name"] in needed]
+        model = {"name": "policy", "node": nodes[::-1], "initializer": constants}
+        return model, [name for name in inputs if name in needed]
+
+    def name(self, x: Value, name: str) -> None:
+        node = {"op_type": "Identity", "domain": "", "input": [x.name], "output": [name]}
+        self._nodes[("Identity", name)] = node
 
     def gradient(
         self, function: Callable[[Value], tuple[Value, Value]], x: Value
@@ -80,7 +95,7 @@ class Graph:
 
     def number(self, number: float, beside: Value) -> Value:
         """It has as many axes as `beside`: ONNX Runtime is slow to broadcast a true scalar."""
-        return self._constant(np.full([1] * len(beside.shape), number, np.float32))
+        return self.constant(np.full([1] * len(beside.shape), number, np.float32))
 
     def add(self, a: Value, b: Value) -> Value:
         return self._elementwise("Add", (a, b), lambda g: g, lambda g: g)
@@ -116,6 +131,9 @@ class Graph:
     def elu(self, x: Value) -> Value:
         return self._unary("Elu", x, lambda g, y: g * (self.clip(y, -1, 0) + 1))
 
+    def softmax(self, x: Value) -> Value:
+        return self._unary("Softmax", x, lambda g, y: y * (g - self.sum(g * y, -1)))
+
     def log_softmax(self, x: Value) -> Value:
         def rule(g: Value, y: Value) -> Value:
             return g - self.exp(y) * self.sum(self._expanded(g, y), -1)
@@ -127,7 +145,7 @@ class Graph:
         return self._elementwise("Min", (a, b), lambda g: g - g * is_b, lambda g: g * is_b)
 
     def clip(self, x: Value, low: float, high: float) -> Value:
-        bounds = (self._constant(np.array(each, np.float32)) for each in (low, high))
+        bounds = (self.constant(np.array(each, np.float32)) for each in (low, high))
         y: Value = self._elementwise("Clip", (x, *bounds), lambda g: g * self._flags("Equal", x, y))
         return y
 
@@ -135,24 +153,52 @@ class Graph:
         return self._flags("Greater", x, self.number(limit, x))
 
     def one_hot(self, x: Value, size: int) -> Value:
-        return self._flags("Equal", x, self._constant(np.arange(size, dtype=np.float32)))
+        return self._flags("Equal", x, self.constant(np.arange(size, dtype=np.float32)))
+
+    def cast(self, x: Value, dtype: str = "float32") -> Value:
+        return x if x.is_float else self._node("Cast", (x,), x.shape, to=FLOAT)
 
     def sum(self, x: Value, axis: int) -> Value:
-        if len(x.shape) == 3 and axis == 1 and x.shape[2] != 1:
-            y = self._product(self._row_of_ones(x), x, False)  # It is several times as fast.
+        if len(x.shape) == 3 and axis == 1 and x.shape[1] is None and x.shape[2] != 1:
+            y = self._product(self._row_of_ones(x), x)  # It is several times as fast.
         else:
             y = self._node("ReduceSum", (x, self._sizes([axis])), _resized(x.shape, axis, 1))
         self._record([y], x, lambda g: g)
         return y
 
-    def matmul(self, a: Value, b: Value, transpose_b: bool = False) -> Value:
-        y = self._product(a, b, False, transpose_b)
-        self._record_whole([y], a, lambda g: self._product(g, b, False, not transpose_b))
-        if transpose_b:
-            self._record_whole([y], b, lambda g: self._product(g, a, True))
-        else:
-            self._record_whole([y], b, lambda g: self._product(a, g, True))
+    def matmul(self, a: Value, b: Value, bias: Value | None = None) -> Value:
+        y = self._product(a, b)
+        self._record_whole([y], a, lambda g: self._product(g, b, transpose_b=True))
+        self._record_whole([y], b, lambda g: self._product(a, g, transpose_a=True))
+        return y + bias if bias else y
+
+    def transpose(self, x: Value) -> Value:
+        y = self._permuted(x, [0, 2, 1])
+        self._record_whole([y], x, self.transpose)
         return y
+
+    def columns(self, x: Value, start: int, stop: int) -> Value:
+        if stop - start == x.shape[-1]:
+            return x
+        bounds = (self._sizes([each]) for each in (start, stop, -1))
+        return self._node("Slice", (x, *bounds), _resized(x.shape, -1, stop - start))
+
+    def pad(self, x: Value, before: int, after: int) -> Value:
+        if not (before or after):
+            return x
+        stop = before + (x.shape[-1] or 0)
+        sizes = self._sizes([0, 0, before, 0, 0, after])
+        y = self._node("Pad", (x, sizes), _resized(x.shape, -1, stop + after))
+        self._record_whole([y], x, lambda g: self.columns(g, before, stop))
+        return y
+
+    def conv(self, layer: Conv, images: Value, kernel: Value, bias: Value) -> Value:
+        inputs = self._permuted(images, [0, 3, 1, 2]), self._permuted(kernel, [3, 2, 0, 1]), bias
+        options = {"strides": [layer.stride] * 2, "pads": [layer.padding] * 4}
+        y = self._node("Conv", inputs, (None, layer.outputs, *layer.output_sides), **options)
+        return self._permuted(y, [0, 2, 3, 1])
+
+    recurrent = recurrent.unrolled
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
         y = self._node(
@@ -227,10 +273,17 @@ class Graph:
         one = np.ones(1, np.float32)
         return self._node("ConstantOfShape", (sizes,), (x.shape[0], 1, x.shape[1]), value=one)
 
-    def _product(self, a: Value, b: Value, transpose_a: bool, transpose_b: bool = False) -> Value:
+    def _product(
+        self, a: Value, b: Value, *, transpose_a: bool = False, transpose_b: bool = False
+    ) -> Value:
         shape = a.shape[0], a.shape[1 + transpose_a], b.shape[2 - transpose_b]
+        if not (transpose_a or transpose_b):  # An export has only these.
+            return self._node("MatMul", (a, b), shape)
         options = {"transA": int(transpose_a), "transB": int(transpose_b), "domain": CONTRIB}
         return self._node("FusedMatMul", (a, b), shape, **options)
+
+    def _permuted(self, x: Value, axes: list[int]) -> Value:
+        return self._node("Transpose", (x,), tuple(x.shape[axis] for axis in axes), perm=axes)
 
     def _record(self, outputs: Sequence[Value], source: Value, rule: Rule) -> None:
         if source in self._watched:
@@ -242,13 +295,13 @@ class Graph:
         self._record(outputs, source, lambda *each: rule(*map(self._expanded, each, outputs)))
 
     def _sizes(self, sizes: Sequence[int]) -> Value:
-        return self._constant(np.array(sizes, np.int64))
+        return self.constant(np.array(sizes, np.int64))
 
-    def _constant(self, array: np.ndarray) -> Value:
+    def constant(self, array: np.ndarray) -> Value:
         key = array.tobytes(), array.dtype, array.shape
-        if key not in self.constants:
-            self.constants[key] = tensor(array, f"constant {len(self.constants)}")
-        return Value(self, self.constants[key]["name"], array.shape)
+        if key not in self._constants:
+            self._constants[key] = tensor(array, f"constant {len(self._constants)}")
+        return Value(self, self._constants[key]["name"], array.shape)
 
     def _node(self, kind: str, inputs: Sequence[Value], shape: Shape, **options: Any) -> Value:
         return self._add_node(kind, inputs, [shape], **options)[0]

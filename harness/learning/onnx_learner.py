@@ -1,0 +1,167 @@
+"""The learner in ONNX Runtime: in blocks that fit a CPU's cache, with a thread for each core.
+
+The blocks' gradients are added in a fixed order, so the threads' timing changes no result.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from harness.learning.batch import Batch, Steps
+from harness.learning.learner import Learner
+from harness.learning.losses import Losses
+from harness.learning.networks import WEIGHTS, BuiltInNetwork
+from harness.learning.step import GRADIENT, IS_GOING, IS_STEPPING, STATS, minibatch
+from harness.models.network import Lengths, places_to_read
+from harness.models.onnx.device import OnnxDevice
+from harness.models.ops import Inputs, Program
+from harness.plan.trial import TrialSpec
+from harness.sampling.rollout import Columns, Store
+
+BLOCK_ROWS, BLOCK_SEQUENCES = 3200, 128
+"""A recurrent layer multiplies one step of each sequence at a time, so it needs many of them."""
+BLOCK_WEIGHTS = 400_000
+"""Adam passes over them a dozen times, so the policies of one block have no more between them."""
+_WORTH_A_THREAD = 5_000_000
+"""Below this product of weights and rows, waking a thread costs more than it saves."""
+
+Map = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
+
+
+class Cpu(OnnxDevice):
+    def take(self, matrix: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return matrix.take(rows, axis=0)
+
+    def upload_store(self, store: Store) -> Store:
+        return store
+
+    def take_stored(self, store: Inputs, rows: np.ndarray) -> Columns:
+        return {key: self.take(each, rows) for key, each in store.items()}
+
+
+class _Block(NamedTuple):
+    """Some of the sequences of each step."""
+
+    chosen: Columns
+    lengths: Lengths
+
+
+_Group = tuple[slice, list[_Block]]
+"""Policies that are run together, and their blocks."""
+
+
+class OnnxLearner(Learner):
+    network: BuiltInNetwork
+
+    def __init__(
+        self, spec: TrialSpec, names: Sequence[str], network: BuiltInNetwork, device: Cpu
+    ) -> None:
+        super().__init__(spec, names, network, device)
+        self._threads = spec.plan.learner_threads
+
+    def _evaluate(self, batch: Batch) -> tuple[Steps, Columns]:
+        steps = self._sorted(batch, batch.every_row(None))
+
+        def evaluate(group: slice, blocks: list[_Block], over_blocks: Map) -> Columns:
+            state = {key: each[group] for key, each in self.network.state.items()}
+            run = partial(self._run, self._programs.evaluate, batch, state, 0)
+            parts, shape = list(over_blocks(run, blocks)), (group.stop - group.start, time_steps)
+            return {
+                key: np.concatenate([p[key].reshape(*shape, -1, each.shape[-1]) for p in parts], 2)
+                for key, each in parts[0].items()
+            }
+
+        time_steps = steps.time_steps
+        return steps, self._for_groups(evaluate, self._groups(batch, steps))
+
+    def _stepper(self, batch: Batch, steps: Steps) -> Callable[[range, Columns], np.ndarray]:
+        groups, state = self._groups(batch, self._sorted(batch, steps)), self.network.state
+        is_stepping = steps.is_stepping()[..., None].astype(np.float32)
+
+        def take_for_group(
+            some: range, given: Columns, group: slice, blocks: list[_Block], over_blocks: Map
+        ) -> Columns:
+            own = {key: each[group] for key, each in (state | given).items()}
+            sums = np.zeros((len(own[WEIGHTS]), len(Losses._fields)))
+            for index in (n for n in some if (is_stepping[n, group] * own[IS_GOING]).any()):
+                run = partial(self._run, self._programs.gradient, batch, own, index)
+                first, *others = over_blocks(run, blocks)
+                for each in others:
+                    first[GRADIENT] += each[GRADIENT]
+                sums += sum(each[STATS] for each in (first, *others))
+                inputs = {GRADIENT: first[GRADIENT], IS_STEPPING: is_stepping[index, group]}
+                own |= self.device.run(self._programs.adam, own | inputs)
+                self.progress = index + 1, len(steps)
+            return {key: own[key] for key in state} | {STATS: sums}
+
+        def take(some: range, given: Columns) -> np.ndarray:
+            after = self._for_groups(partial(take_for_group, some, given), groups)
+            stats = after.pop(STATS)
+            state.update(after)
+            return stats
+
+        return take
+
+    def _run(
+        self, program: Program, batch: Batch, state: Columns, index: int, block: _Block
+    ) -> Columns:
+        chosen = {key: each[index] for key, each in block.chosen.items()}
+        inputs = state | minibatch(self.device, batch.tables, chosen)
+        return self.device.run(program, inputs, block.lengths)
+
+    def _sorted(self, batch: Batch, steps: Steps) -> Steps:
+        """Longest lists first, so that later blocks read fewer empty places."""
+        longest = batch.longest_lists
+        return steps if longest is None else steps.sorted_by(-longest.sum(axis=1))
+
+    def _groups(self, batch: Batch, steps: Steps) -> list[_Group]:
+        items = 0 if batch.longest_lists is None else int(batch.longest_lists.sum(axis=1).mean())
+        size = max(BLOCK_SEQUENCES, BLOCK_ROWS // steps.time_steps) // (1 + items // 2) or 1
+        most = min(size // steps.width, BLOCK_WEIGHTS // self._size)
+        groups = _slices(len(self.names), math.ceil(len(self.names) / max(1, most)))
+        # Threads share out the groups if there are enough, and otherwise each group's blocks.
+        threads, found = self._threads if len(groups) < self._threads else 1, []
+        for group in groups:
+            own = steps.part(policies=group)
+            busy = max(1, min(threads, own.rows[0].size * self._size // _WORTH_A_THREAD))
+            count = min(own.width, busy * math.ceil(own.width / size / busy))
+            parts = (own.part(sequences=each) for each in _slices(own.width, count))
+            found.append((group, [self._block(batch, each) for each in parts]))
+        return found
+
+    def _block(self, batch: Batch, steps: Steps) -> _Block:
+        spec, lists = self.network.spec, tuple[int, ...]()
+        if batch.longest_lists is not None:
+            lists = places_to_read(spec, batch.longest_lists[steps.sequences.ravel()])
+        return _Block(
+            steps.inputs(has_state=bool(spec.state_size)), Lengths(steps.time_steps, lists)
+        )
+
+    def _for_groups(
+        self, work: Callable[[slice, list[_Block], Map], Columns], groups: Sequence[_Group]
+    ) -> Columns:
+        """Joins the groups' results, each of which has a row for each of its policies."""
+        with self._threaded() as in_parallel:
+            outer, inner = (map, in_parallel) if len(groups) < self._threads else (in_parallel, map)
+            parts = list(outer(lambda group: work(group[0], group[1], inner), groups))
+        return {key: np.concatenate([each[key] for each in parts]) for key in parts[0]}
+
+    @contextmanager
+    def _threaded(self) -> Iterator[Map]:
+        pool = ThreadPoolExecutor(self._threads)
+        try:
+            yield lambda work, items: (pool.map if len(items) > 1 < self._threads else map)(
+                work, items
+            )
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _slices(size: int, count: int) -> list[slice]:
+    return [slice(a, b) for a, b in pairwise(size * index // count for index in range(count + 1))]

@@ -1,1 +1,0 @@
-"""Like policies that learn as one, with their weights stacked."""

@@ -1,0 +1,98 @@
+"""The pass for the values and the gradient step, as programs that any library can run."""
+
+import math
+from dataclasses import dataclass
+
+from harness.config import Training
+from harness.learning.losses import Coefficients, PolicyOutputs, appo_loss, ppo_loss
+from harness.learning.networks import TARGET, Forward, LearningDevice, Network, Tables
+from harness.models.network import Lengths
+from harness.models.ops import Array, Inputs, Ops
+from harness.sampling.rollout import ACTIONS, LOGITS, STORE_ROW, TARGET_LOGITS, TARGET_LOGP, VALUES
+
+# These have a row for each policy.
+MEANS, SQUARES, STEPS = ADAM_STATE = "means", "squares", "steps"
+GRADIENT, STATS, COEFFICIENTS = "gradient", "stats", "coefficients"
+IS_STEPPING, IS_GOING = "is_stepping", "is_going"
+"""Whether it has rows in this step, and whether it is still within `target_kl`."""
+# These choose each policy's minibatch from the batch.
+ROWS, SHARES, SEQUENCES, SEQ_LENS = "rows", "shares", "sequences", "seq_lens"
+
+_BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-8
+
+
+def minibatch(device: LearningDevice, tables: Tables, chosen: Inputs) -> dict[str, Array]:
+    """The rows and states that one of `Steps.inputs` chooses."""
+    found = {key: each for key, each in chosen.items() if key not in (ROWS, SEQUENCES)}
+    found |= {key: device.take(each, chosen[ROWS]) for key, each in tables.columns.items()}
+    found |= {key: device.take(each, chosen[SEQUENCES]) for key, each in tables.states.items()}
+    if STORE_ROW in found:
+        found |= device.take_stored(tables.store, found.pop(STORE_ROW)[..., 0])
+    return found
+
+
+@dataclass(frozen=True, eq=False)
+class Programs:
+    network: Network
+    training: Training
+    is_appo: bool
+
+    def evaluate(self, ops: Ops, inputs: Inputs, lengths: Lengths) -> dict[str, Array]:
+        """The values, and for APPO what the target network makes of the actions."""
+        found = {VALUES: self.network.forward(ops, inputs, lengths).values()}
+        if self.is_appo:
+            target = self.network.forward(ops, inputs, lengths, TARGET)
+            logits = target.logits()
+            found[TARGET_LOGP] = target.distribution(logits).logp(inputs[ACTIONS])
+            if self.training.use_kl_loss:
+                found[TARGET_LOGITS] = logits
+        return found
+
+    def gradient(self, ops: Ops, inputs: Inputs, lengths: Lengths) -> dict[str, Array]:
+        """Each policy's GRADIENT and STATS. Both add up over the parts of a minibatch."""
+        shares, coefficients = inputs[SHARES], _coefficients(ops, inputs)
+
+        def mean(rows: Array) -> Array:
+            return ops.reshape(ops.sum(rows * shares, 1), (shares.shape[0], 1))
+
+        def loss(forward: Forward) -> tuple[Array, Array]:
+            current, kl = forward.distribution(forward.logits()), None
+            if self.training.use_kl_loss:
+                old_logits = inputs[TARGET_LOGITS if self.is_appo else LOGITS]
+                kl = forward.distribution(old_logits, is_behaviour=not self.is_appo).kl(current)
+            logp = current.logp(inputs[ACTIONS])
+            outputs = PolicyOutputs(logp, forward.values(), current.entropy(), kl)
+            losses = (appo_loss if self.is_appo else ppo_loss)(
+                ops, outputs, inputs, mean, self.training, coefficients
+            )
+            return losses.total_loss, ops.concat(losses, 1)
+
+        gradient, stats = self.network.gradient(ops, inputs, lengths, loss)
+        return {GRADIENT: gradient, STATS: stats}
+
+    def adam(self, ops: Ops, inputs: Inputs) -> dict[str, Array]:
+        """The state after a step along the GRADIENT, by Kingma and Ba's rule."""
+        gradient, is_stepping = inputs[GRADIENT], inputs[IS_STEPPING] * inputs[IS_GOING]
+        means, squares, steps = (inputs[key] for key in ADAM_STATE)
+        if limit := self.training.grad_clip:
+            norm = ops.sqrt(ops.sum(gradient * gradient, 1)) + 1e-6
+            gradient = gradient * ops.clip(limit / norm, 0.0, 1.0)
+        means = means + (1 - _BETA_1) * is_stepping * (gradient - means)
+        squares = squares + (1 - _BETA_2) * is_stepping * (gradient * gradient - squares)
+        steps = steps + is_stepping
+        mean_bias, square_bias = (
+            1 - ops.exp(ops.clip(steps, 1.0, math.inf) * math.log(beta))
+            for beta in (_BETA_1, _BETA_2)
+        )
+        rate = _coefficients(ops, inputs).lr * is_stepping * ops.sqrt(square_bias) / mean_bias
+        change = rate * means / (ops.sqrt(squares) + _EPSILON * ops.sqrt(square_bias))
+        return {MEANS: means, SQUARES: squares, STEPS: steps} | self.network.moved(inputs, change)
+
+    def step(self, ops: Ops, inputs: Inputs, lengths: Lengths) -> dict[str, Array]:
+        """The state after one gradient step, and that step's STATS."""
+        found = self.gradient(ops, inputs, lengths)
+        return self.adam(ops, {**inputs, **found}) | {STATS: found[STATS]}
+
+
+def _coefficients(ops: Ops, inputs: Inputs) -> Coefficients:
+    return Coefficients(*ops.split(inputs[COEFFICIENTS], len(Coefficients._fields), 1))

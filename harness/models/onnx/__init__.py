@@ -1,0 +1,1 @@
+"""ONNX Runtime, which acts with every built-in network and learns the small ones on a CPU."""

@@ -1,0 +1,80 @@
+"""Runs a program on the CPU as one call into ONNX Runtime, or writes it as a file.
+
+A small network's operations are so short that a framework's overhead for each would dominate. A
+program takes milliseconds to build, and other threads can run while it does its work.
+"""
+
+import os
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from harness.models.onnx.graph import Graph, Value
+from harness.models.onnx.protos import described, serialized
+from harness.models.ops import Inputs, Program
+
+# It reads this as it is imported, and would otherwise report its use to its makers.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import onnxruntime
+
+onnxruntime.disable_telemetry_events()
+_ERRORS_ONLY = 3
+
+
+class OnnxDevice:
+    name = "cpu"
+
+    def __init__(self) -> None:
+        self._sessions: dict[Hashable, _Session] = {}
+
+    def upload(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    download = upload
+
+    def run(self, program: Program, inputs: Inputs, *options: Hashable) -> dict[str, np.ndarray]:
+        # The key has the inputs' names, as a mask can first appear in mid-run.
+        key = program, options, len(next(iter(inputs.values()))), *inputs
+        if (session := self._sessions.get(key)) is None:
+            session = self._sessions[key] = _Session(program, inputs, options)
+        return session.run(inputs)
+
+
+class _Session:
+    def __init__(self, program: Program, example: Inputs, options: tuple[Hashable, ...]) -> None:
+        graph, inputs = Graph(), {}
+        for name, array in example.items():
+            shape = len(array), *[None] * (array.ndim - 2), array.shape[-1]
+            inputs[name] = Value(graph, name, shape, array.dtype == np.float32)
+        outputs = program(graph, inputs, *options)
+        self._keys, self._outputs = list(outputs), [each.name for each in outputs.values()]
+        model, self._inputs = graph.model(self._outputs, inputs)
+        model["input"] = [described(name, example[name].dtype) for name in self._inputs]
+        model["output"] = list(map(described, dict.fromkeys(self._outputs)))
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads, settings.log_severity_level = 1, _ERRORS_ONLY
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # It would keep a plan for each shape that it has seen, and reuse cached memory less.
+        settings.enable_mem_pattern = False
+        self._session: Any = onnxruntime.InferenceSession(
+            serialized(model), settings, providers=["CPUExecutionProvider"]
+        )
+
+    def run(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        outputs = self._session.run(self._outputs, {name: inputs[name] for name in self._inputs})
+        return dict(zip(self._keys, outputs, strict=True))
+
+
+def export(program: Program, widths: Mapping[str, int], weights: Mapping[str, np.ndarray]) -> bytes:
+    """A file of standard operators, whose inputs and outputs have a row for each agent."""
+    graph = Graph()
+    inputs = {name: Value(graph, name, (None, width)) for name, width in widths.items()}
+    outputs = program(graph, inputs | {key: graph.constant(each) for key, each in weights.items()})
+    for name, value in outputs.items():
+        graph.name(value, name)
+    model, _ = graph.model(list(outputs), inputs)
+    for side, values in (("input", inputs), ("output", outputs)):
+        model[side] = [described(name, width=each.shape[-1]) for name, each in values.items()]
+    return serialized(model)
