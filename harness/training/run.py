@@ -259,8 +259,8 @@ def _private_ray(prepared: Prepared, recorder: RunRecorder) -> AbstractContextMa
     framework, specs = prepared.study.experiment.framework, prepared.specs.values()
     wanted = {
         "harness.training.tune.tuner": True,
-        "onnxruntime": any(spec.paths.stacks for spec in specs),
         f"harness.backends.{framework}.backend": any(spec.paths.needs_framework for spec in specs),
+        f"harness.backends.{framework}.custom": any(spec.in_framework for spec in specs),
         f"harness.rllib.{framework}.algorithm": any(spec.paths.needs_rllib for spec in specs),
     }
     preload = [module for module, is_wanted in wanted.items() if is_wanted]
