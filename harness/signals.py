@@ -26,8 +26,9 @@ class Signals:
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        numbers = [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not is_under_nohup)]
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # It is ignored under `nohup`.
+            numbers.append(signal.SIGHUP)
         self._previous = {number: signal.getsignal(number) for number in numbers}
         self._install(dict.fromkeys(numbers, self._handle))
         return self

@@ -1,4 +1,4 @@
-"""Tells the driver what each of a trial's processes is doing.
+"""Tells the driver what each of a trial's processes is doing, and lets it end an evaluation.
 
 A busy Ray actor answers no call, so a thread in each process posts its current activity to Ray's
 key-value store, which has no public interface.
@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from contextlib import suppress
+from functools import cache
 
 from ray.experimental import internal_kv
 
@@ -20,16 +21,13 @@ _MAX_RUNNERS_SHOWN = 3
 _INTERRUPT = signal.SIGUSR2
 
 
-_poster: "_Poster | None" = None
-
-
+@cache
 def post_to(channel: str | None, process: int) -> None:
-    """Start posting this process's activities. `process` is a runner's number, or 0."""
-    global _poster
-    if channel and _poster is None:
-        _poster = _Poster(channel, process)
-    elif channel and _poster:
-        _poster.channel = channel
+    """Start posting the main thread's activities. `process` is a runner's number, or 0."""
+    if channel:
+        if not process:
+            signal.signal(_INTERRUPT, activity.abandon_if_optional)
+        threading.Thread(target=_post, args=(channel, process), daemon=True).start()
 
 
 def read(channel: str) -> str:
@@ -48,50 +46,28 @@ def summarise(lines: dict[int, str]) -> str:
     return "; ".join(f"runner {n} is {line}" if n else line for n, line in shown)
 
 
-def is_optional(channel: str) -> bool:
-    return bool(internal_kv._internal_kv_get(f"{channel}/optional"))
-
-
 def abandon_optional(channel: str) -> None:
     internal_kv._internal_kv_put(f"{channel}/abandon", b"yes")
 
 
-class _Poster:
-    def __init__(self, channel: str, process: int) -> None:
-        self.channel, self._process, self._watched = channel, process, threading.get_ident()
-        self._posted: dict[str, str] = {}
-        self._state: tuple[activity.Activity | None, str] = None, ""
-        self._since = clock.now()
-        self._can_interrupt = not process and threading.current_thread() is threading.main_thread()
-        if self._can_interrupt:
-            signal.signal(_INTERRUPT, activity.abandon_if_optional)
-        threading.Thread(target=self._run, daemon=True).start()
-
-    def _run(self) -> None:
-        while True:
-            time.sleep(1)
-            # The main thread changes what is described, and Ray may be on its way out.
-            with suppress(Exception):
-                self._post_current()
-
-    def _post_current(self) -> None:
-        current = activity.current()
-        line = current.describe() if current else ""
-        if (current, line) != self._state:
-            self._state, self._since = (current, line), clock.now()
-        stuck = clock.now() - self._since
-        if line and stuck >= STUCK_SECONDS and (place := location_of(self._watched)):
-            line += f", for {stuck:.0f} s in {place}"
-        self._post(f"doing/{self._process}", line)
-        if self._can_interrupt:
-            is_optional = bool(current and current.is_optional)
-            self._post("optional", "yes" * is_optional)
-            if is_optional and internal_kv._internal_kv_get(f"{self.channel}/abandon"):
-                # A signal also ends a sleep or a wait on a socket.
-                signal.pthread_kill(self._watched, _INTERRUPT)
-
-    def _post(self, name: str, text: str) -> None:
-        key = f"{self.channel}/{name}"
-        if text != self._posted.get(key, ""):
-            internal_kv._internal_kv_put(key, text.encode(errors="replace"))
-            self._posted[key] = text
+def _post(channel: str, process: int) -> None:
+    main, since, posted = threading.main_thread().ident or 0, clock.now(), ""
+    seen: tuple[activity.Activity | None, str] = None, ""
+    while True:
+        time.sleep(1)
+        # The main thread changes what is described, and Ray may be on its way out.
+        with suppress(Exception):
+            current = activity.current()
+            line = current.describe() if current else ""
+            if (current, line) != seen:
+                seen, since = (current, line), clock.now()
+            stuck = clock.now() - since
+            if line and stuck >= STUCK_SECONDS and (place := location_of(main)):
+                line += f", for {stuck:.0f} s in {place}"
+            if line != posted:
+                key = f"{channel}/doing/{process}"
+                internal_kv._internal_kv_put(key, line.encode(errors="replace"))
+                posted = line
+            is_optional = current and current.is_optional and not process
+            if is_optional and internal_kv._internal_kv_get(f"{channel}/abandon"):
+                signal.pthread_kill(main, _INTERRUPT)  # This also ends a sleep or a socket's wait.

@@ -22,12 +22,8 @@ class WorkerEnvs:
         vectorize: Callable[[list[EnvAdapter]], MultiAgentVectorEnv],
         on_new: Callable[[Sequence[EnvAdapter]], None],
     ) -> None:
-        self._spec, self._index, self._vectorize, self._on_new = (
-            spec,
-            worker_index,
-            vectorize,
-            on_new,
-        )
+        self._spec, self._index = spec, worker_index
+        self._vectorize, self._on_new = vectorize, on_new
         self.schedule = EnvSchedule(
             spec.experiment,
             None,

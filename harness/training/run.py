@@ -165,11 +165,8 @@ def _run_to_end(
         raise kind(f"{failure}\nWhat was saved before is intact. {resume_hint}")
     if recorder.summary.status == "interrupted":
         raise Interrupted(signals.received or signal.SIGINT, resume_hint)
-    if (
-        signals.received
-        and judge.is_wanted(prepared.study.experiment)
-        and not recorder.summary.final_seconds
-    ):
+    lacks_final = judge.is_wanted(prepared.study.experiment) and not recorder.summary.final_seconds
+    if signals.received and lacks_final:
         raise Interrupted(signals.received, f"The final evaluation is missing. {resume_hint}")
     if recorder.summary.status == "failed":
         raise TrialError(f"{_failures(recorder.summary)}\nThe full logs are in {run.logs}")
@@ -182,33 +179,33 @@ def _train_and_judge(
     """What has ended the run, if an error did, and whether a second signal did."""
     is_abrupt, own = False, None
     failure: HarnessError | None = None
-    try:
+
+    @contextmanager
+    def noting_the_end() -> Iterator[None]:
+        nonlocal failure, is_abrupt
+        try:
+            yield
+        except KeyboardInterrupt:
+            signals.received, is_abrupt = signals.received or signal.SIGINT, True
+        except HarnessError as error:
+            failure = error
+        except OSError as error:
+            failure = failure or _unwritable(recorder.run, error)
+        except BaseException as error:
+            recorder.close("failed", repr(error))
+            raise
+
+    with noting_the_end():
         _write_inputs(prepared, recorder)
         own = stack.enter_context(final.waiting_judge(prepared, recorder))
         if recorder.unfinished and not signals.received:
             _fit(prepared, recorder, signals)
-    except KeyboardInterrupt:
-        signals.received, is_abrupt = signals.received or signal.SIGINT, True
-    except HarnessError as error:
-        failure = error
-    except OSError as error:
-        failure = _unwritable(recorder.run, error)
-    except BaseException as error:
-        recorder.close("failed", repr(error))
-        raise
-    try:
-        recorder.close(
-            "interrupted" if signals.received else "failed", str(failure) if failure else None
-        )
+    with noting_the_end():
+        cause = str(failure) if failure else None
+        recorder.close("interrupted" if signals.received else "failed", cause)
         has_finished = any(trial.status == "finished" for trial in recorder.summary.trials)
         if own and has_finished and not (failure or recorder.failure or signals.received):
             final.evaluate(own, prepared, recorder, signals)
-    except KeyboardInterrupt:
-        signals.received, is_abrupt = signals.received or signal.SIGINT, True
-    except HarnessError as error:
-        failure = error
-    except OSError as error:
-        failure = failure or _unwritable(recorder.run, error)
     return failure, is_abrupt
 
 

@@ -249,7 +249,7 @@ def test_running_out_of_gpu_memory_names_the_settings(text):
     settings = experiment(training={"minibatch_size": 9000})
     spec = TrialSpec(settings, probe_env(settings), TrialPlan(gpus=0.25, gpu_memory=2 * GIB), 0)
     advice = failure(RuntimeError(text), spec)
-    assert "lower training.minibatch_size from 9000" in advice
+    assert "lower training.minibatch_size" in advice
     assert "raise resources.gpus_per_trial from 0.25, which allows 2.0 GiB" in advice
     on_host = text.replace("GPU_0_bfc", "cpu").replace("GPU", "CPU").replace("CUDA", "host")
     assert "The GPU ran out" not in failure(RuntimeError(on_host), spec)

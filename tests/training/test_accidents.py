@@ -28,10 +28,10 @@ def with_short_waits(**seconds):
 from harness.cli import display
 from harness.cluster import local
 from harness.cli.app import app
-from harness.training.tune import stop_request, watchdog
+from harness.training.tune import watchdog
 watchdog.LONG_ITERATION, display.SECONDS_BETWEEN_LINES = 1, 0.5
 local.ENVIRONMENT["TUNE_FORCE_TRIAL_CLEANUP_S"] = "2"
-vars(stop_request).update({seconds})
+vars(watchdog).update({seconds})
 app()"""
     return [sys.executable, "-c", program]
 

@@ -131,7 +131,7 @@ def test_an_error_of_the_background_mirror_is_reported(resumed, s3, monkeypatch,
 
     monkeypatch.setattr(ObjectStore, "put", fail)
     run = resumed(S3Mirror(s3))
-    wait_for(lambda: run.recorder.report_mirror_errors() or run.messages or run.recorder.failure)
+    wait_for(lambda: run.recorder.catch_up() or run.messages or run.recorder.failure)
     if isinstance(error, LeaseLost):
         assert str(run.recorder.failure).startswith("Another took over. Its own work is in ")
     else:

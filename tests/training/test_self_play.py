@@ -4,6 +4,7 @@ import json
 import shutil
 import sqlite3
 
+import numpy as np
 import pytest
 
 import harness
@@ -42,6 +43,13 @@ def test_a_sweep_is_ranked_on_its_fixed_opponents_and_goes_on_after_a_move(cli, 
     shutil.rmtree(project)
     assert len(list(run.glob("tune/trial_001/checkpoint_*"))) == 4
     before = checkpoint.read(run / "tune/trial_001/checkpoint_000008").metadata["league"]
+
+    # The trial sends each opponent once, and every later checkpoint must still hold it.
+    newest = checkpoint.read(run / "tune/trial_001/checkpoint_000008").policies
+    for name in before["pool"]:
+        then = checkpoint.read(run / f"tune/trial_001/checkpoint_{int(name):06}").policies
+        for policy, parts in newest.items():
+            np.testing.assert_equal(parts[f"pool_{name}_weights"], then[policy]["weights"])
 
     result = cli("resume", run, "--set", "stop.iterations=9")
     assert result.returncode == 0, result.stderr

@@ -1,8 +1,8 @@
 """Tune's callback and stopper: configures each trial, records its results, and handles its end."""
 
+import copy
 import pickle
 import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,17 +18,16 @@ from harness.cluster import local, ray_patches, remote
 from harness.config.sweep import params_in
 from harness.errors import HardwareError, HarnessError, TrialError
 from harness.processes import last_words
-from harness.runners import activity_channel, deaths
+from harness.runners import deaths
+from harness.runs.checkpoint import POOL_PART, Snapshot
 from harness.runs.files import sources
 from harness.runs.result import Result
 from harness.signals import Signals
-from harness.training.tune import snapshots
 from harness.training.tune.recorder import RunRecorder
 from harness.training.tune.schedulers import name_of
 from harness.training.tune.searcher import NotPickled, TrialQueue
 from harness.training.tune.state import TrialState
-from harness.training.tune.stop_request import StopRequest
-from harness.training.tune.watchdog import Watchdog
+from harness.training.tune.watchdog import Watchdog, activity_of, is_worth_waiting_for
 
 _DIED = f"The trial's process {last_words.DIED}"
 
@@ -40,7 +39,7 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         self._prepared, self._recorder, self._trial_queue = prepared, recorder, queue
         self._signals, self._experiment = signals, prepared.study.experiment
         self._watchdog = Watchdog(
-            recorder, remote.nodes, remote.autoscaler_capacity, prepared.listening, _activity_of
+            recorder, remote.nodes, remote.autoscaler_capacity, prepared.listening
         )
         self._last_check = clock.now()
         self._due: list[TrialState] = []
@@ -49,7 +48,7 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         """Tune forgets a trial's actor before it says that the trial has failed."""
         self._closing: dict[Any, tuple[TrialState, Any]] = {}
         """The trials that have ended and their actors, by the call that closes each one."""
-        self._stop: StopRequest | None = None
+        self._stopped_at: float | None = None
         self._failure: Exception | None = None
 
     @property
@@ -75,14 +74,14 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         state = self._state_of(trial)
         if is_waiting:  # Fetch its weights now, as its process may be ended.
             with self._catching_errors(state):
-                snapshots.latest(state)
+                latest_snapshot(state)
         state.is_waiting = is_waiting
         self._watchdog.heartbeat(state)
 
     def clone(self, trial: Any, donor: Any) -> None:
         """Have a waiting trial's next start take the donor's weights."""
         state = self._state_of(trial)
-        if snapshot := snapshots.latest(self._state_of(donor)):
+        if snapshot := latest_snapshot(self._state_of(donor)):
             state.donor = snapshot.without_episodes()
             state.scores.note_replacement(state.summary.iterations)
 
@@ -125,9 +124,10 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
         while self._due:
             self._save(self._due.pop())
-        for state in snapshots.arrived(self._trial_queue.with_tune):
-            with self._catching_errors(state):
-                snapshots.latest(state)
+        for state in self._trial_queue.with_tune:
+            if state.snapshot_request and ray.wait([state.snapshot_request], timeout=0)[0]:
+                with self._catching_errors(state):
+                    latest_snapshot(state)
         if clock.now() - self._last_check < 1:
             return
         self._last_check, plans = clock.now(), self._recorder.replanner.plans
@@ -163,8 +163,8 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         """After a signal, each trial is saved at once, and again if its iteration ends in time."""
         if not (self._signals.received or self.failure):
             return False
-        if self._stop is None:
-            self._stop = StopRequest()
+        if self._stopped_at is None:
+            self._stopped_at = clock.now()
             self._trial_queue.close()
             self.save_all()
             if self._signals.received:
@@ -173,9 +173,9 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
                 )
         # An external environment's iteration may never end, as that is up to the clients.
         if not (self.failure or self._prepared.listening):
-            training = self._training()
+            training, waited = self._training(), clock.now() - self._stopped_at
             # Ask about every trial: asking is also what cuts a long evaluation short.
-            if [state for state in training if self._stop.is_worth_waiting_for(state)]:
+            if [state for state in training if is_worth_waiting_for(state, waited)]:
                 return False
             for state in training:
                 if state.has_reported:
@@ -205,7 +205,6 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
             self._failure = self._failure or error
 
     def _cause(self, state: TrialState, trial: Any) -> str | None:
-        # Tune's own getters look in the run directory, to which these files are not copied yet.
         if not trial.pickled_error_file:
             return Path(trial.error_file).read_text()
         error = pickle.loads(Path(trial.pickled_error_file).read_bytes())
@@ -220,11 +219,9 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         return f"The trial's process {deaths.explain(self._actors[state], error)}"
 
     def _report_unended_iteration(self, state: TrialState) -> None:
-        done, doing = state.summary.iterations, _activity_of(state)
-        self._recorder.listener.on_message(
-            f"Iteration {done + 1} of {state.name} is not ending, so iteration {done} is what is "
-            "saved." + f" It is {doing}." * bool(doing)
-        )
+        done, doing = state.summary.iterations, activity_of(state)
+        text = f"Iteration {done + 1} of {state.name} is not ending, so iteration {done} is saved."
+        self._recorder.listener.on_message(f"{text} It is {doing}." if doing else text)
 
     def _start(self, state: TrialState) -> None:
         config, search = state.tune_trial.config, self._experiment.search
@@ -243,7 +240,7 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
             inputs=sources.inputs(spec.experiment, self._recorder.run.path, home),
         )
         donor, state.donor = state.donor, None
-        start = donor or snapshots.latest(state) or self._recorder.starting_point(state)
+        start = donor or latest_snapshot(state) or self._recorder.starting_point(state)
         ray_patches.actor_of(state.tune_trial).configure.remote(spec, start, config)
         state.has_reported = False
         self._recorder.record_start(state, trial.params)
@@ -253,6 +250,7 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         request = ray_patches.actor_of(state.tune_trial).snapshot.remote()
         self._recorder.record_result(state, result)
         # The result is written first, so that no checkpoint is ever ahead of result.json.
+        latest_snapshot(state)
         state.snapshot_request = request
         self._failure = self._failure or self._recorder.score_error
         if not self._recorder.is_checkpoint_due(state, result):
@@ -265,7 +263,7 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
     def _save(self, state: TrialState) -> None:
         with self._catching_errors(state):
             self._recorder.follow_folder()
-            snapshot = snapshots.latest(state)
+            snapshot = latest_snapshot(state)
             if snapshot and snapshot.iteration != state.summary.checkpoint_iteration:
                 self._recorder.save_checkpoint(state, snapshot)
 
@@ -274,12 +272,11 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
         restart = has_died and state.deaths < self._experiment.recovery.restarts
         self._save(state)
         self._actors.pop(state, None)
-        state.clear_start()
+        state.error = state.donor = state.snapshot = state.snapshot_request = None
+        state.has_reported = False
         if restart:
             state.deaths += 1
             self._recorder.rewind(state)
-            if state.tune_trial:  # If its folder stayed, Tune would give the restart another name.
-                shutil.rmtree(state.tune_trial.local_path, ignore_errors=True)
             state.summary.faults += state.deaths
             done = state.summary.iterations
             self._recorder.warn(state, f"{state.name} goes on from iteration {done}. {error}")
@@ -302,5 +299,29 @@ class TrialCallback(NotPickled, tune.Stopper, tune.Callback):
             self._failure = self._failure or error
 
 
-def _activity_of(state: TrialState) -> str:
-    return activity_channel.read(state.channel) if state.channel else ""
+def latest_snapshot(state: TrialState) -> Snapshot | None:
+    """The trial's newest snapshot. This waits for one that has been requested.
+
+    The driver fetches one after every iteration, so that a stop can save a trial without any help
+    from a process that hangs or has died.
+    """
+    if state.snapshot_request is not None:
+        try:
+            state.snapshot = _with_whole_pool(ray.get(state.snapshot_request), state.snapshot)
+        except ray.exceptions.RayTaskError as error:
+            state.snapshot_request = None
+            raise TrialError(f"The trial's weights cannot be read: {error.cause}") from None
+        except ray.exceptions.RayError:
+            pass  # The trial's process has died, which Tune finds out for itself.
+        # The request is cleared only now, as a second Ctrl-C may interrupt the wait.
+        state.snapshot_request = None
+    return state.snapshot
+
+
+def _with_whole_pool(new: Snapshot, last: Any) -> Snapshot:
+    """Each self-play opponent is sent once. A copy of it keeps no old snapshot in Ray's store."""
+    for policy, parts in new.policies.items():
+        for name in (name for name in parts if name.startswith(POOL_PART)):
+            sent = parts[name]
+            parts[name] = last.policies[policy][name] if sent is None else copy.deepcopy(sent)
+    return new

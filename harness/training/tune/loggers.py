@@ -17,13 +17,9 @@ from harness.training.tune.recorder import RunRecorder
 from harness.training.tune.schedulers import name_of
 from harness.training.tune.searcher import NotPickled
 
-_STALE_FILES = ("events.out.tfevents.*", "error.txt", "error.pkl")
-
 
 class _LoggedTrial:
     """Stands in for Tune's trial, whose path would send the loggers to a temporary folder."""
-
-    checkpoint = None
 
     def __init__(self, trial: Any, run: RunDirectory) -> None:
         self.folder = run.trial(name_of(trial))
@@ -36,11 +32,8 @@ class _LoggedTrial:
 
 class Loggers(NotPickled, tune.Callback):
     def __init__(self, recorder: RunRecorder) -> None:
-        self._recorder, self._open, self._tensorboard = (
-            recorder,
-            dict[str, _LoggedTrial](),
-            _tensorboard_logger(),
-        )
+        self._recorder, self._tensorboard = recorder, _tensorboard_logger()
+        self._open: dict[str, _LoggedTrial] = {}
         self._unlogged: list[tuple[Any, Any]] = []
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
@@ -48,10 +41,9 @@ class Loggers(NotPickled, tune.Callback):
             return
         logged = self._open[trial.trial_id] = _LoggedTrial(trial, self._recorder.run)
         with suppress(OSError):  # The recorder reports a full disk.
-            for file in (file for each in _STALE_FILES for file in logged.folder.path.glob(each)):
+            for file in logged.folder.path.glob("events.out.tfevents.*"):
                 file.unlink()
             logged.init_local_path()
-            logger.JsonLoggerCallback().update_config(logged, trial.config)
             self._recorder.run.check_room()
             logged.table.rewrite()
             for row in logged.folder.rows():

@@ -1,10 +1,9 @@
 """Notices that the metric which a setting names does not appear, and says which ones do."""
 
-import difflib
-
 from harness.config import Experiment
 from harness.config.metrics import is_built_in, is_metric
 from harness.runs.result import Result
+from harness.wording import closest, listed
 
 SCORE, CURRICULUM = "score", "curriculum.metric"
 PATIENCE = 10
@@ -71,14 +70,13 @@ class MissingMetric:
             hint = " Some of its values are NaN or infinite: leave it out of those steps' infos."
         elif not result.episodes:
             hint = " No episode has ended: train for longer."
-        elif close := difflib.get_close_matches(metric, [*self._seen], n=1, cutoff=0.8):
-            hint = f" Did you mean {close[0]}?"
+        elif close := closest(metric, self._seen, cutoff=0.8):
+            hint = f" Did you mean {close}?"
         else:
             hint = " If it is right but rare, report a value for it in every episode."
-        more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
         return (
             f"{self.setting} is {metric}, which has not appeared by iteration {result.iterations}."
-            f"{hint}\n  The metrics so far: {', '.join(names[:_MAX_LISTED])}{more}."
+            f"{hint}\n  The metrics so far: {listed(names, _MAX_LISTED)}."
         )
 
 

@@ -29,7 +29,6 @@ from harness.runs.summary import Status, Summary, TrialSummary, is_finished
 from harness.runs.trial_directory import DROPPED, Change, record_checkpoints
 from harness.training.tune.progress_table import ProgressTable
 from harness.training.tune.rescue import Rescue
-from harness.training.tune.results import update_summary
 from harness.training.tune.state import TrialState
 
 T = TypeVar("T")
@@ -104,7 +103,8 @@ class RunRecorder:
     def open(self, description: dict[str, Any]) -> None:
         self._rescue = Rescue(self.run.path)
         self.listener.on_plan(description, self.run.path, len(self.unfinished))
-        self._start_mirror()
+        self._is_mirror_behind = True
+        self._write_if_due()
 
     def current_trial(self, state: TrialState) -> Trial:
         """The trial with the searched values that it has now."""
@@ -127,7 +127,7 @@ class RunRecorder:
         state.incidents.clear()
         state.doctor, state.scores = LearningDoctor(), ScoreTrack()
         for result in folder.results():
-            update_summary(state, result)
+            state.add(result)
         if entry.iterations:
             self._diagnose(state)
         if valid:
@@ -144,17 +144,12 @@ class RunRecorder:
             rescored, _ = folder.checkpoints(state.verified, state.scores)
             record_checkpoints(entry, rescored, self.run.path)
             entry.task = valid[-1].score.task
+        goes_on = f"{name} goes on from iteration {entry.iterations}."
         for text in damaged:
-            self.warn(
-                state,
-                f"{text} It is set aside, and {name} goes on from iteration {entry.iterations}.",
-            )
+            self.warn(state, f"{text} It is set aside, and {goes_on}")
         if newest > entry.iterations and not damaged:
-            self.warn(
-                state,
-                f"The checkpoint of iteration {newest} is gone, so {name} goes on from iteration "
-                f"{entry.iterations}. The later results are set aside in {folder.path / DROPPED}",
-            )
+            aside = f"The later results are set aside in {folder.path / DROPPED}"
+            self.warn(state, f"The checkpoint of iteration {newest} is gone, so {goes_on} {aside}")
 
     def starting_point(self, state: TrialState) -> Snapshot | None:
         """The newest checkpoint, less the returns and KL weights that a resume has since reset."""
@@ -173,10 +168,8 @@ class RunRecorder:
     def follow_folder(self) -> bool:
         """If the run's folder was renamed or deleted, switch to the new one, and return True."""
         lost = self.run
-        if (
-            not self._rescue
-            or (found := self._rescue.find(lost.path, self._under_way)) == lost.path
-        ):
+        found = self._rescue.find(lost.path, self._under_way) if self._rescue else lost.path
+        if not self._rescue or found == lost.path:
             return False
         self.run = RunDirectory(found or self._rescue.restore(lost.path))
         if found:
@@ -202,12 +195,11 @@ class RunRecorder:
         name = state.name
         self._write(lambda run: run.check_room())
         self._write(lambda run: run.trial(name).append(result.row()))
-        update_summary(state, result)
+        state.add(result)
         self._diagnose(state)
         for symptom, text in state.summary.diagnosis.items():
-            if symptom not in state.announced_symptoms and not result.done:
-                state.announced_symptoms.add(symptom)
-                self.listener.on_message(f"Learning: {name}: {text}")
+            if not result.done:
+                self._say_once(state, symptom, f"Learning: {name}: {text}")
         state.timings.append({"seconds": result.seconds, "gpu": result.gpu})
         if result.curriculum_stage_passed:
             self.listener.on_message(
@@ -215,7 +207,7 @@ class RunRecorder:
                 f"{result.iterations}."
             )
         for text in () if result.done else result.warnings:  # The summary is about to show them.
-            self._warn_once(state, re.sub(r"[-+\d.,e]", "", text), text)
+            self._say_once(state, re.sub(r"[-+\d.,e]", "", text), f"Warning: {name}: {text}")
         self._look_for_metrics(state, result)
         if result.fault:
             self.listener.on_message(f"Warning: {name} went on after a fault:\n{result.fault}")
@@ -313,7 +305,8 @@ class RunRecorder:
         """Call about once a second: for what has waited, and what went wrong in the background."""
         self.follow_folder()
         self._write_if_due()
-        self.report_mirror_errors()
+        for error in self._mirror.take_errors() if self._mirror else ():
+            self._report_mirror_error(error)
 
     def finish_mirror(self) -> bool:
         """Mirror the run and wait for that. Returns False if the bucket lacks a part of it."""
@@ -325,22 +318,12 @@ class RunRecorder:
             return False
         return True
 
-    def report_mirror_errors(self) -> None:
-        """Pass on what went wrong in the background since the last call."""
-        for error in self._mirror.take_errors() if self._mirror else ():
-            self._report_mirror_error(error)
-
     def _write_if_due(self) -> None:
         if self._is_summary_behind and time.monotonic() >= self._next_write:
             self.save_summary()
-        if self._is_mirror_behind and not self._is_summary_behind:
-            self._start_mirror()
-
-    def _start_mirror(self) -> None:
-        self._is_mirror_behind = False
-        if self._mirror:
+        if self._mirror and self._is_mirror_behind and not self._is_summary_behind:
+            self._is_mirror_behind = False
             self._mirror.start(self.run.path, delete=not self._is_rescued)
-            self.report_mirror_errors()
 
     def _report_mirror_error(self, error: Exception) -> None:
         if isinstance(error, LeaseLost):
@@ -360,10 +343,10 @@ class RunRecorder:
                 raise
         return write(self.run)
 
-    def _warn_once(self, state: TrialState, subject: str, text: str | None) -> None:
-        if text and subject not in state.announced_symptoms:
+    def _say_once(self, state: TrialState, subject: str, message: str) -> None:
+        if subject not in state.announced_symptoms:
             state.announced_symptoms.add(subject)
-            self.listener.on_message(f"Warning: {state.name}: {text}")
+            self.listener.on_message(message)
 
     def _look_for_metrics(self, state: TrialState, result: Result) -> None:
         """A trial that lacks a metric while another has it only gets a warning."""
@@ -380,7 +363,7 @@ class RunRecorder:
                 fix = f"A resume takes another: --set {watch.setting}=NAME"
                 self.score_error = self.score_error or ConfigError(f"{text}\n  {fix}")
             else:
-                self._warn_once(state, watch.setting, text)
+                self._say_once(state, watch.setting, f"Warning: {state.name}: {text}")
 
     def _go_on_with(self, state: TrialState) -> None:
         entry, folder = state.summary, self.run.trial(state.name)

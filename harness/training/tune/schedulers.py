@@ -4,7 +4,6 @@ Tune's own judges each trial alone, and by a number that knows nothing of stages
 one is given the scores in the run directory.
 """
 
-import shutil
 from collections import defaultdict
 from typing import Any
 
@@ -101,6 +100,4 @@ class Asha(NotPickled, FIFOScheduler):
         if not state.summary.stopped_early:  # It failed instead.
             return
         self._recorder.reopen(state)
-        if state.tune_trial:  # If its folder stayed, Tune would give the restart another name.
-            shutil.rmtree(state.tune_trial.local_path, ignore_errors=True)
         self._queue.take_back(state, restart=True)

@@ -17,7 +17,7 @@ from harness.hardware.gpu_monitor import GpuMonitor
 from harness.learning.metric_limit import MetricLimit
 from harness.plan.trial import TrialSpec
 from harness.runners import activity_channel
-from harness.runs.checkpoint import Snapshot
+from harness.runs.checkpoint import POOL_PART, Snapshot
 from harness.runs.result import Result
 
 _TUNE_RESULT_KEYS = {*AUTO_RESULT_KEYS, "config", "training_iteration", "trial_id"}
@@ -26,9 +26,6 @@ _GPU_IS_FULL += ["_STATUS_ALLOC_FAILED", "OOM when allocating", "Dst tensor is n
 _GPU_IS_FULL += ["failed to allocate memory"]
 _HOST_IS_FULL = ["by allocator cpu", "by allocator mklcpu", "task:0/device:CPU:0}}"]
 """Signs that the error is about the host's memory, for which TensorFlow uses the same words."""
-_UNTRIED_MODEL = (
-    "\nIf the custom model is at fault, `harness check` tries it, and says what to set."
-)
 
 
 class Trainable(tune.Trainable):
@@ -46,6 +43,7 @@ class Trainable(tune.Trainable):
         """
         usercode.unblock_signals()
         self._spec, self._start, self.config = spec, start, config
+        self._sent: set[tuple[str, str]] = set()
         activity_channel.post_to(spec.channel, 0)
 
     @cached_property
@@ -92,8 +90,14 @@ class Trainable(tune.Trainable):
         return result.row() | {"timesteps_total": result.env_steps}  # TensorBoard's axis.
 
     def snapshot(self) -> Snapshot:
+        """The self-play opponents that the last one had are None, as they never change."""
         snapshot = self._algorithm.snapshot()
         snapshot.metadata["seconds"] = self._seconds
+        policies: dict[str, dict[str, Any]] = snapshot.policies
+        pool = {(name, p) for name in policies for p in policies[name] if p.startswith(POOL_PART)}
+        for name, part in pool & self._sent:
+            policies[name][part] = None
+        self._sent = pool
         return snapshot
 
     def cleanup(self) -> None:
@@ -108,31 +112,15 @@ def failure(error: BaseException, spec: TrialSpec) -> str:
     message = f"{error} {text}"
     is_full = any(sign in message for sign in _GPU_IS_FULL)
     if not (spec.plan.gpus and is_full) or any(sign in message for sign in _HOST_IS_FULL):
-        return text + _UNTRIED_MODEL * _has_untried_model(spec)
-    experiment = spec.experiment
-    trainings = [experiment.settings_of(name).training for name in spec.layout.policies]
-    sizes = {each.minibatch_size for each in trainings}
-    if counts := [each.num_minibatches for each in trainings if each.num_minibatches]:
-        smaller_minibatches = f"raise training.num_minibatches from {min(counts)}"
-    elif None in sizes:
-        smaller_minibatches = "set training.minibatch_size"
-    else:
-        smaller_minibatches = f"lower training.minibatch_size from {max(filter(None, sizes))}"
-    fixes = [
-        smaller_minibatches,
-        f"lower training.train_batch_size from {experiment.batch_size}, as the whole batch is "
-        "kept on the GPU",
-    ]
+        return text
+    fix = (
+        "lower training.minibatch_size, or raise training.num_minibatches; or lower "
+        f"training.train_batch_size from {spec.experiment.batch_size}, as the whole batch is kept "
+        "on the GPU"
+    )
     if spec.plan.gpu_memory:
-        fixes.append(
-            f"raise resources.gpus_per_trial from {spec.plan.gpus:g}, which allows "
+        fix += (
+            f"; or raise resources.gpus_per_trial from {spec.plan.gpus:g}, which allows "
             f"{spec.plan.gpu_memory / 2**30:.1f} GiB"
         )
-    return f"The GPU ran out of memory.\n  Fix: {'; or '.join(fixes)}.\n{text[:600]}"
-
-
-def _has_untried_model(spec: TrialSpec) -> bool:
-    """The checks before training leave out a TensorFlow model where there is a GPU."""
-    experiment = spec.experiment
-    has_custom = any(experiment.settings_of(name).model.custom for name in spec.layout.policies)
-    return has_custom and bool(spec.plan.gpus) and experiment.framework == "tensorflow"
+    return f"The GPU ran out of memory.\n  Fix: {fix}.\n{text[:600]}"

@@ -1,9 +1,6 @@
 """Runs the unfinished trials as one Tune experiment."""
 
-import shutil
 import tempfile
-from contextlib import suppress
-from pathlib import Path
 
 from ray import tune
 
@@ -37,8 +34,7 @@ def fit(prepared: Prepared, recorder: RunRecorder, signals: Signals, temp: str |
         # The newer output prints a banner, with an endless number of trials, at any verbosity.
         "RAY_AIR_NEW_OUTPUT": "0",
     }
-    # Tune would recreate the run's folder if it were deleted, so Tune writes to a temporary folder,
-    # which is copied into the run at the end.
+    # Nothing of Tune's own is kept. It would recreate the run's folder if that were deleted.
     with tempfile.TemporaryDirectory(
         prefix="harness-tune-", dir=temp, ignore_cleanup_errors=True
     ) as storage:
@@ -50,7 +46,7 @@ def fit(prepared: Prepared, recorder: RunRecorder, signals: Signals, temp: str |
                 num_samples=-1,
                 reuse_actors=False,
                 trial_name_creator=name_of,
-                trial_dirname_creator=name_of,
+                trial_dirname_creator=lambda trial: trial.trial_id,
             ),
             run_config=tune.RunConfig(
                 name="tune",
@@ -76,7 +72,5 @@ def fit(prepared: Prepared, recorder: RunRecorder, signals: Signals, temp: str |
             callback.check_closings(timeout=1)
         finally:
             callback.save_all()
-        with suppress(OSError):
-            shutil.copytree(Path(storage, "tune"), recorder.run.path / "tune", dirs_exist_ok=True)
     if callback.failure:
         raise callback.failure

@@ -1,4 +1,4 @@
-"""Tells the user what a run is waiting for, and detects a wait that can never end."""
+"""Says what a run is waiting for, and decides when a wait is of no more use."""
 
 from collections.abc import Callable, Mapping, Sequence
 from statistics import median
@@ -6,6 +6,7 @@ from statistics import median
 from harness import clock
 from harness.hardware import Node
 from harness.plan.resources import TrialPlan
+from harness.runners import activity_channel
 from harness.training.tune.recorder import RunRecorder
 from harness.training.tune.state import TrialState
 
@@ -17,22 +18,21 @@ LONG_ITERATION = 10
 """Seconds after which an iteration shows its progress."""
 MIN_STALL_SECONDS, STALL_FACTOR = 30, 5
 """An iteration has stalled after so many seconds, or so many times the median if that is longer."""
+EVALUATION_SECONDS = 5
+"""So long after a stop, an evaluation is given up, and its iteration is reported without it."""
+MIN_WAIT_SECONDS, SLOWEST_ITERATION_FACTOR = 15, 2
+"""A stop waits so many seconds, or until an iteration is so many times as long as its slowest."""
 
 Nodes = Callable[[], Sequence[Node]]
 
 
 class Watchdog:
     def __init__(
-        self,
-        recorder: RunRecorder,
-        nodes: Nodes,
-        autoscaler_capacity: Nodes,
-        listening: str | None,
-        activity: Callable[[TrialState], str] = lambda _: "",
+        self, recorder: RunRecorder, nodes: Nodes, autoscaler_capacity: Nodes, listening: str | None
     ) -> None:
-        """`autoscaler_capacity` gives the nodes that an autoscaler may start, `listening` is the
-        URL of an external environment's server, and `activity` says what a trial is doing."""
-        self._recorder, self._listening, self._activity = recorder, listening, activity
+        """`autoscaler_capacity` gives the nodes that an autoscaler may start, and `listening` is
+        the URL of an external environment's server."""
+        self._recorder, self._listening = recorder, listening
         self._nodes, self._autoscaler_capacity = nodes, autoscaler_capacity
         self._next_placement_message_at: float | None = None
         self._unplaceable_since: float | None = None
@@ -89,7 +89,7 @@ class Watchdog:
         limit = max(MIN_STALL_SECONDS, STALL_FACTOR * median(recent)) if recent else REPEAT_SECONDS
         if self._listening:
             limit = MIN_STALL_SECONDS
-        doing = self._activity(state) if elapsed >= LONG_ITERATION and not self._listening else ""
+        doing = activity_of(state) if elapsed >= LONG_ITERATION and not self._listening else ""
         if doing:
             self._recorder.listener.on_activity(state.summary, doing)
             doing = f" It is {doing}."
@@ -98,20 +98,34 @@ class Watchdog:
         is_first_message = state.next_message_at is None
         state.next_message_at = now + REPEAT_SECONDS
         iteration = f"iteration {state.summary.iterations + 1} of {state.name}"
+        say = self._recorder.listener.on_message
         if self._listening:
-            self._recorder.listener.on_message(
-                f"Waiting for clients at {self._listening}: they have not filled the batch of "
-                f"{iteration} in {elapsed:.0f} s."
-            )
+            unfilled = f"they have not filled the batch of {iteration} in {elapsed:.0f} s."
+            say(f"Waiting for clients at {self._listening}: {unfilled}")
         elif recent and is_first_message:
-            self._recorder.warn(
-                state,
-                f"Stalled: {iteration} has taken {elapsed:.0f} s, and the others about "
-                f"{median(recent):.1f} s.{doing}"
-                + " rllib.env_runners.sample_timeout_s sets a limit."
-                * ("evaluating" not in doing),
-            )
+            if "evaluating" not in doing:
+                doing += " rllib.env_runners.sample_timeout_s sets a limit."
+            pace = f"has taken {elapsed:.0f} s, and the others about {median(recent):.1f} s."
+            self._recorder.warn(state, f"Stalled: {iteration} {pace}{doing}")
         else:
-            self._recorder.listener.on_message(
-                f"Waiting for {iteration}: no news for {elapsed:.0f} s.{doing}"
-            )
+            say(f"Waiting for {iteration}: no news for {elapsed:.0f} s.{doing}")
+
+
+def activity_of(state: TrialState) -> str:
+    return activity_channel.read(state.channel) if state.channel else ""
+
+
+def is_worth_waiting_for(state: TrialState, waited: float) -> bool:
+    """Whether a stop should go on waiting for the trial. This also ends an overdue evaluation."""
+    if state.channel is None or state.iteration_began is None:
+        return False
+    state.was_evaluating |= activity_of(state).startswith("evaluating")
+    if state.was_evaluating and waited > EVALUATION_SECONDS:
+        activity_channel.abandon_optional(state.channel)
+    if not state.has_reported:
+        # A first iteration may take any time. Only one that is evaluating is known to be nearly
+        # done, and to have learned something.
+        return state.was_evaluating and waited < MIN_WAIT_SECONDS
+    last = state.tune_trial.last_result.get("time_this_iter_s", 0.0)
+    allowed = SLOWEST_ITERATION_FACTOR * max(state.iteration_seconds, default=last)
+    return waited < MIN_WAIT_SECONDS or clock.now() < state.iteration_began + allowed
