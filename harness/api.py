@@ -105,24 +105,15 @@ def evaluate(
     entry = Entry.of_run(run, trial, iteration)
     if sides and not against:
         raise ConfigError("--side would be ignored: it needs --against.")
-    evaluation.check_options(episodes, seed, overrides)
-    games = Tournament(episodes, seed, sides, overrides, explore) if against else None
+    options = evaluation.Options(episodes, seed, overrides, explore)
+    games = Tournament(options, sides) if against else None
     recorder = None if video is None else VideoRecorder(Path(video).absolute())
     notes = judge_if_due(entry.location, entry.iteration, overrides) if entry.is_run else []
     if games:
         opponents = [against] if isinstance(against, str | os.PathLike) else against
         scores = games.one_against_others(entry, opponents, recorder)
     else:
-        scores = evaluation.evaluate(
-            entry.location,
-            episodes=episodes,
-            seed=seed,
-            trial=trial,
-            iteration=entry.iteration,
-            overrides=overrides,
-            explore=explore,
-            recorder=recorder,
-        )
+        scores = evaluation.evaluate(entry, options, recorder)
     if video is not None:
         scores["video"] = str(Path(video))
     return scores | {"warnings": notes + scores["warnings"]}
@@ -139,10 +130,11 @@ def tournament(
     greedy: bool | None = None,
 ) -> dict[str, Any]:
     """Play everyone against everyone, and rate them with the random player at 0."""
+    from harness.inference.evaluation import Options
     from harness.inference.games.tournament import Tournament
 
     explore = None if greedy is None else not greedy
-    return Tournament(episodes, seed, sides, overrides, explore).round_robin(players)
+    return Tournament(Options(episodes, seed, overrides, explore), sides).round_robin(players)
 
 
 def load_policy(

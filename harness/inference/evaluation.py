@@ -1,7 +1,7 @@
 """Scores trained policies, beside random ones and the baselines on the same episodes."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,13 +14,12 @@ from harness.envs.vector.episode_stats import Episode
 from harness.envs.vector.info_sums import without_a_mean
 from harness.errors import ConfigError
 from harness.estimates import Estimate
-from harness.inference import baselines, loading
+from harness.inference import baselines
 from harness.inference.episodes import RAISED
 from harness.inference.games.matches import as_episode_set
-from harness.inference.games.players import fixed_opponents
+from harness.inference.games.players import Entry, fixed_opponents
 from harness.inference.loading import LoadedPolicies
 from harness.inference.video import VideoRecorder
-from harness.runs.reader import Location
 
 STORED_IN_THE_RUN = ("baselines", "evaluation.final_episodes")
 _CHANGEABLE = (
@@ -38,24 +37,40 @@ _PLAYS_ITSELF = (
 )
 
 
-def evaluate(
-    location: Location,
-    *,
-    episodes: int,
-    seed: int,
-    trial: str | None,
-    iteration: int | None,
-    overrides: Sequence[str],
-    explore: bool | None,
-    recorder: VideoRecorder | None = None,
-) -> dict[str, Any]:
-    paths, seeds = paths_of(overrides), range(seed, seed + episodes)
-    with loading.playable(location, trial, iteration, seed, overrides) as trained:
+@dataclass(frozen=True)
+class Options:
+    """What `evaluate`, its grid and a tournament all take."""
+
+    episodes: int
+    seed: int
+    overrides: Sequence[str]
+    explore: bool | None
+    """None leaves each policy the way of acting that is stored with it."""
+
+    def __post_init__(self) -> None:
+        if self.episodes < 1 or not 0 <= self.seed < 2**31:
+            raise ConfigError("episodes must be 1 or more, and seed from 0 to 2**31 - 1.")
+        for path in paths_of(self.overrides):
+            check_changeable(path, f"--set {path}")
+
+    def explore_for(self, experiment: Experiment) -> bool | None:
+        setting = experiment.evaluation.explore
+        is_set = "evaluation.explore" in paths_of(self.overrides) and setting != "auto"
+        if is_set and self.explore not in (None, setting):
+            option = "--explore" if self.explore else "--greedy"
+            raise ConfigError(f"evaluation.explore would be ignored: {option} overrules it.")
+        return bool(setting) if is_set else self.explore
+
+
+def evaluate(run: Entry, options: Options, recorder: VideoRecorder | None = None) -> dict[str, Any]:
+    seed, paths = options.seed, paths_of(options.overrides)
+    seeds = range(seed, seed + options.episodes)
+    with run.playable(seed, options.overrides) as trained:
         experiment = trained.experiment
         is_same_task = all(each.startswith(("evaluation.explore", "baselines")) for each in paths)
         if experiment.evaluation.args or not is_same_task:
             trained = replace(trained, training_episodes=[])
-        trained = trained.exploring(explore_for(experiment, overrides, explore))
+        trained = trained.exploring(options.explore_for(experiment))
         played = _play(trained, seeds, recorder=recorder)
         random = _play(trained.at_random(seed), seeds)
         warnings = trained.warnings + _doubts(trained, played, random)
@@ -75,7 +90,7 @@ def evaluate(
     return {
         **trained.origin,
         "explore": trained.explores,
-        "episodes": episodes,
+        "episodes": options.episodes,
         "seed": seed,
         "changed_args": trained.changed_args,
         "score_metric": experiment.episode_score and experiment.score_metric,
@@ -85,25 +100,6 @@ def evaluate(
         "video": recorder and recorder.save(),
         "warnings": warnings,
     }
-
-
-def explore_for(
-    experiment: Experiment, overrides: Sequence[str], explore: bool | None
-) -> bool | None:
-    """What the user has asked for. None leaves each policy the way that is stored with it."""
-    setting = experiment.evaluation.explore
-    is_set = "evaluation.explore" in paths_of(overrides) and setting != "auto"
-    if is_set and explore not in (None, setting):
-        option = "--explore" if explore else "--greedy"
-        raise ConfigError(f"evaluation.explore would be ignored: {option} overrules it.")
-    return bool(setting) if is_set else explore
-
-
-def check_options(episodes: int, seed: int, overrides: Sequence[str]) -> None:
-    if episodes < 1 or not 0 <= seed < 2**31:
-        raise ConfigError("episodes must be 1 or more, and seed from 0 to 2**31 - 1.")
-    for path in paths_of(overrides):
-        check_changeable(path, f"--set {path}")
 
 
 def check_changeable(path: str, option: str) -> None:

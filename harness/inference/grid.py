@@ -5,6 +5,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from harness.config.document import Override, is_within, paths_of
 from harness.config.yaml_io import parse
 from harness.errors import ConfigError
 from harness.inference import evaluation, loading
+from harness.inference.evaluation import Options
 from harness.inference.final.later import judge_if_due
 from harness.inference.games.players import Entry
 from harness.processes import isolated
@@ -28,33 +30,25 @@ _log = logging.getLogger(__name__)
 
 
 def evaluate_grid(
-    location: Location,
-    grid: Sequence[str],
-    *,
-    episodes: int,
-    seed: int,
-    trial: str | None,
-    iteration: int | None,
-    overrides: Sequence[str],
-    explore: bool | None,
+    location: Location, grid: Sequence[str], trial: str | None, iteration: int | None, **given: Any
 ) -> dict[str, Any]:
     """Check every variant, and then evaluate each. `grid` holds `path=a,b,c` options."""
-    evaluation.check_options(episodes, seed, overrides)
-    variants = variants_of(grid, overrides)
-    if explore is not None and "evaluation.explore" in paths_of(grid):
+    options = Options(**given)
+    variants = variants_of(grid, options.overrides)
+    if options.explore is not None and "evaluation.explore" in paths_of(grid):
         raise ConfigError(
             "--grid evaluation.explore would be ignored: --explore or --greedy overrules it."
         )
     entry = Entry.of_run(location, trial, iteration)
-    notes = _apart(partial(judge_if_due, entry.location, entry.iteration, overrides))
+    notes = _apart(partial(judge_if_due, entry.location, entry.iteration, options.overrides))
     # The checkpoint is chosen once: a run that is still training may get a better one meanwhile.
     run, trial, stored = open_checkpoint(entry.location, trial, entry.iteration)
-    chosen: dict[str, Any] = {"trial": trial, "iteration": stored.iteration, "seed": seed}
+    chosen = Entry(entry.name, str(run.path), trial, stored.iteration)
 
-    def on(variant: Variant, work: Callable[..., T], **options: Any) -> T:
-        changes = [*overrides, *variant]
+    def on(variant: Variant, work: Callable[[Entry, Options], T]) -> T:
+        own = replace(options, overrides=[*options.overrides, *variant])
         try:
-            return _apart(partial(work, run.path, overrides=changes, **chosen, **options))
+            return _apart(partial(work, chosen, own))
         except ConfigError as error:
             raise type(error)(f"With --grid {' '.join(variant)}: {error}") from error.__cause__
 
@@ -70,7 +64,7 @@ def evaluate_grid(
     results = []
     for number, variant in enumerate(variants, 1):
         _log.info("Variant %d of %d: %s", number, len(variants), " ".join(variant))
-        scores = on(variant, evaluation.evaluate, episodes=episodes, explore=explore)
+        scores = on(variant, evaluation.evaluate)
         results.append({"values": values_of(variant), **scores, "run": entry.location})
     notes += run.warnings + [
         text
@@ -89,9 +83,9 @@ def _apart(work: Callable[[], T]) -> T:
     return isolated(work) if backends.can_fork() else work()
 
 
-def _conditions(run: Location, **options: Any) -> str:
+def _conditions(run: Entry, options: Options) -> str:
     """Fit the checkpoint to a variant, and return all that its evaluation would depend on."""
-    with loading.playable(run, **options) as trained:
+    with run.playable(options.seed, options.overrides) as trained:
         experiment = trained.experiment
         task = loading.task_of(experiment, trained.variant)
         return repr((task, loading.models_of(experiment), experiment.evaluation.explore))

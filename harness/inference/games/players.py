@@ -1,6 +1,8 @@
 """Those who can take a side in a game: checkpoints, exports, scripts and the random player."""
 
 import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from harness.config.document import native_path
@@ -66,6 +68,9 @@ class Entry:
         run, trial, _ = open_checkpoint(self.location, self.trial)
         kept, _ = run.directory.trial(trial).checkpoints()
         return [Entry(f"{self.name}@{each.iteration}", str(each.path)) for each in kept]
+
+    def playable(self, seed: int, changes: Sequence[str]) -> AbstractContextManager[LoadedPolicies]:
+        return loading.playable(self.location, self.trial, self.iteration, seed, changes)
 
     def load(self, seed: int | None, *, is_lazy: bool = False) -> LoadedPolicies:
         """The run, checkpoint or export, without its environment."""

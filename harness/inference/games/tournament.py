@@ -12,8 +12,7 @@ from harness.config.document import native_path, paths_of
 from harness.config.self_play import RANDOM
 from harness.envs.vector.scripted_policy import Script
 from harness.errors import ConfigError
-from harness.inference import loading
-from harness.inference.evaluation import STORED_IN_THE_RUN, check_options, explore_for
+from harness.inference.evaluation import STORED_IN_THE_RUN, Options
 from harness.inference.games.matches import Referee, record_of
 from harness.inference.games.players import Entry, scripted
 from harness.inference.loading import LoadedPolicies
@@ -28,21 +27,11 @@ _log = logging.getLogger(__name__)
 class Tournament:
     """Every player meets the others in the environment of the first that is a run."""
 
-    def __init__(
-        self,
-        episodes: int,
-        seed: int,
-        sides: Sequence[str],
-        overrides: Sequence[str],
-        explore: bool | None,
-    ) -> None:
-        """Without `explore`, each network acts in the way that is stored with it."""
-        check_options(episodes, seed, overrides)
-        for path in paths_of(overrides):
+    def __init__(self, options: Options, sides: Sequence[str]) -> None:
+        self._options, self._sides = options, sides
+        for path in paths_of(options.overrides):
             if ".fixed" in path or path.startswith(STORED_IN_THE_RUN):
                 raise ConfigError(f"--set {path} would be ignored: only the players play here.")
-        self._seeds, self._sides, self._overrides = range(seed, seed + episodes), sides, overrides
-        self._explore = explore
 
     def one_against_others(
         self, run: Entry, opponents: Sequence[Location], recorder: VideoRecorder | None
@@ -65,7 +54,7 @@ class Tournament:
         return player.origin | self._conditions(referee, players) | results
 
     def round_robin(self, named: Sequence[Location]) -> dict[str, Any]:
-        if "evaluation.explore" in paths_of(self._overrides):
+        if "evaluation.explore" in paths_of(self._options.overrides):
             raise ConfigError(
                 "--set evaluation.explore would be ignored. Use --greedy or --explore."
             )
@@ -95,19 +84,18 @@ class Tournament:
     def _open(self, entries: Sequence[Entry]) -> Iterator[tuple[Referee, list[LoadedPolicies]]]:
         if not (first := next((each for each in entries if each.is_run), None)):
             raise ConfigError("A game needs a run among its players, to take the environment from.")
-        seeds = {each: self._seeds[0] * len(entries) + n for n, each in enumerate(entries)}
+        options, seed = self._options, self._options.seed
+        seeds = {each: seed * len(entries) + n for n, each in enumerate(entries)}
         # Loading a run drops the code of the runs before it, so the host and the scripts come last.
         loaded = {e: e.load(seeds[e]) for e in entries if e.location and e is not first}
-        chosen = first.location, first.trial, first.iteration
-        with loading.playable(*chosen, seeds[first], self._overrides) as host:
+        with first.playable(seeds[first], options.overrides) as host:
             host.make_actors()
             loaded[first] = replace(host, name=first.name)
             for each in (each for each in entries if not each.location):
                 script = Script.load(str(native_path(each.name)), f"The player {each.name}")
                 loaded[each] = scripted(host, each.name, script)
-            explore = explore_for(host.experiment, self._overrides, self._explore)
-            players = [loaded[each].exploring(explore) for each in entries]
-            referee = Referee(host, self._sides, self._seeds)
+            players = [loaded[e].exploring(options.explore_for(host.experiment)) for e in entries]
+            referee = Referee(host, self._sides, range(seed, seed + options.episodes))
             for player in players:
                 referee.warnings += [*player.warnings, *_other_game(player, host)]
                 referee.admit(player)
@@ -117,8 +105,8 @@ class Tournament:
         ways = {each.explores for each in players if each.layout.policies}
         return {
             "explore": ways.pop() if len(ways) == 1 else None,
-            "episodes": len(self._seeds),
-            "seed": self._seeds[0],
+            "episodes": self._options.episodes,
+            "seed": self._options.seed,
             "changed_args": referee.host.changed_args,
             "sides": list(referee.sides.names),
             "warnings": list(dict.fromkeys(referee.warnings)),
