@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from PIL import Image
 
 import harness
 from harness import ConfigError
@@ -95,6 +96,14 @@ def test_a_game_that_repeats_itself_is_pointed_out(build, save):
     assert sampling["warnings"] == [] and sampling == harness.evaluate(
         run, against=run, explore=True
     )
+
+
+def test_a_video_has_only_the_first_game(build, save, tmp_path, monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    run = save(build(game() | {"env": {"source": "pettingzoo.classic.tictactoe_v3"}}))
+    harness.evaluate(run, against=["random", run], video=tmp_path / "a.gif", episodes=3)
+    with Image.open(tmp_path / "a.gif") as video:
+        assert 5 <= video.n_frames <= 9
 
 
 def test_a_tournament_rates_a_runs_checkpoints_in_their_order_of_strength(player):
