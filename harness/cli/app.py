@@ -1,10 +1,10 @@
 """The `harness` command."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
-from harness.cli import cluster, project, reports, results, runs, supervisor, training
+from harness.cli import policies, project, runs, supervisor, training
 
 
 class _Program(typer.Typer):
@@ -15,12 +15,7 @@ class _Program(typer.Typer):
         supervisor.run(lambda: self(prog_name="harness"))
 
 
-app = _Program(
-    help="Train multi-agent RLlib PPO and APPO from YAML.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-)
+app = _Program(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
 def _show_version(is_asked: bool) -> None:
@@ -33,29 +28,16 @@ def _show_version(is_asked: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
-    ] = False,
+    _: bool = typer.Option(False, "--version", callback=_show_version, help="Print the version."),
 ) -> None:
-    pass
+    """Train multi-agent RLlib PPO and APPO from YAML."""
 
 
-for name, command in {
-    "init": project.init,
-    "train": training.train,
-    "check": training.check,
-    "resume": training.resume,
-    "doctor": cluster.doctor,
-    "ls": runs.ls,
-    "diff": runs.diff,
-    "report": reports.report,
-    "watch": reports.watch,
-    "evaluate": results.evaluate,
-    "tournament": results.tournament,
-    "export": results.export,
-    "serve": results.serve,
-    "import": training.import_experiment,
-    "schema": training.schema,
-    "node": cluster.node,
-}.items():
-    app.command(name)(command)  # type: ignore[type-var]
+for commands in (
+    (project.init, training.train, training.check, training.resume, training.doctor),
+    (runs.ls, runs.diff, runs.report, runs.watch),
+    (policies.evaluate, policies.tournament, policies.export, policies.serve),
+    (project.import_, project.schema, training.node),
+):
+    for command in commands:
+        app.command(command.__name__.removesuffix("_"))(command)

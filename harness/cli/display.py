@@ -3,8 +3,9 @@
 import math
 import time
 from contextlib import suppress
-from datetime import timedelta
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean, median
 from typing import Any
 
 from rich.console import Console
@@ -12,31 +13,26 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
 from harness import clock
 from harness.cli import tables
-from harness.cli.final_table import show_final
 from harness.cli.terminal import Terminal
-from harness.cli.trend import Trend
 from harness.errors import ConfigError
 from harness.events import RunListener
 from harness.runs.directory import RunDirectory
 from harness.runs.result import Result
 from harness.runs.summary import Summary, TrialSummary
+from harness.wording import duration, number
 
 SECONDS_BETWEEN_LINES = 5.0
-_FINAL = "final evaluation"
+_BARS, _TREND_WIDTH, _MIN_POINTS, _MAX_POINTS = "▁▂▃▄▅▆▇█", 10, 3, 1000
+_MIN_RANGE = 12
+"""The least height of a trend, in standard errors. Each level of a bar is then 1.5 of them."""
 
 
 class ConsoleListener(RunListener):
     def __init__(self, console: Console) -> None:
         self._console = console
-        self._last_line: dict[str, float] = {}
-
-    def on_final_evaluation(self, text: str, progress: float) -> None:
-        if time.monotonic() - self._last_line.get(_FINAL, -math.inf) >= SECONDS_BETWEEN_LINES:
-            self._last_line[_FINAL] = time.monotonic()
-            self.on_message(text)
 
     def on_message(self, message: str) -> None:
-        self._console.print(message, soft_wrap=True)
+        self._console.print(message)
 
 
 class Display(ConsoleListener):
@@ -54,83 +50,120 @@ class Display(ConsoleListener):
             disable=not self._console.is_terminal,
         )
         self._tasks: dict[str, TaskID] = {}
+        self._last_line: dict[str, float] = {}
         self._has_reported: set[str] = set()
-        self._estimator = TimeEstimator(1, 1)
-        self._run: RunDirectory | None = None
         self._trends: dict[str, tuple[Trend, int]] = {}
         """Each trial's trend, and the iteration that it has got to."""
 
     def on_plan(self, description: dict[str, Any], run: Path, trials: int) -> None:
         self._terminal.log_to(run / "logs" / "harness.log")
         self._run = RunDirectory(run)
+        self._estimator = TimeEstimator(trials, description["plan"]["concurrent_trials"])
         tables.show_plan(self._console, description)
         if not trials:
-            self.on_message(
-                "\nEvery trial has met its stop. To go on, raise it with --set stop.RULE=VALUE."
-            )
+            self.on_message("\nEvery trial has met its stop. Raise it with --set stop.RULE=VALUE.")
             return
         verb = "Joining" if description["hardware"]["nodes"] else "Starting"
         self.on_message(f"\n{verb} Ray. Results go to {run}")
         if url := description["listening"]:
             self.on_message(f"Waiting for clients. The trial listens at {url} once it has started.")
-        self._estimator = TimeEstimator(trials, description["plan"]["concurrent_trials"])
-        self._bars.start()
 
     def on_trial_update(self, trial: TrialSummary, progress: float, result: Result | None) -> None:
         is_running = trial.status == "running"
         left = self._estimator.seconds_left(trial.id, progress if is_running else 1.0)
         line = _line(trial, left, result, str(self._trend(trial, result)))
-        if trial.id not in self._tasks:
-            self._tasks[trial.id] = self._bars.add_task(line, total=1.0)
-        self._bars.update(self._tasks[trial.id], description=line, completed=progress)
-        if not is_running:
-            self._bars.remove_task(self._tasks.pop(trial.id))
-        is_due = time.monotonic() - self._last_line.get(trial.id, 0) >= SECONDS_BETWEEN_LINES
-        is_first = result is not None and trial.id not in self._has_reported
-        self._has_reported.update([trial.id] * is_first)
-        if not is_running or (self._bars.disable and (is_due or is_first)):
-            self._last_line[trial.id] = time.monotonic()
+        if result and trial.id not in self._has_reported:  # Print its first result at once.
+            self._has_reported.add(trial.id)
+            self._last_line.pop(trial.id, None)
+        if is_running:
+            self._show(trial.id, line, progress)
+        else:
+            if trial.id in self._tasks:
+                self._bars.remove_task(self._tasks.pop(trial.id))
             self.on_message(line)
         if trial.error and self._estimator.has_unfinished_trials():
             # The run goes on, and its closing report may be hours away.
-            self._terminal.err.print(trial.error, soft_wrap=True)
+            self._terminal.err.print(trial.error)
 
     def on_activity(self, trial: TrialSummary, activity: str) -> None:
-        line = f"{trial.id} is {activity}"
-        if not self._bars.disable and trial.id in self._tasks:
-            self._bars.update(self._tasks[trial.id], description=line)
-        elif time.monotonic() - self._last_line.get(trial.id, 0) >= 2 * SECONDS_BETWEEN_LINES:
-            self._last_line[trial.id] = time.monotonic()
-            self.on_message(line)
+        self._show(trial.id, f"{trial.id} is {activity}", None, pauses=2)
 
     def on_final_evaluation(self, text: str, progress: float) -> None:
-        if self._bars.disable:
-            super().on_final_evaluation(text, progress)
-            return
-        self._bars.start()
-        if _FINAL not in self._tasks:
-            self._tasks[_FINAL] = self._bars.add_task(text, total=1.0)
-        self._bars.update(self._tasks[_FINAL], description=text, completed=progress)
+        self._show("final evaluation", text, progress)
 
     def on_end(self, summary: Summary, run: Path) -> None:
-        if not self._bars.disable:
+        if self._bars.live.is_started:
             self._bars.stop()
-        tables.show_training(self._console, summary)
-        show_final(self._console, summary)
-        tables.show_findings(self._console, summary, run)
+        tables.show_summary(self._console, summary, run)
 
-    def _trend(self, trial: TrialSummary, result: Result | None) -> Trend:
+    def _show(self, key: str, line: str, progress: float | None, pauses: int = 1) -> None:
+        """Update that bar, or without bars, print the line unless its last one is too recent."""
+        if not self._bars.disable:
+            self._bars.start()
+            if key not in self._tasks:
+                self._tasks[key] = self._bars.add_task(line, total=1.0)
+            self._bars.update(self._tasks[key], description=line, completed=progress)
+        elif (
+            time.monotonic() - self._last_line.get(key, -math.inf) >= pauses * SECONDS_BETWEEN_LINES
+        ):
+            self._last_line[key] = time.monotonic()
+            self.on_message(line)
+
+    def _trend(self, trial: TrialSummary, result: Result | None) -> "Trend":
         """After a resume or a restart, it is read again from the trial's results."""
         trend, iteration = self._trends.get(trial.id, (Trend(), 0))
         if trial.iterations != iteration + bool(result):
             trend = Trend()
             with suppress(OSError, ConfigError):  # The recorder reports a folder that is gone.
-                for row in self._run.trial(trial.id).current_results() if self._run else ():
+                for row in self._run.trial(trial.id).current_results():
                     trend.add(row)
         elif result:
             trend.add(result)
         self._trends[trial.id] = trend, trial.iterations
         return trend
+
+
+class Trend:
+    """A sparkline of the score in the latest stage, on a scale at which noise looks flat."""
+
+    def __init__(self) -> None:
+        self._points: list[tuple[float, float]] = []
+        """Each score with its standard error, which is NaN if unknown."""
+        self._stage = self._count = 0
+        self._stride = 1
+        """A long run keeps one score in this many."""
+
+    def add(self, result: Result) -> None:
+        if (stage := result.curriculum_stage) != self._stage:
+            self._points, self._stage, self._count, self._stride = [], stage, 0, 1
+        if not result.has_new_score or (score := result.value("score")) is None:
+            return
+        if self._count % self._stride == 0:
+            self._points.append((score, math.nan if result.score_sem is None else result.score_sem))
+        self._count += 1
+        if len(self._points) > _MAX_POINTS:
+            self._points, self._stride = self._points[::2], 2 * self._stride
+
+    def __str__(self) -> str:
+        if len(self._points) < _MIN_POINTS:
+            return ""
+        scores = [score for score, _ in self._points]
+        errors = [error for _, error in self._points if math.isfinite(error)]
+        error, width = median(errors) if errors else _noise(scores), min(_TREND_WIDTH, len(scores))
+        edges = [len(scores) * number // width for number in range(width + 1)]
+        means = [fmean(scores[start:end]) for start, end in pairwise(edges)]
+        low, high, top = min(means), max(means), len(_BARS) - 1
+        # The last term keeps rounding errors in a constant score from filling the height.
+        height = max(high - low, _MIN_RANGE * error, 1e-9 * abs(high)) or 1.0
+        shares = (0.5 + (mean - (low + high) / 2) / height for mean in means)
+        # The middle lies between two bars, and rounds down.
+        return "".join(_BARS[round(share * top - 0.01)] for share in shares)
+
+
+def _noise(scores: list[float]) -> float:
+    """One score's standard deviation, from second differences, which a steady rise leaves at 0."""
+    changes = [after - before for before, after in pairwise(scores)]
+    return median(abs(b - a) for a, b in pairwise(changes)) / (0.6745 * math.sqrt(6))
 
 
 class TimeEstimator:
@@ -170,23 +203,19 @@ class TimeEstimator:
 def _line(trial: TrialSummary, left: float | None, result: Result | None, trend: str) -> str:
     if not trial.iterations:
         return f"{tables.label(trial)}: {'starting' if trial.status == 'running' else trial.status}"
-    parts = [
-        f"iteration {trial.iterations}",
-        f"{trial.env_steps:,} steps",
-        f"return {tables.score(trial.return_mean)}",
-    ]
+    parts = [f"stage {trial.curriculum_stage}"] if trial.curriculum_stages > 1 else []
+    parts += [f"iteration {trial.iterations}", f"{trial.env_steps:,} steps"]
     if trial.self_play:
-        parts[-1] = f"rating {tables.rating(tables.default_score(trial))}"
+        parts.append(f"rating {tables.rating(trial)}")
         if result and (high := result.value("self_play/rating_high")) is not None:
             parts[-1] += f" ± {high - (result.unnamed_score[0] or 0):,.0f}"
-    if trial.curriculum_stages > 1:
-        parts.insert(0, f"stage {trial.curriculum_stage}")
-    is_own = tables.score(trial.score) not in ("-", tables.score(trial.return_mean))
-    if trial.score_metric or (is_own and not trial.self_play):
-        parts.append(f"{trial.score_metric or 'score'} {tables.score(trial.score)}")
-    parts[-1] += f" {trend}" * bool(trend)
+    else:
+        parts.append(f"return {number(trial.return_mean)}")
+    if tables.own_score(trial):
+        parts.append(f"{trial.score_metric or 'score'} {number(trial.score)}")
+    parts[-1] = f"{parts[-1]} {trend}".rstrip()
     if trial.evaluation_return_mean is not None:
-        parts.append(f"evaluation {tables.score(trial.evaluation_return_mean)}")
+        parts.append(f"evaluation {number(trial.evaluation_return_mean)}")
     if result:
         seconds, gpu = result.seconds, result.gpu
         parts.append(f"sampling {seconds['sampling']:.1f} s, learning {seconds['learning']:.1f} s")
@@ -194,7 +223,7 @@ def _line(trial: TrialSummary, left: float | None, result: Result | None, trend:
         if gpu:
             parts.append(" ".join(["GPU", *(figures[key].format(gpu[key]) for key in gpu)]))
     if trial.status != "running":
-        parts.append("stopped early" if trial.stopped_early else trial.status)
+        parts.append(tables.status(trial))
     elif left is not None:
-        parts.append(f"{timedelta(seconds=round(left))} left")
+        parts.append(f"{duration(left)} left")
     return f"{trial.id}: {', '.join(parts)}"

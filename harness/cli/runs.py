@@ -1,96 +1,66 @@
-"""The commands that list and compare runs."""
+"""The commands that list, compare and report on runs."""
 
-import json
 import os
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from enum import StrEnum
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any, Literal
 
-import typer
+from rich.console import Console
+from typer import Argument, Option
 
-from harness.cli.plain_text import printable, table
-from harness.cli.session import AsJson, RunName, print_json, session
-from harness.cli.terminal import Terminal
+from harness.cli.score_tables import show_report
+from harness.cli.terminal import JSON, RUN, path_option, session
+from harness.cli.text import Row, aligned, printable, show_warnings
 from harness.config.document import native_path
-from harness.errors import ConfigError
+from harness.errors import ConfigError, TrialError
 from harness.reporting.listing import Overview, find_runs, overview_of
-
-if TYPE_CHECKING:
-    from harness.reporting.comparison import Comparison, Difference
+from harness.signals import Signals
+from harness.wording import as_text
 
 _MAX_NOTES_SHOWN = 40
-_NUMBERS = ("Trials", "Steps", "Score", "Time")
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
-
-
-class Status(StrEnum):
-    running = "running"
-    finished = "finished"
-    failed = "failed"
-    interrupted = "interrupted"
-    damaged = "damaged"
+Status = StrEnum("Status", ["running", "finished", "failed", "interrupted", "damaged"])
 
 
 def ls(
-    folder: Annotated[
-        str | None, typer.Argument(metavar="[FOLDER]", help="Where to look. Default: runs.")
-    ] = None,
-    statuses: Annotated[
-        list[Status] | None,
-        typer.Option("--status", help="Only runs with this status. Repeat it to allow several."),
-    ] = None,
-    tags: Annotated[
-        list[str] | None,
-        typer.Option("--tag", help="Only runs with this tag. Repeat it to require several."),
-    ] = None,
-    names: Annotated[
-        list[str] | None,
-        typer.Option("--name", help="Only runs whose name has this text, or fits this glob."),
-    ] = None,
-    environments: Annotated[
-        list[str] | None, typer.Option("--env", help="Likewise, for the environment.")
-    ] = None,
-    as_json: AsJson = False,
+    folder: str | None = Argument(None, metavar="[FOLDER]", help="Where to look. Default: runs."),
+    statuses: list[Status] = Option(
+        [], "--status", help="Only runs with this status. Repeat it to allow several."
+    ),
+    tags: list[str] = Option(
+        [], "--tag", help="Only runs with this tag. Repeat it to require several."
+    ),
+    names: list[str] = Option(
+        [], "--name", help="Only runs whose name has this text, or fits this glob."
+    ),
+    environments: list[str] = Option([], "--env", help="Likewise, for the environment."),
+    as_json: bool = JSON,
 ) -> None:
     """List the runs below a folder, each with its true status."""
     with session(as_json) as terminal:
-        warnings: list[str] = []
-        found = list(map(overview_of, _runs_below(folder, warnings)))
+        found = list(map(overview_of, _runs_below(folder, warnings := list[str]())))
         runs = [
             run
             for run in found
-            if (not statuses or run.status in statuses)
-            and set(tags or ()) <= set(run.tags)
-            and _matches(run.name, names)
-            and _matches(run.environment, environments)
+            if (not statuses or run.status in statuses) and set(tags) <= set(run.tags)
+            if _matches(run.name, names) and _matches(run.environment, environments)
         ]
         if as_json:
-            print_json(terminal, {"ok": True, "runs": list(map(vars, runs)), "warnings": warnings})
-            return
+            return terminal.answer({"runs": list(map(vars, runs)), "warnings": warnings})
         if runs:
-            print("\n".join(_listing(runs)), file=terminal.out.file)
+            has_names = not all((run.name or "") in os.path.basename(run.path) for run in runs)
+            rows = [_row(run, has_names) for run in runs]
+            lines = aligned(rows, numbers=("Trials", "Steps", "Score", "Time"))
+            print("\n".join(lines), file=terminal.out.file)
         elif found:
             terminal.err.print(f"No run fits the filters. Without them there are {len(found):,}.")
         else:
             terminal.err.print(printable(f"There are no runs in {folder or 'runs'}."))
-        _warn(terminal, warnings + [run.problem for run in runs if run.problem])
-
-
-def diff(first: RunName, second: RunName, as_json: AsJson = False) -> None:
-    """Show what differs between two runs: settings, code and versions."""
-    with session(as_json) as terminal:
-        from harness.reporting.comparison import compare
-
-        comparison = compare(first, second)
-        if as_json:
-            print_json(terminal, {"ok": True, "a": first, "b": second, **asdict(comparison)})
-            return
-        for line, style in _comparison_lines(first, second, comparison):
-            terminal.out.print(printable(line), style=style, soft_wrap=True)
-        _warn(terminal, comparison.warnings)
+        warnings += [run.problem for run in runs if run.problem]
+        show_warnings(terminal.err, map(printable, warnings))
 
 
 def _runs_below(folder: str | None, warnings: list[str]) -> list[Path]:
@@ -98,86 +68,118 @@ def _runs_below(folder: str | None, warnings: list[str]) -> list[Path]:
         return []
     if "://" in (folder or ""):
         raise ConfigError(f"{folder} is an address, and ls lists only a local folder.")
-    path = native_path(folder or "runs")
     try:
-        os.scandir(path).close()
+        os.scandir(path := native_path(folder or "runs")).close()
     except OSError as error:
         raise ConfigError(f"Cannot list {path}: {error.strerror}.") from None
     return find_runs(path, warnings)
 
 
-def _matches(text: str | None, patterns: list[str] | None) -> bool:
-    text = (text or "").casefold()
-    return not patterns or any(
-        pattern in text or fnmatchcase(text, pattern) for pattern in map(str.casefold, patterns)
-    )
+def _matches(text: str | None, patterns: list[str]) -> bool:
+    text, patterns = (text or "").casefold(), list(map(str.casefold, patterns))
+    return not patterns or any(each in text or fnmatchcase(text, each) for each in patterns)
 
 
-def _warn(terminal: Terminal, warnings: list[str]) -> None:
-    if warnings:
-        text = "\n".join(f"Warning: {printable(each)}" for each in warnings)
-        terminal.err.print(text, style="yellow", soft_wrap=True)
-
-
-def _listing(runs: list[Overview]) -> list[str]:
-    """A line for each run, without the columns that are empty for all."""
-    rows = list(map(_cells, runs))
-    if all((run.name or "") in os.path.basename(run.path) for run in runs):
-        rows = [row | {"Name": ""} for row in rows]
-    columns = [name for name in rows[0] if any(row[name] for row in rows)]
-    right_aligned = {at for at, name in enumerate(columns) if name in _NUMBERS}
-    return table([columns, *([row[name] for name in columns] for row in rows)], right_aligned)
-
-
-def _cells(run: Overview) -> dict[str, str]:
+def _row(run: Overview, has_names: bool) -> Row:
+    row = {"Run": run.path, "Name": (run.name or "") if has_names else "", "Status": run.status}
+    row["Environment"] = run.environment or ""
+    if run.name is None:  # It has no summary.
+        return row
     notes, score = " ".join((run.notes or "").split()), run.best_score
     minutes, seconds = divmod(round(run.seconds), 60)
-    has_summary = run.name is not None
-    return {
-        "Run": run.path,
-        "Name": run.name or "",
-        "Status": run.status,
-        "Environment": run.environment or "",
-        "Trials": str(run.trials) * has_summary,
-        "Steps": f"{run.env_steps:,}" * has_summary,
+    return row | {
+        "Trials": str(run.trials),
+        "Steps": f"{run.env_steps:,}",
         "Score": "" if score is None else f"{score:,.0f}" if abs(score) >= 1000 else f"{score:.4g}",
-        "Metric": (run.score_metric or "") + " (min)" * (run.score_mode == "min"),
-        "Time": f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" * has_summary,
+        "Metric": (run.score_metric or "") + (" (min)" if run.score_mode == "min" else ""),
+        "Time": f"{minutes // 60}:{minutes % 60:02}:{seconds:02}",
         "Updated": (run.updated or "")[:16].replace("T", " "),
         "Tags": ",".join(run.tags),
         "Notes": notes if len(notes) <= _MAX_NOTES_SHOWN else f"{notes[: _MAX_NOTES_SHOWN - 1]}…",
     }
 
 
-def _comparison_lines(a: str, b: str, comparison: "Comparison") -> Iterator[tuple[str, str]]:
-    """Each line, and its style."""
-    yield from ((f"a: {a}", ""), (f"b: {b}", ""))
-    yield from _section("Settings", comparison.settings)
-    yield from _section("Git", comparison.git)
-    yield from _section("Versions", comparison.versions)
-    yield from (("", ""), ("Code" if comparison.files else "Code: no difference", "bold"))
-    for file in comparison.files:
-        if file.diff:
-            lines = file.diff.removesuffix("\n").split("\n")
-            yield from ((line, _DIFF_STYLES.get(line[:1], "")) for line in lines)
-        elif file.only_in:
-            yield f"{file.path} is only in {file.only_in}.", ""
+def diff(first: str = RUN, second: str = RUN, as_json: bool = JSON) -> None:
+    """Show what differs between two runs: settings, code and versions."""
+    with session(as_json) as terminal:
+        from harness.reporting.comparison import compare
+
+        found = {"a": first, "b": second, **asdict(compare(first, second))}
+        terminal.answer(found)
+        _show_differences(terminal.out, found)
+        show_warnings(terminal.err, () if as_json else map(printable, found["warnings"]))
+
+
+def _show_differences(console: Console, found: dict[str, Any]) -> None:
+    console.print(f"a: {printable(found['a'])}\nb: {printable(found['b'])}")
+    for title in ("Settings", "Git", "Versions"):
+        differences = found[title.lower()]
+        rows = [
+            {title: f"  {each['name']}"}
+            | {side: "(none)" if each[side] is None else as_text(each[side]) for side in "ab"}
+            for each in differences or ()
+        ]
+        why_empty = f"{title}: {'not recorded' if differences is None else 'no difference'}"
+        for number, line in enumerate(aligned(rows) if rows else [why_empty]):
+            console.print(line if number else f"\n{line}", style="" if number else "bold")
+    console.print("\nCode" if found["files"] else "\nCode: no difference", style="bold")
+    for file in found["files"]:
+        if file["diff"]:
+            for line in file["diff"].removesuffix("\n").split("\n"):
+                console.print(printable(line), style=_DIFF_STYLES.get(line[:1]))
+        elif file["only_in"]:
+            console.print(printable(f"{file['path']} is only in {file['only_in']}."))
         else:
-            yield f"{file.path} differs, and is binary, large or has a secret.", ""
+            console.print(
+                f"{printable(file['path'])} differs, and is binary, large or has a secret."
+            )
 
 
-def _section(title: str, differences: "list[Difference] | None") -> Iterator[tuple[str, str]]:
-    yield "", ""
-    if not differences:
-        yield f"{title}: {'not recorded' if differences is None else 'no difference'}", "bold"
-        return
-    rows = [(f"  {each.name}", _shown(each.a), _shown(each.b)) for each in differences]
-    heading, *lines = table([(title, "a", "b"), *rows])
-    yield heading, "bold"
-    yield from ((line, "") for line in lines)
+def report(
+    runs: list[str] = Argument(metavar="RUN...", help="Run directories, or folders of them."),
+    out: Path | None = path_option(
+        "Default: report.html in the run or folder, or here for several."
+    ),
+    metric: str | None = Option(
+        None, metavar="NAME", help="Rank and plot by this metric. Default: the score."
+    ),
+    mode: Literal["min", "max"] | None = Option(None, help="With min, lower is better."),
+    figures: Path | None = path_option("Save each plot as SVG and PDF here.", "DIR"),
+    play: bool = Option(False, help="Run the runs' code, for a random policy's level and a film."),
+    table: Path | None = path_option(
+        "Write configurations and baselines by their metrics, as FILE.csv and FILE.tex."
+    ),
+    columns: list[str] = Option(
+        [], "--column", metavar="NAME", help="A metric for --table. Default: all infos."
+    ),
+    as_json: bool = JSON,
+) -> None:
+    """Write report.html and report.csv, and print the ranking."""
+    with session(as_json) as terminal:
+        from harness.reporting.report import write
+
+        written = write(runs, terminal.err.print, out, metric, mode, figures, play, table, columns)
+        if play and (failures := written["play_failures"]):
+            raise TrialError("\n".join([*failures, f"The rest is in {written['page']}"]))
+        terminal.answer(written)
+        show_report(terminal.out, written)
 
 
-def _shown(value: Any) -> str:
-    if value is None:
-        return "(none)"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def watch(
+    folder: Path = Argument(
+        "runs", metavar="[FOLDER]", parser=native_path, help="A folder of runs."
+    ),
+    host: str = Option(
+        "127.0.0.1", help="Any address but loopback needs a token, in $HARNESS_TOKEN."
+    ),
+    port: int = Option(9800, min=1, max=65535),
+    new_token: bool = Option(
+        False, "--new-token", help="Without $HARNESS_TOKEN, make a token and print it."
+    ),
+    board: bool = Option(False, "--tensorboard", help="Serve TensorBoard in place of the page."),
+) -> None:
+    """Serve a live, read-only page of the runs below a folder, until stopped."""
+    with session() as terminal, Signals(), suppress(KeyboardInterrupt):
+        from harness.reporting.watch import serve
+
+        serve(folder, host, port, terminal.out.print, new_token, board)

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from harness.cli.plain_text import without_controls
+from harness.cli.text import without_controls
 from harness.errors import Interrupted, end_of
 from harness.processes import keeper, last_words
 

@@ -1,221 +1,184 @@
 """The plan and the closing summary, as text."""
 
-from collections.abc import Iterable, Sequence
-from datetime import timedelta
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
+from harness.cli.text import Row, show_table, show_warnings
+from harness.config.score import sign_of
+from harness.estimates import Verdict
 from harness.plan.memory import size_text
+from harness.runs.final import Difference, Figures
 from harness.runs.summary import Summary, TrialSummary
+from harness.wording import duration, listed, number, span
 
-_MAX_POLICIES_LISTED = 12
+_MAX_LISTED = 12
+_WORDS = {"better": "is better than", "worse": "is worse than", "can't tell": "can't be told from"}
 
 
 def show_plan(console: Console, description: dict[str, Any]) -> None:
     heading = "{name}: {algorithm} on {framework}, environment {env}".format(**description)
-    console.print(heading, style="bold", soft_wrap=True)
-    policies = list(description["policies"].items())
-    rows: list[Sequence[str]] = [
-        (
-            name + (" (fixed)" if policy["fixed"] else "" if policy["trainable"] else " (frozen)"),
-            ", ".join(policy["patterns"]),
-            _abbreviated(policy["agents"]),
-            str(policy["inputs"])
-            + " with images" * bool(policy["images"])
-            + f", and {policy['critic_inputs']} for the critic" * bool(policy["critic_inputs"]),
-            policy["action_space"]
-            + ", masked" * policy["masked"]
-            + f", {policy['neighbour_choices']} scored per neighbour"
-            * bool(policy["neighbour_choices"]),
-        )
-        for name, policy in policies[:_MAX_POLICIES_LISTED]
+    console.print(heading, style="bold")
+    _show_first(console, [_policy(*each) for each in description["policies"].items()])
+    costs = [
+        {
+            "An iteration": name,
+            "Rows": f"{each['rows']:,}",
+            "Batch memory": size_text(each["batch_memory"]),
+            "Gradient steps": f"{each['gradient_steps']:,}",
+            "Weights": "custom" if each["weights"] is None else f"{each['weights']:,}",
+            "Network memory": size_text(each["network_memory"]),
+        }
+        for name, each in description["cost"]["policies"].items()
     ]
-    if len(policies) > _MAX_POLICIES_LISTED:
-        rows.append((f"and {len(policies) - _MAX_POLICIES_LISTED} more", "", "", "", ""))
-    show_table(console, ("Policy", "Matches", "Agents seen", "Inputs", "Action"), rows)
-
-    cost = description["cost"]
-    rows = [
-        (
-            name,
-            f"{each['rows']:,}",
-            size_text(each["batch_memory"]),
-            f"{each['gradient_steps']:,}",
-            "custom" if each["weights"] is None else f"{each['weights']:,}",
-            size_text(each["network_memory"]),
-        )
-        for name, each in list(cost["policies"].items())[:_MAX_POLICIES_LISTED]
-    ]
-    header = "An iteration", "Rows", "Batch memory", "Gradient steps", "Weights", "Network memory"
-    show_table(console, header, rows)
-
-    plan = description["plan"]
-    rows = [
-        ("Ray", f"{plan['num_cpus']} CPUs, {plan['num_gpus']} GPUs", "what this process may use")
-    ]
-    rows += [(choice["what"], choice["value"], choice["reason"]) for choice in plan["choices"]]
-    needs = zip(("RAM", "GPU memory"), cost["footprint"].values(), strict=True)
-    memory = ", ".join(f"{size_text(size)} of {kind}" for kind, size in needs if size)
-    rows.append(("a trial needs", memory, "at least, besides its processes"))
-    rules = " or ".join(
-        f"time {timedelta(seconds=round(value))}" if key == "time" else f"{key} {value:,}"
-        for key, value in description["stop"].items()
-    )
-    chosen = "batches of {train_batch_size:,} steps, {num_epochs} epochs, gamma {gamma}"
-    rows.append(("preset", description["preset"], chosen.format(**description["training"])))
-    if curriculum := description["curriculum"]:
-        for number, stage in enumerate(curriculum["stages"]):
-            mark = f"until {curriculum['metric']} reaches {stage['until']}"
-            args = ", ".join(f"{key} {value}" for key, value in stage["args"].items())
-            rows.append((f"stage {number}", args, "to the end" if stage["until"] is None else mark))
-    if self_play := description["self_play"]:
-        pool = "a snapshot every {snapshot_every} iterations, in a pool of {pool}"
-        rows.append(("self-play", " against ".join(self_play["sides"]), pool.format(**self_play)))
-        others = f"the others: the pool, {', '.join(self_play['opponents'])}"
-        rows.append(
-            ("opponents", f"{self_play['latest']:.0%} itself", others * (self_play["latest"] < 1))
-        )
-    if named := description["score"]:
-        better = "lower" if named["mode"] == "min" else "higher"
-        rows.append(("score", named["metric"], f"{better} is better"))
-    if names := description["baselines"]:
-        rows.append(("baselines", ", ".join(names), "they play the final evaluation's episodes"))
-    rows.append(("stop at", rules, "the first that is met" if len(description["stop"]) > 1 else ""))
-    show_table(console, ("Plan", "", "Why"), rows)
+    _show_first(console, costs)
+    show_table(console, [{"Plan": a, "": b, "Why": c} for a, b, c in _choices(description)])
     show_warnings(console, description["warnings"] + description["notes"])
 
 
-def show_warnings(console: Console, warnings: Iterable[str]) -> None:
-    for warning in dict.fromkeys(warnings):
-        console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
+def _policy(name: str, policy: dict[str, Any]) -> Row:
+    name += " (fixed)" if policy["fixed"] else "" if policy["trainable"] else " (frozen)"
+    inputs = f"{policy['inputs']} with images" if policy["images"] else str(policy["inputs"])
+    inputs += f", and {policy['critic_inputs']} for the critic" if policy["critic_inputs"] else ""
+    action = policy["action_space"] + (", masked" if policy["masked"] else "")
+    if policy["neighbour_choices"]:
+        action += f", {policy['neighbour_choices']} scored per neighbour"
+    row = {"Policy": name, "Matches": ", ".join(policy["patterns"])}
+    return row | {"Agents seen": listed(policy["agents"]), "Inputs": inputs, "Action": action}
 
 
-def show_training(console: Console, summary: Summary) -> None:
-    header = ("Trial", "Status", "Iterations", "Env steps", "Agent steps/s", "Return")
-    scored = _score_columns(summary.trials)
-    is_staged = any(trial.curriculum_stages > 1 for trial in summary.trials)
-    rows = [
-        (
-            label(trial),
-            "stopped early" if trial.stopped_early else trial.status,
-            str(trial.iterations),
-            f"{trial.env_steps:,}",
-            rate(trial),
-            score(trial.return_mean),
-            *(column[number] for column in scored.values()),
-            *[str(trial.curriculum_stage)] * is_staged,
-            trial.learner_device or "-",
+def _choices(description: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+    """The subject, value and reason of each line of the plan."""
+    plan, stop = description["plan"], description["stop"]
+    yield "Ray", f"{plan['num_cpus']} CPUs, {plan['num_gpus']} GPUs", "what this process may use"
+    yield from ((choice["what"], choice["value"], choice["reason"]) for choice in plan["choices"])
+    needs = zip(("RAM", "GPU memory"), description["cost"]["footprint"].values(), strict=True)
+    memory = ", ".join(f"{size_text(size)} of {kind}" for kind, size in needs if size)
+    yield "a trial needs", memory, "at least, besides its processes"
+    chosen = "batches of {train_batch_size:,} steps, {num_epochs} epochs, gamma {gamma}"
+    yield "preset", description["preset"], chosen.format(**description["training"])
+    if curriculum := description["curriculum"]:
+        for at, stage in enumerate(curriculum["stages"]):
+            until = f"until {curriculum['metric']} reaches {stage['until']}"
+            args = ", ".join(f"{key} {value}" for key, value in stage["args"].items())
+            yield f"stage {at}", args, "to the end" if stage["until"] is None else until
+    if games := description["self_play"]:
+        pool = "a snapshot every {snapshot_every} iterations, in a pool of {pool}"
+        yield "self-play", " against ".join(games["sides"]), pool.format(**games)
+        others = f"the others: the pool, {', '.join(games['opponents'])}"
+        yield "opponents", f"{games['latest']:.0%} itself", others if games["latest"] < 1 else ""
+    if named := description["score"]:
+        yield (
+            "score",
+            named["metric"],
+            f"{'lower' if named['mode'] == 'min' else 'higher'} is better",
         )
-        for number, trial in enumerate(summary.trials)
-    ]
-    show_table(console, (*header, *scored, *["Stage"] * is_staged, "Learner"), rows)
+    if names := description["baselines"]:
+        yield "baselines", ", ".join(names), "they play the final evaluation's episodes"
+    rules = (f"time {duration(v)}" if key == "time" else f"{key} {v:,}" for key, v in stop.items())
+    yield "stop at", " or ".join(rules), "the first that is met" if len(stop) > 1 else ""
 
 
-def show_findings(console: Console, summary: Summary, run: Path) -> None:
+def show_summary(console: Console, summary: Summary, run: Path) -> None:
+    trials = summary.trials
+    show_table(console, list(map(_trial, trials)))
+    show_final(console, summary)
     show_warnings(
-        console, [*(t for trial in summary.trials for t in trial.warnings), *summary.warnings]
+        console, [*(text for trial in trials for text in trial.warnings), *summary.warnings]
     )
-    _show_diagnoses(console, summary.trials)
-    if with_verdict := [trial for trial in summary.trials if trial.verdict]:
-        longest = max(with_verdict, key=lambda trial: trial.seconds)
-        console.print(
-            f"{longest.id}: " * (len(with_verdict) > 1) + f"{longest.verdict}", soft_wrap=True
-        )
-    if (run / "report.html").exists():
-        console.print(f"Report: {run / 'report.html'}", soft_wrap=True)
-    console.print(f"Run {summary.status}: {run}", style="bold", soft_wrap=True)
-
-
-def _score_columns(trials: Sequence[TrialSummary]) -> dict[str, list[str]]:
-    """After a resume that changed `score`, trials may differ in their metric."""
-    columns, defaults = {}, list(map(default_score, trials))
-    if any(trial.self_play for trial in trials):
-        columns["Rating"] = list(map(rating, defaults))
-        columns["Against fixed"] = [score(trial.common_score) for trial in trials]
-    # Against an opponent, the return of all agents may be zero whoever wins.
-    elif any(
-        not t.score_metric and score(t.score) not in ("-", score(t.return_mean)) for t in trials
-    ):
-        columns["Score"] = list(map(score, defaults))
-    for number, trial in enumerate(trials):
-        if trial.score_metric:
-            title = trial.score_metric + " (min)" * (trial.score_mode == "min")
-            columns.setdefault(title, ["-"] * len(trials))[number] = score(trial.score)
-    return columns
-
-
-def default_score(trial: TrialSummary) -> float | None:
-    return trial.default_score if trial.score_metric else trial.score
-
-
-def _show_diagnoses(console: Console, trials: Sequence[TrialSummary]) -> None:
-    """Each symptom once, in the words of the first trial that has it."""
+    # Each symptom is told once, in the words of the first trial that has it.
     for symptom in dict.fromkeys(name for trial in trials for name in trial.diagnosis):
         first, *others = (trial for trial in trials if symptom in trial.diagnosis)
-        who = f"{first.id}: " * (len(trials) > 1)
-        alike = f" Likewise: {_abbreviated([each.id for each in others])}." * bool(others)
-        console.print(
-            f"Learning: {who}{first.diagnosis[symptom]}{alike}", style="yellow", soft_wrap=True
-        )
+        who = f"{first.id}: " if len(trials) > 1 else ""
+        alike = f" Likewise: {listed(each.id for each in others)}." if others else ""
+        console.print(f"Learning: {who}{first.diagnosis[symptom]}{alike}", style="yellow")
+    if longest := max((t for t in trials if t.verdict), key=lambda t: t.seconds, default=None):
+        console.print(f"{longest.id}: {longest.verdict}" if len(trials) > 1 else longest.verdict)
+    if (run / "report.html").exists():
+        console.print(f"Report: {run / 'report.html'}")
+    console.print(f"Run {summary.status}: {run}", style="bold")
 
 
-def show_conditions(console: Console, heading: str, scores: dict[str, Any]) -> None:
-    manners = {
-        True: "sampling actions",
-        False: "acting greedily",
-        None: "each acting in its own way",
+def _trial(trial: TrialSummary) -> Row:
+    return {
+        "Trial": label(trial),
+        "Status": status(trial),
+        "Iterations": str(trial.iterations),
+        "Env steps": f"{trial.env_steps:,}",
+        "Agent steps/s": f"{trial.agent_steps / trial.seconds:,.0f}" if trial.seconds else "-",
+        "Return": number(trial.return_mean),
+        "Rating": rating(trial) if trial.self_play else "",
+        "Against fixed": number(trial.common_score) if trial.self_play else "",
+        **own_score(trial),
+        "Stage": str(trial.curriculum_stage) if trial.curriculum_stages > 1 else "",
+        "Learner": trial.learner_device or "-",
     }
-    manner = manners[scores["explore"]]
-    console.print(f"{heading} from seed {scores['seed']}, {manner}", style="bold")
-    if changed := scores["changed_args"]:
-        text = ", ".join(f"{key} {value}" for key, value in changed.items())
-        console.print(Text(f"With {text}"), soft_wrap=True)
 
 
-def span(interval: Sequence[float] | None) -> str:
-    return " to ".join(map(score, interval)) if interval else "-"
+def show_final(console: Console, summary: Summary) -> None:
+    """What the final evaluation found, and how the best does beside the baselines."""
+    if not (ranked := [(trial, trial.final) for trial in summary.ranked() if trial.final]):
+        return
+    best, final = ranked[0]
+
+    def row(name: str, trial: TrialSummary, figures: Figures, at: str = "", how: str = "") -> Row:
+        name += f", stage {trial.curriculum_stage}" if trial.curriculum_stages > 1 else ""
+        estimate = figures.estimate()
+        return {
+            f"Final evaluation, {final.episodes:,} fresh episodes": name,
+            "Iteration": at,
+            "Actions": how,
+            final.metric or "Score": number(figures.score),
+            "95% interval": span(estimate and estimate.interval()),
+        }
+
+    rows = [
+        row(label(trial), trial, own, str(own.iteration), "sampled" if own.explore else "greedy")
+        for trial, own in ranked
+    ]
+    _show_first(console, rows, *(row(f"baseline {n}", best, b) for n, b in final.baselines.items()))
+    seeds = next(each for each in summary.configurations() if best in each)
+    subject = "The best configuration" if summary.trials != seeds else "The policy"
+    subject += f", over {len(seeds)} seeds," if seeds[1:] else ""
+    finals = [trial.final for trial in seeds if trial.final]
+    for name in final.baselines:
+        if difference := Difference.over_seeds(finals, name, sign_of(final.mode)):
+            console.print(sentence(subject, name, *difference), style="bold")
+
+
+def _show_first(console: Console, rows: Sequence[Row], *last: Row) -> None:
+    more = (
+        [{next(iter(rows[0])): f"and {len(rows) - _MAX_LISTED} more"}] if rows[_MAX_LISTED:] else []
+    )
+    show_table(console, [*rows[:_MAX_LISTED], *more, *last])
+
+
+def sentence(subject: str, name: str, mean: float, interval: Any, verdict: Verdict) -> str:
+    difference = number(mean) + (f" (95% interval {span(interval)})" if interval else "")
+    return f"{subject} {_WORDS[verdict]} the baseline {name}: the difference is {difference}."
 
 
 def label(trial: TrialSummary) -> str:
-    values = [
+    values = (
         f"{k}={v:.3g}" if isinstance(v, float) else f"{k}={v}" for k, v in trial.params.items()
-    ]
+    )
     return " ".join([trial.id, *values, f"seed={trial.seed}"])
 
 
-def score(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.3g}"
+def status(trial: TrialSummary) -> str:
+    return "stopped early" if trial.stopped_early else trial.status
 
 
-def rating(value: float | None) -> str:
+def rating(trial: TrialSummary) -> str:
+    value = trial.default_score if trial.score_metric else trial.score
     return "-" if value is None else f"{value:z,.0f}"
 
 
-def rate(trial: TrialSummary) -> str:
-    return f"{trial.agent_steps / trial.seconds:,.0f}" if trial.seconds else "-"
-
-
-def _abbreviated(agents: Sequence[str]) -> str:
-    return (
-        ", ".join(agents)
-        if len(agents) <= 3
-        else f"{', '.join(agents[:2])} and {len(agents) - 2} more"
-    )
-
-
-def show_table(console: Console, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for title in header:
-        table.add_column(Text(title), overflow="fold")
-    for row in rows:
-        table.add_row(*map(Text, row))
-    with console.capture() as capture:
-        console.print(table)
-    lines = "\n".join(line.rstrip() for line in capture.get().splitlines())
-    console.print(Text.from_ansi(f"\n{lines}"), soft_wrap=True)
+def own_score(trial: TrialSummary) -> Row:
+    """The score by its name, unless it only repeats the return or the rating."""
+    text = number(trial.score)
+    if trial.score_metric:
+        return {trial.score_metric + (" (min)" if trial.score_mode == "min" else ""): text}
+    return {} if trial.self_play or text in ("-", number(trial.return_mean)) else {"Score": text}

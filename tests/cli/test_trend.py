@@ -8,8 +8,7 @@ import pytest
 from rich.console import Console
 
 from harness import check
-from harness.cli.display import Display
-from harness.cli.trend import Trend
+from harness.cli.display import Display, Trend
 from harness.runs.directory import RunDirectory
 from harness.runs.summary import TrialSummary
 from tests.support import made_up_result
