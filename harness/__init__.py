@@ -15,11 +15,11 @@ from harness.api import (
     load_policy,
     report,
     resume,
-    schema,
     serve,
     tournament,
     train,
 )
+from harness.config.schema import json_schema as schema
 from harness.errors import ConfigError, HardwareError, HarnessError, TrialError
 
 __all__ = [

@@ -1,5 +1,6 @@
 """The commands as functions. Slow imports wait until the configuration is validated."""
 
+import logging
 import os
 import warnings
 from collections.abc import Sequence
@@ -11,7 +12,6 @@ from harness import config as configuration
 from harness import environ
 from harness.checks.slow_check import playing
 from harness.config.document import native_path
-from harness.config.schema import json_schema
 from harness.errors import ConfigError
 from harness.events import LoggingListener, RunListener
 from harness.processes.fresh import contained
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from harness.inference.policy import Policy
 
 StrPath = str | os.PathLike[str]
+_say = logging.getLogger("harness").warning
 
 
 @dataclass(frozen=True)
@@ -193,9 +194,7 @@ def serve(
     """Serve a run's or an export's policies over HTTP, until KeyboardInterrupt."""
     from harness.inference import policy
 
-    policy.serve(
-        run, {"host": host, "port": port}, trial, iteration, explore, LoggingListener().on_message
-    )
+    policy.serve(run, {"host": host, "port": port}, trial, iteration, explore, _say)
 
 
 def report(
@@ -214,22 +213,11 @@ def report(
     runs the runs' code, for a random policy's level and a film, unless the run has those stored.
     `table` names a CSV and a LaTeX file, for the final evaluation's metrics in `columns`.
     """
-    if not runs:
-        raise ConfigError("A report needs a run.")
     from harness.reporting.report import write
 
     page, folder, paper = (None if each is None else Path(each) for each in (out, figures, table))
-    return write(
-        runs,
-        say=LoggingListener().on_message,
-        out=page,
-        metric=metric,
-        mode=mode,
-        figures=folder,
-        play=play,
-        table=paper,
-        columns=[columns] if isinstance(columns, str) else columns,
-    )
+    columns = [columns] if isinstance(columns, str) else columns
+    return write(runs, _say, page, metric, mode, folder, play, paper, columns)
 
 
 def curves(*runs: StrPath) -> "pandas.DataFrame":
@@ -238,8 +226,6 @@ def curves(*runs: StrPath) -> "pandas.DataFrame":
     The columns are `run`, `trial`, `seed`, `iteration`, `env_steps`, `metric` and `value`, and one
     for each searched setting.
     """
-    if not runs:
-        raise ConfigError("curves needs a run.")
     from harness.reporting import tidy
 
     return tidy.data_frame(runs)
@@ -251,8 +237,3 @@ def import_experiment(file: StrPath, *, name: str | None = None) -> tuple[str, l
 
     translated = translate(native_path(os.fspath(file)), name)
     return translated.text, translated.notes
-
-
-def schema() -> dict[str, Any]:
-    """The JSON Schema of the experiment YAML."""
-    return json_schema()

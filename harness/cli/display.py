@@ -52,6 +52,8 @@ class Display(ConsoleListener):
         self._tasks: dict[str, TaskID] = {}
         self._last_line: dict[str, float] = {}
         self._has_reported: set[str] = set()
+        self._estimator = TimeEstimator(1, 1)
+        self._run: RunDirectory | None = None
         self._trends: dict[str, tuple[Trend, int]] = {}
         """Each trial's trend, and the iteration that it has got to."""
 
@@ -86,7 +88,7 @@ class Display(ConsoleListener):
             self._terminal.err.print(trial.error)
 
     def on_activity(self, trial: TrialSummary, activity: str) -> None:
-        self._show(trial.id, f"{trial.id} is {activity}", None, pauses=2)
+        self._show(trial.id, f"{trial.id} is {activity}", None)
 
     def on_final_evaluation(self, text: str, progress: float) -> None:
         self._show("final evaluation", text, progress)
@@ -96,16 +98,14 @@ class Display(ConsoleListener):
             self._bars.stop()
         tables.show_summary(self._console, summary, run)
 
-    def _show(self, key: str, line: str, progress: float | None, pauses: int = 1) -> None:
+    def _show(self, key: str, line: str, progress: float | None) -> None:
         """Update that bar, or without bars, print the line unless its last one is too recent."""
         if not self._bars.disable:
             self._bars.start()
             if key not in self._tasks:
                 self._tasks[key] = self._bars.add_task(line, total=1.0)
             self._bars.update(self._tasks[key], description=line, completed=progress)
-        elif (
-            time.monotonic() - self._last_line.get(key, -math.inf) >= pauses * SECONDS_BETWEEN_LINES
-        ):
+        elif time.monotonic() - self._last_line.get(key, -math.inf) >= SECONDS_BETWEEN_LINES:
             self._last_line[key] = time.monotonic()
             self.on_message(line)
 
@@ -115,7 +115,7 @@ class Display(ConsoleListener):
         if trial.iterations != iteration + bool(result):
             trend = Trend()
             with suppress(OSError, ConfigError):  # The recorder reports a folder that is gone.
-                for row in self._run.trial(trial.id).current_results():
+                for row in self._run.trial(trial.id).current_results() if self._run else ():
                     trend.add(row)
         elif result:
             trend.add(result)

@@ -2,13 +2,11 @@
 
 import os
 from contextlib import suppress
-from dataclasses import asdict
 from enum import StrEnum
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from rich.console import Console
 from typer import Argument, Option
 
 from harness.cli.score_tables import show_report
@@ -104,35 +102,28 @@ def diff(first: str = RUN, second: str = RUN, as_json: bool = JSON) -> None:
     with session(as_json) as terminal:
         from harness.reporting.comparison import compare
 
-        found = {"a": first, "b": second, **asdict(compare(first, second))}
-        terminal.answer(found)
-        _show_differences(terminal.out, found)
-        show_warnings(terminal.err, () if as_json else map(printable, found["warnings"]))
-
-
-def _show_differences(console: Console, found: dict[str, Any]) -> None:
-    console.print(f"a: {printable(found['a'])}\nb: {printable(found['b'])}")
-    for title in ("Settings", "Git", "Versions"):
-        differences = found[title.lower()]
-        rows = [
-            {title: f"  {each['name']}"}
-            | {side: "(none)" if each[side] is None else as_text(each[side]) for side in "ab"}
-            for each in differences or ()
-        ]
-        why_empty = f"{title}: {'not recorded' if differences is None else 'no difference'}"
-        for number, line in enumerate(aligned(rows) if rows else [why_empty]):
-            console.print(line if number else f"\n{line}", style="" if number else "bold")
-    console.print("\nCode" if found["files"] else "\nCode: no difference", style="bold")
-    for file in found["files"]:
-        if file["diff"]:
-            for line in file["diff"].removesuffix("\n").split("\n"):
-                console.print(printable(line), style=_DIFF_STYLES.get(line[:1]))
-        elif file["only_in"]:
-            console.print(printable(f"{file['path']} is only in {file['only_in']}."))
-        else:
-            console.print(
-                f"{printable(file['path'])} differs, and is binary, large or has a secret."
-            )
+        found = compare(first, second)
+        if as_json:
+            return terminal.answer({"a": first, "b": second} | found)
+        show = terminal.out.print
+        show(f"a: {printable(first)}\nb: {printable(second)}")
+        for title in ("Settings", "Git", "Versions"):
+            differences = found[title.lower()]
+            rows = [
+                {title: f"  {each['name']}"}
+                | {side: "(none)" if each[side] is None else as_text(each[side]) for side in "ab"}
+                for each in differences or ()
+            ]
+            why_empty = f"{title}: {'not recorded' if differences is None else 'no difference'}"
+            show("\n".join(["", *(aligned(rows) if rows else [why_empty])]))
+        show("\nCode" if found["files"] else "\nCode: no difference")
+        for file in found["files"]:
+            why = "differs, and is binary, large or has a secret"
+            why = f"is only in {file['only_in']}" if file["only_in"] else why
+            text = file["diff"] or f"{printable(file['path'])} {why}."
+            for line in text.removesuffix("\n").split("\n"):
+                show(printable(line), style=_DIFF_STYLES.get(line[:1]))
+        show_warnings(terminal.err, map(printable, found["warnings"]))
 
 
 def report(
@@ -161,7 +152,8 @@ def report(
         written = write(runs, terminal.err.print, out, metric, mode, figures, play, table, columns)
         if play and (failures := written["play_failures"]):
             raise TrialError("\n".join([*failures, f"The rest is in {written['page']}"]))
-        terminal.answer(written)
+        if as_json:
+            return terminal.answer(written)
         show_report(terminal.out, written)
 
 

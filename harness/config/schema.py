@@ -16,6 +16,7 @@ _ALSO_TAKEN = {
 
 
 def json_schema() -> dict[str, Any]:
+    """The JSON Schema of the experiment YAML."""
     schema = Experiment.model_json_schema()
     blocks = schema["$defs"]
     for part in (*blocks.values(), *schema["properties"].values()):

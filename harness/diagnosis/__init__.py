@@ -12,8 +12,7 @@ from harness.diagnosis.updates import UpdateHistory
 from harness.envs.layout import EnvLayout
 from harness.runs import migrate
 from harness.runs.result import Result
-
-_MAX_POLICIES_NAMED = 3
+from harness.wording import listed
 
 
 class LearningDoctor:
@@ -41,14 +40,12 @@ class LearningDoctor:
         has_improved = is_warm_start or self._scores.has_improved()
         for name, history in self._updates.items():
             actions, settings = layout.policies[name].actions, experiment.settings_of(name)
-            for symptom, text in history.symptoms(experiment, settings, actions, has_improved):
+            found = history.symptoms(experiment, settings.training, actions, has_improved)
+            for symptom, text in found.items():
                 by_symptom[symptom][name] = text
-        found = {symptom: _about_policies(texts) for symptom, texts in by_symptom.items()}
-        return found | dict(self._scores.symptoms(experiment, is_warm_start))
-
-
-def _about_policies(texts: dict[str, str]) -> str:
-    (first, text), *others = texts.items()
-    names = [name for name, _ in others[:_MAX_POLICIES_NAMED]]
-    more = f" and {len(others) - len(names)} more" * (len(others) > len(names))
-    return f"Policy {first}: {text}" + f" So too for {', '.join(names)}{more}." * bool(others)
+        found = {}
+        for symptom, texts in by_symptom.items():
+            first, *others = texts
+            also = f" So too for {listed(others)}." if others else ""
+            found[symptom] = f"Policy {first}: {texts[first]}{also}"
+        return found | self._scores.symptoms(experiment, is_warm_start)

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from harness.config import Experiment
@@ -13,7 +13,7 @@ from harness.runs.summary import TrialSummary
 
 WINDOW = 5
 MIN_ITERATIONS, LATE_ITERATIONS = 10, 100
-"""A score that has not moved is named from half of the run on, but within these iterations."""
+"""A flat score is a symptom from half of the run on, but no sooner or later than these."""
 
 
 def has_lost_half(now: Estimate, best: Estimate, baseline: Estimate) -> bool:
@@ -31,10 +31,9 @@ def greedy_shortfall(greedy: Estimate, training: Estimate, random: Estimate) -> 
 
 
 def below_baseline(trial: TrialSummary, read: Callable[[], Sequence[Result]]) -> str | None:
-    """If the final evaluation found it worse than a baseline, and its score has levelled off.
+    """A text if the trial is worse than a baseline, and its score has levelled off.
 
-    That is so if the score's gain from the last quarter of the run but one to the last, repeated
-    for as long again as the run has lasted, would fall short, or is no more than noise.
+    The score is level if its gain in the last quarter is noise, or under a quarter of the gap.
     """
     baselines = trial.final.baselines if trial.final and trial.is_judged else {}
     ahead = {name: each for name, each in baselines.items() if each.verdict == "worse"}
@@ -69,13 +68,13 @@ class ScoreHistory:
         self._count, self._progress = 0, 0.0
 
     def add(self, result: Result) -> None:
-        """Whatever the `score` setting names, the policies learn from their rewards."""
+        """Judge the return, whatever the `score` setting names, as the policies learn from it."""
         mean, sem = result.unnamed_score
         if mean is None or sem is None:
             return
         ended_steps = result.episodes * (result.value("episode_len_mean") or math.inf)
         if not self._first and 2 * ended_steps < result.env_steps:
-            return  # The short episodes have ended, and the others are still to come.
+            return  # Only the short episodes have ended, so the score is biased.
         score, self._count, self._progress = Estimate(mean, sem), self._count + 1, result.progress
         # A rating is anchored to random play, which one iteration's games measure badly.
         is_rating = result.self_play is not None and self._is_untrained_at_first
@@ -88,46 +87,41 @@ class ScoreHistory:
             self._evaluation = Estimate(evaluated, math.inf if error is None else error), score
 
     def has_improved(self) -> bool:
-        """Over an untrained policy's score. If that is unknown, it is taken to have."""
+        """Whether the score is above an untrained policy's. True if that one is unknown."""
         is_higher = self._first and self._now().exceeds(self._first)
         return bool(is_higher) or not self._is_untrained_at_first
 
-    def symptoms(self, experiment: Experiment, is_warm_start: bool) -> Iterator[tuple[str, str]]:
-        if not (first := self._first):
-            return
-        if self._evaluation and experiment.evaluation.explore is False:  # noqa: SIM102
+    def symptoms(self, experiment: Experiment, is_warm_start: bool) -> dict[str, str]:
+        found, first, best = {}, self._first, self._best
+        is_greedy = experiment.evaluation.explore is False
+        if first and is_greedy and self._evaluation:  # noqa: SIM102
             if text := greedy_shortfall(*self._evaluation, first):
-                yield "greedy_below_training", f"{text} Set evaluation.explore: auto."
-        if not (best := self._best) or self._count < MIN_ITERATIONS:
-            return
+                found["greedy_below_training"] = f"{text} Set evaluation.explore: auto."
+        if not (first and best) or self._count < MIN_ITERATIONS:
+            return found
         now, is_late = self._now(), self._progress >= 0.5 or self._count >= LATE_ITERATIONS
         noun = "rating" if experiment.self_play else "return" if experiment.score else "score"
         is_untrained = self._is_untrained_at_first and not is_warm_start
         if has_lost_half(now, best, first) or (is_late and first.exceeds(now)):
-            yield (
-                "score_falls",
+            found["score_falls"] = (
                 f"The {noun} has fallen from {max(best, first).mean:,.4g} to {now.mean:,.4g}. "
-                f"Lower training.lr{_horizon_advice(experiment)}.",
+                "Lower training.lr."
             )
+            if experiment.env.time_limit != "terminal":
+                found["score_falls"] += (
+                    " If episodes are shorter than 1 / (1 - gamma) steps, lower training.gamma, "
+                    "or set env.time_limit: terminal."
+                )
         # A score that is the same in every episode, as in a zero-sum game, measures no skill.
         elif is_late and is_untrained and (first.error or now.error) and not best.exceeds(first):
             preset = "Set preset: standard, or train" if experiment.preset == "rllib" else "Train"
-            yield (
-                "score_as_random",
+            found["score_as_random"] = (
                 f"The {noun} is {now.mean:,.4g} after {self._count} iterations, not clearly "
                 f"better than the untrained policy's {first.mean:,.4g}. {preset} for longer "
-                "with stop.env_steps. If the agent must remember, set model.rnn.",
+                "with stop.env_steps. If the agent must remember, set model.rnn."
             )
+        return found
 
     def _now(self) -> Estimate:
         # The iterations' episodes overlap, so their mean is taken to be no surer than one of them.
         return Estimate(*map(fmean, zip(*self._recent, strict=True)))
-
-
-def _horizon_advice(experiment: Experiment) -> str:
-    if experiment.env.time_limit == "terminal":
-        return ""
-    return (
-        ". If episodes are shorter than 1 / (1 - gamma) steps, lower training.gamma, or set "
-        "env.time_limit: terminal"
-    )

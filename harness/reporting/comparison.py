@@ -6,8 +6,7 @@ import hashlib
 import math
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,54 +23,25 @@ MAX_TEXT_BYTES = 200_000
 """Larger files are not compared line by line, which can take difflib minutes."""
 
 
-@dataclass
-class Difference:
-    name: str
-    a: Any
-    b: Any
-    """None where the run has no such setting, or no such package."""
-
-
-@dataclass
-class ChangedFile:
-    path: str
-    """Relative to source/."""
-    only_in: str | None
-    """`a` or `b`, if the other run lacks the file."""
-    diff: str | None
-    """A unified diff, unless the file is binary or large, or has secrets."""
-
-
-@dataclass
-class Comparison:
-    settings: list[Difference]
-    git: list[Difference] | None
-    versions: list[Difference] | None
-    """This and `git` are None if they cannot be compared."""
-    files: list[ChangedFile]
-    warnings: list[str] = field(default_factory=list)
-    """What was not recorded, and so could not be compared."""
-
-
-def compare(first: Location, second: Location) -> Comparison:
+def compare(first: Location, second: Location) -> dict[str, Any]:
+    """The document of `diff --json`. `git` and `versions` are None if they cannot be compared."""
     a, b = _Side(first), _Side(second)
     sections = list(Experiment.model_fields)
     settings = _differences(a.settings, b.settings)
-    settings.sort(key=lambda d: [d.name.partition(".")[0] != section for section in sections])
+    settings.sort(key=lambda d: [d["name"].partition(".")[0] != section for section in sections])
     versions = _differences(a.versions, b.versions)
-    versions = [each for each in versions if a.knows(each.name) and b.knows(each.name)]
+    versions = [each for each in versions if a.knows(each["name"]) and b.knows(each["name"])]
     try:
-        files = _changed_files(a.run.path / SOURCE, b.run.path / SOURCE)
-        files += _changed_hashes(a.run.path, b.run.path)
+        files = list(_changed_files(a.run.path, b.run.path))
     except OSError as error:
         raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    return Comparison(
-        settings,
-        _differences(a.git, b.git) if a.starts and b.starts and (a.git or b.git) else None,
-        versions if a.versions and b.versions else None,
-        files,
-        list(dict.fromkeys(a.warnings + b.warnings)),
-    )
+    return {
+        "settings": settings,
+        "git": _differences(a.git, b.git) if a.starts and b.starts and (a.git or b.git) else None,
+        "versions": versions if a.versions and b.versions else None,
+        "files": files,
+        "warnings": list(dict.fromkeys(a.warnings + b.warnings)),
+    }
 
 
 class _Side:
@@ -142,9 +112,9 @@ class _Side:
         return {re.sub(r"[-_.]+", "-", name).lower(): each for name, each in versions.items()}
 
 
-def _differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Difference]:
-    names = (name for name in {**a, **b} if a.get(name) != b.get(name))
-    return [Difference(name, a.get(name), b.get(name)) for name in names]
+def _differences(a: dict[str, Any], b: dict[str, Any]) -> list[dict[str, Any]]:
+    names = (name for name in a | b if a.get(name) != b.get(name))
+    return [{"name": name, "a": a.get(name), "b": b.get(name)} for name in names]
 
 
 def _digest(file: Path) -> str:
@@ -155,23 +125,20 @@ def _digest(file: Path) -> str:
         return f"unknown: {error.strerror}"
 
 
-def _changed_files(first: Path, second: Path) -> list[ChangedFile]:
-    a, b, changed = _files_in(first), _files_in(second), []
+def _changed_files(*runs: Path) -> Iterator[dict[str, str | None]]:
+    """A file has no `diff` if it is binary or large, has secrets, or is known only by its hash."""
+    a, b = (_files_in(run / SOURCE) for run in runs)
     for name in sorted(a.keys() | b.keys()):
         only_in = "a" if name not in b else "b" if name not in a else None
         if only_in or not filecmp.cmp(a[name], b[name], shallow=False):
-            changed.append(ChangedFile(name, only_in, _unified(name, a.get(name), b.get(name))))
-    return changed
-
-
-def _changed_hashes(first: Path, second: Path) -> list[ChangedFile]:
-    """The files of which the runs have only a hash."""
-    a, b = (
+            diff = _unified(name, a.get(name), b.get(name))
+            yield {"path": name, "only_in": only_in, "diff": diff}
+    first, second = (
         {e.place: e.sha256 for e in KeptFiles(run).entries.values() if e.sha256 and not e.is_copied}
-        for run in (first, second)
+        for run in runs
     )
-    names = (name for name in a if name in b and a[name] != b[name])
-    return [ChangedFile(name.removeprefix(f"{SOURCE}/"), None, None) for name in names]
+    for name in (name for name, digest in first.items() if second.get(name, digest) != digest):
+        yield {"path": name.removeprefix(f"{SOURCE}/"), "only_in": None, "diff": None}
 
 
 def _files_in(folder: Path) -> dict[str, Path]:

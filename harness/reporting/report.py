@@ -1,35 +1,25 @@
 """Writes report.html and report.csv, and what else is asked for. Returns the ranking as JSON."""
 
 import os
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from harness import redaction
 from harness.config.document import native_path
 from harness.config.score import Mode
-from harness.errors import ConfigError, end_of
-from harness.processes import keeper, last_words
+from harness.errors import ConfigError
 from harness.reporting import page, tables
 from harness.reporting.configuration import open_runs, runs_inside
-from harness.reporting.playback import DONE, Playback
+from harness.reporting.playback import RANDOM_SECONDS, play_trial
 from harness.reporting.plots import Plots
 from harness.reporting.ranking import Ranking, rank
 from harness.runs import atomic
 from harness.runs.reader import Location, StoredRun
-from harness.runs.s3 import bucket_copy
 from harness.runs.s3.mirror import is_address
 
 Say = Callable[[str], None]
 MIN_STEPS_TO_PLAY = 10_000
 """After a shorter run, playing would cost about as much as the training did."""
-TIME_LIMIT, RANDOM_SECONDS = 90, 15
-_VARIABLES = {"CUDA_VISIBLE_DEVICES": "", "SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
 _PAGE_SIGNATURE = b'<script type="application/octet-stream" id="plotly">'
 
 
@@ -81,10 +71,12 @@ def write(
     try:
         for_paper = tables.write_for_paper(rankings, table, columns) if table else []
         for ranking in rankings:
-            playback = ranking.best.stored_playback()
+            best, trial = ranking.best, ranking.best_trial
+            playback = best.stored_playback()
             if play and (playback is None or playback.has_failed):
-                playback = _play(ranking, say, seconds)
-                is_own = not (metric or mode) and path.parent.resolve() == ranking.best.run.path
+                can_play = not best.experiment.env.is_external
+                playback = play_trial(best.run, trial, say, seconds) if trial and can_play else None
+                is_own = not (metric or mode) and path.parent.resolve() == best.run.path
                 if playback and is_own:
                     playback.write(path.parent)
             ranking.add_playback(playback)
@@ -157,51 +149,3 @@ def _described(ranking: Ranking) -> dict[str, Any]:
         ],
         "reproduce": page.reproduction(ranking),
     }
-
-
-def _play(ranking: Ranking, say: Say, seconds: float) -> Playback | None:
-    """`seconds` are for the random policy. None if nothing can be played."""
-    run, trial = ranking.best.run, ranking.best_trial
-    checkpoints = list(run.directory.trial(trial.id).path.glob("checkpoint_*")) if trial else []
-    if ranking.best.experiment.env.is_external or not (trial and checkpoints):
-        return None
-    for each in checkpoints:
-        bucket_copy.fetch(each)  # The player's process knows only the folder.
-    say(f"Playing {ranking.title} for the report: a random policy, and a film of the best.")
-    with tempfile.TemporaryDirectory(prefix="harness-play-") as name:
-        (playback := Playback(trial.id, trial.iterations)).write(folder := Path(name))
-        failure = _run_player(run.path, folder, min(seconds, RANDOM_SECONDS), say)
-        playback = Playback.read(folder) or playback
-    if failure:
-        playback.notes.append(
-            redaction.blanked(f"Playing the environment for the report {failure}")
-        )
-        playback.has_failed = True
-    return playback
-
-
-def _run_player(run: Path, folder: Path, seconds: float, say: Say) -> str | None:
-    """Run the user's code in a process that stores each part in the folder. Returns any failure."""
-    command = [sys.executable, "-m", "harness.inference.playback", str(run), str(folder)]
-    env = os.environ | _VARIABLES | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    with (log := folder / "output").open("ab") as out:
-        player = subprocess.Popen(
-            [*command, str(seconds)], stdin=subprocess.DEVNULL, stdout=out, stderr=out, env=env
-        )
-    try:
-        for third in (1, 2, 3):
-            with suppress(subprocess.TimeoutExpired):
-                code = player.wait(TIME_LIMIT / 3)
-                if (folder / DONE).exists():
-                    return None
-                return f"failed: its process {last_words.explain([end_of(log)], code)}"
-            player.send_signal(last_words.SHOW_STACK)
-            time.sleep(0.5)
-            where = last_words.whereabouts([end_of(log)])
-            if third < 3:
-                say(f"Still playing after {TIME_LIMIT * third / 3:.0f} s.{where}")
-        return f"was stopped after {TIME_LIMIT} s.{where}"
-    finally:
-        if player.poll() is None:
-            keeper.end(player.pid)
-            player.wait()

@@ -84,7 +84,7 @@ def test_a_report_says_why_it_has_no_film(run, cli, monkeypatch):
     assert written["environments"][0]["random"] is not None
     with monkeypatch.context() as patch:
         patch.setenv("RENDER", "hang")
-        patch.setattr("harness.reporting.report.TIME_LIMIT", 1)
+        patch.setattr("harness.reporting.playback.TIME_LIMIT", 1)
         assert "was stopped after 1 s" in report(run, play=True)["warnings"][0]
     monkeypatch.setenv("RENDER", "nothing")
     assert not report(run, play=True)["warnings"]
