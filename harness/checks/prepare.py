@@ -37,7 +37,7 @@ from harness.runs.checkpoint import Snapshot
 from harness.runs.reader import StoredRun, unlike_tasks
 from harness.selfplay.sides import check_self_play
 from harness.serving.address import check_address
-from harness.wording import plural
+from harness.wording import plural, size_text
 
 MIN_STEPS_OF_A_WORLD = 8
 """With fewer steps of each world in a batch, nearly all of a return is the critic's guess."""
@@ -241,8 +241,8 @@ def _warnings(study: Study, inventory: Inventory, plan: Plan, needs: Footprint) 
     runners = max(each.env_runners for each in plan.trials.values())
     if (host := needs.host + runners * needs.runner) > inventory.memory // 2:
         yield (
-            f"A trial needs at least {memory.size_text(host)} of the "
-            f"{memory.size_text(inventory.memory)} of free RAM, and may take twice that. If "
+            f"A trial needs at least {size_text(host)} of the "
+            f"{size_text(inventory.memory)} of free RAM, and may take twice that. If "
             "it runs out, lower training.train_batch_size."
         )
     for experiment in study.variants():

@@ -9,10 +9,9 @@ from rich.console import Console
 from harness.cli.text import Row, show_table, show_warnings
 from harness.config.score import sign_of
 from harness.estimates import Verdict
-from harness.plan.memory import size_text
 from harness.runs.final import Difference, Figures
 from harness.runs.summary import Summary, TrialSummary
-from harness.wording import duration, listed, number, span
+from harness.wording import duration, listed, number, size_text, span
 
 _MAX_LISTED = 12
 _WORDS = {"better": "is better than", "worse": "is worse than", "can't tell": "can't be told from"}

@@ -10,9 +10,9 @@ from harness.config import Experiment
 from harness.envs.layout import EnvLayout
 from harness.errors import HardwareError
 from harness.hardware import Inventory
-from harness.hardware.selection import GIB
 from harness.models.spec import NetworkSpec
 from harness.plan.resources import MAX_ENVS, Footprint, TrialPlan
+from harness.wording import size_text
 
 _FLOAT = 4
 _SCALARS_IN_A_ROW = 5
@@ -104,7 +104,3 @@ def refuse_excess(cost: Cost, plan: TrialPlan, inventory: Inventory) -> None:
         f"A trial needs at least {size_text(needed)} of {kind}, and can have {size_text(free)}: "
         f"{'; '.join(parts)}.\n  Fix: {fix}."
     )
-
-
-def size_text(size: int) -> str:
-    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{math.ceil(size / 2**20)} MiB"
