@@ -1,13 +1,17 @@
-"""Asks the NVIDIA driver what GPUs there are."""
+"""Asks the NVIDIA driver what GPUs there are, and how busy one is."""
 
 import os
+import threading
 from collections.abc import Callable
+from contextlib import suppress
+from statistics import fmean
 from typing import Any
 
 import pynvml
 
 from harness.hardware.inventory import Gpu
 
+SECONDS_BETWEEN_READINGS = 0.1
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
 
@@ -42,9 +46,44 @@ def visible_gpus() -> tuple[list[Gpu], list[str]]:
         raise DriverError("NVML garbles the GPU's name", is_absent=False) from None
 
 
-def first_visible_handle() -> Any:
-    number, instance = _visible()[0]
-    return instance or _handle(number)
+class GpuMonitor:
+    """Watches the first visible GPU. The figures are the whole GPU's, whoever else uses it."""
+
+    def __init__(self) -> None:
+        self._readings: list[dict[str, float]] = []
+        self._done = threading.Event()
+        self._gpu = None
+        with suppress(pynvml.NVMLError, IndexError):
+            pynvml.nvmlInit()
+            number, instance = _visible()[0]
+            self._gpu = instance or _handle(number)
+            threading.Thread(target=self._watch, daemon=True).start()
+
+    def drain(self) -> dict[str, float]:
+        """Mean utilisation in percent and peak memory since the last call, if NVML reports them."""
+        readings, self._readings = self._readings or [self._read()], []
+        return {
+            key: reduce(values)
+            for key, reduce in (("utilisation", fmean), ("memory_mib", max))
+            if (values := [reading[key] for reading in readings if key in reading])
+        }
+
+    def close(self) -> None:
+        self._done.set()
+
+    def _watch(self) -> None:
+        while not self._done.wait(SECONDS_BETWEEN_READINGS):
+            self._readings.append(self._read())
+
+    def _read(self) -> dict[str, float]:
+        reading: dict[str, float] = {}
+        if self._gpu is None:
+            return reading
+        if rates := if_supported(pynvml.nvmlDeviceGetUtilizationRates, self._gpu):
+            reading["utilisation"] = float(rates.gpu)
+        if memory := if_supported(pynvml.nvmlDeviceGetMemoryInfo, self._gpu):
+            reading["memory_mib"] = memory.used / 2**20
+        return reading
 
 
 def if_supported(query: Callable[..., Any], *arguments: Any) -> Any:

@@ -204,6 +204,8 @@ def _on_both(check: Check, name: str, *settings: str) -> Outcome:
         run = f"{name}-{device}"
         check.train(run, *settings, "evaluation.final_episodes=0", on_gpu=device == "gpu")
         figures[device] = check.timings(run)
+    if check.is_rehearsal:
+        return "Both runs were on the CPU, so neither wins.", figures
     return judge_devices(figures)
 
 

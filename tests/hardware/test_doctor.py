@@ -15,7 +15,7 @@ from harness.events import RunListener
 from harness.hardware import verify
 from harness.hardware.advice import UNKNOWN, known_fix
 from harness.hardware.docker_probe import Engine, EngineError, ProbeResult
-from harness.hardware.gpu_monitor import GpuMonitor
+from harness.hardware.nvml import GpuMonitor
 from harness.hardware.verify import KernelRun
 from harness.plan.resources import GIB, TrialPlan
 from harness.plan.trial import TrialSpec

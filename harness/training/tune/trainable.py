@@ -13,7 +13,7 @@ from harness import activity, backends, clock, usercode
 from harness.backends import Algorithm
 from harness.cluster import ray_patches
 from harness.errors import TrialError, explain, is_sigterm
-from harness.hardware.gpu_monitor import GpuMonitor
+from harness.hardware.nvml import GpuMonitor
 from harness.learning.metric_limit import MetricLimit
 from harness.plan.trial import TrialSpec
 from harness.runners import activity_channel
