@@ -26,7 +26,6 @@ from harness.hardware.inventory import Machine, visible_only
 from harness.hardware.verify import GpuCheckError
 from harness.plan.resources import MIN_OBJECT_STORE, Plan
 
-LINKS = ("driver", "docker", "container", "libraries", "kernel", "ray")
 _CONTAINER_SECONDS = COMPILING_SECONDS + KERNEL_SECONDS + 120
 _DOCKER_ERROR_VARIABLE = "HARNESS_DOCKER_REFUSAL"
 """The variable in which scripts/doctor, which has no Python, passes Docker's error to a container
@@ -94,7 +93,8 @@ class Doctor:
                 return
             yield self._without_image(engine, can_train_here)
         else:
-            yield from (Link(name, "skipped", "there is no Docker engine") for name in LINKS[1:3])
+            for name in ("docker", "container"):
+                yield Link(name, "skipped", "there is no Docker engine")
         if not can_train_here:
             fix = invocation.how_to_use(framework, self._machine.is_container)
             raise GpuCheckError("libraries", f"{framework} is not installed here.", fix)
@@ -119,26 +119,25 @@ class Doctor:
                     "engine inside WSL2: `sudo service docker start`."
                 )
             cause = f"The Docker engine does not answer: {error}"
-            raise GpuCheckError("docker", cause, fix + _NATIVE_HINT * can_train_here) from None
+            raise GpuCheckError("docker", cause, _or_native(fix, can_train_here)) from None
 
     def _in_image(self, engine: Engine, image: str) -> Iterator[Link]:
         """Run the doctor inside the image, and yield the remaining links from its report."""
         probed = engine.run(image, ["doctor", "--json"], _CONTAINER_SECONDS)
         try:
             inside = json.loads(probed.stdout)
-            driver, _, _, *rest = [Link(**link) for link in inside["links"]] + [None] * 2
+            driver, *rest = [Link(**link) for link in inside["links"]]
         except (ValueError, KeyError, TypeError):
             text = probed.refusal or probed.stderr.strip()[-600:]
             cause = f"{image} did not run with the GPU: {text}"
             raise GpuCheckError(
                 "container", cause, known_fix(text, self._machine) or UNKNOWN
             ) from None
-        assert driver
         self._warnings += inside["warnings"]
         if driver.status == "broken":
             raise GpuCheckError("container", f"Within {image}: {driver.detail}", driver.fix or "")
         yield Link("container", "ok", f"{image} sees {driver.detail}")
-        yield from filter(None, rest)
+        yield from rest[2:]  # The links after `docker` and `container`.
 
     def _without_image(self, engine: Engine, can_train_here: bool) -> Link:
         with engine.empty_image() as image:
@@ -146,7 +145,7 @@ class Doctor:
         # An empty image has no program to run, so only an error that we recognise means anything.
         if fix := known_fix(refusal, self._machine):
             cause = f"Docker will not give a container the GPU: {refusal}"
-            raise GpuCheckError("container", cause, fix + _NATIVE_HINT * can_train_here)
+            raise GpuCheckError("container", cause, _or_native(fix, can_train_here))
         unbuilt = "Docker takes a request for the GPU, but no image is built to try it in."
         if not can_train_here:
             service = invocation.SERVICES[self._asked or "tensorflow"]
@@ -179,7 +178,8 @@ class Doctor:
         yield Link("ray", "ok", f"an actor held {label}, and ran the same pass on it")
 
 
-_NATIVE_HINT = " To check training without Docker, pass --native."
+def _or_native(fix: str, can_train_here: bool) -> str:
+    return f"{fix} To check training without Docker, pass --native." if can_train_here else fix
 
 
 class _GpuActor:

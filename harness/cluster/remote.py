@@ -1,5 +1,6 @@
-"""Joins a Ray cluster that is already running, and finds out what its nodes have."""
+"""Joins a Ray cluster that is already running, and asks its nodes what they have and read."""
 
+import os
 import socket
 import tempfile
 from collections.abc import Iterator
@@ -18,8 +19,10 @@ from harness.hardware.gpu_smoke_runner import COMPILING_SECONDS, KERNEL_SECONDS
 from harness.hardware.inventory import Machine
 from harness.plan.resources import MEMORY_PER_PROCESS, check_request
 from harness.runs.files import sources
+from harness.runs.files.kept import Entry, KeptFiles
 
 _MAX_NEW_NODES = 1000
+_FILES_SECONDS = 10
 
 
 @contextmanager
@@ -76,7 +79,8 @@ def take_inventory(study: Study) -> Inventory:
         if not needs_gpu:
             return inventory
     if later := autoscaler_capacity():
-        later = [replace(n, cards=n.cards * (experiment.resources.gpu != "none")) for n in later]
+        if experiment.resources.gpu == "none":
+            later = [replace(n, cards=0) for n in later]
         gpus = (Gpu("on a node that is yet to start"),) * sum(node.cards for node in later)
         cores = sum(node.cores for node in later)
         memory = cores * MEMORY_PER_PROCESS
@@ -97,8 +101,7 @@ def _inventory_of_live_nodes(experiment: Experiment) -> Inventory:
 
     mode, found, answers = experiment.resources.gpu, [], {}
     for each in (each for each in ray.nodes() if each["Alive"]):
-        node = _node(each)
-        node = Node(node.name, node.cores, node.cards * (mode != "none"))
+        node = replace(_node(each), cards=0) if mode == "none" else _node(each)
         found.append(node)
         if node.cores:
             sees_gpus = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}
@@ -199,3 +202,34 @@ def _checked_addresses(address: str) -> tuple[str, str]:
         )
     own = here[0].node_manager_address
     return f"{own}:{port}" if host in ("localhost", "127.0.0.1") else address, own
+
+
+def collect_files(run: Path) -> None:
+    """Keep the files that were first read on the nodes, which may not reach the run.
+
+    A file is copied if this machine has the same one. Otherwise its hash is kept.
+    """
+    import ray
+
+    from harness.runners.deaths import on_node
+
+    kept = KeptFiles(run)
+    workers = (each for each in ray.nodes() if each["Alive"] and "CPU" in each["Resources"])
+    for answer in [on_node(each["NodeID"], _files_here).remote() for each in workers]:
+        with suppress(ray.exceptions.RayError, OSError):  # The node or the run may be lost.
+            for entry in ray.get(answer, timeout=_FILES_SECONDS):
+                _merge(kept, entry)
+
+
+def _files_here() -> list[Entry]:
+    return list(KeptFiles(Path.cwd()).entries.values())
+
+
+def _merge(kept: KeptFiles, entry: Entry) -> None:
+    if known := kept.entries.get(entry.path):
+        if entry.kind not in (known.kind, "unread", "named", "absent") and known.kind != "free":
+            kept.append(entry if entry.kind == "free" else replace(known, kind=entry.kind))
+    elif entry.sha256 and os.path.isfile(entry.path) and not entry.differs_from(entry.path):
+        kept.append(kept.keep(entry.path, entry.kind))
+    else:
+        kept.append(replace(entry, is_copied=False))

@@ -19,9 +19,48 @@ from harness.plan.trial import TrialSpec
 from harness.rllib.config import TrialConfig
 from harness.rllib.env import TRIAL_SPEC
 from harness.rllib.result_keys import rllib_keys
-from harness.rllib.runner_group import RunnerGroup
+from harness.runners.remote import RemoteRunners
+from harness.runners.worker import PolicyWeights, RolloutResult
 from harness.runs.checkpoint import Snapshot
 from harness.runs.result import Result
+
+
+class RunnerGroup(RemoteRunners):
+    """Remote runners that are RLlib's. Its own way of replacing one would retry an environment that
+    always fails for ever, and it has no public method to list, add or end one."""
+
+    def __init__(self, spec: TrialSpec, group: Any) -> None:
+        """`group` is RLlib's EnvRunnerGroup, which has started the first runners."""
+        self._group, self._actors = group, group._worker_manager
+        self._first = dict(enumerate(self._actors.actors().values(), 1))
+        self.callback_metrics: list[Any] = []
+        """What the user's callbacks logged on the runners during the last batch."""
+        super().__init__(spec, group.local_env_runner.rollout_worker, self._make)
+
+    def sample(self, weights: PolicyWeights) -> RolloutResult:
+        result = super().sample(weights)
+        self.callback_metrics = result.callback_metrics
+        return result
+
+    def _make(self, index: int) -> Any:
+        if index in self._first:
+            return self._first.pop(index)
+        runner = self._group._make_worker(
+            env_creator=self._group._env_creator,
+            validate_env=None,
+            worker_index=index,
+            num_workers=self.spec.plan.env_runners,
+            recreated_worker=True,
+            config=self._group._remote_config_obj_ref,
+        )
+        self._actors.add_actors([runner])
+        return runner
+
+    def _end(self, runner: Any) -> None:
+        super()._end(runner)
+        for number, each in list(self._actors.actors().items()):
+            if each is runner:  # A callback's foreach_env_runner would fail on it.
+                self._actors.remove_actor(number)
 
 
 class TrainerAlgorithm(Algorithm, ABC):

@@ -1,8 +1,10 @@
 """Presents our vector environment to RLlib's own samplers, as a MultiAgentEnv."""
 
+from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -14,10 +16,11 @@ from harness.envs.vector.env import MAX_EMPTY_STEPS, MultiAgentVectorEnv
 from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Actions, TimeSteps
 from harness.errors import EnvError
 from harness.plan.trial import TrialSpec
-from harness.rllib.history import AgentStep, History
-from harness.rllib.names import alias, policy_of
+from harness.rllib.names import alias, own_name, policy_of
+from harness.sampling.rollout import LOGITS, Rollout
+from harness.sampling.sampler import Sampler
 from harness.spaces.actions import ActionCodec, unstack
-from harness.spaces.masks import MASK
+from harness.spaces.masks import MASK, MASKED_LOGIT
 from harness.spaces.structure import Space, children
 
 TRIAL_SPEC = "harness/trial_spec"
@@ -26,7 +29,50 @@ _COMMON = "__common__"
 _POLICY_STACKS_AGENT = "agent0"
 """The id for which `episode.last_info_for()` and its like look when they are given none."""
 ById = dict[Hashable, Any]
+
+
+class AgentStep(NamedTuple):
+    row: np.ndarray
+    mask: np.ndarray | None
+    step_type: int
+    reward: float
+    """To learn from: after any clipping and team reward."""
+    own_reward: float
+    observation: Any
+    """The environment's own. It is kept only if there are callbacks."""
+    action: Any
+    """The one that led to this step, nested as RLlib has it."""
+    info: dict[Any, Any]
+
+
 Steps = dict[Hashable, AgentStep]
+
+
+@dataclass
+class History:
+    """What an episode's agents saw, did and earned. RLlib's sampler is given encoded rows and the
+    environment's rewards, so hooks get its observations from here, and the learner its rewards."""
+
+    agents: dict[Hashable, list[AgentStep]] = field(default_factory=lambda: defaultdict(list))
+    """By the id that RLlib knows."""
+    infos: list[Mapping[Hashable, Any]] = field(default_factory=list)
+    """All infos of the reset and of each step. RLlib keeps only those of agents that observe."""
+    waiting_actions: dict[Hashable, Any] = field(default_factory=dict)
+    """Those whose agent has not had its next step yet."""
+
+
+def learned_rewards(rewards: np.ndarray, steps: Sequence[AgentStep]) -> np.ndarray:
+    """The steps' rewards to learn from, plus what hooks have added to RLlib's `rewards`."""
+    added = rewards - np.array([step.own_reward for step in steps], rewards.dtype)
+    return added + np.array([step.reward for step in steps], rewards.dtype)
+
+
+def masks_of(steps: Sequence[AgentStep]) -> np.ndarray | None:
+    """A row of flags for each step, or None if no step has a mask."""
+    example = next((step.mask for step in steps if step.mask is not None), None)
+    if example is None:
+        return None
+    return np.array([np.ones_like(example) if each.mask is None else each.mask for each in steps])
 
 
 class RLlibEnv(MultiAgentEnv):
@@ -219,3 +265,43 @@ def _as_in_rllib(codec: ActionCodec, rows: np.ndarray) -> list[Any]:
         return values.reshape(len(rows), *part.shape)
 
     return unstack(nested(codec.space))
+
+
+class RLlibSampler(Sampler):
+    """RLlib's own sampling loop, for users' connectors and episode callbacks."""
+
+    def __init__(
+        self,
+        rllib_envs: Sequence[RLlibEnv],
+        envs: Sequence[MultiAgentVectorEnv],
+        seeds: Sequence[int],
+    ) -> None:
+        self._episode_stats, self._layout = envs[0].episode_stats, envs[0].layout
+        self._masked: set[str] = set()
+        """The policies that have had a mask. Their batches keep that column."""
+        for rllib_env, env, seed in zip(rllib_envs, envs, seeds, strict=True):
+            rllib_env.attach(env, seed)
+
+    def sample(self, steps: int, *, whole_episodes: bool) -> dict[str, Rollout]:
+        stats = self._episode_stats
+        env_steps, agent_steps = stats.env_steps, stats.agent_steps
+        by_id, taken = self.run_rllib(steps, whole_episodes)
+        rollouts = {own_name(self._layout, key): each for key, each in by_id.items()}
+        # RLlib may have stepped the environments once more than it has handed over.
+        stats.env_steps = env_steps + taken
+        stats.agent_steps = agent_steps + sum(map(len, rollouts.values()))
+        return {name: self._with_masks(name, each) for name, each in rollouts.items()}
+
+    @abstractmethod
+    def run_rllib(self, steps: int, whole_episodes: bool) -> tuple[dict[str, Rollout], int]:
+        """Sample about so many environment steps. Gives rollouts by RLlib's ids, and the count."""
+
+    def _with_masks(self, name: str, rollout: Rollout) -> Rollout:
+        """The masks that the actions were drawn under, which the logits still show."""
+        logits = rollout.columns.get(LOGITS)
+        if logits is None or logits.shape[1] != self._layout.policies[name].actions.logits:
+            return rollout
+        allowed = logits != MASKED_LOGIT
+        if not allowed.all():
+            self._masked.add(name)
+        return rollout.with_columns({MASK: allowed}) if name in self._masked else rollout

@@ -34,7 +34,7 @@ from harness.runs.reader import Location, StoredRun
 from harness.runs.s3.mirror import S3Mirror, is_address
 from harness.runs.summary import Summary
 from harness.signals import Signals
-from harness.training import final, late_files
+from harness.training import final
 from harness.training.tune.recorder import RunRecorder
 
 
@@ -245,7 +245,7 @@ def _fit(prepared: Prepared, recorder: RunRecorder, signals: Signals) -> None:
             try:
                 _import_tuner().fit(prepared, recorder, signals, temp)
                 if experiment.resources.address:
-                    late_files.collect(recorder.run.path)
+                    remote.collect_files(recorder.run.path)
             finally:
                 for text in sources.free_native_outputs():
                     recorder.listener.on_message(f"Warning: {text}")

@@ -9,7 +9,7 @@ import pytest
 from harness.cluster import local
 from harness.inference.final import judge
 from harness.processes import keeper
-from tests.support import USERS_ENVIRONMENT, write
+from tests.support import USERS_ENVIRONMENT, command, write
 from tests.test_processes import is_heard, living, simulator, started_in
 from tests.training.test_resume import rows
 from tests.training.test_runs import ENV, SMALL, summary, training
@@ -65,17 +65,11 @@ def test_a_runner_imports_no_framework_and_no_rllib_though_its_learner_has_one(t
         "        info = {n: n in sys.modules for n in ('torch', 'tensorflow', 'ray.rllib')}\n"
         "        return *super().step(actions)[:4], {'a_0': info}\n"
     )
-    # As on a GPU, the learner needs the framework, which the fork server of the trials imports.
-    program = """
-from dataclasses import replace
-from harness.cli.app import app
-from harness.plan import fast_paths
-stock = fast_paths.FastPaths
-fast_paths.FastPaths = lambda *a, **k: replace(stock(*a, **k), needs_framework=True)
-app()"""
+    # Without the fast paths, as on a GPU, the learner is the framework's.
+    resources = {"gpu": "none", "env_runners": 1, "fast_paths": False}
     settings = SHORT | {"env": {"source": "mine.py:Mine"}, "framework": framework}
-    file = write(tmp_path, settings | {"resources": {"gpu": "none", "env_runners": 1}})
-    line = [sys.executable, "-c", program, "train", file, "--out", "run"]
+    file = write(tmp_path, settings | {"resources": resources})
+    line = command("train", file, "--out", "run")
     result = subprocess.run(line, env=ENV, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     (row,) = rows(tmp_path / "run")

@@ -8,19 +8,30 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from gymnasium import spaces
 from ray.rllib.algorithms.ppo.ppo_tf_policy import PPOTF2Policy
 from ray.rllib.models.tf.tf_action_dist import TFActionDistribution
 from ray.rllib.policy.view_requirement import ViewRequirement
+from ray.rllib.utils.spaces.space_utils import flatten_to_single_ndarray
 
 from harness.backends.tensorflow.model import build_model
 from harness.backends.tensorflow.ops import ops
+from harness.errors import TrialError
 from harness.learning.networks import TARGET
 from harness.models.distribution import Distribution
 from harness.plan.trial import TrialSpec
-from harness.rllib.env import TRIAL_SPEC
+from harness.rllib.env import TRIAL_SPEC, AgentStep, learned_rewards
 from harness.rllib.names import own_name
-from harness.rllib.tensorflow.batches import show
-from harness.sampling.rollout import ADVANTAGES, LOGITS, LOGP, OBS, VALUE_TARGETS, VALUES
+from harness.sampling.rollout import (
+    ACTIONS,
+    ADVANTAGES,
+    LOGITS,
+    LOGP,
+    OBS,
+    REWARDS,
+    VALUE_TARGETS,
+    VALUES,
+)
 from harness.spaces.actions import ActionCodec
 from harness.spaces.encoders import Encoding
 from harness.spaces.observations import ObservationCodec
@@ -31,6 +42,11 @@ NEXT = "harness/next_"
 """A prefix: a model input's value at the step after the trajectory's last."""
 BEFORE_CALLBACK = "harness/before_callback_"
 """A prefix: a column as it was before on_postprocess_trajectory."""
+NEXT_OBS = "new_obs"
+_ENCODED = "harness/"
+"""A prefix: a column as the network has it."""
+_SHOWN = "harness/shown_"
+"""A prefix: a column as it was shown, before any hook."""
 
 
 class SamplingPolicy(PPOTF2Policy):
@@ -159,3 +175,40 @@ class _Distribution(TFActionDistribution):
             parts.append(mean + tf.exp(self._flat.log_std) * noise)
         actions = tf.concat([tf.cast(part, self._codec.dtype) for part in parts], axis=1)
         return tf.reshape(actions, [-1, *(self._codec.flat_space.shape or ())])
+
+
+def show(batch: Any, history: list[AgentStep], unscaled: ObservationCodec) -> None:
+    """Give a trajectory the environment's values. It ends where the agent's `history` does."""
+    if _ENCODED + OBS in batch:
+        return
+    steps = history[-len(batch) - 1 :]
+    del history[:-1]
+    batch[REWARDS] = learned_rewards(batch[REWARDS], steps[1:])
+    # RLlib's functions for advantages ask the network for the value of this input.
+    batch.get_single_step_input_dict = batch.copy(shallow=True).get_single_step_input_dict
+
+    seen = [step.observation for step in steps]
+    if isinstance(unscaled.space, spaces.Box):
+        shape, dtype = unscaled.space.shape, unscaled.space.dtype
+        observations = np.array([np.reshape(each, shape) for each in seen], dtype)
+    else:
+        observations = unscaled.encode(seen, str)
+    actions = np.array([flatten_to_single_ndarray(step.action) for step in steps[1:]])
+    shown = {OBS: observations[:-1], NEXT_OBS: observations[1:], ACTIONS: actions}
+    for key, values in shown.items():
+        batch[_ENCODED + key], batch[_SHOWN + key], batch[key] = batch[key], values, values.copy()
+
+
+def restore(batch: Any) -> None:
+    """Undo `show`. A hook's changes are kept where the network takes the values as shown."""
+    for key in (OBS, NEXT_OBS, ACTIONS) if _ENCODED + OBS in batch else ():
+        encoded, shown = batch[_ENCODED + key], batch[_SHOWN + key]
+        if np.array_equal(batch[key], shown):
+            batch[key] = encoded
+        elif np.array_equal(shown.ravel(), encoded.ravel()):
+            batch[key] = np.asarray(batch[key], encoded.dtype).reshape(encoded.shape)
+        else:
+            raise TrialError(
+                f"A callback changes `{key}` in a batch, but the network takes them encoded. Make "
+                f"the change in an env.wrappers entry, or write to `{_ENCODED + key}`."
+            )

@@ -15,13 +15,10 @@ from harness.envs.adapters import EnvAdapter
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.models.actor import ActionSampler
 from harness.plan.trial import TrialSpec
-from harness.rllib.env import TRIAL_SPEC
-from harness.rllib.history import History, masks_of
+from harness.rllib.env import TRIAL_SPEC, History, RLlibSampler, masks_of
 from harness.rllib.live_envs import LiveEnvRunner, LiveEnvs, context_of, users_env
 from harness.rllib.names import either_id, own_name
-from harness.rllib.sampler import RLlibSampler
-from harness.rllib.tensorflow.batches import NEXT_OBS, restore
-from harness.rllib.tensorflow.policy import BEFORE_CALLBACK, IS_LAST, NEXT
+from harness.rllib.tensorflow.policy import BEFORE_CALLBACK, IS_LAST, NEXT, NEXT_OBS, restore
 from harness.runners.remote import join_trial
 from harness.runners.worker import RolloutWorker
 from harness.sampling.rollout import (

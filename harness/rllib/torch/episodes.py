@@ -19,7 +19,7 @@ from ray.rllib.utils.spaces.space_utils import batch
 
 from harness.envs.layout import EnvLayout
 from harness.errors import TrialError
-from harness.rllib.history import AgentStep, History, learned_rewards
+from harness.rllib.env import AgentStep, History, learned_rewards
 from harness.rllib.names import own_name
 
 _HOOKS = ("episode_created", "episode_start", "episode_step", "episode_end", "sample_end")

@@ -8,24 +8,24 @@ import numpy as np
 import torch
 import tree
 from ray.rllib.connectors.learner import AddOneTsToEpisodesAndTruncate
+from ray.rllib.connectors.module_to_env import GetActions
 from ray.rllib.core.columns import Columns
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 
 from harness.backends.torch import backend
-from harness.backends.torch.actor import ModuleModel
+from harness.backends.torch.actor import ModuleModel, refuse_masked_actions
 from harness.envs.adapters import EnvAdapter
+from harness.envs.layout import EnvLayout
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.errors import TrialError
 from harness.plan.trial import TrialSpec
-from harness.rllib.env import TRIAL_SPEC
+from harness.rllib.env import TRIAL_SPEC, RLlibEnv, RLlibSampler, masks_of
 from harness.rllib.live_envs import LiveEnvRunner, LiveEnvs, context_of
-from harness.rllib.names import rllib_id
-from harness.rllib.sampler import RLlibSampler
+from harness.rllib.names import own_name, rllib_id
 from harness.rllib.torch.callback_metrics import CallbackLogger
 from harness.rllib.torch.episodes import EpisodeViews
-from harness.rllib.torch.masked_actions import GetMaskedActions
 from harness.runners.remote import join_trial
 from harness.runners.worker import RolloutWorker
 from harness.sampling.rollout import (
@@ -41,6 +41,7 @@ from harness.sampling.rollout import (
     VALUE_TARGETS,
     Rollout,
 )
+from harness.spaces.masks import MASKED_LOGIT
 
 _BOOKKEEPING = {Columns.SEQ_LENS, Columns.LOSS_MASK, Columns.EMBEDDINGS, "weights_seq_no"}
 _NOT_INPUTS = {ACTIONS, LOGP, LOGITS, REWARDS, TERMINATED, TRUNCATED}
@@ -189,3 +190,28 @@ def _rollout(batch: dict[str, Any]) -> Rollout:
     seq_lens = loss_mask.sum(axis=1)
     states = [part.numpy()[seq_lens > 0] for part in tree.flatten(batch[Columns.STATE_IN])]
     return Rollout(columns, final_inputs, seq_lens[seq_lens > 0], states)
+
+
+class GetMaskedActions(GetActions):
+    """Applies action masks. RLlib's own connector comes next, and leaves actions that are drawn."""
+
+    def __init__(self, envs: Sequence[RLlibEnv], layout: EnvLayout) -> None:
+        super().__init__()
+        self._envs, self._layout = envs, layout
+
+    def __call__(
+        self, *, rl_module: Any, batch: Any, episodes: Any, shared_data: Any = None, **others: Any
+    ) -> Any:
+        env_of = {episode.id_: env for episode, env in zip(episodes, self._envs, strict=True)}
+        for key, agents in shared_data["memorized_map_structure"].items():
+            allowed = masks_of([env_of[id_].history.agents[agent][-1] for id_, agent in agents])
+            if allowed is None:
+                continue
+            outputs, logits = batch[key], batch[key].get(LOGITS)
+            if logits is not None and logits.shape[-1] == allowed.shape[-1]:
+                flags = torch.from_numpy(allowed).to(logits.device).reshape(logits.shape)
+                outputs[LOGITS] = logits.where(flags, MASKED_LOGIT)
+            self._get_actions(outputs, rl_module[key], others["explore"])
+            codec = self._layout.policies[own_name(self._layout, key)].actions
+            refuse_masked_actions(outputs[ACTIONS].cpu().numpy(), allowed, codec)
+        return batch
