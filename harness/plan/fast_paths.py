@@ -239,14 +239,11 @@ class Chooser:
             "resources.act_on is cpu": experiment.resources.act_on == "cpu",
             "the batch comes in pieces": spec.plan.env_runners
             or experiment.rllib.env_runners.rollout_fragment_length,
-            "a model is custom, recurrent or has a central critic": any(
-                each.custom or each.rnn or each.critic == "central" for each in models
-            ),
+            "a model is custom": any(each.custom for each in models),
             "a policy is scripted or frozen": layout.fixed
             or any(map(experiment.is_frozen, layout.policies)),
-            "there are masks or stacked frames": any(
-                each.masked or each.frames for each in policies
-            ),
+            "there are stacked frames": any(each.frames for each in policies),
+            "state() is not a Box": layout.state and not isinstance(layout.state.space, spaces.Box),
             "a space is nested, or its observations are not a Box": not all(
                 isinstance(each.observations.space, spaces.Box) and _is_plain(each.actions.space)
                 for each in policies

@@ -303,6 +303,44 @@ class Tensors:
         return [self.torch.stack([self.worlds % 4, self.steps, sign], 1) for sign in self.signs]
 
 
+class RichTensors(Tensors):
+    """It draws no random numbers, and has masks for two steps in three, and perhaps a state."""
+
+    def __init__(self, has_state=False, allows_nothing=False, **others):
+        super().__init__(**others)
+        self.options = None if others.get("continuous") else self.worlds[:3]
+        if self.options is not None:
+            self.action_space = Tuple([Discrete(3)] * 2)
+        self.has_state, self.allows_nothing, self.calls = has_state, allows_nothing, 0
+
+    def reset(self, seed=None):
+        self.calls = 0
+        return super().reset(), self.masks()
+
+    def reset_at(self, index):
+        return super().reset_at(index), self.masks()
+
+    def step(self, actions):
+        self.calls += 1
+        last_state = self.torch.stack([self.worlds, self.steps + 1], 1)
+        seen, _, *flags, info = super().step(actions)
+        rewards = [each.reshape(-1) * (n + 1.0) + self.worlds for n, each in enumerate(actions)]
+        return seen, rewards, *flags, info | self.masks() | {"final_state": last_state}
+
+    def state(self):
+        return self.torch.stack([self.worlds, self.steps], 1) if self.has_state else None
+
+    def draw(self):
+        return self.torch.stack([(self.worlds + self.calls * n) % 3 - 1.0 for n in (1, 2)])
+
+    def masks(self):
+        if self.options is None:
+            return {}
+        allowed = self.options != (self.worlds + self.calls)[:, None] % 3
+        is_faulty = self.allows_nothing and self.calls > 400
+        return {"action_mask": allowed & (not is_faulty), "_action_mask": self.steps % 3 != 2}
+
+
 class Camera(gymnasium.Env):
     """Two pictures with numbers between them. From step `floats_from`, one is not of bytes."""
 

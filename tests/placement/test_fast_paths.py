@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from harness.plan.trial import FastPaths
+from harness.runners.worker import SamplingFault
 from tests.backends.support import assert_learn_alike, sample, settings, train_until
-from tests.envs.test_batched import assert_follows_the_counters
+from tests.envs.test_batched import assert_follows_the_counters, needs_vmas
 from tests.learning import test_stack
 from tests.placement.models import MODELS, ONLY_TORCH, config_of, with_custom
 from tests.support import warned
@@ -89,6 +90,113 @@ def test_sampling_on_the_gpu_gives_each_world_its_own_episodes(build, gpu, mode)
         np.testing.assert_array_equal(rollout.columns["rewards"], is_right)
 
 
+def rich(model, env=(), algorithm="PPO", **args):
+    config = settings("batched.py:RichTensors", algorithm, {"device": "cuda"} | args)
+    config["model"] = config.get("model", {}) | {"critic": "central"} | model
+    config["env"] |= {"normalize": True, "agent_id": True, "team_reward": "sum"} | dict(env)
+    return config
+
+
+def trajectories(rollout):
+    """Each one's columns, whether or not they are in the store. The order is that of the inputs."""
+    store = {key: each.cpu().numpy() for key, each in rollout.store.items()}
+    table, is_final = rollout.with_final_rows()
+    columns = dict(table.columns)
+    if store:
+        columns |= {key: each[table.columns["store_row"]] for key, each in store.items()}
+        del columns["store_row"]
+    for key in columns.keys() & {"actions", "action_dist_inputs", "action_mask"}:
+        columns[key][is_final] = 0
+    if table.seq_lens is not None:
+        columns["seq_lens"] = table.seq_lens.repeat(table.seq_lens)
+        columns["states"] = np.hstack(table.states).repeat(table.seq_lens, axis=0)
+    ends = np.flatnonzero(is_final | columns["terminateds"])[:-1] + 1
+    found = [
+        {k: v[rows] for k, v in columns.items()} for rows in np.split(np.arange(len(table)), ends)
+    ]
+    return sorted(found, key=lambda each: each["obs"].round(3).tolist())
+
+
+MEMORY = {"rnn": "lstm", "lstm_use_prev_action": True, "lstm_use_prev_reward": True}
+MEMORY["max_seq_len"] = 2
+
+
+@pytest.mark.parametrize("mode", [None, "NEXT_STEP", "SAME_STEP"])
+@pytest.mark.parametrize(
+    ("model", "env", "args", "policies"),
+    [
+        ({}, {}, {}, "shared"),
+        (MEMORY, {"global_state": "mean"}, {}, "shared"),
+        (MEMORY | {"rnn": "gru"}, {}, {"has_state": True, "continuous": True}, "per_agent"),
+        (
+            {"rnn": "gru", "critic": "own"},
+            {"normalize": False, "team_reward": None},
+            {},
+            "per_agent",
+        ),
+    ],
+    ids=["side by side", "mean", "state", "own"],
+)
+def test_sampling_there_gives_the_hosts_rollouts(
+    build, gpu, monkeypatch, mode, model, env, args, policies
+):
+    from harness.backends.torch import ops, tensor_policy
+    from harness.models.actor import ActionSampler
+
+    # The two draw different random numbers, so both act greedily.
+    draw = ActionSampler.__call__
+    monkeypatch.setattr(ActionSampler, "__call__", lambda a, b, _, c=None: draw(a, b, False, c))
+    monkeypatch.setattr(tensor_policy, "sample", lambda each, **_: ops.sample(each, explore=False))
+    config = rich(model, env, mode=mode, **args) | {"policies": policies}
+    there, host = build(config, gpus=1, paths="planned"), build(config, gpus=1)
+    assert there.spec.paths.samples_on_gpu
+    weights = host.policy_weights()
+    for _ in range(3):
+        found, expected = (each.runners.local_worker.sample(27, weights) for each in (there, host))
+        for key in ("env_steps", "agent_steps", "episodes", "masks_seen", "info_masks"):
+            assert getattr(found.episode_stats, key) == getattr(expected.episode_stats, key) or (
+                key == "episodes" and args.get("continuous")
+            )
+        for name, rollout in expected.rollouts.items():
+            assert found.rollouts[name].store
+            pairs = zip(trajectories(found.rollouts[name]), trajectories(rollout), strict=True)
+            for ours, theirs in pairs:
+                assert ours.keys() == theirs.keys()
+                for key in theirs:
+                    np.testing.assert_allclose(ours[key], theirs[key], atol=1e-4, err_msg=key)
+        for name, stats in expected.observation_stats.items():
+            np.testing.assert_allclose(
+                found.observation_stats[name].table(), stats.table(), atol=1e-9
+            )
+
+
+@pytest.mark.parametrize("algorithm", ["PPO", "APPO"])
+def test_it_learns_there_with_a_central_critic_memory_and_masks(build, gpu, algorithm):
+    trainer = build(rich(MEMORY, algorithm=algorithm, num_envs=12), gpus=1, paths="planned")
+    first = trainer.step().row()
+    assert trainer.spec.paths.samples_on_gpu and not warned(first, "fast path")
+    train_until(trainer, first["return_mean"] + 4)
+
+
+@needs_vmas
+def test_mappo_on_vmas_is_sampled_there(build, gpu):
+    args = {"scenario": "navigation", "num_envs": 10, "n_agents": 2, "max_steps": 3}
+    config = {"preset": "mappo", "training": {"train_batch_size": 40, "num_epochs": 1}}
+    config["env"] = {"source": "vmas:make_env", "args": args | {"device": "cuda"}}
+    trainer = build(config, gpus=1, paths="planned")
+    result = trainer.step().row()
+    assert result["episode_len_mean"] == 3 and not warned(result, "fast path")
+    assert sample(trainer, 10)["shared"].store["critic_view"].is_cuda
+
+
+def test_a_mask_that_allows_nothing_there_names_its_agent(build, gpu):
+    trainer = build(rich({}, mode="SAME_STEP", allows_nothing=True), gpus=1, paths=SAMPLING)
+    with pytest.raises(
+        SamplingFault, match=r"agent_0, world 0, step .: action_mask allows nothing"
+    ):
+        sample(trainer, 1640)
+
+
 def test_the_end_of_a_batch_there_is_no_termination_even_if_a_time_limit_is(build, gpu):
     config = tensors()
     config["env"]["time_limit"] = "terminal"
@@ -108,9 +216,14 @@ def test_it_learns_there_with_the_environments_settings(build, gpu, algorithm, c
     np.testing.assert_allclose(stats.deviation[[0, 2]] * 8, [1.25**0.5, 1], atol=0.05)
 
 
-def test_a_step_of_sampling_there_copies_nothing_to_the_host(build, gpu):
+@pytest.mark.parametrize("has_state", [None, False, True])
+def test_a_step_of_sampling_there_copies_nothing_to_the_host(build, gpu, has_state):
+    config = tensors(mode="SAME_STEP")
+    if has_state is not None:
+        config = rich(MEMORY, mode="SAME_STEP", has_state=has_state)
+
     def waits(paths, steps):
-        trainer = build(tensors(mode="SAME_STEP"), gpus=1, paths=paths)
+        trainer = build(config, gpus=1, paths=paths)
         sample(trainer)
         with gpu.counting_waits() as found:
             sample(trainer, steps)

@@ -116,5 +116,7 @@ def test_an_environment_on_the_gpu_is_sampled_there_or_the_plan_says_why_not():
     worlds = WorldsLayout(64, is_on_gpu=True)
     paths, text = choose(DENSE, worlds=worlds, policies="per_agent")
     assert paths.samples_on_gpu and len(paths.acting_on_gpu) == 4 and "stay on the GPU" in text
-    paths, text = choose(DENSE, worlds=worlds, model={"rnn": "gru"})
-    assert not paths.samples_on_gpu and "copied to the host: a model is custom, recurrent" in text
+    paths, text = choose(DENSE, worlds=worlds, model={"rnn": "gru", "critic": "central"})
+    assert paths.samples_on_gpu
+    paths, text = choose(DENSE, worlds=worlds, resources={"act_on": "cpu"})
+    assert not paths.samples_on_gpu and "copied to the host: resources.act_on is cpu" in text

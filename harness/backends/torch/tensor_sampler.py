@@ -1,13 +1,11 @@
 """Samples a batched environment whose tensors are on the GPU.
 
-Observations, actions and logits stay there, in the rollout's store. Rewards, flags and
-log-probabilities come to the host once for each batch, for the advantages and the returns.
+Observations, actions, logits and the global state stay there, in the rollout's store. The other
+columns come to the host once for each batch, for the advantages, the returns and the checks.
 """
 
 import math
-import time
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -15,32 +13,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.backends.torch.tensor_policy import TensorPolicy
+from harness.backends.torch.tensor_policy import TensorEncoder, TensorPolicy
 from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.batched.arrays import on_host
 from harness.envs.batched.infos import info_numbers
 from harness.envs.batched.worlds import ByAgent, WorldsStep
-from harness.envs.layout import AgentValidator
 from harness.envs.vector.episode_stats import EpisodeStats
+from harness.envs.vector.global_state import GLOBAL_STATE, STATE
 from harness.envs.vector.info_sums import InfoSum
 from harness.envs.vector.normalizer import Normalizer
-from harness.envs.vector.world_batch import WorldEpisodes
-from harness.errors import EnvError, FastPathError
+from harness.envs.vector.timestep import NEXT
+from harness.envs.vector.world_batch import WorldBatch
+from harness.errors import FastPathError
 from harness.plan.trial import TrialSpec
 from harness.runners.gpu_acting import ModelOnGpu
 from harness.sampling.rollout import (
-    ACTIONS,
-    LOGITS,
     LOGP,
     OBS,
     REWARDS,
     STORE_ROW,
     TERMINATED,
     TRUNCATED,
+    Columns,
     Rollout,
 )
 from harness.sampling.sampler import Sampler
-from harness.spaces.masks import mask_in
+from harness.spaces.masks import MASK
 
 Block = dict[str, dict[str, Tensor]]
 """For each policy, its columns for all of its agents in all worlds at one time."""
@@ -57,145 +55,197 @@ class TensorSampler(Sampler):
         stats: EpisodeStats,
     ) -> None:
         self._spec, self._worlds, self._stats = spec, adapter.worlds, stats
-        validator, self._step = AgentValidator(spec.layout), adapter.worlds.reset(seed)
-        admitted = {agent: validator.admit(agent, adapter) for agent in adapter.worlds.agents}
-        self._policy_names = [name for name, _ in admitted.values()]
-        self._episodes = WorldEpisodes(self._policy_names, adapter.worlds.count, stats)
+        self._batch = batch = WorldBatch([adapter], spec.layout, spec.experiment, stats, ())
+        """The host's, for its count of episodes and its rules for masks. It takes no steps."""
+        self._step = batch.reset_all(seed)
+        seen, self._policies = self._step.observations, dict[str, TensorPolicy]()
+        self._convert = partial(torch.as_tensor, device=next(iter(seen.values())).device)
+        self._state_encoder = None
+        try:
+            for name in dict.fromkeys(batch.policy_names):
+                parts = spec.network_of(name), models[name], normalizers.get(name)
+                self._policies[name] = TensorPolicy(name, batch, *parts, self._step)
+            if spec.layout.state:
+                states = self._convert(self._worlds.states())
+                self._state_encoder = TensorEncoder(
+                    spec.layout.state, normalizers.get(STATE), states
+                )
+        except (RuntimeError, TypeError) as error:
+            raise FastPathError.of(error) from None
         self._has_ended = np.zeros(adapter.worlds.count, bool)
-        self._is_resetting: Tensor | None = None
+        self._is_resetting = self._no_world = self._convert(self._has_ended.copy())
         """Which worlds will spend the next step on a reset."""
-        self._policies = {}
-        for name in dict.fromkeys(self._policy_names):
-            codecs = {agent: codec for agent, (own, codec) in admitted.items() if own == name}
-            arguments = models[name], normalizers.get(name), self._step.observations
-            try:
-                self._policies[name] = TensorPolicy(spec.layout.policies[name], codecs, *arguments)
-            except (RuntimeError, TypeError) as error:
-                raise FastPathError.of(error) from None
+        self._blocks: list[Block] = []
 
     @torch.no_grad()
     def sample(self, steps: int, *, whole_episodes: bool) -> dict[str, Rollout]:
-        for policy in self._policies.values():
-            policy.begin_batch()
-        blocks = [self._block(self._step.observations, are_new=False)]
+        self._blocks = self._blocks or [self._first_block(~self._no_world)]
         self._places: list[tuple[int, int]] = []
         """For each step, the block that it acted on and the block that followed."""
-        goal, outcomes, are_real = self._stats.env_steps + steps, [], []
+        goal, outcomes, times = self._stats.env_steps + steps, [], []
         while (missing := goal - self._stats.env_steps) > 0:  # Resets may take up some steps.
-            outcomes.append(self._run(blocks, math.ceil(missing / self._worlds.count)))
-            are_real.append(self._count_episodes(outcomes[-1]))
-        for policy in self._policies.values():
-            policy.end_batch()
-        return self._rollouts(blocks, np.concatenate(outcomes), np.concatenate(are_real))
+            outcomes.append(self._run(math.ceil(missing / self._worlds.count)))
+            times.append(self._count_episodes(outcomes[-1]))
+        for encoder in filter(
+            None, [self._state_encoder, *(p.encoder for p in self._policies.values())]
+        ):
+            encoder.hand_back()
+        rollouts = self._rollouts(np.concatenate(outcomes), np.concatenate(times))
+        del self._blocks[:-1]
+        return rollouts
 
-    def _run(self, blocks: list[Block], steps: int) -> np.ndarray:
+    def finish_episodes(self, max_steps: int) -> tuple[dict[str, Rollout], bool]:
+        return {}, True
+
+    def _run(self, steps: int) -> np.ndarray:
         """Returns, by step and by world, the two flags and then each agent's reward."""
         outcomes, infos = [], defaultdict[tuple[str, bool], Any](int)
         for _ in range(steps):
-            self._places.append((len(blocks) - 1, len(blocks)))
-            step = self._act_and_step(blocks[-1])
-            if step.last_observations is not step.observations:
-                blocks.append(self._block(step.last_observations, are_new=False))
-            blocks.append(self._block(step.observations, are_new=True))
+            is_stepping = ~self._is_resetting
+            step = self._act_and_step(is_stepping)
             numbers = step.terminated, step.truncated, *step.rewards.values()
             outcomes.append(torch.stack([each.float() for each in numbers], 1))
-            for name, is_bool, sums in self._info_sums(step):
-                infos[name, is_bool] += sums
+            ended = step.terminated | step.truncated
+            for info in step.step_infos.values():
+                for name, given, has in info_numbers(info, is_stepping, ended, self._convert):
+                    values = torch.where(has, given.double(), 0)
+                    last = torch.where(ended, values, 0), (has & ended).double()
+                    sums = torch.stack([values, has.double(), *last]).sum(1)
+                    infos[name, given.dtype == torch.bool] += sums
         for (name, is_bool), sums in infos.items():
             total, count, last_total, last_count = sums.tolist()
             more = InfoSum(is_bool, total, int(count), last_total, int(last_count))
             self._stats.infos.add_sum(name, more)
         return torch.stack(outcomes).cpu().numpy()
 
-    def _info_sums(self, step: WorldsStep) -> Iterator[tuple[str, bool, Tensor]]:
-        """For each key, the fields of an InfoSum."""
-        ended = step.terminated | step.truncated
-        counted = torch.ones_like(ended) if self._is_resetting is None else ~self._is_resetting
-        if self._worlds.resets_on_next_step:
-            self._is_resetting = ended & counted
-        convert = partial(torch.as_tensor, device=ended.device)
-        for info in step.step_infos.values():
-            for name, numbers, has in info_numbers(info, counted, ended, convert):
-                values = torch.where(has, numbers.double(), 0)
-                last = torch.where(ended, values, 0), (has & ended).double()
-                sums = torch.stack([values, has.double(), *last]).sum(1)
-                yield name, numbers.dtype == torch.bool, sums
-
-    def finish_episodes(self, max_steps: int) -> tuple[dict[str, Rollout], bool]:
-        return {}, True
-
-    def _block(self, observations: ByAgent, *, are_new: bool) -> Block:
-        policies = self._policies.items()
-        return {name: {OBS: each.rows(observations, are_new=are_new)} for name, each in policies}
-
-    def _act_and_step(self, block: Block) -> WorldsStep:
-        actions, env = dict[Any, Any](), self._spec.experiment.env
+    def _act_and_step(self, is_stepping: Tensor) -> WorldsStep:
+        actions, blocks = dict[Any, Any](), self._blocks
+        self._places.append((len(blocks) - 1, len(blocks)))
         for name, policy in self._policies.items():
-            columns, own = policy.act(block[name][OBS])
-            block[name] |= columns
+            columns, own = policy.act(blocks[-1][name])
+            blocks[-1][name] |= columns
             actions |= own
-        started = time.perf_counter()
-        self._step = self._worlds.step(actions)
-        self._stats.env_seconds += time.perf_counter() - started
-        masks = (
-            mask_in(None, info, self._spec.layout.mask_key) for info in self._step.infos.values()
-        )
-        if env.action_mask and any(each is not None for each in masks):
-            raise EnvError(
-                "An action_mask has come that the checks did not see, and sampling on the GPU "
-                "applies none. Set env.action_mask to true or false."
-            )
+        self._step = step = self._batch.timed(self._worlds.step, actions)
+        ended = step.terminated | step.truncated
+        if self._worlds.resets_on_next_step:
+            self._is_resetting = ended & is_stepping
+        seen = step.last_observations, step.step_infos, step.last_states
+        blocks.append(last := self._block(*seen, is_new=~self._no_world, goes_on=is_stepping))
+        if step.last_observations is not step.observations:
+            self._batch.require_masks_again(step)
+            blocks.append(first := self._first_block(ended))
+            for name, policy in self._policies.items():
+                is_reset = policy.by_row(ended)[:, None]
+                first[name] = {k: v.where(is_reset, last[name][k]) for k, v in first[name].items()}
         return self._step
 
-    def _rollouts(
-        self, blocks: list[Block], outcomes: np.ndarray, is_real: np.ndarray
-    ) -> dict[str, Rollout]:
-        experiment, terminated = self._spec.experiment, outcomes[..., 0] != 0
-        ended, rewards = outcomes[..., :2].max(axis=2) != 0, outcomes[..., 2:]
-        terminated = ended.copy() if experiment.env.time_limit == "terminal" else terminated
+    def _first_block(self, is_new: Tensor) -> Block:
+        """After a reset. Only the rows of the worlds that are new mean anything."""
+        step = self._step
+        return self._block(step.observations, step.infos, None, is_new, self._no_world)
+
+    def _block(
+        self, observations: ByAgent, infos: ByAgent, states: Any, is_new: Tensor, goes_on: Tensor
+    ) -> Block:
+        policies, layout = self._policies.items(), self._spec.layout
+        seen = {n: p.encoder(p.joined(observations), p.by_row(is_new)) for n, p in policies}
+        block = {n: p.inputs(seen[n], infos, self._step.rewards, goes_on) for n, p in policies}
+        if central := [name for name in block if layout.policies[name].critic_inputs]:
+            state = self._global_state(seen, states, is_new)
+            for name in central:
+                block[name][GLOBAL_STATE] = self._policies[name].by_row(state)
+        return block
+
+    def _global_state(self, seen: dict[str, Tensor], states: Any, is_new: Tensor) -> Tensor:
+        """As in envs/vector/global_state.py, but simpler, as a world's agents are all present."""
+        if self._state_encoder:
+            states = self._worlds.states() if states is None else states
+            return self._state_encoder(self._convert(states), is_new)
+        layout, worlds, parts = self._spec.layout, self._worlds.count, list[Tensor]()
+        zeros = partial(torch.zeros, worlds, device=is_new.device)
+        for name, spaces in layout.policies.items():
+            if name not in seen:  # It has no agent in this stage.
+                parts.append(zeros(0 if layout.is_fixed_team else spaces.observations.size + 1))
+                continue
+            agents, rows = self._policies[name].agents, seen[name].unflatten(0, (-1, worlds))
+            if layout.is_fixed_team:
+                parts += [rows[n] for n in np.argsort(list(map(str, agents))).tolist()]
+            else:
+                parts += [rows.mean(0), zeros(1) + math.log1p(len(agents))]
+        return torch.cat(parts, 1)
+
+    def _rollouts(self, outcomes: np.ndarray, times: np.ndarray) -> dict[str, Rollout]:
+        experiment, names = self._spec.experiment, np.array(self._batch.policy_names)
+        ended, rewards = outcomes[..., :2].max(axis=2) != 0, outcomes[..., 2:].astype(np.float64)
+        terminated = (
+            ended.copy() if experiment.env.time_limit == "terminal" else outcomes[..., 0] != 0
+        )
         ended[-1] = True
         if kind := experiment.env.team_reward:
-            team = rewards[..., list(map(experiment.learns, self._policy_names))]
+            team = rewards[..., list(map(experiment.learns, names))]
             rewards = np.broadcast_to(getattr(team, kind)(2, keepdims=True), rewards.shape)
         if limit := experiment.rllib.environment.clip_rewards:
             rewards = rewards.clip(-limit, limit)
 
-        worlds, times = np.nonzero(is_real.T)
+        worlds, steps = np.nonzero(times.T >= 0)
         rollouts, places = {}, np.array(self._places)
         for name in self._policies:
-            seats = np.flatnonzero(np.array(self._policy_names) == name)
-            agent = np.arange(len(seats)).repeat(len(times))
-            when, where = np.tile(times, len(seats)), np.tile(worlds, len(seats))
+            seats = np.flatnonzero(names == name)
+            agent = np.arange(len(seats)).repeat(len(steps))
+            when, where = np.tile(steps, len(seats)), np.tile(worlds, len(seats))
             rows, following = (places[when].T * len(seats) + agent) * self._worlds.count + where
-            store = _joined([block[name] for block in blocks])
-            is_cut = (ended & ~terminated)[when, where]
             columns = {
                 OBS: np.zeros((len(rows), 0), np.float32),
                 STORE_ROW: rows,
-                LOGP: on_host(store.pop(LOGP))[rows],
                 REWARDS: rewards[when, where, seats[agent]],
                 TERMINATED: terminated[when, where],
-                TRUNCATED: is_cut,
+                TRUNCATED: (is_cut := (ended & ~terminated)[when, where]),
             }
             final_inputs = {OBS: columns[OBS][is_cut], STORE_ROW: following[is_cut]}
-            rollouts[name] = Rollout(columns, final_inputs, store=store)
+            rollouts[name] = self._completed(name, columns, final_inputs, times[when, where])
             self._stats.agent_steps += len(rows)
         return rollouts
 
+    def _completed(self, name: str, columns: Columns, final: Columns, times: np.ndarray) -> Rollout:
+        """With what comes from the blocks. `times` are the rows' places in their episodes."""
+        policy, rows = self._policies[name], columns[STORE_ROW]
+        first, blocks = self._blocks[0][name], [each[name] for each in self._blocks]
+        # Final observations have no action. Fill in dummy ones, so that columns have one length.
+        store = {key: torch.cat([each.get(key, first[key]) for each in blocks]) for key in first}
+        columns[LOGP], masks = on_host(store.pop(LOGP))[rows], store.pop(MASK)
+
+        def who(row: int) -> str:
+            agent, world = divmod(rows[row] % len(first[OBS]), self._worlds.count)
+            return f"Agent {policy.agents[agent]}, world {world}, step {times[row]}"
+
+        if self._batch.applies_masks(name, has_seen_one=False):
+            given = on_host(masks)[rows]
+            facts = given[:, 0] != 0, np.full(len(rows), NEXT), times
+            columns[MASK] = self._batch.mask_column(name, lambda: given[:, 1:], *facts, who)
+            final[MASK] = np.ones((len(final[OBS]), columns[MASK].shape[1]), bool)
+        if not policy.state_keys:
+            return Rollout(columns, final, store=store)
+        numbers, is_start = (
+            np.arange(len(rows)),
+            np.roll(columns[TERMINATED] | columns[TRUNCATED], 1),
+        )
+        in_trajectory = numbers - np.maximum.accumulate(numbers * is_start)
+        starts = numbers[
+            in_trajectory % self._spec.experiment.settings_of(name).model.max_seq_len == 0
+        ]
+        first_rows = self._convert(rows[starts])
+        states = [on_host(store.pop(key)[first_rows]) for key in policy.state_keys]
+        return Rollout(columns, final, np.diff(starts, append=len(rows)), states, store)
+
     def _count_episodes(self, outcomes: np.ndarray) -> np.ndarray:
-        """Returns which steps of which worlds were real, and not spent on a reset."""
+        """Returns each step's place in its world's episode, or -1 if it was spent on a reset."""
         ended, rewards = outcomes[..., :2].max(axis=2) != 0, outcomes[..., 2:]
-        is_real = np.ones_like(ended)
-        for paid, has_ended, real in zip(rewards, ended, is_real, strict=True):
-            real &= ~(self._has_ended & self._worlds.resets_on_next_step)
-            self._has_ended = has_ended & real
-            self._episodes.add(paid, real, self._has_ended)
-            self._episodes.begin(self._has_ended)
-        self._stats.env_steps += int(is_real.sum())
-        return is_real
-
-
-def _joined(blocks: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """A block that nobody acted on borrows the first one's actions, which are never read."""
-    keys = OBS, ACTIONS, LOGITS, LOGP
-    return {key: torch.cat([each.get(key, blocks[0][key]) for each in blocks]) for key in keys}
+        running, times = self._batch.running, []
+        for paid, has_ended in zip(rewards, ended, strict=True):
+            is_real = ~(self._has_ended & self._worlds.resets_on_next_step)
+            times.append(np.where(is_real, running.lengths, -1))
+            self._has_ended = has_ended & is_real
+            running.add(paid, is_real, self._has_ended)
+            running.begin(self._has_ended)
+            self._stats.env_steps += int(is_real.sum())
+        return np.array(times)

@@ -121,16 +121,21 @@ def timed_out(info: Any, ended: Any) -> Any:
     return result
 
 
+def marked_masks(observations: Any, info: Any, key: str) -> tuple[Any, Any]:
+    """One agent's masks as they were given, and the marks of the worlds that have one, or None."""
+    if (masks := mask_in(observations, None, key)) is not None:
+        return masks, None
+    parents, dot, name = key.rpartition(".")
+    return mask_in(None, info, key), mask_in(None, info, f"{parents}{dot}_{name}")
+
+
 def masks_in(
     observations: Any, info: Any, key: str, worlds: int
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """One agent's masks on the host, and which worlds have one."""
-    marks = None
-    if (masks := mask_in(observations, None, key)) is None:
-        if (masks := mask_in(None, info, key)) is None:
-            return None
-        parents, dot, name = key.rpartition(".")
-        marks = mask_in(None, info, f"{parents}{dot}_{name}")
+    masks, marks = marked_masks(observations, info, key)
+    if masks is None:
+        return None
     if isinstance(masks, Mapping | tuple):
         masks = _objects([of_world(masks, world) for world in range(worlds)])
     return on_host(masks), np.ones(worlds, bool) if marks is None else on_host(marks) != 0

@@ -107,7 +107,7 @@ class ArrayEnvBatch(EnvBatch):
         return sum(int(count) for name, count in counts if name in policies)
 
     def _checked(self, call: Any, argument: Any) -> ArrayStep:
-        if not isinstance(step := self._timed(call, argument), ArrayStep):
+        if not isinstance(step := self.timed(call, argument), ArrayStep):
             raise EnvError(f"{call.__name__}() returned {step!r:.60}, not an ArrayStep.")
         return step
 
@@ -160,10 +160,10 @@ class ArrayEnvBatch(EnvBatch):
                     if not len(picks := is_own[seats].nonzero()[0]):
                         continue
                     own, chosen = own.take(picks), indices[picks]
-                if self._applies_masks(name, has_seen_one=any(has_masks)):
+                if self.applies_masks(name, has_seen_one=any(has_masks)):
                     given, at = partial(_stacked_masks, seating, masks, chosen), chosen // count
                     facts = np.array(has_masks)[at], own.step_types, times[at]
-                    allowed = self._read_masks(name, given, *facts, partial(describe, chosen))
+                    allowed = self.mask_column(name, given, *facts, partial(describe, chosen))
                     own = TimeSteps(*own[:5], {**own.extras, MASK: allowed})
                 self._queued[name].append(own)
 

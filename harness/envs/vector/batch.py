@@ -83,13 +83,13 @@ class EnvBatch(ABC):
         queued, self._queued = self._queued, defaultdict(list)
         return {name: TimeSteps.join(parts) for name, parts in queued.items()}
 
-    def _timed(self, call: Callable[[Any], Any], argument: Any) -> Any:
+    def timed(self, call: Callable[[Any], Any], argument: Any) -> Any:
         started = time.perf_counter()
         step = call(argument)
         self.stats.env_seconds += time.perf_counter() - started
         return step
 
-    def _applies_masks(self, name: str, *, has_seen_one: bool) -> bool:
+    def applies_masks(self, name: str, *, has_seen_one: bool) -> bool:
         """A policy applies masks from the first that the environment shows, unless they are off."""
         if has_seen_one:
             self.stats.masks_seen.add(name)
@@ -97,7 +97,7 @@ class EnvBatch(ABC):
                 self._masked.add(name)
         return name in self._masked
 
-    def _read_masks(
+    def mask_column(
         self,
         name: str,
         given: Callable[[], Sequence[Any] | np.ndarray],

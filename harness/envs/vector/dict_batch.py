@@ -75,7 +75,7 @@ class DictEnvBatch(EnvBatch):
         if (adapter := self.adapters[env]) is not self._validated[env]:
             self._validator, self._validated[env] = AgentValidator(self.layout), adapter
         self._episodes[env] = self.stats.new_episode()
-        self._add_timesteps(env, self._timed(adapter.reset, seed))
+        self._add_timesteps(env, self.timed(adapter.reset, seed))
 
     def decoded(
         self, envs: Iterable[int], chosen: dict[str, Actions]
@@ -98,7 +98,7 @@ class DictEnvBatch(EnvBatch):
         actions, done_envs = self.decoded(envs, actions_by_policy), []
         for env in envs:
             adapter, episode = self.adapters[env], self._episodes[env]
-            step = self._timed(adapter.step, actions[env])
+            step = self.timed(adapter.step, actions[env])
             episode.length += 1
             if episode.length > self.stats.longest:
                 self.stats.longest = episode.length
@@ -139,10 +139,10 @@ class DictEnvBatch(EnvBatch):
             return _describe_agent(ids[row], steps[row])
 
         rows, extras = self._policies[name].encode(observations, who)
-        if self._applies_masks(name, has_seen_one=bool(masks)):
+        if self.applies_masks(name, has_seen_one=bool(masks)):
             given, has_mask = list(map(masks.get, range(len(rows)))), np.zeros(len(rows), bool)
             has_mask[list(masks)] = True
-            extras[MASK] = self._read_masks(
+            extras[MASK] = self.mask_column(
                 name, lambda: given, has_mask, step_types, np.array(steps), who
             )
         return TimeSteps(slots, envs, step_types, rewards, rows, extras)

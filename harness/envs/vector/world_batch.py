@@ -9,7 +9,7 @@ import numpy as np
 from harness.envs.adapters import Agent
 from harness.envs.batched.adapter import OneWorldAdapter
 from harness.envs.batched.arrays import on_host
-from harness.envs.batched.infos import info_numbers, masks_in
+from harness.envs.batched.infos import info_numbers, marked_masks, masks_in
 from harness.envs.batched.methods import is_gymnasiums_own
 from harness.envs.batched.worlds import ByAgent, WorldsStep
 from harness.envs.layout import AgentValidator
@@ -63,35 +63,39 @@ class WorldBatch(EnvBatch):
             self.layout.worlds.autoreset, reads_state=bool(self.layout.state)
         )
         admitted = map(partial(AgentValidator(self.layout).admit, adapter=adapter), self._agents)
-        self._names, self._codecs = zip(*admitted, strict=True)
-        self._groups = [self._batched_as[name] for name in self._names]
-        self._running = WorldEpisodes(self._names, self._count, self.stats)
+        self.policy_names, self.codecs = zip(*admitted, strict=True)
+        self._groups = [self._batched_as[name] for name in self.policy_names]
+        self.running = WorldEpisodes(self.policy_names, self._count, self.stats)
         self._has_ended = np.zeros(self._count, bool)
         self._last: WorldsStep | None = None
         self._last_states: Any = None
         self._masked_at_first: list[Agent] = []
 
+    def reset_all(self, seed: int | None) -> WorldsStep:
+        step: WorldsStep = self.timed(self._worlds.reset, seed)
+        self._masked_at_first = [a for a in self._agents if self._has_masks(step, a)]
+        return step
+
     def reset(self, env: int, seed: int | None) -> None:
         """The first call resets every world, and a later one all those that have just ended."""
         if self._last is None:
-            self._last = self._timed(self._worlds.reset, seed)
-            self._masked_at_first = [a for a in self._agents if self._has_masks(self._last, a)]
+            self._last = self.reset_all(seed)
             self._begin(np.arange(self._count))
         elif self._has_ended[env]:
             self._last_states = None
-            self._require_masks_again(self._last)
+            self.require_masks_again(self._last)
             self._begin(np.flatnonzero(self._has_ended))
             self._has_ended[:] = False
 
     def step(self, envs: Sequence[int], actions_by_policy: dict[str, Actions]) -> list[int]:
-        step = self._last = self._timed(self._worlds.step, self._decoded(actions_by_policy))
+        step = self._last = self.timed(self._worlds.step, self._decoded(actions_by_policy))
         self._last_states = step.last_states
         is_stepping, restarted = ~self._has_ended, np.flatnonzero(self._has_ended)
         self.stats.env_steps -= len(restarted)
         terminated, truncated = on_host((step.terminated, step.truncated))
         self._has_ended = (terminated | truncated) & is_stepping
         rewards = np.stack(list(on_host(step.rewards).values()), axis=1, dtype=np.float64)
-        self._running.add(rewards, is_stepping, self._has_ended)
+        self.running.add(rewards, is_stepping, self._has_ended)
         for info in step.step_infos.values():
             for name, numbers, has in info_numbers(info, is_stepping, self._has_ended, on_host):
                 counted, last = numbers[has], numbers[has & self._has_ended]
@@ -118,19 +122,19 @@ class WorldBatch(EnvBatch):
         return agent, codec.unstacked(self._observations[agent], world)
 
     def action_codec(self, policy: str, slot: int) -> ActionCodec:
-        codec: ActionCodec = self._codecs[slot // self._count]
+        codec: ActionCodec = self.codecs[slot // self._count]
         return codec
 
     def episode_return(self, env: int, policies: Collection[str]) -> float:
-        returns = zip(self._running.names, self._running.returns[env].tolist(), strict=True)
+        returns = zip(self.running.names, self.running.returns[env].tolist(), strict=True)
         return sum(value for name, value in returns if name in policies)
 
     def agent_count(self, env: int, policies: Collection[str]) -> int:
-        return sum(name in policies for name in self._names)
+        return sum(name in policies for name in self.policy_names)
 
     def _decoded(self, actions_by_policy: dict[str, Actions]) -> ByAgent:
         decoded = {}
-        for number, (agent, codec) in enumerate(zip(self._agents, self._codecs, strict=True)):
+        for number, (agent, codec) in enumerate(zip(self._agents, self.codecs, strict=True)):
             chosen = actions_by_policy.get(self._groups[number])
             dtype = chosen.actions.dtype if chosen else codec.dtype
             rows = np.zeros((self._count, codec.width), dtype)
@@ -146,16 +150,16 @@ class WorldBatch(EnvBatch):
 
     def _begin(self, worlds: np.ndarray) -> None:
         assert self._last
-        self._running.begin(worlds)
+        self.running.begin(worlds)
         rewards = np.zeros((self._count, len(self._agents)))
         step_types = np.full(self._count, FIRST)
         self._add(worlds, step_types, rewards, self._last.observations, self._last.infos)
 
     def _has_masks(self, step: WorldsStep, agent: Agent) -> bool:
         observations, info = step.observations[agent], step.infos.get(agent)
-        return bool(masks_in(observations, info, self.layout.mask_key, self._count))
+        return marked_masks(observations, info, self.layout.mask_key)[0] is not None
 
-    def _require_masks_again(self, step: WorldsStep) -> None:
+    def require_masks_again(self, step: WorldsStep) -> None:
         for agent in self._masked_at_first if self._worlds.uses_reset_at else ():
             is_masked = self._groups[self._agents.index(agent)] in self._masked
             if is_masked and not self._has_masks(step, agent):
@@ -180,14 +184,14 @@ class WorldBatch(EnvBatch):
             who, own = partial(self._describe, agent, worlds), self._observations[agent]
             rows, extras = self._policies[name].encode(own, who, worlds)
             found = masks_in(own, infos.get(agent), self.layout.mask_key, self._count)
-            if self._applies_masks(name, has_seen_one=bool(found)):
+            if self.applies_masks(name, has_seen_one=bool(found)):
                 masks, has_mask = found or (np.zeros((self._count, 0)), np.zeros(self._count, bool))
-                facts = has_mask[worlds], step_types, self._running.lengths[worlds]
-                extras[MASK] = self._read_masks(
+                facts = has_mask[worlds], step_types, self.running.lengths[worlds]
+                extras[MASK] = self.mask_column(
                     name, partial(masks.__getitem__, worlds), *facts, who
                 )
             slots, paid = number * self._count + worlds, rewards[worlds, number]
             self._queued[name].append(TimeSteps(slots, worlds, step_types, paid, rows, extras))
 
     def _describe(self, agent: Agent, worlds: np.ndarray, row: int) -> str:
-        return f"Agent {agent}, world {worlds[row]}, step {self._running.lengths[worlds[row]]}"
+        return f"Agent {agent}, world {worlds[row]}, step {self.running.lengths[worlds[row]]}"
