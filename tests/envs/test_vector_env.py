@@ -10,9 +10,10 @@ from harness.envs import Repeated
 from harness.envs.schedule import make_envs
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.global_state import MeanPooledState
-from harness.envs.vector.normalizer import Normalizer, RunningMeanStd
+from harness.envs.vector.normalizer import Normalizer, RunningMeanStd, StackedNormalizer
 from harness.envs.vector.timestep import FIRST, TERMINATED, TimeSteps
 from harness.probing.probe import probe_env
+from harness.spaces.encoders import RepeatedSpan
 from harness.spaces.masks import MASK
 from harness.spaces.observations import ObservationCodec
 from tests.support import case, experiment
@@ -99,3 +100,21 @@ def test_a_lists_items_are_normalised_alike_by_those_that_were_present():
     np.testing.assert_array_equal(flags, rows[:, 0:6:2])
     np.testing.assert_allclose(items[flags == 1], zscore([10, 20, 30, 40, 50, 60]), atol=1e-5)
     np.testing.assert_allclose(scaled[:, 6], zscore([0, 1, 2, 3]), atol=1e-5)
+
+
+@pytest.mark.parametrize("lists", [(), (RepeatedSpan(1, 7, 3),)], ids=["plain", "attended"])
+def test_a_groups_normaliser_gives_what_each_policys_own_would(lists):
+    rng = np.random.default_rng(0)
+    own, members = ([Normalizer(7, learning=n < 2, lists=lists) for n in range(3)] for _ in "ab")
+    stacked = StackedNormalizer(members)
+    for step in range(6):
+        rows, whose = rng.normal(50, 3, (9, 7)), rng.integers(3, size=9)
+        rows[:, 1::2] = rng.integers(2, size=(9, 3))
+        scaled = stacked(rows, whose)
+        for number in set(whose):
+            expected = own[number](rows[whose == number])
+            np.testing.assert_allclose(scaled[whose == number], expected, atol=1e-5)
+        if step % 3 == 2:
+            stacked.hand_back()
+            for ours, theirs in zip(members, own, strict=True):
+                np.testing.assert_allclose(ours.drain().table(), theirs.drain().table(), atol=1e-9)

@@ -12,6 +12,7 @@ from harness.envs.factory import adapter_for
 from harness.envs.schedule import make_envs
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.learning.advantages import with_advantages
+from harness.learning.learner import NEXT_VALUES
 from harness.models.actor import ActorOutput
 from harness.probing.probe import probe_env
 from harness.sampling import rollout as c
@@ -49,19 +50,13 @@ class Summing:
         return ActorOutput(actions, zeros, zeros[:, None], [state[0] + rows[:, 1:2]])
 
 
-class SummingCritic:
-    """Its value depends on that state and on the observation."""
-
-    def __init__(self, max_seq_len):
-        self.max_seq_len = max_seq_len
-
-    def states_after(self, batch):
-        return [batch.states[0] + batch.columns[c.OBS][..., 1].sum(axis=1, keepdims=True)]
-
-    def evaluate(self, batch):
-        assert self.max_seq_len is None or batch.mask.shape[1] <= self.max_seq_len
-        seen = batch.columns[c.OBS][..., 1]
-        return {c.VALUES: (batch.states[0] + seen.cumsum(axis=1)) * seen}
+def evaluated(rollout):
+    """As a learner would, with a value that depends on that state and on the observation."""
+    table, is_final = rollout.with_final_rows()
+    sequences = np.split(table.columns[c.OBS][:, 1], table.seq_lens.cumsum()[:-1])
+    pairs = zip(table.states[0], sequences, strict=True)
+    values = np.concatenate([(state + seen.cumsum()) * seen for state, seen in pairs])
+    return {c.VALUES: values[~is_final], NEXT_VALUES: np.roll(values, -1)[~is_final]}
 
 
 def start(vector_env, actors, settings):
@@ -107,9 +102,8 @@ def advantage(number, rows):
 
 
 def assert_matches(rollout, rows, policy):
-    # One policy's critic is limited to max_seq_len, as a custom model is.
-    critic = SummingCritic(SETTINGS.model.max_seq_len if policy == "a" else None)
-    rollout = with_advantages(rollout, critic, "PPO", SETTINGS.settings_of(policy).training)
+    training = SETTINGS.settings_of(policy).training
+    rollout = with_advantages(rollout, evaluated(rollout), "PPO", training)
     numbers = [number_of(row) for row in rollout.columns[c.OBS]]
     assert sorted(numbers) == sorted(rows)
     ends = [rows[n]["next"] not in rows for n in numbers]
