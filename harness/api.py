@@ -70,6 +70,7 @@ def check(config: StrPath | None = None, *, overrides: Sequence[str] = ()) -> di
     return run.check(study, LoggingListener())
 
 
+@contained
 def doctor(*, framework: str | None = None, native: bool = False) -> dict[str, Any]:
     """Check each step from the GPU driver to a Ray actor. The result's `ok` says if all passed."""
     from harness.cluster.doctor import Doctor
