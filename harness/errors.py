@@ -70,7 +70,7 @@ def explain(error: BaseException) -> str:
         frames = [f for f in traceback.extract_tb(cause.__traceback__) if is_user_code(f.filename)]
         if frames:
             text = f"{user_frames(frames)}\n{''.join(traceback.format_exception_only(cause))}"
-            if isinstance(cause, SystemExit):  # Code that exits has printed why.
+            if isinstance(cause, SystemExit):  # Code that exits usually prints the reason first.
                 text += last_output(own_output())
             return redaction.blanked(text.rstrip())
     return redaction.blanked("".join(traceback.format_exception_only(chain[-1])).rstrip())
@@ -133,7 +133,7 @@ def is_user_code(filename: str) -> bool:
 
 
 class FastPathError(Exception):
-    """A fast path cannot start, or differs from the plain one. The text follows "as"."""
+    """A fast path cannot start, or differs from the plain one. The text is the reason's clause."""
 
     @classmethod
     def of(cls, error: Exception) -> "FastPathError":

@@ -56,7 +56,7 @@ def how_to_install(package: str) -> str:
 
 def how_to_use(framework: str, is_container: bool = False) -> str:
     """How to get the framework that is not installed here."""
-    service = SERVICES[framework] + "-cpu" * command().endswith("-cpu")
+    service = SERVICES[framework] + ("-cpu" if command().endswith("-cpu") else "")
     natively = f"Run `FRAMEWORK={framework} scripts/harness` in a checkout"
     if command() == "harness":
         natively += f", or install harness with its `{framework}` extra in a new environment"

@@ -14,7 +14,7 @@ from harness.cli.terminal import JSON, RUN, path_option, session
 from harness.cli.text import Row, aligned, printable, show_warnings
 from harness.config.document import native_path
 from harness.errors import ConfigError, TrialError
-from harness.reporting.listing import Overview, find_runs, overview_of
+from harness.reporting.listing import Overview, check_readable, find_runs, overview_of
 from harness.signals import Signals
 from harness.wording import as_text
 
@@ -39,7 +39,12 @@ def ls(
 ) -> None:
     """List the runs below a folder, each with its true status."""
     with session(as_json) as terminal:
-        found = list(map(overview_of, _runs_below(folder, warnings := list[str]())))
+        if "://" in (folder or ""):
+            raise ConfigError(f"{folder} is an address, and ls lists only a local folder.")
+        path, found, warnings = native_path(folder or "runs"), [], list[str]()
+        if folder is not None or os.path.lexists(path):  # A new project has no runs/ yet.
+            check_readable(path, "list")
+            found = list(map(overview_of, find_runs(path, warnings)))
         runs = [
             run
             for run in found
@@ -59,18 +64,6 @@ def ls(
             terminal.err.print(printable(f"There are no runs in {folder or 'runs'}."))
         warnings += [run.problem for run in runs if run.problem]
         show_warnings(terminal.err, map(printable, warnings))
-
-
-def _runs_below(folder: str | None, warnings: list[str]) -> list[Path]:
-    if folder is None and not os.path.lexists("runs"):
-        return []
-    if "://" in (folder or ""):
-        raise ConfigError(f"{folder} is an address, and ls lists only a local folder.")
-    try:
-        os.scandir(path := native_path(folder or "runs")).close()
-    except OSError as error:
-        raise ConfigError(f"Cannot list {path}: {error.strerror}.") from None
-    return find_runs(path, warnings)
 
 
 def _matches(text: str | None, patterns: list[str]) -> bool:

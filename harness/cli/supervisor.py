@@ -98,7 +98,7 @@ class _Watch:
         return overdue > _BUSY_SECONDS or keeper.status_of(command)[:1] not in ([b"R"], [b"D"])
 
     def conclude(self, code: int) -> int:
-        """The exit code for the user. Says what has happened, unless the command has."""
+        """The exit code for the user. Explains the command's death, if it ended unexpectedly."""
         self._read_notes()
         if code == 128 + signal.SIGKILL and time.monotonic() > self._deadline:
             with suppress(OSError):

@@ -1,7 +1,7 @@
 """Opens runs, and splits each into configurations: the trials that differ only in their seeds."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +22,7 @@ from harness.runs.reader import Location, StoredRun
 from harness.runs.s3.mirror import is_address
 from harness.runs.score import Score
 from harness.runs.summary import TrialSummary
-from harness.runs.trial_directory import RESULTS, TrialDirectory
+from harness.runs.trial_directory import RESULTS
 from harness.wording import as_text
 
 _HASH = "hash of "
@@ -30,10 +30,15 @@ _OF_ENVIRONMENT = ("env.args", "env.randomize", "env.wrappers", "env.source", "e
 
 
 class RunResults:
-    def __init__(self, location: Location, read: Callable[[TrialDirectory], History] = History):
+    def __init__(self, location: Location, earlier: "RunResults | None" = None) -> None:
+        """With an `earlier` reading of the run, only the results since then are read."""
         self.run = run = StoredRun.open(location)
         self.study = run.study()  # This checks the summary against the settings.
-        self.histories = {t.id: read(run.directory.trial(t.id)) for t in run.summary.trials}
+        self.histories: dict[str, History] = {}
+        for name in (trial.id for trial in run.summary.trials):
+            if history := earlier and earlier.histories.get(name):
+                history.update()
+            self.histories[name] = history or History(run.directory.trial(name))
         self.settings = dict(leaves(run.document().data))
         self.warnings = run.warnings + [
             f"{each.trial.path / RESULTS} has lines that cannot be read: {each.unreadable_lines}."

@@ -21,6 +21,13 @@ _VIRTUAL_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 _ENV_BLOCK = re.compile(rb"^env:.*\n(?: .*\n)*", re.MULTILINE)
 
 
+def check_readable(folder: Path, verb: str) -> None:
+    try:
+        os.scandir(folder).close()
+    except OSError as error:
+        raise ConfigError(f"Cannot {verb} {folder}: {error.strerror}.") from None
+
+
 def find_runs(folder: Path, warnings: list[str] | None = None) -> list[Path]:
     """The runs at or below a folder, sorted. Some may be damaged, or too new to be opened yet.
 

@@ -25,12 +25,11 @@ from harness.config.yaml_io import read_file
 from harness.errors import ConfigError
 from harness.reporting import page
 from harness.reporting.configuration import RunResults
-from harness.reporting.history import History
-from harness.reporting.listing import Overview, find_runs, overview_of
+from harness.reporting.listing import Overview, check_readable, find_runs, overview_of
 from harness.reporting.plots import Plots
 from harness.reporting.ranking import rank
 from harness.runs.directory import EXPERIMENT, SUMMARY
-from harness.runs.trial_directory import RESULTS, TrialDirectory
+from harness.runs.trial_directory import RESULTS
 from harness.serving import address
 from harness.serving.server import ServerThread
 
@@ -41,10 +40,7 @@ def serve(
     folder: Path, host: str, port: int, say: Callable[[str], None], new_token: bool, board: bool
 ) -> None:
     """Answer requests until KeyboardInterrupt. With `board`, TensorBoard does."""
-    try:
-        os.scandir(folder).close()
-    except OSError as error:
-        raise ConfigError(f"Cannot watch {folder}: {error.strerror}.") from None
+    check_readable(folder, "watch")
     if not host.strip():
         raise ConfigError("--host is empty. Leave it out to listen on this machine alone.")
     query = "?token=$HARNESS_TOKEN" if address.token() else ""
@@ -113,7 +109,6 @@ class LiveFolder:
         self.path = folder.resolve()
         self._lock = threading.Lock()
         self._overviews: dict[Path, tuple[object, Overview]] = {}
-        self._histories: dict[Path, History] = {}
         self._results: dict[str, tuple[object, RunResults | str]] = {}
         """By name, the stamps of a run's files, and its results or why they cannot be read."""
 
@@ -129,11 +124,6 @@ class LiveFolder:
                 names = list(runs)[: max(CHOSEN_BY_DEFAULT, len(running))]
             chosen = [name for name in runs if name in names]
             self._results = {name: self._open(name, runs[name]) for name in {*chosen, *running}}
-            self._histories = {
-                trial: history
-                for trial, history in self._histories.items()
-                if str(trial.parents[1].relative_to(self.path)) in self._results
-            }
             progress = {name: _progress(self._results[name][1]) for name in running}
             rows = [(name, run, progress.get(name), name in chosen) for name, run in runs.items()]
             stamps = [(name, self._results[name][0]) for name in chosen]
@@ -170,8 +160,9 @@ class LiveFolder:
         run = self.path / name
         files = [*_files_in(run), *_below(run, f"tune/*/{RESULTS}")]
         stamp = found.status, sorted(map(_stamp, files))
-        if name in self._results and self._results[name][0] == stamp:
-            return self._results[name]
+        known_stamp, earlier = self._results.get(name, (None, ""))
+        if stamp == known_stamp:
+            return stamp, earlier
         results = (each for depth in range(4) for each in _below(run, "tune" + "/*" * depth))
         if link := self._link_outside(results):
             return stamp, f"{link} is a link out of the folder, so {name} is not shown."
@@ -180,15 +171,9 @@ class LiveFolder:
         try:
             if "extends" in read_file(run / EXPERIMENT)[0]:
                 return stamp, f"{name} is not shown: its {EXPERIMENT} extends another file."
-            return stamp, RunResults(run, self._history)
+            return stamp, RunResults(run, None if isinstance(earlier, str) else earlier)
         except (ConfigError, OSError) as error:
             return stamp, f"{name} is not shown. {error}"
-
-    def _history(self, trial: TrialDirectory) -> History:
-        if history := self._histories.pop(trial.path, None):
-            history.update()
-        self._histories[trial.path] = history or History(trial)
-        return self._histories[trial.path]
 
     def _link_outside(self, paths: Iterable[Path]) -> Path | None:
         outside = (p for p in paths if not Path(os.path.realpath(p)).is_relative_to(self.path))
