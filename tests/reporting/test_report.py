@@ -50,8 +50,8 @@ def test_unfinished_seeds_rank_last_and_names_are_escaped(tmp_path):
     with (run / "report.csv").open(encoding="utf-8-sig") as file:
         table = list(csv.DictReader(file))
     assert [(row["env.args.x"], row["score"]) for row in table[3:5]] == [
-        ("'=1+1", "1"),
-        ("'=1+1", "2"),
+        ("'=1+1", "1.0"),
+        ("'=1+1", "2.0"),
     ]
 
 
@@ -65,7 +65,7 @@ def test_runs_are_compared_while_one_is_still_going(tmp_path, cli, monkeypatch):
     assert "seed 2 running at iteration 2" in result.stdout
     differing = Page(tmp_path / "report.html").text.partition("Settings that differ")[2]
     assert differing.split()[:2] == ["Setting#1#2", "training.lr0.0010.5"]
-    assert ",-3," in (tmp_path / "report.csv").read_text()
+    assert ",-3.0," in (tmp_path / "report.csv").read_text()
 
 
 def test_a_run_whose_writer_has_gone_is_not_shown_as_running(tmp_path):
@@ -183,7 +183,8 @@ def test_a_score_to_minimise_ranks_and_compares_that_way(tmp_path):
     assert "96%" in Page(run / "report.html").text
     with (run / "report.csv").open(encoding="utf-8-sig") as file:
         first = next(csv.DictReader(file))
-    assert (first["score"], first["score_metric"], first["score_mode"]) == ("1", "info/cost", "min")
+    assert (first["score_metric"], first["score_mode"]) == ("info/cost", "min")
+    assert first["score"] == "1.0"
 
 
 def test_four_seeds_give_no_probability(tmp_path):
