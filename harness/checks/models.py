@@ -90,6 +90,8 @@ def _learn_once(
     assert rollout
     if not settings.trainable:
         return
+    whole = {"minibatch_size": None, "num_minibatches": None, "num_epochs": 1}
+    learner.training = settings.training.model_copy(update=whole)
     batch = learner.load({name: rollout})
     evaluated = learner.evaluate(batch)[name]
     rollout = with_advantages(rollout, evaluated, spec.experiment.algorithm, settings.training)

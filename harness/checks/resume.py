@@ -15,7 +15,7 @@ from harness.envs.serialization import check_compatible, keep_trained_scales
 from harness.errors import ConfigError
 from harness.runs import checkpoint, task
 from harness.runs.directory import EXPERIMENT, SUMMARY
-from harness.runs.reader import StoredRun
+from harness.runs.reader import StoredRun, refuse_other_framework
 from harness.runs.summary import is_finished
 
 _MACHINE_SETTINGS = ("act_on", "gpus_per_trial", "env_runners", "learner_threads")
@@ -142,6 +142,7 @@ def _breaking_changes(before: Study, after: Study) -> Iterator[str]:
         ]
         return
     for old, new in zip(before.trials, after.trials, strict=False):
+        refuse_other_framework(old.experiment, new.experiment)
         was, now = _fixed_settings(old.experiment), _fixed_settings(new.experiment)
         yield from (key for key in was if now.get(key) != was[key])
 
@@ -150,7 +151,6 @@ def _fixed_settings(experiment: Experiment) -> dict[str, Any]:
     names = validation.with_networks(experiment)
     settings: dict[str, Any] = {
         "algorithm": experiment.algorithm,
-        "framework": experiment.framework if experiment.has_custom_model else None,
         "preset": experiment.preset,
         "self_play": bool(experiment.self_play),
         "env.normalize": experiment.env.normalize,

@@ -25,8 +25,10 @@ STORED_IN_THE_RUN = ("baselines", "evaluation.final_episodes")
 _CHANGEABLE = (
     *("env.args", "env.source", "env.randomize", "env.wrappers", "model.custom", "baselines"),
     *("evaluation.args", "evaluation.explore", "evaluation.final_episodes", "include"),
+    "framework",
 )
 _CHANGEABLE_IN_POLICIES = (".model.custom", ".fixed")
+_OF_THE_SAME_TASK = ("evaluation.explore", "baselines", "framework")
 _OTHER_EPISODES = (
     "The environment goes through its episodes by state in its module, so the players have had "
     "different ones. `harness evaluate` without --video gives them the same."
@@ -67,7 +69,7 @@ def evaluate(run: Entry, options: Options, recorder: VideoRecorder | None = None
     seeds = range(seed, seed + options.episodes)
     with run.playable(seed, options.overrides) as trained:
         experiment = trained.experiment
-        is_same_task = all(each.startswith(("evaluation.explore", "baselines")) for each in paths)
+        is_same_task = all(each.startswith(_OF_THE_SAME_TASK) for each in paths)
         if experiment.evaluation.args or not is_same_task:
             trained = replace(trained, training_episodes=[])
         trained = trained.exploring(options.explore_for(experiment))

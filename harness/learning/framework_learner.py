@@ -55,7 +55,7 @@ class FrameworkLearner(Learner):
         return batch
 
     def _evaluate(self, batch: Batch) -> tuple[Steps, Columns]:
-        training, rows = self._training, int(batch.lengths.sum()) // len(self.names)
+        training, rows = self.training, int(batch.lengths.sum()) // len(self.names)
         size = math.ceil(rows / training.minibatch_count(max(1, rows)))
         size = min(size, _IMAGES_PER_PASS) if batch.has_images else size * _MINIBATCHES_PER_PASS
         return self._forward(self._programs.evaluate, batch, batch.every_row(size))

@@ -45,9 +45,9 @@ class Learner(ABC):
         self, spec: TrialSpec, names: Sequence[str], network: Network, device: LearningDevice
     ) -> None:
         self.names, self.network, self.device = list(names), network, device
-        self._training = spec.experiment.settings_of(names[0]).training
+        self.training = spec.experiment.settings_of(names[0]).training
         self._is_appo = spec.experiment.algorithm == "APPO"
-        self._programs = Programs(network, self._training, self._is_appo)
+        self._programs = Programs(network, self.training, self._is_appo)
         self._size = sum(map(math.prod, network.shapes))
         for key, width in ((MEANS, self._size), (SQUARES, self._size), (STEPS, 1)):
             network.state.put(key, np.zeros((len(names), width), np.float32))
@@ -72,17 +72,17 @@ class Learner(ABC):
 
     def update(self, batch: Batch, updates: Mapping[str, Update]) -> dict[str, dict[str, float]]:
         """Learn from the batch. Returns each policy's mean Losses, and its `gradient_steps`."""
-        device, epochs = self.device, self._training.num_epochs
+        device, epochs = self.device, self.training.num_epochs
         added = [updates[name].rollout.columns for name in self.names if name in updates]
         keys = [key for key in _LEARNED_FROM if key in added[0] and self.network.reads(key)]
         batch.add([{key: columns[key] for key in keys} for columns in added])
         unused = next(iter(updates.values()))._replace(rng=np.random.default_rng(0))
         every = [updates.get(name, unused) for name in self.names]
-        steps = batch.minibatches(self._training, [each.rng for each in every])
+        steps = batch.minibatches(self.training, [each.rng for each in every])
         coefficients = device.upload(np.array([each.coefficients for each in every], np.float32))
 
         # Reading a number waits for the device, so only `target_kl` stops between epochs.
-        target_kl = None if self._is_appo else self._training.target_kl
+        target_kl = None if self._is_appo else self.training.target_kl
         stride, is_going = len(steps) // epochs if target_kl else len(steps), np.ones(len(every))
         counts, sums = np.zeros(len(every)), np.zeros((len(every), len(Losses._fields)))
         is_stepping, self.progress = steps.is_stepping(), (0, len(steps))

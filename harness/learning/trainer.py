@@ -239,10 +239,7 @@ class Trainer:
         self, learner: Learner, rollouts: dict[str, Rollout]
     ) -> dict[str, dict[str, float]]:
         """Take the gradient steps of one policy, or of a stack's."""
-        algorithm, training = (
-            self.spec.experiment.algorithm,
-            self._settings[learner.names[0]].training,
-        )
+        algorithm, training = self.spec.experiment.algorithm, learner.training
         learner.progress, doing = (0, 0), f"learning policy {listed(rollouts, 1)}"
 
         def progress() -> str:

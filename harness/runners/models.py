@@ -45,8 +45,9 @@ class WorkerModels:
             for names in spec.paths.acting_together
         }
         found = dict(in_framework)
-        # RLlib's copies of the built-in network, which only its sampler and callbacks run.
-        self._for_rllib = {n: found.pop(n) for n in in_framework if not self._is_custom(n)}
+        # RLlib's copies of the built-in network get the weights too, for callbacks to use.
+        hosted = [] if spec.plan.sampler == "rllib" else list(in_framework)
+        self._for_rllib = {name: found.pop(name) for name in hosted if not self._is_custom(name)}
         for names, model in self._stacks.items():
             found |= {name: model.member(index) for index, name in enumerate(names)}
         self._models = {n: found.get(n) or self.build_another(n) for n in spec.layout.policies}

@@ -92,7 +92,9 @@ class StoredRun:
         document = self.document().without([("resources",), ("search",)])
         for path, value in (trial.params | {"seeds": [trial.seed]}).items():
             document = document.assign(path, value, document.source)
-        return expand(document, overrides).experiment
+        experiment = expand(document, overrides).experiment
+        refuse_other_framework(trial.experiment, experiment)
+        return experiment
 
     def choose(
         self, trial: str | None = None, iteration: int | None = None
@@ -269,3 +271,11 @@ def _entry_of(run: RunDirectory, study: Study, plan: dict[str, Any], trial: Tria
     if is_finished(entry, current.experiment.stop, folder.is_current(entry.iterations)):
         entry.status = "finished"
     return entry
+
+
+def refuse_other_framework(trained: Experiment, wanted: Experiment) -> None:
+    """Only the built-in network's weights are the same in both."""
+    if trained.has_custom_model and wanted.framework != trained.framework:
+        raise ConfigError(
+            f"framework cannot change for this run: its model.custom is for {trained.framework}."
+        )

@@ -116,8 +116,8 @@ def test_whole_numbers_are_not_rescaled_for_a_custom_model_unless_it_says_so():
 @pytest.mark.parametrize(
     ("override", "expected"),
     [
-        ("env.normalize=true", "env.normalize changes the model's input"),
-        ("env.agent_id=true", "env.agent_id changes the model's input"),
+        ("env.normalize=true", "env.normalize changes the input"),
+        ("env.agent_id=true", "env.agent_id changes the input"),
         ("model.custom=null", "custom_inputs would be ignored: it needs model.custom"),
     ],
 )

@@ -40,7 +40,8 @@ def judge_if_due(location: Location, iteration: int | None, overrides: Sequence[
     has_checkpoints = any(run.path.glob("tune/*/checkpoint_*"))
     is_new = study.experiment.baselines != before.experiment.baselines
     has_number = "evaluation.final_episodes" in study.document.overridden
-    if has_number and (others := [each for each in overrides if each not in asked]):
+    others = [each for each in overrides if each not in asked and paths_of([each]) != ["framework"]]
+    if has_number and others:
         raise ConfigError(
             f"The final evaluation would ignore --set {others[0]}, as it has the run's settings. "
             "`harness resume RUN --set evaluation.KEY=VALUE` changes those, and plays it again."
