@@ -24,7 +24,9 @@ def quickstart(framework, tmp_path):
 
     def quickstart(gpus):
         paths = replace(spec.paths, learning_in_onnx=frozenset(), compiles_on_gpu=True)
-        return closing(backends.build_trainer(replace(spec, paths=paths, plan=replace(spec.plan, gpus=gpus))))
+        return closing(
+            backends.build_trainer(replace(spec, paths=paths, plan=replace(spec.plan, gpus=gpus)))
+        )
 
     return quickstart
 
@@ -61,11 +63,19 @@ def test_tensorflow_copies_the_batch_once_and_compiles_the_whole_step(framework,
         traces = [dict(each.device.traces) for each in trainer.learners.values()]
         with (
             mock.patch.object(Device, "upload", autospec=True, side_effect=Device.upload) as up,
-            mock.patch.object(Device, "download", autospec=True, side_effect=Device.download) as down,
+            mock.patch.object(
+                Device, "download", autospec=True, side_effect=Device.download
+            ) as down,
         ):
             steps, rows, weights = sizes(trainer, trainer.step().row())
     assert traces == [each.device.traces for each in trainer.learners.values()]
-    uploads, downloads = ([4 * c.args[1].shape.num_elements() if each is down else c.args[1].nbytes for c in each.call_args_list] for each in (up, down))
+    uploads, downloads = (
+        [
+            4 * c.args[1].shape.num_elements() if each is down else c.args[1].nbytes
+            for c in each.call_args_list
+        ]
+        for each in (up, down)
+    )
     assert steps == 16 and len(downloads) == 2 * 4 and len(uploads) <= 2 * 14
     assert rows < sum(uploads) < 1.15 * rows and weights < sum(downloads) < 1.2 * weights
 

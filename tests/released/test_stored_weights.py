@@ -84,9 +84,13 @@ def test_adams_moments_follow_their_weights_into_todays_layout(build):
     for kind in OTHER:
         stored = np.load(STORED / f"format-5/networks-{kind}.npz")
         weights = networks.arrays_of(stored, "only a gru", "weights")
-        moments = {f"{k}/{n}": w for k in ("means", "squares") for n, w in enumerate(weights.values())}
+        moments = {
+            f"{k}/{n}": w for k in ("means", "squares") for n, w in enumerate(weights.values())
+        }
         parts = {"weights": weights, "optimizer": moments | {"steps": np.array(7)}}
         trainer = build(networks.settings_of("only a gru"), paths="planned")
         trainer.load_snapshot(Snapshot(kind, 0, {}, {"shared": parts}))
         state = trainer.learners["shared"].get_state("shared")
-        np.testing.assert_equal([*state["optimizer"].values()], [7, *[*state["weights"].values()] * 2])
+        np.testing.assert_equal(
+            [*state["optimizer"].values()], [7, *[*state["weights"].values()] * 2]
+        )

@@ -11,6 +11,7 @@ from typing import Any
 
 from harness import backends, environ
 from harness.config import Study
+from harness.config.document import paths_of
 from harness.config.loading import expand
 from harness.config.yaml_io import read_file
 from harness.errors import ConfigError
