@@ -290,7 +290,7 @@ def test_vmas_is_truncated_at_its_time_limit_and_evaluation_leaves_it_alone(buil
 @pytest.mark.parametrize(
     ("scenario", "calls"),
     # The last two choose something for all worlds at a full reset, and must be reset one by one.
-    [("navigation", 1), ("transport", 1), ("simple_adversary", 10), ("sampling", 10)],
+    [("navigation", 2), ("transport", 2), ("simple_adversary", 10), ("sampling", 10)],
 )
 def test_vmas_worlds_that_end_together_leave_the_others_alone(scenario, calls, monkeypatch):
     import torch
@@ -322,6 +322,29 @@ def test_vmas_worlds_that_end_together_leave_the_others_alone(scenario, calls, m
         for each in ours.agents:
             distance = (each.state.pos - each.goal.state.pos).norm(dim=1)
             torch.testing.assert_close(each.pos_shaping, distance)
+
+
+@needs_vmas
+def test_vmas_worlds_that_end_together_keep_what_outlasts_an_episode():
+    import torch
+    import vmas
+    from vmas.scenarios.navigation import Scenario
+
+    class Levels(Scenario):
+        def reset_world_at(self, env_index=None):
+            super().reset_world_at(env_index)
+            if env_index is None:
+                self.level = torch.zeros(self.world.batch_dim)
+            else:
+                self.level[env_index] += 1
+
+    env = vmas.make_env(Levels(), 20, max_steps=50, seed=0)
+    worlds, ends = Worlds(env, experiment().env), torch.arange(20) % 2 == 0
+    worlds.reset(1)
+    for _ in range(3):
+        env.steps[ends] = 49
+        worlds.step(dict(zip(worlds.agents, env.get_random_actions(), strict=True)))
+    assert env.scenario.level.tolist() == [3, 0] * 10
 
 
 @needs_vmas

@@ -6,6 +6,7 @@ All worlds are reset, and those that go on are then given their rows of every te
 from collections import deque
 from collections.abc import Iterator
 from copy import copy
+from itertools import accumulate, pairwise
 from types import ModuleType
 from typing import Any
 
@@ -14,8 +15,11 @@ import numpy as np
 from harness.envs.batched.arrays import copied, differ, is_tensor, with_rows
 
 
-def reset_together(env: Any, ended: Any) -> bool:
-    """Returns False, and changes nothing, if a reset also changes what the worlds share."""
+def reset_together(env: Any, ended: Any, example: int) -> bool:
+    """Returns False, and changes nothing, if that would not do what `reset_at` does.
+
+    `example` is a world that `reset_at` has just reset.
+    """
     reachable = list(_reachable(env.scenario, {}))
     holders: list[Any] = [
         (x, copy(x)) for x in reachable if isinstance(x, dict | list | deque | set)
@@ -25,12 +29,14 @@ def reset_together(env: Any, ended: Any) -> bool:
     env.reset(return_observations=False)
 
     replaced = [(holder, *change) for holder, old in holders for change in _changes(old, holder)]
-    by_world = {id(each): each for each in arrays if _has_a_row_for_each(each, len(ended))}
+    by_world = {id(each): each for each in arrays if _has_a_row_for_each(each, ended)}
     changed = [x for x in arrays if id(x) not in by_world and differ(x, saved[id(x)])]
-    if changed or not all(
+    is_by_world = not changed and all(
         id(old) in by_world and is_tensor(new) and (new.shape, new.dtype) == (old.shape, old.dtype)
         for _, _, old, new in replaced
-    ):
+    )
+    pairs = [*by_world.items(), *((id(old), new) for _, _, old, new in replaced)]
+    if not is_by_world or _differs_from_reset_at([(saved[k][example], x) for k, x in pairs], steps):
         for array in (*changed, *by_world.values()):
             array[...] = saved[id(array)]
         for holder, old in holders:
@@ -47,6 +53,20 @@ def reset_together(env: Any, ended: Any) -> bool:
         array[...] = with_rows(saved[key], array, ended)
     env.steps = steps * ~ended
     return True
+
+
+def _differs_from_reset_at(pairs: list[tuple[Any, Any]], like: Any) -> bool:
+    """Whether all worlds now have the same value somewhere, and `reset_at` gave another.
+
+    Such a value is a count or a level that outlasts an episode, or is drawn once for all worlds.
+    Each pair has a world's row after `reset_at`, and the whole tensor now.
+    """
+    edges = [0, *accumulate(row.numel() for row, _ in pairs)]
+    table = like.new_empty((1 + len(like), edges[-1]))  # One table makes few calls to a GPU.
+    for (start, stop), (row, now) in zip(pairwise(edges), pairs, strict=True):
+        table[0, start:stop], table[1:, start:stop] = row.flatten(), now.reshape(len(now), -1)
+    is_common = (table[1:] == table[1]).all(0)
+    return bool((is_common & ~table[0].isclose(table[1], atol=1e-6)).any())
 
 
 def _reachable(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
@@ -71,7 +91,8 @@ def _changes(before: Any, after: Any) -> Iterator[tuple[Any, Any, Any]]:
             yield key, first, second
 
 
-def _has_a_row_for_each(array: Any, worlds: int) -> bool:
+def _has_a_row_for_each(array: Any, ended: Any) -> bool:
     """False where two axes could be the worlds', or where the rows share their memory."""
-    is_alone = array.shape[:1] == (worlds,) and worlds not in array.shape[1:]
-    return is_tensor(array) and is_alone and 0 not in array.stride()
+    is_alone = array.shape[:1] == ended.shape and len(ended) not in array.shape[1:]
+    is_alike = is_tensor(array) and array.device == ended.device
+    return is_alone and is_alike and 0 not in array.stride()

@@ -266,7 +266,8 @@ class Worlds:
         if len(others) + 1 == self.count:
             return self._first(env.reset())
         if self._resets_together and len(others) + 1 >= MANY_WORLDS:
-            self._resets_together = reset_together(env, ended)
+            env.reset_at(example := others.pop(), return_observations=False)
+            self._resets_together = reset_together(env, ended, example)
             if self._resets_together:
                 return self._first(env.reset_at(last))  # It gives the observations.
         can_skip = "return_observations" in inspect.signature(env.reset_at).parameters
