@@ -268,7 +268,7 @@ class Tensors:
 
         self.num_envs, self.torch, self.mode, self.fault = num_envs, torch, mode, fault
         self.action_space = Tuple([Box(-3, 1, (1,)) if continuous else Discrete(2, start=-1)] * 2)
-        self.worlds = torch.arange(num_envs, device=device)
+        self.worlds, self.observed = torch.arange(num_envs, device=device), 0
         self.metadata = {"autoreset_mode": AutoresetMode[mode]} if mode else {}
 
     def reset(self, seed=None):
@@ -300,7 +300,11 @@ class Tensors:
         return self.torch.rand(2, self.num_envs, device=self.worlds.device).round() * 2 - 1
 
     def observe(self):
-        return [self.torch.stack([self.worlds % 4, self.steps, sign], 1) for sign in self.signs]
+        seen = [self.torch.stack([self.worlds % 4, self.steps, sign], 1) for sign in self.signs]
+        self.observed += 1
+        if self.fault == "nan" and self.observed == 400:
+            seen[1][2, 0] = np.nan
+        return seen
 
 
 class RichTensors(Tensors):

@@ -197,6 +197,14 @@ def test_a_mask_that_allows_nothing_there_names_its_agent(build, gpu):
         sample(trainer, 1640)
 
 
+@pytest.mark.parametrize("normalize", [False, True])
+def test_a_nan_observation_there_names_its_agent(build, gpu, normalize):
+    config = tensors(mode="NEXT_STEP", fault="nan")
+    config["env"]["normalize"] = normalize
+    with pytest.raises(SamplingFault, match="agent_1, world 2: an observation held NaN"):
+        sample(build(config, gpus=1, paths=SAMPLING), 1640)
+
+
 def test_the_end_of_a_batch_there_is_no_termination_even_if_a_time_limit_is(build, gpu):
     config = tensors()
     config["env"]["time_limit"] = "terminal"

@@ -40,18 +40,22 @@ class TensorEncoder:
         box: Any = codec.fields[0].encoder
         self._scale = [self._upload(each) for each in (box.centre, box.gain) if each is not None]
         self._unsynced: RunningMeanStd | None = None
+        self._sums = torch.zeros(len(example), dtype=torch.float64, device=example.device)
+        """Of all that each row has held. A NaN or an infinity stays in it."""
         self.example = codec.encode(on_host(example), "Row {}".format, np.arange(len(example)))
         if not is_close(on_host(self._scaled(example).float()), self.example):
             raise FastPathError("its observations or actions differ from the CPU's")
 
     def __call__(self, values: Tensor, is_new: Tensor) -> Tensor:
         """Only the rows that are new count in the normaliser's statistics."""
+        rows = self._scaled(values)
+        self._sums += rows.sum(1, dtype=torch.float64)
         if not self._normalizer:
-            return self._scaled(values).float()
-        rows: Any = self._scaled(values).double()
-        weights = is_new.double()
+            return rows.float()
+        rows, weights = rows.double(), is_new.double()
         mean = weights @ rows / (count := weights.sum()).clamp(min=1)
-        new = RunningMeanStd(count, mean, weights @ (rows - mean).square())
+        moments: Any = count, mean, weights @ (rows - mean).square()
+        new = RunningMeanStd(*moments)
         if self._unsynced is None:
             self._earlier = RunningMeanStd(*self._upload(self._normalizer.current.table()))
         self._unsynced = new if self._unsynced is None else self._unsynced + new
@@ -60,6 +64,10 @@ class TensorEncoder:
         deviation = deviation_of(variance, stats.mean, self._normalizer.shared.epsilon)
         scaled: Tensor = (rows - stats.mean) / deviation
         return scaled.clamp(-CLIP, CLIP).float()
+
+    def faulty_rows(self) -> list[int]:
+        """Those that have held NaN or infinity. This waits for the device."""
+        return list(np.flatnonzero(~np.isfinite(on_host(self._sums))))
 
     def hand_back(self) -> None:
         """Give the normaliser the statistics since the last call."""

@@ -24,7 +24,7 @@ from harness.envs.vector.info_sums import InfoSum
 from harness.envs.vector.normalizer import Normalizer
 from harness.envs.vector.timestep import NEXT
 from harness.envs.vector.world_batch import WorldBatch
-from harness.errors import FastPathError
+from harness.errors import EnvError, FastPathError
 from harness.plan.trial import TrialSpec
 from harness.runners.gpu_acting import ModelOnGpu
 from harness.sampling.rollout import (
@@ -84,7 +84,10 @@ class TensorSampler(Sampler):
         """For each step, the block that it acted on and the block that followed."""
         goal, outcomes, times = self._stats.env_steps + steps, [], []
         while (missing := goal - self._stats.env_steps) > 0:  # Resets may take up some steps.
-            outcomes.append(self._run(math.ceil(missing / self._worlds.count)))
+            try:
+                outcomes.append(self._run(math.ceil(missing / self._worlds.count)))
+            finally:  # A NaN observation gives NaN actions, which the environment may raise for.
+                self._refuse_nan()
             times.append(self._count_episodes(outcomes[-1]))
         for encoder in filter(
             None, [self._state_encoder, *(p.encoder for p in self._policies.values())]
@@ -96,6 +99,15 @@ class TensorSampler(Sampler):
 
     def finish_episodes(self, max_steps: int) -> tuple[dict[str, Rollout], bool]:
         return {}, True
+
+    def _refuse_nan(self) -> None:
+        problem, worlds = "held NaN or infinity in this batch", self._worlds.count
+        for policy in self._policies.values():
+            if rows := policy.encoder.faulty_rows():
+                agent, world = policy.agents[rows[0] // worlds], rows[0] % worlds
+                raise EnvError(f"Agent {agent}, world {world}: an observation {problem}.")
+        if self._state_encoder and (rows := self._state_encoder.faulty_rows()):
+            raise EnvError(f"World {rows[0]}: state() {problem}.")
 
     def _run(self, steps: int) -> np.ndarray:
         """Returns, by step and by world, the two flags and then each agent's reward."""
