@@ -97,7 +97,8 @@ def prepare(
     # Fit
     study, layouts = _fit(study, layouts, keeps_apart=keeps_apart)
     trials = _with_layouts(study, layouts)
-    initial = warm_start.snapshot(trials[0][0].experiment, trials[0][1])
+    # All trials start from the same weights, but each one's layout must get the trained scales.
+    initial, *_ = [warm_start.snapshot(trial.experiment, layout) for trial, layout in trials]
     notes += resume.fit_to_checkpoints(resumed, study, layouts) if resumed else []
     notes += _try_scripts(study, trials[: len(study.trials)])
 
@@ -115,7 +116,7 @@ def prepare(
             notes += models.check_models(spec)
     notes += (note for spec in specs.values() for note in _plan_notes(spec))
     warnings += dict.fromkeys(_warnings(study, inventory, plan, footprint))
-    texts = tuple(notes), tuple(warnings)
+    texts = tuple(dict.fromkeys(notes)), tuple(warnings)
     return Prepared(
         study, inventory, plan, specs, layouts, hooks, footprint, initial, listening, *texts
     )

@@ -16,6 +16,7 @@ from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
 from harness.runs.summary import Summary, TrialSummary
 from tests.cases import judged as cases
+from tests.checks.test_prepare import prepared_for
 from tests.learning.test_thresholds import judged
 from tests.reporting.runs import Page
 from tests.support import CASES, case, write
@@ -413,6 +414,14 @@ def test_changed_bounds_leave_the_trained_scale(build, save):
         assert trainer.iteration < 60
     scores = harness.evaluate(save(trainer), overrides=["env.args.reach=100"])
     assert (scores["return_mean"], scores["warnings"]) == (1, [])
+
+
+def test_every_trial_from_init_from_keeps_the_trained_scale(build, save, tmp_path):
+    config = judged("Radar") | {"init_from": str(save(build(judged("Radar"))))}
+    config["search"] = {"space": {"env.args.reach": {"grid": [20, 100]}}}
+    specs = prepared_for(tmp_path, config).specs.values()
+    seen = [each.layout.policies["shared"].observations.encode([[10.0]], str) for each in specs]
+    assert [each.item() for each in seen] == [1, 1]
 
 
 def test_changed_action_bounds_leave_the_trained_scale_but_bind_no_script(build, save):
