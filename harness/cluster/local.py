@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import environ, runners
-from harness.cluster import ray_patches, setup_worker
+from harness.cluster import ray_patches, reaper, setup_worker
 from harness.errors import HardwareError
 from harness.hardware.gpu_smoke_runner import GPU_ORDER
 from harness.plan.resources import Plan
@@ -106,7 +106,7 @@ def private_ray(
         variables(ours),
         new_folder() as temp,
         new_folder(dir=None if is_short_enough else "/tmp") as sockets,
-        _removed_after_a_kill(temp, sockets),
+        _with_reaper(temp, sockets),
         ray_patches.loopback_only(),
         ray_patches.without_signal_handlers(),
         ExitStack() as servers,
@@ -130,6 +130,7 @@ def private_ray(
             import ray
 
             end_processes(ray_patches.current_node(), ray.shutdown)
+            reaper.end_leftovers(temp)
             with suppress(OSError):  # The disk may be full.
                 _copy_logs(Path(temp, "session_latest", "logs"), logs() if callable(logs) else logs)
 
@@ -178,13 +179,11 @@ def end_processes(node: Any, stop: Callable[[], None]) -> None:
 
 
 @contextmanager
-def _removed_after_a_kill(*folders: str) -> Iterator[None]:
-    """The command's keeper ends Ray's processes. They may write for a moment, so remove twice."""
-    script = 'trap "" TERM HUP; read -r _ || { rm -rf -- "$@"; sleep 1; rm -rf -- "$@"; }'
-    program = ["/bin/sh", "-c", script, "sh", *folders]
+def _with_reaper(*folders: str) -> Iterator[None]:
+    program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("reaper.py")), *folders]
     with ray_patches.PrivateDaemon(program, stdin=subprocess.PIPE, cwd="/") as child:
-        yield  # An exception closes the shell's input with nothing written, as a kill does.
-        child.communicate(b"All is well.\n")
+        yield  # An exception closes the reaper's input with nothing written, as a kill does.
+        child.communicate(b"All is well.")
 
 
 @contextmanager

@@ -167,9 +167,10 @@ def run_worker(arguments: list[str]) -> None:
 
 
 def init_private(temp: str, sockets: str, meanwhile: Callable[[], object], **options: Any) -> None:
-    """Start a Ray whose files are all in `temp`, but for its sockets, whose paths must be short.
+    """Start a Ray whose files are all in `temp`, so that its processes can be told from others.
 
-    `meanwhile` is called while its processes start, which takes seconds.
+    Only its sockets are apart, as their paths must be short.
+    `meanwhile` is called while they start, which takes seconds.
     """
     import ray
     from ray._private.node import Node

@@ -12,6 +12,7 @@ from itertools import pairwise
 import pytest
 
 from harness import evaluate
+from harness.processes import keeper
 from harness.runs import checkpoint
 from tests.support import case, command, write
 from tests.training.test_resume import rows
@@ -104,6 +105,21 @@ def test_a_signal_to_every_process_saves_the_run(tmp_path):
     (trial,) = summary(tmp_path / "run")["trials"]
     assert (trial["status"], trial["error"], trial["faults"]) == ("interrupted", None, 0)
     assert is_saved(tmp_path / "run") and not processes_in(tmp_path)
+
+
+@pytest.mark.parametrize("victim", ["group", "keeper"])
+def test_sigkill_leaves_no_process_and_no_temporary_folder(tmp_path, victim):
+    (temp := tmp_path / "temp").mkdir()
+    with training(tmp_path, ENDLESS, program=["env", f"TMPDIR={temp}", *command()]) as child:
+        assert list(temp.glob("harness-*"))
+        if victim == "group":
+            os.killpg(child.pid, signal.SIGKILL)
+        else:
+            os.kill(keeper.descendants([child.pid])[0], signal.SIGKILL)
+    deadline = time.monotonic() + 20
+    while processes_in(tmp_path) or list(temp.glob("harness-*")):
+        assert time.monotonic() < deadline, (names_in(tmp_path), list(temp.iterdir()))
+        time.sleep(0.2)
 
 
 def names_in(folder):
