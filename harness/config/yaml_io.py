@@ -20,6 +20,9 @@ _MAX_CHARACTERS = 10_000_000
 """Of all values with their paths, once aliases are written out."""
 _GROWTH_IN_A_RUN = 20
 """A run's file has its defaults, aliases and indents written out, and so may be larger."""
+_MISPLACED_SPACE = re.compile(r"^\xa0|\xa0(#|$)|(^-|:)\xa0")
+"""A no-break space where a space was meant, which YAML takes for a part of the name or value."""
+_NO_BREAK = "it has a no-break space, as text from a web page may. Replace each with a space"
 
 
 class _Loader(yaml.SafeLoader):
@@ -89,7 +92,7 @@ def read_file(
         raise ConfigError(f"{path}: cannot read it: {error.strerror}.") from None
     if len(content) > room * MAX_BYTES:
         raise ConfigError(f"{path}: an experiment may be {MAX_BYTES:,} bytes at most.")
-    data, lines = parse(content, str(path), twice, as_rllib=as_rllib, room=room)
+    data, lines = parse(content, str(path), twice, as_rllib=as_rllib, in_run=in_run)
     if not isinstance(data, dict | None):
         raise ConfigError(f"{path}: expected settings, such as `env: {{source: airnet}}`.")
     return data or {}, {key: f"{path}:{line}" for key, line in lines.items()}
@@ -101,21 +104,24 @@ def parse(
     twice: list[Duplicate] | None = None,
     *,
     as_rllib: bool = False,
-    room: int = 1,
+    in_run: bool = False,
 ) -> tuple[Any, dict[Key, int]]:
     """One YAML document and the line of each key in it. `source` is what errors name.
 
     A key that is set twice raises, unless `twice` is given to collect it.
-    The limits on its size are multiplied by `room`.
     """
-    found = [] if twice is None else twice
+    found, room = [] if twice is None else twice, _GROWTH_IN_A_RUN if in_run else 1
     try:
         loader = _RLlibLoader(content) if as_rllib else _Loader(content)
         node = loader.get_single_node()
         lines: dict[Key, int] = {}
         characters = 0
         for count, (key, line, value) in enumerate(_walk(node, (), source, found)):
-            characters += sum(map(len, key)) + (len(value) if isinstance(value, str) else 0)
+            text = value.value if isinstance(value, yaml.ScalarNode) else ""
+            unquoted = (*key[-1:], text) if text and not value.style else key[-1:]
+            if not in_run and any(map(_MISPLACED_SPACE.search, unquoted)):
+                raise ConfigError(f"{source}:{line}: {_NO_BREAK}.")
+            characters += sum(map(len, key)) + len(text)
             if count > room * MAX_VALUES:
                 raise ConfigError(f"{source}: it expands to over {MAX_VALUES:,} values.")
             if characters > room * _MAX_CHARACTERS:
@@ -129,6 +135,8 @@ def parse(
         problem = str(error.problem)
         if "'\\t'" in problem:
             problem = "it has a tab, and YAML needs spaces"
+        elif "\xa0" in (content if isinstance(content, str) else content.decode(errors="replace")):
+            problem += f". Also, {_NO_BREAK}"
         elif error.problem_mark and "${" in (error.problem_mark.get_snippet() or ""):
             problem += '. Within brackets, a variable needs quotes: "${NAME}"'
         raise ConfigError(f"{where}: this is not valid YAML: {problem}.") from None
@@ -143,12 +151,12 @@ def parse(
 def _walk(
     node: Any, at: Key, source: str, twice: list[Duplicate], depth: int = 0
 ) -> Iterator[tuple[Key, int, Any]]:
-    """The key, the line and the unconverted value of each entry."""
+    """The key, the line and the value's node of each entry."""
     if depth > MAX_DEPTH:
         raise RecursionError
     if isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):
-            yield (*at, str(index)), item.start_mark.line + 1, item.value
+            yield (*at, str(index)), item.start_mark.line + 1, item
             yield from _walk(item, (*at, str(index)), source, twice, depth + 1)
     elif isinstance(node, yaml.MappingNode):
         seen: dict[str, int] = {}
@@ -167,5 +175,5 @@ def _walk(
                 text = f"is already set on line {seen[name]}."
                 twice.append((f"{source}:{line}", ".".join((*at, name)), text))
             seen[name] = line
-            yield (*at, name), line, value.value
+            yield (*at, name), line, value
             yield from _walk(value, (*at, name), source, twice, depth + 1)

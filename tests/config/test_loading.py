@@ -196,7 +196,10 @@ def test_all_problems_come_at_once_with_their_lines(tmp_path):
     [
         ("name: a\nname: b", "x.yaml:3: name is already set on line 2"),
         ("training:\n\tlr: 1", "x.yaml:3: this is not valid YAML: it has a tab"),
-        ("name:\xa0a\nseeds: [1]", "x.yaml:3: this is not valid YAML"),
+        ("name:\xa0a\nseeds: [1]", "no-break space"),
+        ("training:\n\xa0\xa0lr: 1", "x.yaml:3: it has a no-break space"),
+        ("evaluation: {args: {speed:\xa03}}", "x.yaml:2: it has a no-break space"),
+        ("evaluation: {args: {speed: 3\xa0}}", "x.yaml:2: it has a no-break space"),
         ("training:\n  gamma: 0,9", "decimal point and no comma"),
         ("training: {gamma: 0,9}", "decimal point and no comma"),
         ("training: {num_epochs: true}", "num_epochs is True: must be a number"),
