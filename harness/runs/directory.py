@@ -190,7 +190,6 @@ def blanking_logs(run: Callable[[], RunDirectory]) -> Iterator[None]:
         yield
     finally:
         has_ended.set()
-        files = *run().logs.rglob("*"), *run().path.glob("tune/*/error.*")
-        for file in files if redaction.known() else ():
+        for file in run().logs.rglob("*") if redaction.known() else ():
             with suppress(OSError):
                 redaction.blank_file(file)

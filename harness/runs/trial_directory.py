@@ -1,5 +1,6 @@
 """One trial's metrics and checkpoints."""
 
+import json
 import os
 import shutil
 import sys
@@ -7,6 +8,7 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -83,10 +85,12 @@ def _read(folder: Path, verified: VerifiedCheckpoints) -> CheckpointInfo:
 
 def parse_result(line: bytes) -> dict[str, Any] | None:
     """A line of result.json in today's form, or None if it is no whole result."""
-    with suppress(ValueError):
-        row = from_json(line, cache_strings="keys")
-        if isinstance(row, dict) and type(row.get("iterations")) is int:
-            return migrate.result(row)
+    # The first is faster, but refuses the escapes that stand for bytes which are not UTF-8.
+    for parse in (partial(from_json, cache_strings="keys"), json.loads):
+        with suppress(ValueError, RecursionError):
+            row = parse(line)
+            if isinstance(row, dict) and type(row.get("iterations")) is int:
+                return migrate.result(row)
     return None
 
 

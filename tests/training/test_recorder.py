@@ -1,6 +1,7 @@
 """The recorder, given a stored run's results and weights in place of a live trial's."""
 
 import os
+import shutil
 import threading
 import time
 from dataclasses import replace
@@ -87,6 +88,26 @@ def test_a_run_whose_folder_is_renamed_is_saved_under_the_new_name(tmp_path, res
     assert summary(new)["trials"][0]["checkpoint_iteration"] == len(rows(new)) == 7
     assert len((new / "tune/trial_000/progress.csv").read_text().splitlines()) == 1 + 7
     assert evaluate(new, episodes=1, iteration=7)["return_mean"] == 10
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_deleted_run_keeps_the_trials_that_are_not_running(resumed, has_ended):
+    run = resumed()
+    if has_ended:
+        run.train()
+        run.recorder.record_end(run.recorder.trials["trial_000"])
+    shutil.rmtree(old := run.recorder.run.path)
+    run.recorder.catch_up()
+    run.recorder.close("failed")
+    new = old.with_name(f"{old.name}-rescued")
+    assert summary(new)["trials"][0]["checkpoint_iteration"] == len(rows(new)) == 6 + has_ended
+    assert evaluate(new, episodes=1)["return_mean"] == 10
+
+
+def test_a_result_is_kept_whose_fault_names_a_file_that_is_not_in_utf_8(resumed):
+    run = resumed()
+    run.train(fault=os.fsdecode(b"No such file: caf\xe9.csv"))
+    assert run.recorder.run.trial("trial_000").rows()[-1]["iterations"] == 7
 
 
 def test_a_results_warning_is_said_once_and_is_in_the_summary(resumed):

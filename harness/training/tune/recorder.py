@@ -177,11 +177,12 @@ class RunRecorder:
         else:
             self._is_rescued = True
             what = (
-                "was deleted or moved, in whole or in part, during training. The settings, the "
-                f"code, and the running trials' results and weights are saved in {self.run.path}"
+                "was deleted or moved, in whole or in part, during training. The settings, code, "
+                f"results and newest weights are saved in {self.run.path}"
             )
             for state in self.trials.values():
-                record_checkpoints(state.summary, [], self.run.path)
+                valid, _ = self.run.trial(state.name).checkpoints()
+                record_checkpoints(state.summary, valid, self.run.path)
         self.failure = TrialError(f"{lost.path} {what}")
         self.listener.on_message(f"Warning: {self.failure}")
         return True
@@ -263,6 +264,8 @@ class RunRecorder:
             self._write(lambda run: run.trial(state.name).mark_stopped_early())
         self._publish(state)
         self._under_way.discard(state.name)
+        if self._rescue:
+            self._rescue.back_up(self.run.path, self.run.trial(state.name).path)
 
     def reopen(self, state: TrialState) -> None:
         """Take back the scheduler's stop."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from harness.config import Trial
 from harness.diagnosis import LearningDoctor
+from harness.processes import last_words
 from harness.runs.checkpoint import Snapshot
 from harness.runs.result import Result
 from harness.runs.score_track import ScoreTrack
@@ -103,7 +104,8 @@ class TrialState:
             each.add(self.planned.experiment, result)
         self.policy_rows.update({n: p["rows"] for n, p in result.policies.items() if "rows" in p})
         if result.fault:
-            cause = result.fault.splitlines()[-1][:200]
+            lines = result.fault.splitlines()  # A death's last lines are the simulator's output.
+            cause = lines[0 if last_words.DIED in lines[0] else -1][:200]
             self.incidents.append(f"Iteration {entry.iterations} went on after: {cause}")
         lacking = _still_lacking(result, self.policy_rows)
         entry.warnings = [*result.warnings, *lacking, *self.incidents[-MAX_INCIDENTS:]]
