@@ -21,6 +21,7 @@ from harness import invocation
 from harness.errors import ConfigError, HarnessError, explain
 from harness.wording import closest
 
+_FRAMEWORKS = ("tensorflow", "torch")
 _LIBRARY_ROOTS = f"{Path(os.__file__).parent}/", f"{Path(__file__).parent}/"
 _added_roots: set[Path] = set()
 imported_for: dict[str, Path] = {}
@@ -41,6 +42,18 @@ def unblock_signals() -> None:
 class PathFinder(importlib.machinery.PathFinder):
     loader = importlib.machinery.SourceFileLoader
     """Loads the files that settings name."""
+
+    @classmethod
+    def find_spec(cls, fullname: str, path: Any = None, target: Any = None) -> Any:
+        spec = super().find_spec(fullname, path, target)
+        return None if fullname in _FRAMEWORKS and spec and spec.origin is None else spec
+
+
+def hide_shadowing_folders() -> None:
+    """Keep a folder called `tensorflow` from passing for the framework: RLlib would not import."""
+    specs = filter(None, map(importlib.machinery.PathFinder.find_spec, _FRAMEWORKS))
+    if any(spec.origin is None for spec in specs):
+        install_finder(_finder)
 
 
 _finder = PathFinder
@@ -196,6 +209,7 @@ def _add_root(root: Path, *, is_preferred: bool = False) -> None:
     if str(root) not in sys.path:
         sys.path.insert(_import_path_index(root) if is_preferred else len(sys.path), str(root))
         _added_roots.add(root)
+        hide_shadowing_folders()
 
 
 def _import_path_index(root: Path) -> int:

@@ -23,6 +23,8 @@ from harness.runners.local import Runners
 from harness.runners.worker import RolloutWorker, seed_everything
 from harness.runs.checkpoint import Snapshot
 
+usercode.hide_shadowing_folders()
+
 ENVIRONMENT: dict[Framework, dict[str, str]] = {
     "tensorflow": {
         # RLlib's Policy stack fails on Keras 3.

@@ -124,6 +124,16 @@ def test_a_framework_that_is_not_installed_is_named(missing):
         check(overrides=[f"framework={missing}"])
 
 
+def test_a_folder_named_after_a_framework_does_not_pass_for_it(tmp_path, framework):
+    other = {"torch": "tensorflow", "tensorflow": "torch"}[framework]
+    (tmp_path / other).mkdir()
+    program = f"import harness.backends, importlib.util as u; print(u.find_spec({other!r}))"
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (result.stdout == "None\n") == (other not in FRAMEWORKS)
+
+
 def test_time_left_covers_queued_trials_and_leaves_out_the_start():
     estimator = TimeEstimator(trials=3, at_once=1)
     assert estimator.seconds_left("a", 0.1, now=100) is None
