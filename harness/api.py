@@ -211,7 +211,7 @@ def report(
     """Write report.html and report.csv for runs or folders of runs, and return the ranking.
 
     `metric` and `mode` replace the runs' score. `figures` is a folder for SVG and PDF files. `play`
-    runs the runs' code, for a random policy's level and a film, unless the run has those stored.
+    runs the runs' code, for a random policy's level and a video, unless the run has those stored.
     `table` names a CSV and a LaTeX file, for the final evaluation's metrics in `columns`.
     """
     from harness.reporting.report import write

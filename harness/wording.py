@@ -43,3 +43,10 @@ def size_text(size: int) -> str:
 def as_text(value: object) -> str:
     """A setting's value, as `--set` takes it."""
     return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def in_label(value: object) -> str:
+    """A setting's value. A number with many digits, as a search draws them, is cut to three."""
+    if not isinstance(value, float):
+        return as_text(value)
+    return f"{value:g}" if float(f"{value:g}") == value else f"{value:.3g}"

@@ -73,14 +73,23 @@ class PlainAlgorithm:
 def require_for_acting(experiment: Experiment) -> None:
     """The built-in network acts without a framework."""
     if experiment.has_custom_model:
-        require(experiment.framework)
+        other_way = "Or run `harness export` where it is installed: an export needs no framework."
+        require(experiment.framework, f"The model.custom of {experiment.name} is for", other_way)
 
 
-def require(framework: Framework) -> None:
+def require_for_training(experiment: Experiment) -> None:
+    if experiment.has_custom_model:
+        return require(experiment.framework, "model.custom is for")
+    (other,) = MODULES.keys() - {experiment.framework}
+    other_way = f"Or add --set framework={other}: the built-in network is the same in both."
+    require(experiment.framework, other_way=other_way if usercode.is_installed(other) else "")
+
+
+def require(framework: Framework, subject: str = "framework is", other_way: str = "") -> None:
     if missing := [module for module in MODULES[framework] if not usercode.is_installed(module)]:
         raise ConfigError(
-            f"framework is {framework}, but {missing[0]} is not installed here.\n"
-            f"  Fix: {invocation.how_to_use(framework)}"
+            f"{subject} {framework}, but {missing[0]} is not installed here.\n"
+            f"  Fix: {invocation.how_to_use(framework)} {other_way}".rstrip()
         )
 
 

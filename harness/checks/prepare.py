@@ -149,7 +149,7 @@ def _check_settings(study: Study) -> str | None:
     experiment = study.experiment
     if ignored := list(_replaced_overrides(study)):
         raise ConfigError("\n".join(ignored))
-    backends.require(experiment.framework)
+    backends.require_for_training(experiment)
     tracking.check(experiment)
     return check_address(experiment.server) if experiment.env.is_external else None
 

@@ -52,7 +52,7 @@ def init(
         # A path that begins with a dash would be read as an option.
         experiment = ("./" if str(path).startswith("-") else "") + str(path / _EXPERIMENT)
         terminal.out.print("\n".join(aligned(files)))
-        terminal.out.print("\nTrain it, then score and film the policy:")
+        terminal.out.print("\nTrain it, then score the policy and record a video:")
         terminal.out.print(f"  {command} train {shlex.quote(experiment)} --out {run}")
         terminal.out.print(f"  {command} evaluate {run} --video {run}.gif")
         folders = (path.resolve(), *path.resolve().parents)[:-1]

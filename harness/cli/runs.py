@@ -129,7 +129,7 @@ def report(
     ),
     mode: Literal["min", "max"] | None = Option(None, help="With min, lower is better."),
     figures: Path | None = path_option("Save each plot as SVG and PDF here.", "DIR"),
-    play: bool = Option(False, help="Run the runs' code, for a random policy's level and a film."),
+    play: bool = Option(False, help="Run the runs' code, for a random policy's level and a video."),
     table: Path | None = path_option(
         "Write configurations and baselines by their metrics, as FILE.csv and FILE.tex."
     ),

@@ -11,7 +11,7 @@ from harness.config.score import sign_of
 from harness.estimates import Verdict
 from harness.runs.final import Difference, Figures
 from harness.runs.summary import Summary, TrialSummary
-from harness.wording import duration, listed, number, size_text, span
+from harness.wording import duration, in_label, listed, number, size_text, span
 
 _MAX_LISTED = 12
 _WORDS = {"better": "is better than", "worse": "is worse than", "can't tell": "can't be told from"}
@@ -160,9 +160,7 @@ def sentence(subject: str, name: str, mean: float, interval: Any, verdict: Verdi
 
 
 def label(trial: TrialSummary) -> str:
-    values = (
-        f"{k}={v:.3g}" if isinstance(v, float) else f"{k}={v}" for k, v in trial.params.items()
-    )
+    values = (f"{path}={in_label(value)}" for path, value in trial.params.items())
     return " ".join([trial.id, *values, f"seed={trial.seed}"])
 
 

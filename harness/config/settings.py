@@ -240,7 +240,7 @@ class Server(Section):
 
 class Report(Section):
     play: bool = True
-    """At the end of a run, play a random policy and film the best one, for the report."""
+    """At the end of a run, play a random policy and record a video of the best, for the report."""
 
 
 def _tags(value: Any) -> Any:

@@ -144,9 +144,9 @@ def _doubts(trained: LoadedPolicies, played: EpisodeSet, random: EpisodeSet) -> 
     found = without_a_mean(played.info_means)
     ours, theirs = played.estimate("score"), random.estimate("score")
     before = [each.score(trained.learners) for each in trained.training_episodes]
-    if ours and theirs and before and not trained.explores:  # noqa: SIM102
-        if text := greedy_shortfall(ours, Estimate.of(before), theirs):
-            found.append(f"{text} Add --explore.")
+    sampled = Estimate.of(before) if before and not trained.explores else None
+    if ours and theirs and sampled and (text := greedy_shortfall(ours, sampled, theirs)):
+        found.append(f"{text} Add --explore.")
     is_game = sum(len(each.agents) for each in trained.layout.policies.values()) > 1
     episodes = [*played.episodes, *random.episodes]
     sizes = (abs(value) for each in episodes for value in each.returns.values())

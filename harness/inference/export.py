@@ -205,8 +205,11 @@ def _difference(trained: LoadedPolicies, name: str, folder: Path) -> float:
             if layout.frames:
                 rows = layout.frames.join(rows[:, None].repeat(layout.frames.count, axis=1))
             actions = layout.actions.as_features(layout.actions.random(count, rng))
-            parts = [normalize(rows) if normalize else rows, *[actions] * layout.previous_action]
-            parts += [np.zeros((count, 1), np.float32)] * layout.previous_reward
+            parts = [normalize(rows) if normalize else rows]
+            if layout.previous_action:
+                parts.append(actions)
+            if layout.previous_reward:
+                parts.append(np.zeros((count, 1), np.float32))
             rows = np.hstack([*parts, np.eye(count, len(layout.agent_ids), dtype=np.float32)])
             agent = next(iter(layout.agent_ids), None)
             pairs.append((rows[0], standalone.row(name, observations[0], actions[0], 0.0, agent)))

@@ -22,7 +22,7 @@ _SMALL_NETWORK = 10_000_000
 
 
 class Networks:
-    """They can be given one checkpoint after another, which spares TensorFlow its tracing."""
+    """They take one checkpoint after another, so that each is built only once."""
 
     def __init__(self, experiment: Experiment, layout: EnvLayout, seed: int | None) -> None:
         self._spec = TrialSpec(experiment, layout, TrialPlan(), 0)
@@ -35,13 +35,13 @@ class Networks:
 
     def actors(self, snapshot: Snapshot) -> dict[str, Actor]:
         for name, spaces in self._spec.layout.policies.items():
-            weights = {"weights": snapshot.policies[name]["weights"]}
-            model = self.models[name] = self.models.get(name) or self._build(
-                name, weights["weights"]
-            )
+            weights = snapshot.policies[name]["weights"]
+            if name not in self.models:
+                self.models[name] = self._build(name, weights)
+            model = self.models[name]
             with explain_weight_mismatch(name):
                 network = model.spec if isinstance(model, BuiltInModel) else None
-                model.set_weights(migrate.converted(network, weights)["weights"])
+                model.set_weights(migrate.converted(network, {"weights": weights})["weights"])
             if name not in self._actors:
                 actor = model.make_actor(self.rngs[name])
                 self._actors[name] = ZeroCriticInput(actor, spaces.critic_inputs)

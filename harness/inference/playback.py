@@ -42,10 +42,10 @@ def complete(playback: Playback, trained: LoadedPolicies, folder: Path, seconds:
     try:
         video.open_env(trained.experiment, trained.variant).close()
     except ConfigError:
-        playback.notes.append("There is no film: the environment's render() gives no RGB array.")
+        playback.notes.append("There is no video: the environment's render() gives no RGB array.")
         return
     play_briefly(trained, takewhile(lambda _: video.wants_more, count()), MAX_FRAMES, video)
-    playback.film = Path(video.save()).read_bytes()
+    playback.video = Path(video.save()).read_bytes()
     playback.film_iteration = trained.origin["iteration"]
 
 

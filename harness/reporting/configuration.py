@@ -23,7 +23,7 @@ from harness.runs.s3.mirror import is_address
 from harness.runs.score import Score
 from harness.runs.summary import TrialSummary
 from harness.runs.trial_directory import RESULTS
-from harness.wording import as_text
+from harness.wording import as_text, in_label
 
 _HASH = "hash of "
 _OF_ENVIRONMENT = ("env.args", "env.randomize", "env.wrappers", "env.source", "evaluation.args")
@@ -180,7 +180,7 @@ class Configuration:
         found = {k: portable(v, run.path) for k, v in found.items() if v != {}}
         found.pop("env.args.render_mode", None)
         opponents = sorted(
-            f"{task.get(f'policies.{name}.fixed') or 'frozen'} as {shown(block.agents)}"
+            f"{task.get(f'policies.{name}.fixed') or 'frozen'} as {as_text(block.agents)}"
             for name, block in experiment.blocks.items()
             if not block.learns
         )
@@ -201,7 +201,7 @@ def configurations_of(results: RunResults, prefix: list[str]) -> list[Configurat
     found, summary = [], results.run.summary
     for trials in summary.configurations():
         words = [trials[0].id] if summary.is_population else []
-        words += [f"{path}={shown(value)}" for path, value in trials[0].params.items()]
+        words += [f"{path}={in_label(value)}" for path, value in trials[0].params.items()]
         histories = [results.histories[trial.id] for trial in trials]
         label = " ".join(prefix + words) or summary.name
         found.append(Configuration(results, results.run, label, trials, histories))
@@ -215,12 +215,8 @@ def title_of(environment: dict[str, Any], others: Sequence[dict[str, Any]]) -> s
         if value is not None and any(each.get(key) != value for each in namesakes):
             name = key.removeprefix(_HASH).removeprefix("env.args.")
             is_hash = key.startswith(_HASH)
-            details.append(f"{name} {value[:7]}" if is_hash else f"{name}={shown(value)}")
+            details.append(f"{name} {value[:7]}" if is_hash else f"{name}={as_text(value)}")
     return environment["name"] + (f" ({', '.join(details)})" if details else "")
-
-
-def shown(value: Any) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else as_text(value)
 
 
 def portable(value: Any, run: Path) -> Any:

@@ -16,7 +16,7 @@ import numpy as np
 from harness import wording
 from harness.diagnosis.utilisation import METRICS, Utilisation
 from harness.errors import ConfigError
-from harness.reporting.configuration import RunResults, portable, shown
+from harness.reporting.configuration import RunResults, portable
 from harness.reporting.plots import MAX_LINES, MAX_POLICIES, Plots
 from harness.reporting.ranking import MIN_SEEDS_FOR_PROBABILITY, Ranking
 from harness.runs import checkpoint, provenance
@@ -46,7 +46,7 @@ def content(runs: Sequence[RunResults], drawn: Sequence[Plots], warnings: Sequen
         sections = {
             "ranking": html.ranking(ranking, trials),
             "plots": html.plots(name, ranking, plots),
-            "film": html.film(ranking),
+            "video": html.video(ranking),
             "matrices": html.matrices([each for each in matrices if each[2]]),
             "time": html.time_use(usages),
             "settings": html.settings(ranking, _differences(ranking), reproduction(ranking)),
@@ -157,7 +157,7 @@ def _differences(ranking: Ranking) -> dict[str, list[str]]:
         for c in ranking.configurations
     ]
     return {
-        key: [shown(settings[key]) if key in settings else "-" for settings in each]
+        key: [wording.as_text(settings[key]) if key in settings else "-" for settings in each]
         for key in dict.fromkeys(key for settings in each for key in settings)
         if not key.startswith(("name", "seeds", "search.", "tags", "notes"))
         and any(settings.get(key) != each[0].get(key) for settings in each)

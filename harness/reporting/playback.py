@@ -20,7 +20,7 @@ from harness.runs.summary import TrialSummary
 
 TIME_LIMIT, RANDOM_SECONDS = 90, 15
 _VARIABLES = {"CUDA_VISIBLE_DEVICES": "", "SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
-_RESULTS, _FILM = "playback.json", "playback.gif"
+_RESULTS, _VIDEO = "playback.json", "playback.gif"
 DONE = "done"
 """The file by which a player shows that it did not exit halfway."""
 
@@ -34,7 +34,8 @@ class Playback:
     """A random policy's mean and standard error, by metric. `score` is the default score."""
     random_episodes: int = 0
     film_iteration: int | None = None
-    film: bytes = b""
+    """Of the video's checkpoint. Runs store it under this name."""
+    video: bytes = b""
     """A GIF."""
     notes: list[str] = field(default_factory=list)
     """Why a part is missing."""
@@ -42,11 +43,11 @@ class Playback:
     """Whether another try might give more."""
 
     def write(self, folder: Path) -> None:
-        if self.film:
-            atomic.replace(folder / _FILM, self.film)
+        if self.video:
+            atomic.replace(folder / _VIDEO, self.video)
         else:
-            (folder / _FILM).unlink(missing_ok=True)
-        stored = {name: value for name, value in asdict(self).items() if name != "film"}
+            (folder / _VIDEO).unlink(missing_ok=True)
+        stored = {name: value for name, value in asdict(self).items() if name != "video"}
         atomic.replace(folder / _RESULTS, atomic.as_json(stored))
 
     @classmethod
@@ -55,7 +56,7 @@ class Playback:
         try:
             playback = atomic.read_json(folder / _RESULTS, cls)
             if playback.film_iteration is not None:
-                playback.film = atomic.read_bytes(folder / _FILM)
+                playback.video = atomic.read_bytes(folder / _VIDEO)
         except (ConfigError, OSError):
             return None
         return playback
@@ -69,7 +70,7 @@ def play_trial(
         return None
     for each in checkpoints:
         bucket_copy.fetch(each)  # The player's process knows only the folder.
-    say(f"Playing {run.summary.name} for the report: a random policy, and a film of the best.")
+    say(f"Playing {run.summary.name} for the report: a random policy, and a video of the best.")
     with tempfile.TemporaryDirectory(prefix="harness-play-") as name:
         (playback := Playback(trial.id, trial.iterations)).write(folder := Path(name))
         failure = _run_player(run.path, folder, min(seconds, RANDOM_SECONDS), say)

@@ -175,7 +175,7 @@ class Ranking:
         for each in peers:
             is_alike = each.experiment.evaluation.args == self.best.experiment.evaluation.args
             if not playback and is_alike and (found := each.stored_playback()) and found.random:
-                playback = replace(found, film=b"", notes=[], has_failed=False)
+                playback = replace(found, video=b"", notes=[], has_failed=False)
         self.playback = playback
         if not (playback and (level := self.random_level())):
             return

@@ -79,6 +79,20 @@ def test_a_custom_model_stays_with_its_framework(framework, tmp_path):
             command(run, overrides=[f"framework={framework}"])
 
 
+def test_a_missing_framework_is_refused_with_the_ways_out(framework, tmp_path):
+    if usercode.is_installed(missing := OTHER[framework]):
+        pytest.skip("Both frameworks are installed.")
+    plain = shutil.copytree(STORED / f"format-5/self-play-{missing}/run", tmp_path / "plain")
+    custom = shutil.copytree(STORED / f"format-1/layers-{missing}/ppo", tmp_path / "custom")
+    with pytest.raises(harness.ConfigError, match=f"Or add --set framework={framework}"):
+        harness.resume(plain, overrides=["stop.iterations=4"])
+    with pytest.raises(harness.ConfigError, match=f"model.custom is for {missing}") as raised:
+        harness.resume(custom)
+    assert "--set framework" not in str(raised.value)
+    with pytest.raises(harness.ConfigError, match=r"(?s)model\.custom of .*harness export"):
+        harness.load_policy(custom)
+
+
 def test_adams_moments_follow_their_weights_into_todays_layout(build):
     """With each moment equal to its weight, they must still be equal."""
     for kind in OTHER:

@@ -68,8 +68,8 @@ def test_a_report_measures_a_random_policy_and_films_the_best_once(run, monkeypa
         assert abs(mean - value) <= 3 * error < 0.6 * value, name
     assert playback.random["info/ended"][0] == 1 and playback.random["info/ended"][1] > 0
     assert written["ranking"][0]["caveats"][0] == "not clearly better than a random policy"
-    film = Image.open(io.BytesIO(playback.film))
-    assert (film.size, film.n_frames) == ((400, 300), 60)
+    video = Image.open(io.BytesIO(playback.video))
+    assert (video.size, video.n_frames) == ((400, 300), 60)
     assert "img" in Page(run / "report.html").tags
     monkeypatch.setenv("RENDER", "crash")
     assert report(run, play=True) == written
