@@ -159,7 +159,8 @@ def export(
         terminal.answer(written)
         show_warnings(terminal.out, written["warnings"])
         for name, gap in written["differences"].items():
-            terminal.out.print(f"{name}.onnx agrees with the checkpoint to {gap:.1g}.")
+            closeness = f"to {gap:.1g}" if gap else "exactly"
+            terminal.out.print(f"{name}.onnx agrees with the checkpoint {closeness}.")
         terminal.out.print("Exported {trial}, iteration {iteration}: {out}".format(**written))
 
 

@@ -70,10 +70,10 @@ def test_runs_are_compared_while_one_is_still_going(tmp_path, cli, monkeypatch):
 
 def test_close_values_do_not_look_equal(tmp_path):
     values = 0.9991, 0.9994, 0.99941234567
-    written = report(make_run(tmp_path / "a", "a", {x: [-x] for x in values}))
+    written = report(run := make_run(tmp_path / "a", "a", {x: [-x] for x in values}))
     labels = [each["label"].removeprefix("env.args.x=") for each in written["ranking"]]
     assert labels == ["0.9991", "0.9994", "0.999"]
-    differing = Page(tmp_path / "a/report.html").text.partition("Settings that differ")[2]
+    differing = Page(run / "report.html").text.partition("Settings that differ")[2]
     assert differing.split()[1] == "env.args.x" + "".join(map(str, values))
 
 

@@ -22,7 +22,7 @@ from harness.inference.final import judge
 from harness.runs import migrate
 from harness.runs.directory import EXPERIMENT, SUMMARY, blanking_logs
 from harness.runs.files import sources
-from harness.runs.reader import Location, StoredRun, run_of
+from harness.runs.reader import Location, StoredRun, refuse_other_framework, run_of
 from harness.runs.s3.mirror import is_address
 
 _SECONDS_BETWEEN_LINES = 5
@@ -37,11 +37,13 @@ def judge_if_due(location: Location, iteration: int | None, overrides: Sequence[
         return []
     run = StoredRun.open(folder)
     before, document = run.study(), run.document().without([("resources",)])
-    study = expand(document, asked)
+    frameworks = [each for each in overrides if paths_of([each]) == ["framework"]]
+    study = expand(document, asked + frameworks)
+    refuse_other_framework(before.experiment, study.experiment)
     has_checkpoints = any(run.path.glob("tune/*/checkpoint_*"))
     is_new = study.experiment.baselines != before.experiment.baselines
     has_number = "evaluation.final_episodes" in study.document.overridden
-    others = [each for each in overrides if each not in asked and paths_of([each]) != ["framework"]]
+    others = [each for each in overrides if each not in asked + frameworks]
     if has_number and others:
         raise ConfigError(
             f"The final evaluation would ignore --set {others[0]}, as it has the run's settings. "
