@@ -48,6 +48,8 @@ class Framework(LearningDevice, Protocol):
 
     compiler: str
     """The name of the fast path that `loop` takes when it is told to compile."""
+    is_traced: bool
+    """Whether even a plain program must be built again for other Lengths."""
 
     def loop(
         self,

@@ -141,17 +141,17 @@ class Chooser:
         spec, is_torch = self.spec, self.spec.experiment.framework == "torch"
         reasons = [f"{size} like policies learn as one"] if size > 1 else []
         if not why:
-            return "ONNX Runtime", (
-                reasons or ["a small network is faster on the CPU as one program"]
-            )[0]
+            alone = "a small network is faster on the CPU as one program"
+            return "ONNX Runtime", reasons[0] if reasons else alone
         value = "PyTorch" if is_torch else "TensorFlow"
-        if paths.compiles_on_gpu and not (
-            spec.experiment.settings_of(name).model.custom or paths.needs_rllib
-        ):
-            is_fused = spec.network_of(name).state_size and size <= MAX_FUSED_POLICIES
-            value += (
-                ", as a CUDA graph" if is_torch else ", with cuDNN" if is_fused else ", with XLA"
-            )
+        is_hosted = spec.experiment.settings_of(name).model.custom or paths.needs_rllib
+        if paths.compiles_on_gpu and not is_hosted:
+            if is_torch:
+                value += ", as a CUDA graph"
+            elif spec.network_of(name).state_size and size <= MAX_FUSED_POLICIES:
+                value += ", with cuDNN"
+            elif spec.experiment.rllib.framework.eager_tracing:
+                value += ", with XLA"
         return value, ", and ".join([*reasons, why])
 
     # Acting

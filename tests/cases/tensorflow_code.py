@@ -56,7 +56,7 @@ class Counting(TFModelV2):
         length = tf.reduce_max(seq_lens)
         self.values = tf.reshape(state[0] + tf.cast(tf.range(length), tf.float32), [-1])
         logits = tf.tile(self.logits[:length], [tf.size(seq_lens), 1])
-        logits = tf.reshape(logits, [tf.shape(input_dict["obs_flat"])[0], 2])
+        logits = tf.reshape(logits, [tf.shape(input_dict["obs_flat"])[0], -1])  # No static width.
         return logits, [state[0] + tf.cast(seq_lens, tf.float32)[:, None]]
 
     def value_function(self):

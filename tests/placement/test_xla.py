@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from harness.plan.trial import FastPaths
-from tests.backends.support import assert_learn_alike, only_on
+from tests.backends.support import assert_learn_alike, only_on, sample, scrambled
 from tests.learning import test_stack
+from tests.placement.models import config_of
 from tests.support import warned
 
 COMPILED = FastPaths((("a", "b"),), compiles_on_gpu=True)
@@ -95,6 +96,29 @@ def test_a_recurrent_layer_goes_to_cudnn_in_its_layout(build, tf, with_a_gpu, mo
     calls.clear()
     assert_learn_alike(fused, in_onnx(build, config), iterations=2)
     assert set(calls) == {name.partition(",")[0]}
+
+
+@pytest.mark.parametrize("model", ["convolution", "attention, lstm and central critic"])
+def test_acting_as_on_a_gpu_gives_onnx_runtimes_rows(build, tf, monkeypatch, model):
+    from harness.backends.tensorflow import backend
+
+    def named_gpu(*arguments, stock=backend.device, **options):
+        (device := stock(*arguments, **options)).name = "gpu:0"
+        return device
+
+    monkeypatch.setattr(backend, "device", named_gpu)
+    config, shared = config_of(model, "PPO", "tensorflow"), frozenset({"shared"})
+    acting = FastPaths(acting_on_gpu=shared, keeping_bytes=shared if "conv" in model else set())
+    there, host = (scrambled(build(config, paths=paths)) for paths in (acting, None))
+    found, expected = (sample(each)["shared"].columns["action_logp"] for each in (there, host))
+    assert not there.runners.local_worker.models.failures
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+def test_without_eager_tracing_nothing_is_compiled(build, tf, monkeypatch):
+    trainer = build(test_stack.config_of("discrete"), paths=COMPILED, envs_per_runner=6, eager=True)
+    monkeypatch.delattr(tf, "function")
+    assert not warned(trainer.step().row(), "fast path")
 
 
 def test_where_cudnn_fails_that_is_reported_and_it_learns_without(build, with_a_gpu):

@@ -55,12 +55,14 @@ class KerasNetwork(CustomNetwork):
     def forward(self, ops: Ops, inputs: Inputs, lengths: Lengths, part: str = WEIGHTS) -> Forward:
         model, batch = self.models[part], self._batch(inputs, lengths)
         logits, _ = model(batch)
-        outputs = logits, tf.reshape(model.value_function(), (-1, 1))
+        values = tf.reshape(model.value_function(), (-1, 1))
+        # A model's reshapes can leave the width unknown until the graph runs.
+        logits = tf.ensure_shape(logits, (None, self._spaces.actions.logits))
         if self.state_keys:
-            outputs = tuple(
-                _by_time(each, batch["seq_lens"], lengths.time_steps) for each in outputs
+            logits, values = (
+                _by_time(each, batch["seq_lens"], lengths.time_steps) for each in (logits, values)
             )
-        logits, values = (each[None] for each in outputs)
+        logits, values = logits[None], values[None]
         if MASK in inputs:
             logits = tf.where(inputs[MASK], logits, MASKED_LOGIT)
         return _Pass(logits, values, self._spaces.actions)
@@ -119,10 +121,8 @@ class KerasNetwork(CustomNetwork):
             pixels = ops.cast(inputs[PIXELS][0])
             columns[OBS] = self._spaces.pixel_scaler(columns[OBS], pixels, tf.concat)
         spaces = {OBS: self._spaces.flat_space, ACTIONS: self._spaces.actions.flat_space}
-        shapes, batch = (
-            self.row_shapes | {key: each.shape or () for key, each in spaces.items()},
-            {},
-        )
+        shapes = self.row_shapes | {key: each.shape or () for key, each in spaces.items()}
+        batch = {}
         if self.state_keys:
             batch["seq_lens"] = tf.cast(inputs[SEQ_LENS][0, :, 0], tf.int32)
             # RLlib's models take the longest sequence's length for the padded length.

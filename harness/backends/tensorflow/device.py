@@ -25,7 +25,7 @@ class TensorFlowDevice:
     compiler = "XLA"
 
     def __init__(self, *, is_traced: bool) -> None:
-        self._is_traced, self.traces = is_traced, dict[Hashable, Any]()
+        self.is_traced, self.traces = is_traced, dict[Hashable, Any]()
         place = tf.DeviceSpec.from_string(tf.identity(0.0).device)
         self.name = f"gpu:{place.device_index}" if place.device_type == "GPU" else "cpu"
         self._pixels: Any = None
@@ -87,9 +87,8 @@ class TensorFlowDevice:
                 return index + 1, state | shaped
 
             first, stop = (span["start"], state), span["stop"]
-            return tf.while_loop(lambda index, _: index < stop, body, first, parallel_iterations=1)[
-                1
-            ]
+            _, last = tf.while_loop(lambda n, _: n < stop, body, first, parallel_iterations=1)
+            return last
 
         span = {"start": tf.constant(steps.start), "stop": tf.constant(steps.stop)}
         arguments = [dict(state), dict(chosen), span, tables.columns, tables.states, tables.store]
@@ -98,7 +97,7 @@ class TensorFlowDevice:
 
     def can_compile(self, network: NetworkSpec, policies: int, rows: int) -> bool:
         """XLA cannot call cuDNN's recurrent layers, which are the faster."""
-        return not (network.state_size and is_fused(policies))
+        return self.is_traced and not (network.state_size and is_fused(policies))
 
     def failure_for(self, network: NetworkSpec) -> str | None:
         return cudnn_failure() if network.state_size and has_gpu() else None
@@ -114,7 +113,7 @@ class TensorFlowDevice:
         shapes: list[Any],
     ) -> Tensors:
         """For each of the arguments, `shapes` has a function that frees the sizes that change."""
-        if not self._is_traced:
+        if not self.is_traced:
             return work(*arguments)
         key = key, *map(tuple, arguments)  # A mask can first appear in mid-run.
         if key not in self.traces:

@@ -38,7 +38,7 @@ class TensorFlowOps:
         if a.shape[0] != 1:
             return a @ b if bias is None else a @ b + bias
         # A plain product with a bias has faster kernels, and a simpler gradient.
-        y = tf.reshape(a, (-1, b.shape[1])) @ tf.reshape(b, b.shape[1:])
+        y = tf.reshape(a, (-1, a.shape[2])) @ tf.reshape(b, (-1, b.shape[2]))
         y = y if bias is None else tf.nn.bias_add(y, tf.reshape(bias, [-1]))
         return tf.reshape(y, (1, -1, b.shape[2]))
 

@@ -22,6 +22,7 @@ _SMALL_PASS = 1_000_000
 
 class TorchDevice:
     compiler = "CUDA graphs"
+    is_traced = False
 
     def __init__(self, device: torch.device | str) -> None:
         self._device = torch.device(device)
