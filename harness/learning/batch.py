@@ -109,7 +109,8 @@ class Batch:
 
         self._store, self._states = table.store, table.states
         self.has_images = PIXELS in table.store
-        self.tables = Tables({}, {}, device.upload_store(table.store))
+        shapes = {key: each.shape[1:] for key, each in table.store.items() if key != PIXELS}
+        self.tables = Tables({}, {}, device.upload_store(table.store), shapes)
         self._upload(
             self.tables.columns, {k: v for k, v in table.columns.items() if network.reads(k)}
         )
@@ -180,10 +181,8 @@ class Batch:
         sequences = sequences.reshape(-1, *sequences.shape[2:])
         # Padding repeats real rows. The loss ignores it, but BatchNorm would count zeros.
         fillers = np.array([each.flat[0] if each.size else 0 for each in chosen])
-        is_real, sequences = (
-            sequences >= 0,
-            np.where(sequences < 0, fillers[:, None, None], sequences),
-        )
+        is_real = sequences >= 0
+        sequences = np.where(is_real, sequences, fillers[:, None, None])
         own = lengths[sequences]
         time = np.arange(own.max())[:, None]
         weights = ((time < own) & is_real).astype(np.float32)

@@ -11,7 +11,7 @@ from tests.backends.support import assert_learn_alike, sample, settings, train_u
 from tests.envs.test_batched import assert_follows_the_counters, needs_vmas
 from tests.learning import test_stack
 from tests.placement.models import MODELS, ONLY_TORCH, config_of, with_custom
-from tests.support import warned
+from tests.support import case, warned
 
 pytestmark = ONLY_TORCH
 ACTING = FastPaths(acting_on_gpu=frozenset({"shared"}))
@@ -176,6 +176,17 @@ def test_it_learns_there_with_a_central_critic_memory_and_masks(build, gpu, algo
     first = trainer.step().row()
     assert trainer.spec.paths.samples_on_gpu and not warned(first, "fast path")
     train_until(trainer, first["return_mean"] + 4)
+
+
+@pytest.mark.ray
+def test_callbacks_change_nothing_that_is_learned_there(build, gpu):
+    config = rich(MEMORY)
+    config["rllib"]["callbacks"] = {"callbacks_class": case("callbacks.py:PerIteration")}
+    hosted, plain = (build(each, gpus=1, paths="planned") for each in (config, rich(MEMORY)))
+    assert hosted.spec.paths.samples_on_gpu
+    rollouts = sample(hosted)
+    found, expected = (each._update(each.learners["shared"], rollouts) for each in (hosted, plain))
+    assert found["shared"] == pytest.approx(expected["shared"], rel=0.02, abs=2e-3)
 
 
 @needs_vmas
