@@ -1,6 +1,7 @@
 """The learner in PyTorch or TensorFlow. On a GPU, its gradient step is compiled once."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
@@ -24,6 +25,8 @@ _IMAGES_PER_PASS = 512
 """As floats, with their temporaries, they take ten times their size."""
 _FIRST_ROOM, _LATER_ROOM = 1.125, 1.5
 """A compiled step has room for more sequences than it first gets, as agents come and go."""
+_LATER_TIME_STEPS, _MOST_TIME_STEPS = 1.25, 1.5
+"""As multiples of the longest sequence: what a later program is built for, and what one may pad."""
 _STEPS_PER_CALL = 64
 """Progress is seen between calls."""
 
@@ -39,8 +42,12 @@ class FrameworkLearner(Learner):
         self._compiles = spec.paths.compiles_on_gpu and not isinstance(network, CustomNetwork)
         self._has_whole_lists = bool(spec.plan.gpus or self._compiles)
         self.failure = device.failure_for(network.spec) if network.spec else None
-        self._width, self._proven = 0, set[Hashable]()
-        self._lengths: dict[str, Lengths] = {}
+        self._max_seq_len = spec.experiment.settings_of(names[0]).model.max_seq_len
+        self._built: defaultdict[str, list[Lengths]] = defaultdict(list)
+        """What each program has been run with, in order."""
+        self._widths: dict[Lengths, int] = {}
+        """Of the compiled steps."""
+        self._proven: set[Hashable] = set()
         self._no_stats = device.upload(np.zeros((len(names), len(Losses._fields)), np.float32))
 
     def load(self, rollouts: Mapping[str, Rollout]) -> Batch:
@@ -74,11 +81,12 @@ class FrameworkLearner(Learner):
         self, batch: Batch, steps: Steps
     ) -> Callable[[range, dict[str, Array]], np.ndarray]:
         device, state, program = self.device, self.network.state, self._programs.step
-        lengths, width = self._lengths_for(program, batch, steps), steps.width
-        if is_compiled := self._is_worth_compiling(steps):
-            if width > self._width:
-                self._width = math.ceil(width * (_LATER_ROOM if self._width else _FIRST_ROOM))
-            width = self._width
+        is_compiled = self._is_worth_compiling(steps)
+        lengths, width = self._lengths_for(program, batch, steps, is_compiled), steps.width
+        if is_compiled:
+            if width > (before := self._widths.get(lengths, 0)):
+                self._widths[lengths] = math.ceil(width * (_LATER_ROOM if before else _FIRST_ROOM))
+            width = self._widths[lengths]
         chosen = self._upload(steps.padded(lengths.time_steps, width))
 
         def loop(some: range, inputs: Inputs, *, is_compiled: bool) -> dict[str, Array]:
@@ -134,15 +142,22 @@ class FrameworkLearner(Learner):
         except Exception as error:  # The compilers' errors have no common base.
             self.failure = f"{self.device.compiler}, as {FastPathError.of(error)}"
 
-    def _lengths_for(self, program: Program, batch: Batch, steps: Steps) -> Lengths:
-        """They never shrink, so that a program is seldom built again. A GPU reads whole lists."""
-        before = self._lengths.get(program.__name__, Lengths())
+    def _lengths_for(
+        self, program: Program, batch: Batch, steps: Steps, is_compiled: bool = False
+    ) -> Lengths:
+        """They have room to spare, so that a program is seldom built again."""
+        built, time_steps = self._built[program.__name__], steps.time_steps
+        if built and (is_compiled or self.device.is_traced):
+            fitting = [n for n, _ in built if time_steps <= n <= time_steps * _MOST_TIME_STEPS]
+            roomy = min(int(time_steps * _LATER_TIME_STEPS), max(time_steps, self._max_seq_len))
+            time_steps = min(fitting, default=roomy)
         lists: tuple[int, ...] = ()
         if self.network.spec and batch.longest_lists is not None and not self._has_whole_lists:
             lists = places_to_read(self.network.spec, batch.longest_lists)
-            lists = tuple(map(max, lists, before.lists or lists))
-        self._lengths[program.__name__] = Lengths(max(before.time_steps, steps.time_steps), lists)
-        return self._lengths[program.__name__]
+            lists = tuple(map(max, lists, built[-1].lists)) if built else lists
+        if (lengths := Lengths(time_steps, lists)) not in built:
+            built.append(lengths)
+        return lengths
 
     def _upload(self, steps: Steps) -> dict[str, Array]:
         inputs = steps.inputs(has_state=bool(self.network.state_keys))

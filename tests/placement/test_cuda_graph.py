@@ -1,10 +1,13 @@
 """Gradient steps that are replayed as a CUDA graph, and what happens when that goes wrong."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from harness.plan.trial import FastPaths
-from tests.backends.support import LSTM, gradient_steps, settings
+from harness.sampling.rollout import Rollout
+from tests.backends.support import LSTM, gradient_steps, sample, settings
 from tests.placement.models import BUILT_IN, ONLY_TORCH, config_of, with_algorithms
 from tests.support import warned
 
@@ -59,6 +62,23 @@ def test_agents_that_come_and_go_need_no_other_graph_until_there_are_many_more(b
     assert not warned(trainer.step().row(), "fast path") and graphs_of(trainer) == 2
 
 
+@pytest.mark.parametrize("with_graphs", [False, True])
+def test_sequences_that_grow_or_shrink_are_padded_little(build, gpu, monkeypatch, with_graphs):
+    config = settings("tasks.py:Recall", model=LSTM | {"max_seq_len": 40}, minibatch_size=None)
+    trainer = build(config, gpus=1, paths=FastPaths(compiles_on_gpu=with_graphs))
+    learner, whole = trainer.learners["shared"], sample(trainer, 120)["shared"]
+    ends = {"terminateds": np.ones(len(whole), bool), "truncateds": np.zeros(len(whole), bool)}
+    monkeypatch.setattr(learner.device, "loop", loop := mock.Mock(wraps=learner.device.loop))
+    for length in (2, 24, 30, 24, 20, 3, 2):
+        count = len(whole) // length
+        states = [np.zeros((count, 16), np.float32)] * 2
+        rollout = Rollout(whole.columns | ends, {}, np.full(count, length), states)
+        trainer._update(learner, {"shared": rollout})
+        rows = loop.call_args.args[3]["rows"].shape[-1]
+        assert rows <= 1.5 * 1.5 * len(whole) if with_graphs else rows == len(whole)
+    assert graphs_of(trainer) == (4 if with_graphs else 0)
+
+
 def test_target_kl_ends_the_replays(build, gpu):
     config = changing(target_kl=1e-9, num_epochs=8, minibatch_size=20)
     trainer, results = trained(build, config)
@@ -102,11 +122,14 @@ def test_a_capture_that_fails_is_reported(build, pretend_gpu, monkeypatch):
 
 
 def test_training_goes_on_after_cuda_refuses_a_capture(build, real_gpu, monkeypatch):
+    import torch
+
     from harness.backends.torch.ops import TorchOps
 
     with monkeypatch.context() as patch:
         patch.setattr(TorchOps, "sqrt", lambda _, x: x.sqrt() + 0 * x.sum().item())
         trainer, results = trained(build, changing())
     assert "captur" in warned(results[-1], "fast path")
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
     assert_learns_as_plain_steps_do(build, changing(), trainer, results)
     assert graphs_of(trained(build, changing())[0])

@@ -2,7 +2,7 @@
 
 A step is hundreds of small kernels, which a GPU runs much faster than Python can launch them. A
 graph launches them all in one call. It holds its inputs' addresses, so each minibatch, the weights
-and the learning rate are copied there, and one graph serves the whole run.
+and the learning rate are copied there, and one graph serves every iteration of that size.
 """
 
 from collections.abc import Callable
@@ -33,9 +33,10 @@ class Capturer:
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             work()  # cuBLAS and cuDNN cannot set up during a capture.
-        self._graphs.append(graph := torch.cuda.CUDAGraph())
-        with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
-            results = work()
+            self._graphs.append(graph := torch.cuda.CUDAGraph())
+            # After a capture that CUDA refuses, this would not switch back to the first stream.
+            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                results = work()
 
         def replay() -> dict[str, Tensor]:
             graph.replay()
