@@ -21,6 +21,13 @@ import onnxruntime
 
 onnxruntime.disable_telemetry_events()
 _ERRORS_ONLY = 3
+# There is a session for each length of sequence or list, and each would keep its own peak memory.
+onnxruntime.create_and_register_allocator(
+    onnxruntime.OrtMemoryInfo(
+        "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+    ),
+    onnxruntime.OrtArenaCfg({}),
+)
 
 
 class OnnxDevice:
@@ -58,6 +65,7 @@ class _Session:
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # It would keep a plan for each shape that it has seen, and reuse cached memory less.
         settings.enable_mem_pattern = False
+        settings.add_session_config_entry("session.use_env_allocators", "1")
         self._session: Any = onnxruntime.InferenceSession(
             serialized(model), settings, providers=["CPUExecutionProvider"]
         )
