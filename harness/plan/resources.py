@@ -188,7 +188,10 @@ def make_plan(
         choices.append(Choice("cluster", f"{len(inventory.nodes)} nodes", "; ".join(listed)))
     # PBT has all its trials waiting in Ray, which would start more of them on any spare cores.
     num_cpus = cores * alive if is_pbt and is_local else inventory.cores
-    unique, num_gpus = tuple(dict.fromkeys(choices)), len(inventory.gpus)
+    first_reasons: dict[tuple[str, str], Choice] = {}
+    for choice in choices:  # A search would otherwise list one value with each trial's numbers.
+        first_reasons.setdefault((choice.what, choice.value), choice)
+    unique, num_gpus = tuple(first_reasons.values()), len(inventory.gpus)
     variables = visible_only(inventory.gpus if is_local else ())
     return Plan(num_cpus, num_gpus, store, at_once, trials, unique, variables, holds_population)
 
