@@ -48,18 +48,18 @@ def _from_keras(spec: NetworkSpec, stored: Sequence[np.ndarray], *, is_moment: b
     layers = [layer for tower in spec.towers.values() for layer in order(tower)]
     layers += [layer for layer in spec.keys if layer not in layers]
     keys = [key for layer in layers for key in spec.keys[layer]]
-    if len(keys) != len(stored):
-        raise ValueError(f"it has {len(stored)} arrays, not {len(keys)}")
+    _check_count(stored, len(keys))
     arrays = dict(zip(keys, stored, strict=True))
     return {key: arrays[key] for key in spec.shapes}
 
 
 def _from_pytorch(spec: NetworkSpec, stored: Sequence[np.ndarray], *, is_moment: bool) -> Arrays:
     """PyTorch listed the log deviations first, and the layers as today."""
-    rest, arrays = list(stored[::-1]), Arrays()
+    counts = {each: 4 if isinstance(each, Lstm | Gru) else len(each.shapes) for each in spec.keys}
+    _check_count(stored, sum(counts.values()))
+    rest, arrays = iter(stored), Arrays()
     for layer in sorted(spec.keys, key=lambda layer: layer is not spec.log_std):
-        count = 4 if isinstance(layer, Lstm | Gru) else len(layer.shapes)
-        own = [rest.pop().T for _ in range(count)]
+        own = [next(rest).T for _ in range(counts[layer])]
         if isinstance(layer, Conv):
             own[0] = own[0].transpose(1, 0, 2, 3)
         elif isinstance(layer, Lstm):  # It added two biases, which had the same gradient.
@@ -68,12 +68,15 @@ def _from_pytorch(spec: NetworkSpec, stored: Sequence[np.ndarray], *, is_moment:
             gates = np.arange(3 * layer.outputs).reshape(3, -1)[[1, 0, 2]].ravel()
             own = [each[..., gates] for each in (*own[:2], np.stack(own[2:]))]
         arrays.update(zip(spec.keys[layer], own, strict=True))
-    if rest:
-        raise ValueError(f"it has {len(rest)} arrays to spare")
     for tower, layer in _readers_of_images(spec):
         kernel, order = arrays[spec.keys[layer][0]], _channels_last(tower)
         arrays[spec.keys[layer][0]] = np.concatenate([kernel[order], kernel[len(order) :]])
     return {key: np.ascontiguousarray(arrays[key]) for key in spec.shapes}
+
+
+def _check_count(stored: Sequence[np.ndarray], expected: int) -> None:
+    if len(stored) != expected:
+        raise ValueError(f"it has {len(stored)} arrays, not {expected}")
 
 
 def _readers_of_images(spec: NetworkSpec) -> Iterator[tuple[TowerSpec, Layer]]:

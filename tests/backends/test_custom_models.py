@@ -39,3 +39,13 @@ def test_dropout_that_is_no_layer_is_reported(build, framework, module, reported
     model = {"custom": case(f"torch_code.py:{module}"), "custom_model_config": {"width": 4}}
     text = warned(build(settings("tasks.py:Recall", model=model)).step().row(), "is switched off")
     assert f"of policy {reported} " in text if reported else not text
+
+
+def test_a_layer_that_is_frozen_in_mid_run_stays_as_it_is(build, framework):
+    only_on(framework, "torch")
+    model = {"custom": case("torch_code.py:Plain"), "custom_model_config": {"width": 4}}
+    (trainer := build(settings("tasks.py:Recall", model=model))).step()
+    module = trainer.learners["shared"].network.module
+    body, head = module.body[0].requires_grad_(False).weight.clone(), module.pi.weight.clone()
+    trainer.step()
+    assert module.body[0].weight.equal(body) and not module.pi.weight.equal(head)

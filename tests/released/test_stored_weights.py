@@ -42,6 +42,15 @@ def test_a_network_gives_what_the_other_frameworks_native_one_gave(build, framew
     np.testing.assert_allclose(values, then["values"], atol=1e-5)
 
 
+@pytest.mark.parametrize("kind", OTHER)
+def test_another_networks_stored_weights_are_refused_by_their_count(build, kind):
+    stored = np.load(STORED / f"format-5/networks-{kind}.npz")
+    parts = {"weights": networks.arrays_of(stored, "only heads", "weights")}
+    trainer = build(networks.settings_of("only a gru"), paths="planned")
+    with pytest.raises(harness.ConfigError, match=r"shared do not fit.*it has 29 arrays, not"):
+        trainer.load_snapshot(Snapshot(kind, 0, {}, {"shared": parts}))
+
+
 @pytest.mark.parametrize("stored", ["format-3/curriculum", "format-5/self-play"])
 def test_a_run_is_scored_and_exported_without_its_framework(framework, tmp_path, stored):
     home = STORED / f"{stored}-{OTHER[framework]}"

@@ -81,13 +81,14 @@ class ModuleNetwork(CustomNetwork):
         for each in self._trained:
             gradient = torch.zeros_like(each) if each.grad is None else each.grad
             parts.append((gradient.to_dense() if gradient.is_sparse else gradient).flatten())
-            each.grad = None
         return torch.cat(parts).float()[None], stats.detach()
 
     def moved(self, inputs: Inputs, change: Tensor) -> dict[str, Tensor]:
         parts = change[0].split([each.numel() for each in self._trained])
         for each, part in zip(self._trained, parts, strict=True):
-            each.sub_(part.view_as(each))
+            if each.grad is not None:  # Momentum must not move a layer that has been frozen.
+                each.sub_(part.view_as(each))
+            each.grad = None
         return {}
 
     def states_after(self, ops: Ops, inputs: Inputs, lengths: Lengths) -> dict[str, Tensor]:
