@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from harness.learning.batch import Batch, Steps
 from harness.learning.learner import Learner
 from harness.learning.losses import Losses
 from harness.learning.networks import WEIGHTS, BuiltInNetwork
-from harness.learning.step import GRADIENT, IS_GOING, IS_STEPPING, STATS, minibatch
+from harness.learning.step import IS_GOING, IS_STEPPING, STATS, minibatch
 from harness.models.network import Lengths, places_to_read
 from harness.models.onnx.device import OnnxDevice
 from harness.models.ops import Inputs, Program
@@ -89,14 +89,17 @@ class OnnxLearner(Learner):
         ) -> Columns:
             own = {key: each[group] for key, each in (state | given).items()}
             sums = np.zeros((len(own[WEIGHTS]), len(Losses._fields)))
-            for index in (n for n in some if (is_stepping[n, group] * own[IS_GOING]).any()):
-                run = partial(self._run, self._programs.gradient, batch, own, index)
-                first, *others = over_blocks(run, blocks)
-                for each in others:
-                    first[GRADIENT] += each[GRADIENT]
-                sums += sum(each[STATS] for each in (first, *others))
-                inputs = {GRADIENT: first[GRADIENT], IS_STEPPING: is_stepping[index, group]}
-                own |= self.device.run(self._programs.adam, own | inputs)
+            is_due = (is_stepping[:, group] * own[IS_GOING]).any(axis=(1, 2)).tolist()
+            for index in filter(is_due.__getitem__, some):
+                if len(blocks) == 1:
+                    own |= self._run(self._programs.step, batch, own, index, blocks[0])
+                    sums += own.pop(STATS)
+                else:
+                    run = partial(self._run, self._programs.gradient, batch, own, index)
+                    total = reduce(_added, over_blocks(run, blocks))
+                    sums += total.pop(STATS)
+                    total[IS_STEPPING] = is_stepping[index, group]
+                    own |= self.device.run(self._programs.adam, own | total)
                 self.progress = index + 1, len(steps)
             return {key: own[key] for key in state} | {STATS: sums}
 
@@ -161,6 +164,10 @@ class OnnxLearner(Learner):
             )
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _added(total: Columns, part: Columns) -> Columns:
+    return {key: np.add(each, part[key], out=each) for key, each in total.items()}
 
 
 def _slices(size: int, count: int) -> list[slice]:

@@ -77,15 +77,18 @@ class Programs:
         if limit := self.training.grad_clip:
             norm = ops.sqrt(ops.sum(gradient * gradient, 1)) + 1e-6
             gradient = gradient * ops.clip(limit / norm, 0.0, 1.0)
-        means = means + (1 - _BETA_1) * is_stepping * (gradient - means)
-        squares = squares + (1 - _BETA_2) * is_stepping * (gradient * gradient - squares)
+        means = ops.lerp(means, gradient, (1 - _BETA_1) * is_stepping)
+        squares = ops.lerp(squares, gradient * gradient, (1 - _BETA_2) * is_stepping)
         steps = steps + is_stepping
         mean_bias, square_bias = (
             1 - ops.exp(ops.clip(steps, 1.0, math.inf) * math.log(beta))
             for beta in (_BETA_1, _BETA_2)
         )
         rate = _coefficients(ops, inputs).lr * is_stepping * ops.sqrt(square_bias) / mean_bias
-        change = rate * means / (ops.sqrt(squares) + _EPSILON * ops.sqrt(square_bias))
+        divisor = ops.sqrt(squares)
+        divisor += _EPSILON * ops.sqrt(square_bias)  # In place, where the library can.
+        change = means / divisor
+        change *= rate
         return {MEANS: means, SQUARES: squares, STEPS: steps} | self.network.moved(inputs, change)
 
     def step(self, ops: Ops, inputs: Inputs, lengths: Lengths) -> dict[str, Array]:

@@ -39,6 +39,9 @@ class Ops(Protocol):
 
     def minimum(self, a: Array, b: Array) -> Array: ...
 
+    def lerp(self, start: Array, end: Array, share: Array) -> Array:
+        """That share of the way from `start` to `end`."""
+
     def clip(self, x: Array, low: float, high: float) -> Array: ...
 
     def greater(self, x: Array, limit: float) -> Array:

@@ -22,6 +22,9 @@ class TensorFlowOps:
     softmax, log_softmax = map(staticmethod, (tf.nn.softmax, tf.nn.log_softmax))
     minimum, clip, reshape = map(staticmethod, (tf.minimum, tf.clip_by_value, tf.reshape))
 
+    def lerp(self, start: Tensor, end: Tensor, share: Tensor) -> Tensor:
+        return start + share * (end - start)
+
     def greater(self, x: Tensor, limit: float) -> Tensor:
         return tf.cast(x > limit, tf.float32)
 

@@ -14,7 +14,7 @@ from harness.models.layers import Conv, Gru, Lstm
 
 class TorchOps:
     exp, log, sqrt, tanh, sigmoid = torch.exp, torch.log, torch.sqrt, torch.tanh, torch.sigmoid
-    relu, minimum, clip = torch.relu, torch.minimum, torch.clamp
+    relu, minimum, clip, lerp = torch.relu, torch.minimum, torch.clamp, torch.lerp
     reshape, concat = torch.reshape, torch.cat
 
     def elu(self, x: Tensor) -> Tensor:

@@ -144,6 +144,9 @@ class Graph:
         is_b = self._flags("Greater", a, b)
         return self._elementwise("Min", (a, b), lambda g: g - g * is_b, lambda g: g * is_b)
 
+    def lerp(self, start: Value, end: Value, share: Value) -> Value:
+        return start + share * (end - start)
+
     def clip(self, x: Value, low: float, high: float) -> Value:
         bounds = (self.constant(np.array(each, np.float32)) for each in (low, high))
         y: Value = self._elementwise("Clip", (x, *bounds), lambda g: g * self._flags("Equal", x, y))
