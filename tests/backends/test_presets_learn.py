@@ -10,6 +10,7 @@ from harness.checks.warm_start import pointing_at_the_copy
 from harness.config import load
 from harness.events import RunListener
 from harness.inference import run_policy
+from harness.models import migrate
 from harness.runs import checkpoint
 from tests.backends.support import (
     add_advantages,
@@ -186,8 +187,8 @@ def test_a_preset_gives_way_to_the_model_and_inputs_of_a_released_run(framework,
     assert any("not as preset standard does" in note for note in prepared.notes)
     trainer = backends.build_trainer(spec)
     trainer.load_snapshot(prepared.initial)
-    stored = prepared.initial.policies["dense"]["weights"]
-    np.testing.assert_equal(trainer.learners["dense"].get_weights("dense"), stored)
+    stored = migrate.converted(spec.network_of("dense"), prepared.initial.policies["dense"])
+    np.testing.assert_equal(trainer.learners["dense"].get_weights("dense"), stored["weights"])
 
 
 def test_a_file_with_no_preset_starts_from_a_presets_run_and_then_from_its_copy(
