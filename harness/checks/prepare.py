@@ -55,6 +55,7 @@ class Prepared:
     hooks: Mapping[str, str]
     footprint: Footprint
     """The memory that the largest trial needs."""
+    warm_start: WarmStart
     initial: Snapshot | None
     """The weights that `init_from` names."""
     listening: str | None
@@ -97,8 +98,9 @@ def prepare(
     # Fit
     study, layouts = _fit(study, layouts, keeps_apart=keeps_apart)
     trials = _with_layouts(study, layouts)
-    # All trials start from the same weights, but each one's layout must get the trained scales.
-    initial, *_ = [warm_start.snapshot(trial.experiment, layout) for trial, layout in trials]
+    # Each trial's layout must get the trained scales, and some may have more policies than others.
+    starts = [warm_start.snapshot(trial.experiment, layout) for trial, layout in trials]
+    initial = max(filter(None, starts), key=lambda each: len(each.policies), default=None)
     notes += resume.fit_to_checkpoints(resumed, study, layouts) if resumed else []
     notes += _try_scripts(study, trials[: len(study.trials)])
 
@@ -116,9 +118,9 @@ def prepare(
             notes += models.check_models(spec)
     notes += (note for spec in specs.values() for note in _plan_notes(spec))
     warnings += dict.fromkeys(_warnings(study, inventory, plan, footprint))
-    texts = tuple(dict.fromkeys(notes)), tuple(warnings)
+    texts = listening, tuple(dict.fromkeys(notes)), tuple(warnings)
     return Prepared(
-        study, inventory, plan, specs, layouts, hooks, footprint, initial, listening, *texts
+        study, inventory, plan, specs, layouts, hooks, footprint, warm_start, initial, *texts
     )
 
 

@@ -64,6 +64,7 @@ class Replanner:
     def layout_for(self, experiment: Experiment) -> EnvLayout:
         if (key := probed_settings(experiment)) in self._layouts:
             return self._layouts[key]
+        warm_start, planned = self._prepared.warm_start, experiment
         with environ.restored():
             if run := self.run:  # The user may have edited the originals since.
                 inputs = sources.inputs(experiment, run)
@@ -73,7 +74,8 @@ class Replanner:
             else:
                 layout = probe_env(experiment)
             notes = judged(self._prepared.study, experiment, layout)
-        for note in dict.fromkeys(each for each in notes if each not in self._said):
+        warm_start.snapshot(planned, layout)  # It gives the layout the trained scales.
+        for note in dict.fromkeys(n for n in notes + warm_start.notes if n not in self._said):
             self._said.add(note)
             self._say(f"Warning: {note}")
         self._layouts[key] = layout

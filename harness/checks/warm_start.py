@@ -7,7 +7,7 @@ from typing import Any
 from harness.config import Experiment, Model, Study, presets, validation
 from harness.config.types import Section
 from harness.envs.layout import SHARED, EnvLayout
-from harness.envs.serialization import check_compatible, keep_trained_scales
+from harness.envs.serialization import check_compatible, keep_trained_scales, layout_to_json
 from harness.envs.vector.global_state import STATE
 from harness.errors import ConfigError
 from harness.learning.return_scaling import REWARD_NORMALIZER, VALUE_NORMALIZER
@@ -128,7 +128,10 @@ class WarmStart:
         return study.with_values(values, "init_from") if values else study
 
     def snapshot(self, experiment: Experiment, layout: EnvLayout) -> Snapshot | None:
-        """The weights and normalisers to start with, under this experiment's names."""
+        """The weights and normalisers to start with, under this experiment's names.
+
+        The layout gets the scales that they were trained with, and is refused if they do not fit.
+        """
         parts: dict[str, Any] = {}
         for name in layout.policies:
             if (source := self._source_of(experiment, name)) is None:
@@ -160,7 +163,10 @@ class WarmStart:
             for other in snapshot.policies.keys() - source.policies:
                 if other == STATE or other in layout.fixed:
                     parts[other] = snapshot.policies[other]
-        return Snapshot(experiment.framework, 0, {}, parts) if parts else None
+        if not parts:
+            return None
+        # Trials that begin only after a resume take their scales from this layout.
+        return Snapshot(experiment.framework, 0, {"layout": layout_to_json(layout)}, parts)
 
     def _source_of(self, experiment: Experiment, policy: str) -> _SourceCheckpoint | None:
         location = experiment.origin_of(policy)

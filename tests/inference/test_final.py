@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 import harness
+from harness.checks.replanner import Replanner
 from harness.inference import run_policy
 from harness.inference.final import judge
 from harness.runs import checkpoint
@@ -419,9 +420,14 @@ def test_changed_bounds_leave_the_trained_scale(build, save):
 def test_every_trial_from_init_from_keeps_the_trained_scale(build, save, tmp_path):
     config = judged("Radar") | {"init_from": str(save(build(judged("Radar"))))}
     config["search"] = {"space": {"env.args.reach": {"grid": [20, 100]}}}
-    specs = prepared_for(tmp_path, config).specs.values()
+    prepared = prepared_for(tmp_path, config)
+    invented = prepared.study.with_params(prepared.study.trials[0], {"env.args.reach": 50})
+    specs = [*prepared.specs.values(), Replanner(prepared, print).spec_for(invented)]
+    (initial := tmp_path / "initial").mkdir()  # What a resume starts further trials from.
+    checkpoint.write(prepared.initial, initial)
+    specs += prepared_for(tmp_path, config | {"init_from": str(initial)}).specs.values()
     seen = [each.layout.policies["shared"].observations.encode([[10.0]], str) for each in specs]
-    assert [each.item() for each in seen] == [1, 1]
+    assert [each.item() for each in seen] == [1] * 5
 
 
 def test_changed_action_bounds_leave_the_trained_scale_but_bind_no_script(build, save):
