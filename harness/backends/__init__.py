@@ -1,6 +1,7 @@
 """Builds a trial's models, learners and trainer on its framework. This file imports none."""
 
 import importlib
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -109,7 +110,7 @@ def build(spec: TrialSpec) -> Algorithm:
         spec = replace(spec, visible_gpus=os.environ.get("CUDA_VISIBLE_DEVICES"))
     if not spec.paths.needs_rllib:
         return PlainAlgorithm(build_trainer(spec))
-    os.environ.update(ENVIRONMENT[spec.experiment.framework])
+    _set_up_process(spec)
     backend_of(spec).limit_resources(spec.plan)
     algorithm: Algorithm = _import(f"rllib.{spec.experiment.framework}.algorithm").build(spec)
     return algorithm
@@ -119,7 +120,7 @@ def build_trainer(spec: TrialSpec) -> Trainer:
     """A trainer without callbacks or connectors. Only its remote runners need a Ray cluster."""
     if spec.plan.sampler == "rllib" or spec.experiment.rllib.callbacks.callbacks_class:
         raise ValueError("Callbacks and RLlib's sampler need `build`.")
-    os.environ.update(ENVIRONMENT[spec.experiment.framework])
+    _set_up_process(spec)
     if backend := backend_of(spec) if spec.paths.needs_framework else None:
         backend.limit_resources(spec.plan)
     seed_everything(spec.seed, backend)  # A custom model draws its weights from the global ones.
@@ -141,7 +142,7 @@ def build_trainer(spec: TrialSpec) -> Trainer:
 
 def build_worker(spec: TrialSpec, index: int) -> RolloutWorker:
     """The worker of a remote runner, in that runner's process."""
-    os.environ.update(ENVIRONMENT[spec.experiment.framework])
+    _set_up_process(spec)
     backend = backend_of(spec) if spec.paths.runners_need_framework else None
     seed_everything(spec.seed, backend)
     models = {name: backend_of(spec).build_custom_model(spec, name) for name in spec.in_framework}
@@ -151,6 +152,12 @@ def build_worker(spec: TrialSpec, index: int) -> RolloutWorker:
 def backend_of(spec: TrialSpec) -> Any:
     """The framework's backend.py."""
     return _import(f"backends.{spec.experiment.framework}.backend")
+
+
+def _set_up_process(spec: TrialSpec) -> None:
+    os.environ.update(ENVIRONMENT[spec.experiment.framework])
+    # A user's environment or model may use RLlib where the trial does not.
+    logging.getLogger("ray.rllib").setLevel(spec.experiment.rllib.debugging.log_level)
 
 
 def _built_in_learner(spec: TrialSpec, names: Sequence[str]) -> Learner:

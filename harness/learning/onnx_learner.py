@@ -89,7 +89,7 @@ class OnnxLearner(Learner):
         ) -> Columns:
             own = {key: each[group] for key, each in (state | given).items()}
             sums = np.zeros((len(own[WEIGHTS]), len(Losses._fields)))
-            is_due = (is_stepping[:, group] * own[IS_GOING]).any(axis=(1, 2)).tolist()
+            is_due = (is_stepping[:, group] * own[IS_GOING]).max(axis=(1, 2)).tolist()
             for index in filter(is_due.__getitem__, some):
                 if len(blocks) == 1:
                     own |= self._run(self._programs.step, batch, own, index, blocks[0])
