@@ -23,7 +23,7 @@ class CustomNetwork(Network):
         self.state = DeviceState(device)
         self.state_keys = [f"state_in_{index}" for index in range(state_parts)]
         self.max_seq_len = spec.experiment.settings_of(policy).model.max_seq_len
-        self._spaces = spec.layout.policies[policy]
+        self.spaces = spec.layout.policies[policy]
 
     def reads(self, column: str) -> bool:
         return True

@@ -50,10 +50,11 @@ class Programs:
 
     def gradient(self, ops: Ops, inputs: Inputs, lengths: Lengths) -> dict[str, Array]:
         """Each policy's GRADIENT and STATS. Both add up over the parts of a minibatch."""
-        shares, coefficients = inputs[SHARES], _coefficients(ops, inputs)
+        shares, given = inputs[SHARES], inputs[COEFFICIENTS]
+        coefficients = _coefficients(ops, ops.reshape(given, (given.shape[0], 1, given.shape[1])))
 
         def mean(rows: Array) -> Array:
-            return ops.reshape(ops.sum(rows * shares, 1), (shares.shape[0], 1))
+            return ops.sum(rows * shares, 1)
 
         def loss(forward: Forward) -> tuple[Array, Array]:
             current, kl = forward.distribution(forward.logits()), None
@@ -65,7 +66,9 @@ class Programs:
             losses = (appo_loss if self.is_appo else ppo_loss)(
                 ops, outputs, inputs, mean, self.training, coefficients
             )
-            return losses.total_loss, ops.concat(losses, 1)
+            return losses.total_loss, ops.reshape(
+                ops.concat(losses, -1), (given.shape[0], len(losses))
+            )
 
         gradient, stats = self.network.gradient(ops, inputs, lengths, loss)
         return {GRADIENT: gradient, STATS: stats}
@@ -80,13 +83,12 @@ class Programs:
         means = ops.lerp(means, gradient, (1 - _BETA_1) * is_stepping)
         squares = ops.lerp(squares, gradient * gradient, (1 - _BETA_2) * is_stepping)
         steps = steps + is_stepping
-        mean_bias, square_bias = (
-            1 - ops.exp(ops.clip(steps, 1.0, math.inf) * math.log(beta))
-            for beta in (_BETA_1, _BETA_2)
-        )
-        rate = _coefficients(ops, inputs).lr * is_stepping * ops.sqrt(square_bias) / mean_bias
+        count = ops.clip(steps, 1.0, math.inf)
+        mean_bias = 1 - ops.exp(count * math.log(_BETA_1))
+        root_bias = ops.sqrt(1 - ops.exp(count * math.log(_BETA_2)))
+        rate = _coefficients(ops, inputs[COEFFICIENTS]).lr * is_stepping * root_bias / mean_bias
         divisor = ops.sqrt(squares)
-        divisor += _EPSILON * ops.sqrt(square_bias)  # In place, where the library can.
+        divisor += _EPSILON * root_bias  # In place, where the library can.
         change = means / divisor
         change *= rate
         return {MEANS: means, SQUARES: squares, STEPS: steps} | self.network.moved(inputs, change)
@@ -97,5 +99,5 @@ class Programs:
         return self.adam(ops, {**inputs, **found}) | {STATS: found[STATS]}
 
 
-def _coefficients(ops: Ops, inputs: Inputs) -> Coefficients:
-    return Coefficients(*ops.split(inputs[COEFFICIENTS], len(Coefficients._fields), 1))
+def _coefficients(ops: Ops, columns: Array) -> Coefficients:
+    return Coefficients(*ops.split(columns, len(Coefficients._fields), -1))

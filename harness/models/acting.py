@@ -38,7 +38,11 @@ class BuiltInModel:
     def set_weights(self, weights: Arrays) -> None:
         for ours, theirs in zip(self._host.values(), self.spec.in_order(weights), strict=True):
             ours[:] = theirs.reshape(ours.shape)
-        self._weights = {key: self.device.upload(each) for key, each in self._host.items()}
+        if isinstance(self.device, OnnxDevice) and self.spec.towers[POLICY].conv_encoders:
+            # Convolutions are twice as fast with constant weights, which pays for a new program.
+            self.device, self._weights = OnnxDevice(self._host), {}
+        else:
+            self._weights = {key: self.device.upload(each) for key, each in self._host.items()}
 
     def make_actor(self, rng: np.random.Generator) -> "BuiltInActor":
         return BuiltInActor(self, ActionSampler(self.spec.spaces.actions, rng))

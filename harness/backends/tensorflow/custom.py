@@ -57,7 +57,7 @@ class KerasNetwork(CustomNetwork):
         logits, _ = model(batch)
         values = tf.reshape(model.value_function(), (-1, 1))
         # A model's reshapes can leave the width unknown until the graph runs.
-        logits = tf.ensure_shape(logits, (None, self._spaces.actions.logits))
+        logits = tf.ensure_shape(logits, (None, self.spaces.actions.logits))
         if self.state_keys:
             logits, values = (
                 _by_time(each, batch["seq_lens"], lengths.time_steps) for each in (logits, values)
@@ -65,7 +65,7 @@ class KerasNetwork(CustomNetwork):
         logits, values = logits[None], values[None]
         if MASK in inputs:
             logits = tf.where(inputs[MASK], logits, MASKED_LOGIT)
-        return _Pass(logits, values, self._spaces.actions)
+        return _Pass(logits, values, self.spaces.actions)
 
     def gradient(
         self, ops: Ops, inputs: Inputs, lengths: Lengths, loss: Loss
@@ -119,8 +119,8 @@ class KerasNetwork(CustomNetwork):
         columns = {key: inputs[key][0] for key in self.row_shapes if key in inputs}
         if PIXELS in inputs:
             pixels = ops.cast(inputs[PIXELS][0])
-            columns[OBS] = self._spaces.pixel_scaler(columns[OBS], pixels, tf.concat)
-        spaces = {OBS: self._spaces.flat_space, ACTIONS: self._spaces.actions.flat_space}
+            columns[OBS] = self.spaces.pixel_scaler(columns[OBS], pixels, tf.concat)
+        spaces = {OBS: self.spaces.flat_space, ACTIONS: self.spaces.actions.flat_space}
         shapes = self.row_shapes | {key: each.shape or () for key, each in spaces.items()}
         batch = {}
         if self.state_keys:

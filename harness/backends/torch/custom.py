@@ -17,11 +17,14 @@ from torch.overrides import TorchFunctionMode
 
 from harness.backends.torch.built_in import BuiltInModule
 from harness.backends.torch.device import TorchDevice
+from harness.backends.torch.distribution import FlatDistribution
 from harness.backends.torch.module import DropoutWatcher, has_recurrent_dropout, without_dropout
+from harness.backends.torch.ops import ops as torch_ops
 from harness.learning.custom import CustomNetwork
 from harness.learning.framework_learner import FrameworkLearner
 from harness.learning.networks import TARGET, WEIGHTS, Forward, Loss
 from harness.learning.step import SEQ_LENS
+from harness.models.distribution import Distribution
 from harness.models.network import Lengths
 from harness.models.ops import Inputs, Ops
 from harness.plan.trial import TrialSpec
@@ -148,26 +151,28 @@ class ModuleNetwork(CustomNetwork):
 
     def _batch(self, inputs: Inputs, lengths: Lengths) -> dict[str, Any]:
         """As RLlib has it: by sequence and then by time, in the shapes of the module's spaces."""
-        columns = {key: inputs[key][0] for key in inputs.keys() & self.row_shapes}
+        columns = {key: inputs[key] for key in inputs.keys() & self.row_shapes}
         if PIXELS in inputs:
-            pixels = inputs[PIXELS][0].float()
-            columns[OBS] = self._spaces.pixel_scaler(columns[OBS], pixels, torch.cat)
+            columns[OBS] = self.spaces.pixel_scaler(inputs[OBS], inputs[PIXELS].float(), torch.cat)
         state = [columns.pop(key).reshape(-1, *self.row_shapes[key]) for key in self.state_keys]
         spaces = {OBS: self.module.observation_space, ACTIONS: self.module.action_space}
         shapes, batch = self.row_shapes | {key: each.shape for key, each in spaces.items()}, {}
+        count, steps, device = inputs[OBS].shape[1], lengths.time_steps, inputs[OBS].device
+        leading = (count // steps, steps) if state else (count,)
         for key, rows in columns.items():
             if state:
-                rows = rows.unflatten(0, (lengths.time_steps, -1)).transpose(0, 1).contiguous()
-            batch[key] = rows.reshape(*rows.shape[:-1], *shapes[key])
-        zeros = inputs[OBS].new_zeros(inputs[OBS].shape[1])
-        is_real = zeros == 0
+                rows = rows.reshape(*leading[::-1], rows.shape[-1]).transpose(0, 1).contiguous()
+            batch[key] = rows.reshape(*leading, *shapes[key])
         if state:
             batch[Columns.STATE_IN] = tree.unflatten_as(self._state_structure, state)
             batch[Columns.SEQ_LENS] = inputs[SEQ_LENS][0, :, 0].int()
-            is_real = torch.arange(lengths.time_steps, device=zeros.device) < inputs[SEQ_LENS][0]
+            batch[Columns.LOSS_MASK] = torch.arange(steps, device=device) < inputs[SEQ_LENS][0]
+        else:
+            batch[Columns.LOSS_MASK] = torch.ones(count, dtype=torch.bool, device=device)
         # forward_train may read these before they are known.
-        unknown = dict.fromkeys((VALUES, ADVANTAGES, VALUE_TARGETS), zeros.view_as(is_real))
-        return unknown | batch | {Columns.LOSS_MASK: is_real}
+        for key in {VALUES, ADVANTAGES, VALUE_TARGETS} - batch.keys():
+            batch[key] = torch.zeros(leading, device=device)
+        return batch
 
 
 class _Pass:
@@ -201,22 +206,21 @@ class _Pass:
         with self._network.running():
             return self._by_time(self._module.compute_values(self._batch, embeddings=embeddings))
 
-    def distribution(self, logits: Tensor, *, is_behaviour: bool = False) -> "_Distribution":
-        module = self._module
-        of = (
-            module.get_exploration_action_dist_cls
-            if is_behaviour
-            else module.get_train_action_dist_cls
-        )
-        return _Distribution(of().from_logits(logits[0]), module.action_space.shape)
+    def distribution(self, logits: Tensor, *, is_behaviour: bool = False) -> Any:
+        module, mode = self._module, "exploration" if is_behaviour else "train"
+        kind = getattr(module, f"get_{mode}_action_dist_cls")()
+        if issubclass(kind, FlatDistribution):
+            return Distribution(torch_ops, self._network.spaces.actions, logits)
+        return _Distribution(kind.from_logits(logits[0]), module.action_space.shape)
 
     def _by_time(self, outputs: Tensor) -> Tensor:
-        rows = outputs.float().reshape(*self._leading, -1).movedim(0, -2)
-        return rows.reshape(1, self._leading.numel(), -1)
+        if len(self._leading) > 1:
+            outputs = outputs.reshape(*self._leading, -1).transpose(0, 1)
+        return outputs.float().reshape(1, self._leading.numel(), -1)
 
 
 class _Distribution:
-    """A module's distribution, with the learner's axes."""
+    """A module's own distribution, with the learner's axes."""
 
     def __init__(self, own: Any, action_shape: tuple[int, ...]) -> None:
         self._own, self._action_shape = own, action_shape

@@ -36,7 +36,7 @@ class TorchDevice:
         return array.detach().cpu().numpy()
 
     def take(self, matrix: Tensor, rows: Tensor) -> Tensor:
-        return matrix.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+        return torch.embedding(matrix, rows)  # As `matrix[rows]`, and faster.
 
     def upload_store(self, store: Store) -> dict[str, Tensor]:
         return {key: self.upload(each) for key, each in store.items()}

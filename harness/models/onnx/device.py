@@ -33,7 +33,9 @@ onnxruntime.create_and_register_allocator(
 class OnnxDevice:
     name = "cpu"
 
-    def __init__(self) -> None:
+    def __init__(self, constants: Inputs | None = None) -> None:
+        """Its programs get the `constants` among their inputs, and are optimised for those."""
+        self._constants = constants or {}
         self._sessions: dict[Hashable, _Session] = {}
 
     def upload(self, array: np.ndarray) -> np.ndarray:
@@ -45,24 +47,28 @@ class OnnxDevice:
         # The key has the inputs' names, as a mask can first appear in mid-run.
         key = program, options, len(next(iter(inputs.values()))), *inputs
         if (session := self._sessions.get(key)) is None:
-            session = self._sessions[key] = _Session(program, inputs, options)
+            session = self._sessions[key] = _Session(program, inputs, self._constants, options)
         return session.run(inputs)
 
 
 class _Session:
-    def __init__(self, program: Program, example: Inputs, options: tuple[Hashable, ...]) -> None:
+    def __init__(
+        self, program: Program, example: Inputs, constants: Inputs, options: tuple[Hashable, ...]
+    ) -> None:
         graph, inputs = Graph(), {}
         for name, array in example.items():
             shape = len(array), *[None] * (array.ndim - 2), array.shape[-1]
             inputs[name] = Value(graph, name, shape, array.dtype == np.float32)
-        outputs = program(graph, inputs, *options)
+        fixed = {key: graph.constant(each) for key, each in constants.items()}
+        outputs = program(graph, inputs | fixed, *options)
         self._keys, self._outputs = list(outputs), [each.name for each in outputs.values()]
         model, self._inputs = graph.model(self._outputs, inputs)
         model["input"] = [described(name, example[name].dtype) for name in self._inputs]
         model["output"] = list(map(described, dict.fromkeys(self._outputs)))
         settings = onnxruntime.SessionOptions()
         settings.intra_op_num_threads, settings.log_severity_level = 1, _ERRORS_ONLY
-        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if not constants:
+            settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # It would keep a plan for each shape that it has seen, and reuse cached memory less.
         settings.enable_mem_pattern = False
         settings.add_session_config_entry("session.use_env_allocators", "1")
