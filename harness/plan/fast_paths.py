@@ -18,8 +18,8 @@ MAX_WEIGHTS_ON_CPU = {"torch": 200_000, "tensorflow": 100_000}
 """Above this, the arithmetic outweighs a framework's overhead, and a lone policy gains nothing."""
 MAX_SEQUENCE = 64
 """ONNX Runtime unrolls a recurrent layer, so its program grows with the sequence."""
-MANY_ROWS, MUCH_WORK = 2000, 2_000_000
-"""Rows and multiplications in a forward pass. Less is done before a GPU would have answered."""
+MUCH_WORK = 50_000_000
+"""Multiplications in a forward pass. ONNX Runtime does fewer before a GPU would have answered."""
 _OFF = "resources.fast_paths is false"
 
 
@@ -191,7 +191,7 @@ class Chooser:
         tower = spec.network_of(name).towers[POLICY]
         kind = "convolutions" if tower.conv_encoders else "attention" if tower.attention else None
         work = f"{kind or 'a dense network'} on {plural(rows, 'row')} a step"
-        if rows < MANY_ROWS and not (kind and rows * tower.multiplications >= MUCH_WORK):
+        if rows * tower.multiplications < MUCH_WORK:
             return False, f"{work}: too little to be worth the trip to the GPU"
         return not obstacle, f"{work} would suit the GPU, but {obstacle}" if obstacle else work
 

@@ -14,6 +14,7 @@ from harness.probing.probe import probe_env
 from tests.support import WORKSTATION, case, experiment
 
 DENSE, PICTURES = case("tasks.py:Recall"), case("teamwork.py:Pictures")
+MANY = {"envs_per_runner": 8}
 
 
 @cache
@@ -39,12 +40,14 @@ def choose(source, plan=None, worlds=None, inventory=WORKSTATION, **settings):
     [
         (DENSE, {}, {}, "CPU: a dense network on 4 rows a step: too little"),
         (DENSE, {"envs_per_runner": 512}, {}, "GPU: a dense network on 2,048 rows a step"),
-        (PICTURES, {}, {}, "GPU: convolutions on 4 rows a step"),
-        (PICTURES, {"env_runners": 7}, {}, "GPU: convolutions"),
-        ("airnet", {"envs_per_runner": 8}, {"model": {"encoder": "attention"}}, "GPU: attention"),
-        (PICTURES, {"env_runners": 16}, {}, "but memory has room for 13 runners there, not 16"),
-        (PICTURES, {"env_runners": 1, "gpus": 0.5}, {}, "but runners cannot share a GPU"),
-        (PICTURES, {"sampler": "rllib"}, {}, "but RLlib's sampler acts by itself"),
+        (PICTURES, {}, {}, "CPU: convolutions on 4 rows a step: too little"),
+        (PICTURES, MANY, {}, "GPU: convolutions on 32 rows a step"),
+        (PICTURES, MANY | {"env_runners": 7}, {}, "GPU: convolutions"),
+        ("airnet", MANY, {"model": {"encoder": "attention"}}, "CPU: attention"),
+        ("airnet", {"envs_per_runner": 32}, {"model": {"encoder": "attention"}}, "GPU: attention"),
+        (PICTURES, MANY | {"env_runners": 16}, {}, "memory has room for 13 runners there, not 16"),
+        (PICTURES, MANY | {"env_runners": 1, "gpus": 0.5}, {}, "but runners cannot share a GPU"),
+        (PICTURES, MANY | {"sampler": "rllib"}, {}, "but RLlib's sampler acts by itself"),
         (PICTURES, {"gpus": 0}, {}, "CPU: so is the learner"),
         (PICTURES, {}, {"resources": {"act_on": "cpu"}}, "CPU: as set"),
         (DENSE, {}, {"resources": {"act_on": "gpu"}}, "GPU: as set"),
