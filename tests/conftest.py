@@ -117,6 +117,7 @@ def build(request, tmp_path):
         ):
             """`paths` are FastPaths, or "planned" for those that a run would take.
 
+            Without them, a test that names no framework learns in ONNX Runtime where a run would.
             `eager` spares TensorFlow its tracing, which takes longer than a few small steps.
             """
             overrides = (
@@ -127,8 +128,11 @@ def build(request, tmp_path):
             study = load(write(tmp_path, {"framework": framework} | settings), overrides)
             experiment, plan = study.experiment, TrialPlan(**plan)
             spec = TrialSpec(experiment, probe_env(experiment), plan, seed, first_iteration)
+            planned = Chooser(spec, WORKSTATION, has_imported_framework=True).choose
             if paths == "planned":
-                paths = Chooser(spec, WORKSTATION, has_imported_framework=True).choose()[0]
+                paths = planned()[0]
+            elif not (paths or is_named or plan.gpus or in_rllib):
+                paths = FastPaths(learning_in_onnx=planned()[0].learning_in_onnx)
             spec = replace(spec, paths=paths or FastPaths())
             has_callbacks = experiment.rllib.callbacks.callbacks_class
             in_rllib = in_rllib or has_callbacks or plan.sampler == "rllib"

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from harness import TrialError
+from harness.plan.trial import FastPaths
 from harness.runs import checkpoint
 from tests.placement.models import (
     MODELS,
@@ -41,7 +42,7 @@ def test_training_and_restoring_stay_on_the_gpu(build, gpu, tmp_path, model, alg
 
     checkpoint.write(trainer.snapshot(), tmp_path)
     for gpus, device in ((1, "cuda:0"), (0, "cpu")):
-        restored = build(config, seed=1, gpus=gpus)
+        restored = build(config, seed=1, gpus=gpus, paths=FastPaths())
         restored.load_snapshot(checkpoint.read(tmp_path))
         np.testing.assert_equal(restored.snapshot().policies, trainer.snapshot().policies)
         assert restored.step().row()["env_steps"] == 80
@@ -134,7 +135,7 @@ def test_the_built_in_lstm_is_the_fused_one_in_float32_and_in_one_block(build, p
     import torch
 
     config = config_of("masked lstm", "PPO", "torch")
-    config["training"]["precision"] = precision
+    config["training"]["precision"], config["resources"] = precision, {"fast_paths": False}
     with mock.patch.object(torch, "lstm", wraps=torch.lstm) as fused:
         build(config).step()
     rows, _, weights, *_ = fused.call_args.args
