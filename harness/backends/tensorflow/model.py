@@ -46,7 +46,7 @@ def build_model(spec: TrialSpec, policy: str, name: str = "policy") -> Any:
 
 
 def variables_of(model: Any) -> dict[str, Any]:
-    """By their keys in a checkpoint. Keras's names are not stable, so its go by position."""
+    """By their keys in a checkpoint: positions for a custom model, as Keras's names vary."""
     if isinstance(model, BuiltInModelV2):
         return model.variables(as_dict=True)
     return {f"{index:04d}": each for index, each in enumerate(model.variables())}
