@@ -14,7 +14,13 @@ class _Abandoned(BaseException):
     """Raised inside an optional activity when the run is stopping."""
 
 
+class Cancelled(BaseException):
+    """Raised between two steps in a runner whose trial no longer needs its work."""
+
+
 _stack: list[Activity] = []
+is_cancelled: Callable[[], bool] = bool
+"""A remote runner puts its own here."""
 
 
 @contextmanager

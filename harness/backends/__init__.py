@@ -131,9 +131,9 @@ def build_trainer(spec: TrialSpec) -> Trainer:
     learners += [_built_in_learner(spec, names) for names in spec.stacks]
     worker = RolloutWorker(spec, backend, models)
     if spec.plan.env_runners:
-        from harness.runners import remote  # It imports Ray.
+        from harness.runners import actor, remote  # They import Ray.
 
-        start = partial(remote.start_runner, build_worker, spec)
+        start = partial(actor.start_runner, build_worker, spec)
         runners: Runners = remote.RemoteRunners(spec, worker, start)
     else:
         runners = Runners(spec, worker)

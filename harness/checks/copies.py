@@ -8,7 +8,7 @@ from harness.config import Experiment, Study, Trial
 from harness.config.document import leaves
 from harness.envs.layout import EnvLayout
 from harness.errors import ConfigError
-from harness.plan.resources import MIN_FRAGMENT_LENGTH, evaluates
+from harness.plan.sampling import evaluates, shortest_fragment
 from harness.plan.trial import TrialSpec
 from harness.probing.history import keeps_first_args
 from harness.probing.interference import Doubt, doubt_about_sharing
@@ -78,7 +78,7 @@ def _doubts(trials: Sequence[tuple[Trial, EnvLayout]]) -> Iterator[Doubt]:
         settings: Any = {"env": True, "curriculum": {"stages"}, "evaluation": {"args"}}
         closes = bool(evaluates(experiment) or experiment.env.randomize)
         values = {repr(closes), *map(repr, leaves(experiment.model_dump(include=settings)))}
-        if values <= tested or not _may_share(experiment, is_batched=is_batched):
+        if values <= tested or not _may_share(experiment, layout, is_batched=is_batched):
             continue
         tested |= values
         if is_batched:  # As it is about to be fitted, so that each copy has one world.
@@ -89,9 +89,10 @@ def _doubts(trials: Sequence[tuple[Trial, EnvLayout]]) -> Iterator[Doubt]:
             yield doubt
 
 
-def _may_share(experiment: Experiment, *, is_batched: bool) -> bool:
+def _may_share(experiment: Experiment, layout: EnvLayout, *, is_batched: bool) -> bool:
     """Whether the plan for any machine would put two copies in a process."""
-    envs, runners = experiment.resources.envs_per_runner, experiment.resources.env_runners
-    most = experiment.batch_size // MIN_FRAGMENT_LENGTH if envs == "auto" else envs
-    shares = (most > 1 and not is_batched) or (evaluates(experiment) and runners in ("auto", 0))
+    envs = experiment.resources.envs_per_runner
+    if envs == "auto":
+        envs = experiment.batch_size // shortest_fragment(experiment, layout.episode_steps)
+    shares = (envs > 1 and not is_batched) or evaluates(experiment)
     return shares and not (experiment.env.one_per_process or experiment.env.is_external)

@@ -1,22 +1,28 @@
 """What `check` shows, and a run stores as plan.json."""
 
+import math
 import platform
 from dataclasses import asdict
 from importlib import metadata
+from statistics import fmean
 from typing import Any
 
 from harness import backends
 from harness.checks.prepare import Prepared, cost_of
 from harness.config import Experiment, validation
 from harness.models.spec import PointerHeadSpec
+from harness.plan.sampling import FRAGMENT_LENGTH
+from harness.plan.timing import run_seconds
 from harness.runs.files import sources
 from harness.selfplay.sides import describe_self_play
+
+_START_SECONDS = 4
 
 
 def describe(prepared: Prepared) -> dict[str, Any]:
     experiment, first = prepared.study.experiment, prepared.first
     layout, cost, curriculum = first.layout, cost_of(first), experiment.curriculum
-    host, gpu, _ = cost.footprint
+    host, gpu, *_ = cost.footprint
     policies = {
         name: {
             "patterns": list(layout.mapping.patterns[name]),
@@ -52,6 +58,8 @@ def describe(prepared: Prepared) -> dict[str, Any]:
         "policies": policies,
         "hardware": asdict(prepared.inventory),
         "plan": asdict(prepared.plan),
+        "step_seconds": None if experiment.env.is_external else layout.step_seconds,
+        "expected_seconds": _expected_seconds(prepared),
         "cost": asdict(cost) | {"footprint": {"host": host, "gpu": gpu}},
         "kl_coeffs": {
             name: experiment.settings_of(name).training.kl_coeff
@@ -63,6 +71,22 @@ def describe(prepared: Prepared) -> dict[str, Any]:
         "notes": list(dict.fromkeys(prepared.notes)),
         "warnings": list(prepared.warnings),
     }
+
+
+def _expected_seconds(prepared: Prepared) -> float | None:
+    """For all trials to train from the start. None if only a score or the clients can end one."""
+    seconds = []
+    for spec in prepared.specs.values():
+        experiment, iteration = spec.experiment, spec.plan.iteration_seconds
+        if every := experiment.evaluation.every:
+            length = spec.layout.episode_steps or FRAGMENT_LENGTH
+            rounds = math.ceil(experiment.evaluation.episodes / max(1, spec.plan.env_runners))
+            iteration += rounds * length * spec.layout.step_seconds / every
+        if experiment.env.is_external or not (own := run_seconds(experiment, iteration)):
+            return None
+        seconds.append(own)
+    turns = math.ceil(len(seconds) / prepared.plan.concurrent_trials)
+    return _START_SECONDS + max(*seconds, turns * fmean(seconds))
 
 
 def _versions(experiment: Experiment) -> dict[str, str]:

@@ -24,14 +24,17 @@ from harness.hardware import Inventory, verify
 from harness.inference import baselines
 from harness.plan import fast_paths, memory, presets
 from harness.plan.resources import (
+    MEMORY_PER_LIGHT_RUNNER,
+    MEMORY_PER_PROCESS,
     Choice,
     Footprint,
     Plan,
     TrialPlan,
     check_request,
-    choose_sampler,
     make_plan,
 )
+from harness.plan.sampling import choose_sampler
+from harness.plan.timing import Workload
 from harness.plan.trial import TrialSpec
 from harness.runs.checkpoint import Snapshot
 from harness.runs.reader import StoredRun, unlike_tasks
@@ -55,6 +58,7 @@ class Prepared:
     hooks: Mapping[str, str]
     footprint: Footprint
     """The memory that the largest trial needs."""
+    workloads: Mapping[str, Workload]
     warm_start: WarmStart
     initial: Snapshot | None
     """The weights that `init_from` names."""
@@ -105,8 +109,16 @@ def prepare(
     notes += _try_scripts(study, trials[: len(study.trials)])
 
     # Plan
-    footprint = _largest_footprint(trials, inventory, hooks)
-    plan = make_plan(study, inventory, hooks, footprint)
+    footprint, workloads = _needs(study, layouts, inventory, hooks)
+    plan = make_plan(study, inventory, hooks, footprint, workloads)
+    runners = max(each.env_runners for each in plan.trials.values())
+    own = [layout for _, layout in trials[: len(study.trials)]]
+    if values := presets.values_for_runners(study, own, runners):
+        preset = origin(study.experiment.preset)
+        study = expand(study.document.assign_all({k: (v, preset) for k, v in values.items()}))
+        trials = _with_layouts(study, layouts)
+        footprint, workloads = _needs(study, layouts, inventory, hooks)
+        plan = make_plan(study, inventory, hooks, footprint, workloads)
 
     # Freeze
     frozen = [freeze(trial, layout, plan.trials[trial.id], inventory) for trial, layout in trials]
@@ -119,9 +131,8 @@ def prepare(
     notes += (note for spec in specs.values() for note in _plan_notes(spec))
     warnings += dict.fromkeys(_warnings(study, inventory, plan, footprint))
     texts = listening, tuple(dict.fromkeys(notes)), tuple(warnings)
-    return Prepared(
-        study, inventory, plan, specs, layouts, hooks, footprint, warm_start, initial, *texts
-    )
+    needs = hooks, footprint, workloads
+    return Prepared(study, inventory, plan, specs, layouts, *needs, warm_start, initial, *texts)
 
 
 def freeze(
@@ -212,16 +223,20 @@ def _try_scripts(study: Study, trials: Sequence[tuple[Trial, EnvLayout]]) -> Ite
     yield from filter(None, [unlike_tasks(study)])
 
 
-def _largest_footprint(
-    trials: Sequence[tuple[Trial, EnvLayout]], inventory: Inventory, hooks: Mapping[str, str]
-) -> Footprint:
-    """Each trial is measured as if it ran alone, with no runner."""
-    footprints = []
-    for trial, layout in trials:
+def _needs(
+    study: Study, layouts: Layouts, inventory: Inventory, hooks: Mapping[str, str]
+) -> tuple[Footprint, dict[str, Workload]]:
+    """The largest trial's memory, as if it ran alone with no runner, and each trial's work."""
+    footprints, workloads = [], dict[str, Workload]()
+    for trial, layout in _with_layouts(study, layouts):
         sampler, _ = choose_sampler(trial.experiment, hooks.get(trial.id))
         alone = TrialPlan(sampler, gpus=min(1, len(inventory.gpus)))
-        footprints.append(cost_of(freeze(trial, layout, alone, inventory)[0]).footprint)
-    return Footprint(*map(max, zip(*footprints, strict=True)))
+        spec, _ = freeze(trial, layout, alone, inventory)
+        bare = MEMORY_PER_LIGHT_RUNNER + layout.process_bytes
+        process = max(bare, MEMORY_PER_PROCESS) if spec.paths.runners_need_framework else bare
+        footprints.append(cost_of(spec).footprint._replace(process=process))
+        workloads.setdefault(trial.id, Workload.of(trial.experiment, layout, sampler))
+    return Footprint(*map(max, zip(*footprints, strict=True))), workloads
 
 
 def _plan_notes(spec: TrialSpec) -> Iterator[str]:

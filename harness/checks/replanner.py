@@ -52,7 +52,9 @@ class Replanner:
             return
         study = replace(study, trials=tuple(trial if t.id == trial.id else t for t in study.trials))
         with suppress(HardwareError):
-            plan = make_plan(study, inventory, prepared.hooks, prepared.footprint)
+            plan = make_plan(
+                study, inventory, prepared.hooks, prepared.footprint, prepared.workloads
+            )
             self.plans[trial.id] = plan.trials[trial.id]
 
     def spec_for(self, trial: Trial) -> TrialSpec:

@@ -78,6 +78,10 @@ def _choices(description: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
         yield "baselines", ", ".join(names), "they play the final evaluation's episodes"
     rules = (f"time {duration(v)}" if key == "time" else f"{key} {v:,}" for key, v in stop.items())
     yield "stop at", " or ".join(rules), "the first that is met" if len(stop) > 1 else ""
+    if (step := description["step_seconds"]) is not None:
+        yield "a step", f"{1000 * step:.3g} ms", "in the environment, with its part of a reset"
+    if seconds := description["expected_seconds"]:
+        yield "expected time", f"about {duration(seconds)}", "to train, by that and the networks"
 
 
 def show_summary(console: Console, summary: Summary, run: Path) -> None:

@@ -61,7 +61,7 @@ ENVIRONMENT = {
 }
 """Set these early: Ray reads some when it is imported, and the user's code may import it."""
 
-RUNNER_IMPORTS = ("harness.backends", "harness.runners.remote", "onnxruntime")
+RUNNER_IMPORTS = ("harness.backends", "harness.runners.actor", "onnxruntime")
 """All that a runner needs if it has no use for a framework."""
 MIN_TEMP_ROOM = 1 << 20
 OPEN_FILES = 65536

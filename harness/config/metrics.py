@@ -10,10 +10,12 @@ _COUNTERS = ["iterations", "env_steps", "agent_steps", "episodes"]
 _FOR_CURRICULA = [*_OUTCOMES, *(f"evaluation/{name}" for name in _OUTCOMES), *_COUNTERS]
 _FIXED_NAMES = [*_FOR_CURRICULA, "default_score", "agent_steps_trained", "uncredited_rewards"]
 _FIXED_NAMES += ["evaluation/episodes", "seconds/sampling", "seconds/learning"]
-_FIXED_NAMES += ["seconds/environment"]
+_FIXED_NAMES += ["seconds/environment", "seconds/runner"]
 _OPEN_NAMES = re.compile(r"(evaluation/)?(info|policies)/.+|callbacks/.+")
 """Only a result shows which of these there are."""
-_ADDED_LATER = re.compile(r"seconds/total|gpu/.+|progress|live_runners|score_(age|count|sem|span)")
+_ADDED_LATER = re.compile(
+    r"seconds/total|[cg]pu/.+|progress|live_runners|score_(age|count|sem|span)"
+)
 """A result gets these after its score."""
 _RATINGS = ["self_play/rating", "self_play/rating_low", "self_play/rating_high"]
 _OPPONENTS_METRIC = re.compile(r"self_play/opponents/(.+)/(games|(win|draw|loss)_rate)")

@@ -18,6 +18,7 @@ from harness.config.types import (
     Auto,
     Count,
     EmptyIfNull,
+    Fraction,
     Lower,
     Natural,
     Number,
@@ -127,11 +128,14 @@ class Resources(Section):
     gpus_per_trial: Annotated[Auto | Positive, either("auto or a number above 0")] = "auto"
     """A trial's share of one GPU, from above 0 to 1."""
     env_runners: Annotated[Auto | Natural, either("auto or a whole number from 0 up")] = "auto"
-    """Sampling processes of a trial. With 0, the learner's process samples."""
+    """Sampling processes of a trial, up to its cores. With 0, the learner's process samples."""
     envs_per_runner: Annotated[Auto | Count, either("auto or a whole number from 1 up")] = "auto"
     """Copies of the environment in each runner."""
+    sample_ahead: Annotated[Auto | Fraction, either("auto or a share from 0 to 1")] = "auto"
+    """The share of the next batch that runners sample while the learner learns. With 0, a batch
+    has only the newest policy's actions, and a seed always repeats."""
     learner_threads: Annotated[Auto | Count, either("auto or a whole number from 1 up")] = "auto"
-    """The most CPU threads of a learner. `auto`: `$OMP_NUM_THREADS`, or its free cores up to 8."""
+    """The most CPU threads of a learner. `auto`: `$OMP_NUM_THREADS`, or its cores up to 8."""
     act_on: Annotated[Literal["auto", "cpu", "gpu"], Lower] = "auto"
     """Where networks choose actions. `auto`: the GPU for convolutions, attention or thousands of
     rows a step, if it has room."""

@@ -34,6 +34,8 @@ def _run(experiment: Experiment) -> Found:
         yield "resources.address", text
     if resources.gpu == "none" and resources.gpus_per_trial != "auto":
         yield "resources.gpus_per_trial", "asks for a GPU, but resources.gpu is none."
+    if resources.env_runners == 0 and resources.sample_ahead not in ("auto", 0):
+        yield "resources.sample_ahead", "needs a runner, but resources.env_runners is 0."
     if resources.gpu == "none" and resources.act_on == "gpu":
         yield "resources.act_on", "asks for a GPU, but resources.gpu is none."
     if experiment.score and (problem := score_problem(experiment, experiment.score.metric)):
@@ -223,6 +225,7 @@ def _external(experiment: Experiment) -> Found:
         "sampler": experiment.sampler == "rllib",
         "resources.address": resources.address,
         "resources.env_runners": resources.env_runners not in ("auto", 0),
+        "resources.sample_ahead": resources.sample_ahead not in ("auto", 0),
         "resources.envs_per_runner": resources.envs_per_runner != "auto",
         "rllib.env_runners.batch_mode": options.batch_mode == "complete_episodes",
         "rllib.env_runners.sample_timeout_s": options.sample_timeout_s,

@@ -6,21 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from harness.plan.resources import MAX_RUNNERS, MIN_FRAGMENT_LENGTH
+from harness.plan.resources import TrialPlan
+from harness.wording import plural
 
-BUSY = 0.6
-METRICS = ["seconds/sampling", "seconds/learning", "seconds/environment"]
-METRICS += ["gpu/utilisation", "gpu/memory_mib"]
+BUSY = 0.8
+METRICS = ["seconds/sampling", "seconds/learning", "seconds/environment", "seconds/runner"]
+METRICS += ["cpu/utilisation", "gpu/utilisation", "gpu/memory_mib"]
 
 
 @dataclass(frozen=True)
 class Resources:
     """What the trial could have used."""
 
-    env_runners: int
+    plan: TrialPlan
     cores: int
-    batch_size: int
-    has_gpu: bool
+    why_no_more_runners: str | None = None
+    """The plan's reason, unless the user has set their number."""
     is_external: bool = False
     is_batched: bool = False
     acts_on_gpu: bool = False
@@ -28,13 +29,19 @@ class Resources:
 
 @dataclass(frozen=True)
 class Utilisation:
-    """Shares of the time spent in iterations. `environment` is a part of `sampling`."""
+    """Shares of the time spent in iterations."""
 
     sampling: float
+    """The learner waited for a batch."""
     learning: float
-    environment: float
+    stepping: float
+    """A runner was in the environment's code, as a mean over the runners."""
+    runner: float
+    """A runner was sampling."""
+    cpu: float | None
+    """The cores of the learner's machine were not idle."""
     gpu: float | None
-    """The share of the time in which a kernel ran on the GPU, if the driver reports it."""
+    """A kernel ran on the GPU, if the driver reports it."""
     gpu_memory_mib: float | None
 
     @classmethod
@@ -47,54 +54,69 @@ class Utilisation:
         """From each of METRICS in each iteration, with NaN where it is unknown."""
         table = np.array(metrics, float)
         # Leave out the first iteration, which opens the environments and compiles.
-        sampling, learning, environment, gpu, memory = table[:, 1:] if table.shape[1] > 1 else table
-        if not (total := float((spans := sampling + learning).sum())):
+        *seconds, cpu, gpu, memory = table[:, 1:] if table.shape[1] > 1 else table
+        if not (total := float((spans := seconds[0] + seconds[1]).sum())):
             return None
-        share, is_read = float(sampling.sum()) / total, np.isfinite(gpu)
-        # APPO's runners step while the learner learns, and only the wait counts as sampling.
-        stepping = float(np.minimum(environment, sampling).sum()) / total
-        busy = (
-            float(np.average(gpu[is_read], weights=spans[is_read])) / 100 if is_read.any() else None
-        )
-        return cls(share, 1 - share, stepping, busy, max(memory[np.isfinite(memory)], default=None))
+
+        def busy(percent: np.ndarray) -> float | None:
+            is_read = np.isfinite(percent) & (spans > 0)
+            return (
+                np.average(percent[is_read], weights=spans[is_read]) / 100 if any(is_read) else None
+            )
+
+        sampling, learning, stepping, runner = (min(1.0, np.nansum(s) / total) for s in seconds)
+        most = max(memory[np.isfinite(memory)], default=None)
+        return cls(sampling, learning, stepping, runner, busy(cpu), busy(gpu), most)
+
+    @property
+    def environment(self) -> float:
+        """The part of `sampling`. Runners may also step while the learner learns."""
+        return min(self.stepping, self.sampling)
 
     def verdict(self, resources: Resources) -> str:
-        if not resources.has_gpu:
+        if not resources.plan.gpus:
             opening = "The learner ran on the CPU"
         elif self.gpu is None:
             opening = "The learner ran on the GPU, whose driver reports no utilisation"
         else:
             opening = f"The GPU worked {self.gpu:.0%} of the time"
+        if self.cpu is not None:
+            opening += f", and the cores were {self.cpu:.0%} busy"
         if self.gpu is not None and self.gpu >= BUSY:
-            return f"{opening}: it is kept busy."
-        if self.learning >= self.sampling:
+            return f"{opening}: the GPU is kept busy."
+        if self.learning >= max(self.sampling, self.runner):
             advice = "a GPU, or fewer training.num_epochs, would shorten it"
-            if resources.has_gpu:
+            if resources.plan.gpus:
                 advice = "a larger training.minibatch_size, or a lower num_minibatches, would give"
                 advice += " the GPU more at a time"
             return f"{opening}: learning takes {self.learning:.0%}; {advice}."
         if resources.is_external:
             return f"{opening}: serving and waiting for clients takes {self.sampling:.0%}."
-        cause = f"sampling takes {self.sampling:.0%}"
-        if is_environment := self.environment >= self.sampling / 2:
-            cause = f"the environment's step() takes {self.environment:.0%}"
-        return f"{opening}: {cause}; {_faster_sampling(resources, is_environment)}."
+        cause = f"sampling takes {self.runner:.0%}"
+        if is_environment := self.stepping >= self.runner / 2:
+            cause = f"the environment takes {self.stepping:.0%}"
+        return f"{opening}: {cause}; {self._faster_sampling(resources, is_environment)}."
 
-
-def _faster_sampling(resources: Resources, is_environment: bool) -> str:
-    if resources.is_batched:
-        return "more worlds, with a larger training.train_batch_size, would make each call do more"
-    runners = min(resources.cores - 1, resources.batch_size, 4 * MAX_RUNNERS)
-    if runners > max(1, resources.env_runners):
-        idle, steps = runners - resources.env_runners, resources.batch_size // runners
-        cost = (
-            f" (each would take {steps} steps an iteration)" if steps < MIN_FRAGMENT_LENGTH else ""
-        )
-        return f"{idle} idle cores could run it: set resources.env_runners to {runners}{cost}"
-    if not resources.has_gpu:
-        return "no core is idle, so only more cores or a faster environment would help"
-    if is_environment:
-        return "no core is idle, so the GPU needs more cores beside it, or a batched environment"
-    advice = "raise resources.envs_per_runner, so that each forward pass has more rows"
-    also = "" if resources.acts_on_gpu else ", and try resources.act_on: gpu"
-    return f"no core is idle: {advice}{also}"
+    def _faster_sampling(self, resources: Resources, is_environment: bool) -> str:
+        plan, cores = resources.plan, resources.cores
+        if resources.is_batched:
+            return (
+                "more worlds, with a larger training.train_batch_size, would make each call do more"
+            )
+        if self.cpu is not None and self.cpu >= BUSY:
+            if is_environment:
+                return "only more cores or a faster environment would help"
+            advice = "raise resources.envs_per_runner, so that each forward pass has more rows"
+            is_untried = plan.gpus and not resources.acts_on_gpu
+            return f"{advice}, and try resources.act_on: gpu" if is_untried else advice
+        if max(1, plan.env_runners) < BUSY * cores:
+            spare = f"{plural(cores - max(1, plan.env_runners), 'more core')} could sample"
+            if reason := resources.why_no_more_runners:
+                return f"{spare}, which the plan left out: {reason}"
+            return f"{spare}: set resources.env_runners to {cores}, or auto"
+        if self.runner >= BUSY:
+            return "it waits for something other than this machine's cores"
+        waits = f"the runners wait {1 - self.runner:.0%} of the time"
+        if plan.env_runners and plan.sample_ahead < 1:
+            return f"{waits}, which resources.sample_ahead: 1 would fill"
+        return f"{waits}, as iterations are short: raise training.train_batch_size"

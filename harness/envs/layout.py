@@ -185,6 +185,12 @@ class EnvLayout:
     notes: list[str] = field(default_factory=list)
     env_bytes: int = 0
     """The memory of one copy of the environment. Measured only if there are to be many."""
+    process_bytes: int = field(default=0, compare=False)
+    """What a process grows by as it imports and plays one copy."""
+    step_seconds: float = field(default=0.0, compare=False)
+    """What the environment took for a step in the checks, with that step's part of a reset."""
+    episode_steps: int | None = field(default=None, compare=False)
+    """How long an episode may be, if one ended in the checks."""
     mask_key: str = MASK
     mask_method: str | None = None
     """The method of the environment that gives the masks, if they come in no other way."""

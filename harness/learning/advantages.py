@@ -8,6 +8,7 @@ import numpy as np
 from harness.config import Training
 from harness.errors import TrialError
 from harness.learning.learner import NEXT_VALUES
+from harness.learning.losses import MAX_IMPORTANCE_RATIO
 from harness.learning.return_scaling import ReturnScaling
 from harness.sampling.rollout import (
     ADVANTAGES,
@@ -22,6 +23,8 @@ from harness.sampling.rollout import (
     Columns,
     Rollout,
 )
+
+_LOG_MAX_RATIO = float(np.log(MAX_IMPORTANCE_RATIO))
 
 
 def with_advantages(
@@ -41,7 +44,7 @@ def with_advantages(
     rewards, ends = columns[REWARDS], columns[TERMINATED] | columns[TRUNCATED]
     if training.normalize_rewards:
         rewards = scaling.scaled_rewards(rewards, returns_so_far(rewards, ends, training.gamma))
-    steps = rewards, columns[VALUES], next_values, ends
+    steps, importance = (rewards, columns[VALUES], next_values, ends), None
     if algorithm == "APPO":
         advantages, targets = vtrace(
             *steps,
@@ -51,7 +54,11 @@ def with_advantages(
             clip_pg_rho=training.vtrace_clip_pg_rho_threshold,
         )
     else:
-        advantages, targets = gae(*steps, gamma=training.gamma, lambda_=training.lambda_)
+        if TARGET_LOGP in columns:
+            importance = np.exp(np.minimum(columns[TARGET_LOGP] - columns[LOGP], _LOG_MAX_RATIO))
+        advantages, targets = gae(
+            *steps, gamma=training.gamma, lambda_=training.lambda_, importance=importance
+        )
     if SET_BY_CALLBACK in columns:
         if scaling.is_on and columns[SET_BY_CALLBACK].any():
             raise TrialError(
@@ -64,6 +71,10 @@ def with_advantages(
     scaling.add_value_targets(targets)
     if algorithm == "PPO" or training.normalize_values:
         advantages = (advantages - advantages.mean()) / max(1e-4 * scaling.unit, advantages.std())
+    if importance is not None:
+        # PPO's loss then clips against the target, and this weight makes up for who sampled: the
+        # decoupled objective of Hilton et al., 2022.
+        advantages = importance * advantages
     return rollout.with_columns(
         columns
         | {
@@ -89,14 +100,18 @@ def gae(
     *,
     gamma: float,
     lambda_: float,
+    importance: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Generalised advantage estimation (Schulman et al., 2016): advantages and value targets.
 
-    `ends` marks each trajectory's last row. `next_values` is 0 after a termination.
+    `ends` marks each trajectory's last row. `next_values` is 0 after a termination. `importance` is
+    for rows that an earlier policy sampled: each action's probability now, over what it was then.
+    Where that is below 1, it cuts the trace as V-trace does.
     """
+    traces = np.ones(len(ends)) if importance is None else np.minimum(importance, 1)
     deltas = rewards + gamma * next_values.astype(np.float64) - values
-    advantages = _discounted_sums(deltas, gamma * lambda_ * ~ends)
-    return advantages, advantages + values
+    advantages = _discounted_sums(deltas, gamma * lambda_ * np.roll(traces, -1) * ~ends)
+    return advantages, values + traces * advantages
 
 
 def vtrace(

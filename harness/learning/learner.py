@@ -47,7 +47,9 @@ class Learner(ABC):
         self.names, self.network, self.device = list(names), network, device
         self.training = spec.experiment.settings_of(names[0]).training
         self._is_appo = spec.experiment.algorithm == "APPO"
-        self._programs = Programs(network, self.training, self._is_appo)
+        self._programs = Programs(
+            network, self.training, self._is_appo, self._is_appo or spec.plan.sample_ahead > 0
+        )
         self._size = sum(map(math.prod, network.shapes))
         for key, width in ((MEANS, self._size), (SQUARES, self._size), (STEPS, 1)):
             network.state.put(key, np.zeros((len(names), width), np.float32))

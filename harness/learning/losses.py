@@ -58,7 +58,8 @@ def ppo_loss(
     coefficients: Coefficients,
 ) -> Losses:
     """Schulman et al., 2017, with RLlib's cap on the squared value error."""
-    ratio, error = ops.exp(outputs.logp - batch[LOGP]), outputs.values - batch[VALUE_TARGETS]
+    old_logp = batch[TARGET_LOGP if TARGET_LOGP in batch else LOGP]
+    ratio, error = ops.exp(outputs.logp - old_logp), outputs.values - batch[VALUE_TARGETS]
     value = error * error, training.vf_clip_param or math.inf
     return _combine(ops, ratio, batch[ADVANTAGES], *value, outputs, mean, training, coefficients)
 

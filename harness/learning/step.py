@@ -36,12 +36,17 @@ class Programs:
     network: Network
     training: Training
     is_appo: bool
+    has_target: bool
+    """Whether the update is held close to another policy than the one that sampled. That is APPO's
+    target network, or where PPO samples ahead, the network as it is before the update."""
 
     def evaluate(self, ops: Ops, inputs: Inputs, lengths: Lengths) -> dict[str, Array]:
-        """The values, and for APPO what the target network makes of the actions."""
-        found = {VALUES: self.network.forward(ops, inputs, lengths).values()}
+        """The values, and what any target makes of the actions."""
+        target = self.network.forward(ops, inputs, lengths)
+        found = {VALUES: target.values()}
         if self.is_appo:
             target = self.network.forward(ops, inputs, lengths, TARGET)
+        if self.has_target:
             logits = target.logits()
             found[TARGET_LOGP] = target.distribution(logits).logp(inputs[ACTIONS])
             if self.training.use_kl_loss:
@@ -59,8 +64,8 @@ class Programs:
         def loss(forward: Forward) -> tuple[Array, Array]:
             current, kl = forward.distribution(forward.logits()), None
             if self.training.use_kl_loss:
-                old_logits = inputs[TARGET_LOGITS if self.is_appo else LOGITS]
-                kl = forward.distribution(old_logits, is_behaviour=not self.is_appo).kl(current)
+                old_logits = inputs[TARGET_LOGITS if self.has_target else LOGITS]
+                kl = forward.distribution(old_logits, is_behaviour=not self.has_target).kl(current)
             logp = current.logp(inputs[ACTIONS])
             outputs = PolicyOutputs(logp, forward.values(), current.entropy(), kl)
             losses = (appo_loss if self.is_appo else ppo_loss)(

@@ -83,7 +83,9 @@ class Trainer:
             self._metrics.recent, self._metrics.newest = [], 0
             self._score.forget()
 
-        sample = self.runners.sample(self.policy_weights())
+        steps = self._metrics.env_steps + experiment.batch_size
+        is_final = experiment.stop.share_done(self.iteration + 1, steps, 0) >= 1
+        sample = self.runners.sample(self.policy_weights(), is_final=is_final)
         for name, new_stats in sample.observation_stats.items():
             self._observation_stats[name] += new_stats
         sampled = clock.now()
@@ -113,9 +115,11 @@ class Trainer:
             "sampling": sampled - started,
             "learning": updated - sampled,
             "environment": sample.episode_stats.env_seconds / sample.parts,
+            "runner": sample.seconds,
             "total": self._seconds,
         }
-        result = Result(**row, **self.runners.drain_status(), warnings=warnings)
+        row |= self.runners.drain_status()
+        result = Result(**row | {"warnings": warnings + row["warnings"]})
         self._score.update(result, self._training, self._evaluation)
         return result
 

@@ -7,10 +7,9 @@ from gymnasium import spaces
 
 from harness.errors import HardwareError
 from harness.hardware import Inventory
-from harness.hardware.selection import GIB
 from harness.models.recurrent import MAX_FUSED_POLICIES
 from harness.models.spec import POLICY
-from harness.plan.resources import GPU_CONTEXT, MEMORY_PER_PROCESS, Choice
+from harness.plan.resources import Choice, runners_on_gpu
 from harness.plan.trial import FastPaths, TrialSpec
 from harness.wording import listed, plural
 
@@ -197,17 +196,13 @@ class Chooser:
 
     def _why_not_on_gpu(self) -> str | None:
         plan, inventory = self.spec.plan, self.inventory
-        free = min((gpu.free_memory or 0 for gpu in inventory.gpus), default=0)
-        # Each process that starts CUDA takes memory on both sides.
-        room = min(
-            free // 2 // (GPU_CONTEXT + GIB // 4), inventory.memory // (2 * MEMORY_PER_PROCESS) - 1
-        )
+        room = runners_on_gpu(inventory, plan.gpus)
         reasons = {
             "RLlib's sampler acts by itself": plan.sampler == "rllib",
             "the runners may be on other machines": plan.env_runners and inventory.nodes,
             "runners cannot share a GPU that trials share": plan.env_runners and plan.gpus < 1,
-            f"memory has room for {max(0, room)} runners there, not {plan.env_runners}; lower "
-            "resources.env_runners": plan.env_runners > max(0, room),
+            f"memory has room for {room} runners there, not {plan.env_runners}; lower "
+            "resources.env_runners": plan.env_runners > room,
         }
         return next(filter(reasons.get, reasons), None)
 

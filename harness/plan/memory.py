@@ -11,7 +11,8 @@ from harness.envs.layout import EnvLayout
 from harness.errors import HardwareError
 from harness.hardware import Inventory
 from harness.models.spec import NetworkSpec
-from harness.plan.resources import MAX_ENVS, Footprint, TrialPlan
+from harness.plan.resources import Footprint, TrialPlan
+from harness.plan.sampling import MAX_ENVS
 from harness.wording import size_text
 
 _FLOAT = 4

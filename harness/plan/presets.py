@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 from harness.config import Experiment, Study, presets
 from harness.envs.layout import EnvLayout
-from harness.plan.resources import MIN_FRAGMENT_LENGTH
+from harness.plan.sampling import FRAGMENT_LENGTH, MIN_FRAGMENT_LENGTH
 
 MAX_ROWS = 8192
 """More rows for a policy would make iterations slower and fewer, and each no better."""
 MIN_STEPS_OF_A_WORLD = 16
+STEPS_OF_A_RUNNER, MAX_GROWN_ROWS = 32, 8 * MAX_ROWS
+"""The batch grows until each runner has so many steps. Past those rows, it settles for fewer."""
 MANY_AGENTS = 6
 """How many of one policy's agents must act in a step for FOR_MANY_AGENTS to apply."""
 FOR_MANY_AGENTS = {
@@ -26,15 +28,7 @@ FOR_MANY_AGENTS = {
 
 def fitted_values(study: Study, layouts: Sequence[EnvLayout]) -> dict[str, float]:
     """The preset's values for images, and for the most agents and worlds of any trial."""
-    rows_per_step = max(
-        (
-            policy.rows_per_step
-            for trial, layout in zip(study.trials, layouts, strict=True)
-            for name, policy in layout.policies.items()
-            if trial.experiment.settings_of(name).trainable
-        ),
-        default=1.0,
-    )
+    rows_per_step = _rows_per_step(study, layouts)
     worlds = max(layout.worlds.count if layout.worlds else 0 for layout in layouts)
     batch = _batch_size(study.experiment, rows_per_step, worlds)
     values: dict[str, float] = {"train_batch_size": batch}
@@ -53,6 +47,35 @@ def fitted_values(study: Study, layouts: Sequence[EnvLayout]) -> dict[str, float
     return ours
 
 
+def values_for_runners(study: Study, layouts: Sequence[EnvLayout], runners: int) -> dict[str, int]:
+    """A larger batch, if the preset's is too small for so many. Its minibatches keep their size."""
+    experiment, document = study.experiment, study.document
+    affordable = int(MAX_GROWN_ROWS / _rows_per_step(study, layouts) / max(1, runners))
+    batch = runners * max(MIN_FRAGMENT_LENGTH, min(STEPS_OF_A_RUNNER, affordable))
+    if batch <= experiment.batch_size:
+        return {}
+    if not presets.is_tuned(document, ("training", "train_batch_size")):
+        return {}
+    values = {"training.train_batch_size": batch}
+    count = experiment.settings_of(None).training.num_minibatches
+    if count and presets.is_tuned(document, ("training", "num_minibatches")):
+        values["training.num_minibatches"] = round(count * batch / experiment.batch_size)
+    return values
+
+
+def _rows_per_step(study: Study, layouts: Sequence[EnvLayout]) -> float:
+    """The most of any policy that learns."""
+    return max(
+        (
+            policy.rows_per_step
+            for trial, layout in zip(study.trials, layouts, strict=True)
+            for name, policy in layout.policies.items()
+            if trial.experiment.settings_of(name).trainable
+        ),
+        default=1.0,
+    )
+
+
 def _sees_only_bytes(layout: EnvLayout) -> bool:
     policies = layout.policies.items()
     return not layout.state and all(
@@ -63,7 +86,7 @@ def _sees_only_bytes(layout: EnvLayout) -> bool:
 def _batch_size(experiment: Experiment, rows_per_step: float, worlds: int) -> int:
     """The preset's, lowered for many agents, and in whole steps of any copies that are set."""
     # A power of two seldom changes with the noise in the measured rows.
-    steps = max(1 << max(0, round(math.log2(MAX_ROWS / rows_per_step))), MIN_FRAGMENT_LENGTH)
+    steps = max(1 << max(0, round(math.log2(MAX_ROWS / rows_per_step))), FRAGMENT_LENGTH)
     asked = experiment.resources.env_runners, experiment.resources.envs_per_runner
     copies = math.prod(count for count in asked if isinstance(count, int) and count)
     steps = min(steps, experiment.batch_size)

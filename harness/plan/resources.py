@@ -6,27 +6,28 @@ Planning is a pure function: it reads nothing but its arguments.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from harness.config import Experiment, Study
-from harness.errors import ConfigError, HardwareError
+from harness.errors import HardwareError
 from harness.hardware import Inventory, Node
 from harness.hardware.inventory import visible_only
 from harness.hardware.selection import GIB, GPU_MEMORY_PER_TRIAL
+from harness.plan.sampling import Sampler, SamplingPlanner, choose_sampler
+from harness.plan.timing import Workload
 from harness.wording import plural
-
-Sampler = Literal["columnar", "rllib"]
 
 MEMORY_PER_PROCESS = GIB
 """About what a process needs once it has imported RLlib and a framework."""
+MEMORY_PER_LIGHT_RUNNER = 384 << 20
+"""One that imports neither has about 150 MiB at its start."""
 GPU_CONTEXT = GIB // 2
 """What CUDA takes for each process, outside the framework's own limit."""
 MIN_OBJECT_STORE, MAX_OBJECT_STORE = 128 << 20, 8 * GIB
-MIN_FRAGMENT_LENGTH = 100
-"""The fewest steps per environment and iteration. Shorter fragments rely more on bootstrapping."""
-MAX_RUNNERS, MAX_ENVS, MAX_THREADS = 16, 8, 8
-MAX_ENVS_IN_SELF_PLAY = 32
-"""The games are divided among several networks, each of which needs a batch."""
+MAX_THREADS = 8
+RUNNERS = "env runners"
+_SLIVER = 0.001
+"""The CPU that Ray reserves for a learner whose runners have all the cores. They lack as much."""
 
 
 class Footprint(NamedTuple):
@@ -36,6 +37,8 @@ class Footprint(NamedTuple):
     gpu: int = 0
     runner: int = 0
     """What each further runner would add to `host`."""
+    process: int = MEMORY_PER_PROCESS
+    """What a runner's process takes besides."""
 
 
 @dataclass(frozen=True)
@@ -44,28 +47,38 @@ class TrialPlan:
     env_runners: int = 0
     envs_per_runner: int = 1
     learner_cpus: int = 1
+    """The cores that are the learner's alone. With none, it shares the runners'."""
     learner_threads: int = 1
     gpus: float = 0
     gpu_memory: int | None = None
     """The most bytes that the learner may take, when it shares a GPU."""
     finish_episodes_every: int | None = None
     """Under PBT: the iterations after which a trial ends its episodes and frees its process."""
+    sample_ahead: float = 0
+    """The share of the next batch that the runners sample while the learner learns."""
+    iteration_seconds: float = field(default=0, compare=False)
+    """A prediction."""
+
+    @property
+    def runner_cpus(self) -> float:
+        return 1.0 if self.learner_cpus else 1 - _SLIVER
 
     def bundles(self) -> list[dict[str, float]]:
         """What to reserve from Ray: the learner's resources, then each runner's."""
-        learner = {"CPU": float(self.learner_cpus)} | ({"GPU": self.gpus} if self.gpus else {})
-        return [learner, *({"CPU": 1.0} for _ in range(self.env_runners))]
+        gpus = {"GPU": self.gpus} if self.gpus else {}
+        learner = {"CPU": float(self.learner_cpus or _SLIVER)} | gpus
+        return [learner, *({"CPU": self.runner_cpus} for _ in range(self.env_runners))]
 
-    def shares(self, batch: int, runners: int | None = None) -> list[int]:
+    def shares(self, batch: int) -> list[int]:
         """Each remote runner's steps, which add up to the batch exactly."""
         unit = self.envs_per_runner if self.sampler == "rllib" else 1
-        runners = runners or self.env_runners
-        each, extra = divmod(batch // unit, runners)
-        return [unit * (each + (runner < extra)) for runner in range(runners)]
+        each, extra = divmod(batch // unit, self.env_runners)
+        return [unit * (each + (runner < extra)) for runner in range(self.env_runners)]
 
     def fits(self, nodes: Sequence[Node]) -> bool:
         """Whether Ray could place the trial on those nodes, if they were idle."""
-        has_host = any(n.cores >= self.learner_cpus and n.cards >= self.gpus for n in nodes)
+        needed = max(1, self.learner_cpus)
+        has_host = any(n.cores >= needed and n.cards >= self.gpus for n in nodes)
         return has_host and sum(n.cores for n in nodes) >= self.learner_cpus + self.env_runners
 
 
@@ -106,9 +119,9 @@ def check_request(study: Study, inventory: Inventory) -> None:
     cores, most_threads = inventory.cores, _most_threads(inventory)
     for asked in (each.resources for each in study.variants()):
         runners, share, threads = asked.env_runners, asked.gpus_per_trial, asked.learner_threads
-        if runners != "auto" and runners >= cores:
-            needs = f"which needs {runners + 1} cores with the learner's, and there are {cores}"
-            refuse("env_runners", f"{runners}, {needs}", f"{cores - 1}, or auto.")
+        if runners != "auto" and runners > cores:
+            problem = f"{runners}, but each needs a core, and there are {cores}"
+            refuse("env_runners", problem, f"{cores}, or auto.")
         if asked.act_on == "gpu" and not inventory.gpus:
             refuse("act_on", f"gpu, but {inventory.why_no_gpu}", "auto")
         if share != "auto" and not inventory.gpus:
@@ -127,9 +140,11 @@ def make_plan(
     inventory: Inventory,
     hooks: Mapping[str, str] = {},
     footprint: Footprint = Footprint(),  # noqa: B008
+    workloads: Mapping[str, Workload] = {},
 ) -> Plan:
     """`hooks` maps a trial's id to a user callback that needs RLlib's sampler, if it has one.
-    `footprint` is the memory that the largest trial needs with no runner."""
+    `footprint` is the memory that the largest trial needs with no runner, and `workloads` has what
+    each trial's work costs."""
     check_request(study, inventory)
     at_once, why_at_once = _concurrency(study, inventory, footprint)
     search, count, alive = study.experiment.search, len(study.trials), at_once
@@ -146,34 +161,45 @@ def make_plan(
     )
     cores = inventory.cores // at_once
     spare_memory = inventory.memory // alive - footprint.host - MEMORY_PER_PROCESS
-    most_runners = max(0, spare_memory // (MEMORY_PER_PROCESS + footprint.runner))
+    limits = {
+        "memory holds no more": max(0, spare_memory // (footprint.process + footprint.runner))
+    }
+    if study.experiment.resources.act_on == "gpu":
+        limits["no more can act on the GPU"] = runners_on_gpu(inventory, gpus)
+    learner_room = cores
+    if nodes := _learner_nodes(inventory):
+        # A learner's cores must all be on one node, whose other cores any trial may be using.
+        per_node = max(node.cards for node in nodes) * math.floor(1 / gpus) if gpus else at_once
+        room = min(node.cores for node in nodes) // min(at_once, per_node)
+        learner_room = max(1, min(cores, room, MAX_THREADS))
 
-    def plan_trial(experiment: Experiment, hook: str | None) -> tuple[TrialPlan, list[Choice]]:
-        sampler, why_sampler = choose_sampler(experiment, hook)
-        runners, why_runners = _runners(experiment, cores, most_runners)
-        envs, why_envs = _envs(experiment, sampler, runners)
-        cpus = cores - runners
-        # PPO's runners are idle while it learns, so its learner may use their cores.
-        free = cores if experiment.algorithm == "PPO" else cpus
-        if nodes := _learner_nodes(inventory):
-            # A learner's cores must all be on one node, whose other cores any trial may be using.
-            per_node = max(node.cards for node in nodes) * math.floor(1 / gpus) if gpus else at_once
-            room = min(node.cores for node in nodes) // min(at_once, per_node)
-            free = cpus = max(1, min(cpus, room, MAX_THREADS))
-        threads, why_threads = _threads(experiment, inventory, free)
-        return TrialPlan(sampler, runners, envs, cpus, threads, gpus, gpu_memory, period), [
+    def plan_trial(experiment: Experiment, id: str) -> tuple[TrialPlan, list[Choice]]:
+        sampler, why_sampler = choose_sampler(experiment, hooks.get(id))
+        threads, why_threads = _threads(experiment, inventory, learner_room)
+        workload = workloads.get(id, Workload())
+        planner = SamplingPlanner(
+            experiment, workload, sampler, cores, None if gpus else threads, bool(period)
+        )
+        runners, why_runners = planner.runners(limits)
+        (envs, why_envs), (ahead, why_ahead) = planner.envs(runners), planner.ahead(runners)
+        cpus, seconds = min(cores - runners, learner_room), planner.seconds(runners, ahead)
+        plan = TrialPlan(
+            sampler, runners, envs, cpus, threads, gpus, gpu_memory, period, ahead, seconds
+        )
+        return plan, [
             Choice("sampler", sampler, why_sampler),
-            Choice("env runners", str(runners), why_runners),
+            Choice(RUNNERS, str(runners), why_runners),
             Choice("envs per runner", str(envs), why_envs),
+            *([Choice("sample ahead", f"{ahead:.0%} of a batch", why_ahead)] if runners else []),
             Choice("learner threads", str(threads), why_threads),
         ]
 
     choices, trials = [device], {}
     for trial in study.trials:
-        trials[trial.id], reasons = plan_trial(trial.experiment, hooks.get(trial.id))
+        trials[trial.id], reasons = plan_trial(trial.experiment, trial.id)
         choices += reasons
     for extreme in study.extremes:  # A search may reach it, so it must have a plan too.
-        plan_trial(extreme, None)
+        plan_trial(extreme, "")
     choices.append(Choice("trials at once", f"{at_once} of {count}", why_at_once))
     if holds_population:
         choices.append(Choice("PBT's episodes", "outlast a round", "every trial keeps its process"))
@@ -196,13 +222,21 @@ def make_plan(
     return Plan(num_cpus, num_gpus, store, at_once, trials, unique, variables, holds_population)
 
 
+def runners_on_gpu(inventory: Inventory, share: float) -> int:
+    """How many can act on the learner's GPU. Each that starts CUDA takes memory on both sides."""
+    if inventory.nodes or share < 1:
+        return 0
+    by_gpu = inventory.free_gpu_memory // 2 // (GPU_CONTEXT + GIB // 4)
+    return max(0, min(by_gpu, inventory.memory // (2 * MEMORY_PER_PROCESS) - 1))
+
+
 def _threads(experiment: Experiment, inventory: Inventory, free: int) -> tuple[int, str]:
     if (asked := experiment.resources.learner_threads) != "auto":
         return asked, "as set"
     if limit := inventory.thread_limit:
         most = _most_threads(inventory)
         return min(limit, most), f"OMP_NUM_THREADS is {limit}, on {plural(most, 'core')}"
-    return min(free, MAX_THREADS), f"cores free while it learns, up to {MAX_THREADS}"
+    return min(free, MAX_THREADS), f"the trial's cores, up to {MAX_THREADS}"
 
 
 def _most_threads(inventory: Inventory) -> int:
@@ -223,11 +257,11 @@ def _learner_capacity(inventory: Inventory, per_gpu: int) -> int:
 def _concurrency(study: Study, inventory: Inventory, footprint: Footprint) -> tuple[int, str]:
     resources = study.experiment.resources
     runners = 0 if resources.env_runners == "auto" else resources.env_runners
-    processes, share = 1 + runners, resources.gpus_per_trial
-    memory = processes * MEMORY_PER_PROCESS + footprint.host + runners * footprint.runner
+    cores, share = max(1, runners), resources.gpus_per_trial
+    memory = MEMORY_PER_PROCESS + footprint.host + runners * (footprint.process + footprint.runner)
     limits = {
         "that is all of them": len(study.trials),
-        f"a trial needs {processes} of the {inventory.cores} cores": inventory.cores // processes,
+        f"a trial needs {cores} of the {inventory.cores} cores": inventory.cores // cores,
         "memory holds no more": inventory.memory // memory,
     }
     if inventory.gpus:
@@ -257,98 +291,6 @@ def _gpu_share(
         cap = max(int(free * share) - GPU_CONTEXT, int(free * share) // 2)
         reason += f"; each trial may take {cap / GIB:.1f} GiB"
     return share, cap, Choice("learner", f"{share:g} GPU ({names})", reason)
-
-
-def choose_sampler(experiment: Experiment, hook: str | None) -> tuple[Sampler, str]:
-    need = next(iter(experiment.rllib.connectors()), hook)
-    if experiment.sampler == "columnar" and need:
-        raise ConfigError(f"sampler is columnar, but {need} needs RLlib's. Write: sampler: auto")
-    models = [experiment.settings_of(name).model for name in list(experiment.blocks) or [""]]
-    columnar_only = {
-        "env.source: external": experiment.env.is_external,
-        "self_play": experiment.self_play,
-        "A batched environment": experiment.env.batched is True,
-        "model.critic: central": any(model.critic == "central" for model in models),
-    }
-    for setting, is_used in columnar_only.items():
-        if is_used and (need or experiment.sampler == "rllib"):
-            raise ConfigError(
-                f"{setting} needs the columnar sampler, and {need or 'sampler: rllib'} bars it."
-            )
-    if experiment.sampler != "auto":
-        return experiment.sampler, "as set"
-    return ("rllib", f"{need} needs it") if need else ("columnar", "no setting needs RLlib's")
-
-
-def _runners(experiment: Experiment, cores: int, most_by_memory: int) -> tuple[int, str]:
-    asked, batch = experiment.resources.env_runners, experiment.batch_size
-    if experiment.env.is_external:
-        return 0, "the clients are the runners"
-    if asked != "auto":
-        if asked > batch:
-            raise ConfigError(
-                f"resources.env_runners is {asked}, more than the batch's {batch} steps."
-            )
-        return asked, "as set"
-    needs_a_runner = cores > 1 and experiment.env.one_per_process and evaluates(experiment)
-    for_evaluation = "env.one_per_process leaves the learner's process to evaluation"
-    if experiment.env.batched is True and needs_a_runner:
-        return 1, for_evaluation
-    if experiment.env.batched is True:
-        return 0, "the environment is batched, so one process has all of its worlds"
-    envs = experiment.resources.envs_per_runner
-    least_steps = MIN_FRAGMENT_LENGTH * (1 if envs == "auto" else envs)
-    limits = {
-        f"the trial has {cores} cores, and the learner takes one": cores - 1,
-        "memory holds no more": most_by_memory,
-        "more would cut trajectories short": batch // least_steps,
-        "more gain little": MAX_RUNNERS,
-    }
-    reason = min(limits, key=limits.__getitem__)
-    if limits[reason] <= 1 < cores and experiment.rllib.env_runners.sample_timeout_s:
-        return 1, "sample_timeout_s can only stop a runner in a process of its own"
-    if limits[reason] <= 1 and needs_a_runner:
-        return 1, for_evaluation
-    if limits[reason] == 1 and experiment.algorithm == "PPO":
-        return 0, "the learner's process samples, as PPO would only wait for a single runner"
-    return limits[reason], reason
-
-
-def evaluates(experiment: Experiment) -> bool:
-    """Whether episodes are played beside training's: to evaluate, or to confirm a threshold."""
-    stop = experiment.stop
-    confirms = experiment.curriculum or stop.score is not None or stop.return_ is not None
-    return bool(experiment.evaluation.every or confirms)
-
-
-def _envs(experiment: Experiment, sampler: Sampler, runners: int) -> tuple[int, str]:
-    asked, batch = experiment.resources.envs_per_runner, experiment.batch_size
-    if experiment.env.is_external:
-        return 1, "the clients have the environments"
-    if experiment.env.one_per_process:
-        return 1, "env.one_per_process is set"
-    if experiment.env.batched is True:
-        return 1, "one object steps all the worlds"
-    steps = batch // max(1, runners)
-    fitting = range(1, steps + 1)
-    rule = f"a runner has only {steps} steps an iteration"
-    if sampler == "rllib" and experiment.rllib.env_runners.batch_mode == "complete_episodes":
-        fitting, rule = range(1, 2), "RLlib's sampler plays whole episodes one at a time"
-    elif sampler == "rllib":
-        rule = f"RLlib's sampler needs it to divide the batch of {batch} among the runners"
-
-    def largest_up_to(most: int) -> int:
-        return max(n for n in fitting[:most] if sampler == "columnar" or batch % n == 0)
-
-    if asked == "auto":
-        most = MAX_ENVS_IN_SELF_PLAY if experiment.self_play else MAX_ENVS
-        count = largest_up_to(max(1, min(most, steps // MIN_FRAGMENT_LENGTH)))
-        return count, f"they share each forward pass, and get {steps // count} steps an iteration"
-    if (count := largest_up_to(asked)) != asked:
-        raise ConfigError(
-            f"resources.envs_per_runner is {asked}, but {rule}. Write {count}, or auto."
-        )
-    return asked, "as set"
 
 
 def object_store(inventory: Inventory) -> tuple[int, str]:

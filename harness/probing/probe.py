@@ -27,7 +27,7 @@ from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.timestep import NEXT
 from harness.errors import ConfigError, EnvError
 from harness.hardware.inventory import Machine
-from harness.plan.resources import MAX_ENVS
+from harness.plan.sampling import MAX_ENVS
 from harness.probing import action_scale, discovery
 from harness.probing.autoreset import find_autoreset
 from harness.probing.bounds import SeenRanges
@@ -37,6 +37,7 @@ from harness.probing.masks import MaskChecks
 from harness.probing.random_play import Player, Polled, RandomPlay
 from harness.probing.rewards import RewardChecks
 from harness.probing.running_statistics import refuse_running_statistics
+from harness.probing.timing import Timing
 from harness.probing.unread_args import UnreadArgs, play_until_read
 from harness.spaces.masks import MaskShapeError
 from harness.spaces.structure import leaf_values
@@ -75,7 +76,7 @@ class _Probe:
         self._info_keys: set[str] = set()
 
     def run(self, only: EnvVariant | None) -> EnvLayout:
-        experiment = self._experiment
+        experiment, timing, resident = self._experiment, Timing(), Machine().resident_memory()
         training = [without_draws(experiment, only)] if only else training_variants(experiment)
         stages = {0, experiment.stage_count - 1} if experiment.evaluation.args and not only else ()
         evaluation = [without_draws(experiment, evaluation_variant(experiment, n)) for n in stages]
@@ -94,7 +95,7 @@ class _Probe:
             action_scale.settle(player)
         rows, worlds, critic_inputs = Counter[str](), None, CriticInputs(experiment, layout, found)
         for variant in training:
-            with self._player(variant) as player:
+            with self._player(variant, timing) as player:
                 rows |= self._rows_per_step(player)
                 self._see_more_resets(player)
                 if not only:
@@ -115,6 +116,7 @@ class _Probe:
             self._masks.settle(player)
             unseen_metrics = [] if only else list(self._unseen_metrics(player))
         layout.refusals.extend(discovery.unlike_mask_orders(layout, found[-1]))
+        grown = max(0, Machine().resident_memory() - resident)
         self.close()
         self._unread_args.report(layout, only)
         layout.notes.extend(unseen_metrics)
@@ -123,6 +125,9 @@ class _Probe:
             worlds=worlds,
             is_single_agent=isinstance(adapter, SingleAgentAdapter),
             reward_wait=self._rewards.wait,
+            process_bytes=grown,
+            step_seconds=timing.step_seconds / (worlds.count if worlds else 1),
+            episode_steps=timing.episode_steps,
         )
 
     def close(self) -> None:
@@ -147,9 +152,9 @@ class _Probe:
             raise ConfigError(f"With {variant.setting}: {error}") from error.__cause__
 
     @contextmanager
-    def _player(self, variant: EnvVariant) -> Iterator[Player]:
+    def _player(self, variant: EnvVariant, timing: Timing | None = None) -> Iterator[Player]:
         with self._copy(variant) as adapter:
-            yield Player(self._experiment, self._layout, adapter)
+            yield Player(self._experiment, self._layout, adapter, timing)
 
     def _discover(self, variant: EnvVariant) -> discovery.Discovered:
         with self._copy(variant) as adapter:

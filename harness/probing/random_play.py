@@ -17,9 +17,10 @@ from harness.config import Experiment
 from harness.envs.adapters import EnvAdapter
 from harness.envs.layout import EnvLayout
 from harness.envs.vector.env import MultiAgentVectorEnv
-from harness.envs.vector.timestep import FIRST, TimeSteps
+from harness.envs.vector.timestep import FIRST, TRUNCATED, TimeSteps
 from harness.models.actor import RandomActor
 from harness.probing.shared_state import ReachableState
+from harness.probing.timing import Timing
 from harness.sampling.collector import Collector
 from harness.seeding import seeded_globally
 from harness.spaces.masks import MASK
@@ -36,9 +37,14 @@ class RandomPlay:
     """Episodes of one copy from one seed. Its actions obey the masks."""
 
     def __init__(
-        self, experiment: Experiment, layout: EnvLayout, adapter: EnvAdapter, seed: int
+        self,
+        experiment: Experiment,
+        layout: EnvLayout,
+        adapter: EnvAdapter,
+        seed: int,
+        timing: Timing | None = None,
     ) -> None:
-        rng, self._seed = np.random.default_rng(seed), seed
+        rng, self._seed, self._timing = np.random.default_rng(seed), seed, timing or Timing()
         self.env = MultiAgentVectorEnv([adapter], layout, experiment)
         self.stats = self.env.episode_stats
         actors = {name: RandomActor(each.actions, rng) for name, each in layout.policies.items()}
@@ -46,10 +52,23 @@ class RandomPlay:
 
     def __iter__(self) -> Iterator[Polled]:
         """The time steps of the first reset, and then of each step, without end."""
-        self.env.reset(0, self._seed)
+        stats, timing, seed = self.stats, self._timing, self._seed
+        is_over, stepping = True, np.ones(1, bool)
         while True:
-            yield self._collector.observe()
-            self._collector.run(1)
+            if is_over:
+                before = stats.env_seconds
+                self.env.reset(0, None if stats.env_steps else seed)
+                timing.resets.append(stats.env_seconds - before)
+            polled = self._collector.observe()
+            if is_over:
+                timing.has_time_limit |= any(
+                    TRUNCATED in each.step_types for each in polled.values()
+                )
+            yield polled
+            before = stats.env_seconds
+            is_over = bool(self._collector.step(stepping))
+            timing.steps.append(stats.env_seconds - before)
+            timing.lengths += [each.length for each in stats.episodes[-1:] if is_over]
 
     def one_episode(self) -> Iterator[Polled]:
         """The same, but only to the end of the first episode, with no reset after it."""
@@ -81,13 +100,14 @@ class Player:
     experiment: Experiment
     layout: EnvLayout
     adapter: EnvAdapter
+    timing: Timing | None = None
 
     @cached_property
     def state(self) -> ReachableState:
         return ReachableState(self.adapter.env)
 
     def play(self, seed: int = 0) -> RandomPlay:
-        return RandomPlay(self.experiment, self.layout, self.adapter, seed)
+        return RandomPlay(self.experiment, self.layout, self.adapter, seed, self.timing)
 
     def trace(self, seed: int, steps: int, seconds: float = math.inf) -> Trace:
         """Play with the generators fixed, so that a seed repeats the environment's noise too."""

@@ -28,6 +28,7 @@ from harness.selfplay.ratings import Rating, Record
 Content = tuple[list[tuple[str, str]], dict[str, Any]]
 """Pieces of HTML by id, so that a live page replaces only some, and each environment's curves."""
 _FOLDER = Path(__file__).parent / "templates"
+_SAMPLING = "env_runners", "envs_per_runner", "sample_ahead"
 _MAX_MATRICES = 8
 _MAX_SNAPSHOTS = 21
 """The default pool, and the newest weights."""
@@ -73,7 +74,7 @@ def macros(file: str = "report.html") -> Any:
 def reproduction(ranking: Ranking) -> str | None:
     """The command that repeats the best trial.
 
-    It fixes the numbers of runners and environments, since they decide where trajectories are cut.
+    It fixes the plan's sampling, which decides where trajectories are cut, and which weights act.
     """
     run, study = ranking.best.run, ranking.best.results.study
     if not (trial := ranking.best_trial):
@@ -84,8 +85,8 @@ def reproduction(ranking: Ranking) -> str | None:
         values = {"search": None} if trial.params else {}
         values |= run.trial_at(study, trial.id).params | {"seeds": [trial.seed]}
     plan = run.plan.get("plan", {}).get("trials", {}).get(trial.id, {})
-    counts = () if study.experiment.env.is_external else ("env_runners", "envs_per_runner")
-    values |= {f"resources.{key}": plan[key] for key in counts if key in plan}
+    keys = () if study.experiment.env.is_external else _SAMPLING
+    values |= {f"resources.{key}": plan[key] for key in keys if key in plan}
     folder = run.path.relative_to(Path.cwd()) if run.path.is_relative_to(Path.cwd()) else run.path
     words = ["harness", "train", str(folder / "experiment.yaml")]
     for path, value in values.items():

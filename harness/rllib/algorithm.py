@@ -37,8 +37,8 @@ class RunnerGroup(RemoteRunners):
         """What the user's callbacks logged on the runners during the last batch."""
         super().__init__(spec, group.local_env_runner.rollout_worker, self._make)
 
-    def sample(self, weights: PolicyWeights) -> RolloutResult:
-        result = super().sample(weights)
+    def sample(self, weights: PolicyWeights, *, is_final: bool = False) -> RolloutResult:
+        result = super().sample(weights, is_final=is_final)
         self.callback_metrics = result.callback_metrics
         return result
 

@@ -43,11 +43,13 @@ def base_config(spec: TrialSpec, runner_class: type) -> TrialConfig:
     config.env_runners(
         env_runner_cls=runner_class,
         num_env_runners=plan.env_runners,
+        num_cpus_per_env_runner=plan.runner_cpus,
         num_envs_per_env_runner=plan.envs_per_runner if plan.sampler == "rllib" else 1,
         batch_mode=options.env_runners.batch_mode,
         rollout_fragment_length="auto",
         validate_env_runners_after_construction=False,
     )
+    config.resources(num_cpus_for_main_process=plan.bundles()[0]["CPU"])
     config.training(train_batch_size=experiment.batch_size)
     config.multi_agent(
         policy_mapping_fn=partial(rllib_id_of, spec.layout),

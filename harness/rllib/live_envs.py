@@ -9,7 +9,7 @@ from ray.rllib.env.env_context import EnvContext
 from harness.config import variables
 from harness.envs.adapters import EnvAdapter, layers_of
 from harness.rllib.env import TRIAL_SPEC
-from harness.runners.remote import RunnerCalls
+from harness.runners.actor import RunnerCalls
 
 T = TypeVar("T")
 

@@ -38,6 +38,10 @@ def read(channel: str) -> str:
     return summarise(lines)
 
 
+def line_of(channel: str, process: int) -> str:
+    return (internal_kv._internal_kv_get(f"{channel}/doing/{process}") or b"").decode()
+
+
 def summarise(lines: dict[int, str]) -> str:
     """What follows "the trial is": the learner's line, then those of some runners at work."""
     if not lines:

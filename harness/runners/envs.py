@@ -70,6 +70,6 @@ class WorkerEnvs:
     ) -> list[EnvAdapter]:
         """New copies. Users make ports from a copy's two indices, so no live one has the same."""
         experiment, runners = self._spec.experiment, self._spec.plan.env_runners
-        index = runners + 1 if self.vector_envs else 0
+        index = runners + max(1, self._index) if self.vector_envs or self._index else 0
         schedule = EnvSchedule(experiment, variant, index, runners, cycle=self._spec.layout.cycle)
         return [schedule.make(number, seed, after) for number, seed in enumerate(seeds)]

@@ -25,23 +25,18 @@ class Runners:
 
     def __init__(self, spec: TrialSpec, local_worker: RolloutWorker) -> None:
         self.spec, self.local_worker = spec, local_worker
-        self._batches = 0
-        self._failures = 0
-        """Of single workers. Workers that fail together count as one fault."""
+        self._batches = self._failures = 0
+        self._is_final = False
         self._fault_batches: list[int] = []
         self._unreported_faults: list[str] = []
         local_worker.seed_global_generators()
 
-    @property
-    def remote_count(self) -> int:
-        return 0
-
-    def sample(self, weights: PolicyWeights) -> RolloutResult:
-        """One train batch."""
-        self._batches += 1
+    def sample(self, weights: PolicyWeights, *, is_final: bool = False) -> RolloutResult:
+        """One train batch. After one that `is_final`, none is expected."""
+        self._batches, self._is_final = self._batches + 1, is_final
         parts = self._sample_parts(weights)
         for part in parts:
-            if part.stage != weights.stage:  # APPO asked for it an iteration ago.
+            if part.stage != weights.stage:  # It has come late.
                 part.episode_stats.mark_outdated()
                 part.callback_metrics.clear()
         return RolloutResult.merge(parts)
@@ -50,9 +45,9 @@ class Runners:
         return self._with_retries(partial(self.local_worker.evaluate, request, weights))
 
     def drain_status(self) -> dict[str, Any]:
-        """For an iteration's result: the remote workers, and the faults since the last call."""
+        """For an iteration's result: the runners, any warnings, and the new faults."""
         faults, self._unreported_faults = self._unreported_faults, []
-        status: dict[str, Any] = {"live_runners": self.remote_count}
+        status: dict[str, Any] = {"live_runners": 0, "warnings": []}
         return status | ({"faults": len(faults), "fault": faults[-1]} if faults else {})
 
     def close(self) -> None:
@@ -68,9 +63,9 @@ class Runners:
         # RLlib's sampler cannot go on after an exception, and here it has no process to replace.
         return self._with_retries(sample) if self.spec.plan.sampler == "columnar" else sample()
 
-    def _is_last_batch(self, ahead: int = 0) -> bool:
-        """Whether the environments are closed after this batch, or after the one so many ahead."""
-        spec, iteration = self.spec, self.spec.first_iteration + self._batches + ahead
+    def _is_last_batch(self) -> bool:
+        """Whether the environments are closed after this batch."""
+        spec, iteration = self.spec, self.spec.first_iteration + self._batches
         periods = [spec.plan.finish_episodes_every]
         if spec.experiment.env.one_per_process and not spec.plan.env_runners:
             periods.append(spec.experiment.evaluation.every)

@@ -1,82 +1,55 @@
-"""Asks a trial's remote runners for a batch, waits for it, and replaces the runners that fail."""
+"""Gets each batch from a trial's remote runners, which begin the next one while it is learned from.
 
-import json
-import logging
-import os
+A batch has a part for each runner, so a seed repeats. That holds until the runners have spent too
+long waiting for a slow one. From then on, a runner with nothing to do is asked for another part,
+and a part that comes late goes into a later batch. Nothing is dropped, as that would favour the
+episodes that are quick to play.
+"""
+
+import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any
 
 import ray
 
 from harness import activity, clock
+from harness.envs.vector.episode_stats import Episode
 from harness.errors import TrialError
+from harness.plan.sampling import FRAGMENT_LENGTH
 from harness.plan.trial import TrialSpec
-from harness.processes import last_words
-from harness.runners import LIGHT_RUNTIME, activity_channel, deaths
+from harness.runners import activity_channel
 from harness.runners.local import Runners
-from harness.runners.worker import PolicyWeights, RolloutResult, RolloutWorker, SamplingFault
+from harness.runners.pool import DEATHS, RunnerPool, died
+from harness.runners.worker import (
+    Evaluation,
+    PolicyWeights,
+    RolloutResult,
+    RolloutWorker,
+    SamplingFault,
+)
 from harness.selfplay.opponents import FrozenWeights
 
-START_SECONDS = 60
-"""How long to wait for a new runner when there is no other. Its node may be gone for good."""
-_DEATHS = (
-    ray.exceptions.RayActorError,
-    ray.exceptions.OutOfMemoryError,
-    ray.exceptions.ObjectLostError,
-)
-_log = logging.getLogger(__name__)
-
-WorkerFactory = Callable[[TrialSpec, int], RolloutWorker]
+IDLE_SECONDS, IDLE_SHARE = 0.5, 0.05
+"""Runners wait for each other for so long, and for that share of the time besides."""
+LATE_SECONDS = 30
+"""A runner that the others have stood in for is reported once it has not answered for so long."""
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.02, 0.25
+"""Between two looks for idle runners. Ray's own timeout would count time spent suspended."""
 
 
-class RunnerCalls:
-    """What the trainer calls on a runner's actor, whether that is ours or RLlib's."""
-
-    rollout_worker: RolloutWorker
-
-    def sample_rollouts(self, *arguments: Any) -> RolloutResult:
-        return self.rollout_worker.sample(*arguments)
-
-    def close_envs(self) -> None:
-        self.rollout_worker.close()
-
-
-class Runner(RunnerCalls):
-    def __init__(self, build_worker: WorkerFactory, spec: TrialSpec, index: int) -> None:
-        join_trial(spec, index)
-        self.rollout_worker = build_worker(spec, index)
-
-    def ping(self) -> None:
-        """Answers once the runner has started, as RLlib's runners do."""
-
-
-def join_trial(spec: TrialSpec, index: int) -> None:
-    """Set up a runner's process. Call it before CUDA starts."""
-    activity_channel.post_to(spec.channel, index)
-    # Ray hides every GPU from a process that has no share of one. With a share, RLlib would move
-    # its runner's own models there, and leave nothing to fall back on.
-    if spec.visible_gpus:
-        os.environ["CUDA_VISIBLE_DEVICES"] = spec.visible_gpus
-
-
-def start_runner(build_worker: WorkerFactory, spec: TrialSpec, index: int) -> Any:
-    """A new actor, on the core that the trial has reserved for it."""
-    bundle = index if ray.util.get_current_placement_group() else -1
-    options: dict[str, Any] = {"placement_group_bundle_index": bundle}
-    if LIGHT_RUNTIME in os.environ and not spec.paths.runners_need_framework:
-        options["runtime_env"] = json.loads(os.environ[LIGHT_RUNTIME])
-    actor: Any = ray.remote(Runner).options(num_cpus=1, **options)
-    return actor.remote(build_worker, spec, index)
-
-
-class _Request(NamedTuple):
-    worker_index: int
+@dataclass(eq=False)
+class _Request:
+    index: int
     runner: Any
     steps: int
     future: Any
+    batch: int
     failures: int
-    """How many failures there had been when it was made."""
+    """These two are the counts when it was made."""
+    result: RolloutResult | None = None
 
 
 @dataclass(frozen=True)
@@ -96,162 +69,220 @@ class RemoteRunners(Runners):
     ) -> None:
         """`start` makes the actor of the runner with that index, from 1 up."""
         super().__init__(spec, local_worker)
-        self._start = start
-        self._live = {index: start(index) for index in range(1, spec.plan.env_runners + 1)}
-        if pings := [runner.ping.remote() for runner in self._live.values()]:
-            # Their start should not count towards sample_timeout_s.
-            ray.wait(pings, num_returns=len(pings), timeout=START_SECONDS)
-        self._starting: dict[int, tuple[Any, Any]] = {}
-        self._next_batch: list[_Request] = []
-        self._unconfirmed: set[Any] = set()
-        """The runners that have not answered since the last fault, which may have hit them too."""
-        self._failures_at_last_fault = 0
-        self._pool: dict[str, _StoredSnapshot] = {}
+        plan = spec.plan
+        self.pool = RunnerPool(plan.env_runners, start, self._end, self._count_fault)
+        self._shares = Counter(plan.shares(spec.experiment.batch_size) if plan.env_runners else ())
+        self._steps_ahead = int(plan.sample_ahead * min(self._shares, default=0))
+        if self._steps_ahead > plan.envs_per_runner or plan.sampler == "rllib":
+            self._steps_ahead -= self._steps_ahead % plan.envs_per_runner
+        self._requests: list[_Request] = []
+        """Those that are in no batch yet, the oldest first."""
+        self._last_calls: dict[int, Any] = {}
+        self._silent_since: dict[int, float] = {}
+        """When each runner last answered, or was asked while it owed nothing."""
+        self._snapshots: dict[str, _StoredSnapshot] = {}
+        self._started, self._idle_seconds, self._may_overtake = clock.now(), 0.0, False
+        self._has_overtaken = False
+        self._lengths, self._stagger, self._uneven_batch = Counter[int](), 0, 1
+        """Runners are expected to be uneven in the first batch, and as they stagger."""
 
-    @property
-    def remote_count(self) -> int:
-        return len(self._live)
+    def evaluate(self, request: Evaluation, weights: PolicyWeights) -> list[Episode] | None:
+        """Each runner plays some of the episodes, if a new copy can play beside training's."""
+        layout = self.spec.layout
+        free = sorted(self.pool.live.keys() - {each.index for each in self._unanswered()})
+        is_free_to_copy = layout.follows_seed and not layout.has_series_in_process
+        count = min(len(free), request.episodes)
+        if count < 2 or self.spec.experiment.env.one_per_process or not is_free_to_copy:
+            return super().evaluate(request, weights)
+        stored = ray.put(replace(weights, matchmaking=None))
+        parts, episodes = request.split(count), list[Episode]()
+        for index, part in zip(free, parts, strict=False):
+            self._last_calls[index] = self.pool.live[index].play_episodes.remote(part, stored)
+
+        def progress() -> str:
+            return f"evaluating: {len(episodes)} of {request.episodes} episodes have ended"
+
+        with activity.doing(progress, is_optional=True):
+            for index, part in zip(free, parts, strict=False):
+                if (played := self._played(index, part, weights)) is None:
+                    return None
+                episodes += played
+            return episodes
+        return None
+
+    def drain_status(self) -> dict[str, Any]:
+        status = super().drain_status()
+        status["live_runners"] = len(self.pool.live)
+        for index in sorted({each.index for each in self._unanswered()}):
+            if (seconds := clock.now() - self._silent_since[index]) > LATE_SECONDS:
+                line = self.spec.channel and activity_channel.line_of(self.spec.channel, index)
+                status["warnings"].append(
+                    f"Runner {index} has not answered for {seconds:.0f} s, and the others sample "
+                    f"its share.{f' It is {line}.' if line else ''} "
+                    "rllib.env_runners.sample_timeout_s sets a limit."
+                )
+        return status | ({"runners_overtake": True} if self._has_overtaken else {})
 
     def close(self) -> None:
-        """Close the environments, and end the runners, even those that hang."""
         super().close()
-        closing = {runner.close_envs.remote(): runner for runner in self._live.values()}
-        try:
-            for call in ray.wait(list(closing), num_returns=len(closing), timeout=4)[0]:
-                try:
-                    ray.get(call)
-                except ray.exceptions.RayTaskError as error:
-                    raise error.cause from None
-                except _DEATHS as error:
-                    cause = _died(closing[call], error)
-                    if self._died_sampling_ahead(closing[call]):
-                        _log.warning("In a batch that was not needed: %s", cause)
-                    elif last_words.blames_code(cause):
-                        raise TrialError(cause) from None
-        finally:
-            for runner in self._all():
-                self._end(runner)
-            self._live, self._starting = {}, {}
-
-    def _all(self) -> set[Any]:
-        return {*self._live.values(), *(runner for runner, _ in self._starting.values())}
+        for future in [*self._last_calls.values(), *(each.future for each in self._unanswered())]:
+            ray.cancel(future)
+        last_calls, self._last_calls, self._requests = self._last_calls, {}, []
+        self.pool.close(last_calls)
 
     def _end(self, runner: Any) -> None:
         ray.kill(runner)
 
-    def _died_sampling_ahead(self, runner: Any) -> bool:
-        """Call it on a dead runner, whose requests have all ended."""
-        try:
-            ray.get([each.future for each in self._next_batch if each.runner is runner], timeout=1)
-        except ray.exceptions.RayError as error:
-            return isinstance(error, _DEATHS)
-        return False
-
     def _sample_parts(self, weights: PolicyWeights) -> list[RolloutResult]:
-        """For APPO, the runners go on to the next batch while this one is learned from."""
-        experiment = self.spec.experiment
-        missing, parts = experiment.batch_size, list[RolloutResult]()
-        while missing:
-            requests, self._next_batch = self._next_batch, []
-            if not requests or parts:
-                requests, self._next_batch = self._request(missing, weights, 0), requests
-            if not requests:
-                return [*parts, self._sample_locally(missing, weights)]
-            if experiment.algorithm == "APPO" and not self._next_batch and not parts:
-                self._next_batch = self._request(experiment.batch_size, weights, 1)
-            limit = experiment.rllib.env_runners.sample_timeout_s
-            deadline = limit and clock.now() + limit
-            results = [self._result_of(request, deadline) for request in requests]
-            parts += filter(None, results)
-            missing = sum(r.steps for r, got in zip(requests, results, strict=True) if not got)
+        pool, began = self.pool, clock.now()
+        stored = cache(partial(self._stored, weights))  # Only if a runner is asked.
+        while True:
+            pool.add_started()
+            batch, lacking = self._finished_parts()
+            if batch and not lacking:
+                break
+            if not (pool.live or self._unanswered()):
+                steps = self.spec.experiment.batch_size - sum(each.steps for each in batch)
+                self._failures = max(self._failures, pool.failures)
+                return [*self._take(batch), self._sample_locally(steps, weights)]
+            unasked = self._shares - Counter(each.steps for each in self._requests)
+            for steps in unasked.elements() if pool.live else ():
+                self._ask(self._least_busy(), steps, stored())
+            for index in self._idle() if self._may_overtake else ():
+                self._ask(index, max(lacking, key=lacking.__getitem__), stored())
+            self._wait(lacking.total(), began)
+        self._has_overtaken |= self._may_overtake
+        parts = self._take(batch)
+        self._look_for_lockstep(parts)
         return parts
 
-    def _request(self, steps: int, weights: PolicyWeights, ahead: int) -> list[_Request]:
-        self._add_started_runners()
-        if not self._live:
-            return []
+    def _finished_parts(self) -> tuple[list[_Request], Counter[int]]:
+        """The oldest that fit into a batch, and the sizes of those that it still lacks."""
+        batch, lacking = [], self._shares.copy()
+        for request in self._requests:
+            if request.result and lacking[request.steps]:
+                lacking[request.steps] -= 1
+                batch.append(request)
+        return batch, +lacking
+
+    def _take(self, batch: list[_Request]) -> list[RolloutResult]:
+        self._requests = [each for each in self._requests if each not in batch]
+        return [each.result for each in batch if each.result]
+
+    def _unanswered(self) -> list[_Request]:
+        return [each for each in self._requests if not each.result]
+
+    def _least_busy(self) -> int:
+        owed = Counter(each.index for each in self._unanswered())
+        return min(self.pool.live, key=lambda index: (owed[index], index))
+
+    def _idle(self) -> list[int]:
+        free = self.pool.live.keys() - {each.index for each in self._unanswered()}
+        calls = [self._last_calls[index] for index in free if index in self._last_calls]
+        _, running = ray.wait(calls, num_returns=len(calls), timeout=0)
+        return [index for index in sorted(free) if self._last_calls.get(index) not in running]
+
+    def _stored(self, weights: PolicyWeights) -> Any:
         if matchmaking := weights.matchmaking:
-            self._pool = {
-                name: self._pool.get(name) or _StoredSnapshot(ray.put(fetch()))
+            self._snapshots = {
+                name: self._snapshots.get(name) or _StoredSnapshot(ray.put(fetch()))
                 for name, fetch in matchmaking.pool.items()
             }
-            weights = replace(weights, matchmaking=replace(matchmaking, pool=self._pool))
-        arguments = ray.put(weights), self._failures, self._is_last_batch(ahead)
-        shares = self.spec.plan.shares(steps, len(self._live))
-        return [
-            _Request(index, runner, n, runner.sample_rollouts.remote(n, *arguments), self._failures)
-            for (index, runner), n in zip(sorted(self._live.items()), shares, strict=True)
-            if n
-        ]
+            weights = replace(weights, matchmaking=replace(matchmaking, pool=self._snapshots))
+        return ray.put(replace(weights, stagger=self._stagger))
 
-    def _result_of(self, request: _Request, deadline: float | None) -> RolloutResult | None:
-        """None if the runner failed."""
-        self._wait_for(request, deadline)
+    def _ask(self, index: int, steps: int, weights: Any) -> None:
+        runner, failures = self.pool.live[index], self.pool.failures
+        if all(each.index != index for each in self._unanswered()):
+            self._silent_since[index] = clock.now()
+        future = runner.sample_rollouts.remote(steps, weights, failures, self._is_last_batch())
+        self._requests.append(_Request(index, runner, steps, future, self._batches, failures))
+        if self._steps_ahead and not (self._is_final or self._is_last_batch()):
+            future = runner.sample_ahead.remote(self._steps_ahead)
+        self._last_calls[index] = future
+
+    def _wait(self, parts: int, began: float) -> None:
+        """Until so many more have come, or it is time to look for idle runners."""
+        waiting, since = {each.future: each for each in self._unanswered()}, clock.now()
+        timeout = min(_LONGEST_WAIT, max(_SHORTEST_WAIT, (since - began) / 8))
+        with activity.doing(lambda: f"waiting for runner {next(iter(waiting.values())).index}"):
+            ready, _ = ray.wait(
+                list(waiting), num_returns=min(parts, len(waiting)), timeout=timeout
+            )
+        for future in ready:
+            self._receive(waiting[future])
+        if len(ready) < parts:
+            self._count_idle_time(clock.now() - since)
+        self._enforce_timeout()
+
+    def _receive(self, request: _Request) -> None:
+        self._silent_since[request.index] = clock.now()
         try:
-            result: RolloutResult = ray.get(request.future)
-            if request.failures >= self._failures_at_last_fault:
-                self._unconfirmed.discard(request.runner)
-            return result
+            request.result = ray.get(request.future)
+            return self.pool.note_answer(request.runner, request.failures)
         except ray.exceptions.RayTaskError as error:
-            if not isinstance(error.cause, SamplingFault):
-                raise TrialError(str(error.cause)) from None
-            cause, is_usable = str(error.cause), self.spec.plan.sampler == "columnar"
-        except _DEATHS as error:
-            cause, is_usable = _died(request.runner, error), False
-        # A request for the next batch fails too when its runner is lost, which is already counted.
-        if self._live.get(request.worker_index) is request.runner:
-            self._count_failure(cause, request.runner)
-            if not is_usable:
-                self._replace(request.worker_index, self._live.pop(request.worker_index))
-        return None
+            cause, is_usable = _fault_in(error), self.spec.plan.sampler == "columnar"
+        except DEATHS as error:
+            cause, is_usable = died(request.runner, error), False
+        self._requests.remove(request)
+        return self.pool.note_failure(request.index, request.runner, cause, is_usable=is_usable)
 
-    def _wait_for(self, request: _Request, deadline: float | None) -> None:
-        """Wait a second at a time, as Ray's own timeout would count time spent suspended."""
-        with activity.doing(lambda: f"waiting for runner {request.worker_index}"):
-            while not ray.wait([request.future], timeout=1 if deadline else None)[0]:
-                if deadline and clock.now() > deadline:
-                    limit = self.spec.experiment.rllib.env_runners.sample_timeout_s
-                    raise TrialError(
-                        f"A runner took over {limit:g} s, the limit in "
-                        "rllib.env_runners.sample_timeout_s."
-                    )
-
-    def _count_failure(self, cause: str, runner: Any) -> None:
-        """A lost machine is one fault, though its runners are found to have failed one by one."""
-        self._failures += 1
-        if runner in self._unconfirmed:
-            self._unconfirmed.remove(runner)
+    def _count_idle_time(self, seconds: float) -> None:
+        plan = self.spec.plan
+        if self._may_overtake or not plan.sample_ahead or plan.finish_episodes_every:
             return
-        self._unconfirmed = self._all() - {runner}
-        self._failures_at_last_fault = self._failures
-        self._count_fault(cause)
+        if self._batches != self._uneven_batch and self._batches > 1:
+            self._idle_seconds += seconds * len(self._idle()) / plan.env_runners
+            allowed = IDLE_SECONDS + IDLE_SHARE * (clock.now() - self._started)
+            self._may_overtake = self._idle_seconds > allowed
 
-    def _replace(self, index: int, old: Any) -> None:
-        self._end(old)
-        runner = self._start(index)
-        self._starting[index] = runner, runner.ping.remote()
-        self._replacement_deadline = clock.now() + START_SECONDS
+    def _enforce_timeout(self) -> None:
+        limit = self.spec.experiment.rllib.env_runners.sample_timeout_s
+        for request in self._unanswered() if limit else ():
+            extra = self._stagger / self._fragment if request.batch == self._uneven_batch else 0
+            if limit and clock.now() - self._silent_since[request.index] > limit * (1 + extra):
+                raise TrialError(
+                    f"A runner took over {limit:g} s, the limit in "
+                    "rllib.env_runners.sample_timeout_s."
+                )
 
-    def _add_started_runners(self) -> None:
-        """Wait for a replacement only if no other runner is left."""
-        while self._starting:
-            timeout = 0 if self._live else max(0, self._replacement_deadline - clock.now())
-            pings = {ping: index for index, (_, ping) in self._starting.items()}
-            with activity.doing(lambda: "waiting for a new runner to start"):
-                ready, _ = ray.wait(list(pings), timeout=timeout)
-            if not ready:
-                return
-            index = pings[ready[0]]
-            runner, ping = self._starting.pop(index)
-            try:
-                ray.get(ping)
-                self._live[index] = runner
-            except _DEATHS as error:
-                if "its node has died" in str(error):
-                    self._unconfirmed.add(runner)  # Ray sent it to the machine that was lost.
-                self._count_failure(_died(runner, error), runner)
-                self._replace(index, runner)
+    @property
+    def _fragment(self) -> float:
+        return self.spec.experiment.batch_size / self.spec.copies
+
+    def _look_for_lockstep(self, parts: list[RolloutResult]) -> None:
+        """Copies whose episodes are equally long stay in step, so that a batch of short fragments
+        shows only one phase of an episode. The first episodes to end say how long that is."""
+        spec = self.spec
+        if (
+            self._stagger
+            or self._lengths.total() >= spec.copies
+            or self._fragment >= FRAGMENT_LENGTH
+        ):
+            return
+        self._lengths.update(each.length for part in parts for each in part.episode_stats.episodes)
+        for length, count in self._lengths.most_common(1):
+            is_lockstep = count >= max(2, math.ceil(spec.copies / 2))
+            if is_lockstep and length > 2 * self._fragment and not spec.plan.finish_episodes_every:
+                self._stagger, self._uneven_batch = length, self._batches + 1
+
+    def _played(self, index: int, part: Evaluation, weights: PolicyWeights) -> list[Episode] | None:
+        """What that runner was to play is played here if it fails."""
+        try:
+            while not ray.wait([self._last_calls[index]], timeout=_LONGEST_WAIT)[0]:
+                pass  # A stop can interrupt only between two waits.
+            episodes: list[Episode] = ray.get(self._last_calls[index])
+            return episodes
+        except ray.exceptions.RayTaskError as error:
+            self._count_fault(_fault_in(error))
+        except DEATHS as error:
+            runner = self.pool.live[index]
+            self.pool.note_failure(index, runner, died(runner, error), is_usable=False)
+        return super().evaluate(part, weights)
 
 
-def _died(runner: Any, error: Exception) -> str:
-    return f"An environment runner's process {deaths.explain(runner, error)}"
+def _fault_in(error: Any) -> str:
+    """Raises TrialError if a new copy of the environment would not help."""
+    if not isinstance(error.cause, SamplingFault):
+        raise TrialError(str(error.cause)) from None
+    return str(error.cause)

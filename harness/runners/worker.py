@@ -4,9 +4,10 @@ import copy
 import logging
 import math
 import random
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -53,6 +54,8 @@ class PolicyWeights:
     matchmaking: Matchmaking | None = None
     episodes: int = 0
     """How many the trial has had, for a new copy of the environment to go on from."""
+    stagger: int = 0
+    """If the trial's copies are to spread out over an episode, that episode's length."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,13 @@ class Evaluation:
     """How many episodes of the same series have been played."""
     as_in_training: bool = False
     """Whether to leave out `evaluation.args` and `evaluation.explore`."""
+
+    def split(self, count: int) -> list["Evaluation"]:
+        each, extra = divmod(self.episodes, count)
+        return [
+            replace(self, episodes=each + (part < extra), stream=(*self.stream, part + 1))
+            for part in range(count)
+        ]
 
 
 @dataclass(frozen=True)
@@ -82,6 +92,8 @@ class RolloutResult:
     """How many workers' results are merged in it."""
     stage: int = 0
     fast_path_failures: set[str] = field(default_factory=set)
+    seconds: float = 0.0
+    """What a worker spent on it, as a mean over the parts."""
 
     @staticmethod
     def merge(parts: Sequence["RolloutResult"]) -> "RolloutResult":
@@ -99,6 +111,7 @@ class RolloutResult:
             [entry for part in parts for entry in part.callback_metrics],
             len(parts),
             fast_path_failures={each for part in parts for each in part.fast_path_failures},
+            seconds=sum(part.seconds for part in parts) / len(parts),
         )
 
 
@@ -137,6 +150,10 @@ class RolloutWorker:
             on_new_envs,
         )
         self._sampler: Sampler | None = None
+        self._fragments: list[dict[str, Rollout]] = []
+        self._seconds, self._is_staggered, self._has_rows_ahead = 0.0, False, False
+        self._fault: TrialError | None = None
+        """Of sampling ahead, for the next request."""
         self._actors: dict[str, Actor] = {}
         self._opponent_pool = OpponentPool(
             self.models.build_another, spec.fresh_rng(Stream.SNAPSHOTS, index)
@@ -148,43 +165,64 @@ class RolloutWorker:
     def sample(
         self, steps: int, weights: PolicyWeights, failures: int = 0, is_last: bool = False
     ) -> RolloutResult:
-        """Take so many environment steps with these weights.
+        """So many environment steps: any that were sampled ahead, and the rest by these weights.
 
         `failures` so far changes the seeds of new environments. `is_last` says that the
         environments will be closed next, so their episodes should be played to the end.
         """
-        with (
-            _as_sampling_fault(self._discard_envs),
-            activity.doing(lambda: self._progress(steps)),
-            self._acting(),
-        ):
+        fault, self._fault = self._fault, None
+        if fault:
+            raise fault
+        with self._sampling(steps):
             self._set_weights(weights, self._normalizers)
             if weights.matchmaking:
                 self._opponent_pool.update(weights.matchmaking)
             self._envs.failures, self._envs.episodes = failures, weights.episodes
             if weights.stage != self.stage:
                 self._envs.schedule.begin_stage(weights.stage)
-                self._episode_stats.mark_outdated()  # RLlib's sampler may be a step ahead.
+                self._episode_stats.mark_outdated()
+                if self._sampler:
+                    self._sampler.drain_callback_metrics()
                 self._is_remake_due |= bool(self.spec.layout.worlds)  # They never all end at once.
             if self._is_remake_due:
                 self._close_envs()
             sampler = self._sampler = self._sampler or self._open_sampler()
-            self._is_sampling = True
-            fragments, cuts_episodes = list(self._fragments(sampler, steps)), False
+            self._is_sampling, cuts_episodes = True, False
+            self._sample_up_to(sampler, steps)
             if is_last:
                 last_fragment, cuts_episodes = sampler.finish_episodes(MAX_EXTRA_BATCHES * steps)
-                fragments.append(last_fragment)
-        self._is_sampling = False
-        rollouts, stats = concatenate_by_policy(fragments), self._episode_stats.drain()
+                self._fragments.append(last_fragment)
+            if weights.stagger and not self._is_staggered:
+                self._stagger(sampler, weights.stagger)
+        fragments, seconds, self._fragments, self._seconds = self._fragments, self._seconds, [], 0.0
         return RolloutResult(
-            rollouts,
-            stats,
+            concatenate_by_policy(fragments),
+            self._episode_stats.drain(),
             {name: normalizer.drain() for name, normalizer in self._normalizers.items()},
             cuts_episodes,
             sampler.drain_callback_metrics(),
             stage=weights.stage,
             fast_path_failures=set(self.models.failures),
+            seconds=seconds,
         )
+
+    def sample_ahead(self, steps: int) -> None:
+        """Begin the next request with the weights of the last. That request raises any fault."""
+        options, sampler = self.spec.experiment.rllib.env_runners, self._sampler
+        if not sampler or self._is_remake_due:
+            return
+        is_in_pieces = options.rollout_fragment_length or options.batch_mode == "complete_episodes"
+        try:
+            with self._sampling(steps):
+                self._is_sampling = True
+                if isinstance(sampler, Collector) and not is_in_pieces:
+                    sampler.run(steps)  # Its trajectories go on, so they are not cut here.
+                    self._envs.vector_envs[0].update_normalizers()
+                    self._has_rows_ahead = True
+                else:
+                    self._sample_up_to(sampler, steps)
+        except TrialError as fault:
+            self._fault = fault
 
     @property
     def stage(self) -> int:
@@ -274,6 +312,9 @@ class RolloutWorker:
     def _close_envs(self) -> None:
         sampler, self._sampler = self._sampler, None
         self._is_sampling = self._is_remake_due = False
+        if isinstance(sampler, Collector) and self._has_rows_ahead and not self._is_closed:
+            self._fragments.append(sampler.flush())
+        self._has_rows_ahead = False
         if sampler:
             sampler.close()
         self._envs.close()
@@ -328,16 +369,35 @@ class RolloutWorker:
             self.models.failures.add(f"sampling on the GPU, as {error}")
             return None
 
-    def _fragments(self, sampler: Sampler, steps: int) -> Iterator[dict[str, Rollout]]:
-        """Sample in pieces of at most `rollout_fragment_length` steps of each environment."""
+    @contextmanager
+    def _sampling(self, steps: int) -> Iterator[None]:
+        started = time.perf_counter()
+        with (
+            _as_sampling_fault(self._discard_envs),
+            activity.doing(lambda: self._progress(steps)),
+            self._acting(),
+        ):
+            yield
+        self._is_sampling = False
+        self._seconds += time.perf_counter() - started
+
+    def _sample_up_to(self, sampler: Sampler, steps: int) -> None:
+        """In pieces of at most `rollout_fragment_length` steps of each environment."""
         options = self.spec.experiment.rllib.env_runners
         worlds = self.spec.layout.worlds
         copies = worlds.count if worlds else self.spec.plan.envs_per_runner
         longest = (options.rollout_fragment_length or math.inf) * copies
-        while (missing := steps - self._episode_stats.env_steps) > 0:
-            yield sampler.sample(
-                int(min(missing, longest)), whole_episodes=options.batch_mode == "complete_episodes"
-            )
+        is_whole = options.batch_mode == "complete_episodes"
+        while (missing := steps - self._episode_stats.env_steps) > 0 or self._has_rows_ahead:
+            length, self._has_rows_ahead = int(max(0, min(missing, longest))), False
+            self._fragments.append(sampler.sample(length, whole_episodes=is_whole))
+
+    def _stagger(self, sampler: Sampler, length: int) -> None:
+        """Put each of the trial's copies at another step of an episode."""
+        spec, self._is_staggered = self.spec, True
+        if isinstance(sampler, Collector) and not spec.layout.worlds:
+            places = np.arange(self._index - 1, spec.copies, spec.plan.env_runners)
+            sampler.skip(places * length // spec.copies)
 
     def _training_actors(self) -> dict[str, Actor]:
         if not self._actors:
@@ -346,6 +406,7 @@ class RolloutWorker:
         return self._actors
 
     def _discard_envs(self) -> None:
+        self._fragments, self._has_rows_ahead = [], False
         with suppress(Exception):
             self._close_envs()
         self._episode_stats.drain()

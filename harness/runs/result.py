@@ -1,7 +1,7 @@
 """An iteration's result. As a dict, it is a line of result.json, and what RLlib's callbacks get."""
 
 import math
-from typing import Any
+from typing import Any, NotRequired
 
 from pydantic import BaseModel, ConfigDict, StrictFloat, StrictInt, with_config
 from typing_extensions import TypedDict
@@ -26,6 +26,7 @@ class Seconds(TypedDict):
     sampling: StrictFloat
     learning: StrictFloat
     environment: StrictFloat
+    runner: NotRequired[StrictFloat]
     total: StrictFloat
 
 
@@ -93,6 +94,9 @@ class Result(PlottedResult):
     faults: StrictInt = 0
     fault: str | None = None
     """The cause of the last of them."""
+    runners_overtake: bool = False
+    """Whether runners have begun to sample the shares of slower ones."""
+    cpu: dict[str, StrictFloat] = {}
     gpu: dict[str, StrictFloat] = {}
     config: dict[str, dict[str, Any]] = {}
 

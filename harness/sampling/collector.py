@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from harness import activity
 from harness.config import Experiment
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.envs.vector.timestep import FIRST, MEMBER, NEXT, Actions, TimeSteps, with_capacity
@@ -123,6 +124,15 @@ class Collector(Sampler):
             self._step_and_reset((np.arange(size) - self._next_env) % size < rest)
             self._next_env += rest
 
+    def skip(self, steps: np.ndarray) -> None:
+        """Take so many steps in each environment, which are neither counted nor learned from."""
+        stats = self._env.episode_stats
+        counts = stats.env_steps, stats.agent_steps
+        for taken in range(steps.max()):
+            self._step_and_reset(steps > taken)
+            self.flush()
+        stats.env_steps, stats.agent_steps = counts
+
     def play_to_the_end(self, max_steps: int | None = None) -> None:
         """Step the running episodes to their ends, or until about `max_steps` have been taken."""
         if self._env.steps_all_at_once:  # Some world is always in the middle of one.
@@ -154,6 +164,8 @@ class Collector(Sampler):
         return rollouts
 
     def _step_and_reset(self, is_stepping: np.ndarray) -> None:
+        if activity.is_cancelled():
+            raise activity.Cancelled
         self._is_mid_episode |= is_stepping
         for env in self.step(is_stepping):
             self._is_mid_episode[env] = False

@@ -227,7 +227,7 @@ def test_a_runner_that_hangs_fails_the_trial_at_the_limit_and_is_ended(build, in
     trainer = build(config, env_runners=1, in_rllib=in_rllib)
     with pytest.raises(TrialError, match="A runner took over 1 s"):
         trainer.step()
-    runner = trainer.runners._live[1]
+    runner = trainer.runners.pool.live[1]
     trainer.close()
     with pytest.raises(ray.exceptions.RayActorError):
         ray.get(runner.ping.remote(), timeout=30)

@@ -1,13 +1,15 @@
 """The checks run once, in order: probe, fit, plan, freeze."""
 
+import time
 from dataclasses import FrozenInstanceError
 
 import pytest
 
 from harness import backends
-from harness.checks import layouts, prepare, replanner
+from harness.checks import description, layouts, prepare, replanner
 from harness.config import load
 from harness.events import RunListener
+from harness.hardware.inventory import Machine
 from harness.probing.probe import probe_env
 from tests.support import case, write
 
@@ -73,3 +75,42 @@ def test_only_an_invented_environment_is_probed_again(tmp_path, calls):
         spec = during_the_run.spec_for(prepared.study.with_params(trial, params))
         assert (spec.experiment.env.args["max_steps"], calls) == (steps, expected)
     assert len(prepared.layouts) == len(probed)
+
+
+@pytest.fixture
+def crowd_on(tmp_path, monkeypatch):
+    """What `check` says of a costly simulator with 64 agents, on a machine with so many cores."""
+
+    def now():
+        return now.clock[0]
+
+    def crowd_on(cores, **settings):
+        now.clock = [0.0]
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "perf_counter", now)
+            patch.setattr(Machine, "cores", lambda _: cores)
+            patch.setattr(Machine, "memory", lambda _: 64 << 30)
+            config = {"preset": "standard", "env": {"source": case("paced.py:Crowd")}} | settings
+            return description.describe(prepared_for(tmp_path, config))
+
+    return crowd_on
+
+
+@pytest.mark.parametrize(
+    ("cores", "training", "batch", "minibatches"),
+    [(2, {}, 128, 4), (32, {}, 1024, 32), (32, {"train_batch_size": 100}, 100, 4)],
+)
+def test_every_core_samples_and_only_the_presets_batch_grows(
+    crowd_on, cores, training, batch, minibatches
+):
+    found = crowd_on(cores, training=training)
+    assert found["plan"]["trials"]["trial_000"]["env_runners"] >= cores
+    assert found["training"]["train_batch_size"] == batch
+    assert found["training"]["num_minibatches"] == minibatches
+
+
+def test_a_step_is_measured_with_its_part_of_a_reset_and_gives_the_runs_time(crowd_on):
+    found = crowd_on(2, stop={"env_steps": 100_000})
+    assert found["step_seconds"] == pytest.approx(0.03)
+    assert found["expected_seconds"] == pytest.approx(1500, rel=0.05)
+    assert crowd_on(2, stop={"return": 1})["expected_seconds"] is None

@@ -5,7 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.learning.advantages import gae, returns_so_far, vtrace
+from harness.learning.advantages import gae, returns_so_far, vtrace, with_advantages
+from harness.learning.learner import NEXT_VALUES
+from harness.sampling import rollout as c
+from tests.support import experiment
 
 numbers = st.floats(-3, 3)
 # Each has steps of (reward, value, log of the importance ratio), then the value to bootstrap from.
@@ -61,6 +64,25 @@ def test_vtrace(trajectories, gamma, clip_rho, clip_pg_rho):
         *steps, log_rhos=log_rhos, gamma=gamma, clip_rho=clip_rho, clip_pg_rho=clip_pg_rho
     )
     np.testing.assert_allclose(found, [expected_advantages, expected_targets], atol=1e-9)
+
+
+@given(trajectories, st.floats(0, 1))
+def test_gae_of_an_earlier_policys_rows_has_the_targets_of_vtrace(trajectories, gamma):
+    *steps, log_rhos = end_to_end(trajectories)
+    importance = np.exp(log_rhos)
+    advantages, targets = gae(*steps, gamma=gamma, lambda_=1, importance=importance)
+    expected = vtrace(*steps, log_rhos=log_rhos, gamma=gamma, clip_rho=1, clip_pg_rho=np.inf)
+    np.testing.assert_allclose([importance * advantages, targets], expected, atol=1e-8)
+
+
+def test_ppo_weights_an_earlier_policys_rows_by_their_importance():
+    ended, logp = np.ones(4, bool), np.log([0.5, 0.5, 0.1, 0.5])
+    columns = {c.REWARDS: np.array([1.0, -1, 1, -1]), c.LOGP: logp}
+    rollout = c.Rollout(columns | {c.TERMINATED: ended, c.TRUNCATED: ~ended}, {})
+    evaluated = {c.VALUES: np.zeros(4), NEXT_VALUES: np.zeros(4)}
+    evaluated[c.TARGET_LOGP] = np.log([0.5, 0.25, 0.9, 0.75])
+    found = with_advantages(rollout, evaluated, "PPO", experiment().settings_of(None).training)
+    assert found.columns[c.ADVANTAGES] == pytest.approx([1, -0.5, 2, -1.5])
 
 
 def test_an_importance_ratio_that_overflows_is_clipped():

@@ -7,30 +7,63 @@ from hypothesis import strategies as st
 from harness import ConfigError, HardwareError
 from harness.config import Study, Trial
 from harness.hardware import Gpu, Inventory, Node
-from harness.plan.resources import GIB, make_plan
+from harness.plan.resources import GIB, MEMORY_PER_LIGHT_RUNNER, Footprint, make_plan
+from harness.plan.timing import Workload
 from tests.support import experiment
 
 
-def plan_for(cores=8, gpus=0, trials=1, hooks=None, memory=32, shared=8, **settings):
+def plan_for(cores=8, gpus=0, trials=1, hooks=None, memory=32, shared=8, work=None, **settings):
     chosen = experiment(**settings)
     study = Study(chosen, tuple(Trial(str(n), {}, n, chosen) for n in range(trials)))
     listed = (Gpu("RTX", 12 * GIB, 9 * GIB),) * gpus
     inventory = Inventory(cores, memory * GIB, int(shared * GIB), listed, "there is none")
-    return make_plan(study, inventory, hooks or {})
+    light = Footprint(process=MEMORY_PER_LIGHT_RUNNER)
+    return make_plan(study, inventory, hooks or {}, light, {"0": work} if work else {})
+
+
+def sampling_of(cores, batch=2048, preset="standard", **others):
+    trial = plan_for(cores, preset=preset, training={"train_batch_size": batch}, **others).trials[
+        "0"
+    ]
+    return trial.env_runners, trial.envs_per_runner, trial.sample_ahead
+
+
+FREE, LONG_UPDATE = Workload(step=1e-6, passes=1e-5), Workload(step=1e-4, serial_learning=10)
+SLOW, SHORT_EPISODES = Workload(step=0.015), Workload(episode_steps=100)
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "cores", "runners"),
-    [("PPO", 1, 0), ("PPO", 2, 0), ("PPO", 8, 7), ("APPO", 1, 0), ("APPO", 2, 1), ("APPO", 64, 5)],
+    ("cores", "settings", "expected"),
+    [
+        (1, {}, (0, 8, 0)),
+        (2, {}, (2, 8, 0.25)),
+        (2, {"algorithm": "APPO"}, (2, 8, 1)),
+        (2, {"preset": "rllib"}, (2, 8, 0)),
+        (2, {"resources": {"env_runners": 2, "sample_ahead": 0}}, (2, 8, 0)),
+        (1, {"resources": {"sample_ahead": 0.5}}, (1, 8, 0.5)),
+        # A small batch limits the copies, and not the runners.
+        (32, {"batch": 512, "work": SLOW, "gpus": 1}, (32, 1, 0.25)),
+        (2, {"batch": 128, "work": SLOW}, (2, 1, 0.25)),
+        (2, {"batch": 128, "work": SHORT_EPISODES}, (2, 4, 0.25)),
+        (64, {"work": SLOW, "memory": 13}, (32, 1, 0.25)),
+        # The learner is busy for as long as the runners are, so it has a core.
+        (32, {"gpus": 1}, (31, 1, 1)),
+        (32, {"gpus": 1, "resources": {"env_runners": 32, "envs_per_runner": 1}}, (32, 1, 0.25)),
+        (32, {"gpus": 1, "work": SLOW, "resources": {"act_on": "gpu"}}, (6, 3, 0.25)),
+        # One process is as fast.
+        (8, {"work": FREE, "batch": 256}, (0, 2, 0)),
+        (8, {"work": LONG_UPDATE}, (0, 8, 0)),
+        (2, {"batch": 200, "stop": {"iterations": 2}}, (0, 2, 0)),
+    ],
 )
-def test_runners_by_default(algorithm, cores, runners):
-    assert plan_for(cores, algorithm=algorithm).trials["0"].env_runners == runners
+def test_runners_their_copies_and_how_far_ahead_they_sample(cores, settings, expected):
+    assert sampling_of(cores, **settings) == expected
 
 
-def test_one_trial_takes_a_whole_gpu():
+def test_one_trial_takes_a_whole_gpu_and_no_core_is_kept_for_its_learner():
     plan = plan_for(cores=3, gpus=2)
     assert (plan.num_cpus, plan.num_gpus, plan.trials["0"].gpu_memory) == (3, 2, None)
-    assert plan.trials["0"].bundles() == [{"CPU": 1, "GPU": 1}, {"CPU": 1}, {"CPU": 1}]
+    assert plan.trials["0"].bundles() == [{"CPU": 0.001, "GPU": 1}, *[{"CPU": 0.999}] * 3]
 
 
 def test_a_sweep_shares_the_gpus():
@@ -46,7 +79,7 @@ def test_shares_are_counted_for_each_gpu():
 @pytest.mark.parametrize(
     ("gpus", "resources", "expected"),
     [
-        (0, {"env_runners": 8}, r"needs 9 cores.*there are 8.\n.*env_runners=7"),
+        (0, {"env_runners": 9}, r"each needs a core, and there are 8.\n.*env_runners=8"),
         (0, {"gpus_per_trial": 0.5}, "is 0.5, but there is none"),
         (2, {"gpus_per_trial": 2}, "one GPU at most"),
     ],
@@ -89,7 +122,7 @@ def test_no_plan_oversubscribes_or_changes_the_batch(cores, gpus, batch, share, 
     )
     trial, at_once = plan.trials["0"], plan.concurrent_trials
     assert 1 <= at_once * sum(bundle["CPU"] for bundle in trial.bundles()) <= cores
-    assert trial.learner_cpus >= 1 <= trial.learner_threads
+    assert trial.learner_threads >= 1
     assert bool(trial.gpus) == bool(gpus)
     if gpus:
         per_gpu = math.ceil(at_once / gpus)
@@ -122,14 +155,15 @@ def test_a_plan_for_a_cluster_fits_its_nodes(shapes, trials, algorithm):
     assert plan.concurrent_trials * (trial.learner_cpus + trial.env_runners) <= cores
     by_gpus = (n.cards * int(1 / trial.gpus) if gpus else math.inf for n in nodes)
     places = (
-        min(n.cores // trial.learner_cpus, room) for n, room in zip(nodes, by_gpus, strict=True)
+        min(n.cores // max(1, trial.learner_cpus), room)
+        for n, room in zip(nodes, by_gpus, strict=True)
     )
     assert sum(places) >= plan.concurrent_trials
 
 
 def test_a_time_limit_on_sampling_gets_a_runner_that_it_can_stop():
     limited = {"env_runners": {"sample_timeout_s": 5}}
-    assert plan_for(2, rllib=limited).trials["0"].env_runners == 1
+    assert plan_for(2, rllib=limited, work=LONG_UPDATE).trials["0"].env_runners == 1
 
 
 def test_what_needs_the_columnar_sampler_refuses_the_other():

@@ -30,7 +30,7 @@ def test_rllibs_recipes_for_a_curriculum_reach_every_copy(build, framework, samp
 def test_they_reach_a_remote_runner_and_one_that_replaces_it(build, framework):
     trainer = build(calling("Remake"), env_runners=1, envs_per_runner=2)
     assert [trainer.algorithm.train()["return_mean"] for _ in range(2)] == [1, 5]
-    ray.kill(trainer.runners._live[1])
+    ray.kill(trainer.runners.pool.live[1])
     assert trainer.algorithm.train()["faults"] == 1
     assert trainer.algorithm.train()["return_mean"] == 5
 

@@ -15,7 +15,7 @@ from tests.support import case, warned
 def test_parts_are_merged_and_normalisers_pooled(build, framework, algorithm, model):
     config = settings("teamwork.py:Own", algorithm, model=model, train_batch_size=40)
     config["env"]["normalize"] = True
-    trainer = build(config, env_runners=2)
+    trainer = build(config, env_runners=2, sample_ahead=int(algorithm == "APPO"))
     result = trainer.step().row()
     # Each runner plays five episodes of four agents and four steps, at a wage of 1 or 2.
     assert (result["env_steps"], result["episodes"], result["return_mean"]) == (40, 10, 24)
@@ -34,19 +34,19 @@ def test_parts_are_merged_and_normalisers_pooled(build, framework, algorithm, mo
         assert merged.columns[c.OBS][[40, 120], 0] == pytest.approx([-1, 1], abs=0.3)
 
 
-@pytest.mark.parametrize("algorithm", ["PPO", "APPO"])
+@pytest.mark.parametrize("ahead", [0, 1])
 @pytest.mark.ray
-def test_runners_that_are_lost_together_are_one_fault(build, algorithm):
-    config = settings("tasks.py:Steady", algorithm, train_batch_size=48)
-    trainer = build(config | {"recovery": {"restarts": 1}}, env_runners=3)
+def test_runners_that_are_lost_together_are_one_fault(build, ahead):
+    config = settings("tasks.py:Steady", train_batch_size=48)
+    trainer = build(config | {"recovery": {"restarts": 1}}, env_runners=3, sample_ahead=ahead)
     trainer.step()
-    for runner in list(trainer.runners._live.values())[1:]:
+    for runner in list(trainer.runners.pool.live.values())[1:]:
         ray.kill(runner)
     results = [trainer.step().row() for _ in range(3)]
     assert sum(result.get("faults", 0) for result in results) == 1
     assert [result["env_steps"] for result in results] == [96, 144, 192]
 
-    ray.kill(trainer.runners._live[1])
+    ray.kill(trainer.runners.pool.live[1])
     with pytest.raises(TrialError, match="Gave up after 1 restarts"):
         [trainer.step().row() for _ in range(3)]
 

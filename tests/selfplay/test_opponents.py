@@ -140,7 +140,7 @@ def test_remote_runners_play_the_pool_from_one_copy_of_each_snapshot(build):
     references = []
     for _ in range(7):
         result = trainer.step().row()
-        references += [each.reference for each in trainer.runners._pool.values()]
+        references += [each.reference for each in trainer.runners._snapshots.values()]
     assert result["self_play"]["opponents"]["pool"]["games"] > 10 and result["live_runners"] == 2
     assert len(set(references)) == 3 < len(references)
 

@@ -64,7 +64,7 @@ def configure(spec: TrialSpec) -> TrialConfig:
     config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
     config.framework("tf2", eager_tracing=experiment.rllib.framework.eager_tracing)
     config.eager_max_retraces = None
-    config.resources(num_gpus=spec.plan.gpus, num_cpus_for_main_process=spec.plan.learner_cpus)
+    config.resources(num_gpus=spec.plan.gpus)
     config.experimental(_disable_preprocessor_api=True)  # The observations are already encoded.
     if length := experiment.rllib.env_runners.rollout_fragment_length:
         config.env_runners(rollout_fragment_length=length)

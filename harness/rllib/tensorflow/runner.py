@@ -19,7 +19,7 @@ from harness.rllib.env import TRIAL_SPEC, History, RLlibSampler, masks_of
 from harness.rllib.live_envs import LiveEnvRunner, LiveEnvs, context_of, users_env
 from harness.rllib.names import either_id, own_name
 from harness.rllib.tensorflow.policy import BEFORE_CALLBACK, IS_LAST, NEXT, NEXT_OBS, restore
-from harness.runners.remote import join_trial
+from harness.runners.actor import join_trial
 from harness.runners.worker import RolloutWorker
 from harness.sampling.rollout import (
     ACTIONS,

@@ -86,7 +86,6 @@ def build(spec: TrialSpec) -> TorchAlgorithm:
 def configure(spec: TrialSpec) -> TrialConfig:
     options, config = spec.experiment.rllib, base_config(spec, TorchRunner)
     config.framework("torch")
-    config.resources(num_cpus_for_main_process=spec.plan.learner_cpus)
     config.learners(num_learners=0, num_gpus_per_learner=spec.plan.gpus, learner_class=_Learner)
     config.env_runners(create_local_env_runner=True)
     for setting, reference in options.connectors().items():

@@ -26,7 +26,7 @@ from harness.rllib.live_envs import LiveEnvRunner, LiveEnvs, context_of
 from harness.rllib.names import own_name, rllib_id
 from harness.rllib.torch.callback_metrics import CallbackLogger
 from harness.rllib.torch.episodes import EpisodeViews
-from harness.runners.remote import join_trial
+from harness.runners.actor import join_trial
 from harness.runners.worker import RolloutWorker
 from harness.sampling.rollout import (
     ACTIONS,

@@ -17,6 +17,7 @@ from harness.diagnosis import LearningDoctor
 from harness.diagnosis.utilisation import Resources, Utilisation
 from harness.errors import ConfigError, TrialError
 from harness.events import RunListener
+from harness.plan.resources import RUNNERS
 from harness.runs import checkpoint
 from harness.runs.checkpoint import Snapshot
 from harness.runs.directory import SUMMARY, RunDirectory
@@ -32,6 +33,10 @@ from harness.training.tune.rescue import Rescue
 from harness.training.tune.state import TrialState
 
 T = TypeVar("T")
+_OVERTAKEN = (
+    " Faster runners sampled the shares of slower ones, so this seed would not repeat exactly. "
+    "With resources.sample_ahead: 0 they wait."
+)
 _FEW_TRIALS, _SECONDS_FOR_EACH_TRIAL = 20, 0.01
 """Writing summary.json and mirroring take time for every trial. With more than a few, they wait
 that long for each between two writes, which keeps their share of the run's time constant."""
@@ -201,7 +206,8 @@ class RunRecorder:
         for symptom, text in state.summary.diagnosis.items():
             if not result.done:
                 self._say_once(state, symptom, f"Learning: {name}: {text}")
-        state.timings.append({"seconds": result.seconds, "gpu": result.gpu})
+        state.timings.append({"seconds": result.seconds, "cpu": result.cpu, "gpu": result.gpu})
+        state.has_overtaken |= result.runners_overtake
         if result.curriculum_stage_passed:
             self.listener.on_message(
                 f"Curriculum: {name} has passed stage {result.curriculum_stage} in iteration "
@@ -397,16 +403,20 @@ class RunRecorder:
         plan, experiment = self._prepared.plan, state.planned.experiment
         own, usage = self.replanner.plans[state.name], Utilisation.of(state.timings)
         cores = plan.num_cpus // plan.concurrent_trials
+        reasons = (
+            c.reason for c in plan.choices if (c.what, c.value) == (RUNNERS, str(own.env_runners))
+        )
         resources = Resources(
-            own.env_runners,
+            own,
             cores,
-            experiment.batch_size,
-            own.gpus > 0,
+            next(reasons, None) if experiment.resources.env_runners == "auto" else None,
             experiment.env.is_external,
             experiment.env.batched is True,
             state.acts_on_gpu,
         )
-        return usage.verdict(resources) if usage else None
+        if not usage:
+            return None
+        return usage.verdict(resources) + (_OVERTAKEN if state.has_overtaken else "")
 
     def _publish(self, state: TrialState, result: Result | None = None) -> None:
         """Have summary.json written, and tell the listener that the trial has changed."""

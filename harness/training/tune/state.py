@@ -44,6 +44,7 @@ class TrialState:
     channel: str | None = None
     """Where its processes post what they are doing."""
     acts_on_gpu: bool = False
+    has_overtaken: bool = False
     has_reported: bool = False
     """Whether it has given a result since it last started."""
     error: str | None = None

@@ -13,6 +13,7 @@ from harness import activity, backends, clock, usercode
 from harness.backends import Algorithm
 from harness.cluster import ray_patches
 from harness.errors import TrialError, explain, is_sigterm
+from harness.hardware.cpu import CpuMonitor
 from harness.hardware.nvml import GpuMonitor
 from harness.learning.metric_limit import MetricLimit
 from harness.plan.trial import TrialSpec
@@ -59,6 +60,7 @@ class Trainable(tune.Trainable):
             algorithm.load_snapshot(start)
         if self._gpu_monitor:
             self._gpu_monitor.drain()
+        self._cpu_monitor = CpuMonitor()
         return algorithm
 
     def step(self) -> dict[str, Any]:
@@ -77,6 +79,7 @@ class Trainable(tune.Trainable):
         result = Result.of({k: v for k, v in reported.items() if k not in _TUNE_RESULT_KEYS})
         self._metric_limit.apply(result)
         result.seconds["total"], stop = self._seconds, self._spec.experiment.stop
+        result.cpu = self._cpu_monitor.drain()
         if self._gpu_monitor:
             result.gpu = self._gpu_monitor.drain()
         # The first iteration's update may include compiling, which the next one's will not.

@@ -64,8 +64,8 @@ class Watchdog:
             ((n, p) for n, p in pending.items() if p.fits(nodes)), min(pending.items())
         )
         needs = (
-            f"{name} needs {plan.learner_cpus} CPUs and {plan.gpus:g} GPUs on one node, and "
-            f"{plan.env_runners} more CPUs anywhere"
+            f"{name} needs {plan.learner_cpus + plan.env_runners} CPUs, with "
+            f"{max(1, plan.learner_cpus)} of them and {plan.gpus:g} GPUs on one node"
         )
         if plan.fits(nodes) or plan.fits(self._autoscaler_capacity()):
             self._unplaceable_since = None

@@ -1,0 +1,82 @@
+"""Predicts an iteration's seconds, from the environment's measured step and the networks' sizes.
+
+The constants were fitted on a Zen 3 core, except the GPU's, which are guesses.
+"""
+
+import math
+from dataclasses import dataclass
+
+from harness.config import Experiment
+from harness.envs.layout import EnvLayout
+from harness.models.spec import POLICY, NetworkSpec
+
+_PASS, _ROW, _INPUT = 120e-6, 1.0e-6, 10e-9
+"""Of acting: for each policy's forward pass, each row in it, and each number in a row."""
+_GRADIENT_STEP, _LOADED_INPUT = 0.4e-3, 4e-9
+_MULTIPLICATION, _MULTIPLICATION_ON_GPU = 1 / 20e9, 1 / 2e12
+_CUSTOM_MULTIPLICATIONS, _CUSTOM_OVERHEAD = 50_000, 6
+"""A custom model's size is unknown, and each call of it costs so many times one of ours."""
+_RLLIB_ROW = 100e-6
+_ITERATION, _REQUEST = 6e-3, 1e-3
+"""In the learner's process: to report an iteration, and to get a runner's part of a batch."""
+_TOWERS = 2
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a trial's work costs on one core. The defaults are those of a usual simulator."""
+
+    step: float = 1e-3
+    """For each step of the environment, with what is done for its agents."""
+    passes: float = _PASS
+    """For each step of all a runner's copies together."""
+    serial_learning: float = 0.01
+    multiplications: float = 1e9
+    """These two are of an iteration's update."""
+    episode_steps: int | None = None
+
+    @classmethod
+    def of(cls, experiment: Experiment, layout: EnvLayout, sampler: str) -> "Workload":
+        step, passes, serial, learned = layout.step_seconds, dict[object, float](), 0.0, 0.0
+        for name, policy in layout.policies.items():
+            settings = experiment.settings_of(name)
+            size, overhead = _CUSTOM_MULTIPLICATIONS, _CUSTOM_OVERHEAD
+            if not settings.model.custom:
+                size = NetworkSpec.of(policy, settings.model).towers[POLICY].multiplications
+                overhead = 1
+            row = _RLLIB_ROW if sampler == "rllib" else _ROW
+            step += policy.rows_per_step * (row + policy.size * _INPUT + size * _MULTIPLICATION)
+            # Like policies act and learn as one.
+            kind = name if settings.model.custom else (size, round(math.log2(policy.rows_per_step)))
+            if settings.trainable:
+                rows = math.ceil(experiment.batch_size * policy.rows_per_step)
+                epochs, count = (
+                    settings.training.num_epochs,
+                    settings.training.minibatch_count(rows),
+                )
+                serial += rows * policy.size * _LOADED_INPUT
+                serial += 0 if kind in passes else epochs * count * overhead * _GRADIENT_STEP
+                learned += rows * _TOWERS * size * (1 + 3 * epochs)
+            passes[kind] = overhead * _PASS
+        worlds = layout.worlds.count if layout.worlds else 1
+        return cls(step, sum(passes.values()) / worlds, serial, learned, layout.episode_steps)
+
+    def sampling(self, steps: int, envs: int) -> float:
+        return steps * (self.step + self.passes / envs)
+
+    def iteration(
+        self, batch: int, runners: int, envs: int, ahead: float, cores: int, threads: int | None
+    ) -> float:
+        """`threads` are the learner's, or None if it has a GPU."""
+        sampling = self.sampling(batch, envs)
+        arithmetic = self.multiplications * (_MULTIPLICATION if threads else _MULTIPLICATION_ON_GPU)
+        serial = self.serial_learning + _ITERATION + runners * _REQUEST
+        learning, each = serial + arithmetic / (threads or 1), sampling / max(1, runners)
+        on_all_cores = (sampling + serial + (arithmetic if threads else 0)) / cores
+        return max(each, learning + (1 - ahead) * each, on_all_cores)
+
+
+def run_seconds(experiment: Experiment, iteration: float) -> float | None:
+    """How long a trial takes to meet a rule of `stop` that it is sure to meet, if it has one."""
+    share = experiment.stop.share_done(1, experiment.batch_size, iteration)
+    return iteration / share if share else None
