@@ -77,6 +77,12 @@ def test_the_image_holds_the_files_that_the_steps_read(tmp_path):
     assert Path(update.PICTURES).parent == ROOT / "scripts/gpu_check"
 
 
+def test_the_goal_for_use_is_of_the_busier_device():
+    busy = steps.judge_use({"cpu_utilisation": 31.2, "gpu_utilisation": 84})
+    assert busy == "On airnet, 84% of the GPU meets the goal of 80%."
+    assert "61% of the cores misses" in steps.judge_use({"cpu_utilisation": 61})
+
+
 def test_the_benchmarks_table_takes_a_gpu_that_reports_no_utilisation(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
     row = {"seconds": {"sampling": 1, "learning": 1}, "policies": {}, "live_runners": 0}

@@ -219,7 +219,7 @@ class RemoteRunners(Runners):
         self._silent_since[request.index] = clock.now()
         try:
             request.result = ray.get(request.future)
-            return self.pool.note_answer(request.runner, request.failures)
+            return self.pool.note_answer(request.index, request.runner, request.failures)
         except ray.exceptions.RayTaskError as error:
             cause, is_usable = _fault_in(error), self.spec.plan.sampler == "columnar"
         except DEATHS as error:

@@ -24,11 +24,13 @@ TOLERANCE = 0.02
 """For the distance between two updates, as a share of the CPU's update."""
 CONFIGS = Path(__file__).parents[2] / "configs"
 WORKLOADS = {
-    "airnet": ("benchmarks/airnet_64.yaml", "harness"),
+    "airnet": ("airnet_ppo.yaml", "harness"),
     "pistonball": ("pistonball.yaml", "supersuit"),
     "vmas": ("vmas_navigation.yaml", "vmas"),
 }
 """Each one's file in CONFIGS, which .dockerignore must let into the image, and its package."""
+BUSY_PERCENT = 80
+"""The goal on airnet, for the cores or the GPU, whichever is the busier."""
 _SECONDS_TO_STOP = 20
 
 
@@ -101,9 +103,10 @@ class Check:
         figures = {"first_iteration_seconds": first["seconds"]["total"]}
         for part in ("sampling", "learning"):
             figures[f"{part}_seconds"] = statistics.median(row["seconds"][part] for row in rows)
-        for key in ("utilisation", "memory_mib"):
-            if values := [row["gpu"][key] for row in rows if key in row.get("gpu", {})]:
-                figures[f"gpu_{key}"] = statistics.median(values)
+        for device, key in (("cpu", "utilisation"), ("gpu", "utilisation"), ("gpu", "memory_mib")):
+            if values := [row[device][key] for row in rows if key in row.get(device, {})]:
+                figures[f"{device}_{key}"] = statistics.median(values)
+        figures["runners"] = rows[-1]["live_runners"]
         return {key: round(value, 3) for key, value in figures.items()}
 
 
@@ -246,10 +249,21 @@ def utilisation(check: Check) -> Outcome:
             continue
         settings = [f"stop={{{limit}, env_steps: null}}", "evaluation.every=null"]
         settings += ["evaluation.final_episodes=0", *(vmas if name == "vmas" else [])]
-        settings += SHORT[1:] if check.is_rehearsal else []
+        if check.is_rehearsal:
+            settings.append(f"training.train_batch_size={20 if name == 'airnet' else 400}")
         lines.append(f"{name}: {check.train(name, *settings, file=file)['verdict']}")
         figures[name] = check.timings(name)
-    return " ".join(lines), figures
+    return " ".join([judge_use(figures["airnet"]), *lines]), figures
+
+
+def judge_use(figures: Figures) -> str:
+    used = {
+        "the cores": figures.get("cpu_utilisation", 0),
+        "the GPU": figures.get("gpu_utilisation", 0),
+    }
+    limit = max(used, key=used.__getitem__)
+    verdict = "meets" if used[limit] >= BUSY_PERCENT else "misses"
+    return f"On airnet, {used[limit]:.0f}% of {limit} {verdict} the goal of {BUSY_PERCENT}%."
 
 
 STEPS: dict[str, Callable[[Check], Outcome]] = {
