@@ -4,7 +4,6 @@ import math
 import platform
 from dataclasses import asdict
 from importlib import metadata
-from statistics import fmean
 from typing import Any
 
 from harness import backends
@@ -12,11 +11,11 @@ from harness.checks.prepare import Prepared, cost_of
 from harness.config import Experiment, validation
 from harness.models.spec import PointerHeadSpec
 from harness.plan.sampling import FRAGMENT_LENGTH
-from harness.plan.timing import run_seconds
+from harness.plan.timing import run_seconds, study_seconds
 from harness.runs.files import sources
 from harness.selfplay.sides import describe_self_play
 
-_START_SECONDS = 4
+_START_SECONDS = 3
 
 
 def describe(prepared: Prepared) -> dict[str, Any]:
@@ -85,8 +84,7 @@ def _expected_seconds(prepared: Prepared) -> float | None:
         if experiment.env.is_external or not (own := run_seconds(experiment, iteration)):
             return None
         seconds.append(own)
-    turns = math.ceil(len(seconds) / prepared.plan.concurrent_trials)
-    return _START_SECONDS + max(*seconds, turns * fmean(seconds))
+    return _START_SECONDS + study_seconds(seconds, prepared.plan.concurrent_trials)
 
 
 def _versions(experiment: Experiment) -> dict[str, str]:

@@ -4,8 +4,9 @@ Planning is a pure function: it reads nothing but its arguments.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 from harness.config import Experiment, Study
@@ -14,7 +15,7 @@ from harness.hardware import Inventory, Node
 from harness.hardware.inventory import visible_only
 from harness.hardware.selection import GIB, GPU_MEMORY_PER_TRIAL
 from harness.plan.sampling import Sampler, SamplingPlanner, choose_sampler
-from harness.plan.timing import Workload
+from harness.plan.timing import Workload, run_seconds, study_seconds
 from harness.wording import plural
 
 MEMORY_PER_PROCESS = GIB
@@ -26,6 +27,8 @@ GPU_CONTEXT = GIB // 2
 MIN_OBJECT_STORE, MAX_OBJECT_STORE = 128 << 20, 8 * GIB
 MAX_THREADS = 8
 RUNNERS = "env runners"
+_WORTH_WAITING = 1.15
+"""How many times as fast a study must become, for more of its trials to wait for others."""
 _SLIVER = 0.001
 """The CPU that Ray reserves for a learner whose runners have all the cores. They lack as much."""
 
@@ -146,7 +149,25 @@ def make_plan(
     `footprint` is the memory that the largest trial needs with no runner, and `workloads` has what
     each trial's work costs."""
     check_request(study, inventory)
-    at_once, why_at_once = _concurrency(study, inventory, footprint)
+    most, reason = _concurrency(study, inventory, footprint)
+    plan_with = partial(_plan_with, study, inventory, hooks, footprint, workloads)
+    plan = plan_with(most, reason)
+    for at_once in _fewer_at_once(study, inventory, most):
+        other = plan_with(at_once, "with more cores for each, all will end sooner")
+        if _seconds(study, plan) > _WORTH_WAITING * _seconds(study, other):
+            plan = other
+    return plan
+
+
+def _plan_with(
+    study: Study,
+    inventory: Inventory,
+    hooks: Mapping[str, str],
+    footprint: Footprint,
+    workloads: Mapping[str, Workload],
+    at_once: int,
+    why_at_once: str,
+) -> Plan:
     search, count, alive = study.experiment.search, len(study.trials), at_once
     is_pbt, is_local = search.scheduler == "pbt", not inventory.nodes
     # A trial of PBT that waits for its turn needs memory, but no core.
@@ -273,6 +294,28 @@ def _concurrency(study: Study, inventory: Inventory, footprint: Footprint) -> tu
         limits["each learner needs a core beside its GPU"] = _learner_capacity(inventory, per_gpu)
     reason = min(limits, key=limits.__getitem__)
     return max(1, limits[reason]), reason
+
+
+def _fewer_at_once(study: Study, inventory: Inventory, most: int) -> Iterator[int]:
+    """The counts that would leave fewer cores idle, if the trials need not see each other."""
+    count, cores, experiment = len(study.trials), inventory.cores, study.experiment
+
+    def used(at_once: int) -> float:
+        return count * (cores // at_once) / (math.ceil(count / at_once) * cores)
+
+    is_free = not (experiment.search.scheduler or study.extremes or inventory.nodes)
+    if (
+        is_free
+        and experiment.resources.env_runners == experiment.resources.gpus_per_trial == "auto"
+    ):
+        yield from (n for n in range(most - 1, 0, -1) if used(n) > _WORTH_WAITING * used(most))
+
+
+def _seconds(study: Study, plan: Plan) -> float:
+    """For all the trials. If only a score ends them, for a usual number of iterations."""
+    iterations = [(t.experiment, plan.trials[t.id].iteration_seconds) for t in study.trials]
+    each = [run_seconds(experiment, own) or 100 * own for experiment, own in iterations]
+    return study_seconds(each, plan.concurrent_trials)
 
 
 def _gpu_share(

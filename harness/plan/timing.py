@@ -4,7 +4,9 @@ The constants were fitted on a Zen 3 core, except the GPU's, which are guesses.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from harness.config import Experiment
 from harness.envs.layout import EnvLayout
@@ -19,6 +21,8 @@ _CUSTOM_MULTIPLICATIONS, _CUSTOM_OVERHEAD = 50_000, 6
 _RLLIB_ROW = 100e-6
 _ITERATION, _REQUEST = 6e-3, 1e-3
 """In the learner's process: to report an iteration, and to get a runner's part of a batch."""
+_TRIAL = 1.0
+"""To start a trial's processes, and to end them."""
 _TOWERS = 2
 
 
@@ -80,3 +84,9 @@ def run_seconds(experiment: Experiment, iteration: float) -> float | None:
     """How long a trial takes to meet a rule of `stop` that it is sure to meet, if it has one."""
     share = experiment.stop.share_done(1, experiment.batch_size, iteration)
     return iteration / share if share else None
+
+
+def study_seconds(trials: Sequence[float], at_once: int) -> float:
+    """From each trial's seconds."""
+    turns = math.ceil(len(trials) / at_once)
+    return turns * _TRIAL + max(*trials, turns * fmean(trials))

@@ -18,7 +18,8 @@ def plan_for(cores=8, gpus=0, trials=1, hooks=None, memory=32, shared=8, work=No
     listed = (Gpu("RTX", 12 * GIB, 9 * GIB),) * gpus
     inventory = Inventory(cores, memory * GIB, int(shared * GIB), listed, "there is none")
     light = Footprint(process=MEMORY_PER_LIGHT_RUNNER)
-    return make_plan(study, inventory, hooks or {}, light, {"0": work} if work else {})
+    workloads = {trial.id: work for trial in study.trials if work}
+    return make_plan(study, inventory, hooks or {}, light, workloads)
 
 
 def sampling_of(cores, batch=2048, preset="standard", **others):
@@ -66,8 +67,23 @@ def test_one_trial_takes_a_whole_gpu_and_no_core_is_kept_for_its_learner():
     assert plan.trials["0"].bundles() == [{"CPU": 0.001, "GPU": 1}, *[{"CPU": 0.999}] * 3]
 
 
+@pytest.mark.parametrize(
+    ("cores", "trials", "work", "expected"),
+    [
+        (2, 3, SLOW, (1, 2)),
+        (16, 10, SLOW, (5, 3)),
+        (16, 3, SLOW, (3, 5)),
+        (16, 100, SLOW, (16, 0)),
+        (16, 10, LONG_UPDATE, (10, 0)),
+    ],
+)
+def test_trials_wait_for_others_if_that_fills_the_cores(cores, trials, work, expected):
+    plan = plan_for(cores, trials=trials, work=work)
+    assert (plan.concurrent_trials, plan.trials["0"].env_runners) == expected
+
+
 def test_a_sweep_shares_the_gpus():
-    plan = plan_for(cores=16, gpus=2, trials=6)
+    plan = plan_for(cores=18, gpus=2, trials=6)
     assert (plan.concurrent_trials, plan.trials["0"].gpus) == (6, 0.3333)
     assert plan.trials["0"].gpu_memory == pytest.approx(2.5 * GIB, rel=1e-3)
 

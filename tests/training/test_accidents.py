@@ -52,8 +52,8 @@ def wait_for_more(run):
 
 def test_a_sweep_outlasts_its_reader_a_hangup_and_a_suspension_and_ctrl_c_saves_it(cli, tmp_path):
     run, two_cores = tmp_path / "run", ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
-    # The first trial and its runner take both cores, so the second trial is still queued.
-    settings = ENDLESS | {"seeds": [0, 5], "resources": {"gpu": "none", "env_runners": 1}}
+    # The first trial's runners take both cores, so the second trial is still queued.
+    settings = ENDLESS | {"seeds": [0, 5], "resources": {"gpu": "none", "env_runners": 2}}
     program = ["nohup", "taskset", "-c", two_cores, *command()]
     with training(tmp_path, settings, program=program) as child:
         child.stdout.close()
