@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict
-from scipy.stats import zscore
+from scipy.stats import zmap, zscore
 
 from harness import ConfigError
 from harness.envs import Repeated
@@ -91,6 +91,17 @@ def test_runners_statistics_merge_into_those_of_all_their_observations():
     np.testing.assert_allclose(total.standardise(rows), expected, atol=1e-5)
 
 
+def test_settled_statistics_stay_fixed_for_a_batch_and_then_count_all_its_rows():
+    rng, runner = np.random.default_rng(0), Normalizer(40, learning=True)
+    earlier, batch = rng.normal(1.7e9, 3, (1000, 40)), rng.normal(1.7e9 + 4, 2, (900, 40))
+    runner.shared = RunningMeanStd.of(earlier)
+    scaled = np.vstack([runner(part) for part in np.split(batch, 30)])
+    np.testing.assert_allclose(scaled, zmap(batch, earlier), atol=1e-4)
+    stats = runner.drain()
+    assert stats.count == 900
+    np.testing.assert_allclose(stats.standardise(batch), zscore(batch), atol=1e-4)
+
+
 def test_a_lists_items_are_normalised_alike_by_those_that_were_present():
     space = Dict(items=Repeated(Box(-np.inf, np.inf, (1,)), 3), own=Box(-np.inf, np.inf, (1,)))
     codec, lists = ObservationCodec(space), [[10], [20, 30], [], [40, 50, 60]]
@@ -106,6 +117,8 @@ def test_a_lists_items_are_normalised_alike_by_those_that_were_present():
 def test_a_groups_normaliser_gives_what_each_policys_own_would(lists):
     rng = np.random.default_rng(0)
     own, members = ([Normalizer(7, learning=n < 2, lists=lists) for n in range(3)] for _ in "ab")
+    settled = np.c_[rng.normal(50, 3, 1000), np.tile([[1, 40], [1, 60]], (500, 3))]
+    own[1].shared = members[1].shared = RunningMeanStd.of(settled, lists)
     stacked = StackedNormalizer(members)
     for step in range(6):
         rows, whose = rng.normal(50, 3, (9, 7)), rng.integers(3, size=9)

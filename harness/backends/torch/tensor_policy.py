@@ -59,7 +59,8 @@ class TensorEncoder:
         if self._unsynced is None:
             self._earlier = RunningMeanStd(*self._upload(self._normalizer.current.table()))
         self._unsynced = new if self._unsynced is None else self._unsynced + new
-        stats: Any = self._earlier + self._unsynced
+        is_settled = self._normalizer.shared.is_settled
+        stats: Any = self._earlier if is_settled else self._earlier + self._unsynced
         variance = torch.where(stats.count < 2, 1, stats.squares / stats.count)
         deviation = deviation_of(variance, stats.mean, self._normalizer.shared.epsilon)
         scaled: Tensor = (rows - stats.mean) / deviation

@@ -1,7 +1,8 @@
 """Normalises observations by their running mean and standard deviation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,10 @@ from harness.runs import migrate
 from harness.spaces.encoders import RepeatedSpan
 
 CLIP = 10.0
+SETTLED_ROWS = 1000
+"""Once a trial has seen so many observations, those of a batch count only from the next batch."""
+_MOST_WAITING = 30_000
+"""How many numbers may wait to be counted. More would no longer be in the processor's cache."""
 _ROUNDING = 1e-13
 """As a share of the mean. A smaller deviation is only float64's rounding."""
 _TINY = 1e-300
@@ -63,8 +68,10 @@ class RunningMeanStd:
             counts = owners.sum(axis=1, keepdims=True)
             means = owners @ rows / np.maximum(counts, 1)
             return cls(counts, means, owners @ np.square(rows - means[owners.argmax(axis=0)]))
-        mean = rows.sum(axis=0, dtype=np.float64) / max(len(rows), 1)
-        return cls(len(rows), mean, np.square(rows - mean).sum(axis=0))
+        # Unlike `sum`, einsum is fast on narrow rows, and makes no array of the squares.
+        mean = np.einsum("ij->j", rows, dtype=np.float64) / max(len(rows), 1)
+        centred = rows - mean
+        return cls(len(rows), mean, np.einsum("ij,ij->j", centred, centred))
 
     @classmethod
     def from_arrays(cls, stored: dict[str, np.ndarray]) -> "RunningMeanStd":
@@ -72,7 +79,7 @@ class RunningMeanStd:
         return cls(stored["count"][()], stored["mean"], stored["squares"], float(stored["epsilon"]))
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        return {key: np.asarray(value) for key, value in vars(self).items()}
+        return {each.name: np.asarray(getattr(self, each.name)) for each in fields(self)}
 
     def table(self) -> np.ndarray:
         """The count, the mean and the squares of each column, along a new first axis."""
@@ -120,8 +127,16 @@ class RunningMeanStd:
 
     def standardise(self, rows: np.ndarray) -> np.ndarray:
         scaled = (rows.astype(np.float32) if self.epsilon else rows) - self.mean
-        scaled /= self.deviation
+        scaled *= self._gain
         return _clipped(scaled)
+
+    @cached_property
+    def is_settled(self) -> bool:
+        return bool(np.max(self.count, initial=0) >= SETTLED_ROWS)
+
+    @cached_property
+    def _gain(self) -> np.ndarray:
+        return 1 / self.deviation
 
     def _write_to_each_place(self, table: np.ndarray, items: RepeatedSpan) -> None:
         """Of one place. Its flag gets a mean of 0 and a variance of 1, which leave it alone."""
@@ -131,31 +146,67 @@ class RunningMeanStd:
         places[:] = place[..., None, :]  # Splitting the last axis has given a view.
 
 
+class _Tally:
+    """Counts small batches of rows several at a time, as most of the cost is for each call."""
+
+    def __init__(self, lists: Sequence[RepeatedSpan]) -> None:
+        self._lists, self._numbers = lists, 0
+        self._rows: list[np.ndarray] = []
+        self._owners: list[np.ndarray] = []
+        self._total: RunningMeanStd | None = None
+
+    def add_rows(self, rows: np.ndarray, owners: np.ndarray | None = None) -> None:
+        self._rows.append(rows)
+        if owners is not None:
+            self._owners.append(owners)
+        self._numbers += rows.size
+        if self._numbers > _MOST_WAITING:
+            self.total()
+
+    def add(self, stats: RunningMeanStd) -> None:
+        self._total = stats if self._total is None else self._total + stats
+
+    def total(self) -> RunningMeanStd | None:
+        if self._rows:
+            rows = np.concatenate(self._rows) if len(self._rows) > 1 else self._rows[0]
+            owners = np.hstack(self._owners, dtype=np.float64) if self._owners else None
+            self._rows, self._owners, self._numbers = [], [], 0
+            self.add(RunningMeanStd.of(rows, self._lists, owners))
+        return self._total
+
+
 class Normalizer:
     """One runner's normaliser: the trial's statistics, plus its own since it last got those."""
 
     def __init__(self, size: int, *, learning: bool, lists: Sequence[RepeatedSpan] = ()) -> None:
         """`lists` are those that the network reads by attention."""
         self.is_learning, self.lists = learning, lists
-        self.shared = self._unsynced = RunningMeanStd.none(size)
+        self.shared = RunningMeanStd.none(size)
+        self._unsynced = _Tally(lists)
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
+        """It may keep `rows`, which must not be changed afterwards."""
         if self.is_learning:
-            self._unsynced += RunningMeanStd.of(rows, self.lists)
+            self._unsynced.add_rows(rows)
         return self.current.standardise(rows)
 
     @property
     def current(self) -> RunningMeanStd:
-        return self.shared + self._unsynced
+        """What observations are standardised by."""
+        if self.shared.is_settled or (own := self._unsynced.total()) is None:
+            return self.shared
+        return self.shared + own
 
     def add(self, stats: RunningMeanStd) -> None:
-        self._unsynced += stats
+        self._unsynced.add(stats)
 
     def drain(self) -> RunningMeanStd:
         """The statistics of the observations since the last call, for the trial to merge."""
-        unsynced, self._unsynced = self._unsynced, RunningMeanStd.none(len(self._unsynced.mean))
-        self.shared += unsynced
-        return unsynced
+        own, self._unsynced = self._unsynced.total(), _Tally(self.lists)
+        if own is None:
+            return RunningMeanStd.none(len(self.shared.mean))
+        self.shared += own
+        return own
 
 
 class StackedNormalizer:
@@ -163,33 +214,41 @@ class StackedNormalizer:
 
     def __init__(self, members: Sequence[Normalizer]) -> None:
         self._members, self._lists = members, members[0].lists
-        self._unsynced: RunningMeanStd | None = None
+        self._unsynced: _Tally | None = None
 
     def __call__(self, rows: np.ndarray, members: np.ndarray) -> np.ndarray:
         if self._unsynced is None:
+            self._unsynced = _Tally(self._lists)
             earlier = [each.current for each in self._members]
             self._earlier = RunningMeanStd(*np.stack([each.table() for each in earlier], axis=1))
             self._epsilons = np.array([[each.epsilon] for each in earlier])
             self._learners = np.array(
                 [[n if m.is_learning else -1] for n, m in enumerate(self._members)]
             )
-        new = RunningMeanStd.of(rows, self._lists, (members == self._learners).astype(np.float64))
-        self._unsynced = new if self._unsynced is None else self._unsynced + new
-        stats = self._earlier + self._unsynced
-        scaled = rows - stats.mean[members]
-        scaled /= deviation_of(stats.variance, stats.mean, self._epsilons)[members]
+            self._is_moving = [[m.is_learning and not m.shared.is_settled] for m in self._members]
+            self._scale_by(self._earlier)
+        self._unsynced.add_rows(rows, members == self._learners)
+        if [True] in self._is_moving and (own := self._unsynced.total()):
+            self._scale_by(self._earlier + RunningMeanStd(*own.table() * self._is_moving))
+        scaled = rows - self._means.take(members, axis=0)
+        scaled *= self._gains.take(members, axis=0)
         return _clipped(scaled)
 
     def hand_back(self) -> None:
         """Give each policy's normaliser the statistics of its observations."""
-        if self._unsynced is None:
+        if not (own := self._unsynced and self._unsynced.total()):
             return
-        for member, count, *moments in zip(self._members, *self._unsynced.table(), strict=True):
+        for member, count, *moments in zip(self._members, *own.table(), strict=True):
             member.add(
                 RunningMeanStd(count if self._lists else int(count.max(initial=0)), *moments)
             )
         self._unsynced = None
 
+    def _scale_by(self, stats: RunningMeanStd) -> None:
+        self._means = stats.mean
+        self._gains = 1 / deviation_of(stats.variance, stats.mean, self._epsilons)
+
 
 def _clipped(scaled: np.ndarray) -> np.ndarray:
-    return np.minimum(np.maximum(scaled, -CLIP, out=scaled), CLIP, out=scaled).astype(np.float32)
+    clipped: np.ndarray = scaled.clip(-CLIP, CLIP, out=scaled)
+    return clipped.astype(np.float32)
