@@ -7,7 +7,15 @@ import numpy as np
 from harness import activity
 from harness.config import Experiment
 from harness.envs.vector.env import MultiAgentVectorEnv
-from harness.envs.vector.timestep import FIRST, MEMBER, NEXT, Actions, TimeSteps, with_capacity
+from harness.envs.vector.timestep import (
+    FIRST,
+    MEMBER,
+    NEXT,
+    Actions,
+    TimeSteps,
+    slots_needed,
+    with_capacity,
+)
 from harness.errors import EnvError
 from harness.models.actor import Actor
 from harness.sampling.rollout import Rollout
@@ -28,7 +36,8 @@ class BatchedPolicy:
 
     def observe(self, timesteps: TimeSteps) -> None:
         self._pending = TimeSteps.join([self._pending, timesteps]) if self._pending else timesteps
-        self._state = [with_capacity(part, int(timesteps.slots.max()) + 1) for part in self._state]
+        if self._state and (count := slots_needed(timesteps.slots)) > len(self._state[0]):
+            self._state = [with_capacity(part, count) for part in self._state]
         if self.buffer:
             self.buffer.add_timesteps(timesteps)
 
@@ -37,18 +46,19 @@ class BatchedPolicy:
         timesteps, self._pending = self._pending, None
         if timesteps is None:
             return None
-        slots = timesteps.slots
-        state = [part[slots] for part in self._state]
-        for part, initial in zip(state, self._actor.initial_state, strict=True):
-            part[timesteps.step_types == FIRST] = initial
-        output = self._actor.act(timesteps.observations, state, self._explore, timesteps.extras)
+        slots, envs, step_types, _, observations, extras = timesteps
+        state = [part.take(slots, axis=0) for part in self._state]
+        if state and len(first := (step_types == FIRST).nonzero()[0]):
+            for part, initial in zip(state, self._actor.initial_state, strict=True):
+                part[first] = initial
+        output = self._actor.act(observations, state, self._explore, extras)
 
-        alive = timesteps.step_types <= NEXT
-        acting = alive & is_stepping[timesteps.envs]
-        if not acting.all():
+        alive = step_types <= NEXT
+        acting = alive & is_stepping[envs]
+        if (count := np.count_nonzero(acting)) < len(acting):
             if (waiting := alive & ~acting).any():
                 self._pending = timesteps.take(waiting)
-            if not acting.any():
+            if not count:
                 return None
             slots, output = slots[acting], output.take(acting)
             state = [part[acting] for part in state]

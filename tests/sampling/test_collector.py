@@ -1,6 +1,7 @@
 """The collector against a plain loop over what the environment logged."""
 
 import gc
+import sys
 import tracemalloc
 
 import numpy as np
@@ -193,6 +194,7 @@ def test_memory_stays_flat_while_ever_new_ids_come_and_go(monkeypatch):
             sampler.sample(6, whole_episodes=False)
             vector_env.episode_stats.drain()
         gc.collect()
+        sys._clear_type_cache()  # It keeps up to 4,096 names that were looked up.
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert vector_env.adapters[0].env.flights > 1900

@@ -57,6 +57,12 @@ class Actions(NamedTuple):
     actions: np.ndarray
 
 
+def slots_needed(slots: np.ndarray) -> int:
+    """One more than the highest. For a short array, `max` takes several times as long."""
+    highest: int = slots.item(slots.argmax())
+    return highest + 1
+
+
 def with_capacity(array: np.ndarray, rows: int, fill: float = 0) -> np.ndarray:
     """The array itself if it has at least `rows` rows, or else a copy with room to spare."""
     if len(array) >= rows:
