@@ -18,6 +18,7 @@ from harness.spaces.masks import MASK
 from harness.spaces.pixels import PIXELS
 
 LOGITS = "logits"
+_ONE_STEP = Lengths()
 
 
 class BuiltInModel:
@@ -47,7 +48,7 @@ class BuiltInModel:
     def make_actor(self, rng: np.random.Generator) -> "BuiltInActor":
         return BuiltInActor(self, ActionSampler(self.spec.spaces.actions, rng))
 
-    def forward(self, inputs: Inputs, lengths: Lengths = Lengths()) -> dict[str, Array]:  # noqa: B008
+    def forward(self, inputs: Inputs, lengths: Lengths = _ONE_STEP) -> dict[str, Array]:
         """One step, from the device's arrays to the LOGITS and the next state, by its keys."""
         return self.device.run(self._forward, {**inputs, **self._weights}, lengths)
 
@@ -78,35 +79,37 @@ class BuiltInActor:
         self._model, self._sample, spec = model, sampler, model.spec
         self.initial_state = [np.zeros(spec.state_size, np.float32) for _ in spec.state_keys]
         # Acting needs no value, but a recurrent value tower must keep its state up to date.
-        self._extras = {PIXELS, GLOBAL_STATE} if spec.state_size else {PIXELS}
+        self._extras = [PIXELS, GLOBAL_STATE] if spec.state_size else [PIXELS]
+        self._state_keys, self._outputs = spec.state_keys, [LOGITS, *spec.state_keys]
         self._has_lists = bool(spec.towers[POLICY].attention)
 
     def act(
         self, rows: np.ndarray, state: Sequence[np.ndarray], explore: bool, extras: Extras
     ) -> ActorOutput:
         """For a stack, the extra MEMBER says whose each observation is."""
-        spec, policies, allowed = self._model.spec, self._model.policies, extras.get(MASK)
-        inputs = {OBS: rows} | dict(zip(spec.state_keys, state, strict=True))
-        inputs |= {key: extras[key] for key in self._extras.intersection(extras)}
-        lengths = Lengths()
+        model, allowed = self._model, extras.get(MASK)
+        inputs = {OBS: rows}
+        inputs.update(zip(self._state_keys, state, strict=True))
+        for key in self._extras:
+            if key in extras:
+                inputs[key] = extras[key]
+        lengths = _ONE_STEP
         if self._has_lists and PIXELS not in inputs:
-            lengths = Lengths(1, places_to_read(spec, longest_lists(spec, rows)))
-        if policies == 1:
-            outputs = self._run({key: each[None] for key, each in inputs.items()}, lengths)
-            logits, *after = (each[0] for each in outputs)
+            lengths = Lengths(1, places_to_read(model.spec, longest_lists(model.spec, rows)))
+        upload, download = model.device.upload, model.device.download
+        if model.policies == 1:
+            outputs = model.forward({k: upload(each[None]) for k, each in inputs.items()}, lengths)
+            logits, *after = [download(outputs[key])[0] for key in self._outputs]
             return ActorOutput(*self._sample(logits, explore, allowed), after)
 
-        grid, order, places, back = _arrangement(extras[MEMBER].tobytes(), policies)
-        outputs = self._run({key: each.take(grid, axis=0) for key, each in inputs.items()}, lengths)
-        logits, *after = (each.reshape(grid.size, -1).take(places, axis=0) for each in outputs)
+        grid, order, places, back = _arrangement(extras[MEMBER].tobytes(), model.policies)
+        inputs = {key: upload(each.take(grid, axis=0)) for key, each in inputs.items()}
+        outputs = model.forward(inputs, lengths)
+        found = (download(outputs[key]).reshape(grid.size, -1) for key in self._outputs)
+        logits, *after = [each.take(places, axis=0) for each in found]
         allowed = None if allowed is None else allowed[order]
         # Policy by policy, the draws are those that separate actors would make.
         return ActorOutput(*self._sample(logits, explore, allowed), after).take(back)
-
-    def _run(self, inputs: dict[str, np.ndarray], lengths: Lengths) -> list[np.ndarray]:
-        device = self._model.device
-        outputs = self._model.forward({k: device.upload(v) for k, v in inputs.items()}, lengths)
-        return [device.download(outputs[key]) for key in (LOGITS, *self._model.spec.state_keys)]
 
 
 @lru_cache(8)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -19,6 +20,7 @@ Extras = Mapping[str, np.ndarray]
 LOG_STD_LIMIT = 20.0
 """A Gaussian's log standard deviation is clamped to plus or minus this, as in RLlib."""
 HALF_LOG_TWO_PI = 0.5 * float(np.log(2 * np.pi))
+_MANY_DRAWS = 200
 
 
 class ActorOutput(NamedTuple):
@@ -112,7 +114,7 @@ class ActionSampler:
         options = np.arange(counts.max(initial=0))[:, None]
         self._discrete_logits = int(counts.sum())
         self._logit_index = np.cumsum(counts) - counts + np.minimum(options, counts - 1)
-        self._padding = options >= counts
+        self._padding = options >= counts if len(set(codec.discrete_sizes)) > 1 else None
 
     def __call__(
         self, logits: np.ndarray, explore: bool, allowed: np.ndarray | None = None
@@ -123,32 +125,45 @@ class ActionSampler:
                 f"The model's output has shape {logits.shape}, but the action space "
                 f"{self._codec.space} needs {self._codec.logits} numbers a row."
             )
-        if not np.isfinite(logits).all():
+        if np.count_nonzero(np.isfinite(logits)) < logits.size:
             raise TrialError("The model's output holds NaN or infinity. Lower training.lr.")
         logits = masked(logits, allowed)
-        actions = np.empty((len(logits), self._codec.width), self._codec.dtype)
+        if not self._codec.continuous_size:
+            return *self._sample_discrete(logits, explore), logits
+        actions = np.empty((len(logits), self._codec.width), np.float32)
         logp, count = np.zeros(len(logits), np.float32), len(self._codec.discrete_sizes)
         if count:
             actions[:, :count], logp = self._sample_discrete(logits, explore)
-        if self._codec.continuous_size:
-            mean, log_std = np.split(logits[:, self._discrete_logits :], 2, axis=1)
-            log_std = log_std.clip(-LOG_STD_LIMIT, LOG_STD_LIMIT)
-            noise = self._rng.standard_normal(mean.shape, np.float32) * explore
-            actions[:, count:] = mean + np.exp(log_std) * noise
-            logp = logp - (0.5 * np.square(noise) + log_std + HALF_LOG_TWO_PI).sum(axis=1)
+        middle = self._discrete_logits + self._codec.continuous_size
+        mean = logits[:, self._discrete_logits : middle]
+        log_std = logits[:, middle:].clip(-LOG_STD_LIMIT, LOG_STD_LIMIT)
+        noise = self._rng.standard_normal(mean.shape, np.float32) * explore
+        actions[:, count:] = mean + np.exp(log_std) * noise
+        logp = logp - (0.5 * np.square(noise) + log_std + HALF_LOG_TWO_PI).sum(axis=1)
         return actions, logp, logits
 
     def _sample_discrete(self, logits: np.ndarray, explore: bool) -> tuple[np.ndarray, np.ndarray]:
         # Options go on the first axis: NumPy is slow to reduce a short last one.
-        scores = logits.T[self._logit_index]
-        scores[self._padding] = -np.inf
-        scores -= scores.max(axis=0)
-        cumulative = np.exp(scores).cumsum(axis=0)
+        scores = logits.T.take(self._logit_index, axis=0)
+        if self._padding is not None:
+            scores[self._padding] = -np.inf
+        _, parts, rows = scores.shape
+        scores -= np.maximum.reduce(scores)
+        cumulative = _accumulated(np.exp(scores))
+        total = cumulative[-1]
         if explore:
-            draws = self._rng.random(scores.shape[:0:-1]).T * cumulative[-1]
-            picks = (cumulative <= draws).sum(axis=0)
+            picks = (cumulative > self._rng.random((rows, parts)).T * total).argmax(axis=0)
         else:
             picks = scores.argmax(axis=0)
-        chosen = scores.take(picks * picks.size + np.arange(picks.size).reshape(picks.shape))
-        logp = chosen - np.log(cumulative[-1])
-        return picks.T, logp.sum(axis=0)
+        logp = scores.reshape(len(scores), -1)[picks.ravel(), np.arange(picks.size)]
+        logp -= np.log(total.ravel())
+        return picks.T, logp if parts == 1 else logp.reshape(parts, rows).sum(axis=0)
+
+
+def _accumulated(values: np.ndarray) -> np.ndarray:
+    """Running sums along the first axis. NumPy's own adds one number at a time."""
+    if values.size < _MANY_DRAWS * len(values):
+        return np.add.accumulate(values)
+    for before, each in pairwise(values):
+        each += before
+    return values
