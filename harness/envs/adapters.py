@@ -19,6 +19,7 @@ MASK_METHODS = (
     *("avail_actions", "get_avail_actions", "legal_actions", "get_legal_actions"),
 )
 _IDS = (str, Integral, tuple)
+_FIVE_DICTS = (dict,) * 5
 
 
 class DictStep(NamedTuple):
@@ -114,7 +115,10 @@ class EnvAdapter:
         return DictStep(observations, infos=infos if isinstance(infos, Mapping) else {})
 
     def step(self, actions: dict[Agent, Any]) -> DictStep:
-        result = checked_step_result(self.env.step(actions))
+        result = self.env.step(actions)
+        if type(result) is tuple and tuple(map(type, result)) == _FIVE_DICTS:
+            return DictStep._make(result)
+        result = checked_step_result(result)
         if len(result) == 4:
             result = (*result[:2], *_endings(*result[2:]), result[3])
         for name, part in zip(DictStep._fields, result, strict=True):

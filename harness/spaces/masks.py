@@ -1,6 +1,7 @@
 """Converts action masks, in the forms that environments give them, to a flag for each logit."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,10 @@ class MaskValueError(MaskShapeError):
 
 
 def mask_in(observation: Any, info: Any, key: str = MASK) -> Any:
-    mask = _at(observation, key)
+    if type(observation) is dict is type(info) and "." not in key:
+        mask = observation.get(key)
+        return info.get(key) if mask is None else mask
+    mask = None if type(observation) is np.ndarray else _at(observation, key)
     return _at(info, key) if mask is None else mask
 
 
@@ -83,9 +87,9 @@ def read_masks(
 ) -> np.ndarray:
     """Which logits each row may use. A row with no mask, or no action to take, may use all."""
     options, encoding = sum(codec.discrete_sizes), codec.encoding
-    allowed, fields = np.ones((len(given), codec.logits), bool), encoding.mask_fields
-    if isinstance(given, np.ndarray) and given.size == len(given) * options:
-        values = _in_logits_order(given.reshape(len(given), options), fields)
+    allowed = np.ones((len(given), codec.logits), bool)
+    if (flat := _stacked(given, options)) is not None:
+        values = _in_logits_order(flat, encoding.mask_fields)
     else:
         values = np.ones((len(given), options))
         for row in np.flatnonzero(acting).tolist():
@@ -100,10 +104,11 @@ def read_masks(
                 f"{who(row)}: action_mask is {given[row]!r:.60}. It must have 1 or True for each "
                 "allowed option, and 0 or False for the others."
             )
-    allowed[~acting] = True
+    if np.count_nonzero(acting) < len(acting):
+        allowed[~acting] = True
     if options:
         is_possible = np.logical_or.reduceat(allowed[:, :options], codec.offsets, axis=1)
-        if not is_possible.all():
+        if np.count_nonzero(is_possible) < is_possible.size:
             row, choice = np.argwhere(~is_possible)[0].tolist()
             part = f" for part {choice} of the action" if len(codec.discrete_sizes) > 1 else ""
             raise EnvError(
@@ -124,6 +129,23 @@ def in_own_order(allowed: np.ndarray, codec: ActionCodec) -> np.ndarray:
 
 def masked(logits: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
     return logits if allowed is None else np.where(allowed, logits, np.float32(MASKED_LOGIT))
+
+
+def _stacked(given: Sequence[Any] | np.ndarray, options: int) -> np.ndarray | None:
+    """A row for each mask, if they are arrays or lists of one shape that fits, or are missing."""
+    if not isinstance(given, np.ndarray):
+        kinds = set(map(type, given))
+        if not kinds <= {np.ndarray, list, NoneType}:
+            return None
+        if NoneType in kinds:
+            given = [np.ones(options, bool) if each is None else each for each in given]
+        try:
+            given = np.array(given)
+        except ValueError:
+            return None
+        if given.dtype.kind not in "biuf":
+            return None
+    return given.reshape(len(given), options) if given.size == len(given) * options else None
 
 
 def _row_of(mask: Any, codec: ActionCodec, who: Callable[[int], str], row: int) -> np.ndarray:

@@ -44,9 +44,12 @@ class ObservationCodec:
         """
         out = np.zeros((len(values if rows is None else rows), self.size), self.encoding.dtype)
         try:
-            with np.errstate(over="ignore", invalid="ignore"):
-                self._root.write(values, out, rows)
-            if np.abs(out).max(initial=0) <= _LARGEST:
+            self._write(values, out, rows)
+            # These two are quicker than `min` and `max`, and stop at a NaN.
+            if (
+                not out.size
+                or -_LARGEST <= out.item(out.argmin()) <= out.item(out.argmax()) <= _LARGEST
+            ):
                 return out
             detail = "it is too large for float32"
         except BAD_VALUE_ERRORS as error:
@@ -58,6 +61,10 @@ class ObservationCodec:
                 for problem in self._root.problems(value, "observation"):
                     raise EnvError(f"{who(index)}: {problem}.")
         raise EnvError(f"{who(0)}: the observations do not fit {self.space}: {detail}.")
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def _write(self, values: Any, out: np.ndarray, rows: Rows) -> None:
+        self._root.write(values, out, rows)
 
     def join(self, parts: Sequence[Any], count: int) -> Any:
         """Concatenate the observations of array-protocol steps. Each part has `count` rows."""

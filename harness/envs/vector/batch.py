@@ -109,8 +109,8 @@ class EnvBatch(ABC):
         """The column of masks for some time steps. `steps` are their places in their episodes."""
         policy, acting = self._policies[name], step_types <= NEXT
         if name not in self._observing_masks:
-            kinds = set((2 * (steps == 0) + has_mask)[acting].tolist())
-            self.stats.info_masks |= {(kind > 1, kind % 2 == 1) for kind in kinds}
+            kinds = np.bincount((np.where(steps, 0, 2) + has_mask)[acting]).tolist()
+            self.stats.info_masks |= {(k > 1, k % 2 == 1) for k, rows in enumerate(kinds) if rows}
         try:
             return read_masks(given(), acting & has_mask, policy.actions, who)
         except MaskShapeError as error:

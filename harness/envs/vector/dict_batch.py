@@ -1,9 +1,10 @@
 """Turns the steps of environments that return dicts by agent id into TimeSteps."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from harness.envs.vector.timestep import FIRST, NEXT, TERMINATED, TRUNCATED, Act
 from harness.errors import EnvError
 from harness.spaces.actions import ActionCodec
 from harness.spaces.masks import MASK, USUAL_KEYS, mask_in, refuse_other_masks
+
+_PLAIN_NUMBERS = {float, int, np.float32, np.float64, np.int32, np.int64}
 
 
 @dataclass(slots=True)
@@ -27,10 +30,69 @@ class _AgentState:
     slot: int
     actions: ActionCodec
     reward: float = 0.0
-    observation: Any = None
+    seen: Sequence[Any] = ()
+    place: int = 0
+    """Its last observation is in that place of its roster's list."""
+
+    @property
+    def observation(self) -> Any:
+        return self.seen[self.place]
 
 
-@dataclass
+class _Part(NamedTuple):
+    """The agents of a roster that are batched together."""
+
+    buffer: "_PolicyBuffer"
+    pick: Callable[[list[Any]], Sequence[Any]]
+    """Takes their values from a list that has one for each agent of the roster."""
+    agents: Sequence[Agent]
+    numbers: np.ndarray
+    """Their slots, environments and step types."""
+
+
+class _Roster:
+    """The agents that get a time step from one step of an environment, in their order.
+
+    Most steps have the same agents as the last. They use its roster, and need no loop over agents.
+    """
+
+    def __init__(self, states: Sequence[_AgentState], step_types: Sequence[int]) -> None:
+        self.agents, self.observations = [state.agent for state in states], list[Any]()
+        by_buffer: dict[_PolicyBuffer, list[int]] = {}
+        by_policy: dict[str, list[int]] = {}
+        for place, state in enumerate(states):
+            state.seen, state.place = self.observations, place
+            by_buffer.setdefault(state.buffer, []).append(place)
+            by_policy.setdefault(state.policy, []).append(place)
+        self.policies = [(name, _picker(places)) for name, places in by_policy.items()]
+        self.parts = []
+        columns = [s.slot for s in states], [s.env for s in states], list(step_types)
+        for buffer, places in by_buffer.items():
+            pick = _picker(places)
+            numbers = np.array(list(map(pick, columns)))
+            self.parts.append(_Part(buffer, pick, pick(self.agents), numbers))
+
+    def queue(
+        self, step: int, rewards: list[float], observations: Iterable[Any], masks: list[Any] | None
+    ) -> None:
+        self.observations[:] = observations
+        for part in self.parts:
+            buffer, pick = part[:2]
+            if masks:
+                buffer.masks += [None] * (len(buffer.rewards) - len(buffer.masks))
+                buffer.masks += pick(masks)
+            buffer.parts.append(part)
+            buffer.steps.append(step)
+            buffer.rewards += pick(rewards)
+            buffer.observations += pick(self.observations)
+
+
+def _picker(places: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    is_one_run = places[-1] - places[0] < len(places)
+    return itemgetter(slice(places[0], places[-1] + 1)) if is_one_run else itemgetter(*places)
+
+
+@dataclass(eq=False)
 class _PolicyBuffer:
     """A policy's or a group's active agents by slot, and their time steps since the last poll."""
 
@@ -38,10 +100,13 @@ class _PolicyBuffer:
     has_unlike_bounds: bool = False
     active: dict[int, _AgentState] = field(default_factory=dict)
     free_slots: list[int] = field(default_factory=list)
-    pending: list[tuple[int, int, int, float, Any, Agent, int]] = field(default_factory=list)
-    """Time steps to encode: slot, env, step type, reward, observation, agent, step number."""
-    masks: dict[int, Any] = field(default_factory=dict)
-    """The action masks of those time steps, by index."""
+    parts: list[_Part] = field(default_factory=list)
+    steps: list[int] = field(default_factory=list)
+    """Each part's place in its episode. The other lists have an entry for each time step."""
+    rewards: list[float] = field(default_factory=list)
+    observations: list[Any] = field(default_factory=list)
+    masks: list[Any] = field(default_factory=list)
+    """It stops at the last step that may have had one."""
 
     def free(self, slot: int) -> None:
         del self.active[slot]
@@ -60,6 +125,8 @@ class DictEnvBatch(EnvBatch):
         self._validator, self._validated = AgentValidator(self.layout), list(self.adapters)
         self._buffers = {name: _PolicyBuffer(name) for name in self._batched_as.values()}
         self._active: list[dict[Agent, _AgentState]] = [{} for _ in self.adapters]
+        self._rosters: list[_Roster | None] = [None for _ in self.adapters]
+        """That of each environment's last step, unless an agent began in it."""
         self._holds_last_observations = False
         self._mask_root = self.layout.mask_key.partition(".")[0]
         self._expects_masks = bool(self._masked or self._observing_masks)
@@ -89,8 +156,8 @@ class DictEnvBatch(EnvBatch):
                 decoded = [c.decode(row[None])[0] for c, row in zip(codecs, rows, strict=True)]
             else:
                 decoded = self._policies[policy].actions.decode(rows)
-            for slot, action in zip(slots.tolist(), decoded, strict=True):
-                state = buffer.active[slot]
+            states = map(buffer.active.__getitem__, slots.tolist())
+            for state, action in zip(states, decoded, strict=True):
                 actions[state.env][state.agent] = action
         return actions
 
@@ -127,96 +194,152 @@ class DictEnvBatch(EnvBatch):
     def release(self) -> None:
         self._holds_last_observations = False
         for name, buffer in self._buffers.items():
-            if buffer.pending:
+            if buffer.parts:
                 self._queued[name].append(self._encoded(buffer))
 
     def _encoded(self, buffer: _PolicyBuffer) -> TimeSteps:
-        *numbers, observations, ids, steps = zip(*buffer.pending, strict=True)
-        slots, envs, step_types, rewards = map(np.array, numbers)
-        name, masks, buffer.pending, buffer.masks = buffer.name, buffer.masks, [], {}
+        name, parts, steps, masks = buffer.name, buffer.parts, buffer.steps, buffer.masks
+        observations, rewards = buffer.observations, np.array(buffer.rewards)
+        buffer.parts, buffer.steps, buffer.masks = [], [], []
+        buffer.observations, buffer.rewards = [], []
+        numbers = np.concatenate([part.numbers for part in parts], axis=1)
+        step_types = numbers[2]
 
         def who(row: int) -> str:
-            return _describe_agent(ids[row], steps[row])
+            pairs = zip(parts, steps, strict=True)
+            return _describe_agent(*[(a, step) for part, step in pairs for a in part.agents][row])
 
         rows, extras = self._policies[name].encode(observations, who)
-        if self.applies_masks(name, has_seen_one=bool(masks)):
-            given, has_mask = list(map(masks.get, range(len(rows)))), np.zeros(len(rows), bool)
-            has_mask[list(masks)] = True
+        has_mask = [mask is not None for mask in masks]
+        if self.applies_masks(name, has_seen_one=True in has_mask):
+            missing = len(rows) - len(masks)
+            given, has_mask = masks + [None] * missing, has_mask + [False] * missing
+            times = np.array(steps).repeat([len(part.agents) for part in parts])
             extras[MASK] = self.mask_column(
-                name, lambda: given, has_mask, step_types, np.array(steps), who
+                name, lambda: given, np.array(has_mask), step_types, times, who
             )
-        return TimeSteps(slots, envs, step_types, rewards, rows, extras)
+        return TimeSteps(numbers[0], numbers[1], step_types, rewards, rows, extras)
 
     def _add_timesteps(self, env: int, step: DictStep) -> bool:
         """Queue a time step for each agent in `step`. Return whether the episode is over."""
-        active, step_count = self._active[env], self._episodes[env].length
-        endings = {agent: TRUNCATED for agent, done in step.truncated.items() if done}
-        endings |= {agent: TERMINATED for agent, done in step.terminated.items() if done}
-        episode_ending = endings.pop(ALL, None)
-        if episode_ending is not None:
-            endings = dict.fromkeys(active, episode_ending) | endings
-        is_over = episode_ending is not None or (
-            bool(endings)
-            and ALL not in (*step.terminated, *step.truncated)
-            and endings.keys() >= {*active, *step.observations}
-        )
-
-        self._add_rewards(env, step.rewards, is_over)
+        step_count, observations = self._episodes[env].length, step.observations
+        endings, is_over = self._endings(env, step)
+        roster, rewards = self._rosters[env], None
+        if roster and not endings and roster.agents == list(observations):
+            rewards = self._rewards_in_order(env, roster, step.rewards)
+        if rewards is None:
+            self._add_rewards(env, step.rewards, is_over)
         late = self.late_rewards
         if late.has_departures:
-            back = step.observations.keys() - endings.keys() if late.wait else ()
+            back = observations.keys() - endings.keys() if late.wait else ()
             for policy, slot in late.release(env, step_count, back, is_over=is_over):
                 self._buffers[policy].free(slot)
 
-        has_masks, mask_key, self.last_steps[env] = self._expects_masks, self.layout.mask_key, step
-        is_reported = step_count and not self.adapters[env].is_outdated
-        infos = self._episodes[env].infos or self.stats.infos
-        for name, info in step.infos.items():
+        self.last_steps[env] = step
+        has_masks = self._read_infos(env, step.infos, endings, is_over)
+        if endings:
+            self._end(env, observations, endings, is_over)
+        if is_over:
+            self._rosters[env] = None
+            if self.paid_early[env]:
+                self._count_those_who_never_acted(env)
+            return True
+
+        if endings:
+            observations = {a: each for a, each in observations.items() if a not in endings}
+        if roster is None or rewards is None:
+            roster, rewards = self._new_roster(env, observations)
+        masks = self._masks(env, observations, step.infos) if has_masks else None
+        roster.queue(step_count, rewards, observations.values(), masks)
+        return False
+
+    def _endings(self, env: int, step: DictStep) -> tuple[dict[Agent, int], bool]:
+        """The step type of each agent that is done, and whether the episode is."""
+        if not (any(step.terminated.values()) or any(step.truncated.values())):
+            return {}, False
+        endings = {agent: TRUNCATED for agent, done in step.truncated.items() if done}
+        endings |= {agent: TERMINATED for agent, done in step.terminated.items() if done}
+        if (episode_ending := endings.pop(ALL, None)) is not None:
+            return dict.fromkeys(self._active[env], episode_ending) | endings, True
+        says_nothing = ALL not in step.terminated and ALL not in step.truncated
+        return endings, says_nothing and endings.keys() >= {*self._active[env], *step.observations}
+
+    def _read_infos(
+        self, env: int, infos: Mapping[Agent, Any], endings: Collection[Agent], is_over: bool
+    ) -> bool:
+        """Add up their numbers. Returns whether this step may have masks."""
+        has_masks = self._expects_masks
+        if not infos:
+            return has_masks
+        episode, mask_key = self._episodes[env], self.layout.mask_key
+        is_reported = episode.length and not self.adapters[env].is_outdated
+        sums = episode.infos or self.stats.infos
+        for name, info in infos.items():
             if not isinstance(info, dict):
                 info = {name: info}  # A number beside the agents' infos.
             if info:
                 has_masks = has_masks or self._mask_root in info or mask_key in info
                 if not (has_masks or self._missed_keys.isdisjoint(info)):
-                    refuse_other_masks(info, mask_key, _describe_agent(name, step_count))
+                    refuse_other_masks(info, mask_key, _describe_agent(name, episode.length))
                 if is_reported:
-                    infos.add(info, is_over or name in endings)
+                    sums.add(info, is_over or name in endings)
+        return has_masks
 
-        for agent, step_type in endings.items():
-            if state := active.pop(agent, None):
-                last = step.observations.get(agent)
-                last = state.observation if last is None else last
-                state.buffer.pending.append(
-                    (state.slot, env, step_type, state.reward, last, agent, step_count)
-                )
-                may_wait = not is_over and state.policy in self.layout.policies
-                seat = state.policy, state.buffer.name, state.slot
-                if not (may_wait and late.depart(env, step_count, agent, *seat)):
-                    state.buffer.free(state.slot)
-        if is_over:
-            if self.paid_early[env]:
-                self._count_those_who_never_acted(env)
-            return True
+    def _end(
+        self, env: int, observations: Mapping[Agent, Any], endings: dict[Agent, int], is_over: bool
+    ) -> None:
+        active, step_count = self._active[env], self._episodes[env].length
+        states = [active.pop(agent) for agent in endings if agent in active]
+        last = [
+            state.observation if (given := observations.get(state.agent)) is None else given
+            for state in states
+        ]
+        roster = _Roster(states, [endings[state.agent] for state in states])
+        roster.queue(step_count, [state.reward for state in states], last, None)
+        for state in states:
+            may_wait = not is_over and state.policy in self.layout.policies
+            seat = state.agent, state.policy, state.buffer.name, state.slot
+            if not (may_wait and self.late_rewards.depart(env, step_count, *seat)):
+                state.buffer.free(state.slot)
 
-        mask_infos = step.infos
+    def _new_roster(self, env: int, agents: Iterable[Agent]) -> tuple[_Roster, list[float]]:
+        """Admit those that are new, and take the reward that each of the others has earned."""
+        active, states, step_types, rewards = self._active[env], [], [], []
+        for agent in agents:
+            step_types.append(NEXT if agent in active else FIRST)
+            states.append(state := active.get(agent) or self._admit(agent, env))
+            rewards.append(state.reward)
+            state.reward = 0.0
+        roster = _Roster(states, step_types)
+        self._rosters[env] = None if FIRST in step_types else roster
+        return roster, rewards
+
+    def _masks(
+        self, env: int, observations: Mapping[Agent, Any], infos: Mapping[Agent, Any]
+    ) -> list[Any]:
+        key = self.layout.mask_key
         if method := self.layout.mask_method:
-            acting = [agent for agent in step.observations if agent not in endings]
-            masks = self.adapters[env].masks_from(method, acting)
-            mask_infos = {agent: {mask_key: mask} for agent, mask in masks.items()}
-        for agent, observation in step.observations.items():
-            state, step_type = active.get(agent), NEXT
-            if state is None:
-                if agent in endings:
-                    continue
-                state = active[agent] = self._admit(agent, env)
-                step_type = FIRST
-            mask = mask_in(observation, mask_infos.get(agent), mask_key) if has_masks else None
-            if mask is not None:
-                state.buffer.masks[len(state.buffer.pending)] = mask
-            state.buffer.pending.append(
-                (state.slot, env, step_type, state.reward, observation, agent, step_count)
-            )
-            state.reward, state.observation = 0.0, observation
-        return False
+            masks = self.adapters[env].masks_from(method, list(observations))
+            infos = {agent: {key: mask} for agent, mask in masks.items()}
+        return [mask_in(each, infos.get(agent), key) for agent, each in observations.items()]
+
+    def _rewards_in_order(
+        self, env: int, roster: _Roster, rewards: Mapping[Agent, Any]
+    ) -> list[float] | None:
+        """As `_add_rewards`, if the roster's agents and no others have a plain, finite number."""
+        if self.side_of or len(rewards) != len(roster.agents):
+            return None
+        values: list[Any] = list(map(rewards.get, roster.agents))
+        if (kinds := set(map(type, values))) != {float}:
+            if not kinds <= _PLAIN_NUMBERS:
+                return None
+            values = list(map(float, values))
+        if not math.isfinite(sum(values)):
+            return None
+        returns = self._episodes[env].returns
+        for name, pick in roster.policies:
+            returns[name] = sum(pick(values), returns[name])
+        return values
 
     def _add_rewards(self, env: int, rewards: Mapping[Agent, Any], is_over: bool) -> None:
         active, episode = self._active[env], self._episodes[env]
@@ -256,7 +379,8 @@ class DictEnvBatch(EnvBatch):
         buffer = self._buffers[self._batched_as[policy]]
         buffer.has_unlike_bounds |= actions is not self._policies[policy].actions
         slot = buffer.free_slots.pop() if buffer.free_slots else len(buffer.active)
-        state = buffer.active[slot] = _AgentState(agent, env, policy, buffer, slot, actions)
+        state = _AgentState(agent, env, policy, buffer, slot, actions)
+        buffer.active[slot] = self._active[env][agent] = state
         return state
 
 

@@ -38,6 +38,8 @@ class InfoSums:
     def add(self, info: Mapping[Any, Any], is_last: bool, prefix: str = "", depth: int = 0) -> None:
         """Add the numbers in an info dict, nested ones as `a/b`."""
         for name, value in info.items():
+            if type(value) is np.ndarray and value.size != 1:  # Such as each agent's mask.
+                continue
             if not isinstance(value, _NUMBERS):
                 if isinstance(value, dict) and depth < _MAX_DEPTH:
                     self.add(value, is_last, f"{prefix}{name}/", depth + 1)
