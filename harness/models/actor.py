@@ -152,7 +152,8 @@ class ActionSampler:
         cumulative = _accumulated(np.exp(scores))
         total = cumulative[-1]
         if explore:
-            picks = (cumulative > self._rng.random((rows, parts)).T * total).argmax(axis=0)
+            draws = np.multiply(self._rng.random((rows, parts)).T, total, order="C")
+            picks = np.add.reduce(cumulative <= draws, dtype=np.int64)
         else:
             picks = scores.argmax(axis=0)
         logp = scores.reshape(len(scores), -1)[picks.ravel(), np.arange(picks.size)]

@@ -196,7 +196,13 @@ class ActionCodec:
         start = len(self.discrete_sizes)
         self.discrete_sizes += [int(count) for count in np.ravel(counts)]
         span, shape = slice(start, len(self.discrete_sizes)), (-1, *(space.shape or ()))
-        return lambda discrete, _: (discrete[:, span].reshape(shape) + first).astype(space.dtype)
+        is_shifted = np.any(first)
+
+        def decode(discrete: np.ndarray, _: np.ndarray) -> np.ndarray:
+            picks = discrete[:, span].reshape(shape)
+            return (picks + first if is_shifted else picks).astype(space.dtype, "C")
+
+        return decode
 
     def _add_continuous(self, space: spaces.Box, path: tuple[Any, ...]) -> _Decoder:
         start = self.continuous_size
@@ -212,7 +218,7 @@ class ActionCodec:
             values = centre + radius * continuous[:, span].reshape(-1, *space.shape)
             if continuous.dtype == np.float64:  # Take off what `encode` has added in rounding.
                 values = np.round(values / grain) * grain
-            return np.clip(values, low, high).astype(space.dtype)
+            return np.minimum(np.maximum(values, low), high).astype(space.dtype)
 
         return decode
 
@@ -254,6 +260,8 @@ def _is_within(value: np.ndarray, space: spaces.Box, slack: np.ndarray) -> bool:
 
 def unstack(arrays: Any) -> list[Any]:
     """Nested arrays as a list with one nested value for each row."""
+    if type(arrays) is np.ndarray and arrays.ndim == 1:
+        return list(arrays.flat)  # An array's own iterator is slow to end.
     if isinstance(arrays, dict):
         return [dict(zip(arrays, row, strict=True)) for row in unstack(tuple(arrays.values()))]
     if isinstance(arrays, tuple):

@@ -15,7 +15,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -25,6 +26,7 @@ from harness.spaces.structure import children
 
 MIN_IMAGE_SIDE, MIN_BOARD_SIDE = 8, 2
 WIDE_BOUNDS = 1000.0
+_NARROW = 12
 Rows = np.ndarray | None
 Shape = tuple[int, ...]
 
@@ -82,6 +84,11 @@ class RepeatedSpan:
         return (self.stop - self.start) // self.max_len - 1
 
 
+def _order_for(width: int) -> Literal["C", "F"]:
+    """NumPy pays for each run of numbers that it loops over, so narrow rows go column by column."""
+    return "F" if width <= _NARROW else "C"
+
+
 class _LeafEncoder:
     def __init__(self, shape: Shape) -> None:
         self.shape, self.count = shape, math.prod(shape)
@@ -94,20 +101,22 @@ class _LeafEncoder:
             if self.count != 1:
                 raise
             array = np.array([np.reshape(value, ()) for value in values])
-        leading, shape = array.shape[: 1 + len(max_lens)], array.shape[1 + len(max_lens) :]
-        if leading[1:] != max_lens or array.dtype.kind not in "biuf" or not self.fits(shape):
+        axes = 1 + len(max_lens)
+        is_shaped = array.shape[1:axes] == max_lens and self.fits(array.shape[axes:])
+        if not is_shaped or array.dtype.kind not in "biuf":
             raise ValueError(f"got {array.dtype} of shape {array.shape}")
-        array = array.reshape(math.prod(leading), self.count)
+        array = array.reshape(math.prod(array.shape[:axes]), self.count)
         return array if rows is None else array.take(rows, axis=0)
 
     def fits(self, shape: Shape) -> bool:
         return shape == self.shape or (self.count == 1 and shape in ((), (1,)))
 
     def join(self, parts: Sequence[Any], leading: Shape, field: str) -> Any:
-        for shape in set(map(np.shape, parts)):
+        arrays = list(map(np.asarray, parts))
+        for shape in {each.shape for each in arrays}:
             if shape[: len(leading)] != leading or not self.fits(shape[len(leading) :]):
                 raise ValueError(f"{field} has shape {shape}, not {leading + self.shape}")
-        return np.concatenate(parts)
+        return np.concatenate(arrays)
 
     def row(self, arrays: Any, index: Shape) -> Any:
         return arrays[index]
@@ -147,7 +156,10 @@ class BoxEncoder(_LeafEncoder):
 
     def write(self, values: Any, out: np.ndarray, rows: Rows, max_lens: Shape = ()) -> None:
         flat = self.flat(values, rows, max_lens)
-        out[:] = flat if self.centre is None else (flat - self.centre) * self.gain
+        if self.centre is not None:
+            flat = np.subtract(flat, self.centre, order=_order_for(self.count))
+            flat *= self.gain
+        out[:] = flat
 
     def unflatten(self, rows: Any, reshape: Any, repeated: Any) -> Any:
         return reshape(rows, [-1, *rows.shape[1:-1], *self.shape])
@@ -171,14 +183,19 @@ class DiscreteEncoder(_LeafEncoder):
         counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
         self.counts = np.ravel(counts).astype(np.int64)
         self.first = np.ravel(space.start).astype(np.int64)
-        self.offsets = np.cumsum(self.counts) - self.counts
         self.size = int(self.counts.sum())
+        self.parts = np.arange(self.count).repeat(self.counts)
+        self.values = (
+            np.arange(self.size) + (self.first + self.counts - self.counts.cumsum())[self.parts]
+        )
+        """For each column, the part of a value that it is for, and the number that sets it."""
 
     def write(self, values: Any, out: np.ndarray, rows: Rows, max_lens: Shape = ()) -> None:
         flat = self.flat(values, rows, max_lens)
-        if not self.contains(flat):
+        spread = flat if self.count == 1 else flat[:, self.parts]
+        out[:] = is_hot = np.equal(spread, self.values, order=_order_for(self.size))
+        if np.count_nonzero(is_hot) < flat.size:
             raise ValueError("out of range")
-        out[np.arange(len(out))[:, None], flat.astype(np.int64) - self.first + self.offsets] = 1
 
     def contains(self, flat: np.ndarray) -> bool:
         is_integer = flat.dtype.kind != "f" or (flat == np.floor(flat)).all()
@@ -209,7 +226,7 @@ class DictEncoder:
         if rows is None and sum(map(len, values)) != len(values) * len(self.children):
             raise ValueError("wrong number of fields")
         for key, child in self.children.items():
-            own = [value[key] for value in values] if rows is None else values[key]
+            own = list(map(itemgetter(key), values)) if rows is None else values[key]
             child.write(own, out[:, self.spans[key]], rows, max_lens)
 
     def join(self, parts: Sequence[Any], leading: Shape, field: str) -> Any:
@@ -261,12 +278,14 @@ class RepeatedEncoder:
             lengths = np.fromiter(map(len, values), np.int64, len(values))
         else:
             lengths = values[1].take(rows)
-        if ((lengths > self.max_len) | (lengths < 0)).any():
+        (places,) = (np.arange(self.max_len) < lengths[:, None]).ravel().nonzero()
+        counts = lengths.tolist()
+        if counts and not 0 <= min(counts) <= max(counts) <= self.max_len:
             raise ValueError(f"a list's length is outside 0 to {self.max_len}")
-        row, place = (np.arange(self.max_len) < lengths[:, None]).nonzero()
-        if not len(row):
+        if not len(places):
             return
-        entries = np.zeros((len(row), 1 + self.child.size), out.dtype)
+        row, place = np.divmod(places, self.max_len)
+        entries = np.zeros((len(row), 1 + self.child.size), out.dtype, _order_for(self.child.size))
         entries[:, 0] = 1
         if rows is None:
             self.child.write(list(chain.from_iterable(values)), entries[:, 1:], None)

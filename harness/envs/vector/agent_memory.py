@@ -6,7 +6,7 @@ import numpy as np
 
 from harness.envs.adapters import Agent
 from harness.envs.vector.batch import EnvBatch
-from harness.envs.vector.timestep import FIRST, TimeSteps, with_capacity
+from harness.envs.vector.timestep import FIRST, TimeSteps, slots_needed, with_capacity
 from harness.spaces.observations import FrameStack
 
 
@@ -18,9 +18,9 @@ class AgentIndex:
         self._by_slot = np.zeros(0, np.int64)
 
     def __call__(self, timesteps: TimeSteps) -> np.ndarray:
-        self._by_slot = with_capacity(self._by_slot, timesteps.slots.max() + 1)
+        self._by_slot = with_capacity(self._by_slot, slots_needed(timesteps.slots))
         indices = self._by_slot[timesteps.slots]
-        for row in np.flatnonzero(timesteps.step_types == FIRST).tolist():
+        for row in (timesteps.step_types == FIRST).nonzero()[0].tolist():
             slot = int(timesteps.slots[row])
             agent = self._env_batch.agent_at(self._policy, slot)
             indices[row] = self._by_slot[slot] = self._index(agent, int(timesteps.envs[row]))
@@ -41,7 +41,7 @@ class FrameHistory:
 
     def add(self, timesteps: TimeSteps, rows: np.ndarray) -> np.ndarray:
         slots, newest = timesteps.slots, rows[:, None]
-        self._by_slot = with_capacity(self._by_slot, slots.max() + 1)
+        self._by_slot = with_capacity(self._by_slot, slots_needed(slots))
         frames = np.concatenate([self._by_slot[slots, 1:], newest], axis=1)
         is_first = timesteps.step_types == FIRST
         frames[is_first] = newest[is_first]

@@ -121,7 +121,7 @@ class ArrayEnvBatch(EnvBatch):
             return f"Agent {seating.seats[seat]}, step {times[env]}"
 
         rewards, terminated, truncated, acting = _columns(steps, count, times)
-        if not np.isfinite(rewards).all():
+        if np.count_nonzero(np.isfinite(rewards)) < rewards.size:
             culprits = np.flatnonzero(~np.isfinite(rewards))
             raise EnvError(f"{describe(culprits, 0)}: reward is NaN or infinite.")
         endings = np.array([[each.all_terminated, each.all_truncated] for each in steps], bool)
@@ -159,7 +159,9 @@ class ArrayEnvBatch(EnvBatch):
                 if len(groups) > 1:
                     if not len(picks := is_own[seats].nonzero()[0]):
                         continue
-                    own, chosen = own.take(picks), indices[picks]
+                    is_one_run = picks[-1] - picks[0] < len(picks)  # Then nothing is copied.
+                    own = own.take(slice(picks[0], picks[-1] + 1) if is_one_run else picks)
+                    chosen = indices[picks]
                 if self.applies_masks(name, has_seen_one=any(has_masks)):
                     given, at = partial(_stacked_masks, seating, masks, chosen), chosen // count
                     facts = np.array(has_masks)[at], own.step_types, times[at]
@@ -228,4 +230,4 @@ def _stacked_masks(seating: _Seating, masks: list[Any], rows: np.ndarray) -> np.
             stacked[row] = mask.reshape(shape)
         elif mask is not None:
             raise MaskShapeError(f"action_mask must be an array of shape {shape}.")
-    return stacked.reshape(-1, shape[1])[rows]
+    return stacked.reshape(-1, shape[1]).take(rows, axis=0)

@@ -199,7 +199,8 @@ class DictEnvBatch(EnvBatch):
 
     def _encoded(self, buffer: _PolicyBuffer) -> TimeSteps:
         name, parts, steps, masks = buffer.name, buffer.parts, buffer.steps, buffer.masks
-        observations, rewards = buffer.observations, np.array(buffer.rewards)
+        observations = buffer.observations
+        rewards = np.fromiter(buffer.rewards, np.float64, len(observations))
         buffer.parts, buffer.steps, buffer.masks = [], [], []
         buffer.observations, buffer.rewards = [], []
         numbers = np.concatenate([part.numbers for part in parts], axis=1)
@@ -329,7 +330,10 @@ class DictEnvBatch(EnvBatch):
         """As `_add_rewards`, if the roster's agents and no others have a plain, finite number."""
         if self.side_of or len(rewards) != len(roster.agents):
             return None
-        values: list[Any] = list(map(rewards.get, roster.agents))
+        is_in_order = list(rewards) == roster.agents
+        values: list[Any] = list(
+            rewards.values() if is_in_order else map(rewards.get, roster.agents)
+        )
         if (kinds := set(map(type, values))) != {float}:
             if not kinds <= _PLAIN_NUMBERS:
                 return None

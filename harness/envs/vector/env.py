@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from functools import lru_cache
 from typing import Protocol
 
@@ -34,6 +33,7 @@ from harness.envs.vector.timestep import (
     TRUNCATED,
     Actions,
     TimeSteps,
+    slots_needed,
     with_capacity,
 )
 from harness.envs.vector.world_batch import WorldBatch
@@ -154,7 +154,7 @@ class MultiAgentVectorEnv:
             self.episode_stats.agent_steps += len(slots)
             if name in self._last_actions:
                 last = self._last_actions[name] = with_capacity(
-                    self._last_actions[name], slots.max() + 1
+                    self._last_actions[name], slots_needed(slots)
                 )
                 last[slots] = self.layout.policies[name].actions.as_features(rows)
 
@@ -176,8 +176,7 @@ class MultiAgentVectorEnv:
         self._empty_steps = 0 if actions else self._empty_steps + is_idle
         if self._empty_steps > MAX_EMPTY_STEPS:
             raise EnvError(f"No agent has had an observation for {MAX_EMPTY_STEPS:,} steps.")
-        with self._team_reward.counting(envs) if self._team_reward else nullcontext():
-            done_envs = self.env_batch.step(envs, actions)
+        done_envs = (self._team_reward or self.env_batch).step(envs, actions)
         if self.opponents and done_envs:
             episodes = self.episode_stats.episodes[-len(done_envs) :]
             for env, episode in zip(done_envs, episodes, strict=True):
@@ -241,9 +240,11 @@ class MultiAgentVectorEnv:
                 rows = self._stacked_normalizers[name](rows, extras[MEMBER])
             elif name in self._normalizers:
                 rows = self._normalizers[name](rows)
-            timesteps = TimeSteps(*timesteps[:4], rows.astype(np.float32, copy=False), extras)
-            is_scripted = name in self._scripted
-            polled[name] = timesteps if is_scripted else self._for_learning(name, timesteps)
+            rows = rows.astype(np.float32, copy=False)
+            if name in self._scripted:
+                polled[name] = timesteps._replace(observations=rows, extras=extras)
+            else:
+                polled[name] = self._for_learning(name, timesteps, rows, extras)
         states = None
         if self._global_state and polled:
             states = self._global_state(polled if self.layout.state else self._by_policy(polled))
@@ -263,10 +264,12 @@ class MultiAgentVectorEnv:
             if own := own and self.late_rewards.without_held(name, own):
                 self._ready[name].append(own)
 
-    def _for_learning(self, name: str, timesteps: TimeSteps) -> TimeSteps:
+    def _for_learning(
+        self, name: str, timesteps: TimeSteps, rows: np.ndarray, extras: dict[str, np.ndarray]
+    ) -> TimeSteps:
         """Append the network's other inputs, and set the rewards and endings to learn from."""
         policy, rewards = self.layout.policies[name], self._clipped(timesteps.rewards)
-        parts = [timesteps.observations]
+        parts = [rows]
         if policy.previous_action:
             has_acted = timesteps.step_types != FIRST
             parts.append(np.zeros((len(rewards), policy.actions.features), np.float32))
@@ -276,13 +279,13 @@ class MultiAgentVectorEnv:
         if policy.agent_ids:
             indices = self._agent_ids[name](timesteps)[:, None]
             parts.append((indices == np.arange(len(policy.agent_ids))).astype(np.float32))
-        rows = parts[0] if len(parts) == 1 else np.hstack(parts)
+        rows = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
         if self._team_reward:
             rewards = self._clipped(self._team_reward.rewards(name, timesteps))
         step_types = timesteps.step_types
         if self.truncation_is_terminal:
             step_types = np.where(step_types == TRUNCATED, TERMINATED, step_types)
-        return TimeSteps(*timesteps[:2], step_types, rewards, rows, timesteps.extras)
+        return TimeSteps(timesteps.slots, timesteps.envs, step_types, rewards, rows, extras)
 
     def _clipped(self, rewards: np.ndarray) -> np.ndarray:
         limit = self._reward_limit

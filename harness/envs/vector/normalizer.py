@@ -53,13 +53,13 @@ class RunningMeanStd:
             policies, size = () if owners is None else (len(owners),), rows.shape[1]
             table, is_plain = np.empty((3, *policies, size)), np.ones(size, bool)
             for items in lists:
-                entries = rows[:, items.start : items.stop].reshape(
-                    -1, items.max_len, 1 + items.item_size
-                )
-                row, place = entries[..., 0].nonzero()
-                present = cls.of(
-                    entries[row, place], (), owners if owners is None else owners[:, row]
-                )
+                places = np.ascontiguousarray(rows)[:, items.start : items.stop]
+                width = 1 + items.item_size
+                has_item = places[:, ::width] != 0
+                # Viewed as one element each, items are gathered several times as fast.
+                entries = places.view(f"V{width * rows.itemsize}")[has_item].view(rows.dtype)
+                whose = None if owners is None else owners.repeat(has_item.sum(axis=1), axis=1)
+                present = cls.of(entries.reshape(-1, width), (), whose)
                 present._write_to_each_place(table, items)
                 is_plain[items.start : items.stop] = False
             table[..., is_plain] = cls.of(rows[:, is_plain], (), owners).table()
@@ -250,5 +250,5 @@ class StackedNormalizer:
 
 
 def _clipped(scaled: np.ndarray) -> np.ndarray:
-    clipped: np.ndarray = scaled.clip(-CLIP, CLIP, out=scaled)
-    return clipped.astype(np.float32)
+    clipped: np.ndarray = scaled.clip(-CLIP, CLIP, out=np.empty(scaled.shape, np.float32))
+    return clipped

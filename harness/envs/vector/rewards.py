@@ -1,8 +1,7 @@
 """Rewards that go to another action than the one before them: late ones, and a team's."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,14 @@ import numpy as np
 from harness.config import Experiment
 from harness.envs.adapters import Agent
 from harness.envs.vector.episode_stats import EpisodeStats
-from harness.envs.vector.timestep import FIRST, NEXT, TimeSteps, with_capacity
+from harness.envs.vector.timestep import (
+    FIRST,
+    NEXT,
+    Actions,
+    TimeSteps,
+    slots_needed,
+    with_capacity,
+)
 
 if TYPE_CHECKING:
     from harness.envs.vector.batch import EnvBatch
@@ -111,6 +117,8 @@ class LateRewards:
 
     def take_due(self) -> list[tuple[str, TimeSteps]]:
         """The time steps that have been released. Self-play's opponents have kept their own."""
+        if not self._due:
+            return []
         due, self._due = self._due, []
         return [
             (each.name, last._replace(rewards=last.rewards + each.reward))
@@ -134,14 +142,14 @@ class TeamReward:
         self._paid: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(0))
         """For each policy and slot, the total at that agent's last time step."""
 
-    @contextmanager
-    def counting(self, envs: Sequence[int]) -> Iterator[None]:
-        """Add up the rewards of a step of those environments."""
+    def step(self, envs: Sequence[int], actions: dict[str, Actions]) -> list[int]:
+        """As the batch's `step`, and add up that step's rewards."""
         batch, team = self._env_batch, self._team
         before = [(batch.episode_return(env, team), self.share(env)) for env in envs]
-        yield
+        done_envs = batch.step(envs, actions)
         for env, (earlier, share) in zip(envs, before, strict=True):
             self._totals[env] += (batch.episode_return(env, team) - earlier) * share
+        return done_envs
 
     def share(self, env: int) -> float:
         """How much of one agent's reward goes into the team's."""
@@ -149,7 +157,7 @@ class TeamReward:
 
     def rewards(self, policy: str, timesteps: TimeSteps) -> np.ndarray:
         slots, totals = timesteps.slots, self._totals[timesteps.envs]
-        paid = self._paid[policy] = with_capacity(self._paid[policy], slots.max() + 1)
+        paid = self._paid[policy] = with_capacity(self._paid[policy], slots_needed(slots))
         rewards = np.where(timesteps.step_types == FIRST, 0, totals - paid[slots])
         goes_on = timesteps.step_types <= NEXT
         paid[slots[goes_on]] = totals[goes_on]

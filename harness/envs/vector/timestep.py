@@ -34,7 +34,7 @@ class TimeSteps(NamedTuple):
     extras: Mapping[str, np.ndarray] = {}
     """Further columns by name, such as the action mask and a central critic's global state."""
 
-    def take(self, rows: np.ndarray) -> "TimeSteps":
+    def take(self, rows: np.ndarray | slice) -> "TimeSteps":
         slots, envs, step_types, rewards, observations = (column[rows] for column in self[:5])
         extras = {name: column[rows] for name, column in self.extras.items()}
         return TimeSteps(slots, envs, step_types, rewards, observations, extras)
