@@ -1,35 +1,27 @@
 """Runs harness and its baselines in turn on each workload, and prints agent steps trained a second.
 
 First run `scripts/setup tensorflow`, `scripts/setup torch benchmark` and `scripts/setup peers`.
+
+On `slow_sim` and `relay`, harness has its default preset and plan. The peers get the batch, epochs,
+minibatches and layers that `harness check` gives. Each peer runs in several ways, and the table
+names its fastest. The peers have no lists, masks, changing agents or second policy, so they get
+relay from seats.py: fixed seats, flat padded observations and one dense policy. That is less work
+than harness's attention. They also do not normalise observations or values.
 """
 
 import argparse
-import contextlib
-import json
-import os
-import signal
 import statistics
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from seats import Copies
+from timing import CORES, FRAMEWORKS, HERE, PEERS, ROOT, Lines, Measured, is_timed, measure, parse
+
+import harness
 from harness import config
 from harness.config import presets
 
-HERE = Path(__file__).resolve().parent
-ROOT = HERE.parent.parent
-FRAMEWORKS = ("tensorflow", "torch")
-FEWEST_ITERATIONS, FEWEST_SECONDS, MAX_SECONDS = 3, 10, 900
-MEMORY_EVERY = 5
-"""In seconds. Reading a process's memory stalls it, so most iterations must pass without that."""
-
-Lines = list[dict[str, Any]]
 SWARM = HERE / "swarm.yaml"
 LSTM = ["model.rnn=lstm", "model.lstm_cell_size=64", "model.vf_share_layers=true"]
 APPO = [
@@ -44,11 +36,14 @@ AIRNET = [
 ]
 CARTPOLE = ROOT / "configs/reference/cartpole_ppo.yaml"
 SHARED = ["policies=shared", "training.minibatch_size=6400"]
-PEERS = ("rl-games", "sample-factory")
-"""They run in .venv-peers."""
+EVERY_EPOCH = ["training.target_kl=null"]
+"""Otherwise harness might skip epochs that the peers take."""
+MULTIPROCESS = ("sample-factory", "sb3")
 ONE_POLICY = "one shared policy"
 """As a baseline: harness itself, on the workload `shared`."""
 WORKLOADS = {
+    "slow_sim": (HERE / "slow_sim.yaml", EVERY_EPOCH, MULTIPROCESS, FRAMEWORKS),
+    "relay": (HERE / "relay.yaml", EVERY_EPOCH, MULTIPROCESS, FRAMEWORKS),
     "shared": (SWARM, SHARED, (*PEERS, "sb3"), FRAMEWORKS),
     # Sample Factory's minibatches are whole trajectories, and these have 100 rows.
     "shared-128": (SWARM, [*SHARED, "training.minibatch_size=128"], ("rl-games",), FRAMEWORKS),
@@ -79,160 +74,138 @@ WORKLOADS = {
         FRAMEWORKS,
     ),
 }
-
-
-@dataclass(frozen=True)
-class Measured:
-    lines: Lines
-    """One for each iteration that trained, with seconds since the start and MiB in use."""
-    peak: float
-
-    @property
-    def rate(self) -> float:
-        """The median over iterations. The first, which warms up, only starts the clock."""
-        steps = pairwise(self.lines)
-        return statistics.median(
-            (b["trained"] - a["trained"]) / (b["time"] - a["time"]) for a, b in steps
-        )
-
-    @property
-    def seconds(self) -> float:
-        return self.lines[-1]["time"] - self.lines[0]["time"]
-
-
-def is_timed(lines: Lines) -> bool:
-    return len(lines) > FEWEST_ITERATIONS and lines[-1]["time"] - lines[0]["time"] > FEWEST_SECONDS
-
-
+PLANNED = dict.fromkeys(
+    ("shared", "shared-128", "shared-lstm"),
+    ("resources.env_runners=auto", "resources.envs_per_runner=auto"),
+)
+"""Here harness chooses its runners and copies, and the peers keep those of the file."""
 FINISH_LINES: dict[str, Callable[[Lines], bool]] = {
     "cartpole": lambda lines: bool(lines) and (lines[-1]["return"] or 0) >= 900,
     "churn": lambda lines: len(lines) >= 500,
 }
+WAYS: dict[str, dict[str, dict[str, Any]]] = {
+    "sb3": {"one process": {"workers": 0}, f"{CORES} subprocesses": {"workers": CORES}},
+    "sample-factory": {
+        f"{CORES} workers, 2 splits, async": {
+            "workers": CORES,
+            "splits": 2,
+            "is_async": True,
+            "is_pinned": True,
+        },
+        f"{CORES} workers, 2 splits, sync": {"workers": CORES, "splits": 2, "is_pinned": True},
+        f"{2 * CORES} workers, 1 split, async": {"workers": 2 * CORES, "is_async": True},
+    },
+}
+HORIZON = 16
+"""The steps of each of a peer's copies in a batch. More copies make acting cheaper, but with fewer
+steps most of a return is the critic's guess."""
 
 
-def descendants(pid: int) -> Iterator[int]:
-    yield pid
-    for children in Path(f"/proc/{pid}/task").glob("*/children"):
-        with contextlib.suppress(OSError):
-            for child in children.read_text().split():
-                yield from descendants(int(child))
-
-
-def memory(pid: int) -> float:
-    """MiB over a process and its descendants, with shared pages counted once."""
-    total = 0
-    for each in descendants(pid):
-        with contextlib.suppress(OSError, IndexError):
-            total += int(Path(f"/proc/{each}/smaps_rollup").read_text().split("Pss:")[1].split()[0])
-    return total / 1024
-
-
-def measure(contender: str, settings: dict[str, Any], is_done: Callable[[Lines], bool]) -> Measured:
-    venv = (
-        "peers" if contender in PEERS else "torch" if contender == "sb3" else settings["framework"]
-    )
-    python, script = (
-        ROOT / f".venv-{venv}/bin/python",
-        "peers.py" if contender in PEERS else "contenders.py",
-    )
-    with tempfile.TemporaryDirectory() as name, tempfile.TemporaryFile("w+") as output:
-        home = Path(name)
-        (home / "workload.json").write_text(json.dumps(settings))
-        (home / "log").touch()
-        # With this file in its home, stock Ray does not query the cloud metadata addresses.
-        (home / "ray_bootstrap_config.yaml").write_text("{}")
-        env = os.environ | {
-            "HOME": name,
-            "RAY_TMPDIR": name,
-            "BENCHMARK_LOG": str(home / "log"),
-            "PYTHONPATH": str(HERE),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        }
-        if settings["resources"]["gpu"] == "none":
-            env["CUDA_VISIBLE_DEVICES"] = ""
-        command = [python, HERE / script, contender, home / "workload.json"]
-        started, peak, lines = time.time(), 0.0, Lines()
-        used, last_read = 0.0, started
-        child = subprocess.Popen(command, env=env, stdout=output, stderr=output)
-        try:
-            with (home / "log").open() as log:
-                while not is_done(lines):
-                    if child.poll() is not None or time.time() - started > MAX_SECONDS:
-                        output.seek(0)
-                        sys.exit(f"{contender} did not finish:\n{output.read()[-3000:]}")
-                    time.sleep(1)
-                    if time.time() - last_read > MEMORY_EVERY:
-                        used, last_read = memory(child.pid), time.time()
-                        peak = max(peak, used)
-                    for line in map(json.loads, log.readlines()):
-                        is_new = line["trained"] > (lines[-1]["trained"] if lines else 0)
-                        if is_new and not is_done(lines):
-                            lines.append(line | {"time": line["time"] - started, "memory": used})
-        finally:
-            for pid in list(descendants(child.pid)):
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-            child.wait()
-    return Measured(lines, peak)
+class Turn(NamedTuple):
+    baseline: str
+    """Empty for harness."""
+    framework: str = ""
+    """Empty for a peer, which knows only one."""
+    way: str = ""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", metavar="WORKLOAD|PATH=VALUE")
     parser.add_argument("--rounds", type=int, default=1, help="turns for each; round n has seed n")
     parser.add_argument("--gpu", action="store_true", help="every contender learns on the GPU")
-    arguments = parser.parse_intermixed_args()
-    names, extra = ([w for w in arguments.words if ("=" in w) == each] for each in (False, True))
-    if unknown := set(names) - set(WORKLOADS):
-        parser.error(f"No workload {unknown.pop()}. There are: {', '.join(WORKLOADS)}")
+    arguments, names, extra = parse(parser, WORKLOADS)
     if arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
     extra.append(f"resources.gpu={'required' if arguments.gpu else 'none'}")
-    print("| Workload | Framework | Baseline | harness | Theirs | Ratio | Peak MiB | Start, s |")
+    print("| Workload | Framework | Baseline | harness | Theirs | Ratio | MiB | Start, s |")
     print("|---" * 8 + "|", flush=True)
     for name in names or WORKLOADS:
-        for row in compare(name, extra, arguments.rounds):
+        for row in compare(name, extra, arguments.rounds, arguments.seconds):
             print(f"| {' | '.join(row)} |", flush=True)
 
 
-def compare(name: str, extra: list[str], rounds: int) -> Iterator[list[str]]:
+def compare(name: str, extra: list[str], rounds: int, seconds: float) -> Iterator[list[str]]:
     """A baseline that knows only one framework is run once a round, beside both of ours."""
-    path, overrides, baselines, frameworks = WORKLOADS[name]
-    turns: dict[tuple[str, str], tuple[str, dict[str, Any]]] = {}
-    pairs = []
+    turns = dict(turns_of(name, extra))
+    is_done = FINISH_LINES.get(name, is_timed(seconds))
+    runs: dict[Turn, list[Measured]] = {turn: [] for turn in turns}
+    for seed in range(rounds):
+        for turn, workload in turns.items():
+            contender = "harness" if turn.baseline in ("", ONE_POLICY) else turn.baseline
+            if contender == "harness":
+                seeded = workload | {"overrides": [f"seeds=[{seed}]", *workload["overrides"]]}
+            else:
+                seeded = {"seeds": [seed]} | workload
+            label = ", ".join(filter(None, (name, turn.baseline or "harness", *turn[1:])))
+            runs[turn].append(measure(label, contender, seeded, is_done, name == "churn"))
+    for ours in (turn for turn in turns if not turn.baseline):
+        if not (baselines := WORKLOADS[name][2]):
+            yield [name, ours.framework, "", *cells(name, [runs[ours]])]
+        for baseline in baselines:
+            ways = [
+                t for t in turns if t.baseline == baseline and t.framework in ("", ours.framework)
+            ]
+            best = max(ways, key=lambda turn: statistics.median(run.rate() for run in runs[turn]))
+            label = f"{baseline} ({best.way})" if best.way else baseline
+            yield [name, ours.framework, label, *cells(name, [runs[ours], runs[best]])]
+
+
+def turns_of(name: str, extra: list[str]) -> Iterator[tuple[Turn, dict[str, Any]]]:
+    path, own, baselines, frameworks = WORKLOADS[name]
+    fitted = None
     for framework in frameworks:
-        settings = settings_of(path, [f"framework={framework}", *overrides, *extra])
+        overrides = [f"framework={framework}", *own, *extra]
+        settings = settings_of(path, overrides)
         if settings["framework"] != framework:
             continue
-        turns["harness", framework] = "harness", settings
-        for baseline in baselines or [""]:
-            key = baseline, framework if baseline in ("rllib", ONE_POLICY) else ""
-            pairs.append((("harness", framework), key))
+        ours = {"file": str(path), "framework": framework, "resources": settings["resources"]}
+        yield Turn("", framework), ours | {"overrides": [*PLANNED.get(name, ()), *overrides]}
+        for baseline in baselines:
             if baseline == ONE_POLICY:
-                turns[key] = (
-                    "harness",
-                    settings_of(path, [f"framework={framework}", *SHARED, *extra]),
+                yield (
+                    Turn(baseline, framework),
+                    ours | {"overrides": [*SHARED, *extra, f"framework={framework}"]},
                 )
-            elif baseline:
-                turns[key] = baseline, settings
-    runs: dict[tuple[str, str], list[Measured]] = {key: [] for key in turns}
-    for seed in range(rounds):
-        for key, (contender, settings) in turns.items():
-            is_done = FINISH_LINES.get(name, is_timed)
-            runs[key].append(measure(contender, {"seeds": [seed]} | settings, is_done))
-    for ours, theirs in pairs:
-        yield [
-            name,
-            ours[1],
-            theirs[0],
-            *cells(name, [runs[k] for k in (ours, theirs) if k in runs]),
-        ]
+            elif baseline == "rllib":
+                yield Turn(baseline, framework), settings
+            elif baselines is MULTIPROCESS:
+                fitted = fitted or fitted_by_harness(path, overrides)
+                for label, way in WAYS[baseline].items():
+                    yield Turn(baseline, way=label), spread_over(settings | fitted | way)
+            else:
+                yield Turn(baseline), settings | {"workers": 0}
+
+
+def fitted_by_harness(path: Path, overrides: list[str]) -> dict[str, Any]:
+    """The preset's model and training, as `harness check` fits them to the environment."""
+    # This environment may lack the other framework, and the preset is the same for both.
+    overrides = [*overrides, f"framework={config.settings.installed_framework()}"]
+    checked = harness.check(path, overrides=overrides)
+    training = checked["training"] | {"lambda": checked["training"]["lambda_"]}
+    steps = max(each["gradient_steps"] for each in checked["cost"]["policies"].values())
+    training["num_minibatches"] = steps // training["num_epochs"]
+    model = config.load(path, overrides).experiment.model
+    return {"training": training, "model": model.model_dump(mode="json")}
+
+
+def spread_over(workload: dict[str, Any]) -> dict[str, Any]:
+    """With copies for each of the peer's workers, and the nearest batch that they share evenly."""
+    training, workers = workload["training"], workload["workers"] or 1
+    batch, minibatches = training["train_batch_size"], training["num_minibatches"]
+    seats = Copies(workload["env"], 1).seats
+    copies = max(1, batch // (HORIZON * workers))
+    # Sample Factory's splits are whole copies, and its minibatches whole trajectories.
+    while copies % workload.get("splits", 1) or workers * copies * seats % minibatches:
+        copies += 1
+    batch = workers * copies * max(1, round(batch / (workers * copies)))
+    sizes = {"train_batch_size": batch, "minibatch_size": batch * seats // minibatches}
+    resources = workload["resources"] | {"envs_per_runner": copies}
+    return workload | {"training": training | sizes, "resources": resources}
 
 
 def settings_of(path: Path, overrides: list[str]) -> dict[str, Any]:
     """Only what is written. Each contender takes RLlib's defaults for the rest."""
-    document = config.load(path, ["stop={time: 1h}", *overrides]).document
+    document = config.load(path, overrides).document
     written = document.without(k for k in document.origins if presets.is_from_preset(document, k))
     experiment = config.Experiment.model_validate(written.data)
     return {"algorithm": "PPO"} | experiment.model_dump(
@@ -252,17 +225,19 @@ def cells(name: str, contenders: list[list[Measured]]) -> list[str]:
         figures = [f"{seconds} s, {count} iterations" for seconds, count in times]
         ratios = [theirs.seconds / ours.seconds for ours, theirs in pairs]
     else:
-        figures = medians(lambda run: run.rate)
-        ratios = [ours.rate / theirs.rate for ours, theirs in pairs]
+        figures = medians(lambda run: run.rate())
+        ratios = [ours.rate() / theirs.rate() for ours, theirs in pairs]
     ratio = f"{statistics.median(ratios):.2f}"
     if len(ratios) > 1:
         ratio += f" ({', '.join(f'{each:.1f}' for each in ratios)})"
-    peaks = medians(lambda run: run.peak)
+    memories = medians(lambda run: run.memory)
     if name == "churn":
-        peaks = [f"{contenders[0][0].lines[n - 1]['memory']:,.0f} at {n}" for n in (100, 300, 500)]
+        memories = [
+            f"{contenders[0][0].lines[n - 1]['memory']:,.0f} at {n}" for n in (100, 300, 500)
+        ]
     compared = [figures[1], ratio] if len(contenders) > 1 else ["", ""]
     starts = [f"{statistics.median(r.lines[0]['time'] for r in runs):.1f}" for runs in contenders]
-    return [figures[0], *compared, ", ".join(peaks), ", ".join(starts)]
+    return [figures[0], *compared, ", ".join(memories), ", ".join(starts)]
 
 
 if __name__ == "__main__":

@@ -1,20 +1,19 @@
 """Trains one workload with one trainer, and prints a line of JSON after each iteration.
 
-Usage: contenders.py harness|rllib|sb3 WORKLOAD.json. Start it through compare.py, which keeps stock
+Usage: contenders.py harness|rllib|sb3 WORKLOAD.json. Start it through timing.py, which keeps stock
 Ray off the network. Only `harness` imports our trainer; the others are plain scripts.
 """
 
 import json
 import os
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 
-def report(trained: float, return_mean: float | None) -> None:
-    line = {"time": time.time(), "trained": trained, "return": return_mean}
+def report(trained: float, return_mean: float | None, **more: float) -> None:
+    line = {"time": time.time(), "trained": trained, "return": return_mean, **more}
     with open(os.environ["BENCHMARK_LOG"], "a") as log:
         print(json.dumps(line), file=log)
 
@@ -24,17 +23,21 @@ def gpu_count(workload: dict[str, Any]) -> int:
 
 
 def with_harness(path: Path, workload: dict[str, Any]) -> None:
+    """The harness of this environment reads the file and the overrides, whatever its version."""
     from harness import config
-    from harness.events import RunListener
+    from harness.config.settings import Evaluation
     from harness.training import run
 
-    class Reporter(RunListener):
+    class Reporter(run.RunListener):
         def on_trial_update(self, trial: Any, progress: float, result: Any) -> None:
             if result:
-                report(trial.agent_steps_trained, trial.return_mean)
+                more = {"steps": trial.env_steps, "runners": dict(result).get("live_runners", 0)}
+                report(trial.agent_steps_trained, trial.return_mean, **more)
 
-    with tempfile.TemporaryDirectory() as folder:
-        run.train(config.load(path, ["evaluation.final_episodes=0"]), Path(folder), Reporter())
+    overrides = workload["overrides"]
+    if "final_episodes" in Evaluation.model_fields:
+        overrides = ["evaluation.final_episodes=0", *overrides]
+    run.train(config.load(workload["file"], overrides), path.with_name("run"), Reporter())
 
 
 def make_env(env: dict[str, Any]) -> Any:
@@ -123,48 +126,62 @@ def rllib_config(workload: dict[str, Any]) -> Any:
 
 def with_sb3(path: Path, workload: dict[str, Any]) -> None:
     import numpy as np
+    import torch
+    from seats import Copies, Subprocesses
     from stable_baselines3 import PPO
+    from stable_baselines3.common.callbacks import BaseCallback
     from stable_baselines3.common.vec_env import VecEnv
 
-    envs = [make_env(workload["env"]) for _ in range(workload["resources"]["envs_per_runner"])]
-    agents, training = envs[0].possible_agents, workload["training"]
+    training, workers = workload["training"], workload["workers"]
+    count, threads = workload["resources"]["envs_per_runner"], torch.get_num_threads()
+    copies = Copies(workload["env"], count)
+    envs = Subprocesses(workload["env"], count, workers) if workers else copies
+    rows = copies.num_agents * (workers or 1)
+    infos: list[dict[str, Any]] = [{}] * rows
 
     class Slots(VecEnv):
         def reset(self) -> Any:
-            return np.array([row for env in envs for row in env.reset()[0].values()])
+            return envs.reset()[0]
 
         def step_async(self, actions: Any) -> None:
-            self.actions = actions.reshape(len(envs), -1)
+            self.actions = actions
 
         def step_wait(self) -> Any:
-            rows, rewards, dones = [], [], []
-            for env, actions in zip(envs, self.actions, strict=True):
-                seen, paid, over, _, _ = env.step(dict(zip(agents, actions, strict=True)))
-                rows += (env.reset()[0] if over["__all__"] else seen).values()
-                rewards += paid.values()
-                dones += [over["__all__"]] * len(agents)
-            return np.array(rows), np.array(rewards), np.array(dones), [{} for _ in dones]
+            return *envs.step(self.actions)[:3], infos
 
         def get_attr(self, *_: Any, **__: Any) -> list[None]:
             return [None] * self.num_envs
 
         close = set_attr = env_method = env_is_wrapped = get_attr
 
-    spaces = envs[0].observation_spaces[agents[0]], envs[0].action_spaces[agents[0]]
+    class ActsOnOneThread(BaseCallback):
+        """PyTorch's other threads would spin on the subprocesses' cores after each action."""
+
+        def _on_rollout_start(self) -> None:
+            torch.set_num_threads(1)
+
+        def _on_rollout_end(self) -> None:
+            torch.set_num_threads(threads)
+
+        def _on_step(self) -> bool:
+            return True
+
     model = PPO(
         "MlpPolicy",
-        Slots(len(envs) * len(agents), *spaces),
+        Slots(rows, copies.observation_space, copies.action_space),
         learning_rate=training["lr"],
         gamma=training["gamma"],
-        n_steps=training["train_batch_size"] // len(envs),
+        gae_lambda=training.get("lambda", 0.95),
+        n_steps=training["train_batch_size"] // (count * (workers or 1)),
         batch_size=training["minibatch_size"],
         n_epochs=training["num_epochs"],
         policy_kwargs={"net_arch": workload["model"]["fcnet_hiddens"]},
         device="cuda" if gpu_count(workload) else "cpu",
     )
     while True:
-        model.learn(1, reset_num_timesteps=False)
-        report(model.num_timesteps, None)
+        model.learn(1, ActsOnOneThread() if workers else None, reset_num_timesteps=False)
+        reward = float(np.mean(model.rollout_buffer.rewards))
+        report(model.num_timesteps, reward * copies.rows_per_episode)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from statistics import fmean, median
 
-from compare import ROOT, memory
+from timing import ROOT, memory
 
 SECONDS = 12
 WORKLOADS = {

@@ -1,4 +1,4 @@
-"""Trains the swarm with another library's PPO, and logs a line of JSON for each iteration.
+"""Trains a workload with another library's PPO, and logs a line of JSON for each iteration.
 
 Usage: peers.py rl-games|sample-factory WORKLOAD.json, in .venv-peers. compare.py starts it.
 """
@@ -6,7 +6,6 @@ Usage: peers.py rl-games|sample-factory WORKLOAD.json, in .venv-peers. compare.p
 import json
 import os
 import sys
-import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -15,72 +14,60 @@ import gymnasium
 import numpy as np
 import torch
 from contenders import report
+from seats import Copies
 
-# This environment has no Ray, and the swarm uses nothing of its base class.
+
+class Repeated(gymnasium.Space):
+    def __init__(self, child_space: gymnasium.Space, max_len: int) -> None:
+        super().__init__()
+        self.child_space, self.max_len = child_space, max_len
+
+
+# This environment can import neither Ray nor harness, and the workloads need little of them.
 sys.modules["ray.rllib.env.multi_agent_env"] = SimpleNamespace(MultiAgentEnv=object)
-
-from swarm import CHOICES, FEATURES, Swarm  # noqa: E402
+sys.modules["harness.envs"] = SimpleNamespace(Repeated=Repeated)
 
 WORKLOAD = json.loads(Path(sys.argv[2]).read_text())
-MODEL, TRAINING = WORKLOAD["model"], WORKLOAD["training"]
-ENVS, AGENTS = WORKLOAD["resources"]["envs_per_runner"], WORKLOAD["env"]["args"]["agents"]
-HORIZON, SEQUENCE = TRAINING["train_batch_size"] // ENVS, 20
+MODEL, TRAINING, WORKERS = WORKLOAD["model"], WORKLOAD["training"], WORKLOAD["workers"]
+ENVS = WORKLOAD["resources"]["envs_per_runner"]
+HORIZON, SEQUENCE = TRAINING["train_batch_size"] // (ENVS * (WORKERS or 1)), 20
 HAS_GPU = WORKLOAD["resources"]["gpu"] != "none"
 COMPILES = TRAINING["minibatch_size"] <= 128
 THREADS = 1 if COMPILES else len(os.sched_getaffinity(0))
 """With small minibatches, rl-games is fastest compiled and on one thread, and otherwise not."""
 
 
-class Swarms(gymnasium.Env):
-    """All the copies' agents side by side. It logs, as it sees each iteration begin."""
-
-    observation_space = gymnasium.spaces.Box(0, 1, (FEATURES,))
-    action_space = gymnasium.spaces.Discrete(CHOICES)
-    num_agents, is_multiagent = ENVS * AGENTS, True
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        self._copies = [Swarm(WORKLOAD["env"]["args"]) for _ in range(ENVS)]
-        self._steps, self._paid = 0, 0.0
-
-    def reset(self, **_: Any) -> tuple[np.ndarray, dict[str, Any]]:
-        return np.array([row for each in self._copies for row in each.reset()[0].values()]), {}
-
-    def step(self, actions: Any) -> tuple[Any, ...]:
-        if self._steps % HORIZON == 0:
-            torch.set_num_threads(THREADS)  # Both libraries set their own.
-            report(self._steps * self.num_agents, self._paid / ENVS)
-            self._paid = 0.0
-        self._steps += 1
-        rows, rewards, ends = [], [], []
-        for copy, own in zip(self._copies, np.reshape(actions, (ENVS, -1)), strict=True):
-            seen, paid, over, _, _ = copy.step(dict(zip(copy.agents, own, strict=True)))
-            rows += (copy.reset()[0] if over["__all__"] else seen).values()
-            rewards += paid.values()
-            ends.append(over["__all__"])
-        self._paid += sum(rewards)
-        ended = np.repeat(ends, AGENTS)
-        return np.array(rows), np.array(rewards, np.float32), ended, np.zeros_like(ended), {}
-
-
 def with_rl_games(folder: str) -> None:
     from rl_games.common import env_configurations, vecenv
     from rl_games.torch_runner import Runner
 
+    copies = Copies(WORKLOAD["env"], ENVS)
+
     class Vector(vecenv.IVecEnv):
-        swarms = Swarms()
+        """It logs, as it sees each iteration begin."""
+
+        steps, paid = 0, 0.0
 
         def reset(self) -> np.ndarray:
-            return self.swarms.reset()[0]
+            return copies.reset()[0]
 
         def step(self, actions: np.ndarray) -> tuple[Any, ...]:
-            return *self.swarms.step(actions)[:3], {}
+            if self.steps % HORIZON == 0:
+                torch.set_num_threads(THREADS)  # The library sets its own.
+                report(
+                    self.steps * copies.num_agents, self.paid / HORIZON * copies.rows_per_episode
+                )
+                self.paid = 0.0
+            rows, rewards, ended, *_ = copies.step(actions)
+            self.steps, self.paid = self.steps + 1, self.paid + float(rewards.mean())
+            return rows, rewards, ended, {}
 
         def get_number_of_agents(self) -> int:
-            return AGENTS
+            return copies.seats
 
         def get_env_info(self) -> dict[str, Any]:
-            spaces = {key: getattr(Swarms, key) for key in ("observation_space", "action_space")}
-            return spaces | {"agents": AGENTS}
+            spaces = {key: getattr(copies, key) for key in ("observation_space", "action_space")}
+            return spaces | {"agents": copies.seats}
 
     vecenv.register("swarm", lambda *_, **__: Vector())
     env_configurations.register("swarm", {"vecenv_type": "swarm"})
@@ -127,24 +114,38 @@ def with_rl_games(folder: str) -> None:
     runner.run({"train": True})
 
 
+def make_split(_: str, cfg: Any, env_config: Any, render_mode: None = None) -> Copies:
+    """All the copies that a worker of Sample Factory steps at once, as one environment."""
+    seed = env_config.env_id if env_config else 0
+    copies = Copies(WORKLOAD["env"], ENVS // cfg.worker_num_splits, seed)
+    if isinstance(copies.action_space, gymnasium.spaces.MultiDiscrete):  # It knows only Tuple.
+        parts = map(gymnasium.spaces.Discrete, copies.action_space.nvec)
+        copies.action_space = gymnasium.spaces.Tuple(parts)
+    return copies
+
+
 def with_sample_factory(folder: str) -> None:
+    from sample_factory.algo.utils.misc import LEARNER_ENV_STEPS
     from sample_factory.cfg.arguments import parse_full_cfg, parse_sf_args
     from sample_factory.envs.env_utils import register_env
-    from sample_factory.train import run_rl
+    from sample_factory.train import make_runner
 
-    register_env("swarm", Swarms)
+    register_env("workload", make_split)
     is_recurrent, size = bool(MODEL.get("rnn")), TRAINING["minibatch_size"]
+    one, splits = Copies(WORKLOAD["env"], 1), WORKLOAD.get("splits", 1)
     options = {
-        "env": "swarm",
+        "env": "workload",
         "train_dir": folder,
         "device": "gpu" if HAS_GPU else "cpu",
-        # On few cores, one process with one batch of all agents is its fastest way.
-        "serial_mode": True,
-        "async_rl": False,
+        "serial_mode": not WORKERS,
+        "async_rl": WORKLOAD.get("is_async", False),
+        # Without it, Python handles each agent's row by itself.
         "batched_sampling": True,
-        **dict.fromkeys(("num_workers", "num_envs_per_worker", "worker_num_splits"), 1),
+        "num_workers": WORKERS or 1,
+        **dict.fromkeys(("num_envs_per_worker", "worker_num_splits"), splits),
+        "set_workers_cpu_affinity": WORKLOAD.get("is_pinned", False),
+        "decorrelate_envs_on_one_worker": False,
         **dict.fromkeys(("normalize_input", "normalize_returns"), False),
-        **dict.fromkeys(("set_workers_cpu_affinity", "decorrelate_envs_on_one_worker"), False),
         "use_rnn": is_recurrent,
         "rnn_type": "lstm",
         "rnn_size": MODEL.get("lstm_cell_size", 1),
@@ -154,16 +155,30 @@ def with_sample_factory(folder: str) -> None:
         "rollout": HORIZON,
         "batch_size": size,
         "num_epochs": TRAINING["num_epochs"],
-        "num_batches_per_epoch": HORIZON * ENVS * AGENTS // size,
+        "num_batches_per_epoch": TRAINING["train_batch_size"] * one.seats // size,
         "learning_rate": TRAINING["lr"],
         "gamma": TRAINING["gamma"],
-        "ppo_clip_ratio": 0.3,
+        "gae_lambda": TRAINING.get("lambda", 0.95),
+        "ppo_clip_ratio": TRAINING.get("clip_param", 0.3),
     }
     flags = [f"--{name}={value}" for name, value in options.items()]
     flags += ["--encoder_mlp_layers", *map(str, MODEL["fcnet_hiddens"])]
-    run_rl(parse_full_cfg(parse_sf_args(flags)[0], flags))
+    _, runner = make_runner(parse_full_cfg(parse_sf_args(flags)[0], flags))
+
+    def on_trained(_: Any, message: dict[str, Any], policy: int) -> None:
+        if not WORKERS:
+            torch.set_num_threads(THREADS)  # The library sets its own.
+        returns = runner.policy_avg_stats.get("reward", [[]])[policy]
+        # An agent that leaves ends its seat's episode, so take the reward of a step.
+        lengths = runner.policy_avg_stats.get("len", [[]])[policy]
+        mean = float(sum(returns) / sum(lengths)) * one.rows_per_episode if returns else None
+        report(message[LEARNER_ENV_STEPS], mean)
+
+    runner.register_policy_msg_handler(LEARNER_ENV_STEPS, on_trained)
+    runner.init()
+    runner.run()
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        {"rl-games": with_rl_games, "sample-factory": with_sample_factory}[sys.argv[1]](scratch)
+    trainers = {"rl-games": with_rl_games, "sample-factory": with_sample_factory}
+    trainers[sys.argv[1]](str(Path(sys.argv[2]).with_name("run")))
