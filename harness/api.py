@@ -80,6 +80,7 @@ def doctor(*, framework: str | None = None, native: bool = False) -> dict[str, A
 
 @contained
 @playing()
+@environ.updated(environ.ONE_THREAD)
 def evaluate(
     run: StrPath,
     *,
@@ -123,6 +124,7 @@ def evaluate(
 
 @contained
 @playing()
+@environ.updated(environ.ONE_THREAD)
 def tournament(
     *players: StrPath,
     episodes: int = 50,

@@ -4,6 +4,9 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+"""For workers of which each core has one. Libraries read these as they are imported."""
+
 
 @contextmanager
 def updated(values: Mapping[str, str]) -> Iterator[None]:

@@ -133,6 +133,15 @@ def remember_file(path: str) -> None:
             remember(value)
 
 
+def remembered() -> set[str]:
+    """For another process to `adopt`."""
+    return set(_known)
+
+
+def adopt(secrets: set[str]) -> None:
+    _known.update(secrets)
+
+
 def known() -> list[str]:
     """Those that were remembered and those in the environment, the longest first."""
     found = set(_known)

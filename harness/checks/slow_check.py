@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import mmap
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ from harness.errors import is_our_code, is_user_code
 
 REPEAT_SECONDS = 30.0
 """Seconds before the first message, and between its repeats."""
-_WAITS = {"isolated", "judge"}
+_WAITS = {"isolated", "judge", "_wait_for_workers"}
 """Our functions that wait for another process, which reports for itself."""
 
 
@@ -48,9 +49,14 @@ def report_if_slow(say: Callable[[str], object], doing: str = "checking") -> Ite
 
 @contextlib.contextmanager
 def playing() -> Iterator[None]:
-    """For a command that plays the environment in its own process."""
-    with (
-        environ.restored(),
-        report_if_slow(logging.getLogger("harness.inference").warning, "playing"),
-    ):
+    """For a command that plays the environment, in its own process or in forks."""
+    said_at = memoryview(mmap.mmap(-1, 8)).cast("d")
+
+    def say(text: str) -> None:
+        """Of the workers that are slow at the same time, one speaks."""
+        if time.monotonic() - said_at[0] > REPEAT_SECONDS / 2:
+            said_at[0] = time.monotonic()
+            logging.getLogger("harness.inference").warning(text)
+
+    with environ.restored(), report_if_slow(say, "playing"):
         yield

@@ -10,6 +10,7 @@ from typing import Any
 from typer import Argument, Option
 
 import harness
+from harness import environ
 from harness.checks.slow_check import playing
 from harness.cli import score_tables
 from harness.cli.tables import show_final
@@ -90,9 +91,9 @@ def evaluate(
         options: dict[str, Any] = {"episodes": episodes, "seed": seed, "explore": explore}
         options.update(trial=trial, iteration=iteration, overrides=overrides)
         if grid:
-            from harness.inference.grid import evaluate_grid
+            with playing(), environ.updated(environ.ONE_THREAD):
+                from harness.inference.grid import evaluate_grid
 
-            with playing():
                 score_tables.show_grid(terminal.out, scores := evaluate_grid(run, grid, **options))
         else:
             scores = harness.evaluate(run, **options, video=video, against=against, sides=sides)

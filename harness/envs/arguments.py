@@ -8,6 +8,7 @@ import copy
 import inspect
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from inspect import Parameter
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
@@ -27,15 +28,23 @@ _forms: WeakKeyDictionary[type, dict[frozenset[str], _Form]] = WeakKeyDictionary
 class EnvConfig(dict[str, Any]):
     """The config dict, with the attributes of RLlib's EnvContext. It tracks which keys are read."""
 
+    has_given_index = False
+    """Whether any environment in this process has read its `worker_index`."""
+
     def __init__(self, args: dict[str, Any], runner: int = 0, index: int = 0, runners: int = 0):
         super().__init__(sources.arguments(args))
-        self.worker_index, self.vector_index, self.num_workers = runner, index, runners
+        self._runner, self.vector_index, self.num_workers = runner, index, runners
         self.remote = self.recreated_worker = False
         self.unread = set(args)
         self.copied: set[str] = set()
         """The keys that were taken with all the others, so that their use cannot be seen."""
         self.taken: set[str] = set()
         """The keys whose values it has given, in whatever way."""
+
+    @cached_property
+    def worker_index(self) -> int:
+        EnvConfig.has_given_index = True
+        return self._runner
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "EnvConfig":
         twin = self.__copy__()

@@ -1,8 +1,9 @@
 """Puts a baseline in the place of the trainable policies, and compares the two."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -83,14 +84,20 @@ def play(
     host: LoadedPolicies,
     baseline: Baseline | None,
     opponents: Sequence[LoadedPolicies],
-    seeds: Sequence[int],
+    chunks: Iterable[Sequence[int]],
     **options: Any,
 ) -> Iterator[Episode]:
-    """The host's episodes, or a baseline's in its place. With opponents, its games against them."""
+    """The host's episodes, or a baseline's in its place. With opponents, its games against them.
+
+    One copy of the environment plays all the chunks of seeds, but games need new ones for each.
+    """
     if opponents:
         player = next(iter(baseline.values())) if baseline else host
-        return Referee(host, (), seeds).against_all(player, opponents, **options)
-    return play_episodes(_seated(host, baseline) if baseline else host, seeds, **options)
+        referee = Referee(host, ())
+        games = (referee.against_all(player, opponents, seeds, **options) for seeds in chunks)
+        return chain.from_iterable(games)
+    together = _seated(host, baseline) if baseline else host
+    return play_episodes(together, chain.from_iterable(chunks), **options)
 
 
 def check(experiment: Experiment, layout: EnvLayout, variant: EnvVariant) -> None:

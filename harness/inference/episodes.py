@@ -82,14 +82,21 @@ def play_episodes(
 
 
 def play_briefly(
-    player: LoadedPolicies, seeds: Iterable[int], steps: int, recorder: VideoRecorder | None = None
+    player: LoadedPolicies,
+    seeds: Iterable[int],
+    steps: int,
+    recorder: VideoRecorder | None = None,
+    *,
+    after: int | None = None,
+    on_step: OnStep = lambda *_: None,
 ) -> None:
     """Stop once the players have acted so many times, even in the middle of an episode."""
     taken = itertools.count(1)
 
-    def count(*_: object) -> None:
+    def count(seen: dict[str, TimeSteps], actions: dict[str, Actions]) -> None:
+        on_step(seen, actions)
         if next(taken) >= steps:
             raise StopPlaying
 
     with suppress(StopPlaying):
-        list(play_episodes(player, seeds, recorder=recorder, on_step=count))
+        list(play_episodes(player, seeds, after=after, recorder=recorder, on_step=count))

@@ -2,31 +2,27 @@
 
 import itertools
 import json
-import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 
-from harness import backends
 from harness.config.document import Override, is_within, paths_of
 from harness.config.yaml_io import parse
 from harness.errors import ConfigError
 from harness.inference import evaluation, loading
 from harness.inference.evaluation import Options
+from harness.inference.evaluators import Evaluators
 from harness.inference.final.later import judge_if_due
 from harness.inference.games.players import Entry
-from harness.processes import isolated
-from harness.runs.reader import Location, open_checkpoint
+from harness.inference.loading import LoadedPolicies
+from harness.runs.reader import Location
 
 MAX_VARIANTS = 1000
 Variant = tuple[str, ...]
 """A `path=value` for each path of the grid."""
-T = TypeVar("T")
-_log = logging.getLogger(__name__)
 
 
 def evaluate_grid(
@@ -40,37 +36,28 @@ def evaluate_grid(
             "--grid evaluation.explore would be ignored: --explore or --greedy overrules it."
         )
     entry = Entry.of_run(location, trial, iteration)
-    notes = _apart(partial(judge_if_due, entry.location, entry.iteration, options.overrides))
-    # The checkpoint is chosen once: a run that is still training may get a better one meanwhile.
-    run, trial, stored = open_checkpoint(entry.location, trial, entry.iteration)
-    chosen = Entry(entry.name, str(run.path), trial, stored.iteration)
-
-    def on(variant: Variant, work: Callable[[Entry, Options], T]) -> T:
-        own = replace(options, overrides=[*options.overrides, *variant])
-        try:
-            return _apart(partial(work, chosen, own))
-        except ConfigError as error:
-            raise type(error)(f"With --grid {' '.join(variant)}: {error}") from error.__cause__
-
-    by_conditions: dict[str, Variant] = {}
-    for variant in variants:
-        twin = by_conditions.setdefault(on(variant, _conditions), variant)
-        if differing := paths_of(each for each in variant if each not in twin):
-            raise ConfigError(
-                f"--grid {differing[0]} would be ignored: two of its values give the same "
-                "evaluation. An env.args on the command line overrules evaluation.args, and both "
-                "overrule env.randomize."
+    notes = judge_if_due(entry.location, entry.iteration, options.overrides)
+    chosen, run = entry.pinned()
+    named = [" ".join(variant) for variant in variants]
+    each_options = [replace(options, overrides=[*options.overrides, *each]) for each in variants]
+    prefixes = [f"With --grid {name}: " for name in named]
+    with Evaluators(run, chosen.trial, options.overrides) as workers:
+        ready = evaluation.prepared(workers, chosen, list(zip(each_options, prefixes, strict=True)))
+        _refuse_twins(variants, [each.trained for each in ready])
+        ready = [
+            each._replace(note=f"Variant {number} of {len(named)}: {name}")
+            for number, (each, name) in enumerate(zip(ready, named, strict=True), 1)
+        ]
+        results = [
+            {"values": values_of(variant), **scores, "run": entry.location}
+            for variant, scores in zip(
+                variants, evaluation.play_all(workers, ready)[0], strict=True
             )
-    results = []
-    for number, variant in enumerate(variants, 1):
-        _log.info("Variant %d of %d: %s", number, len(variants), " ".join(variant))
-        scores = on(variant, evaluation.evaluate)
-        results.append({"values": values_of(variant), **scores, "run": entry.location})
-    notes += run.warnings + [
-        text
-        if all(text in each["warnings"] for each in results)
-        else f"With {' '.join(variant)}: {text}"
-        for variant, scores in zip(variants, results, strict=True)
+        ]
+    notes += run.warnings + workers.warnings
+    notes += [
+        text if all(text in each["warnings"] for each in results) else f"With {name}: {text}"
+        for name, scores in zip(named, results, strict=True)
         for text in scores["warnings"]
     ]
     shared = ("run", "trial", "iteration", "checkpoint", "episodes", "seed")
@@ -78,17 +65,19 @@ def evaluate_grid(
     return {key: results[0][key] for key in shared} | found
 
 
-def _apart(work: Callable[[], T]) -> T:
-    """In a fork, so that a simulator's globals do not carry one variant into the next."""
-    return isolated(work) if backends.can_fork() else work()
-
-
-def _conditions(run: Entry, options: Options) -> str:
-    """Fit the checkpoint to a variant, and return all that its evaluation would depend on."""
-    with run.playable(options.seed, options.overrides) as trained:
+def _refuse_twins(variants: Sequence[Variant], loaded: Sequence[LoadedPolicies]) -> None:
+    by_conditions: dict[str, Variant] = {}
+    for variant, trained in zip(variants, loaded, strict=True):
         experiment = trained.experiment
         task = loading.task_of(experiment, trained.variant)
-        return repr((task, loading.models_of(experiment), experiment.evaluation.explore))
+        conditions = repr((task, loading.models_of(experiment), experiment.evaluation.explore))
+        twin = by_conditions.setdefault(conditions, variant)
+        if differing := paths_of(each for each in variant if each not in twin):
+            raise ConfigError(
+                f"--grid {differing[0]} would be ignored: two of its values give the same "
+                "evaluation. An env.args on the command line overrules evaluation.args, and both "
+                "overrule env.randomize."
+            )
 
 
 def variants_of(options: Sequence[str], overrides: Sequence[str]) -> list[Variant]:
@@ -116,7 +105,7 @@ def _read(option: str) -> tuple[str, list[str]]:
     if not path or not listed:
         raise ConfigError(f"{origin}: write it as path=a,b,c, such as env.args.size=8,16,32.")
     evaluation.check_changeable(path, origin)
-    if path.startswith(evaluation.STORED_IN_THE_RUN):
+    if path.startswith((*evaluation.STORED_IN_THE_RUN, "resources")):
         raise ConfigError(f"--grid {path} cannot vary. Give it with --set.")
     if not (texts := _split(f"[{listed}]")):
         raise ConfigError(

@@ -94,7 +94,13 @@ class LoadedPolicies:
                 for name, each in self.layout.policies.items()
             }
 
-        return replace(self, make_actors=make_actors)
+        return replace(
+            self, make_actors=make_actors, rngs=self.rngs | dict.fromkeys(self.learners, rng)
+        )
+
+    def detached(self) -> "LoadedPolicies":
+        """Without the networks and scripts, for a process that runs no user code."""
+        return replace(self, make_actors=dict, models={}, scripts={})
 
     def normalizers(self) -> dict[str, Normalizer]:
         normalizers = {}
@@ -113,6 +119,7 @@ def load(
     overrides: Sequence[str] = (),
     with_env: ExitStack | None = None,
     is_lazy: bool = False,
+    known: EnvLayout | None = None,
 ) -> LoadedPolicies:
     """Load a checkpoint's policies.
 
@@ -139,7 +146,7 @@ def load(
         with backends.variables(experiment.framework), ExitStack() as briefly:
             files = sources.in_use(experiment, run.path, overrides)
             warnings += (with_env or briefly).enter_context(files)
-            layout = probed(experiment, variant, snapshot, warnings)
+            layout = known or probed(experiment, variant, snapshot, warnings)
             # The run's own settings were accepted, and a later refusal does not apply to them.
             if layout.refusals and overrides and not experiment.env.is_lenient:
                 raise ConfigError("\n".join(layout.refusals))
@@ -158,19 +165,23 @@ def playable(
     iteration: int | None,
     seed: int,
     overrides: Sequence[str] = (),
+    layout: EnvLayout | None = None,
+    worker: tuple[int, int] = (0, 0),
 ) -> Iterator[LoadedPolicies]:
-    """A checkpoint's policies, built lazily, whose environment can be played within the block."""
+    """A checkpoint's policies, built lazily, whose environment can be played within the block.
+
+    A `layout` that is known already spares the probe.
+    """
     with ExitStack() as stack:
         stack.callback(usercode.forget_all_but, ())  # The caller's modules may have the same names.
-        loaded = load(
-            location, trial, iteration, seed, overrides=overrides, with_env=stack, is_lazy=True
-        )
+        lazily = partial(load, location, trial, iteration, seed, is_lazy=True)
+        loaded = lazily(overrides=overrides, with_env=stack, known=layout)
         if loaded.experiment.env.is_external:
             raise ConfigError(
                 "The run's environment is external. Score it from a client of `harness serve`, or "
                 "name one in Python: --set env.source=FILE.py:NAME"
             )
-        yield loaded
+        yield replace(loaded, worker=worker)
 
 
 def probed(

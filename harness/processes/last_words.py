@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import dropwhile, takewhile
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from harness.errors import is_our_code, is_user_code, last_output, user_frames
 
@@ -78,7 +78,11 @@ def flush_files() -> None:
     """
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, _FILE)}
-    for file in (*(each for each in objects if type(each) in kinds), sys.stdout, sys.stderr):
+    flush_streams(*(each for each in objects if type(each) in kinds))
+
+
+def flush_streams(*others: Any) -> None:
+    for file in (*others, sys.stdout, sys.stderr):
         with suppress(Exception):  # It may be closed, or of any class.
             if file.writable():
                 file.flush()

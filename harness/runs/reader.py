@@ -69,6 +69,10 @@ class StoredRun:
         """The stored settings, without those that belong to the machine that it ran on."""
         return _document(self.path)
 
+    @property
+    def concurrent_trials(self) -> int:
+        return int(self.plan.get("plan", {}).get("concurrent_trials") or 1)
+
     def study(self) -> Study:
         study = expand(self.document().without([("resources",)]))
         _check_agreement(self.summary, study, self.path / SUMMARY)

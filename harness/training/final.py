@@ -5,13 +5,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from harness.checks.prepare import Prepared
-from harness.hardware.inventory import Machine
 from harness.inference.final import judge
+from harness.inference.workers.count import WORKERS_ON_A_GPU
 from harness.plan.trial import TrialSpec
+from harness.runs.reader import StoredRun
 from harness.signals import Signals
 from harness.training.tune.recorder import RunRecorder
-
-_WORKERS_ON_A_GPU = 2
 
 
 @contextmanager
@@ -32,15 +31,14 @@ def evaluate(own: judge.Judge, prepared: Prepared, recorder: RunRecorder, signal
     specs = {
         state.name: recorder.replanner.spec_for(recorder.current_trial(state)) for state in saved
     }
-    cores = min(plan.num_cpus, Machine().cores())  # On a cluster, only this machine's.
-    if any(map(_is_on_gpu, specs.values())):
-        cores = min(cores, _WORKERS_ON_A_GPU)
     is_cold = not any(state.timings for state in saved)
     request = judge.request_for(
-        recorder.run.path, summary, experiment, cores, plan.concurrent_trials, is_cold=is_cold
+        StoredRun.open(recorder.run.path), summary, experiment, is_cold=is_cold
     )
+    cores = WORKERS_ON_A_GPU if any(map(_is_on_gpu, specs.values())) else plan.num_cpus
     request = replace(
         request,
+        workers=min(request.workers, plan.num_cpus, cores),
         layouts={name: spec.layout for name, spec in specs.items()},
         warms_up=any(spec.paths.runners_need_framework for spec in specs.values()),
     )

@@ -9,20 +9,22 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Self
 
 from harness import backends, invocation
 from harness.config import Experiment
 from harness.diagnosis.returns import below_baseline
+from harness.environ import ONE_THREAD
 from harness.errors import TrialError
 from harness.estimates import MIN_IDENTICAL
 from harness.inference.final.rounds import FAILED, Outcome, Request
-from harness.inference.workers import HUNG
+from harness.inference.workers.count import most_workers
+from harness.inference.workers.process import HUNG
 from harness.processes import keeper, last_words
 from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
 from harness.runs.files import sources
+from harness.runs.reader import StoredRun
 from harness.runs.summary import Summary
 
 SHARE_OF_TRAINING, MIN_SECONDS = 0.1, 5.0
@@ -30,7 +32,6 @@ MIN_PATIENCE, MAX_PATIENCE = 60.0, 1800.0
 """A step counts as hung after twice the longest trial's time, but within these limits."""
 _TIME_TO_START, _TIME_TO_STORE = 5.0, 0.25
 _VARIABLES = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "PYTHONHASHSEED": "0"}
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 def is_wanted(experiment: Experiment) -> bool:
@@ -47,20 +48,18 @@ def time_allowed(summary: Summary, concurrent_trials: int) -> float:
 
 
 def request_for(
-    run: Path, summary: Summary, experiment: Experiment, cores: int, at_once: int, *, is_cold: bool
+    run: StoredRun, summary: Summary, experiment: Experiment, *, is_cold: bool
 ) -> Request:
     """`is_cold` if the process was not started during training, and has its imports to do."""
-    # A user who has set the runners may have a simulator of which only so many can run.
-    if isinstance(runners := experiment.resources.env_runners, int):
-        cores = max(1, min(cores, at_once * max(1, runners)))
-    seconds = time_allowed(summary, at_once) + (_TIME_TO_START if is_cold else 0)
+    seconds = time_allowed(summary, run.concurrent_trials) + (_TIME_TO_START if is_cold else 0)
     number = experiment.evaluation.final_episodes
     least, episodes = MIN_IDENTICAL if is_cold else 0, None if number == "auto" else number
     longest = max((trial.seconds for trial in summary.trials), default=0.0)
     patience = max(MIN_PATIENCE, min(MAX_PATIENCE, 2 * longest))
     patience = experiment.rllib.env_runners.sample_timeout_s or patience
-    deadline, inputs = time.monotonic() + seconds, sources.inputs(experiment, run)
-    return Request(run, cores, deadline, least, episodes, patience, inputs=inputs)
+    deadline, inputs = time.monotonic() + seconds, sources.inputs(experiment, run.path)
+    workers = most_workers(run, experiment)
+    return Request(run.path, workers, deadline, least, episodes, patience, inputs=inputs)
 
 
 def raise_if_crashed(summary: Summary) -> None:
@@ -79,7 +78,7 @@ class Judge:
     ) -> None:
         self._connection, theirs = multiprocessing.Pipe()
         variables = (
-            _VARIABLES | os.environ | _ONE_THREAD | backends.ENVIRONMENT[experiment.framework]
+            _VARIABLES | os.environ | ONE_THREAD | backends.ENVIRONMENT[experiment.framework]
         )
         variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         variables |= {} if sees_gpu else {"CUDA_VISIBLE_DEVICES": ""}

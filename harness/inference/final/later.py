@@ -9,13 +9,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from harness import backends, environ
+from harness import backends, environ, processes
 from harness.config import Study
 from harness.config.document import paths_of
 from harness.config.loading import expand
 from harness.config.yaml_io import read_file
 from harness.errors import ConfigError
-from harness.hardware.inventory import Machine
 from harness.inference import baselines, loading
 from harness.inference.evaluation import STORED_IN_THE_RUN
 from harness.inference.final import judge
@@ -26,6 +25,8 @@ from harness.runs.reader import Location, StoredRun, refuse_other_framework, run
 from harness.runs.s3.mirror import is_address
 
 _SECONDS_BETWEEN_LINES = 5
+_MEANS = ("framework", "resources.env_runners")
+"""These change how the episodes are played, and not which."""
 _log = logging.getLogger(__name__)
 
 
@@ -37,13 +38,13 @@ def judge_if_due(location: Location, iteration: int | None, overrides: Sequence[
         return []
     run = StoredRun.open(folder)
     before, document = run.study(), run.document().without([("resources",)])
-    frameworks = [each for each in overrides if paths_of([each]) == ["framework"]]
-    study = expand(document, asked + frameworks)
+    means = [each for each in overrides if paths_of([each])[0] in _MEANS]
+    study = expand(document, asked + means)
     refuse_other_framework(before.experiment, study.experiment)
     has_checkpoints = any(run.path.glob("tune/*/checkpoint_*"))
     is_new = study.experiment.baselines != before.experiment.baselines
     has_number = "evaluation.final_episodes" in study.document.overridden
-    others = [each for each in overrides if each not in asked + frameworks]
+    others = [each for each in overrides if each not in asked + means]
     if has_number and others:
         raise ConfigError(
             f"The final evaluation would ignore --set {others[0]}, as it has the run's settings. "
@@ -65,7 +66,9 @@ def judge_if_due(location: Location, iteration: int | None, overrides: Sequence[
             return [f"No final evaluation is stored in the run. {error}"]
         run = StoredRun.open(folder)  # Read it again, now that we hold the lock.
         try:
-            if is_new:
+            if is_new and backends.can_fork():  # The workers' parent must run no user code.
+                processes.isolated(_add_baselines, run, study, asked)
+            elif is_new:
                 _add_baselines(run, study, asked)
             return _judge(run, study, is_again=has_number) if is_due else []
         except OSError as error:
@@ -107,17 +110,12 @@ def _judge(run: StoredRun, study: Study, *, is_again: bool) -> list[str]:
 
     finals = [trial.final for trial in summary.trials if trial.checkpoint or trial.final]
     earlier = finals[0] if finals and all(finals) and not is_again else None
-    at_once = run.plan.get("plan", {}).get("concurrent_trials") or 1
-    runners = (run.document().data.get("resources") or {}).get("env_runners", "auto")
-    resources = experiment.resources.model_copy(update={"env_runners": runners})
-    experiment = experiment.model_copy(update={"resources": resources})
-    cores = Machine().cores()
     with (
         sources.in_use(study.trials[0].experiment, run.path),
         blanking_logs(lambda: run.directory),
         judge.Judge(experiment, run.directory, preloads=False) as own,
     ):
-        request = judge.request_for(run.path, summary, experiment, cores, at_once, is_cold=True)
+        request = judge.request_for(run, summary, experiment, is_cold=True)
         if earlier:
             request = replace(request, episodes=earlier.episodes, keeps_picks=True)
         own.judge(request, summary, show)

@@ -2,9 +2,8 @@
 
 import math
 import time
-import uuid
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +22,9 @@ from harness.inference.games.matches import as_episode_set
 from harness.inference.games.players import fixed_opponents
 from harness.inference.loading import LoadedPolicies
 from harness.inference.networks import Networks
-from harness.inference.workers import Died, Task, Workers
+from harness.inference.workers.count import WorkerCount
+from harness.inference.workers.scheduler import Workers
+from harness.inference.workers.tasks import SeedQueue, Task
 from harness.runs import checkpoint
 from harness.runs.trial_directory import CheckpointInfo
 
@@ -65,6 +66,10 @@ class Player(NamedTuple):
     def name(self) -> str:
         return f"the baseline {self.baseline}" if self.baseline else self.trial.id
 
+    @property
+    def plays_games(self) -> bool:
+        return bool(self.rivals or self.meets_fixed)
+
 
 Played = dict[Player, EpisodeSet]
 _Tried = dict[Player, list[Episode | str]]
@@ -84,8 +89,9 @@ class Round(NamedTuple):
 
 class Pool:
     def __init__(self, workers: int, patience: float, show: Callable[[str, float], None]) -> None:
-        self._count, self._show = workers, show
-        self._workers = Workers(_Worker, workers, patience)
+        self._count, self._show = WorkerCount(workers), show
+        self._workers = Workers(_Worker, self._count, patience)
+        self.note_memory = self._count.note_memory
         self._stepwise_infos: set[str] = set()
         self.failures: dict[Player, str] = {}
         self.left_out = Counter[str]()
@@ -97,7 +103,7 @@ class Pool:
         return self._run(tasks, math.inf, "trying the environment")
 
     def warm_up(self, player: Player, deadline: float) -> None:
-        tasks = [_task(_Worker.warm_up, player) for _ in range(self._count)]
+        tasks = [_task(_Worker.warm_up, player) for _ in range(self._count.now)]
         self._run(tasks, deadline, "building the networks")
 
     def play(
@@ -122,12 +128,12 @@ class Pool:
                 affordable = _SHARE_OF_TIME_LEFT * (plan.deadline - began) / pace
                 end = int(min(start + affordable, _GROWTH * done))
             else:
-                end = math.ceil(self._count / len(tried)) if can_split else 1
+                end = math.ceil(self._count.now / len(tried)) if can_split else 1
             if done < plan.least:
                 end = min(plan.least, max(end, _GROWTH * done))
             if (end := min(end, len(plan.seeds))) <= done:
                 break
-            parts = self._count // math.gcd(self._count, len(tried)) if can_split else 1
+            parts = self._count.now // math.gcd(self._count.now, len(tried))
             if not self._add_block(plan, tried, range(start, end), parts, () if done else optional):
                 break
             done, pace = end, (time.monotonic() - began) / (end - start)
@@ -149,23 +155,28 @@ class Pool:
         deadline = math.inf if numbers.stop <= plan.least else plan.deadline
         joining_ends = (plan.deadline + 2 * time.monotonic()) / 3
         deadlines = {each: joining_ends if each in optional else deadline for each in tried}
-        size, seeds = math.ceil(len(numbers) / parts), plan.seeds[: numbers.stop]
-        shares = [(seeds[first : first + size], plan.after + first) for first in numbers[::size]]
-        tasks = [_task(_Worker.play, p, *share, deadlines[p]) for p in tried for share in shares]
+        seeds, after = plan.seeds[numbers.start : numbers.stop], plan.after + numbers.start
+        tasks = [
+            _task(
+                _Worker.play,
+                p,
+                after,
+                deadlines[p],
+                seeds=seeds,
+                parts=parts if p.plays_games else None,
+            )
+            for p in tried
+        ]
         text, progress = f"{plan.title}, episode {numbers.stop:,}", numbers.stop / len(plan.seeds)
-        results = iter(self._run(tasks, max(deadlines.values()), text, progress))
+        results = self._run(tasks, max(deadlines.values()), text, progress)
         late, block = [], {}
-        for player, earlier in tried.items():
-            own: list[Any] = [
-                [result] * len(share) if isinstance(result := next(results), Died) else result
-                for share, _ in shares
-            ]
-            if failure := next((each for each in own if isinstance(each, str)), None):
-                self.failures[player] = failure
-            elif None in own:
+        for (player, earlier), own in zip(tried.items(), results, strict=True):
+            if isinstance(own, str):
+                self.failures[player] = own
+            elif own is None:
                 late.append(player)
             else:
-                block[player] = earlier[: numbers.start] + [each for part in own for each in part]
+                block[player] = earlier[: numbers.start] + own
         if any(player not in optional for player in late):
             return False
         tried.clear()
@@ -189,15 +200,19 @@ class Pool:
             sound: Any = [each for number, each in enumerate(own) if number not in failed]
             found = EpisodeSet.of(sound, player.trial.experiment, player.trial.layout.all_policies)
             found = replace(found, stepwise_infos=stepwise)
-            sets[player] = as_episode_set(sound) if player.rivals or player.meets_fixed else found
+            sets[player] = as_episode_set(sound) if player.plays_games else found
         return sets
 
 
-def _task(method: Callable[..., Any], player: Player, *arguments: Any) -> Task:
-    trial = player.trial
-    # Where the process keeps a series of episodes, each task needs a process of its own.
-    settings = uuid.uuid4().hex if trial.layout.has_series_in_process else trial.networks
-    return Task(player.name, settings, method, (player, *arguments), bool(player.baseline))
+def _task(
+    method: Callable[..., Any],
+    player: Player,
+    *arguments: Any,
+    seeds: Sequence[int] = (),
+    parts: int | None = None,
+) -> Task:
+    task = Task(player.name, player.trial.networks, method, (player, *arguments), seeds)
+    return replace(task, may_hang=bool(player.baseline)).fitted(player.trial.layout, parts)
 
 
 class _Worker:
@@ -220,7 +235,7 @@ class _Worker:
             play_briefly(self._load(player), [0], 1)
 
     def play(
-        self, player: Player, seeds: Sequence[int], after: int, deadline: float
+        self, player: Player, after: int, deadline: float, queue: SeedQueue
     ) -> list[Episode | str] | str | None:
         """Each episode or why it failed. Or why the player is out, or None if time ran out."""
         found: list[Episode | str] = []
@@ -232,12 +247,12 @@ class _Worker:
             if (steps := steps + 1) > limit or time.monotonic() > deadline:
                 raise StopPlaying
 
-        while len(found) < len(seeds):  # After a fault, a new copy plays the rest.
+        while queue.has_more_than(len(found)):  # After a fault, a new copy plays the rest.
             try:
                 check()
                 with usercode.user_code_errors(RAISED):
                     limit = _step_limit(player, host := self._load(player))
-                    rest, before = seeds[len(found) :], after + len(found)
+                    rest, before = queue.chunks(len(found)), after + len(found)
                     for episode in self._episodes(player, host, rest, after=before, on_step=check):
                         found.append(episode)
                         steps = 0
@@ -249,13 +264,17 @@ class _Worker:
         return found
 
     def _episodes(
-        self, player: Player, host: LoadedPolicies, seeds: Sequence[int], **options: Any
+        self,
+        player: Player,
+        host: LoadedPolicies,
+        chunks: Iterable[Sequence[int]],
+        **options: Any,
     ) -> Iterator[Episode]:
         if (name := player.baseline) and name not in self._baselines:
             self._baselines[name] = baselines.load(host, name)
         opponents = fixed_opponents(host) if player.meets_fixed else []
         opponents += [self._load(each, is_rival=True) for each in player.rivals]
-        return baselines.play(host, self._baselines.get(name), opponents, seeds, **options)
+        return baselines.play(host, self._baselines.get(name), opponents, chunks, **options)
 
     def _load(self, player: Player, *, is_rival: bool = False) -> LoadedPolicies:
         """Rivals share networks. Each one's weights are put in as its match begins."""

@@ -99,6 +99,7 @@ class Rounds:
                 del self.stored[trial]
             else:
                 trial.layout = layout
+                self.pool.note_memory(layout.process_bytes)
         if self.request.warms_up and self.stored:  # Or tracing would count as an episode's time.
             trial, (first, *_) = next(iter(self.stored.items()))
             self.pool.warm_up(Player(trial, first), self.request.deadline)

@@ -1,7 +1,8 @@
 """Plays two players against each other, from both sides and on the same seeds."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import tee
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -36,6 +37,27 @@ class Match(NamedTuple):
     distinct: dict[str, list[Game]]
     """The same, but a game that greedy players have only repeated counts once."""
 
+    @classmethod
+    def of(
+        cls,
+        player: LoadedPolicies,
+        opponent: LoadedPolicies,
+        by_side: dict[str, list[Game]],
+        warnings: list[str],
+    ) -> "Match":
+        """`warnings` gains what the user should know of it."""
+        match = cls(by_side, dict(by_side))
+        for side, games in by_side.items():
+            if not (player.explores or opponent.explores) and len(set(games)) == 1 < len(games):
+                match.distinct[side] = games[:1]
+                warnings.append(
+                    f"{player.name} as {side} played the same game {len(games)} times against "
+                    f"{opponent.name}, which counts as one. With --explore the games would vary."
+                )
+        if not is_constant_sum([(game.own, game.other) for game in match.games]):
+            warnings.append(GENERAL_SUM)
+        return match
+
     @property
     def games(self) -> list[Game]:
         return [game for games in self.by_side.values() for game in games]
@@ -55,8 +77,8 @@ class Match(NamedTuple):
 class Referee:
     """Plays matches in the environment of `host`, and collects what the user should know."""
 
-    def __init__(self, host: LoadedPolicies, sides: Sequence[str], seeds: Sequence[int]) -> None:
-        self.host, self._seeds = host, seeds
+    def __init__(self, host: LoadedPolicies, sides: Sequence[str]) -> None:
+        self.host = host
         self.sides = Sides(host.layout, host.experiment.self_play, sides)
         self._seats: dict[LoadedPolicies, dict[str, Seat]] = {}
         self.warnings = list(self.sides.warnings)
@@ -78,40 +100,52 @@ class Referee:
             if seat.stand_in
         ]
 
-    def play(self, player: LoadedPolicies, opponent: LoadedPolicies, **options: Any) -> Match:
-        """It has no games if both can take only the same side. `play_episodes` gets the options."""
-        ours, theirs, match = self._seats[player], self._seats[opponent], Match({}, {})
-        for own, other in (self.sides.names, self.sides.names[::-1]):
-            if own not in ours or other not in theirs:
-                continue
-            with usercode.user_code_errors(RAISED):
-                games = list(self._games({own: ours[own], other: theirs[other]}, **options))
-            match.by_side[own] = match.distinct[own] = games
-            if not (player.explores or opponent.explores) and len(set(games)) == 1 < len(games):
-                match.distinct[own] = games[:1]
-                self.warnings.append(
-                    f"{player.name} as {own} played the same game {len(games)} times against "
-                    f"{opponent.name}, which counts as one. With --explore the games would vary."
-                )
-        if not is_constant_sum([(game.own, game.other) for game in match.games]):
-            self.warnings.append(GENERAL_SUM)
-        return match
+    def sides_for(self, player: LoadedPolicies, opponent: LoadedPolicies) -> list[str]:
+        """Those that the player takes against it. None if both can take only the same side."""
+        ours, theirs, names = self._seats[player], self._seats[opponent], self.sides.names
+        return [own for own, other in (names, names[::-1]) if own in ours and other in theirs]
+
+    def play(
+        self,
+        player: LoadedPolicies,
+        opponent: LoadedPolicies,
+        side: str,
+        seeds: Iterable[int],
+        **options: Any,
+    ) -> list[Game]:
+        """The games in which the player takes that side. `play_episodes` gets the options."""
+        (other,) = (each for each in self.sides.names if each != side)
+        seats = {side: self._seats[player][side], other: self._seats[opponent][other]}
+        with usercode.user_code_errors(RAISED):
+            return list(self._games(seats, seeds, **options))
 
     def against_all(
-        self, player: LoadedPolicies, opponents: Sequence[LoadedPolicies], **options: Any
+        self,
+        player: LoadedPolicies,
+        opponents: Sequence[LoadedPolicies],
+        seeds: Sequence[int],
+        **options: Any,
     ) -> Iterator[Episode]:
         """For each seed, the player's games against all of them, as one episode."""
         for each in (player, *opponents):
             self.admit(each)
-        matches = [self.play(player, opponent, **options) for opponent in opponents]
-        for games in zip(*(own for each in matches for own in each.by_side.values()), strict=True):
+        played = [
+            self.play(player, opponent, side, seeds, **options)
+            for opponent in opponents
+            for side in self.sides_for(player, opponent)
+        ]
+        for games in zip(*played, strict=True):
             record, infos = record_of(games), InfoSums()
             infos.add({k: v for k, v in record.rates().items() if k != "games"}, is_last=False)
             length = round(fmean(game.length for game in games))
             yield Episode(length, {_MARGIN: record.mean_margin / 2}, infos=infos)
 
     def _games(
-        self, seats: dict[str, Seat], on_step: OnStep = lambda *_: None, **options: Any
+        self,
+        seats: dict[str, Seat],
+        seeds: Iterable[int],
+        on_step: OnStep = lambda *_: None,
+        **options: Any,
     ) -> Iterator[Game]:
         both, checksum = seated(self.host, seats, self.sides.side_of), 0
 
@@ -122,8 +156,9 @@ class Referee:
                 checksum = zlib.crc32(array.tobytes(), checksum)
             on_step(seen, actions)
 
-        episodes = play_episodes(both, self._seeds, on_step=watch, **options)
-        for episode, seed in zip(episodes, self._seeds, strict=True):
+        seeds, again = tee(seeds)
+        episodes = play_episodes(both, seeds, on_step=watch, **options)
+        for episode, seed in zip(episodes, again, strict=True):
             own, other = (episode.score([side]) for side in seats)
             yield Game(own, other, checksum if both.layout.policies else seed, episode.length)
             checksum = 0

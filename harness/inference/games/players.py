@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from harness.config.document import native_path
 from harness.config.self_play import RANDOM
@@ -11,7 +12,7 @@ from harness.envs.vector.scripted_policy import Script
 from harness.errors import ConfigError
 from harness.inference import export, loading
 from harness.inference.loading import LoadedPolicies
-from harness.runs.reader import Location, open_checkpoint
+from harness.runs.reader import Location, StoredRun, open_checkpoint
 from harness.runs.s3.mirror import is_address
 
 
@@ -69,8 +70,15 @@ class Entry:
         kept, _ = run.directory.trial(trial).checkpoints()
         return [Entry(f"{self.name}@{each.iteration}", str(each.path)) for each in kept]
 
-    def playable(self, seed: int, changes: Sequence[str]) -> AbstractContextManager[LoadedPolicies]:
-        return loading.playable(self.location, self.trial, self.iteration, seed, changes)
+    def pinned(self) -> tuple["Entry", StoredRun]:
+        """With its checkpoint chosen, as a run that is still training may get a better one."""
+        run, trial, stored = open_checkpoint(self.location, self.trial, self.iteration)
+        return Entry(self.name, str(run.path), trial, stored.iteration), run
+
+    def playable(
+        self, seed: int, changes: Sequence[str], **options: Any
+    ) -> AbstractContextManager[LoadedPolicies]:
+        return loading.playable(self.location, self.trial, self.iteration, seed, changes, **options)
 
     def load(self, seed: int | None, *, is_lazy: bool = False) -> LoadedPolicies:
         """The run, checkpoint or export, without its environment."""
