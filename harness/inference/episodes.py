@@ -60,8 +60,8 @@ def play_episodes(
     is_stepping = np.ones(1, bool)
     with closing(env):
         for seed in seeds:
-            for index, rng in enumerate(player.rngs.values() if after is not None else ()):
-                rng.bit_generator.state = np.random.PCG64([seed, 2, index]).state
+            if after is not None:
+                player.seed_actions(seed)
             video = recorder if recorder and recorder.wants_more else None
             with seeded_globally(seed):
                 env.reset(0, seed)

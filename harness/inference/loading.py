@@ -98,6 +98,11 @@ class LoadedPolicies:
             self, make_actors=make_actors, rngs=self.rngs | dict.fromkeys(self.learners, rng)
         )
 
+    def seed_actions(self, seed: int) -> None:
+        """With other numbers than an environment would draw from that seed."""
+        for index, rng in enumerate(self.rngs.values()):
+            rng.bit_generator.state = np.random.PCG64([seed, 2, index]).state
+
     def detached(self) -> "LoadedPolicies":
         """Without the networks and scripts, for a process that runs no user code."""
         return replace(self, make_actors=dict, models={}, scripts={})

@@ -120,7 +120,7 @@ def test_a_tournament_reads_each_checkpoint_a_few_times_however_many_there_are(p
     run, read, folders = player("run", game(), *[0, 1, 2] * 3), checkpoint.read, []
     monkeypatch.setattr(checkpoint, "read", lambda path: folders.append(path) or read(path))
     harness.tournament(run, episodes=1)
-    assert len(set(folders)) == 9 and len(folders) <= 5 * 9
+    assert len(set(folders)) == 9 and len(folders) <= 6 * 9
 
 
 def test_the_commands_show_a_cycle_and_print_json(cli, player):

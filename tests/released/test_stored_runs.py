@@ -74,6 +74,7 @@ def close_to(numbers_by_name):
 
 
 @pytest.mark.parametrize("run", ["ppo", "appo"])
+@pytest.mark.usefixtures("draws_as_then")
 def test_a_run_gives_the_same_actions_and_scores(stored, expected, run):
     path, then = stored / run, expected[run]
     assert actions_of(harness.load_policy(path)) == close_to(then["actions"])
@@ -136,6 +137,7 @@ def test_a_later_format_gives_the_same_actions_loads_whole_and_trains_on(framewo
 
 
 @pytest.mark.parametrize("name", ["curriculum", "self-play", "sweep"])
+@pytest.mark.usefixtures("draws_as_then")
 def test_format_3_gives_the_same_actions_and_scores_and_its_export_too(framework, name):
     home = STORED / f"format-3/{name}-{framework}"
     then = json.loads((home / "expected.json").read_text())
@@ -249,6 +251,7 @@ def test_a_runs_settings_mean_the_same_however_they_are_read(tmp_path, name):
     assert settings_of(config.load(run / "experiment.yaml"), run) == SETTINGS[name]
 
 
+@pytest.mark.usefixtures("draws_as_then")
 def test_format_4_keeps_its_order_of_masks_and_its_scales(tmp_path):
     home = STORED / "format-4"
     then = json.loads((home / "expected.json").read_text())

@@ -52,6 +52,7 @@ def test_another_networks_stored_weights_are_refused_by_their_count(build, kind)
 
 
 @pytest.mark.parametrize("stored", ["format-3/curriculum", "format-5/self-play"])
+@pytest.mark.usefixtures("draws_as_then")
 def test_a_run_is_scored_and_exported_without_its_framework(framework, tmp_path, stored):
     home = STORED / f"{stored}-{OTHER[framework]}"
     then, explore = json.loads((home / "expected.json").read_text()), "curriculum" in stored
