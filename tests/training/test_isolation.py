@@ -53,7 +53,9 @@ def test_a_draw_that_ends_its_process_fails_only_its_own_trial(cli, tmp_path):
 def test_a_crash_in_the_batch_that_appo_samples_ahead_fails_no_finished_trial(cli, tmp_path):
     crash = simulator("Ends", how="exit", where="ray", after=50, once=str(tmp_path / "died"))
     resources = {"gpu": "none", "env_runners": 1, "envs_per_runner": 1}
-    result = train(cli, tmp_path, SHORT | crash | {"algorithm": "APPO", "resources": resources}, 2)
+    # Nothing is sampled past a batch that is known to be the last.
+    settings = {"algorithm": "APPO", "resources": resources, "stop": {"time": 0.001}}
+    result = train(cli, tmp_path, SHORT | crash | settings, 2)
     assert result.returncode == 0 and (tmp_path / "died").exists(), result.stderr
 
 
@@ -133,6 +135,7 @@ def test_a_kill_leaves_no_child_of_a_trials_simulator_and_no_temporary_file(tmp_
     (temp := tmp_path / "a temporary folder with a long name").mkdir()
     monkeypatch.setitem(ENV, "TMPDIR", str(temp))
     settings = SMALL | simulator("Parent", folder=str(tmp_path)) | {"stop": {"time": "5m"}}
+    settings["resources"] = {"gpu": "none", "env_runners": 0}
     with training(tmp_path, settings) as child:
         assert len(living(started_in(tmp_path, "ray"))) == 4 and any(temp.glob("harness-*"))
         below = keeper.descendants([child.pid])

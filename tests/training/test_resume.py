@@ -35,10 +35,11 @@ def stored(tmp_path, framework=FRAMEWORKS[0]):
 def test_a_stored_run_of_format_1_is_scored_and_continued_on_fewer_cores(cli, tmp_path, framework):
     run = stored(tmp_path, framework)
     assert evaluate(run)["return_mean"] == 10
-    # It had a runner on a core of its own.
+    settings = run / "experiment.yaml"
+    settings.write_text(settings.read_text().replace("env_runners: 1", "env_runners: 2"))
     result = cli("resume", run, "--set", "stop.iterations=8", cores=1)
     assert result.returncode == 0, result.stderr
-    assert "resources.env_runners is 1" in result.stdout and "planned afresh" in result.stdout
+    assert "resources.env_runners is 2" in result.stdout and "planned afresh" in result.stdout
 
     assert [(row["iterations"], row["env_steps"]) for row in rows(run)] == [
         (n, 100 * n) for n in range(1, 9)

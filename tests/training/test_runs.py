@@ -125,7 +125,7 @@ def test_a_sweep_leaves_a_complete_run_directory_and_a_quiet_terminal(tmp_path, 
     assert "noise" in (run / "logs/harness.log").read_text()
     assert not any(word in result.stdout for word in ("noise", "\x1b", "INFO", "WARNING"))
     assert (run / "logs/ray/raylet.out").exists()
-    assert "The learner ran on the CPU: " in found["trials"][0]["verdict"]
+    assert "The learner ran on the CPU, and the cores were " in found["trials"][0]["verdict"]
     assert "training.gamma=0.9" in (run / "report.html").read_text()
     assert not processes_in(tmp_path)
 
@@ -150,7 +150,7 @@ def test_a_trial_whose_process_dies_goes_on_and_a_refused_wandb_key_stops_nothin
     args = {"folder": str(tickets), "fault": "exit", "after": 130}
     settings = SMALL | {"env": {"source": case("teamwork.py:Flaky"), "args": args}}
     settings |= {"stop": {"iterations": 4}, "checkpoint": {"every": 2}, "tracking": {"wandb": True}}
-    settings["resources"] = {"gpu": "none", "env_runners": 0}
+    settings["resources"] = {"gpu": "none", "env_runners": 0, "envs_per_runner": 1}
     with ThreadingHTTPServer(("127.0.0.1", 0), RefusesEveryKey) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         env = {"WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}", "HOME": str(home)}

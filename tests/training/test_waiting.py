@@ -43,7 +43,7 @@ def test_a_trial_that_fits_nowhere_is_ended_after_a_grace_period():
     watchdog, _ = watch([SMALL_NODE])
     assert [watchdog.check([], BIG, now) for now in (0, 19)] == [None, None]
     assert watchdog.check([], BIG, 20) == (
-        "trial_000 needs 1 CPUs and 1 GPUs on one node, and 3 more CPUs anywhere, and can never "
+        "trial_000 needs 4 CPUs, with 1 of them and 1 GPUs on one node, and can never "
         "be placed. Ray has: small with 8 CPUs and 0 GPUs."
     )
 
