@@ -35,6 +35,8 @@ Map = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 
 
 class Cpu(OnnxDevice):
+    has_many_rows = True
+
     def take(self, matrix: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return matrix.take(rows, axis=0)
 

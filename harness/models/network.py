@@ -149,32 +149,35 @@ class ForwardPass:
         return ops.reshape(pixels, (1, -1, encoder.width))
 
     def _list(self, attention: AttentionSpec, length: int) -> tuple[Array, Array]:
-        """Whether each place has an item, and the items with zeros in the empty places."""
-        ops, items = self._ops, attention.items
-        width = 1 + items.item_size
+        """Whether each place has an item, and the places. The second axis of both is places."""
+        items, width = attention.items, 1 + attention.items.item_size
         places = self._rows[..., items.start : items.start + length * width]
-        present, fields = ops.split(ops.reshape(places, (-1, length, width)), [1, width - 1], -1)
-        return present, ops.reshape(fields * present, (self._policies, -1, width - 1))
+        places = self._ops.reshape(places, (-1, length, width))
+        return places[..., :1], places
 
-    def _attend(self, attention: AttentionSpec, present: Array, fields: Array, own: Array) -> Array:
+    def _attend(self, attention: AttentionSpec, present: Array, places: Array, own: Array) -> Array:
         ops, activate = self._ops, _ACTIVATIONS[attention.activation]
-        length, size = present.shape[1], attention.deeper.outputs
+        length, size, heads = places.shape[1], attention.deeper.outputs, attention.score.outputs
         (kernel, bias), (scorer, _) = (
             [ops.cast(each, self._precision) for each in self._of(layer)]
             for layer in (attention.from_item, attention.score)
         )
-        of_items = ops.matmul(ops.cast(fields, self._precision), kernel)
-        of_own = self._dense(attention.from_own, own) + bias
+        # A place that has an item begins with a 1, which adds the bias.
+        places = ops.reshape(ops.cast(places, self._precision), (self._policies, -1, places.shape[2]))
+        of_items = ops.matmul(places, ops.concat([bias, kernel], 1))
+        of_own = self._dense(attention.from_own, own)
         first = ops.reshape(of_items, (-1, length, size)) + ops.reshape(of_own, (-1, 1, size))
-        first = ops.reshape(activate(ops, first), (self._policies, -1, size))
+        first = activate(ops, ops.reshape(first, (self._policies, -1, size)))
         second = activate(ops, self._dense(attention.deeper, first))
         # The scores leave out their bias, which a softmax would ignore.
-        scores = ops.reshape(ops.matmul(second, scorer), (-1, length, attention.score.outputs))
-        present = ops.reshape(present, (-1, 1, length))
-        shares = ops.softmax(ops.cast(ops.transpose(scores)) + (1 - present) * MASKED_LOGIT)
+        scores = ops.cast(ops.transpose(ops.matmul(second, scorer)))
+        by_place = ops.reshape(present, (self._policies, 1, -1))
+        scores = ops.reshape(scores + (1 - by_place) * MASKED_LOGIT, (self._policies * heads, -1, length))
+        shares = ops.reshape(ops.softmax(scores), (self._policies, heads, -1)) * by_place
+        shares = ops.reshape(ops.transpose(ops.cast(shares, self._precision)), (-1, length, heads))
         embeddings = ops.reshape(second, (-1, length, size))
-        self._items[attention] = _Items(embeddings, present)
-        pooled = ops.matmul(ops.cast(shares * present, self._precision), embeddings)
+        self._items[attention] = _Items(embeddings, ops.reshape(present, (-1, 1, length)))
+        pooled = ops.matmul(ops.transpose(shares), embeddings)
         return ops.reshape(pooled, (self._policies, -1, attention.width))
 
     def _point(self, head: Array) -> Array:
@@ -189,8 +192,8 @@ class ForwardPass:
             numbers = [n for n, each in enumerate(pointers.lists) if each == index]
             embeddings, present = self._items[lists[index]]
             asked = ops.concat([queries[n] for n in numbers], -1)
-            asked = ops.transpose(ops.reshape(asked, (-1, len(numbers), size)))
-            logits = ops.transpose(ops.matmul(ops.cast(embeddings), asked)) * present
+            asked = ops.reshape(asked, (-1, len(numbers), size))
+            logits = ops.matmul(asked, ops.transpose(ops.cast(embeddings))) * present
             longest = lists[index].items.max_len
             logits = ops.pad(logits, 0, longest - present.shape[-1])
             logits = ops.reshape(logits, (self._policies, -1, len(numbers) * longest))

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.models.onnx.graph import Graph, Value
+from harness.models.onnx.graph import Graph
+from harness.models.onnx.nodes import Value
 from harness.models.onnx.protos import described, serialized
 from harness.models.ops import Inputs, Program
 
@@ -32,6 +33,7 @@ onnxruntime.create_and_register_allocator(
 
 class OnnxDevice:
     name = "cpu"
+    has_many_rows = False
 
     def __init__(self, constants: Inputs | None = None) -> None:
         """Its programs get the `constants` among their inputs, and are optimised for those."""
@@ -47,15 +49,17 @@ class OnnxDevice:
         # The key has the inputs' names, as a mask can first appear in mid-run.
         key = program, options, len(next(iter(inputs.values()))), *inputs
         if (session := self._sessions.get(key)) is None:
-            session = self._sessions[key] = _Session(program, inputs, self._constants, options)
+            graph = Graph(has_many_rows=self.has_many_rows)
+            session = _Session(graph, program, inputs, self._constants, options)
+            self._sessions[key] = session
         return session.run(inputs)
 
 
 class _Session:
     def __init__(
-        self, program: Program, example: Inputs, constants: Inputs, options: tuple[Hashable, ...]
+        self, graph: Graph, program: Program, example: Inputs, constants: Inputs, options: tuple[Hashable, ...]
     ) -> None:
-        graph, inputs = Graph(), {}
+        inputs = {}
         for name, array in example.items():
             shape = len(array), *[None] * (array.ndim - 2), array.shape[-1]
             inputs[name] = Value(graph, name, shape, array.dtype == np.float32)

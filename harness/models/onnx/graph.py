@@ -4,49 +4,16 @@ ONNX Runtime has no gradients of its own, so each operation here gives the rule 
 convolution has none: networks with those learn in a framework.
 """
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from functools import partial, partialmethod
-from itertools import zip_longest
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from harness.models import recurrent
-from harness.models.layers import Conv
-from harness.models.onnx.protos import CONTRIB, FLOAT, Message, attribute, tensor
-
-Shape = tuple[int | None, ...]
-"""None is a size that changes between runs."""
-_ANY_SIZE = 2**31 - 1
-
-
-@dataclass(eq=False)
-class Value:
-    graph: "Graph"
-    name: str
-    shape: Shape
-    is_float: bool = True
-
-    def __getitem__(self, index: tuple[Any, slice]) -> "Value":
-        """`x[..., start:stop]`, which has no gradient."""
-        return self.graph.columns(self, *index[1].indices(self.shape[-1] or 0)[:2])
-
-    def _arithmetic(self, method: str, other: "Value | float", *, flip: bool = False) -> "Value":
-        pair = self, other if isinstance(other, Value) else self.graph.number(other, self)
-        result: Value = getattr(self.graph, method)(*(pair[::-1] if flip else pair))
-        return result
-
-    __add__ = __radd__ = partialmethod(_arithmetic, "add")
-    __mul__ = __rmul__ = partialmethod(_arithmetic, "multiply")
-    __sub__ = partialmethod(_arithmetic, "subtract")
-    __rsub__ = partialmethod(_arithmetic, "subtract", flip=True)
-    __truediv__ = partialmethod(_arithmetic, "divide")
-    __rtruediv__ = partialmethod(_arithmetic, "divide", flip=True)
-
-    def __neg__(self) -> "Value":
-        return self * -1.0
-
+from harness.models.layers import Conv, Gru, Lstm
+from harness.models.onnx.nodes import Nodes, Value, resized
+from harness.models.onnx.protos import FLOAT
 
 Rule = Callable[..., Value]
 """From the gradients of an operation's outputs to that of one input.
@@ -55,30 +22,14 @@ A gradient that is the same along an axis may have size 1 there.
 """
 
 
-class Graph:
+class Graph(Nodes):
     """An implementation of Ops."""
 
-    def __init__(self) -> None:
-        self._nodes: dict[tuple[Any, ...], Message] = {}
-        self._constants: dict[Any, Message] = {}
+    def __init__(self, *, has_many_rows: bool = False) -> None:
+        super().__init__(has_many_rows=has_many_rows)
         self._tape: list[tuple[Sequence[Value], Value, Rule]] = []
         self._watched: set[Value] = set()
         """What depends on the argument of `gradient`."""
-
-    def model(self, outputs: Sequence[str], inputs: Collection[str]) -> tuple[Message, list[str]]:
-        """The nodes and constants that those outputs need, and which of the inputs."""
-        needed, nodes = set(outputs), []
-        for node in reversed(self._nodes.values()):
-            if needed.intersection(node["output"]):
-                needed.update(node["input"])
-                nodes.append(node)
-        constants = [each for each in self._constants.values() if each["name"] in needed]
-        model = {"name": "policy", "node": nodes[::-1], "initializer": constants}
-        return model, [name for name in inputs if name in needed]
-
-    def name(self, x: Value, name: str) -> None:
-        node = {"op_type": "Identity", "domain": "", "input": [x.name], "output": [name]}
-        self._nodes[("Identity", name)] = node
 
     def gradient(
         self, function: Callable[[Value], tuple[Value, Value]], x: Value
@@ -120,7 +71,7 @@ class Graph:
         return self._unary("Sqrt", x, lambda g, y: g * 0.5 / y)
 
     def tanh(self, x: Value) -> Value:
-        return self._unary("Tanh", x, lambda g, y: g - g * y * y)
+        return self._unary("Tanh", x, lambda g, y: g * (1 - y * y))
 
     def sigmoid(self, x: Value) -> Value:
         return self._unary("Sigmoid", x, lambda g, y: g * y * (1 - y))
@@ -132,13 +83,14 @@ class Graph:
         return self._unary("Elu", x, lambda g, y: g * (self.clip(y, -1, 0) + 1))
 
     def softmax(self, x: Value) -> Value:
-        return self._unary("Softmax", x, lambda g, y: y * (g - self.sum(g * y, -1)))
+        y = self._softmax(x, is_log=False)
+        self._record([y], x, lambda g: y * (g - self.sum(g * y, -1)))
+        return y
 
     def log_softmax(self, x: Value) -> Value:
-        def rule(g: Value, y: Value) -> Value:
-            return g - self.exp(y) * self.sum(self._expanded(g, y), -1)
-
-        return self._unary("LogSoftmax", x, rule)
+        y = self._softmax(x, is_log=True)
+        self._record_whole([y], x, lambda g: g - self.exp(y) * self.sum(g, -1))
+        return y
 
     def minimum(self, a: Value, b: Value) -> Value:
         is_b = self._flags("Greater", a, b)
@@ -156,27 +108,31 @@ class Graph:
         return self._flags("Greater", x, self.number(limit, x))
 
     def one_hot(self, x: Value, size: int) -> Value:
-        return self._flags("Equal", x, self.constant(np.arange(size, dtype=np.float32)))
+        options = np.arange(size, dtype=np.float32).reshape(*[1] * len(x.shape[1:]), size)
+        return self._flags("Equal", x, self.constant(options))
 
     def cast(self, x: Value, dtype: str = "float32") -> Value:
-        return x if x.is_float else self._node("Cast", (x,), x.shape, to=FLOAT)
+        return x if x.is_float else self._mapped("Cast", (x,), to=FLOAT)
 
     def sum(self, x: Value, axis: int) -> Value:
-        if len(x.shape) == 3 and axis == 1 and x.shape[1] is None and x.shape[2] != 1:
-            y = self._product(self._row_of_ones(x), x)  # It is several times as fast.
-        else:
-            y = self._node("ReduceSum", (x, self._sizes([axis])), _resized(x.shape, axis, 1))
+        y = self._sum(x, axis)
         self._record([y], x, lambda g: g)
         return y
 
     def matmul(self, a: Value, b: Value, bias: Value | None = None) -> Value:
-        y = self._product(a, b)
-        self._record_whole([y], a, lambda g: self._product(g, b, transpose_b=True))
-        self._record_whole([y], b, lambda g: self._product(a, g, transpose_a=True))
-        return y + bias if bias else y
+        y = self._product(a, b, bias, by_column=a.is_by_column)
+
+        def rule(g: Value) -> Value:
+            return self._product(g, self._swapped(b), by_column=a.is_by_column)
+
+        self._record_whole([y], a, rule)
+        self._record_whole([y], b, lambda g: self._product(self._swapped(a), g))
+        if bias:
+            self._record_whole([y], bias, lambda g: self._sum(g, 1))
+        return y
 
     def transpose(self, x: Value) -> Value:
-        y = self._permuted(x, [0, 2, 1])
+        y = self._swapped(x)
         self._record_whole([y], x, self.transpose)
         return y
 
@@ -184,14 +140,14 @@ class Graph:
         if stop - start == x.shape[-1]:
             return x
         bounds = (self._sizes([each]) for each in (start, stop, -1))
-        return self._node("Slice", (x, *bounds), _resized(x.shape, -1, stop - start))
+        return self._node("Slice", (x, *bounds), resized(x.shape, -1, stop - start))
 
     def pad(self, x: Value, before: int, after: int) -> Value:
         if not (before or after):
             return x
         stop = before + (x.shape[-1] or 0)
         sizes = self._sizes([0, 0, before, 0, 0, after])
-        y = self._node("Pad", (x, sizes), _resized(x.shape, -1, stop + after))
+        y = self._node("Pad", (x, sizes), resized(x.shape, -1, stop + after))
         self._record_whole([y], x, lambda g: self.columns(g, before, stop))
         return y
 
@@ -201,40 +157,39 @@ class Graph:
         y = self._node("Conv", inputs, (None, layer.outputs, *layer.output_sides), **options)
         return self._permuted(y, [0, 2, 3, 1])
 
-    recurrent = recurrent.unrolled
+    def recurrent(
+        self,
+        layer: Lstm | Gru,
+        weights: Sequence[Value],
+        rows: Value,
+        state: Sequence[Value],
+        time_steps: int,
+    ) -> tuple[Value, Sequence[Value]]:
+        """By column, each gate is one block of memory, and no product reads across rows."""
+        by_column = self._swapped(replace(self._swapped(rows), transpose=None))
+        self._record([by_column], rows, lambda g: replace(g, transpose=None))
+        return recurrent.unrolled(self, layer, weights, by_column, state, time_steps)
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
-        y = self._node(
-            "Reshape", (x, self._sizes(shape)), tuple(n if n > 0 else None for n in shape)
-        )
-        self._record_whole([y], x, lambda g: self.reshape(g, [n or -1 for n in x.shape]))
+        y = self._reshaped(x, tuple(n if n > 0 else None for n in shape))
+        self._record_whole([y], x, lambda g: self._reshaped(g, x.shape))
         return y
 
     def split(self, x: Value, sizes: Sequence[int] | int, axis: int) -> list[Value]:
-        if isinstance(sizes, int):
-            size = x.shape[axis]
-            lengths, inputs = [size and size // sizes] * sizes, [x]
-        else:
-            lengths, inputs = list(sizes), [x, self._sizes(sizes)]
-        if len(lengths) == 1:
+        if (sizes if isinstance(sizes, int) else len(sizes)) == 1:
             return [x]
-        parts = self._add_node(
-            "Split", inputs, [_resized(x.shape, axis, n) for n in lengths], axis=axis
-        )
-        self._record_whole(parts, x, lambda *gradients: self.concat(gradients, axis))
+        parts = self._split(x, sizes, axis)
+        self._record_whole(parts, x, lambda *gradients: self._concat(gradients, axis))
         return parts
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         """Where the sizes on that axis change between runs, they must be equal."""
         if len(parts) == 1:
             return parts[0]
-        sizes = [each.shape[axis] or 0 for each in parts]
-        y = self._node(
-            "Concat", parts, _resized(parts[0].shape, axis, sum(sizes) or None), axis=axis
-        )
+        y, sizes = self._concat(parts, axis), [each.shape[axis] or 0 for each in parts]
 
         def rule(index: int, g: Value) -> Value:
-            return self.split(g, sizes if all(sizes) else len(parts), axis)[index]
+            return self._split(g, sizes if all(sizes) else len(parts), axis)[index]
 
         for index, part in enumerate(parts):
             self._record_whole([y], part, partial(rule, index))
@@ -245,9 +200,7 @@ class Graph:
         return y
 
     def _elementwise(self, kind: str, inputs: Sequence[Value], *rules: Rule) -> Value:
-        axes = zip_longest(*(each.shape[::-1] for each in inputs), fillvalue=1)
-        shape = [next((size for size in sizes if size != 1), 1) for sizes in axes]
-        y = self._node(kind, inputs, tuple(shape[::-1]))
+        y = self._mapped(kind, inputs)
 
         def summed_where_broadcast(source: Value, rule: Rule, g: Value) -> Value:
             g = rule(g)
@@ -261,32 +214,7 @@ class Graph:
         return y
 
     def _flags(self, comparison: str, a: Value, b: Value) -> Value:
-        flags = self._elementwise(comparison, (a, b))
-        return self._node("Cast", (flags,), flags.shape, to=FLOAT)
-
-    def _expanded(self, x: Value, like: Value) -> Value:
-        if not any(ours == 1 != theirs for ours, theirs in zip(x.shape, like.shape, strict=True)):
-            return x
-        return self._node("Expand", (x, self._node("Shape", (like,), ())), like.shape)
-
-    def _row_of_ones(self, x: Value) -> Value:
-        """For each matrix in `x`, with a number for each of its rows."""
-        sizes = self._node("Gather", (self._node("Shape", (x,), ()), self._sizes([0, 0, 1])), ())
-        sizes = self._node("Min", (sizes, self._sizes([_ANY_SIZE, 1, _ANY_SIZE])), ())
-        one = np.ones(1, np.float32)
-        return self._node("ConstantOfShape", (sizes,), (x.shape[0], 1, x.shape[1]), value=one)
-
-    def _product(
-        self, a: Value, b: Value, *, transpose_a: bool = False, transpose_b: bool = False
-    ) -> Value:
-        shape = a.shape[0], a.shape[1 + transpose_a], b.shape[2 - transpose_b]
-        if not (transpose_a or transpose_b):  # An export has only these.
-            return self._node("MatMul", (a, b), shape)
-        options = {"transA": int(transpose_a), "transB": int(transpose_b), "domain": CONTRIB}
-        return self._node("FusedMatMul", (a, b), shape, **options)
-
-    def _permuted(self, x: Value, axes: list[int]) -> Value:
-        return self._node("Transpose", (x,), tuple(x.shape[axis] for axis in axes), perm=axes)
+        return self._mapped("Cast", (self._mapped(comparison, (a, b)),), to=FLOAT)
 
     def _record(self, outputs: Sequence[Value], source: Value, rule: Rule) -> None:
         if source in self._watched:
@@ -296,38 +224,3 @@ class Graph:
     def _record_whole(self, outputs: Sequence[Value], source: Value, rule: Rule) -> None:
         """For a rule that needs gradients of the outputs' full shapes."""
         self._record(outputs, source, lambda *each: rule(*map(self._expanded, each, outputs)))
-
-    def _sizes(self, sizes: Sequence[int]) -> Value:
-        return self.constant(np.array(sizes, np.int64))
-
-    def constant(self, array: np.ndarray) -> Value:
-        key = array.tobytes(), array.dtype, array.shape
-        if key not in self._constants:
-            self._constants[key] = tensor(array, f"constant {len(self._constants)}")
-        return Value(self, self._constants[key]["name"], array.shape)
-
-    def _node(self, kind: str, inputs: Sequence[Value], shape: Shape, **options: Any) -> Value:
-        return self._add_node(kind, inputs, [shape], **options)[0]
-
-    def _add_node(
-        self, kind: str, inputs: Sequence[Value], shapes: Sequence[Shape], **options: Any
-    ) -> list[Value]:
-        """The same operation on the same inputs is done once."""
-        sources = [each.name for each in inputs]
-        if (key := (kind, len(shapes), str(options), *sources)) not in self._nodes:
-            names = [f"{len(self._nodes)}:{index}" for index in range(len(shapes))]
-            domain = options.pop("domain", "")
-            self._nodes[key] = {
-                "op_type": kind,
-                "domain": domain,
-                "input": sources,
-                "output": names,
-            }
-            self._nodes[key]["attribute"] = [attribute(*each) for each in options.items()]
-        return [Value(self, *each) for each in zip(self._nodes[key]["output"], shapes, strict=True)]
-
-
-def _resized(shape: Shape, axis: int, size: int | None) -> Shape:
-    sizes = list(shape)
-    sizes[axis] = size
-    return tuple(sizes)
