@@ -4,9 +4,8 @@ The blocks' gradients are added in a fixed order, so the threads' timing changes
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial, reduce
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -28,6 +27,8 @@ BLOCK_ROWS, BLOCK_SEQUENCES = 3200, 128
 """A recurrent layer multiplies one step of each sequence at a time, so it needs many of them."""
 BLOCK_WEIGHTS = 400_000
 """Adam passes over them a dozen times, so the policies of one block have no more between them."""
+_PLACES_A_ROW = 8
+"""The rest of a row's work takes about as long as so many places of its lists."""
 _WORTH_A_THREAD = 5_000_000
 """Below this product of weights and rows, waking a thread costs more than it saves."""
 
@@ -51,7 +52,8 @@ class _Block(NamedTuple):
     """Some of the sequences of each step."""
 
     chosen: Columns
-    lengths: Lengths
+    lengths: list[Lengths]
+    """For each step."""
 
 
 _Group = tuple[slice, list[_Block]]
@@ -118,16 +120,18 @@ class OnnxLearner(Learner):
     ) -> Columns:
         chosen = {key: each[index] for key, each in block.chosen.items()}
         inputs = state | minibatch(self.device, batch.tables, chosen)
-        return self.device.run(program, inputs, block.lengths)
+        return self.device.run(program, inputs, block.lengths[index])
 
     def _sorted(self, batch: Batch, steps: Steps) -> Steps:
         """Longest lists first, so that later blocks read fewer empty places."""
-        longest = batch.longest_lists
-        return steps if longest is None else steps.sorted_by(-longest.sum(axis=1))
+        if batch.longest_lists is None:
+            return steps
+        places = batch.longest_lists.sum(axis=1).clip(max=2**15 - 1)
+        return steps.sorted_by(-places.astype(np.int16))  # NumPy sorts 16 bits fastest.
 
     def _groups(self, batch: Batch, steps: Steps) -> list[_Group]:
         items = 0 if batch.longest_lists is None else int(batch.longest_lists.sum(axis=1).mean())
-        size = max(BLOCK_SEQUENCES, BLOCK_ROWS // steps.time_steps) // (1 + items // 2) or 1
+        size = max(BLOCK_SEQUENCES, BLOCK_ROWS // steps.time_steps) // (1 + items) or 1
         most = min(size // steps.width, BLOCK_WEIGHTS // self._size)
         groups = _slices(len(self.names), math.ceil(len(self.names) / max(1, most)))
         # Threads share out the groups if there are enough, and otherwise each group's blocks.
@@ -136,40 +140,65 @@ class OnnxLearner(Learner):
             own = steps.part(policies=group)
             busy = max(1, min(threads, own.rows[0].size * self._size // _WORTH_A_THREAD))
             count = min(own.width, busy * math.ceil(own.width / size / busy))
-            parts = (own.part(sequences=each) for each in _slices(own.width, count))
+            parts = (own.part(sequences=each) for each in _of_equal_work(batch, own, count))
             found.append((group, [self._block(batch, each) for each in parts]))
         return found
 
     def _block(self, batch: Batch, steps: Steps) -> _Block:
-        spec, lists = self.network.spec, tuple[int, ...]()
+        spec, lists = self.network.spec, [tuple[int, ...]()] * len(steps)
         if batch.longest_lists is not None:
-            lists = places_to_read(spec, batch.longest_lists[steps.sequences.ravel()])
-        return _Block(
-            steps.inputs(has_state=bool(spec.state_size)), Lengths(steps.time_steps, lists)
-        )
+            by_step = batch.longest_lists[steps.sequences.reshape(len(steps), -1)]
+            lists = [places_to_read(spec, each) for each in by_step]
+        lengths = [Lengths(steps.time_steps, each) for each in lists]
+        return _Block(steps.inputs(has_state=bool(spec.state_size)), lengths)
 
     def _for_groups(
         self, work: Callable[[slice, list[_Block], Map], Columns], groups: Sequence[_Group]
     ) -> Columns:
         """Joins the groups' results, each of which has a row for each of its policies."""
-        with self._threaded() as in_parallel:
-            outer, inner = (map, in_parallel) if len(groups) < self._threads else (in_parallel, map)
-            parts = list(outer(lambda group: work(group[0], group[1], inner), groups))
-        return {key: np.concatenate([each[key] for each in parts]) for key in parts[0]}
-
-    @contextmanager
-    def _threaded(self) -> Iterator[Map]:
-        pool = ThreadPoolExecutor(self._threads)
+        pool = ThreadPoolExecutor(max(1, self._threads - 1))
+        in_parallel = partial(_shared_out, pool, self._threads) if self._threads > 1 else map
+        outer, inner = (map, in_parallel) if len(groups) < self._threads else (in_parallel, map)
         try:
-            yield lambda work, items: (pool.map if len(items) > 1 < self._threads else map)(
-                work, items
-            )
+            parts = list(outer(lambda group: work(group[0], group[1], inner), groups))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+        return {key: np.concatenate([each[key] for each in parts]) for key in parts[0]}
+
+
+def _shared_out(
+    pool: ThreadPoolExecutor, threads: int, work: Callable[[Any], Any], items: Sequence[Any]
+) -> list[Any]:
+    """This thread works too, so it never waits for another that has yet to get a core."""
+    results, left = [None] * len(items), iter(range(len(items)))
+
+    def take_turns() -> None:
+        try:
+            for index in left:
+                results[index] = work(items[index])
+        finally:
+            list(left)  # After an error, the other threads take no more.
+
+    helpers = [pool.submit(take_turns) for _ in range(min(threads, len(items)) - 1)]
+    take_turns()
+    for each in helpers:
+        if not each.cancel():
+            each.result()
+    return results
 
 
 def _added(total: Columns, part: Columns) -> Columns:
     return {key: np.add(each, part[key], out=each) for key, each in total.items()}
+
+
+def _of_equal_work(batch: Batch, steps: Steps, count: int) -> list[slice]:
+    """About so many parts of each step's sequences. Those with longer lists have fewer."""
+    if batch.longest_lists is None:
+        return _slices(steps.width, count)
+    places = batch.longest_lists[steps.sequences[0, :, 0]].sum(axis=2).max(axis=0)
+    work = np.cumsum(_PLACES_A_ROW + places, dtype=np.float64)
+    ends = work.searchsorted(np.linspace(0, work[-1], count + 1), "right")
+    return [slice(a, b) for a, b in pairwise(ends.tolist()) if a < b]
 
 
 def _slices(size: int, count: int) -> list[slice]:

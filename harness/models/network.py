@@ -163,7 +163,9 @@ class ForwardPass:
             for layer in (attention.from_item, attention.score)
         )
         # A place that has an item begins with a 1, which adds the bias.
-        places = ops.reshape(ops.cast(places, self._precision), (self._policies, -1, places.shape[2]))
+        places = ops.reshape(
+            ops.cast(places, self._precision), (self._policies, -1, places.shape[2])
+        )
         of_items = ops.matmul(places, ops.concat([bias, kernel], 1))
         of_own = self._dense(attention.from_own, own)
         first = ops.reshape(of_items, (-1, length, size)) + ops.reshape(of_own, (-1, 1, size))
@@ -172,7 +174,9 @@ class ForwardPass:
         # The scores leave out their bias, which a softmax would ignore.
         scores = ops.cast(ops.transpose(ops.matmul(second, scorer)))
         by_place = ops.reshape(present, (self._policies, 1, -1))
-        scores = ops.reshape(scores + (1 - by_place) * MASKED_LOGIT, (self._policies * heads, -1, length))
+        scores = ops.reshape(
+            scores + (1 - by_place) * MASKED_LOGIT, (self._policies * heads, -1, length)
+        )
         shares = ops.reshape(ops.softmax(scores), (self._policies, heads, -1)) * by_place
         shares = ops.reshape(ops.transpose(ops.cast(shares, self._precision)), (-1, length, heads))
         embeddings = ops.reshape(second, (-1, length, size))

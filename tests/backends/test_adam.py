@@ -18,7 +18,7 @@ def test_it_steps_as_pytorchs_class_does_and_a_policy_can_skip_a_step(limit):
     theirs = torch.linspace(-2, 2, 6, requires_grad=True)
     stock, adam = (
         torch.optim.Adam([theirs], lr=0.1),
-        Programs(Weights(), Training(grad_clip=limit), False).adam,
+        Programs(Weights(), Training(grad_clip=limit), False, False).adam,
     )
     start, zeros = np.tile(theirs.detach().numpy(), (2, 1)), np.zeros((2, 6), "f")
     state = {"weights": start, "means": zeros, "squares": zeros, "steps": zeros[:, :1].copy()}

@@ -22,6 +22,9 @@ import onnxruntime
 
 onnxruntime.disable_telemetry_events()
 _ERRORS_ONLY = 3
+_MOST_PLANS = 64
+"""A plan of a run's memory spares each node an allocation, under a lock that all threads share. A
+session keeps one for each shape that it has seen, so after this many shapes it does without."""
 # There is a session for each length of sequence or list, and each would keep its own peak memory.
 onnxruntime.create_and_register_allocator(
     onnxruntime.OrtMemoryInfo(
@@ -57,7 +60,12 @@ class OnnxDevice:
 
 class _Session:
     def __init__(
-        self, graph: Graph, program: Program, example: Inputs, constants: Inputs, options: tuple[Hashable, ...]
+        self,
+        graph: Graph,
+        program: Program,
+        example: Inputs,
+        constants: Inputs,
+        options: tuple[Hashable, ...],
     ) -> None:
         inputs = {}
         for name, array in example.items():
@@ -69,20 +77,29 @@ class _Session:
         model, self._inputs = graph.model(self._outputs, inputs)
         model["input"] = [described(name, example[name].dtype) for name in self._inputs]
         model["output"] = list(map(described, dict.fromkeys(self._outputs)))
-        settings = onnxruntime.SessionOptions()
-        settings.intra_op_num_threads, settings.log_severity_level = 1, _ERRORS_ONLY
-        if not constants:
-            settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        # It would keep a plan for each shape that it has seen, and reuse cached memory less.
-        settings.enable_mem_pattern = False
-        settings.add_session_config_entry("session.use_env_allocators", "1")
-        self._session: Any = onnxruntime.InferenceSession(
-            serialized(model), settings, providers=["CPUExecutionProvider"]
-        )
+        self._model, self._is_optimised = serialized(model), bool(constants)
+        self._with_rows = next((n for n in self._inputs if example[n].ndim > 2), None)
+        self._planned: set[tuple[int, ...]] = set()
+        self._session = self._started(has_plans=True)
 
     def run(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        if name := self._with_rows:
+            self._planned.add(inputs[name].shape)
+            if len(self._planned) > _MOST_PLANS:
+                self._with_rows, self._session = None, self._started(has_plans=False)
         outputs = self._session.run(self._outputs, {name: inputs[name] for name in self._inputs})
         return dict(zip(self._keys, outputs, strict=True))
+
+    def _started(self, *, has_plans: bool) -> Any:
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads, settings.log_severity_level = 1, _ERRORS_ONLY
+        if not self._is_optimised:
+            settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        settings.enable_mem_pattern = has_plans
+        settings.add_session_config_entry("session.use_env_allocators", "1")
+        return onnxruntime.InferenceSession(
+            self._model, settings, providers=["CPUExecutionProvider"]
+        )
 
 
 def export(program: Program, widths: Mapping[str, int], weights: Mapping[str, np.ndarray]) -> bytes:

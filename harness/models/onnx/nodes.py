@@ -18,7 +18,7 @@ from harness.models.onnx.protos import CONTRIB, Message, attribute, tensor
 Shape = tuple[int | None, ...]
 """None is a size that changes between runs."""
 _ANY_SIZE = 2**31 - 1
-_SHORT_ROW = 16
+_SHORT_ROW, _NARROW_PRODUCT = 32, 16
 
 
 @dataclass(eq=False)
@@ -62,6 +62,7 @@ class Nodes:
         self._has_many_rows = has_many_rows
         self._nodes: dict[tuple[Any, ...], Message] = {}
         self._constants: dict[Any, Message] = {}
+        self._before_reshape: dict[str, Value] = {}
 
     def model(self, outputs: Sequence[str], inputs: Collection[str]) -> tuple[Message, list[str]]:
         """The nodes and constants that those outputs need, and which of the inputs."""
@@ -92,6 +93,12 @@ class Nodes:
         if any(x.is_by_column for x in inputs) or (is_broadcast and self._has_short_rows(shape)):
             swapped = list(map(self._swapped, inputs))
             return self._swapped(self._node(kind, swapped, _swap(shape), **options))
+        if self._has_many_rows and is_broadcast and shape[0] is None and shape[1]:
+            # With many small matrices, a copy is faster than a broadcast.
+            times, row = self._sizes([1, shape[1], 1]), resized(shape, 1, 1)
+            inputs = [
+                self._node("Tile", (x, times), shape) if x.shape == row else x for x in inputs
+            ]
         return self._node(kind, inputs, shape, **options)
 
     def _softmax(self, x: Value, *, is_log: bool) -> Value:
@@ -113,10 +120,10 @@ class Nodes:
             return self._swapped(self._sum(self._swapped(x), _swap((0, 1, 2))[axis]))
         shape = resized(x.shape, axis, 1)
         # A product with ones is several times as fast.
-        if self._has_many_rows and len(shape) == 3 and shape.count(1) < 3:
+        if self._has_many_rows and len(shape) == 3 and shape[0]:
             if axis == 1 and shape[2] != 1:
                 return self._node("MatMul", (self._row_of_ones(x), x), shape)
-            if axis == 2 and (size := x.shape[2]):
+            if axis == 2 and (size := x.shape[2]) and shape[1] != 1:
                 ones = self.constant(np.ones((size, 1), np.float32))
                 return self._node("MatMul", (x, ones), shape)
         return self._node("ReduceSum", (x, self._sizes([axis])), shape)
@@ -134,12 +141,12 @@ class Nodes:
     ) -> Value:
         (count, rows, inner), columns = a.shape, b.shape[2] or _ANY_SIZE
         # Where a product sums over the rows, one side must be read across them: the narrower.
-        is_narrow = columns < (rows or _ANY_SIZE) and (columns < _SHORT_ROW or inner is None)
+        is_narrow = columns < (rows or _ANY_SIZE) and (columns < _NARROW_PRODUCT or inner is None)
         if self._has_many_rows and (by_column or is_narrow):
             y = self._swapped(self._multiplied(self._swapped(b), self._swapped(a)))
         elif self._has_many_rows and bias and count == 1:
             matrices = [self._reshaped(each, each.shape[1:]) for each in (a, b, bias)]
-            return self._reshaped(self._node("Gemm", matrices, ()), (1, rows, columns))
+            return self._reshaped(self._node("Gemm", matrices, (rows, columns)), (1, rows, columns))
         else:
             y = self._multiplied(a, b)
         return self._mapped("Add", (y, bias)) if bias else y
@@ -181,7 +188,12 @@ class Nodes:
         return self._node("Expand", (x, self._node("Shape", (like,), ())), like.shape)
 
     def _reshaped(self, x: Value, shape: Shape) -> Value:
-        return self._node("Reshape", (x, self._sizes([n or -1 for n in shape])), shape)
+        x = self._before_reshape.get(x.name, x)
+        if x.shape == shape:
+            return replace(x)
+        y = self._node("Reshape", (x, self._sizes([n or -1 for n in shape])), shape)
+        self._before_reshape[y.name] = x
+        return y
 
     def _swapped(self, x: Value) -> Value:
         """With its last two axes swapped."""
@@ -189,7 +201,8 @@ class Nodes:
             return replace(x.transpose)
         if set(x.shape[1:]) <= {1}:
             return replace(x)
-        y = self._permuted(x, [0, 2, 1])
+        is_vector = 1 in x.shape[1:] and x.shape.count(None) < 2
+        y = self._reshaped(x, _swap(x.shape)) if is_vector else self._permuted(x, [0, 2, 1])
         return replace(y, is_float=x.is_float, transpose=x if self._has_many_rows else None)
 
     def _permuted(self, x: Value, axes: list[int]) -> Value:
