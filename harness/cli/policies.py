@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,7 +18,7 @@ from harness.cli.tables import show_final
 from harness.cli.terminal import JSON, OVERRIDES, RUN, Terminal, path_option, session
 from harness.cli.text import show_warnings
 from harness.config.settings import Server
-from harness.errors import ConfigError
+from harness.errors import ConfigError, Interrupted
 from harness.inference.score_csv import ScoreCsv
 from harness.signals import Signals
 
@@ -55,7 +56,10 @@ def _on_the_cpu(as_json: bool = False) -> Iterator[Terminal]:
     logger.addHandler(handler := Handler())
     try:
         with session(as_json) as terminal:
-            yield terminal
+            try:
+                yield terminal
+            except KeyboardInterrupt:
+                raise Interrupted(signal.SIGINT) from None
     finally:
         logger.removeHandler(handler)
 

@@ -17,7 +17,7 @@ from harness.errors import ConfigError
 from harness.inference.episodes import RAISED, play_briefly
 from harness.inference.loading import LoadedPolicies
 from harness.inference.workers.count import WORKERS_ON_A_GPU, WorkerCount, most_workers
-from harness.inference.workers.scheduler import Workers, run_here
+from harness.inference.workers.scheduler import Clash, Workers, run_here
 from harness.inference.workers.tasks import SeedQueue, Task
 from harness.runs.reader import StoredRun
 
@@ -105,15 +105,13 @@ class Evaluators:
         workers, causes = self._workers, list[str]()
         try:
             workers.run(tasks)
-        except ConfigError as error:
-            if not workers.has_had_several:
-                raise
+        except Clash as error:
             causes.append(str(error))
         results = workers.results
         causes += [each for each in results.values() if isinstance(each, Failed)]
-        if causes and workers.has_had_several:  # The copies may have wanted one port or licence.
+        if causes and workers.has_had_several:
             again = [t for t in tasks if t not in results or isinstance(results[t], Failed)]
-            self._use_one_worker("The environment or a player has failed among several.")
+            self._use_one_worker("The environment or a player has failed with several.")
             results |= zip(again, self._workers.run(again), strict=True)
             for cause in [each for each in causes if each not in results.values()][:1]:
                 self.warnings.append(

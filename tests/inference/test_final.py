@@ -330,7 +330,7 @@ def test_it_may_take_a_tenth_of_the_training_time_or_five_seconds():
         return judge.time_allowed(Summary("", "", "", trials=trials), at_once)
 
     assert allowed(3, at_once=1) == 5 and allowed(600, at_once=4) == 60
-    assert allowed(*[100] * 8, at_once=2) == 40
+    assert allowed(*[100] * 8, at_once=2) == 40 and allowed(*[0.1] * 1000, at_once=2) == 50
 
 
 @pytest.mark.ray

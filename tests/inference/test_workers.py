@@ -4,6 +4,7 @@ import json
 import os
 import time
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 
@@ -143,6 +144,14 @@ def test_an_environment_that_fails_beside_another_is_played_alone(build, save, o
     alone, together = on_cores(1, run), on_cores(3, run)
     assert "were played again in one" in together["warnings"].pop(0)
     assert together == alone
+
+
+def test_ctrl_c_says_so_and_ends_the_workers(build, save, on_cores, cli, monkeypatch):
+    run, before = save(build(settings("workers.py:Uneven"))), keeper.descendants([os.getpid()])
+    monkeypatch.setattr(WorkerCount, "update", Mock(side_effect=KeyboardInterrupt))
+    result = cli("evaluate", run)
+    assert result.returncode == 130 and "Stopped by signal 2" in result.stderr
+    assert set(keeper.descendants([os.getpid()])) <= set(before)
 
 
 @pytest.mark.parametrize(

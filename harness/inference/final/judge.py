@@ -28,6 +28,8 @@ from harness.runs.reader import StoredRun
 from harness.runs.summary import Summary
 
 SHARE_OF_TRAINING, MIN_SECONDS = 0.1, 5.0
+SECONDS_PER_TRIAL = 0.05
+"""To read its checkpoints and load them, however briefly it has trained."""
 MIN_PATIENCE, MAX_PATIENCE = 60.0, 1800.0
 """A step counts as hung after twice the longest trial's time, but within these limits."""
 _TIME_TO_START, _TIME_TO_STORE = 5.0, 0.25
@@ -44,7 +46,7 @@ def is_wanted(experiment: Experiment) -> bool:
 def time_allowed(summary: Summary, concurrent_trials: int) -> float:
     seconds = [trial.seconds for trial in summary.trials if math.isfinite(trial.seconds)]
     training = max([sum(seconds) / max(1, concurrent_trials), *seconds])
-    return max(MIN_SECONDS, SHARE_OF_TRAINING * training)
+    return max(MIN_SECONDS, SHARE_OF_TRAINING * training, SECONDS_PER_TRIAL * len(seconds))
 
 
 def request_for(

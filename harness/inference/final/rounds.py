@@ -103,7 +103,7 @@ class Rounds:
         if self.request.warms_up and self.stored:  # Or tracing would count as an episode's time.
             trial, (first, *_) = next(iter(self.stored.items()))
             self.pool.warm_up(Player(trial, first), self.request.deadline)
-            self._began = time.monotonic()
+        self._began = time.monotonic()
 
     def _likeliest_first(
         self, entry: TrialSummary, stored: list[CheckpointInfo]

@@ -30,6 +30,7 @@ class WorkerProcess:
         """None while there is no process."""
         self._make_worker, self._counters, self._files = make_worker, counters, ExitStack()
         self._stepped, self._idle = mmap.mmap(-1, 1), 0.0
+        self._takes = mmap.mmap(-1, 1)
         self._outputs: list[Any] = []
 
     def restart(self, settings: str) -> None:
@@ -53,7 +54,7 @@ class WorkerProcess:
         self._outputs = []
 
     def send(self, task: Task, counter: int) -> None:
-        self._idle = 0.0
+        self._idle, self._takes[0] = 0.0, 0
         with suppress(OSError):  # `receive` finds out why.
             self.pipe.send((task, counter))
 
@@ -71,6 +72,11 @@ class WorkerProcess:
         if error:
             raise error
         return result, numbers
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether it has yet to finish its task's first chunk of episodes."""
+        return self._takes[0] < 2
 
     def idle_seconds(self, waited: float) -> float:
         self._idle = 0.0 if self._stepped[0] else self._idle + waited
@@ -100,6 +106,10 @@ class WorkerProcess:
     def _note_step(self) -> None:
         self._stepped[0] = 1
 
+    def _take(self, counter: int, seeds: int) -> int:
+        self._takes[0] = min(2, self._takes[0] + 1)
+        return self._counters.add(counter, seeds)
+
     def _serve(self, pipe: connection.Connection) -> NoReturn:
         try:
             for stream, output in zip(_STREAMS, self._outputs, strict=True):
@@ -110,7 +120,7 @@ class WorkerProcess:
             absent = backends.MODULES.keys() - sys.modules.keys()
             while True:
                 task, counter = pipe.recv()
-                queue = SeedQueue(task, partial(self._counters.add, counter))
+                queue = SeedQueue(task, partial(self._take, counter))
                 with processes.around_isolated[-1]():
                     outcome = processes.outcome_of(call, task, worker, queue)
                 last_words.flush_files()  # This process ends by SIGKILL.

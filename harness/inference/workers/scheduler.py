@@ -22,6 +22,10 @@ _TICK, _TICK_WHILE_GROWING = 1.0, 0.05
 _log = logging.getLogger(__name__)
 
 
+class Clash(ConfigError):
+    """A worker has failed at the start of a task, perhaps because another has its port."""
+
+
 @dataclass(eq=False)
 class _Job:
     """A task that has begun."""
@@ -147,7 +151,12 @@ class Workers:
         waited = min(time.monotonic() - began, _TICK)  # Any more was a suspension.
         for process in busy:
             if process.pipe in ready:
-                self._take_in(self._busy.pop(process), *process.receive(self._frameworks))
+                try:
+                    self._take_in(self._busy.pop(process), *process.receive(self._frameworks))
+                except ConfigError as error:
+                    if self.has_had_several and process.is_starting:
+                        raise Clash(str(error)) from None
+                    raise
             elif process.idle_seconds(waited) > self._patience:
                 self._take_in(self._busy.pop(process), process.give_up(self._patience), [])
         return waited * len(busy)
