@@ -46,7 +46,9 @@ def test_each_stage_begins_between_episodes_and_has_its_own_window(build, sample
 
 @pytest.mark.ray
 def test_appos_batch_from_before_a_stage_does_not_count_for_it(build):
-    trainer = build(levels(algorithm="APPO", curriculum=stages(4, 2, 1)), env_runners=1)
+    trainer = build(
+        levels(algorithm="APPO", curriculum=stages(4, 2, 1)), env_runners=1, sample_ahead=1
+    )
     seen = [
         (each["curriculum_stage"], each["score"])
         for each in (trainer.step().row() for _ in range(5))

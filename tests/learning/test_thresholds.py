@@ -77,7 +77,7 @@ def test_self_play_has_no_return_to_stop_at(tmp_path):
 def test_an_iteration_that_would_overrun_stop_time_is_not_begun(cli, tmp_path):
     config = judged("Lever", {"pause": 0.005}, stop={"time": 1.1})
     config |= {"report": {"play": False}, "evaluation": {"final_episodes": 0}}
-    trained = cli("train", write(tmp_path, config), "--out", run := tmp_path / "run")
+    trained = cli("train", write(tmp_path, config), "--out", run := tmp_path / "run", cores=1)
     assert "iteration 1, 120 steps" in trained.stdout and "iteration 2" not in trained.stdout
     assert "Every trial has met its stop" in cli("resume", run).stdout
 
