@@ -125,7 +125,7 @@ class ForwardPass:
         lengths = self._lengths.lists or [each.items.max_len for each in tower.attention]
         lists = [self._list(*each) for each in zip(tower.attention, lengths, strict=True)]
         for attention, (present, _) in zip(tower.attention, lists, strict=True):
-            count = ops.reshape(ops.sum(present, 1), (self._policies, -1, 1))
+            count = ops.sum(ops.reshape(present, (self._policies, -1, present.shape[1])), -1)
             parts.append(count / attention.items.max_len)
         own = ops.concat([ops.cast(each, self._precision) for each in parts], -1)
         pooled = [

@@ -96,6 +96,8 @@ class _Session:
         if not self._is_optimised:
             settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         settings.enable_mem_pattern = has_plans
+        # This keeps the nodes' order. Its own order leaves results until they are out of the cache.
+        settings.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         settings.add_session_config_entry("session.use_env_allocators", "1")
         return onnxruntime.InferenceSession(
             self._model, settings, providers=["CPUExecutionProvider"]
