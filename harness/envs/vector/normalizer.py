@@ -68,10 +68,10 @@ class RunningMeanStd:
             counts = owners.sum(axis=1, keepdims=True)
             means = owners @ rows / np.maximum(counts, 1)
             return cls(counts, means, owners @ np.square(rows - means[owners.argmax(axis=0)]))
-        # Unlike `sum`, einsum is fast on narrow rows, and makes no array of the squares.
-        mean = np.einsum("ij->j", rows, dtype=np.float64) / max(len(rows), 1)
+        ones = np.ones(len(rows))  # Unlike `sum`, a product is fast on narrow rows.
+        mean = ones @ rows / max(len(rows), 1)
         centred = rows - mean
-        return cls(len(rows), mean, np.einsum("ij,ij->j", centred, centred))
+        return cls(len(rows), mean, ones @ np.square(centred, out=centred))
 
     @classmethod
     def from_arrays(cls, stored: dict[str, np.ndarray]) -> "RunningMeanStd":
