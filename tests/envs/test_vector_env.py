@@ -1,8 +1,10 @@
 """Action masks, scripted policies, the critic's global state and the normaliser."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict
+from gymnasium.spaces import Box, Dict, Discrete
 from scipy.stats import zmap, zscore
 
 from harness import ConfigError
@@ -61,6 +63,36 @@ def test_a_scripted_action_outside_the_space_is_named():
     policies = {"a": {"agents": "a_*"}, "b": {"agents": "b_*", "fixed": case("teamwork.py:stray")}}
     with pytest.raises(ConfigError, match=r"policies.b.fixed gave 7 for agent b_0"):
         probe_env(experiment(case("teamwork.py:Duel"), policies=policies))
+
+
+class Costly:
+    """Each of its methods moves a clock on by another amount."""
+
+    observation_space, action_space, now = Box(0, 1, (1,)), Discrete(2), 0
+
+    def reset(self, *, seed=None, options=None):
+        Costly.now += 1
+        return {"a": [0.0]}, {}
+
+    def step(self, actions):
+        return {"a": [0.0]}, {"a": 0.0}, {"__all__": True}, {}, {}
+
+    def action_masks(self, agent):
+        Costly.now += 10
+        return [True, True]
+
+    def state(self):
+        Costly.now += 100
+        return np.zeros(1, np.float32)
+
+
+def test_an_environments_time_includes_its_state_and_its_masks(monkeypatch):
+    settings = experiment(f"{__name__}:Costly", model={"critic": "central"})
+    vector_env = MultiAgentVectorEnv(make_envs(settings, [0]), probe_env(settings), settings)
+    clock = SimpleNamespace(perf_counter=lambda: Costly.now)
+    monkeypatch.setattr("harness.envs.vector.batch.time", clock)
+    vector_env.reset(0, 0)
+    assert vector_env.episode_stats.env_seconds == 111
 
 
 def test_the_pooled_state_averages_the_active_agents_of_each_environment():

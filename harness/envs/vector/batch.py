@@ -83,11 +83,12 @@ class EnvBatch(ABC):
         queued, self._queued = self._queued, defaultdict(list)
         return {name: TimeSteps.join(parts) for name, parts in queued.items()}
 
-    def timed(self, call: Callable[[Any], Any], argument: Any) -> Any:
+    def timed(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Call the environment, and count that as its time."""
         started = time.perf_counter()
-        step = call(argument)
+        result = call(*arguments)
         self.stats.env_seconds += time.perf_counter() - started
-        return step
+        return result
 
     def applies_masks(self, name: str, *, has_seen_one: bool) -> bool:
         """A policy applies masks from the first that the environment shows, unless they are off."""

@@ -320,7 +320,7 @@ class DictEnvBatch(EnvBatch):
     ) -> list[Any]:
         key = self.layout.mask_key
         if method := self.layout.mask_method:
-            masks = self.adapters[env].masks_from(method, list(observations))
+            masks = self.timed(self.adapters[env].masks_from, method, list(observations))
             infos = {agent: {key: mask} for agent, mask in masks.items()}
         return [mask_in(each, infos.get(agent), key) for agent, each in observations.items()]
 

@@ -40,10 +40,10 @@ class EnvState:
     def __call__(self, timesteps: dict[str, TimeSteps]) -> np.ndarray:
         """A row for each environment. Only those of environments in `timesteps` are filled in."""
         (envs,) = np.bincount(np.concatenate([each.envs for each in timesteps.values()])).nonzero()
-        if isinstance(self._batch, WorldBatch):
-            rows = self._codec.encode(self._batch.states(), describe_state, envs)
+        if isinstance(batch := self._batch, WorldBatch):
+            rows = self._codec.encode(batch.timed(batch.states), describe_state, envs)
         else:
-            states = [self._batch.adapters[env].state() for env in envs.tolist()]
+            states = [batch.timed(batch.adapters[env].state) for env in envs.tolist()]
             rows = self._codec.encode(states, describe_state)
         states_by_env = np.zeros((envs[-1] + 1, self._codec.size), np.float32)
         states_by_env[envs] = self._normalize(rows) if self._normalize else rows
