@@ -18,6 +18,7 @@ from harness.probing.probe import probe_env
 from harness.spaces.encoders import RepeatedSpan
 from harness.spaces.masks import MASK
 from harness.spaces.observations import ObservationCodec
+from tests.backends.support import settings as small
 from tests.support import case, experiment
 
 
@@ -132,6 +133,22 @@ def test_settled_statistics_stay_fixed_for_a_batch_and_then_count_all_its_rows()
     stats = runner.drain()
     assert stats.count == 900
     np.testing.assert_allclose(stats.standardise(batch), zscore(batch), atol=1e-4)
+
+
+@pytest.mark.parametrize("policies", ["shared", "per_agent"])
+def test_observations_that_were_sampled_ahead_count_once_in_the_next_batch(build, policies):
+    config = small("tasks.py:Varied", train_batch_size=20) | {"policies": policies}
+    config["env"]["normalize"] = True
+    found = []
+    for steps_ahead in (8, 0):
+        trainer = build(config, paths="planned", envs_per_runner=2)
+        worker, weights = trainer.runners.local_worker, trainer.policy_weights()
+        worker.sample(20, weights)
+        worker.sample_ahead(steps_ahead)
+        stats = worker.sample(20, weights).observation_stats
+        found.append(np.stack([each.table() for each in stats.values()]))
+    assert found[1][:, 0].min() >= 10
+    np.testing.assert_allclose(*found, atol=1e-9)
 
 
 def test_a_lists_items_are_normalised_alike_by_those_that_were_present():
