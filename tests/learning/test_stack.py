@@ -1,5 +1,6 @@
 """Stacked policies against the same policies in their framework, one at a time."""
 
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -68,6 +69,15 @@ def test_stacked_policies_act_and_learn_as_separate_ones(build, name):
     assert_learn_alike(stacked, build(plain(config_of(name)), envs_per_runner=3))
 
 
+@pytest.mark.parametrize("name", ["continuous", "lstm", "attention, gru"])
+def test_a_lone_policy_with_wide_and_narrow_layers_learns_as_in_the_framework(build, name):
+    config = config_of(name) | {"policies": "shared"}
+    config["model"] |= {"fcnet_hiddens": [40, 5, 20]}
+    alone = build(config, paths="planned", envs_per_runner=3)
+    assert alone.spec.paths.learning_in_onnx == {"shared"}
+    assert_learn_alike(alone, build(plain(config), envs_per_runner=3), iterations=1)
+
+
 def test_the_environments_settings_apply_to_each_policy_of_a_stack(build):
     config = config_of("lstm", normalize=True, agent_id=True, frame_stack=2, team_reward="mean")
     config["model"] |= {"critic": "central", "vf_share_layers": False}
@@ -108,6 +118,24 @@ def test_blocks_and_threads_change_nothing_and_repeat_exactly(build, monkeypatch
     np.testing.assert_equal(*(trainer.snapshot().policies for trainer in parts))
     for key, array in whole.learners["b"].get_weights("b").items():
         np.testing.assert_allclose(parts[0].learners["b"].get_weights("b")[key], array, atol=2e-4)
+
+
+def test_an_error_in_another_thread_ends_the_update(build, monkeypatch):
+    trainer = build(config_of("discrete"), paths="planned", learner_threads=2)
+    device, has_failed = trainer.learners["b"].device, threading.Event()
+    run = device.run
+
+    def fail_in_another_thread(*arguments):
+        if threading.current_thread() is threading.main_thread():
+            assert has_failed.wait(30)
+            return run(*arguments)
+        has_failed.set()
+        raise MemoryError("no room for the block")
+
+    monkeypatch.setattr(onnx_learner, "_WORTH_A_THREAD", 1)
+    monkeypatch.setattr(device, "run", fail_in_another_thread)
+    with pytest.raises(MemoryError, match="no room for the block"):
+        trainer.step()
 
 
 def test_wide_policies_learn_one_at_a_time_with_the_same_result(build, monkeypatch):

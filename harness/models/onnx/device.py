@@ -37,6 +37,7 @@ onnxruntime.create_and_register_allocator(
 class OnnxDevice:
     name = "cpu"
     has_many_rows = False
+    """Whether its programs are laid out for minibatches: see `Nodes`."""
 
     def __init__(self, constants: Inputs | None = None) -> None:
         """Its programs get the `constants` among their inputs, and are optimised for those."""

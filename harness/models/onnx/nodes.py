@@ -93,12 +93,6 @@ class Nodes:
         if any(x.is_by_column for x in inputs) or (is_broadcast and self._has_short_rows(shape)):
             swapped = list(map(self._swapped, inputs))
             return self._swapped(self._node(kind, swapped, _swap(shape), **options))
-        if self._has_many_rows and is_broadcast and shape[0] is None and shape[1]:
-            # With many small matrices, a copy is faster than a broadcast.
-            times, row = self._sizes([1, shape[1], 1]), resized(shape, 1, 1)
-            inputs = [
-                self._node("Tile", (x, times), shape) if x.shape == row else x for x in inputs
-            ]
         return self._node(kind, inputs, shape, **options)
 
     def _softmax(self, x: Value, *, is_log: bool) -> Value:
