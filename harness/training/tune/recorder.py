@@ -40,6 +40,7 @@ _OVERTAKEN = (
 _FEW_TRIALS, _SECONDS_FOR_EACH_TRIAL = 20, 0.01
 """Writing summary.json and mirroring take time for every trial. With more than a few, they wait
 that long for each between two writes, which keeps their share of the run's time constant."""
+_QUICK_SECONDS = 0.5
 
 
 class RunRecorder:
@@ -421,5 +422,7 @@ class RunRecorder:
     def _publish(self, state: TrialState, result: Result | None = None) -> None:
         """Have summary.json written, and tell the listener that the trial has changed."""
         self._is_summary_behind = True
-        self._write_if_due()
+        # A result is on the disk already, and its trial waits for this. `catch_up` writes the rest.
+        if not result or result.seconds["sampling"] + result.seconds["learning"] > _QUICK_SECONDS:
+            self._write_if_due()
         self.listener.on_trial_update(state.summary, result.progress if result else 0.0, result)
