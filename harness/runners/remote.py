@@ -263,7 +263,7 @@ class RemoteRunners(Runners):
         self._lengths.update(each.length for part in parts for each in part.episode_stats.episodes)
         for length, count in self._lengths.most_common(1):
             is_lockstep = count >= max(2, math.ceil(spec.copies / 2))
-            if is_lockstep and length > 2 * self._fragment and not spec.plan.finish_episodes_every:
+            if is_lockstep and length > 4 * self._fragment and not spec.plan.finish_episodes_every:
                 self._stagger, self._uneven_batch = length, self._batches + 1
 
     def _played(self, index: int, part: Evaluation, weights: PolicyWeights) -> list[Episode] | None:
