@@ -1,4 +1,4 @@
-"""Steps that have the same agents as the one before, which are read in bulk."""
+"""Dicts by agent id, whose agents stay the same from step to step and are read in bulk."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ from gymnasium.spaces import Box, Discrete
 
 from harness.envs.factory import adapter_for
 from harness.envs.vector.env import MultiAgentVectorEnv
+from harness.envs.vector.timestep import Actions
 from harness.errors import EnvError
 from harness.models.actor import RandomActor
 from harness.probing.probe import probe_env
@@ -60,6 +61,17 @@ def sample(*envs):
     actors = {name: RandomActor(each.actions, rng) for name, each in layout.policies.items()}
     collector = Collector(vector_env, actors, SETTINGS, record=True)
     return collector.sample(2 * LENGTH * len(envs), whole_episodes=False)
+
+
+def test_each_policy_of_a_group_reads_its_previous_reward_in_its_own_unit():
+    layout = probe_env(SETTINGS)
+    for name, unit in (("a", 1.0), ("b", 1e4)):
+        layout.change(name, previous_reward=True, reward_unit=unit)
+    env = MultiAgentVectorEnv([adapter_for(Thrifty())], layout, SETTINGS, groups=[("a", "b")])
+    env.reset(0)
+    env.step([0], {"a": Actions(env.poll()["a"].slots, np.zeros((5, 1), np.int64))})
+    read = env.poll()["a"].observations[:, -1]
+    np.testing.assert_allclose(read, [1, 11e-4, 21, 31e-4, 41], rtol=1e-6)
 
 
 def test_an_environment_may_write_over_its_arrays_and_dicts():

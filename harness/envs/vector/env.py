@@ -268,14 +268,15 @@ class MultiAgentVectorEnv:
         self, name: str, timesteps: TimeSteps, rows: np.ndarray, extras: dict[str, np.ndarray]
     ) -> TimeSteps:
         """Append the network's other inputs, and set the rewards and endings to learn from."""
-        policy, rewards = self.layout.policies[name], self._clipped(timesteps.rewards)
-        parts = [rows]
+        policies, rewards = self.layout.policies, self._clipped(timesteps.rewards)
+        policy, parts = policies[name], [rows]
         if policy.previous_action:
             has_acted = timesteps.step_types != FIRST
             parts.append(np.zeros((len(rewards), policy.actions.features), np.float32))
             parts[-1][has_acted] = self._last_actions[name][timesteps.slots[has_acted]]
         if policy.previous_reward:
-            parts.append((rewards[:, None] / policy.reward_unit).astype(np.float32))
+            units = np.array([policies[each].reward_unit for each in self.groups.get(name, [name])])
+            parts.append((rewards / units[extras.get(MEMBER, 0)])[:, None].astype(np.float32))
         if policy.agent_ids:
             indices = self._agent_ids[name](timesteps)[:, None]
             parts.append((indices == np.arange(len(policy.agent_ids))).astype(np.float32))
