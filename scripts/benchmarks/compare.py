@@ -74,11 +74,8 @@ WORKLOADS = {
         FRAMEWORKS,
     ),
 }
-PLANNED = dict.fromkeys(
-    ("shared", "shared-128", "shared-lstm"),
-    ("resources.env_runners=auto", "resources.envs_per_runner=auto"),
-)
-"""Here harness chooses its runners and copies, and the peers keep those of the file."""
+PLANNED = ("shared", "shared-128", "shared-lstm")
+"""Here harness runs with no `resources`, and the peers keep the file's copies."""
 FINISH_LINES: dict[str, Callable[[Lines], bool]] = {
     "cartpole": lambda lines: bool(lines) and (lines[-1]["return"] or 0) >= 900,
     "churn": lambda lines: len(lines) >= 500,
@@ -159,7 +156,8 @@ def turns_of(name: str, extra: list[str]) -> Iterator[tuple[Turn, dict[str, Any]
         if settings["framework"] != framework:
             continue
         ours = {"file": str(path), "framework": framework, "resources": settings["resources"]}
-        yield Turn("", framework), ours | {"overrides": [*PLANNED.get(name, ()), *overrides]}
+        unset = ["resources={}"] if name in PLANNED else []
+        yield Turn("", framework), ours | {"overrides": [*unset, *overrides]}
         for baseline in baselines:
             if baseline == ONE_POLICY:
                 yield (

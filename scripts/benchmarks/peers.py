@@ -4,6 +4,7 @@ Usage: peers.py rl-games|sample-factory WORKLOAD.json, in .venv-peers. compare.p
 """
 
 import json
+import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -174,9 +175,13 @@ def with_sample_factory(folder: str) -> None:
         mean = float(sum(returns) / sum(lengths)) * one.rows_per_episode if returns else None
         report(message[LEARNER_ENV_STEPS], mean)
 
-    runner.register_policy_msg_handler(LEARNER_ENV_STEPS, on_trained)
+    # Its register_policy_msg_handler would replace this list with the function.
+    runner.policy_msg_handlers[LEARNER_ENV_STEPS].append(on_trained)
     runner.init()
     runner.run()
+    # It returns only after a failure, and Python would then wait for the workers for ever.
+    for worker in multiprocessing.active_children():
+        worker.kill()
 
 
 if __name__ == "__main__":
