@@ -77,6 +77,15 @@ def test_forks_decide_for_native_code_whose_episodes_do_not_repeat(tmp_path, is_
     assert result.returncode == (2 if is_shared else 0)
 
 
+@pytest.mark.parametrize(("is_fixed", "locks"), [(True, True), (True, False), (False, True)])
+def test_a_fixed_file_is_found_to_clash_across_processes(tmp_path, is_fixed, locks):
+    args = {"folder": str(tmp_path), "is_fixed": is_fixed, "locks": locks}
+    env = {"source": case("fixed_address.py:OnDisk"), "args": args}
+    result = harness("check", write(tmp_path, {"env": env, "resources": {"gpu": "none"}}))
+    text = result.stdout + result.stderr
+    assert "not independent" in text and ("separate processes clash" in text) == is_fixed
+
+
 def test_a_disturbance_that_was_seen_cannot_be_overruled(checked):
     with pytest.raises(ConfigError, match=r"not independent.*Write env.one_per_process: true"):
         checked("Traffic", {"home": "global"}, "env.one_per_process=false")
