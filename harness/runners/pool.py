@@ -20,8 +20,8 @@ DEATHS = (
 )
 _CLOSE_SECONDS = 4
 _ONLY_SOME_WORK = (
-    "\nOther runners work. If only so many copies can run at once, as with a fixed port or a "
-    "licence, set resources.env_runners."
+    "\nNot every runner has failed. If only so many copies can run at once, as with a fixed port "
+    "or a licence, set resources.env_runners."
 )
 _log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class RunnerPool:
         """Of single runners. Runners that fail together count as one fault."""
         self._unconfirmed: set[Any] = set()
         """The runners that have not answered since the last fault, which may have hit them too."""
-        self._never_answered = set(self.live) if count > 1 else set()
+        self._never_answered, self._never_failed = set(self.live), set(self.live)
 
     def note_answer(self, index: int, runner: Any, failures_when_asked: int) -> None:
         self._never_answered.discard(index)
@@ -55,7 +55,8 @@ class RunnerPool:
     def note_failure(self, index: int, runner: Any, cause: str, *, is_usable: bool) -> None:
         # Any other request fails too when its runner is lost, which is already counted.
         if self.live.get(index) is runner:
-            if index in self._never_answered and len(self._never_answered) < len(self.live):
+            self._never_failed.discard(index)
+            if index in self._never_answered and self._never_failed:
                 cause += _ONLY_SOME_WORK
             self._count_failure(cause, runner)
             if not is_usable:

@@ -46,9 +46,10 @@ class _Request:
     runner: Any
     steps: int
     future: Any
-    batch: int
     failures: int
-    """These two are the counts when it was made."""
+    """The count when it was made."""
+    stagger: int
+    """The most steps that a copy may skip besides."""
     result: RolloutResult | None = None
 
 
@@ -82,20 +83,23 @@ class RemoteRunners(Runners):
         """When each runner last answered, or was asked while it owed nothing."""
         self._snapshots: dict[str, _StoredSnapshot] = {}
         self._started, self._idle_seconds, self._may_overtake = clock.now(), 0.0, False
-        self._has_overtaken = False
+        self._has_overtaken, self._shares_evaluation = False, True
         self._lengths, self._stagger, self._uneven_batch = Counter[int](), 0, 1
         """Runners are expected to be uneven in the first batch, and as they stagger."""
+        self._staggered: set[Any] = set()
 
     def evaluate(self, request: Evaluation, weights: PolicyWeights) -> list[Episode] | None:
         """Each runner plays some of the episodes, if a new copy can play beside training's."""
         layout = self.spec.layout
         free = sorted(self.pool.live.keys() - {each.index for each in self._unanswered()})
         is_free_to_copy = layout.follows_seed and not layout.has_series_in_process
+        is_free_to_copy &= self._shares_evaluation and not self.spec.experiment.env.one_per_process
         count = min(len(free), request.episodes)
-        if count < 2 or self.spec.experiment.env.one_per_process or not is_free_to_copy:
+        if count < 2 or not is_free_to_copy:
             return super().evaluate(request, weights)
         stored = ray.put(replace(weights, matchmaking=None))
         parts, episodes = request.split(count), list[Episode]()
+        ahead = [self._last_calls[index] for index in free if index in self._last_calls]
         for index, part in zip(free, parts, strict=False):
             self._last_calls[index] = self.pool.live[index].play_episodes.remote(part, stored)
 
@@ -103,6 +107,9 @@ class RemoteRunners(Runners):
             return f"evaluating: {len(episodes)} of {request.episodes} episodes have ended"
 
         with activity.doing(progress, is_optional=True):
+            began = clock.now()
+            while ray.wait(ahead, num_returns=len(ahead), timeout=_LONGEST_WAIT)[1]:
+                self._enforce_timeout(began)
             for index, part in zip(free, parts, strict=False):
                 if (played := self._played(index, part, weights)) is None:
                     return None
@@ -196,7 +203,8 @@ class RemoteRunners(Runners):
         if all(each.index != index for each in self._unanswered()):
             self._silent_since[index] = clock.now()
         future = runner.sample_rollouts.remote(steps, weights, failures, self._is_last_batch())
-        self._requests.append(_Request(index, runner, steps, future, self._batches, failures))
+        stagger = 0 if runner in self._staggered else self._stagger
+        self._requests.append(_Request(index, runner, steps, future, failures, stagger))
         if self._steps_ahead and not (self._is_final or self._is_last_batch()):
             future = runner.sample_ahead.remote(self._steps_ahead)
         self._last_calls[index] = future
@@ -213,12 +221,15 @@ class RemoteRunners(Runners):
             self._receive(waiting[future])
         if len(ready) < parts:
             self._count_idle_time(clock.now() - since)
-        self._enforce_timeout()
+        for request in self._unanswered():
+            self._enforce_timeout(self._silent_since[request.index], request.stagger)
 
     def _receive(self, request: _Request) -> None:
         self._silent_since[request.index] = clock.now()
         try:
             request.result = ray.get(request.future)
+            if request.stagger:
+                self._staggered.add(request.runner)
             return self.pool.note_answer(request.index, request.runner, request.failures)
         except ray.exceptions.RayTaskError as error:
             cause, is_usable = _fault_in(error), self.spec.plan.sampler == "columnar"
@@ -236,15 +247,12 @@ class RemoteRunners(Runners):
             allowed = IDLE_SECONDS + IDLE_SHARE * (clock.now() - self._started)
             self._may_overtake = self._idle_seconds > allowed
 
-    def _enforce_timeout(self) -> None:
+    def _enforce_timeout(self, since: float, stagger: int = 0) -> None:
         limit = self.spec.experiment.rllib.env_runners.sample_timeout_s
-        for request in self._unanswered() if limit else ():
-            extra = self._stagger / self._fragment if request.batch == self._uneven_batch else 0
-            if limit and clock.now() - self._silent_since[request.index] > limit * (1 + extra):
-                raise TrialError(
-                    f"A runner took over {limit:g} s, the limit in "
-                    "rllib.env_runners.sample_timeout_s."
-                )
+        if limit and clock.now() - since > limit * (1 + stagger / self._fragment):
+            raise TrialError(
+                f"A runner took over {limit:g} s, the limit in rllib.env_runners.sample_timeout_s."
+            )
 
     @property
     def _fragment(self) -> float:
@@ -258,6 +266,7 @@ class RemoteRunners(Runners):
             self._stagger
             or self._lengths.total() >= spec.copies
             or self._fragment >= FRAGMENT_LENGTH
+            or spec.experiment.rllib.env_runners.batch_mode == "complete_episodes"
         ):
             return
         self._lengths.update(each.length for part in parts for each in part.episode_stats.episodes)
@@ -274,7 +283,11 @@ class RemoteRunners(Runners):
             episodes: list[Episode] = ray.get(self._last_calls[index])
             return episodes
         except ray.exceptions.RayTaskError as error:
-            self._count_fault(_fault_in(error))
+            # It may have no second licence, or no port or data for a second worker_index.
+            cause, is_first = _fault_in(error), self._shares_evaluation
+            self._shares_evaluation = False
+            if is_first:
+                self._count_fault(f"{cause}\nFrom now on, the learner's process evaluates.")
         except DEATHS as error:
             runner = self.pool.live[index]
             self.pool.note_failure(index, runner, died(runner, error), is_usable=False)

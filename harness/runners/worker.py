@@ -397,7 +397,8 @@ class RolloutWorker:
         spec, self._is_staggered = self.spec, True
         if isinstance(sampler, Collector) and not spec.layout.worlds:
             places = np.arange(self._index - 1, spec.copies, spec.plan.env_runners)
-            sampler.skip(places * length // spec.copies)
+            with activity.doing(lambda: "spreading its copies out over an episode"):
+                sampler.skip(places * length // spec.copies)
 
     def _training_actors(self) -> dict[str, Actor]:
         if not self._actors:

@@ -40,6 +40,8 @@ class Paced(gymnasium.Env):
         self.config, self.runner, self.taken = config, config.worker_index, 0
         self.length, self.pause = config.get("length", 4), config.get("pause", 0)
         self.gate, self.folder = config.get("gate"), config.get("folder")
+        if self.runner > config.get("licences", 9):
+            raise RuntimeError("no licence")
 
     def observe(self):
         return np.array([self.runner, self.steps]) / 1000

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from harness import TrialError
 from harness.runners import remote
 from harness.runners.worker import Evaluation
 from harness.sampling import rollout as c
@@ -12,9 +13,10 @@ from tests.support import warned
 pytestmark = pytest.mark.ray
 
 
-def paced(build, batch=16, envs=1, ahead=0.25, **args):
+def paced(build, batch=16, envs=1, ahead=0.25, options=None, **args):
     config = settings("paced.py:Paced", args=args, train_batch_size=batch, lr=0.05)
     config["stop"] = {"iterations": 1000}
+    config["rllib"] = config.get("rllib", {}) | {"env_runners": options or {}}
     return build(config, env_runners=2, envs_per_runner=envs, sample_ahead=ahead)
 
 
@@ -74,6 +76,31 @@ def test_copies_that_are_in_step_spread_out_over_the_episode(build, monkeypatch)
     assert seen(samples[4])[1][::4].tolist() == [16] * 4
     assert sorted(seen(samples[6])[1][::4]) == [4, 9, 14, 19]
     assert [each.episode_stats.env_steps for each in samples] == [16] * 7
+
+
+def test_complete_episodes_are_not_cut_to_spread_the_copies_out(build):
+    trainer = paced(build, ahead=0, length=20, options={"batch_mode": "complete_episodes"})
+    assert [sampled(trainer).episode_stats.env_steps for _ in range(3)] == [40] * 3
+
+
+def test_a_runner_that_cannot_start_beside_a_slow_one_gets_advice(build):
+    with pytest.raises(TrialError, match=r"(?s)no licence.*set resources\.env_runners"):
+        paced(build, licences=1, pause=0.2).step()
+
+
+def test_the_time_limit_holds_for_sampling_ahead_of_an_evaluation(build):
+    trainer = paced(build, pause=1, pauses_after=8, ahead=1, options={"sample_timeout_s": 3})
+    trainer.step()
+    with pytest.raises(TrialError, match="sample_timeout_s"):
+        trainer.runners.evaluate(Evaluation(2), trainer.policy_weights())
+
+
+def test_runners_that_cannot_evaluate_leave_it_to_the_learner_for_one_fault(build):
+    trainer = paced(build, licences=2)
+    trainer.step()
+    for _ in range(3):
+        assert len(trainer.runners.evaluate(Evaluation(4), trainer.policy_weights())) == 4
+    assert trainer.runners.drain_status()["faults"] == 1
 
 
 def test_a_fault_in_sampling_ahead_is_counted_and_made_up_for(build):
