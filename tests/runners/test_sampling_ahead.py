@@ -79,8 +79,8 @@ def test_copies_that_are_in_step_spread_out_over_the_episode(build, monkeypatch)
 
 
 def test_complete_episodes_are_not_cut_to_spread_the_copies_out(build):
-    trainer = paced(build, ahead=0, length=20, options={"batch_mode": "complete_episodes"})
-    assert [sampled(trainer).episode_stats.env_steps for _ in range(3)] == [40] * 3
+    trainer = paced(build, ahead=0, length=40, options={"batch_mode": "complete_episodes"})
+    assert [sampled(trainer).episode_stats.env_steps for _ in range(3)] == [80] * 3
 
 
 def test_a_runner_that_cannot_start_beside_a_slow_one_gets_advice(build):
