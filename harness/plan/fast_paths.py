@@ -1,6 +1,7 @@
 """Chooses how each policy acts and learns, with a reason for each choice."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from gymnasium import spaces
@@ -19,6 +20,8 @@ MAX_SEQUENCE = 64
 """ONNX Runtime unrolls a recurrent layer, so its program grows with the sequence."""
 MUCH_WORK = 50_000_000
 """Multiplications in a forward pass. ONNX Runtime does fewer before a GPU would have answered."""
+WORK_OF_A_PASS = 2_000_000
+"""The multiplications that take as long as encoding and acting for one more policy."""
 _OFF = "resources.fast_paths is false"
 
 
@@ -34,7 +37,8 @@ class Chooser:
         why_on_host = self._why_sampled_on_host()
         places = {name: self._place_to_act(name, not why_on_host) for name in policies}
         on_gpu = frozenset(name for name, (is_on_gpu, _) in places.items() if is_on_gpu)
-        stacks = self._stacks([name for name in policies if self._may_stack(name, not why_on_host)])
+        alike = self._alike([name for name in policies if self._may_stack(name, not why_on_host)])
+        stacks = tuple(each for each in alike if len(each) > 1)
         sizes = dict.fromkeys(policies, 1) | {name: len(each) for each in stacks for name in each}
         in_framework = {name: self._why_in_framework(name, sizes[name]) for name in policies}
         has_custom = spec.experiment.has_custom_model or self._needs_rllib
@@ -46,7 +50,7 @@ class Chooser:
         paths = FastPaths(
             stacks,
             learning_in_onnx=frozenset(name for name, why in in_framework.items() if not why),
-            acting_together=tuple(each for each in stacks if self._act_together(each, on_gpu)),
+            acting_together=self._groups([each for each in alike if self._may_join(each, on_gpu)]),
             acting_on_gpu=on_gpu,
             keeping_bytes=frozenset(name for name, reason in as_floats.items() if not reason),
             samples_on_gpu=not why_on_host,
@@ -117,24 +121,36 @@ class Chooser:
         has_convolutions = spec.network_of(name).towers[POLICY].conv_encoders
         return spec.has_fast_paths and settings.trainable and not has_convolutions
 
-    def _stacks(self, names: list[str]) -> tuple[tuple[str, ...], ...]:
-        stacks: list[list[str]] = []
-        for name in names:
-            if like := next((each for each in stacks if self._are_alike(each[0], name)), None):
-                like.append(name)
+    def _alike(self, names: list[str]) -> list[tuple[str, ...]]:
+        """Stacks, and lone policies. Those with far fewer rows would be mostly padding."""
+
+        def fits(stack: tuple[str, ...], own: tuple[str, ...]) -> bool:
+            rows = [self.spec.layout.policies[each[0]].rows_per_step for each in (stack, own)]
+            return max(rows) <= 2 * min(rows)
+
+        return self._merged([(name,) for name in names], fits)
+
+    def _merged(
+        self, parts: list[tuple[str, ...]], fits: Callable[[tuple[str, ...], tuple[str, ...]], bool]
+    ) -> list[tuple[str, ...]]:
+        """Each part joins the first before it that it is like, and fits."""
+        merged: list[tuple[str, ...]] = []
+        for part in parts:
+            for place, each in enumerate(merged):
+                if self._are_alike(each[0], part[0]) and fits(each, part):
+                    merged[place] += part
+                    break
             else:
-                stacks.append([name])
-        return tuple(tuple(each) for each in stacks if len(each) > 1)
+                merged.append(part)
+        return merged
 
     def _are_alike(self, *names: str) -> bool:
-        """Those with far fewer rows would be mostly padding."""
         first, second = (
             (p.size, p.critic_inputs, p.masked, p.env_observations.space, p.actions.space)
             for p in map(self.spec.layout.policies.__getitem__, names)
         )
-        rows = [self.spec.layout.policies[name].rows_per_step for name in names]
         ours, theirs = map(self.spec.experiment.settings_of, names)
-        return max(rows) <= 2 * min(rows) and ours == theirs and first == second
+        return ours == theirs and first == second
 
     def _update(self, name: str, paths: FastPaths, size: int, why: str | None) -> tuple[str, str]:
         spec, is_torch = self.spec, self.spec.experiment.framework == "torch"
@@ -155,7 +171,22 @@ class Chooser:
 
     # Acting
 
-    def _act_together(self, stack: tuple[str, ...], on_gpu: frozenset[str]) -> bool:
+    def _groups(self, stacks: list[tuple[str, ...]]) -> tuple[tuple[str, ...], ...]:
+        """Stacks with unlike rows act as one too, if the padding costs less than another pass."""
+
+        def work(names: tuple[str, ...]) -> float:
+            rows = len(names) * max(map(self._rows_in_a_pass, names))
+            return rows * self.spec.network_of(names[0]).towers[POLICY].multiplications
+
+        groups = self._merged(stacks, lambda a, b: work(a + b) < work(a) + work(b) + WORK_OF_A_PASS)
+        return tuple(each for each in groups if len(each) > 1)
+
+    def _rows_in_a_pass(self, name: str) -> int:
+        layout = self.spec.layout
+        copies = layout.worlds.count if layout.worlds else self.spec.plan.envs_per_runner
+        return max(1, round(copies * layout.policies[name].rows_per_step))
+
+    def _may_join(self, stack: tuple[str, ...], on_gpu: frozenset[str]) -> bool:
         """Where agents take turns, most of the stack would have no row."""
         experiment, policy = self.spec.experiment, self.spec.layout.policies[stack[0]]
         is_barred = experiment.self_play or experiment.env.is_external or on_gpu.intersection(stack)
@@ -185,9 +216,7 @@ class Chooser:
             return False, _OFF if spec.plan.gpus else "so is the learner"
         if spec.experiment.settings_of(name).model.custom:
             return False, "a custom model's size is unknown; resources.act_on: gpu moves it"
-        copies = spec.layout.worlds.count if spec.layout.worlds else spec.plan.envs_per_runner
-        rows = max(1, round(copies * spec.layout.policies[name].rows_per_step))
-        tower = spec.network_of(name).towers[POLICY]
+        rows, tower = self._rows_in_a_pass(name), spec.network_of(name).towers[POLICY]
         kind = "convolutions" if tower.conv_encoders else "attention" if tower.attention else None
         work = f"{kind or 'a dense network'} on {plural(rows, 'row')} a step"
         if rows * tower.multiplications < MUCH_WORK:

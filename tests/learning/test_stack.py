@@ -94,6 +94,16 @@ def test_an_array_environment_whose_policies_have_unequal_rows(build):
     assert_learn_alike(stacked, build(plain(config), envs_per_runner=2), iterations=2)
 
 
+def test_policies_that_only_act_as_one_learn_as_separate_ones(build):
+    config = settings("tasks.py:Varied", minibatch_size=40)
+    config["env"] = {"source": "airnet", "args": {"aircraft": 5, "stations": 1}, "normalize": True}
+    config["policies"] = {name: {"agents": f"{name}_*"} for name in ("ac", "bs")}
+    config["model"] = {"fcnet_hiddens": [8]}
+    joined = build(config, paths="planned", envs_per_runner=2)
+    assert (joined.spec.paths.stacks, joined.spec.paths.acting_together) == ((), (("ac", "bs"),))
+    assert_learn_alike(joined, build(plain(config), envs_per_runner=2), iterations=2)
+
+
 def test_each_policy_takes_its_own_number_of_steps_and_stops_at_its_own_kl(build):
     config = settings("tasks.py:Varied", args={"actions": "mixed"}, minibatch_size=50)
     config["training"] |= {"target_kl": 0.004, "num_epochs": 6, "lr": 0.003}

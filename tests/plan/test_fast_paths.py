@@ -123,3 +123,10 @@ def test_an_environment_on_the_gpu_is_sampled_there_or_the_plan_says_why_not():
     assert paths.samples_on_gpu
     paths, text = choose(DENSE, worlds=worlds, resources={"act_on": "cpu"})
     assert not paths.samples_on_gpu and "copied to the host: resources.act_on is cpu" in text
+
+
+@pytest.mark.parametrize(("envs", "groups"), [(1, (("one", "three"),)), (64, ())])
+def test_policies_with_unlike_rows_act_as_one_while_the_padding_is_small(envs, groups):
+    uneven = {"one": {"agents": "a_0"}, "three": {"agents": ["a_1", "b_*"]}}
+    paths, _ = choose(DENSE, {"gpus": 0, "envs_per_runner": envs}, policies=uneven)
+    assert paths.acting_together == groups
