@@ -1,6 +1,6 @@
 """Predicts an iteration's seconds, from the environment's measured step and the networks' sizes.
 
-The constants were fitted on a Zen 3 core, except the GPU's, which are guesses.
+The constants were fitted on a Zen 5 core, except the GPU's, which are guesses.
 """
 
 import math
@@ -12,18 +12,20 @@ from harness.config import Experiment
 from harness.envs.layout import EnvLayout
 from harness.models.spec import POLICY, NetworkSpec
 
-_PASS, _ROW, _INPUT = 120e-6, 1.0e-6, 10e-9
+_PASS, _ROW, _INPUT = 75e-6, 0.4e-6, 4e-9
 """Of acting: for each policy's forward pass, each row in it, and each number in a row."""
-_GRADIENT_STEP, _LOADED_INPUT = 0.4e-3, 4e-9
-_MULTIPLICATION, _MULTIPLICATION_ON_GPU = 1 / 20e9, 1 / 2e12
+_GRADIENT_STEP, _LOADED_INPUT, _SENT_INPUT = 0.15e-3, 3e-9, 10e-9
+_MULTIPLICATION, _MULTIPLICATION_ON_GPU = 1 / 60e9, 1 / 2e12
+_THREAD_GAIN = 0.75
+"""Of each of the learner's threads after the first."""
+_ATTENTION_OVERHEAD = 3
 _CUSTOM_MULTIPLICATIONS, _CUSTOM_OVERHEAD = 50_000, 6
 """A custom model's size is unknown, and each call of it costs so many times one of ours."""
 _RLLIB_ROW = 100e-6
-_ITERATION, _REQUEST = 6e-3, 1e-3
+_ITERATION, _REQUEST = 8e-3, 1e-3
 """In the learner's process: to report an iteration, and to get a runner's part of a batch."""
 _TRIAL = 1.0
 """To start a trial's processes, and to end them."""
-_TOWERS = 2
 
 
 @dataclass(frozen=True)
@@ -38,32 +40,37 @@ class Workload:
     multiplications: float = 1e9
     """These two are of an iteration's update."""
     episode_steps: int | None = None
+    sending: float = 0.0
+    """For each step that a runner hands to the learner."""
 
     @classmethod
     def of(cls, experiment: Experiment, layout: EnvLayout, sampler: str) -> "Workload":
-        step, passes, serial, learned = layout.step_seconds, dict[object, float](), 0.0, 0.0
+        step, passes = layout.step_seconds, dict[object, float]()
+        serial = learned = sending = 0.0
         for name, policy in layout.policies.items():
             settings = experiment.settings_of(name)
             size, overhead = _CUSTOM_MULTIPLICATIONS, _CUSTOM_OVERHEAD
+            whole = 2 * size
             if not settings.model.custom:
-                size = NetworkSpec.of(policy, settings.model).towers[POLICY].multiplications
-                overhead = 1
+                towers = NetworkSpec.of(policy, settings.model).towers
+                size = towers[POLICY].multiplications
+                whole = sum(each.multiplications for each in towers.values())
+                attends = settings.model.attends and policy.observations.lists
+                overhead = _ATTENTION_OVERHEAD if attends or settings.model.rnn else 1
             row = _RLLIB_ROW if sampler == "rllib" else _ROW
             step += policy.rows_per_step * (row + policy.size * _INPUT + size * _MULTIPLICATION)
-            # Like policies act and learn as one.
-            kind = name if settings.model.custom else (size, round(math.log2(policy.rows_per_step)))
+            kind = name if settings.model.custom else size  # Like policies act and learn as one.
             if settings.trainable:
                 rows = math.ceil(experiment.batch_size * policy.rows_per_step)
-                epochs, count = (
-                    settings.training.num_epochs,
-                    settings.training.minibatch_count(rows),
-                )
+                epochs = settings.training.num_epochs
+                steps = epochs * settings.training.minibatch_count(rows)
+                sending += policy.rows_per_step * policy.size * _SENT_INPUT
                 serial += rows * policy.size * _LOADED_INPUT
-                serial += 0 if kind in passes else epochs * count * overhead * _GRADIENT_STEP
-                learned += rows * _TOWERS * size * (1 + 3 * epochs)
+                serial += 0 if kind in passes else steps * overhead * _GRADIENT_STEP
+                learned += rows * whole * (1 + 3 * epochs)
             passes[kind] = overhead * _PASS
-        worlds = layout.worlds.count if layout.worlds else 1
-        return cls(step, sum(passes.values()) / worlds, serial, learned, layout.episode_steps)
+        each_pass = sum(passes.values()) / (layout.worlds.count if layout.worlds else 1)
+        return cls(step, each_pass, serial, learned, layout.episode_steps, sending)
 
     def sampling(self, steps: int, envs: int) -> float:
         return steps * (self.step + self.passes / envs)
@@ -72,10 +79,13 @@ class Workload:
         self, batch: int, runners: int, envs: int, ahead: float, cores: int, threads: int | None
     ) -> float:
         """`threads` are the learner's, or None if it has a GPU."""
-        sampling = self.sampling(batch, envs)
+        sampling = self.sampling(batch, envs) + (batch * self.sending if runners else 0)
         arithmetic = self.multiplications * (_MULTIPLICATION if threads else _MULTIPLICATION_ON_GPU)
         serial = self.serial_learning + _ITERATION + runners * _REQUEST
-        learning, each = serial + arithmetic / (threads or 1), sampling / max(1, runners)
+        learning, each = (
+            serial + arithmetic / (1 + _THREAD_GAIN * ((threads or 1) - 1)),
+            sampling / max(1, runners),
+        )
         on_all_cores = (sampling + serial + (arithmetic if threads else 0)) / cores
         return max(each, learning + (1 - ahead) * each, on_all_cores)
 
