@@ -1,4 +1,4 @@
-"""Lets the plan put two copies of an environment in a process only if that is shown to be safe."""
+"""Lets the plan give an environment a second copy only where the two are independent."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,10 +8,12 @@ from harness.config import Experiment, Study, Trial
 from harness.config.document import leaves
 from harness.envs.layout import EnvLayout
 from harness.errors import ConfigError
+from harness.plan.resources import Plan
 from harness.plan.sampling import evaluates, shortest_fragment
 from harness.plan.trial import TrialSpec
 from harness.probing.history import keeps_first_args
 from harness.probing.interference import Doubt, doubt_about_sharing
+from harness.probing.other_process import clashes_across_processes
 from harness.runners.worker import MAX_EXTRA_BATCHES
 
 
@@ -44,6 +46,27 @@ def must_be_apart(
             text = f"{text} {fix} env.one_per_process: true.{overrule}"
             _refuse(study.document.is_stored, text, notes)
     return False
+
+
+def must_be_alone(study: Study, layout: EnvLayout, plan: Plan, notes: list[str]) -> bool:
+    """Whether the plan has several processes with a copy, and the first trial's would clash."""
+    experiment, asked = study.trials[0].experiment, study.experiment.resources.env_runners
+    copies = max(each.env_runners for each in plan.trials.values()) + evaluates(experiment)
+    has_several = copies > 1 or plan.concurrent_trials > 1 or plan.holds_population
+    is_shown_safe = _may_share(experiment, layout, is_batched=bool(layout.worlds))
+    if is_shown_safe or experiment.env.is_external or not (has_several and backends.can_fork()):
+        return False
+    if not all(clashes_across_processes(experiment, layout) for _ in range(2)):  # Not by chance.
+        return False
+    text = (
+        "Copies of the environment in separate processes disturb each other, as with a fixed port "
+        "or file. To use more cores, give each copy its own."
+    )
+    if asked != "auto" and copies > 1 and not experiment.resources.address:
+        _refuse(study.document.is_stored, f"{text} Or write resources.env_runners: 0.", notes)
+    else:
+        notes.append(f"{text} Until then, one copy runs at a time.")
+    return True
 
 
 def evaluation_notes(spec: TrialSpec) -> list[str]:

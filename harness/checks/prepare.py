@@ -44,6 +44,7 @@ from harness.wording import plural, size_text
 
 MIN_STEPS_OF_A_WORLD = 8
 """With fewer steps of each world in a batch, nearly all of a return is the critic's guess."""
+_PROBE = "the check of the environment"
 
 
 @dataclass(frozen=True)
@@ -111,13 +112,13 @@ def prepare(
     # Plan
     footprint, workloads = _needs(study, layouts, inventory, hooks)
     plan = make_plan(study, inventory, hooks, footprint, workloads)
-    runners = max(each.env_runners for each in plan.trials.values())
     own = [layout for _, layout in trials[: len(study.trials)]]
-    if values := presets.values_for_runners(study, own, runners):
-        preset = origin(study.experiment.preset)
-        study = expand(study.document.assign_all({k: (v, preset) for k, v in values.items()}))
+    is_alone = copies.must_be_alone(study, own[0], plan, notes)
+    if values := _after_planning(study, own, plan, is_alone=is_alone):
+        study = expand(study.document.assign_all(values))
         trials = _with_layouts(study, layouts)
         footprint, workloads = _needs(study, layouts, inventory, hooks)
+        footprint = footprint._replace(is_alone=is_alone)
         plan = make_plan(study, inventory, hooks, footprint, workloads)
 
     # Freeze
@@ -200,17 +201,31 @@ def _with_layouts(study: Study, layouts: Layouts) -> list[tuple[Trial, EnvLayout
 def _fit(study: Study, layouts: Layouts, *, keeps_apart: bool) -> tuple[Study, Layouts]:
     """The study with the settings that follow from what the probe saw."""
     own = [layouts[probed_settings(trial.experiment)] for trial in study.trials]
-    preset, probe = origin(study.experiment.preset), "the check of the environment"
+    preset = origin(study.experiment.preset)
     values = {key: (value, preset) for key, value in presets.fitted_values(study, own).items()}
     if study.experiment.env.batched == "auto" and all(layout.worlds for layout in own):
-        values["env.batched"] = True, probe
+        values["env.batched"] = True, _PROBE
     if keeps_apart:
-        values["env.one_per_process"] = True, probe
+        values["env.one_per_process"] = True, _PROBE
     fitted = expand(study.document.assign_all(values)) if values else study
     if "env.normalize" in values:
         keys = (map(probed_settings, each.variants()) for each in (study, fitted))
         layouts = {new: unnormalized(layouts[old]) for old, new in zip(*keys, strict=True)}
     return fitted, layouts
+
+
+def _after_planning(
+    study: Study, layouts: Sequence[EnvLayout], plan: Plan, *, is_alone: bool
+) -> dict[str, tuple[object, str]]:
+    """The settings that follow from a first plan, with their origins."""
+    experiment = study.experiment
+    if is_alone:
+        is_free = experiment.resources.env_runners == "auto"
+        runners = {"resources.env_runners": (0, _PROBE)} if is_free else {}
+        return {"env.one_per_process": (True, _PROBE), **runners}
+    most = max(each.env_runners for each in plan.trials.values())
+    values = presets.values_for_runners(study, layouts, most)
+    return {key: (value, origin(experiment.preset)) for key, value in values.items()}
 
 
 def _try_scripts(study: Study, trials: Sequence[tuple[Trial, EnvLayout]]) -> Iterator[str]:

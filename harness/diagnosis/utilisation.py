@@ -25,6 +25,8 @@ class Resources:
     is_external: bool = False
     is_batched: bool = False
     acts_on_gpu: bool = False
+    is_one_per_process: bool = False
+    has_overtaken: bool = False
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,8 @@ class Utilisation:
             if is_environment:
                 return "only more cores or a faster environment would help"
             advice = "raise resources.envs_per_runner, so that each forward pass has more rows"
+            if resources.is_one_per_process:
+                advice = "use more cores or a smaller model"
             is_untried = plan.gpus and not resources.acts_on_gpu
             return f"{advice}, and try resources.act_on: gpu" if is_untried else advice
         if max(1, plan.env_runners) < BUSY * cores:
@@ -117,6 +121,8 @@ class Utilisation:
         if self.runner >= BUSY:
             return "it waits for something other than this machine's cores"
         waits = f"the runners wait {1 - self.runner:.0%} of the time"
+        if resources.has_overtaken:
+            return f"{waits}, or one was stuck in the environment"
         if plan.env_runners and plan.sample_ahead < 1:
             return f"{waits}, which resources.sample_ahead: 1 would fill"
         return f"{waits}, as iterations are short: raise training.train_batch_size"

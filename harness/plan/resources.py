@@ -42,6 +42,8 @@ class Footprint(NamedTuple):
     """What each further runner would add to `host`."""
     process: int = MEMORY_PER_PROCESS
     """What a runner's process takes besides."""
+    is_alone: bool = False
+    """Whether it also takes a port or a file that another trial would need."""
 
 
 @dataclass(frozen=True)
@@ -285,6 +287,8 @@ def _concurrency(study: Study, inventory: Inventory, footprint: Footprint) -> tu
         f"a trial needs {cores} of the {inventory.cores} cores": inventory.cores // cores,
         "memory holds no more": inventory.memory // memory,
     }
+    if footprint.is_alone:
+        limits["copies of the environment disturb each other"] = 1
     if inventory.gpus:
         # The footprint is a low estimate.
         needed = max(GPU_MEMORY_PER_TRIAL, 2 * footprint.gpu + GPU_CONTEXT)

@@ -18,7 +18,8 @@ _GRADIENT_STEP, _LOADED_INPUT, _SENT_INPUT = 0.15e-3, 3e-9, 10e-9
 _MULTIPLICATION, _MULTIPLICATION_ON_GPU = 1 / 60e9, 1 / 2e12
 _THREAD_GAIN = 0.75
 """Of each of the learner's threads after the first."""
-_ATTENTION_OVERHEAD = 3
+_ATTENTION_OVERHEAD, _ATTENTION_ARITHMETIC = 3, 1.5
+"""Against dense layers: for each call, and each multiplication. An RNN is much the same."""
 _CUSTOM_MULTIPLICATIONS, _CUSTOM_OVERHEAD = 50_000, 6
 """A custom model's size is unknown, and each call of it costs so many times one of ours."""
 _RLLIB_ROW = 100e-6
@@ -56,7 +57,9 @@ class Workload:
                 size = towers[POLICY].multiplications
                 whole = sum(each.multiplications for each in towers.values())
                 attends = settings.model.attends and policy.observations.lists
-                overhead = _ATTENTION_OVERHEAD if attends or settings.model.rnn else 1
+                overhead = 1
+                if attends or settings.model.rnn:
+                    overhead, whole = _ATTENTION_OVERHEAD, round(whole * _ATTENTION_ARITHMETIC)
             row = _RLLIB_ROW if sampler == "rllib" else _ROW
             step += policy.rows_per_step * (row + policy.size * _INPUT + size * _MULTIPLICATION)
             kind = name if settings.model.custom else size  # Like policies act and learn as one.
@@ -82,10 +85,8 @@ class Workload:
         sampling = self.sampling(batch, envs) + (batch * self.sending if runners else 0)
         arithmetic = self.multiplications * (_MULTIPLICATION if threads else _MULTIPLICATION_ON_GPU)
         serial = self.serial_learning + _ITERATION + runners * _REQUEST
-        learning, each = (
-            serial + arithmetic / (1 + _THREAD_GAIN * ((threads or 1) - 1)),
-            sampling / max(1, runners),
-        )
+        learning = serial + arithmetic / (1 + _THREAD_GAIN * ((threads or 1) - 1))
+        each = sampling / max(1, runners)
         on_all_cores = (sampling + serial + (arithmetic if threads else 0)) / cores
         return max(each, learning + (1 - ahead) * each, on_all_cores)
 

@@ -24,7 +24,6 @@ from harness.envs.schedule import (
 )
 from harness.envs.vector.timestep import NEXT
 from harness.errors import ConfigError, explain
-from harness.probing.other_process import clashes_across_processes
 from harness.probing.random_play import (
     ASPECTS,
     LENGTHS,
@@ -44,10 +43,6 @@ STEPS, SECONDS = 45, 0.5
 FORK_SECONDS = 20
 MAX_STEPS = 1000
 """State that cannot be seen may show only as an episode ends, so play goes on for that."""
-_IN_ANY_PROCESS = (
-    ". Copies in separate processes clash too, as over a fixed port or file: make that from "
-    "worker_index, or write resources.env_runners: 0"
-)
 
 
 class Doubt(NamedTuple):
@@ -69,13 +64,9 @@ def doubt_about_sharing(
     try:
         first = EnvSchedule(experiment, variants[0]).make(0)
         with closing(Player(experiment, layout.without_critics(), first)) as player:
-            doubt = _Test(player, variants, closes, can_fork).run()
+            return _Test(player, variants, closes, can_fork).run()
     except Exception as error:  # The trial reports it, and may recover from it.
         return Doubt(f"the test of that failed ({_last_line(error)})")
-    is_seen = doubt and doubt.is_disturbance and experiment.resources.env_runners != 0
-    if doubt and is_seen and can_fork and clashes_across_processes(experiment, layout):
-        return doubt._replace(reason=doubt.reason + _IN_ANY_PROCESS)
-    return doubt
 
 
 class _Test:

@@ -1,5 +1,7 @@
 """Copies of an environment share a process only where that is shown to be safe."""
 
+import json
+
 import pytest
 
 from harness import ConfigError, check
@@ -78,12 +80,22 @@ def test_forks_decide_for_native_code_whose_episodes_do_not_repeat(tmp_path, is_
 
 
 @pytest.mark.parametrize(("is_fixed", "locks"), [(True, True), (True, False), (False, True)])
-def test_a_fixed_file_is_found_to_clash_across_processes(tmp_path, is_fixed, locks):
+def test_a_simulator_with_a_fixed_file_has_one_copy_at_a_time(tmp_path, is_fixed, locks):
     args = {"folder": str(tmp_path), "is_fixed": is_fixed, "locks": locks}
     env = {"source": case("fixed_address.py:OnDisk"), "args": args}
-    result = harness("check", write(tmp_path, {"env": env, "resources": {"gpu": "none"}}))
-    text = result.stdout + result.stderr
-    assert "not independent" in text and ("separate processes clash" in text) == is_fixed
+    settings = {"env": env, "resources": {"gpu": "none"}, "seeds": [0, 1]}
+    found = json.loads(harness("check", write(tmp_path, settings), "--json").stdout)
+    runners = found["plan"]["trials"]["trial_000"]["env_runners"]
+    assert (found["plan"]["concurrent_trials"] == 1 and not runners) == is_fixed
+    assert any("one copy runs at a time" in note for note in found["notes"]) == is_fixed
+
+
+def test_runners_for_a_simulator_with_a_fixed_file_are_refused(tmp_path):
+    args = {"folder": str(tmp_path), "is_fixed": True, "locks": False}
+    env = {"source": case("fixed_address.py:OnDisk"), "args": args, "one_per_process": True}
+    settings = {"env": env, "resources": {"gpu": "none", "env_runners": 2}}
+    result = harness("check", write(tmp_path, settings))
+    assert result.returncode == 2 and "write resources.env_runners: 0" in result.stderr
 
 
 def test_a_disturbance_that_was_seen_cannot_be_overruled(checked):

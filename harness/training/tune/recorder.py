@@ -414,6 +414,8 @@ class RunRecorder:
             experiment.env.is_external,
             experiment.env.batched is True,
             state.acts_on_gpu,
+            experiment.env.one_per_process,
+            state.has_overtaken,
         )
         if not usage:
             return None
