@@ -218,14 +218,11 @@ def _after_planning(
     study: Study, layouts: Sequence[EnvLayout], plan: Plan, *, is_alone: bool
 ) -> dict[str, tuple[object, str]]:
     """The settings that follow from a first plan, with their origins."""
-    experiment = study.experiment
     if is_alone:
-        is_free = experiment.resources.env_runners == "auto"
-        runners = {"resources.env_runners": (0, _PROBE)} if is_free else {}
-        return {"env.one_per_process": (True, _PROBE), **runners}
+        return {"env.one_per_process": (True, _PROBE)}
     most = max(each.env_runners for each in plan.trials.values())
     values = presets.values_for_runners(study, layouts, most)
-    return {key: (value, origin(experiment.preset)) for key, value in values.items()}
+    return {key: (value, origin(study.experiment.preset)) for key, value in values.items()}
 
 
 def _try_scripts(study: Study, trials: Sequence[tuple[Trial, EnvLayout]]) -> Iterator[str]:

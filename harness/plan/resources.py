@@ -14,7 +14,7 @@ from harness.errors import HardwareError
 from harness.hardware import Inventory, Node
 from harness.hardware.inventory import visible_only
 from harness.hardware.selection import GIB, GPU_MEMORY_PER_TRIAL
-from harness.plan.sampling import Sampler, SamplingPlanner, choose_sampler
+from harness.plan.sampling import COPIES_CLASH, Sampler, SamplingPlanner, choose_sampler
 from harness.plan.timing import Workload, run_seconds, study_seconds
 from harness.wording import plural
 
@@ -201,7 +201,13 @@ def _plan_with(
         threads, why_threads = _threads(experiment, inventory, learner_room)
         workload = workloads.get(id, Workload())
         planner = SamplingPlanner(
-            experiment, workload, sampler, cores, None if gpus else threads, bool(period)
+            experiment,
+            workload,
+            sampler,
+            cores,
+            None if gpus else threads,
+            bool(period),
+            footprint.is_alone,
         )
         runners, why_runners = planner.runners(limits)
         (envs, why_envs), (ahead, why_ahead) = planner.envs(runners), planner.ahead(runners)
@@ -288,7 +294,7 @@ def _concurrency(study: Study, inventory: Inventory, footprint: Footprint) -> tu
         "memory holds no more": inventory.memory // memory,
     }
     if footprint.is_alone:
-        limits["copies of the environment disturb each other"] = 1
+        limits[COPIES_CLASH] = 1
     if inventory.gpus:
         # The footprint is a low estimate.
         needed = max(GPU_MEMORY_PER_TRIAL, 2 * footprint.gpu + GPU_CONTEXT)

@@ -23,6 +23,7 @@ A_LITTLE_AHEAD = 0.25
 _WORTH_A_WHOLE_BATCH, _WORTH_RUNNERS = 1.25, 1.1
 """How many times as fast an iteration must become. A batch that is all an update old teaches about
 a tenth less."""
+COPIES_CLASH = "copies of the environment disturb each other"
 _START_SECONDS, _LEAST_SECONDS_OF_A_PART = 0.5, 0.004
 
 
@@ -77,6 +78,8 @@ class SamplingPlanner:
     """The learner's, or None if it has a GPU."""
     takes_turns: bool = False
     """Whether PBT ends the trial's processes at each round."""
+    is_alone: bool = False
+    """Whether a second copy of the environment would disturb the first, from any process."""
 
     def runners(self, limits: dict[str, int]) -> tuple[int, str]:
         """`limits` has the most that something else allows, by reason."""
@@ -98,7 +101,9 @@ class SamplingPlanner:
         limits["more would each have too little to do"] = 1 << int(math.log2(parts))
         reason = min(limits, key=limits.__getitem__)
         count, need = limits[reason], self._need_for_a_runner()
-        if experiment.env.batched is True:
+        if self.is_alone:
+            count, reason, need = 0, COPIES_CLASH, None if evaluates(experiment) else need
+        elif experiment.env.batched is True:
             count, reason = 0, "the environment is batched, so one process has all of its worlds"
         elif count and (why := self._why_one_process(count)):
             count, reason = 0, why if count > 1 else reason
