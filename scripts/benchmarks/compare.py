@@ -3,10 +3,10 @@
 First run `scripts/setup tensorflow`, `scripts/setup torch benchmark` and `scripts/setup peers`.
 
 On `slow_sim` and `relay`, harness has its default preset and plan. The peers get the batch, epochs,
-minibatches and layers that `harness check` gives. Each peer runs in several ways, and the table
-names its fastest. The peers have no lists, masks, changing agents or second policy, so they get
-relay from seats.py: fixed seats, flat padded observations and one dense policy. That is less work
-than harness's attention. They also do not normalise observations or values.
+minibatches and layers that `harness check` gives. Each has a worker for each core, which on two
+cores is faster than none or four. The peers have no lists, masks, changing agents or second policy,
+so they get relay from seats.py: fixed seats, flat padded observations and one dense policy. That is
+less work than harness's attention. They also do not normalise observations or values.
 """
 
 import argparse
@@ -80,19 +80,6 @@ FINISH_LINES: dict[str, Callable[[Lines], bool]] = {
     "cartpole": lambda lines: bool(lines) and (lines[-1]["return"] or 0) >= 900,
     "churn": lambda lines: len(lines) >= 500,
 }
-WAYS: dict[str, dict[str, dict[str, Any]]] = {
-    "sb3": {"one process": {"workers": 0}, f"{CORES} subprocesses": {"workers": CORES}},
-    "sample-factory": {
-        f"{CORES} workers, 2 splits, async": {
-            "workers": CORES,
-            "splits": 2,
-            "is_async": True,
-            "is_pinned": True,
-        },
-        f"{CORES} workers, 2 splits, sync": {"workers": CORES, "splits": 2, "is_pinned": True},
-        f"{2 * CORES} workers, 1 split, async": {"workers": 2 * CORES, "is_async": True},
-    },
-}
 HORIZON = 16
 """The steps of each of a peer's copies in a batch. More copies make acting cheaper, but with fewer
 steps most of a return is the critic's guess."""
@@ -103,7 +90,6 @@ class Turn(NamedTuple):
     """Empty for harness."""
     framework: str = ""
     """Empty for a peer, which knows only one."""
-    way: str = ""
 
 
 def main() -> None:
@@ -133,18 +119,14 @@ def compare(name: str, extra: list[str], rounds: int, seconds: float) -> Iterato
                 seeded = workload | {"overrides": [f"seeds=[{seed}]", *workload["overrides"]]}
             else:
                 seeded = {"seeds": [seed]} | workload
-            label = ", ".join(filter(None, (name, turn.baseline or "harness", *turn[1:])))
+            label = ", ".join(filter(None, (name, turn.baseline or "harness", turn.framework)))
             runs[turn].append(measure(label, contender, seeded, is_done, name == "churn"))
     for ours in (turn for turn in turns if not turn.baseline):
         if not (baselines := WORKLOADS[name][2]):
             yield [name, ours.framework, "", *cells(name, [runs[ours]])]
         for baseline in baselines:
-            ways = [
-                t for t in turns if t.baseline == baseline and t.framework in ("", ours.framework)
-            ]
-            best = max(ways, key=lambda turn: statistics.median(run.rate() for run in runs[turn]))
-            label = f"{baseline} ({best.way})" if best.way else baseline
-            yield [name, ours.framework, label, *cells(name, [runs[ours], runs[best]])]
+            theirs = runs.get(Turn(baseline)) or runs[Turn(baseline, ours.framework)]
+            yield [name, ours.framework, baseline, *cells(name, [runs[ours], theirs])]
 
 
 def turns_of(name: str, extra: list[str]) -> Iterator[tuple[Turn, dict[str, Any]]]:
@@ -168,8 +150,7 @@ def turns_of(name: str, extra: list[str]) -> Iterator[tuple[Turn, dict[str, Any]
                 yield Turn(baseline, framework), settings
             elif baselines is MULTIPROCESS:
                 fitted = fitted or fitted_by_harness(path, overrides)
-                for label, way in WAYS[baseline].items():
-                    yield Turn(baseline, way=label), spread_over(settings | fitted | way)
+                yield Turn(baseline), spread_over(settings | fitted | {"workers": CORES})
             else:
                 yield Turn(baseline), settings | {"workers": 0}
 
@@ -188,12 +169,12 @@ def fitted_by_harness(path: Path, overrides: list[str]) -> dict[str, Any]:
 
 def spread_over(workload: dict[str, Any]) -> dict[str, Any]:
     """With copies for each of the peer's workers, and the nearest batch that they share evenly."""
-    training, workers = workload["training"], workload["workers"] or 1
+    training, workers = workload["training"], workload["workers"]
     batch, minibatches = training["train_batch_size"], training["num_minibatches"]
     seats = Copies(workload["env"], 1).seats
     copies = max(1, batch // (HORIZON * workers))
-    # Sample Factory's splits are whole copies, and its minibatches whole trajectories.
-    while copies % workload.get("splits", 1) or workers * copies * seats % minibatches:
+    # Sample Factory's minibatches are whole trajectories.
+    while workers * copies * seats % minibatches:
         copies += 1
     batch = workers * copies * max(1, round(batch / (workers * copies)))
     sizes = {"train_batch_size": batch, "minibatch_size": batch * seats // minibatches}

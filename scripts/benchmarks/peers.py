@@ -115,10 +115,10 @@ def with_rl_games(folder: str) -> None:
     runner.run({"train": True})
 
 
-def make_split(_: str, cfg: Any, env_config: Any, render_mode: None = None) -> Copies:
+def make_copies(_: str, cfg: Any, env_config: Any, render_mode: None = None) -> Copies:
     """All the copies that a worker of Sample Factory steps at once, as one environment."""
     seed = env_config.env_id if env_config else 0
-    copies = Copies(WORKLOAD["env"], ENVS // cfg.worker_num_splits, seed)
+    copies = Copies(WORKLOAD["env"], ENVS, seed)
     if isinstance(copies.action_space, gymnasium.spaces.MultiDiscrete):  # It knows only Tuple.
         parts = map(gymnasium.spaces.Discrete, copies.action_space.nvec)
         copies.action_space = gymnasium.spaces.Tuple(parts)
@@ -131,20 +131,21 @@ def with_sample_factory(folder: str) -> None:
     from sample_factory.envs.env_utils import register_env
     from sample_factory.train import make_runner
 
-    register_env("workload", make_split)
+    register_env("workload", make_copies)
     is_recurrent, size = bool(MODEL.get("rnn")), TRAINING["minibatch_size"]
-    one, splits = Copies(WORKLOAD["env"], 1), WORKLOAD.get("splits", 1)
+    one = Copies(WORKLOAD["env"], 1)
     options = {
         "env": "workload",
         "train_dir": folder,
         "device": "gpu" if HAS_GPU else "cpu",
         "serial_mode": not WORKERS,
-        "async_rl": WORKLOAD.get("is_async", False),
+        "async_rl": bool(WORKERS),
         # Without it, Python handles each agent's row by itself.
         "batched_sampling": True,
         "num_workers": WORKERS or 1,
-        **dict.fromkeys(("num_envs_per_worker", "worker_num_splits"), splits),
-        "set_workers_cpu_affinity": WORKLOAD.get("is_pinned", False),
+        # On two cores, a second split gains nothing on slow_sim and loses a tenth on relay.
+        **dict.fromkeys(("num_envs_per_worker", "worker_num_splits"), 1),
+        "set_workers_cpu_affinity": bool(WORKERS),
         "decorrelate_envs_on_one_worker": False,
         **dict.fromkeys(("normalize_input", "normalize_returns"), False),
         "use_rnn": is_recurrent,
