@@ -23,6 +23,8 @@ A_LITTLE_AHEAD = 0.25
 _WORTH_A_WHOLE_BATCH, _WORTH_RUNNERS = 1.25, 1.1
 """How many times as fast an iteration must become. A batch that is all an update old teaches about
 a tenth less."""
+_SMALL_SHARE = 0.02
+"""Once forward passes take so little of a step, fragments are not cut for more copies."""
 COPIES_CLASH = "copies of the environment disturb each other"
 _START_SECONDS, _LEAST_SECONDS_OF_A_PART = 0.5, 0.004
 
@@ -140,7 +142,9 @@ class SamplingPlanner:
         wanted = steps // FRAGMENT_LENGTH
         if runners and sampler == "columnar":
             shortest = shortest_fragment(experiment, self.workload.episode_steps)
-            wanted = max(wanted, min(steps // shortest, MAX_COPIES_WITH_SHORT_FRAGMENTS // runners))
+            fitting_short = min(steps // shortest, MAX_COPIES_WITH_SHORT_FRAGMENTS // runners)
+            useful = self.workload.passes / (_SMALL_SHARE * self.workload.step)
+            wanted = max(wanted, min(fitting_short, 1 << round(math.log2(max(1, useful)))))
         most = MAX_ENVS_IN_SELF_PLAY if experiment.self_play else MAX_ENVS
         count = largest_up_to(max(1, min(most, wanted)))
         fragment = f"each takes {plural(steps // count, 'step')} an iteration"

@@ -19,7 +19,7 @@ _MULTIPLICATION, _MULTIPLICATION_ON_GPU = 1 / 60e9, 1 / 2e12
 _THREAD_GAIN = 0.75
 """Of each of the learner's threads after the first."""
 _ATTENTION_OVERHEAD, _ATTENTION_ARITHMETIC = 3, 1.5
-"""Against dense layers: for each call, and each multiplication. An RNN is much the same."""
+"""Against dense layers: for each call, as with an RNN, and for each multiplication."""
 _CUSTOM_MULTIPLICATIONS, _CUSTOM_OVERHEAD = 50_000, 6
 """A custom model's size is unknown, and each call of it costs so many times one of ours."""
 _RLLIB_ROW = 100e-6
@@ -57,9 +57,8 @@ class Workload:
                 size = towers[POLICY].multiplications
                 whole = sum(each.multiplications for each in towers.values())
                 attends = settings.model.attends and policy.observations.lists
-                overhead = 1
-                if attends or settings.model.rnn:
-                    overhead, whole = _ATTENTION_OVERHEAD, round(whole * _ATTENTION_ARITHMETIC)
+                overhead = _ATTENTION_OVERHEAD if attends or settings.model.rnn else 1
+                whole = round(whole * _ATTENTION_ARITHMETIC) if attends else whole
             row = _RLLIB_ROW if sampler == "rllib" else _ROW
             step += policy.rows_per_step * (row + policy.size * _INPUT + size * _MULTIPLICATION)
             kind = name if settings.model.custom else size  # Like policies act and learn as one.
