@@ -14,7 +14,7 @@ from harness.models.spec import POLICY, NetworkSpec
 
 _PASS, _ROW, _INPUT = 75e-6, 0.4e-6, 4e-9
 """Of acting: for each policy's forward pass, each row in it, and each number in a row."""
-_GRADIENT_STEP, _LOADED_INPUT, _SENT_INPUT = 0.15e-3, 3e-9, 10e-9
+_GRADIENT_STEP, _LOADED_INPUT, _SENT_INPUT = 0.15e-3, 3e-9, 3e-9
 _MULTIPLICATION, _MULTIPLICATION_ON_GPU = 1 / 60e9, 1 / 2e12
 _THREAD_GAIN = 0.75
 """Of each of the learner's threads after the first."""
