@@ -135,6 +135,13 @@ def test_settled_statistics_stay_fixed_for_a_batch_and_then_count_all_its_rows()
     np.testing.assert_allclose(stats.standardise(batch), zscore(batch), atol=1e-4)
 
 
+def test_constant_features_are_zero_however_many_rows_are_counted_at_once():
+    rows = np.tile(np.random.default_rng(0).random(3), (9000, 1))
+    alone, *members = (Normalizer(3, learning=True) for _ in range(3))
+    for scaled in (alone(rows), StackedNormalizer(members)(rows, np.arange(len(rows)) % 2)):
+        np.testing.assert_allclose(scaled, 0, atol=0.003)
+
+
 @pytest.mark.parametrize("policies", ["shared", "per_agent"])
 def test_observations_that_were_sampled_ahead_count_once_in_the_next_batch(build, policies):
     config = small("tasks.py:Varied", train_batch_size=20) | {"policies": policies}

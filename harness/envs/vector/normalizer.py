@@ -64,14 +64,16 @@ class RunningMeanStd:
                 is_plain[items.start : items.stop] = False
             table[..., is_plain] = cls.of(rows[:, is_plain], (), owners).table()
             return cls(*table)
-        if owners is not None:
-            counts = owners.sum(axis=1, keepdims=True)
-            means = owners @ rows / np.maximum(counts, 1)
-            return cls(counts, means, owners @ np.square(rows - means[owners.argmax(axis=0)]))
-        ones = np.ones(len(rows))  # Unlike `sum`, a product is fast on narrow rows.
-        mean = ones @ rows / max(len(rows), 1)
-        centred = rows - mean
-        return cls(len(rows), mean, ones @ np.square(centred, out=centred))
+        # Unlike `sum`, a product is fast on narrow rows.
+        weights = np.ones(len(rows)) if owners is None else owners
+        count = len(rows) if owners is None else owners.sum(axis=1, keepdims=True)
+        divisor = count + (count == 0)
+        mean = weights @ rows / divisor
+        centred = rows - (mean if owners is None else mean[owners.argmax(axis=0)])
+        # A long sum rounds. In a constant column that would pass for a deviation, and be scaled up.
+        error = weights @ centred / divisor
+        squares = weights @ np.square(centred, out=centred) - count * error * error
+        return cls(count, mean + error, np.maximum(squares, 0))
 
     @classmethod
     def from_arrays(cls, stored: dict[str, np.ndarray]) -> "RunningMeanStd":
