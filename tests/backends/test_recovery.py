@@ -65,6 +65,9 @@ def test_rllib_asks_for_what_the_plan_reserves(build, framework, gpus):
     assert algorithm_class.default_resource_request(config).bundles == [learner, *[{"CPU": 1}] * 3]
     with pytest.raises(TrialError, match="but the plan reserved"):
         algorithm_class.check_resources(config, TrialPlan(env_runners=2))
+    sharing = dataclasses.replace(plan, learner_cpus=0)
+    config = configure(dataclasses.replace(trainer.spec, plan=sharing))
+    algorithm_class.check_resources(config, sharing)
 
 
 def test_weights_on_the_cpu_fail_a_trial_that_was_given_a_gpu(build, framework):

@@ -87,6 +87,7 @@ def configure(spec: TrialSpec) -> TrialConfig:
     options, config = spec.experiment.rllib, base_config(spec, TorchRunner)
     config.framework("torch")
     config.learners(num_learners=0, num_gpus_per_learner=spec.plan.gpus, learner_class=_Learner)
+    config.learners(num_cpus_per_learner=0)  # It is in the main process, whose CPUs are planned.
     config.env_runners(create_local_env_runner=True)
     for setting, reference in options.connectors().items():
         _, method, argument = setting.split(".")
