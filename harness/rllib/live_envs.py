@@ -19,6 +19,10 @@ class LiveEnvRunner(RunnerCalls):
 
     config: Any
 
+    def apply(self, func: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """What `foreach_env_runner` calls. RLlib's own exits on an error, which hides the error."""
+        return func(self, *args, **kwargs)
+
     def foreach_env(self, func: Callable[[Any], T]) -> list[T]:
         return [func(users_env(each)) for each in self.rollout_worker.live_envs()]
 
@@ -51,6 +55,9 @@ class LiveEnvs:
     @property
     def num_envs(self) -> int:
         return len(self.envs)
+
+    def close(self) -> None:
+        """The trainer closes the live ones, and the stand-ins hold nothing."""
 
     def get_sub_environments(self, as_dict: bool = False) -> Any:
         return dict(enumerate(self.envs)) if as_dict else self.envs

@@ -35,6 +35,13 @@ def test_they_reach_a_remote_runner_and_one_that_replaces_it(build, framework):
     assert trainer.algorithm.train()["return_mean"] == 5
 
 
+def test_an_error_in_a_function_for_each_runner_comes_back_from_a_remote_one(build, framework):
+    algorithm = build(calling("PerIteration"), env_runners=1).algorithm
+    with pytest.raises(AttributeError, match="no_such_method"):
+        algorithm.env_runner_group.foreach_env(lambda env: env.no_such_method())
+    assert "faults" not in algorithm.train()
+
+
 @pytest.mark.parametrize(("name", "sampler"), [("SetsUp", "columnar"), ("OnCreation", "rllib")])
 def test_environments_can_be_set_up_before_their_first_episode(build, framework, name, sampler):
     algorithm = build(calling(name), sampler=sampler, envs_per_runner=2).algorithm
