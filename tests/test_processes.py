@@ -4,15 +4,17 @@ import ctypes
 import json
 import logging
 import os
+import resource
 import signal
 import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 
 from harness import ConfigError, api, processes
-from harness.processes import keeper, last_words
+from harness.processes import keeper, last_words, memory
 from harness.processes.fresh import FreshProcess
 from tests.support import USERS_ENVIRONMENT, case, command, harness, write
 
@@ -148,3 +150,15 @@ def test_control_characters_do_not_reach_the_terminal(cli, tmp_path):
     named = cli("check", write(tmp_path, simulator("Plain") | {"name": "x\x1b[31mRED"}))
     assert "a [2J map" in broken.stderr and "xRED" in named.stdout
     assert not {"\x1b", "\x07"} & set(broken.stderr + named.stdout)
+
+
+def test_a_large_array_takes_the_pages_of_one_that_was_freed():
+    def page_faults():
+        memory.reuse_freed_memory()
+        counts = []
+        for _ in range(3):
+            np.ones(64 << 20, np.uint8)
+            counts.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+        return counts[2] - counts[1]
+
+    assert processes.isolated(page_faults) < 16  # Fresh memory has 32 pages even if they are huge.

@@ -11,6 +11,7 @@ import ray
 from harness import activity
 from harness.envs.vector.episode_stats import Episode
 from harness.plan.trial import TrialSpec
+from harness.processes.memory import reuse_freed_memory
 from harness.runners import LIGHT_RUNTIME, activity_channel
 from harness.runners.worker import RolloutResult, RolloutWorker
 
@@ -53,6 +54,7 @@ def join_trial(spec: TrialSpec, index: int) -> None:
     """Set up a runner's process. Call it before CUDA starts."""
     activity_channel.post_to(spec.channel, index)
     if index:
+        reuse_freed_memory()
         activity.is_cancelled = ray.get_runtime_context().is_canceled
     # Ray hides every GPU from a process that has no share of one. With a share, RLlib would move
     # its runner's own models there, and leave nothing to fall back on.

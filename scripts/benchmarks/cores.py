@@ -33,6 +33,7 @@ from harness.config.settings import installed_framework
 from harness.envs import factory
 from harness.envs.adapters import ALL, ArrayEnv, EnvAdapter
 from harness.envs.arguments import EnvConfig
+from harness.processes.memory import reuse_freed_memory
 
 BARE_SECONDS = 2
 
@@ -151,6 +152,7 @@ def node(command: Path, cores: int) -> Iterator[list[str]]:
 
 def bare_ms(file: Path, overrides: list[str]) -> float:
     """The mean CPU time of a step, without the time that it takes to draw the actions."""
+    reuse_freed_memory()  # As a runner does, which can make the simulator itself faster.
     settings = config.load(file, overrides).experiment.env
     adapter = factory.make(settings, EnvConfig(settings.args))
     spent, steps = 0.0, 0

@@ -17,6 +17,7 @@ from harness.hardware.cpu import CpuMonitor
 from harness.hardware.nvml import GpuMonitor
 from harness.learning.metric_limit import MetricLimit
 from harness.plan.trial import TrialSpec
+from harness.processes.memory import reuse_freed_memory
 from harness.runners import activity_channel
 from harness.runs.checkpoint import POOL_PART, Snapshot
 from harness.runs.result import Result
@@ -43,6 +44,7 @@ class Trainable(tune.Trainable):
         The driver calls this once, before the first step.
         """
         usercode.unblock_signals()
+        reuse_freed_memory()
         self._spec, self._start, self.config = spec, start, config
         self._sent: set[tuple[str, str]] = set()
         activity_channel.post_to(spec.channel, 0)
