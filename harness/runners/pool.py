@@ -82,22 +82,29 @@ class RunnerPool:
                 self._count_failure(died(runner, error), runner)
                 self._replace(index, runner)
 
-    def close(self, last_calls: dict[int, Any]) -> None:
+    def close(self) -> None:
         """Close the environments, and end the runners, even those that hang."""
-        closing = {runner.close_envs.remote(): index for index, runner in self.live.items()}
+        deadline = clock.now() + _CLOSE_SECONDS
+        # Ray reports a cancelled call as that even if the runner died in it. A ping tells.
+        calls = {runner.ping.remote(): (runner, False) for runner in self.live.values()}
+        errors: list[BaseException] = []
         try:
-            done, _ = ray.wait(list(closing), num_returns=len(closing), timeout=_CLOSE_SECONDS)
-            for call in done:
+            while done := ray.wait(list(calls), timeout=max(0, deadline - clock.now()))[0]:
+                runner, is_closing = calls.pop(done[0])
                 try:
-                    ray.get(call)
+                    ray.get(done[0])
+                    if not is_closing:
+                        calls[runner.close_envs.remote()] = runner, True
                 except ray.exceptions.RayTaskError as error:
-                    raise error.cause from None
+                    errors.append(error.cause)
                 except DEATHS as error:
-                    cause = died(self.live[closing[call]], error)
-                    if _has_died_in(last_calls.get(closing[call])):
+                    cause = died(runner, error)
+                    if not is_closing:
                         _log.warning("In a batch that was not needed: %s", cause)
                     elif last_words.blames_code(cause):
-                        raise TrialError(cause) from None
+                        errors.append(TrialError(cause))
+            if errors:
+                raise errors[0]
         finally:
             for runner in self._all():
                 self._end(runner)
@@ -125,12 +132,3 @@ class RunnerPool:
 
 def died(runner: Any, error: Exception) -> str:
     return f"An environment runner's process {deaths.explain(runner, error)}"
-
-
-def _has_died_in(call: Any) -> bool:
-    """Call it for a dead runner, whose calls have all ended."""
-    try:
-        ray.get([call] if call else [], timeout=1)
-    except ray.exceptions.RayError as error:
-        return isinstance(error, DEATHS)
-    return False

@@ -134,8 +134,8 @@ class RemoteRunners(Runners):
         super().close()
         for future in [*self._last_calls.values(), *(each.future for each in self._unanswered())]:
             ray.cancel(future)
-        last_calls, self._last_calls, self._requests = self._last_calls, {}, []
-        self.pool.close(last_calls)
+        self._last_calls, self._requests = {}, []
+        self.pool.close()
 
     def _end(self, runner: Any) -> None:
         ray.kill(runner)

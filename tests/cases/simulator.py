@@ -15,6 +15,7 @@ from gymnasium.spaces import Box, Discrete
 
 ENDS = {
     "exit": lambda: ctypes.CDLL(None).exit(0),
+    "late exit": lambda: (time.sleep(1), ENDS["exit"]()),
     "os._exit": lambda: os._exit(0),
     "sys.exit": lambda: sys.exit(0),
     "abort": os.abort,

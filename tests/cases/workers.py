@@ -3,6 +3,7 @@
 import fcntl
 import os
 import time
+from pathlib import Path
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
@@ -48,7 +49,19 @@ class Licensed(Uneven):
     def __init__(self, config):
         super().__init__(config)
         self.lock = open(config["lock"], "w")  # noqa: SIM115
-        fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self.refusal = Path(config["lock"]).with_suffix(".refused")
+        try:
+            fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            self.refusal.touch()
+            raise
+
+    def reset(self, *, seed=None, options=None):
+        """The episode with seed 1000 waits until a second process has tried."""
+        deadline = time.monotonic() + 30
+        while seed == 1000 and not self.refusal.exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return super().reset(seed=seed)
 
     def close(self):
         self.lock.close()

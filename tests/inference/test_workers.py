@@ -138,10 +138,10 @@ def test_nor_where_the_environment_adds_its_index_to_the_seed(build, save, on_co
 
 
 def test_an_environment_that_fails_beside_another_is_played_alone(build, save, on_cores, tmp_path):
-    args = {"lock": str(tmp_path / "lock"), "pause": 0.004}
+    args = {"lock": str(tmp_path / "lock")}
     (trainer := build(settings("workers.py:Licensed", args=args))).close()
     run = save(trainer)
-    alone, together = on_cores(1, run), on_cores(3, run)
+    together, alone = on_cores(3, run, seed=1000), on_cores(1, run, seed=1000)
     assert "were played again in one" in together["warnings"].pop(0)
     assert together == alone
 

@@ -51,7 +51,7 @@ def test_a_draw_that_ends_its_process_fails_only_its_own_trial(cli, tmp_path):
 
 
 def test_a_crash_in_the_batch_that_appo_samples_ahead_fails_no_finished_trial(cli, tmp_path):
-    crash = simulator("Ends", how="exit", where="ray", after=50, once=str(tmp_path / "died"))
+    crash = simulator("Ends", how="late exit", where="ray", after=40, once=str(tmp_path / "died"))
     resources = {"gpu": "none", "env_runners": 1, "envs_per_runner": 1}
     # Nothing is sampled past a batch that is known to be the last.
     settings = {"algorithm": "APPO", "resources": resources, "stop": {"time": 0.001}}

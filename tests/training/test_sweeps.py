@@ -29,13 +29,13 @@ PAID = SMALL | {"env": {"source": case("teamwork.py:Paid")}}
 def test_asha_stops_the_worse_trial_and_both_trackers_get_the_results(cli, tmp_path):
     settings = PAID | {
         "search": {"space": {"env.args.wage": {"grid": [2, 1]}}, "scheduler": "asha", "every": 2},
-        "resources": {"gpu": "none", "env_runners": 1},  # So the trials run one at a time.
         "stop": {"iterations": 4},
         "tracking": {"mlflow": True, "wandb": {"mode": "offline"}},
     }
     run = tmp_path / "run"
     arguments = ("train", write(tmp_path, settings), "--out", run)
-    result = cli(*arguments, env={"HOME": str(tmp_path)}, cwd=tmp_path)
+    # On one core, the trials run one at a time.
+    result = cli(*arguments, env={"HOME": str(tmp_path)}, cwd=tmp_path, cores=1)
     assert result.returncode == 0, result.stderr
     trials = summary(run)["trials"]
     assert [(t["status"], t["stopped_early"], t["checkpoint_iteration"]) for t in trials] == [
