@@ -178,6 +178,7 @@ def test_a_preset_gives_way_to_the_model_and_inputs_of_a_released_run(framework,
         "framework": framework,
         "init_from": str(run),
         "policies": policies,
+        "resources": {"env_runners": 0},
     }
     config["env"] = {"source": f"{run}/source/layers.py:Layers"}
     prepared = prepare(load(write(tmp_path, config)), tmp_path, RunListener())
