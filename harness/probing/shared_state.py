@@ -96,7 +96,8 @@ class ReachableState:
                 return ()
             return self._named(vars(value), [n for n in vars(value) if not n.startswith("__")])
         if isinstance(value, FunctionType | BuiltinFunctionType | type):
-            if not self._is_followed(value.__module__ or "builtins"):
+            self.is_complete &= hasattr(value, "__module__")  # SWIG's native classes have none.
+            if not self._is_followed(getattr(value, "__module__", None) or "builtins"):
                 return [(where, getattr(value, "__dict__", {}).get("__wrapped__"))]
             return self._code(value)
         if isinstance(value, _CACHED_FUNCTION):

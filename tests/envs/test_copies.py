@@ -7,6 +7,7 @@ import pytest
 from harness import ConfigError, check
 from harness.probing.interference import doubt_about_sharing
 from harness.probing.probe import probe_env
+from harness.probing.shared_state import ReachableState
 from tests.cases.copies import CHANCES
 from tests.support import case, experiment, harness, write
 
@@ -62,6 +63,12 @@ def test_what_cannot_be_decided_gets_one_copy_unless_the_user_knows(checked, nam
     shares, notes = checked(name, args)
     assert not shares and reason in notes
     assert checked(name, args, "env.one_per_process=false") == (True, "")
+
+
+def test_a_class_without_a_module_counts_as_native():
+    pointer = eval("type('SwigPyObject', (), {})", {})()
+    assert not hasattr(type(pointer), "__module__")
+    assert ReachableState([]).is_complete and not ReachableState([pointer]).is_complete
 
 
 def test_state_outside_python_is_watched_to_an_episodes_end(checked, monkeypatch):
