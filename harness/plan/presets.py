@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from harness.config import Experiment, Study, presets
 from harness.envs.layout import EnvLayout
-from harness.plan.sampling import FRAGMENT_LENGTH, MIN_FRAGMENT_LENGTH
+from harness.plan.sampling import FRAGMENT_LENGTH, MIN_FRAGMENT_LENGTH, STEPS_OF_A_RUNNER
 
 MAX_ROWS = 8192
 """More rows for a policy would make iterations slower and fewer, and each no better."""
 MIN_STEPS_OF_A_WORLD = 16
-STEPS_OF_A_RUNNER, MAX_GROWN_ROWS = 32, 8 * MAX_ROWS
-"""The batch grows until each runner has so many steps. Past those rows, it settles for fewer."""
+MAX_GROWN_ROWS = 8 * MAX_ROWS
+"""Past these, a batch that grows for the runners settles for fewer steps of each."""
 MANY_AGENTS = 6
 """How many of one policy's agents must act in a step for FOR_MANY_AGENTS to apply."""
 FOR_MANY_AGENTS = {

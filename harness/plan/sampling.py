@@ -14,6 +14,8 @@ Sampler = Literal["columnar", "rllib"]
 FRAGMENT_LENGTH, MIN_FRAGMENT_LENGTH = 100, 8
 """The steps of one copy in an iteration: what is ample, and the fewest that the plan chooses.
 Shorter fragments rely more on the critic."""
+STEPS_OF_A_RUNNER = 32
+"""A preset's batch grows until each runner has so many."""
 MAX_ENVS, MAX_ENVS_IN_SELF_PLAY = 8, 32
 """In self-play the games are divided among several networks, each of which needs a batch."""
 MAX_COPIES_WITH_SHORT_FRAGMENTS, MAX_ITERATIONS_OF_AN_EPISODE = 16, 16
@@ -26,7 +28,7 @@ a tenth less."""
 _SMALL_SHARE = 0.02
 """Once forward passes take so little of a step, fragments are not cut for more copies."""
 COPIES_CLASH = "copies of the environment disturb each other"
-_START_SECONDS, _LEAST_SECONDS_OF_A_PART = 0.5, 0.004
+_START_SECONDS = 0.5
 
 
 def choose_sampler(experiment: Experiment, hook: str | None) -> tuple[Sampler, str]:
@@ -96,11 +98,10 @@ class SamplingPlanner:
                 )
             return asked, "as set"
         envs = experiment.resources.envs_per_runner
-        parts = max(1.0, self.workload.sampling(batch, 1) / _LEAST_SECONDS_OF_A_PART)
         limits = {f"the trial has {plural(self.cores, 'core')}": self.cores} | limits
         limits[f"the batch has only {batch} steps"] = batch // (1 if envs == "auto" else envs)
-        # A power of two seldom changes with the noise in the measured step.
-        limits["more would each have too little to do"] = 1 << int(math.log2(parts))
+        worth_having = self.workload.runners_worth_having(batch, STEPS_OF_A_RUNNER)
+        limits["more would each have too little to do"] = worth_having
         reason = min(limits, key=limits.__getitem__)
         count, need = limits[reason], self._need_for_a_runner()
         if self.is_alone:

@@ -25,6 +25,8 @@ _CUSTOM_MULTIPLICATIONS, _CUSTOM_OVERHEAD = 50_000, 6
 _RLLIB_ROW = 100e-6
 _ITERATION, _REQUEST = 8e-3, 1e-3
 """In the learner's process: to report an iteration, and to get a runner's part of a batch."""
+_LEAST_PART = 4e-3
+"""A runner's part of a batch must take so long to be worth sending."""
 _TRIAL = 1.0
 """To start a trial's processes, and to end them."""
 
@@ -76,6 +78,16 @@ class Workload:
 
     def sampling(self, steps: int, envs: int) -> float:
         return steps * (self.step + self.passes / envs)
+
+    def runners_worth_having(self, batch: int, least_steps: int) -> int:
+        """With more, the learner takes longer to collect their parts than one takes to sample.
+
+        A part has `least_steps` if the batch grows. A power of two seldom changes with the noise in
+        the measured step.
+        """
+        whole, part = self.sampling(batch, 1), self.sampling(least_steps, 1)
+        collected = round(math.log2(max(math.sqrt(whole / _REQUEST), part / _REQUEST)))
+        return 1 << max(0, min(collected, int(math.log2(whole / _LEAST_PART))))
 
     def iteration(
         self, batch: int, runners: int, envs: int, ahead: float, cores: int, threads: int | None

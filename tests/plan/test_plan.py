@@ -30,6 +30,7 @@ def sampling_of(cores, batch=2048, preset="standard", **others):
 
 
 FREE, LONG_UPDATE = Workload(step=1e-6, passes=1e-5), Workload(step=1e-4, serial_learning=10)
+QUICK = Workload(step=5e-5)
 SLOW, SHORT_EPISODES = Workload(step=0.015), Workload(episode_steps=100)
 
 
@@ -48,6 +49,9 @@ SLOW, SHORT_EPISODES = Workload(step=0.015), Workload(episode_steps=100)
         (2, {"batch": 128, "work": SHORT_EPISODES}, (2, 4, 0.25)),
         (2, {"batch": 128, "work": Workload(step=0.015, episode_steps=100)}, (2, 1, 0.25)),
         (64, {"work": SLOW, "memory": 13}, (32, 1, 0.25)),
+        # The learner would take longer to collect 32 parts than a runner takes to sample one.
+        (32, {"work": QUICK}, (16, 1, 1)),
+        (32, {"work": QUICK, "batch": 8192}, (32, 2, 1)),
         # The learner is busy for as long as the runners are, so it has a core.
         (32, {"gpus": 1}, (31, 1, 1)),
         (32, {"gpus": 1, "resources": {"env_runners": 32, "envs_per_runner": 1}}, (32, 1, 0.25)),
