@@ -43,24 +43,27 @@ class SeededByIndex(Uneven):
         return super().reset(seed=(seed or 0) + 100 * self.index)
 
 
+BEGAN_AFTER_A_REFUSAL = {}
+
+
 class Licensed(Uneven):
     """Only one process on the machine can have it, as with a fixed port."""
 
     def __init__(self, config):
         super().__init__(config)
         self.lock = open(config["lock"], "w")  # noqa: SIM115
-        self.refusal = Path(config["lock"]).with_suffix(".refused")
+        refusal = Path(config["lock"]).with_suffix(".refused")
+        self.waits = not BEGAN_AFTER_A_REFUSAL.setdefault(os.getpid(), refusal.exists())
         try:
             fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
-            self.refusal.touch()
+            refusal.touch()
             raise
 
     def reset(self, *, seed=None, options=None):
-        """The episode with seed 1000 waits until a second process has tried."""
-        deadline = time.monotonic() + 30
-        while seed == 1000 and not self.refusal.exists() and time.monotonic() < deadline:
-            time.sleep(0.01)
+        """The episode with seed 1000 waits until a refusal has had its process replaced."""
+        if seed == 1000 and self.waits:
+            time.sleep(30)
         return super().reset(seed=seed)
 
     def close(self):
