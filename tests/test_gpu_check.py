@@ -9,6 +9,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -75,6 +76,21 @@ def test_the_image_holds_the_files_that_the_steps_read(tmp_path):
         shutil.copy(ROOT / name, tmp_path / name)
     assert all(load(tmp_path / "configs" / file) for file, _ in steps.WORKLOADS.values())
     assert Path(update.PICTURES).parent == ROOT / "scripts/gpu_check"
+
+
+@pytest.mark.parametrize("is_rehearsal", [False, True])
+def test_each_workload_takes_the_settings_that_it_is_timed_with(monkeypatch, is_rehearsal):
+    loaded = {}
+
+    def train(name, *settings, file):
+        loaded[name] = load(steps.CONFIGS / file, ["framework=torch", *settings])
+        return {"verdict": ""}
+
+    monkeypatch.setattr(steps, "is_installed", lambda _: True)
+    check = SimpleNamespace(framework="torch", is_rehearsal=is_rehearsal, train=train)
+    check.timings = lambda _: {}
+    steps.utilisation(check)
+    assert loaded.keys() == steps.WORKLOADS.keys()
 
 
 def test_the_goal_for_use_is_of_the_busier_device():

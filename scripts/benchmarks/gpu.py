@@ -28,8 +28,7 @@ def train(file: str, out: Path, overrides: list[str]) -> None:
     """Train, and keep the peak memory of all the run's processes beside it."""
     stop = f"stop={{time: {SECONDS}, iterations: null, env_steps: null}}"
     command = [sys.executable, "-m", "harness", "train", str(ROOT / file), "--out", str(out)]
-    unevaluated = "evaluation.every=null", "evaluation.final_episodes=0"
-    command += [f"--set={each}" for each in (stop, *unevaluated, *overrides)]
+    command += [f"--set={each}" for each in (stop, "evaluation={final_episodes: 0}", *overrides)]
     peak = 0.0
     with out.with_suffix(".log").open("w") as log:
         child = subprocess.Popen(command, stdout=log, stderr=log)

@@ -247,8 +247,8 @@ def utilisation(check: Check) -> Outcome:
         if not is_installed(package) or (name == "vmas" and check.framework != "torch"):
             lines.append(f"{name} is left out, as it needs {package} and its framework.")
             continue
-        settings = [f"stop={{{limit}, env_steps: null}}", "evaluation.every=null"]
-        settings += ["evaluation.final_episodes=0", *(vmas if name == "vmas" else [])]
+        settings = [f"stop={{{limit}, env_steps: null}}", "evaluation={final_episodes: 0}"]
+        settings += vmas if name == "vmas" else []
         if check.is_rehearsal:
             settings.append(f"training.train_batch_size={20 if name == 'airnet' else 400}")
         lines.append(f"{name}: {check.train(name, *settings, file=file)['verdict']}")
