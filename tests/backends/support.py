@@ -123,7 +123,7 @@ def assert_learn_alike(ours, theirs, iterations=3, tolerance=0.02):
                 {k: (v.shape, v.dtype) for k, v in e.items()} for e in (found[name][part], arrays)
             ]
             assert kinds[0] == kinds[1]
-            counts = [key for key, array in arrays.items() if not array.ndim]
+            counts = [key for key, array in arrays.items() if array.dtype.kind == "i"]
             assert [found[name][part][key] for key in counts] == [arrays[key] for key in counts]
             start, own, other = (
                 np.concatenate(
