@@ -8,7 +8,7 @@ from harness.config import presets
 from harness.config.messages import sections
 from harness.config.types import Section
 from harness.config.validation import ONLY_FOR
-from harness.plan.presets import FOR_MANY_AGENTS
+from harness.plan import presets as fitting
 
 HEADER = """# Settings
 
@@ -18,7 +18,7 @@ One with a † is [fitted to the environment](learning.md#what-standard-sets) un
 This page is generated: `python scripts/settings_reference.py > docs/settings.md`.
 """
 APPO = presets.training_for(presets.DEFAULT, "APPO")
-FITTED = {"env.normalize", *(f"training.{key}" for key in ("train_batch_size", *FOR_MANY_AGENTS))}
+FITTED = {"env.normalize", *(f"training.{key}" for key in fitting.FITTED)}
 
 
 def rows(prefix: str, section: type[Section]) -> Iterator[str]:

@@ -1,3 +1,3 @@
 extends: ../quickstart.yaml
 name: airnet
-stop: {iterations: null, time: 175}  # The last iteration ends within 3 minutes.
+stop: {iterations: null, env_steps: 64_000}

@@ -3,4 +3,4 @@ preset: selfplay
 env:
   source: poker.py:Poker
   args: {game: kuhn_poker}
-stop: {env_steps: 400_000}
+stop: {env_steps: 800_000}

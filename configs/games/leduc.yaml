@@ -1,4 +1,4 @@
 extends: kuhn.yaml
 env:
   args: {game: leduc_poker}
-stop: {env_steps: 1_000_000}
+stop: {env_steps: 2_000_000}

@@ -10,6 +10,7 @@ from harness.envs.layout import PolicySpaces
 from harness.envs.vector.timestep import FIRST, NEXT, TRUNCATED, TimeSteps
 from harness.errors import ConfigError, TrialError, explain
 from harness.learning.advantages import with_advantages
+from harness.learning.horizon import Horizon
 from harness.learning.learner import Learner, Update
 from harness.learning.losses import Coefficients
 from harness.models.actor import ActingModel
@@ -91,10 +92,13 @@ def _learn_once(
     if not settings.trainable:
         return
     whole = {"minibatch_size": None, "num_minibatches": None, "num_epochs": 1}
-    learner.training = settings.training.model_copy(update=whole)
+    learner.training = training = settings.training.model_copy(update=whole)
     batch = learner.load({name: rollout})
     evaluated = learner.evaluate(batch)[name]
-    rollout = with_advantages(rollout, evaluated, spec.experiment.algorithm, settings.training)
+    if training.gamma == "auto" or training.anchor_coeff:
+        evaluated |= learner.evaluate_anchors(batch)[name]
+    discounts = Horizon().discounts(training, spec.experiment.algorithm)
+    rollout = with_advantages(rollout, evaluated, spec.experiment.algorithm, training, discounts)
     stats = learner.update(batch, {name: Update(rollout, Coefficients(0.0, 0.01, 0.2), rng)})[name]
     weights = learner.get_weights(name).values()
     if not (np.isfinite(stats["total_loss"]) and all(np.isfinite(each).all() for each in weights)):

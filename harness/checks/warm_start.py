@@ -157,7 +157,7 @@ class WarmStart:
             if stored := snapshot.metadata.get("layout"):
                 keep_trained_scales(layout, name, trained := stored["policies"][their_name])
                 self.notes += check_compatible(trained, name, layout.policies[name])
-            kept = theirs.keys() - {"optimizer", "target"}
+            kept = theirs.keys() - {"optimizer", "target", "anchor"}
             parts[name] = {p: theirs[p] for p in kept if not p.startswith(checkpoint.POOL_PART)}
             # The normalisers of a central critic's other inputs.
             for other in snapshot.policies.keys() - source.policies:

@@ -116,8 +116,15 @@ def _trial(trial: TrialSummary) -> Row:
         "Against fixed": number(trial.common_score) if trial.self_play else "",
         **own_score(trial),
         "Stage": str(trial.curriculum_stage) if trial.curriculum_stages > 1 else "",
+        "Gamma": _gammas(trial),
         "Learner": trial.learner_device or "-",
     }
+
+
+def _gammas(trial: TrialSummary) -> str:
+    """The lowest and the highest of its policies'."""
+    shown = [f"{gamma:.4f}".rstrip("0").rstrip(".") for gamma in sorted(trial.gammas.values())]
+    return " to ".join(dict.fromkeys(shown[:1] + shown[-1:]))
 
 
 def show_final(console: Console, summary: Summary) -> None:

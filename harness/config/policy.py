@@ -9,6 +9,7 @@ from harness.config.presets import default
 from harness.config.types import (
     Activation,
     Arguments,
+    Auto,
     Count,
     Fraction,
     Globs,
@@ -36,6 +37,9 @@ NOT_IN_RLLIB = frozenset(
     }
 )
 """The settings of `Model` that RLlib's model config has no key for."""
+
+AUTO_LAMBDA = 0.9
+FractionOrAuto = Annotated[Fraction | Auto, either("a number from 0 to 1, or auto")]
 
 
 class Model(Section):
@@ -101,10 +105,12 @@ class Training(Section):
     """Learning rate, or a schedule: `[[environment step, value], ...]`, linear between points."""
     anneal_lr: bool = default("training.anneal_lr")
     """Lower the learning rate linearly, to reach 0 at `stop`'s iterations, steps or time."""
-    gamma: Fraction = default("training.gamma")
-    """Discount factor, applied at each step in which the agent acts."""
-    lambda_: Fraction = default("training.lambda_")
-    """GAE's lambda. `lambda` is the same key."""
+    gamma: FractionOrAuto = default("training.gamma")
+    """Discount factor, applied at each step in which the agent acts. With `auto`, the run finds
+    [its own horizon](learning.md#the-horizon)."""
+    lambda_: FractionOrAuto = default("training.lambda_")
+    """GAE's lambda. `lambda` is the same key. `auto` is 0.9, unless `gamma: auto` finds
+    a reason for another."""
     train_batch_size: Count = default("training.train_batch_size")
     """Environment steps per iteration, however many runners sample them."""
     minibatch_size: Count | None = 128
@@ -114,6 +120,8 @@ class Training(Section):
     """Gradient steps per epoch, in place of `minibatch_size`, however many agents there are."""
     num_epochs: Count = default("training.num_epochs")
     """Passes over each policy's batch per iteration."""
+    recompute_advantages: bool = default("training.recompute_advantages")
+    """Estimate the advantages and value targets again before each epoch, with the newest critic."""
     target_kl: Positive | None = default("training.target_kl")
     """Skip an iteration's remaining epochs once an epoch's mean `approx_kl` is above this."""
     shuffle_batch_per_epoch: bool = True
@@ -138,6 +146,10 @@ class Training(Section):
     """Initial weight of the KL penalty."""
     kl_target: Positive = 0.01
     """The KL divergence to aim for when adapting `kl_coeff`."""
+    anchor_coeff: Weight = 0.0
+    """Weight of the KL divergence from the anchor, a moving average of the earlier weights."""
+    anchor_iterations: Count = 5
+    """About how many iterations the anchor averages over. `gamma: auto` compares with it too."""
     precision: Annotated[Literal["float32", "bfloat16"], Lower] = "float32"
     """Of the learner's hidden layers. Weights, outputs and the loss stay in float32."""
     vtrace_clip_rho_threshold: Positive = 1.0
@@ -148,6 +160,13 @@ class Training(Section):
     """Iterations between updates of the target network."""
     tau: Annotated[Fraction, Field(gt=0)] = 1.0
     """How far each update moves the target network towards the trained one."""
+
+    def longest_discount(self, algorithm: str, found: float = 1.0) -> tuple[float, float]:
+        """The critic's gamma and lambda, if `gamma: auto` has `found` that."""
+        gamma = found if self.gamma == "auto" else self.gamma
+        if algorithm == "APPO":  # V-trace has no lambda, which only a short horizon can do without.
+            return gamma, AUTO_LAMBDA if self.gamma == "auto" else 1.0
+        return gamma, AUTO_LAMBDA if self.lambda_ == "auto" else self.lambda_
 
     def minibatch_count(self, rows: int) -> int:
         """The gradient steps of an epoch over so many rows."""

@@ -288,6 +288,9 @@ def why_unused(
             return f"only {ONLY_FOR[key]} reads it"
         if key in ("kl_coeff", "kl_target") and not policy.training.use_kl_loss:
             return "it needs training.use_kl_loss: true"
+        is_anchored = policy.training.anchor_coeff or policy.training.gamma == "auto"
+        if key == "anchor_iterations" and not is_anchored:
+            return "it needs training.anchor_coeff, or training.gamma: auto"
         if key == "minibatch_size" and policy.training.num_minibatches:
             return "training.num_minibatches takes its place, unless that is null"
         if key == "anneal_lr" and policy.training.anneal_lr:

@@ -6,7 +6,9 @@ from statistics import fmean
 
 from harness.config import Experiment
 from harness.config.policy import Training
+from harness.runs.result import Result
 from harness.spaces.actions import ActionCodec
+from harness.wording import plural
 
 WINDOW = 5
 """How many iterations a measurement is the mean of. No symptom is named before that many."""
@@ -18,12 +20,38 @@ COLLAPSED_ENTROPY = 0.1
 """The share of the first iteration's entropy, or for a Box, of its standard deviation."""
 MIN_KL = 1e-6
 MANY_INPUTS = 0.25
+SPARSE = 0.1
+"""The share of rows that have a reward."""
+_EASIER = "the task easier at first, through env.args or a curriculum."
+FEW_ITERATIONS, SLOW_STEP_SECONDS, SMALL_BATCH = 25, 2e-3, 256
+
+
+def too_few_updates(experiment: Experiment, result: Result) -> dict[str, str]:
+    """If the stop leaves a slow simulator few iterations, which a smaller batch would multiply."""
+    batch, stop = experiment.batch_size, experiment.stop
+    seconds, iterations = result.seconds, result.iterations
+    runners = result.value("live_runners") or 1
+    is_slow = seconds["environment"] * runners > SLOW_STEP_SECONDS * batch
+    is_slow = is_slow and seconds["environment"] > seconds["learning"]
+    share = stop.share_done(0, result.env_steps, seconds["total"])
+    ends_by_iterations = stop.share_done(iterations, 0, 0) >= share
+    if not is_slow or ends_by_iterations or batch < 2 * SMALL_BATCH:
+        return {}
+    if (total := math.ceil(iterations / share)) >= FEW_ITERATIONS:
+        return {}
+    return {
+        "too_few_updates": (
+            f"With batches of {batch:,} steps, the stop leaves the policy about "
+            f"{plural(total, 'update')}, and the simulator takes most of the time. Write "
+            f"training.train_batch_size: {max(SMALL_BATCH, batch // 8)}."
+        )
+    }
 
 
 class UpdateHistory:
     def __init__(self) -> None:
         self._count = self._rewarded_rows = self._rows = 0
-        self._first_entropy = math.nan
+        self._first_entropy, self._has_varied_rewards = math.nan, False
         self._recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=WINDOW))
         self._highest: dict[str, float] = {}
         self._fewest_narrow_inputs = math.inf
@@ -34,6 +62,7 @@ class UpdateHistory:
         self._count += 1
         self._rows += int(stats["rows"])
         self._rewarded_rows += int(stats["rewarded_rows"])
+        self._has_varied_rewards |= bool(stats.get("reward_range", 1))
         self._fewest_narrow_inputs = min(self._fewest_narrow_inputs, stats.get("narrow_inputs", 0))
         for key in ("entropy", "approx_kl", "clip_fraction", "vf_explained_var"):
             if key in stats:
@@ -42,6 +71,21 @@ class UpdateHistory:
         for key, values in self._recent.items():
             if len(values) == WINDOW:
                 self._highest[key] = max(self._highest.get(key, -math.inf), fmean(values))
+
+    @property
+    def has_sparse_rewards(self) -> bool:
+        return 0 < self._rewarded_rows < SPARSE * self._rows
+
+    def unchanging_reward(self) -> dict[str, str]:
+        """For a trial whose episodes have all had the same return."""
+        if self._has_varied_rewards or not self._rewarded_rows or self._count < PATIENCE:
+            return {}
+        return {
+            "no_reward": (
+                f"each of its {self._rows:,} steps has had the same reward, and each episode the "
+                f"same return, so it has not found what to aim for. Make {_EASIER}"
+            )
+        }
 
     def symptoms(
         self, experiment: Experiment, training: Training, actions: ActionCodec, has_improved: bool
@@ -55,7 +99,7 @@ class UpdateHistory:
                 fix = "If the agents' rewards cancel out, set env.team_reward: null. Otherwise make"
             found["no_reward"] = (
                 f"it has had no reward in {self._rows:,} steps, so has nothing to learn from. "
-                f"{fix} the task easier at first, through env.args."
+                f"{fix} {_EASIER}"
             )
         if self._rewarded_rows and (capped := mean["vf_clip_fraction"]) > MOST:
             found["value_loss_capped"] = (
@@ -86,7 +130,7 @@ class UpdateHistory:
         if self._count >= PATIENCE and explained < MIN_EXPLAINED_VARIANCE and not is_capped:
             fixes = [] if training.normalize_values else ["set training.normalize_values: true"]
             fixes += ["raise training.vf_loss_coeff"] if training.vf_loss_coeff < 0.1 else []
-            fixes = fixes or ["lower training.gamma", "show it more: model.rnn, or model.critic"]
+            fixes = fixes or ["show it more: model.rnn, or model.critic"]
             found["critic_explains_nothing"] = (
                 f"its critic has never explained more than {max(explained, 0):.0%} of the variance "
                 f"of the returns. To help it, {', or '.join(fixes)}."

@@ -1,7 +1,11 @@
-"""Advantages and value targets: GAE for PPO and V-trace for APPO, once for each rollout.
+"""Advantages and value targets: GAE for PPO and V-trace for APPO.
 
 Each array has a row for each step of a rollout's trajectories, end to end.
 """
+
+import math
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,38 +31,87 @@ from harness.sampling.rollout import (
 _LOG_MAX_RATIO = float(np.log(MAX_IMPORTANCE_RATIO))
 
 
+class Discount(NamedTuple):
+    gamma: float
+    lambda_: float
+
+
+class Discounts(NamedTuple):
+    critic: Discount
+    policy: Discount
+    """The critic's, or a shorter one."""
+
+
+class Steps(NamedTuple):
+    """The arrays that `gae` and `vtrace` take."""
+
+    rewards: np.ndarray
+    values: np.ndarray
+    next_values: np.ndarray
+    ends: np.ndarray
+
+    @classmethod
+    def of(cls, rollout: Rollout, evaluated: Columns, scaling: ReturnScaling) -> "Steps":
+        columns = rollout.columns
+        return cls(
+            scaling.scaled_rewards(columns[REWARDS]),
+            scaling.values_from(evaluated[VALUES]),
+            np.where(columns[TERMINATED], 0, scaling.values_from(evaluated[NEXT_VALUES])),
+            columns[TERMINATED] | columns[TRUNCATED],
+        )
+
+    def for_shorter(self, discount: Discount, terminated: np.ndarray) -> "Steps":
+        """With values for that discount: a linear function of these, and of the last reward.
+
+        It is fitted by least-squares temporal differences (Boyan, 2002).
+        """
+        rewards, values, next_values, ends = self
+        last_rewards = np.where(np.roll(ends, 1), rewards.mean(), np.roll(rewards, 1))
+
+        def features(*columns: np.ndarray) -> np.ndarray:
+            pairs = zip(columns, (values, rewards), strict=True)
+            standard = ((each - like.mean()) / (like.std() or 1) for each, like in pairs)
+            return np.column_stack([np.ones(len(ends)), *standard])
+
+        now = features(values, last_rewards)
+        following = features(next_values, rewards) * ~terminated[:, None]
+        terms = np.column_stack([rewards, now - discount.gamma * following])
+        products = now.T @ _discounted_sums(terms, math.prod(discount) * ~ends[:, None])
+        weights = np.linalg.lstsq(products[:, 1:], products[:, 0], rcond=1e-6)[0]
+        return self._replace(values=now @ weights, next_values=following @ weights)
+
+
 def with_advantages(
     rollout: Rollout,
     evaluated: Columns,
     algorithm: str,
     training: Training,
+    discounts: Discounts,
     scaling: ReturnScaling | None = None,
 ) -> Rollout:
     """The rollout with what the learner has `evaluated`, and its advantages and value targets.
 
-    `scaling` holds the running statistics so far, and gains this rollout's.
+    `scaling` holds the running statistics so far, and gains those of the targets.
     """
     scaling = scaling or ReturnScaling(training)
-    columns = rollout.columns | evaluated | {VALUES: scaling.values_from(evaluated[VALUES])}
-    next_values = np.where(columns[TERMINATED], 0, scaling.values_from(columns.pop(NEXT_VALUES)))
-    rewards, ends = columns[REWARDS], columns[TERMINATED] | columns[TRUNCATED]
-    if training.normalize_rewards:
-        rewards = scaling.scaled_rewards(rewards, returns_so_far(rewards, ends, training.gamma))
-    steps, importance = (rewards, columns[VALUES], next_values, ends), None
+    steps, importance = Steps.of(rollout, evaluated, scaling), None
+    columns = rollout.columns | evaluated | {VALUES: steps.values}
+    del columns[NEXT_VALUES]
     if algorithm == "APPO":
-        advantages, targets = vtrace(
-            *steps,
+        estimate = partial(
+            vtrace,
             log_rhos=columns[TARGET_LOGP] - columns[LOGP],
-            gamma=training.gamma,
             clip_rho=training.vtrace_clip_rho_threshold,
             clip_pg_rho=training.vtrace_clip_pg_rho_threshold,
         )
     else:
         if TARGET_LOGP in columns:
             importance = np.exp(np.minimum(columns[TARGET_LOGP] - columns[LOGP], _LOG_MAX_RATIO))
-        advantages, targets = gae(
-            *steps, gamma=training.gamma, lambda_=training.lambda_, importance=importance
-        )
+        estimate = partial(gae, importance=importance)
+    advantages, targets = estimate(*steps, *discounts.critic)
+    if discounts.policy != discounts.critic:
+        shorter = steps.for_shorter(discounts.policy, columns[TERMINATED])
+        advantages, _ = estimate(*shorter, *discounts.policy)
     if SET_BY_CALLBACK in columns:
         if scaling.is_on and columns[SET_BY_CALLBACK].any():
             raise TrialError(
@@ -86,10 +139,11 @@ def with_advantages(
     )
 
 
-def returns_so_far(rewards: np.ndarray, ends: np.ndarray, gamma: float) -> np.ndarray:
+def returns_so_far(rollout: Rollout, gamma: float) -> np.ndarray:
     """At each row, the sum of its trajectory's rewards up to there, the earlier ones discounted."""
-    starts = np.roll(ends, 1)
-    return _discounted_sums(rewards[::-1].astype(np.float64), gamma * ~starts[::-1])[::-1]
+    columns = rollout.columns
+    starts = np.roll(columns[TERMINATED] | columns[TRUNCATED], 1)
+    return _discounted_sums(columns[REWARDS][::-1].astype(np.float64), gamma * ~starts[::-1])[::-1]
 
 
 def gae(
@@ -97,9 +151,9 @@ def gae(
     values: np.ndarray,
     next_values: np.ndarray,
     ends: np.ndarray,
-    *,
     gamma: float,
     lambda_: float,
+    *,
     importance: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Generalised advantage estimation (Schulman et al., 2016): advantages and value targets.
@@ -119,9 +173,10 @@ def vtrace(
     values: np.ndarray,
     next_values: np.ndarray,
     ends: np.ndarray,
+    gamma: float,
+    lambda_: float = 1.0,
     *,
     log_rhos: np.ndarray,
-    gamma: float,
     clip_rho: float,
     clip_pg_rho: float,
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -134,10 +189,10 @@ def vtrace(
         rhos = np.exp(log_rhos.astype(np.float64))
     deltas = rewards + gamma * next_values.astype(np.float64) - values
     corrections = _discounted_sums(
-        np.minimum(rhos, clip_rho) * deltas, gamma * np.minimum(rhos, 1) * ~ends
+        np.minimum(rhos, clip_rho) * deltas, gamma * lambda_ * np.minimum(rhos, 1) * ~ends
     )
     next_corrections = np.roll(corrections, -1) * ~ends
-    advantages = np.minimum(rhos, clip_pg_rho) * (deltas + gamma * next_corrections)
+    advantages = np.minimum(rhos, clip_pg_rho) * (deltas + gamma * lambda_ * next_corrections)
     return advantages, values + corrections
 
 

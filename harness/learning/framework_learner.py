@@ -61,11 +61,11 @@ class FrameworkLearner(Learner):
                 batch.split_off_final_rows(too_long, states)
         return batch
 
-    def _evaluate(self, batch: Batch) -> tuple[Steps, Columns]:
+    def _evaluate(self, program: Program, batch: Batch) -> tuple[Steps, Columns]:
         training, rows = self.training, int(batch.lengths.sum()) // len(self.names)
         size = math.ceil(rows / training.minibatch_count(max(1, rows)))
         size = min(size, _IMAGES_PER_PASS) if batch.has_images else size * _MINIBATCHES_PER_PASS
-        return self._forward(self._programs.evaluate, batch, batch.every_row(size))
+        return self._forward(program, batch, batch.every_row(size))
 
     def _forward(self, program: Program, batch: Batch, steps: Steps) -> tuple[Steps, Columns]:
         device, lengths = self.device, self._lengths_for(program, batch, steps)

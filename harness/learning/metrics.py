@@ -66,6 +66,7 @@ def batch_measures(rollout: Rollout) -> dict[str, float]:
     """What shows whether a policy has anything to learn from, and whether its critic learns."""
     columns = rollout.columns
     measures: dict[str, float] = {"rewarded_rows": int(np.count_nonzero(columns[REWARDS]))}
+    measures["reward_range"] = float(np.ptp(columns[REWARDS]))
     targets, values = columns[VALUE_TARGETS], columns[VALUES]
     if variance := float(targets.var()):
         measures["vf_explained_var"] = 1 - float((targets - values).var()) / variance

@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Protocol
@@ -19,7 +19,7 @@ from harness.runs.checkpoint import Arrays
 from harness.sampling import rollout
 from harness.spaces.masks import MASK
 
-WEIGHTS, TARGET = "weights", "target"
+WEIGHTS, TARGET, ANCHOR = "weights", "target", "anchor"
 """Parts of a checkpoint, and of a learner's state."""
 
 
@@ -163,6 +163,20 @@ class Network(ABC):
         """A context for the learner's passes."""
         return nullcontext()
 
+    @contextmanager
+    def with_weights(self, weights: Sequence[Arrays]) -> Iterator[None]:
+        """A context in which each policy has those in place of its own."""
+        own = [self.get(WEIGHTS, policy) for policy in range(len(weights))]
+        self.set_all(weights)
+        try:
+            yield
+        finally:
+            self.set_all(own)
+
+    def set_all(self, weights: Sequence[Arrays]) -> None:
+        for policy, arrays in enumerate(weights):
+            self.set(WEIGHTS, policy, arrays)
+
 
 class BuiltInNetwork(Network):
     """A stack of one policy or more, whose weights are the rows of one matrix."""
@@ -182,11 +196,10 @@ class BuiltInNetwork(Network):
         self._device, self._precision = device, training.precision
         self._columns = {rollout.OBS, rollout.ACTIONS, rollout.LOGP, rollout.STORE_ROW, MASK}
         self._columns |= {GLOBAL_STATE, rollout.ADVANTAGES, rollout.VALUE_TARGETS}
-        self._columns |= {rollout.TARGET_LOGP, rollout.TARGET_LOGITS}
+        self._columns |= {rollout.TARGET_LOGP, rollout.TARGET_LOGITS, rollout.ANCHOR_LOGITS}
         if training.use_kl_loss and not is_appo:
             self._columns.add(rollout.LOGITS)
-        drawn = (spec.initial_weights(rng).values() for rng in rngs)
-        initial = np.stack([np.concatenate(list(map(np.ravel, each))) for each in drawn])
+        initial = _as_rows(spec.initial_weights(rng).values() for rng in rngs)
         self.state = DeviceState(device)
         for part in (WEIGHTS, TARGET) if is_appo else (WEIGHTS,):
             self.state.put(part, initial)
@@ -220,6 +233,13 @@ class BuiltInNetwork(Network):
     def set(self, part: str, policy: int, arrays: Arrays) -> None:
         self.state.put_row(part, policy, self.spec.in_order(arrays))
 
+    def set_all(self, weights: Sequence[Arrays]) -> None:
+        self.state.put(WEIGHTS, _as_rows(map(self.spec.in_order, weights)))
+
     def update_target(self, taus: np.ndarray) -> None:
         shares = self._device.upload(taus[:, None].astype(np.float32))
         self.state[TARGET] = shares * self.state[WEIGHTS] + (1 - shares) * self.state[TARGET]
+
+
+def _as_rows(policies: Iterable[Iterable[np.ndarray]]) -> np.ndarray:
+    return np.stack([np.concatenate(list(map(np.ravel, each))) for each in policies])

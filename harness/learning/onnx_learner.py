@@ -69,12 +69,12 @@ class OnnxLearner(Learner):
         super().__init__(spec, names, network, device)
         self._threads = spec.plan.learner_threads
 
-    def _evaluate(self, batch: Batch) -> tuple[Steps, Columns]:
+    def _evaluate(self, program: Program, batch: Batch) -> tuple[Steps, Columns]:
         steps = self._sorted(batch, batch.every_row(None))
 
         def evaluate(group: slice, blocks: list[_Block], over_blocks: Map) -> Columns:
             state = {key: each[group] for key, each in self.network.state.items()}
-            run = partial(self._run, self._programs.evaluate, batch, state, 0)
+            run = partial(self._run, program, batch, state, 0)
             parts, shape = list(over_blocks(run, blocks)), (group.stop - group.start, time_steps)
             return {
                 key: np.concatenate([p[key].reshape(*shape, -1, each.shape[-1]) for p in parts], 2)

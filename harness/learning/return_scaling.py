@@ -1,5 +1,7 @@
 """Value and reward normalisation, which make learning indifferent to the size of the rewards."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from harness.config import Training
@@ -8,6 +10,9 @@ from harness.runs.checkpoint import Arrays
 
 VALUE_NORMALIZER, REWARD_NORMALIZER = "value_normalizer", "reward_normalizer"
 """The names of their parts of a checkpoint."""
+_KEPT = 0.95
+"""Of the earlier targets' weight. Values drift far as a policy learns, and if all of that counted
+as their spread, the critic could not tell today's states apart."""
 
 
 class ReturnScaling:
@@ -24,11 +29,14 @@ class ReturnScaling:
     def is_on(self) -> bool:
         return bool(self._stats)
 
-    def scaled_rewards(self, rewards: np.ndarray, discounted_returns: np.ndarray) -> np.ndarray:
-        """Count the returns in, and divide the rewards by the deviation of all so far."""
+    def add_returns(self, discounted_returns: np.ndarray) -> None:
         self._stats[REWARD_NORMALIZER] += RunningMeanStd.of(discounted_returns[:, None])
-        scaled = rewards / self._stats[REWARD_NORMALIZER].deviation
-        return np.clip(scaled, -CLIP, CLIP).astype(np.float32)
+
+    def scaled_rewards(self, rewards: np.ndarray) -> np.ndarray:
+        """Divided by the deviation of all the returns so far."""
+        if (stats := self._stats.get(REWARD_NORMALIZER)) is None:
+            return rewards
+        return np.clip(rewards / stats.deviation, -CLIP, CLIP).astype(np.float32)
 
     def values_from(self, critic_outputs: np.ndarray) -> np.ndarray:
         if (stats := self._stats.get(VALUE_NORMALIZER)) is None:
@@ -44,8 +52,9 @@ class ReturnScaling:
         return stats.deviation.item() if stats and stats.count > 1 else 1.0
 
     def add_value_targets(self, targets: np.ndarray) -> None:
-        if VALUE_NORMALIZER in self._stats:
-            self._stats[VALUE_NORMALIZER] += RunningMeanStd.of(targets[:, None])
+        if stats := self._stats.get(VALUE_NORMALIZER):
+            older = replace(stats, count=_KEPT * stats.count, squares=_KEPT * stats.squares)
+            self._stats[VALUE_NORMALIZER] = older + RunningMeanStd.of(targets[:, None])
 
     def in_critic_units(self, values: np.ndarray) -> np.ndarray:
         if stats := self._stats.get(VALUE_NORMALIZER):

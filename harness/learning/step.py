@@ -8,7 +8,16 @@ from harness.learning.losses import Coefficients, PolicyOutputs, appo_loss, ppo_
 from harness.learning.networks import TARGET, Forward, LearningDevice, Network, Tables
 from harness.models.network import Lengths
 from harness.models.ops import Array, Inputs, Ops
-from harness.sampling.rollout import ACTIONS, LOGITS, STORE_ROW, TARGET_LOGITS, TARGET_LOGP, VALUES
+from harness.sampling.rollout import (
+    ACTIONS,
+    ANCHOR_LOGITS,
+    ANCHOR_LOGP,
+    LOGITS,
+    STORE_ROW,
+    TARGET_LOGITS,
+    TARGET_LOGP,
+    VALUES,
+)
 
 # These have a row for each policy.
 MEANS, SQUARES, STEPS = ADAM_STATE = "means", "squares", "steps"
@@ -53,6 +62,16 @@ class Programs:
                 found[TARGET_LOGITS] = logits
         return found
 
+    def values(self, ops: Ops, inputs: Inputs, lengths: Lengths) -> dict[str, Array]:
+        return {VALUES: self.network.forward(ops, inputs, lengths).values()}
+
+    def evaluate_anchor(self, ops: Ops, inputs: Inputs, lengths: Lengths) -> dict[str, Array]:
+        """What the network makes of the actions, while it has the anchor's weights."""
+        forward = self.network.forward(ops, inputs, lengths)
+        logits = forward.logits()
+        found = {ANCHOR_LOGP: forward.distribution(logits).logp(inputs[ACTIONS])}
+        return found | ({ANCHOR_LOGITS: logits} if self.training.anchor_coeff else {})
+
     def gradient(self, ops: Ops, inputs: Inputs, lengths: Lengths) -> dict[str, Array]:
         """Each policy's GRADIENT and STATS. Both add up over the parts of a minibatch."""
         shares, given = inputs[SHARES], inputs[COEFFICIENTS]
@@ -71,6 +90,9 @@ class Programs:
             losses = (appo_loss if self.is_appo else ppo_loss)(
                 ops, outputs, inputs, mean, self.training, coefficients
             )
+            if weight := self.training.anchor_coeff:
+                pull = weight * mean(current.kl(forward.distribution(inputs[ANCHOR_LOGITS])))
+                losses = losses._replace(total_loss=losses.total_loss + pull)
             return losses.total_loss, ops.reshape(
                 ops.concat(losses, -1), (given.shape[0], len(losses))
             )

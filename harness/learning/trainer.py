@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,10 @@ from harness.envs.vector.episode_set import EpisodeSet
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
 from harness.envs.vector.normalizer import RunningMeanStd
 from harness.errors import TrialError
-from harness.learning.advantages import with_advantages
+from harness.learning.advantages import Discounts, returns_so_far, with_advantages
+from harness.learning.batch import Batch
 from harness.learning.curriculum import CurriculumProgress
+from harness.learning.horizon import Horizon
 from harness.learning.learner import Learner, Update
 from harness.learning.losses import Coefficients
 from harness.learning.metrics import Measured, TrainingMetrics, batch_measures
@@ -31,7 +33,7 @@ from harness.runners.local import Runners
 from harness.runners.worker import Evaluation, PolicyWeights, RolloutResult
 from harness.runs.checkpoint import Snapshot
 from harness.runs.result import Result
-from harness.sampling.rollout import Rollout
+from harness.sampling.rollout import Columns, Rollout
 from harness.seeding import Stream
 from harness.selfplay.league import League
 from harness.selfplay.opponents import FrozenWeights
@@ -52,6 +54,9 @@ class Trainer:
         self._kl_coeffs = {name: each.training.kl_coeff for name, each in self._settings.items()}
         self._scalings = {
             name: ReturnScaling(each.training) for name, each in self._settings.items()
+        }
+        self._horizons = {
+            name: Horizon(has_late_rewards=spec.layout.reward_wait > 0) for name in self.learners
         }
         normalizers = normalizers_for(spec.experiment, spec.layout, learning=False)
         self._observation_stats = {name: each.shared for name, each in normalizers.items()}
@@ -94,7 +99,7 @@ class Trainer:
         for learner in dict.fromkeys(self.learners.values()):
             names = [name for name in learner.names if self._settings[name].trainable]
             if own := {name: sample.rollouts[name] for name in names if name in sample.rollouts}:
-                updates |= self._update(learner, own)
+                updates |= self._update(learner, own, sample.episode_stats)
         updated = clock.now()
         self._count_if_empty(bool(updates))
 
@@ -167,6 +172,7 @@ class Trainer:
             "score": self._episode_set(self._metrics.recent).means()["score"],
             "greedy": self.spec.experiment.greedy(self.spec.layout.policies),
             "kl_coeffs": dict(self._kl_coeffs),
+            "horizons": {name: asdict(each) for name, each in self._horizons.items()},
             "layout": self._layout_json | {"masks_in_infos": self._masks_in_infos()},
             "info_masks": sorted(self._info_masks),
         }
@@ -195,6 +201,8 @@ class Trainer:
         if "scores" in snapshot.metadata:
             self._metrics = TrainingMetrics.from_json(snapshot.metadata["scores"])
             self._kl_coeffs |= snapshot.metadata["kl_coeffs"]
+        for name, stored in snapshot.metadata.get("horizons", {}).items():
+            self._horizons[name] = Horizon(**stored)
         self._score.load(snapshot.metadata)
         if "curriculum" in snapshot.metadata:
             self.curriculum.load(snapshot.metadata["curriculum"])
@@ -240,7 +248,7 @@ class Trainer:
             )
 
     def _update(
-        self, learner: Learner, rollouts: dict[str, Rollout]
+        self, learner: Learner, rollouts: dict[str, Rollout], sampled: EpisodeStats
     ) -> dict[str, dict[str, float]]:
         """Take the gradient steps of one policy, or of a stack's."""
         algorithm, training = self.spec.experiment.algorithm, learner.training
@@ -251,21 +259,61 @@ class Trainer:
             return f"{doing}: gradient step {taken:,} of {steps:,}" if steps else doing
 
         with activity.doing(progress):
-            batch, updates = learner.load(rollouts), {}
-            evaluated = learner.evaluate(batch)
-            for name, rollout in rollouts.items():
-                scaling, number = self._scalings[name], list(self.learners).index(name)
-                updates[name] = Update(
-                    with_advantages(rollout, evaluated[name], algorithm, training, scaling),
-                    self._coefficients(name),
-                    self.spec.rng(Stream.MINIBATCHES, self.iteration, number),
-                )
-            stats = learner.update(batch, updates)
+            batch = learner.load(rollouts)
+            evaluated = self._evaluated(learner, batch, rollouts, sampled)
+            discounts = {name: self._discounts(name) for name in rollouts}
+
+            def estimated(values: dict[str, Columns]) -> dict[str, Rollout]:
+                return {
+                    name: with_advantages(
+                        rollout,
+                        evaluated[name] | values[name],
+                        *(algorithm, training, discounts[name], self._scalings[name]),
+                    )
+                    for name, rollout in rollouts.items()
+                }
+
+            updates = {}
+            for name, rollout in estimated(evaluated).items():
+                number = list(self.learners).index(name)
+                rng = self.spec.rng(Stream.MINIBATCHES, self.iteration, number)
+                updates[name] = Update(rollout, self._coefficients(name), rng)
+            estimator = estimated if training.recompute_advantages else None
+            stats = learner.update(batch, updates, estimator)
         for name, own in stats.items():
+            own["gamma"], own["lambda"] = discounts[name].policy
             self._after_update(name, updates[name].rollout, updates[name].coefficients, own)
         if (self.iteration + 1) % training.target_network_update_freq == 0:
             learner.update_target(training.tau, list(updates))
         return stats
+
+    def _evaluated(
+        self, learner: Learner, batch: Batch, rollouts: dict[str, Rollout], sampled: EpisodeStats
+    ) -> dict[str, Columns]:
+        """What the networks make of a new batch. Each policy's horizon and scales take it in."""
+        training, evaluated = learner.training, learner.evaluate(batch)
+        for name, rollout in rollouts.items():
+            self._horizons[name].add_batch(rollout, sampled)
+            if training.normalize_rewards:
+                gamma = self._discounts(name).critic.gamma
+                self._scalings[name].add_returns(returns_so_far(rollout, gamma))
+        tested = [
+            n for n in rollouts if training.gamma == "auto" and self._horizons[n].may_be_short
+        ]
+        if tested or training.anchor_coeff:
+            anchored = learner.evaluate_anchors(batch)
+            for name in rollouts:
+                evaluated[name] |= anchored[name]
+                learner.move_anchor(name)
+        for name in tested:
+            long, scaling = self._discounts(name).critic, self._scalings[name]
+            self._horizons[name].add_gains(rollouts[name], evaluated[name], long, scaling)
+        return evaluated
+
+    def _discounts(self, name: str) -> Discounts:
+        return self._horizons[name].discounts(
+            self._settings[name].training, self.spec.experiment.algorithm
+        )
 
     def _coefficients(self, name: str) -> Coefficients:
         training, env_steps = self._settings[name].training, self._metrics.env_steps

@@ -135,13 +135,15 @@ class LogStd:
     """Log standard deviations that are learned as biases."""
 
     outputs: int
+    is_orthogonal: bool = False
 
     @property
     def shapes(self) -> Shapes:
         return {"bias": (self.outputs,)}
 
     def initial_weights(self, rng: np.random.Generator) -> Weights:
-        return (np.zeros(self.outputs, np.float32),)
+        """With a deviation of 1, a third of the actions would be clipped to their bounds."""
+        return (np.full(self.outputs, -0.5 if self.is_orthogonal else 0, np.float32),)
 
 
 Layer = Dense | LayerNorm | Conv | Lstm | Gru | LogStd

@@ -246,7 +246,7 @@ class NetworkSpec:
             pointers,
             Dense(towers[POLICY].width, outputs, HEAD_GAIN, is_orthogonal),
             Dense(towers.get(VALUE, towers[POLICY]).width, 1, value_gain, is_orthogonal),
-            LogStd(free_log_stds) if free_log_stds else None,
+            LogStd(free_log_stds, is_orthogonal) if free_log_stds else None,
         )
 
     @property

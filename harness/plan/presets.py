@@ -1,40 +1,48 @@
 """Fits a preset's values to the probed environment."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from harness.config import Experiment, Study, presets
-from harness.envs.layout import EnvLayout
+from harness.envs.layout import EnvLayout, PolicySpaces
 from harness.plan.sampling import FRAGMENT_LENGTH, MIN_FRAGMENT_LENGTH, STEPS_OF_A_RUNNER
+from harness.plan.timing import epoch_seconds
 
 MAX_ROWS = 8192
 """More rows for a policy would make iterations slower and fewer, and each no better."""
 MIN_STEPS_OF_A_WORLD = 16
 MAX_GROWN_ROWS = 8 * MAX_ROWS
 """Past these, a batch that grows for the runners settles for fewer steps of each."""
-MANY_AGENTS = 6
-"""How many of one policy's agents must act in a step for FOR_MANY_AGENTS to apply."""
-FOR_MANY_AGENTS = {
-    # The others' actions are noise in an agent's return, and a shorter horizon has less of it.
-    "gamma": 0.9,
-    "lambda_": 0.8,
-    "entropy_coeff": 0.002,
-    # A step of the environment gives many rows, so new rows cost less than another epoch.
-    "num_epochs": 2,
-    "num_minibatches": 4,
-    "lr": 4e-3,
-}
+MIN_BATCH, MOST_SAMPLING_SECONDS = 256, 4.0
+"""A slow simulator's batch shrinks until one core samples it in about so long."""
+LEARNING_SHARE, LEAST_STEP_SECONDS = 1 / 16, 1e-3
+"""The epochs may take that share of a step's time. All quicker steps count as that long, so the
+noise in their measured time changes no result."""
+MIN_EPOCHS, LEAST_ROWS_LEARNED = 2, 8
+"""Whatever they take. The second is for each step of the environment."""
+FITTED = "train_batch_size", "num_minibatches", "num_epochs", "entropy_coeff"
 
 
 def fitted_values(study: Study, layouts: Sequence[EnvLayout]) -> dict[str, float]:
-    """The preset's values for images, and for the most agents and worlds of any trial."""
-    rows_per_step = _rows_per_step(study, layouts)
+    """The preset's values for the actions, for images, and for what a sample costs."""
+    experiment, training = study.experiment, study.experiment.settings_of(None).training
+    # A power of two seldom changes with the noise in a measurement.
+    slowest = max(LEAST_STEP_SECONDS, *(layout.step_seconds for layout in layouts))
+    step = LEAST_STEP_SECONDS * _power_of_two(slowest / LEAST_STEP_SECONDS)
     worlds = max(layout.worlds.count if layout.worlds else 0 for layout in layouts)
-    batch = _batch_size(study.experiment, rows_per_step, worlds)
-    values: dict[str, float] = {"train_batch_size": batch}
-    # A game may pay only at its end, which a shorter horizon would not see.
-    if rows_per_step >= MANY_AGENTS and study.experiment.preset != "selfplay":
-        values |= FOR_MANY_AGENTS
+    rows = _rows_per_step(study, layouts)
+    values: dict[str, float] = {"train_batch_size": _batch_size(experiment, rows, step, worlds)}
+    epoch = max(map(epoch_seconds, (trial.experiment for trial in study.trials), layouts))
+    affordable = _power_of_two(LEARNING_SHARE * step / (epoch or 1))
+    least = max(MIN_EPOCHS, min(training.num_epochs, _power_of_two(LEAST_ROWS_LEARNED / rows)))
+    most = training.num_epochs * (2 if step > LEAST_STEP_SECONDS else 1)
+    values["num_epochs"] = min(most, max(least, affordable))
+    actions = [policy.actions for policy in _learning(study, layouts)]
+    if isinstance(training.entropy_coeff, float):  # The entropy is a sum over an action's parts.
+        parts = max(
+            (len(each.discrete_sizes) + each.continuous_size for each in actions), default=1
+        )
+        values["entropy_coeff"] = float(f"{training.entropy_coeff / parts:.2g}")
     ours = {
         f"training.{key}": value
         for key, value in values.items()
@@ -63,17 +71,19 @@ def values_for_runners(study: Study, layouts: Sequence[EnvLayout], runners: int)
     return values
 
 
+def _learning(study: Study, layouts: Sequence[EnvLayout]) -> Iterator[PolicySpaces]:
+    for trial, layout in zip(study.trials, layouts, strict=True):
+        yield from (each for name, each in layout.policies.items() if trial.experiment.learns(name))
+
+
 def _rows_per_step(study: Study, layouts: Sequence[EnvLayout]) -> float:
     """The most of any policy that learns."""
-    return max(
-        (
-            policy.rows_per_step
-            for trial, layout in zip(study.trials, layouts, strict=True)
-            for name, policy in layout.policies.items()
-            if trial.experiment.settings_of(name).trainable
-        ),
-        default=1.0,
-    )
+    return max((policy.rows_per_step for policy in _learning(study, layouts)), default=1.0)
+
+
+def _power_of_two(number: float) -> int:
+    """The nearest, from 1 up."""
+    return 1 << max(0, round(math.log2(number)))
 
 
 def _sees_only_bytes(layout: EnvLayout) -> bool:
@@ -83,10 +93,10 @@ def _sees_only_bytes(layout: EnvLayout) -> bool:
     )
 
 
-def _batch_size(experiment: Experiment, rows_per_step: float, worlds: int) -> int:
-    """The preset's, lowered for many agents, and in whole steps of any copies that are set."""
-    # A power of two seldom changes with the noise in the measured rows.
-    steps = max(1 << max(0, round(math.log2(MAX_ROWS / rows_per_step))), FRAGMENT_LENGTH)
+def _batch_size(experiment: Experiment, rows_per_step: float, step: float, worlds: int) -> int:
+    """The preset's, lowered for many agents or a slow step, in whole steps of any set copies."""
+    steps = max(_power_of_two(MAX_ROWS / rows_per_step), FRAGMENT_LENGTH)
+    steps = min(steps, max(MIN_BATCH, _power_of_two(MOST_SAMPLING_SECONDS / step)))
     asked = experiment.resources.env_runners, experiment.resources.envs_per_runner
     copies = math.prod(count for count in asked if isinstance(count, int) and count)
     steps = min(steps, experiment.batch_size)

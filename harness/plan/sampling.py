@@ -62,7 +62,7 @@ def evaluates(experiment: Experiment) -> bool:
 def shortest_fragment(experiment: Experiment, episode_steps: int | None) -> int:
     """What a copy must get for a runner to be given another."""
     trainings = (experiment.settings_of(name).training for name in [*experiment.blocks, None])
-    decay = max(t.gamma * (t.lambda_ if experiment.algorithm == "PPO" else 1) for t in trainings)
+    decay = max(math.prod(each.longest_discount(experiment.algorithm)) for each in trainings)
     if episode_steps is None or decay >= 1:
         return FRAGMENT_LENGTH
     # By then an advantage has nine tenths of its weight.

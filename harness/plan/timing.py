@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from harness.config import Experiment
-from harness.envs.layout import EnvLayout
+from harness.config import Experiment, Model
+from harness.envs.layout import EnvLayout, PolicySpaces
 from harness.models.spec import POLICY, NetworkSpec
 
 _PASS, _ROW, _INPUT = 75e-6, 0.4e-6, 4e-9
 """Of acting: for each policy's forward pass, each row in it, and each number in a row."""
 _GRADIENT_STEP, _LOADED_INPUT, _SENT_INPUT = 0.15e-3, 3e-9, 3e-9
+_ESTIMATE, _ESTIMATED_ROW = 0.2e-3, 0.1e-6
+"""Of the advantages, for each policy and each of its rows."""
 _MULTIPLICATION, _MULTIPLICATION_ON_GPU = 1 / 60e9, 1 / 2e12
 _THREAD_GAIN = 0.75
 """Of each of the learner's threads after the first."""
@@ -52,15 +54,7 @@ class Workload:
         serial = learned = sending = 0.0
         for name, policy in layout.policies.items():
             settings = experiment.settings_of(name)
-            size, overhead = _CUSTOM_MULTIPLICATIONS, _CUSTOM_OVERHEAD
-            whole = 2 * size
-            if not settings.model.custom:
-                towers = NetworkSpec.of(policy, settings.model).towers
-                size = towers[POLICY].multiplications
-                whole = sum(each.multiplications for each in towers.values())
-                attends = settings.model.attends and policy.observations.lists
-                overhead = _ATTENTION_OVERHEAD if attends or settings.model.rnn else 1
-                whole = round(whole * _ATTENTION_ARITHMETIC) if attends else whole
+            size, whole, overhead = _size_of(policy, settings.model)
             row = _RLLIB_ROW if sampler == "rllib" else _ROW
             step += policy.rows_per_step * (row + policy.size * _INPUT + size * _MULTIPLICATION)
             kind = name if settings.model.custom else size  # Like policies act and learn as one.
@@ -71,7 +65,9 @@ class Workload:
                 sending += policy.rows_per_step * policy.size * _SENT_INPUT
                 serial += rows * policy.size * _LOADED_INPUT
                 serial += 0 if kind in passes else steps * overhead * _GRADIENT_STEP
-                learned += rows * whole * (1 + 3 * epochs)
+                estimates = epochs if settings.training.recompute_advantages else 1
+                serial += estimates * (overhead * _ESTIMATE + rows * _ESTIMATED_ROW)
+                learned += rows * (whole * (1 + 3 * epochs) + (whole - size) * (estimates - 1))
             passes[kind] = overhead * _PASS
         each_pass = sum(passes.values()) / (layout.worlds.count if layout.worlds else 1)
         return cls(step, each_pass, serial, learned, layout.episode_steps, sending)
@@ -100,6 +96,27 @@ class Workload:
         each = sampling / max(1, runners)
         on_all_cores = (sampling + serial + (arithmetic if threads else 0)) / cores
         return max(each, learning + (1 - ahead) * each, on_all_cores)
+
+
+def epoch_seconds(experiment: Experiment, layout: EnvLayout) -> float:
+    """What an epoch takes on one core, for each step of the environment."""
+    return sum(
+        policy.rows_per_step
+        * (_ROW + 4 * _MULTIPLICATION * _size_of(policy, experiment.settings_of(name).model)[1])
+        for name, policy in layout.policies.items()
+        if experiment.learns(name)
+    )
+
+
+def _size_of(policy: PolicySpaces, model: Model) -> tuple[int, int, int]:
+    """A row's multiplications in acting and in both towers, and the overhead of a call."""
+    if model.custom:
+        return _CUSTOM_MULTIPLICATIONS, 2 * _CUSTOM_MULTIPLICATIONS, _CUSTOM_OVERHEAD
+    towers = NetworkSpec.of(policy, model).towers
+    whole = sum(each.multiplications for each in towers.values())
+    attends = model.attends and policy.observations.lists
+    whole = round(whole * _ATTENTION_ARITHMETIC) if attends else whole
+    return towers[POLICY].multiplications, whole, _ATTENTION_OVERHEAD if attends or model.rnn else 1
 
 
 def run_seconds(experiment: Experiment, iteration: float) -> float | None:

@@ -17,7 +17,7 @@ from harness.errors import ConfigError
 
 Json = dict[str, Any]
 
-FORMAT = 6
+FORMAT = 7
 """Of experiment.yaml, summary.json and checkpoints. Raise it if a release would misread them."""
 
 _FIRST_IN_SETTINGS = 4
@@ -35,6 +35,8 @@ _UNSAID: dict[str, Json] = {
     "training": {"anneal_lr": False},
     "evaluation": {"explore": False},
 }
+_STANDARD_OF_FORMAT_6 = {"gamma": 0.95}
+_SELF_PLAY_OF_FORMAT_6 = {"gamma": 0.99, "num_epochs": 3, "lr": 1e-3, "entropy_coeff": 0.15}
 
 
 def is_stored_settings(data: Json, file: Path) -> bool:
@@ -53,15 +55,35 @@ def is_stored_settings(data: Json, file: Path) -> bool:
 def settings(data: Json, file: Path) -> None:
     """Take the number out of an experiment.yaml, and write in what its format left unsaid."""
     number = data.pop("format") if _has_number(data) else 3
-    if not _is_older(number, file) or number >= _FIRST_STRICT:
+    if not _is_older(number, file):
         return
     if number < _FIRST_IN_SETTINGS:
         _settings_of_format_3(data)
+    _training_of_format_6(data)
+    if number >= _FIRST_STRICT:
+        return
     data.update(_without_variables(data))
     env = _block(data, "env")
     env.setdefault("is_lenient", True)
     if env.get("batched") is True and env.get("global_state", "auto") == "auto":
         env["global_state"] = "observations"  # A batched `state()` was not read.
+
+
+def _training_of_format_6(data: Json) -> None:
+    """Each choice of a searched block was filled from the preset as it then was."""
+    preset = str(data.get("preset")).lower()
+    if preset == "rllib":
+        return
+    unsaid: Json = {"recompute_advantages": False}
+    if preset == "selfplay":
+        unsaid["anchor_coeff"] = 0.0
+    if isinstance(block := data.get("training") or {}, dict):
+        data["training"] = unsaid | block
+    unsaid |= _SELF_PLAY_OF_FORMAT_6 if preset == "selfplay" else _STANDARD_OF_FORMAT_6
+    for options in _block(_space(data), "training").values():
+        for option in options if isinstance(options, list) else ():
+            if isinstance(option, dict):
+                option.update(unsaid | option)
 
 
 def _settings_of_format_3(data: Json) -> None:

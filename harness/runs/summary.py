@@ -32,6 +32,8 @@ class TrialSummary:
     seconds: float = 0.0
     return_mean: float | None = None
     policy_returns: dict[str, float] = field(default_factory=dict)
+    gammas: dict[str, float] = field(default_factory=dict)
+    """What each policy last learned with."""
     evaluation_return_mean: float | None = None
     learner_device: str | None = None
     checkpoint_iteration: int | None = None
@@ -97,6 +99,9 @@ class TrialSummary:
         self.seconds = round(result.seconds["total"], 3)
         returns = ((name, each.get("return_mean")) for name, each in result.policies.items())
         self.policy_returns = {name: value for name, value in returns if value is not None}
+        for name in result.policies:
+            if (gamma := result.value(f"policies/{name}/gamma")) is not None:
+                self.gammas[name] = gamma
         if result.evaluation:
             self.evaluation_return_mean = result.evaluation.get("return_mean")
         self.faults += result.faults

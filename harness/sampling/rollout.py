@@ -24,6 +24,8 @@ ADVANTAGES = "advantages"
 VALUE_TARGETS = "value_targets"
 TARGET_LOGP = "target_action_logp"
 TARGET_LOGITS = "target_action_dist_inputs"
+ANCHOR_LOGP = "anchor_action_logp"
+ANCHOR_LOGITS = "anchor_action_dist_inputs"
 
 SET_BY_CALLBACK = "advantages_set_by_callback"
 """Marks the rows whose advantage and value target a user's callback or connector has written."""

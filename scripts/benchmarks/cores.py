@@ -67,7 +67,7 @@ PARTS = {
         "relay": Row(HERE / "relay.yaml"),
         "airnet": Row(ROOT / "configs/airnet_ppo.yaml"),
         "highway": Row(HERE / "highway.yaml"),
-        "mamujoco": Row(HERE / "mamujoco.yaml"),
+        "mamujoco": Row(ROOT / "configs/benchmarks/mamujoco.yaml"),
         "pistonball": Row(ROOT / "configs/pistonball.yaml"),
     },
 }

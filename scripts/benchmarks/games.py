@@ -4,44 +4,21 @@ Usage: games.py FOLDER [GAME...], after `scripts/setup torch benchmark`. Each ru
 they go side by side. Runs that FOLDER already has are not repeated.
 """
 
-import json
-import os
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from queue import Queue
 
 import exploitability
+from learning import train_all, trial_of
 
 import harness
 
 CONFIGS = Path(__file__).resolve().parents[2] / "configs/games"
 SEEDS = {"tictactoe": (0, 1, 2), "kuhn": (0, 1, 2), "leduc": (0, 1, 2), "connect_four": (0,)}
-PRESETS = ("selfplay", "standard")
 SCRIPTS = {
     "tictactoe": ("perfect_tictactoe", "loss_rate"),
     "connect_four": ("win_or_block", "win_rate"),
 }
 GAMES_ON_EACH_SIDE = 500
-
-
-def train_all(runs: dict[Path, tuple[str, str, int]]) -> None:
-    free: Queue[int] = Queue()
-    for core in os.sched_getaffinity(0):
-        free.put(core)
-
-    def train(out: Path) -> None:
-        (game, preset, seed), core = runs[out], free.get()
-        command = ["taskset", "-c", str(core), sys.executable, "-m", "harness", "train"]
-        command += [str(CONFIGS / f"{game}.yaml"), f"--out={out}"]
-        command += [f"--set=preset={preset}", f"--set=seeds=[{seed}]"]
-        with out.with_suffix(".log").open("w") as log:
-            subprocess.run(command, stdout=log, stderr=log, check=False)
-        free.put(core)
-
-    with ThreadPoolExecutor(free.qsize()) as pool:
-        list(pool.map(train, [out for out in runs if not out.exists()]))
 
 
 def measure(game: str, checkpoint: Path, *, explore: bool) -> str:
@@ -58,9 +35,7 @@ def measure(game: str, checkpoint: Path, *, explore: bool) -> str:
 
 
 def row(game: str, runs: list[Path]) -> list[str]:
-    trials = {run: json.loads((run / "summary.json").read_text())["trials"][0] for run in runs}
-    for run in (run for run, trial in trials.items() if trial["status"] != "finished"):
-        sys.exit(f"{run} did not finish: see {run}.log. Delete the folder to train it again.")
+    trials = {run: trial_of(run) for run in runs}
 
     def each_seed(*, explore: bool) -> str:
         return ", ".join(
@@ -79,19 +54,17 @@ def main(arguments: list[str]) -> None:
     if not arguments or not set(arguments[1:]) <= SEEDS.keys():
         sys.exit(f"{__doc__}\nThe games are: {', '.join(SEEDS)}.")
     folder, games = Path(arguments[0]).resolve(), arguments[1:] or list(SEEDS)
-    folder.mkdir(parents=True, exist_ok=True)
-    runs = {
-        folder / f"{game}-{preset}-{seed}": (game, preset, seed)
-        for preset in PRESETS
-        for game in games
-        for seed in SEEDS[game]
-    }
-    train_all(runs)
-    print("| Game | Preset | Sampling | Greedy | Deployed | Steps |\n" + "|---" * 6 + "|")
-    for game in games:
-        for preset in PRESETS:
-            own = [out for out, run in runs.items() if run[:2] == (game, preset)]
-            print(f"| {' | '.join([game, preset, *row(game, own)])} |", flush=True)
+    runs = {game: [folder / f"{game}-{seed}" for seed in SEEDS[game]] for game in games}
+    train_all(
+        {
+            out: (CONFIGS / f"{game}.yaml", [f"seeds=[{seed}]"])
+            for game, outs in runs.items()
+            for seed, out in enumerate(outs)
+        }
+    )
+    print("| Game | Sampling | Greedy | Deployed | Steps |\n" + "|---" * 5 + "|")
+    for game, own in runs.items():
+        print(f"| {' | '.join([game, *row(game, own)])} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -22,12 +22,7 @@ CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 TASKS = {
     "airnet": ("quickstart.yaml", 20_480, ["baselines={}"]),
     "simple_spread": ("simple_spread.yaml", 153_600, []),
-    # The preset's horizon is too short for this task.
-    "lunar_lander": (
-        "benchmarks/pendulum.yaml",
-        204_800,
-        ["env.source=LunarLander-v3", "training.gamma=0.999", "training.lambda=0.97"],
-    ),
+    "lunar_lander": ("benchmarks/lunar_lander.yaml", 204_800, []),
 }
 
 

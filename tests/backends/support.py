@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from harness.learning.advantages import with_advantages
+from harness.learning.horizon import Horizon
 from harness.learning.learner import Update
 from harness.sampling.rollout import Rollout
 from tests.support import case, warned
@@ -88,8 +89,9 @@ def values_of(trainer, name, columns, states=()):
 def add_advantages(trainer, name, rollout):
     experiment = trainer.spec.experiment
     training = experiment.settings_of(name).training
+    discounts = Horizon().discounts(training, experiment.algorithm)
     return with_advantages(
-        rollout, evaluated(trainer, name, rollout), experiment.algorithm, training
+        rollout, evaluated(trainer, name, rollout), experiment.algorithm, training, discounts
     )
 
 

@@ -141,3 +141,87 @@ class Shifts:
             observations["late"] = [300.0]
         rewards = {"a": self.steps, "b": 10 * self.steps}
         return observations, rewards, {}, {"__all__": self.steps == 4}, {}
+
+
+class Delay(Task):
+    """The first action earns 1 at once, or else `late` with the last step. No other one counts."""
+
+    observation_space, action_space = Box(0, 1, (3,)), Discrete(2)
+
+    def __init__(self, agents=1, length=60, late=10, shows_choice=True, is_truncated=False):
+        self.possible_agents, self.length = [f"a_{n}" for n in range(agents)], length
+        self.late, self.shows_choice, self.is_truncated = late, shows_choice, is_truncated
+
+    def secret(self):
+        return {"waits": False}
+
+    def observe(self, secret):
+        shown = secret["waits"] and self.shows_choice
+        return np.array([self.steps == 0, self.steps / self.length, shown], np.float32)
+
+    def reward(self, secret, action):
+        if self.steps == 1:
+            secret["waits"] = bool(action)
+            return not action
+        return self.late * (secret["waits"] and self.steps == self.length)
+
+    def step(self, actions):
+        observations, rewards, ended, *_ = super().step(actions)
+        return observations, rewards, *(({}, ended) if self.is_truncated else (ended, {})), {}
+
+
+class Drift(Bit):
+    """The right bit pays at once, on top of a wage that drifts whatever the agents do."""
+
+    def __init__(self, agents=16):
+        super().__init__(agents=agents, length=100)
+        self.observation_space = Box(-np.inf, np.inf, (2,))
+
+    def secret(self):
+        return np.array([self.rng.integers(2), self.rng.normal()], np.float32)
+
+    def observe(self, secret):
+        return secret.copy()
+
+    def reward(self, secret, action):
+        reward = 0.3 * (action == secret[0]) + secret[1]
+        secret[:] = self.rng.integers(2), 0.98 * secret[1] + 0.2 * self.rng.normal()
+        return reward
+
+
+class Lock(Bit):
+    """Each step costs 1, until the right bit has been named `code` times in a row."""
+
+    def __init__(self, code=30):
+        super().__init__(agents=1, length=40)
+        self.code = code
+
+    def step(self, actions):
+        observations, rewards, ended, *others = super().step(actions)
+        self.streak = (self.streak * (self.steps > 1) + 1) * (rewards["a_0"] > 0)
+        is_over = ended["__all__"] or self.streak == self.code
+        return observations, {"a_0": -1.0}, {"__all__": is_over}, *others
+
+    streak = 0
+
+
+class Glimpse(Task):
+    """Name a bit while it is shown, and for a higher reward once more when it is not."""
+
+    observation_space, action_space = Box(0, 1, (2,)), Discrete(2)
+    possible_agents, length = ("a_0",), 2
+
+    def observe(self, secret):
+        return np.array([1, 0], np.float32) if self.steps else np.array([0, secret[0]], np.float32)
+
+    def reward(self, secret, action):
+        return (action == secret[0]) * (2 if self.steps == 1 else 3)
+
+
+class Misled(Bit):
+    """The reward is for the right bit, and the user's score counts the wrong ones."""
+
+    def step(self, actions):
+        observations, rewards, ended, *_ = super().step(actions)
+        infos = {agent: {"wrong": 1 - reward} for agent, reward in rewards.items()}
+        return observations, rewards, ended, {}, infos

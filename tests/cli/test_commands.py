@@ -90,6 +90,8 @@ def test_shipped_configs_pass_the_check(path):
         with pytest.raises(ConfigError, match="runs/missing is no run"):
             check(path, overrides=["policies.champion.init_from=runs/missing"])
         overrides.append("policies.champion={agents: player_2, trainable: false}")
+    if needed := re.match(r"# Needs the package ([\w-]+)", path.read_text()):
+        pytest.importorskip({"box2d": "Box2D"}.get(needed[1], needed[1].replace("-", "_")))
     if path.stem == "pistonball":
         pytest.importorskip("supersuit")  # Python 3.13 goes without it.
     description = check(path, overrides=overrides)

@@ -185,7 +185,7 @@ def test_all_problems_come_at_once_with_their_lines(tmp_path):
         "  Its home is training.num_epochs.",
         "x.yaml:4: training.lerning_rate is not a setting.",
         "  Did you mean training.lr?",
-        "x.yaml:5: training.gamma is 2: must be less than or equal to 1.",
+        "x.yaml:5: training.gamma is 2: must be a number from 0 to 1, or auto.",
         "x.yaml:6: model.use_lstmm is not a setting.",
         "  Did you mean model.rnn?",
     ]

@@ -9,6 +9,7 @@ from harness.checks.description import describe
 from harness.checks.prepare import prepare
 from harness.config import presets
 from harness.events import RunListener
+from harness.probing.timing import Timing
 from harness.runs.directory import RunDirectory
 from harness.runs.reader import StoredRun
 from tests.released.replay import settings_of
@@ -129,21 +130,38 @@ def test_a_stored_run_keeps_its_values_when_its_preset_changes(build, save, monk
 
 
 @pytest.mark.parametrize(
-    ("agents", "settings", "steps"),
+    ("agents", "seconds", "settings", "steps", "epochs"),
     [
-        (1, {}, STANDARD["training.train_batch_size"]),
-        (16, {}, 512),
-        (500, {}, 100),
-        (500, {"resources": {"envs_per_runner": 48}}, 144),
-        (500, {"training": {"train_batch_size": 300}}, 300),
+        (1, 1e-5, {}, 2048, 4),
+        (1, 1.3e-3, {}, 2048, 4),
+        (1, 1e-5, {"model": {"fcnet_hiddens": [1024, 1024]}}, 2048, 4),
+        (1, 4e-3, {}, 1024, 8),
+        (1, 15e-3, {}, 256, 8),
+        (1, 1.0, {}, 256, 8),
+        (1, 15e-3, {"training": {"train_batch_size": 900, "num_epochs": 3}}, 900, 3),
+        (16, 1e-5, {}, 512, 4),
+        (500, 1e-5, {}, 100, 2),
+        (500, 1e-5, {"resources": {"envs_per_runner": 48}}, 144, 2),
+        (500, 1e-5, {"training": {"train_batch_size": 300}}, 300, 2),
     ],
 )
-def test_the_presets_batch_follows_the_number_of_agents(tmp_path, agents, settings, steps):
+def test_the_presets_batch_and_epochs_follow_what_a_sample_costs(
+    tmp_path, monkeypatch, agents, seconds, settings, steps, epochs
+):
+    monkeypatch.setattr(Timing, "step_seconds", seconds)
     env = {"source": case("learning.py:Bit"), "args": {"agents": agents}}
     prepared = prepare(load(tmp_path, env=env, **settings), tmp_path, RunListener())
     training = prepared.study.resolved()["training"]
-    assert (training["train_batch_size"], training["num_epochs"]) == (steps, 2 if agents > 1 else 4)
+    assert (training["train_batch_size"], training["num_epochs"]) == (steps, epochs)
+    assert (training["gamma"], training["lr"]) == ("auto", STANDARD["training.lr"])
     assert describe(prepared)["cost"]["policies"]["shared"]["rows"] == agents * steps
+
+
+@pytest.mark.parametrize(("written", "expected"), [({}, 0.0033), ({"entropy_coeff": 0.01}, 0.01)])
+def test_the_presets_entropy_bonus_is_for_one_part_of_an_action(tmp_path, written, expected):
+    study = load(tmp_path, env={"source": "airnet"}, training=written)
+    training = prepare(study, tmp_path, RunListener()).study.resolved()["training"]
+    assert training["entropy_coeff"] == expected
 
 
 @pytest.mark.parametrize("algorithm", ["PPO", "APPO"])

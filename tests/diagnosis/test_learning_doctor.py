@@ -67,6 +67,82 @@ def test_a_real_fault_is_named_with_the_setting_to_change(build, symptom):
     assert fix in last.get(symptom, ""), last
 
 
+def run_to_its_stop(build, settings):
+    """The doctor's last words, and the last result."""
+    trainer, doctor = build(settings, paths="planned", envs_per_runner=4), LearningDoctor()
+    experiment, progress = trainer.spec.experiment, 0
+    while progress < 1:
+        result = trainer.step()
+        progress = experiment.stop.share_done(result.iterations, result.env_steps, 0)
+        doctor.add(result.model_copy(update={"progress": progress}))
+    return doctor.diagnose(experiment, trainer.spec.layout), result
+
+
+def until(iterations, settings):
+    return settings | {"stop": {"iterations": iterations}}
+
+
+# Each has the fault, the advice, and the settings of a user who follows it.
+CAUSES = {
+    "horizon_too_short": (
+        until(24, config("learning.py:Delay", {"length": 30}, gamma=0.8, train_batch_size=600)),
+        "Write training.gamma: auto",
+        {"training": {"train_batch_size": 600, "gamma": "auto"}},
+    ),
+    "plateau": (
+        until(40, config("learning.py:Glimpse", lr=0.03, train_batch_size=400)),
+        "model.rnn",
+        {"model": {"rnn": "gru", "lstm_cell_size": 8, "fcnet_hiddens": [16]}},
+    ),
+    "no_reward": (
+        until(24, config("learning.py:Lock", lr=0.01, train_batch_size=400)),
+        "easier at first, through env.args",
+        {"env": {"source": case("learning.py:Lock"), "args": {"code": 4}}},
+    ),
+}
+
+
+@pytest.mark.parametrize("cause", CAUSES)
+def test_the_cause_alone_is_named_and_following_the_advice_cures_it(build, cause):
+    settings, advice, followed = CAUSES[cause]
+    said, before = run_to_its_stop(build, settings)
+    assert list(said) == [cause] and advice in said[cause], said
+    said, after = run_to_its_stop(build, settings | followed)
+    assert not said and after.score > before.score + 1
+
+
+def test_a_level_score_is_a_plateau_only_below_the_users_goal(build):
+    settings = config(BIT, lr=0.03)
+    assert run_to_its_stop(build, until(30, settings))[0] == {}
+    said, _ = run_to_its_stop(build, settings | {"stop": {"iterations": 30, "return": 5}})
+    assert "short of the stop's 5" in said["plateau"]
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("max", ["reward_misleads"]), ("min", [])])
+def test_the_doctor_reads_the_users_score(build, mode, expected):
+    score = {"score": {"metric": "info/wrong", "mode": mode}}
+    said, _ = run_to_its_stop(build, until(24, config("learning.py:Misled", lr=0.01)) | score)
+    assert list(said) == expected
+
+
+def test_a_slow_simulator_with_few_updates_is_told_a_batch_that_learns_more(build):
+    def said_and_score(batch, seconds_of_a_step):
+        settings = config(BIT, train_batch_size=batch) | {"stop": {"env_steps": 4096}}
+        trainer = build(settings, paths="planned", envs_per_runner=4)
+        first, *_, last = (trainer.step() for _ in range(4096 // batch))
+        first.seconds.update(environment=batch * seconds_of_a_step, learning=0.01)
+        doctor = LearningDoctor()
+        doctor.add(first)
+        return doctor.diagnose(trainer.spec.experiment, trainer.spec.layout), last.score
+
+    said, before = said_and_score(2048, 0.015)
+    assert "about 2 updates" in said["too_few_updates"]
+    assert "train_batch_size: 256" in said["too_few_updates"]
+    said, after = said_and_score(256, 0.015)
+    assert not said and after > before + 0.5
+    assert not said_and_score(2048, 1e-4)[0]
+
+
 @pytest.mark.parametrize(
     "settings",
     [

@@ -5,7 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.learning.advantages import gae, returns_so_far, vtrace, with_advantages
+from harness.learning.advantages import (
+    Discount,
+    Discounts,
+    Steps,
+    gae,
+    returns_so_far,
+    vtrace,
+    with_advantages,
+)
 from harness.learning.learner import NEXT_VALUES
 from harness.sampling import rollout as c
 from tests.support import experiment
@@ -81,7 +89,8 @@ def test_ppo_weights_an_earlier_policys_rows_by_their_importance():
     rollout = c.Rollout(columns | {c.TERMINATED: ended, c.TRUNCATED: ~ended}, {})
     evaluated = {c.VALUES: np.zeros(4), NEXT_VALUES: np.zeros(4)}
     evaluated[c.TARGET_LOGP] = np.log([0.5, 0.25, 0.9, 0.75])
-    found = with_advantages(rollout, evaluated, "PPO", experiment().settings_of(None).training)
+    training, discounts = experiment().settings_of(None).training, Discounts(*[Discount(1, 1)] * 2)
+    found = with_advantages(rollout, evaluated, "PPO", training, discounts)
     assert found.columns[c.ADVANTAGES] == pytest.approx([1, -0.5, 2, -1.5])
 
 
@@ -93,4 +102,20 @@ def test_an_importance_ratio_that_overflows_is_clipped():
 
 def test_the_returns_that_scale_rewards_start_afresh_with_each_trajectory():
     rewards, ends = np.array([1, 2, 4, 8, 16.0]), np.array([0, 0, 1, 0, 1], bool)
-    assert returns_so_far(rewards, ends, 0.5).tolist() == [1, 2.5, 5.25, 8, 20]
+    rollout = c.Rollout({c.REWARDS: rewards, c.TERMINATED: ends, c.TRUNCATED: ends & False}, {})
+    assert returns_so_far(rollout, 0.5).tolist() == [1, 2.5, 5.25, 8, 20]
+
+
+@given(trajectories, st.floats(0, 1), st.floats(0, 1))
+def test_vtrace_of_the_policys_own_rows_is_gae(trajectories, gamma, lambda_):
+    *steps, log_rhos = end_to_end(trajectories)
+    found = vtrace(*steps, gamma, lambda_, log_rhos=0 * log_rhos, clip_rho=1, clip_pg_rho=1)
+    np.testing.assert_allclose(found, gae(*steps, gamma, lambda_), atol=1e-9)
+
+
+def test_the_values_of_a_shorter_horizon_are_fitted_to_those_of_the_longer():
+    """Each trajectory has a wage, so a state is worth that over 1 - gamma."""
+    wages, ends = np.repeat([1.0, 3, 7], 5), np.arange(15) % 5 == 4
+    steps = Steps(wages, 100 * wages, 100 * wages, ends)
+    shorter = steps.for_shorter(Discount(0.8, 0.5), np.zeros(15, bool))
+    np.testing.assert_allclose([shorter.values, shorter.next_values], [5 * wages] * 2)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from harness import ConfigError, backends, load_policy
+from harness.envs.vector.episode_stats import EpisodeStats
 from harness.learning import onnx_learner
 from harness.plan.trial import FastPaths
 from tests.backends.support import (
@@ -208,7 +209,7 @@ def test_a_policy_without_rows_leaves_the_rest_of_its_stack_as_they_would_be(bui
     stacked, separate = build(config, paths="planned"), build(plain(config))
     before = stacked.learners["a"].get_state("a")
     for trainer in (stacked, separate):
-        trainer._update(trainer.learners["b"], {"b": sample(trainer)["b"]})
+        trainer._update(trainer.learners["b"], {"b": sample(trainer)["b"]}, EpisodeStats())
     np.testing.assert_equal(stacked.learners["a"].get_state("a"), before)
     for key, array in separate.learners["b"].get_weights("b").items():
         np.testing.assert_allclose(stacked.learners["b"].get_weights("b")[key], array, atol=1e-3)

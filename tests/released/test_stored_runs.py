@@ -213,6 +213,17 @@ def test_a_stored_search_of_a_whole_block_keeps_rllibs_values(tmp_path, preset):
     assert (training.gamma, training.lr, training.anneal_lr) == (0.99, 5e-5, False)
 
 
+@pytest.mark.parametrize("search", [{}, {"space": {"training": {"grid": [{"clip_param": 0.3}]}}}])
+@pytest.mark.parametrize("number", [5, 6])
+def test_a_stored_preset_gains_nothing_that_the_preset_has_gained(tmp_path, number, search):
+    stored = yaml.safe_load((STORED / "format-5/self-play-torch/run/experiment.yaml").read_text())
+    (trial,) = config.load(write(tmp_path, stored | {"format": number, "search": search})).trials
+    training = trial.experiment.settings_of(None).training
+    assert (training.gamma, training.entropy_coeff, training.num_epochs) == (0.99, 0.15, 3)
+    assert (training.recompute_advantages, training.anchor_coeff) == (False, 0)
+    assert trial.experiment.self_play.latest == 0.5
+
+
 def test_a_stored_lstm_wins_over_a_search_of_use_lstm(tmp_path):
     space = {"model.use_lstm": {"grid": [False, True]}}
     trials = edited(tmp_path, model={"rnn": "lstm"}, search={"space": space})

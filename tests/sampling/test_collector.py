@@ -13,6 +13,7 @@ from harness.envs.factory import adapter_for
 from harness.envs.schedule import make_envs
 from harness.envs.vector.env import MultiAgentVectorEnv
 from harness.learning.advantages import with_advantages
+from harness.learning.horizon import Horizon
 from harness.learning.learner import NEXT_VALUES
 from harness.models.actor import ActorOutput
 from harness.probing.probe import probe_env
@@ -104,7 +105,9 @@ def advantage(number, rows):
 
 def assert_matches(rollout, rows, policy):
     training = SETTINGS.settings_of(policy).training
-    rollout = with_advantages(rollout, evaluated(rollout), "PPO", training)
+    rollout = with_advantages(
+        rollout, evaluated(rollout), "PPO", training, Horizon().discounts(training, "PPO")
+    )
     numbers = [number_of(row) for row in rollout.columns[c.OBS]]
     assert sorted(numbers) == sorted(rows)
     ends = [rows[n]["next"] not in rows for n in numbers]

@@ -17,6 +17,7 @@ training:
   train_batch_size: 4000
   num_minibatches: null
   num_epochs: 30
+  recompute_advantages: false
   target_kl: null
   clip_param: 0.3
   vf_clip_param: 10

@@ -4,13 +4,13 @@ model:
   fcnet_hiddens: [256, 256]
   fcnet_activation: relu
 training:
-  lr: 1e-3
-  gamma: 0.99
-  lambda: 0.9
+  lr: 2e-3
   train_batch_size: 4096
-  num_epochs: 3
-  entropy_coeff: 0.15
+  entropy_coeff: 0.12
+  anchor_coeff: 0.5
+  anchor_iterations: 20
 self_play:
   snapshot_every: 10
+  latest: 0.9
 stop:
   iterations: 200

@@ -13,11 +13,12 @@ model:
 training:
   lr: 2e-3
   anneal_lr: true
-  gamma: 0.95
-  lambda: 0.9
+  gamma: auto
+  lambda: auto
   train_batch_size: 2048
   num_minibatches: 8
   num_epochs: 4
+  recompute_advantages: true
   target_kl: 0.05
   clip_param: 0.2
   vf_clip_param: null

@@ -71,7 +71,9 @@ class LateRewards:
             del left_at[next(iter(left_at))]
         if self.wait:
             gamma = self._experiment.settings_of(policy).training.gamma
-            self._held[env][agent] = self._by_slot[name, slot] = _Held(name, slot, gamma)
+            self._held[env][agent] = self._by_slot[name, slot] = _Held(
+                name, slot, 1.0 if gamma == "auto" else gamma
+            )
         return bool(self.wait)
 
     def pay(self, env: int, step: int, agent: Agent, reward: float, *, is_over: bool) -> bool:

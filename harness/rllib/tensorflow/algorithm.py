@@ -17,10 +17,11 @@ from harness.rllib.tensorflow.runner import TensorFlowRunner
 
 # Users' callbacks read these from `policy.config`, as when they compute advantages again.
 _POLICY_SETTINGS = (
-    *("gamma", "lambda_", "clip_param", "vf_clip_param", "vf_loss_coeff"),
+    *("clip_param", "vf_clip_param", "vf_loss_coeff"),
     *("use_kl_loss", "kl_coeff", "kl_target"),
     *("tau", "vtrace_clip_rho_threshold", "vtrace_clip_pg_rho_threshold"),
 )
+_GAMMA_FOR_AUTO = 0.99
 
 
 class TensorFlowAlgorithm(TrainerAlgorithm):
@@ -72,6 +73,8 @@ def configure(spec: TrialSpec) -> TrialConfig:
     for name, spaces in spec.layout.policies.items():
         settings = experiment.settings_of(name)
         overrides = {key: getattr(settings.training, key) for key in _POLICY_SETTINGS}
+        discount = settings.training.longest_discount("PPO", _GAMMA_FOR_AUTO)
+        overrides["gamma"], overrides["lambda_"] = discount
         overrides["model"] = model_config(settings.model)
         policies[rllib_id(spec.layout, name)] = PolicySpec(
             SamplingPolicy, spaces.flat_space, spaces.actions.flat_space, overrides
