@@ -144,7 +144,7 @@ class ScoreHistory:
         name, text, fix = found
         horizon = 1 / (1 - gamma) if (gamma := context.gamma or 1) < 1 else math.inf
         pays_late = context.has_sparse_rewards or len(self._lengths) > 1 or name == "score_falls"
-        if context.return_has_risen and name != "plateau":
+        if context.return_has_risen and name in ("score_falls", "score_as_random"):
             name = "reward_misleads"
             fix = "The return has risen meanwhile, so make the reward pay for what is scored."
         elif 2 * horizon < self._length and pays_late:

@@ -166,16 +166,12 @@ class Network(ABC):
     @contextmanager
     def with_weights(self, weights: Sequence[Arrays]) -> Iterator[None]:
         """A context in which each policy has those in place of its own."""
-        own = [self.get(WEIGHTS, policy) for policy in range(len(weights))]
-        self.set_all(weights)
+        own, (other,) = self.get(WEIGHTS, 0), weights  # Only built-in networks are stacked.
+        self.set(WEIGHTS, 0, other)
         try:
             yield
         finally:
-            self.set_all(own)
-
-    def set_all(self, weights: Sequence[Arrays]) -> None:
-        for policy, arrays in enumerate(weights):
-            self.set(WEIGHTS, policy, arrays)
+            self.set(WEIGHTS, 0, own)
 
 
 class BuiltInNetwork(Network):
@@ -233,8 +229,14 @@ class BuiltInNetwork(Network):
     def set(self, part: str, policy: int, arrays: Arrays) -> None:
         self.state.put_row(part, policy, self.spec.in_order(arrays))
 
-    def set_all(self, weights: Sequence[Arrays]) -> None:
-        self.state.put(WEIGHTS, _as_rows(map(self.spec.in_order, weights)))
+    @contextmanager
+    def with_weights(self, weights: Sequence[Arrays]) -> Iterator[None]:
+        own = self.state[WEIGHTS]
+        self.state[WEIGHTS] = self._device.upload(_as_rows(map(self.spec.in_order, weights)))
+        try:
+            yield
+        finally:
+            self.state[WEIGHTS] = own
 
     def update_target(self, taus: np.ndarray) -> None:
         shares = self._device.upload(taus[:, None].astype(np.float32))

@@ -202,7 +202,9 @@ def test_a_file_with_no_preset_starts_from_a_presets_run_and_then_from_its_copy(
     first = prepare(load(write(tmp_path, config)), tmp_path, RunListener())
     experiment = first.study.experiment
     assert experiment.env.agent_id and experiment.training.normalize_values
-    assert first.initial.policies["shared"]["value_normalizer"]["count"] == 4 * 128
+    ours, theirs = (e.policies["shared"] for e in (first.initial, trainer.snapshot()))
+    np.testing.assert_equal(ours["value_normalizer"], theirs["value_normalizer"])
+    assert ours["value_normalizer"]["count"] >= 4 * 128
 
     (tmp_path / "initial").mkdir()
     checkpoint.write(first.initial, tmp_path / "initial")

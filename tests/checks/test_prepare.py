@@ -98,7 +98,7 @@ def crowd_on(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("cores", "training", "batch", "minibatches"),
-    [(2, {}, 128, 4), (32, {}, 1024, 32), (32, {"train_batch_size": 100}, 100, 4)],
+    [(2, {}, 128, 8), (32, {}, 1024, 64), (32, {"train_batch_size": 100}, 100, 8)],
 )
 def test_every_core_samples_and_only_the_presets_batch_grows(
     crowd_on, cores, training, batch, minibatches

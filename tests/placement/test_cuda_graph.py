@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from harness.envs.vector.episode_stats import EpisodeStats
 from harness.plan.trial import FastPaths
 from harness.sampling.rollout import Rollout
 from tests.backends.support import LSTM, gradient_steps, sample, settings
@@ -58,7 +59,7 @@ def test_agents_that_come_and_go_need_no_other_graph_until_there_are_many_more(b
     trainer, results = trained(build, config)
     assert len({each["policies"]["shared"]["rows"] for each in results}) > 1 == graphs_of(trainer)
     rollouts = trainer.runners.local_worker.sample(240, trainer.policy_weights()).rollouts
-    trainer._update(trainer.learners["shared"], rollouts)
+    trainer._update(trainer.learners["shared"], rollouts, EpisodeStats())
     assert not warned(trainer.step().row(), "fast path") and graphs_of(trainer) == 2
 
 
@@ -73,7 +74,7 @@ def test_sequences_that_grow_or_shrink_are_padded_little(build, gpu, monkeypatch
         count = len(whole) // length
         states = [np.zeros((count, 16), np.float32)] * 2
         rollout = Rollout(whole.columns | ends, {}, np.full(count, length), states)
-        trainer._update(learner, {"shared": rollout})
+        trainer._update(learner, {"shared": rollout}, EpisodeStats())
         rows = loop.call_args.args[3]["rows"].shape[-1]
         assert rows <= 1.5 * 1.5 * len(whole) if with_graphs else rows == len(whole)
     assert graphs_of(trainer) == (4 if with_graphs else 0)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from harness.envs.vector.episode_stats import EpisodeStats
 from harness.plan.trial import FastPaths
 from harness.runners.worker import SamplingFault
 from tests.backends.support import assert_learn_alike, sample, settings, train_until
@@ -185,7 +186,9 @@ def test_callbacks_change_nothing_that_is_learned_there(build, gpu):
     hosted, plain = (build(each, gpus=1, paths="planned") for each in (config, rich(MEMORY)))
     assert hosted.spec.paths.samples_on_gpu
     rollouts = sample(hosted)
-    found, expected = (each._update(each.learners["shared"], rollouts) for each in (hosted, plain))
+    found, expected = (
+        each._update(each.learners["shared"], rollouts, EpisodeStats()) for each in (hosted, plain)
+    )
     assert found["shared"] == pytest.approx(expected["shared"], rel=0.02, abs=2e-3)
 
 

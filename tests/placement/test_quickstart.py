@@ -47,11 +47,11 @@ def test_pytorch_copies_the_batch_once_and_replays_one_graph(framework, quicksta
         trainer.step()
         with gpu.counting_waits():
             steps, rows, weights = sizes(trainer, trainer.step().row())
-    assert steps == 16 and gpu.capturer.captures == 2  # One for each policy.
-    assert rows < sum(gpu.uploads) < 1.15 * rows and weights < sum(gpu.downloads) < 1.2 * weights
-    # For each policy: the values, the losses of each epoch, and the weights.
-    assert len(gpu.downloads) == 2 * 4 and len(gpu.uploads) <= 2 * 14
-    assert gpu.calls < 40 * steps
+    assert steps == 32 and gpu.capturer.captures == 2  # One for each policy.
+    assert rows < sum(gpu.uploads) < 1.25 * rows and weights < sum(gpu.downloads) < 2 * weights
+    # For each policy: two parts of three passes, the losses of each epoch, and the weights.
+    assert len(gpu.downloads) == 2 * 9 and len(gpu.uploads) <= 2 * 24
+    assert gpu.calls < 55 * steps
 
 
 def test_tensorflow_copies_the_batch_once_and_compiles_the_whole_step(framework, quickstart):
@@ -76,8 +76,8 @@ def test_tensorflow_copies_the_batch_once_and_compiles_the_whole_step(framework,
         ]
         for each in (up, down)
     )
-    assert steps == 16 and len(downloads) == 2 * 4 and len(uploads) <= 2 * 14
-    assert rows < sum(uploads) < 1.15 * rows and weights < sum(downloads) < 1.2 * weights
+    assert steps == 32 and len(downloads) == 2 * 9 and len(uploads) <= 2 * 24
+    assert rows < sum(uploads) < 1.25 * rows and weights < sum(downloads) < 2 * weights
 
     # XLA compiles no shape that depends on the data, and the rest of a step only picks its rows.
     (loop,) = (trace for key, trace in traces[0].items() if key[0][-1] is True)

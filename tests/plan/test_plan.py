@@ -46,7 +46,7 @@ SLOW, SHORT_EPISODES = Workload(step=0.015), Workload(episode_steps=100)
         # A small batch limits the copies, and not the runners.
         (32, {"batch": 512, "work": SLOW, "gpus": 1}, (32, 1, 0.25)),
         (2, {"batch": 128, "work": SLOW}, (2, 1, 0.25)),
-        (2, {"batch": 128, "work": SHORT_EPISODES}, (2, 4, 0.25)),
+        (2, {"batch": 192, "work": SHORT_EPISODES}, (2, 4, 0.25)),
         (2, {"batch": 128, "work": Workload(step=0.015, episode_steps=100)}, (2, 1, 0.25)),
         (64, {"work": SLOW, "memory": 13}, (32, 1, 0.25)),
         # The learner would take longer to collect 32 parts than a runner takes to sample one.

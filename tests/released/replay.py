@@ -69,7 +69,8 @@ def settings_of(study, run):
             }
             used["rnn"] = "lstm" if used.pop("use_lstm", False) else used["rnn"]
             for key in ("recompute_advantages", "anchor_coeff"):
-                assert not used.pop(key, None)
+                if not used.get(key):  # As before there was such a setting.
+                    used.pop(key, None)
             used["anneal_lr"] = used.get("anneal_lr", False)
         trials.append(found)
     return json.loads(json.dumps(trials).replace(f"{run}/", ""))

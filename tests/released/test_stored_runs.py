@@ -168,7 +168,7 @@ def test_format_3_resumes_with_its_settings_stage_and_pool(cli, framework, tmp_p
     before = settings_of(StoredRun.open(run).study(), run)
     result = cli("resume", run, "--set", "stop.iterations=4")
     assert result.returncode == 0, result.stderr
-    assert (run / "experiment.yaml").read_text().startswith("format: 6\n")
+    assert (run / "experiment.yaml").read_text().startswith("format: 7\n")
     longer = [each | {"stop": each["stop"] | {"iterations": 4}} for each in before]
     assert settings_of(StoredRun.open(run).study(), run) == longer
 

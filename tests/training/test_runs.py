@@ -84,7 +84,7 @@ def test_a_sweep_leaves_a_complete_run_directory_and_a_quiet_terminal(tmp_path, 
     assert run.name.startswith("bold-a-b-20")
 
     found = summary(run)
-    assert (found["format"], found["status"], found["framework"]) == (6, "finished", framework)
+    assert (found["format"], found["status"], found["framework"]) == (7, "finished", framework)
     assert [trial["params"] for trial in found["trials"]] == [
         {"training.gamma": g} for g in (0.5, 0.9)
     ]
