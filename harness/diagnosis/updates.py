@@ -12,8 +12,8 @@ from harness.wording import plural
 
 WINDOW = 5
 """How many iterations a measurement is the mean of. No symptom is named before that many."""
-PATIENCE = 20
-"""The iterations that a critic gets to learn something."""
+PATIENCE, ENOUGH_REWARDS = 20, 500
+"""The iterations and the rewarded rows that a critic gets to learn something."""
 MOST = 0.5
 MIN_EXPLAINED_VARIANCE = 0.05
 COLLAPSED_ENTROPY = 0.1
@@ -127,7 +127,8 @@ class UpdateHistory:
         """These are no faults once the score has improved, as a solved task also shows them."""
         found, explained = {}, self._highest.get("vf_explained_var", 1.0)
         is_capped = mean["vf_clip_fraction"] > MOST
-        if self._count >= PATIENCE and explained < MIN_EXPLAINED_VARIANCE and not is_capped:
+        has_seen_enough = self._count >= PATIENCE and self._rewarded_rows >= ENOUGH_REWARDS
+        if has_seen_enough and explained < MIN_EXPLAINED_VARIANCE and not is_capped:
             fixes = [] if training.normalize_values else ["set training.normalize_values: true"]
             fixes += ["raise training.vf_loss_coeff"] if training.vf_loss_coeff < 0.1 else []
             fixes = fixes or ["show it more: model.rnn, or model.critic"]

@@ -23,6 +23,8 @@ from harness.selfplay.ratings import Rating, Record
 FIXED_SHARE = 0.1
 """The least share of the games not against the current weights that fixed opponents get. It keeps
 the ratings anchored, however weak those opponents have become."""
+LEAST_FIXED_GAMES = 0.05
+"""Of all games. With fewer, the common score would be of much earlier weights."""
 COMMON_GAMES = 30
 """Where games are long, the common score goes back far enough to have this many of each kind."""
 MAX_RETIRED, MAX_SETTLED = 80, 200
@@ -46,9 +48,10 @@ class League:
         """An opponent's weight is the square of the points that it takes, as in AlphaStar."""
         weights = {name: (1 - points) ** 2 for name, points in self._expected_points().items()}
         total, rest = sum(weights.values()), 1 - self._settings.latest
-        shares = {name: rest * (1 - FIXED_SHARE) * w / total for name, w in weights.items()}
+        fixed = max(FIXED_SHARE * rest, min(LEAST_FIXED_GAMES, rest / 2))
+        shares = {name: (rest - fixed) * w / total for name, w in weights.items()}
         for name in self._fixed:
-            shares[name] += rest * FIXED_SHARE / len(self._fixed)
+            shares[name] += fixed / len(self._fixed)
         fetchers = {name: partial(self.pool.__getitem__, name) for name in self.pool}
         return Matchmaking({LATEST: self._settings.latest} | shares, fetchers)
 
