@@ -83,8 +83,8 @@ def print_table(runs: dict[str, list[Path]]) -> None:
         scores = [each["final"]["score"] for each in trials]
         gammas = sorted({round(g, 3) for each in trials for g in each["gammas"].values()})
         cells = [task, "yes" if task in HELD_OUT else "", f"{trials[0]['env_steps']:,}"]
-        cells += [f"{fmean(scores):,.4g}", ", ".join(f"{each:,.4g}" for each in scores)]
-        cells += [f"{fmean(each['score'] for each in trials):,.4g}", ", ".join(map(str, gammas))]
+        cells += [f"{fmean(scores):,.5g}", ", ".join(f"{each:,.5g}" for each in scores)]
+        cells += [f"{fmean(each['score'] for each in trials):,.5g}", ", ".join(map(str, gammas))]
         cells += [f"{fmean(t['seconds'] for t in trials):.0f}", str(sum(map(has_alarm, seeds)))]
         print(f"| {' | '.join(cells)} |")
 
