@@ -164,7 +164,7 @@ class Training(Section):
     def longest_discount(self, algorithm: str, found: float = 1.0) -> tuple[float, float]:
         """The critic's gamma and lambda, if `gamma: auto` has `found` that."""
         gamma = found if self.gamma == "auto" else self.gamma
-        if algorithm == "APPO":  # V-trace has no lambda, which only a short horizon can do without.
+        if algorithm == "APPO":  # With a lambda of 1, V-trace is too noisy for a long horizon.
             return gamma, AUTO_LAMBDA if self.gamma == "auto" else 1.0
         return gamma, AUTO_LAMBDA if self.lambda_ == "auto" else self.lambda_
 

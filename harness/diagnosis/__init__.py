@@ -48,7 +48,7 @@ class LearningDoctor:
         for name, history in self._updates.items():
             actions, training = layout.policies[name].actions, experiment.settings_of(name).training
             found = history.symptoms(experiment, training, actions, has_improved)
-            if self._returns.is_constant():
+            if self._returns.is_constant() and not has_improved:
                 found = history.unchanging_reward() or found
             for symptom, text in found.items():
                 by_symptom[symptom][name] = text

@@ -142,7 +142,8 @@ class ScoreHistory:
         if not (found := self._finding(experiment, context)):
             return {}
         name, text, fix = found
-        horizon = 1 / (1 - gamma) if (gamma := context.gamma or 1) < 1 else math.inf
+        gamma = context.gamma
+        horizon = math.inf if gamma is None or gamma == 1 else 1 / (1 - gamma)
         pays_late = context.has_sparse_rewards or len(self._lengths) > 1 or name == "score_falls"
         if context.return_has_risen and name in ("score_falls", "score_as_random"):
             name = "reward_misleads"
@@ -154,7 +155,7 @@ class ScoreHistory:
                 f"{self._length:,.0f}. Write training.gamma: auto."
             )
         elif name == "level":
-            return {}  # So is a task that is solved.
+            return {}  # A solved task has a level score too.
         return {name: f"{text} {fix}"}
 
     def _finding(self, experiment: Experiment, context: Context) -> tuple[str, str, str] | None:
@@ -198,7 +199,8 @@ class ScoreHistory:
             goal = experiment.stop.return_
         if goal is not None and self._sign * goal > now.mean + STANDARD_ERRORS * now.error:
             return "plateau", f"{text}, short of the stop's {goal:,.4g}.", fix
-        spread = now.error * math.sqrt(min(ENOUGH_EPISODES, self._episodes[-1] - self._episodes[0]))
+        episodes = max(0, self._episodes[-1] - self._episodes[0])  # PBT may lower the count.
+        spread = now.error * math.sqrt(min(ENOUGH_EPISODES, episodes))
         if is_untrained and spread > gain.mean > 0:
             return "plateau", f"{text}, and episodes differ by more than it has gained.", fix
         return ("level", f"{text}.", "") if now.error else None

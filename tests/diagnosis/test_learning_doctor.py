@@ -111,6 +111,19 @@ def test_the_cause_alone_is_named_and_following_the_advice_cures_it(build, cause
     assert not said and after.score > before.score + 1
 
 
+def test_a_gamma_of_0_is_a_horizon_too_short(build):
+    settings = config("learning.py:Delay", {"length": 5}, gamma=0, train_batch_size=400, lr=0.01)
+    assert list(run_to_its_stop(build, until(24, settings))[0]) == ["horizon_too_short"]
+
+
+def test_a_trained_policy_that_always_earns_the_same_has_not_missed_the_reward(build):
+    trainer, doctor = build(config("learning.py:Lock"), paths="planned"), LearningDoctor()
+    doctor.forget_scores()
+    for _ in range(24):
+        doctor.add(trainer.step())
+    assert doctor.diagnose(trainer.spec.experiment, trainer.spec.layout) == {}
+
+
 def test_a_level_score_is_a_plateau_only_below_the_users_goal(build):
     settings = config(BIT, lr=0.03)
     assert run_to_its_stop(build, until(30, settings))[0] == {}
