@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from harness import activity, clock
+from harness import clock
 from harness.config.score import episode_metric, info_key
 from harness.envs.serialization import layout_to_json
 from harness.envs.vector.env import MAX_EMPTY_STEPS, normalizers_for
@@ -15,17 +13,13 @@ from harness.envs.vector.episode_set import EpisodeSet
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
 from harness.envs.vector.normalizer import RunningMeanStd
 from harness.errors import TrialError
-from harness.learning.advantages import Discounts, returns_so_far, with_advantages
-from harness.learning.batch import Batch
 from harness.learning.curriculum import CurriculumProgress
-from harness.learning.horizon import Horizon
-from harness.learning.learner import Learner, Update
-from harness.learning.losses import Coefficients
-from harness.learning.metrics import Measured, TrainingMetrics, batch_measures
+from harness.learning.learner import Learner
+from harness.learning.metrics import Measured, TrainingMetrics
 from harness.learning.notices import Notices
-from harness.learning.return_scaling import ReturnScaling
 from harness.learning.score import ScoreKeeper
 from harness.learning.thresholds import Confirmation, Threshold
+from harness.learning.updater import Done, Updater
 from harness.models import migrate
 from harness.models.actor import explain_weight_mismatch
 from harness.plan.trial import TrialSpec
@@ -33,11 +27,10 @@ from harness.runners.local import Runners
 from harness.runners.worker import Evaluation, PolicyWeights, RolloutResult
 from harness.runs.checkpoint import Snapshot
 from harness.runs.result import Result
-from harness.sampling.rollout import Columns, Rollout
+from harness.sampling.rollout import Rollout
 from harness.seeding import Stream
 from harness.selfplay.league import League
 from harness.selfplay.opponents import FrozenWeights
-from harness.wording import listed
 
 MAX_EMPTY_ITERATIONS = 5
 """How many iterations in a row may give no trainable policy a row."""
@@ -50,14 +43,7 @@ class Trainer:
         self.learners = {name: by_name[name] for name in spec.layout.policies}
         self.iteration = 0
         """How many iterations are done."""
-        self._settings = {name: spec.experiment.settings_of(name) for name in self.learners}
-        self._kl_coeffs = {name: each.training.kl_coeff for name, each in self._settings.items()}
-        self._scalings = {
-            name: ReturnScaling(each.training) for name, each in self._settings.items()
-        }
-        self._horizons = {
-            name: Horizon(has_late_rewards=spec.layout.reward_wait > 0) for name in self.learners
-        }
+        self._updater = Updater(spec)
         normalizers = normalizers_for(spec.experiment, spec.layout, learning=False)
         self._observation_stats = {name: each.shared for name, each in normalizers.items()}
         self._attended = {name: each.lists for name, each in normalizers.items()}
@@ -97,7 +83,7 @@ class Trainer:
 
         updates: dict[str, dict[str, float]] = {}
         for learner in dict.fromkeys(self.learners.values()):
-            names = [name for name in learner.names if self._settings[name].trainable]
+            names = [name for name in learner.names if experiment.settings_of(name).trainable]
             if own := {name: sample.rollouts[name] for name in names if name in sample.rollouts}:
                 updates |= self._update(learner, own, sample.episode_stats)
         updated = clock.now()
@@ -162,7 +148,7 @@ class Trainer:
 
     def snapshot(self) -> Snapshot:
         states = {
-            name: learner.get_state(name) | self._scalings[name].get_state()
+            name: learner.get_state(name) | self._updater.scalings[name].get_state()
             for name, learner in self.learners.items()
         }
         for name, stats in self._observation_stats.items():
@@ -171,8 +157,7 @@ class Trainer:
             "scores": self._metrics.to_json(),
             "score": self._episode_set(self._metrics.recent).means()["score"],
             "greedy": self.spec.experiment.greedy(self.spec.layout.policies),
-            "kl_coeffs": dict(self._kl_coeffs),
-            "horizons": {name: asdict(each) for name, each in self._horizons.items()},
+            **self._updater.metadata(),
             "layout": self._layout_json | {"masks_in_infos": self._masks_in_infos()},
             "info_masks": sorted(self._info_masks),
         }
@@ -193,16 +178,14 @@ class Trainer:
                 with explain_weight_mismatch(name):
                     policies[name] = migrate.converted(learner.network.spec, state)
                     learner.set_state(name, policies[name])
-                self._scalings[name].set_state(state)
+                self._updater.scalings[name].set_state(state)
             if name in self._observation_stats:
                 stats = RunningMeanStd.from_arrays(state["normalizer"])
                 self._observation_stats[name] = stats.shared_across(self._attended[name])
         self._info_masks = set(map(tuple, snapshot.metadata.get("info_masks", ())))
         if "scores" in snapshot.metadata:
             self._metrics = TrainingMetrics.from_json(snapshot.metadata["scores"])
-            self._kl_coeffs |= snapshot.metadata["kl_coeffs"]
-        for name, stored in snapshot.metadata.get("horizons", {}).items():
-            self._horizons[name] = Horizon(**stored)
+        self._updater.load(snapshot.metadata)
         self._score.load(snapshot.metadata)
         if "curriculum" in snapshot.metadata:
             self.curriculum.load(snapshot.metadata["curriculum"])
@@ -250,103 +233,10 @@ class Trainer:
     def _update(
         self, learner: Learner, rollouts: dict[str, Rollout], sampled: EpisodeStats
     ) -> dict[str, dict[str, float]]:
-        """Take the gradient steps of one policy, or of a stack's."""
-        algorithm, training = self.spec.experiment.algorithm, learner.training
-        learner.progress, doing = (0, 0), f"learning policy {listed(rollouts, 1)}"
-
-        def progress() -> str:
-            taken, steps = learner.progress
-            return f"{doing}: gradient step {taken:,} of {steps:,}" if steps else doing
-
-        with activity.doing(progress):
-            batch = learner.load(rollouts)
-            evaluated = self._evaluated(learner, batch, rollouts, sampled)
-            discounts = {name: self._discounts(name) for name in rollouts}
-
-            def estimated(values: dict[str, Columns]) -> dict[str, Rollout]:
-                return {
-                    name: with_advantages(
-                        rollout,
-                        evaluated[name] | values[name],
-                        *(algorithm, training, discounts[name], self._scalings[name]),
-                    )
-                    for name, rollout in rollouts.items()
-                }
-
-            updates = {}
-            for name, rollout in estimated(evaluated).items():
-                number = list(self.learners).index(name)
-                rng = self.spec.rng(Stream.MINIBATCHES, self.iteration, number)
-                updates[name] = Update(rollout, self._coefficients(name), rng)
-            estimator = estimated if training.recompute_advantages else None
-            stats = learner.update(batch, updates, estimator)
-        for name, own in stats.items():
-            own["gamma"], own["lambda"] = discounts[name].policy
-            self._after_update(name, updates[name].rollout, updates[name].coefficients, own)
-        if (self.iteration + 1) % training.target_network_update_freq == 0:
-            learner.update_target(training.tau, list(updates))
+        done = Done(self.iteration, self._metrics.env_steps, self._seconds)
+        stats = self._updater.update(learner, rollouts, sampled, done)
+        self._metrics.agent_steps_trained += sum(map(len, rollouts.values()))
         return stats
-
-    def _evaluated(
-        self, learner: Learner, batch: Batch, rollouts: dict[str, Rollout], sampled: EpisodeStats
-    ) -> dict[str, Columns]:
-        """What the networks make of a new batch. Each policy's horizon and scales take it in."""
-        training, evaluated = learner.training, learner.evaluate(batch)
-        for name, rollout in rollouts.items():
-            self._horizons[name].add_batch(rollout, sampled)
-            if training.normalize_rewards:
-                gamma = self._discounts(name).critic.gamma
-                self._scalings[name].add_returns(returns_so_far(rollout, gamma))
-        tested = [
-            n for n in rollouts if training.gamma == "auto" and self._horizons[n].may_be_short
-        ]
-        if tested or training.anchor_coeff:
-            anchored = learner.evaluate_anchors(batch)
-            for name in rollouts:
-                evaluated[name] |= anchored[name]
-                learner.move_anchor(name)
-        for name in tested:
-            long, scaling = self._discounts(name).critic, self._scalings[name]
-            self._horizons[name].add_gains(rollouts[name], evaluated[name], long, scaling)
-        return evaluated
-
-    def _discounts(self, name: str) -> Discounts:
-        return self._horizons[name].discounts(
-            self._settings[name].training, self.spec.experiment.algorithm
-        )
-
-    def _coefficients(self, name: str) -> Coefficients:
-        training, env_steps = self._settings[name].training, self._metrics.env_steps
-        lr = _scheduled(training.lr, env_steps)
-        if training.anneal_lr and not isinstance(training.lr, list):
-            lr *= 1 - self.spec.experiment.stop.share_done(self.iteration, env_steps, self._seconds)
-        return Coefficients(
-            lr, _scheduled(training.entropy_coeff, env_steps), self._kl_coeffs[name]
-        )
-
-    def _after_update(
-        self, name: str, rollout: Rollout, coefficients: Coefficients, stats: dict[str, float]
-    ) -> None:
-        """Complete the statistics, and adapt the KL coefficient."""
-        training = self._settings[name].training
-        if not math.isfinite(stats["total_loss"]):
-            raise TrialError(
-                f"The loss of policy {name} is {stats['total_loss']} in iteration "
-                f"{self.iteration + 1}. Lower training.lr, set training.grad_clip, or scale the "
-                "rewards down."
-            )
-        self._metrics.agent_steps_trained += len(rollout)
-        stats |= {"lr": coefficients.lr, "entropy_coeff": coefficients.entropy}
-        stats |= batch_measures(rollout)
-        if self.spec.experiment.algorithm == "APPO" or not training.vf_clip_param:
-            del stats["vf_clip_fraction"]
-        if training.use_kl_loss:
-            stats["kl_coeff"] = coefficients.kl
-            self._kl_coeffs[name] = _adapted_kl_coeff(
-                coefficients.kl, stats["kl"], training.kl_target
-            )
-        else:
-            del stats["kl"]
 
     def _report(
         self, sample: RolloutResult, updates: dict[str, dict[str, float]]
@@ -438,17 +328,3 @@ def _verified_device(spec: TrialSpec, learners: dict[str, Learner]) -> str:
             "The trial is stopped rather than left to train slowly."
         )
     return ",".join(devices)
-
-
-def _scheduled(schedule: float | list[tuple[int, float]], env_steps: int) -> float:
-    if not isinstance(schedule, list):
-        return schedule
-    steps, values = zip(*schedule, strict=True)
-    return float(np.interp(env_steps, steps, values))
-
-
-def _adapted_kl_coeff(coefficient: float, kl: float, target: float) -> float:
-    """RLlib's rule for the adaptive KL penalty."""
-    if kl > 2 * target:
-        return 1.5 * coefficient
-    return 0.5 * coefficient if kl < target / 2 else coefficient
