@@ -2,6 +2,7 @@
 preset: standard
 env:
   source: pettingzoo.butterfly.pistonball_v6
+  args: {render_mode: rgb_array}  # Without it, the picture that the pistons see is never redrawn.
   wrappers:
     - {source: "supersuit:color_reduction_v0", args: {mode: B}}
     - {source: "supersuit:resize_v1", args: {x_size: 42, y_size: 42}}

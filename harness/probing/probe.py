@@ -200,7 +200,8 @@ class _Probe:
             for slot in timesteps.slots[acting[:_AGENTS_A_STEP]].tolist():
                 agent, observation = batch.agent_in_slot(name, slot)
                 for path, value in leaf_values(policy.env_observations.space, observation):
-                    self._ranges[name].add(path, flat := np.array(value, np.float64).ravel())
+                    flat = np.array(value, np.float64).ravel()
+                    self._ranges[name].add(agent, path, flat)
                     mask_likes.add_field(path, flat)
                 mask_likes.add_info(infos.get(agent))
             mask_likes.add_info(infos.get(ALL), len(timesteps.slots))

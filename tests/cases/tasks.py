@@ -85,6 +85,23 @@ class Spot(Task):
         return np.mean(action == secret)
 
 
+class Smudge(Task):
+    """Say which half of a white picture holds a grey mark. The best is 4."""
+
+    observation_space, action_space = Box(0, 255, (32, 32), np.uint8), Discrete(2)
+
+    def __init__(self, is_drawn=True):
+        self.grey = 160 if is_drawn else 255
+
+    def observe(self, secret):
+        picture = np.full((32, 32), 255, np.uint8)
+        picture[12:18, 4 + 18 * secret[0] :][:, :6] = self.grey
+        return picture
+
+    def reward(self, secret, action):
+        return action == secret[0]
+
+
 class Steady(Task):
     """Pays 1 at every step and is only ever cut short, so a state is worth 1 / (1 - gamma)."""
 

@@ -245,6 +245,14 @@ def test_wide_bounds_are_learned_through_with_normalize_and_warned_of_without(
     assert f"bounds 0 and {high:g}" in warning and "env.normalize: true" in warning
 
 
+@pytest.mark.parametrize("is_drawn", [True, False])
+def test_a_picture_that_never_changes_is_warned_of(tmp_path, is_drawn):
+    warnings = checked(tmp_path, settings("tasks.py:Smudge", args={"is_drawn": is_drawn}))[
+        "warnings"
+    ]
+    assert any("no pixel" in each and "render_mode" in each for each in warnings) != is_drawn
+
+
 def test_wide_bounds_round_a_value_that_is_drawn_once_an_episode_are_warned_of(tmp_path):
     assert "between 0 and 1" in checked(tmp_path, quirk("Repeat", {"ends": False}))["warnings"][0]
 
