@@ -20,7 +20,11 @@ LEARNING_SHARE, LEAST_STEP_SECONDS = 1 / 16, 1e-3
 noise in their measured time changes no result."""
 MIN_EPOCHS, LEAST_ROWS_LEARNED = 2, 8
 """Whatever they take. The second is for each step of the environment."""
-FITTED = "train_batch_size", "num_minibatches", "num_epochs", "entropy_coeff"
+MOST_IMAGE_BYTES = 1 << 30
+"""Of a batch of float32. Standardised images are learned far sooner, and bytes take a quarter."""
+RAW_IMAGE_LR = 1 / 4
+"""Images that are mostly alike move a wide layer's weights all one way, until it saturates."""
+FITTED = "train_batch_size", "num_minibatches", "num_epochs", "entropy_coeff", "lr"
 
 
 def fitted_values(study: Study, layouts: Sequence[EnvLayout]) -> dict[str, float]:
@@ -43,30 +47,42 @@ def fitted_values(study: Study, layouts: Sequence[EnvLayout]) -> dict[str, float
             (len(each.discrete_sizes) + each.continuous_size for each in actions), default=1
         )
         values["entropy_coeff"] = float(f"{training.entropy_coeff / parts:.2g}")
-    ours = {
-        f"training.{key}": value
-        for key, value in values.items()
-        if presets.is_tuned(study.document, ("training", key))
-    }
-    is_warm_start = any(study.experiment.origin_of(n) for each in layouts for n in each.policies)
-    is_ours = presets.is_tuned(study.document, ("env", "normalize")) and not is_warm_start
-    if is_ours and all(map(_sees_only_bytes, layouts)):
-        ours["env.normalize"] = False  # Their bounds scale them, and they can stay bytes.
-    return ours
+    ours = {f"training.{k}": v for k, v in values.items() if _is_ours(study, "training", k)}
+    batch = ours.get("training.train_batch_size", experiment.batch_size)
+    return ours | _values_for_images(study, layouts, batch)
+
+
+def _values_for_images(
+    study: Study, layouts: Sequence[EnvLayout], batch: float
+) -> dict[str, float]:
+    experiment, values = study.experiment, dict[str, float]()
+    numbers = max(sum(p.rows_per_step * p.size for p in each.policies.values()) for each in layouts)
+    is_large = 4 * numbers * batch > MOST_IMAGE_BYTES and all(map(_sees_only_bytes, layouts))
+    is_warm_start = any(experiment.origin_of(name) for each in layouts for name in each.policies)
+    if is_large and _is_ours(study, "env", "normalize") and not is_warm_start:
+        values["env.normalize"] = False  # Their bounds scale them, and they can stay bytes.
+    has_images = any(policy.observations.images for policy in _learning(study, layouts))
+    is_raw = has_images and not values.get("env.normalize", experiment.env.normalize)
+    lr = experiment.settings_of(None).training.lr
+    if is_raw and _is_ours(study, "training", "lr") and isinstance(lr, float):
+        values["training.lr"] = RAW_IMAGE_LR * lr
+    return values
+
+
+def _is_ours(study: Study, *key: str) -> bool:
+    return presets.is_tuned(study.document, key)
 
 
 def values_for_runners(study: Study, layouts: Sequence[EnvLayout], runners: int) -> dict[str, int]:
     """A larger batch, if the preset's is too small for so many. Its minibatches keep their size."""
-    experiment, document = study.experiment, study.document
+    experiment = study.experiment
     affordable = int(MAX_GROWN_ROWS / _rows_per_step(study, layouts) / max(1, runners))
     batch = runners * max(MIN_FRAGMENT_LENGTH, min(STEPS_OF_A_RUNNER, affordable))
-    if batch <= experiment.batch_size:
-        return {}
-    if not presets.is_tuned(document, ("training", "train_batch_size")):
+    if batch <= experiment.batch_size or not _is_ours(study, "training", "train_batch_size"):
         return {}
     values = {"training.train_batch_size": batch}
     count = experiment.settings_of(None).training.num_minibatches
-    if count and presets.is_tuned(document, ("training", "num_minibatches")):
+    if count and _is_ours(study, "training", "num_minibatches"):
         values["training.num_minibatches"] = round(count * batch / experiment.batch_size)
     return values
 

@@ -113,7 +113,8 @@ def policies(extra: list[str]) -> str:
 
 
 def memory(extra: list[str]) -> str:
-    settings = [f"env={{source: '{__file__}:Pictures'}}", "resources={gpu: none, env_runners: 0}"]
+    settings = [f"env={{source: '{__file__}:Pictures', normalize: false}}"]
+    settings += ["resources={gpu: none, env_runners: 0}"]
     settings += ["training.num_epochs=1", "stop.iterations=3", "model.conv_filters=[[4, 8, 8]]"]
     sizes = 2000, 12000
     small, large = (

@@ -1,5 +1,7 @@
 """The presets learn with nothing tuned, and what they turn on does what it says."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 
@@ -56,6 +58,16 @@ def test_standard_learns_from_images_lists_memory_and_boards(build, source, mode
         each for each in trainer.learners["shared"].get_weights("shared").values() if each.ndim == 4
     ]
     assert len(kernels) == 2 * source.endswith(("Spot", "Board"))
+
+
+@pytest.mark.parametrize("env", [{}, {"normalize": False}])
+def test_standard_learns_from_pictures_that_are_mostly_alike(framework, tmp_path, env):
+    config = with_preset("tasks.py:Smudge", framework=framework)
+    config["env"] |= env
+    config["resources"] = {"gpu": "none", "env_runners": 0}
+    prepared = prepare(load(write(tmp_path, config)), tmp_path, RunListener())
+    with closing(backends.build_trainer(prepared.first)) as trainer:
+        train_until(trainer, 3.7, 15)
 
 
 def test_mappo_learns_roles_from_the_agents_ids_and_its_export_has_them(build, save, tmp_path):

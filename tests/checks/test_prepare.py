@@ -13,7 +13,7 @@ from harness.hardware.inventory import Machine
 from harness.probing.probe import probe_env
 from tests.support import case, write
 
-PICTURES = {"env": {"source": case("teamwork.py:Pictures")}, "preset": "standard"}
+PICTURES = {"env": {"source": case("teamwork.py:Pictures"), "frame_stack": 4}, "preset": "standard"}
 SHARED = {"env": {"source": case("copies.py:Traffic"), "args": {"home": "global"}}}
 BATCHED = {"env": {"source": "CartPole-v1", "batched": True, "args": {"num_envs": 4}}}
 

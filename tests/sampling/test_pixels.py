@@ -62,12 +62,14 @@ def test_an_image_that_is_not_of_bytes_stays_float_or_names_the_fix(build):
 @pytest.mark.parametrize(
     ("source", "overrides", "images"),
     [
-        ("teamwork.py:Pictures", [], "bytes"),
-        ("teamwork.py:Pictures", ["env.normalize=true"], "float32"),
+        ("teamwork.py:Pictures", [], "float32"),
+        ("teamwork.py:Pictures", ["env.frame_stack=4"], "bytes"),
+        ("teamwork.py:Pictures", ["env.frame_stack=4", "training.train_batch_size=64"], "float32"),
+        ("teamwork.py:Pictures", ["env.frame_stack=4", "env.normalize=true"], "float32"),
         ("tasks.py:Spot", [], "float32"),
     ],
 )
-def test_the_preset_normalises_unless_there_are_only_images(tmp_path, source, overrides, images):
+def test_the_preset_normalises_all_but_large_images(tmp_path, source, overrides, images):
     file = write(tmp_path, {"preset": "standard", "env": {"source": case(source)}})
     choices = harness.check(file, overrides=overrides)["plan"]["choices"]
     assert [each["value"] for each in choices if each["what"] == "images"] == [images]
