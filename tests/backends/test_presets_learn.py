@@ -67,7 +67,7 @@ def test_standard_learns_from_pictures_that_are_mostly_alike(framework, tmp_path
     config["resources"] = {"gpu": "none", "env_runners": 0}
     prepared = prepare(load(write(tmp_path, config)), tmp_path, RunListener())
     with closing(backends.build_trainer(prepared.first)) as trainer:
-        train_until(trainer, 3.7, 15)
+        train_until(trainer, 3.2, 20)
 
 
 def test_mappo_learns_roles_from_the_agents_ids_and_its_export_has_them(build, save, tmp_path):

@@ -86,12 +86,12 @@ class Spot(Task):
 
 
 class Smudge(Task):
-    """Say which half of a white picture holds a grey mark. The best is 4."""
+    """Say which half of a white picture holds a faint mark. The best is 4."""
 
     observation_space, action_space = Box(0, 255, (32, 32), np.uint8), Discrete(2)
 
     def __init__(self, is_drawn=True):
-        self.grey = 160 if is_drawn else 255
+        self.grey = 240 if is_drawn else 255
 
     def observe(self, secret):
         picture = np.full((32, 32), 255, np.uint8)
