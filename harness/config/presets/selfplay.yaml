@@ -5,10 +5,10 @@ model:
   fcnet_activation: relu
 training:
   lr: 2e-3
-  train_batch_size: 4096
-  entropy_coeff: 0.12
+  train_batch_size: 8192
+  entropy_coeff: 0.1
   anchor_coeff: 0.5
-  anchor_iterations: 20
+  anchor_iterations: 10
 self_play:
   snapshot_every: 10
   latest: 0.9
