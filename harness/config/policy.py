@@ -110,7 +110,7 @@ class Training(Section):
     [its own horizon](learning.md#the-horizon)."""
     lambda_: FractionOrAuto = default("training.lambda_")
     """GAE's lambda. `lambda` is the same key. `auto` is 0.9, unless `gamma: auto` finds
-    a reason for another."""
+    a reason for another. APPO reads it only with `gamma: auto`."""
     train_batch_size: Count = default("training.train_batch_size")
     """Environment steps per iteration, however many runners sample them."""
     minibatch_size: Count | None = 128
@@ -164,8 +164,8 @@ class Training(Section):
     def longest_discount(self, algorithm: str, found: float = 1.0) -> tuple[float, float]:
         """The critic's gamma and lambda, if `gamma: auto` has `found` that."""
         gamma = found if self.gamma == "auto" else self.gamma
-        if algorithm == "APPO":  # With a lambda of 1, V-trace is too noisy for a long horizon.
-            return gamma, AUTO_LAMBDA if self.gamma == "auto" else 1.0
+        if algorithm == "APPO" and self.gamma != "auto":
+            return gamma, 1.0  # Plain V-trace, which is too noisy for the horizons of `auto`.
         return gamma, AUTO_LAMBDA if self.lambda_ == "auto" else self.lambda_
 
     def minibatch_count(self, rows: int) -> int:

@@ -11,7 +11,7 @@ from harness.config.self_play import RANDOM
 from harness.config.settings import Experiment, PolicySettings
 
 _OF_VTRACE = ["vtrace_clip_rho_threshold", "vtrace_clip_pg_rho_threshold"]
-ONLY_FOR = dict.fromkeys(["lambda_", "vf_clip_param", "target_kl"], "PPO")
+ONLY_FOR = dict.fromkeys(["vf_clip_param", "target_kl"], "PPO")
 ONLY_FOR |= dict.fromkeys([*_OF_VTRACE, "target_network_update_freq", "tau"], "APPO")
 POLICY_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
 _ADDRESS = re.compile(r"auto|([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}")
@@ -286,6 +286,8 @@ def why_unused(
             return "the policy is not trainable"
         if ONLY_FOR.get(key, experiment.algorithm) != experiment.algorithm:
             return f"only {ONLY_FOR[key]} reads it"
+        if key == "lambda_" and experiment.algorithm == "APPO" and policy.training.gamma != "auto":
+            return "only PPO reads it, and APPO with training.gamma: auto"
         if key in ("kl_coeff", "kl_target") and not policy.training.use_kl_loss:
             return "it needs training.use_kl_loss: true"
         is_anchored = policy.training.anchor_coeff or policy.training.gamma == "auto"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from harness.config import Experiment
 from harness.config.score import sign_of
 from harness.estimates import STANDARD_ERRORS, Estimate
-from harness.runs.result import Result
+from harness.runs.result import ENOUGH_EPISODES, Result
 from harness.runs.summary import TrialSummary
 
 WINDOW = 5
@@ -20,8 +20,6 @@ LIKELY = 2.5
 """In standard errors. The first score may be of few episodes."""
 LEVEL = 0.05
 """As a share of the whole gain."""
-ENOUGH_EPISODES = 100
-"""A score is of the last two iterations' episodes, and seldom of more than these."""
 
 
 class Context(NamedTuple):
@@ -88,6 +86,8 @@ class ScoreHistory:
         self._lengths: set[float] = set()
         """Up to two different mean lengths of the episodes."""
         self._length = 0.0
+        self._iterations: list[int] = []
+        """Those of the means."""
 
     def add(self, result: Result, mean: float | None, sem: float | None, sign: int = 1) -> None:
         """`sign` is -1 where lower is better."""
@@ -108,6 +108,7 @@ class ScoreHistory:
         self._first = self._first or (Estimate(0.0, 0.0) if is_anchored else score)
         self._recent.append(score)
         self._means.append(score.mean)
+        self._iterations.append(result.iterations)
         if len(self._recent) == WINDOW:
             self._best = max(self._best or self._now(), self._now())
         self._length = length or 0.0
@@ -164,6 +165,7 @@ class ScoreHistory:
         if not (first and best) or count < MIN_ITERATIONS:
             return None
         now, is_late = self._now(), self._progress >= 0.5 or count >= LATE_ITERATIONS
+        middle, last = self._iterations[(count - 1) // 2], self._iterations[-1]
         noun = experiment.score_metric or ("rating" if experiment.self_play else "score")
 
         def shown(score: Estimate) -> str:
@@ -182,14 +184,14 @@ class ScoreHistory:
             preset = "Set preset: standard, or train" if experiment.preset == "rllib" else "Train"
             return (
                 "score_as_random",
-                f"The {noun} is {shown(now)} after {count} iterations, not clearly better than "
+                f"The {noun} is {shown(now)} after {last} iterations, not clearly better than "
                 f"the untrained policy's {shown(first)}.",
                 f"{preset} for longer with stop.env_steps. If the agent must remember, set "
                 "model.rnn.",
             )
         if experiment.self_play or not self._is_level(first):
             return None
-        text = f"The {noun} has stayed near {shown(now)} for {count // 2} iterations"
+        text = f"The {noun} has stayed near {shown(now)} for {last - middle} iterations"
         fix = (
             "More steps will hardly help. Show the policy more with model.rnn or "
             "model.critic: central, or let it explore with a higher training.entropy_coeff."

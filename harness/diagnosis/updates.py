@@ -6,7 +6,7 @@ from statistics import fmean
 
 from harness.config import Experiment
 from harness.config.policy import Training
-from harness.runs.result import Result
+from harness.runs.result import SPARSE, Result
 from harness.spaces.actions import ActionCodec
 from harness.wording import plural
 
@@ -20,8 +20,6 @@ COLLAPSED_ENTROPY = 0.1
 """The share of the first iteration's entropy, or for a Box, of its standard deviation."""
 MIN_KL = 1e-6
 MANY_INPUTS = 0.25
-SPARSE = 0.1
-"""The share of rows that have a reward."""
 _EASIER = "the task easier at first, through env.args or a curriculum."
 FEW_ITERATIONS, SLOW_STEP_SECONDS, SMALL_BATCH = 25, 2e-3, 256
 

@@ -14,13 +14,14 @@ from harness.config.policy import AUTO_LAMBDA
 from harness.envs.vector.episode_stats import EpisodeStats
 from harness.learning.advantages import Discount, Discounts, Steps, gae
 from harness.learning.return_scaling import ReturnScaling
+from harness.runs.result import SPARSE
 from harness.sampling.rollout import ANCHOR_LOGP, LOGP, REWARDS, TERMINATED, Columns, Rollout
 
 SHORT = Discount(gamma=0.85, lambda_=0.6)
 LONGEST, LONGEST_IN_EPISODES = 500, 2
 """The horizon where no time limit bounds it: so many steps, or episodes if that is more."""
-_SPARSE, _SPARSE_LAMBDA = 0.1, 0.99
-"""If a smaller share of the rows is rewarded, no observation may show a reward's cause."""
+_SPARSE_LAMBDA = 0.99
+"""No observation may show a sparse reward's cause."""
 _FIRST_LAMBDA, _BATCHES_HALF_LIFE = 0.98, 100
 """Until the critic has learned to foresee how episodes end."""
 _EPISODES_HALF_LIFE, _DECAY = 20, 0.85
@@ -111,7 +112,7 @@ class Horizon:
         short = SHORT
         if training.gamma != "auto":
             return Discounts(long, long)
-        if algorithm == "PPO" and training.lambda_ != "auto":
+        if training.lambda_ != "auto":
             short = short._replace(lambda_=long.lambda_)
         else:
             long = long._replace(lambda_=self._lambda())
@@ -124,7 +125,7 @@ class Horizon:
 
     @property
     def _is_sparse(self) -> bool:
-        return self.rewarded_rows < _SPARSE * self.rows
+        return self.rewarded_rows < SPARSE * self.rows
 
     def _steps_ahead(self) -> float:
         """The mean steps left to a time limit. Past one, a value is only the critic's own guess."""

@@ -7,10 +7,9 @@ import numpy as np
 
 from harness.envs.vector.episode_set import EpisodeSet
 from harness.envs.vector.episode_stats import Episode, EpisodeStats
+from harness.runs.result import ENOUGH_EPISODES
 from harness.sampling.rollout import OBS, REWARDS, VALUE_TARGETS, VALUES, Rollout
 
-ENOUGH_EPISODES = 100
-"""An iteration with fewer is reported together with the newest of the one before."""
 NARROW_RANGE = 0.02
 """An input that varies by less than this uses under 1% of [-1, 1]."""
 _SAMPLED_NUMBERS = 50_000

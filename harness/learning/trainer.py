@@ -73,6 +73,7 @@ class Trainer:
         if self.curriculum.advance():
             self._metrics.recent, self._metrics.newest = [], 0
             self._score.forget()
+            self._updater.forget_lengths()
 
         steps = self._metrics.env_steps + experiment.batch_size
         is_final = experiment.stop.share_done(self.iteration + 1, steps, 0) >= 1
@@ -144,7 +145,8 @@ class Trainer:
     def policy_weights(self) -> PolicyWeights:
         matchmaking = self.league.matchmaking() if self.league else None
         stage, episodes = self.curriculum.stage, self._metrics.episodes
-        return PolicyWeights(*self._frozen_weights(), stage, matchmaking, episodes)
+        gammas = self._updater.gammas()
+        return PolicyWeights(*self._frozen_weights(), stage, matchmaking, episodes, gammas)
 
     def snapshot(self) -> Snapshot:
         states = {

@@ -44,6 +44,14 @@ class Updater:
             name: Horizon(has_late_rewards=spec.layout.reward_wait > 0) for name in names
         }
 
+    def gammas(self) -> dict[str, float]:
+        return {name: self._discounts(name).critic.gamma for name in self._settings}
+
+    def forget_lengths(self) -> None:
+        """For a change of task: episodes of two tasks may differ in length with no outcome."""
+        for horizon in self._horizons.values():
+            horizon.shortest = horizon.longest = 0
+
     def metadata(self) -> dict[str, Any]:
         horizons = {name: asdict(each) for name, each in self._horizons.items()}
         return {"kl_coeffs": dict(self._kl_coeffs), "horizons": horizons}

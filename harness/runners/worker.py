@@ -54,6 +54,8 @@ class PolicyWeights:
     matchmaking: Matchmaking | None = None
     episodes: int = 0
     """How many the trial has had, for a new copy of the environment to go on from."""
+    gammas: dict[str, float] = field(default_factory=dict)
+    """Of each policy's critic."""
     stagger: int = 0
     """If the trial's copies are to spread out over an episode, that episode's length."""
 
@@ -187,6 +189,8 @@ class RolloutWorker:
             if self._is_remake_due:
                 self._close_envs()
             sampler = self._sampler = self._sampler or self._open_sampler()
+            for env in self._envs.vector_envs:
+                env.late_rewards.found_gammas = weights.gammas
             self._is_sampling, cuts_episodes = True, False
             self._sample_up_to(sampler, steps)
             if is_last:

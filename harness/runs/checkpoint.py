@@ -76,6 +76,8 @@ class Snapshot:
         scores = self.metadata["scores"] | {"recent": [], "newest": 0}
         metadata = self.metadata | {"scores": scores, "score": None}
         metadata.pop("latest_score", None)
+        horizons = self.metadata.get("horizons", {}).items()
+        metadata["horizons"] = {name: h | {"shortest": 0, "longest": 0} for name, h in horizons}
         if league := metadata.get("league"):
             metadata["league"] = {"pool": league["pool"], "rated_since": self.iteration}
             metadata["common_score"] = None

@@ -11,6 +11,10 @@ from harness.config.score import Mode
 from harness.runs import atomic
 from harness.runs.score import Score
 
+ENOUGH_EPISODES = 100
+"""An iteration with fewer is reported together with the newest of the one before."""
+SPARSE = 0.1
+"""Rewards are sparse if a smaller share of the rows has one."""
 _OPEN = ConfigDict(extra="allow")
 _ALWAYS_WRITTEN = ("return_mean", "score")
 

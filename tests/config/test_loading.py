@@ -218,7 +218,7 @@ def test_all_problems_come_at_once_with_their_lines(tmp_path):
         ("policies: {a: {agents: x, trainable: false}}", "nothing would learn"),
         ("policies: {a/b: {agents: x}}", "letters, digits"),
         ("training: {tau: 0.5}", "x.yaml:2: training.tau would be ignored: only APPO reads it"),
-        ("algorithm: APPO\ntraining: {lambda: 0.5}", "only PPO reads it"),
+        ("algorithm: APPO\ntraining: {lambda: 0.5, gamma: 0.9}", "only PPO reads it"),
         ("algorithm: APPO\ntraining: {kl_coeff: 0.5}", "needs training.use_kl_loss"),
         ("model: {lstm_use_prev_action: true}", "needs model.rnn"),
         ("framework: torch\nmodel: {custom: 'a:B', use_lstm: true}", "cannot wrap a custom"),

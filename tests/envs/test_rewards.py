@@ -47,6 +47,14 @@ def test_leaving_early_does_not_escape_the_discount(build):
     assert columns["rewards"] == pytest.approx(columns["actions"][:, 0] * (1 + 0.9 + 0.81))
 
 
+def test_leaving_early_does_not_escape_the_discount_that_is_found(build):
+    config = scout(more=2)
+    config["training"]["gamma"] = "auto"
+    columns = sample(build(config))["scout"].columns
+    assert columns["actions"].any()
+    assert columns["rewards"] == pytest.approx(columns["actions"][:, 0] * (1 + 0.998 + 0.998**2))
+
+
 def test_late_rewards_that_the_checks_did_not_see_are_waited_for_from_the_first_on(build):
     trainer = build(scout(from_episode=30))
     assert trainer.spec.layout.reward_wait == 0

@@ -70,6 +70,7 @@ def test_only_many_agents_with_steady_rewards_may_get_a_short_horizon(horizon, m
         ("PPO", {}, (0.98, 0.8), SHORT),
         ("APPO", {"gamma": 0.99}, (0.99, 1), (0.99, 1)),
         ("APPO", {}, (0.98, 0.8), SHORT),
+        ("APPO", {"lambda_": 1.0}, (0.98, 1), (SHORT.gamma, 1)),
     ],
 )
 def test_what_is_written_is_used_as_written(algorithm, written, critic, policy):
@@ -109,6 +110,23 @@ def test_actions_that_pay_at_once_get_a_short_horizon_that_outlasts_a_resume(
     assert resumed.snapshot().metadata["horizons"] == trainer.snapshot().metadata["horizons"]
     np.testing.assert_equal(resumed.snapshot().policies, trainer.snapshot().policies)
     assert resumed.step().value("policies/shared/gamma") == SHORT.gamma
+
+
+def test_a_change_of_task_forgets_how_long_episodes_were(build):
+    def lengths():
+        horizon = trainer.snapshot().metadata["horizons"]["shared"]
+        return horizon["shortest"], horizon["longest"]
+
+    config = {"env": {"source": "Pendulum-v1"}, "training": {"train_batch_size": 200}}
+    stages = [{"args": {"max_episode_steps": 5}, "until": 0}, {"args": {"max_episode_steps": 20}}]
+    trainer = build(config | {"curriculum": {"stages": stages}}, envs_per_runner=1)
+    trainer.iterate()
+    assert lengths() == (5, 5)
+    trainer.curriculum.is_passed = True
+    trainer.iterate()
+    assert lengths() == (20, 20)
+    trainer.load_snapshot(trainer.snapshot().without_episodes())
+    assert lengths() == (0, 0)
 
 
 def test_advantages_are_estimated_again_with_the_newest_critic(build, framework):

@@ -1,7 +1,7 @@
 """Rewards that go to another action than the one before them: late ones, and a team's."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -53,6 +53,8 @@ class LateRewards:
         """For how many steps a time step is held. It grows with the delays that are seen."""
         self.share: Callable[[int], float] = lambda _: 1.0
         """The part of its own reward that an agent of that environment learns from."""
+        self.found_gammas: Mapping[str, float] = {}
+        """What `gamma: auto` stands for in each policy, where rewards are learned from."""
         self.has_departures = False
         self._left_at: dict[int, dict[Agent, int]] = defaultdict(dict)
         self._held: dict[int, dict[Agent, _Held]] = defaultdict(dict)
@@ -72,7 +74,7 @@ class LateRewards:
         if self.wait:
             gamma = self._experiment.settings_of(policy).training.gamma
             self._held[env][agent] = self._by_slot[name, slot] = _Held(
-                name, slot, 1.0 if gamma == "auto" else gamma
+                name, slot, self.found_gammas.get(policy, 1.0) if gamma == "auto" else gamma
             )
         return bool(self.wait)
 
