@@ -19,6 +19,7 @@ from harness.config.document import Document, code_references, native_path, spli
 from harness.config.messages import MAX_PROBLEMS, Problem, describe
 from harness.config.settings import Experiment
 from harness.errors import ConfigError
+from harness.runs import migrate
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
 _GATES = {"algorithm", "framework", "source", "custom", "encoder", "use_kl_loss"}
@@ -60,10 +61,14 @@ class Study:
         return replace(trial, params=params, experiment=variant)
 
     def with_local_paths(self, params: dict[str, Any]) -> dict[str, Any]:
-        """Stored search values, with file paths from another machine replaced by this study's."""
+        """Stored search values as this study has them: with its file paths, and in its format."""
         found = dict(params)
-        for path, distribution in self.experiment.search.space.items():
-            if (options := distribution.options) and params[path] not in options:
+        for path, distribution in self.experiment.search.space.items() if params else ():
+            if not (options := distribution.options) or params[path] in options:
+                continue
+            if path == "training":
+                found[path] = migrate.training_choice(params[path], self.experiment.preset)
+            else:
                 name = Path(str(params[path])).name
                 found[path] = next((o for o in options if Path(str(o)).name == name), params[path])
         return found
@@ -161,7 +166,8 @@ def expand(document: Document, overrides: Sequence[str] = ()) -> Study:
     unread = _unread_by_all(variants)
     for problem in validation.unread(variants[0]):
         key = split(problem.path)
-        is_excused = document.is_stored and document.where(key).startswith(document.source)
+        # A run wrote out every default, which a resume or an extending file may leave unread.
+        is_excused = document.stored_file and document.where(key).startswith(document.stored_file)
         if problem.path in unread and not (is_excused or presets.is_from_preset(document, key)):
             collector.add(documents[0], [problem])
     collector.raise_if_any()

@@ -48,7 +48,9 @@ def fitted_values(study: Study, layouts: Sequence[EnvLayout]) -> dict[str, float
         )
         values["entropy_coeff"] = float(f"{training.entropy_coeff / parts:.2g}")
     ours = {f"training.{k}": v for k, v in values.items() if _is_ours(study, "training", k)}
-    batch = ours.get("training.train_batch_size", experiment.batch_size)
+    batch: float = max(each.batch_size for each in study.variants())
+    if not experiment.search.space.keys() & {"training", "training.train_batch_size"}:
+        batch = ours.get("training.train_batch_size", batch)
     return ours | _values_for_images(study, layouts, batch)
 
 
@@ -62,9 +64,14 @@ def _values_for_images(
     if is_large and _is_ours(study, "env", "normalize") and not is_warm_start:
         values["env.normalize"] = False  # Their bounds scale them, and they can stay bytes.
     has_images = any(policy.observations.images for policy in _learning(study, layouts))
-    is_raw = has_images and not values.get("env.normalize", experiment.env.normalize)
+    normalizes = values.get("env.normalize", all(each.env.normalize for each in study.variants()))
     lr = experiment.settings_of(None).training.lr
-    if is_raw and _is_ours(study, "training", "lr") and isinstance(lr, float):
+    if (
+        has_images
+        and not normalizes
+        and _is_ours(study, "training", "lr")
+        and isinstance(lr, float)
+    ):
         values["training.lr"] = RAW_IMAGE_LR * lr
     return values
 

@@ -6,6 +6,7 @@ The values here are those of the past, and must not follow today's defaults.
 
 import json
 import re
+from ast import literal_eval
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
@@ -37,6 +38,7 @@ _UNSAID: dict[str, Json] = {
 }
 _STANDARD_OF_FORMAT_6 = {"gamma": 0.95}
 _SELF_PLAY_OF_FORMAT_6 = {"gamma": 0.99, "num_epochs": 3, "lr": 1e-3, "entropy_coeff": 0.15}
+_SELF_PLAY_OF_FORMAT_6 |= {"train_batch_size": 4096, "anchor_coeff": 0.0}
 
 
 def is_stored_settings(data: Json, file: Path) -> bool:
@@ -79,11 +81,17 @@ def _training_of_format_6(data: Json) -> None:
         unsaid["anchor_coeff"] = 0.0
     if isinstance(block := data.get("training") or {}, dict):
         data["training"] = unsaid | block
-    unsaid |= _SELF_PLAY_OF_FORMAT_6 if preset == "selfplay" else _STANDARD_OF_FORMAT_6
     for options in _block(_space(data), "training").values():
         for option in options if isinstance(options, list) else ():
             if isinstance(option, dict):
-                option.update(unsaid | option)
+                option.update(training_choice(option, preset))
+
+
+def training_choice(choice: Json | str, preset: str) -> Json:
+    """A searched `training` block of format 6 or before. result.json has it as text."""
+    own = literal_eval(choice) if isinstance(choice, str) else choice
+    unsaid = _SELF_PLAY_OF_FORMAT_6 if preset == "selfplay" else _STANDARD_OF_FORMAT_6
+    return own if preset == "rllib" else {"recompute_advantages": False} | unsaid | own
 
 
 def _settings_of_format_3(data: Json) -> None:

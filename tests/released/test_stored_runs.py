@@ -21,6 +21,7 @@ from harness.plan.trial import TrialSpec
 from harness.probing.probe import probe_env
 from harness.runs import checkpoint
 from harness.runs.directory import RunDirectory
+from harness.runs.migrate import FORMAT
 from harness.runs.reader import StoredRun
 from tests.backends.support import values_of
 from tests.released.replay import actions_of, behaviour_of, critic_inputs, play, settings_of
@@ -221,7 +222,28 @@ def test_a_stored_preset_gains_nothing_that_the_preset_has_gained(tmp_path, numb
     training = trial.experiment.settings_of(None).training
     assert (training.gamma, training.entropy_coeff, training.num_epochs) == (0.99, 0.15, 3)
     assert (training.recompute_advantages, training.anchor_coeff) == (False, 0)
+    assert (training.lr, training.train_batch_size) == ((1e-3, 4096) if search else (0.03, 24))
     assert trial.experiment.self_play.latest == 0.5
+
+
+@pytest.mark.parametrize("as_stored", [dict, str], ids=["summary.json", "result.json"])
+def test_a_block_that_optuna_chose_is_found_among_its_migrated_choices(tmp_path, as_stored):
+    stored = yaml.safe_load((STORED / "format-5/self-play-torch/run/experiment.yaml").read_text())
+    choices = [{"clip_param": 0.3, "lr": 0.5}, {"clip_param": 0.3}]
+    search = {"searcher": "optuna", "samples": 2, "space": {"training": {"choice": choices}}}
+    study = config.load(write(tmp_path, stored | {"format": 6, "search": search}))
+    found = study.with_local_paths({"training": as_stored(choices[1])})
+    assert found["training"] == study.experiment.search.space["training"].options[1]
+
+
+def test_a_file_that_extends_a_runs_may_leave_its_defaults_unread(tmp_path):
+    first = config.load(write(tmp_path, {"env": {"source": "CartPole-v1"}}))
+    write(tmp_path, {"format": FORMAT} | first.resolved(), "stored.yaml")
+    mine = {"extends": "stored.yaml", "training": {"gamma": 0.9}}
+    assert config.load(write(tmp_path, mine)).experiment.training.gamma == 0.9
+    mine["training"]["anchor_iterations"] = 3
+    with pytest.raises(harness.ConfigError, match="anchor_iterations would be ignored"):
+        config.load(write(tmp_path, mine))
 
 
 def test_a_stored_lstm_wins_over_a_search_of_use_lstm(tmp_path):

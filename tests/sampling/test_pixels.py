@@ -66,6 +66,11 @@ def test_an_image_that_is_not_of_bytes_stays_float_or_names_the_fix(build):
         ("teamwork.py:Pictures", ["env.frame_stack=4"], "bytes"),
         ("teamwork.py:Pictures", ["env.frame_stack=4", "training.train_batch_size=64"], "float32"),
         ("teamwork.py:Pictures", ["env.frame_stack=4", "env.normalize=true"], "float32"),
+        (
+            "teamwork.py:Pictures",
+            ["search.space={training.train_batch_size: {grid: [4096]}}"],
+            "bytes",
+        ),
         ("tasks.py:Spot", [], "float32"),
     ],
 )

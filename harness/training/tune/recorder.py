@@ -143,10 +143,10 @@ class RunRecorder:
             state.saved_seconds = entry.seconds
             for key in ("env_steps", "agent_steps", "agent_steps_trained"):
                 setattr(entry, key, snapshot.metadata["scores"][key])
-            if self._prepared.study.experiment.search.scheduler == "pbt":
-                entry.params = snapshot.metadata["params"]
-            elif not entry.params:  # Optuna's, if a kill came before the summary had them.
-                entry.params = snapshot.metadata.get("params", {})
+            study = self._prepared.study
+            # Optuna's are missing if a kill came before the summary had them.
+            if study.experiment.search.scheduler == "pbt" or not entry.params:
+                entry.params = study.with_local_paths(snapshot.metadata.get("params", {}))
             rescored, _ = folder.checkpoints(state.verified, state.scores)
             record_checkpoints(entry, rescored, self.run.path)
             entry.task = valid[-1].score.task
