@@ -1,6 +1,6 @@
 """`gamma: auto`: how far ahead a policy looks. docs/learning.md has the reasons.
 
-The critic always looks as far as the episodes last, as the return that we report does. The policy
+The critic comes to look as far as the episodes last, as the return that we report does. The policy
 follows it, except while its actions are seen to pay at once, and others make the rest noisy.
 """
 
@@ -20,6 +20,9 @@ from harness.sampling.rollout import ANCHOR_LOGP, LOGP, REWARDS, TERMINATED, Col
 SHORT = Discount(gamma=0.85, lambda_=0.6)
 LONGEST, LONGEST_IN_EPISODES = 500, 2
 """The horizon where no time limit bounds it: so many steps, or episodes if that is more."""
+_FIRST_HORIZON, _GROWING_BATCHES, _GROWING_SHARE = 100, 240, 0.5
+"""Where episodes can be lost, a policy that looks far ahead from the start learns only to survive.
+So the horizon grows over so many batches, or that share of the run if it is less."""
 _SPARSE_LAMBDA = 0.99
 """No observation may show a sparse reward's cause."""
 _FIRST_LAMBDA, _BATCHES_HALF_LIFE = 0.98, 100
@@ -106,9 +109,11 @@ class Horizon:
             most_noise = _LESS_NOISY
         self.is_short = pays_at_once and bool(soon.std() < most_noise * whole.std())
 
-    def discounts(self, training: Training, algorithm: str) -> Discounts:
+    def discounts(self, training: Training, algorithm: str, share_done: float = 1.0) -> Discounts:
         """What the user has written is used as written."""
-        long = Discount(*training.longest_discount(algorithm, 1 - 1 / self._steps_ahead()))
+        long = Discount(
+            *training.longest_discount(algorithm, 1 - 1 / self._steps_ahead(share_done))
+        )
         short = SHORT
         if training.gamma != "auto":
             return Discounts(long, long)
@@ -127,11 +132,14 @@ class Horizon:
     def _is_sparse(self) -> bool:
         return self.rewarded_rows < SPARSE * self.rows
 
-    def _steps_ahead(self) -> float:
+    def _steps_ahead(self, share_done: float) -> float:
         """The mean steps left to a time limit. Past one, a value is only the critic's own guess."""
         if not self.episodes:
             return LONGEST
         longest = max(LONGEST, LONGEST_IN_EPISODES * self.steps / self.episodes)
+        if self._has_outcomes and not self._is_sparse:
+            grown = min(1, max(self.batches / _GROWING_BATCHES, share_done / _GROWING_SHARE))
+            longest = _FIRST_HORIZON * (longest / _FIRST_HORIZON) ** grown
         cut_off = self.episodes - self.terminations
         return max(2, min(longest, self.steps / cut_off / 2)) if cut_off > 0 else longest
 

@@ -145,7 +145,7 @@ class Trainer:
     def policy_weights(self) -> PolicyWeights:
         matchmaking = self.league.matchmaking() if self.league else None
         stage, episodes = self.curriculum.stage, self._metrics.episodes
-        gammas = self._updater.gammas()
+        gammas = self._updater.gammas(self._done)
         return PolicyWeights(*self._frozen_weights(), stage, matchmaking, episodes, gammas)
 
     def snapshot(self) -> Snapshot:
@@ -232,11 +232,14 @@ class Trainer:
                 "training.train_batch_size."
             )
 
+    @property
+    def _done(self) -> Done:
+        return Done(self.iteration, self._metrics.env_steps, self._seconds)
+
     def _update(
         self, learner: Learner, rollouts: dict[str, Rollout], sampled: EpisodeStats
     ) -> dict[str, dict[str, float]]:
-        done = Done(self.iteration, self._metrics.env_steps, self._seconds)
-        stats = self._updater.update(learner, rollouts, sampled, done)
+        stats = self._updater.update(learner, rollouts, sampled, self._done)
         self._metrics.agent_steps_trained += sum(map(len, rollouts.values()))
         return stats
 

@@ -44,8 +44,8 @@ class Updater:
             name: Horizon(has_late_rewards=spec.layout.reward_wait > 0) for name in names
         }
 
-    def gammas(self) -> dict[str, float]:
-        return {name: self._discounts(name).critic.gamma for name in self._settings}
+    def gammas(self, done: Done) -> dict[str, float]:
+        return {name: self._discounts(name, done).critic.gamma for name in self._settings}
 
     def forget_lengths(self) -> None:
         """For a change of task: episodes of two tasks may differ in length with no outcome."""
@@ -74,8 +74,8 @@ class Updater:
 
         with activity.doing(progress):
             batch = learner.load(rollouts)
-            evaluated = self._evaluated(learner, batch, rollouts, sampled)
-            discounts = {name: self._discounts(name) for name in rollouts}
+            evaluated = self._evaluated(learner, batch, rollouts, sampled, done)
+            discounts = {name: self._discounts(name, done) for name in rollouts}
 
             def estimated(values: dict[str, Columns]) -> dict[str, Rollout]:
                 return {
@@ -108,14 +108,19 @@ class Updater:
         return stats
 
     def _evaluated(
-        self, learner: Learner, batch: Batch, rollouts: dict[str, Rollout], sampled: EpisodeStats
+        self,
+        learner: Learner,
+        batch: Batch,
+        rollouts: dict[str, Rollout],
+        sampled: EpisodeStats,
+        done: Done,
     ) -> dict[str, Columns]:
         """What the networks make of a new batch. Each policy's horizon and scales take it in."""
         training, evaluated = learner.training, learner.evaluate(batch)
         for name, rollout in rollouts.items():
             self._horizons[name].add_batch(rollout, sampled)
             if training.normalize_rewards:
-                gamma = self._discounts(name).critic.gamma
+                gamma = self._discounts(name, done).critic.gamma
                 self.scalings[name].add_returns(returns_so_far(rollout, gamma))
         tested = [
             n for n in rollouts if training.gamma == "auto" and self._horizons[n].may_be_short
@@ -126,14 +131,14 @@ class Updater:
                 evaluated[name] |= anchored[name]
                 learner.move_anchor(name)
         for name in tested:
-            long, scaling = self._discounts(name).critic, self.scalings[name]
+            long, scaling = self._discounts(name, done).critic, self.scalings[name]
             self._horizons[name].add_gains(rollouts[name], evaluated[name], long, scaling)
         return evaluated
 
-    def _discounts(self, name: str) -> Discounts:
-        return self._horizons[name].discounts(
-            self._settings[name].training, self._spec.experiment.algorithm
-        )
+    def _discounts(self, name: str, done: Done) -> Discounts:
+        experiment, training = self._spec.experiment, self._settings[name].training
+        share = 1.0 if experiment.origin_of(name) else experiment.stop.share_done(*done)
+        return self._horizons[name].discounts(training, experiment.algorithm, share)
 
     def _coefficients(self, name: str, done: Done) -> Coefficients:
         training, env_steps = self._settings[name].training, done.env_steps

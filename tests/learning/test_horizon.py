@@ -112,6 +112,25 @@ def test_actions_that_pay_at_once_get_a_short_horizon_that_outlasts_a_resume(
     assert resumed.step().value("policies/shared/gamma") == SHORT.gamma
 
 
+@pytest.mark.parametrize(
+    ("lengths", "reward", "batches", "share_done", "steps"),
+    [
+        ([10, 20], 1, 0, 0, 100),
+        ([10, 20], 1, 0, 0.25, 5**0.5 * 100),
+        ([10, 20], 1, 120, 0, 5**0.5 * 100),
+        ([10, 20], 1, 0, 0.5, 500),
+        ([10, 20], 1, 1000, 0.1, 500),
+        ([10, 20], 0, 0, 0, 500),
+        ([20, 20], 1, 0, 0, 500),
+    ],
+)
+def test_the_horizon_grows_where_episodes_can_be_lost(lengths, reward, batches, share_done, steps):
+    horizon = after(lengths, terminated=2, reward=reward)
+    horizon.batches = batches
+    gamma = horizon.discounts(Training(), "PPO", share_done).critic.gamma
+    assert 1 / (1 - gamma) == pytest.approx(steps)
+
+
 def test_a_change_of_task_forgets_how_long_episodes_were(build):
     def lengths():
         horizon = trainer.snapshot().metadata["horizons"]["shared"]
