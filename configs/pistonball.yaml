@@ -7,4 +7,4 @@ env:
     - {source: "supersuit:color_reduction_v0", args: {mode: B}}
     - {source: "supersuit:resize_v1", args: {x_size: 42, y_size: 42}}
   frame_stack: 4
-stop: {env_steps: 50_000}
+stop: {env_steps: 30_000}

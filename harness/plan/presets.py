@@ -119,7 +119,8 @@ def _sees_only_bytes(layout: EnvLayout) -> bool:
 def _batch_size(experiment: Experiment, rows_per_step: float, step: float, worlds: int) -> int:
     """The preset's, lowered for many agents or a slow step, in whole steps of any set copies."""
     steps = max(_power_of_two(MAX_ROWS / rows_per_step), FRAGMENT_LENGTH)
-    steps = min(steps, max(MIN_BATCH, _power_of_two(MOST_SAMPLING_SECONDS / step)))
+    if step > LEAST_STEP_SECONDS:
+        steps = min(steps, max(MIN_BATCH, _power_of_two(MOST_SAMPLING_SECONDS / step)))
     asked = experiment.resources.env_runners, experiment.resources.envs_per_runner
     copies = math.prod(count for count in asked if isinstance(count, int) and count)
     steps = min(steps, experiment.batch_size)
