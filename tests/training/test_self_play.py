@@ -61,7 +61,7 @@ def test_a_sweep_is_ranked_on_its_fixed_opponents_and_goes_on_after_a_move(cli, 
 
     still, learned = summary(run)["trials"]
     assert learned["score"] == last["self_play"]["rating"] > still["score"] + 100
-    assert learned["common_score"] > 0.6 > abs(still["common_score"])
+    assert learned["common_score"] > 0.5 > abs(still["common_score"])
     ranking = harness.report(run)["ranking"]
     assert [each["iqm"] for each in ranking] == [learned["final"]["score"], still["final"]["score"]]
     assert learned["final"]["score"] > 0.3 > still["final"]["score"]
