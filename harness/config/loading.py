@@ -164,10 +164,13 @@ def expand(document: Document, overrides: Sequence[str] = ()) -> Study:
     for each, variant in zip(documents, variants, strict=True):
         collector.add(each, validation.conflicts(variant))
     unread = _unread_by_all(variants)
+    # A run wrote out every default, which a resume or an extending file may leave unread. A copy
+    # that is run by itself may have been edited.
+    is_copy = document.stored_file == document.source and not document.is_stored
+    of_a_run = None if is_copy else document.stored_file
     for problem in validation.unread(variants[0]):
         key = split(problem.path)
-        # A run wrote out every default, which a resume or an extending file may leave unread.
-        is_excused = document.stored_file and document.where(key).startswith(document.stored_file)
+        is_excused = of_a_run and document.where(key).startswith(of_a_run)
         if problem.path in unread and not (is_excused or presets.is_from_preset(document, key)):
             collector.add(documents[0], [problem])
     collector.raise_if_any()

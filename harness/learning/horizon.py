@@ -24,7 +24,7 @@ _FIRST_HORIZON, _GROWING_BATCHES, _GROWING_SHARE = 100, 240, 0.5
 """Where episodes can be lost, a policy that looks far ahead from the start learns only to survive.
 So the horizon grows over so many batches, or that share of the run if it is less."""
 _SPARSE_LAMBDA = 0.99
-"""No observation may show a sparse reward's cause."""
+"""For sparse rewards, whose cause may be missing from the observations."""
 _FIRST_LAMBDA, _BATCHES_HALF_LIFE = 0.98, 100
 """Until the critic has learned to foresee how episodes end."""
 _EPISODES_HALF_LIFE, _DECAY = 20, 0.85

@@ -241,6 +241,10 @@ def test_a_file_that_extends_a_runs_may_leave_its_defaults_unread(tmp_path):
     write(tmp_path, {"format": FORMAT} | first.resolved(), "stored.yaml")
     mine = {"extends": "stored.yaml", "training": {"gamma": 0.9}}
     assert config.load(write(tmp_path, mine)).experiment.training.gamma == 0.9
+    edited_copy = {"format": FORMAT} | first.resolved()
+    edited_copy["training"]["tau"] = 0.5
+    with pytest.raises(harness.ConfigError, match="tau would be ignored"):
+        config.load(write(tmp_path, edited_copy))
     mine["training"]["anchor_iterations"] = 3
     with pytest.raises(harness.ConfigError, match="anchor_iterations would be ignored"):
         config.load(write(tmp_path, mine))

@@ -29,7 +29,7 @@ def test_a_sweep_is_ranked_on_its_fixed_opponents_and_goes_on_after_a_move(cli, 
         "resources": {"env_runners": 0, "envs_per_runner": 20},
         "env": {"source": "game.py:Higher", "normalize": True},
         "model": {"fcnet_hiddens": [8]},
-        "training": {"train_batch_size": 400, "anchor_iterations": 2},
+        "training": {"train_batch_size": 400, "anchor_iterations": 2, "entropy_coeff": 0.05},
         "self_play": {"snapshot_every": 2, "pool": 3, "opponents": ["bots.py:one"]},
         "search": {"space": {"training.lr": {"grid": [1e-9, 0.02]}}},
         "checkpoint": {"every": 2, "keep": "all"},
@@ -61,7 +61,7 @@ def test_a_sweep_is_ranked_on_its_fixed_opponents_and_goes_on_after_a_move(cli, 
 
     still, learned = summary(run)["trials"]
     assert learned["score"] == last["self_play"]["rating"] > still["score"] + 100
-    assert learned["common_score"] > 0.5 > abs(still["common_score"])
+    assert learned["common_score"] > 0.6 > abs(still["common_score"])
     ranking = harness.report(run)["ranking"]
     assert [each["iqm"] for each in ranking] == [learned["final"]["score"], still["final"]["score"]]
     assert learned["final"]["score"] > 0.3 > still["final"]["score"]
