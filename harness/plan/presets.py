@@ -24,6 +24,9 @@ MOST_IMAGE_BYTES = 1 << 30
 """Of a batch of float32. Standardised images are learned far sooner, and bytes take a quarter."""
 RAW_IMAGE_LR = 1 / 4
 """Images that are mostly alike move a wide layer's weights all one way, until it saturates."""
+FEW_AGENTS, MOST_ENTROPY_CUT = 4, 4
+"""Among more agents, a standardised advantage is mostly their noise. The bonus would outweigh what
+is left of an action's own effect, so it shrinks in proportion, down to that part."""
 FITTED = "train_batch_size", "num_minibatches", "num_epochs", "entropy_coeff", "lr"
 
 
@@ -46,7 +49,8 @@ def fitted_values(study: Study, layouts: Sequence[EnvLayout]) -> dict[str, float
         parts = max(
             (len(each.discrete_sizes) + each.continuous_size for each in actions), default=1
         )
-        values["entropy_coeff"] = float(f"{training.entropy_coeff / parts:.2g}")
+        cut = min(MOST_ENTROPY_CUT, _power_of_two(rows / FEW_AGENTS))
+        values["entropy_coeff"] = float(f"{training.entropy_coeff / parts / cut:.2g}")
     ours = {f"training.{k}": v for k, v in values.items() if _is_ours(study, "training", k)}
     batch: float = max(each.batch_size for each in study.variants())
     if not experiment.search.space.keys() & {"training", "training.train_batch_size"}:

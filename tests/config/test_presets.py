@@ -157,9 +157,15 @@ def test_the_presets_batch_and_epochs_follow_what_a_sample_costs(
     assert describe(prepared)["cost"]["policies"]["shared"]["rows"] == agents * steps
 
 
-@pytest.mark.parametrize(("written", "expected"), [({}, 0.0033), ({"entropy_coeff": 0.01}, 0.01)])
-def test_the_presets_entropy_bonus_is_for_one_part_of_an_action(tmp_path, written, expected):
-    study = load(tmp_path, env={"source": "airnet"}, training=written)
+@pytest.mark.parametrize(
+    ("aircraft", "written", "expected"),
+    [(4, {}, 0.0033), (8, {}, 0.0017), (64, {}, 0.00083), (8, {"entropy_coeff": 0.01}, 0.01)],
+)
+def test_the_presets_entropy_bonus_is_for_one_part_of_an_action_among_few_agents(
+    tmp_path, aircraft, written, expected
+):
+    env = {"source": "airnet", "args": {"aircraft": aircraft, "stations": 1}}
+    study = load(tmp_path, env=env, training=written)
     training = prepare(study, tmp_path, RunListener()).study.resolved()["training"]
     assert training["entropy_coeff"] == expected
 
