@@ -27,6 +27,8 @@ _SPARSE_LAMBDA = 0.99
 """For sparse rewards, whose cause may be missing from the observations."""
 _FIRST_LAMBDA, _BATCHES_HALF_LIFE = 0.98, 100
 """Until the critic has learned to foresee how episodes end."""
+_PARTS_OF_A_GAME, _LEAST_GAME_LAMBDA = 5, 0.5
+"""A result follows from both sides' later blunders too, so the critic soon stands in for it."""
 _EPISODES_HALF_LIFE, _DECAY = 20, 0.85
 """Of the sums over episodes, and in each iteration of those over batches."""
 _SIGNIFICANT, _BEYOND_DOUBT = 2.0, 3.0
@@ -109,7 +111,9 @@ class Horizon:
             most_noise = _LESS_NOISY
         self.is_short = pays_at_once and bool(soon.std() < most_noise * whole.std())
 
-    def discounts(self, training: Training, algorithm: str, share_done: float = 1.0) -> Discounts:
+    def discounts(
+        self, training: Training, algorithm: str, share_done: float = 1.0, *, is_game: bool = False
+    ) -> Discounts:
         """What the user has written is used as written."""
         long = Discount(
             *training.longest_discount(algorithm, 1 - 1 / self._steps_ahead(share_done))
@@ -120,7 +124,7 @@ class Horizon:
         if training.lambda_ != "auto":
             short = short._replace(lambda_=long.lambda_)
         else:
-            long = long._replace(lambda_=self._lambda())
+            long = long._replace(lambda_=min(self._lambda(), self._game_lambda() if is_game else 1))
         return Discounts(long, short if self.is_short and short.gamma < long.gamma else long)
 
     @property
@@ -151,6 +155,12 @@ class Horizon:
             alone += (_FIRST_LAMBDA - alone) * 0.5 ** (self.batches / _BATCHES_HALF_LIFE)
         # Each step that the critic does not stand in for brings the noise of every agent's action.
         return max(SHORT.lambda_, 1 - (1 - alone) * math.cbrt(1 + self.others))
+
+    def _game_lambda(self) -> float:
+        """It reaches over a part of one agent's moves."""
+        if not (self.terminations and self.steps):
+            return 1
+        return max(_LEAST_GAME_LAMBDA, 1 - _PARTS_OF_A_GAME * self.terminations / self.steps)
 
 
 def _correlation(change: np.ndarray, advantages: np.ndarray) -> float:

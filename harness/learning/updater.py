@@ -138,7 +138,9 @@ class Updater:
     def _discounts(self, name: str, done: Done) -> Discounts:
         experiment, training = self._spec.experiment, self._settings[name].training
         share = 1.0 if experiment.origin_of(name) else experiment.stop.share_done(*done)
-        return self._horizons[name].discounts(training, experiment.algorithm, share)
+        return self._horizons[name].discounts(
+            training, experiment.algorithm, share, is_game=bool(experiment.self_play)
+        )
 
     def _coefficients(self, name: str, done: Done) -> Coefficients:
         training, env_steps = self._settings[name].training, done.env_steps

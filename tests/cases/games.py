@@ -60,6 +60,26 @@ class Unlike(Higher):
         return super().observe() | {"red_0": 0}
 
 
+class Gamble(Higher):
+    """Blue's first number settles it. With 0 it wins 60% of games at once, and else 90% later."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, rounds=12):
+        super().__init__(rounds=rounds)
+
+    def reset(self, *, seed=None, options=None):
+        self.rng = np.random.default_rng(seed) if seed is not None else self.rng
+        return super().reset()
+
+    def step(self, actions):
+        self.round += 1
+        is_early = self.round == 1 and not actions["blue_0"]
+        is_over = is_early or self.round == self.rounds
+        result = is_over * (1.0 if self.rng.random() < (0.6 if is_early else 0.9) else -1.0)
+        return self.observe(), {"blue_0": result, "red_0": -result}, {"__all__": is_over}, {}, {}
+
+
 class HigherArrays:
     observation_space, action_space = Higher.observation_space, Higher.action_space
 

@@ -131,6 +131,29 @@ def test_the_horizon_grows_where_episodes_can_be_lost(lengths, reward, batches, 
     assert 1 / (1 - gamma) == pytest.approx(steps)
 
 
+@pytest.mark.parametrize(
+    ("moves", "terminated", "expected"),
+    [(3, 1, 0.5), (20, 1, 0.75), (2000, 1, 0.99), (20, 0, 0.99)],
+)
+def test_in_self_play_lambda_reaches_over_a_fifth_of_a_game(moves, terminated, expected):
+    horizon = after([moves], terminated=terminated, reward=0)
+    game, other = (horizon.discounts(Training(), "PPO", is_game=e).policy for e in (True, False))
+    assert (*game, other.lambda_) == pytest.approx((other.gamma, expected, 0.99))
+    assert horizon.discounts(Training(lambda_=1), "PPO", is_game=True).policy.lambda_ == 1
+
+
+def test_in_self_play_a_likely_win_later_is_preferred_to_a_gamble_now(build):
+    config = {"preset": "selfplay", "env": {"source": case("games.py:Gamble")}}
+    config |= {"model": {"fcnet_hiddens": [32]}, "training": {"train_batch_size": 512}}
+    trainer = build(config | {"stop": {"iterations": 60}}, paths="planned", envs_per_runner=16)
+    games = []
+    for _ in range(60):
+        result = trainer.step()
+        games += [each for each in trainer.sampled.episodes if each.opponent == "latest"]
+    assert 0.5 <= result.value("policies/shared/lambda") < 0.6
+    assert np.mean([each.length > 1 for each in games[-300:]]) > 0.85
+
+
 def test_a_change_of_task_forgets_how_long_episodes_were(build):
     def lengths():
         horizon = trainer.snapshot().metadata["horizons"]["shared"]
