@@ -20,6 +20,8 @@ LIKELY = 2.5
 """In standard errors. The first score may be of few episodes."""
 LEVEL = 0.05
 """As a share of the whole gain."""
+LEAST_RATING_FALL = 50
+"""A rating falls a little on the way to an equilibrium, which exploits weak opponents less."""
 
 
 class Context(NamedTuple):
@@ -171,7 +173,9 @@ class ScoreHistory:
         def shown(score: Estimate) -> str:
             return f"{self._sign * score.mean:,.4g}"
 
-        if has_lost_half(now, best, first) or (is_late and first.exceeds(now)):
+        is_slight = noun == "rating" and best.mean - now.mean < LEAST_RATING_FALL
+        has_fallen = has_lost_half(now, best, first) and not is_slight
+        if has_fallen or (is_late and first.exceeds(now)):
             verb = "fallen" if self._sign > 0 else "risen"
             text = f"The {noun} has {verb} from {shown(max(best, first))} to {shown(now)}."
             return "score_falls", text, "Lower training.lr."

@@ -67,6 +67,16 @@ def test_a_real_fault_is_named_with_the_setting_to_change(build, symptom):
     assert fix in last.get(symptom, ""), last
 
 
+@pytest.mark.parametrize(("best", "expected"), [(48, []), (480, ["score_falls"])])
+def test_a_rating_may_fall_a_little_on_the_way_to_an_equilibrium(build, best, expected):
+    trainer = build(config("games.py:Higher", preset="selfplay"))
+    played, doctor = trainer.step(), LearningDoctor()
+    for rating in [best] * 10 + [0.4 * best] * 10:
+        values = {"score": rating, "score_sem": 4, "self_play": {"rating": rating}, "policies": {}}
+        doctor.add(played.model_copy(update=values))
+    assert list(doctor.diagnose(trainer.spec.experiment, trainer.spec.layout)) == expected
+
+
 def run_to_its_stop(build, settings):
     """The doctor's last words, and the last result."""
     trainer, doctor = build(settings, paths="planned", envs_per_runner=4), LearningDoctor()
