@@ -94,9 +94,10 @@ def with_advantages(
     `scaling` holds the running statistics so far, and gains those of the targets.
     """
     scaling = scaling or ReturnScaling(training)
-    steps, importance = Steps.of(rollout, evaluated, scaling), None
+    steps = Steps.of(rollout, evaluated, scaling)
     columns = rollout.columns | evaluated | {VALUES: steps.values}
     del columns[NEXT_VALUES]
+    estimate = partial(gae)
     if algorithm == "APPO":
         estimate = partial(
             vtrace,
@@ -104,10 +105,6 @@ def with_advantages(
             clip_rho=training.vtrace_clip_rho_threshold,
             clip_pg_rho=training.vtrace_clip_pg_rho_threshold,
         )
-    else:
-        if TARGET_LOGP in columns:
-            importance = np.exp(np.minimum(columns[TARGET_LOGP] - columns[LOGP], _LOG_MAX_RATIO))
-        estimate = partial(gae, importance=importance)
     advantages, targets = estimate(*steps, *discounts.critic)
     if discounts.policy != discounts.critic:
         shorter = steps.for_shorter(discounts.policy, columns[TERMINATED])
@@ -124,10 +121,11 @@ def with_advantages(
     scaling.add_value_targets(targets)
     if algorithm == "PPO" or training.normalize_values:
         advantages = (advantages - advantages.mean()) / max(1e-4 * scaling.unit, advantages.std())
-    if importance is not None:
+    if algorithm == "PPO" and TARGET_LOGP in columns:
         # PPO's loss then clips against the target, and this weight makes up for who sampled: the
-        # decoupled objective of Hilton et al., 2022.
-        advantages = importance * advantages
+        # decoupled objective of Hilton et al., 2022. GAE's traces stay whole: cut as in V-trace,
+        # they reach so much less far than lambda says that LunarLander is slow to learn to land.
+        advantages *= np.exp(np.minimum(columns[TARGET_LOGP] - columns[LOGP], _LOG_MAX_RATIO))
     return rollout.with_columns(
         columns
         | {
@@ -153,19 +151,14 @@ def gae(
     ends: np.ndarray,
     gamma: float,
     lambda_: float,
-    *,
-    importance: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Generalised advantage estimation (Schulman et al., 2016): advantages and value targets.
 
-    `ends` marks each trajectory's last row. `next_values` is 0 after a termination. `importance` is
-    for rows that an earlier policy sampled: each action's probability now, over what it was then.
-    Where that is below 1, it cuts the trace as V-trace does.
+    `ends` marks each trajectory's last row. `next_values` is 0 after a termination.
     """
-    traces = np.ones(len(ends)) if importance is None else np.minimum(importance, 1)
     deltas = rewards + gamma * next_values.astype(np.float64) - values
-    advantages = _discounted_sums(deltas, gamma * lambda_ * np.roll(traces, -1) * ~ends)
-    return advantages, values + traces * advantages
+    advantages = _discounted_sums(deltas, gamma * lambda_ * ~ends)
+    return advantages, values + advantages
 
 
 def vtrace(

@@ -2,7 +2,7 @@
 
 Usage: plans.py [TASK|PATH=VALUE...] [--cores N...] [--seeds N]. The cores are pretended: a plan's
 runners are real, and share the ones that this machine has. So the times are the plans' predictions.
-LunarLander needs the package box2d.
+LunarLander needs the package box2d, and Hopper and Walker2d need mujoco.
 """
 
 import argparse
@@ -22,7 +22,9 @@ CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 TASKS = {
     "airnet": ("quickstart.yaml", 20_480, ["baselines={}"]),
     "simple_spread": ("simple_spread.yaml", 153_600, []),
-    "lunar_lander": ("benchmarks/lunar_lander.yaml", 204_800, []),
+    "lunar_lander": ("benchmarks/lunar_lander.yaml", 500_000, []),
+    "hopper": ("benchmarks/hopper.yaml", 1_000_000, []),
+    "walker": ("benchmarks/walker.yaml", 1_000_000, []),
 }
 
 

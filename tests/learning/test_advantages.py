@@ -75,12 +75,18 @@ def test_vtrace(trajectories, gamma, clip_rho, clip_pg_rho):
 
 
 @given(trajectories, st.floats(0, 1))
-def test_gae_of_an_earlier_policys_rows_has_the_targets_of_vtrace(trajectories, gamma):
-    *steps, log_rhos = end_to_end(trajectories)
-    importance = np.exp(log_rhos)
-    advantages, targets = gae(*steps, gamma=gamma, lambda_=1, importance=importance)
-    expected = vtrace(*steps, log_rhos=log_rhos, gamma=gamma, clip_rho=1, clip_pg_rho=np.inf)
-    np.testing.assert_allclose([importance * advantages, targets], expected, atol=1e-8)
+def test_a_late_reward_reaches_as_far_back_in_an_earlier_policys_rows(trajectories, gamma):
+    rewards, values, next_values, ends, log_rhos = end_to_end(trajectories)
+    columns = {c.REWARDS: rewards, c.LOGP: -log_rhos, c.TERMINATED: ends & False, c.TRUNCATED: ends}
+    rollout, evaluated = c.Rollout(columns, {}), {c.VALUES: values, NEXT_VALUES: next_values}
+    training, discount = experiment().settings_of(None).training, Discount(gamma, 0.98)
+    newest, earlier = (
+        with_advantages(rollout, each, "PPO", training, Discounts(discount, discount)).columns
+        for each in (evaluated, evaluated | {c.TARGET_LOGP: 0 * log_rhos})
+    )
+    weights = np.minimum(np.exp(log_rhos), 2)
+    np.testing.assert_allclose(earlier[c.VALUE_TARGETS], newest[c.VALUE_TARGETS])
+    np.testing.assert_allclose(earlier[c.ADVANTAGES], weights * newest[c.ADVANTAGES], atol=1e-5)
 
 
 def test_ppo_weights_an_earlier_policys_rows_by_their_importance():
