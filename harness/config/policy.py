@@ -39,6 +39,8 @@ NOT_IN_RLLIB = frozenset(
 """The settings of `Model` that RLlib's model config has no key for."""
 
 AUTO_LAMBDA = 0.9
+ANCHOR_ITERATIONS = 5
+"""With no `anchor_coeff`, `gamma: auto` keeps an anchor of this age to compare with."""
 FractionOrAuto = Annotated[Fraction | Auto, either("a number from 0 to 1, or auto")]
 
 
@@ -148,8 +150,8 @@ class Training(Section):
     """The KL divergence to aim for when adapting `kl_coeff`."""
     anchor_coeff: Weight = 0.0
     """Weight of the KL divergence from the anchor, a moving average of the earlier weights."""
-    anchor_iterations: Count = 5
-    """About how many iterations the anchor averages over. `gamma: auto` compares with it too."""
+    anchor_iterations: Count = ANCHOR_ITERATIONS
+    """With `anchor_coeff`, about how many iterations the anchor averages over."""
     precision: Annotated[Literal["float32", "bfloat16"], Lower] = "float32"
     """Of the learner's hidden layers. Weights, outputs and the loss stay in float32."""
     vtrace_clip_rho_threshold: Positive = 1.0

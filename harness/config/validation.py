@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from harness.config.document import leaves
 from harness.config.messages import Problem
 from harness.config.metrics import curriculum_metric_problem, score_problem
-from harness.config.policy import Model
+from harness.config.policy import ANCHOR_ITERATIONS, Model
 from harness.config.self_play import RANDOM
 from harness.config.settings import Experiment, PolicySettings
 
@@ -290,9 +290,10 @@ def why_unused(
             return "only PPO reads it, and APPO with training.gamma: auto"
         if key in ("kl_coeff", "kl_target") and not policy.training.use_kl_loss:
             return "it needs training.use_kl_loss: true"
-        is_anchored = policy.training.anchor_coeff or policy.training.gamma == "auto"
-        if key == "anchor_iterations" and not is_anchored:
-            return "it needs training.anchor_coeff, or training.gamma: auto"
+        if key == "anchor_iterations" and not policy.training.anchor_coeff:
+            is_default = policy.training.anchor_iterations == ANCHOR_ITERATIONS
+            if not (is_default and policy.training.gamma == "auto"):
+                return "it needs training.anchor_coeff"
         if key == "minibatch_size" and policy.training.num_minibatches:
             return "training.num_minibatches takes its place, unless that is null"
         if key == "anneal_lr" and policy.training.anneal_lr:

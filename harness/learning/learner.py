@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from harness.config.policy import ANCHOR_ITERATIONS
 from harness.learning.batch import Batch, Steps
 from harness.learning.losses import Coefficients, Losses
 from harness.learning.networks import ANCHOR, TARGET, WEIGHTS, LearningDevice, Network
@@ -73,7 +74,8 @@ class Learner(ABC):
 
     def move_anchor(self, name: str) -> None:
         """Take the weights into their moving average."""
-        anchor, share = self._anchors.get(name, {}), 1 / self.training.anchor_iterations
+        training, anchor = self.training, self._anchors.get(name, {})
+        share = 1 / (training.anchor_iterations if training.anchor_coeff else ANCHOR_ITERATIONS)
         self._anchors[name] = {
             key: anchor[key] + share * (array - anchor[key])
             if anchor and array.dtype.kind == "f"

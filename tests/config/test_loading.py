@@ -220,6 +220,8 @@ def test_all_problems_come_at_once_with_their_lines(tmp_path):
         ("training: {tau: 0.5}", "x.yaml:2: training.tau would be ignored: only APPO reads it"),
         ("algorithm: APPO\ntraining: {lambda: 0.5, gamma: 0.9}", "only PPO reads it"),
         ("algorithm: APPO\ntraining: {kl_coeff: 0.5}", "needs training.use_kl_loss"),
+        ("training: {anchor_iterations: 3}", "needs training.anchor_coeff"),
+        ("training: {anchor_iterations: 5, gamma: 0.9}", "needs training.anchor_coeff"),
         ("model: {lstm_use_prev_action: true}", "needs model.rnn"),
         ("framework: torch\nmodel: {custom: 'a:B', use_lstm: true}", "cannot wrap a custom"),
         ("rllib: {env_runners: {num_env_runners: 2}}", "Its home is resources.env_runners"),
